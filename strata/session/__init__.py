@@ -1,0 +1,1 @@
+"""An open notebook: every operation on it, written once."""

@@ -1,0 +1,1 @@
+"""Results on disk: blobs by content and the index of traces."""
