@@ -1,0 +1,35 @@
+"""A cell's status, and the reasons why its stored result no longer holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["idle", "running", "ready", "stale", "error"]
+CauseKind = Literal[
+    "source_changed",
+    "input_changed",
+    "env_changed",
+    "file_changed",
+    "module_changed",
+    "upstream_not_ready",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    """One thing that changed. `message` says it in words."""
+
+    kind: CauseKind
+    message: str
+    cell_id: str | None = None
+    variable: str | None = None
+    path: str | None = None
+    package: str | None = None
+
+    @property
+    def reason(self) -> Literal["self", "upstream", "env"]:
+        """The protocol's coarser name for this cause."""
+        if self.kind == "source_changed":
+            return "self"
+        return "env" if self.kind == "env_changed" else "upstream"

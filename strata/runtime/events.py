@@ -1,0 +1,131 @@
+"""What the runner reports: a cell's state, a run's result, and the events between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from strata.graph.causes import Cause, Status
+from strata.notebook.annotations import Diagnostic
+
+Output = dict[str, Any]
+"""One output in nbformat 4's shape. A display may also have `transient.display_id`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a cell did not finish."""
+
+    message: str
+    traceback: str | None = None  # With IPython's colours.
+    code: str | None = None  # "cancelled", "timeout", "kernel_died" and the like.
+    missing_module: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CellResult:
+    """One cell's part in a run, or the stored result that it shows now."""
+
+    cell_id: str
+    outcome: Literal["ok", "error", "cancelled", "skipped"]
+    outputs: Sequence[Output] = ()
+    cache_hit: bool = False
+    duration_ms: float = 0.0  # What it took now; little for a hit.
+    compute_ms: float = 0.0  # What it took when it really ran.
+    failure: Failure | None = None
+    provenance: str | None = None
+    values: Mapping[str, str] = field(default_factory=dict)  # Stored variables and their hashes.
+    mutated: Sequence[str] = ()
+    volatile: bool = False
+
+    def console(self, stream: str) -> str:
+        """All that the cell wrote to "stdout" or "stderr"."""
+        return "".join(output["text"] for output in self.outputs if output.get("name") == stream)
+
+    @property
+    def displays(self) -> list[Output]:
+        return [output for output in self.outputs if "data" in output]
+
+
+@dataclass(frozen=True, slots=True)
+class CellState:
+    """All that is known of a cell now. `result` is the last one, or so far while it runs."""
+
+    status: Status
+    causes: Sequence[Cause] = ()
+    result: CellResult | None = None
+    defines: Sequence[str] = ()
+    references: Sequence[str] = ()
+    mutates: Sequence[str] = ()
+    builtins: Sequence[str] = ()
+    exports: Mapping[str, str] = field(default_factory=dict)  # Name to "function" or "class".
+    diagnostics: Sequence[Diagnostic] = ()  # Of its code; annotations carry their own.
+
+
+@dataclass(frozen=True, slots=True)
+class CellStarted:
+    """`done` cells of this run came before it, out of `total` as now planned."""
+
+    cell_id: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class ConsoleWritten:
+    cell_id: str
+    stream: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Displayed:
+    """A new display, or a new version of the one at `index` among the cell's displays."""
+
+    cell_id: str
+    index: int
+    output: Output
+
+
+@dataclass(frozen=True, slots=True)
+class OutputCleared:
+    cell_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class CommReceived:
+    """A widget's message from the kernel."""
+
+    msg_type: str
+    content: dict[str, Any]
+    metadata: dict[str, Any]
+    buffers: Sequence[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class CellFinished:
+    """A cell ran, was a hit, failed or was skipped. A `CellChanged` for it follows."""
+
+    result: CellResult
+
+
+@dataclass(frozen=True, slots=True)
+class CellChanged:
+    """A cell's status, or the cause of it, is no longer what was last reported."""
+
+    cell_id: str
+    status: Status
+    causes: Sequence[Cause]
+
+
+RunEvent = (
+    CellStarted
+    | ConsoleWritten
+    | Displayed
+    | OutputCleared
+    | CommReceived
+    | CellFinished
+    | CellChanged
+)
+Listener = Callable[[RunEvent], None]
