@@ -1,0 +1,287 @@
+"""A notebook as it is on disk at one moment."""
+
+from __future__ import annotations
+
+import ast
+import errno
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from operator import attrgetter, is_
+from pathlib import Path
+
+import xxhash
+
+from strata.notebook import files
+from strata.notebook.annotations import Annotations, parse_annotations
+from strata.notebook.errors import NotebookError, NotFound
+from strata.notebook.manifest import fault_at, parse_manifest, read_manifest_bytes
+from strata.notebook.models import EXTENSIONS, CellEntry, MountSpec, NotebookToml
+
+TEST_SUFFIX = ".test.py"
+_LANGUAGE_OF_SUFFIX = {suffix.lower(): name for name, suffix in reversed(EXTENSIONS.items())}
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    id: str
+    file: str  # Relative to cells/.
+    language: str
+    order: float
+    source: str  # With LF line ends and no BOM.
+    source_hash: str
+    test_source: str
+    entry: CellEntry
+    annotations: Annotations
+    active: bool = True  # False for a variant that is switched off.
+
+
+@dataclass(frozen=True, slots=True)
+class CellSettings:
+    """What applies to a cell, once annotation has beaten cell and cell has beaten notebook."""
+
+    worker: str | None
+    timeout: float | None
+    env: Mapping[str, str]
+    mounts: tuple[MountSpec, ...]
+    kernel: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Variants:
+    """The cells of one variant group. In a sweep all of them run, whichever is `active`."""
+
+    group: str
+    mode: str
+    members: Mapping[str, str]  # Cell id to variant name, in notebook order.
+    active_cell_id: str
+
+    @property
+    def active_name(self) -> str:
+        return self.members[self.active_cell_id]
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path  # Absolute, with symlinks resolved.
+    manifest: NotebookToml
+    cells: tuple[Cell, ...]  # By order.
+    manifest_bytes: bytes = field(default=b"", repr=False)
+
+    @cached_property
+    def positions(self) -> Mapping[str, int]:
+        """Each cell's index in `cells`, by id."""
+        return {cell.id: index for index, cell in enumerate(self.cells)}
+
+    @cached_property
+    def variants(self) -> Mapping[str, Variants]:
+        return _variants(self.manifest, self.cells)
+
+    @cached_property
+    def working_dir(self) -> Path:
+        """Where cells run. It may lie outside the notebook: a server must check it."""
+        return Path(os.path.realpath(self.path / (self.manifest.working_dir or "")))
+
+    def cell(self, cell_id: str) -> Cell:
+        """Raises `NotFound`."""
+        if cell_id not in self.positions:
+            raise NotFound(f"no cell has the id {cell_id!r}")
+        return self.cells[self.positions[cell_id]]
+
+    def cell_path(self, cell: Cell) -> Path:
+        return self.path / files.CELLS / cell.file
+
+    def settings(self, cell: Cell, *, annotations: bool = True) -> CellSettings:
+        """Without `annotations`, only the manifest's two levels are merged."""
+        levels: list[NotebookToml | CellEntry | Annotations] = [self.manifest, cell.entry]
+        if annotations:
+            levels.append(cell.annotations)
+        worker = timeout = kernel = None
+        env: dict[str, str] = {}
+        mounts: dict[str, MountSpec] = {}
+        for level in levels:
+            worker = level.worker or worker
+            timeout = level.timeout or timeout
+            kernel = level.kernel or kernel
+            env.update(level.env)
+            mounts.update((mount.name, mount) for mount in level.mounts)
+        return CellSettings(worker, timeout, env, tuple(mounts.values()), kernel)
+
+    def with_source(self, cell_id: str, text: str) -> Notebook:
+        """This notebook after one edit, with every other cell shared. It writes nothing."""
+        old = self.cell(cell_id)
+        text = files.normalize(text)
+        if text == old.source:
+            return self
+        new = _cell(old.entry, text, old.test_source, old.active)
+        index = self.positions[cell_id]
+        cells = (*self.cells[:index], new, *self.cells[index + 1 :])
+        if new.annotations.variant != old.annotations.variant:
+            return replace(self, cells=_activated(self.manifest, cells))
+        edited = replace(self, cells=cells)
+        # Nothing that the cached properties depend on has changed.
+        edited.__dict__.update(
+            positions=self.positions, variants=self.variants, working_dir=self.working_dir
+        )
+        return edited
+
+    def unlisted_files(self) -> list[str]:
+        """Files in cells/ that look like cells but are not in the manifest."""
+        listed = {posixpath.normpath(cell.file) for cell in self.cells}
+        return sorted(
+            name
+            for name in _names_in(self.path / files.CELLS) - listed
+            if language_of(name)
+            and not name.startswith((".", "#", "__"))
+            and not name.endswith(TEST_SUFFIX)
+        )
+
+
+def source_hash(source: str) -> str:
+    return xxhash.xxh3_128_hexdigest(source.encode(errors="surrogatepass"))
+
+
+def tests_file(cell_id: str) -> str:
+    """Where a cell's tests are, relative to cells/."""
+    return cell_id.replace("/", "%2F") + TEST_SUFFIX
+
+
+def language_of(file: str) -> str | None:
+    """The language that a file's extension suggests."""
+    return _LANGUAGE_OF_SUFFIX.get(posixpath.splitext(file)[1].lower())
+
+
+def conflict_line(source: str, language: str) -> int | None:
+    """Where an unresolved merge begins. Markers quoted in a string or code block are not one."""
+    line = files.merge_conflict_line(source)
+    if line is None:
+        return None
+    if language in ("markdown", "prompt"):
+        above = source.split("\n")[:line]
+        return None if sum(bool(re.match(" *(```|~~~)", text)) for text in above) % 2 else line
+    try:
+        ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None if source.startswith("%%") else line
+    return None
+
+
+def load_notebook(path: Path | str, previous: Notebook | None = None) -> Notebook:
+    """Read a notebook's folder. Raises `NotebookError`, with the file and line at fault.
+
+    What is unchanged since `previous`, judged by content, is the very same object: each cell,
+    the manifest, and the notebook itself if nothing changed at all.
+    """
+    folder = Path(os.path.realpath(path))
+    raw = read_manifest_bytes(folder)
+    if previous and previous.manifest_bytes == raw:
+        manifest = previous.manifest
+    else:
+        manifest_path = folder / files.MANIFEST
+        manifest = parse_manifest(files.decode(raw, manifest_path), manifest_path)
+        if previous and manifest == previous.manifest:
+            manifest = previous.manifest
+    known = {cell.id: cell for cell in previous.cells} if previous else {}
+    reader = _CellReader(folder, raw)
+    found = [reader.read(i, entry, known.get(entry.id)) for i, entry in enumerate(manifest.cells)]
+    cells = _activated(manifest, sorted(found, key=attrgetter("order")))
+    if previous and len(cells) == len(previous.cells) and all(map(is_, cells, previous.cells)):
+        if (folder, raw) == (previous.path, previous.manifest_bytes):
+            return previous
+        cells = previous.cells
+    return Notebook(folder, manifest, cells, raw)
+
+
+class _CellReader:
+    """Reads cell files with few system calls, as it does so before every run."""
+
+    def __init__(self, folder: Path, manifest_bytes: bytes) -> None:
+        self._folder = folder
+        self._manifest_bytes = manifest_bytes
+        self._cells = files.inside(folder, files.CELLS)
+        self._names = _names_in(self._cells)
+
+    def read(self, index: int, entry: CellEntry, old: Cell | None) -> Cell:
+        try:
+            source = self._text(entry.file)
+            tests = tests_file(entry.id)
+            test_source = self._text(tests) if tests in self._names else ""
+        except OSError as error:
+            file = os.path.relpath(error.filename or entry.file, self._folder)
+            reason = "is missing" if error.errno == errno.ENOENT else f"({error.strerror})"
+            verb = "" if error.errno == errno.ENOENT else "cannot read "
+            path = self._folder / files.MANIFEST
+            text = files.decode(self._manifest_bytes, path)
+            message = f"cell {entry.id}: {verb}{file} {reason}"
+            raise fault_at(text, path, ("cells", index, "file"), message) from None
+        if old and (old.source, old.test_source, old.entry) == (source, test_source, entry):
+            return old
+        if line := conflict_line(source, entry.language):
+            raise NotebookError("unresolved merge conflict", self._cells / entry.file, line)
+        return _cell(entry, source, test_source, old.active if old else True)
+
+    def _text(self, file: str) -> str:
+        path = f"{self._cells}/{file}"
+        if "/" not in file:
+            try:
+                return files.decode(files.read_bytes(path, os.O_NOFOLLOW), path)
+            except OSError as error:
+                if error.errno != errno.ELOOP:
+                    raise
+        real = files.inside(self._folder, f"{files.CELLS}/{file}")
+        return files.decode(files.read_bytes(real), path)
+
+
+def _names_in(folder: Path) -> set[str]:
+    try:
+        return set(os.listdir(folder))
+    except OSError:
+        return set()  # Reading the first cell then says what is wrong.
+
+
+def _cell(entry: CellEntry, source: str, test_source: str, active: bool) -> Cell:
+    annotations = parse_annotations(source, entry.language)
+    return Cell(
+        entry.id,
+        entry.file,
+        entry.language,
+        entry.order,
+        source,
+        source_hash(source),
+        test_source,
+        entry,
+        annotations,
+        active,
+    )
+
+
+def _variants(manifest: NotebookToml, cells: Sequence[Cell]) -> dict[str, Variants]:
+    groups: dict[str, dict[str, str]] = {}
+    for cell in cells:
+        if variant := cell.annotations.variant:
+            groups.setdefault(variant[0], {})[cell.id] = variant[1]
+    chosen = {choice.group: choice for choice in manifest.variant_groups}
+    found = {}
+    for group, members in groups.items():
+        choice = chosen.get(group)
+        named = [cell_id for cell_id, name in members.items() if choice and name == choice.active]
+        mode = "sweep" if choice and choice.mode == "sweep" else "switch"
+        found[group] = Variants(group, mode, members, (named or list(members))[0])
+    return found
+
+
+def _activated(manifest: NotebookToml, cells: Sequence[Cell]) -> tuple[Cell, ...]:
+    off = {
+        cell_id
+        for group in _variants(manifest, cells).values()
+        if group.mode == "switch"
+        for cell_id in group.members
+        if cell_id != group.active_cell_id
+    }
+    return tuple(
+        replace(cell, active=not cell.active) if cell.active == (cell.id in off) else cell
+        for cell in cells
+    )

@@ -1,0 +1,97 @@
+"""Reading notebook.toml, and saying on which line it is wrong."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from strata.notebook import files
+from strata.notebook.errors import NotANotebook, NotebookError, TooLarge
+from strata.notebook.limits import MAX_CELLS
+from strata.notebook.models import NotebookToml, describe
+
+
+def read_manifest_bytes(folder: Path) -> bytes:
+    path = folder / files.MANIFEST
+    try:
+        return files.read_bytes(files.inside(folder, files.MANIFEST) if path.is_symlink() else path)
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotANotebook(_why_no_notebook(folder), folder) from None
+    except OSError as error:
+        raise NotebookError(f"cannot read it: {error.strerror}", path) from None
+
+
+def _why_no_notebook(path: Path) -> str:
+    if path.is_dir():
+        return f"not a notebook: it has no {files.MANIFEST}"
+    if not path.exists():
+        return "no such folder"
+    if path.suffix.lower() == ".ipynb":
+        return "not a notebook folder; make one from this file with `strata import`"
+    return f"not a notebook: give the folder that holds {files.MANIFEST}"
+
+
+def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise NotebookError("invalid TOML: it is nested too deeply", path) from None
+    except ValueError as error:
+        fault = str(error)
+    if line := files.merge_conflict_line(text):
+        raise NotebookError("unresolved merge conflict", path, line)
+
+    import tomlkit  # Slow, but it also takes TOML 1.1, which tomllib does not.
+
+    try:
+        return tomlkit.parse(text).unwrap()
+    except (ValueError, RecursionError, tomlkit.exceptions.TOMLKitError):
+        place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", fault)
+        line = int(place[1]) if place and place[1] else text.rstrip().count("\n") + 1
+        reason = fault[: place.start()] if place else fault
+        raise NotebookError(f"invalid TOML: {reason}", path, line) from None
+
+
+def parse_manifest(text: str, path: Path) -> NotebookToml:
+    return validate_manifest(parse_toml(text, path), text, path)
+
+
+def validate_manifest(data: dict[str, Any], text: str, path: Path) -> NotebookToml:
+    """Check `data`, which was parsed from `text`. Raises `NotebookError` with the line."""
+    if isinstance(cells := data.get("cells"), list) and len(cells) > MAX_CELLS:
+        raise TooLarge(f"a notebook may have at most {MAX_CELLS:,} cells", path)
+    try:
+        manifest = NotebookToml.model_validate(data)
+    except ValidationError as error:
+        raise fault_at(text, path, error.errors()[0]["loc"], describe(error)) from None
+    ids: set[str] = set()
+    owners: dict[str, str] = {}
+    for index, entry in enumerate(manifest.cells):
+        file = posixpath.normpath(entry.file)
+        if entry.id in ids:
+            raise fault_at(text, path, ("cells", index, "id"), f"duplicate cell id {entry.id!r}")
+        if not is_under_cells(file):
+            message = f"cell {entry.id}: file {entry.file!r} leads outside cells/"
+            raise fault_at(text, path, ("cells", index, "file"), message)
+        if file in owners:
+            message = f"cells {owners[file]} and {entry.id} have the same file, {entry.file!r}"
+            raise fault_at(text, path, ("cells", index, "file"), message)
+        ids.add(entry.id)
+        owners[file] = entry.id
+    return manifest
+
+
+def is_under_cells(normalized: str) -> bool:
+    return normalized.partition("/")[0] not in ("", ".", "..")
+
+
+def fault_at(text: str, path: Path, keys: Sequence[str | int], message: str) -> NotebookError:
+    from strata.notebook.toml_layout import line_of  # Only a fault needs it.
+
+    return NotebookError(message, path, line_of(text, keys))

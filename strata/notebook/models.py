@@ -1,0 +1,238 @@
+"""The schema of notebook.toml.
+
+These models only read. A save edits the file's own text, so keys they do not know survive it.
+"""
+
+from __future__ import annotations
+
+from datetime import UTC, date, datetime
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from strata.notebook.limits import MAX_TIMEOUT_SECONDS
+
+Language = Literal["python", "markdown", "sql", "prompt", "r", "widget"]
+LANGUAGES: tuple[Language, ...] = get_args(Language)
+EXTENSIONS: dict[str, str] = {
+    "python": ".py",
+    "markdown": ".md",
+    "sql": ".sql",
+    "prompt": ".prompt",
+    "r": ".R",
+    "widget": ".py",
+}
+DRIVERS = ("duckdb", "sqlite", "postgresql", "snowflake", "bigquery", "mysql", "sqlalchemy")
+MOUNT_SCHEMES = ("file", "s3", "gs", "gcs", "az", "azure", "abfs")
+SECRET_MANAGER_KEYS = ("provider", "project_id", "environment", "path", "base_url")
+VARIANT_MODES = ("switch", "sweep")
+
+IDENTIFIER = r"^[a-zA-Z_][a-zA-Z0-9_]*$"
+WORKER_NAME = r"^[a-zA-Z0-9][a-zA-Z0-9._-]*$"
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_text(value: object) -> object:
+    """People write `PORT = 8080` and `id = 1` without quotes."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | date) else value
+
+
+def _in_utc(moment: datetime) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$"), BeforeValidator(_as_text)]
+Identifier = Annotated[str, Field(pattern=IDENTIFIER)]
+Timeout = Annotated[float, Field(gt=0, le=MAX_TIMEOUT_SECONDS)]
+Moment = Annotated[datetime, AfterValidator(_in_utc)]
+Env = dict[
+    Annotated[str, Field(pattern=r"^[^=\x00]+$")],
+    Annotated[str, Field(pattern=r"^[^\x00]*$"), BeforeValidator(_as_text)],
+]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class MountSpec(_Table):
+    """A folder, local or remote, that cells see as a `Path` variable."""
+
+    name: Identifier
+    uri: str = Field(min_length=1)
+    mode: Annotated[Literal["ro", "rw"], BeforeValidator(_lowered)] = "ro"
+    pin: Text | None = None
+    options: dict[str, Any] = {}
+    credential: str | None = None
+
+
+class WorkerConfig(_Table):
+    model_config = ConfigDict(extra="allow")
+
+    url: str | None = None
+    transport: str | None = None
+    token_env: str | None = None
+    token: str | None = None
+
+
+class WorkerSpec(_Table):
+    """A place where cells can run."""
+
+    name: str = Field(pattern=WORKER_NAME)
+    backend: Literal["local", "executor", "gateway"] = "local"
+    runtime_id: Text | None = None
+    config: WorkerConfig = Field(default_factory=WorkerConfig)
+
+
+class ConnectionSpec(_Table):
+    """A database that SQL cells can name. The driver's own keys are in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Identifier
+    driver: Annotated[str, Field(min_length=1), BeforeValidator(_lowered)]
+    auth: dict[str, Text] = {}
+    options: dict[str, Any] = {}
+    credential: str | None = None
+
+
+class MalformedBlock(_Table):
+    """A connection or worker that failed validation, as it was written."""
+
+    name: str
+    body: dict[str, Any]
+    error: str
+
+
+class VariantGroup(_Table):
+    """Which variant of a group is active. A mode that is not known acts as "switch"."""
+
+    group: Text
+    active: Text = ""
+    mode: str = "switch"
+
+
+class CellEntry(_Table):
+    """One cell's place in the manifest. Its source is in `cells/<file>`."""
+
+    id: Line
+    file: Line
+    language: Annotated[Language, BeforeValidator(_lowered)] = "python"
+    order: float = Field(default=0.0, allow_inf_nan=False)
+    worker: str | None = None
+    timeout: Timeout | None = None
+    env: Env = Field(default_factory=dict)
+    mounts: list[MountSpec] = Field(default_factory=list)
+    kernel: str | None = None
+    created_by: str | None = None
+    updated_by: str | None = None
+
+
+class NotebookToml(_Table):
+    """The whole manifest. Bad connections and workers are set aside, not refused."""
+
+    notebook_id: Line
+    name: Text = "Untitled Notebook"
+    owner: str | None = None
+    created_at: Moment | None = None
+    updated_at: Moment | None = None
+    worker: str | None = None
+    timeout: Timeout | None = None
+    kernel: str | None = None
+    working_dir: Line | None = None
+    run_on_save: bool = False
+    env: Env = {}
+    ai: dict[str, Any] = {}
+    secret_manager: dict[str, Any] = {}
+    catalogs: dict[str, Any] = {}
+    r: dict[str, Any] = {}
+    mounts: list[MountSpec] = []
+    workers: list[WorkerSpec] = []
+    connections: list[ConnectionSpec] = []
+    malformed_workers: list[MalformedBlock] = []
+    malformed_connections: list[MalformedBlock] = []
+    variant_groups: list[VariantGroup] = Field(default=[], validation_alias="variant_group")
+    cells: list[CellEntry] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_blocks(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        for kind, spec in (("connection", ConnectionSpec), ("worker", WorkerSpec)):
+            blocks = named_blocks(data.get(f"{kind}s", []))
+            if blocks is None:
+                continue  # Not blocks at all, which the field's own validation reports.
+            checked = [check_block(spec, name, body) for name, body in blocks]
+            data[f"{kind}s"] = [block for block in checked if isinstance(block, spec)]
+            data[f"malformed_{kind}s"] = [
+                *(block for block in checked if isinstance(block, MalformedBlock)),
+                *_set_aside(kind, spec, data.get(f"malformed_{kind}", [])),
+            ]
+        if isinstance(routing := data.get("secret_manager"), dict):
+            data["secret_manager"] = {k: v for k, v in routing.items() if k in SECRET_MANAGER_KEYS}
+        return data
+
+    def connection(self, name: str) -> ConnectionSpec | None:
+        return next((spec for spec in self.connections if spec.name == name), None)
+
+
+def named_blocks(blocks: object) -> list[tuple[str, Any]] | None:
+    """(name, body) of each block in a table of tables, or in an array of tables with names."""
+    if isinstance(blocks, dict):
+        return list(blocks.items())
+    if isinstance(blocks, list):
+        return [(str(b.get("name", "")) if isinstance(b, dict) else "", b) for b in blocks]
+    return None
+
+
+def check_block(
+    spec: type[ConnectionSpec] | type[WorkerSpec], name: str, body: object
+) -> ConnectionSpec | WorkerSpec | MalformedBlock:
+    if isinstance(body, spec):
+        return body
+    if not isinstance(body, dict):
+        return MalformedBlock(name=name, body={"value": body}, error="it must be a table")
+    try:
+        return spec.model_validate(body | {"name": name})
+    except ValidationError as error:
+        return MalformedBlock(name=name, body=body, error=describe(error))
+
+
+def _set_aside(
+    kind: str, spec: type[ConnectionSpec] | type[WorkerSpec], entries: object
+) -> list[MalformedBlock]:
+    """The blocks that an earlier save moved under `[[malformed_<kind>]]`."""
+    found = []
+    for name, entry in named_blocks(entries) or []:
+        body = entry.get("body", entry) if isinstance(entry, dict) else entry
+        block = check_block(spec, name, body)
+        if not isinstance(block, MalformedBlock):
+            advice = f"it is valid now: move it from malformed_{kind} back to {kind}s"
+            block = MalformedBlock(name=name, body=body, error=advice)
+        found.append(block)
+    return found
+
+
+def describe(error: ValidationError) -> str:
+    """The first fault of a validation, as `key: what is wrong`."""
+    fault = error.errors()[0]
+    key = ".".join(part for part in fault["loc"] if isinstance(part, str) and part != "[key]")
+    if fault["type"] == "missing":
+        return f"{key} is missing"
+    return f"{key}: {fault['msg']}" if key else fault["msg"]
