@@ -1,0 +1,43 @@
+"""What all wire models share."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from strata.notebook.limits import MAX_SOURCE_CHARACTERS
+
+
+class WireRequest(BaseModel):
+    """What a client sends. Unknown fields are ignored."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class WireModel(BaseModel):
+    """What the server sends. Every field is present unless its default is `absent()`."""
+
+    model_config = ConfigDict(defer_build=True, json_schema_serialization_defaults_required=True)
+
+
+def absent() -> Any:
+    """The default of a field that is left out, rather than sent as null, while it is None."""
+    return Field(default=None, exclude_if=_is_none)
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+def _printable(author: str) -> str:
+    return "".join(filter(str.isprintable, author)).strip()[:128]
+
+
+Author = Annotated[str, AfterValidator(_printable)]
+Source = Annotated[str, Field(max_length=MAX_SOURCE_CHARACTERS)]
+Package = Annotated[str, Field(min_length=1, max_length=200)]
+CellStatus = Literal["idle", "running", "ready", "stale", "error"]
+StalenessReason = Literal["self", "upstream", "env", "forced"]
+Stream = Literal["stdout", "stderr"]
+RunMode = Literal["normal", "rerun", "force"]
+VariantMode = Literal["switch", "sweep"]
+CloseReason = Literal["idle", "session_limit", "memory", "closed", "deleted", "shutdown"]

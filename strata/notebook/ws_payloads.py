@@ -1,0 +1,449 @@
+"""The payload of every WebSocket frame. A field that is not here cannot reach a client."""
+
+from typing import Any, Literal
+
+from strata.notebook.protocol import ErrorCode, MessageType
+from strata.notebook.wire_base import (
+    Author,
+    CellStatus,
+    CloseReason,
+    Package,
+    Source,
+    StalenessReason,
+    Stream,
+    WireModel,
+    WireRequest,
+    absent,
+)
+from strata.notebook.wire_cells import (
+    Causality,
+    CellInput,
+    CellView,
+    ConsoleSpan,
+    DagCell,
+    Display,
+    DisplaySpan,
+    RemoteRun,
+    RunReport,
+    TestResult,
+)
+from strata.notebook.wire_environment import Dependency, EnvironmentView, Job, REnvironment
+from strata.notebook.wire_state import FileDiagnostic, Graph, State, VariantGroupView
+
+# From a client.
+
+
+class EmptyPayload(WireRequest):
+    pass
+
+
+class CellPayload(WireRequest):
+    cell_id: str
+
+
+class CellFocusPayload(WireRequest):
+    cell_id: str | None = None
+    author: Author | None = None
+
+
+class CellSourceUpdatePayload(CellPayload):
+    source: Source
+    author: Author | None = None
+    force: bool = False
+    base_hash: str | None = None
+
+
+class VariantSetActivePayload(WireRequest):
+    group: str
+    name: str
+
+
+class VariantAddPayload(WireRequest):
+    group: str
+    author: Author | None = None
+
+
+class CellExecuteCascadePayload(CellPayload):
+    plan_id: str
+
+
+class RunAllPayload(WireRequest):
+    continue_on_error: bool = True
+
+
+class CellRunTestsPayload(CellPayload):
+    test_source: Source
+
+
+class InspectEvalPayload(CellPayload):
+    expr: Source
+
+
+class DependencyPayload(WireRequest):
+    package: Package
+
+
+class WidgetUpdatePayload(CellPayload):
+    values: dict[str, Any]
+
+
+class CodeQueryPayload(CellPayload):
+    """`cursor_pos` counts code points."""
+
+    request_id: str | int
+    code: Source
+    cursor_pos: int
+
+
+class InputReplyPayload(CellPayload):
+    value: Source
+
+
+class CommSendPayload(WireRequest):
+    """`buffers` are base64."""
+
+    msg_type: Literal["comm_open", "comm_msg", "comm_close"]
+    content: dict[str, Any]
+    metadata: dict[str, Any] = {}
+    buffers: list[str] = []
+
+
+# From the server.
+
+
+class PresenceEntry(WireModel):
+    principal: str
+    focused_cell_id: str | None
+    since: float
+
+
+class PresencePayload(WireModel):
+    principals: list[PresenceEntry]
+    you: str
+
+
+class NotebookStatePayload(State):
+    dag: Graph
+
+
+class NotebookDiagnosticsPayload(WireModel):
+    diagnostics: list[FileDiagnostic]
+    unlisted_files: list[str]
+
+
+class DagUpdatePayload(Graph):
+    variant_groups: list[VariantGroupView]
+    cells: list[DagCell]
+
+
+class RunStartedPayload(WireModel):
+    """The cells as planned now. A run plans again after each cell."""
+
+    cell_ids: list[str]
+
+
+class RunFinishedPayload(WireModel):
+    success: bool
+    cancelled: bool
+    cell_ids: list[str]
+
+
+class CellStatusPayload(WireModel):
+    cell_id: str
+    status: CellStatus
+    staleness_reasons: list[StalenessReason] = []
+    causality: Causality | None = absent()
+    remote_worker: str | None = absent()
+    remote_transport: str | None = absent()
+    remote_build_state: str | None = absent()
+
+
+class CellConsolePayload(WireModel):
+    cell_id: str
+    stream: Stream
+    text: str
+    chunk_seq: int | None = None
+
+
+class CellDisplayPayload(WireModel):
+    """A new display, or a new version of the one at `index`."""
+
+    cell_id: str
+    index: int
+    display: Display
+
+
+class CellClearPayload(WireModel):
+    cell_id: str
+
+
+class CellOutputPayload(RunReport):
+    displays: list[Display] | None = absent()
+    display: Display | None = absent()
+
+
+class CellErrorPayload(RemoteRun):
+    """`traceback` keeps IPython's colours. `displays` are those made before the failure."""
+
+    cell_id: str
+    error: str
+    traceback: str | None = None
+    stdout: str = ""
+    stderr: str = ""
+    displays: list[Display] = []
+    output_order: list[ConsoleSpan | DisplaySpan] = []
+    duration_ms: float = 0
+    error_code: str | None = absent()
+    suggest_install: str | None = absent()
+    suggest_install_language: str | None = absent()
+
+
+class CascadePromptPayload(WireModel):
+    cell_id: str
+    plan_id: str
+    cells_to_run: list[str]
+    estimated_duration_ms: int
+
+
+class CascadeProgressPayload(WireModel):
+    plan_id: str
+    current_cell_id: str
+    completed: int
+    total: int
+
+
+class CellOutputDeltaPayload(WireModel):
+    cell_id: str
+    attempt: int
+    kind: Literal["delta", "retry", "notice"]
+    text: str
+
+
+class CellIterationProgressPayload(WireModel):
+    cell_id: str
+    iteration: int
+    max_iter: int
+    artifact_uri: str | None = None
+    content_type: str | None = None
+    until_reached: bool = False
+    duration_ms: int
+
+
+class CellVariantProgressPayload(WireModel):
+    cell_id: str
+    variant: str
+    index: int
+    total: int
+    success: bool
+    duration_ms: int
+    error: str | None = None
+
+
+class CellInputsPayload(WireModel):
+    cell_id: str
+    machine: str
+    inputs: list[CellInput]
+
+
+class CellTestStatusPayload(WireModel):
+    cell_id: str
+    status: Literal["running", "ready", "error"]
+
+
+class CellTestResultsPayload(TestResult):
+    cell_id: str
+
+
+class InspectResultPayload(WireModel):
+    cell_id: str
+    action: Literal["open", "eval", "close"]
+    ok: bool
+    result: str | None = absent()
+    type: str | None = absent()
+    stdout: str | None = absent()
+    error: str | None = absent()
+    expr: str | None = absent()
+
+
+class UpstreamImpact(WireModel):
+    cell_id: str
+    cell_name: str
+    reason: Literal["stale", "missing", "target"]
+    skip: bool = False
+    estimated_ms: int
+
+
+class DownstreamImpact(WireModel):
+    cell_id: str
+    cell_name: str
+    current_status: CellStatus
+    new_status: str = "stale:upstream"
+
+
+class ImpactPreviewPayload(WireModel):
+    target_cell_id: str
+    estimated_ms: int
+    upstream: list[UpstreamImpact]
+    downstream: list[DownstreamImpact]
+
+
+class CellProfile(WireModel):
+    cell_id: str
+    cell_name: str
+    status: CellStatus
+    duration_ms: int
+    cache_hit: bool
+    artifact_uri: str | None
+    execution_count: int
+
+
+class ProfilingSummaryPayload(WireModel):
+    total_execution_ms: int
+    cache_hits: int
+    cache_misses: int
+    cache_savings_ms: int
+    total_artifact_bytes: int
+    cell_profiles: list[CellProfile]
+    team_cache_hits: int = 0
+    team_cache_savings_ms: int = 0
+    team_contributors: list[str] = []
+    team_promotions: list[Any] = []
+
+
+class Completion(WireModel):
+    text: str
+    type: str | None = None
+
+
+class CompleteReplyPayload(WireModel):
+    request_id: str | int
+    matches: list[Completion]
+    cursor_start: int
+    cursor_end: int
+
+
+class SignatureReplyPayload(WireModel):
+    request_id: str | int
+    found: bool
+    text: str
+
+
+class InputRequestPayload(WireModel):
+    cell_id: str
+    prompt: str
+    password: bool
+
+
+class CommMessagePayload(WireModel):
+    """`buffers` are base64."""
+
+    msg_type: str
+    content: dict[str, Any]
+    metadata: dict[str, Any]
+    buffers: list[str]
+
+
+class EnvironmentJobPayload(WireModel):
+    environment_job: Job
+
+
+class EnvironmentJobFinishedPayload(EnvironmentJobPayload):
+    environment_job_history: list[Job]
+    environment: EnvironmentView
+    r_environment: REnvironment
+    dependencies: list[Dependency]
+    resolved_dependencies: list[Dependency]
+    cells: list[CellView]
+    lockfile_changed: bool
+    stale_cell_count: int
+    stale_cell_ids: list[str]
+    warnings: list[str] | None = absent()
+    imported_count: int | None = absent()
+
+
+class AgentNotePayload(WireModel):
+    source: Literal["mcp", "agent"]
+    text: str
+
+
+class SessionClosedPayload(WireModel):
+    reason: CloseReason
+    message: str
+
+
+class ErrorPayload(WireModel):
+    """Branch on `code`, never on the text. `source` and `source_hash` come with a conflict."""
+
+    error: str
+    code: ErrorCode | None = absent()
+    cell_id: str | None = absent()
+    held_by: str | None = absent()
+    source: str | None = absent()
+    source_hash: str | None = absent()
+
+
+CLIENT_PAYLOADS: dict[MessageType, type[WireRequest]] = {
+    MessageType.NOTEBOOK_SYNC: EmptyPayload,
+    MessageType.CELL_FOCUS: CellFocusPayload,
+    MessageType.IMPACT_PREVIEW_REQUEST: CellPayload,
+    MessageType.PROFILING_REQUEST: EmptyPayload,
+    MessageType.CELL_SOURCE_UPDATE: CellSourceUpdatePayload,
+    MessageType.VARIANT_SET_ACTIVE: VariantSetActivePayload,
+    MessageType.VARIANT_ADD: VariantAddPayload,
+    MessageType.CELL_EXECUTE: CellPayload,
+    MessageType.CELL_EXECUTE_CASCADE: CellExecuteCascadePayload,
+    MessageType.CELL_EXECUTE_FORCE: CellPayload,
+    MessageType.CELL_EXECUTE_RERUN: CellPayload,
+    MessageType.NOTEBOOK_RUN_ALL: RunAllPayload,
+    MessageType.NOTEBOOK_RERUN_ALL: RunAllPayload,
+    MessageType.NOTEBOOK_RUN_STALE: RunAllPayload,
+    MessageType.CELL_CANCEL: CellPayload,
+    MessageType.NOTEBOOK_CANCEL: EmptyPayload,
+    MessageType.CELL_RUN_TESTS: CellRunTestsPayload,
+    MessageType.INSPECT_OPEN: CellPayload,
+    MessageType.INSPECT_EVAL: InspectEvalPayload,
+    MessageType.INSPECT_CLOSE: CellPayload,
+    MessageType.DEPENDENCY_ADD: DependencyPayload,
+    MessageType.DEPENDENCY_REMOVE: DependencyPayload,
+    MessageType.WIDGET_UPDATE: WidgetUpdatePayload,
+    MessageType.COMPLETE_REQUEST: CodeQueryPayload,
+    MessageType.SIGNATURE_REQUEST: CodeQueryPayload,
+    MessageType.INPUT_REPLY: InputReplyPayload,
+    MessageType.COMM_SEND: CommSendPayload,
+}
+
+SERVER_PAYLOADS: dict[MessageType, type[WireModel]] = {
+    MessageType.PRESENCE: PresencePayload,
+    MessageType.NOTEBOOK_STATE: NotebookStatePayload,
+    MessageType.NOTEBOOK_DIAGNOSTICS: NotebookDiagnosticsPayload,
+    MessageType.DAG_UPDATE: DagUpdatePayload,
+    MessageType.RUN_STARTED: RunStartedPayload,
+    MessageType.RUN_FINISHED: RunFinishedPayload,
+    MessageType.CELL_STATUS: CellStatusPayload,
+    MessageType.CELL_CONSOLE: CellConsolePayload,
+    MessageType.CELL_DISPLAY: CellDisplayPayload,
+    MessageType.CELL_CLEAR: CellClearPayload,
+    MessageType.CELL_OUTPUT: CellOutputPayload,
+    MessageType.CELL_ERROR: CellErrorPayload,
+    MessageType.CASCADE_PROMPT: CascadePromptPayload,
+    MessageType.CASCADE_PROGRESS: CascadeProgressPayload,
+    MessageType.CELL_OUTPUT_DELTA: CellOutputDeltaPayload,
+    MessageType.CELL_ITERATION_PROGRESS: CellIterationProgressPayload,
+    MessageType.CELL_VARIANT_PROGRESS: CellVariantProgressPayload,
+    MessageType.CELL_INPUTS: CellInputsPayload,
+    MessageType.CELL_TEST_STATUS: CellTestStatusPayload,
+    MessageType.CELL_TEST_RESULTS: CellTestResultsPayload,
+    MessageType.INSPECT_RESULT: InspectResultPayload,
+    MessageType.IMPACT_PREVIEW: ImpactPreviewPayload,
+    MessageType.PROFILING_SUMMARY: ProfilingSummaryPayload,
+    MessageType.COMPLETE_REPLY: CompleteReplyPayload,
+    MessageType.SIGNATURE_REPLY: SignatureReplyPayload,
+    MessageType.INPUT_REQUEST: InputRequestPayload,
+    MessageType.COMM_MESSAGE: CommMessagePayload,
+    MessageType.ENVIRONMENT_JOB_STARTED: EnvironmentJobPayload,
+    MessageType.ENVIRONMENT_JOB_PROGRESS: EnvironmentJobPayload,
+    MessageType.ENVIRONMENT_JOB_FINISHED: EnvironmentJobFinishedPayload,
+    MessageType.AGENT_NOTE: AgentNotePayload,
+    MessageType.SESSION_CLOSED: SessionClosedPayload,
+    MessageType.ERROR: ErrorPayload,
+}
