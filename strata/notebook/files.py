@@ -7,9 +7,10 @@ import fcntl
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from strata.notebook.errors import InvalidEdit, NotANotebook, NotebookError, TooLarge
@@ -99,6 +100,32 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> No
         os.replace(temporary, path)
 
 
+def swap(path: Path, content: bytes) -> bytes:
+    """Replace the existing file `path`, and return what it held at that very moment.
+
+    An editor may save between our last look and the replacement. On Linux the two files trade
+    places in one step, so that save is in what we return. Elsewhere a tiny window remains.
+    """
+    with staged(path, content) as temporary:
+        exchange = _exchange()
+        if exchange and exchange(temporary, path):
+            return read_bytes(temporary)
+        with open(path, "rb") as displaced:
+            os.replace(temporary, path)
+            return displaced.read()
+
+
+@cache
+def _exchange() -> Callable[[Path, Path], bool] | None:
+    import ctypes
+
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return None
+    cwd, rename_exchange = -100, 2
+    return lambda a, b: renameat2(cwd, bytes(a), cwd, bytes(b), rename_exchange) == 0
+
+
 @contextmanager
 def staged(path: Path, content: bytes, *, durable: bool = False) -> Iterator[Path]:
     """A hidden file beside `path`, with its permissions and `content`, removed afterwards."""
@@ -108,9 +135,12 @@ def staged(path: Path, content: bytes, *, durable: bool = False) -> Iterator[Pat
             with suppress(FileNotFoundError):
                 os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
             file.write(content)
+            file.flush()
             if durable:
-                file.flush()
                 os.fsync(file.fileno())
+            elif hasattr(os, "posix_fadvise"):
+                # Starts writing back without waiting, so a power cut leaves no empty file.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         yield temporary
     finally:
         with suppress(FileNotFoundError):
@@ -132,3 +162,37 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):  # A process forked meanwhile shares the lock, so closing won't do.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+@contextmanager
+def reporting(action: str, path: Path) -> Iterator[None]:
+    """Turn the system's refusals (a full disk, no permission) into `NotebookError`."""
+    try:
+        yield
+    except OSError as error:
+        raise NotebookError(f"cannot {action}: {error.strerror or error}", path) from error
+
+
+def structural_path(folder: Path, relative: str) -> Path:
+    """Where a structural writer may write `relative`: in the notebook, never in .strata/."""
+    real = inside(folder, relative)
+    if real.is_relative_to(folder / RUNTIME):
+        raise NotebookError(f"this path leads into {RUNTIME}/", folder / relative)
+    return real
+
+
+def runtime_path(folder: Path, relative: str) -> Path:
+    """Where a runtime writer may write `relative`: in .strata/, and nowhere else."""
+    path = folder / RUNTIME / relative
+    real = Path(os.path.realpath(path))
+    if not real.is_relative_to(folder / RUNTIME):
+        raise NotebookError(f"this path leads outside {RUNTIME}/", path)
+    return real
+
+
+def make_runtime_folder(folder: Path, relative: str = "") -> Path:
+    """Make a folder in .strata/. A notebook that was moved or deleted is not brought back."""
+    path = runtime_path(folder, relative)
+    (folder / RUNTIME).mkdir(exist_ok=True)
+    path.mkdir(exist_ok=True)
+    return path

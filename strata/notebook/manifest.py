@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 import re
 import tomllib
@@ -39,7 +40,7 @@ def _why_no_notebook(path: Path) -> str:
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(text, parse_float=_float)
     except RecursionError:
         raise NotebookError("invalid TOML: it is nested too deeply", path) from None
     except ValueError as error:
@@ -56,6 +57,11 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
         line = int(place[1]) if place and place[1] else text.rstrip().count("\n") + 1
         reason = fault[: place.start()] if place else fault
         raise NotebookError(f"invalid TOML: {reason}", path, line) from None
+
+
+def _float(text: str) -> float:
+    """With one shared NaN, two readings of a text compare equal."""
+    return math.nan if text.endswith("nan") else float(text)
 
 
 def parse_manifest(text: str, path: Path) -> NotebookToml:

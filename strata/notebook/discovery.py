@@ -1,0 +1,64 @@
+"""Finding the notebooks under a folder."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+from pathlib import Path
+
+from strata.notebook import files
+from strata.notebook.errors import NotebookError
+from strata.notebook.manifest import parse_manifest, read_manifest_bytes
+
+_SKIPPED = {"node_modules", "venv", "__pycache__", "site-packages", "build", "dist", "target"}
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """A notebook's folder. The rest is None if its manifest cannot be read."""
+
+    path: Path
+    name: str | None = None
+    notebook_id: str | None = None
+    updated_at: datetime | None = None
+
+
+def is_notebook(path: Path) -> bool:
+    return os.path.isfile(path / files.MANIFEST)
+
+
+def discover(root: Path, depth: int = 4, limit: int = 500) -> list[Found]:
+    """The notebooks under `root`, newest first."""
+    found = map(_describe, islice(notebook_folders(root, depth), limit))
+    return sorted(found, key=lambda n: (-n.updated_at.timestamp() if n.updated_at else 0, n.path))
+
+
+def notebook_folders(root: Path, depth: int = 4) -> Iterator[Path]:
+    """Nearest first. It follows no symlink, and looks inside no notebook."""
+    queue = deque([(Path(os.path.realpath(root)), 0)])
+    while queue:
+        folder, level = queue.popleft()
+        if is_notebook(folder):
+            yield folder
+        elif level < depth and (level == 0 or folder.name not in _SKIPPED):
+            with suppress(OSError), os.scandir(folder) as entries:
+                names = [e.name for e in entries if e.is_dir(follow_symlinks=False)]
+                queue += ((folder / n, level + 1) for n in sorted(names) if not n.startswith("."))
+
+
+def _describe(folder: Path) -> Found:
+    path = folder / files.MANIFEST
+    with suppress(NotebookError):
+        text = files.decode(read_manifest_bytes(folder), path)
+        # Only the top-level keys matter, and skipping the cells saves most of the time.
+        for part in (re.split(r"^\[\[cells\]\]", text, maxsplit=1, flags=re.MULTILINE)[0], text):
+            with suppress(NotebookError):
+                manifest = parse_manifest(part, path)
+                return Found(folder, manifest.name, manifest.notebook_id, manifest.updated_at)
+    return Found(folder)

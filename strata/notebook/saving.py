@@ -1,0 +1,157 @@
+"""The one way that notebook.toml is written, and the rules that every save applies."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from strata.notebook import files
+from strata.notebook.errors import InvalidEdit, NotebookError, NotFound, TooLarge
+from strata.notebook.limits import MAX_FILE_BYTES
+from strata.notebook.manifest import parse_toml, read_manifest_bytes, validate_manifest
+from strata.notebook.models import (
+    SECRET_MANAGER_KEYS,
+    ConnectionSpec,
+    MalformedBlock,
+    NotebookToml,
+    WorkerSpec,
+    check_block,
+    named_blocks,
+)
+from strata.notebook.secrets import is_secret_name
+
+Data = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Blanked:
+    """A secret's value that a save kept off the disk. It is now only the caller's to remember."""
+
+    name: str
+    value: str = field(repr=False)
+    cell_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    changed: bool
+    cell_id: str | None = None  # The cell that was added, if any.
+    blanked: tuple[Blanked, ...] = ()
+
+
+class Draft:
+    """The manifest as it is on disk now. Change `data`, which is plain TOML data, then `save`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path = folder / files.MANIFEST
+        self._raw = read_manifest_bytes(folder)
+        self._text = files.decode(self._raw, self._path)
+        self._old = parse_toml(self._text, self._path)
+        self.style = files.TextStyle.of(self._raw)
+        self.manifest = validate_manifest(self._old, self._text, self._path)
+        self.data: Data = copy.deepcopy(self._old)
+
+    def index_of(self, cell_id: str) -> int:
+        """A cell's place in both `manifest.cells` and, until it is changed, `data["cells"]`."""
+        for index, entry in enumerate(self.manifest.cells):
+            if entry.id == cell_id:
+                return index
+        raise NotFound(f"no cell has the id {cell_id!r}")
+
+    def save(self) -> Saved:
+        """Write `data`, unless it means the same as the file does already."""
+        if self._checked() == self.manifest:
+            return Saved(changed=False)
+        blanked = clean(self.data)
+        if self._checked() == self.manifest:
+            return Saved(changed=False, blanked=blanked)
+        self.data["updated_at"] = now()
+        content = self.style.encode(self._rewritten())
+        if len(content) > MAX_FILE_BYTES:
+            raise TooLarge(f"it would be over the limit of {MAX_FILE_BYTES >> 20} MiB", self._path)
+        path = files.structural_path(self._folder, files.MANIFEST)
+        with files.reporting("save", path), files.staged(path, content, durable=True) as temporary:
+            if read_manifest_bytes(self._folder) != self._raw:  # Text editors take no lock.
+                raise NotebookError("it changed while being saved; try again", self._path)
+            temporary.replace(path)
+        return Saved(changed=True, blanked=blanked)
+
+    def _checked(self) -> NotebookToml:
+        try:
+            return validate_manifest(self.data, "", self._path)
+        except NotebookError as error:
+            raise InvalidEdit(error.message) from None
+
+    def _rewritten(self) -> str:
+        from strata.notebook.toml_edit import rewrites  # It imports tomlkit.
+
+        with suppress(ValueError, TypeError):
+            for text in rewrites(self._text, self._old, self.data, ("connections", "workers")):
+                with suppress(NotebookError):
+                    if parse_toml(text, self._path) == self.data:
+                        return text
+        raise InvalidEdit("this change cannot be written as TOML", self._path)
+
+
+@contextmanager
+def editing(folder: Path) -> Iterator[Draft]:
+    """Hold the notebook's lock over a draft. An invalid manifest raises, and so is left alone."""
+    with files.locked(folder):
+        yield Draft(folder)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def clean(data: Data) -> tuple[Blanked, ...]:
+    """Apply the rules of every save to a valid manifest's data."""
+    blanked = list(_blank_secrets(data, None))
+    for entry in data.get("cells", []):
+        blanked += _blank_secrets(entry, str(entry["id"]))
+    if "secret_manager" in data:
+        routing = data["secret_manager"]
+        data["secret_manager"] = {k: v for k, v in routing.items() if k in SECRET_MANAGER_KEYS}
+        if not data["secret_manager"]:
+            del data["secret_manager"]
+    set_malformed_aside(data)
+    return tuple(blanked)
+
+
+def _blank_secrets(table: Data, cell_id: str | None) -> Iterator[Blanked]:
+    if "env" not in table:
+        return
+    for name, value in table["env"].items():
+        if value != "" and is_secret_name(name):
+            yield Blanked(name, str(value), cell_id)
+            table["env"][name] = ""
+    if all(value == "" for value in table["env"].values()):
+        del table["env"]
+
+
+def set_malformed_aside(data: Data) -> None:
+    """Move each bad connection and worker under `[[malformed_<kind>]]`, where it is safe."""
+    for kind, spec in (("connection", ConnectionSpec), ("worker", WorkerSpec)):
+        blocks = data.get(f"{kind}s", [])
+        aside = data.get(f"malformed_{kind}", [])
+        if not isinstance(aside, list):
+            continue
+        good, bad = [], []
+        for name, body in named_blocks(blocks) or []:
+            block = check_block(spec, name, body)
+            if isinstance(block, MalformedBlock):
+                bad.append({"name": name, "error": block.error, "body": block.body})
+            else:
+                good.append((name, body))
+        if not bad:
+            continue
+        data[f"malformed_{kind}"] = aside + bad
+        data[f"{kind}s"] = dict(good) if isinstance(blocks, dict) else [body for _, body in good]
+        if not good:
+            del data[f"{kind}s"]

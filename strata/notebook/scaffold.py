@@ -1,0 +1,148 @@
+"""Making a new notebook's folder. It appears whole, or not at all."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+import unicodedata
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from strata.notebook import files
+from strata.notebook.errors import AlreadyExists, InvalidEdit, TooLarge
+from strata.notebook.limits import MAX_CELLS, MAX_NAME_CHARACTERS
+from strata.notebook.models import EXTENSIONS
+from strata.notebook.ordering import STEP
+from strata.notebook.saving import now
+
+GITIGNORE = ".strata/\n.venv/\n__pycache__/\n"
+
+
+def check_name(name: str) -> str:
+    """A notebook's name, trimmed. Raises `InvalidEdit` if it could be taken for a path."""
+    name = name.strip()
+    if not 0 < len(name) <= MAX_NAME_CHARACTERS:
+        raise InvalidEdit(f"a notebook's name has 1 to {MAX_NAME_CHARACTERS} characters")
+    if re.search(r"[/\\\x00-\x1f\ud800-\udfff]|\.\.|^\.$", name):
+        raise InvalidEdit("a notebook's name cannot hold /, \\, .. or control characters")
+    return name
+
+
+def folder_name(name: str) -> str:
+    folder = check_name(name).lower().replace(" ", "_")
+    if len(folder.encode()) > MAX_NAME_CHARACTERS:
+        raise InvalidEdit("this name is too long for a folder")
+    return folder
+
+
+def new_cell_id(taken: Collection[str] = ()) -> str:
+    while (cell_id := os.urandom(4).hex()) in taken:
+        pass
+    return cell_id
+
+
+def create_notebook(
+    parent: Path,
+    name: str,
+    python_version: str | None = None,
+    owner: str | None = None,
+    starter_cell: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> Path:
+    """Make an empty notebook under `parent`. `settings` are more top-level manifest keys."""
+    target = Path(os.path.realpath(parent)) / folder_name(name)
+    with new_folder(target) as folder:
+        cells = [("python", "")] if starter_cell else []
+        write_manifest(folder, name, cells, {"owner": owner, **(settings or {})})
+        write_project(folder, name, python_version)
+    return target
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """A hidden folder to fill, which becomes `target` if nothing goes wrong.
+
+    `target` must be absent or empty.
+    """
+    with files.reporting("create it", target):
+        _check_free(target)
+        missing = [parent for parent in target.parents if not parent.exists()]
+        folder = target.with_name(f".{os.urandom(6).hex()}{files.TEMPORARY_SUFFIX}")
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+            _check_free(target)
+            if target.exists():  # It may be some shell's working folder, so fill it in place.
+                for path in sorted(folder.iterdir(), key=lambda p: p.name == files.MANIFEST):
+                    path.rename(target / path.name)
+            else:
+                folder.rename(target)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            for parent in missing:
+                if not any(parent.iterdir()):
+                    parent.rmdir()
+
+
+def _check_free(target: Path) -> None:
+    if (target / files.MANIFEST).exists():
+        raise AlreadyExists("a notebook is there already", target)
+    if target.is_symlink() or (target.exists() and (not target.is_dir() or os.listdir(target))):
+        raise AlreadyExists("it exists already, and is not an empty folder", target)
+
+
+def write_manifest(
+    folder: Path, name: str, cells: Sequence[tuple[str, str]], settings: Mapping[str, Any]
+) -> list[str]:
+    """Write a new notebook with these (language, source) cells, and return their ids."""
+    import tomlkit
+
+    if len(cells) > MAX_CELLS:
+        raise TooLarge(f"a notebook may have at most {MAX_CELLS:,} cells")
+    created = now()
+    data = {"notebook_id": str(uuid.uuid4()), "name": check_name(name)}
+    data |= {"created_at": created, "updated_at": created, **settings}
+    parts = [tomlkit.dumps({key: value for key, value in data.items() if value is not None})]
+    (folder / files.CELLS).mkdir()
+    ids: dict[str, None] = {}
+    for number, (language, source) in enumerate(cells, 1):
+        ids[cell_id := new_cell_id(ids)] = None
+        file = cell_id + EXTENSIONS[language]
+        (folder / files.CELLS / file).write_bytes(files.TextStyle().encode(source))
+        parts.append(
+            f'[[cells]]\nid = "{cell_id}"\nfile = "{file}"\n'
+            f'language = "{language}"\norder = {number * STEP}\n'
+        )
+    (folder / files.MANIFEST).write_bytes(files.TextStyle().encode("\n".join(parts)))
+    (folder / ".gitignore").write_text(GITIGNORE, "utf-8")
+    return list(ids)
+
+
+def write_project(
+    folder: Path, name: str, python_version: str | None, dependencies: Sequence[str] = ()
+) -> None:
+    import tomlkit
+
+    version = python_version or "{}.{}".format(*sys.version_info)
+    if not re.fullmatch(r"3\.[1-9][0-9]", version):
+        raise InvalidEdit(f"a Python version is 3.10 or later, written like 3.12, not {version!r}")
+    requirements = tomlkit.array()
+    requirements.extend(dependencies)
+    words = re.findall("[a-z0-9]+", re.sub("[\u0300-\u036f]", "", _decomposed(name)))
+    project = {
+        # With the suffix, a notebook called "pandas" can still depend on pandas.
+        "name": "-".join([*words, "notebook"]),
+        "version": "0.1.0",
+        "requires-python": f"=={version}.*",
+        "dependencies": requirements.multiline(bool(dependencies)),
+    }
+    (folder / "pyproject.toml").write_text(tomlkit.dumps({"project": project}), "utf-8")
+
+
+def _decomposed(name: str) -> str:
+    return unicodedata.normalize("NFKD", name).lower()
