@@ -1,0 +1,48 @@
+"""Tells installed code from a notebook's own files."""
+
+from __future__ import annotations
+
+import os
+import site
+import sys
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+_roots: tuple[str, ...] = ()
+
+
+def add_root(folder: str | None) -> None:
+    """Count everything under `folder` as installed."""
+    global _roots
+    if folder:
+        _roots += tuple({os.path.join(path, "") for path in (folder, os.path.realpath(folder))})
+
+
+def is_installed(path: str) -> bool:
+    """Whether an absolute path is in the standard library, a site folder, the overlay or here."""
+    return path.startswith(_roots)
+
+
+def cache_bytecode() -> None:
+    """Write bytecode for installed modules, and for no others, whatever the environment says.
+
+    Syncs compile nothing, so without this every import would stay about four times slower. For a
+    local module, bytecode hides an edit that keeps the file's size within the same second.
+    """
+    write = SourceFileLoader.set_data
+
+    def set_data(loader: SourceFileLoader, path: str, data: Any, **options: Any) -> None:
+        if is_installed(loader.path):
+            write(loader, path, data, **options)
+
+    SourceFileLoader.set_data = set_data  # type: ignore[method-assign, assignment]
+    sys.dont_write_bytecode = False
+
+
+for _folder in (
+    os.path.dirname(os.__file__),
+    os.path.dirname(__file__),
+    *site.getsitepackages(),
+    site.USER_SITE if site.ENABLE_USER_SITE else None,
+):
+    add_root(_folder)

@@ -1,0 +1,229 @@
+"""The IPython kernel that runs cells, with the tracer around those that ask for it."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ipykernel.ipkernel import IPythonKernel
+from IPython.core.async_helpers import _asyncio_runner
+from traitlets import Type
+
+from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message, pack_content
+from strata_kernel.messages import send_frames as send
+from strata_kernel.outlet import Outlet
+from strata_kernel.owners import NOBODY, Request, owner, set_current_request
+from strata_kernel.reaper import Ward
+from strata_kernel.shell import ZMQInteractiveShell
+
+_USES_NAMESPACE = {"comm_open", "comm_msg", "comm_close", "complete_request", "inspect_request"}
+
+
+class KernelSession(LeanSession):
+    """Routes what ipykernel and widgets publish through the outlet, which knows whose it is."""
+
+    def send(  # type: ignore[override]
+        self, stream: Any, msg_or_type: Any, content: Any = None, *args: Any, **kwargs: Any
+    ) -> Message | None:
+        if not isinstance(stream, Outlet):
+            return super().send(stream, msg_or_type, content, *args, **kwargs)
+        message = msg_or_type
+        if isinstance(message, str):
+            message = self.msg(message, content, metadata=kwargs.get("metadata"))
+        buffers = kwargs.get("buffers") or message.get("buffers") or ()
+        stream.publish(message["msg_type"], message["content"], message["metadata"], buffers)
+        return message
+
+
+class StrataKernel(IPythonKernel):
+    """Handles one request at a time, on the main thread, in one task that lasts as long as it."""
+
+    shell_class = Type(ZMQInteractiveShell)
+    shell: Any
+    session: Any
+    ward: Ward
+    tracer: Any = None
+
+    @property
+    def outlet(self) -> Outlet:
+        return self.iopub_socket  # type: ignore[no-any-return]
+
+    def get_parent(self, channel: str | None = None) -> Message:
+        return owner().message
+
+    def enter_eventloop(self) -> None:
+        """Run no GUI toolkit's loop between cells."""
+
+    async def handle(self, socket: Any, frames: list[bytes]) -> None:
+        idents, parts = self.session.feed_identities(frames)
+        try:
+            message = self.session.deserialize(parts)
+        except ValueError:
+            return
+        request = Request(message, parts[1])
+        set_current_request(request)
+        self.set_parent(idents, message)
+        number = message["header"].get(NUMBER, 0)
+        self.ward.begin(number)
+        if not number:
+            self.outlet.publish("status", {"execution_state": "busy"})
+        try:
+            if message["msg_type"] == "execute_request":
+                await self._answer_execute(socket, idents, request)
+            else:
+                await self._answer_other(socket, idents, message)
+        finally:
+            if not number:
+                set_current_request(request)
+                self.outlet.publish("status", {"execution_state": "idle"})
+            set_current_request(NOBODY)
+
+    async def _answer_other(self, socket: Any, idents: list[bytes], message: Message) -> None:
+        msg_type = message["msg_type"]
+        try:
+            if self.tracer and msg_type in _USES_NAMESPACE:
+                self.tracer.expose()
+            with self.shell.builtin_trap:
+                result = self.shell_handlers[msg_type](socket, idents, message)
+                if inspect.isawaitable(result):
+                    await result
+        except (Exception, SystemExit) as error:
+            if msg_type.endswith("_request"):
+                reply_type = msg_type.replace("_request", "_reply")
+                self.session.send(socket, reply_type, _failure(error), message, idents)
+        self.outlet.drain()
+
+    async def _answer_execute(self, socket: Any, idents: list[bytes], request: Request) -> None:
+        message = request.message
+        content, orders = message["content"], message["metadata"].get("strata")
+        if NUMBER not in message["header"]:
+            echo = {"code": content["code"], "execution_count": self.execution_count}
+            self.outlet.publish("execute_input", echo)
+        run = None
+        if orders is not None:
+            run = _interruptibly(self.tracer.begin, orders, content["code"])
+        reply: Message = {"status": "ok"}
+        if orders is not None and run is None:
+            reply = _failure(KeyboardInterrupt())
+        elif run is None or run.refusal is None:
+            reply = await self._run_cell(content)
+        if reply["status"] == "ok" and self.ward.cancelled:  # The cell swallowed the interrupt.
+            reply = _failure(KeyboardInterrupt())
+        self.outlet.drain()
+        metadata = {PUBLISHED: request.published}
+        set_current_request(NOBODY)
+        if run is not None:
+            trace = _interruptibly(run.finish, reply["status"] == "ok")
+            if trace is None:
+                reply = _failure(KeyboardInterrupt())
+            else:
+                metadata["strata"] = trace
+        reply["execution_count"] = self.execution_count - bool(content.get("store_history"))
+        header = self.session.msg_header("execute_reply")
+        frames = self.session.frames(header, request.packed_header, metadata, pack_content(reply))
+        send(socket, idents + frames)
+
+    async def _run_cell(self, content: Message) -> Message:
+        shell = self.shell
+        shell._last_traceback = None
+        shell._last_traceback_during_displayhook = False
+        self._forward_input(content.get("allow_stdin", False))
+        try:
+            try:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                if self.ward.cancelled:
+                    raise KeyboardInterrupt
+                result = await self._run_in_shell(content)
+            finally:
+                _ignore_interrupts()
+        except (Exception, KeyboardInterrupt, SystemExit, asyncio.CancelledError) as error:
+            _ignore_interrupts()
+            reply = _failure(error)
+        else:
+            reply = {"status": "ok"}
+            if not result.success or shell._last_traceback_during_displayhook:
+                raised = result.error_before_exec
+                raised = result.error_in_exec if raised is None else raised
+                raised = getattr(sys, "last_value", None) if raised is None else raised
+                reply = _failure(raised, shell._last_traceback)
+        self._restore_input()
+        expressions = content.get("user_expressions") if reply["status"] == "ok" else None
+        reply["user_expressions"] = shell.user_expressions(expressions) if expressions else {}
+        reply["payload"] = shell.payload_manager.read_payload()
+        shell.payload_manager.clear_payload()
+        return reply
+
+    async def _run_in_shell(self, content: Message) -> Any:
+        """Do as `do_execute` does, but transform and compile the cell once instead of thrice."""
+        shell, code = self.shell, content["code"]
+        options = {name: content.get(name, False) for name in ("silent", "store_history")}
+        try:
+            cell, failure = shell.transform_cell(code), None
+        except Exception:
+            cell, failure = code, sys.exc_info()
+        shell.displayhook.cell = cell
+        prepared = {"transformed_cell": cell, "preprocessing_exc_tuple": failure}
+        if ("await" in cell or "async" in cell) and shell.should_run_async(code, **prepared):
+            if shell.trio_runner or shell.loop_runner is not _asyncio_runner:
+                return shell.run_cell(code, **options)
+            _cancel_on_interrupt()
+        result = None
+        try:
+            result = await shell.run_cell_async(code, **options, **prepared)
+        finally:
+            shell.events.trigger("post_execute")
+            if not options["silent"]:
+                shell.events.trigger("post_run_cell", result)
+        return result
+
+
+def _ignore_interrupts() -> None:
+    # Not SIG_IGN, which the processes that a background thread starts would inherit.
+    signal.signal(signal.SIGINT, _do_nothing)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _interruptibly(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Call with interrupts on. Returns None if one escapes from the call."""
+    try:
+        try:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            return call(*arguments)
+        finally:
+            _ignore_interrupts()
+    except KeyboardInterrupt:
+        _ignore_interrupts()
+        return None
+
+
+def _cancel_on_interrupt() -> None:
+    """While the cell awaits, an interrupt must reach it rather than the event loop."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+
+    def cancel() -> None:
+        if signal.getsignal(signal.SIGINT) is interrupt:  # The cell has not ended meanwhile.
+            task.cancel()
+
+    def interrupt(*_: object) -> None:
+        if asyncio.current_task(loop) is task:
+            raise KeyboardInterrupt
+        loop.call_soon_threadsafe(cancel)
+
+    signal.signal(signal.SIGINT, interrupt)
+
+
+def _failure(error: object, traceback: list[str] | None = None) -> Message:
+    try:
+        value = str(error)
+    except Exception:
+        value = "<exception str() failed>"
+    name = type(error).__name__
+    return {"status": "error", "ename": name, "evalue": value, "traceback": traceback or []}

@@ -1,0 +1,111 @@
+"""Jupyter messages as both ends of our sockets write and read them."""
+
+from __future__ import annotations
+
+import hmac
+import json
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+import zmq
+from jupyter_client.jsonutil import json_clean, json_default
+from jupyter_client.session import DELIM, Session
+
+Message = dict[str, Any]
+
+NUMBER = "strata_request"
+"""A header field that numbers a request, so that an interrupt can name it.
+
+A kernel that understands it publishes no status or input for that request, and puts `PUBLISHED`
+in the reply's metadata instead. That makes two messages for a silent cell, rather than five.
+"""
+PUBLISHED = "strata_published"
+"""How many iopub messages a numbered request had caused by the time of its reply."""
+
+PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
+
+_MORE, _NOW, _EVENTS, _READABLE = map(int, (zmq.SNDMORE, zmq.NOBLOCK, zmq.EVENTS, zmq.POLLIN))
+_Socket: Any = zmq.backend.Socket  # Without the Python wrappers, which cost more than the calls.
+_encode = json.JSONEncoder(default=json_default).encode
+_encode_strictly = json.JSONEncoder(
+    default=json_default, ensure_ascii=False, allow_nan=False
+).encode
+
+
+def address(directory: str, channel: str) -> str:
+    """Where a kernel listens, as a connection file with `ip` set to `directory/k` spells it."""
+    return f"ipc://{directory}/k-{PORTS[channel]}"
+
+
+def pack(value: Any) -> bytes:
+    return _encode(value).encode()
+
+
+def pack_content(value: Any) -> bytes:
+    """Pack what may be shown to a user, leaving no NaN or lone surrogate for others to choke on."""
+    try:
+        text = _encode_strictly(value)
+    except (TypeError, ValueError):
+        text = _encode_strictly(json_clean(value))
+    return text.encode(errors="replace")
+
+
+def send_frames(socket: zmq.Socket[bytes], frames: Sequence[Any], wait: bool = True) -> None:
+    flags = 0 if wait else _NOW
+    for frame in frames[:-1]:
+        _Socket.send(socket, frame, flags | _MORE)
+    _Socket.send(socket, frames[-1], flags)
+
+
+def waiting_frames(socket: zmq.Socket[bytes]) -> list[bytes] | None:
+    """The next message's frames, if one has arrived."""
+    if not _Socket.get(socket, _EVENTS) & _READABLE:
+        return None
+    frames = [_Socket.recv(socket, _NOW, False)]
+    while frames[-1].more:
+        frames.append(_Socket.recv(socket, _NOW, False))
+    return [frame.bytes for frame in frames]
+
+
+class LeanSession(Session):
+    """A session that leaves dates as text and keeps no history of signatures.
+
+    Parsing dates was most of the cost of a message, and trimming that history draws on the
+    `random` module's generator, which belongs to the user.
+    """
+
+    def msg_header(self, msg_type: str) -> Message:
+        return {
+            "msg_id": self.msg_id,
+            "msg_type": msg_type,
+            "username": "strata",
+            "session": self.session,
+            "date": datetime.now(timezone.utc).isoformat(),
+            "version": "5.3",
+        }
+
+    def frames(
+        self, header: Message, parent: bytes, metadata: Message | None, content: bytes
+    ) -> list[bytes]:
+        """Sign a message whose parent header and content are already packed."""
+        parts = [pack(header), parent, pack(metadata) if metadata else b"{}", content]
+        return [DELIM, self.sign(parts), *parts]
+
+    def deserialize(self, msg_list: Any, content: bool = True, copy: bool = True) -> Message:
+        """Read the frames that follow the delimiter. Raises ValueError unless they are ours."""
+        if len(msg_list) < 5 or not hmac.compare_digest(msg_list[0], self.sign(msg_list[1:5])):
+            raise ValueError("The message is not signed with this session's key.")
+        header, parent, metadata, body = (
+            {} if part == b"{}" else json.loads(part.decode(errors="replace"))
+            for part in msg_list[1:5]
+        )
+        return {
+            "header": header,
+            "msg_id": header["msg_id"],
+            "msg_type": header["msg_type"],
+            "parent_header": parent,
+            "metadata": metadata,
+            "content": body,
+            "buffers": msg_list[5:],
+        }

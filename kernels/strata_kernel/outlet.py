@@ -1,0 +1,224 @@
+"""All of a kernel's output, in order: printed text, raw writes to descriptors 1 and 2, messages.
+
+ipykernel hands output to a thread and waits for it at each flush. Here whoever produces a message
+sends it, and text is gathered for a moment, so that a flood of lines makes few messages.
+"""
+
+from __future__ import annotations
+
+import _thread
+import codecs
+import io
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import zmq
+
+from strata_kernel.messages import LeanSession, Message, pack_content, send_frames
+from strata_kernel.owners import NOBODY, Request, current_request, owner
+from strata_kernel.reaper import libc
+
+_GATHER_SECONDS = 0.03
+_MESSAGE_CHARACTERS = 1 << 17
+_DESCRIPTORS = {"stdout": 1, "stderr": 2}
+
+
+class Outlet:
+    """Until `connect`, and in a process that a cell forks, text goes to the real descriptors."""
+
+    def __init__(self) -> None:
+        self.connected = False
+        self._lock = threading.RLock()
+        self._text: list[str] = []
+        self._source: tuple[Request, str] = (NOBODY, "stdout")  # Of the gathered text.
+        self._size = 0
+        self._sent_at = 0.0
+        self._timer_set = False
+        self._sending = False
+        self._interrupted = False
+
+    def connect(
+        self, session: LeanSession, socket: zmq.Socket[bytes], pipes: dict[str, int]
+    ) -> None:
+        self._session, self._socket = session, socket
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._pipes = {pipe: (name, decoder("replace")) for name, pipe in pipes.items()}
+        self._raw = select.poll()
+        for pipe in self._pipes:
+            self._raw.register(pipe, select.POLLIN)
+        self._alarm, self._set_alarm = os.pipe()
+        self.connected = True
+        os.register_at_fork(after_in_child=lambda: setattr(self, "connected", False))
+        start_hidden_thread(self._pump)
+
+    def write(self, name: str, text: str) -> None:
+        request = owner()
+        with self._lock:
+            if ready := self._raw.poll(0):
+                self._read_pipes(ready)
+            self._gather(request, name, text)
+
+    def hurry(self) -> None:
+        """Send the gathered text now, unless some has only just gone."""
+        if self._text and time.monotonic() - self._sent_at > _GATHER_SECONDS:
+            with self._lock:
+                self._send_text()
+
+    def drain(self) -> None:
+        """Send all that has been written so far, by any means."""
+        for stream in (sys.__stdout__, sys.__stderr__):
+            with suppress(ValueError, OSError, AttributeError):  # A cell may have closed it.
+                stream.flush()  # type: ignore[union-attr]
+        libc.fflush(None)
+        with self._lock:
+            self._catch_up()
+
+    def publish(
+        self,
+        msg_type: str,
+        content: Message,
+        metadata: Message | None = None,
+        buffers: Sequence[Any] = (),
+    ) -> None:
+        """Send a message, after any text that came before it."""
+        if self.connected:
+            views = [memoryview(buffer).tobytes() for buffer in buffers]
+            packed = pack_content(content)
+            with self._lock:
+                self._catch_up()
+                self._send(owner(), msg_type, packed, metadata, views)
+
+    def _catch_up(self) -> None:
+        if ready := self._raw.poll(0):
+            self._read_pipes(ready)
+        self._send_text()
+
+    def _read_pipes(self, ready: list[tuple[int, int]]) -> None:
+        for pipe, _ in ready:
+            name, decoder = self._pipes[pipe]
+            with suppress(BlockingIOError):
+                # One read takes all that a pipe holds, so a chatty process cannot keep us here.
+                if text := decoder.decode(os.read(pipe, 1 << 20)):
+                    self._gather(current_request(), name, text)
+
+    def _gather(self, request: Request, name: str, text: str) -> None:
+        if self._source != (request, name):
+            self._send_text()
+            self._source = (request, name)
+        self._text.append(text)
+        self._size += len(text)
+        if self._size >= _MESSAGE_CHARACTERS:
+            self._send_text()
+        elif not self._timer_set:
+            os.write(self._set_alarm, b".")
+            self._timer_set = True
+
+    def _send_text(self) -> None:
+        if not self._text or self._sending:  # A finalizer or signal handler may print mid-send.
+            return
+        pieces, self._text, self._size = self._text, [], 0
+        text = "".join(pieces)
+        request, name = self._source
+        for start in range(0, len(text), _MESSAGE_CHARACTERS):
+            content = {"name": name, "text": text[start : start + _MESSAGE_CHARACTERS]}
+            self._send(request, "stream", pack_content(content))
+        self._sent_at = time.monotonic()
+
+    def _send(
+        self,
+        request: Request,
+        msg_type: str,
+        content: bytes,
+        metadata: Message | None = None,
+        buffers: Sequence[bytes] = (),
+    ) -> None:
+        header = self._session.msg_header(msg_type)
+        frames = self._session.frames(header, request.packed_header, metadata, content)
+        # An interrupt between two frames would leave half a message in the socket.
+        on_main_thread = threading.get_ident() == threading.main_thread().ident
+        handler = signal.signal(signal.SIGINT, self._note_interrupt) if on_main_thread else None
+        self._sending = True
+        try:
+            send_frames(self._socket, [msg_type.encode(), *frames, *buffers])
+            request.published += 1
+        finally:
+            self._sending = False
+            if handler is not None:
+                signal.signal(signal.SIGINT, handler)
+                if self._interrupted:
+                    self._interrupted = False
+                    signal.raise_signal(signal.SIGINT)
+
+    def _note_interrupt(self, *_: object) -> None:
+        self._interrupted = True
+
+    def _pump(self) -> None:
+        """Keep the pipes empty, and send text that has been gathered for long enough."""
+        events = select.poll()
+        for descriptor in (*self._pipes, self._alarm):
+            events.register(descriptor, select.POLLIN)
+        due = None
+        while True:
+            ready = dict(events.poll(due and max(due - time.monotonic(), 0) * 1000))
+            if self._alarm in ready:
+                os.read(self._alarm, 64)
+                due = time.monotonic() + _GATHER_SECONDS
+            for pipe, event in ready.items():
+                if not event & select.POLLIN:  # A cell closed or replaced the descriptor.
+                    events.unregister(pipe)
+            with self._lock:
+                self._read_pipes(self._raw.poll(0))
+                if due and time.monotonic() >= due:
+                    due, self._timer_set = None, False
+                    self._send_text()
+
+
+class OutputStream(io.TextIOBase):
+    """`sys.stdout` or `sys.stderr`."""
+
+    encoding = "UTF-8"
+
+    def __init__(self, outlet: Outlet, name: str) -> None:
+        self.name = name
+        self._outlet = outlet
+        self._direct = open(  # noqa: SIM115
+            _DESCRIPTORS[name], "w", buffering=1, encoding="utf-8", errors="replace", closefd=False
+        )
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if not self._outlet.connected:
+            return self._direct.write(text)
+        if text:
+            self._outlet.write(self.name, text)
+        return len(text)
+
+    def flush(self) -> None:
+        if self._outlet.connected:
+            self._outlet.hurry()
+        else:
+            self._direct.flush()
+
+    def close(self) -> None:
+        """Stay open: later cells need this stream."""
+
+    def fileno(self) -> int:
+        return _DESCRIPTORS[self.name]
+
+    def writable(self) -> bool:
+        return True
+
+
+def start_hidden_thread(work: Callable[[], object]) -> None:
+    """Start a thread that takes no signals and that cells do not see in `threading`."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    _thread.start_new_thread(work, ())
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)

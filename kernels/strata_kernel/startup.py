@@ -1,0 +1,155 @@
+"""The steps that make a kernel. Those before `run_kernel` start no thread, so a fork may follow."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import zmq
+from jupyter_client.connect import write_connection_file
+from tornado.ioloop import IOLoop
+from traitlets.config import Config
+
+from strata_kernel import preimport
+from strata_kernel.messages import PORTS, address, waiting_frames
+from strata_kernel.outlet import Outlet, OutputStream, start_hidden_thread
+from strata_kernel.owners import follow_threads
+from strata_kernel.reaper import Ward
+
+_QUEUED_MESSAGES = 64
+
+
+def build_kernel(ward: Ward, directory: str) -> Any:
+    """Make the kernel and its shell, which libraries such as pandas look for as they load."""
+    gc.disable()  # Nearly all that start-up allocates stays.
+    sys.modules["debugpy"] = None  # type: ignore[assignment]  # It is slow to import, and unused.
+    from IPython.core.profiledir import ProfileDir
+
+    from strata_kernel.kernel import KernelSession, StrataKernel
+
+    outlet = Outlet()
+    sys.stdout, sys.stderr = OutputStream(outlet, "stdout"), OutputStream(outlet, "stderr")
+    os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.InteractiveShell.ipython_dir = directory
+    config.IPKernelApp.name = "strata"  # Libraries such as tqdm look for this section.
+    log = logging.Logger("strata_kernel")  # Outside the tree of loggers that cells configure.
+    kernel = StrataKernel.instance(
+        config=config,
+        log=log,
+        session=KernelSession(),
+        iopub_socket=outlet,
+        profile_dir=ProfileDir.create_profile_dir(os.path.join(directory, "profile")),
+    )
+    kernel.ward = ward
+    del sys.modules["debugpy"]
+    _use_interruptible_debugger()
+    follow_threads()
+    with suppress(ModuleNotFoundError):
+        import strata_kernel.tracer  # noqa: F401
+    _make_cwd_importable()
+    gc.freeze()
+    gc.enable()
+    return kernel
+
+
+def run_kernel(kernel: Any, ward: Ward, order: dict[str, Any], modules: Iterable[str]) -> NoReturn:
+    """Import `modules`, listen in the order's directory and answer requests until told to stop."""
+    signal.signal(signal.SIGINT, lambda *_: None)
+    kernel.ward = ward
+    for module in filter(preimport.is_candidate, modules):
+        ward.report(importing=module)
+        if not preimport.import_quietly(module, kernel.shell, ward):
+            os._exit(1)  # The server starts another kernel without it.
+    ward.report(importing=None)
+    sockets = _listen(kernel, order["directory"], order["key"].encode())
+    with suppress(ModuleNotFoundError):
+        from strata_kernel.tracer import Tracer
+
+        kernel.tracer = Tracer(kernel.shell)
+    ward.report(ready=True)
+    ward.lifeline.close()
+    sockets["iopub"].recv()  # Publish nothing before the server has subscribed.
+    kernel.outlet.connect(kernel.session, sockets["iopub"], ward.pipes)
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    serving = loop.create_task(_serve(kernel, [sockets["shell"], sockets["control"]]))
+    serving.add_done_callback(lambda _: loop.stop())
+    while not serving.done():  # A cell may stop the loop, or exit from a task.
+        with suppress(KeyboardInterrupt, SystemExit):
+            loop.run_forever()
+    if error := serving.exception():
+        kernel.outlet.connected = False
+        sys.__excepthook__(type(error), error, error.__traceback__)
+        os._exit(1)
+    atexit._run_exitfuncs()  # IPython's clears the namespace, which flushes files left open.
+    os._exit(0)
+
+
+def _use_interruptible_debugger() -> None:
+    """Make `breakpoint()` and `%debug` work over the stdin channel, as ipykernel's app does."""
+    import pdb
+
+    from IPython.core import debugger
+
+    debugger.Pdb = pdb.Pdb = debugger.InterruptiblePdb  # type: ignore[misc, assignment]
+    pdb.set_trace = debugger.set_trace
+
+
+def _make_cwd_importable() -> None:
+    """As in Jupyter: after the standard library, and before installed packages."""
+    sites = (i for i, path in enumerate(sys.path) if path.endswith("-packages"))
+    sys.path.insert(next(sites, len(sys.path)), "")
+
+
+def _listen(kernel: Any, directory: str, key: bytes) -> dict[str, zmq.Socket[bytes]]:
+    kernel.session.key, kernel.session.pid = key, os.getpid()
+    kernel.session.session = os.urandom(16).hex()
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    sockets = {name: context.socket(zmq.XPUB if name == "iopub" else zmq.ROUTER) for name in PORTS}
+    # A cell that prints faster than the server reads waits, rather than losing or hoarding text.
+    sockets["iopub"].setsockopt(zmq.XPUB_NODROP, 1)
+    sockets["iopub"].setsockopt(zmq.SNDHWM, _QUEUED_MESSAGES)
+    os.makedirs(directory, mode=0o700, exist_ok=True)
+    for name, socket in sockets.items():
+        socket.bind(address(directory, name))
+    kernel.stdin_socket = sockets["stdin"]
+    start_hidden_thread(lambda: zmq.proxy(sockets["hb"], sockets["hb"]))
+    ports: dict[str, Any] = {f"{name}_port": port for name, port in PORTS.items()}
+    path = os.path.join(directory, "connection.json")
+    write_connection_file(path, ip=f"{directory}/k", key=key, transport="ipc", **ports)
+    return sockets
+
+
+async def _serve(kernel: Any, sockets: list[zmq.Socket[bytes]]) -> None:
+    kernel.io_loop = IOLoop.current()
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    arrived = asyncio.Event()
+
+    def on_readable(socket: zmq.Socket[bytes]) -> None:
+        socket.get(zmq.EVENTS)  # Quiets the descriptor, which matters while a cell awaits.
+        arrived.set()
+
+    for socket in sockets:
+        loop.add_reader(socket.fileno(), on_readable, socket)
+    while True:
+        arrived.clear()
+        for socket in sockets:
+            while frames := waiting_frames(socket):
+                await kernel.handle(socket, frames)
+                if kernel.shell.exit_now:
+                    return
+                if sys.version_info >= (3, 11):
+                    while task and task.uncancel():  # An interrupt must not haunt later cells.
+                        pass
+        with suppress(asyncio.CancelledError):  # A cell may cancel every task.
+            await arrived.wait()

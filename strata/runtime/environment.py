@@ -1,0 +1,133 @@
+"""The Python that a notebook runs in, and what is installed there. Nothing here runs a program."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import site
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+VENV = ".venv"
+STAMP = "strata-sync.json"
+"""Written in a virtual environment after a sync: what it was synced from, and its Python."""
+
+_SYNC_INPUTS = ("pyproject.toml", "uv.lock", "uv.toml", ".python-version")
+
+
+class SyncError(Exception):
+    """An environment could not be read, made or changed."""
+
+    def __init__(self, message: str, file: Path | str | None = None, line: int | None = None):
+        place = f"{file}:{line}: " if file and line else f"{file}: " if file else ""
+        super().__init__(place + message)
+        self.message, self.file, self.line = message, file, line
+
+
+@dataclass(frozen=True, slots=True)
+class Environment:
+    python: Path
+    python_version: str  # "3.13.0"
+    packages: Mapping[str, str] = field(compare=False)  # Normalised name to version.
+    fingerprint: str  # The same wherever the same Python has the same packages.
+    own: bool = False  # It is the server's own Python.
+    abi: str = ""  # What compiled modules must be built for: "cpython-313".
+
+
+def own_abi() -> str:
+    return f"{sys.implementation.cache_tag}{sys.abiflags}"
+
+
+def own_environment() -> Environment:
+    folders = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        folders = [site.getusersitepackages(), *folders]
+    version = ".".join(map(str, sys.version_info[:3]))
+    return _describe(Path(sys.executable), version, own_abi(), folders, own=True)
+
+
+def current_environment(notebook_dir: Path) -> Environment | None:
+    """The notebook's environment as it is now, or None when it needs a sync."""
+    if not (notebook_dir / "pyproject.toml").exists():
+        return own_environment()
+    return last_environment(notebook_dir, inputs=sync_inputs(notebook_dir))
+
+
+def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environment | None:
+    """The environment that the last sync left, if it was from `inputs` or those do not matter."""
+    venv = notebook_dir.absolute() / VENV
+    python = venv / "bin" / "python"
+    try:
+        stamp = json.loads(_read(venv / STAMP))
+        version, abi = stamp["python_version"], stamp["abi"]
+        if inputs not in (None, stamp["inputs"]) or not python.exists():
+            return None
+        # Cells can write the stamp, and its fields end up in paths and commands.
+        if not re.fullmatch(r"\d+\.\d+\.\d+", version) or not re.fullmatch(r"[\w-]+", abi):
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return _describe(python, version, abi, venv.glob("lib/*/site-packages"))
+
+
+def sync_inputs(notebook_dir: Path) -> str:
+    """A digest of all that decides a sync. A moved folder needs one, as scripts hold its path."""
+    digest = hashlib.sha256(os.fsencode(notebook_dir.resolve()))
+    for name in _SYNC_INPUTS:
+        digest.update(b"\0" + _read(notebook_dir / name))
+    return digest.hexdigest()
+
+
+def normalize(name: str) -> str:
+    """A package's name as indexes compare it."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _read(path: Path) -> bytes:
+    with suppress(OSError):
+        if path.is_file():
+            return path.read_bytes()
+    return b""
+
+
+def _describe(
+    python: Path, version: str, abi: str, folders: Iterable[Path | str], own: bool = False
+) -> Environment:
+    packages: dict[str, str] = {}
+    lines = []
+    for name, release, path in _distributions(folders):
+        if name not in packages:
+            packages[name] = release
+            lines.append(f"{name}=={release} {_contents(path)}")
+    digest = hashlib.sha256("\n".join([abi, version, *sorted(lines)]).encode())
+    return Environment(python, version, packages, digest.hexdigest()[:32], own, abi)
+
+
+def _distributions(folders: Iterable[Path | str]) -> Iterator[tuple[str, str, str]]:
+    """Names, versions and metadata folders, from one listing: opening each would take 50 ms."""
+    for folder in folders:
+        with suppress(OSError):
+            for entry in sorted(os.listdir(folder)):
+                stem, _, suffix = entry.rpartition(".")
+                if suffix in ("dist-info", "egg-info"):
+                    name, _, release = stem.partition("-")
+                    yield normalize(name), release.partition("-")[0], f"{folder}/{entry}"
+
+
+def _contents(metadata: str) -> str:
+    """A digest of a package from a path or URL, whose version says little about its code.
+
+    An editable package has only a pointer here; its files are traced as local modules.
+    """
+    if not os.path.exists(f"{metadata}/direct_url.json"):
+        return ""
+    if re.search(rb'"editable":\s*true', _read(Path(metadata, "direct_url.json"))):
+        return "editable"
+    files = _read(Path(metadata, "RECORD")).splitlines()
+    portable = (line for line in files if not re.search(rb"^\.\./|\.dist-info/|\.pyc,", line))
+    return hashlib.sha256(b"\n".join(sorted(portable))).hexdigest()
