@@ -11,12 +11,10 @@ from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import NotebookError
 from strata.notebook.manifest import fault_at
 from strata.notebook.models import DRIVERS, VARIANT_MODES, ConnectionSpec
-from strata.notebook.secrets import indirection, is_secret_name
+from strata.notebook.secrets import indirection, is_secret_name, without_password
 
 Defines = Callable[[str], Collection[str]]
 """The names that the cell with this id binds."""
-
-_PASSWORD_IN_URI = re.compile(r"://[^/@:]*:(?!\$\{)[^/@]+@")
 
 
 def cell_diagnostics(
@@ -128,7 +126,7 @@ def _connection(connection: ConnectionSpec, line: int) -> Iterator[Diagnostic]:
         yield Diagnostic("error", "connection_driver_unknown", message, line)
     literal = [f"auth.{k}" for k, v in connection.auth.items() if v and not indirection(v)]
     extra = connection.model_extra or {}
-    literal += [key for key, value in extra.items() if _PASSWORD_IN_URI.search(str(value))]
+    literal += [key for key, value in extra.items() if without_password(str(value)) != str(value)]
     for key in literal:
         message = f"connection {connection.name!r} has a literal in {key}; write ${{VARIABLE}}"
         yield Diagnostic("warn", "connection_auth_literal_secret", message, line)

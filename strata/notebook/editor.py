@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -33,7 +32,7 @@ from strata.notebook.models import (
 )
 from strata.notebook.ordering import rising
 from strata.notebook.saving import Data, Draft, Saved, editing, set_malformed_aside
-from strata.notebook.scaffold import check_name, new_cell_id
+from strata.notebook.scaffold import check_name, is_plain_id, new_cell_id
 from strata.notebook.secrets import indirection
 from strata.notebook.sources import CellFile, Keep, checked_source
 
@@ -245,9 +244,9 @@ class NotebookEditor:
             if file in (posixpath.normpath(entry.file), tests_file(entry.id)):
                 raise AlreadyExists(f"cells/{file} belongs to cell {entry.id} already")
         language = _check_language(language or language_of(file) or "python")
-        taken = {entry.id for entry in draft.manifest.cells} | {"reorder"}  # A route's name.
+        taken = {entry.id for entry in draft.manifest.cells}
         cell_id = posixpath.splitext(file)[0]
-        if cell_id in taken or not re.fullmatch(r"\w[\w-]{0,63}", cell_id, re.ASCII):
+        if cell_id in taken or not is_plain_id(cell_id):
             cell_id = new_cell_id(taken)
         source = self._file(cell_id, file).text()
         if source is None:

@@ -23,9 +23,14 @@ from strata.notebook.models import (
     check_block,
     named_blocks,
 )
-from strata.notebook.secrets import is_secret_name
+from strata.notebook.secrets import indirection, is_secret_name, without_password
 
 Data = dict[str, Any]
+
+_MAY_HOLD_CREDENTIALS = (
+    *("ai", "secret_manager", "catalogs", "mounts", "connections", "workers"),
+    *("malformed_connection", "malformed_worker"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +87,16 @@ class Draft:
             temporary.replace(path)
         return Saved(changed=True, blanked=blanked)
 
+    def shareable(self) -> bytes:
+        """The manifest for other people's eyes: without any secret that was written by hand."""
+        for table in (self.data, *self.data.get("cells", [])):
+            table.get("env", {}).update({n: "" for n in table.get("env", {}) if is_secret_name(n)})
+        for key in _MAY_HOLD_CREDENTIALS:
+            _scrub(self.data.get(key))
+        for entry in self.data.get("cells", []):
+            _scrub(entry.get("mounts"))
+        return self._raw if self.data == self._old else self.style.encode(self._rewritten())
+
     def _checked(self) -> NotebookToml:
         try:
             return validate_manifest(self.data, "", self._path)
@@ -133,6 +148,20 @@ def _blank_secrets(table: Data, cell_id: str | None) -> Iterator[Blanked]:
             table["env"][name] = ""
     if all(value == "" for value in table["env"].values()):
         del table["env"]
+
+
+def _scrub(value: object, in_auth: bool = False) -> None:
+    """Blank the literal credentials anywhere in `value`, but not the names that point to some."""
+    if isinstance(value, list):
+        for item in value:
+            _scrub(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            pointer = key == "credential" or key.endswith(("_env", "_path")) or indirection(item)
+            if not isinstance(item, str):
+                _scrub(item, key == "auth")
+            elif not pointer:
+                value[key] = "" if in_auth or is_secret_name(key) else without_password(item)
 
 
 def set_malformed_aside(data: Data) -> None:

@@ -10,6 +10,7 @@ import unicodedata
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,21 @@ from strata.notebook.ordering import STEP
 from strata.notebook.saving import now
 
 GITIGNORE = ".strata/\n.venv/\n__pycache__/\n"
+
+
+@dataclass(frozen=True, slots=True)
+class NewCell:
+    """A cell of a notebook that is yet to be written. By default its id is made up."""
+
+    language: str
+    source: str
+    id: str | None = None
+    extension: str | None = None
+
+
+def is_plain_id(cell_id: str) -> bool:
+    """Whether an id is fit to name a file, and to stand in a URL beside the `reorder` route."""
+    return re.fullmatch(r"\w[\w-]{0,63}", cell_id, re.ASCII) is not None and cell_id != "reorder"
 
 
 def check_name(name: str) -> str:
@@ -57,7 +73,7 @@ def create_notebook(
     """Make an empty notebook under `parent`. `settings` are more top-level manifest keys."""
     target = Path(os.path.realpath(parent)) / folder_name(name)
     with new_folder(target) as folder:
-        cells = [("python", "")] if starter_cell else []
+        cells = [NewCell("python", "")] if starter_cell else []
         write_manifest(folder, name, cells, {"owner": owner, **(settings or {})})
         write_project(folder, name, python_version)
     return target
@@ -97,30 +113,31 @@ def _check_free(target: Path) -> None:
 
 
 def write_manifest(
-    folder: Path, name: str, cells: Sequence[tuple[str, str]], settings: Mapping[str, Any]
-) -> list[str]:
-    """Write a new notebook with these (language, source) cells, and return their ids."""
+    folder: Path, name: str, cells: Sequence[NewCell], settings: Mapping[str, Any]
+) -> None:
+    """Write a new notebook's manifest and cells."""
     import tomlkit
 
     if len(cells) > MAX_CELLS:
         raise TooLarge(f"a notebook may have at most {MAX_CELLS:,} cells")
     created = now()
-    data = {"notebook_id": str(uuid.uuid4()), "name": check_name(name)}
+    data: dict[str, Any] = {"notebook_id": str(uuid.uuid4()), "name": check_name(name)}
     data |= {"created_at": created, "updated_at": created, **settings}
     parts = [tomlkit.dumps({key: value for key, value in data.items() if value is not None})]
     (folder / files.CELLS).mkdir()
-    ids: dict[str, None] = {}
-    for number, (language, source) in enumerate(cells, 1):
-        ids[cell_id := new_cell_id(ids)] = None
-        file = cell_id + EXTENSIONS[language]
-        (folder / files.CELLS / file).write_bytes(files.TextStyle().encode(source))
+    taken: set[str] = set()  # In lower case, as some file systems ignore it.
+    for number, cell in enumerate(cells, 1):
+        usable = cell.id and is_plain_id(cell.id) and cell.id.lower() not in taken
+        cell_id = cell.id if cell.id and usable else new_cell_id(taken)
+        taken.add(cell_id.lower())
+        file = cell_id + (cell.extension or EXTENSIONS[cell.language])
+        (folder / files.CELLS / file).write_bytes(files.TextStyle().encode(cell.source))
         parts.append(
             f'[[cells]]\nid = "{cell_id}"\nfile = "{file}"\n'
-            f'language = "{language}"\norder = {number * STEP}\n'
+            f'language = "{cell.language}"\norder = {number * STEP}\n'
         )
     (folder / files.MANIFEST).write_bytes(files.TextStyle().encode("\n".join(parts)))
     (folder / ".gitignore").write_text(GITIGNORE, "utf-8")
-    return list(ids)
 
 
 def write_project(

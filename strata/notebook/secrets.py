@@ -9,6 +9,7 @@ MASK = "__strata_masked__"
 
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL", re.IGNORECASE)
 _INDIRECTION = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+_PASSWORD_IN_URI = re.compile(r"(://[^/@:]*):(?!\$\{)[^/@]+@")
 
 
 def is_secret_name(name: str) -> bool:
@@ -19,6 +20,10 @@ def indirection(value: object) -> str | None:
     """The variable that a `${VAR}` value names; None for any other value."""
     match = _INDIRECTION.fullmatch(value) if isinstance(value, str) else None
     return match[1] if match else None
+
+
+def without_password(uri: str) -> str:
+    return _PASSWORD_IN_URI.sub(r"\1@", uri)
 
 
 def masked(env: Mapping[str, str], also: Collection[str] = ()) -> dict[str, str]:

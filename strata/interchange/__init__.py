@@ -1,0 +1,1 @@
+"""Import and export: Jupyter notebooks, percent scripts, documents and snapshots."""

@@ -1,0 +1,238 @@
+"""The packages that a notebook's code needs, from its install lines and its imports."""
+
+from __future__ import annotations
+
+import ast
+import re
+import shlex
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from strata.interchange.packages import distribution_for, is_well_known
+from strata.notebook import files
+from strata.notebook.errors import NotebookError
+
+# Every kernel has these, and IPython's own extensions.
+_PROVIDED = {"IPython", "ipykernel", "traitlets", "jupyter_client", "jupyter_core", "zmq", "comm"}
+_PROVIDED |= {"tornado", "matplotlib_inline", "autoreload", "storemagic", "__main__"}
+
+# What libraries import only when a feature is used: (library, a sign of the feature, package).
+_OPTIONAL_NEEDS = (
+    (None, r"(?m)^\s*%(matplotlib|pylab)\b", "matplotlib"),
+    (None, r"(?m)^\s*%matplotlib\s+(widget|ipympl)", "ipympl"),
+    ("pandas", r"\.(plot|plotting|hist|boxplot|background_gradient)\b", "matplotlib"),
+    ("pandas", r"\.(kde|density)\(|['\"](kde|kendall|spearman|spline|cubic)['\"]", "scipy"),
+    ("pandas", r"(read|to)_excel|Excel(File|Writer)", "openpyxl"),
+    ("pandas", r"\.xls['\"]", "xlrd"),
+    ("pandas", r"(read|to)_(parquet|feather|orc)|pyarrow", "pyarrow"),
+    ("pandas", r"read_(html|xml)", "lxml"),
+    ("pandas", r"(read|to)_hdf|HDFStore", "tables"),
+    ("pandas", r"(?<!plt)(?<!mpl)(?<!matplotlib)\.style\b|to_latex", "jinja2"),
+    ("pandas", r"to_markdown", "tabulate"),
+    ("pandas", r"['\"]s3://", "s3fs"),
+    ("polars", r"(to|from)_(pandas|arrow)", "pyarrow"),
+    ("polars", r"to_pandas", "pandas"),
+    ("polars", r"to_numpy", "numpy"),
+    ("duckdb", r"\.(df|fetchdf|to_df)\(", "pandas"),
+    ("scikit-learn", r"fetch_openml|as_frame", "pandas"),
+    ("scikit-learn", r"fetch_lfw|load_sample_image", "pillow"),
+    ("scikit-learn", r"plot_tree|Display\b", "matplotlib"),
+    ("scipy", r"scipy\.datasets|scipy import datasets", "pooch"),
+    ("seaborn", r"clustermap", "scipy"),
+    ("seaborn", r"(lowess|logistic|robust)=True", "statsmodels"),
+    ("networkx", r"\.draw", "matplotlib"),
+    ("networkx", r"pagerank|kamada_kawai|adjacency_matrix", "scipy"),
+    ("plotly", r"plotly", "nbformat"),
+    ("plotly", r"express", "pandas"),
+    ("sympy", r"\bplot", "matplotlib"),
+    ("tqdm", r"tqdm\.(notebook|auto)|tqdm_notebook", "ipywidgets"),
+    ("xarray", r"open_(mf)?dataset|to_netcdf", "netcdf4"),
+    ("beautifulsoup4", r"['\"](lxml|xml)['\"]", "lxml"),
+    ("beautifulsoup4", r"['\"]html5lib['\"]", "html5lib"),
+)
+
+_INSTALL = re.compile(
+    r"^[ \t]*[%!]?[ \t]*(?:\S+[ \t]+-m[ \t]+)?"
+    r"(?P<tool>pip3?|uv[ \t]+pip|uv|conda|mamba)[ \t]+(?:-\S+[ \t]+)*(?:install|add)[ \t]+"
+    r"(?P<arguments>.+)",
+    re.MULTILINE,
+)
+_TAKES_A_VALUE = {"-c", "--constraint", "--channel", "-t", "--target", "--prefix", "-p", "-n"}
+_TAKES_A_VALUE |= {"--name", "--no-binary", "--only-binary", "--progress-bar", "--python"}
+_TAKES_A_VALUE |= {"--upgrade-strategy", "--trusted-host", "--timeout", "--root-user-action"}
+_OTHER_SOURCE = {"-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--index"}
+_CELL_MAGICS_OVER_PYTHON = ("%%time", "%%capture", "%%prun", "%%memit", "%%debug")
+
+
+@dataclass(frozen=True, slots=True)
+class Dependencies:
+    requirements: list[str]
+    warnings: list[str]
+
+
+def find_dependencies(sources: Sequence[str], origin: Path | None = None) -> Dependencies:
+    """`origin` is the folder where the code ran, whose modules are followed, not installed."""
+    scan = _Scan(origin)
+    for source in sources:
+        scan.install_lines(source)
+    scan.imports(sources)
+    return Dependencies(sorted(map(str, scan.found.values()), key=str.lower), scan.warnings)
+
+
+class _Scan:
+    def __init__(self, origin: Path | None) -> None:
+        self._origin = origin
+        self.found: dict[str, Requirement] = {}
+        self.warnings: list[str] = []
+
+    def install_lines(self, source: str) -> None:
+        for match in _INSTALL.finditer(source.replace("\\\n", " ")):
+            try:
+                words = shlex.split(
+                    re.split(r"\s(?:&&|\|\|?|[12&]?>)|;\s", match["arguments"])[0], True
+                )
+            except ValueError:
+                self._leave(match[0].strip(), "it cannot be read")
+                continue
+            if match["tool"].startswith("pip"):
+                self._add("pip")  # Without it, the line would install into some other Python.
+            if any(word.partition("=")[0] in _OTHER_SOURCE for word in words):
+                self._leave(match[0].strip(), "it uses another package index")
+            else:
+                self._arguments(iter(words), from_conda=match["tool"] in ("conda", "mamba"))
+
+    def _arguments(self, words: Iterator[str], *, from_conda: bool) -> None:
+        for word in words:
+            if word in _TAKES_A_VALUE:
+                next(words, None)
+            elif word in ("-r", "--requirement", "--file"):
+                self._requirements_file(next(words, ""))
+            elif word.startswith("-"):
+                continue
+            elif not from_conda:
+                self._requirement(word)
+            elif is_well_known(name := canonicalize_name(re.split("[=<>]", word)[0])):
+                self._add(name)
+            else:
+                self._leave(word, "a conda package may have another name here")
+
+    def _requirements_file(self, name: str) -> None:
+        text = self._local_text(name)
+        if text is None:
+            self._leave(f"-r {name}", "that file was not found")
+        for line in (text or "").splitlines():
+            if line := re.sub(r"(^|\s)#.*", "", line).strip():
+                self._requirement(line)
+
+    def _requirement(self, text: str) -> None:
+        if egg := re.fullmatch(r"(\S+://\S+)#egg=([\w.-]+)", text):
+            text = f"{egg[2]} @ {egg[1]}"
+        try:
+            if "@" not in text and text.endswith((".whl", ".zip", ".tar.gz")):
+                raise InvalidRequirement(text)
+            self._add("scikit-learn" if text == "sklearn" else text)  # The old name now refuses.
+        except InvalidRequirement:
+            self._leave(text, "it is not a named requirement")
+
+    def imports(self, sources: Sequence[str]) -> None:
+        code = list(sources)
+        written = re.findall(r"(?m)^%%(?:write)?file\s+(?:-\S+\s+)*(\w+)", "\n".join(sources))
+        seen = {*written}
+        unplaced: dict[str, None] = {}
+        for source in code:  # It grows as local modules are found.
+            for script in set(re.findall(r"(?m)^\s*%run\s+(?:-\S+\s+)*(\S+\.py)", source)) - seen:
+                seen.add(script)
+                code.append(self._local_text(script) or "")
+            for module, optional in _imported(source):
+                top = module.partition(".")[0]
+                if top in sys.stdlib_module_names or top in _PROVIDED or top in seen:
+                    continue
+                if (local := self._local_module(top)) is not None:
+                    seen.add(top)
+                    code += local
+                elif requirement := distribution_for(module):
+                    self._add(requirement)
+                elif not optional and canonicalize_name(top) not in self.found:
+                    unplaced[top] = None
+        everything = "\n".join(code)
+        for library, sign, package in _OPTIONAL_NEEDS:
+            if (library is None or library in self.found) and re.search(sign, everything):
+                self._add(package)
+        self.warnings += [
+            f"no package is known for `import {name}`, so none was added" for name in unplaced
+        ]
+
+    def _add(self, text: str) -> None:
+        """A version that an install line asked for is kept; the last one wins, as it did then."""
+        new = Requirement(text)
+        name = canonicalize_name(new.name)
+        if name.startswith("opencv-") and any(key.startswith("opencv-") for key in self.found):
+            return  # Its several distributions overwrite one another.
+        old = self.found.setdefault(name, new)
+        old.extras |= new.extras
+        if new.specifier or new.url:
+            old.specifier, old.url = new.specifier, new.url
+
+    def _leave(self, what: str, why: str) -> None:
+        self.warnings.append(f"`{what}` was not added as a dependency: {why}")
+
+    def _local_module(self, name: str) -> list[str] | None:
+        if self._origin is None:
+            return None
+        if (text := self._local_text(f"{name}.py")) is not None:
+            return [text]
+        inside = sorted(path.name for path in (self._origin / name).glob("*.py"))
+        if not inside or ("__init__.py" not in inside and distribution_for(name)):
+            return None  # An installed package wins over a plain folder.
+        return [self._local_text(f"{name}/{file}") or "" for file in inside]
+
+    def _local_text(self, relative: str) -> str | None:
+        if self._origin is not None:
+            with suppress(OSError, ValueError, NotebookError):
+                path = files.inside(self._origin, relative)
+                return files.decode(files.read_bytes(path), path)
+        return None
+
+
+def _imported(source: str) -> Iterator[tuple[str, bool]]:
+    """Each module that a cell imports, and whether the cell can do without it."""
+    start = source.lstrip()
+    writes_python = re.match(r"%%(write)?file\s.*\.py\b", start)
+    if start.startswith("%%") and not (start.startswith(_CELL_MAGICS_OVER_PYTHON) or writes_python):
+        return
+    yield from (
+        (name, False) for name in re.findall(r"(?m)^\s*%(?:re)?load_ext\s+([\w.]+)", source)
+    )
+    python = re.sub(r"(?m)^([ \t]*)(?:%time\s+|[%!].*|\w+\s*=\s*[%!].*)", r"\1pass;", source)
+    if (tree := _parsed(python)) is not None:
+        yield from _imports_in(tree)
+        return
+    for line in re.findall(r"(?m)^\s*((?:import|from)\s.*)", python):  # Say, Python 2.
+        if tree := _parsed(line) or _parsed(re.sub(r"\(.*", "_", line)):
+            yield from _imports_in(tree)
+
+
+def _parsed(python: str) -> ast.Module | None:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return ast.parse(python)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+
+
+def _imports_in(tree: ast.Module) -> Iterator[tuple[str, bool]]:
+    guarded: set[ast.AST] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try) and node.handlers:
+            guarded.update(node.body)
+        elif isinstance(node, ast.Import):
+            yield from ((alias.name, node in guarded) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from ((f"{node.module}.{alias.name}", node in guarded) for alias in node.names)

@@ -1,0 +1,123 @@
+"""What an export shows of a notebook, whatever its format."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from strata.notebook.document import Cell, Notebook
+from strata.runtime.events import CellResult, Failure, Output
+
+_OUR_MIME = "application/vnd.strata."
+_ANSI = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+
+
+@dataclass(frozen=True, slots=True)
+class ExportOptions:
+    include_inactive_variants: bool = False
+    app_view: bool = False  # No code, and no cell marked `@app hide`.
+    console: bool = True
+    max_output_bytes: int = 2**20  # For each output in HTML and Markdown; 0 lifts the cap.
+    include: Literal["selected", "all", "none"] = "selected"  # Which results a snapshot carries.
+    cells: Sequence[str] = ()  # The selected ones; none means all.
+
+
+@dataclass(frozen=True, slots=True)
+class Shown:
+    cell: Cell
+    outputs: list[Output]
+    current: bool  # False when the outputs are from before a change.
+
+
+@dataclass(frozen=True, slots=True)
+class Exported:
+    notebook: Notebook
+    results: Mapping[str, CellResult | None]
+    statuses: Mapping[str, str]
+    options: ExportOptions
+
+    def is_current(self, cell_id: str) -> bool:
+        return self.statuses.get(cell_id, "ready") in ("ready", "error")
+
+    def cells(self) -> Iterator[Shown]:
+        for cell in self.notebook.cells:
+            hidden = self.options.app_view and cell.annotations.app_hidden
+            if not hidden and (cell.active or self.options.include_inactive_variants):
+                yield Shown(cell, self.outputs(cell.id), self.is_current(cell.id))
+
+    def outputs(self, cell_id: str) -> list[Output]:
+        """In nbformat's shape exactly, with a failure as the last one."""
+        result = self.results.get(cell_id)
+        if result is None:
+            return []
+        outputs: list[Output] = []
+        for output in result.outputs:
+            if output["output_type"] != "stream":
+                outputs.append(_plain(output))
+            elif not self.options.console:
+                continue
+            elif outputs and outputs[-1].get("name") == output["name"]:
+                outputs[-1]["text"] += output["text"]
+            else:
+                outputs.append(dict(output))
+        reported = any(output["output_type"] == "error" for output in outputs)
+        if result.outcome == "error" and result.failure and not reported:
+            outputs.append(_error(result.failure))
+        return outputs
+
+    def too_large(self, content: Any) -> bool:
+        return 0 < self.options.max_output_bytes < len(as_text(content).encode(errors="replace"))
+
+    def cut(self, text: str) -> str:
+        """`text` within the cap: its start and its end, and a line that says what is missing."""
+        if not self.too_large(text):
+            return text
+        raw = text.encode(errors="replace")
+        half = self.options.max_output_bytes // 2
+        start, end = (part.decode(errors="ignore") for part in (raw[:half], raw[len(raw) - half :]))
+        return f"{start}\n[{len(raw) - 2 * half:,} bytes left out]\n{end}"
+
+    def fitting(self, output: Output) -> tuple[dict[str, str], str]:
+        """A display's forms within the cap, and its plain text, which says if any is left out."""
+        forms = {mime: as_text(data) for mime, data in output["data"].items()}
+        text = self.cut(forms.pop("text/plain", None) or forms.get("application/json", ""))
+        over = [mime for mime, data in forms.items() if self.too_large(data)]
+        if over:
+            text += f"\n[{over[0]} left out: over {self.options.max_output_bytes:,} bytes]"
+        return {mime: data for mime, data in forms.items() if mime not in over}, text
+
+
+def as_text(data: Any) -> str:
+    return data if isinstance(data, str) else json.dumps(data, indent=1, ensure_ascii=False)
+
+
+def terminal_text(output: Output) -> str:
+    """A stream or an error as a terminal leaves it, with each progress bar in its last state."""
+    if output["output_type"] == "error":
+        return "\n".join(output["traceback"]) or f"{output['ename']}: {output['evalue']}"
+    lines = output["text"].split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
+def without_colours(text: str) -> str:
+    return _ANSI.sub("", text)
+
+
+def _plain(output: Output) -> Output:
+    plain = {key: value for key, value in output.items() if key != "transient"}
+    if "data" in plain:
+        plain["data"] = {m: d for m, d in plain["data"].items() if not m.startswith(_OUR_MIME)}
+        plain.setdefault("metadata", {})
+    return plain
+
+
+def _error(failure: Failure) -> Output:
+    return {
+        "output_type": "error",
+        "ename": failure.code or "Error",
+        "evalue": failure.message,
+        "traceback": (failure.traceback or failure.message).split("\n"),
+    }
