@@ -26,7 +26,7 @@ _USES_NAMESPACE = {"comm_open", "comm_msg", "comm_close", "complete_request", "i
 class KernelSession(LeanSession):
     """Routes what ipykernel and widgets publish through the outlet, which knows whose it is."""
 
-    def send(  # type: ignore[override]
+    def send(
         self, stream: Any, msg_or_type: Any, content: Any = None, *args: Any, **kwargs: Any
     ) -> Message | None:
         if not isinstance(stream, Outlet):
@@ -50,7 +50,7 @@ class StrataKernel(IPythonKernel):
 
     @property
     def outlet(self) -> Outlet:
-        return self.iopub_socket  # type: ignore[no-any-return]
+        return self.iopub_socket
 
     def get_parent(self, channel: str | None = None) -> Message:
         return owner().message

@@ -25,7 +25,9 @@ PUBLISHED = "strata_published"
 
 PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
 
-_MORE, _NOW, _EVENTS, _READABLE = map(int, (zmq.SNDMORE, zmq.NOBLOCK, zmq.EVENTS, zmq.POLLIN))
+_MORE, _NOW, _EVENTS, _READABLE = (
+    flag.value for flag in (zmq.SNDMORE, zmq.NOBLOCK, zmq.EVENTS, zmq.POLLIN)
+)
 _Socket: Any = zmq.backend.Socket  # Without the Python wrappers, which cost more than the calls.
 _encode = json.JSONEncoder(default=json_default).encode
 _encode_strictly = json.JSONEncoder(
@@ -49,6 +51,10 @@ def pack_content(value: Any) -> bytes:
     except (TypeError, ValueError):
         text = _encode_strictly(json_clean(value))
     return text.encode(errors="replace")
+
+
+def _unpack(part: bytes) -> Any:
+    return {} if part == b"{}" else json.loads(part.decode(errors="replace"))
 
 
 def send_frames(socket: zmq.Socket[bytes], frames: Sequence[Any], wait: bool = True) -> None:
@@ -96,10 +102,7 @@ class LeanSession(Session):
         """Read the frames that follow the delimiter. Raises ValueError unless they are ours."""
         if len(msg_list) < 5 or not hmac.compare_digest(msg_list[0], self.sign(msg_list[1:5])):
             raise ValueError("The message is not signed with this session's key.")
-        header, parent, metadata, body = (
-            {} if part == b"{}" else json.loads(part.decode(errors="replace"))
-            for part in msg_list[1:5]
-        )
+        header, parent, metadata, body = map(_unpack, msg_list[1:5])
         return {
             "header": header,
             "msg_id": header["msg_id"],

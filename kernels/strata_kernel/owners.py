@@ -48,7 +48,8 @@ def owner() -> Request:
 
 
 def follow_threads() -> None:
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    start = threading.Thread.start
+    submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @functools.wraps(start)
     def start_owned(thread: Any) -> None:

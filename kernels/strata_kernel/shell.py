@@ -33,7 +33,7 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
 
     def init_display_formatter(self) -> None:
         self.display_formatter = DescribingFormatter(parent=self)
-        self.configurables.append(self.display_formatter)  # type: ignore[arg-type]
+        self.configurables.append(self.display_formatter)
 
     def rehearse(self) -> None:
         """Load now what the first traceback would."""

@@ -53,9 +53,25 @@ def own_environment() -> Environment:
 
 def current_environment(notebook_dir: Path) -> Environment | None:
     """The notebook's environment as it is now, or None when it needs a sync."""
-    if not (notebook_dir / "pyproject.toml").exists():
+    if not has_project(notebook_dir):
         return own_environment()
     return last_environment(notebook_dir, inputs=sync_inputs(notebook_dir))
+
+
+def has_project(notebook_dir: Path) -> bool:
+    """Whether there is a pyproject.toml that holds more than other tools' settings."""
+    path = notebook_dir / "pyproject.toml"
+    content = _read(path)
+    if not content or re.search(rb"(?m)^\[project\]", content):
+        return path.exists()
+    import tomllib
+
+    try:
+        tables = tomllib.loads(content.decode("utf-8-sig"))
+        tools = set(tables.get("tool", ()))
+    except (ValueError, TypeError, RecursionError):
+        return True  # A sync will say what is wrong with it.
+    return bool(tables.keys() - {"tool", "build-system"} or tools & {"uv", "poetry"})
 
 
 def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environment | None:

@@ -152,7 +152,7 @@ class Kernel:
             await self._process.kill()
 
     def _open(self, channel: str, kind: int, handle: Callable[[Message], None]) -> _Channel:
-        socket = zmq.Context.instance().socket(kind)
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         socket.linger = 0
         socket.reconnect_ivl = -1
         if kind == zmq.SUB:

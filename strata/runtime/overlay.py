@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 from strata.runtime.environment import Environment, SyncError, normalize, own_abi
+from strata.runtime.pythons import uv_binary
 
 _REQUIREMENTS = ("ipykernel>=6.29,<8", "cloudpickle>=3", "xxhash")
 _UNUSED = {"debugpy"}
@@ -80,10 +81,8 @@ def _link(target: Path) -> None:
 
 
 def _install(target: Path, python_version: str) -> None:
-    from uv import find_uv_bin
-
     # By version: the notebook's interpreter may be a tenant's file, never to be run unconfined.
-    command = [find_uv_bin(), "pip", "install", "--quiet", "--only-binary=:all:"]
+    command = [uv_binary(), "pip", "install", "--quiet", "--only-binary=:all:"]
     command += [f"--python={sys.executable}", f"--python-version={python_version}"]
     done = subprocess.run(
         [*command, f"--target={target}", *_REQUIREMENTS],

@@ -17,12 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import strata_kernel
 from strata.runtime.environment import Environment
 from strata.runtime.process import KernelDied, KernelProcess
-from strata.runtime.sandbox import Command, Sandbox
+from strata.runtime.sandbox import KERNEL_PACKAGE, Command, Sandbox
 
-_KERNEL_PACKAGE = Path(strata_kernel.__file__).parent
 _START_SECONDS = 120
 _LONGEST_TEMP_DIR = 60  # A socket's whole path has about 100 bytes.
 
@@ -186,15 +184,14 @@ class _Launcher:
         }
         with theirs:
             try:
-                command = self._command(spec, overlay, theirs.fileno())
-                child = subprocess.Popen(
-                    command.arguments,
-                    **command.options(),
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.PIPE,
-                    pass_fds=[each.fileno() for each in (theirs, requests) if each],
-                )
+                descriptors = [each.fileno() for each in (theirs, requests) if each]
+                with self._command(spec, overlay, descriptors).options(spec.sandbox) as options:
+                    child = subprocess.Popen(
+                        **options,
+                        stdin=subprocess.DEVNULL,
+                        stdout=subprocess.DEVNULL,
+                        stderr=subprocess.PIPE,
+                    )
             except (OSError, ValueError) as error:
                 self._lifeline.close()
                 shutil.rmtree(self.directory, ignore_errors=True)
@@ -207,7 +204,7 @@ class _Launcher:
         self._process = self._process or KernelProcess(self._lifeline, self.directory, self._key)
         return self._process
 
-    def _command(self, spec: KernelSpec, overlay: Path | None, lifeline: int) -> Command:
+    def _command(self, spec: KernelSpec, overlay: Path | None, descriptors: list[int]) -> Command:
         python = spec.environment.python
         variables = {**(spec.sandbox.variables if spec.sandbox else {}), **spec.variables}
         # Sets of strings then keep one order, so a rerun prints and stores what the last run did.
@@ -215,11 +212,11 @@ class _Launcher:
         variables["PATH"] = f"{python.parent}{os.pathsep}{variables.get('PATH', os.defpath)}"
         if (python.parent.parent / "pyvenv.cfg").exists():
             variables["VIRTUAL_ENV"] = str(python.parent.parent)
-        arguments = [python, _KERNEL_PACKAGE / "launcher.py", overlay or "", lifeline]
-        command = Command([str(each) for each in arguments], spec.cwd, variables)
-        if spec.sandbox:
-            return spec.sandbox.confine(command, reads=[overlay], writes=[self.directory])
-        return command
+        arguments = map(
+            str, [python, KERNEL_PACKAGE / "launcher.py", overlay or "", descriptors[0]]
+        )
+        reads = [overlay] if overlay else []
+        return Command([*arguments], spec.cwd, variables, descriptors, reads, [self.directory])
 
     def _bury(self, child: subprocess.Popen[bytes], epitaph: socket.socket) -> None:
         """Reap the launcher, and report for it if it failed before it had a reaper."""
