@@ -59,7 +59,7 @@ _OPTIONAL_NEEDS = (
 )
 
 _INSTALL = re.compile(
-    r"^[ \t]*[%!]?[ \t]*(?:\S+[ \t]+-m[ \t]+)?"
+    r"^[ \t]*[%!]?[ \t]*(?:[^\s#]+[ \t]+-m[ \t]+)?"
     r"(?P<tool>pip3?|uv[ \t]+pip|uv|conda|mamba)[ \t]+(?:-\S+[ \t]+)*(?:install|add)[ \t]+"
     r"(?P<arguments>.+)",
     re.MULTILINE,
@@ -93,7 +93,11 @@ class _Scan:
         self.warnings: list[str] = []
 
     def install_lines(self, source: str) -> None:
+        # A bare `pip install` is a command only in a shell cell, or alone as an automagic.
+        is_shell = source.lstrip().startswith(("%%bash", "%%sh")) or "\n" not in source.strip()
         for match in _INSTALL.finditer(source.replace("\\\n", " ")):
+            if not is_shell and not match[0].lstrip().startswith(("%", "!")):
+                continue
             try:
                 words = shlex.split(
                     re.split(r"\s(?:&&|\|\|?|[12&]?>)|;\s", match["arguments"])[0], True

@@ -19,7 +19,9 @@ SUFFIXES = {".py": "python", ".r": "r", ".jl": "julia", ".sh": "bash"}
 
 _MARKER = re.compile(r"\s*#\s*(?:%%+(?:\s|$|(?=\[))|In\[[\d ]*\]:?|<codecell>)(.*)")
 _FRONT_MATTER = re.compile(r"\A\s*(?:#!.*\n|#.*coding.*\n)*# ---\s*\n((?:#.*\n)*?)# ---\s*\n")
-_MAGIC = re.compile(r"(\s*)# ?((?:[A-Za-z_]\w* ?= ?)?(?:%%?[a-z]\w*(?:\s.*)?|!\s?[a-z./{$].*))")
+_MAGIC = re.compile(  # Not a remark that starts with `%s`, nor with `! Note`.
+    r"(\s*)# ?((?:[A-Za-z_]\w* ?= ?)?(?:%%?(?:R|[a-z]\w+)(?:\s.*)?|![a-z./{$].*|! (?:pip|ls) .*))"
+)
 _QUOTES = re.compile(r"""\\.|"{3}|'{3}|["'#]""")
 
 

@@ -291,7 +291,9 @@ def _insert(draft: Draft, position: int, table: Data, author: str | None) -> Sav
     orders: list[float | None] = [draft.manifest.cells[index].order for index in sequence]
     orders.insert(position, None)
     _number([*cells, table], [*sequence[:position], len(cells), *sequence[position:]], orders)
-    cells.insert(sequence[position - 1] + 1 if position else 0, table)
+    beside_neighbour = sequence[position - 1] + 1 if position else 0
+    # Within an inline array, tomlkit would put it between a cell and the comment above that.
+    cells.insert(beside_neighbour if draft.has_cell_headers else len(cells), table)
     return replace(draft.save(), cell_id=table["id"])
 
 

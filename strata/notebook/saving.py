@@ -24,6 +24,7 @@ from strata.notebook.models import (
     named_blocks,
 )
 from strata.notebook.secrets import indirection, is_secret_name, without_password
+from strata.notebook.toml_layout import read_layout
 
 Data = dict[str, Any]
 
@@ -61,6 +62,10 @@ class Draft:
         self.style = files.TextStyle.of(self._raw)
         self.manifest = validate_manifest(self._old, self._text, self._path)
         self.data: Data = copy.deepcopy(self._old)
+
+    @property
+    def has_cell_headers(self) -> bool:
+        return isinstance(read_layout(self._text)[0].children.get("cells"), list)
 
     def index_of(self, cell_id: str) -> int:
         """A cell's place in both `manifest.cells` and, until it is changed, `data["cells"]`."""

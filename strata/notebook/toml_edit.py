@@ -26,7 +26,7 @@ def rewrites(text: str, old: Data, new: Data, moved: Collection[str] = ()) -> It
     """Texts meant to hold `new`, the best first; the caller takes one that parses to it.
 
     `text` holds `old`. Under the top-level keys in `moved`, a section that goes away lives on
-    elsewhere, so the comments inside it are kept too.
+    elsewhere, so the comments beside its keys are kept too.
     """
     rewrite = _Rewrite(text if text.endswith("\n") or not text else text + "\n", moved)
     rewrite.table(rewrite.root, (), old, new)
@@ -112,13 +112,13 @@ class _Rewrite:
     def _remove(self, child: Table | list[Table], keys: Keys) -> None:
         for table in child if isinstance(child, list) else [child]:
             for section in table.sections():
-                _empty(section, keep_inner_comments=keys[0] in self._moved)
+                _empty(section, moved=keys[0] in self._moved)
 
 
-def _empty(section: Section, *, keep_inner_comments: bool) -> None:
-    """Take out a section. The comments above it may be about more than it, so they stay."""
-    if keep_inner_comments:
-        section.lead += "".join(f"{c}\n" for c in comments_in(section.header + section.body))
+def _empty(section: Section, *, moved: bool) -> None:
+    """Take out a section. A comment on its own line may be about more than it, so that stays."""
+    comments = comments_in(section.header + section.body, beside_keys=moved)
+    section.lead += "".join(f"{comment}\n" for comment in comments)
     section.lead = section.lead if section.lead.strip() else ""
     section.header = section.body = ""
 

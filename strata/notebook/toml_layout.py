@@ -61,8 +61,12 @@ def read_layout(text: str) -> tuple[Table, list[Section]]:
     return root, sections
 
 
-def comments_in(text: str) -> list[str]:
-    return [token for token in _TOKEN.findall(text) if token.startswith("#")]
+def comments_in(text: str, *, beside_keys: bool) -> Iterator[str]:
+    """The comments that have a line to themselves, and with `beside_keys` the others too."""
+    for match in _TOKEN.finditer(text):
+        before = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
+        if match[0].startswith("#") and (beside_keys or not before.strip()):
+            yield match[0]
 
 
 def line_of(text: str, keys: Sequence[str | int]) -> int:
