@@ -61,6 +61,8 @@ _DISTRIBUTIONS = {name: name.replace("_", "-") for name in _SAME_NAME.split()} |
     "jwt": "pyjwt",
     "mpl_toolkits": "matplotlib",
     "mpl_toolkits.basemap": "basemap",
+    "mysqldb": "mysqlclient",
+    "openssl": "pyopenssl",
     "pil": "pillow",
     "pkg_resources": "setuptools<81",
     "pptx": "python-pptx",
