@@ -96,6 +96,7 @@ export interface CellAnnotations {
   tables: unknown[]
   loop: LoopAnnotation | null
   variant: VariantAnnotation | null
+  app_hidden: boolean
 }
 
 export interface CellClearPayload {
@@ -218,6 +219,11 @@ export interface CellProfile {
   cache_hit: boolean
   artifact_uri: string | null
   execution_count: number
+}
+
+/** Another stored result became the cell's own without a run, as when an edit is undone. */
+export interface CellRestoredPayload {
+  cell: CellView
 }
 
 export interface CellRunTestsPayload {
@@ -434,7 +440,7 @@ export interface CreateRequest {
   starter_cell?: boolean
 }
 
-/** `source` is set for an edited cell only, and not in the editor's own copy. */
+/** These are set for an edited cell only, and `source` not in the editor's own copy. */
 export interface DagCell {
   id: string
   source_hash: string
@@ -452,6 +458,9 @@ export interface DagCell {
   created_by: string | null
   updated_by: string | null
   source: string | null
+  language?: string | null
+  annotations?: CellAnnotations | null
+  widget?: Widget | null
 }
 
 export interface DagUpdatePayload {
@@ -611,7 +620,11 @@ export interface EnvironmentJobFinishedPayload {
   imported_count?: number | null
 }
 
-export interface EnvironmentJobPayload {
+export interface EnvironmentJobProgressPayload {
+  environment_job: Job
+}
+
+export interface EnvironmentJobStartedPayload {
   environment_job: Job
 }
 
@@ -1379,6 +1392,11 @@ export interface TimeoutRequest {
   timeout?: number | null
 }
 
+export interface UploadedFile {
+  filename: string
+  content: unknown
+}
+
 export interface UpstreamImpact {
   cell_id: string
   cell_name: string
@@ -1533,6 +1551,7 @@ export interface WsServerPayloadMap {
   cell_clear: CellClearPayload
   cell_output: CellOutputPayload
   cell_error: CellErrorPayload
+  cell_restored: CellRestoredPayload
   cascade_prompt: CascadePromptPayload
   cascade_progress: CascadeProgressPayload
   cell_output_delta: CellOutputDeltaPayload
@@ -1548,8 +1567,8 @@ export interface WsServerPayloadMap {
   signature_reply: SignatureReplyPayload
   input_request: InputRequestPayload
   comm_message: CommMessagePayload
-  environment_job_started: EnvironmentJobPayload
-  environment_job_progress: EnvironmentJobPayload
+  environment_job_started: EnvironmentJobStartedPayload
+  environment_job_progress: EnvironmentJobProgressPayload
   environment_job_finished: EnvironmentJobFinishedPayload
   agent_note: AgentNotePayload
   session_closed: SessionClosedPayload
@@ -1557,7 +1576,12 @@ export interface WsServerPayloadMap {
 }
 
 export type ServerFrame = {
-  [T in keyof WsServerPayloadMap]: { type: T; seq: number; ts: string; payload: WsServerPayloadMap[T] }
+  [T in keyof WsServerPayloadMap]: {
+    type: T
+    seq: number
+    ts: string
+    payload: WsServerPayloadMap[T]
+  }
 }[keyof WsServerPayloadMap]
 
 export type ClientFrame = {

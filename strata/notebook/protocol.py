@@ -70,6 +70,7 @@ class MessageType(StrEnum):
     CELL_DISPLAY = "cell_display"
     CELL_CLEAR = "cell_clear"
     CELL_OUTPUT = "cell_output"
+    CELL_RESTORED = "cell_restored"
     CELL_ERROR = "cell_error"
     CASCADE_PROMPT = "cascade_prompt"
     CASCADE_PROGRESS = "cascade_progress"

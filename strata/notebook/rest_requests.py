@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, Json, StringConstraints
+from pydantic import Field, Json, StringConstraints, WithJsonSchema
 
 from strata.notebook.models import ConnectionSpec, Language, MountSpec, WorkerSpec
 from strata.notebook.wire_base import (
@@ -33,10 +33,15 @@ class CreateRequest(WireRequest):
     starter_cell: bool = False
 
 
+class UploadedFile(WireRequest):
+    filename: str
+    content: Any  # An open binary file.
+
+
 class ImportForm(WireRequest):
     """A multipart form. `name` defaults to the file's stem, `parent_path` to the storage root."""
 
-    file: bytes
+    file: Annotated[UploadedFile, WithJsonSchema({"type": "string", "format": "binary"})]
     name: Name | None = None
     parent_path: PathText = "."
 

@@ -94,6 +94,7 @@ class CellAnnotations(WireModel):
     tables: list[Any] = []
     loop: LoopAnnotation | None = None
     variant: VariantAnnotation | None = None
+    app_hidden: bool = False
 
 
 class ModuleExport(WireModel):
@@ -170,9 +171,12 @@ class CellOutline(WireModel):
 
 
 class DagCell(CellOutline):
-    """`source` is set for an edited cell only, and not in the editor's own copy."""
+    """These are set for an edited cell only, and `source` not in the editor's own copy."""
 
     source: str | None = None
+    language: str | None = absent()
+    annotations: CellAnnotations | None = absent()
+    widget: Widget | None = absent()
 
 
 class CellView(CellOutline):

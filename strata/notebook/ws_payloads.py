@@ -198,6 +198,12 @@ class CellErrorPayload(RemoteRun):
     suggest_install_language: str | None = absent()
 
 
+class CellRestoredPayload(WireModel):
+    """Another stored result became the cell's own without a run, as when an edit is undone."""
+
+    cell: CellView
+
+
 class CascadePromptPayload(WireModel):
     cell_id: str
     plan_id: str
@@ -343,11 +349,16 @@ class CommMessagePayload(WireModel):
     buffers: list[str]
 
 
-class EnvironmentJobPayload(WireModel):
+class EnvironmentJobStartedPayload(WireModel):
     environment_job: Job
 
 
-class EnvironmentJobFinishedPayload(EnvironmentJobPayload):
+class EnvironmentJobProgressPayload(WireModel):
+    environment_job: Job
+
+
+class EnvironmentJobFinishedPayload(WireModel):
+    environment_job: Job
     environment_job_history: list[Job]
     environment: EnvironmentView
     r_environment: REnvironment
@@ -425,6 +436,7 @@ SERVER_PAYLOADS: dict[MessageType, type[WireModel]] = {
     MessageType.CELL_CLEAR: CellClearPayload,
     MessageType.CELL_OUTPUT: CellOutputPayload,
     MessageType.CELL_ERROR: CellErrorPayload,
+    MessageType.CELL_RESTORED: CellRestoredPayload,
     MessageType.CASCADE_PROMPT: CascadePromptPayload,
     MessageType.CASCADE_PROGRESS: CascadeProgressPayload,
     MessageType.CELL_OUTPUT_DELTA: CellOutputDeltaPayload,
@@ -440,8 +452,8 @@ SERVER_PAYLOADS: dict[MessageType, type[WireModel]] = {
     MessageType.SIGNATURE_REPLY: SignatureReplyPayload,
     MessageType.INPUT_REQUEST: InputRequestPayload,
     MessageType.COMM_MESSAGE: CommMessagePayload,
-    MessageType.ENVIRONMENT_JOB_STARTED: EnvironmentJobPayload,
-    MessageType.ENVIRONMENT_JOB_PROGRESS: EnvironmentJobPayload,
+    MessageType.ENVIRONMENT_JOB_STARTED: EnvironmentJobStartedPayload,
+    MessageType.ENVIRONMENT_JOB_PROGRESS: EnvironmentJobProgressPayload,
     MessageType.ENVIRONMENT_JOB_FINISHED: EnvironmentJobFinishedPayload,
     MessageType.AGENT_NOTE: AgentNotePayload,
     MessageType.SESSION_CLOSED: SessionClosedPayload,
