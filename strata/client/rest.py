@@ -1,0 +1,163 @@
+"""The REST routes as methods. Replies are the models that the server itself sends."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from strata.client.errors import ServerError
+from strata.client.socket import Socket
+from strata.notebook import rest_replies as replies
+from strata.notebook.models import describe
+from strata.notebook.wire_base import RunMode
+from strata.notebook.wire_cells import CellView
+from strata.notebook.wire_state import DagView, Opened
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_TIMEOUT = httpx.Timeout(None, connect=10)  # A run or a sync takes as long as it takes.
+
+
+class Client:
+    """Every method raises `ServerError`. `headers` carry the credentials in service mode."""
+
+    def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/") + "/v1/notebooks"
+        self.headers = dict(headers or {})
+        # A proxy that is set for the internet would be sent the notebook and the credentials.
+        self._http = httpx.Client(headers=self.headers, timeout=_TIMEOUT, trust_env=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def open(self, path: str) -> Opened:
+        return self.call(Opened, "POST", "/open", {"path": path})
+
+    def discover(self) -> replies.DiscoverReply:
+        return self.call(replies.DiscoverReply, "GET", "/discover")
+
+    def sessions(self) -> replies.SessionsReply:
+        return self.call(replies.SessionsReply, "GET", "/sessions")
+
+    def session(self, session_id: str, author: str | None = None) -> RemoteSession:
+        return RemoteSession(self, session_id, author)
+
+    def call(
+        self, reply: type[Model], method: str, route: str, body: Any = None, **query: Any
+    ) -> Model:
+        """Any route under /v1/notebooks that answers with JSON."""
+        try:
+            return reply.model_validate(self.request(method, route, body, **query).json())
+        except ValueError as error:
+            fault = describe(error) if isinstance(error, ValidationError) else "it is not JSON"
+            raise ServerError(f"{self.url} gave an answer that is not Strata's: {fault}") from None
+
+    def request(self, method: str, route: str, body: Any = None, **query: Any) -> httpx.Response:
+        given = {name: value for name, value in query.items() if value is not None}
+        try:
+            response = self._http.request(method, self.url + route, json=body, params=given)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise ServerError(f"cannot reach {self.url}: {error}") from None
+        if not response.is_success:
+            raise ServerError.from_reply(response.status_code, response.text)
+        return response
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteSession:
+    """One open notebook on a server. Its edits are made in `author`'s name."""
+
+    client: Client
+    id: str
+    author: str | None = None
+
+    def call(
+        self, reply: type[Model], method: str, route: str, body: Any = None, **query: Any
+    ) -> Model:
+        return self.client.call(reply, method, f"/{_segment(self.id)}{route}", body, **query)
+
+    def cells(self) -> list[CellView]:
+        return self.call(replies.CellsReply, "GET", "/cells").cells
+
+    def dag(self) -> DagView:
+        return self.call(DagView, "GET", "/dag")
+
+    def add_cell(
+        self,
+        source: str = "",
+        language: str | None = None,
+        *,
+        after: str | None = None,
+        before: str | None = None,
+        file: str | None = None,
+    ) -> CellView:
+        body = {"source": source, "language": language, "file": file, "author": self.author}
+        place = {"after_cell_id": after, "before_cell_id": before}
+        return self.call(CellView, "POST", "/cells", body | place)
+
+    def edit_cell(
+        self, cell_id: str, source: str, *, base_hash: str | None = None, force: bool = False
+    ) -> CellView:
+        body = {"source": source, "base_hash": base_hash, "force": force, "author": self.author}
+        return self.call(replies.EditCellReply, "PUT", _cell(cell_id), body).cell
+
+    def delete_cell(self, cell_id: str) -> None:
+        self.call(replies.DeleteCellReply, "DELETE", _cell(cell_id))
+
+    def reorder(self, cell_ids: Sequence[str]) -> list[CellView]:
+        body = {"cell_ids": list(cell_ids)}
+        return self.call(replies.CellsReply, "PUT", "/cells/reorder", body).cells
+
+    def set_tests(self, cell_id: str, source: str) -> CellView:
+        return self.call(CellView, "PUT", f"{_cell(cell_id)}/tests", {"source": source})
+
+    def execute(self, cell_id: str, mode: RunMode = "normal") -> replies.ExecuteReply:
+        """Returns when the run ends, whether or not the cell failed."""
+        return self.call(replies.ExecuteReply, "POST", f"{_cell(cell_id)}/execute", mode=mode)
+
+    def cancel(self, cell_id: str) -> replies.CancelReply:
+        return self.call(replies.CancelReply, "POST", f"{_cell(cell_id)}/cancel")
+
+    def output(self, cell_id: str, index: int = -1) -> tuple[bytes, str, int]:
+        """A display's bytes, their type, and its index counted from the start."""
+        route = f"/{_segment(self.id)}{_cell(cell_id)}/outputs/{index}/blob"
+        response = self.client.request("GET", route)
+        position = int(response.headers["X-Strata-Output-Index"])
+        return response.content, response.headers["Content-Type"], position
+
+    def history(self, cell_id: str | None = None) -> list[replies.SourceVersion]:
+        return self.call(replies.HistoryReply, "GET", "/history", cell_id=cell_id).versions
+
+    def add_dependency(self, package: str) -> replies.EnvChange:
+        return self.call(replies.EnvChange, "POST", "/dependencies", {"package": package})
+
+    def remove_dependency(self, package: str) -> replies.EnvChange:
+        return self.call(replies.EnvChange, "DELETE", f"/dependencies/{_segment(package)}")
+
+    def close(self) -> None:
+        self.call(replies.ClosedReply, "POST", "/close")
+
+    async def connect(self) -> Socket:
+        """The first frame is `presence`. Send `notebook_sync` to get the state."""
+        url = f"ws{self.client.url.removeprefix('http')}/ws/{_segment(self.id)}"
+        return await Socket.connect(url, self.client.headers)
+
+
+def _cell(cell_id: str) -> str:
+    return f"/cells/{_segment(cell_id)}"
+
+
+def _segment(text: str) -> str:
+    """Dots too, or an id of `..` would name another route."""
+    return quote(text, safe="").replace(".", "%2E")
