@@ -56,6 +56,12 @@ export interface CascadePromptPayload {
   estimated_duration_ms: number
 }
 
+export interface Catalog {
+  workers: CatalogWorker[]
+  definitions_editable: boolean
+  health_checked_at: number
+}
+
 export interface CatalogWorker {
   name: string
   backend: string | null
@@ -591,6 +597,15 @@ export interface EnvChange {
   warnings?: string[] | null
 }
 
+export interface EnvInfo {
+  environment: EnvironmentView
+  environment_job: Job | null
+  environment_job_history: Job[]
+  r_environment: REnvironment
+  dependencies: Dependency[]
+  resolved_dependencies: Dependency[]
+}
+
 export interface EnvReply {
   cells: CellView[]
   env: Record<string, string>
@@ -1092,6 +1107,53 @@ export interface NotebookStatePayload {
   running_cell_ids: string[] | null
   cells: CellView[]
   dag: Graph
+}
+
+export interface Opened {
+  deployment_mode: "personal" | "service"
+  default_parent_path: string
+  available_python_versions: string[]
+  default_python_version: string
+  python_selection_fixed: boolean
+  registry_enabled: boolean
+  team_store_configured: boolean
+  workers_panel: "shown" | "hidden"
+  environment: EnvironmentView
+  environment_job: Job | null
+  environment_job_history: Job[]
+  r_environment: REnvironment
+  env: Record<string, string>
+  env_sources: Record<string, string>
+  env_session_only: string[]
+  env_fetch_error: string | null
+  env_fetched_at: string | null
+  secret_manager_config: Record<string, unknown>
+  id: string
+  name: string
+  worker: string | null
+  timeout: number | null
+  kernel: string | null
+  working_dir: string | null
+  run_on_save: boolean
+  ai: Record<string, unknown>
+  created_at: string | null
+  updated_at: string | null
+  workers: WorkerSpec[]
+  mounts: MountSpec[]
+  connections: ConnectionSpec[]
+  malformed_connections: MalformedConnectionView[]
+  catalogs: Record<string, unknown>
+  r: Record<string, unknown>
+  variant_groups: VariantGroupView[]
+  variant_active_selections: Record<string, string>
+  variant_modes: Record<string, string>
+  diagnostics: FileDiagnostic[]
+  unlisted_files: string[]
+  running_cell_ids: string[] | null
+  cells: CellView[]
+  session_id: string
+  path: string
+  dag: DagView
 }
 
 export interface OperationLog {

@@ -1,0 +1,66 @@
+type Query = Record<string, string | number | boolean | null | undefined>;
+
+/** The server refused a request, or with status 0, could not be reached. */
+export class ApiError extends Error {
+  constructor(
+    readonly status: number,
+    message: string,
+  ) {
+    super(message);
+  }
+}
+
+/** Relative to the page, so that the app works under any base path. */
+export function apiUrl(path: string, query: Query = {}): string {
+  const url = new URL(`v1/notebooks${path}`, document.baseURI);
+  for (const [name, value] of Object.entries(query)) {
+    if (value != null && value !== "") url.searchParams.set(name, String(value));
+  }
+  return url.href;
+}
+
+type Detail = string | { message: string } | { loc: unknown[]; msg: string }[];
+
+function describe(detail: Detail): string {
+  if (typeof detail === "string") return detail;
+  if (!Array.isArray(detail)) return detail.message;
+  return detail.map(({ loc, msg }) => `${loc.slice(1).join(".")}: ${msg}`).join("; ");
+}
+
+export async function fetchOk(url: string, init?: RequestInit): Promise<Response> {
+  const response = await fetch(url, init).catch(() => {
+    throw new ApiError(0, "The server cannot be reached.");
+  });
+  if (response.ok) return response;
+  if (response.status === 429) {
+    const seconds = Number(response.headers.get("Retry-After")) || 1;
+    await new Promise((resume) => setTimeout(resume, seconds * 1000));
+    return fetchOk(url, init);
+  }
+  // A proxy in front of the server may answer with a page of its own.
+  const body = (await response.json().catch(() => ({}))) as { detail?: Detail };
+  const message = describe(body.detail ?? `The server answered ${response.status}.`);
+  throw new ApiError(response.status, message);
+}
+
+async function request<T>(method: string, url: string, body?: object): Promise<T> {
+  const content =
+    body === undefined || body instanceof FormData
+      ? { body }
+      : { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
+  return (await fetchOk(url, { method, ...content })).json() as Promise<T>;
+}
+
+/** Requests under `/v1/notebooks` and then `prefix()`. */
+export function client(prefix: () => string) {
+  const url = (path: string, query?: Query) => apiUrl(prefix() + path, query);
+  return {
+    url,
+    get: <T>(path: string, query?: Query) => request<T>("GET", url(path, query)),
+    post: <T>(path: string, body: object = {}) => request<T>("POST", url(path), body),
+    put: <T>(path: string, body: object) => request<T>("PUT", url(path), body),
+    delete: <T>(path: string) => request<T>("DELETE", url(path)),
+  };
+}
+
+export const api = client(() => "");

@@ -1,0 +1,84 @@
+import { Ellipsis, FlaskConical, GripVertical, Pencil, Play, Square } from "lucide-preact";
+import { CELL_COMMANDS, LANGUAGE_COMMANDS } from "../commands/cellCommands";
+import { bind } from "../commands/command";
+import { kindOf } from "../editor/languages";
+import { Person } from "../notebook/Presence";
+import type { Cell } from "../state/cell";
+import { IconButton } from "../ui/Button";
+import { Menu } from "../ui/Menu";
+import { CellStatus } from "./CellStatus";
+import { testSummary } from "./CellTests";
+import { dragHandle } from "./dragging";
+import { VariantTabs } from "./VariantTabs";
+
+function menuOf(cell: Cell) {
+  const { rerun, force, inspect, tests, history, toggleOutput } = CELL_COMMANDS;
+  const { addBelow, moveUp, moveDown, duplicate, remove } = CELL_COMMANDS;
+  return [
+    bind([rerun, force], cell),
+    bind([inspect, tests, history, toggleOutput], cell),
+    bind([addBelow, moveUp, moveDown, duplicate], cell),
+    bind(LANGUAGE_COMMANDS, cell),
+    bind([remove], cell),
+  ];
+}
+
+/** The quiet line above a cell: what it is, who is on it, and how its last run went. */
+export function CellHeader({ cell }: { cell: Cell }) {
+  const { notebook } = cell;
+  const { language, annotations, defines, variant_group, test_source, test_result } =
+    cell.view.value;
+  const isProse = language === "markdown";
+  const here = notebook.others.value.filter(({ focused_cell_id }) => focused_cell_id === cell.id);
+  return (
+    <div class="cell-header">
+      {!isProse && language !== "python" && <span class="cell-kind">{kindOf(language).name}</span>}
+      {variant_group ? (
+        <VariantTabs cell={cell} group={variant_group} />
+      ) : (
+        <span class="cell-name clipped">{annotations.name ?? defines.join(", ")}</span>
+      )}
+      <span class="cell-tools">
+        {isProse && (
+          <IconButton
+            icon={Pencil}
+            size={13}
+            label="Edit"
+            onClick={() => notebook.focus(cell, "editor")}
+          />
+        )}
+        <span class="icon-button grip" title="Drag to move" {...dragHandle(cell)}>
+          <GripVertical size={14} />
+        </span>
+        <Menu icon={Ellipsis} label="Cell actions" groups={() => menuOf(cell)} />
+      </span>
+      {here.map(({ principal }) => (
+        <Person name={principal} named />
+      ))}
+      {test_source && (
+        <button
+          class={`cell-badge ${testSummary(test_result).tone}`}
+          aria-expanded={cell.testsOpen.value}
+          onClick={() => CELL_COMMANDS.tests.run(cell)}
+        >
+          <FlaskConical size={12} />
+          {testSummary(test_result).text}
+        </button>
+      )}
+      {!isProse && <CellStatus cell={cell} />}
+    </div>
+  );
+}
+
+export function RunButton({ cell }: { cell: Cell }) {
+  const { runs } = cell.notebook;
+  return (
+    <div class="cell-run">
+      {cell.status.value === "running" ? (
+        <IconButton icon={Square} size={12} label="Stop cell" onClick={() => runs.stop()} />
+      ) : (
+        <IconButton icon={Play} size={14} label="Run cell" onClick={() => runs.runCell(cell)} />
+      )}
+    </div>
+  );
+}

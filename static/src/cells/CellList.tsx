@@ -1,0 +1,43 @@
+import { Plus } from "lucide-preact";
+import { KINDS } from "../editor/languages";
+import { useNotebook } from "../state/notebook";
+import { Button } from "../ui/Button";
+import { report } from "../ui/toasts";
+import { CellBlock } from "./CellBlock";
+import "./cells.css";
+
+/** About a screenful, drawn in full before anything has been measured. */
+const FIRST_SCREEN = 8;
+
+export function CellList() {
+  const notebook = useNotebook();
+  const cells = notebook.activeCells.value;
+  return (
+    <>
+      {!cells.length && (
+        <div class="empty">
+          <h2>An empty notebook</h2>
+          <p>
+            Add a cell here, or save a file in <code>{notebook.path}/cells</code>.
+          </p>
+        </div>
+      )}
+      <div class="cells">
+        {cells.map((cell, index) => (
+          <CellBlock key={cell.id} cell={cell} eager={index < FIRST_SCREEN} />
+        ))}
+      </div>
+      <div class="add-cells" role="group" aria-label="Add a cell">
+        {Object.entries(KINDS).map(([language, { name }]) => (
+          <Button
+            icon={Plus}
+            tone="quiet"
+            onClick={() => report(notebook.structure.add({ language }))}
+          >
+            {name}
+          </Button>
+        ))}
+      </div>
+    </>
+  );
+}

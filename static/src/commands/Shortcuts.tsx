@@ -1,0 +1,35 @@
+import { Dialog } from "../ui/dialogs";
+import { keyLabel } from "./keys";
+import "./commands.css";
+
+type Entry = { label: string; keys?: string[] };
+
+const IN_THE_EDITOR: Entry[] = [
+  { label: "Complete, or indent", keys: ["Tab"] },
+  { label: "Show help, or unindent", keys: ["Shift-Tab"] },
+  { label: "Comment or uncomment", keys: ["Mod-/"] },
+  { label: "Select the next occurrence", keys: ["Mod-d"] },
+];
+
+export function Shortcuts({ commands }: { commands: Entry[] }) {
+  return (
+    <Dialog title="Keyboard shortcuts" variant="wide">
+      <p class="muted">Single keys work on a selected cell. Esc leaves its editor.</p>
+      <dl class="shortcuts">
+        {[...commands, ...IN_THE_EDITOR].map(
+          ({ label, keys }) =>
+            keys && (
+              <div>
+                <dt>{label}</dt>
+                <dd>
+                  {keys.map((key) => (
+                    <kbd>{keyLabel(key)}</kbd>
+                  ))}
+                </dd>
+              </div>
+            ),
+        )}
+      </dl>
+    </Dialog>
+  );
+}

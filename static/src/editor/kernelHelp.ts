@@ -1,0 +1,144 @@
+import { autocompletion, type CompletionSource } from "@codemirror/autocomplete";
+import { globalCompletion, localCompletionSource } from "@codemirror/lang-python";
+import { syntaxTree } from "@codemirror/language";
+import { StateEffect, StateField, type EditorState, type Extension } from "@codemirror/state";
+import { EditorView, keymap, showTooltip, type Tooltip } from "@codemirror/view";
+import Anser from "anser";
+import type { WsServerPayloadMap } from "../protocol.generated";
+import type { Cell } from "../state/cell";
+import { followsCode } from "./basics";
+
+const PATIENCE_MS = 3000;
+const REPLIES = {
+  complete_request: "complete_reply",
+  signature_request: "signature_reply",
+} as const;
+let nextRequestId = 0;
+
+/** The kernel's answer about the code at `position`, or null when it is busy or away. */
+function ask<Type extends keyof typeof REPLIES>(
+  cell: Cell,
+  type: Type,
+  state: EditorState,
+  position: number,
+): Promise<WsServerPayloadMap[(typeof REPLIES)[Type]] | null> {
+  const { socket, runs } = cell.notebook;
+  const request_id = nextRequestId++;
+  const cursor_pos = [...state.sliceDoc(0, position)].length;
+  const query = { request_id, cell_id: cell.id, code: state.doc.toString(), cursor_pos };
+  if (runs.busy.peek() || !socket.send<keyof typeof REPLIES>(type, query)) {
+    return Promise.resolve(null);
+  }
+  return new Promise((resolve) => {
+    const finish = (reply: { request_id: unknown } | null) => {
+      if (reply && reply.request_id !== request_id) return;
+      stop();
+      resolve(reply as never);
+    };
+    const stop = socket.listen({ [REPLIES[type]]: finish });
+    setTimeout(finish, PATIENCE_MS, null);
+  });
+}
+
+const ICONS: Record<string, string> = {
+  function: "function",
+  class: "class",
+  module: "namespace",
+  keyword: "keyword",
+  property: "property",
+  param: "property",
+};
+
+function completions(cell: Cell): CompletionSource {
+  return async (context) => {
+    const { state, pos, explicit } = context;
+    const inText = /String|Comment|Number/.test(syntaxTree(state).resolveInner(pos, -1).name);
+    if (!explicit && (inText || !context.matchBefore(/[\p{L}\w.]$/u))) return null;
+    const reply = await ask(cell, "complete_request", state, pos);
+    if (!reply?.matches.length) return namesInScope(cell)(context);
+    return {
+      from: [...state.doc.toString()].slice(0, reply.cursor_start).join("").length,
+      options: reply.matches.map(({ text, type }) => ({
+        label: text,
+        type: ICONS[type ?? ""] ?? "variable",
+      })),
+      validFor: /^\.?\w*$/,
+    };
+  };
+}
+
+/** What can be offered without a kernel: the notebook's names, the cell's own, and builtins. */
+function namesInScope(cell: Cell): CompletionSource {
+  return async (context) => {
+    const word = context.matchBefore(/\w*/)!;
+    if (context.state.sliceDoc(word.from - 1, word.from) === ".") return null;
+    const defined = cell.notebook.activeCells.peek().flatMap((one) => one.view.peek().defines);
+    const known = [localCompletionSource(context), await globalCompletion(context)];
+    const options = [
+      ...[...new Set(defined)].map((label) => ({ label, type: "variable" })),
+      ...known.flatMap((result) => result?.options ?? []),
+    ];
+    return { from: word.from, options, validFor: /^\w*$/ };
+  };
+}
+
+const setSignature = StateEffect.define<Tooltip | null>();
+
+/** Stays while the cursor is among the arguments of the call it describes. */
+const signature = StateField.define<Tooltip | null>({
+  create: () => null,
+  update(tooltip, { effects, changes, selection, newSelection, state }) {
+    for (const effect of effects) if (effect.is(setSignature)) return effect.value;
+    if (!tooltip || (changes.empty && !selection)) return tooltip;
+    const pos = changes.mapPos(tooltip.pos);
+    const { head } = newSelection.main;
+    const typed = state.sliceDoc(pos, head);
+    const closed = typed.split(")").length > typed.split("(").length;
+    return head < pos || closed || typed.includes("\n") ? null : { ...tooltip, pos };
+  },
+  provide: (field) => showTooltip.from(field),
+});
+
+async function showSignature(cell: Cell, view: EditorView, whole: boolean): Promise<void> {
+  const { state } = view;
+  const pos = state.selection.main.head;
+  const reply = await ask(cell, "signature_request", state, pos);
+  const cursorLeft = !view.hasFocus || view.state.doc !== state.doc;
+  if (!reply?.found || cursorLeft) return;
+  const text = Anser.ansiToText(reply.text);
+  const brief = /^(?:Init |Call )?signature:\s*(.*?)(?=^\w[\w ]*:|(?![^]))/ims.exec(text)?.[1];
+  if (!whole && !brief) return;
+  const dom = document.createElement("pre");
+  dom.className = "signature";
+  dom.textContent = whole ? text : brief!.trim().replace(/\n\s*/g, " ");
+  view.dispatch({ effects: setSignature.of({ pos, above: !whole, create: () => ({ dom }) }) });
+}
+
+function hideSignature(view: EditorView): boolean {
+  if (!view.state.field(signature)) return false;
+  view.dispatch({ effects: setSignature.of(null) });
+  return true;
+}
+
+export const COMPLETION_OPTIONS = { selectOnOpen: false, interactionDelay: 0 };
+
+/** Completion as one types, the signature after an opening bracket, and help on Shift-Tab. */
+export function kernelHelp(cell: Cell): Extension {
+  return [
+    autocompletion({ ...COMPLETION_OPTIONS, override: [completions(cell)] }),
+    signature,
+    EditorView.focusChangeEffect.of((_, focused) => (focused ? null : setSignature.of(null))),
+    EditorView.updateListener.of(({ view, state, transactions }) => {
+      const { head } = state.selection.main;
+      const typed = transactions.some((transaction) => transaction.isUserEvent("input.type"));
+      if (typed && state.sliceDoc(head - 1, head) === "(") void showSignature(cell, view, false);
+    }),
+    keymap.of([
+      { key: "Escape", run: hideSignature },
+      {
+        key: "Shift-Tab",
+        run: (view) => followsCode(view) && Boolean(showSignature(cell, view, true)),
+      },
+    ]),
+  ];
+}

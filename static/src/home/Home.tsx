@@ -1,0 +1,112 @@
+import { FileUp, Plus, SunMoon } from "lucide-preact";
+import { useEffect, useRef, useState } from "preact/hooks";
+import { useConfig } from "../api/config";
+import { api } from "../api/http";
+import { toggleTheme } from "../preferences";
+import type { DiscoverReply } from "../protocol.generated";
+import { Button, IconButton } from "../ui/Button";
+import { classes } from "../ui/format";
+import { useLoaded } from "../ui/hooks";
+import { Logo } from "../ui/Logo";
+import { Notice } from "../ui/Notice";
+import { report } from "../ui/toasts";
+import { askToCreate, importFile } from "./adding";
+import { NotebookRow } from "./NotebookRow";
+import "./home.css";
+
+export function Home() {
+  const config = useConfig();
+  const [changes, setChanges] = useState(0);
+  const [query, setQuery] = useState("");
+  const [dropping, setDropping] = useState(false);
+  const picker = useRef<HTMLInputElement>(null);
+  const { value: found, error } = useLoaded(() => api.get<DiscoverReply>("/discover"), [changes]);
+  const refresh = () => setChanges((count) => count + 1);
+  useEffect(() => void (document.title = "Strata"), []);
+
+  async function importAll(files: File[]) {
+    for (const file of files) await report(importFile(file, files.length === 1));
+    refresh();
+  }
+
+  const matching = found?.notebooks.filter(({ name, path }) =>
+    `${name} ${path.slice(found.root.length)}`.toLowerCase().includes(query.toLowerCase()),
+  );
+  return (
+    <div
+      class={classes("home", dropping && "dropping")}
+      onDragOver={(event) => {
+        event.preventDefault();
+        setDropping(event.dataTransfer!.types.includes("Files"));
+      }}
+      onDragLeave={() => setDropping(false)}
+      onDrop={(event) => {
+        event.preventDefault();
+        setDropping(false);
+        void importAll([...event.dataTransfer!.files]);
+      }}
+    >
+      <header>
+        <Logo />
+        <strong>Strata</strong>
+        <a href="docs">API</a>
+        <IconButton icon={SunMoon} label="Switch light and dark" onClick={toggleTheme} />
+      </header>
+      <main>
+        <div class="home-heading">
+          <div>
+            <h1>Notebooks</h1>
+            <code class="muted">{found?.root}</code>
+          </div>
+          <Button icon={FileUp} onClick={() => picker.current!.click()}>
+            Import
+          </Button>
+          <Button icon={Plus} tone="primary" onClick={() => askToCreate()}>
+            New notebook
+          </Button>
+          <input
+            ref={picker}
+            type="file"
+            accept=".ipynb,.zip"
+            multiple
+            hidden
+            onChange={({ currentTarget: input }) => {
+              void importAll([...input.files!]);
+              input.value = "";
+            }}
+          />
+        </div>
+        {error && (
+          <Notice tone="error" actions={<Button onClick={refresh}>Try again</Button>}>
+            {error}
+          </Notice>
+        )}
+        {found && found.notebooks.length > 6 && (
+          <input
+            type="search"
+            aria-label="Filter notebooks"
+            placeholder="Filter"
+            onInput={(event) => setQuery(event.currentTarget.value)}
+          />
+        )}
+        <ul class="notebooks">
+          {matching?.map((notebook) => (
+            <NotebookRow
+              key={notebook.path}
+              {...notebook}
+              root={found!.root}
+              canDelete={config?.deployment_mode === "personal"}
+              onChange={refresh}
+            />
+          ))}
+        </ul>
+        {found && (
+          <p class="empty">
+            {!matching?.length && (query ? "Nothing matches. " : "No notebooks here yet. ")}
+            Drop an .ipynb file or a snapshot on this page to import it.
+          </p>
+        )}
+      </main>
+    </div>
+  );
+}

@@ -1,0 +1,56 @@
+import { Ellipsis } from "lucide-preact";
+import { api } from "../api/http";
+import type { DiscoveredNotebook, Opened } from "../protocol.generated";
+import { linkTo } from "../router";
+import { askText, FormDialog, showDialog } from "../ui/dialogs";
+import { ago } from "../ui/format";
+import { Menu } from "../ui/Menu";
+
+interface Props extends DiscoveredNotebook {
+  root: string;
+  canDelete: boolean;
+  onChange: () => void;
+}
+
+export function NotebookRow({ path, name, updated_at, root, canDelete, onChange }: Props) {
+  const folder = path.slice(root.length + 1) || ".";
+  const title = name ?? folder;
+
+  async function rename(newName: string) {
+    const { session_id } = await api.post<Opened>("/open", { path });
+    await api.put(`/${session_id}/name`, { name: newName });
+    onChange();
+  }
+  const confirmDeletion = () =>
+    showDialog(
+      <FormDialog
+        title={`Delete ${title}?`}
+        action="Delete"
+        danger
+        submit={() => api.post("/delete-by-path", { path }).then(onChange)}
+      >
+        <p>
+          This removes <code>{path}</code> and everything in it, data files included. It cannot be
+          undone.
+        </p>
+      </FormDialog>,
+    );
+  const menu = () => [
+    [
+      { label: "Open the app view", run: () => (location.hash = linkTo("app", path)) },
+      { label: "Rename", run: () => askText("Rename notebook", title, rename) },
+    ],
+    canDelete ? [{ label: "Delete", danger: true, run: confirmDeletion }] : [],
+  ];
+
+  return (
+    <li>
+      <a href={linkTo("notebook", path)}>
+        <strong class="clipped">{title}</strong>
+        <code class="clipped">{folder}</code>
+        {updated_at && <time dateTime={updated_at}>{ago(updated_at)}</time>}
+      </a>
+      <Menu icon={Ellipsis} label={`Actions for ${title}`} groups={menu} />
+    </li>
+  );
+}

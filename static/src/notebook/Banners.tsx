@@ -1,0 +1,123 @@
+import { X } from "lucide-preact";
+import { useState } from "preact/hooks";
+import { useNotebook } from "../state/notebook";
+import type { Typing } from "../state/unsent";
+import { Button, IconButton } from "../ui/Button";
+import { plural } from "../ui/format";
+import { Notice } from "../ui/Notice";
+import { report } from "../ui/toasts";
+
+const MAX_OFFERS = 3;
+
+/** What concerns the whole notebook. It stays in view while the cells scroll. */
+export function Banners() {
+  const notebook = useNotebook();
+  const { diagnostics, environment } = notebook.settings;
+  const note = notebook.notes.value.at(-1);
+  return (
+    <div class="banners">
+      <LinkBanner />
+      {diagnostics.map(({ file, line, message }) => (
+        <Notice tone="error">
+          <code>{line === null ? file : `${file}:${line}`}</code> {message}
+        </Notice>
+      ))}
+      {environment.sync_state === "failed" && !notebook.environmentBusy.value && (
+        <Notice
+          tone="error"
+          actions={
+            <Button onClick={() => (notebook.panel.value = "environment")}>Show the log</Button>
+          }
+        >
+          The notebook's packages could not be installed.
+        </Notice>
+      )}
+      {notebook.unsent.orphans.value.map((orphan) => (
+        <Orphan orphan={orphan} />
+      ))}
+      <UnlistedFiles />
+      {note && (
+        <Notice
+          tone="info"
+          actions={
+            <IconButton icon={X} label="Dismiss" onClick={() => (notebook.notes.value = [])} />
+          }
+        >
+          Note from the agent: {note.text}
+        </Notice>
+      )}
+    </div>
+  );
+}
+
+export function LinkBanner() {
+  const { connection } = useNotebook();
+  const link = connection.link.value;
+  if (link.phase === "reconnecting") {
+    return <Notice tone="warn">Reconnecting to the server. What you type is kept.</Notice>;
+  }
+  if (link.phase !== "closed") return null;
+  const reopen = link.canReopen && <Button onClick={() => connection.reopen()}>Reopen</Button>;
+  return (
+    <Notice tone="warn" actions={reopen}>
+      {link.message}
+    </Notice>
+  );
+}
+
+function Orphan({ orphan }: { orphan: Typing }) {
+  const { structure, unsent } = useNotebook();
+  const { language, source } = orphan;
+  const restore = () => structure.add({ language, source }).then(() => unsent.forget(orphan));
+  const actions = (
+    <>
+      <Button onClick={() => report(restore())}>Restore my text</Button>
+      <Button onClick={() => unsent.forget(orphan)}>Discard it</Button>
+    </>
+  );
+  return (
+    <Notice tone="warn" actions={actions}>
+      A cell was deleted while you were editing it: <code>{source.trim().slice(0, 60)}</code>
+    </Notice>
+  );
+}
+
+function UnlistedFiles() {
+  const notebook = useNotebook();
+  const [dismissed, setDismissed] = useState<string[]>([]);
+  const files = notebook.settings.unlisted_files.filter((file) => !dismissed.includes(file));
+  return (
+    <>
+      {files.slice(0, MAX_OFFERS).map((file) => (
+        <Notice
+          key={file}
+          tone="info"
+          actions={
+            <>
+              <Button onClick={() => report(notebook.structure.add({ file }, {}, "cell"))}>
+                Add as a cell
+              </Button>
+              <IconButton
+                icon={X}
+                label="Dismiss"
+                onClick={() => setDismissed([...dismissed, file])}
+              />
+            </>
+          }
+        >
+          <code>cells/{file}</code> is not part of the notebook.
+        </Notice>
+      ))}
+      {files.length > MAX_OFFERS && (
+        <Notice
+          tone="info"
+          actions={
+            <Button onClick={() => setDismissed([...dismissed, ...files])}>Dismiss all</Button>
+          }
+        >
+          And {plural(files.length - MAX_OFFERS, "more file")}.
+        </Notice>
+      )}
+    </>
+  );
+}

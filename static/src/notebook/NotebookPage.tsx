@@ -1,0 +1,63 @@
+import { useSignalEffect } from "@preact/signals";
+import { useEffect, useLayoutEffect, useMemo } from "preact/hooks";
+import { CellList } from "../cells/CellList";
+import { listenToKeyboard } from "../commands/keyboard";
+import { SidePanel } from "../panels/SidePanel";
+import { wide } from "../preferences";
+import { HOME, type NotebookRoute } from "../router";
+import { Notebook, NotebookContext, useNotebook } from "../state/notebook";
+import { classes } from "../ui/format";
+import { AppView } from "./AppView";
+import { Banners, LinkBanner } from "./Banners";
+import { CascadePrompt } from "./CascadePrompt";
+import { TopBar } from "./TopBar";
+import "./notebook.css";
+
+export function NotebookPage({ route }: { route: NotebookRoute }) {
+  const notebook = useMemo(() => new Notebook(route), []);
+  useEffect(() => () => notebook.close(), [notebook]);
+  useSignalEffect(() => {
+    const name = notebook.snapshot.value?.name;
+    document.title = `${notebook.runs.busy.value ? "● " : ""}${name ? `${name} · ` : ""}Strata`;
+  });
+  const Content = notebook.loaded.value ? (notebook.readOnly ? AppView : Workspace) : Opening;
+  return (
+    <NotebookContext.Provider value={notebook}>
+      <Content />
+    </NotebookContext.Provider>
+  );
+}
+
+function Workspace() {
+  const notebook = useNotebook();
+  useLayoutEffect(() => listenToKeyboard(notebook), [notebook]);
+  return (
+    <div class={classes("workspace", notebook.panel.value && "with-panel")}>
+      <TopBar />
+      <SidePanel />
+      <main class={classes("column", wide.value && "wide")}>
+        <Banners />
+        <CellList />
+      </main>
+      <CascadePrompt />
+    </div>
+  );
+}
+
+function Opening() {
+  const notebook = useNotebook();
+  return (
+    <main class="column opening">
+      {notebook.connection.link.value.phase === "opening" ? (
+        <div class="empty" role="status">
+          <progress />
+          <p>Opening {notebook.path}</p>
+          <p>The first time, its packages are installed, which can take a while.</p>
+        </div>
+      ) : (
+        <LinkBanner />
+      )}
+      <a href={HOME}>All notebooks</a>
+    </main>
+  );
+}

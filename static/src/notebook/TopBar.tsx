@@ -1,0 +1,113 @@
+import { useComputed } from "@preact/signals";
+import { Ellipsis, FastForward, Play, Search, Square } from "lucide-preact";
+import { bind } from "../commands/command";
+import { keyLabel } from "../commands/keys";
+import { NOTEBOOK_COMMANDS as COMMANDS } from "../commands/notebookCommands";
+import { shade } from "../cells/CellStatus";
+import { HOME } from "../router";
+import { useNotebook, type Notebook } from "../state/notebook";
+import { Button, IconButton } from "../ui/Button";
+import { Logo } from "../ui/Logo";
+import { Menu } from "../ui/Menu";
+import { Presence } from "./Presence";
+
+function menuOf(notebook: Notebook) {
+  const { rerunAll, undo, rename, appView, theme, wide, lineNumbers, author } = COMMANDS;
+  return [
+    bind([rerunAll, undo], notebook),
+    bind([rename, appView], notebook),
+    bind([theme, wide, lineNumbers, author, COMMANDS.shortcuts], notebook),
+    bind([COMMANDS.close], notebook),
+  ];
+}
+
+export function TopBar() {
+  const notebook = useNotebook();
+  return (
+    <header class="top-bar">
+      <a href={HOME} class="home-link" aria-label="All notebooks" title="All notebooks">
+        <Logo />
+      </a>
+      <h1 class="clipped">
+        <button title={`Rename ${notebook.path}`} onClick={() => COMMANDS.rename.run(notebook)}>
+          {notebook.settings.name}
+        </button>
+      </h1>
+      <Activity />
+      <Presence />
+      <RunButtons />
+      <IconButton
+        icon={Search}
+        label={`${COMMANDS.palette.label} (${keyLabel("Mod-k")})`}
+        onClick={() => COMMANDS.palette.run(notebook)}
+      />
+      <Menu icon={Ellipsis} label="Notebook actions" groups={() => menuOf(notebook)} />
+    </header>
+  );
+}
+
+/** What the session is doing, as a link to where it happens. */
+function Activity() {
+  const notebook = useNotebook();
+  const { runs, cells, connection } = notebook;
+  const state = useComputed(() => {
+    if (!connection.live.value) return "Offline";
+    if (notebook.environmentBusy.value) return "Installing packages";
+    const plan = runs.plan.value;
+    if (!plan) return cells.value.some(({ draft }) => draft.dirty.value) ? "Unsaved" : "Saved";
+    const position = Math.min(runs.finished.value.size + 1, plan.length);
+    return plan.length > 1 ? `Running ${position} of ${plan.length}` : "Running";
+  }).value;
+  const show = () => {
+    if (notebook.environmentBusy.peek()) notebook.panel.value = "environment";
+    else notebook.focus(cells.peek().find(({ status }) => status.peek() === "running"));
+  };
+  return (
+    <span class="activity clipped">
+      {/^(Running|Installing)/.test(state) ? (
+        <button data-status="running" onClick={show}>
+          <i class="dot" />
+          {state}
+        </button>
+      ) : (
+        state
+      )}
+    </span>
+  );
+}
+
+function RunButtons() {
+  const notebook = useNotebook();
+  const stale = useComputed(() => {
+    const cells = notebook.activeCells.value;
+    // "Run stale" takes every cell that is not ready, so those are the ones counted.
+    const due = cells.filter(
+      ({ status, draft }) => status.value !== "ready" && draft.base.value.source.trim(),
+    );
+    return due.some(({ view }) => shade(view.value) === "stale") ? due.length : 0;
+  }).value;
+  if (notebook.runs.busy.value) {
+    return (
+      <Button icon={Square} tone="danger" onClick={() => COMMANDS.stop.run(notebook)}>
+        Stop
+      </Button>
+    );
+  }
+  return (
+    <>
+      {stale > 0 && (
+        <Button key="stale" icon={Play} onClick={() => COMMANDS.runStale.run(notebook)}>
+          Run {stale} stale
+        </Button>
+      )}
+      <Button
+        key="all"
+        icon={FastForward}
+        tone="primary"
+        onClick={() => COMMANDS.runAll.run(notebook)}
+      >
+        Run all
+      </Button>
+    </>
+  );
+}

@@ -1,0 +1,92 @@
+import type { VNode } from "preact";
+import { fetchOk } from "../api/http";
+import type { Display } from "../protocol.generated";
+import { useLoaded } from "../ui/hooks";
+import { Notice } from "../ui/Notice";
+import { WidgetOutput } from "../widgets/WidgetOutput";
+import { Html } from "./Html";
+import { JsonTree } from "./JsonTree";
+import { Latex, Markdown } from "./Markdown";
+import { PlainText } from "./PlainText";
+import { Sandbox } from "./Sandbox";
+import { needsSandbox } from "./sanitize";
+
+export type MimeBundle = Pick<Display, "data" | "metadata"> & Partial<Pick<Display, "data_urls">>;
+
+type Draw = (content: never, bundle: MimeBundle) => VNode;
+const IMAGE = /^image\/(svg\+xml|png|jpeg|gif|webp)$/;
+
+/** Richest first. Images are drawn by `Picture`, which needs no download of ours. */
+const RENDERERS: [RegExp, Draw | null][] = [
+  [
+    /^application\/vnd\.jupyter\.widget-view\+json$/,
+    ({ model_id }: { model_id: string }, { data }) => (
+      <WidgetOutput id={model_id} fallback={String(data["text/plain"] ?? "")} />
+    ),
+  ],
+  [
+    /^application\/vnd\.plotly\.v1\+json$/,
+    (figure) => <Sandbox renderer="plotly" content={figure} />,
+  ],
+  [
+    /^application\/vnd\.vega(lite)?\.v\d+[+.]json$/,
+    (spec) => <Sandbox renderer="vega" content={spec} />,
+  ],
+  [
+    /^text\/html$/,
+    (markup: string) =>
+      needsSandbox(markup) ? (
+        <Sandbox renderer="html" content={markup} />
+      ) : (
+        <Html markup={markup} />
+      ),
+  ],
+  [/^text\/markdown$/, (text) => <Markdown text={text} />],
+  [/^text\/latex$/, (text) => <Latex text={text} />],
+  [IMAGE, null],
+  [/^application\/([\w.]+\+)?json$/, (value) => <JsonTree value={value} />],
+  [
+    /^application\/javascript$/,
+    (code: string) => <Sandbox renderer="html" content={`<script>${code}</script>`} />,
+  ],
+  [/^text\/plain$/, (text) => <PlainText text={text} />],
+];
+
+/** The richest item of a Jupyter MIME bundle that we can draw. */
+export function Bundle({ bundle }: { bundle: MimeBundle }) {
+  const offered = Object.keys({ ...bundle.data, ...bundle.data_urls });
+  for (const [pattern, draw] of RENDERERS) {
+    const mime = offered.find((name) => pattern.test(name));
+    if (!mime) continue;
+    if (!draw) return <Picture mime={mime} bundle={bundle} />;
+    if (mime in bundle.data) return draw(bundle.data[mime] as never, bundle);
+    return <Fetched key={mime} mime={mime} bundle={bundle} draw={draw} />;
+  }
+  return offered.length ? <p class="output-note">Cannot show {offered.join(", ")}.</p> : null;
+}
+
+function Fetched({ mime, bundle, draw }: { mime: string; bundle: MimeBundle; draw: Draw }) {
+  const url = bundle.data_urls![mime]!;
+  const { value, error } = useLoaded(async () => {
+    const response = await fetchOk(url);
+    return mime.endsWith("json") ? response.json() : response.text();
+  }, [url]);
+  if (error) return <Notice tone="error">{error}</Notice>;
+  return value === undefined ? <p class="output-note">Loading…</p> : draw(value as never, bundle);
+}
+
+/** An SVG in an `img` runs no scripts and loads nothing. */
+function Picture({ mime, bundle }: { mime: string; bundle: MimeBundle }) {
+  const content = String(bundle.data[mime]);
+  const inline = mime.includes("svg") ? `,${encodeURIComponent(content)}` : `;base64,${content}`;
+  const { width, height } = (bundle.metadata[mime] ?? {}) as { width?: number; height?: number };
+  return (
+    <img
+      class="picture"
+      src={bundle.data_urls?.[mime] ?? `data:${mime}${inline}`}
+      alt={String(bundle.data["text/plain"] ?? "Image")}
+      width={width}
+      height={height}
+    />
+  );
+}

@@ -1,0 +1,45 @@
+import { useState } from "preact/hooks";
+import { plural } from "../ui/format";
+
+const PAGE = 100;
+
+export function JsonTree({ value }: { value: unknown }) {
+  return (
+    <div class="json">
+      <Node value={value} depth={0} />
+    </div>
+  );
+}
+
+function Node({ name, value, depth }: { name?: string; value: unknown; depth: number }) {
+  const [open, setOpen] = useState(depth < 2);
+  const [limit, setLimit] = useState(PAGE);
+  const label = name !== undefined && <span class="tok-call">{name}: </span>;
+  if (value === null || typeof value !== "object") {
+    const colour = typeof value === "string" ? "tok-string" : "tok-literal";
+    return (
+      <div>
+        {label}
+        <span class={colour}>{JSON.stringify(value)}</span>
+      </div>
+    );
+  }
+  const entries = Object.entries(value);
+  return (
+    <details open={open} onToggle={(event) => setOpen(event.currentTarget.open)}>
+      <summary>
+        {label}
+        <span class="muted">{plural(entries.length, Array.isArray(value) ? "item" : "key")}</span>
+      </summary>
+      {open &&
+        entries
+          .slice(0, limit)
+          .map(([key, item]) => <Node key={key} name={key} value={item} depth={depth + 1} />)}
+      {entries.length > limit && (
+        <button class="link" onClick={() => setLimit(limit + PAGE)}>
+          Show more
+        </button>
+      )}
+    </details>
+  );
+}

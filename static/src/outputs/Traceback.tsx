@@ -1,0 +1,29 @@
+import Anser from "anser";
+import { useNotebook } from "../state/notebook";
+import { Ansi } from "./Ansi";
+
+const FRAME = /^(\s*File )"?cells\/(.+?)"?(?::|, line )(\d+)(.*)$/;
+
+/** IPython's traceback, with each frame in a cell as a link to its line. */
+export function Traceback({ text }: { text: string }) {
+  const notebook = useNotebook();
+  const lines = text.replace(/^.*-{20,}.*\n/, "").split("\n");
+  return (
+    <pre class="console traceback">
+      {lines.map((line) => {
+        const [, lead, file, number, rest] = FRAME.exec(Anser.ansiToText(line)) ?? [];
+        const cell = file && notebook.cells.value.find((one) => one.view.peek().file === file);
+        if (!cell || notebook.readOnly) return <Ansi text={`${line}\n`} />;
+        return (
+          <>
+            {lead}
+            <button class="link" onClick={() => notebook.focus(cell, { line: Number(number) })}>
+              cells/{file}:{number}
+            </button>
+            {`${rest}\n`}
+          </>
+        );
+      })}
+    </pre>
+  );
+}

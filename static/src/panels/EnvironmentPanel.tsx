@@ -1,0 +1,127 @@
+import { Download, FileUp, RefreshCw, Trash2 } from "lucide-preact";
+import { useConfig } from "../api/config";
+import { Log } from "../outputs/Console";
+import type { Dependency, EnvInfo, Job, JobRequest } from "../protocol.generated";
+import { useNotebook } from "../state/notebook";
+import { Button, IconButton } from "../ui/Button";
+import { FormDialog, showDialog } from "../ui/dialogs";
+import { download } from "../ui/download";
+import { Field, Prompt } from "../ui/Form";
+import { ago, duration, plural } from "../ui/format";
+import { useLoaded } from "../ui/hooks";
+import { Notice } from "../ui/Notice";
+import { report } from "../ui/toasts";
+import { ImportPackages } from "./ImportPackages";
+import { Section } from "./parts";
+
+export function EnvironmentPanel() {
+  const notebook = useNotebook();
+  const { rest } = notebook;
+  const { environment, environment_job: job, environment_job_history: history } = notebook.settings;
+  const busy = notebook.environmentBusy.value;
+  const info = useLoaded(() => rest.get<EnvInfo>("/environment"), [job?.id, job?.status]).value;
+  const versions = useConfig()?.available_python_versions ?? [];
+  const start = (request: JobRequest) => rest.post("/environment/jobs", request);
+
+  const changePython = () =>
+    showDialog(
+      <FormDialog
+        title="Change Python"
+        action="Change"
+        submit={(body) => rest.put("/python-version", body)}
+      >
+        <Field
+          label="Version"
+          name="python_version"
+          options={versions}
+          defaultValue={environment.requested_python_version}
+          hint="The packages are installed again, and every cell becomes stale."
+        />
+      </FormDialog>,
+    );
+  const resolved = info?.resolved_dependencies ?? [];
+  const row = ({ name, version, specifier }: Dependency, removable: boolean) => (
+    <li key={name} class="entry entry-line">
+      <code class="entry-name">{name}</code>
+      <span class="entry-detail">
+        {version ?? resolved.find((one) => one.name === name)?.version ?? specifier}
+      </span>
+      {removable && (
+        <IconButton
+          icon={Trash2}
+          size={13}
+          label={`Remove ${name}`}
+          disabled={busy}
+          onClick={() => report(start({ action: "remove", package: name }))}
+        />
+      )}
+    </li>
+  );
+
+  return (
+    <>
+      <p class="muted">
+        Python {environment.python_version || environment.requested_python_version}
+        {environment.last_synced_at && `, synced ${ago(environment.last_synced_at)}`}.{" "}
+        {versions.length > 1 && (
+          <button class="link" disabled={busy} onClick={changePython}>
+            Change
+          </button>
+        )}
+      </p>
+      {environment.sync_notice && <Notice tone="info">{environment.sync_notice}</Notice>}
+      {environment.sync_error && <Notice tone="error">{environment.sync_error}</Notice>}
+      <Prompt
+        label="Add a package"
+        placeholder="Add a package, such as pandas>=2"
+        disabled={busy}
+        onEnter={(requirement) => report(start({ action: "add", package: requirement }))}
+      />
+      <ul>{info?.dependencies.map((dependency) => row(dependency, true))}</ul>
+      {resolved.length > 0 && (
+        <details>
+          <summary>{plural(resolved.length, "package")} in all</summary>
+          <ul>{resolved.map((dependency) => row(dependency, false))}</ul>
+        </details>
+      )}
+      <div class="actions start">
+        <Button icon={RefreshCw} disabled={busy} onClick={() => report(start({ action: "sync" }))}>
+          Sync
+        </Button>
+        <Button
+          icon={FileUp}
+          disabled={busy}
+          onClick={() => showDialog(<ImportPackages rest={rest} />)}
+        >
+          Import
+        </Button>
+        <Button icon={Download} onClick={() => download(rest.url("/environment/requirements.txt"))}>
+          Export
+        </Button>
+      </div>
+      {job && (
+        <Section title="Jobs">
+          {[job, ...history.filter(({ id }) => id !== job.id)].map((one) => (
+            <JobLog key={one.id} job={one} open={one === job && job.status !== "completed"} />
+          ))}
+        </Section>
+      )}
+    </>
+  );
+}
+
+const SHADES = { running: "running", completed: "ready", failed: "error" };
+
+function JobLog({ job, open }: { job: Job; open: boolean }) {
+  return (
+    <details class="job" open={open} data-status={SHADES[job.status]}>
+      <summary>
+        <i class="dot" role="img" aria-label={job.status} /> {job.action.replace("_", " ")}{" "}
+        {job.package}{" "}
+        <span class="muted">{job.duration_ms !== null && duration(job.duration_ms)}</span>
+      </summary>
+      <Log text={`$ ${job.command}\n${job.stdout}${job.stderr}`} />
+      {job.error && <Notice tone="error">{job.error}</Notice>}
+    </details>
+  );
+}

@@ -1,0 +1,75 @@
+import { Plus } from "lucide-preact";
+import type { MountSpec } from "../protocol.generated";
+import { useNotebook } from "../state/notebook";
+import { Button } from "../ui/Button";
+import { FormDialog, showDialog } from "../ui/dialogs";
+import { Field } from "../ui/Form";
+import { Entry, IDENTIFIER, readTable, replacing, without, writeTable } from "./parts";
+
+export function MountsPanel() {
+  const notebook = useNotebook();
+  const save = (mounts: MountSpec[]) => notebook.configure("/mounts", { mounts });
+
+  function edit(old?: MountSpec) {
+    function submit({ name = "", uri = "", mode, pin, options }: Record<string, string>) {
+      const changes = {
+        mode: mode as MountSpec["mode"],
+        pin: pin || null,
+        options: readTable(options),
+      };
+      return save(
+        replacing(notebook.settings.mounts, { ...old, name, uri, ...changes }, old?.name),
+      );
+    }
+    showDialog(
+      <FormDialog title="Mount" action="Save" submit={submit}>
+        <Field label="Name" name="name" defaultValue={old?.name} pattern={IDENTIFIER} required />
+        <Field
+          label="URI"
+          name="uri"
+          defaultValue={old?.uri}
+          placeholder="s3://bucket/prefix"
+          required
+        />
+        <Field label="Mode" name="mode" options={["ro", "rw"]} defaultValue={old?.mode} />
+        <Field
+          label="Pin"
+          name="pin"
+          defaultValue={old?.pin ?? ""}
+          hint="A pinned mount is not checked for changes."
+        />
+        <Field
+          label="Options"
+          name="options"
+          rows={3}
+          defaultValue={writeTable(old?.options)}
+          placeholder='{"anon": true}'
+        />
+      </FormDialog>,
+    );
+  }
+
+  return (
+    <>
+      <p class="muted">A mount gives every cell a Path to a folder or a bucket.</p>
+      <ul>
+        {notebook.settings.mounts.map((mount) => (
+          <Entry
+            key={mount.name}
+            name={mount.name}
+            detail={`${mount.mode === "rw" ? "read and write" : "read only"}${mount.pin ? ", pinned" : ""}`}
+            onEdit={() => edit(mount)}
+            onRemove={() => save(without(notebook.settings.mounts, mount.name))}
+          >
+            <small>{mount.uri}</small>
+          </Entry>
+        ))}
+      </ul>
+      <div class="actions start">
+        <Button icon={Plus} onClick={() => edit()}>
+          Add mount
+        </Button>
+      </div>
+    </>
+  );
+}

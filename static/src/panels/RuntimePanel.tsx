@@ -1,0 +1,54 @@
+import { useConfig } from "../api/config";
+import { useNotebook } from "../state/notebook";
+import { Switch } from "../ui/Form";
+import { report } from "../ui/toasts";
+import { Section } from "./parts";
+import { Workers } from "./Workers";
+
+/** How and where cells run. */
+export function RuntimePanel() {
+  const notebook = useNotebook();
+  const { run_on_save, timeout, kernel, working_dir, ai } = notebook.settings;
+  const configure = (path: string, body: object) => report(notebook.configure(path, body));
+  return (
+    <>
+      <Switch
+        label="Run a cell when it is saved from an editor"
+        checked={run_on_save}
+        onChange={(on) => configure("/run-on-save", { run_on_save: on })}
+      />
+      <label class="setting">
+        Timeout for a cell, in seconds
+        <input
+          type="number"
+          key={timeout}
+          min={1}
+          max={86400}
+          step="any"
+          placeholder="300"
+          defaultValue={String(timeout ?? "")}
+          onChange={({ currentTarget: input }) =>
+            input.reportValidity() &&
+            configure("/timeout", { timeout: input.valueAsNumber || null })
+          }
+        />
+      </label>
+      <label class="setting">
+        Model for prompt cells
+        <input
+          key={ai.model}
+          placeholder="The server's"
+          defaultValue={String(ai.model ?? "")}
+          onChange={(event) => configure("/ai", { model: event.currentTarget.value })}
+        />
+      </label>
+      <Section title="Kernel">
+        <p class="muted">
+          Cells run in {kernel ? <code>{kernel}</code> : "the notebook's own Python"}, in{" "}
+          <code>{working_dir ?? notebook.path}</code>.
+        </p>
+      </Section>
+      {useConfig()?.workers_panel === "shown" && <Workers />}
+    </>
+  );
+}

@@ -1,0 +1,140 @@
+import { Plus, RefreshCw } from "lucide-preact";
+import { useNotebook, type Notebook } from "../state/notebook";
+import { Button } from "../ui/Button";
+import { FormDialog, showDialog } from "../ui/dialogs";
+import { Field } from "../ui/Form";
+import { ago } from "../ui/format";
+import { Notice } from "../ui/Notice";
+import { report } from "../ui/toasts";
+import { Entry, filled, IDENTIFIER, replacing, Section, without } from "./parts";
+
+const MASK = "__strata_masked__";
+const PROVIDERS = ["infisical", "doppler", "aws"];
+
+type Variable = { name: string; value: string };
+
+function variablesOf({ settings }: Notebook): Variable[] {
+  return Object.entries(settings.env).map(([name, value]) => ({ name, value }));
+}
+
+function saveVariables(notebook: Notebook, variables: Variable[]) {
+  const env = Object.fromEntries(variables.map(({ name, value }) => [name, value]));
+  return notebook.configure("/env", { env });
+}
+
+function editVariable(notebook: Notebook, old?: Variable): void {
+  const masked = old?.value === MASK;
+  function submit({ name = "", value = "" }: Record<string, string>) {
+    if (masked && !value && name !== old.name)
+      throw new Error("Enter the value again to rename it.");
+    const variable = { name, value: masked && !value ? MASK : value };
+    return saveVariables(notebook, replacing(variablesOf(notebook), variable, old?.name));
+  }
+  showDialog(
+    <FormDialog title="Environment variable" action="Save" submit={submit}>
+      <Field label="Name" name="name" defaultValue={old?.name} pattern={IDENTIFIER} required />
+      <Field
+        label="Value"
+        name="value"
+        secret={masked}
+        defaultValue={masked ? "" : old?.value}
+        placeholder={masked ? "Unchanged" : undefined}
+        hint="With KEY, SECRET, TOKEN, PASSWORD or CREDENTIAL in its name, it is never saved to disk."
+      />
+    </FormDialog>,
+  );
+}
+
+function editManager(notebook: Notebook): void {
+  const config = notebook.settings.secret_manager_config as Record<string, string>;
+  const submit = (values: Record<string, string>) =>
+    notebook.configure("/secret-manager/config", filled(values));
+  const providers = [...new Set([...PROVIDERS, config.provider ?? PROVIDERS[0]!])];
+  showDialog(
+    <FormDialog title="Secret manager" action="Save and fetch" submit={submit}>
+      <Field
+        label="Provider"
+        name="provider"
+        options={providers}
+        defaultValue={config.provider}
+        hint="Its token comes from the server's environment, never from the notebook."
+      />
+      <Field label="Project" name="project_id" defaultValue={config.project_id} />
+      <Field label="Environment" name="environment" defaultValue={config.environment} />
+      <Field label="Path" name="path" defaultValue={config.path} />
+      <Field label="Base URL" name="base_url" defaultValue={config.base_url} />
+    </FormDialog>,
+  );
+}
+
+export function SecretsPanel() {
+  const notebook = useNotebook();
+  const { env_sources, env_session_only, env_fetch_error, env_fetched_at } = notebook.settings;
+  const { provider, environment } = notebook.settings.secret_manager_config as Record<
+    string,
+    string
+  >;
+  const variables = variablesOf(notebook);
+  const refresh = () => notebook.rest.post("/secret-manager/refresh").then(() => notebook.sync());
+
+  function describe({ name, value }: Variable): string {
+    const source = env_sources[name] ?? "manual";
+    if (source !== "manual") return `from ${source}`;
+    return value === MASK ? "••••••••" : value || "empty";
+  }
+
+  const add = (
+    <Button icon={Plus} tone="quiet" onClick={() => editVariable(notebook)}>
+      Add variable
+    </Button>
+  );
+  return (
+    <>
+      <Section title="Variables" action={add}>
+        {!variables.length && <p class="muted">Cells read these from os.environ.</p>}
+        <ul>
+          {variables.map((variable) => (
+            <Entry
+              key={variable.name}
+              name={variable.name}
+              detail={describe(variable)}
+              onEdit={() => editVariable(notebook, variable)}
+              onRemove={() =>
+                saveVariables(notebook, without(variablesOf(notebook), variable.name))
+              }
+            />
+          ))}
+        </ul>
+        {env_session_only.length > 0 && (
+          <Notice tone="info">
+            {env_session_only.join(", ")}: kept until this session ends, and not saved to disk.
+          </Notice>
+        )}
+      </Section>
+      <Section title="Secret manager">
+        {provider && (
+          <ul>
+            <Entry
+              name={provider}
+              detail={[environment, env_fetched_at && `fetched ${ago(env_fetched_at)}`]
+                .filter(Boolean)
+                .join(", ")}
+              onEdit={() => editManager(notebook)}
+              onRemove={() => notebook.configure("/secret-manager/config", {})}
+            />
+          </ul>
+        )}
+        {env_fetch_error && <Notice tone="error">{env_fetch_error}</Notice>}
+        <div class="actions start">
+          {provider ? (
+            <Button icon={RefreshCw} onClick={() => report(refresh())}>
+              Fetch again
+            </Button>
+          ) : (
+            <Button onClick={() => editManager(notebook)}>Connect a manager</Button>
+          )}
+        </div>
+      </Section>
+    </>
+  );
+}

@@ -1,0 +1,127 @@
+import { Plus, RefreshCw } from "lucide-preact";
+import { useState } from "preact/hooks";
+import type { Catalog, WorkerSpec } from "../protocol.generated";
+import { useNotebook } from "../state/notebook";
+import { Button, IconButton } from "../ui/Button";
+import { FormDialog, showDialog } from "../ui/dialogs";
+import { Field } from "../ui/Form";
+import { useLoaded } from "../ui/hooks";
+import { Notice } from "../ui/Notice";
+import { report } from "../ui/toasts";
+import { Entry, replacing, Section, without } from "./parts";
+
+const SHADES = { healthy: "ready", unavailable: "error", unknown: "idle" };
+
+export function Workers() {
+  const notebook = useNotebook();
+  const { workers: declared, worker } = notebook.settings;
+  const [probes, setProbes] = useState(0);
+  const { value: catalog, error } = useLoaded(
+    () => notebook.rest.get<Catalog>("/workers", { refresh: probes > 0 }),
+    [JSON.stringify(declared), worker, probes],
+  );
+  const save = (workers: WorkerSpec[]) => notebook.configure("/workers", { workers });
+
+  function edit(old?: WorkerSpec) {
+    function submit({
+      name = "",
+      backend,
+      runtime_id,
+      url,
+      transport,
+      token_env,
+    }: Record<string, string>) {
+      const config = { ...old?.config, url, transport, token_env: token_env || null };
+      const spec = { name, backend, runtime_id: runtime_id || null, config } as WorkerSpec;
+      return save(replacing(notebook.settings.workers, spec, old?.name));
+    }
+    const { url, transport, token_env } = old?.config ?? {};
+    showDialog(
+      <FormDialog title="Worker" action="Save" submit={submit}>
+        <Field label="Name" name="name" defaultValue={old?.name} required />
+        <div class="form-pairs">
+          <Field
+            label="Backend"
+            name="backend"
+            options={["executor", "gateway", "local"]}
+            defaultValue={old?.backend}
+          />
+          <Field
+            label="Transport"
+            name="transport"
+            options={[...new Set(["http", "signed", transport ?? "http"])]}
+            defaultValue={transport ?? "http"}
+          />
+        </div>
+        <Field label="URL" name="url" defaultValue={url ?? ""} />
+        <Field
+          label="Variable that holds its token"
+          name="token_env"
+          defaultValue={token_env ?? ""}
+        />
+        <Field
+          label="Runtime id"
+          name="runtime_id"
+          defaultValue={old?.runtime_id ?? ""}
+          hint="Changing it makes the cells that ran there stale."
+        />
+      </FormDialog>,
+    );
+  }
+
+  const probe = (
+    <IconButton
+      icon={RefreshCw}
+      size={13}
+      label="Check workers"
+      onClick={() => setProbes(probes + 1)}
+    />
+  );
+  return (
+    <Section title="Workers" action={probe}>
+      {error && <Notice tone="error">{error}</Notice>}
+      <ul>
+        {catalog?.workers.map(({ name, backend, health, last_error }) => {
+          const spec = catalog.definitions_editable && declared.find((one) => one.name === name);
+          const detail = (
+            <span data-status={SHADES[health]}>
+              {backend ?? "not declared"} <i class="dot" role="img" aria-label={health} />
+            </span>
+          );
+          return (
+            <Entry
+              key={name}
+              name={name}
+              detail={detail}
+              onEdit={spec ? () => edit(spec) : undefined}
+              onRemove={spec ? () => save(without(notebook.settings.workers, name)) : undefined}
+            >
+              {last_error && <small>{last_error}</small>}
+            </Entry>
+          );
+        })}
+      </ul>
+      <label class="setting">
+        Default worker
+        <select
+          onChange={({ currentTarget: { value } }) =>
+            report(notebook.configure("/worker", { worker: value === "local" ? null : value }))
+          }
+        >
+          {catalog?.workers.map(({ name, allowed }) => (
+            <option selected={name === (worker ?? "local")} disabled={!allowed}>
+              {name}
+            </option>
+          ))}
+        </select>
+      </label>
+      {catalog?.definitions_editable && (
+        <div class="actions start">
+          <Button icon={Plus} onClick={() => edit()}>
+            Add worker
+          </Button>
+        </div>
+      )}
+    </Section>
+  );
+}

@@ -1,0 +1,88 @@
+import { Pencil, Trash2 } from "lucide-preact";
+import type { ComponentChildren } from "preact";
+import { IconButton } from "../ui/Button";
+import { FormDialog, showDialog } from "../ui/dialogs";
+
+export const IDENTIFIER = "[a-zA-Z_][a-zA-Z0-9_]*";
+
+export function Section(props: {
+  title: string;
+  action?: ComponentChildren;
+  children: ComponentChildren;
+}) {
+  return (
+    <section>
+      <header>
+        <h3>{props.title}</h3>
+        {props.action}
+      </header>
+      {props.children}
+    </section>
+  );
+}
+
+interface EntryProps {
+  name: string;
+  detail?: ComponentChildren;
+  onEdit?: () => void;
+  onRemove?: () => unknown;
+  children?: ComponentChildren;
+}
+
+/** One named setting in a list. */
+export function Entry({ name, detail, onEdit, onRemove, children }: EntryProps) {
+  const confirm = () =>
+    showDialog(
+      <FormDialog title={`Remove ${name}?`} action="Remove" danger submit={onRemove!}>
+        <p>Cells that use it will need to run again, and may fail.</p>
+      </FormDialog>,
+    );
+  return (
+    <li class="entry">
+      <div class="entry-line">
+        <code class="entry-name">{name}</code>
+        <span class="entry-detail clipped">{detail}</span>
+        {onEdit && <IconButton icon={Pencil} size={13} label={`Edit ${name}`} onClick={onEdit} />}
+        {onRemove && (
+          <IconButton icon={Trash2} size={13} label={`Remove ${name}`} onClick={confirm} />
+        )}
+      </div>
+      {children}
+    </li>
+  );
+}
+
+/** `items` with `item` in place of the one called `oldName`, or at the end. */
+export function replacing<Item extends { name: string }>(
+  items: Item[],
+  item: Item,
+  oldName?: string,
+) {
+  if (item.name !== oldName && items.some(({ name }) => name === item.name)) {
+    throw new Error(`The name ${item.name} is taken.`);
+  }
+  const at = items.findIndex(({ name }) => name === oldName);
+  return at < 0 ? [...items, item] : items.with(at, item);
+}
+
+export function without<Item extends { name: string }>(items: Item[], name: string): Item[] {
+  return items.filter((item) => item.name !== name);
+}
+
+/** For an options table, as a form shows it. */
+export function writeTable(table: object | undefined): string {
+  return table && Object.keys(table).length ? JSON.stringify(table, null, 2) : "";
+}
+
+export function readTable(text = ""): Record<string, unknown> {
+  try {
+    return JSON.parse(text.trim() || "{}");
+  } catch (cause) {
+    throw new Error(`The options are not JSON: ${(cause as Error).message}`, { cause });
+  }
+}
+
+/** Form fields that were left blank mean "unset". */
+export function filled(values: Record<string, unknown>): Record<string, unknown> {
+  return Object.fromEntries(Object.entries(values).filter(([, value]) => value !== ""));
+}

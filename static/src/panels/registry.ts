@@ -1,0 +1,48 @@
+import {
+  Cpu,
+  Database,
+  Download,
+  FolderOpen,
+  Gauge,
+  History,
+  KeyRound,
+  Package,
+  SquareTerminal,
+  Variable,
+  Waypoints,
+  type LucideIcon,
+} from "lucide-preact";
+import type { FunctionComponent } from "preact";
+import { ConnectionsPanel } from "./ConnectionsPanel";
+import { EnvironmentPanel } from "./EnvironmentPanel";
+import { ExportPanel } from "./ExportPanel";
+import { GraphPanel } from "./GraphPanel";
+import { HistoryPanel } from "./HistoryPanel";
+import { InspectPanel } from "./InspectPanel";
+import { MountsPanel } from "./MountsPanel";
+import { ProfilePanel } from "./ProfilePanel";
+import { RuntimePanel } from "./RuntimePanel";
+import { SecretsPanel } from "./SecretsPanel";
+import { VariablesPanel } from "./VariablesPanel";
+
+export interface Panel {
+  id: string;
+  title: string;
+  icon: LucideIcon;
+  Content: FunctionComponent;
+}
+
+/** One entry here gives a panel its button in the rail and its command in the palette. */
+export const PANELS: Panel[] = [
+  { id: "graph", title: "Graph", icon: Waypoints, Content: GraphPanel },
+  { id: "variables", title: "Variables", icon: Variable, Content: VariablesPanel },
+  { id: "inspect", title: "Inspect", icon: SquareTerminal, Content: InspectPanel },
+  { id: "profile", title: "Profile", icon: Gauge, Content: ProfilePanel },
+  { id: "history", title: "History", icon: History, Content: HistoryPanel },
+  { id: "environment", title: "Packages", icon: Package, Content: EnvironmentPanel },
+  { id: "secrets", title: "Env and secrets", icon: KeyRound, Content: SecretsPanel },
+  { id: "connections", title: "Connections", icon: Database, Content: ConnectionsPanel },
+  { id: "mounts", title: "Mounts", icon: FolderOpen, Content: MountsPanel },
+  { id: "runtime", title: "Runtime", icon: Cpu, Content: RuntimePanel },
+  { id: "export", title: "Export", icon: Download, Content: ExportPanel },
+];

@@ -1,0 +1,111 @@
+import type { EditorState } from "@codemirror/state";
+import { computed, signal, type Signal } from "@preact/signals";
+import { dequal } from "dequal";
+import { author } from "../preferences";
+import type { CellView, Display, InputRequestPayload } from "../protocol.generated";
+import { Draft } from "./draft";
+import type { Notebook } from "./notebook";
+import { CellOutput } from "./output";
+
+/** Where the keyboard should go: the cell itself, or a place in its editor. */
+export type Caret = "cell" | "editor" | "start" | "end" | { line: number };
+
+export interface Progress {
+  label: string;
+  done: number;
+  total: number;
+}
+
+/** One cell: what the server says of it, its draft and output, and how this tab shows it. */
+export class Cell {
+  readonly id: string;
+  readonly view: Signal<CellView>;
+  readonly draft: Draft;
+  readonly output = new CellOutput();
+
+  readonly status = computed(() => this.view.value.status);
+  readonly language = computed(() => this.view.value.language);
+  readonly selected = computed(() => this.notebook.selected.value === this);
+  readonly queued = computed(() => this.notebook.runs.waiting.value.has(this.id));
+  readonly label = computed(() => {
+    const { annotations, defines } = this.view.value;
+    const names = defines.slice(0, 3).join(", ") + (defines.length > 3 ? ", …" : "");
+    return annotations.name ?? (names || `cell ${this.notebook.cells.value.indexOf(this) + 1}`);
+  });
+
+  readonly progress = signal<Progress | null>(null);
+  readonly streamed = signal<{ text: string; notice: string | null } | null>(null);
+  readonly inputRequest = signal<InputRequestPayload | null>(null);
+  readonly variables = signal<Record<string, Display>>({});
+  readonly testsRunning = signal(false);
+  startedAt = Date.now();
+
+  readonly caret = signal<Caret | null>(null);
+  readonly editingProse = signal(false);
+  readonly outputHidden = signal(false);
+  readonly testsOpen = signal(false);
+  /** Undo history and the cursor, kept while the editor is off screen. */
+  readonly parkedEditor: { state?: EditorState } = {};
+
+  constructor(
+    readonly notebook: Notebook,
+    view: CellView,
+  ) {
+    this.id = view.id;
+    this.view = signal(view);
+    this.draft = new Draft(
+      { source: view.source, hash: view.source_hash },
+      (source, base_hash, force) =>
+        notebook.connection.live.peek() &&
+        this.status.peek() !== "running" &&
+        notebook.socket.send("cell_source_update", {
+          cell_id: this.id,
+          source,
+          base_hash,
+          force,
+          author: author.peek() || null,
+        }),
+    );
+    this.showResultOf(view);
+  }
+
+  /** This cell's REST path, below its session. */
+  get path(): string {
+    return `/cells/${encodeURIComponent(this.id)}`;
+  }
+
+  replace(view: CellView): void {
+    if (!dequal(view, this.view.peek())) this.view.value = view;
+    this.draft.receive({ source: view.source, hash: view.source_hash });
+    this.showResultOf(view);
+    if (view.status !== "running") this.endRun();
+  }
+
+  patch(changes: Partial<CellView>): void {
+    const view = this.view.peek();
+    const names = Object.keys(changes) as (keyof CellView)[];
+    if (names.some((name) => !dequal(changes[name], view[name]))) {
+      this.view.value = { ...view, ...changes };
+    }
+  }
+
+  beginRun(): void {
+    this.startedAt = Date.now();
+    this.output.begin();
+    this.patch({ error: null, traceback: null, suggest_install: null });
+  }
+
+  endRun(): void {
+    this.progress.value = this.streamed.value = this.inputRequest.value = null;
+    if (this.output.superseded.peek()) this.output.publish();
+  }
+
+  private showResultOf(view: CellView): void {
+    this.output.replace({
+      stdout: view.console_stdout,
+      stderr: view.console_stderr,
+      displays: view.display_outputs,
+      order: view.output_order,
+    });
+  }
+}

@@ -1,0 +1,141 @@
+import { useSignal } from "@preact/signals";
+import type { ComponentChildren } from "preact";
+import { useState } from "preact/hooks";
+import { Button } from "./Button";
+import { Notice } from "./Notice";
+import "./form.css";
+
+interface FormProps {
+  action: string;
+  danger?: boolean;
+  submit: (values: Record<string, string>, form: HTMLFormElement) => unknown;
+  extra?: ComponentChildren;
+  children: ComponentChildren;
+}
+
+/** Submits its named fields. A failure is shown in place and keeps what was typed. */
+export function Form({ action, danger, submit, extra, children }: FormProps) {
+  const pending = useSignal(false);
+  const failure = useSignal<string | null>(null);
+
+  async function send(form: HTMLFormElement) {
+    pending.value = true;
+    failure.value = null;
+    try {
+      await submit(Object.fromEntries(new FormData(form)) as Record<string, string>, form);
+    } catch (error) {
+      failure.value = (error as Error).message;
+    } finally {
+      pending.value = false;
+    }
+  }
+
+  return (
+    <form
+      class="form"
+      onSubmit={(event) => {
+        event.preventDefault();
+        if (!pending.value) void send(event.currentTarget);
+      }}
+    >
+      {children}
+      {failure.value && <Notice tone="error">{failure.value}</Notice>}
+      <div class="actions">
+        {extra}
+        <Button type="submit" tone={danger ? "danger" : "primary"} aria-busy={pending.value}>
+          {action}
+        </Button>
+      </div>
+    </form>
+  );
+}
+
+export interface FieldProps {
+  label: string;
+  name: string;
+  defaultValue?: string;
+  placeholder?: string;
+  hint?: string;
+  required?: boolean;
+  pattern?: string;
+  secret?: boolean;
+  /** Makes it a list to choose from. */
+  options?: readonly string[];
+  /** Makes it a box of several lines. */
+  rows?: number;
+  onChange?: (value: string) => void;
+}
+
+export function Field({ label, hint, options, rows, secret, onChange, ...input }: FieldProps) {
+  const plain = { autocomplete: "off", spellcheck: false, ...input };
+  const [chosen = options?.[0], setChosen] = useState(input.defaultValue);
+  const choose = (option: string) => {
+    setChosen(option);
+    onChange?.(option);
+  };
+  return (
+    <div class="field">
+      <label>
+        <span>{label}</span>
+        {options ? (
+          <select
+            name={input.name}
+            value={chosen}
+            onChange={(event) => choose(event.currentTarget.value)}
+          >
+            {options.map((option) => (
+              <option value={option}>{option}</option>
+            ))}
+          </select>
+        ) : rows ? (
+          <textarea rows={rows} {...plain} />
+        ) : secret ? (
+          <input type="password" {...plain} />
+        ) : (
+          <input {...plain} />
+        )}
+      </label>
+      {hint && <small>{hint}</small>}
+    </div>
+  );
+}
+
+export function Switch(props: {
+  label: string;
+  checked: boolean;
+  onChange: (on: boolean) => void;
+}) {
+  return (
+    <label class="switch">
+      <input
+        type="checkbox"
+        role="switch"
+        checked={props.checked}
+        onChange={(event) => props.onChange(event.currentTarget.checked)}
+      />
+      {props.label}
+    </label>
+  );
+}
+
+/** One input that hands over its text on Enter. */
+export function Prompt(props: {
+  label: string;
+  placeholder?: string;
+  disabled?: boolean;
+  onEnter: (text: string) => void;
+}) {
+  return (
+    <input
+      aria-label={props.label}
+      placeholder={props.placeholder ?? props.label}
+      disabled={props.disabled}
+      spellcheck={false}
+      onKeyDown={({ key, isComposing, currentTarget: input }) => {
+        if (key !== "Enter" || isComposing || !input.value.trim()) return;
+        props.onEnter(input.value.trim());
+        input.value = "";
+      }}
+    />
+  );
+}
