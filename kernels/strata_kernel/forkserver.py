@@ -1,7 +1,7 @@
 """The parent that imports a notebook's modules once and forks its kernels. Linux only.
 
 The server sends `{"modules": [...]}`, answered when they are imported, or a kernel's order with
-its lifeline attached, which is served between two imports.
+its lifeline attached.
 """
 
 from __future__ import annotations
@@ -13,97 +13,109 @@ import select
 import signal
 import socket
 import sys
+import time
 import warnings
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from strata_kernel import preimport, reaper, startup
 
-_PATIENCE_SECONDS = 5  # How long one import may keep a request for a kernel waiting.
+_PATIENCE_SECONDS = 1.5  # The cell that waits for a kernel probably wants this very import.
+_IMPORT_SECONDS = 120
 _FORK_SAFE_THREADS = ("jemalloc",)
 _FIT, _THREADED, _UNFIT = b"f", b"t", b"u"
 
 
-def serve(kernel: Any, requests: socket.socket) -> NoReturn:
-    requests.set_inheritable(False)
-    pending: list[str] | None = None
-    after_fork: list[str] = []
-    while True:
-        if pending is None or _readable([requests], 0):
-            data, descriptors, _, _ = socket.recv_fds(requests, 1 << 18, 1)
-            if not data:
-                os._exit(0)
-            order = json.loads(data)
-            if descriptors:
-                lifeline = socket.socket(fileno=descriptors[0])
-                _fork_kernel(
-                    kernel, requests, lifeline, order, after_fork if order["spare"] else []
-                )
+class ForkServer:
+    def __init__(self, kernel: Any, requests: socket.socket) -> None:
+        self._kernel, self._requests = kernel, requests
+        self._private = [requests]  # What kernels must not inherit.
+        self._pending: list[str] | None = None  # None when the server awaits no answer.
+        self._after_fork: list[str] = []  # Modules that start threads, which no fork would have.
+        requests.set_inheritable(False)
+
+    def serve(self) -> NoReturn:
+        while True:
+            if self._pending is None or _readable([self._requests], 0):
+                self._take_request()
+            elif self._pending:
+                module = self._pending.pop(0)
+                if preimport.is_candidate(module) and self._try(module) == _THREADED:
+                    self._after_fork.append(module)
             else:
-                pending = order["modules"]
-        elif pending:
-            module = pending.pop(0)
-            if preimport.is_candidate(module) and _try(module, kernel, requests) == _THREADED:
-                after_fork.append(module)
+                self._pending = None
+                self._kernel.shell.rehearse()
+                self._requests.send(b"{}")
+
+    def _take_request(self) -> None:
+        data, descriptors, _, _ = socket.recv_fds(self._requests, 1 << 18, 1)
+        if not data:
+            os.killpg(0, signal.SIGKILL)  # This process and any import under way, but no kernel.
+        order = json.loads(data)
+        if descriptors:
+            self._fork_kernel(socket.socket(fileno=descriptors[0]), order)
         else:
-            pending = None
-            kernel.shell.rehearse()
-            requests.send(b"{}")
+            self._pending = order["modules"]
 
+    def _fork_kernel(self, lifeline: socket.socket, order: dict[str, Any]) -> None:
+        gc.freeze()  # So that collections in the kernels do not copy the pages they share.
+        if middle := _fork():
+            lifeline.close()
+            os.waitpid(middle, 0)
+            return
+        os.setsid()
+        if _fork():  # Forking twice leaves the kernel's reaper to ours, so we never wait for it.
+            os._exit(0)
+        for each in self._private:
+            each.close()
+        for pipe in self._kernel.ward.pipes.values():
+            os.close(pipe)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ward = reaper.guard(lifeline, order["directory"])
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()  # Python's own `random` does this by itself.
+        startup.run_kernel(self._kernel, ward, order, self._after_fork if order["spare"] else ())
 
-def _fork_kernel(
-    kernel: Any,
-    requests: socket.socket,
-    lifeline: socket.socket,
-    order: dict[str, Any],
-    modules: list[str],
-) -> None:
-    gc.freeze()  # So that collections in the kernels do not copy the pages they share.
-    if middle := _fork():
-        lifeline.close()
-        os.waitpid(middle, 0)
-        return
-    if _fork():  # Forking twice leaves the kernel's reaper to ours, so we never wait for it.
-        os._exit(0)
-    requests.close()
-    for pipe in kernel.ward.pipes.values():
-        os.close(pipe)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        ward = reaper.guard(lifeline, order["directory"])
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()  # Python's own `random` does this by itself.
-    startup.run_kernel(kernel, ward, order, modules)
+    def _try(self, module: str) -> bytes:
+        """Import a module, and go back to how things were if that went badly.
 
-
-def _try(module: str, kernel: Any, requests: socket.socket) -> bytes:
-    """Import a module, and go back to how things were if that went badly.
-
-    A copy of this process stands by, and returns in its place if the import fails, prints,
-    crashes, hangs or starts a thread, which no fork would have.
-    """
-    hear, tell = socket.socketpair()
-    importer = os.getpid()
-    if standby := _fork():
+        A copy of this process stands by. It makes the kernels that cannot wait, and returns in
+        this one's place if the import fails, prints, crashes, hangs or starts a thread.
+        """
+        hear, tell = socket.socketpair()
+        importer = os.getpid()
+        standby = _fork()
+        if not standby:
+            tell.close()
+            with hear:
+                verdict = self._stand_by(importer, hear)
+            if verdict == _FIT:
+                os._exit(0)
+            return verdict
         hear.close()
-        if not preimport.import_quietly(module, kernel.shell, kernel.ward):
+        verdict = _UNFIT
+        if preimport.import_quietly(module, self._kernel.shell, self._kernel.ward):
+            verdict = _THREADED if _has_threads() else _FIT
+        with tell:
+            tell.send(verdict)
+        if verdict != _FIT:
             os._exit(0)
-        if _has_threads():
-            tell.send(_THREADED)
-            os._exit(0)
-        os.kill(standby, signal.SIGKILL)
         with suppress(ChildProcessError):
             os.waitpid(standby, 0)
-        tell.close()
-        return _FIT
-    tell.close()
-    with hear:
-        _readable([hear, requests], None)
-        if _readable([hear], _PATIENCE_SECONDS):
-            return hear.recv(1) or _UNFIT
-    with suppress(ProcessLookupError):
-        os.kill(importer, signal.SIGKILL)
-    return _UNFIT
+        return verdict
+
+    def _stand_by(self, importer: int, hear: socket.socket) -> bytes:
+        self._private = [self._requests, hear]
+        deadline = time.monotonic() + _IMPORT_SECONDS
+        _readable([hear], _PATIENCE_SECONDS)
+        while _readable([hear, self._requests], max(deadline - time.monotonic(), 0)):
+            if _readable([hear], 0):
+                return hear.recv(1) or _UNFIT
+            self._take_request()
+        with suppress(ProcessLookupError):
+            os.kill(importer, signal.SIGKILL)
+        return _UNFIT
 
 
 def _has_threads() -> bool:
@@ -130,8 +142,8 @@ def _fork() -> int:
         return os.fork()
 
 
-def _readable(sockets: list[socket.socket], seconds: float | None) -> bool:
+def _readable(sockets: list[socket.socket], seconds: float) -> bool:
     events = select.poll()
     for each in sockets:
         events.register(each, select.POLLIN)
-    return bool(events.poll(seconds and seconds * 1000))
+    return bool(events.poll(seconds * 1000))

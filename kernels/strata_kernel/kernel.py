@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -13,8 +14,14 @@ from ipykernel.ipkernel import IPythonKernel
 from IPython.core.async_helpers import _asyncio_runner
 from traitlets import Type
 
-from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message, pack_content
-from strata_kernel.messages import send_frames as send
+from strata_kernel.messages import (
+    NUMBER,
+    PUBLISHED,
+    LeanSession,
+    Message,
+    pack_content,
+    send_frames,
+)
 from strata_kernel.outlet import Outlet
 from strata_kernel.owners import NOBODY, Request, owner, set_current_request
 from strata_kernel.reaper import Ward
@@ -57,6 +64,13 @@ class StrataKernel(IPythonKernel):
 
     def enter_eventloop(self) -> None:
         """Run no GUI toolkit's loop between cells."""
+
+    def _input_request(self, *args: Any, **kwargs: Any) -> str:
+        self.outlet.drain()
+        return super()._input_request(*args, **kwargs)
+
+    async def _at_shutdown(self) -> None:
+        """Leave child processes to the reaper, which need not wait for them."""
 
     async def handle(self, socket: Any, frames: list[bytes]) -> None:
         idents, parts = self.session.feed_identities(frames)
@@ -111,6 +125,9 @@ class StrataKernel(IPythonKernel):
             reply = _failure(KeyboardInterrupt())
         elif run is None or run.refusal is None:
             reply = await self._run_cell(content)
+        if not self.outlet.connected:  # The cell forked, and this is the child.
+            sys.stdout.flush()
+            os._exit(0)
         if reply["status"] == "ok" and self.ward.cancelled:  # The cell swallowed the interrupt.
             reply = _failure(KeyboardInterrupt())
         self.outlet.drain()
@@ -125,7 +142,7 @@ class StrataKernel(IPythonKernel):
         reply["execution_count"] = self.execution_count - bool(content.get("store_history"))
         header = self.session.msg_header("execute_reply")
         frames = self.session.frames(header, request.packed_header, metadata, pack_content(reply))
-        send(socket, idents + frames)
+        send_frames(socket, idents + frames)
 
     async def _run_cell(self, content: Message) -> Message:
         shell = self.shell

@@ -47,7 +47,7 @@ def main() -> None:
     kernel = startup.build_kernel(ward, order["directory"])
     if requests:
         lifeline.close()
-        forkserver.serve(kernel, requests)
+        forkserver.ForkServer(kernel, requests).serve()
     else:
         startup.run_kernel(kernel, ward, order, order["modules"])
 

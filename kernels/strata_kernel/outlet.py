@@ -24,8 +24,10 @@ import zmq
 from strata_kernel.messages import LeanSession, Message, pack_content, send_frames
 from strata_kernel.owners import NOBODY, Request, current_request, owner
 from strata_kernel.reaper import libc
+from strata_kernel.widgets import OutputWidgets
 
 _GATHER_SECONDS = 0.03
+_BURST_OF_FLUSHES = 20
 _MESSAGE_CHARACTERS = 1 << 17
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
@@ -36,10 +38,11 @@ class Outlet:
     def __init__(self) -> None:
         self.connected = False
         self._lock = threading.RLock()
+        self._widgets = OutputWidgets()
         self._text: list[str] = []
         self._source: tuple[Request, str] = (NOBODY, "stdout")  # Of the gathered text.
         self._size = 0
-        self._sent_at = 0.0
+        self._flushed_until = 0.0  # Each flush uses up a stretch of time.
         self._timer_set = False
         self._sending = False
         self._interrupted = False
@@ -66,8 +69,14 @@ class Outlet:
             self._gather(request, name, text)
 
     def hurry(self) -> None:
-        """Send the gathered text now, unless some has only just gone."""
-        if self._text and time.monotonic() - self._sent_at > _GATHER_SECONDS:
+        """Send the gathered text now, unless flushes are coming thick and fast.
+
+        The timer cannot run while native code holds the GIL, or after it crashes.
+        """
+        now = time.monotonic()
+        if self._text and self._flushed_until < now:
+            earliest = now - _BURST_OF_FLUSHES * _GATHER_SECONDS
+            self._flushed_until = max(self._flushed_until, earliest) + _GATHER_SECONDS
             with self._lock:
                 self._send_text()
 
@@ -90,10 +99,9 @@ class Outlet:
         """Send a message, after any text that came before it."""
         if self.connected:
             views = [memoryview(buffer).tobytes() for buffer in buffers]
-            packed = pack_content(content)
             with self._lock:
                 self._catch_up()
-                self._send(owner(), msg_type, packed, metadata, views)
+                self._send(owner(), msg_type, content, metadata, views)
 
     def _catch_up(self) -> None:
         if ready := self._raw.poll(0):
@@ -128,19 +136,20 @@ class Outlet:
         request, name = self._source
         for start in range(0, len(text), _MESSAGE_CHARACTERS):
             content = {"name": name, "text": text[start : start + _MESSAGE_CHARACTERS]}
-            self._send(request, "stream", pack_content(content))
-        self._sent_at = time.monotonic()
+            self._send(request, "stream", content)
 
     def _send(
         self,
         request: Request,
         msg_type: str,
-        content: bytes,
+        content: Message,
         metadata: Message | None = None,
         buffers: Sequence[bytes] = (),
     ) -> None:
-        header = self._session.msg_header(msg_type)
-        frames = self._session.frames(header, request.packed_header, metadata, content)
+        if self._widgets.take(request.message, msg_type, content):
+            return
+        header, packed = self._session.msg_header(msg_type), pack_content(content)
+        frames = self._session.frames(header, request.packed_header, metadata, packed)
         # An interrupt between two frames would leave half a message in the socket.
         on_main_thread = threading.get_ident() == threading.main_thread().ident
         handler = signal.signal(signal.SIGINT, self._note_interrupt) if on_main_thread else None
@@ -171,9 +180,9 @@ class Outlet:
                 os.read(self._alarm, 64)
                 due = time.monotonic() + _GATHER_SECONDS
             for pipe, event in ready.items():
-                if not event & select.POLLIN:  # A cell closed or replaced the descriptor.
+                if not event & select.POLLIN:  # A cell closed it.
                     events.unregister(pipe)
-            with self._lock:
+            with self._lock, suppress(Exception):  # Filling a widget runs the user's observers.
                 self._read_pipes(self._raw.poll(0))
                 if due and time.monotonic() >= due:
                     due, self._timer_set = None, False

@@ -49,13 +49,13 @@ class Ward:
         self._requests[_RUNNING] = request
 
     def cancel(self, request: int) -> bool:
-        """Mark a request as cancelled, and say whether it has begun."""
+        """Cancel every request up to this one, and say whether the running one is among them."""
         self._requests[_CANCELLED] = request
         return self.cancelled
 
     @property
     def cancelled(self) -> bool:
-        return self._requests[_RUNNING] == self._requests[_CANCELLED] != 0
+        return 0 < self._requests[_RUNNING] <= self._requests[_CANCELLED]
 
 
 def guard(
@@ -80,6 +80,8 @@ def guard(
         if parent_of_kernels:
             parent_of_kernels.close()
         code = _watch(ward, child, ends_with_child=not parent_of_kernels)
+        if code is None:
+            os.kill(child, signal.SIGKILL)  # It may not lead its group yet.
         _kill_descendants(child)
         shutil.rmtree(directory, ignore_errors=True)
         ward.report(exit=code, output=_last_words(ward.pipes["stderr"]))

@@ -10,6 +10,8 @@ from IPython.display import Markdown
 from traitlets import Type
 
 from strata_kernel.displays import DescribingFormatter
+from strata_kernel.messages import Message
+from strata_kernel.owners import owner
 
 
 class DisplayHook(displayhook.ZMQShellDisplayHook):
@@ -34,6 +36,9 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
     def init_display_formatter(self) -> None:
         self.display_formatter = DescribingFormatter(parent=self)
         self.configurables.append(self.display_formatter)
+
+    def get_parent(self) -> Message:
+        return owner().message
 
     def rehearse(self) -> None:
         """Load now what the first traceback would."""

@@ -54,8 +54,8 @@ def build_kernel(ward: Ward, directory: str) -> Any:
     del sys.modules["debugpy"]
     _use_interruptible_debugger()
     follow_threads()
-    with suppress(ModuleNotFoundError):
-        import strata_kernel.tracer  # noqa: F401
+    import strata_kernel.tracer  # noqa: F401  # Once, for every kernel forked from here.
+
     _make_cwd_importable()
     gc.freeze()
     gc.enable()
@@ -72,10 +72,9 @@ def run_kernel(kernel: Any, ward: Ward, order: dict[str, Any], modules: Iterable
             os._exit(1)  # The server starts another kernel without it.
     ward.report(importing=None)
     sockets = _listen(kernel, order["directory"], order["key"].encode())
-    with suppress(ModuleNotFoundError):
-        from strata_kernel.tracer import Tracer
+    from strata_kernel.tracer import Tracer
 
-        kernel.tracer = Tracer(kernel.shell)
+    kernel.tracer = Tracer(kernel.shell)
     ward.report(ready=True)
     ward.lifeline.close()
     sockets["iopub"].recv()  # Publish nothing before the server has subscribed.

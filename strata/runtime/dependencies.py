@@ -19,7 +19,6 @@ from strata.runtime.environment import normalize
 from strata.runtime.requirements import (
     Imported,
     check_requirement,
-    package_for_module,
     read_environment_yaml,
     read_requirements,
 )
@@ -31,7 +30,6 @@ __all__ = [
     "declared",
     "export_requirements",
     "lockfile_hash",
-    "package_for_module",
     "preview_environment_yaml",
     "preview_requirements",
     "requested_python",

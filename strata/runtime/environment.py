@@ -8,16 +8,21 @@ import os
 import re
 import site
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
+
+from strata.notebook import files
+from strata.notebook.errors import NotebookError
 
 VENV = ".venv"
 STAMP = "strata-sync.json"
 """Written in a virtual environment after a sync: what it was synced from, and its Python."""
 
 _SYNC_INPUTS = ("pyproject.toml", "uv.lock", "uv.toml", ".python-version")
+_Listing = tuple[str, int, tuple[str, ...]]  # A folder, when it changed, and its entries.
 
 
 class SyncError(Exception):
@@ -88,7 +93,8 @@ def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environme
             return None
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    return _describe(python, version, abi, venv.glob("lib/*/site-packages"))
+    folder = f"python{version.rpartition('.')[0]}{'t' if abi.endswith('t') else ''}"
+    return _describe(python, version, abi, [f"{venv}/lib/{folder}/site-packages"])
 
 
 def sync_inputs(notebook_dir: Path) -> str:
@@ -105,34 +111,37 @@ def normalize(name: str) -> str:
 
 
 def _read(path: Path) -> bytes:
-    with suppress(OSError):
-        if path.is_file():
-            return path.read_bytes()
-    return b""
+    try:
+        return files.read_bytes(path)
+    except (OSError, NotebookError):
+        return b""
 
 
 def _describe(
-    python: Path, version: str, abi: str, folders: Iterable[Path | str], own: bool = False
+    python: Path, version: str, abi: str, folders: Iterable[str], own: bool = False
 ) -> Environment:
-    packages: dict[str, str] = {}
-    lines = []
-    for name, release, path in _distributions(folders):
-        if name not in packages:
-            packages[name] = release
-            lines.append(f"{name}=={release} {_contents(path)}")
-    digest = hashlib.sha256("\n".join([abi, version, *sorted(lines)]).encode())
-    return Environment(python, version, packages, digest.hexdigest()[:32], own, abi)
-
-
-def _distributions(folders: Iterable[Path | str]) -> Iterator[tuple[str, str, str]]:
-    """Names, versions and metadata folders, from one listing: opening each would take 50 ms."""
+    listings = []
     for folder in folders:
         with suppress(OSError):
-            for entry in sorted(os.listdir(folder)):
-                stem, _, suffix = entry.rpartition(".")
-                if suffix in ("dist-info", "egg-info"):
-                    name, _, release = stem.partition("-")
-                    yield normalize(name), release.partition("-")[0], f"{folder}/{entry}"
+            listings.append((folder, os.stat(folder).st_mtime_ns, tuple(os.listdir(folder))))
+    return _from_listings(python, version, abi, own, tuple(listings))
+
+
+@lru_cache(maxsize=128)  # This is asked before every run.
+def _from_listings(
+    python: Path, version: str, abi: str, own: bool, listings: tuple[_Listing, ...]
+) -> Environment:
+    """Read names and versions from the metadata folders' names: opening each would take 50 ms."""
+    packages: dict[str, str] = {}
+    lines = []
+    for folder, _, entries in listings:
+        for entry in sorted(entries):
+            match = re.fullmatch(r"([^-]+)-?([^-]*).*\.(dist|egg)-info", entry)
+            if match and (name := normalize(match[1])) not in packages:
+                packages[name] = match[2]
+                lines.append(f"{name}=={match[2]} {_contents(os.path.join(folder, entry))}")
+    digest = hashlib.sha256("\n".join([abi, version, *sorted(lines)]).encode())
+    return Environment(python, version, packages, digest.hexdigest()[:32], own, abi)
 
 
 def _contents(metadata: str) -> str:
@@ -144,6 +153,6 @@ def _contents(metadata: str) -> str:
         return ""
     if re.search(rb'"editable":\s*true', _read(Path(metadata, "direct_url.json"))):
         return "editable"
-    files = _read(Path(metadata, "RECORD")).splitlines()
-    portable = (line for line in files if not re.search(rb"^\.\./|\.dist-info/|\.pyc,", line))
+    record = _read(Path(metadata, "RECORD")).splitlines()
+    portable = (line for line in record if not re.search(rb"^\.\./|\.dist-info/|\.pyc,", line))
     return hashlib.sha256(b"\n".join(sorted(portable))).hexdigest()

@@ -129,13 +129,13 @@ class Kernel:
     async def stop_running(self, grace: float = 2.0) -> None:
         """Interrupt what was sent to `execute`, and kill the kernel if that does not end it."""
         running = [request for request in self._requests.values() if request.on_message]
+        if not running:
+            return
+        last = running[-1]
+        last.ended = last.ended or asyncio.Event()
+        self._process.interrupt(last.number)
         try:
-            async with asyncio.timeout(grace):
-                for request in running:
-                    if request in self._requests.values():
-                        request.ended = request.ended or asyncio.Event()
-                        self._process.interrupt(request.number)
-                        await request.ended.wait()
+            await asyncio.wait_for(last.ended.wait(), grace)
         except TimeoutError:
             await self._process.kill()
 

@@ -7,6 +7,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from strata.runtime.environment import SyncError
@@ -35,19 +36,22 @@ class KernelPool:
         self._closed = False
 
     def warm(self, modules: Sequence[str]) -> None:
-        """Start spares with `modules` imported. With no event loop, start only the first step."""
+        """Start spares with `modules` imported. With no event loop, only `prepare`."""
         if self._closed or not self.size:
             return
         if set(modules) != set(self._modules):
             self._modules = tuple(modules)
             self._drop_spares()
-        overlay = overlay_path(self.spec.environment)
-        if not self._provisioner and (overlay is None or overlay.exists()):
-            with suppress(KernelDied):  # Whoever acquires a kernel is told.
-                self._provisioner = self._kind(self.spec, overlay, self._modules)
-                self._imported = set(self._modules)
+        self.prepare()
         with suppress(RuntimeError):
             self._refill()
+
+    def prepare(self) -> None:
+        """Start the first process now, whatever the size, for a caller about to need a kernel."""
+        overlay = overlay_path(self.spec.environment)
+        if not (self._provisioner or self._closed) and (overlay is None or overlay.exists()):
+            with suppress(KernelDied):  # Whoever acquires a kernel is told.
+                self._start(overlay)
 
     async def ready(self) -> None:
         """Wait until the spares have started, or failed to."""
@@ -96,10 +100,12 @@ class KernelPool:
                     raise KernelDied(str(error)) from error
             if self._closed:
                 raise KernelDied("The kernel pool is closed.")
-            if not self._provisioner:
-                self._provisioner = self._kind(self.spec, overlay, self._modules)
-                self._imported = set(self._modules)
-            return self._provisioner
+            return self._provisioner or self._start(overlay)
+
+    def _start(self, overlay: Path | None) -> Provisioner:
+        self._provisioner = self._kind(self.spec, overlay, self._modules)
+        self._imported = set(self._modules)
+        return self._provisioner
 
     def _drop_spares(self) -> None:
         if self._filling:

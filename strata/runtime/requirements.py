@@ -11,7 +11,7 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 
 from strata.notebook import files
-from strata.runtime.environment import SyncError, normalize
+from strata.runtime.environment import SyncError
 
 _LONGEST_REQUIREMENT = 2000
 _MOST_REQUIREMENTS = 5000
@@ -39,45 +39,12 @@ _NOT_PYTHON = re.compile(
     r"|zlib|lib(blas|cblas|cxx|expat|ffi|gcc|gfortran|gomp|lapack|lzma|nsl|openblas|sqlite"
     r"|stdcxx|uuid|xcrypt|zlib).*"
 )
-_MODULE_PACKAGES = {
-    "attr": "attrs",
-    "Bio": "biopython",
-    "bs4": "beautifulsoup4",
-    "Crypto": "pycryptodome",
-    "cv2": "opencv-python",
-    "dateutil": "python-dateutil",
-    "docx": "python-docx",
-    "dotenv": "python-dotenv",
-    "fitz": "pymupdf",
-    "git": "gitpython",
-    "imblearn": "imbalanced-learn",
-    "jwt": "pyjwt",
-    "mpl_toolkits": "matplotlib",
-    "MySQLdb": "mysqlclient",
-    "OpenSSL": "pyopenssl",
-    "PIL": "pillow",
-    "pptx": "python-pptx",
-    "psycopg2": "psycopg2-binary",
-    "pylab": "matplotlib",
-    "serial": "pyserial",
-    "skimage": "scikit-image",
-    "sklearn": "scikit-learn",
-    "umap": "umap-learn",
-    "yaml": "pyyaml",
-    "zmq": "pyzmq",
-}
 
 
 @dataclass(frozen=True, slots=True)
 class Imported:
     requirements: list[Requirement] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-
-def package_for_module(module: str) -> str:
-    """The package that most likely provides a module."""
-    top = module.partition(".")[0]
-    return _MODULE_PACKAGES.get(top, normalize(top))
 
 
 def check_requirement(text: str) -> str:
