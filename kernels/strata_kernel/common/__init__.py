@@ -1,0 +1,1 @@
+"""What the server and the kernel must agree on. Light to import, and free of IPython."""

@@ -1,0 +1,77 @@
+"""A folder of immutable files named by the hash of their content."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import xxhash
+
+Bytes = bytes | bytearray | memoryview
+
+
+class DamagedBlobError(OSError):
+    """A blob's content does not match its name."""
+
+
+def hash_bytes(*chunks: Bytes) -> str:
+    hasher = xxhash.xxh3_128()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+class Blobs:
+    """Safe for several processes, and for the folder being deleted at any time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, name: str) -> Path:
+        if not name.isalnum():
+            raise FileNotFoundError(f"no blob {name!r}")
+        return self.folder / name
+
+    def put(self, content: Bytes) -> str:
+        return self.put_hashed(hash_bytes(content), [content])
+
+    def put_hashed(self, name: str, chunks: Sequence[Bytes]) -> str:
+        """Store chunks whose joint hash the caller already has."""
+        target = self.path(name)
+        with contextlib.suppress(FileNotFoundError):
+            if target.stat().st_size == sum(memoryview(chunk).nbytes for chunk in chunks):
+                os.utime(target)  # Eviction spares young blobs, whose trace may be on its way.
+                return name
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.folder / f"{name}.{os.getpid()}.{threading.get_ident()}"
+        try:
+            with draft.open("wb") as file:
+                file.writelines(chunks)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+        return name
+
+    def read(self, name: str) -> bytes:
+        content = self.path(name).read_bytes()
+        self._verify(name, content)
+        return content
+
+    def map(self, name: str) -> memoryview:
+        """The blob as writable memory. Writes to it never reach the file."""
+        with self.path(name).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            content = memoryview(
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size else bytearray()
+            )
+        self._verify(name, content)
+        return content
+
+    def _verify(self, name: str, content: Bytes) -> None:
+        if hash_bytes(content) != name:
+            self.path(name).unlink(missing_ok=True)
+            raise DamagedBlobError(f"blob {name} is damaged")

@@ -1,0 +1,112 @@
+"""Fingerprints of what a cell can see on disk.
+
+A *view* is a path, for a file's content, or a path behind one of the prefixes below. Paths are
+relative to the notebook's working folder unless they lie far from it. None means "not there".
+"""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import os
+import stat
+import time
+from collections.abc import Iterator
+from os import stat as plain_stat  # The kernel replaces `os.stat` to watch cells.
+
+import xxhash
+
+from strata_kernel.common.records import digest
+
+STAT = "stat:"  # Whether it exists, and a file's size and time.
+LIST = "list:"  # The names in a folder.
+GLOB = "glob:"  # The names that match a pattern.
+TREE = "tree:"  # Names, sizes and times of all below a folder.
+PREFIXES = (STAT, LIST, GLOB, TREE)
+
+DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".ddb")
+FOLDER = "folder"
+OUR_OWN = frozenset({".strata", ".venv", "__pycache__"})
+
+_LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
+_MOST_ENTRIES = 100_000
+_CLOCK_TICK_NS = 20_000_000  # A file this young may change again without a new time.
+
+
+def path_of(view: str) -> str:
+    return view[len(STAT) :] if view.startswith(PREFIXES) else view
+
+
+def is_database(path: str) -> bool:
+    """Such a file, or its journal, is added to by whoever changes it."""
+    return path.removesuffix("-wal").removesuffix(".wal").endswith(DATABASES)
+
+
+def signature(path: str) -> tuple[int, ...] | None:
+    """What changes whenever a regular file does."""
+    try:
+        status = plain_stat(path)
+    except (OSError, ValueError):
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        return ()
+    return (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+class Disk:
+    """Fingerprints views under one working folder, hashing a file only when it has changed."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.hashed: dict[str, tuple[tuple[int, ...], str]] = {}
+
+    def relative(self, absolute: str) -> str:
+        """The name under which a path is recorded, so that a project can be moved."""
+        path = os.path.relpath(absolute, self.root)
+        shared = os.path.commonpath([absolute, self.root])
+        if path.count(os.pardir + os.sep) > 2 or shared == os.path.dirname(shared):
+            return absolute
+        return os.path.join(os.curdir, path) if path.startswith(PREFIXES) else path
+
+    def absolute(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.root, path))
+
+    def fingerprint(self, view: str) -> str | None:
+        path = self.absolute(path_of(view))
+        try:
+            if view.startswith(GLOB):
+                found = glob.iglob(path_of(view), root_dir=self.root, recursive=True)
+                return digest(sorted(m for m in found if OUR_OWN.isdisjoint(m.split(os.sep))))
+            if view.startswith(LIST):
+                return digest(sorted(set(os.listdir(path)) - OUR_OWN))
+            if view.startswith(TREE):
+                return digest(sorted(itertools.islice(_walk(path), _MOST_ENTRIES)))
+            current = signature(path)
+            if not current:
+                return None if current is None else FOLDER
+            if view.startswith(STAT) or current[0] > _LARGEST_HASHED:
+                return digest(current[:2])
+            return self._content(view, path, current)
+        except OSError:
+            return None
+
+    def _content(self, view: str, path: str, current: tuple[int, ...]) -> str:
+        known = self.hashed.get(view)
+        if known and known[0] == current:
+            return known[1]
+        settled = time.time_ns() - current[2] > _CLOCK_TICK_NS
+        hasher = xxhash.xxh3_128()
+        with open(path, "rb", buffering=0) as file:
+            while chunk := file.read(1 << 20):
+                hasher.update(chunk)
+        if settled:
+            self.hashed[view] = (current, hasher.hexdigest())
+        return hasher.hexdigest()
+
+
+def _walk(top: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = sorted(set(subfolders) - OUR_OWN)
+        for name in sorted(names):
+            path = os.path.join(folder, name)
+            yield os.path.relpath(path, top), (signature(path) or ())[:2]

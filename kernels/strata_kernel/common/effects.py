@@ -1,0 +1,59 @@
+"""Which calls change an object or configure a library, judged by their dotted name.
+
+An assignment is written with a trailing "=", as in `plt.rcParams=`.
+"""
+
+from __future__ import annotations
+
+import re
+
+MAGIC = "%"  # The effect of a magic that configures IPython itself.
+
+MUTATING_METHODS = frozenset(
+    """append appendleft extend extendleft insert remove pop popleft popitem clear sort reverse
+    update setdefault add discard rotate difference_update intersection_update fill resize put
+    fit partial_fit fit_transform fit_predict set_params write writelines seek close send
+    execute executemany executescript commit""".split()  # noqa: SIM905
+)
+MUTATING_FUNCTIONS = frozenset(
+    """shuffle put place putmask copyto fill_diagonal at heappush heappop heapify heapreplace
+    heappushpop insort insort_left insort_right setattr delattr setitem delitem next setp
+    """.split()  # noqa: SIM905
+)
+MUTATING_OPTIONS = frozenset({"inplace", "out", "ax", "file"})
+_CONFIGURING_CALL = re.compile(
+    r"(?:^|\.)(?:set|set_\w+|set[A-Z]\w+|seterr\w*|setlocale|setcontext|setrecursionlimit"
+    r"|setattr|(?:un)?register\w*|enable\w*|disable\w*|init|init_\w+|config|configure\w*|\w+Config"
+    r"|use|use_\w+|install\w*|add[A-Z_]\w+|output_notebook|pandas|ioff|ion|switch_backend|reload"
+    r"|\w*seed|chdir|putenv|load_dotenv|\w*filter(?:warnings)?|resetwarnings|reset_\w+|rc"
+    r"|rcdefaults|xkcd)$"
+)
+# What a probe reads and restores needs no replay.
+_PROBED = re.compile(
+    r"^(?:(?:os|posix)\.(?:environ|chdir)|sys\.(?:path|setrecursionlimit)|warnings\.|decimal\."
+    r"|dotenv\.|numpy\..*(?:set_printoptions|seterr)$|pandas\..*(?:_option$|options\.)"
+    r"|seaborn\.(?:\w+\.)?(?:re)?set|(?:matplotlib|pylab)\.(?:.*\.)?(?:rc|style\.|set_cmap)"
+    r"|.*(?:seed|set_?state)$)"
+)
+
+
+def may_mutate(word: str) -> bool:
+    """Whether a method, function or option of this name usually changes an object in place."""
+    known = word in MUTATING_METHODS or word in MUTATING_FUNCTIONS or word in MUTATING_OPTIONS
+    return known or word.startswith(("set_", "add_"))
+
+
+def may_configure(effect: str) -> bool:
+    """Whether this would change process state, were its first name a module's."""
+    return (
+        effect == MAGIC
+        or effect.endswith("=")
+        or effect.rpartition(".")[2] in MUTATING_METHODS
+        or _CONFIGURING_CALL.search(effect) is not None
+    )
+
+
+def needs_replay(qualified: str) -> bool:
+    """Whether an effect, spelled from its module's real name, is beyond the probes."""
+    is_function = qualified.count(".") < 2 and qualified.rpartition(".")[2] in MUTATING_METHODS
+    return may_configure(qualified) and not is_function and not _PROBED.match(qualified)

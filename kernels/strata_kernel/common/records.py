@@ -1,0 +1,141 @@
+"""The request that arranges a cell, and the report of what it did.
+
+Everything a cell can read or write has a name. Variables go by their own. The rest starts with
+"@": a notebook class, a cell's result, a piece of process state, a library's setup, a file.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection
+from typing import Literal, TypedDict
+
+import xxhash
+
+CLASS = "@class:"
+RESULT = "@result:"
+STATE = "@state:"
+SETUP = "@setup:"
+FILE = "@file:"
+GENERATORS = (f"{STATE}random", f"{STATE}numpy.random", f"{STATE}torch.random")
+
+RAN_A_COMMAND = "it ran a command"
+
+LOCAL = "./"  # Marks a package that is the user's own code rather than an installed one.
+_AFFECT_EVERY_CELL = frozenset({"builtins", "IPython", "sys"})
+
+Trait = Literal[
+    "mutable",
+    "inert",  # Mutable, but only by assigning to its attributes: a plain function or class.
+    "touchy",  # Merely using it can change it: an iterator, a defaultdict, a random generator.
+    "hidden",  # Pickle cannot see its state, so every reader counts as a writer.
+    "code",  # Holds functions or classes from the notebook.
+    "dynamic",  # That code can reach any global.
+    "volatile",  # Using it consults the network or today's date.
+    "mutator",  # That code visibly changes objects in place.
+    "random",  # That code draws random numbers.
+    "library",  # A module, or something that lives in one.
+]
+
+
+class Stored(TypedDict, total=False):
+    """Where a group's pickle is. A short one is kept inline, as base64."""
+
+    inline: str
+    pickle: str
+    buffers: list[str]
+    code: str  # Where its functions were written, which is no part of their hash.
+
+
+class Group(TypedDict, total=False):
+    """Values that share something mutable, and so are stored and loaded together."""
+
+    id: str
+    hashes: dict[str, str]  # Of each value by itself.
+    stored: Stored  # Absent when only a replay can bring the values back.
+    traits: list[Trait]
+    needs: list[str]  # The globals and classes that using the values may read.
+    assigns: list[str]  # The globals that their code may bind.
+    packages: list[str]
+    paths: list[str]
+
+
+class Hints(TypedDict, total=False):
+    """What the server saw in the cell's source."""
+
+    binds: list[str]
+    imports: list[str]
+    borrowed: dict[str, str]  # For `from module import name`: the variable and "module:name".
+    stars: list[str]
+    effects: list[str]  # Dotted names that are assigned to ("a.b=") or that may configure.
+    paths: list[str]
+
+
+class Request(TypedDict, total=False):
+    """The state to arrange before a cell runs."""
+
+    cell: str
+    file: str
+    count: int  # The cell's number in a top-to-bottom run.
+    folder: str  # The notebook's; `blobs` is where values go.
+    blobs: str
+    lineage: str  # Names the values that have no content hash.
+    nonce: str  # Sets them apart from those of an earlier run, when a rerun is forced.
+    values: dict[str, str]  # Each name to arrange, and its group's id.
+    absent: list[str]  # Names that it reads and no cell above binds.
+    aliases: dict[str, str]  # `_` and its kin, and the result each stands for.
+    groups: dict[str, Group]
+    live: dict[str, list[str]]  # For a group of several: those that still name its values.
+    setups: dict[str, str]
+    preload: list[str]  # What the cells above import.
+    inputs: list[str]  # Their sources, for a cell that reads `In`.
+    variables: dict[str, str]  # Environment variables for this cell alone.
+    secrets: list[str]
+    keep_result: bool
+    observe: bool  # False leaves the namespace as it is and reports nothing.
+    hints: Hints
+
+
+class Report(TypedDict, total=False):
+    """What a cell did, or why it could not start."""
+
+    missing: list[str]  # Names that only a replay of their writers can provide.
+    spoiled: str  # Why this kernel can no longer be brought to the state asked for.
+    fault: str  # The tracer itself failed.
+    groups: list[Group]
+    deleted: list[str]
+    mutated: list[str]  # For a cell that failed: all that it had changed by then.
+    regrouped: list[str]  # Names read whose whole group the result depends on.
+    observed: list[str]  # Process state that the cell read.
+    packages: list[str]
+    files_read: dict[str, str | None]
+    files_written: dict[str, str | None]
+    extended: list[str]  # Those that it added to.
+    variables_read: list[str]
+    signatures: dict[str, list[int | str]]  # Saves the server from hashing those files again.
+    volatile: str  # Why, if it is.
+    blobs: list[str]  # Further blobs that its outputs refer to.
+    resident: list[str]  # The groups without a stored form that this kernel now holds.
+
+
+def digest(*parts: object) -> str:
+    """A hash of plain values."""
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def is_third_party(package: str) -> bool:
+    return not package.startswith(LOCAL) and package not in sys.stdlib_module_names
+
+
+def observes_setup(configured: str, packages: Collection[str]) -> bool:
+    """Whether code that uses `packages` can notice that one package was configured."""
+    if configured in _AFFECT_EVERY_CELL or configured in packages:
+        return True
+    if any(package.startswith(LOCAL) for package in packages):
+        return True
+    return not configured.startswith(LOCAL) and any(map(is_third_party, packages))
+
+
+def blobs_of(group: Group) -> list[str]:
+    stored = group.get("stored", {})
+    return [*filter(None, (stored.get("pickle"), stored.get("code"))), *stored.get("buffers", ())]

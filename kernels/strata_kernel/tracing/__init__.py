@@ -1,0 +1,1 @@
+"""The parts of the tracer: values, process state, modules and the world outside."""

@@ -1,0 +1,116 @@
+"""Pickling NumPy arrays and pandas frames so that what shares memory still does after a load."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from strata_kernel.tracing import restore
+from strata_kernel.tracing.kinds import ancestry
+
+_WORTH_SKIPPING_THE_HASH = 1 << 22
+
+
+def root_of(array: Any) -> Any:
+    """The array whose memory this one views, which may be itself."""
+    ndarray = sys.modules["numpy"].ndarray
+    owner = root = array
+    while (owner := getattr(owner, "base", None)) is not None:
+        if isinstance(owner, ndarray):
+            root = owner
+    return root
+
+
+def reduce_view(array: Any, root: Any) -> tuple[Any, ...] | None:
+    """The view as a place in its root, or None where it cannot be rebuilt so."""
+    numpy = sys.modules["numpy"]
+    if type(array) not in (numpy.ndarray, numpy.matrix, numpy.recarray) or not array.size:
+        return None
+    if type(root) is not numpy.ndarray or not root.flags.forc or root.dtype.hasobject:
+        return None
+    if array.flags.writeable and not root.flags.writeable:
+        return None
+    offset = array.__array_interface__["data"][0] - root.__array_interface__["data"][0]
+    layout = (array.dtype, array.shape, offset, array.strides, array.flags.writeable)
+    return restore.view, (root, type(array), *layout)
+
+
+def reduce_array(array: Any) -> tuple[Any, ...] | None:
+    """The array as one buffer of its own, or None to leave it to NumPy."""
+    numpy = sys.modules["numpy"]
+    if type(array) is not numpy.ndarray or array.dtype.hasobject or not array.nbytes:
+        return None
+    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    raw = numpy.ascontiguousarray(array.T if order == "F" else array).reshape(-1).view("u1")
+    layout = (array.dtype, array.shape, order, array.flags.writeable)
+    return restore.array, (pickle.PickleBuffer(raw), *layout)
+
+
+def is_copy_on_write(thing: object) -> bool:
+    """Whether this is a pandas frame or series that copies shared memory before it writes."""
+    if "pandas.NDFrame" not in ancestry(type(thing)):
+        return False
+    pandas = sys.modules["pandas"]
+    if int(pandas.__version__.partition(".")[0]) >= 3:
+        return True
+    return getattr(pandas.options.mode, "copy_on_write", False) is True
+
+
+def columns_of(frame: Any) -> Iterator[Any]:
+    """The NumPy arrays behind a frame."""
+    ndarray = sys.modules["numpy"].ndarray
+    for block in frame._mgr.blocks:
+        values = getattr(block.values, "_ndarray", block.values)
+        if isinstance(values, ndarray):
+            yield values
+
+
+def roots_of(frame: Any) -> dict[int, object]:
+    return {id(root): root for root in map(root_of, columns_of(frame))}
+
+
+def holds_objects(frame: Any) -> bool:
+    """Whether a column holds Python objects that could change or be shared."""
+    infer = sys.modules["pandas"].api.types.infer_dtype
+    return any(
+        values.dtype.hasobject and infer(values.ravel("K")).startswith(("mixed", "unknown"))
+        for values in columns_of(frame)
+    )
+
+
+class FrameWatch:
+    """Tells that a large frame is unchanged without reading its data.
+
+    It holds a shallow copy, so pandas must replace a block before it can write to it.
+    """
+
+    def __init__(self, frame: Any) -> None:
+        self._twin = frame.copy(deep=False)
+        self._parts = self._parts_of(frame)
+        self._labels = self._labels_of(frame)
+
+    @classmethod
+    def of(cls, value: Any) -> FrameWatch | None:
+        if not is_copy_on_write(value) or type(value).__module__.partition(".")[0] != "pandas":
+            return None
+        large = sum(values.nbytes for values in columns_of(value)) >= _WORTH_SKIPPING_THE_HASH
+        return cls(value) if large and not value.attrs and not holds_objects(value) else None
+
+    def unchanged(self, frame: Any) -> bool:
+        parts = self._parts_of(frame)
+        same = len(parts) == len(self._parts) and all(
+            now is before for now, before in zip(parts, self._parts, strict=True)
+        )
+        return same and self._labels_of(frame) == self._labels
+
+    @staticmethod
+    def _parts_of(frame: Any) -> list[object]:
+        return [*frame._mgr.axes, *(block.values for block in frame._mgr.blocks)]
+
+    @staticmethod
+    def _labels_of(frame: Any) -> object:
+        axes = [(list(axis.names), getattr(axis, "freq", None)) for axis in frame._mgr.axes]
+        name = frame.name if frame.ndim == 1 else None
+        return axes, name, bool(frame.attrs), frame.flags.allows_duplicate_labels

@@ -1,0 +1,134 @@
+"""The functions that stored pickles call when they are loaded.
+
+Their names and arguments are part of the store's format.
+"""
+
+from __future__ import annotations
+
+import importlib
+import io
+import linecache
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What a pickle in the middle of being loaded may ask for."""
+
+    namespace: dict[str, Any]
+    places: Sequence[tuple[str, int]]  # The file and first line of each piece of code in it.
+    find_class: Callable[[str], type]
+    adopt_class: Callable[[str, type], None]
+
+
+_active: list[Loading] = []
+
+
+@contextmanager
+def loading(context: Loading, sources: dict[str, list[str]]) -> Iterator[None]:
+    for name, lines in sources.items():
+        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+    _active.append(context)
+    try:
+        yield
+    finally:
+        _active.pop()
+
+
+def attribute(module: str, name: str) -> object:
+    """As `from module import name`."""
+    found = importlib.import_module(module)
+    if hasattr(found, name):
+        return getattr(found, name)
+    return importlib.import_module(f"{module}.{name}")
+
+
+def module(name: str) -> types.ModuleType:
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+def shell() -> object:
+    return attribute("IPython", "get_ipython")()  # type: ignore[operator]
+
+
+def relocate(code: types.CodeType, file: str, shift: int) -> types.CodeType:
+    constants = tuple(
+        relocate(each, file, shift) if isinstance(each, types.CodeType) else each
+        for each in code.co_consts
+    )
+    first_line = code.co_firstlineno + shift
+    return code.replace(co_filename=file, co_firstlineno=first_line, co_consts=constants)
+
+
+def function(code: types.CodeType, place: int, closure: Any) -> types.FunctionType:
+    context = _active[-1]
+    file, line = context.places[place]
+    code = relocate(code, file, line - code.co_firstlineno)
+    return types.FunctionType(code, context.namespace, None, None, closure)
+
+
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+def set_attributes(target: object, attributes: dict[str, object]) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+def notebook_class(name: str) -> type:
+    return _active[-1].find_class(name)
+
+
+def new_class(name: str, metaclass: Any, title: str, bases: Any, body: dict[str, Any]) -> type:
+    """An empty class, known by its name at once so that its attributes can refer to it."""
+    made = types.new_class(title, bases, {"metaclass": metaclass}, lambda ns: _fill(ns, body))
+    _active[-1].adopt_class(name, made)
+    return made
+
+
+def _fill(namespace: dict[str, Any], body: dict[str, Any]) -> None:
+    for key, value in body.items():  # An enum's namespace must see each assignment.
+        namespace[key] = value
+
+
+def fill_class(made: type, attributes: dict[str, object]) -> None:
+    for name, value in attributes.items():
+        type.__setattr__(made, name, value)
+
+
+def array(buffer: Any, dtype: Any, shape: Any, order: Any, writeable: bool) -> object:
+    import numpy
+
+    made: Any = numpy.ndarray(shape, dtype, buffer, order=order)
+    if isinstance(buffer, bytes | bytearray):
+        made = made.copy(order)  # A small array owns its memory again, as the original did.
+    if not writeable:
+        made.flags.writeable = False
+    return made
+
+
+def view(
+    root: Any, kind: type, dtype: Any, shape: Any, offset: int, strides: Any, writeable: bool
+) -> object:
+    import numpy
+
+    made: Any = numpy.ndarray.__new__(kind, shape, dtype, root, offset, strides)
+    if not writeable:
+        made.flags.writeable = False
+    return made
+
+
+def apart(pickled: bytes, *buffers: Any) -> object:
+    """A value that was pickled on its own, so that it shares nothing with its neighbours."""
+    return pickle.Unpickler(io.BytesIO(pickled), buffers=buffers).load()
+
+
+def same(value: object) -> object:
+    return value

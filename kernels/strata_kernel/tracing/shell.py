@@ -1,0 +1,85 @@
+"""IPython's share of a cell's state: the names it provides, its history and its file names."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Mapping
+from typing import Any
+
+from strata_kernel.common.records import Request
+
+# The interpreter keeps these in any namespace for its own use.
+_BOOKKEEPING = frozenset({"__doc__", "__annotations__", "__warningregistry__", "__builtins__"})
+_NOTHING = object()
+
+
+class ShellView:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._namespace: dict[str, Any] = shell.user_ns
+        self._provided = dict(self._namespace)
+        self._file = ""
+        self._results: list[object] = []
+        # IPython's own history would keep every result alive, in the order that cells ran.
+        shell.displayhook.update_user_ns = self._note_result
+        shell.displayhook.log_output = lambda bundle: None
+        name_code, transform = shell.compile.get_code_name, shell.transform_cell
+
+        def get_code_name(*arguments: Any) -> str:
+            file, self._file = self._file, ""  # A magic's body is not the file.
+            return file or name_code(*arguments)
+
+        def transform_cell(raw: str) -> str:
+            """Put back the blank lines that IPython strips, so that line numbers are the file's."""
+            stripped = raw[: len(raw) - len(raw.lstrip())].count("\n")
+            return "\n" * stripped + transform(raw) if self._file else transform(raw)
+
+        shell.compile.get_code_name = get_code_name
+        shell.compile.format_code_name = self._shown_as
+        shell.transform_cell = transform_cell
+
+    def clear(self) -> None:
+        for name in self._namespace.keys() - self._provided.keys():
+            del self._namespace[name]
+        self._namespace.update(self._provided)
+        self._results.clear()
+        self._shell.last_execution_result = None
+
+    def prepare(self, request: Request, results: Mapping[str, object]) -> None:
+        """Number the cell, and give it the history that a top-to-bottom run would have."""
+        self._file = request["file"]
+        self._shell.execution_count = request["count"]
+        self._namespace.update(results)
+        outputs = self._provided["Out"]
+        outputs.clear()
+        outputs.update({int(n[1:]): value for n, value in results.items() if n[1:].isdigit()})
+        inputs = self._provided["In"]
+        inputs[:] = ["", *request.get("inputs", ())]
+        if len(inputs) > 1:
+            self._namespace.update({f"_i{n}": text for n, text in enumerate(inputs) if n})
+            earlier = ["", "", *inputs[:-1]]
+            self._namespace.update(_i=earlier[-1], _ii=earlier[-2], _iii=earlier[-3])
+
+    def bindings(self, before: Mapping[str, object]) -> dict[str, Any]:
+        """The variables that are new or other than `before`."""
+        return {
+            name: value
+            for name, value in list(self._namespace.items())
+            if before.get(name, _NOTHING) is not value
+            and type(name) is str
+            and name.isidentifier()
+            and name not in _BOOKKEEPING
+        }
+
+    def take_result(self) -> list[object]:
+        """The cell's result, if it had one."""
+        results, self._results = self._results, []
+        return results
+
+    def _shown_as(self, path: str) -> tuple[str, str] | None:
+        """IPython would make a cell's file name absolute, from a folder that may be the wrong one."""
+        file = f"cells/{path.rpartition('/cells/')[2].removeprefix('cells/')}"
+        return ("File", file) if file in linecache.cache else None
+
+    def _note_result(self, result: object) -> None:
+        self._results[:] = [result]

@@ -1,0 +1,164 @@
+"""From a cell's IPython source to its facts."""
+
+from __future__ import annotations
+
+import ast
+import keyword
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from strata.graph import history, syntax
+from strata.graph.facts import Facts
+from strata.graph.mutation import MutationWalk
+from strata.graph.names import NameWalk
+from strata_kernel.common import code, effects, strings
+from strata_kernel.common.records import digest
+
+_MOST_PATHS = 500
+_WRITES = re.compile(
+    r"^(?:write|to_|save|dump|sink_|export|execute|connect|unlink|remove|rename|replace$|touch"
+    r"|m(?:k|ake)dir|rm|copy[f2t]|move|imwrite|imsave|extract|urlretrieve|system)"
+)
+_WRITE_MODE = re.compile(r"^(?:[wax][bt]?\+?|r[bt]?\+b?)$")
+_QUIET = re.compile(r";\s*(?:#[^\n]*\s*)*$")
+_BINDING = re.compile(
+    r"^(?:async +)?(?:def|class|for|type) +(\w+)|^([\w, ]+)(?::[^=\n]+)?=|(?:import|as) +(\w+) *$",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Analysis:
+    facts: Facts
+    identity: str  # The same for sources that differ only in comments and layout.
+    error: SyntaxError | None = None
+
+
+def analyse(source: str, transform: syntax.Transform = syntax.transform_ipython) -> Analysis:
+    """Never raises: what does not parse here gets rough facts, and the kernel has the last word."""
+    try:
+        tree = syntax.parse(source, transform)
+        names = NameWalk(transform)
+        names.visit(tree)
+        quiet = _QUIET.search(source[-2000:]) is not None
+        has_result = bool(tree.body) and isinstance(tree.body[-1], ast.Expr) and not quiet
+        return Analysis(_facts(tree, names, has_result), digest(ast.dump(tree), quiet))
+    except SyntaxError as error:
+        return Analysis(_rough_facts(source), digest(source), error)
+    except RecursionError:
+        return Analysis(_rough_facts(source), digest(source))
+
+
+def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> Facts:
+    mutation, surface = MutationWalk(), _Surface()
+    for node in _executed([tree, *names.embedded]):
+        mutation.see(node)
+        surface.see(node)
+    for magic in names.magics:
+        surface.paths += magic.paths
+        surface.writes_files |= bool(magic.paths)
+        surface.effects += [effects.MAGIC] * magic.configures + ["%state="] * magic.sets_state
+    called = names.called
+    for body in called:
+        surface.paths += sorted(body.paths)
+    if any(body.mutator for body in called):
+        mutation.passes[""] |= names.reads.keys()
+    today = surface.today or any(body.volatile for body in called)
+    return Facts(
+        reads=names.reads,
+        mentions=frozenset(names.mentions),
+        binds=frozenset(names.binds),
+        sure=tuple(names.sure),
+        definitions=names.definitions,
+        reads_anything=names.reads_anything,
+        binds_anything=names.binds_anything,
+        imports=tuple(dict.fromkeys(filter(None, names.imports))),
+        imported=names.imported,
+        stars=tuple(names.stars),
+        mutates=frozenset(mutation.mutates),
+        passes={callee: frozenset(given) for callee, given in mutation.passes.items()},
+        holds={name: frozenset(held) for name, held in mutation.holds.items() if held},
+        calls=mutation.calls,
+        branches=mutation.branches or bool(called),
+        effects=tuple(dict.fromkeys(surface.effects)),
+        statements=frozenset(surface.statements),
+        paths=tuple(dict.fromkeys(surface.paths))[:_MOST_PATHS],
+        writes_files=surface.writes_files or bool(called),
+        draws=surface.draws or any(body.random for body in called),
+        volatile="it asks for today's date or reads from the network" if today else "",
+        has_result=has_result,
+        recalls=any(map(history.is_history, names.reads.keys() - names.mentions)),
+    )
+
+
+def _executed(trees: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Every node but those in the bodies of functions."""
+    pending = list(trees)
+    while pending:
+        node = pending.pop()
+        yield node
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            pending += (*node.decorator_list, node.args)
+        elif not isinstance(node, ast.Name | ast.Constant):
+            pending += ast.iter_child_nodes(node)
+
+
+class _Surface:
+    """Visible signs that a cell touches files, libraries' settings or the clock."""
+
+    def __init__(self) -> None:
+        self.effects: list[str] = []
+        self.statements: set[str] = set()
+        self.paths: list[str] = []
+        self.writes_files = self.draws = self.today = False
+
+    def see(self, node: ast.AST) -> None:
+        match node:
+            case ast.Constant(str(text)):
+                self.paths += strings.paths_in(text)
+                self.writes_files |= _WRITE_MODE.match(text) is not None
+                self.today |= strings.reaches_outside(text)
+            case ast.JoinedStr(parts):
+                pattern = "".join(map(_literal, parts))
+                self.paths += filter(strings.looks_like_a_file, strings.paths_in(pattern))
+            case (
+                ast.Attribute(ctx=ast.Store() | ast.Del())
+                | ast.Subscript(ctx=ast.Store() | ast.Del())
+            ):
+                self._effect(node, "=")
+            case ast.Expr(ast.Call(callee)):
+                self._effect(callee)
+                self.statements.add((syntax.dotted(callee) or "").partition(".")[0])
+            case (
+                ast.FunctionDef(decorator_list=decorators) | ast.ClassDef(decorator_list=decorators)
+            ):
+                for decorator in decorators:
+                    self._effect(decorator)
+            case ast.Call(callee, arguments):
+                title = (
+                    callee.attr if isinstance(callee, ast.Attribute) else getattr(callee, "id", "")
+                )
+                self.writes_files |= _WRITES.match(title) is not None
+                self.draws |= code.DRAWS.match(title) is not None
+                self.draws |= ".random." in f".{syntax.dotted(callee)}"
+                self.today |= title in code.TODAY
+                if title == "setattr" and arguments:
+                    self._effect(arguments[0], ".=")
+
+    def _effect(self, node: ast.expr, suffix: str = "") -> None:
+        chain = syntax.dotted(node)
+        if chain and effects.may_configure(chain + suffix):
+            self.effects.append(chain + suffix)
+
+
+def _literal(part: ast.expr) -> str:
+    return str(part.value) if isinstance(part, ast.Constant) else "*"
+
+
+def _rough_facts(source: str) -> Facts:
+    """For code with a syntax error, or in a newer syntax than this Python's."""
+    words = dict.fromkeys(w for w in strings.IDENTIFIER.findall(source) if not keyword.iskeyword(w))
+    bound = " ".join(" ".join(match) for match in _BINDING.findall(source))
+    binds = frozenset(words.keys() & strings.IDENTIFIER.findall(bound))
+    return Facts(reads=dict.fromkeys(words, 0), mentions=frozenset(words), binds=binds)

@@ -1,0 +1,50 @@
+"""What a cell's source says that it may do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+Names = frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """A function or class that a cell defines, and what calling it may touch."""
+
+    kind: str
+    reads: Names = frozenset()
+    assigns: Names = frozenset()
+    dynamic: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    # Each name that it may read from above, with how many of `sure` it has bound by then.
+    reads: Mapping[str, int] = field(default_factory=dict)
+    mentions: Names = frozenset()  # Those of `reads` that only a string or a magic line holds.
+    binds: Names = frozenset()  # All that it may bind or delete.
+    sure: tuple[str, ...] = ()  # Those that it binds on every path, in order.
+    definitions: Mapping[str, Definition] = field(default_factory=dict)
+    reads_anything: bool = False
+    binds_anything: bool = False
+
+    imports: tuple[str, ...] = ()  # Modules, and what may be submodules, in order.
+    imported: Mapping[str, str] = field(default_factory=dict)  # Variable to "module:name".
+    stars: tuple[str, ...] = ()
+
+    mutates: Names = frozenset()  # Visibly changed in place.
+    # What each called name is given, and so could change. A method is given its own object.
+    passes: Mapping[str, Names] = field(default_factory=dict)
+    holds: Mapping[str, Names] = field(default_factory=dict)  # What each variable may alias.
+    calls: bool = False
+    branches: bool = False
+
+    effects: tuple[str, ...] = ()  # As `strata_kernel.common.effects` spells them.
+    statements: Names = frozenset()  # Names whose functions it calls only for their effect.
+    paths: tuple[str, ...] = ()
+    writes_files: bool = False
+    draws: bool = False
+    volatile: str = ""
+    has_result: bool = False
+    recalls: bool = False  # It reads `_`, `Out` or another of IPython's history names.

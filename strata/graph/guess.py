@@ -1,0 +1,261 @@
+"""What a cell without a valid trace may read and change, by its source and its last trace."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from strata.graph.facts import Facts
+from strata.graph.state import ANY_NAME, SETTINGS, Changes, Doubt, State
+from strata.graph.trace import Trace
+from strata_kernel.common import disk, strings
+from strata_kernel.common.records import CLASS, FILE, GENERATORS, LOCAL, RESULT, SETUP, STATE
+
+# Their functions leave their arguments alone, but for the few that `effects` lists.
+_WELL_BEHAVED = frozenset(sys.stdlib_module_names) | {
+    *("numpy", "pandas", "polars", "pyarrow", "scipy", "sklearn", "statsmodels", "duckdb"),
+    *("matplotlib", "seaborn", "plotly", "altair", "IPython", "tqdm"),
+}
+
+
+class Guess:
+    """One cell at one state.
+
+    `last` is its last successful trace, and `same` says whether that had this very source.
+    """
+
+    def __init__(self, cell: str, facts: Facts, state: State, last: Trace | None, same: bool):
+        self._cell, self._facts, self._state, self._last = cell, facts, state, last
+        self._same = same and last is not None
+        self.names, self.anything = state.reach(facts, last.unseen if last and same else ())
+        self._packages = {name.partition(".")[0] for name in facts.imports}
+        self._paths = set(filter(strings.looks_like_a_file, facts.paths))
+        self._traits: set[str] = set()
+        self._assigns: set[str] = set()
+        for name in self.names:
+            self._absorb(name)
+
+    def _absorb(self, name: str) -> None:
+        value, doubt = self._state.value(name), self._state.doubt(name)
+        if value and not (doubt and doubt.rebound):
+            self._packages.update(value.group.get("packages", ()))
+            self._paths.update(value.group.get("paths", ()))
+            self._traits.update(value.group.get("traits", ()))
+            self._assigns.update(value.group.get("assigns", ()))
+        if doubt:
+            self._packages |= doubt.packages
+            self._paths |= doubt.paths
+            self._assigns |= doubt.assigns
+            self._traits.update(("code", "mutator", "random") if doubt.code else ())
+
+    @property
+    def packages(self) -> set[str]:
+        return self._packages.union(self._last.packages if self._last else ())
+
+    @property
+    def files(self) -> set[str]:
+        """The paths that it may read."""
+        paths = set(map(os.path.normpath, self._paths))
+        return paths.union(map(disk.path_of, self._last.files_read) if self._last else ())
+
+    def reads(self) -> Iterator[str]:
+        """Every name whose value it may depend on."""
+        yield from self.names
+        yield from (FILE + path for path in self.files)
+        if self._packages or self._paths or self._facts.effects:
+            yield SETTINGS
+        if self._draws:
+            yield from GENERATORS
+        if self._last:
+            yield from (name for name in self._last.reads if name.startswith(STATE))
+
+    @property
+    def _draws(self) -> bool:
+        facts = self._facts
+        return bool(self._packages) and (facts.draws or (facts.calls and "random" in self._traits))
+
+    def changes(self, failure: Trace | None) -> Changes:
+        """With a `failure` at these very inputs, what it merely could have done is known."""
+        changes = Changes.of(self._last, self._cell) if self._last else Changes()
+        visible, possible = self._mutated()
+        visible.update(failure.mutated if failure else ())
+        if self._last:
+            visible.update(changes.values, (FILE + path for path in self._last.logs))
+        visible.update(self._outside(visible))
+        doubts: dict[str, Doubt | None] = {}
+        for name in set() if failure else possible - visible:
+            doubts[name] = self._doubt(name, visible=False)
+        for name in visible | self._facts.binds | (self._assigns if self._facts.calls else set()):
+            doubts[name] = self._doubt(name, visible=True)
+        for name in self._facts.binds:
+            doubts[name] = self._binding(name)
+        if self._binds_anything and not failure:
+            doubts[ANY_NAME] = self._doubt(ANY_NAME, visible=True)
+        return Changes(changes.values, doubts)
+
+    @property
+    def _binds_anything(self) -> bool:
+        facts = self._facts
+        # The same star import binds the same names, unless it is of a module that can be edited.
+        settled = self._same and not facts.reads_anything and not self._uses_local_code
+        return (facts.binds_anything and not settled) or (
+            self.anything and "dynamic" in self._traits
+        )
+
+    @property
+    def _uses_local_code(self) -> bool:
+        return any(package.startswith(LOCAL) for package in self.packages)
+
+    def _doubt(self, name: str, visible: bool) -> Doubt:
+        earlier = self._state.doubt(name) or Doubt(())
+        # Having read the name, this cell stands for the earlier ones too.
+        cells = (self._cell,) if name in self.names else (*earlier.cells, self._cell)
+        return replace(earlier, cells=cells, definer=self._cell if visible else earlier.definer)
+
+    def _binding(self, name: str) -> Doubt:
+        facts, state = self._facts, self._state
+        held = _closure({name}, facts.holds) & self.names
+        aliases = set(held)
+        for each in held & facts.binds:  # Its old value's aliases can be found no other way.
+            aliases |= self._aliases(each)
+        definitions = [
+            facts.definitions[n] for n in _closure({name}, facts.holds) if n in facts.definitions
+        ]
+        holds_code = {each for each in held if self._is_code(each)}
+        imported = facts.imported.get(name, "").replace(":", ".").partition(".")[0]
+        new = Doubt(
+            (self._cell,),
+            self._cell,
+            rebound=name in facts.sure,
+            mutable=not imported and name not in facts.definitions,
+            code=bool(definitions or holds_code),
+            dynamic=any(each.dynamic for each in definitions),
+            needs=frozenset(holds_code).union(*(each.reads for each in definitions)),
+            assigns=frozenset().union(*(each.assigns for each in definitions)),
+            aliases=frozenset(aliases),
+            packages=frozenset([imported] if imported else self._packages if held else ()),
+            paths=frozenset(self._paths if name not in facts.definitions and not imported else ()),
+        )
+        old = state.doubt(name)
+        if new.rebound or old is None:
+            return new
+        return replace(
+            new,
+            cells=self._doubt(name, visible=True).cells,
+            mutable=True,
+            code=new.code or old.code,
+            needs=new.needs | old.needs,
+            aliases=new.aliases | old.aliases,
+            packages=new.packages | old.packages,
+        )
+
+    def _is_code(self, name: str) -> bool:
+        value, doubt = self._state.value(name), self._state.doubt(name)
+        return bool((doubt and doubt.code) or (value and value.has("code")))
+
+    def _mutated(self) -> tuple[set[str], set[str]]:
+        """The names that it visibly changes in place, and those that it could."""
+        facts, state = self._facts, self._state
+        values = {name: value for name in self.names if (value := state.value(name))}
+        visible = {name for name, value in values.items() if value.has("hidden")}
+        visible |= self._spread(facts.mutates, inert_too=True)
+        for name in facts.mutates & values.keys():  # A class is reached through its variable.
+            if not values[name].has("mutable"):
+                visible.update(
+                    n for n in values[name].group.get("needs", ()) if n.startswith(CLASS)
+                )
+        code_may_differ = "mutator" in self._traits or self._uses_local_code
+        if self._same and not facts.branches and not code_may_differ:
+            return visible, set()  # It will do to its inputs what it did last time.
+        possible = {name for name, value in values.items() if value.has("touchy")}
+        if self.anything or (facts.calls and "code" in self._traits):
+            possible |= self.names
+        for callee, given in facts.passes.items():
+            if not self._leaves_arguments_alone(callee):
+                possible |= given
+        return visible, self._spread(possible, inert_too=False)
+
+    def _leaves_arguments_alone(self, callee: str) -> bool:
+        """A callee that ends in a dot has a method called on it that is known only to look."""
+        name = callee.removesuffix(".")
+        packages = self._library_of(name)
+        if packages is not None:
+            return _WELL_BEHAVED.issuperset(packages)
+        is_bound = self._state.value(name) or self._state.doubt(name) or name in self._facts.binds
+        return callee.endswith(".") or (not is_bound and hasattr(builtins, name))
+
+    def _library_of(self, name: str) -> Collection[str] | None:
+        """The package that a name was imported from, or None if it is an ordinary value."""
+        if module := self._facts.imported.get(name):
+            return [module.replace(":", ".").partition(".")[0]]
+        value, doubt = self._state.value(name), self._state.doubt(name)
+        if doubt and doubt.rebound:
+            return doubt.packages if not doubt.mutable and not doubt.code else None
+        return value.group.get("packages", ()) if value and value.has("library") else None
+
+    def _spread(self, names: Iterable[str], inert_too: bool) -> set[str]:
+        """The mutable values above that share an object with any of these variables."""
+        found: set[str] = set()
+        pending = list(_closure(set(names), self._facts.holds) & self.names)
+        while pending:
+            name = pending.pop()
+            if name not in found and self._is_mutable(name, inert_too):
+                found.add(name)
+                pending += self._aliases(name)
+        return found
+
+    def _aliases(self, name: str) -> set[str]:
+        value, doubt = self._state.value(name), self._state.doubt(name)
+        known = self._state.members(value) if value and not (doubt and doubt.rebound) else ()
+        return {*known, *(doubt.aliases if doubt else ())}
+
+    def _is_mutable(self, name: str, inert_too: bool) -> bool:
+        value, doubt = self._state.value(name), self._state.doubt(name)
+        if doubt and (doubt.rebound or value is None or doubt.definer):
+            return doubt.mutable or (inert_too and doubt.code)
+        return bool(value and value.has("mutable") and (inert_too or not value.has("inert")))
+
+    def _outside(self, written: Collection[str]) -> Iterator[str]:
+        """What it may change besides variables."""
+        facts = self._facts
+        if facts.has_result:
+            yield RESULT + self._cell
+        if self._draws and not self._same and any(map(self._is_seeded, GENERATORS)):
+            yield from GENERATORS
+        if self._configures or any(
+            name.startswith((STATE, SETUP)) and name not in GENERATORS for name in written
+        ):
+            yield SETTINGS
+        paths = {name.removeprefix(FILE) for name in written if name.startswith(FILE)}
+        if (facts.writes_files or (facts.calls and "code" in self._traits)) and not self._same:
+            paths.update(map(os.path.normpath, self._paths))
+        for path in paths:
+            yield FILE + path
+            yield FILE + (os.path.dirname(path) or os.curdir)
+
+    def _is_seeded(self, generator: str) -> bool:
+        state = self._state
+        return bool(state.value(generator) or state.doubt(generator) or state.doubt(SETTINGS))
+
+    @property
+    def _configures(self) -> bool:
+        facts = self._facts
+        if self._same and not facts.branches:
+            return False  # Its last trace says exactly.
+        owners = {effect.removesuffix("=").partition(".")[0] for effect in facts.effects}
+        if any(name[0] == "%" or self._library_of(name) is not None for name in owners):
+            return True
+        called = (self._library_of(name) or () for name in facts.statements)
+        return not all(map(_WELL_BEHAVED.issuperset, called))
+
+
+def _closure(names: set[str], edges: Mapping[str, frozenset[str]]) -> set[str]:
+    pending = list(names)
+    while pending:
+        fresh = edges.get(pending.pop(), frozenset()) - names
+        names |= fresh
+        pending += fresh
+    return names

@@ -1,0 +1,41 @@
+"""A cell as the graph sees it, and what the graph needs to know of the store and the disk."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from strata.graph.facts import Facts
+from strata.graph.trace import Trace
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    id: str
+    text: str
+    facts: Facts
+    source: str  # A hash of all in the cell that affects its results.
+    context: Mapping[str, str]  # Hashes of the parts of its environment.
+    key: str  # A hash of `id`, `source` and `context`.
+    after: Sequence[str] = ()
+
+    @property
+    def blank(self) -> bool:
+        return not self.text or self.text.isspace()
+
+
+class Records(Protocol):
+    def traces(self, key: str) -> Sequence[Trace]:
+        """The successful runs under a key, newest first."""
+
+    def last(self, cell: str) -> Trace | None:
+        """The run that a cell last showed, failed or not."""
+
+    def last_success(self, cell: str) -> Trace | None: ...
+
+    def on_disk(self, view: str) -> str | None:
+        """The fingerprint that a file or folder has now."""
+
+    def is_settled(self, trace: Trace) -> bool:
+        """Whether the run in progress has accepted it, whatever happens to its files meanwhile."""

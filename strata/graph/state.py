@@ -1,0 +1,173 @@
+"""What every name stands for at one point of a top-to-bottom run, as far as that is known."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from strata.graph.facts import Facts, Names
+from strata.graph.trace import Trace
+from strata_kernel.common.records import FILE, RESULT, SETUP, STATE, Group, digest, observes_setup
+
+ANY_NAME = "*"  # Doubted by a star import; looked at by whatever scans all names.
+SETTINGS = "@settings"  # Doubted by a cell that visibly sets process state.
+NO_FILE = ""
+
+
+class Binding(NamedTuple):
+    hash: str
+    group: Group
+    cell: str
+
+    def has(self, trait: str) -> bool:
+        return trait in self.group.get("traits", ())
+
+
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    """Cells without a valid trace may have changed a name. The rest is what it may now hold."""
+
+    cells: tuple[str, ...]
+    definer: str | None = None  # The last of them that visibly does, not merely could.
+    rebound: bool = False  # The value that it had is certainly gone.
+    mutable: bool = True
+    code: bool = False
+    dynamic: bool = False
+    needs: Names = frozenset()
+    assigns: Names = frozenset()
+    aliases: Names = frozenset()
+    packages: Names = frozenset()
+    paths: Names = frozenset()
+
+
+@dataclass(slots=True)
+class Changes:
+    """What one cell does to the state. None removes an entry."""
+
+    values: dict[str, Binding | None] = field(default_factory=dict)
+    doubts: dict[str, Doubt | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, trace: Trace, cell: str) -> Changes:
+        values: dict[str, Binding | None] = dict.fromkeys(trace.deleted)
+        for group in trace.groups:
+            values.update({n: Binding(each, group, cell) for n, each in group["hashes"].items()})
+        for path, fingerprint in trace.files_written.items():
+            if path not in trace.logs:
+                values[FILE + path] = Binding(fingerprint or NO_FILE, {}, cell)
+        return cls(values, dict.fromkeys(values))
+
+    def differences(self, other: Changes) -> set[str]:
+        pairs: Any = ((self.values, other.values), (self.doubts, other.doubts))
+        return {
+            name
+            for mine, theirs in pairs
+            for name in mine.keys() | theirs.keys()
+            if mine.get(name, ...) != theirs.get(name, ...)
+        }
+
+
+class State:
+    """Moves up and down the notebook. It notes what is looked at, to know what a change affects."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Binding] = {}
+        self._doubts: dict[str, Doubt] = {}
+        self._process: dict[str, Binding] = {}  # The few that any cell may read.
+        self.looked: set[str] = set()
+        self.has_files = False  # Whether any cell has been seen to write one.
+        self.has_unstored = False  # Or to make something that only a replay brings back.
+
+    def apply(self, changes: Changes) -> Changes:
+        """Returns the changes that undo these."""
+        undo = Changes(_swap(self._values, changes.values), _swap(self._doubts, changes.doubts))
+        for name, value in changes.values.items():
+            if name.startswith((STATE, SETUP)):
+                _swap(self._process, {name: value})
+            if name.startswith(FILE):
+                self.has_files = True
+            elif value and "stored" not in value.group and not name.startswith(RESULT):
+                self.has_unstored = True
+        return undo
+
+    def value(self, name: str) -> Binding | None:
+        self.looked.add(name)
+        return self._values.get(name)
+
+    def doubt(self, name: str) -> Doubt | None:
+        self.looked.add(name)
+        return self._doubts.get(name)
+
+    def wildcard(self) -> Doubt | None:
+        """The cells that may have bound any name at all."""
+        return self._doubts.get(ANY_NAME)
+
+    def process(self, prefix: str) -> dict[str, Binding]:
+        """The process state, or the setups, that cells have changed."""
+        self.looked.add(SETTINGS)
+        return {name: each for name, each in self._process.items() if name.startswith(prefix)}
+
+    def variables(self, doubted: bool = False) -> list[str]:
+        self.looked.add(ANY_NAME)
+        names = {**self._values, **self._doubts} if doubted else self._values
+        return [name for name in names if name[0] not in "@*"]
+
+    def members(self, binding: Binding) -> list[str]:
+        """The names of a group that still stand for its values."""
+        names = binding.group["hashes"]
+        return [n for n in names if (now := self.value(n)) and now.group is binding.group]
+
+    def group_hash(self, binding: Binding) -> str:
+        """What a cell that changes a value, or reads two that share, depends on."""
+        return digest(binding.group["id"], self.members(binding))
+
+    def setup_hash(self, packages: Collection[str]) -> str | None:
+        return setup_hash(self.process(SETUP), packages)
+
+    def reach(self, facts: Facts, also: Iterable[str] = ()) -> tuple[set[str], bool]:
+        """All names that a cell may read, through notebook code too; and whether that is any."""
+        found: set[str] = set()
+        anything = facts.reads_anything
+        for root, bound in (*((name, 0) for name in also), *facts.reads.items()):
+            pending = [root]
+            while pending:
+                name = pending.pop()
+                if name in found:
+                    continue
+                found.add(name)
+                needs, dynamic = self._needs(name)
+                anything |= dynamic
+                pending += (each for each in needs if each not in facts.sure[:bound])
+        if anything:
+            pending = self.variables(doubted=True)
+            while pending:
+                if (name := pending.pop()) not in found:
+                    found.add(name)
+                pending += (each for each in self._needs(name)[0] if each not in found)
+        return found, anything
+
+    def _needs(self, name: str) -> tuple[Iterable[str], bool]:
+        value, doubt = self.value(name), self._doubts.get(name)
+        if doubt is None:
+            return (value.group.get("needs", ()), value.has("dynamic")) if value else ((), False)
+        if value is None or doubt.rebound:
+            return doubt.needs, doubt.dynamic
+        return doubt.needs.union(value.group.get("needs", ())), doubt.dynamic or value.has(
+            "dynamic"
+        )
+
+
+def observed_setups(setups: Mapping[str, Binding], packages: Collection[str]) -> list[Binding]:
+    return [each for name, each in setups.items() if observes_setup(name[len(SETUP) :], packages)]
+
+
+def setup_hash(setups: Mapping[str, Binding], packages: Collection[str]) -> str | None:
+    seen = observed_setups(setups, packages)
+    return digest(sorted(each.hash for each in seen)) if seen else None
+
+
+def _swap(table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    replaced = {name: table.pop(name, None) for name in changes}
+    table.update({name: each for name, each in changes.items() if each is not None})
+    return replaced

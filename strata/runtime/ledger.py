@@ -1,0 +1,156 @@
+"""What is known of past runs and of the disk, held in memory in front of the store."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+
+from strata.graph.node import Node
+from strata.graph.trace import VARIABLE, Trace
+from strata.runtime.environment import Environment
+from strata.store.store import Shown, Store
+from strata_kernel.common.disk import Disk
+from strata_kernel.common.records import digest
+
+
+class Ledger:
+    """The survey's `Records`."""
+
+    def __init__(self, store: Store, working_dir: str) -> None:
+        self.store = store
+        self.variables: Mapping[str, str] = {}  # What kernels start with.
+        self.settled: set[str] = set()  # The slots of the traces that the present run accepted.
+        self.disk = Disk(working_dir)
+        self._seen: dict[str, str | None] = {}
+        self._private: dict[str, Trace] = {}  # By slot: not in the store, so not to be forgotten.
+        self._unsaved: dict[str, Shown | None] = {}
+        self._memos: dict[str, str] = {}
+        store.index.changed_elsewhere()
+        self._load()
+
+    def _load(self) -> None:
+        self._traces: dict[str, list[Trace]] = {}
+        self._shown = self.store.shown()
+        self._cancelled = [cell for cell, each in self._shown.items() if each.last.cancelled]
+        for cell, trace in {each.cell: each for each in self._private.values()}.items():
+            if cell not in self._shown or self._shown[cell].last.created < trace.created:
+                self._shown[cell] = self._after(trace)
+
+    def traces(self, key: str) -> Sequence[Trace]:
+        if key not in self._traces:
+            private = [trace for trace in self._private.values() if trace.key == key]
+            found = sorted(private + self.store.traces(key), key=lambda trace: -trace.created)
+            self._traces[key] = [self._known(trace) for trace in found if not trace.failure]
+        return self._traces[key]
+
+    def _known(self, trace: Trace) -> Trace:
+        for view, (*signature, fingerprint) in trace.signatures.items():
+            self.disk.hashed.setdefault(view, (tuple(signature), fingerprint))
+        shown = self.last_success(trace.cell)
+        return (
+            shown if shown and (shown.slot, shown.created) == (trace.slot, trace.created) else trace
+        )
+
+    def last(self, cell: str) -> Trace | None:
+        shown = self._shown.get(cell)
+        return shown.last if shown else None
+
+    def last_success(self, cell: str) -> Trace | None:
+        shown = self._shown.get(cell)
+        return shown.success if shown else None
+
+    def cancelled(self) -> list[str]:
+        """The cells whose last run was cancelled since this was last asked."""
+        cells, self._cancelled = self._cancelled, []
+        return [cell for cell in cells if (last := self.last(cell)) and last.cancelled]
+
+    def is_settled(self, trace: Trace) -> bool:
+        return trace.slot in self.settled
+
+    def on_disk(self, view: str) -> str | None:
+        if view not in self._seen:
+            self._seen[view] = self._look_at(view)
+        return self._seen[view]
+
+    def _look_at(self, view: str) -> str | None:
+        if not view.startswith(VARIABLE):
+            return self.disk.fingerprint(view)
+        value = self.variables.get(view.removeprefix(VARIABLE))
+        return None if value is None else self.salted(value)
+
+    def look_again(self) -> bool:
+        """Whether any file that a judgement rested on has changed."""
+        before, self._seen = self._seen, {view: self._look_at(view) for view in self._seen}
+        return before != self._seen
+
+    def move_to(self, working_dir: str) -> None:
+        if working_dir != self.disk.root:
+            self.disk = Disk(working_dir)
+
+    def catch_up(self) -> bool:
+        """Take in what other processes have stored, and say whether there was anything."""
+        if not self.store.index.changed_elsewhere():
+            return False
+        self._unsaved = {}
+        self._load()
+        return True
+
+    def record(self, trace: Trace, private: bool = False) -> None:
+        """Add a new trace as what its cell shows. A private one never reaches the disk."""
+        if not trace.failure:
+            others = [each for each in self.traces(trace.key) if each.slot != trace.slot]
+            self._traces[trace.key] = [self._known(trace), *others]
+        self._cancelled += [trace.cell] * trace.cancelled
+        self.show(trace)
+        self._private.pop(trace.slot, None)
+        if private or not self._save([trace]):
+            self._private[trace.slot] = trace
+
+    def show(self, trace: Trace) -> None:
+        self._shown[trace.cell] = self._unsaved[trace.cell] = self._after(trace)
+
+    def _after(self, trace: Trace) -> Shown:
+        return Shown(trace, self.last_success(trace.cell) if trace.failure else trace)
+
+    def keep_only(self, cells: Collection[str], nodes: Collection[Node]) -> None:
+        """Let eviction have what deleted cells showed, and forget the traces of old sources."""
+        for cell in [cell for cell in self._shown if cell not in cells]:
+            del self._shown[cell]
+            self._unsaved[cell] = None
+        if len(self._traces) > 2 * len(nodes) + 100:
+            keys = {node.key for node in nodes}
+            self._traces = {key: each for key, each in self._traces.items() if key in keys}
+
+    def flush(self) -> None:
+        if (self._unsaved or self._memos) and self.store.index.path.exists():
+            self._save([])
+
+    def _save(self, traces: list[Trace]) -> bool:
+        shown, self._unsaved = self._unsaved, {}
+        memos, self._memos = self._memos, {}
+        return self.store.commit(traces, shown, memos)
+
+    def memo(self, key: str, work_out: Callable[[], str]) -> str:
+        key = digest(key)
+        text = self._memos.get(key) or self.store.recall(key)
+        if text is None:
+            text = self._memos[key] = work_out()
+        return text
+
+    def note_environment(self, environment: Environment) -> None:
+        self.memo(environment.fingerprint, lambda: json.dumps(dict(environment.packages)))
+
+    def packages(self, fingerprint: str) -> Mapping[str, str]:
+        key = digest(fingerprint)
+        return json.loads(self._memos.get(key) or self.store.recall(key) or "{}")
+
+    def salted(self, secret: str) -> str:
+        return digest(self._salt, secret)
+
+    @cached_property
+    def _salt(self) -> str:
+        if not self.store.recall("salt"):
+            self.store.commit([], {}, {"salt": os.urandom(16).hex()})
+        return self.store.recall("salt") or os.urandom(16).hex()

@@ -1,0 +1,154 @@
+"""Gathers a running cell's messages into its outputs, within limits."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from strata.runtime.events import (
+    CommReceived,
+    ConsoleWritten,
+    Displayed,
+    Listener,
+    Output,
+    OutputCleared,
+)
+
+HEAD_CHARACTERS = TAIL_CHARACTERS = 500_000  # Of console text. What lies between is cut.
+MOST_DISPLAYS = 5_000
+MOST_DISPLAY_CHARACTERS = 256 * 2**20
+LONGEST_PLAIN_TEXT = 1_000_000
+
+
+class Collector:
+    def __init__(self, cell_id: str, listener: Listener) -> None:
+        self._cell_id, self._listener = cell_id, listener
+        self._follower: Collector | None = None
+        self._clear()
+
+    def _clear(self) -> None:
+        self._outputs: list[Output] = []
+        self._displays: list[Output] = []
+        self._tail: deque[Output] = deque()  # Once the head is full, all else goes here.
+        self._head_size = self._tail_size = self._display_size = 0
+        self._cut_characters = self._cut_displays = 0
+        self._clear_on_next = False
+
+    @property
+    def outputs(self) -> list[Output]:
+        """All so far."""
+        merged: list[Output] = []
+        for output in (*self._outputs, *self._notices(), *self._tail):
+            name = output.get("name")
+            if name and merged and merged[-1].get("name") == name:
+                merged[-1]["text"].append(output["text"])
+            else:
+                merged.append(output | {"text": [output["text"]]} if name else output)
+        return [
+            each | {"text": "".join(each["text"])} if "name" in each else each for each in merged
+        ]
+
+    def _notices(self) -> list[Output]:
+        cut = {"characters": self._cut_characters, "displays": self._cut_displays}
+        what = " and ".join(f"{count:,} {unit}" for unit, count in cut.items() if count)
+        return [_stream("stdout", f"\n[... {what} left out ...]\n")] if what else []
+
+    def take(
+        self, kind: str, content: dict[str, Any], metadata: dict[str, Any], buffers: Sequence[bytes]
+    ) -> None:
+        if self._follower:
+            self._follower.take(kind, content, metadata, buffers)
+        if kind.startswith("comm_"):
+            self._listener(CommReceived(kind, content, metadata, buffers))
+        elif kind == "clear_output":
+            self._clear_on_next = True
+            if not content.get("wait"):
+                self.clear()
+        elif kind in ("stream", "error", "display_data", "execute_result", "update_display_data"):
+            if self._clear_on_next and kind != "update_display_data":
+                self.clear()
+            if kind == "stream":
+                self._write(content["name"], content["text"])
+            elif kind == "error":
+                fields = {key: content[key] for key in ("ename", "evalue", "traceback")}
+                self._append({"output_type": "error", **fields})
+            else:
+                self._display(kind, content)
+
+    def follow_with(self, other: Collector) -> None:
+        """Have another collector take all so far, and all that is still to come."""
+        for output in self.outputs:
+            other.take(output["output_type"], output, {}, ())
+        self._follower = other
+
+    def clear(self) -> None:
+        self._clear()
+        self._listener(OutputCleared(self._cell_id))
+
+    def _append(self, output: Output) -> None:
+        (self._tail if self._head_size >= HEAD_CHARACTERS else self._outputs).append(output)
+
+    def _write(self, name: str, text: str) -> None:
+        self._listener(ConsoleWritten(self._cell_id, name, text))
+        room = max(HEAD_CHARACTERS - self._head_size, 0)
+        if head := text[:room]:
+            self._outputs.append(_stream(name, head))
+            self._head_size += len(head)
+        if rest := text[room:]:
+            self._tail.append(_stream(name, rest))
+            self._tail_size += len(rest)
+        while (excess := self._tail_size - TAIL_CHARACTERS) > 0:
+            oldest = self._tail.popleft()
+            if "text" not in oldest:
+                self._outputs.append(oldest)
+                continue
+            cut = min(excess, len(oldest["text"]))
+            self._tail_size -= cut
+            self._cut_characters += cut
+            if cut < len(oldest["text"]):
+                self._tail.appendleft(_stream(oldest["name"], oldest["text"][cut:]))
+
+    def _display(self, kind: str, content: dict[str, Any]) -> None:
+        bundle = {"data": _trimmed(content["data"]), "metadata": content.get("metadata") or {}}
+        display_id = (content.get("transient") or {}).get("display_id")
+        if kind == "update_display_data":
+            matches = [
+                (index, each)
+                for index, each in enumerate(self._displays)
+                if each.get("transient", {}).get("display_id") == display_id
+            ]
+            for index, each in matches:
+                each.update(bundle)
+                self._listener(Displayed(self._cell_id, index, dict(each)))
+            if matches:
+                return
+        size = sum(len(item) for item in bundle["data"].values() if isinstance(item, str))
+        if (
+            len(self._displays) >= MOST_DISPLAYS
+            or self._display_size + size > MOST_DISPLAY_CHARACTERS
+        ):
+            self._cut_displays += 1
+            return
+        self._display_size += size
+        output: Output = {"output_type": "display_data", **bundle}
+        if kind == "execute_result":
+            output |= {"output_type": kind, "execution_count": content.get("execution_count")}
+        if display_id:
+            output["transient"] = {"display_id": display_id}
+        self._append(output)
+        self._displays.append(output)
+        self._listener(Displayed(self._cell_id, len(self._displays) - 1, dict(output)))
+
+
+def _stream(name: str, text: str) -> Output:
+    return {"output_type": "stream", "name": name, "text": text}
+
+
+def _trimmed(data: dict[str, Any]) -> dict[str, Any]:
+    text = data.get("text/plain")
+    if not isinstance(text, str) or len(text) <= LONGEST_PLAIN_TEXT:
+        return data
+    half = LONGEST_PLAIN_TEXT // 2
+    notice = f"\n[... {len(text) - 2 * half:,} characters left out ...]\n"
+    return data | {"text/plain": text[:half] + notice + text[-half:]}

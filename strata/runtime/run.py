@@ -1,0 +1,309 @@
+"""One run: bringing cells up to date in order, and planning again after each of them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import Collection, Sequence
+
+from strata.graph import plan
+from strata.graph.trace import Trace
+from strata.runtime.ahead import Ahead
+from strata.runtime.environment import current_environment
+from strata.runtime.events import CellFinished, CellResult, CellStarted, Failure, Listener
+from strata.runtime.host import Attempt, OnInput
+from strata.runtime.orders import Order
+from strata.runtime.outputs import Collector
+from strata.runtime.statuses import Statuses, result_of
+from strata.runtime.workbench import Workbench
+from strata_kernel.common import strings
+from strata_kernel.common.records import RAN_A_COMMAND
+
+_MOST_TRIES = 12  # Of one cell for one target. Only values that never settle come near it.
+_STEPS_PER_PLAN = 50  # A long cascade is planned again about this many times, not at each cell.
+_ANNOUNCE_AFTER_SECONDS = 0.25
+_UNSEEN_NAME = re.compile(r"not defined|does not exist|get attribute|not found as|lookup \w+ on")
+
+
+def is_reusable(bench: Workbench, trace: Trace, since: float) -> bool:
+    """Whether a valid trace also answers a request to run its cell. `since` began the session."""
+    notes = bench.steps.by_id[trace.cell].cell.annotations
+    if notes.nocache:
+        return False
+    match notes.cache and notes.cache.kind:
+        case "forever":
+            return True
+        case "session":
+            return trace.created >= since
+        case "ttl":
+            return bool(notes.cache) and time.time() - trace.created < (notes.cache.ttl or 0)  # type: ignore[union-attr]
+    return not trace.volatile
+
+
+class Run:
+    """`expected` holds the cells that it is thought to involve, in order.
+
+    If `approved` is given, a cell that reached outside the kernel is replayed only if it is there.
+    """
+
+    def __init__(
+        self,
+        bench: Workbench,
+        statuses: Statuses,
+        listener: Listener,
+        expected: Sequence[str],
+        since: float,
+        on_input: OnInput | None,
+        approved: Collection[str] | None = None,
+    ) -> None:
+        self._bench, self._statuses, self._listener = bench, statuses, listener
+        self._since, self._on_input, self._approved = since, on_input, approved
+        self._waiting = dict.fromkeys(expected)
+        self._ahead = Ahead(bench)
+        self._stuck: set[str] = set()  # Failed or skipped.
+        self._announced = time.monotonic()
+        self.results: dict[str, CellResult] = {}
+        self.current: str | None = None
+        self.cancelled = False
+
+    async def cancel(self) -> None:
+        self.cancelled = True
+        await asyncio.gather(self._bench.host.stop(), self._ahead.stop())
+
+    async def close(self) -> None:
+        await self._ahead.close()
+
+    async def bring_all(self, cells: Sequence[str], fresh: bool, continue_on_error: bool) -> None:
+        survey = self._bench.survey
+        for cell in cells:
+            await self.bring(cell, fresh)
+            if self.cancelled or (self._stuck and not continue_on_error):
+                return
+        # A replay that gave other values, or an installed package, can undo what came before.
+        for cell in cells:
+            if cell in survey.positions and cell not in self._stuck and self._was_undone(cell):
+                await self.bring(cell, fresh=False)
+
+    def _was_undone(self, cell: str) -> bool:
+        verdict, last = self._bench.survey.verdict(cell), self._bench.ledger.last(cell)
+        return not verdict.trace and last is not None and last.source == verdict.node.source
+
+    async def bring(self, target: str, fresh: bool, force: bool = False) -> None:
+        """Make a cell ready, running first whatever it needs unless `force`."""
+        survey = self._bench.survey
+        goals = [target]  # Then the replays that each needs in turn.
+        queue: list[str] = []
+        tries: dict[str, int] = {}
+        while not self.cancelled and all(goal in survey.positions for goal in goals):
+            cell = goal = goals[-1]
+            if not force and (ancestor := self._next_ancestor(goal, queue)):
+                if (cell := ancestor) in self._stuck:
+                    return self._skip_all(target)
+            elif len(goals) == 1 and not fresh and (trace := self._reusable(target)):
+                self._report_hits_above(target)
+                return await self._report_hit(trace)
+            tries[cell] = tries.get(cell, 0) + 1
+            replay = await self._execute(cell, fresh and cell == target, tries[cell])
+            if replay and force:
+                self._refuse(target, f"It needs a value that only running cell {replay} can give.")
+            elif replay and self._needs_consent(replay):
+                self._refuse(cell, f"Cell {replay} must run again first. Run this cell once more.")
+            elif replay:
+                goals += [replay] if cell == goal else [cell, replay]
+                queue = []
+                continue
+            if cell in self._stuck:
+                return None if cell == target else self._skip_all(target)
+            if cell == goal and len(goals) > 1:
+                goals.pop()
+            elif cell == target and (force or not self._read_the_wrong_file(target)):
+                return None
+        return None
+
+    def _next_ancestor(self, goal: str, queue: list[str]) -> str | None:
+        """What `goal` needs next. `queue` keeps a part of the last plan, to follow as it is."""
+        survey = self._bench.survey
+        while queue and (cell := queue.pop(0)) in survey.positions:
+            verdict = survey.verdict(cell)
+            if not verdict.trace and not verdict.blockers:
+                return cell
+        blockers = survey.verdict(goal).blockers
+        if stuck := self._stuck.intersection(blockers):
+            return stuck.pop()
+        if not blockers:
+            return None
+        ancestors = plan.unready_ancestors(survey, goal)
+        queue[:] = ancestors[1 : len(ancestors) // _STEPS_PER_PLAN]
+        return next((cell for cell in ancestors if cell in self._stuck), ancestors[0])
+
+    def _reusable(self, cell: str) -> Trace | None:
+        trace = self._bench.survey.verdict(cell).trace
+        has_run = cell in self.results and not self.results[cell].cache_hit
+        return (
+            trace if trace and (has_run or is_reusable(self._bench, trace, self._since)) else None
+        )
+
+    def _read_the_wrong_file(self, cell: str) -> bool:
+        bench = self._bench
+        if cell not in bench.survey.positions or bench.survey.verdict(cell).trace:
+            return False
+        return any(plan.overwritten(bench.survey, bench.ledger, cell))
+
+    def _needs_consent(self, cell: str) -> bool:
+        last = self._bench.ledger.last_success(cell)
+        if self._approved is None or cell in self._approved:
+            return False
+        return bool(last and last.reaches_outside)
+
+    async def _execute(self, cell: str, forced: bool, tries: int) -> str | None:
+        """Run a cell, or return another that must be replayed first."""
+        bench = self._bench
+        step, verdict = bench.steps.by_id[cell], bench.survey.verdict(cell)
+        if step.refusal or tries > _MOST_TRIES:
+            self._refuse(cell, step.refusal or "What it reads changes each time it is made again.")
+            return None
+        needed = plan.replays(bench.survey, bench.ledger, cell, bench.host.resident)
+        if needed:
+            return min(needed, key=bench.survey.positions.__getitem__)
+        self._report_hits_above(cell)
+        if not forced and (early := self._ahead.claim(cell)):
+            collector = self._start(cell)
+            if trace := await early.finish(collector):
+                self._finish(trace)
+                return None
+        if self.cancelled:
+            return None
+        is_replay = verdict.trace is not None and not forced and not verdict.trace.volatile
+        nonce = verdict.trace.nonce if is_replay and verdict.trace else ""
+        nonce = os.urandom(8).hex() if verdict.trace and not is_replay else nonce
+        self._ahead.start_beside(cell, self._waiting)
+        order = bench.order(cell, nonce=nonce, keep_result=is_replay)
+        collector = self._start(cell)
+        attempt = await bench.carry_out(order, bench.host, collector, self._on_input)
+        if unseen := self._unseen_reads(order, attempt):
+            collector.clear()
+            order = bench.order(cell, nonce=nonce, keep_result=is_replay, also=unseen)
+            attempt = await bench.carry_out(order, bench.host, collector, self._on_input)
+        if (missing := attempt.report.get("missing")) and not attempt.failure:
+            del self._statuses.running[cell]
+            self.current = None
+            self._announce(cell)
+            writers = [order.writer_of(name) for name in missing]
+            return min(writers, key=lambda writer: bench.survey.positions.get(writer, 0))
+        outputs = collector.outputs
+        self._finish(order.trace(attempt.report, outputs, attempt.duration_ms, attempt.failure))
+        return None
+
+    def _unseen_reads(self, order: Order, attempt: Attempt) -> list[str]:
+        """Variables that a failure shows the cell to have looked up in a way we could not see."""
+        failure, survey, cell = attempt.failure, self._bench.survey, order.step.cell.id
+        if not failure or failure.code or not _UNSEEN_NAME.search(failure.message):
+            return []
+        if (
+            self.cancelled
+            or cell not in survey.positions
+            or survey.verdict(cell).node is not order.step.node
+        ):
+            return []
+        state = survey.state_before(cell)
+        words = set(strings.IDENTIFIER.findall(failure.message)) - order.inputs.keys()
+        known = {name for name in state.variables() if not state.doubt(name)}
+        words -= order.step.node.facts.binds
+        # One such name makes others likely, and finding them one at a time would cost a run each.
+        return (
+            sorted(n for n in known if n in words or _is_cheap(state.value(n)))
+            if words & known
+            else []
+        )
+
+    def _start(self, cell: str) -> Collector:
+        self.current = cell
+        collector = self._statuses.running[cell] = Collector(cell, self._listener)
+        done = len(self.results) - (cell in self.results)
+        self._listener(
+            CellStarted(cell, done, done + len(self._waiting) + (cell not in self._waiting))
+        )
+        self._announce(cell)
+        return collector
+
+    def _finish(self, trace: Trace, hit_ms: float | None = None) -> None:
+        bench, cell = self._bench, trace.cell
+        result = result_of(trace, hit_ms is not None, hit_ms)
+        self._statuses.running.pop(cell, None)
+        self.current = None
+        self._waiting.pop(cell, None)
+        self.results[cell] = result
+        self._listener(CellFinished(result))
+        if trace.files_read or trace.files_written:
+            bench.ledger.settled.add(trace.slot)
+        if hit_ms is None:
+            bench.record(trace)
+            if trace.files_written or trace.files_read or trace.volatile:
+                self._take_in_side_effects(trace)
+        if trace.failure:
+            self._stuck.add(cell)
+        self._statuses.note_result(trace, result)
+        self._announce(cell, always=True)
+        if (
+            time.monotonic() - self._announced > _ANNOUNCE_AFTER_SECONDS
+            and result.duration_ms > 100
+        ):
+            self._statuses.announce_all()
+            self._announced = time.monotonic()
+
+    def _take_in_side_effects(self, trace: Trace) -> None:
+        bench = self._bench
+        if trace.files_written or trace.volatile:
+            bench.look_again()
+        if trace.volatile == RAN_A_COMMAND:  # Which may have been pip.
+            environment = current_environment(bench.notebook.path)
+            if environment and environment != bench.environment:
+                bench.update(environment=environment)
+
+    async def _report_hit(self, trace: Trace) -> None:
+        if trace.cell not in self.results or self.results[trace.cell].provenance != trace.id:
+            self._start(trace.cell)
+            self._finish(trace, hit_ms=0.0)
+        if len(self.results) % 32 == 0:
+            await asyncio.sleep(0)  # A long row of hits must not hold up the event loop.
+
+    def _report_hits_above(self, cell: str) -> None:
+        """Planned cells that turned out not to need running."""
+        survey = self._bench.survey
+        while (other := next(iter(self._waiting), cell)) != cell:
+            if survey.positions.get(other, -1) > survey.positions[cell]:
+                return
+            del self._waiting[other]
+            if other in survey.positions and (trace := survey.verdict(other).trace):
+                self._start(other)
+                self._finish(trace, hit_ms=0.0)
+
+    def _refuse(self, cell: str, message: str) -> None:
+        self._start(cell)
+        self._finish(self._bench.order(cell).trace({}, [], 0.0, Failure(message, code="refused")))
+
+    def _skip_all(self, target: str) -> None:
+        survey = self._bench.survey
+        if self.cancelled or target not in survey.positions:
+            return
+        blockers = survey.verdict(target).blockers
+        above = [] if self._stuck.issuperset(blockers) else plan.unready_ancestors(survey, target)
+        for cell in (*above, target):
+            if cell not in self._stuck:
+                self._stuck.add(cell)
+                self._waiting.pop(cell, None)
+                self.results[cell] = CellResult(cell, "skipped")
+                self._statuses.note_skipped(cell)
+                self._listener(CellFinished(self.results[cell]))
+                self._announce(cell, always=True)
+
+    def _announce(self, cell: str, always: bool = False) -> None:
+        if cell in self._bench.notebook.positions:
+            self._statuses.announce(cell, always)
+
+
+def _is_cheap(value: object) -> bool:
+    """Whether reading a value needlessly costs no replay."""
+    return "stored" in getattr(value, "group", ())

@@ -1,0 +1,225 @@
+"""The runtime's face to a session: states, plans and runs of one notebook."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from strata.graph import plan
+from strata.graph.dag import Dag
+from strata.graph.trace import VARIABLE
+from strata.languages.kinds import PROSE
+from strata.notebook.document import Notebook
+from strata.runtime.environment import Environment
+from strata.runtime.events import CellFinished, CellResult, CellState, Failure, Listener
+from strata.runtime.host import OnInput
+from strata.runtime.run import Run, is_reusable
+from strata.runtime.scratch import scratch_kernel
+from strata.runtime.statuses import Statuses
+from strata.runtime.workbench import RunnerOptions, Workbench
+from strata.store.store import Store
+from strata_kernel.common import disk
+
+if TYPE_CHECKING:
+    from strata.runtime.kernel import Kernel
+
+__all__ = ["Runner", "RunnerOptions"]
+
+Results = dict[str, CellResult]
+_TIDY_AFTER_SECONDS = 5
+
+
+class Runner:
+    """One run at a time is the caller's business. All methods belong to one event loop."""
+
+    def __init__(
+        self, notebook: Notebook, listener: Listener, options: RunnerOptions | None = None
+    ) -> None:
+        self._listener = listener
+        self._bench = Workbench(notebook, listener, options or RunnerOptions())
+        self._statuses = Statuses(self._bench, listener)
+        self._since = time.time()
+        self._run: Run | None = None
+        self._ended = asyncio.Event()
+        self._tidying: asyncio.TimerHandle | None = None
+        self._has_stored = False
+
+    @property
+    def store(self) -> Store:
+        return self._bench.store
+
+    @property
+    def kernel(self) -> Kernel | None:
+        kernel = self._bench.host.kernel
+        return kernel if kernel and kernel.alive else None
+
+    @property
+    def running(self) -> str | None:
+        return self._run.current if self._run else None
+
+    def update(
+        self,
+        notebook: Notebook | None = None,
+        environment: Environment | None = None,
+        secrets: Mapping[str, str] | None = None,
+    ) -> None:
+        """Take in what has changed. With no arguments, look at files and the store again."""
+        if notebook is None and environment is None and secrets is None:
+            self._bench.look_again()
+        else:
+            self._bench.update(notebook, environment, secrets)
+        self._statuses.announce_all()
+
+    def warm(self) -> None:
+        """Start spare kernels, with the notebook's libraries imported."""
+        if self._bench.environment and self._bench.options.pool_size:
+            self._bench.pool().warm(self._bench.steps.imports_to_do_ahead())
+
+    def state(self, cell_id: str) -> CellState:
+        return self._statuses.state(cell_id)
+
+    def dag(self) -> Dag:
+        return self._statuses.dag()
+
+    def descendants(self, cell_id: str) -> list[str]:
+        """The cells that depend on it, in order."""
+        survey, found = self._bench.survey, {cell_id: None}
+        for node in survey.nodes[survey.positions.get(cell_id, len(survey.nodes)) + 1 :]:
+            verdict = survey.verdict(node.id)
+            if not found.keys().isdisjoint((*verdict.inputs.values(), *verdict.blockers)):
+                found[node.id] = None
+        return list(found)[1:]
+
+    def watched_paths(self) -> set[Path]:
+        """The files, folders and local modules that cells have used. A pattern gives its folder."""
+        ledger = self._bench.ledger
+        traces = filter(None, (ledger.last(node.id) for node in self._bench.survey.nodes))
+        views = {view for trace in traces for view in (*trace.files_read, *trace.files_written)}
+        paths = (disk.path_of(view) for view in views if not view.startswith(VARIABLE))
+        fixed = (
+            path.partition("*")[0].rpartition("/")[0] if "*" in path else path for path in paths
+        )
+        return {Path(ledger.disk.absolute(path)) for path in fixed}
+
+    def plan(self, cell_id: str, mode: str = "normal") -> list[str]:
+        """What running a cell takes, in order, itself last."""
+        bench = self._bench
+        if cell_id not in bench.survey.positions or mode == "force":
+            return [cell_id]
+        trace = bench.survey.verdict(cell_id).trace
+        if mode == "normal" and trace and is_reusable(bench, trace, self._since):
+            return [cell_id]
+        return plan.plan_run(bench.survey, bench.ledger, cell_id, bench.host.resident)
+
+    async def run(
+        self,
+        cell_id: str,
+        mode: Literal["normal", "rerun", "force"] = "normal",
+        on_input: OnInput | None = None,
+        approved: Collection[str] | None = None,
+    ) -> Results:
+        """With `approved`, no other cell that reached outside the kernel is replayed."""
+        if cell_id not in self._bench.survey.positions:
+            return {cell_id: self._pass_over(cell_id)}
+        self._forget_cancellations()
+        async with self._running(self.plan(cell_id, mode), on_input, approved) as run:
+            await run.bring(cell_id, fresh=mode != "normal", force=mode == "force")
+        return run.results
+
+    async def run_all(
+        self,
+        rerun: bool = False,
+        continue_on_error: bool = True,
+        only: Collection[str] | None = None,
+        on_input: OnInput | None = None,
+    ) -> Results:
+        nodes = self._bench.survey.nodes
+        cells = [node.id for node in nodes if not node.blank and (only is None or node.id in only)]
+        self._forget_cancellations()
+        async with self._running(cells, on_input) as run:
+            await run.bring_all(cells, rerun, continue_on_error)
+        return run.results
+
+    async def cancel(self) -> None:
+        if run := self._run:
+            await run.cancel()
+            await self._ended.wait()
+
+    def scratch(self, cell_id: str, after: bool = False) -> AbstractAsyncContextManager[Kernel]:
+        """A spare kernel with a copy of a cell's inputs, and with `after` of what it made."""
+        return scratch_kernel(self._bench, cell_id, after)
+
+    async def close(self) -> None:
+        await self.cancel()
+        if self._tidying:
+            self._tidying.cancel()
+        await self._bench.close()
+        if self._has_stored:
+            await asyncio.to_thread(self._evict)
+
+    @asynccontextmanager
+    async def _running(
+        self,
+        expected: Sequence[str],
+        on_input: OnInput | None,
+        approved: Collection[str] | None = None,
+    ) -> AsyncIterator[Run]:
+        bench, statuses = self._bench, self._statuses
+        run = Run(bench, statuses, self._listener, expected, self._since, on_input, approved)
+        self._run = run
+        self._ended.clear()
+        try:
+            yield run
+        finally:
+            self._run = None
+            self._ended.set()
+            await run.close()
+            if statuses.running:  # Its task was cancelled, so the kernel's state is unknown.
+                statuses.running.clear()
+                bench.host.retire()
+            if bench.ledger.settled:
+                bench.ledger.settled.clear()
+                bench.ledger.look_again()
+                bench.survey.reconsider_files()
+            statuses.announce_all()
+            if not all(result.cache_hit for result in run.results.values()):
+                self._tidy_soon()
+
+    def _forget_cancellations(self) -> None:
+        """What a cancelled cell had stored before is as good as it was."""
+        bench = self._bench
+        for cell in bench.ledger.cancelled():
+            if success := bench.ledger.last_success(cell):
+                bench.ledger.show(success)
+                bench.survey.reconsider(cell)
+
+    def _pass_over(self, cell_id: str) -> CellResult:
+        """Prose has nothing to run, and a variant that is switched off may not run."""
+        result = CellResult(cell_id, "ok")
+        if self._bench.notebook.cell(cell_id).language != PROSE:
+            failure = Failure("This variant is not the active one.", code="refused")
+            result = CellResult(cell_id, "error", failure=failure)
+        self._listener(CellFinished(result))
+        self._statuses.announce(cell_id, always=True)
+        return result
+
+    def _tidy_soon(self) -> None:
+        self._has_stored = True
+        if self._tidying is None:
+            self._tidying = asyncio.get_running_loop().call_later(_TIDY_AFTER_SECONDS, self._tidy)
+
+    def _tidy(self) -> None:
+        self._tidying, self._has_stored = None, False
+        self._bench.ledger.flush()
+        self._bench.in_background(asyncio.to_thread(self._evict))
+        if self._bench.has_pool and not self._run:
+            self.warm()  # Cells may have gained imports.
+
+    def _evict(self) -> None:
+        store = Store(self.store.notebook, self.store.cap_bytes)  # A connection for this thread.
+        store.evict()
+        store.close()

@@ -1,0 +1,147 @@
+"""Each cell's state as clients see it, and the events that tell them when it changes."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from collections.abc import Iterable
+from dataclasses import replace
+
+from strata.graph.causes import Cause, Status
+from strata.graph.dag import Dag, build_dag, defined_by
+from strata.graph.explain import explain, label, upstream_causes
+from strata.graph.survey import Verdict
+from strata.graph.trace import Trace
+from strata.languages.kinds import PROSE
+from strata.runtime.events import CellChanged, CellResult, CellState, Failure, Listener
+from strata.runtime.outputs import Collector
+from strata.runtime.workbench import Workbench
+
+_PROVIDED = frozenset(vars(builtins)) | {"display", "Markdown", "get_ipython"}
+_PROSE, _SWITCHED_OFF = CellState("ready"), CellState("idle")
+
+
+def result_of(trace: Trace, cache_hit: bool, duration_ms: float | None = None) -> CellResult:
+    failure = Failure(**trace.failure) if trace.failure else None
+    stored = (group["hashes"] for group in trace.groups if "stored" in group)
+    return CellResult(
+        trace.cell,
+        "ok" if failure is None else "cancelled" if failure.code == "cancelled" else "error",
+        trace.outputs,
+        cache_hit,
+        trace.duration_ms if duration_ms is None else duration_ms,
+        trace.duration_ms,
+        failure,
+        None if failure else trace.id,
+        {name: each for hashes in stored for name, each in hashes.items() if name[0] != "@"},
+        [] if failure else [label(name) for name in trace.mutated],
+        bool(trace.volatile),
+    )
+
+
+class Statuses:
+    def __init__(self, bench: Workbench, listener: Listener) -> None:
+        self._bench, self._listener = bench, listener
+        self.running: dict[str, Collector] = {}
+        self._skipped: dict[str, str] = {}  # Cells left out of a run, with their keys then.
+        self._results: dict[str, tuple[Trace, CellResult]] = {}
+        self._states: dict[str, tuple[Verdict, Trace | None, CellState]] = {}
+        self._reported: dict[str, CellState] = {}
+        self._dag: tuple[list[Verdict], object, Dag] | None = None
+
+    def state(self, cell_id: str) -> CellState:
+        bench = self._bench
+        if cell_id not in bench.survey.positions:
+            is_prose = bench.notebook.cell(cell_id).language == PROSE
+            return _PROSE if is_prose else _SWITCHED_OFF
+        verdict = bench.survey.verdict(cell_id)
+        if verdict.trace and verdict.trace is not bench.ledger.last(cell_id):
+            bench.ledger.show(verdict.trace)
+        last = bench.ledger.last(cell_id)
+        known = self._states.get(cell_id)
+        if known is None or known[0] is not verdict or known[1] is not last:
+            known = self._states[cell_id] = verdict, last, self._describe(verdict, last)
+        if collector := self.running.get(cell_id):
+            so_far = CellResult(cell_id, "ok", collector.outputs)
+            return replace(known[2], status="running", causes=(), result=so_far)
+        return known[2]
+
+    def _describe(self, verdict: Verdict, last: Trace | None) -> CellState:
+        node, facts = verdict.node, verdict.node.facts
+        status, causes = self._status(verdict, last)
+        reads = sorted(facts.reads.keys() - (facts.mentions - verdict.inputs.keys()))
+        provided = [name for name in reads if name in _PROVIDED and name not in verdict.inputs]
+        mutates = verdict.trace.mutated if verdict.trace else facts.mutates & verdict.inputs.keys()
+        # A failure is shown only until its source changes.
+        shown = None if last is None or (last.failure and last.source != node.source) else last
+        return CellState(
+            status,
+            tuple(causes),
+            self._result(shown) if shown else None,
+            defined_by(verdict),
+            [name for name in reads if name not in provided],
+            sorted(map(label, mutates)),
+            provided,
+            {name: each.kind for name, each in facts.definitions.items()},
+            self._bench.steps.by_id[node.id].program.diagnostics,
+        )
+
+    def _status(self, verdict: Verdict, last: Trace | None) -> tuple[Status, list[Cause]]:
+        node = verdict.node
+        if self._skipped.get(node.id) == node.key and not verdict.trace:
+            return "stale", upstream_causes(verdict)
+        return explain(verdict, last, self._bench.ledger.packages)
+
+    def _result(self, trace: Trace) -> CellResult:
+        known = self._results.get(trace.cell)
+        if known is None or known[0] is not trace:
+            known = self._results[trace.cell] = trace, result_of(trace, not trace.failure)
+        return known[1]
+
+    def note_result(self, trace: Trace, result: CellResult) -> None:
+        self._results[trace.cell] = trace, result
+        self._skipped.pop(trace.cell, None)
+        self._states.pop(trace.cell, None)
+
+    def note_skipped(self, cell_id: str) -> None:
+        self._skipped[cell_id] = self._bench.steps.by_id[cell_id].node.key
+        self._states.pop(cell_id, None)
+
+    def announce(self, cell_id: str, always: bool = False) -> None:
+        state, before = self.state(cell_id), self._reported.get(cell_id)
+        if state is before and not always:
+            return
+        self._reported[cell_id] = state
+        if always or before is None or _gist(before) != _gist(state):
+            self._listener(CellChanged(cell_id, state.status, state.causes))
+
+    def announce_all(self) -> None:
+        cells = self._bench.notebook.positions
+        for cell_id in cells:
+            self.announce(cell_id)
+        if len(self._reported) > len(cells):
+            for table in (self._reported, self._states, self._results, self._skipped):
+                for gone in table.keys() - cells.keys():
+                    del table[gone]
+
+    def dag(self) -> Dag:
+        bench = self._bench
+        if bench.steps.error:
+            return Dag(error=bench.steps.error)
+        verdicts = [bench.survey.verdict(node.id) for node in bench.survey.nodes]
+        order = list(self._order())
+        known = self._dag
+        if not (known and known[1] == order and all(map(operator.is_, known[0], verdicts))):
+            known = self._dag = verdicts, order, build_dag(verdicts, order)
+        return known[2]
+
+    def _order(self) -> Iterable[str]:
+        """The running order, with prose where it stands."""
+        nodes = iter(self._bench.survey.nodes)
+        for cell in self._bench.notebook.cells:
+            if cell.active:
+                yield cell.id if cell.language == PROSE else next(nodes).id
+
+
+def _gist(state: CellState) -> object:
+    return state.status, state.causes, state.result and state.result.provenance

@@ -1,0 +1,129 @@
+"""What runs and status reports share: the notebook's steps, their survey, and its kernels."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from strata.graph.survey import Survey
+from strata.graph.trace import Trace
+from strata.notebook.document import Notebook
+from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
+from strata.runtime.environment import Environment
+from strata.runtime.events import Listener
+from strata.runtime.host import Attempt, Chores, Host, OnInput
+from strata.runtime.ledger import Ledger
+from strata.runtime.orders import Order
+from strata.runtime.outputs import Collector
+from strata.runtime.pool import KernelDied, KernelPool, KernelSpec
+from strata.runtime.steps import Steps
+from strata.store.store import DEFAULT_CAP_BYTES, Store
+
+if TYPE_CHECKING:
+    from strata.runtime.sandbox import Sandbox
+
+
+@dataclass(frozen=True, slots=True)
+class RunnerOptions:
+    pool_size: int = 2
+    default_timeout: float = DEFAULT_TIMEOUT_SECONDS
+    store_cap_bytes: int = DEFAULT_CAP_BYTES
+    inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    sandbox: Sandbox | None = None
+
+
+class Workbench:
+    def __init__(self, notebook: Notebook, listener: Listener, options: RunnerOptions) -> None:
+        self.notebook, self.options = notebook, options
+        self.environment: Environment | None = None
+        self.store = Store(notebook.path, options.store_cap_bytes)
+        self.ledger = Ledger(self.store, str(notebook.working_dir))
+        self.steps = Steps(self.ledger)
+        self.survey = Survey(self.ledger)
+        self.host = Host(self.pool, listener)
+        self._secrets: Mapping[str, str] = {}
+        self._inherited = dict(options.inherited)
+        self._spec: KernelSpec | None = None
+        self._pool: KernelPool | None = None
+        self._chores = Chores()
+        self.in_background = self._chores.start
+        self.update(notebook)
+
+    def update(
+        self,
+        notebook: Notebook | None = None,
+        environment: Environment | None = None,
+        secrets: Mapping[str, str] | None = None,
+    ) -> None:
+        self.notebook = notebook or self.notebook
+        self._secrets = self._secrets if secrets is None else dict(secrets)
+        if environment:
+            self.environment = environment
+            self.ledger.note_environment(environment)
+        self.steps.update(self.notebook, self.environment, self._secrets)
+        self.survey.set_nodes(self.steps.nodes)
+        self.ledger.keep_only(self.notebook.positions, self.steps.nodes)
+        self.ledger.move_to(str(self.notebook.working_dir))
+        self.ledger.variables = variables = self._inherited | self.steps.variables
+        if self.environment:
+            spec = KernelSpec(
+                self.environment, self.notebook.working_dir, variables, self.options.sandbox
+            )
+            if spec != self._spec:
+                self._spec = spec
+                self.look_again()
+
+    def look_again(self) -> None:
+        """Take in what has changed outside: files, and results that other processes stored."""
+        if self.ledger.catch_up():
+            self.survey.reconsider_all()
+        if self.ledger.look_again():
+            self.survey.reconsider_files()
+
+    def record(self, trace: Trace) -> None:
+        text = trace.outputs_json + repr(trace.failure) + repr(trace.files_read)
+        secrets = self.steps.secrets
+        private = bool(secrets) and any(map(text.__contains__, _spellings(secrets)))
+        self.ledger.record(trace, private)
+        self.survey.reconsider(trace.cell)
+
+    def order(self, cell: str, **options: Any) -> Order:
+        return Order(cell, self.steps, self.survey, self.ledger, **options)
+
+    async def carry_out(
+        self, order: Order, host: Host, collector: Collector, on_input: OnInput | None = None
+    ) -> Attempt:
+        timeout = order.step.settings.timeout or self.options.default_timeout
+        return await host.carry_out(
+            order.step.program.code, order.request, collector, timeout, on_input
+        )
+
+    def pool(self) -> KernelPool:
+        """The pool for the present interpreter, folder and variables."""
+        if self._spec is None:
+            raise KernelDied("The notebook's environment is not ready.")
+        if self._pool is None or self._pool.spec != self._spec:
+            old, self._pool = self._pool, KernelPool(self._spec, self.options.pool_size)
+            self._pool.warm(self.steps.imports_to_do_ahead())
+            if old:
+                self.in_background(old.close())
+        return self._pool
+
+    @property
+    def has_pool(self) -> bool:
+        return self._pool is not None
+
+    async def close(self) -> None:
+        await self.host.close()
+        await self._chores.finish()
+        if self._pool:
+            await self._pool.close()
+        self.ledger.flush()
+        self.store.close()
+
+
+def _spellings(secrets: Iterable[str]) -> Iterable[str]:
+    return (form for secret in secrets for form in (secret, json.dumps(secret)[1:-1]))
