@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from strata.notebook.protocol import Scope
 
@@ -122,7 +123,7 @@ def _hash(secret: str) -> str:
 
 
 def _record(row: sqlite3.Row) -> KeyRecord:
-    fields = dict(row) | {"scopes": tuple(row["scopes"].split())}
+    fields: dict[str, Any] = dict(row) | {"scopes": tuple(row["scopes"].split())}
     del fields["secret_hash"]
     expired = row["expires_at"] is not None and row["expires_at"] <= time.time()
     return KeyRecord(**fields, active=row["revoked_at"] is None and not expired)

@@ -1,0 +1,9 @@
+"""`python -m strata` starts the server. With a command, it is the `strata` command line."""
+
+import sys
+
+from strata.cli.main import main
+
+arguments = sys.argv[1:]
+has_command = bool(arguments) and not arguments[0].startswith("-")
+sys.exit(main(arguments if has_command else ["serve", *arguments]))

@@ -1,0 +1,220 @@
+"""One session's sockets: turns its events into frames, each made once for all of them."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+from urllib.parse import quote, urlencode
+
+from pydantic import BaseModel
+
+from strata.notebook import ws_payloads as frames
+from strata.runtime import events as run
+from strata.server.encoding import encode_frame
+from strata.server.metrics import Metrics
+from strata.server.settings import Settings
+from strata.session import events
+from strata.session.session import Session
+from strata.session.views import Views
+
+if TYPE_CHECKING:
+    from strata.server.socket import Connection
+
+_FAREWELLS = {
+    "idle": "This notebook was closed after a period without activity.",
+    "session_limit": "This notebook was closed to make room for another.",
+    "memory": "This notebook was closed because the server is short of memory.",
+    "closed": "This notebook was closed.",
+    "deleted": "This notebook was deleted.",
+    "shutdown": "The server is shutting down.",
+}
+
+
+class Channel:
+    def __init__(self, session: Session, tenant: str, settings: Settings, metrics: Metrics) -> None:
+        self.session = session
+        self.tenant = tenant
+        self.views = Views(session, self._output_url)
+        self.connections: list[Connection] = []
+        self._metrics = metrics
+        self._base_url = f"{settings.public_base_path}/v1/notebooks/{session.id}"
+        self._seq = 0
+        self._chunks = 0
+        self._flush_is_due = False
+        self._statuses: dict[str, tuple[str, object]] = {}  # Those sent since the last flush.
+        self._shown: dict[str, object] = {}  # Which result of each cell the clients have.
+        session.subscribe(self._hear)
+
+    def send(self, payload: BaseModel, to: Iterable[Connection]) -> None:
+        """Frames sent in one turn of the loop reach each socket in one write."""
+        self._seq += 1
+        frame = encode_frame(payload, self._seq)
+        for connection in to:
+            connection.enqueue(frame)
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def broadcast(self, payload: BaseModel) -> None:
+        self.send(payload, self._audience())
+
+    def _audience(self) -> list[Connection]:
+        return [connection for connection in self.connections if connection.may_listen]
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        self._statuses.clear()
+        for connection in tuple(self.connections):
+            connection.drain()
+
+    def _hear(self, event: events.Event) -> None:
+        if isinstance(event, run.CellFinished):
+            result = event.result
+            self._metrics.cells["hit" if result.cache_hit else result.outcome] += 1
+            self._shown[result.cell_id] = _version(result)
+        if not self.connections:
+            self._shown.clear()
+            return
+        match event:
+            case run.CellChanged():
+                self._send_status(event)
+            case run.CellStarted():
+                self._chunks = 0
+                self._send_status(run.CellChanged(event.cell_id, "running", ()))
+            case events.GraphChanged():
+                self._send_graph(event)
+            case events.PresenceChanged():
+                self._send_presence()
+            case events.SessionClosed(reason):
+                farewell = frames.SessionClosedPayload(reason=reason, message=_FAREWELLS[reason])
+                self.send(farewell, self.connections)
+                for connection in tuple(self.connections):
+                    connection.end(1000, "Session closed")
+            case _:
+                if payload := self._run_frame(event) or self._session_frame(event):
+                    self.broadcast(payload)
+
+    def _run_frame(self, event: events.Event) -> BaseModel | None:
+        results = self.views.results
+        match event:
+            case run.CellFinished(result) if result.outcome == "ok":
+                return results.output(result)
+            case run.CellFinished(result) if result.outcome == "error":
+                return results.error(result)
+            case run.ConsoleWritten(cell_id, stream, text):
+                self._chunks += 1
+                return frames.CellConsolePayload(
+                    cell_id=cell_id,
+                    stream="stderr" if stream == "stderr" else "stdout",
+                    text=text,
+                    chunk_seq=self._chunks - 1,
+                )
+            case run.Displayed(cell_id, index, output):
+                display = results.display(cell_id, index, output)
+                return frames.CellDisplayPayload(cell_id=cell_id, index=index, display=display)
+            case run.OutputCleared(cell_id):
+                return frames.CellClearPayload(cell_id=cell_id)
+            case run.CommReceived(msg_type, content, metadata, buffers):
+                encoded = [base64.b64encode(buffer).decode() for buffer in buffers]
+                return frames.CommMessagePayload(
+                    msg_type=msg_type, content=content, metadata=metadata, buffers=encoded
+                )
+        return None
+
+    def _session_frame(self, event: events.Event) -> BaseModel | None:
+        match event:
+            case events.RunStarted(cell_ids):
+                return frames.RunStartedPayload(cell_ids=list(cell_ids))
+            case events.RunFinished(results, success, cancelled):
+                return frames.RunFinishedPayload(
+                    success=success, cancelled=cancelled, cell_ids=list(results)
+                )
+            case events.CascadeProgressed(plan_id, cell_id, completed, total):
+                return frames.CascadeProgressPayload(
+                    plan_id=plan_id, current_cell_id=cell_id, completed=completed, total=total
+                )
+            case events.InputRequested():
+                return input_request(event)
+            case events.NotebookChanged():
+                return self.views.state()
+            case events.DiagnosticsChanged():
+                return frames.NotebookDiagnosticsPayload(**self.views.diagnostic_fields())
+            case events.JobStarted(job):
+                return frames.EnvironmentJobStartedPayload(environment_job=job)
+            case events.JobProgressed(job):
+                return frames.EnvironmentJobProgressPayload(environment_job=job)
+            case events.JobFinished():
+                return self._job_finished(event)
+            case events.Announced(payload):
+                return payload
+        return None
+
+    def _job_finished(self, event: events.JobFinished) -> BaseModel:
+        return frames.EnvironmentJobFinishedPayload(
+            **self.views.environment.info(),
+            cells=self.views.cells(),
+            lockfile_changed=event.job.lockfile_changed,
+            stale_cell_count=event.job.stale_cell_count,
+            stale_cell_ids=event.job.stale_cell_ids,
+            warnings=None if event.warnings is None else list(event.warnings),
+            imported_count=event.imported_count,
+        )
+
+    def _send_status(self, change: run.CellChanged) -> None:
+        self._send_restored(change)
+        status = (change.status, tuple(change.causes))
+        if self._statuses.get(change.cell_id) != status:
+            self._statuses[change.cell_id] = status
+            self.broadcast(self.views.of_cells.status(change.cell_id, change.status, change.causes))
+
+    def _send_restored(self, change: run.CellChanged) -> None:
+        """Clients know of a result from its run, so one that comes back without a run is sent."""
+        if change.status == "running" or change.cell_id not in self.session.notebook.positions:
+            return
+        if (result := self.session.runner.state(change.cell_id).result) is None:
+            return
+        if change.status not in ("ready", "error"):
+            self._shown.setdefault(change.cell_id, _version(result))
+        elif self._shown.get(change.cell_id) != _version(result):
+            self._shown[change.cell_id] = _version(result)
+            self.broadcast(frames.CellRestoredPayload(cell=self.views.cell(change.cell_id)))
+
+    def _send_graph(self, change: events.GraphChanged) -> None:
+        audience = self._audience()
+        if editor := [each for each in audience if each.seat is change.editor]:
+            self.send(self.views.dag_update(change.edited), editor)
+        if others := [each for each in audience if each.seat is not change.editor]:
+            self.send(self.views.dag_update(change.edited, with_source=True), others)
+        for cell_id in change.edited:  # Clients wait for this one, whether or not it changed.
+            state = self.session.runner.state(cell_id)
+            self._statuses.pop(cell_id, None)
+            self._send_status(run.CellChanged(cell_id, state.status, state.causes))
+
+    def _send_presence(self) -> None:
+        principals = [
+            frames.PresenceEntry(
+                principal=seat.identity, focused_cell_id=seat.cell_id, since=seat.since
+            )
+            for seat in self.session.presence.everyone()
+        ]
+        by_identity: dict[str, list[Connection]] = {}
+        for connection in self.connections:
+            by_identity.setdefault(connection.seat.identity, []).append(connection)
+        for identity, connections in by_identity.items():
+            self.send(frames.PresencePayload(principals=principals, you=identity), connections)
+
+    def _output_url(self, cell_id: str, index: int, mime: str, digest: str) -> str:
+        query = urlencode({"mime": mime, "v": digest}, errors="replace")
+        return f"{self._base_url}/cells/{quote(cell_id, safe='')}/outputs/{index}/blob?{query}"
+
+
+def _version(result: run.CellResult) -> object:
+    return result.provenance, result.failure and result.failure.message
+
+
+def input_request(question: events.InputRequested) -> frames.InputRequestPayload:
+    return frames.InputRequestPayload(
+        cell_id=question.cell_id, prompt=question.prompt, password=question.password
+    )

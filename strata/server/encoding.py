@@ -1,0 +1,38 @@
+"""Models as bytes on the wire."""
+
+from __future__ import annotations
+
+import json
+import struct
+from datetime import UTC, datetime
+
+from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from strata.notebook.ws_payloads import SERVER_PAYLOADS
+
+_TYPE_OF: dict[type, bytes] = {model: kind.encode() for kind, model in SERVER_PAYLOADS.items()}
+_FINAL_TEXT = 0x81
+
+
+def to_json(model: BaseModel) -> bytes:
+    try:
+        return model.__pydantic_serializer__.to_json(model)
+    except PydanticSerializationError:
+        # A cell can print half of a surrogate pair, which only an escape can carry.
+        return json.dumps(model.model_dump(), default=to_jsonable_python).encode()
+
+
+def encode_frame(payload: BaseModel, seq: int) -> bytes:
+    """A whole WebSocket text frame (RFC 6455, 5.2), whose `type` follows from the payload's.
+
+    Tornado would build it again for each socket, and write each with its own task and system call.
+    """
+    moment = datetime.now(UTC).isoformat(timespec="milliseconds")[:-6].encode()
+    parts = (_TYPE_OF[type(payload)], seq, moment, to_json(payload))
+    text = b'{"type":"%b","seq":%d,"ts":"%bZ","payload":%b}' % parts
+    if len(text) < 126:
+        return struct.pack("BB", _FINAL_TEXT, len(text)) + text
+    if len(text) < 2**16:
+        return struct.pack("!BBH", _FINAL_TEXT, 126, len(text)) + text
+    return struct.pack("!BBQ", _FINAL_TEXT, 127, len(text)) + text

@@ -1,0 +1,115 @@
+"""How each refusal reads over REST and over the socket."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from strata.notebook.errors import (
+    AlreadyExists,
+    NotANotebook,
+    NotebookError,
+    NotFound,
+    SourceConflict,
+    TooLarge,
+)
+from strata.notebook.models import describe
+from strata.notebook.protocol import ErrorCode
+from strata.notebook.wire_environment import OperationLog
+from strata.notebook.ws_payloads import ErrorPayload
+from strata.runtime.environment import SyncError
+from strata.session.errors import (
+    CellLocked,
+    EnvironmentBusy,
+    Forbidden,
+    JobFailed,
+    NotebookBusy,
+    SessionError,
+    SessionGone,
+)
+
+_MAX_ECHOED_CHARACTERS = 200
+_STATUS: dict[type[Exception], int] = {
+    Forbidden: 403,
+    NotANotebook: 404,
+    NotFound: 404,
+    SessionGone: 404,
+    AlreadyExists: 409,
+    NotebookBusy: 409,
+    TooLarge: 413,
+}
+
+
+class HttpError(Exception):
+    """A refusal by the server itself, rather than by a session."""
+
+    def __init__(self, status: int, detail: Any, code: ErrorCode | None = None) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.detail = detail
+        self.code = code
+
+    @classmethod
+    def invalid(cls, error: ValidationError, place: str) -> HttpError:
+        faults = [
+            {
+                "type": fault["type"],
+                "loc": [place, *fault["loc"]],
+                "msg": fault["msg"],
+                "input": _echo(fault["input"]),
+            }
+            for fault in error.errors(include_url=False, include_context=False)[:20]
+        ]
+        return cls(422, faults)
+
+
+EXPECTED = (HttpError, SessionError, NotebookError, SyncError, OSError)
+"""What an operation may raise without there being a fault in the server."""
+
+
+def _echo(value: object) -> object:
+    if isinstance(value, str):
+        return value[:_MAX_ECHOED_CHARACTERS]
+    return value if isinstance(value, int) else None
+
+
+def error_frame(error: Exception) -> ErrorPayload:
+    match error:
+        case ValidationError():
+            return ErrorPayload(error=describe(error))
+        case SourceConflict():
+            return ErrorPayload(
+                error=error.message,
+                code=ErrorCode.CELL_CONFLICT,
+                cell_id=error.cell_id,
+                source=error.source,
+                source_hash=error.source_hash,
+            )
+        case SessionError():
+            held_by = error.held_by if isinstance(error, CellLocked) else None
+            return ErrorPayload(
+                error=str(error), code=error.code, cell_id=error.cell_id, held_by=held_by
+            )
+        case HttpError():
+            return ErrorPayload(error=str(error), code=error.code)
+    return ErrorPayload(error=str(error))
+
+
+def error_reply(error: Exception) -> tuple[int, Any]:
+    """The status and `detail` for one of the `EXPECTED` errors."""
+    if isinstance(error, HttpError):
+        return error.status, error.detail
+    if isinstance(error, JobFailed):
+        log = error.job.model_dump(include=set(OperationLog.model_fields))
+        return 400, {"message": str(error), "operation_log": log}
+    for kind, status in _STATUS.items():
+        if isinstance(error, kind):
+            return status, str(error)
+    detail = error_frame(error).model_dump(mode="json")
+    if "code" not in detail:
+        return 400, str(error)
+    detail["message"] = detail.pop("error")
+    if isinstance(error, EnvironmentBusy):
+        detail["environment_job"] = error.job and error.job.model_dump()
+    return 409, detail

@@ -1,0 +1,241 @@
+"""Serves the route table over HTTP."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import quote
+
+from pydantic import BaseModel, ValidationError
+from tornado.http1connection import HTTP1Connection
+from tornado.iostream import StreamClosedError
+from tornado.web import HTTPError, RequestHandler, stream_request_body
+
+from strata.server.auth import Caller
+from strata.server.bodies import JsonBody, MultipartBody
+from strata.server.encoding import to_json
+from strata.server.errors import EXPECTED, HttpError, error_reply
+from strata.server.guards import host_allowed, origin_allowed
+from strata.server.hub import Hub
+from strata.server.routing import SESSION, Call, Download, Reply, Route, WithStatus
+
+log = logging.getLogger(__name__)
+
+_CHUNK_BYTES = 2**20
+# What a cell made is served from our origin, so it must not be able to run there.
+_INERT = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+class Handler(RequestHandler):
+    """What every response and every check shares."""
+
+    route_label = "other"  # For logs and metrics, which must not hold the path itself.
+
+    @property
+    def hub(self) -> Hub:
+        return self.settings["hub"]
+
+    def set_default_headers(self) -> None:
+        self.clear_header("Server")
+        self.set_header("X-Content-Type-Options", "nosniff")
+        self.set_header("Referrer-Policy", "no-referrer")
+        self.set_header("Vary", "Origin")
+        if (origin := self.request.headers.get("Origin")) and self.origin_is_allowed():
+            self.set_header("Access-Control-Allow-Origin", origin)
+            self.set_header("Access-Control-Expose-Headers", "*")
+
+    def origin_is_allowed(self) -> bool:
+        origin = self.request.headers.get("Origin")
+        return origin is None or origin_allowed(self.hub.settings, origin, self.request.host)
+
+    def check_host(self) -> None:
+        if not host_allowed(self.hub.settings, self.request.host_name):
+            raise HttpError(400, "this Host is not allowed; see STRATA_ALLOWED_HOSTS")
+
+    def identify(self, rate_limited: bool = True) -> Caller:
+        """Wrong credentials count against the address that they came from."""
+        client: object = self.request.remote_ip
+        try:
+            caller = self.hub.authenticator.authenticate(self.request.headers)
+            client = (caller.tenant, caller.principal) if caller.principal else client
+        except HttpError:
+            self._check_rate(client)
+            raise
+        if rate_limited:
+            self._check_rate(client)
+        return caller
+
+    def _check_rate(self, client: Any) -> None:
+        if self.hub.limiter and (delay := self.hub.limiter.delay(client)):
+            self.set_header("Retry-After", math.ceil(delay))
+            raise HttpError(429, "Too many requests")
+
+    def refuse(self, error: Exception) -> None:
+        status, detail = error_reply(error)
+        self.set_status(status)
+        if status == 429:
+            self.set_header("Content-Type", "text/plain; charset=utf-8")
+            self.finish(detail)
+        else:
+            self.set_header("Content-Type", "application/json")
+            self.finish(json.dumps({"detail": detail}, default=str))
+
+    def write_error(self, status_code: int, **kwargs: Any) -> None:
+        self.refuse(HttpError(status_code, self._reason))
+
+    def log_exception(self, typ: Any, value: Any, tb: Any) -> None:
+        if not isinstance(value, HTTPError):
+            log.error("request failed", exc_info=value, extra={"route": self.route_label})
+
+
+@stream_request_body
+class RouteHandler(Handler):
+    """Admits a request by its headers alone, so a refused caller's body is never kept."""
+
+    def initialize(self, routes: Mapping[str, Route]) -> None:
+        self._routes = routes
+        self._refusal: Exception | None = None
+        self._body: JsonBody | MultipartBody = JsonBody()
+
+    def compute_etag(self) -> None:
+        return None
+
+    def prepare(self) -> None:
+        route = self._routes.get(self.request.method or "")
+        self.route_label = route.path if route else "other"
+        if route and isinstance(self.request.connection, HTTP1Connection):
+            self.request.connection.set_max_body_size(route.max_bytes)
+            declared = self.request.headers.get("Content-Length", "")
+            if declared.isdecimal() and float(declared) > route.max_bytes:
+                limit = f"the body is over the limit of {route.max_bytes >> 20} MiB"
+                return self.refuse(HttpError(413, limit))
+        try:
+            self._admit(route)
+        except EXPECTED as error:
+            self._refusal = error  # Answering before the body is read would cost the connection.
+        return None
+
+    def _admit(self, route: Route | None) -> None:
+        self.check_host()
+        if self.request.method not in ("GET", "HEAD") and not self.origin_is_allowed():
+            raise HttpError(403, "this Origin is not allowed; see STRATA_CORS_ALLOW_ORIGINS")
+        if self.request.method == "OPTIONS" and self._routes:
+            return
+        if route is None:
+            self.set_header("Allow", ", ".join(self._routes))
+            raise HttpError(*(405, "Method Not Allowed") if self._routes else (404, "Not Found"))
+        caller = Caller() if route.public else self.identify(route.rate_limited)
+        caller.require(*route.scopes)
+        if route.personal_only and self.hub.settings.is_service:
+            raise HttpError(403, "this route is for personal mode only")
+        self._call = Call(self.hub, caller, self.request.headers, self.path_kwargs.get(SESSION))
+        if route.form:
+            self._body = MultipartBody(self.request.headers.get("Content-Type", ""))
+
+    def data_received(self, chunk: bytes) -> None:
+        try:
+            if not self._refusal:
+                self._body.write(chunk)
+        except EXPECTED as error:
+            self._refusal = error
+
+    async def get(self, **parameters: str) -> None:
+        try:
+            if self._refusal:
+                raise self._refusal
+            if self.request.method == "OPTIONS":
+                return self._answer_preflight()
+            route = self._routes[self.request.method or ""]
+            await self._send(await self._serve(route, parameters), route.status)
+        except StreamClosedError:
+            pass  # The client left during a download.
+        except EXPECTED as error:
+            self.refuse(error)
+        finally:
+            self._body.close()
+        return None
+
+    head = post = put = patch = delete = options = get
+
+    def _answer_preflight(self) -> None:
+        asked = self.request.headers.get("Access-Control-Request-Headers", "")
+        self.set_header("Access-Control-Allow-Methods", "GET, POST, PUT, DELETE")
+        self.set_header("Access-Control-Allow-Headers", asked)
+        self.set_header("Access-Control-Max-Age", 600)
+
+    async def _serve(self, route: Route, parameters: dict[str, str]) -> Reply:
+        if parameters.pop(SESSION, None) is not None:
+            session = self._call.session  # An unknown session is a 404 whatever the body holds.
+            if route.is_use:
+                session.touch()
+        reply = route.call(self._call, *self._arguments(route), **parameters)
+        return await reply if inspect.isawaitable(reply) else reply
+
+    def _arguments(self, route: Route) -> list[BaseModel]:
+        try:
+            if model := route.body or route.form:
+                return [self._body.parse(model)]
+            if route.query:
+                given = {
+                    name: self.get_query_argument(name, strip=False)
+                    for name in self.request.query_arguments
+                }
+                return [route.query.model_validate(given)]
+        except ValidationError as error:
+            raise HttpError.invalid(error, "query" if route.query else "body") from None
+        return []
+
+    async def _send(self, reply: Reply, status: int) -> None:
+        if isinstance(reply, WithStatus):
+            status, reply = reply.status, reply.reply
+        self.set_status(status)
+        self.set_header("Cache-Control", "no-store")
+        if isinstance(reply, Download):
+            await self._send_download(reply)
+        else:
+            self.set_header("Content-Type", "application/json")
+            self.finish(to_json(reply))
+
+    async def _send_download(self, download: Download) -> None:
+        content = download.content
+        content = content.open("rb") if isinstance(content, Path) else content
+        self.set_header("Content-Type", download.media_type)
+        self.set_header("Content-Security-Policy", _INERT)
+        if download.filename:
+            self.set_header("Content-Disposition", _attachment(download.filename))
+        for name, value in (download.headers or {}).items():
+            self.set_header(name, value)
+        if isinstance(content, bytes):
+            self.finish(content)
+        else:
+            await self._send_file(content)
+
+    async def _send_file(self, file: IO[bytes]) -> None:
+        with file:
+            while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+                self.write(chunk)
+                await self.flush()
+
+
+def _attachment(filename: str) -> str:
+    escaped = quote(filename, safe="")
+    return f"attachment; filename=\"{escaped}\"; filename*=UTF-8''{escaped}"
+
+
+def log_request(handler: RequestHandler) -> None:
+    """The application's `log_function`."""
+    assert isinstance(handler, Handler)
+    request, status, route = handler.request, handler.get_status(), handler.route_label
+    method = request.method if request.method in handler.SUPPORTED_METHODS else "other"
+    seconds = request.request_time()
+    handler.hub.metrics.record_request(str(method), route, status, seconds)
+    fields = {"method": method, "route": route, "status": status, "ms": round(seconds * 1000, 1)}
+    # One person's terminal needs no access log.
+    is_routine = status < 400 and not handler.hub.settings.is_service
+    log.log(logging.DEBUG if is_routine else logging.INFO, "request", extra=fields)

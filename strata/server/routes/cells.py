@@ -1,0 +1,123 @@
+"""Reading, editing and running cells."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from dataclasses import asdict
+from typing import cast, get_args
+
+from strata.notebook import rest_replies as replies
+from strata.notebook import rest_requests as requests
+from strata.notebook.errors import InvalidEdit
+from strata.notebook.wire_base import CellStatus, RunMode
+from strata.notebook.wire_cells import CellView
+from strata.notebook.wire_state import DagView
+from strata.server.errors import HttpError
+from strata.server.routing import Call, Download
+
+_MAX_VERSIONS = 500
+
+
+def list_cells(call: Call) -> replies.CellsReply:
+    """Every cell, in order"""
+    call.session.reload()
+    notebook_id = call.session.notebook.manifest.notebook_id
+    return replies.CellsReply(notebook_id=notebook_id, cells=call.views.cells())
+
+
+def dag(call: Call) -> DagView:
+    """Which cells need which"""
+    call.session.reload()
+    return call.views.dag()
+
+
+async def add(call: Call, body: requests.AddCellRequest) -> CellView:
+    """Add a cell, by default last"""
+    cell = await call.session.cells.add(
+        body.source,
+        body.language,
+        after=body.after_cell_id,
+        before=body.before_cell_id,
+        file=body.file,
+        author=call.caller.identity(body.author),
+    )
+    return call.views.cell(cell.id)
+
+
+def edit(call: Call, body: requests.EditCellRequest, cell_id: str) -> replies.EditCellReply:
+    """Save a cell's source"""
+    author = call.caller.identity(body.author)
+    call.session.cells.edit(
+        cell_id, body.source, author, force=body.force, base_hash=body.base_hash
+    )
+    cells = call.views.cells()
+    cell = cells[call.session.notebook.positions[cell_id]]
+    return replies.EditCellReply(cell=cell, dag=call.views.dag(), cells=cells)
+
+
+async def delete(call: Call, cell_id: str) -> replies.DeleteCellReply:
+    """Delete a cell. Its source stays in the history"""
+    await call.session.cells.delete(cell_id)
+    groups = call.views.variant_groups()
+    return replies.DeleteCellReply(
+        message="Cell deleted",
+        cell_id=cell_id,
+        cells=call.views.cells(),
+        variant_groups=groups,
+        dag=replies.GraphWithVariants(**call.views.graph.fields, variant_groups=groups),
+    )
+
+
+async def reorder(call: Call, body: requests.ReorderRequest) -> replies.CellsReply:
+    """Put these cells first, in this order"""
+    await call.session.cells.reorder(body.cell_ids)
+    return list_cells(call)
+
+
+async def set_language(call: Call, body: requests.LanguageRequest, cell_id: str) -> CellView:
+    """Change a cell's kind"""
+    await call.session.cells.set_language(cell_id, body.language)
+    return call.views.cell(cell_id)
+
+
+async def set_tests(call: Call, body: requests.TestsRequest, cell_id: str) -> CellView:
+    """Save a cell's tests. A blank source deletes them"""
+    await call.session.cells.set_tests(cell_id, body.source)
+    return call.views.cell(cell_id)
+
+
+async def history(call: Call, query: requests.HistoryQuery) -> replies.HistoryReply:
+    """Sources that were overwritten or deleted, newest first"""
+    versions = await asyncio.to_thread(
+        call.session.disk.history.versions, query.cell_id, _MAX_VERSIONS
+    )
+    return replies.HistoryReply(versions=[replies.SourceVersion(**asdict(v)) for v in versions])
+
+
+async def execute(call: Call, query: requests.ExecuteQuery, cell_id: str) -> replies.ExecuteReply:
+    """Run a cell and what it needs, and answer when the run ends
+
+    The answer is 200 even if the cell failed.
+    """
+    if query.mode not in get_args(RunMode):
+        raise InvalidEdit("the mode is normal, rerun or force")
+    results = await call.session.runs.run_cell(cell_id, cast(RunMode, query.mode))
+    return call.views.results.execution(cell_id, results)
+
+
+async def cancel(call: Call, cell_id: str) -> replies.CancelReply:
+    """Stop the run that this cell is the target or the current cell of"""
+    cancelled = await call.session.runs.cancel(cell_id)
+    exists = cell_id in call.session.notebook.positions
+    status: CellStatus = call.session.runner.state(cell_id).status if exists else "idle"
+    return replies.CancelReply(cell_id=cell_id, cancelled=cancelled, status=status)
+
+
+def output_blob(call: Call, query: requests.BlobQuery, cell_id: str, index: str) -> Download:
+    """The bytes of one display. A negative index counts from the end"""
+    if not re.fullmatch(r"-?[0-9]{1,9}", index):
+        fault = {"type": "int_parsing", "loc": ["path", "index"], "msg": "It must be an integer"}
+        raise HttpError(422, [fault | {"input": index[:100]}])
+    content, media_type, position = call.views.output_item(cell_id, int(index), query.mime)
+    return Download(content, media_type, headers={"X-Strata-Output-Index": str(position)})

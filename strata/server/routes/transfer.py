@@ -1,0 +1,97 @@
+"""Bringing notebooks in as files, and taking them out."""
+
+from __future__ import annotations
+
+import asyncio
+import tempfile
+from pathlib import Path
+from typing import Literal, cast, get_args
+
+from strata.notebook import rest_replies as replies
+from strata.notebook import rest_requests as requests
+from strata.notebook.discovery import discover
+from strata.notebook.errors import InvalidEdit
+from strata.server.routes.lifecycle import offered_python, open_new, owner
+from strata.server.routing import Call, Download
+
+Included = Literal["selected", "all", "none"]
+
+_FORM_BYTES = 2**16  # What a form adds to its file.
+MAX_IPYNB_BYTES = 50 * 2**20 + _FORM_BYTES
+MAX_SNAPSHOT_BYTES = 2 * 2**30 + _FORM_BYTES
+
+
+async def import_ipynb(call: Call, form: requests.ImportForm) -> replies.ImportedIpynb:
+    """Make a notebook from an .ipynb file, and open it"""
+    from strata.interchange.importing import import_notebook
+
+    name, target = _destination(call, form)
+    version = await offered_python(call, None)
+    report = await asyncio.to_thread(
+        lambda: import_notebook(
+            form.file.content.read(),
+            form.file.filename,
+            target,
+            name=name,
+            owner=owner(call),
+            python_version=version,
+        )
+    )
+    return replies.ImportedIpynb(**await open_new(call, target), import_report=report)
+
+
+async def import_snapshot(call: Call, form: requests.ImportForm) -> replies.ImportedSnapshot:
+    """Make a notebook from a snapshot, results included, and open it"""
+    from strata.interchange.snapshot import import_snapshot
+
+    name, target = _destination(call, form)
+    neighbours = await asyncio.to_thread(discover, call.library.root)
+    taken = {found.notebook_id for found in neighbours if found.notebook_id}
+    report = await asyncio.to_thread(
+        import_snapshot, form.file.content, target, name=name, owner=owner(call), taken_ids=taken
+    )
+    return replies.ImportedSnapshot(**await open_new(call, target), import_report=report)
+
+
+async def export(call: Call, query: requests.ExportQuery) -> Download:
+    """Download the notebook"""
+    from strata.interchange import exporting
+
+    if query.fmt not in exporting.FORMATS:
+        raise InvalidEdit(f"fmt is one of {', '.join(exporting.FORMATS)}")
+    if query.include not in get_args(Included):
+        raise InvalidEdit("include is selected, all or none")
+    session = call.session
+    if fault := session.reload():
+        raise fault
+    states = {cell.id: session.runner.state(cell.id) for cell in session.notebook.cells}
+    options = exporting.ExportOptions(
+        include_inactive_variants=query.include_inactive_variants,
+        app_view=query.app_view,
+        include=cast(Included, query.include),
+        cells=tuple(filter(None, map(str.strip, query.cells.split(",")))),
+    )
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (the download closes it)
+    try:
+        await asyncio.to_thread(
+            exporting.export,
+            session.notebook,
+            {cell_id: state.result for cell_id, state in states.items()},
+            query.fmt,
+            file,
+            options,
+            {cell_id: state.status for cell_id, state in states.items()},
+        )
+    except BaseException:
+        file.close()
+        raise
+    file.seek(0)
+    kind = exporting.FORMATS[query.fmt]
+    return Download(file, kind.content_type, session.path.name + kind.suffix)
+
+
+def _destination(call: Call, form: requests.ImportForm) -> tuple[str, Path]:
+    from strata.interchange.importing import name_from_file
+
+    name = form.name or name_from_file(form.file.filename).removesuffix(".snapshot")
+    return name, call.library.place_for(form.parent_path, name)

@@ -1,0 +1,131 @@
+"""What a route declares. The one declaration gives routing, validation, scopes and OpenAPI."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from strata.notebook.protocol import Scope
+from strata.server.auth import Caller
+
+if TYPE_CHECKING:
+    from strata.server.channel import Channel
+    from strata.server.hub import Hub
+    from strata.session.library import Library
+    from strata.session.session import Session
+    from strata.session.views import Views
+
+MAX_BODY_BYTES = 16 * 2**20
+SESSION = "notebook_id"  # The path parameter that holds a session's id, as the protocol spells it.
+
+_PARAMETER = re.compile(r"\{(\w+)(\*?)\}")
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    """A reply that is not JSON. With a `filename` it is an attachment."""
+
+    content: bytes | Path | IO[bytes]
+    media_type: str
+    filename: str | None = None
+    headers: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WithStatus:
+    """A reply whose status is not its route's usual one."""
+
+    status: int
+    reply: BaseModel
+
+
+Reply = BaseModel | Download | WithStatus
+
+
+@dataclass(frozen=True)
+class Call:
+    """One request, as a route's function sees it."""
+
+    hub: Hub
+    caller: Caller
+    headers: Mapping[str, str]
+    session_id: str | None
+
+    @cached_property
+    def channel(self) -> Channel:
+        return self.hub.channel(self.session_id or "", self.caller)
+
+    @property
+    def session(self) -> Session:
+        return self.channel.session
+
+    @property
+    def views(self) -> Views:
+        return self.channel.views
+
+    @property
+    def library(self) -> Library:
+        """The folder that this caller may use."""
+        return self.hub.library(self.caller)
+
+
+@dataclass(frozen=True)
+class Route:
+    """`call` gets the `Call`, the validated body, form or query, then path parameters by name.
+
+    In `path`, `{name}` is one segment and `{name*}` may hold slashes.
+    """
+
+    method: str
+    path: str
+    call: Callable[..., Reply | Awaitable[Reply]]
+    reply: type[BaseModel] | None  # None for a `Download`.
+    scopes: tuple[Scope, ...] = (Scope.EXECUTE,)  # Forgetting to classify must not open it up.
+    body: type[BaseModel] | None = None
+    form: type[BaseModel] | None = None
+    query: type[BaseModel] | None = None
+    status: int = 200
+    max_bytes: int = MAX_BODY_BYTES
+    public: bool = False  # Needs no credentials.
+    personal_only: bool = False
+    rate_limited: bool = True
+
+    @property
+    def pattern(self) -> str:
+        parts = _PARAMETER.split(self.path)
+        groups = [
+            f"(?P<{name}>{'.+' if star else '[^/]+'})"
+            for name, star in zip(parts[1::3], parts[2::3], strict=True)
+        ]
+        return "".join(
+            re.escape(text) + group for text, group in zip(parts[::3], [*groups, ""], strict=True)
+        )
+
+    @property
+    def parameters(self) -> list[str]:
+        return [name for name, _ in _PARAMETER.findall(self.path)]
+
+    @property
+    def is_use(self) -> bool:
+        """Whether calling it keeps a session from being closed as idle."""
+        return any(scope is not Scope.READ for scope in self.scopes)
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """A frame that clients may send. `call` gets the sender's `Connection` and the payload.
+
+    What it returns goes to the sender alone. A client's frames are served in order, so an async
+    one that may take long is marked `concurrent`.
+    """
+
+    call: Callable[..., Any]
+    scope: Scope = Scope.EXECUTE
+    for_viewers: bool = False
+    concurrent: bool = False

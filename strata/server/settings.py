@@ -1,0 +1,157 @@
+"""The server's settings: `STRATA_*` variables, else `[tool.strata]` in pyproject.toml."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
+
+from strata.notebook import files
+from strata.notebook.manifest import parse_toml
+from strata.store.store import DEFAULT_CAP_BYTES
+
+
+def _as_list(value: object) -> object:
+    """A list may be written as JSON or with commas."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("["):
+        return json.loads(value)
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def _as_prefix(path: str) -> str:
+    return f"/{path.strip('/')}".rstrip("/")
+
+
+Names = Annotated[list[str], NoDecode, BeforeValidator(_as_list)]
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+LogLevel = Annotated[
+    Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"],
+    BeforeValidator(lambda level: str(level).upper()),
+]
+
+
+class Settings(BaseSettings):
+    """docs/settings.md describes each one."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="STRATA_",
+        env_ignore_empty=True,
+        extra="ignore",
+        frozen=True,
+        hide_input_in_errors=True,
+    )
+
+    host: str = "127.0.0.1"
+    port: int = Field(default=8765, ge=0, le=65535)
+    allow_remote_clients_in_personal: bool = False
+    allowed_hosts: Names = []
+    cors_allow_origins: Names = []
+    embed_frame_ancestors: Names = []
+    public_base_path: Annotated[str, AfterValidator(_as_prefix)] = ""
+
+    deployment_mode: Literal["personal", "service"] = "personal"
+    auth_mode: Literal["none", "trusted_proxy", "api_key"] = "none"
+    proxy_token: SecretStr | None = None
+    proxy_token_header: str = "X-Strata-Proxy-Token"
+    principal_header: str = "X-Strata-Principal"
+    scopes_header: str = "X-Strata-Scopes"
+    tenant_header: str = "X-Tenant-ID"
+    multi_tenant_enabled: bool = False
+    require_tenant_header: bool = False
+    personal_mode_user_header: str | None = None
+    artifact_dir: Folder | None = None
+
+    rate_limit_enabled: bool = True
+    rate_limit_client_rps: float = Field(default=100, gt=0)
+    rate_limit_client_burst: float = Field(default=20, ge=1)
+
+    notebook_storage_dir: Folder = Path("~/.strata/notebooks")
+    notebook_python_versions: Names = []
+    notebook_warm_pool_size: int = Field(default=2, ge=0)
+    notebook_session_ttl_seconds: Annotated[Seconds, Field(gt=0)] = 14400
+    notebook_max_sessions: int = Field(default=50, ge=1)
+    notebook_session_min_available_mb: int | None = Field(default=None, ge=0)
+    notebook_cell_lock_seconds: Seconds = 5
+    notebook_grace_seconds: Seconds = 60
+    notebook_finish_abandoned_runs: bool = False
+    notebook_store_cap_mb: int = Field(default=DEFAULT_CAP_BYTES // 2**20, gt=0)
+    notebook_harness_user: str | None = None
+    notebook_harness_env_allowlist: Names = []
+    notebook_workers_editable: bool = True
+    notebook_workers_panel: Literal["shown", "hidden"] = "shown"
+
+    log_level: LogLevel = "INFO"
+    log_format: Literal["auto", "json", "text"] = "auto"
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, env_settings, InitSettingsSource(settings_cls, _project_table())
+
+    @property
+    def is_service(self) -> bool:
+        return self.deployment_mode == "service"
+
+    @model_validator(mode="after")
+    def _refuse_unsafe_combinations(self) -> Self:
+        if self.is_service:
+            self._check_service()
+        elif self.auth_mode != "none" or self.multi_tenant_enabled:
+            raise ValueError("authentication and tenants need STRATA_DEPLOYMENT_MODE=service")
+        elif not _is_loopback(self.host) and not self.allow_remote_clients_in_personal:
+            raise ValueError(
+                f"a personal server lets every caller run code, so it will not listen on "
+                f"{self.host}; use service mode, or STRATA_ALLOW_REMOTE_CLIENTS_IN_PERSONAL=true"
+            )
+        return self
+
+    def _check_service(self) -> None:
+        if self.auth_mode == "none":
+            raise ValueError("service mode needs STRATA_AUTH_MODE=trusted_proxy or api_key")
+        if self.auth_mode == "trusted_proxy" and not self.proxy_token:
+            raise ValueError("STRATA_AUTH_MODE=trusted_proxy needs STRATA_PROXY_TOKEN")
+        if self.auth_mode == "api_key" and not self.artifact_dir:
+            raise ValueError("STRATA_AUTH_MODE=api_key needs STRATA_ARTIFACT_DIR")
+        if self.artifact_dir and self.artifact_dir.is_relative_to(self.notebook_storage_dir):
+            raise ValueError(
+                "STRATA_ARTIFACT_DIR must be outside the notebooks' folder, which cells can read"
+            )
+
+
+def _project_table() -> dict[str, Any]:
+    """`[tool.strata]` of the nearest pyproject.toml. Raises `NotebookError` with the line."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (path := folder / "pyproject.toml").is_file():
+            text = files.decode(path.read_bytes(), path)
+            # A notebook's own half-edited project file must not stop the server.
+            match parse_toml(text, path) if "strata" in text else {}:
+                case {"tool": {"strata": dict(table)}}:
+                    return table
+            break
+    return {}
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

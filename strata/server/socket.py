@@ -1,0 +1,200 @@
+"""One client's WebSocket: admits it, checks its frames, and never lets it hold up the rest."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import logging
+import time
+from collections.abc import Awaitable, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from tornado.iostream import IOStream, StreamClosedError
+from tornado.websocket import WebSocketHandler
+
+from strata.notebook.protocol import ErrorCode, MessageType, Scope
+from strata.notebook.ws_payloads import CLIENT_PAYLOADS, ErrorPayload
+from strata.server.errors import EXPECTED, HttpError, error_frame
+from strata.server.handlers import Handler
+from strata.server.routing import Frame
+from strata.session.session import Session
+from strata.session.views import Views
+
+log = logging.getLogger(__name__)
+
+MAX_FRAME_BYTES = 16 * 2**20
+MAX_UNSENT_BYTES = 64 * 2**20
+_MAX_CONCURRENT_FRAMES = 64
+_KEY_CHECK_SECONDS = 5.0
+
+
+class _Envelope(BaseModel):
+    type: str
+    payload: dict[str, Any] | None = None
+
+
+class Connection(Handler, WebSocketHandler):
+    route_label = "/v1/notebooks/ws/{notebook_id}"
+
+    def initialize(self, frames: Mapping[MessageType, Frame]) -> None:
+        self._frames = frames
+        self._queued: list[bytes] = []
+        self._unsent = 0
+        self._key_checked_at = time.monotonic()
+        self._concurrent: set[asyncio.Future[None]] = set()
+        self._stream: IOStream | None = None
+
+    @property
+    def session(self) -> Session:
+        return self.channel.session
+
+    @property
+    def views(self) -> Views:
+        return self.channel.views
+
+    def prepare(self) -> None:
+        """Every refusal looks the same, so a caller cannot probe for sessions."""
+        try:
+            self.check_host()
+            self.caller = self.identify()
+            if not self.origin_is_allowed():
+                raise HttpError(403, "Forbidden")
+            self.channel = self.hub.channel(self.path_kwargs["session_id"], self.caller)
+        except EXPECTED as error:
+            too_often = isinstance(error, HttpError) and error.status == 429
+            self.refuse(error if too_often else HttpError(403, "Forbidden"))
+
+    def check_origin(self, origin: str) -> bool:
+        return self.origin_is_allowed()
+
+    def open(self, *args: str, **kwargs: str) -> None:
+        if self.session.closed:
+            return self.close(1000, "Session closed")
+        self.set_nodelay(True)
+        self._stream = self.ws_connection.stream if self.ws_connection else None
+        self.is_viewer = self.get_query_argument("role", "") == "viewer"
+        self.may_listen = any(map(self.caller.has, (Scope.READ, Scope.WRITE, Scope.EXECUTE)))
+        self.seat = self.session.presence.join(self.caller.identity())
+        self.channel.connections.append(self)
+        return self.session.presence.announce()
+
+    def on_close(self) -> None:
+        if self._stream:
+            self._stream = None
+            self._queued.clear()
+            self.channel.connections.remove(self)
+            self.session.presence.leave(self.seat)
+
+    def on_message(self, message: str | bytes) -> Awaitable[None] | None:
+        """Tornado reads no further frame until what this returns is done."""
+        if self._stream is None:
+            return None
+        try:
+            return self._dispatch(_Envelope.model_validate_json(message))
+        except Exception as error:
+            self.report(error)
+            return None
+
+    def _dispatch(self, envelope: _Envelope) -> Awaitable[None] | None:
+        if envelope.type not in self._frames:
+            raise HttpError(400, f"unknown frame type {envelope.type[:100]!r}")
+        kind = MessageType(envelope.type)
+        frame = self._frames[kind]
+        self.hub.metrics.frames[kind] += 1
+        if not self._key_is_valid(check_now=frame.scope is not Scope.READ):
+            return None
+        self.caller.require(frame.scope)
+        if self.is_viewer and not frame.for_viewers:
+            raise HttpError(403, "the app view is read-only", ErrorCode.READ_ONLY)
+        if frame.scope is not Scope.READ:
+            self.session.touch()
+        answer = frame.call(self, CLIENT_PAYLOADS[kind].model_validate(envelope.payload or {}))
+        if not inspect.isawaitable(answer):
+            self.reply(answer)
+        elif frame.concurrent and len(self._concurrent) < _MAX_CONCURRENT_FRAMES:
+            self._follow(answer)
+        else:
+            return self._reply_when_done(answer)
+        return None
+
+    def watch(self, task: asyncio.Task[Any]) -> None:
+        """Tell this client if work that it started fails. Results reach everyone as events."""
+
+        def check(_: object) -> None:
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self.report(error)
+
+        task.add_done_callback(check)
+
+    def _follow(self, work: Awaitable[BaseModel | None]) -> None:
+        """Let `work` go on beside later frames. This client hears its reply or its failure."""
+        task = asyncio.ensure_future(self._reply_when_done(work))
+        self._concurrent.add(task)
+        task.add_done_callback(self._concurrent.discard)
+
+    async def _reply_when_done(self, work: Awaitable[BaseModel | None]) -> None:
+        try:
+            self.reply(await work)
+        except Exception as error:
+            self.report(error)
+
+    def reply(self, payload: BaseModel | None) -> None:
+        if payload is not None:
+            self.channel.send(payload, [self])
+
+    def report(self, error: Exception) -> None:
+        if isinstance(error, (*EXPECTED, ValidationError)):
+            self.reply(error_frame(error))
+        else:
+            log.error("frame failed", exc_info=error)
+            self.reply(ErrorPayload(error="the server failed on this frame; see its log"))
+
+    def enqueue(self, frame: bytes) -> None:
+        if self._stream:
+            self._queued.append(frame)
+
+    def drain(self) -> None:
+        if self._queued and self._key_is_valid():
+            self._write()
+
+    def end(self, code: int, reason: str) -> None:
+        """Send what is queued, then close."""
+        self.drain()
+        self.close(code, reason)
+        self.on_close()
+
+    def _write(self) -> None:
+        data, stream = b"".join(self._queued), self._stream
+        self._queued.clear()
+        if stream is None or self.ws_connection is None or self.ws_connection.is_closing():
+            return
+        if self._unsent > MAX_UNSENT_BYTES:
+            # It can reconnect and sync, which is cheaper for both than catching up.
+            self.hub.metrics.sockets_dropped += 1
+            log.warning("dropped a socket that stopped reading")
+            stream.close()
+            return
+        try:
+            written = stream.write(data)
+        except StreamClosedError:
+            return
+        if not written.done():
+            size = len(data)
+            self._unsent += size
+            written.add_done_callback(lambda _: self._count_sent(size))
+
+    def _count_sent(self, size: int) -> None:
+        self._unsent -= size
+
+    def _key_is_valid(self, check_now: bool = False) -> bool:
+        """Closes the socket if not."""
+        now = time.monotonic()
+        if not check_now and now - self._key_checked_at < _KEY_CHECK_SECONDS:
+            return True
+        self._key_checked_at = now
+        if self.hub.authenticator.still_valid(self.caller):
+            return True
+        self._queued.clear()
+        self.end(1008, "Unauthorized")
+        return False

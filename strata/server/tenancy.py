@@ -1,0 +1,60 @@
+"""What a session's code may see of this machine, as the operator's settings decide."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from strata.runtime.sandbox import SandboxUnavailable, choose_sandbox
+from strata.server.settings import Settings
+from strata.session.holds import Holds
+from strata.session.options import SessionOptions
+
+# What programs need to work at all. None of them says anything of the server's secrets.
+_PLUMBING = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "SSL_CERT_FILE", "SSL_CERT_DIR")
+_SANDBOX_SETS = ("PATH", "HOME", "TMPDIR")
+
+
+async def session_options(settings: Settings, notebook: Path, holds: Holds) -> SessionOptions:
+    options = SessionOptions(
+        pool_size=settings.notebook_warm_pool_size,
+        warm=settings.notebook_warm_pool_size > 0,
+        store_cap_bytes=settings.notebook_store_cap_mb * 2**20,
+        lock_seconds=settings.notebook_cell_lock_seconds,
+        grace_seconds=settings.notebook_grace_seconds,
+        finish_abandoned_runs=settings.notebook_finish_abandoned_runs,
+        workers_editable=settings.notebook_workers_editable,
+        holds=holds,
+        inherited=_inherited(settings),
+    )
+    if not _is_confined(settings):
+        return options
+    root = _permitted_folder(settings, notebook)
+    user, keys = settings.notebook_harness_user, settings.artifact_dir
+    try:
+        sandbox = await asyncio.to_thread(choose_sandbox, root, user, [keys] if keys else [])
+    except SandboxUnavailable as reason:
+        return replace(options, root=root, refusal=str(reason))
+    return replace(options, root=root, sandbox=sandbox)
+
+
+def _is_confined(settings: Settings) -> bool:
+    return settings.is_service or settings.notebook_harness_user is not None
+
+
+def _permitted_folder(settings: Settings, notebook: Path) -> Path:
+    """It follows from the notebook, not the caller: an admin's run of it must see no more."""
+    storage = settings.notebook_storage_dir
+    tenant = notebook.relative_to(storage).parts[:1] if settings.multi_tenant_enabled else ()
+    return storage.joinpath(*tenant)
+
+
+def _inherited(settings: Settings) -> dict[str, str]:
+    allowlist = settings.notebook_harness_env_allowlist
+    names = set(_PLUMBING if settings.is_service or allowlist else os.environ)
+    if _is_confined(settings):
+        names -= set(_SANDBOX_SETS)
+    names = (names | set(allowlist)) - {"STRATA_PROXY_TOKEN"}
+    return {name: value for name, value in os.environ.items() if name in names}

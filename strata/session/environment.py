@@ -1,0 +1,212 @@
+"""A session's Python environment, and the jobs that change it, one at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from strata.notebook.wire_environment import Job, JobAction
+from strata.runtime.environment import (
+    Environment,
+    SyncError,
+    current_environment,
+    last_environment,
+    sync_inputs,
+)
+from strata.session.errors import EnvironmentBusy, Forbidden, JobFailed, SessionError
+from strata.session.events import JobFinished, JobProgressed, JobStarted
+
+if TYPE_CHECKING:
+    from strata.runtime.environment_jobs import EnvironmentJobs
+    from strata.session.session import Session
+
+HISTORY_LENGTH = 8
+_MAX_LOG_CHARACTERS = 32_000
+_PROGRESS_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class EnvironmentChange:
+    """`package` goes with add and remove, `requirements` and `warnings` with import."""
+
+    action: JobAction
+    package: str | None = None
+    python_version: str | None = None
+    requirements: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    def apply(self, jobs: EnvironmentJobs) -> Awaitable[Environment]:
+        actions: dict[JobAction, Callable[[], Awaitable[Environment]]] = {
+            "sync": jobs.sync,
+            "add": lambda: jobs.add(self.package or ""),
+            "remove": lambda: jobs.remove(self.package or ""),
+            "import": lambda: jobs.replace_dependencies(list(self.requirements)),
+            "change_python": lambda: jobs.change_python(self.python_version or ""),
+        }
+        return actions[self.action]()
+
+
+class Environments:
+    """`job` and `task` are those running now. `problem` is why the last needed sync failed."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._may_sync = True
+        self._failed_inputs: str | None = None
+        self._progress: asyncio.TimerHandle | None = None
+        self.current: Environment | None = None
+        self.needs_sync = False
+        self.problem: str | None = session.options.refusal
+        self.job: Job | None = None
+        self.task: asyncio.Task[Job] | None = None
+
+    @cached_property
+    def history(self) -> list[Job]:
+        """Finished jobs, newest first, this session's and earlier ones'."""
+        with suppress(ValidationError, TypeError):
+            return [Job(**job) for job in self._session.memory.recall("environment", "jobs") or ()]
+        return []
+
+    async def prepare(self, sync: bool) -> None:
+        """Without `sync`, the session makes do with the environment that the last sync left."""
+        self._may_sync = sync
+        if not self.task:
+            self.refresh()
+            if self.needs_sync and not self._session.runs.current:
+                with suppress(EnvironmentBusy, Forbidden):
+                    self.start(EnvironmentChange("sync"))
+        if self.task and self.job and (self.job.action == "sync" or self.needs_sync):
+            await asyncio.wait([self.task])
+
+    def refresh(self) -> None:
+        """Notice what changed behind our back: an edited pyproject.toml, a `%pip install`."""
+        path = self._session.path
+        if environment := current_environment(path):
+            self.needs_sync, self.problem = False, self._session.options.refusal
+        else:
+            # A sync that failed is not tried before every run while an older environment works.
+            environment = last_environment(path)
+            has_failed = environment is not None and sync_inputs(path) == self._failed_inputs
+            self.needs_sync = self._may_sync and not has_failed
+        previous, self.current = self.current, environment
+        if environment and environment != previous:
+            self._session.runner.update(environment=environment)
+            if self._session.options.warm and not self._session.options.refusal:
+                self._session.runner.warm()
+
+    def check_usable(self) -> None:
+        if self.current is None:
+            raise SessionError(self.problem or "the notebook has no environment yet; sync it first")
+
+    def start(self, change: EnvironmentChange) -> asyncio.Task[Job]:
+        """Start a job, whose task ends with the finished `Job`, failed or not."""
+        session = self._session
+        session.check_open()
+        if self.job or session.runs.current or session.options.holds.covering(session.path):
+            blocker = "another job" if self.job else "a run" if session.runs.current else "a hold"
+            raise EnvironmentBusy(f"{blocker} has the notebook; retry when it ends", self.job)
+        if session.options.refusal:
+            raise Forbidden(session.options.refusal)
+        session.check_confined()
+        if change.action in ("add", "remove"):
+            from strata.runtime.requirements import check_requirement
+
+            check_requirement(change.package or "")
+        return self._launch(change)
+
+    async def run(self, change: EnvironmentChange) -> Job:
+        """Start a job and wait for it. Raises `JobFailed`."""
+        job = await asyncio.shield(self.start(change))
+        if job.status == "failed":
+            raise JobFailed(job)
+        return job
+
+    async def sync_for_run(self) -> None:
+        """The sync that a run, which holds the session already, turns out to need."""
+        await asyncio.wait([self._launch(EnvironmentChange("sync"))])
+
+    async def cancel(self) -> None:
+        if task := self.task:
+            await asyncio.sleep(0)  # A task cancelled before its first step would not clean up.
+            task.cancel()
+            await asyncio.wait([task])
+
+    def _launch(self, change: EnvironmentChange) -> asyncio.Task[Job]:
+        job_id = os.urandom(8).hex()
+        self.job = Job(id=job_id, action=change.action, package=change.package, started_at=_now())
+        self.task = self._session.spawn(self._perform(self.job, change))
+        self._session.emit(JobStarted(self.job))
+        return self.task
+
+    async def _perform(self, job: Job, change: EnvironmentChange) -> Job:
+        from strata.runtime.dependencies import lockfile_hash
+        from strata.runtime.environment_jobs import EnvironmentJobs
+
+        def on_output(stream: str, text: str) -> None:
+            job.command = jobs.command
+            self._log(job, stream, text)
+
+        path, options = self._session.path, self._session.options
+        jobs = EnvironmentJobs(path, on_output, options.inherited, options.sandbox)
+        lock_before = lockfile_hash(path)
+        failure: str | None = "the job stopped unexpectedly"
+        try:
+            await change.apply(jobs)
+            failure = None
+        except (SyncError, OSError) as error:
+            failure = str(error)
+        except asyncio.CancelledError:
+            failure = "the job was cancelled"
+        finally:
+            job.command, job.error = jobs.command, failure
+            job.lockfile_changed = lockfile_hash(path) != lock_before
+            self._finish(job, change)
+        return job
+
+    def _log(self, job: Job, stream: str, text: str) -> None:
+        log = getattr(job, stream) + text
+        setattr(job, stream, log[-_MAX_LOG_CHARACTERS:])
+        if len(log) > _MAX_LOG_CHARACTERS:
+            setattr(job, f"{stream}_truncated", True)
+        if self._progress is None:  # Each report holds the whole log, so they are spaced out.
+            loop = asyncio.get_running_loop()
+            self._progress = loop.call_later(_PROGRESS_SECONDS, self._report, job)
+
+    def _report(self, job: Job) -> None:
+        self._progress = None
+        self._session.emit(JobProgressed(job))
+
+    def _finish(self, job: Job, change: EnvironmentChange) -> None:
+        session = self._session
+        if self._progress:
+            self._progress.cancel()
+            self._report(job)
+        self.job = self.task = None
+        job.phase = job.status = "failed" if job.error else "completed"
+        job.finished_at = _now()
+        job.duration_ms = job.finished_at - job.started_at
+        if job.error and job.action == "sync":
+            self.problem, self._failed_inputs = job.error, sync_inputs(session.path)
+        if not session.closed:
+            self.refresh()
+        job.stale_cell_ids = session.runs.not_ready()
+        job.stale_cell_count = len(job.stale_cell_ids)
+        self.history = [job, *self.history][:HISTORY_LENGTH]
+        session.memory.note("environment", "jobs", [job.model_dump() for job in self.history])
+        session.touch()
+        if change.action == "import":
+            session.emit(JobFinished(job, change.warnings, len(change.requirements)))
+        else:
+            session.emit(JobFinished(job))
+
+
+def _now() -> int:
+    return int(time.time() * 1000)

@@ -1,0 +1,64 @@
+"""Why a session refuses an operation. Faults in the files themselves are `NotebookError`s."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+from strata.notebook.protocol import ErrorCode
+
+if TYPE_CHECKING:
+    from strata.notebook.wire_environment import Job
+
+
+class SessionError(Exception):
+    """An operation that cannot be done as asked. Its text is fit for the user."""
+
+    code: ClassVar[ErrorCode | None] = None
+
+    def __init__(self, message: str, cell_id: str | None = None) -> None:
+        super().__init__(message)
+        self.cell_id = cell_id
+
+
+class Forbidden(SessionError):
+    """The server's operator does not allow it."""
+
+
+class SessionGone(SessionError):
+    """There is no such session, or it has been closed."""
+
+
+class NotebookBusy(SessionError):
+    code = ErrorCode.NOTEBOOK_BUSY
+
+
+class CellBusy(SessionError):
+    code = ErrorCode.CELL_BUSY
+
+
+class Quiesced(SessionError):
+    code = ErrorCode.NOTEBOOK_QUIESCED
+
+
+class CellLocked(SessionError):
+    code = ErrorCode.CELL_LOCKED
+
+    def __init__(self, cell_id: str, held_by: str) -> None:
+        super().__init__(f"{held_by} changed this cell moments ago", cell_id)
+        self.held_by = held_by
+
+
+class EnvironmentBusy(SessionError):
+    code = ErrorCode.ENVIRONMENT_BUSY
+
+    def __init__(self, message: str, job: Job | None = None) -> None:
+        super().__init__(message)
+        self.job = job
+
+
+class JobFailed(SessionError):
+    """An environment job failed. The environment before it still works."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.error or "the environment job failed")
+        self.job = job

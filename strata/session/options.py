@@ -1,0 +1,39 @@
+"""What whoever opens a session decides for it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
+from strata.session.holds import Holds
+from strata.store.store import DEFAULT_CAP_BYTES
+
+if TYPE_CHECKING:
+    from strata.runtime.sandbox import Sandbox
+
+
+@dataclass(frozen=True, slots=True)
+class SessionOptions:
+    pool_size: int = 2
+    warm: bool = False  # Start kernels ahead of the first run.
+    default_timeout: float = DEFAULT_TIMEOUT_SECONDS
+    store_cap_bytes: int = DEFAULT_CAP_BYTES
+    lock_seconds: float = 5
+    grace_seconds: float = 60
+    finish_abandoned_runs: bool = False
+    workers_editable: bool = True
+    holds: Holds = field(default_factory=Holds)
+
+    inherited: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
+    """All that cells, uv, `${VAR}`, `token_env` and blanked secrets may see of the environment."""
+
+    root: Path | None = None
+    """If set, nothing in the notebook may lead outside this folder."""
+
+    sandbox: Sandbox | None = None
+    refusal: str | None = None
+    """If set, why no code may run, be it a cell or a package's build."""

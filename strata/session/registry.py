@@ -1,0 +1,159 @@
+"""The open sessions of a server, and the rules that end them."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+
+from strata.notebook.discovery import is_notebook
+from strata.notebook.errors import InvalidEdit, NotANotebook
+from strata.notebook.wire_base import CloseReason
+from strata.session.errors import Quiesced
+from strata.session.holds import Holds
+from strata.session.session import Session
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    idle_seconds: float = 14400
+    max_sessions: int = 50
+    min_available_mb: int | None = None
+
+    @property
+    def sweep_seconds(self) -> float:
+        return min(60.0, self.idle_seconds / 4)
+
+
+class Registry:
+    """An owner has at most one session on a folder."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._sessions: dict[tuple[Path, Hashable], Session] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._sweeper: asyncio.Task[None] | None = None
+        self._deleting: set[Path] = set()
+        self.holds = Holds()
+
+    def under(self, folder: Path | None = None) -> list[Session]:
+        """The open sessions, or those on `folder` and below it."""
+        sessions = [session for session in self._sessions.values() if not session.closed]
+        return [s for s in sessions if folder is None or s.path.is_relative_to(folder)]
+
+    async def session_for(
+        self, path: Path, owner: Hashable, make: Callable[[], Session]
+    ) -> Session:
+        """The owner's session on `path`, read from disk again, or else a new one from `make`."""
+        if (path, owner) not in self._sessions:
+            await self._relieve_memory()
+        if path in self._deleting:
+            raise NotANotebook("it is being deleted", path)
+        if session := self._sessions.get((path, owner)):
+            if isinstance(fault := session.reload(), NotANotebook):
+                raise fault
+            session.touch()
+            return session
+        self._sessions[path, owner] = session = make()
+        self._sweeper = self._sweeper or asyncio.create_task(self._sweep_forever())
+        self._trim(keep=session)
+        return session
+
+    async def close(self, session: Session) -> None:
+        """Raises while a cell runs or the environment is changing."""
+        session.runs.check_free()
+        await asyncio.shield(self._end(session, "closed"))
+
+    async def delete(self, path: Path) -> None:
+        """Close every session on a notebook, and remove its folder."""
+        if not is_notebook(path):
+            raise NotANotebook("there is no notebook here", path)
+        if self.holds.overlapping(path):
+            raise Quiesced("the notebook is quiesced, so it cannot be deleted until it is released")
+        if path in self._deleting:
+            raise InvalidEdit("it is being deleted already", path)
+        sessions = self.under(path)
+        for session in sessions:
+            session.runs.check_free()
+        self._deleting.add(path)
+        try:
+            await asyncio.gather(*(self._end(session, "deleted") for session in sessions))
+            await asyncio.to_thread(shutil.rmtree, path)
+        finally:
+            self._deleting.discard(path)
+
+    async def quiesce(self, path: Path, timeout: float, max_hold: float) -> dict[Path, list[str]]:
+        """Bring every notebook under `path` to rest, and return the cells that were stopped."""
+        hold = self.holds.take(path)
+        try:
+            sessions = self.under(path)
+            stopped = await asyncio.gather(*(_drain(session, timeout) for session in sessions))
+        finally:
+            hold.is_still, hold.expires_at = True, time.monotonic() + max_hold
+        cancelled: dict[Path, list[str]] = {}
+        for session, cell_id in zip(sessions, stopped, strict=True):
+            await session.disk.settle()
+            if cell_id:
+                cancelled.setdefault(session.path, []).append(cell_id)
+        return cancelled
+
+    async def sweep(self) -> None:
+        """Close the sessions that are idle, too many, or short of memory."""
+        deadline = time.monotonic() - self._limits.idle_seconds
+        for session in self._evictable():
+            if session.last_used < deadline:
+                self._end(session, "idle")
+        self._trim()
+        await self._relieve_memory()
+
+    async def shut_down(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
+        for session in self.under():
+            self._end(session, "shutdown")
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    async def _sweep_forever(self) -> None:
+        while True:
+            await asyncio.sleep(self._limits.sweep_seconds)
+            await self.sweep()
+
+    def _evictable(self) -> list[Session]:
+        """Least recently used first."""
+        return sorted((s for s in self.under() if s.is_evictable), key=lambda s: s.last_used)
+
+    def _trim(self, keep: Session | None = None) -> None:
+        excess = max(0, len(self._sessions) - self._limits.max_sessions)
+        for session in [s for s in self._evictable() if s is not keep][:excess]:
+            self._end(session, "session_limit")
+
+    async def _relieve_memory(self) -> None:
+        if (floor := self._limits.min_available_mb) is None:
+            return
+        import psutil
+
+        while psutil.virtual_memory().available < floor * 2**20 and (idle := self._evictable()):
+            await asyncio.wait([self._end(idle[0], "memory")])
+
+    def _end(self, session: Session, reason: CloseReason) -> asyncio.Task[None]:
+        self._sessions = {key: s for key, s in self._sessions.items() if s is not session}
+        session.end(reason)
+        task = asyncio.create_task(session.close())
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+        return task
+
+
+async def _drain(session: Session, timeout: float) -> str | None:
+    """Let a session's work end, or stop it after `timeout`. Returns the cell that was stopped."""
+    run, job = session.runs.current, session.environment.task
+    if work := [task for task in (run and run.task, job) if task]:
+        await asyncio.wait(work, timeout=timeout)
+    stopped = session.runner.running
+    await session.runs.cancel()
+    await session.environment.cancel()
+    session.memory.flush()
+    return stopped

@@ -1,0 +1,246 @@
+"""Each cell's view, made again only when something that it shows has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from strata.graph.causes import Cause, Status
+from strata.notebook.diagnostics import cell_diagnostics
+from strata.notebook.document import Cell, Notebook
+from strata.notebook.secrets import masked
+from strata.notebook.wire_base import StalenessReason
+from strata.notebook.wire_cells import (
+    Causality,
+    CausalityDetail,
+    CellAnnotations,
+    CellDiagnostic,
+    CellOutline,
+    CellView,
+    DagCell,
+    LoopAnnotation,
+    ModuleExport,
+    Staleness,
+    VariantAnnotation,
+)
+from strata.notebook.ws_payloads import CellStatusPayload
+from strata.runtime.events import CellState, Failure
+from strata.session.masking import mask_specs
+from strata.session.views.graph import GraphView
+from strata.session.views.results import ResultViews
+
+if TYPE_CHECKING:
+    from strata.session.session import Session
+
+Key = tuple[Any, ...]
+"""All that a view was made from. Comparing tuples tries identity first, so a hit is quick."""
+
+
+class CellViews:
+    def __init__(self, session: Session, results: ResultViews) -> None:
+        self._session = session
+        self._results = results
+        self._outlines: dict[str, tuple[Key, DagCell]] = {}
+        self._views: dict[str, tuple[Key, CellView]] = {}
+        self._manifest = session.notebook.manifest
+        self._shadows: tuple[Notebook | None, dict[str, list[str]]] = None, {}
+
+    def outlines(self, graph: GraphView) -> list[DagCell]:
+        self._forget_old_manifest()
+        state = self._session.runner.state
+        return [self._outline(cell, state(cell.id), graph) for cell in self._session.notebook.cells]
+
+    def views(self, graph: GraphView) -> list[CellView]:
+        return self._current(self._session.notebook.cells, graph)
+
+    def view(self, cell: Cell, graph: GraphView) -> CellView:
+        return self._current([cell], graph)[0]
+
+    def status(self, cell_id: str, status: Status, causes: Sequence[Cause]) -> CellStatusPayload:
+        return CellStatusPayload(
+            cell_id=cell_id,
+            status=status,
+            staleness_reasons=_reasons(status, causes),
+            causality=self._causality(causes),
+        )
+
+    def name(self, cell_id: str) -> str:
+        """Its first defined name, else its id."""
+        known = cell_id in self._session.notebook.positions
+        return next(iter(self._session.runner.state(cell_id).defines if known else ()), cell_id)
+
+    def _current(self, cells: Sequence[Cell], graph: GraphView) -> list[CellView]:
+        self._forget_old_manifest()
+        session = self._session
+        env = session.secrets.env(session.notebook.manifest)
+        shadows = self._shadow_warnings()
+        views = []
+        for cell in cells:
+            state = session.runner.state(cell.id)
+            outline, shadowed = self._outline(cell, state, graph), shadows.get(cell.id, [])
+            key = (outline, cell, state, shadowed, env)
+            known = self._views.get(cell.id)
+            if known is None or state.status == "running" or known[0] != key:
+                known = self._views[cell.id] = key, self._view(cell, state, outline, shadowed, env)
+            views.append(known[1])
+        return views
+
+    def _shadow_warnings(self) -> dict[str, list[str]]:
+        """For each cell, the names that it binds afresh over an earlier cell's."""
+        notebook = self._session.notebook
+        if self._shadows[0] is not notebook:
+            warnings: dict[str, list[str]] = {}
+            binders: dict[str, str] = {}
+            for cell in notebook.cells:
+                state = self._session.runner.state(cell.id)
+                for name in state.defines if cell.active else ():
+                    if (
+                        name in binders
+                        and name not in state.references
+                        and not cell.annotations.variant
+                    ):
+                        warning = f"{name} hides the {name} of cell {binders[name]} from here on"
+                        warnings.setdefault(cell.id, []).append(warning)
+                    binders[name] = cell.id
+            self._shadows = notebook, warnings
+        return self._shadows[1]
+
+    def _forget_old_manifest(self) -> None:
+        """Of a manifest, a cell's view shows its own entry and the notebook's settings."""
+        old, notebook = self._manifest, self._session.notebook
+        self._manifest = notebook.manifest
+        if old is not notebook.manifest:
+            ignored = {"cells": None, "updated_at": None}
+            same = vars(old) | ignored == vars(notebook.manifest) | ignored
+            kept = notebook.positions if same else {}
+            self._outlines = {key: each for key, each in self._outlines.items() if key in kept}
+            self._views = {key: each for key, each in self._views.items() if key in kept}
+
+    def _outline(self, cell: Cell, state: CellState, graph: GraphView) -> DagCell:
+        notes = cell.annotations
+        # These annotations' diagnostics depend on other cells.
+        is_relative = notes.after or notes.loop or notes.variant or notes.per_variant
+        links, author = graph.links(cell.id), self._session.cells.updated_by(cell)
+        key = (
+            cell,
+            state.defines,
+            state.references,
+            state.exports,
+            state.diagnostics,
+            links,
+            author,
+        )
+        known = self._outlines.get(cell.id)
+        if known and not is_relative and known[0] == key:
+            return known[1]
+        runner, notebook = self._session.runner, self._session.notebook
+        diagnostics = cell_diagnostics(notebook, cell, lambda other: runner.state(other).defines)
+        exports = [ModuleExport(name=name, kind=kind) for name, kind in state.exports.items()]
+        group, variant = notes.variant or (None, None)
+        outline = DagCell(
+            id=cell.id,
+            source_hash=cell.source_hash,
+            defines=list(state.defines),
+            references=list(state.references),
+            upstream_ids=list(links[0]),
+            downstream_ids=list(links[1]),
+            is_leaf=links[2],
+            annotation_diagnostics=[
+                CellDiagnostic(**asdict(each)) for each in (*diagnostics, *state.diagnostics)
+            ],
+            variant_group=group,
+            variant_name=variant,
+            variant_active=cell.active,
+            is_module_cell=bool(exports),
+            module_exports=exports or None,
+            created_by=cell.entry.created_by,
+            updated_by=author,
+        )
+        self._outlines[cell.id] = key, outline
+        return outline
+
+    def _view(
+        self,
+        cell: Cell,
+        state: CellState,
+        outline: DagCell,
+        shadowed: list[str],
+        env: dict[str, str],
+    ) -> CellView:
+        settings = self._session.notebook.settings(cell, annotations=False)
+        fetched = self._session.secrets.fetched
+        reasons = _reasons(state.status, state.causes)
+        result = state.result
+        return CellView(
+            **{name: getattr(outline, name) for name in CellOutline.model_fields},
+            **(self._results.cell_fields(result, _shown_failure(state)) if result else {}),
+            source=cell.source,
+            file=cell.file,
+            language=cell.language,
+            order=cell.order,
+            status=state.status,
+            staleness_reasons=reasons,
+            staleness=Staleness(status=state.status, reasons=reasons),
+            causality=self._causality(state.causes),
+            mutation_defines=list(state.mutates),
+            builtin_references=list(state.builtins),
+            shadow_warnings=shadowed or None,
+            worker=settings.worker,
+            timeout=settings.timeout,
+            env=masked(env | cell.entry.env, fetched),
+            mounts=mask_specs(settings.mounts),
+            worker_override=cell.entry.worker,
+            timeout_override=cell.entry.timeout,
+            env_overrides=masked(cell.entry.env),
+            mount_overrides=mask_specs(cell.entry.mounts),
+            annotations=annotations_view(cell),
+            test_source=cell.test_source,
+        )
+
+    def _causality(self, causes: Sequence[Cause]) -> Causality | None:
+        if not causes:
+            return None
+        details = [
+            CausalityDetail(
+                type=cause.kind,
+                message=cause.message,
+                cell_id=cause.cell_id,
+                cell_name=cause.cell_id and self.name(cause.cell_id),
+                package=cause.package,
+                variable=cause.variable,
+                path=cause.path,
+            )
+            for cause in causes
+        ]
+        return Causality(reason=causes[0].reason, details=details)
+
+
+def _reasons(status: str, causes: Sequence[Cause]) -> list[StalenessReason]:
+    """Only a stale cell has any: an edited one is idle, and its causality says why."""
+    if status != "stale":
+        return []
+    return list(dict.fromkeys(cause.reason for cause in causes)) or ["upstream"]
+
+
+def _shown_failure(state: CellState) -> Failure | None:
+    """The last failure, until the source changes or a run succeeds."""
+    if state.result is None or state.result.outcome != "error" or state.status == "idle":
+        return None
+    edited = any(cause.kind == "source_changed" for cause in state.causes)
+    return None if edited or state.status == "running" else state.result.failure
+
+
+def annotations_view(cell: Cell) -> CellAnnotations:
+    notes = cell.annotations
+    variant = notes.variant
+    return CellAnnotations(
+        name=notes.name,
+        worker=notes.worker,
+        timeout=notes.timeout,
+        env=masked(notes.env),
+        mounts=list(notes.mounts),
+        loop=LoopAnnotation(**asdict(notes.loop)) if notes.loop else None,
+        variant=VariantAnnotation(group=variant[0], name=variant[1]) if variant else None,
+        app_hidden=notes.app_hidden,
+    )

@@ -1,0 +1,106 @@
+"""A Jupyter output as the protocol's `Display`."""
+
+from __future__ import annotations
+
+import base64
+import json
+import struct
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from strata.notebook.document import source_hash
+from strata.notebook.errors import NotFound
+from strata.notebook.wire_cells import Display
+from strata.runtime.events import Output
+
+VALUE_MIME = "application/vnd.strata.value+json"
+MAX_INLINE_CHARACTERS = 256 * 2**10
+
+_MAX_DATA_URL_CHARACTERS = 8 * 2**20
+_MAX_PREVIEW_CHARACTERS = 10_000
+_DESCRIBED = ("content_type", "preview", "type", "rows", "columns")
+
+ItemUrl = Callable[[str, str], str]
+"""Where to fetch an item, given its MIME type and a digest that tells its versions apart."""
+
+
+def artifact_uri(artifact_id: str) -> str:
+    """Ids are digests of content, so there is only ever one version of each."""
+    return f"strata://artifact/{artifact_id}@v=1"
+
+
+def display_view(output: Output, item_url: ItemUrl | None) -> Display:
+    """Without `item_url`, every item is inline however large."""
+    bundle = dict(output["data"])
+    described = bundle.pop(VALUE_MIME, None)
+    display = _described(described) or _described_by_bundle(bundle)
+    texts = {mime: _text(item) for mime, item in bundle.items()}
+    digests = {mime: source_hash(text) for mime, text in texts.items()}
+    for mime, text in texts.items():
+        if item_url and len(text) > MAX_INLINE_CHARACTERS:
+            display.data_urls[mime] = item_url(mime, digests[mime])
+            del bundle[mime]
+    display.data = bundle
+    display.metadata = output.get("metadata") or {}
+    display.display_id = (output.get("transient") or {}).get("display_id")
+    table = described.get("table") if isinstance(described, dict) else None
+    display.artifact_uri = artifact_uri(str(table or source_hash("".join(digests.values()))))
+    display.bytes = sum(map(len, texts.values()))
+    if display.content_type == "text/markdown":
+        display.markdown_text = texts.get("text/markdown")
+    elif display.content_type == "image/png":
+        _add_picture(display, texts.get("image/png", ""))
+    return display
+
+
+def item_bytes(output: Output, mime: str | None) -> tuple[bytes, str]:
+    """One item of a display, by default the one that stands for the value, and its type."""
+    bundle = output["data"]
+    display = _described(bundle.get(VALUE_MIME)) or _described_by_bundle(bundle)
+    if mime is None and display.content_type == "json/object":
+        return json.dumps(display.preview).encode(), "application/json"
+    mime = mime or next((m for m in (display.content_type, *bundle) if m in bundle), "")
+    if mime not in bundle or not (mime.isascii() and mime.isprintable()):
+        raise NotFound(f"this output has no {mime!r} item")
+    text = _text(bundle[mime])
+    if mime.startswith("text/") or mime.endswith(("json", "xml", "javascript")):
+        return text.encode(errors="replace"), f"{mime}; charset=utf-8"
+    try:
+        return base64.b64decode(text), mime
+    except ValueError:
+        return text.encode(errors="replace"), mime
+
+
+def _text(item: Any) -> str:
+    return item if isinstance(item, str) else json.dumps(item)
+
+
+def _described(description: object) -> Display | None:
+    """A cell can publish any bundle, so even our own item is checked."""
+    if isinstance(description, dict):
+        with suppress(ValidationError):
+            return Display(**{key: description[key] for key in _DESCRIBED if key in description})
+    return None
+
+
+def _described_by_bundle(bundle: Mapping[str, Any]) -> Display:
+    """For other kernels' outputs, and for bundles that were published raw."""
+    for content_type in ("image/png", "text/markdown"):
+        if content_type in bundle:
+            return Display(content_type=content_type)
+    if "application/json" in bundle:
+        return Display(content_type="json/object", preview=bundle["application/json"])
+    text = _text(bundle.get("text/plain", ""))
+    return Display(content_type="pickle/object", preview=text[:_MAX_PREVIEW_CHARACTERS])
+
+
+def _add_picture(display: Display, encoded: str) -> None:
+    encoded = encoded.replace("\n", "")
+    display.bytes = len(encoded.rstrip("=")) * 3 // 4
+    if len(encoded) <= _MAX_DATA_URL_CHARACTERS:
+        display.inline_data_url = f"data:image/png;base64,{encoded}"
+    with suppress(ValueError, struct.error):
+        display.width, display.height = struct.unpack(">16xII", base64.b64decode(encoded[:32]))

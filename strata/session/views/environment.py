@@ -1,0 +1,82 @@
+"""A session's environment, its dependencies and its jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from strata.notebook.wire_environment import Dependency, EnvironmentView, REnvironment
+from strata.runtime import dependencies
+from strata.runtime.environment import sync_inputs
+
+if TYPE_CHECKING:
+    from strata.session.session import Session
+
+Value = TypeVar("Value")
+
+
+class EnvironmentViews:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._inputs = ""
+        self._read: dict[Callable[[Path], Any], Any] = {}
+
+    def status(self) -> dict[str, Any]:
+        """The fields of `EnvironmentStatus`."""
+        keeper = self._session.environment
+        return {
+            "environment": self._environment(),
+            "environment_job": keeper.job or next(iter(keeper.history), None),
+            "environment_job_history": keeper.history,
+            "r_environment": REnvironment(),
+        }
+
+    def info(self) -> dict[str, Any]:
+        """The fields of `EnvInfo`."""
+        return self.status() | {
+            "dependencies": dependency_views(self._project(dependencies.declared)),
+            "resolved_dependencies": dependency_views(self._project(dependencies.resolved)),
+        }
+
+    def _environment(self) -> EnvironmentView:
+        keeper = self._session.environment
+        if (inputs := sync_inputs(self._session.path)) != self._inputs:
+            self._inputs, self._read = inputs, {}
+        declared = len(self._project(dependencies.declared))
+        lock = self._project(dependencies.lockfile_hash)
+        synced = next((job for job in keeper.history if job.status == "completed"), None)
+        view = EnvironmentView(
+            requested_python_version=self._project(dependencies.requested_python) or "",
+            lockfile_hash=lock,
+            has_lockfile=bool(lock),
+            package_count=declared,
+            declared_package_count=declared,
+            resolved_package_count=len(self._project(dependencies.resolved)),
+            sync_error=keeper.problem,
+            last_synced_at=synced.finished_at if synced else None,
+            last_sync_duration_ms=synced.duration_ms if synced else None,
+        )
+        if current := keeper.current:
+            view.python_version = view.runtime_python_version = current.python_version
+            view.venv_python = str(current.python)
+            view.interpreter_source = "path" if current.own else "venv"
+            view.sync_state = "ready"
+            if current.own:
+                view.sync_notice = "There is no pyproject.toml, so cells use the server's Python."
+        if keeper.job and (keeper.job.action == "sync" or not current):
+            view.sync_state = "pending"
+        elif keeper.problem:
+            view.sync_state = "fallback" if current else "failed"
+        return view
+
+    def _project(self, read: Callable[[Path], Value]) -> Value:
+        """Parsing a lock is too slow to do for every snapshot."""
+        if read not in self._read:
+            self._read[read] = read(self._session.path)
+        return self._read[read]
+
+
+def dependency_views(found: Iterable[dependencies.Dependency]) -> list[Dependency]:
+    return [Dependency(**asdict(dependency)) for dependency in found]

@@ -1,0 +1,160 @@
+"""A cell's result, in each of the shapes that the protocol gives it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from strata.notebook.rest_replies import ExecuteReply
+from strata.notebook.wire_cells import ConsoleSpan, Display, DisplaySpan
+from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload
+from strata.runtime.events import CellResult, Failure, Output
+from strata.session.views.displays import artifact_uri, display_view
+
+OutputUrl = Callable[[str, int, str, str], str]
+"""Where to fetch a large item, given the cell's id, the display's index, its type and digest."""
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_CANCELLED = Failure("the run was cancelled", code="cancelled")
+_SKIPPED = Failure("a cell that this one needs failed", code="upstream_failed")
+_VALUE_FIELDS = ("content_type", "bytes", "preview", "type", "rows", "columns", "width", "height")
+
+
+class ResultViews:
+    def __init__(self, output_url: OutputUrl | None) -> None:
+        self._output_url = output_url
+
+    def display(self, cell_id: str, index: int, output: Output) -> Display:
+        url = self._output_url and partial(self._output_url, cell_id, index)
+        return display_view(output, url)
+
+    def displays(self, result: CellResult) -> list[Display]:
+        return [self.display(result.cell_id, i, each) for i, each in enumerate(result.displays)]
+
+    def output(self, result: CellResult) -> CellOutputPayload:
+        displays = self.displays(result)
+        last = displays[-1] if displays else None
+        return CellOutputPayload(**_report(result, last), displays=displays or None, display=last)
+
+    def error(self, result: CellResult) -> CellErrorPayload:
+        failure = result.failure or _SKIPPED
+        return CellErrorPayload(
+            cell_id=result.cell_id,
+            stdout=result.console("stdout"),
+            stderr=result.console("stderr"),
+            displays=self.displays(result),
+            output_order=output_order(result),
+            duration_ms=result.duration_ms,
+            traceback=failure.traceback,
+            **_failure_fields(failure),
+        )
+
+    def execution(self, cell_id: str, results: dict[str, CellResult]) -> ExecuteReply:
+        """How the run of `cell_id` ended. If it was never reached, the error says why."""
+        result = results.get(cell_id) or CellResult(cell_id, "skipped")
+        failure = None if result.outcome == "ok" else _why_not(result, results)
+        displays = [] if failure else self.displays(result)
+        last = displays[-1] if displays else None
+        traceback = failure and failure.traceback
+        return ExecuteReply(
+            **_report(result, last),
+            **(_failure_fields(failure) if failure else {"error": None}),
+            status="error" if failure else "ready",
+            displays=displays,
+            display=last,
+            traceback=_COLOUR.sub("", traceback) if traceback else None,
+        )
+
+    def cell_fields(self, result: CellResult, failure: Failure | None) -> dict[str, Any]:
+        """The part of a `CellView` that comes from its result. `failure` is the one to show."""
+        displays = [] if result.failure else self.displays(result)
+        uris = _artifact_uris(result)
+        return {
+            "artifact_uris": uris,
+            "artifact_uri": next(iter(uris.values()), None),
+            "display_outputs": displays,
+            "display_output": displays[-1] if displays else None,
+            "console_stdout": result.console("stdout"),
+            "console_stderr": result.console("stderr"),
+            "output_order": output_order(result, with_displays=bool(displays)),
+            "error": failure and failure.message,
+            "traceback": failure and failure.traceback,
+            "suggest_install": failure and _suggestion(failure),
+            "cache_hit": result.cache_hit,
+            "execution_method": _method(result),
+            "duration_ms": result.compute_ms or result.duration_ms,
+            "volatile": result.volatile,
+            "last_provenance_hash": result.provenance,
+        }
+
+
+def output_order(result: CellResult, with_displays: bool = True) -> list[ConsoleSpan | DisplaySpan]:
+    spans: list[ConsoleSpan | DisplaySpan] = []
+    index = 0
+    for output in result.outputs:
+        if output.get("name") in ("stdout", "stderr"):
+            spans.append(ConsoleSpan(kind=output["name"], length=len(output["text"])))
+        elif "data" in output and with_displays:
+            spans.append(DisplaySpan(index=index))
+            index += 1
+    return spans
+
+
+def _report(result: CellResult, last: Display | None) -> dict[str, Any]:
+    uris = _artifact_uris(result)
+    value = last and Display(**{name: getattr(last, name) for name in _VALUE_FIELDS})
+    return {
+        "cell_id": result.cell_id,
+        "stdout": result.console("stdout"),
+        "stderr": result.console("stderr"),
+        "outputs": {"_": value} if value else {},
+        "output_order": output_order(result),
+        "cache_hit": result.cache_hit,
+        "duration_ms": result.duration_ms,
+        "execution_method": _method(result),
+        "volatile": result.volatile,
+        "artifact_uri": next(iter(uris.values()), None),
+        "artifact_uris": uris,
+        "mutation_warnings": [],  # Mutation is tracked like any other write, so it is no hazard.
+    }
+
+
+def _artifact_uris(result: CellResult) -> dict[str, str]:
+    return {name: artifact_uri(digest) for name, digest in result.values.items()}
+
+
+def _method(result: CellResult) -> str:
+    return "error" if result.outcome != "ok" else "cached" if result.cache_hit else "warm"
+
+
+def _why_not(result: CellResult, results: dict[str, CellResult]) -> Failure:
+    if result.outcome == "error" and result.failure:
+        return result.failure
+    failed = next((other for other in results.values() if other.outcome == "error"), None)
+    if failed and failed.failure:
+        cause = failed.failure
+        message = f"cell {failed.cell_id}, which this one needs, failed: {cause.message}"
+        return Failure(message, cause.traceback, _SKIPPED.code, cause.missing_module)
+    if not results or any(other.outcome == "cancelled" for other in results.values()):
+        return _CANCELLED
+    return result.failure or _SKIPPED
+
+
+def _failure_fields(failure: Failure) -> dict[str, Any]:
+    package = _suggestion(failure)
+    return {
+        "error": failure.message,
+        "error_code": failure.code,
+        "suggest_install": package,
+        "suggest_install_language": package and "python",
+    }
+
+
+def _suggestion(failure: Failure) -> str | None:
+    if not failure.missing_module:
+        return None
+    from strata.interchange.packages import distribution_for
+
+    return distribution_for(failure.missing_module)

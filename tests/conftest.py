@@ -1,0 +1,32 @@
+"""Fixtures that more than one layer's tests use."""
+
+import signal
+
+import pytest
+
+from tests.support.gates import Gate, Tally
+from tests.support.server import server_factory
+
+
+def pytest_configure(config):
+    # Treat SIGTERM like Ctrl-C, so that a run cut short still stops its servers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+@pytest.fixture
+def start_server(tmp_path_factory):
+    """Start a server process with the given environment variables, for one test."""
+    with server_factory(tmp_path_factory) as start:
+        yield start
+
+
+@pytest.fixture
+def gate(tmp_path_factory):
+    gate = Gate(tmp_path_factory.mktemp("gate"))
+    yield gate
+    gate.release()
+
+
+@pytest.fixture
+def tally(tmp_path):
+    return Tally(tmp_path / "tally")
