@@ -13,10 +13,13 @@ from typing import Any
 
 from IPython.core.formatters import DisplayFormatter
 
+from strata_kernel.frames import flat_frame
+
 VALUE_MIME = "application/vnd.strata.value+json"
 
 _PREVIEW_ROWS = 20
 _PREVIEW_COLUMNS = 200
+_NAMED_COLUMNS = 10_000
 _PREVIEW_ITEMS = 1000
 _PREVIEW_DEPTH = 20
 _PREVIEW_CHARACTERS = 100_000
@@ -38,10 +41,9 @@ class DescribingFormatter(DisplayFormatter):
 def describe(value: Any, bundle: dict[str, Any]) -> Description:
     """The wire's `content_type` and `preview` for a value, at a cost that ignores its size."""
     kind = type(value)
-    if kind.__module__.startswith(("pandas", "polars", "pyarrow")) or kind.__bases__ != (object,):
-        with suppress(Exception):
-            if table := _describe_table(value):
-                return table
+    with suppress(Exception):
+        if table := _describe_table(value):
+            return table
     if "image/png" in bundle:
         return {"content_type": "image/png", "preview": None}
     if "text/markdown" in bundle:
@@ -130,12 +132,9 @@ def _describe_table(value: Any) -> Description | None:
     rows: Iterable[Iterable[Any]]
     if _is(value, "pandas", "DataFrame", "Series"):
         head = value.iloc[:_PREVIEW_ROWS]
-        if head.ndim == 1:
-            head = head.to_frame("value" if head.name is None else head.name)
+        head = flat_frame(head.iloc[:, :_NAMED_COLUMNS] if head.ndim == 2 else head)
         columns = head.columns
-        if len(columns) > _PREVIEW_COLUMNS:
-            head = head.iloc[:, :_PREVIEW_COLUMNS]
-        rows = head.itertuples(index=False, name=None)
+        rows = zip(*(head.iloc[:, i] for i in range(len(columns))[:_PREVIEW_COLUMNS]), strict=True)
     elif _is(value, "polars", "DataFrame", "Series"):
         head = value.head(_PREVIEW_ROWS)
         head = head.to_frame() if _is(head, "polars", "Series") else head
@@ -151,7 +150,7 @@ def _describe_table(value: Any) -> Description | None:
         "content_type": "arrow/ipc",
         "preview": [[_table_cell(item) for item in row] for row in rows],
         "rows": len(value),
-        "columns": [str(name) for name in itertools.islice(columns, 10 * _PREVIEW_ITEMS)],
+        "columns": [str(name) for name in itertools.islice(columns, _NAMED_COLUMNS)],
         "table": _keep(value),
     }
 

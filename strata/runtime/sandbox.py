@@ -174,6 +174,8 @@ def _in_bubblewrap(root: Path, private: list[Path]) -> Sandbox:
     program = shutil.which("bwrap")
     if not program:
         raise SandboxUnavailable(f"{remedy}. Install the first, or set the second.")
+    if exposed := [path for path in private if path.resolve().is_relative_to(root)]:
+        raise SandboxUnavailable(f"Cells could read {exposed[0]}. Move it out of {root}.")
     runtime = _runtime()
     visible = [(path, path.resolve()) for path in runtime]
     hidden = {

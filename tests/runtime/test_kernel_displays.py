@@ -48,6 +48,21 @@ def test_a_series_is_a_table_of_one_column(series):
     assert (description["columns"], description["preview"]) == (["n"], [[1], [2]])
 
 
+def test_row_labels_that_mean_something_lead_the_columns():
+    frame = pd.DataFrame({"k": ["a", "a", "b"], "n": [1, 3, 5]})
+    for table, columns, first in [
+        (frame[frame.n > 1], ["k", "n"], ["a", 3]),
+        (frame.describe(), ["index", "n"], ["count", 3.0]),
+        (frame.groupby("k").n.sum(), ["k", "n"], ["a", 4]),
+        (frame.groupby("k").agg(["min", "max"]), ["k", "n min", "n max"], ["a", 1, 3]),
+        (frame.set_index(["k", "n"], drop=False), ["k", "n", "k_2", "n_2"], ["a", 1, "a", 1]),
+    ]:
+        before = table.copy()
+        description = describe(table, {})
+        assert (description["columns"], description["preview"][0]) == (columns, first)
+        assert table.equals(before) and table.index.names == before.index.names
+
+
 def test_huge_and_circular_values_give_small_previews():
     circle = []
     circle += [circle, circle]

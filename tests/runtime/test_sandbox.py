@@ -105,6 +105,8 @@ def test_variables_reach_the_command_but_not_bubblewrap(sandbox):
 
 
 def test_private_folders_within_the_runtime_are_hidden(sandbox):
+    with pytest.raises(SandboxUnavailable, match="Move it"):
+        choose_sandbox(sandbox.root, hidden=[sandbox.root / "keys"])
     private = Path(pytest.__file__).parent
     hiding = choose_sandbox(sandbox.root, hidden=[private])
     code = f"import os; print(os.listdir({str(private)!r}))"
