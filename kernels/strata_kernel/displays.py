@@ -77,7 +77,7 @@ class _JsonPreview:
 
     def of(self, value: Any, depth: int = 0) -> Any:
         self._items -= 1
-        value = _plain_number(value)
+        value = _plain_scalar(value)
         kind = type(value)
         if value is None or kind is bool:
             return value
@@ -112,11 +112,8 @@ class _JsonPreview:
         return str(self.of(key))
 
 
-def _plain_number(value: Any) -> Any:
-    numpy = sys.modules.get("numpy")
-    if numpy and issubclass(type(value), (numpy.integer, numpy.floating, numpy.bool_)):
-        return value.item()
-    return value
+def _plain_scalar(value: Any) -> Any:
+    return value.item() if _is(value, "numpy", "integer", "floating", "bool_", "str_") else value
 
 
 def _shorten(text: str, length: int) -> str:
@@ -156,7 +153,7 @@ def _describe_table(value: Any) -> Description | None:
 
 
 def _table_cell(value: Any) -> Any:
-    value = _plain_number(value)
+    value = _plain_scalar(value)
     pandas = sys.modules.get("pandas")
     if value is None or (pandas and (value is pandas.NA or value is pandas.NaT)):
         return None

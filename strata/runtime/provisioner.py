@@ -99,20 +99,19 @@ class ForkProvisioner:
         self._names = itertools.count()
         self._kernels: set[KernelProcess] = set()
         self._asked: list[str] = []
-        self._unanswered = 0
-        self._closed = False
+        self._idle = asyncio.Event()  # The parent has imported all that it was asked to.
+        self._closed = self._gone = False
         self._ask_for(modules)
 
     @property
     def usable(self) -> bool:
-        try:
-            return bool(self._requests.recv(1, socket.MSG_PEEK))
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
+        self._listen()
+        return not self._closed and not self._gone
 
     async def preimport(self, modules: Sequence[str]) -> None:
         await self._answered()
-        if new := [module for module in modules if module not in self._asked]:
+        new = [module for module in modules if module not in self._asked]
+        if new and self.usable:
             self._ask_for(new)
             await self._answered()
 
@@ -135,8 +134,11 @@ class ForkProvisioner:
         return process
 
     async def close(self) -> None:
+        if not self._closed:
+            asyncio.get_running_loop().remove_reader(self._requests)
         self._closed = True
         self._requests.close()
+        self._idle.set()
         if not self._kernels:
             await self._launcher.watch().kill()
 
@@ -149,13 +151,28 @@ class ForkProvisioner:
         self._asked += modules
         with suppress(OSError):
             self._requests.send(json.dumps({"modules": list(modules)}).encode())
-            self._unanswered += 1
+            self._idle.clear()
 
     async def _answered(self) -> None:
-        while self._unanswered:
-            with suppress(OSError):
-                await asyncio.get_running_loop().sock_recv(self._requests, 64)
-            self._unanswered -= 1
+        self._listen()
+        await self._idle.wait()
+
+    def _listen(self) -> None:
+        """Take the parent's answers from now on. There may have been no loop at first."""
+        if not (self._closed or self._gone):
+            asyncio.get_running_loop().add_reader(self._requests, self._read)
+            self._read()
+
+    def _read(self) -> None:
+        try:
+            self._gone = not self._requests.recv(64)
+        except BlockingIOError:
+            return
+        except OSError:
+            self._gone = True
+        if self._gone:
+            asyncio.get_running_loop().remove_reader(self._requests)
+        self._idle.set()
 
 
 class _Launcher:

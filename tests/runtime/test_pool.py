@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -136,6 +137,24 @@ async def test_forked_kernels_share_no_random_state_and_know_they_are_notebooks(
                 await printed(one, "import pandas; print(pandas.options.display.max_columns)")
                 == "20"
             )
+
+
+async def test_rapid_changes_of_list_leave_the_pool_working(tmp_path, environment):
+    choices = random.Random(0)
+    async with open_pool(tmp_path, size=2, environment=environment) as pool:
+        for _ in range(12):
+            pool.warm(choices.sample(["clean", "last", "noisy"], choices.randrange(3)))
+            acquiring = asyncio.ensure_future(pool.acquire())
+            await asyncio.sleep(choices.choice([0, 0.005, 0.2]))
+            pool.warm(["last"])
+            if choices.random() < 0.5 and acquiring.cancel():
+                await asyncio.wait([acquiring])
+            else:
+                await (await acquiring).close()
+        await asyncio.wait_for(pool.ready(), 60)
+        async with kernel_of(pool) as kernel:
+            assert await imported(kernel, ["clean", "last"]) == "last"
+    await eventually(lambda: str(tmp_path) not in map(_cwd, psutil.Process().children(True)))
 
 
 async def test_a_pool_of_none_keeps_no_process_but_can_start_one_early(tmp_path):
