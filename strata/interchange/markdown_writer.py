@@ -6,8 +6,9 @@ import re
 
 from strata.interchange.foreign import fenced
 from strata.interchange.safe_html import PICTURES, is_blank, picture_url, sanitize
-from strata.interchange.shown import Exported, terminal_text, without_colours
+from strata.interchange.shown import Exported, terminal_text
 from strata.runtime.events import Output
+from strata.runtime.terminal_text import without_colours
 
 _FENCE_LANGUAGES = {"widget": "python", "prompt": "text"}
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from strata.notebook.document import Cell, Notebook
 from strata.runtime.events import CellResult, Failure, Output
+from strata.runtime.terminal_text import overwritten
 
 _OUR_MIME = "application/vnd.strata."
-_ANSI = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +82,7 @@ class Exported:
     def fitting(self, output: Output) -> tuple[dict[str, str], str]:
         """A display's forms within the cap, and its plain text, which says if any is left out."""
         forms = {mime: as_text(data) for mime, data in output["data"].items()}
-        text = self.cut(forms.pop("text/plain", None) or forms.get("application/json", ""))
+        text = self.cut(forms.pop("text/plain", "") or forms.get("application/json", ""))
         over = [mime for mime, data in forms.items() if self.too_large(data)]
         if over:
             text += f"\n[{over[0]} left out: over {self.options.max_output_bytes:,} bytes]"
@@ -98,12 +97,7 @@ def terminal_text(output: Output) -> str:
     """A stream or an error as a terminal leaves it, with each progress bar in its last state."""
     if output["output_type"] == "error":
         return "\n".join(output["traceback"]) or f"{output['ename']}: {output['evalue']}"
-    lines = output["text"].split("\n")
-    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
-
-
-def without_colours(text: str) -> str:
-    return _ANSI.sub("", text)
+    return overwritten(output["text"])
 
 
 def _plain(output: Output) -> Output:

@@ -1,0 +1,214 @@
+"""Every command and its options. A `handler` is a function in a module of this package."""
+
+from __future__ import annotations
+
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from strata.notebook.limits import MAX_TIMEOUT_SECONDS
+
+_FORCE = "ignore the cache, and run every cell"
+_NO_SYNC = "use the environment as it is, even if pyproject.toml has changed"
+
+
+def parse(arguments: Sequence[str]) -> Namespace:
+    parser = _parser()
+    args, extra = parser.parse_known_args(arguments)
+    command = getattr(args, "parser", parser)
+    if unknown := [word for word in extra if word.startswith("-") or "words" not in args]:
+        command.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if "words" in args:
+        _name_words(command, args, args.words + extra)
+    return args
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="strata", description="Run, edit and convert Strata notebooks.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands.add_parser("serve", help="start the server, as strata-notebook does")
+    _whole_notebooks(commands)
+    _transfer(commands)
+    _targeted(commands, "status", "overview.status", "show each cell's status, and its cause")
+    _targeted(commands, "dag", "overview.dag", "show which cells depend on which")
+    _cells(_group(commands, "cell", "list, edit and run single cells"))
+    dep = _group(commands, "dep", "add or remove a package")
+    _targeted(dep, "add", "dependencies.add", "add a requirement", "package")
+    _targeted(dep, "rm", "dependencies.remove", "remove a package", "package")
+    history = _group(commands, "history", "get back an overwritten or deleted source")
+    _targeted(history, "list", "history.versions", "list kept versions, newest first", "cell?")
+    _targeted(history, "restore", "history.restore", "bring a version back", "version")
+    cache = _group(commands, "cache", "show or clear a notebook's stored results")
+    _on_folder(cache, "show", "cache.show", "show the size of the stored results")
+    _on_folder(cache, "clear", "cache.clear", "delete the stored results, but not the history")
+    _api_keys(_group(commands, "apikey", "manage a service's API keys"))
+    return parser
+
+
+def _whole_notebooks(commands: Any) -> None:
+    new = _command(commands, "new", "create.new", "make an empty notebook", "human")
+    new.add_argument("name", metavar="NAME")
+    new.add_argument("--parent", default=".", metavar="DIR", help="where to put its folder")
+    new.add_argument("--python", metavar="X.Y", help="default: the version that runs Strata")
+    new.add_argument("--no-env", action="store_true", help="leave the environment for later")
+    new.add_argument("--no-git", action="store_true", help="write no .gitignore")
+    new.add_argument(
+        "--project-mount",
+        nargs="?",
+        const="project",
+        metavar="NAME",
+        help="give cells the parent folder as a pinned, read-only Path (default name: project)",
+    )
+    run = _on_folder(commands, "run", "run.run", "run every cell that needs it")
+    run.add_argument("--force", action="store_true", help=_FORCE)
+    run.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
+    run.add_argument("--timeout", type=_seconds, metavar="S", help="replace the default of 300")
+    run.add_argument("--quiet", action="store_true", help="show only failures and the summary")
+    run.add_argument("--watch", action="store_true", help="stay, and run what each save changes")
+    _on_folder(commands, "validate", "validate.validate", "check a notebook without running it")
+
+
+def _transfer(commands: Any) -> None:
+    bring = _command(commands, "import", "transfer.import_", "make a notebook from a file")
+    bring.add_argument("file", metavar="FILE", help="an .ipynb, a percent script or a snapshot")
+    bring.add_argument("--out", metavar="DIR", help="default: beside FILE, named after it")
+    bring.add_argument("--check-deps", action="store_true", help="install its packages now")
+    export = _command(commands, "export", "transfer.export", "write a notebook and its outputs")
+    export.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    formats = ("markdown", "html", "ipynb", "zip", "snapshot")
+    export.add_argument("--to", choices=formats, help="default: as --out ends, else markdown")
+    export.add_argument("--out", metavar="FILE", help="default: standard output")
+    export.add_argument("--force", action="store_true", help="overwrite a zip, snapshot or ipynb")
+    export.add_argument("--include-inactive-variants", action="store_true")
+    export.add_argument("--no-console", action="store_true", help="leave out printed text")
+    export.add_argument("--app-view", action="store_true", help="leave out code and hidden cells")
+    export.add_argument(
+        "--max-output-bytes", type=_count, default=2**20, metavar="N", help="0 lifts the cap"
+    )
+    export.add_argument(
+        "--include",
+        choices=("all", "selected", "none"),
+        default="selected",
+        help="which stored results a snapshot carries",
+    )
+    export.add_argument("--cells", default="", metavar="A,B", help="the selected cells")
+
+
+def _cells(cell: Any) -> None:
+    _targeted(cell, "list", "cells.list_", "show every cell")
+    show = _targeted(cell, "show", "cells.show", "show one cell", "cell?")
+    show.add_argument("--var", metavar="NAME", help="show the cell that defines this instead")
+    add = _targeted(cell, "add", "cells.add", "add a cell, by default last")
+    source = add.add_mutually_exclusive_group(required=True)
+    source.add_argument("-c", "--code")
+    source.add_argument("--file", help="- is standard input; a file in cells/ is adopted in place")
+    add.add_argument("--after", metavar="ID")
+    add.add_argument("--language", metavar="L", help="default: as --file ends, else python")
+    add.add_argument("--run", action="store_true")
+    edit = _targeted(cell, "edit", "cells.edit", "replace a cell's source", "cell")
+    edit.add_argument("--file", required=True, help="- is standard input")
+    annotate = _targeted(cell, "annotate", "cells.annotate", "change its annotations", "cell")
+    annotate.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    annotate.add_argument("--unset", action="append", default=[], metavar="KEY")
+    _targeted(cell, "rm", "cells.remove", "delete a cell", "cell")
+    move = _targeted(cell, "mv", "cells.move", "move a cell", "cell")
+    move.add_argument("--to", type=_count, required=True, metavar="INDEX", help="counted from 0")
+    run = _targeted(cell, "run", "cell_runs.run", "run a cell and what it needs", "cell")
+    mode = run.add_mutually_exclusive_group()
+    mode.add_argument("--rerun", action="store_true", help="ignore this cell's cache")
+    mode.add_argument("--force", action="store_true", help="run only it, on the stored inputs")
+    _targeted(cell, "cancel", "cell_runs.cancel", "stop a cell that a server is running", "cell")
+    output = _targeted(cell, "output", "cell_runs.output", "save a cell's output", "cell")
+    output.add_argument("--out", required=True, metavar="FILE")
+    output.add_argument("--index", type=int, default=-1, metavar="N", help="default: the last")
+    for command in (add, run):
+        command.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
+
+
+def _api_keys(keys: Any) -> None:
+    create = _command(keys, "create", "apikeys.create", "make a key, and show it this once")
+    create.add_argument("principal", metavar="PRINCIPAL")
+    create.add_argument("--tenant")
+    create.add_argument("--scope", action="append", default=[])
+    create.add_argument("--description")
+    create.add_argument("--expires-in-days", type=float, metavar="N")
+    listing = _command(keys, "list", "apikeys.list_", "list the keys", "human")
+    listing.add_argument("--principal")
+    revoke = _command(keys, "revoke", "apikeys.revoke", "stop a key from working")
+    revoke.add_argument("key_id", metavar="KEY_ID")
+    for command in (create, listing, revoke):
+        command.add_argument("--artifact-dir", metavar="DIR", help="default: STRATA_ARTIFACT_DIR")
+
+
+def _group(commands: Any, name: str, summary: str) -> Any:
+    group = commands.add_parser(name, help=summary, description=summary)
+    return group.add_subparsers(metavar="COMMAND", required=True)
+
+
+def _command(
+    commands: Any, name: str, handler: str, summary: str, format_: str | None = None
+) -> ArgumentParser:
+    command = commands.add_parser(name, help=summary, description=summary)
+    command.set_defaults(handler=handler, parser=command)
+    if format_:
+        help_ = f"default: {format_}"
+        command.add_argument("--format", choices=("human", "json"), default=format_, help=help_)
+    return command
+
+
+def _on_folder(commands: Any, name: str, handler: str, summary: str) -> ArgumentParser:
+    command = _command(commands, name, handler, summary, "human")
+    command.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    return command
+
+
+def _targeted(commands: Any, name: str, handler: str, summary: str, word: str = "") -> Any:
+    """A command on a folder or a server's session. It takes `word`, or with `?` it may."""
+    command = _command(commands, name, handler, summary, "json")
+    shown = f"[{word[:-1].upper()}]" if word.endswith("?") else word.upper()
+    command.usage = f"%(prog)s [DIR | --server URL --session ID] {shown}".rstrip() + " [options]"
+    command.set_defaults(word=word)
+    command.add_argument("words", nargs="*", help=SUPPRESS)
+    command.add_argument("--server", metavar="URL", help="act through a running server")
+    command.add_argument("--session", metavar="ID", help="the session there")
+    command.add_argument("--author", metavar="NAME", help="whose edit this is")
+    return command
+
+
+def _name_words(command: ArgumentParser, args: Namespace, words: list[str]) -> None:
+    """Tell the folder from the word after it, as either may be absent."""
+    if bool(args.server) != bool(args.session):
+        command.error("--server and --session go together")
+    name = args.word.rstrip("?")
+    required = bool(name) and name == args.word
+    args.directory = words.pop(0) if not args.server and len(words) > required else "."
+    if required and not words:
+        command.error(f"the following arguments are required: {name.upper()}")
+    if name:
+        setattr(args, name, words.pop(0) if words else None)
+    if words:
+        command.error(f"unrecognized arguments: {' '.join(words)}")
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) <= MAX_TIMEOUT_SECONDS:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"give seconds, above 0 and up to {MAX_TIMEOUT_SECONDS:.0f}")
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise ArgumentTypeError("give a whole number, 0 or more")
+    return int(text)
+
+
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # Too slow to import for every command.
+
+        print(f"strata {version('strata-jupyter')}")
+        parser.exit()

@@ -1,0 +1,77 @@
+"""How a command ends: its exit status, its errors, and the two forms of its answer."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from strata.notebook.errors import NotebookError
+
+OK, FAILED, SETUP, INTERRUPTED = 0, 1, 2, 130
+
+_COLOURS = {"red": 31, "green": 32, "yellow": 33, "dim": 2}
+
+
+class SetupError(Exception):
+    """Bad usage, or something that the command needs is not in place."""
+
+
+class Failed(Exception):
+    """The operation was tried, and did not succeed."""
+
+
+def describe(error: Exception) -> str:
+    """The error's text, with paths that are short to read and that an editor can open."""
+    if isinstance(error, NotebookError) and error.file:
+        return str(NotebookError(error.message, shortest(error.file), error.line))
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{shortest(Path(error.filename))}: {error.strerror}"
+    return str(error)
+
+
+def shortest(path: Path) -> str:
+    """`path` from the current folder, unless the absolute one is shorter."""
+    return min(os.path.relpath(path), str(path), key=len)
+
+
+def answer(args: Namespace, document: Any, for_people: Callable[[], Iterable[str]]) -> None:
+    if args.format == "json":
+        print_json(document)
+    else:
+        sys.stdout.writelines(f"{line}\n" for line in for_people())
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def columns(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Rows as lines, with each field below the one above."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(milliseconds: float) -> str:
+    return f"{milliseconds:.0f} ms" if milliseconds < 1000 else f"{milliseconds / 1000:.1f} s"
+
+
+def is_terminal() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def has_colour() -> bool:
+    return is_terminal() and not os.environ.get("NO_COLOR")
+
+
+def tinted(text: str, colour: str) -> str:
+    return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if has_colour() else text

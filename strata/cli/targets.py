@@ -1,0 +1,135 @@
+"""What a cell command acts on: a folder, or a session on a server. Both answer in wire models."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from strata.cli.outcome import Failed, SetupError, describe
+from strata.cli.sessions import opened, prepare_to_run
+from strata.notebook import files
+from strata.notebook.errors import NotebookError
+from strata.notebook.rest_replies import CancelReply, ExecuteReply, SourceVersion
+from strata.notebook.wire_base import RunMode
+from strata.notebook.wire_cells import CellView
+from strata.notebook.wire_state import DagView
+from strata.runtime.environment import SyncError
+from strata.session.environment import EnvironmentChange
+from strata.session.errors import SessionError
+from strata.session.session import Session
+from strata.session.views import Views
+
+if TYPE_CHECKING:
+    from strata.cli.remote import Remote
+
+
+@contextmanager
+def target(args: Namespace) -> Iterator[Local | Remote]:
+    """A notebook that cannot be opened is a setup error. What fails after that is `Failed`."""
+    if args.server:
+        from strata.cli.remote import connected
+
+        with connected(args) as remote:
+            yield remote
+        return
+    with asyncio.Runner() as loop:
+        stack = AsyncExitStack()
+        session = loop.run(stack.enter_async_context(opened(args.directory)))
+        try:
+            yield Local(loop, session, args.author, sync=not getattr(args, "no_sync", False))
+        except (NotebookError, SessionError, SyncError) as error:
+            raise Failed(describe(error)) from None
+        finally:
+            loop.run(stack.aclose())
+
+
+def find_cell(cells: Sequence[CellView], cell_id: str) -> CellView:
+    for cell in cells:
+        if cell.id == cell_id:
+            return cell
+    named = [cell.id for cell in cells if cell_id in (cell.annotations.name, cell.file)]
+    hint = f"did you mean {named[0]}?" if named else "`strata status` lists them"
+    raise Failed(f"no cell has the id {cell_id!r}; {hint}")
+
+
+class Local:
+    """A session in this process, with the methods of the client's `RemoteSession`."""
+
+    def __init__(
+        self, loop: asyncio.Runner, session: Session, author: str | None, sync: bool
+    ) -> None:
+        self._run = loop.run
+        self._session = session
+        self._views = Views(session)
+        self._author = author
+        self._sync = sync
+
+    def identity(self) -> tuple[str, str]:
+        manifest = self._session.notebook.manifest
+        return manifest.notebook_id, manifest.name
+
+    def name_in_cells(self, file: str) -> str | None:
+        """The name of `file` in cells/, if that is where it is."""
+        folder = Path(os.path.realpath(self._session.path / files.CELLS))
+        path = Path(os.path.realpath(Path(file).parent), Path(file).name)
+        return str(path.relative_to(folder)) if path.is_relative_to(folder) else None
+
+    def cells(self) -> list[CellView]:
+        return self._views.cells()
+
+    def dag(self) -> DagView:
+        return self._views.dag()
+
+    def add_cell(
+        self,
+        source: str = "",
+        language: str | None = None,
+        *,
+        after: str | None = None,
+        file: str | None = None,
+    ) -> CellView:
+        add = self._session.cells.add(source, language, after=after, file=file, author=self._author)
+        return self._views.cell(self._run(add).id)
+
+    def edit_cell(self, cell_id: str, source: str, *, base_hash: str | None = None) -> CellView:
+        async def edit() -> None:  # The session's timers need its loop.
+            self._session.cells.edit(cell_id, source, self._author or "local", base_hash=base_hash)
+
+        self._run(edit())
+        return self._views.cell(cell_id)
+
+    def delete_cell(self, cell_id: str) -> None:
+        self._run(self._session.cells.delete(cell_id))
+
+    def reorder(self, cell_ids: Sequence[str]) -> list[CellView]:
+        self._run(self._session.cells.reorder(cell_ids))
+        return self.cells()
+
+    def set_tests(self, cell_id: str, source: str) -> CellView:
+        self._run(self._session.cells.set_tests(cell_id, source))
+        return self._views.cell(cell_id)
+
+    def execute(self, cell_id: str, mode: RunMode = "normal") -> ExecuteReply:
+        self._run(prepare_to_run(self._session, self._sync))
+        results = self._run(self._session.runs.run_cell(cell_id, mode))
+        return self._views.results.execution(cell_id, results)
+
+    def cancel(self, cell_id: str) -> CancelReply:
+        raise SetupError("only a server's run can be cancelled: give --server and --session")
+
+    def output(self, cell_id: str, index: int = -1) -> tuple[bytes, str, int]:
+        return self._views.output_item(cell_id, index)
+
+    def history(self, cell_id: str | None = None) -> list[SourceVersion]:
+        return [SourceVersion(**asdict(v)) for v in self._session.disk.history.versions(cell_id)]
+
+    def change_dependency(self, action: Literal["add", "remove"], package: str) -> bool:
+        """Whether the lock file changed."""
+        job = self._run(self._session.environment.run(EnvironmentChange(action, package)))
+        return job.lockfile_changed

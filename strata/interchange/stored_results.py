@@ -1,0 +1,199 @@
+"""The results in a snapshot: traces in artifacts.json, and their values in artifacts/.
+
+Traces travel as JSON and are checked on the way in, so no database from outside is ever opened.
+Values are copied as bytes. Only a kernel unpickles one, when a cell that reads it runs.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_type_hints, is_typeddict
+from urllib.parse import quote
+from zipfile import ZIP_STORED, ZipFile, ZipInfo
+
+import typing_extensions
+import xxhash
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, create_model
+
+from strata.graph.trace import Trace
+from strata.interchange.shown import ExportOptions
+from strata.notebook import files
+from strata.notebook.document import Notebook
+from strata.notebook.errors import InvalidEdit, TooLarge
+from strata.notebook.models import describe
+from strata.runtime.events import Failure
+from strata.store.index import FORMAT
+from strata.store.store import Shown, Store, encode
+from strata_kernel.common.records import Group, blobs_of
+
+CATALOGUE = "artifacts.json"
+BLOBS = "artifacts/"
+MAX_JSON_BYTES = 512 * 2**20
+
+_STORE_FORMAT = f"strata-jupyter/{FORMAT}"
+
+
+def add_results(archive: ZipFile, notebook: Notebook, options: ExportOptions) -> None:
+    """Every cell's last run goes in. A cell that is not chosen leaves its values behind."""
+    chosen = {
+        "all": notebook.positions,
+        "none": (),
+        "selected": options.cells or notebook.positions,
+    }
+    cells = {}
+    blobs: set[str] = set()
+    with closing(Store(notebook.path)) as store:
+        for cell_id, (trace, _) in store.shown().items():
+            if cell_id not in notebook.positions:
+                continue
+            whole = cell_id in chosen[options.include]
+            # The signatures are times and inodes of files on this machine.
+            trace = replace(trace, signatures={}, groups=trace.groups if whole else _bare(trace))
+            cells[cell_id] = {"whole": whole, "trace": json.loads(encode(trace))}
+            archive.writestr(_outputs_name(cell_id), trace.outputs_json)
+            blobs |= trace.blobs
+        for name in sorted(blobs):
+            with suppress(FileNotFoundError):  # Evicted meanwhile; a run will make it again.
+                path = files.inside(notebook.path, str(store.blobs.path(name)))
+                archive.write(path, BLOBS + name, ZIP_STORED)
+    archive.writestr(CATALOGUE, json.dumps({"format": _STORE_FORMAT, "cells": cells}, indent=1))
+
+
+def _bare(trace: Trace) -> list[Group]:
+    groups = [group.copy() for group in trace.groups]
+    for group in groups:
+        group.pop("stored", None)
+    return groups
+
+
+def _outputs_name(cell_id: str) -> str:
+    return f"outputs/{quote(cell_id, safe='').replace('.', '%2E')}/outputs.json"
+
+
+class _Entry(BaseModel):
+    whole: bool
+    trace: dict[str, Any]
+
+
+class _Catalogue(BaseModel):
+    cells: dict[str, _Entry]
+
+
+class _Stream(BaseModel):
+    output_type: Literal["stream"]
+    name: Literal["stdout", "stderr"]
+    text: str
+
+
+class _Error(BaseModel):
+    output_type: Literal["error"]
+    ename: str
+    evalue: str
+    traceback: list[str]
+
+
+class _Display(BaseModel):
+    output_type: Literal["display_data", "execute_result"]
+    data: dict[str, Any]
+    metadata: dict[str, Any] = {}
+    execution_count: int | None = None
+    transient: dict[str, str] | None = None
+
+
+_OUTPUTS: TypeAdapter[Any] = TypeAdapter(
+    list[Annotated[_Stream | _Error | _Display, Field(discriminator="output_type")]]
+)
+
+
+def restore_results(archive: ZipFile, notebook: Notebook) -> tuple[int, list[str]]:
+    """Fill a new notebook's store. Returns how many results came whole, and whose did not."""
+    entries = _entries(archive)
+    if entries is None:  # Another program's results, or another release's: they are made again.
+        return 0, [cell.id for cell in notebook.cells if cell.language != "markdown"]
+    entries = {cell_id: each for cell_id, each in entries.items() if cell_id in notebook.positions}
+    traces = {cell_id: _trace(archive, cell_id, each.trace) for cell_id, each in entries.items()}
+    wanted = {BLOBS + name for trace in traces.values() for name in trace.blobs}
+    present = {info.filename: info for info in archive.infolist() if info.filename in wanted}
+    with closing(Store(notebook.path)) as store:
+        for info in present.values():
+            _copy_blob(archive, info, store.blobs.folder)
+        shown = {c: Shown(trace, None if trace.failure else trace) for c, trace in traces.items()}
+        if traces and not store.commit(traces.values(), shown, {}):
+            raise InvalidEdit("the snapshot's results could not be stored")
+    partial = [
+        cell_id
+        for cell_id, trace in traces.items()
+        if not entries[cell_id].whole
+        or any(BLOBS + name not in present for group in trace.groups for name in blobs_of(group))
+    ]
+    return len(traces) - len(partial), partial
+
+
+def _entries(archive: ZipFile) -> Mapping[str, _Entry] | None:
+    if CATALOGUE not in archive.namelist():
+        return {}
+    catalogue = _json(archive, CATALOGUE)
+    if not isinstance(catalogue, dict) or catalogue.get("format") != _STORE_FORMAT:
+        return None
+    try:
+        return _Catalogue.model_validate(catalogue).cells
+    except ValidationError as error:
+        raise InvalidEdit(f"the snapshot is damaged: {describe(error)}", CATALOGUE) from None
+
+
+def _trace(archive: ZipFile, cell_id: str, fields: dict[str, Any]) -> Trace:
+    try:
+        outputs = _OUTPUTS.validate_python(_json(archive, _outputs_name(cell_id)))
+        checked = _trace_model().model_validate(fields).model_dump(exclude_unset=True)
+        plain = json.dumps(_OUTPUTS.dump_python(outputs, exclude_unset=True))
+        checked.update(cell=cell_id, signatures={}, outputs_json=plain)
+        trace = Trace(**checked)
+        trace.writes  # noqa: B018 (a group without hashes raises here, not in a session)
+    except (ValidationError, TypeError, KeyError) as error:
+        fault = describe(error) if isinstance(error, ValidationError) else "a field is missing"
+        raise InvalidEdit(f"the result of cell {cell_id} is damaged: {fault}", CATALOGUE) from None
+    return trace
+
+
+@cache
+def _trace_model() -> type[BaseModel]:
+    """A model with `Trace`'s own field types."""
+    hints = get_type_hints(Trace) | {"groups": Sequence[_checkable(Group)]}  # type: ignore[misc]
+    hints["failure"] = Failure | None
+    fields: dict[str, Any] = {name: (hint, None) for name, hint in hints.items()}
+    return create_model("Trace", **fields)
+
+
+def _checkable(hint: Any) -> Any:
+    """Before Python 3.12, pydantic takes only typing_extensions' kind of TypedDict."""
+    if not is_typeddict(hint):
+        return hint
+    fields = {name: _checkable(each) for name, each in get_type_hints(hint).items()}
+    return typing_extensions.TypedDict(hint.__name__, fields, total=False)  # type: ignore[operator]
+
+
+def _json(archive: ZipFile, name: str) -> Any:
+    try:
+        if archive.getinfo(name).file_size > MAX_JSON_BYTES:
+            raise TooLarge(f"this is over the limit of {MAX_JSON_BYTES >> 20} MiB", name)
+        return json.loads(archive.read(name))
+    except (KeyError, ValueError, RecursionError):
+        raise InvalidEdit("the snapshot is damaged: this is missing or not JSON", name) from None
+
+
+def _copy_blob(archive: ZipFile, info: ZipInfo, folder: Path) -> None:
+    """The file is named by the hash of what it holds, never by the archive."""
+    folder.mkdir(parents=True, exist_ok=True)
+    hasher = xxhash.xxh3_128()
+    with archive.open(info) as source, (folder / "incoming").open("wb") as copy:
+        while chunk := source.read(2**20):
+            hasher.update(chunk)
+            copy.write(chunk)
+    if BLOBS + hasher.hexdigest() != info.filename:
+        raise InvalidEdit("the snapshot is damaged: this is not what its name says", info.filename)
+    (folder / "incoming").rename(folder / hasher.hexdigest())
