@@ -52,6 +52,7 @@ class StrataKernel(IPythonKernel):
     shell_class = Type(ZMQInteractiveShell)
     shell: Any
     session: Any
+    app: Any
     ward: Ward
     tracer: Any = None
 

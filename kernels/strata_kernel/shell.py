@@ -29,6 +29,10 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
 
     displayhook_class = Type(DisplayHook)
 
+    def init_ipython_dir(self, ipython_dir: str | None) -> None:
+        """Use the kernel's private profile, and leave the user's alone."""
+        self.ipython_dir = self.parent.profile_dir.location  # type: ignore[union-attr]
+
     def init_builtins(self) -> None:
         super().init_builtins()
         vars(builtins)["Markdown"] = Markdown

@@ -31,6 +31,7 @@ def build_kernel(ward: Ward, directory: str) -> Any:
     """Make the kernel and its shell, which libraries such as pandas look for as they load."""
     gc.disable()  # Nearly all that start-up allocates stays.
     sys.modules["debugpy"] = None  # type: ignore[assignment]  # It is slow to import, and unused.
+    from ipykernel.kernelapp import IPKernelApp
     from IPython.core.profiledir import ProfileDir
 
     from strata_kernel.kernel import KernelSession, StrataKernel
@@ -40,7 +41,7 @@ def build_kernel(ward: Ward, directory: str) -> Any:
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
     config = Config()
     config.HistoryManager.enabled = False
-    config.InteractiveShell.ipython_dir = directory
+    config.InteractiveShell.display_page = True  # There is no pager to show `name?` in.
     config.IPKernelApp.name = "strata"  # Libraries such as tqdm look for this section.
     log = logging.Logger("strata_kernel")  # Outside the tree of loggers that cells configure.
     kernel = StrataKernel.instance(
@@ -51,6 +52,8 @@ def build_kernel(ward: Ward, directory: str) -> Any:
         profile_dir=ProfileDir.create_profile_dir(os.path.join(directory, "profile")),
     )
     kernel.ward = ward
+    # Never started, but `%matplotlib` and many libraries find the kernel through it.
+    kernel.app = IPKernelApp.instance(kernel=kernel, shell=kernel.shell, log=log)
     del sys.modules["debugpy"]
     _use_interruptible_debugger()
     follow_threads()
@@ -124,7 +127,7 @@ def _listen(kernel: Any, directory: str, key: bytes) -> dict[str, zmq.Socket[byt
     kernel.stdin_socket = sockets["stdin"]
     start_hidden_thread(lambda: zmq.proxy(sockets["hb"], sockets["hb"]))
     ports: dict[str, Any] = {f"{name}_port": port for name, port in PORTS.items()}
-    path = os.path.join(directory, "connection.json")
+    path = kernel.app.connection_file = os.path.join(directory, "connection.json")
     write_connection_file(path, ip=f"{directory}/k", key=key, transport="ipc", **ports)
     return sockets
 

@@ -30,8 +30,13 @@ async def test_it_behaves_as_a_jupyter_kernel(tmp_path):
             failed = await run(kernel, code)
             assert failed.content["ename"] == failed.of("error")[0]["ename"] == name
         assert (await run(kernel, "exit()")).content["ename"] == "SystemExit"
-        figure = await run(kernel, "import matplotlib.pyplot as plt\nplt.plot([1, 2]);")
-        assert "image/png" in figure.of("display_data")[0]["data"]
+        for setup in ("import matplotlib.pyplot as plt", "%matplotlib inline"):
+            (figure,) = (await run(kernel, f"{setup}\nplt.plot([1, 2]);")).of("display_data")
+            assert "image/png" in figure["data"]
+        (help_text,) = (await run(kernel, "len?")).of("display_data")
+        assert "number of items" in help_text["data"]["text/plain"]
+        found = await printed(kernel, "import ipykernel; print(ipykernel.get_connection_file())")
+        assert found == str(kernel.connection_file)
         completed = await kernel.request("complete_request", {"code": "helpe", "cursor_pos": 5})
         assert "helper" in completed["matches"]
         assert (await kernel.request("complete_request", {}))["status"] == "error"
