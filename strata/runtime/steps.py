@@ -53,7 +53,9 @@ class Steps:
         old, same = self.by_id, basis == self._basis
         if not same:
             self._basis = basis
-            self.variables = _resolved({**secrets, **manifest.env}, secrets)
+            # A secret of one cell's own is named "cell/NAME".
+            common = {name: value for name, value in secrets.items() if "/" not in name}
+            self.variables = _resolved(common | manifest.env, secrets)
         self.by_id = {}
         for cell in notebook.cells:
             step = old.get(cell.id)
@@ -93,7 +95,8 @@ class Steps:
         else:
             program = kinds.prepare(cell, notebook, self._ledger.memo)
         settings = notebook.settings(cell)
-        variables = self.variables | _resolved(settings.env, secrets)
+        blanked = {n: secrets[key] for n in settings.env if (key := f"{cell.id}/{n}") in secrets}
+        variables = self.variables | _resolved(settings.env, {**secrets, **blanked})
         worker = next((w for w in notebook.manifest.workers if w.name == settings.worker), None)
         context = {
             PACKAGES: environment.fingerprint if environment else "",

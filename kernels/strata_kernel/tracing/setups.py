@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -116,7 +115,7 @@ def _configured_by(effect: str, lookup: Callable[[str], Any]) -> str | None:
     if effect == effects.MAGIC:
         return "IPython"
     first, dot, rest = effect.removesuffix("=").partition(".")
-    owner = _library_name(lookup(first) or getattr(builtins, first, None))
+    owner = _library_name(lookup(first))
     if owner is None:
         return None
     qualified = owner + dot + rest + ("=" if effect.endswith("=") else "")

@@ -77,7 +77,7 @@ class ShellView:
         return results
 
     def _shown_as(self, path: str) -> tuple[str, str] | None:
-        """IPython would make a cell's file name absolute, from a folder that may be the wrong one."""
+        """IPython would make a cell's file name absolute, perhaps from the wrong folder."""
         file = f"cells/{path.rpartition('/cells/')[2].removeprefix('cells/')}"
         return ("File", file) if file in linecache.cache else None
 
