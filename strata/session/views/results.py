@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,12 +10,12 @@ from strata.notebook.rest_replies import ExecuteReply
 from strata.notebook.wire_cells import ConsoleSpan, Display, DisplaySpan
 from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload
 from strata.runtime.events import CellResult, Failure, Output
+from strata.runtime.terminal_text import without_colours
 from strata.session.views.displays import artifact_uri, display_view
 
 OutputUrl = Callable[[str, int, str, str], str]
 """Where to fetch a large item, given the cell's id, the display's index, its type and digest."""
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _CANCELLED = Failure("the run was cancelled", code="cancelled")
 _SKIPPED = Failure("a cell that this one needs failed", code="upstream_failed")
 _VALUE_FIELDS = ("content_type", "bytes", "preview", "type", "rows", "columns", "width", "height")
@@ -64,7 +63,7 @@ class ResultViews:
             status="error" if failure else "ready",
             displays=displays,
             display=last,
-            traceback=_COLOUR.sub("", traceback) if traceback else None,
+            traceback=without_colours(traceback) if traceback else None,
         )
 
     def cell_fields(self, result: CellResult, failure: Failure | None) -> dict[str, Any]:

@@ -1,0 +1,131 @@
+"""A session without a server: the disk is the truth, and others may share the folder."""
+
+import asyncio
+
+import pytest
+
+from strata.notebook.document import load_notebook
+from strata.notebook.errors import NotebookError
+from strata.session import events
+from strata.session.errors import NotebookBusy, SessionGone
+from strata.session.session import Session, SessionOptions
+from strata.session.views import Views
+from tests.support.api import until
+from tests.support.folders import contents, write_folder
+
+
+@pytest.fixture
+def open_session(io_loop, tmp_path):
+    """Open a session on the test's one notebook, writing it first if given cells."""
+    sessions = []
+
+    async def open_(cells=None):
+        if cells:
+            write_folder(tmp_path / "study", cells)
+        sessions.append(session := Session(tmp_path / "study", SessionOptions(pool_size=0)))
+        await session.open()
+        session.heard = []
+        session.subscribe(session.heard.append)
+        return session
+
+    yield open_
+    for session in sessions:
+        io_loop.run_sync(session.close)
+
+
+async def printed(session, cell_id):
+    return (await session.runs.run_cell(cell_id))[cell_id].console("stdout")
+
+
+async def test_a_run_uses_what_is_on_disk_now(open_session):
+    session = await open_session({"a": "x = 1", "b": "print(x)"})
+    assert await printed(session, "b") == "1\n"
+    (session.path / "cells" / "a.py").write_text("x = 2")
+    assert await printed(session, "b") == "2\n"
+    assert events.GraphChanged(["a"]) in session.heard
+
+
+async def test_our_own_writes_do_not_echo(open_session):
+    session = await open_session({"a": ""})
+    session.cells.edit("a", "x = 1\r\n")
+    await session.cells.add("y = 2")
+    session.heard.clear()
+    assert session.reload() is None
+    assert session.heard == []
+
+
+async def test_a_broken_manifest_keeps_the_last_good_state_and_is_never_written_over(open_session):
+    session = await open_session({"a": "print(1)"})
+    manifest = session.path / "notebook.toml"
+    good = manifest.read_text()
+    manifest.write_text(good + "timeout = [")
+    before = contents(session.path)
+    for attempt in (session.cells.add(), session.runs.run_cell("a")):
+        with pytest.raises(NotebookError, match=r"notebook\.toml"):
+            await attempt
+    state = Views(session).state()
+    assert [cell.source for cell in state.cells] == ["print(1)"]
+    assert [(fault.file, bool(fault.line)) for fault in state.diagnostics] == [
+        ("notebook.toml", True)
+    ]
+    assert contents(session.path) == before
+    manifest.write_text(good)
+    assert await printed(session, "a") == "1\n"
+    assert session.heard.count(events.DiagnosticsChanged()) == 2
+
+
+async def test_a_cell_saved_while_it_runs_is_not_ready_afterwards(open_session, gate):
+    session = await open_session({"a": gate.source})
+    run = session.runs.start_cell("a")
+    await until(gate.is_running)
+    with pytest.raises(NotebookBusy):
+        session.runs.start_all()
+    (session.path / "cells" / "a.py").write_text("print('newer')")
+    session.reload()
+    gate.release()
+    await run.task
+    assert session.runner.state("a").status != "ready"
+
+
+async def test_two_sessions_on_one_folder_lose_nothing_and_share_results(open_session, tally):
+    first = await open_session({"a": tally.source + "print('once')", "b": "", "c": ""})
+    second = await open_session()
+    both = (first, second)
+    await asyncio.gather(*(each.cells.add(f"n = {n}") for n in range(3) for each in both))
+    assert len(load_notebook(first.path).cells) == 9
+    first.cells.edit("b", "1", "ann")
+    second.cells.edit("c", "2", "abe")
+    assert [await printed(each, "a") for each in both] == ["once\n"] * 2
+    assert tally.count == 1
+    for each in both:
+        await each.close()
+    cells = Views(await open_session()).cells()
+    assert [cell.updated_by for cell in cells[1:3]] == ["ann", "abe"]
+
+
+async def test_a_run_cancelled_at_once_never_starts(open_session, tally):
+    session = await open_session({"a": tally.source})
+    session.runs.start_cell("a")
+    assert await session.runs.cancel("a")
+    assert (tally.count, session.runs.current) == (0, None)
+    assert session.heard[-1] == events.RunFinished({}, success=False, cancelled=True)
+
+
+async def test_a_closed_session_refuses_work(open_session):
+    session = await open_session({"a": ""})
+    await session.close()
+    for attempt in (lambda: session.cells.edit("a", "1"), lambda: session.runs.start_cell("a")):
+        with pytest.raises(SessionGone):
+            attempt()
+
+
+async def test_an_edit_remakes_only_the_views_that_it_changes(open_session):
+    session = await open_session({"a": "x = 1", "b": "y = 1", "c": "print(y)"})
+    views = Views(session)
+    before = views.cells()
+    session.cells.edit("b", "y = x")
+    after = views.cells()
+    assert [old is new for old, new in zip(before, after, strict=True)] == [False, False, True]
+    assert after == Views(session).cells()
+    await session.configuration.set_timeout(7)
+    assert [cell.timeout for cell in views.cells()] == [7, 7, 7]
