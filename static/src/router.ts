@@ -12,6 +12,8 @@ function parse(): NotebookRoute | null {
   const query = new URLSearchParams(rest.join("?"));
   const path = query.get("path");
   if (!path || (page !== "notebook" && page !== "app")) return null;
+  // A session's id lets its holder in, so an editor's does not stay in the address bar.
+  if (page === "notebook") history.replaceState(null, "", linkTo(page, path));
   return { page, path, session: query.get("session") };
 }
 

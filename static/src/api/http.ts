@@ -1,3 +1,5 @@
+import { parseJson } from "./json";
+
 type Query = Record<string, string | number | boolean | null | undefined>;
 
 /** The server refused a request, or with status 0, could not be reached. */
@@ -48,7 +50,7 @@ async function request<T>(method: string, url: string, body?: object): Promise<T
     body === undefined || body instanceof FormData
       ? { body }
       : { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
-  return (await fetchOk(url, { method, ...content })).json() as Promise<T>;
+  return parseJson(await (await fetchOk(url, { method, ...content })).text());
 }
 
 /** Requests under `/v1/notebooks` and then `prefix()`. */

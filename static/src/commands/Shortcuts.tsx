@@ -8,6 +8,7 @@ const IN_THE_EDITOR: Entry[] = [
   { label: "Complete, or indent", keys: ["Tab"] },
   { label: "Show help, or unindent", keys: ["Shift-Tab"] },
   { label: "Comment or uncomment", keys: ["Mod-/"] },
+  { label: "Find and replace in the cell", keys: ["Mod-Shift-f"] },
   { label: "Select the next occurrence", keys: ["Mod-d"] },
 ];
 

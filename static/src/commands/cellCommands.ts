@@ -1,7 +1,7 @@
+import { focusedEditor } from "../editor/CodeEditor";
 import { KINDS } from "../editor/languages";
 import type { Cell } from "../state/cell";
 import { contentOf, type Language } from "../state/structure";
-import { cursorInFocusedEditor } from "../editor/CodeEditor";
 import type { Command } from "./command";
 
 const isCode = (cell: Cell) => cell.language.peek() !== "markdown";
@@ -96,8 +96,8 @@ export const CELL_COMMANDS = {
   split: {
     label: "Split at the cursor",
     keys: ["Mod-_"],
-    when: () => cursorInFocusedEditor() !== undefined,
-    run: (cell) => cell.notebook.structure.split(cell, cursorInFocusedEditor()!),
+    when: () => focusedEditor() !== null,
+    run: (cell) => cell.notebook.structure.split(cell, focusedEditor()!.state.selection.main.head),
   },
   merge: {
     label: "Merge with the cell below",

@@ -30,6 +30,9 @@ export function bind<Target extends Cell | Notebook>(
       keys,
       danger,
       hint: keys[0] && keyLabel(keys[0]),
-      run: () => report(run(target)),
+      run() {
+        const outcome = run(target);
+        return outcome instanceof Promise ? report(outcome) : outcome;
+      },
     }));
 }

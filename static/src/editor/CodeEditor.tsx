@@ -73,7 +73,7 @@ function outsideEdit(shown: string, wanted: string): TransactionSpec {
   return { changes, annotations };
 }
 
-export function cursorInFocusedEditor(): number | undefined {
+export function focusedEditor(): EditorView | null {
   const root = document.activeElement?.closest<HTMLElement>(".cm-editor");
-  return root ? EditorView.findFromDOM(root)?.state.selection.main.head : undefined;
+  return root ? EditorView.findFromDOM(root) : null;
 }

@@ -14,7 +14,12 @@ import {
   indentUnit,
   syntaxHighlighting,
 } from "@codemirror/language";
-import { highlightSelectionMatches, selectNextOccurrence } from "@codemirror/search";
+import {
+  closeSearchPanel,
+  highlightSelectionMatches,
+  openSearchPanel,
+  selectNextOccurrence,
+} from "@codemirror/search";
 import { EditorState } from "@codemirror/state";
 import { drawSelection, EditorView, highlightSpecialChars, keymap } from "@codemirror/view";
 import { highlighter } from "./languages";
@@ -51,6 +56,8 @@ export const basics = [
   keymap.of([
     { key: "Tab", run: completeWithTab },
     { key: "Mod-d", run: selectNextOccurrence, preventDefault: true },
+    { key: "Mod-Shift-f", run: openSearchPanel, preventDefault: true },
+    { key: "Escape", run: closeSearchPanel, scope: "editor search-panel" },
     indentWithTab,
     ...closeBracketsKeymap,
     ...defaultKeymap,

@@ -21,7 +21,7 @@ export function Ansi({ text }: { text: string }) {
       {pieces.map(({ content, fg, bg, fg_truecolor, bg_truecolor, decorations }) => (
         <span
           class={classes(...decorations.map((name) => `ansi-${name}`), bg && "ansi-filled")}
-          style={{ color: colour(fg, fg_truecolor), "--fill": colour(bg, bg_truecolor) }}
+          style={bg ? { "--fill": colour(bg, bg_truecolor) } : { color: colour(fg, fg_truecolor) }}
         >
           {content}
         </span>

@@ -10,10 +10,12 @@ import "./graph.css";
 const ROW = 32;
 const MAX_WIDTH = 130;
 
-/** The DAG in notebook order. The selected cell's inputs and readers stand out. */
+/** The DAG in notebook order, under its headings. The selected cell's inputs and readers stand out. */
 export function GraphPanel() {
   const notebook = useNotebook();
-  const cells = notebook.activeCells.value.filter(({ language }) => language.value !== "markdown");
+  const cells = notebook.activeCells.value.filter(
+    (cell) => cell.language.value !== "markdown" || headingOf(cell),
+  );
   const edges = notebook.edges.value;
   const ids = cells.map(({ id }) => id);
   const links = useMemo(() => routeEdges(ids, edges), [ids.join(), edges]);
@@ -53,6 +55,11 @@ export function GraphPanel() {
   );
 }
 
+function headingOf({ language, draft }: Cell): string | undefined {
+  if (language.value !== "markdown") return undefined;
+  return /^#{1,3} +(.+)/m.exec(draft.base.value.source)?.[1];
+}
+
 function outline({ from, to, lane }: Link, right: number, gap: number): string {
   const [top, end] = [Math.min(from, to), Math.max(from, to)].map((row) => (row + 0.5) * ROW);
   const x = right - 8 - (lane + 1) * gap;
@@ -62,6 +69,7 @@ function outline({ from, to, lane }: Link, right: number, gap: number): string {
 
 function Node({ cell, reads }: { cell: Cell; reads: string }) {
   const view = cell.view.value;
+  const heading = headingOf(cell);
   const code = cell.draft.base.value.source.split("\n").find((line) => /^[^#\s]/.test(line));
   return (
     <button
@@ -69,10 +77,16 @@ function Node({ cell, reads }: { cell: Cell; reads: string }) {
       data-status={shade(view)}
       onClick={() => cell.notebook.focus(cell)}
     >
-      <i class="dot" role="img" aria-label={shade(view)} />
-      <code class="clipped">
-        {view.defines.length || view.annotations.name ? cell.label : (code ?? cell.label)}
-      </code>
+      {heading ? (
+        <strong class="clipped">{heading}</strong>
+      ) : (
+        <>
+          <i class="dot" role="img" aria-label={shade(view)} />
+          <code class="clipped">
+            {view.defines.length || view.annotations.name ? cell.label : (code ?? cell.label)}
+          </code>
+        </>
+      )}
       {reads && <small class="clipped">reads {reads}</small>}
     </button>
   );

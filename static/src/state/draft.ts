@@ -31,6 +31,9 @@ export class Draft {
     () => this.text.value !== this.base.value.source || this.inFlight.value !== null,
   );
   private timer = 0;
+  /** What was last sent. It may have arrived even though no answer did. */
+  private sent: string | null = null;
+  private forcing = false;
 
   constructor(
     version: Version,
@@ -41,16 +44,20 @@ export class Draft {
   }
 
   edit(text: string): void {
-    this.text.value = text;
+    this.text.value = text.replace(/^\uFEFF/, ""); // The server would drop a pasted BOM.
     this.saveAfter(TYPING_PAUSE_MS);
   }
 
+  /** With `force`, the edit takes the cell over from whoever holds its lock. */
   save(force = false): void {
     clearTimeout(this.timer);
+    this.forcing ||= force;
     if (this.inFlight.peek() !== null || this.obstacle.peek()?.kind === "conflict") return;
     const [text, base] = [this.text.peek(), this.base.peek()];
     if (text === base.source) this.obstacle.value = null;
-    else if (this.send(text, base.hash, force)) this.inFlight.value = text;
+    else if (this.send(text, base.hash, this.forcing)) this.inFlight.value = this.sent = text;
+    else return;
+    this.forcing = false;
   }
 
   /** The server has a new hash and no text for us: the edit in flight, if any, is saved. */
@@ -65,12 +72,12 @@ export class Draft {
     const { source } = version;
     if (version.hash === this.base.peek().hash && !this.obstacle.peek()) return;
     batch(() => {
-      const known = [this.text.peek(), this.inFlight.peek(), this.base.peek().source];
+      const known = [this.text.peek(), this.sent, this.base.peek().source];
       const conflicts = this.dirty.peek() && !known.includes(source);
       if (!this.dirty.peek()) this.text.value = source;
       if (!conflicts) this.base.value = version;
       this.obstacle.value = conflicts ? { kind: "conflict", theirs: version } : null;
-      this.inFlight.value = null;
+      this.inFlight.value = this.sent = null;
     });
     if (this.dirty.peek()) this.saveAfter(TYPING_PAUSE_MS);
   }
@@ -87,7 +94,7 @@ export class Draft {
     if (code === "cell_locked") this.obstacle.value = { kind: "locked", by: held_by ?? "Someone" };
     else if (code !== "cell_busy") this.obstacle.value = { kind: "refused", message: error };
     // These pass with time.
-    if (code && code !== "insufficient_scope") this.saveAfter(RETRY_MS);
+    if (code && code !== "insufficient_scope") this.saveAfter(this.forcing ? 0 : RETRY_MS);
     return true;
   }
 

@@ -1,6 +1,7 @@
 import { ArrowDown, ArrowUp } from "lucide-preact";
 import type { ColumnSummary } from "../protocol.generated";
-import { asText, classes } from "../ui/format";
+import { classes } from "../ui/format";
+import { exactly, writerFor } from "./values";
 
 export interface Sort {
   column: string;
@@ -16,12 +17,12 @@ interface Props {
 }
 
 const MAX_COLUMNS = 200;
-const MAX_CHARACTERS = 500;
 
 export function Grid({ columns, rows, summary, sort, onSort }: Props) {
   const shown = columns.slice(0, MAX_COLUMNS).map((name, index) => ({
     name,
     align: rows.some((row) => typeof row[index] === "number") ? "numeric" : undefined,
+    write: writerFor(rows.map((row) => row[index])),
     direction: sort?.column === name ? sort.direction : null,
   }));
   return (
@@ -63,12 +64,12 @@ export function Grid({ columns, rows, summary, sort, onSort }: Props) {
         <tbody>
           {rows.map((row) => (
             <tr>
-              {shown.map(({ align }, index) => (
+              {shown.map(({ align, write }, index) => (
                 <td
                   class={classes(align, row[index] == null && "null")}
-                  title={asText(row[index] ?? null).slice(0, MAX_CHARACTERS)}
+                  title={exactly(row[index])}
                 >
-                  {brief(row[index])}
+                  {write(row[index])}
                 </td>
               ))}
             </tr>
@@ -79,23 +80,11 @@ export function Grid({ columns, rows, summary, sort, onSort }: Props) {
   );
 }
 
-/** The cell's title has the exact value. */
-function brief(value: unknown): string {
-  if (typeof value !== "number" || Number.isInteger(value)) {
-    return asText(value ?? null).slice(0, MAX_CHARACTERS);
-  }
-  return String(Number(Math.abs(value) < 1 ? value.toPrecision(6) : value.toFixed(6)));
-}
-
 function Summary({ dtype, nulls, distinct, min, max }: ColumnSummary) {
   return (
     <>
       <code>{dtype}</code>
-      {min != null && (
-        <div>
-          {brief(min)} to {brief(max)}
-        </div>
-      )}
+      {min != null && <div>{[min, max].map(writerFor([min, max])).join(" to ")}</div>}
       {distinct !== null && <div>{distinct.toLocaleString()} distinct</div>}
       <div>{nulls.toLocaleString()} null</div>
     </>

@@ -1,0 +1,65 @@
+"""Chromium, a server and a current build of the UI."""
+
+import contextlib
+import fcntl
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.support.browser import QUIET, Tab
+from tests.support.kernels import missing
+from tests.support.server import PATIENCE, server_factory
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def build():
+    """Built once, however many workers ask."""
+    if not shutil.which("npm"):
+        missing("npm")
+    script = ROOT / "scripts" / "build-ui"
+    with script.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run([sys.executable, script, "--if-changed"], check=True)
+
+
+# Not for the whole session: Playwright keeps an event loop running, which async tests cannot share.
+@pytest.fixture(scope="module")
+def browser(build):
+    chromium = shutil.which("chromium") or missing("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with server_factory(tmp_path_factory) as start:
+        yield start(STRATA_NOTEBOOK_MAX_SESSIONS=4, STRATA_NOTEBOOK_CELL_LOCK_SECONDS=0)
+
+
+@pytest.fixture
+def new_tab(browser, server):
+    """Each tab is a browser profile of its own, and must end with a clean console."""
+    tabs = []
+    with contextlib.ExitStack() as stack:
+
+        def make(server=server, **options):
+            options.setdefault("viewport", {"width": 1280, "height": 900})
+            context = stack.enter_context(browser.new_context(**options))
+            context.set_default_timeout(PATIENCE * 1000)
+            tabs.append(Tab(context, server))
+            return tabs[-1]
+
+        yield make
+    assert [(tab.errors, tab.foreign) for tab in tabs] == [([], [])] * len(tabs)
+
+
+@pytest.fixture
+def notebook(new_tab, server):
+    """Write a notebook with these cells, and open it in a tab."""
+    return lambda cells, **config: new_tab().open(server.write(cells, **config))

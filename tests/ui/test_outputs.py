@@ -1,0 +1,142 @@
+import json
+
+from playwright.sync_api import expect
+
+PENGUINS = """\
+import pandas as pd
+birds = pd.DataFrame({"id": range(1000), "kind": ["Adelie", "Gentoo", None, "<b>King</b>"] * 250})
+birds"""
+
+WIDGETS = """\
+import ipywidgets as w
+size = w.IntSlider(3, description="Size")
+shown = w.HTML()
+size.observe(lambda change: setattr(shown, "value", f"<i>size {change.new}</i>"), "value")
+reset = w.Button(description="Reset")
+reset.on_click(lambda _: setattr(size, "value", 1))
+w.VBox([size, shown, reset])"""
+
+
+def raw(bundle):
+    return f"display({json.dumps(bundle)}, raw=True)\n"
+
+
+def test_the_console_is_live_and_behaves_as_a_terminal(notebook, gate):
+    colours = r"print('\x1b[31mred\x1b[0m 🙂'); print('10%', end='\r'); print('99%', flush=True)"
+    tab = notebook({"a": f"{colours}\n{gate.source}display('shown')\nprint('end')"})
+    tab.run("a", "running")
+    expect(tab.outputs("a")).to_have_text("red 🙂 99%")
+    assert "--ansi-red" in tab.outputs("a").get_by_text("red").get_attribute("style")
+
+    tab.page.reload()
+    expect(tab.outputs("a")).to_have_text("red 🙂 99%")
+    gate.release()
+    tab.await_saved()
+    expect(tab.outputs("a").locator("pre")).to_have_text(["red 🙂 99%", "'shown'", "end"])
+
+
+def test_rich_outputs_are_drawn_and_come_back_after_a_reload(notebook):
+    svg = '<svg xmlns="http://www.w3.org/2000/svg" width="40" height="30"/>'
+    tab = notebook(
+        {
+            "plot": "import matplotlib.pyplot as plt\nplt.plot([1, 2]);",
+            "svg": raw({"image/svg+xml": svg}),
+            "latex": raw({"text/latex": r"$\displaystyle \frac{a_1}{b_2}$"}),
+            "json": raw({"application/json": {"answer": [42]}}),
+            "update": "handle = display('old', display_id=True)\nhandle.update('new')",
+            "huge": "'x' * 5_000_000",
+        }
+    )
+    tab.run_all()
+    tab.page.reload()
+    for picture in ("plot", "svg"):
+        image = tab.outputs(picture).get_by_role("img")
+        assert image.evaluate("image => image.decode().then(() => image.naturalWidth)") >= 40
+    expect(tab.outputs("latex").locator(".katex .mfrac")).to_be_visible()
+    expect(tab.outputs("json")).to_contain_text("0: 42")
+    expect(tab.outputs("update")).to_have_text("'new'")
+    expect(tab.outputs("huge")).to_contain_text("not shown")
+
+
+def test_plotly_and_vega_lite_need_no_network(notebook):
+    bars = {"data": [{"type": "bar", "y": [1, 3, 2]}], "layout": {"height": 200}}
+    points = {
+        "data": {"values": [{"x": 1}, {"x": 2}]},
+        "mark": "point",
+        "encoding": {"x": {"field": "x", "type": "quantitative"}},
+    }
+    tab = notebook(
+        {
+            "plotly": raw({"application/vnd.plotly.v1+json": bars}),
+            "vega": raw({"application/vnd.vegalite.v5+json": points}),
+        }
+    )
+    tab.run_all()
+    expect(tab.cell("plotly").frame_locator("iframe").locator(".bars .point")).to_have_count(3)
+    expect(tab.cell("plotly").locator("iframe")).to_have_css("height", "200px")
+    expect(tab.cell("vega").frame_locator("iframe").locator(".mark-symbol path")).to_have_count(2)
+
+
+def test_the_table_viewer_pages_sorts_filters_and_summarises(notebook):
+    tab = notebook({"a": PENGUINS, "b": "birds.describe()"})
+    tab.run_all()
+    table = tab.outputs("a")
+    first_row = table.locator("tbody tr").first.locator("td")
+    expect(table).to_contain_text("1,000 rows, 2 columns")
+    expect(table.get_by_role("cell", name="<b>King</b>").first).to_be_visible()
+    expect(tab.outputs("b").get_by_role("cell", name="mean")).to_be_visible()
+
+    tab.button("Last page", table).click()
+    expect(first_row).to_have_text(["990", "null"])
+    tab.button("id", table).click()
+    tab.button("id", table).click()
+    expect(first_row).to_have_text(["999", "<b>King</b>"])
+
+    tab.button("Search and filter", table).click()
+    table.get_by_label("Search rows").fill("Gentoo")
+    table.get_by_label("Comparison").select_option("lt")
+    table.get_by_label("Value").fill("100")
+    tab.button("Add filter").click()
+    expect(table).to_contain_text("25 matching rows")
+    expect(first_row).to_have_text(["97", "Gentoo"])
+
+    tab.button("Column summaries", table).click()
+    expect(table.locator(".grid-summary")).to_contain_text("250 null")
+    tab.button("Table options", table).click()
+    with tab.page.expect_download() as saved:
+        tab.page.get_by_role("menuitem", name="Download CSV").click()
+    assert len(saved.value.path().read_text().splitlines()) == 26
+
+
+def test_ipywidgets_work_both_ways_and_say_when_their_kernel_is_gone(notebook, server):
+    tab = notebook({"a": WIDGETS})
+    tab.run("a")
+    tab.page.get_by_role("slider", name="Size").fill("7")
+    expect(tab.page.get_by_text("size 7")).to_be_visible()
+
+    tab.page.reload()
+    expect(tab.page.get_by_role("slider", name="Size")).to_have_value("7")
+    tab.button("Reset").click()
+    expect(tab.page.get_by_role("slider", name="Size")).to_have_value("1")
+
+    server.open(tab.path).close()
+    tab.button("Reopen").click()
+    expect(tab.outputs("a")).to_contain_text("needs a live kernel")
+    tab.button("Run the cell again").click()
+    expect(tab.page.get_by_role("slider", name="Size")).to_have_value("3")
+
+
+def test_interact_and_tqdm(notebook):
+    tab = notebook(
+        {
+            "a": "from ipywidgets import interact\n"
+            "interact(lambda fruit: print('ate', fruit), fruit=['fig', 'plum']);",
+            "b": "from tqdm.notebook import tqdm\nfor _ in tqdm(range(5)): pass",
+        }
+    )
+    tab.run_all()
+    expect(tab.outputs("a").locator("pre")).to_have_text("ate fig")
+    tab.page.get_by_role("combobox", name="fruit").select_option(label="plum")
+    expect(tab.outputs("a").locator("pre")).to_have_text("ate plum")
+    expect(tab.outputs("b").get_by_role("progressbar")).to_have_js_property("position", 1)
+    expect(tab.outputs("b").get_by_text("5/5")).to_be_visible()
