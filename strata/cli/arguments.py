@@ -119,10 +119,12 @@ def _cells(cell: Any) -> None:
     mode.add_argument("--rerun", action="store_true", help="ignore this cell's cache")
     mode.add_argument("--force", action="store_true", help="run only it, on the stored inputs")
     _targeted(cell, "cancel", "cell_runs.cancel", "stop a cell that a server is running", "cell")
+    test = _targeted(cell, "test", "cell_runs.test", "run a cell's tests", "cell")
+    test.add_argument("--file", help="save this as its tests first")
     output = _targeted(cell, "output", "cell_runs.output", "save a cell's output", "cell")
     output.add_argument("--out", required=True, metavar="FILE")
     output.add_argument("--index", type=int, default=-1, metavar="N", help="default: the last")
-    for command in (add, run):
+    for command in (add, run, test):
         command.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
 
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from contextlib import closing
-from pathlib import Path
 
 from strata.cli.outcome import OK, answer, counted, shortest
-from strata.notebook.manifest import read_manifest_bytes
+from strata.cli.user_files import notebook_folder
 from strata.store.store import Store
 
 
 def show(args: Namespace) -> int:
-    with closing(_store(args)) as store:
+    with closing(Store(notebook_folder(args.directory))) as store:
         path, size, cells = store.index.path.parent, store.size(), len(store.shown())
     line = f"{shortest(path)}: {_size(size)}, with results for {counted(cells, 'cell')}."
     answer(args, {"path": str(path), "bytes": size, "cells": cells}, lambda: [line])
@@ -21,18 +19,12 @@ def show(args: Namespace) -> int:
 
 
 def clear(args: Namespace) -> int:
-    with closing(_store(args)) as store:
+    with closing(Store(notebook_folder(args.directory))) as store:
         before = store.size()
         store.evict(everything=True)
     freed = max(before - store.size(), 0)
     answer(args, {"freed_bytes": freed}, lambda: [f"Freed {_size(freed)}."])
     return OK
-
-
-def _store(args: Namespace) -> Store:
-    folder = Path(os.path.realpath(args.directory))
-    read_manifest_bytes(folder)  # It raises for what is no notebook.
-    return Store(folder)
 
 
 def _size(size: int) -> str:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Iterator
 
-from strata.cli.cell_views import run_view
-from strata.cli.outcome import FAILED, OK, answer, counted, duration
+from strata.cli.cell_views import run_view, tests_view
+from strata.cli.outcome import FAILED, OK, SETUP, answer, counted, duration
 from strata.cli.progress import display_text
 from strata.cli.targets import target
-from strata.cli.user_files import output_file
+from strata.cli.user_files import output_file, read_source
 from strata.notebook.rest_replies import ExecuteReply
 from strata.notebook.wire_base import RunMode
+from strata.notebook.wire_cells import Tests
 
 
 def run(args: Namespace) -> int:
@@ -36,6 +37,28 @@ def cancel(args: Namespace) -> int:
     line = f"Cancelled {args.cell}." if reply.cancelled else f"{args.cell} is not running."
     answer(args, reply.model_dump(), lambda: [line])
     return OK if reply.cancelled else FAILED
+
+
+def test(args: Namespace) -> int:
+    source = args.file and read_source(args.file)
+    with target(args) as notebook:
+        if source is not None:
+            notebook.set_tests(args.cell, source)
+        tests = notebook.run_tests(args.cell)
+    unavailable = tests.pytest_unavailable
+    document = {"cell_id": args.cell, **tests_view(tests), "pytest_unavailable": unavailable}
+    answer(args, document, lambda: _test_lines(tests))
+    return SETUP if unavailable else FAILED if tests.failed or tests.errored else OK
+
+
+def _test_lines(tests: Tests) -> Iterator[str]:
+    if tests.pytest_unavailable:
+        yield "pytest could not be provided; add it with `strata dep add`."
+    for case in tests.tests:
+        yield f"{case.outcome:8}{case.name}"
+        yield from (f"    {line}" for line in case.message.splitlines())
+    errors = counted(tests.errored, "error")
+    yield f"{tests.passed} passed, {tests.failed} failed, {errors}, {tests.skipped} skipped"
 
 
 def output(args: Namespace) -> int:

@@ -6,14 +6,18 @@ from argparse import Namespace
 
 from strata.cli.cell_views import view
 from strata.cli.outcome import OK, Failed, answer, columns
-from strata.cli.targets import target
+from strata.cli.targets import kept_versions, target
+from strata.cli.user_files import notebook_folder
 from strata.notebook.document import language_of, tests_file
 from strata.notebook.rest_replies import SourceVersion
 
 
 def versions(args: Namespace) -> int:
-    with target(args) as notebook:
-        found = notebook.history(args.cell)
+    if args.server:
+        with target(args) as notebook:
+            found = notebook.history(args.cell)
+    else:  # No session: the notebook may not load, just because a cell's file has gone.
+        found = kept_versions(notebook_folder(args.directory), args.cell)
     document = [version.model_dump(mode="json") for version in found]
     answer(args, document, lambda: columns(map(_row, found)) or ["No versions have been kept."])
     return OK

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import gc
 import io
-import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from strata.cli.arguments import parse
-from strata.cli.outcome import FAILED, INTERRUPTED, SETUP, Failed, SetupError, describe, print_json
+from strata.cli.outcome import (
+    FAILED,
+    INTERRUPTED,
+    SETUP,
+    Failed,
+    SetupError,
+    describe,
+    discard_output,
+    print_json,
+)
 from strata.notebook.errors import NotebookError
 
 
@@ -29,16 +38,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # As with `| head`. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        discard_output()
         return FAILED
     return status
 
 
 def _dispatch(args: Namespace) -> int:
-    module, _, function = args.handler.partition(".")
     try:
-        return getattr(import_module(f"strata.cli.{module}"), function)(args)
+        return _handler(args.handler)(args)
     except BrokenPipeError:
         raise
     except Failed as error:
@@ -50,3 +58,14 @@ def _dispatch(args: Namespace) -> int:
     except (SetupError, NotebookError, OSError) as error:
         print(f"error: {describe(error)}", file=sys.stderr)
         return SETUP
+
+
+def _handler(name: str) -> Callable[[Namespace], int]:
+    """Importing is most of a cached run, and looking for garbage in modules is a tenth of that."""
+    module, _, function = name.partition(".")
+    gc.disable()
+    try:
+        return getattr(import_module(f"strata.cli.{module}"), function)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -47,7 +47,20 @@ def answer(args: Namespace, document: Any, for_people: Callable[[], Iterable[str
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2))
+    write_now(json.dumps(document, indent=2) + "\n")
+
+
+def write_now(text: str) -> None:
+    """Report on a run, which goes on to its end even if nobody reads any more."""
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        discard_output()
+
+
+def discard_output() -> None:
+    """For when the reader has gone, as with `| head`. Even exiting would complain otherwise."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def columns(rows: Iterable[Sequence[str]]) -> list[str]:

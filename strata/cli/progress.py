@@ -5,12 +5,19 @@ from __future__ import annotations
 import asyncio
 import re
 import shlex
-import sys
 import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from strata.cli.outcome import counted, duration, has_colour, is_terminal, shortest, tinted
+from strata.cli.outcome import (
+    counted,
+    duration,
+    has_colour,
+    is_terminal,
+    shortest,
+    tinted,
+    write_now,
+)
 from strata.notebook.document import Notebook
 from strata.runtime.events import (
     CellFinished,
@@ -128,8 +135,7 @@ class Progress:
         if self._live:
             self._live.stop()
             self._live = None
-        sys.stdout.write(text if has_colour() else without_colours(text))
-        sys.stdout.flush()
+        write_now(text if has_colour() else without_colours(text))
 
 
 class _Running:

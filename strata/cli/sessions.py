@@ -8,8 +8,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from strata.cli.outcome import SetupError, shortest
+from strata.cli.outcome import SetupError, describe, shortest
+from strata.notebook import files
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
+from strata.notebook.manifest import fault_at
+from strata.notebook.secrets import is_secret_name
 from strata.session.events import Event, JobStarted
 from strata.session.session import Session, SessionOptions
 from strata.store.store import DEFAULT_CAP_BYTES
@@ -27,15 +30,26 @@ async def opened(
         store_cap_bytes=_store_cap_bytes(),
     )
     session = Session(directory, options)
+    secrets_on_disk = _literal_secrets(session)
     try:
         await session.open(sync=False)
         yield session
     finally:
         await session.close()
+        if not lasting and (blanked := sorted(secrets_on_disk - _literal_secrets(session))):
+            advice = "set secrets in the environment instead"
+            print(
+                f"note: saving notebook.toml blanked {', '.join(blanked)}; {advice}",
+                file=sys.stderr,
+            )
 
 
 async def prepare_to_run(session: Session, sync: bool = True) -> None:
-    """Raises `SetupError` unless the notebook then has an environment."""
+    """Raises `SetupError` unless the notebook then has an environment and a folder to run in."""
+    if not (folder := session.notebook.working_dir).is_dir():
+        path, message = session.path / files.MANIFEST, f"working_dir: {folder} is not a folder"
+        text = files.decode(session.notebook.manifest_bytes, path)
+        raise SetupError(describe(fault_at(text, path, ["working_dir"], message)))
     unsubscribe = session.subscribe(_announce_sync)
     try:
         await session.open(sync)
@@ -45,6 +59,12 @@ async def prepare_to_run(session: Session, sync: bool = True) -> None:
         raise SetupError(problem.replace(str(session.path), shortest(session.path), 1))
     if session.environment.current is None:
         raise SetupError(f"{shortest(session.path)} has no environment yet; leave out --no-sync")
+
+
+def _literal_secrets(session: Session) -> set[str]:
+    manifest = session.notebook.manifest
+    tables = (manifest.env, *(entry.env for entry in manifest.cells))
+    return {name for env in tables for name, value in env.items() if value and is_secret_name(name)}
 
 
 def _announce_sync(event: Event) -> None:

@@ -15,14 +15,17 @@ from strata.cli.outcome import Failed, SetupError, describe
 from strata.cli.sessions import opened, prepare_to_run
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
+from strata.notebook.history import SourceHistory
 from strata.notebook.rest_replies import CancelReply, ExecuteReply, SourceVersion
 from strata.notebook.wire_base import RunMode
-from strata.notebook.wire_cells import CellView
+from strata.notebook.wire_cells import CellView, Tests
 from strata.notebook.wire_state import DagView
 from strata.runtime.environment import SyncError
+from strata.session.cell_tests import CellTests
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError
 from strata.session.session import Session
+from strata.session.tables.finding import Tables
 from strata.session.views import Views
 
 if TYPE_CHECKING:
@@ -56,6 +59,10 @@ def find_cell(cells: Sequence[CellView], cell_id: str) -> CellView:
     named = [cell.id for cell in cells if cell_id in (cell.annotations.name, cell.file)]
     hint = f"did you mean {named[0]}?" if named else "`strata status` lists them"
     raise Failed(f"no cell has the id {cell_id!r}; {hint}")
+
+
+def kept_versions(folder: Path, cell_id: str | None) -> list[SourceVersion]:
+    return [SourceVersion(**asdict(each)) for each in SourceHistory(folder).versions(cell_id)]
 
 
 class Local:
@@ -120,14 +127,20 @@ class Local:
         results = self._run(self._session.runs.run_cell(cell_id, mode))
         return self._views.results.execution(cell_id, results)
 
+    def run_tests(self, cell_id: str) -> Tests:
+        self._run(prepare_to_run(self._session, self._sync))
+        return self._run(self._session.feature(CellTests).run(cell_id))
+
     def cancel(self, cell_id: str) -> CancelReply:
         raise SetupError("only a server's run can be cancelled: give --server and --session")
 
     def output(self, cell_id: str, index: int = -1) -> tuple[bytes, str, int]:
+        if table := self._run(self._session.feature(Tables).arrow_stream(cell_id, index)):
+            return table[0].read(), table[1], table[2]
         return self._views.output_item(cell_id, index)
 
     def history(self, cell_id: str | None = None) -> list[SourceVersion]:
-        return [SourceVersion(**asdict(v)) for v in self._session.disk.history.versions(cell_id)]
+        return kept_versions(self._session.path, cell_id)
 
     def change_dependency(self, action: Literal["add", "remove"], package: str) -> bool:
         """Whether the lock file changed."""

@@ -25,7 +25,9 @@ def import_(args: Namespace) -> int:
     from strata.interchange.importing import name_from_file
 
     file = Path(args.file)
-    target = Path(args.out or file.parent / name_from_file(file.name)).absolute()
+    target = Path(
+        args.out or file.parent / name_from_file(file.name).removesuffix(".snapshot")
+    ).absolute()
     try:
         with file.open("rb") as source:
             is_archive = source.peek(4).startswith(b"PK") or file.suffix.lower() == ".zip"
@@ -92,7 +94,8 @@ async def _export(args: Namespace, fmt: str) -> None:
         statuses = {cell_id: state.status for cell_id, state in states.items()}
         with output_file(args.out) if args.out else nullcontext(sys.stdout.buffer) as out:
             exporting.export(notebook, results, fmt, out, options, statuses)
-        behind = [cell_id for cell_id in session.runs.not_ready() if statuses[cell_id] != "error"]
+    runnable = (cell.id for cell in notebook.cells if cell.active and cell.source.strip())
+    behind = [cell_id for cell_id in runnable if statuses[cell_id] in ("idle", "stale")]
     if behind and fmt != "zip":
         advice = "`strata run` brings them up to date"
         print(

@@ -20,7 +20,7 @@ import typing_extensions
 import xxhash
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, create_model
 
-from strata.graph.trace import Trace
+from strata.graph.trace import VARIABLE, Trace
 from strata.interchange.shown import ExportOptions
 from strata.notebook import files
 from strata.notebook.document import Notebook
@@ -52,8 +52,7 @@ def add_results(archive: ZipFile, notebook: Notebook, options: ExportOptions) ->
             if cell_id not in notebook.positions:
                 continue
             whole = cell_id in chosen[options.include]
-            # The signatures are times and inodes of files on this machine.
-            trace = replace(trace, signatures={}, groups=trace.groups if whole else _bare(trace))
+            trace = _portable(trace, notebook.settings(notebook.cell(cell_id)).env, whole)
             cells[cell_id] = {"whole": whole, "trace": json.loads(encode(trace))}
             archive.writestr(_outputs_name(cell_id), trace.outputs_json)
             blobs |= trace.blobs
@@ -64,11 +63,18 @@ def add_results(archive: ZipFile, notebook: Notebook, options: ExportOptions) ->
     archive.writestr(CATALOGUE, json.dumps({"format": _STORE_FORMAT, "cells": cells}, indent=1))
 
 
-def _bare(trace: Trace) -> list[Group]:
+def _portable(trace: Trace, env: Mapping[str, str], with_values: bool) -> Trace:
+    """`trace` without what holds only on this machine: file times, and digests under its salt.
+
+    The salt stays here, so that secrets cannot be guessed from their digests. A variable that the
+    notebook itself sets needs no digest, since the trace's key covers it.
+    """
+    covered = {VARIABLE + name for name, value in env.items() if value}
+    files_read = {view: each for view, each in trace.files_read.items() if view not in covered}
     groups = [group.copy() for group in trace.groups]
-    for group in groups:
+    for group in () if with_values else groups:
         group.pop("stored", None)
-    return groups
+    return replace(trace, signatures={}, files_read=files_read, groups=groups)
 
 
 def _outputs_name(cell_id: str) -> str:

@@ -6,6 +6,7 @@ import math
 import posixpath
 import re
 import tomllib
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from strata.notebook import files
 from strata.notebook.errors import NotANotebook, NotebookError, TooLarge
 from strata.notebook.limits import MAX_CELLS
 from strata.notebook.models import NotebookToml, describe
+
+# What text from a web page or a word processor brings along, looking like TOML's own characters.
+_PASTED = re.compile("[\u00a0\u200b\u2018\u2019\u201c\u201d\u202f\u3000]")
 
 
 def read_manifest_bytes(folder: Path) -> bytes:
@@ -56,6 +60,8 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
         place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", fault)
         line = int(place[1]) if place and place[1] else text.rstrip().count("\n") + 1
         reason = fault[: place.start()] if place else fault
+        if pasted := _PASTED.search("".join(text.split("\n")[line - 1 : line])):
+            reason += f" (this line has a {unicodedata.name(pasted[0]).lower()})"
         raise NotebookError(f"invalid TOML: {reason}", path, line) from None
 
 

@@ -61,6 +61,7 @@ def test_values_as_people_type_them(folder):
         ('note = """\ntimeout = 1\n[[cells]]\n"""\ntimeout = -1', 6, "timeout"),
         ('cells = [\n{id = "a", file = "a.py"},\n# }\n{id = "a", file = "b.py"},\n]', 5, "duplic"),
         ("cells = 3", 2, "cells"),
+        ('name =\u00a0"a"', 2, "no-break space"),
     ],
 )
 def test_a_bad_manifest_is_reported_with_its_line(folder, text, line, words):
