@@ -58,6 +58,15 @@ _OPTIONAL_NEEDS = (
     ("beautifulsoup4", r"['\"]html5lib['\"]", "html5lib"),
 )
 
+# What old notebooks use and libraries have since removed: (library, a sign of the feature, the
+# releases that have it, the last minor version of Python that those have wheels for).
+_REMOVED_FEATURES = (
+    ("matplotlib", r"style\.\w+\(\[?['\"]seaborn(?!-v0)[\w-]*.\)?", "<3.8", 12),
+    ("matplotlib", r"\bcm\.get_cmap\b", "<3.11", 14),
+    ("numpy", r"\bnp\.(NaN|Inf|float_|string_|product|alltrue)\b", "<2", 12),
+    ("pandas", r"(?<!style)\.applymap\b|\.fillna\(method\b", "<3", 14),
+)
+
 _INSTALL = re.compile(
     r"^[ \t]*[%!]?[ \t]*(?:[^\s#]+[ \t]+-m[ \t]+)?"
     r"(?P<tool>pip3?|uv[ \t]+pip|uv|conda|mamba)[ \t]+(?:-\S+[ \t]+)*(?:install|add)[ \t]+"
@@ -77,12 +86,16 @@ class Dependencies:
     warnings: list[str]
 
 
-def find_dependencies(sources: Sequence[str], origin: Path | None = None) -> Dependencies:
+def find_dependencies(
+    sources: Sequence[str], origin: Path | None = None, python_version: str | None = None
+) -> Dependencies:
     """`origin` is the folder where the code ran, whose modules are followed, not installed."""
     scan = _Scan(origin)
     for source in sources:
         scan.install_lines(source)
-    scan.imports(sources)
+    code = scan.imports(sources)
+    minor = int(python_version.split(".")[1]) if python_version else sys.version_info.minor
+    scan.features(code, minor)
     return Dependencies(sorted(map(str, scan.found.values()), key=str.lower), scan.warnings)
 
 
@@ -145,7 +158,8 @@ class _Scan:
         except InvalidRequirement:
             self._leave(text, "it is not a named requirement")
 
-    def imports(self, sources: Sequence[str]) -> None:
+    def imports(self, sources: Sequence[str]) -> str:
+        """Returns all the code that was read, that of local modules included."""
         code = list(sources)
         written = re.findall(r"(?m)^%%(?:write)?file\s+(?:-\S+\s+)*(\w+)", "\n".join(sources))
         seen = {*written}
@@ -165,13 +179,25 @@ class _Scan:
                     self._add(requirement)
                 elif not optional and canonicalize_name(top) not in self.found:
                     unplaced[top] = None
-        everything = "\n".join(code)
-        for library, sign, package in _OPTIONAL_NEEDS:
-            if (library is None or library in self.found) and re.search(sign, everything):
-                self._add(package)
         self.warnings += [
             f"no package is known for `import {name}`, so none was added" for name in unplaced
         ]
+        return "\n".join(code)
+
+    def features(self, code: str, python_minor: int) -> None:
+        for library, sign, package in _OPTIONAL_NEEDS:
+            if (library is None or library in self.found) and re.search(sign, code):
+                self._add(package)
+        for library, sign, releases, last_python in _REMOVED_FEATURES:
+            requirement, use = self.found.get(library), re.search(sign, code)
+            if not requirement or not use or requirement.specifier or requirement.url:
+                continue
+            need = f"`{use[0]}` needs {library}{releases}"
+            if python_minor <= last_python:
+                self._add(library + releases)
+                self.warnings.append(f"{need}, so it is held there")
+            else:
+                self.warnings.append(f"{need}, which needs Python 3.{last_python} or earlier")
 
     def _add(self, text: str) -> None:
         """A version that an install line asked for is kept; the last one wins, as it did then."""

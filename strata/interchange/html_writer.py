@@ -19,6 +19,7 @@ from pygments.lexer import Lexer
 from pygments.lexers import TextLexer, get_lexer_by_name
 from pygments.util import ClassNotFound
 from rich.console import Console
+from rich.style import Style
 from rich.text import Text
 
 from strata.interchange.safe_html import PICTURES, is_blank, picture_url, sanitize
@@ -106,7 +107,7 @@ def _rich_html(exported: Exported, html: str) -> str | None:
         return safe
     # A shadow tree keeps the output's style sheet to itself.
     tables = f"<style>{_style_sheet('tables')}</style>"
-    return f'<div><template shadowrootmode="open">{tables}{safe}</template></div>'
+    return f'<div class="styled"><template shadowrootmode="open">{tables}{safe}</template></div>'
 
 
 def _prose(exported: Exported, markdown: str) -> str:
@@ -147,13 +148,18 @@ def _lexer(language: str) -> Lexer:
 def _coloured(text: str) -> str:
     if "\x1b" not in text:
         return escape(text.removesuffix("\n"))
-    parts = []
-    for piece, style, _ in Text.from_ansi(text, end="").render(Console()):
-        # A traceback's colours are chosen for one background, and the page may have the other.
-        colour = style.color.get_truecolor().hex if style and style.color else None
-        tint = f"color: color-mix(in oklab, {colour} 65%, currentColor)"
-        parts.append(f'<span style="{tint}">{escape(piece)}</span>' if colour else escape(piece))
-    return "".join(parts)
+    pieces = Text.from_ansi(text, end="").render(Console())
+    return "".join(_span(escape(piece), style or Style()) for piece, style, _ in pieces)
+
+
+def _span(html: str, style: Style) -> str:
+    """A traceback's colours are chosen for one background, and the page may have the other."""
+    if style.bgcolor and not style.bgcolor.is_default:
+        return f"<mark>{html}</mark>"
+    if style.color and not style.color.is_default:
+        colour = f"color-mix(in oklab, {style.color.get_truecolor().hex} 65%, currentColor)"
+        return f'<span style="color: {colour}">{html}</span>'
+    return html
 
 
 @cache

@@ -50,7 +50,7 @@ def import_notebook(
         scaffold.write_manifest(folder, name, foreign.cells, settings)
         if foreign.language == "python":
             code = [cell.source for cell in foreign.cells if cell.language == "python"]
-            needs = find_dependencies(code, origin)
+            needs = find_dependencies(code, origin, python_version)
             requirements = needs.requirements
             foreign.warnings += needs.warnings
             scaffold.write_project(folder, name, python_version, requirements)

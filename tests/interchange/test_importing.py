@@ -208,3 +208,10 @@ def test_a_name_is_never_guessed():
         None,
         None,
     ]
+
+
+@pytest.mark.parametrize(("python", "wanted"), [("3.12", "matplotlib<3.8"), ("3.13", "matplotlib")])
+def test_a_removed_feature_holds_its_library_back_where_that_can_be_installed(python, wanted):
+    found = find_dependencies(["%matplotlib inline\nplt.style.use('seaborn-white')"], None, python)
+    assert found.requirements == [wanted]
+    assert "matplotlib<3.8" in found.warnings[0]
