@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import io
 import os
+import pkgutil
 import sys
 import threading
 import time
@@ -32,14 +33,16 @@ from strata_kernel.common.records import (
     digest,
     is_third_party,
     observes_setup,
+    variant_name,
 )
 from strata_kernel.tracing import kinds, snapshot, storage
 from strata_kernel.tracing.definitions import Classes
 from strata_kernel.tracing.grouping import Context, Grouper
 from strata_kernel.tracing.modules import Modules
 from strata_kernel.tracing.outside import Activity, Outside
+from strata_kernel.tracing.passes import conclude_pass
 from strata_kernel.tracing.probes import Probe, ProcessState, Usage
-from strata_kernel.tracing.residents import Resident, Residents
+from strata_kernel.tracing.residents import Resident, Residents, is_library_thing
 from strata_kernel.tracing.setups import Setups
 from strata_kernel.tracing.shell import ShellView
 from strata_kernel.tracing.snapshot import Borrowed, Scope
@@ -105,6 +108,11 @@ class CellRun:
         self._before: dict[str, Any] = {}
         self._shadowed: dict[str, str | None] = {}
         self._packages: set[str] = set()
+        self._provided: dict[str, Any] = {}
+
+    @property
+    def request(self) -> Request:
+        return self._request
 
     def arrange(self) -> Report | None:
         tracer, request = self._tracer, self._request
@@ -132,19 +140,27 @@ class CellRun:
         if missing:
             return {"missing": missing}
         self._packages = tracer.modules.with_dependencies(named)
+        for name, provider in request.get("provided", {}).items():
+            try:
+                self._provided[name] = pkgutil.resolve_name(provider)(name)
+            except (Exception, KeyboardInterrupt) as error:
+                return {"error": str(error) or type(error).__name__}
         self._bind()
         self._start_watching()
         return None
 
     def finish(self, succeeded: bool) -> Report:
         tracer = self._tracer
+        ending: Report = {}
+        if succeeded and self.refusal is None and (loop := self._request.get("loop")):
+            ending = conclude_pass(*loop, tracer.scope.namespace)
         tracer.outside.activity = None
         try:
             if self.refusal is not None or not self._request.get("observe", True):
                 report = self.refusal or {}
             else:
                 with _muted():
-                    report = self._observe(succeeded)
+                    report = self._observe(succeeded and "error" not in ending) | ending
         except BaseException:
             report = {"fault": traceback.format_exc()}
         if self._request.get("observe", True):
@@ -192,6 +208,7 @@ class CellRun:
             namespace.update({n: v for n, v in names.items() if n not in request.get("absent", ())})
         values = {name: resident.values[name] for name, resident in self._read.items()}
         namespace.update({name: value for name, value in values.items() if name[0] != "@"})
+        namespace.update(self._provided)
         aliases = {alias: values[name] for alias, name in request.get("aliases", {}).items()}
         tracer.shell.prepare(request, aliases)
         for resident in set(self._read.values()):
@@ -261,8 +278,10 @@ class CellRun:
             max(_PATIENCE_SECONDS, _PATIENCE_FACTOR * seconds),
             self._secrets,
             files,
-            tracer.modules.label,
+            tracer.modules,
         )
+        if "variant" in self._request:
+            return report | self._record_apart(context, changed, configured)
         return report | self._record(context, lineage, changed, configured)
 
     def _lineage(self, report: Report) -> str:
@@ -334,6 +353,29 @@ class CellRun:
             "mutated": outcome.mutated,
             "regrouped": outcome.regrouped,
         }
+
+    def _record_apart(self, context: Context, changed: list[Probe], configured: set[str]) -> Report:
+        """Record a variant's variables under names of its own, and undo all else that it did."""
+        tracer, request = self._tracer, self._request
+        namespace = tracer.scope.namespace
+        bound = tracer.shell.bindings(self._before).keys() | self._hints.get("binds", ())
+        hidden = {name for name, resident in self._read.items() if resident.has("hidden")}
+        mutated = [name for name in self._discard(changed, configured) if name in self._read]
+        others = {*mutated, *request["kept"]} - hidden - self._provided.keys()
+        names = bound | {n for n in others if not is_library_thing(namespace.get(n))}
+        names &= namespace.keys()
+        grouper = Grouper(tracer.residents, context)
+        for name in sorted(names):
+            private = variant_name(request["cell"], request["variant"], name)
+            grouper.wrote(private, namespace[name], self._borrowed(name, namespace[name]))
+        tracer.shell.take_result()
+        groups = grouper.finish().groups
+        # Its values may share objects with its inputs, which other cells must find unshared.
+        inputs = [resident.group for resident in self._read.values()]
+        sharing = groups if all("stored" in group for group in groups) else [*groups, *inputs]
+        tracer.residents.drop_stored(group["id"] for group in sharing)
+        notes = {"changed": sorted(names & (bound | {*mutated}))}
+        return {"groups": groups, "regrouped": list(self._read), "notes": notes}
 
     def _borrowed(self, name: str, value: object) -> Borrowed | None:
         """The import that bound this value, if one did."""

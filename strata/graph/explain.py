@@ -8,7 +8,7 @@ from strata.graph.causes import Cause, Status
 from strata.graph.survey import AFTER, ALL_NAMES, HISTORY, SETUPS, Verdict
 from strata.graph.trace import VARIABLE, Trace
 from strata_kernel.common import disk
-from strata_kernel.common.records import CLASS, FILE, RESULT, SETUP, STATE
+from strata_kernel.common.records import CLASS, FILE, RESULT, SETUP, STATE, VARIANT
 
 PACKAGES = "packages"  # The part of a cell's context that stands for its installed packages.
 _MOST_CAUSES = 12
@@ -28,6 +28,8 @@ def label(name: str) -> str:
     """A name as it is shown, in a message or on an edge of the graph."""
     if name.startswith(CLASS):
         return name.split(":")[1]
+    if name.startswith(VARIANT):
+        return name.rpartition(":")[2]
     for prefix, shown in ((STATE, "{} state"), (SETUP, "{} setup"), (FILE, "{}"), (RESULT, "_")):
         if name.startswith(prefix):
             return shown.format(name.removeprefix(prefix))
@@ -59,11 +61,11 @@ def upstream_causes(verdict: Verdict) -> list[Cause]:
         causes.append(Cause("upstream_not_ready", message, cell, _variable(name)))
     explained = set(verdict.blockers.values())
     causes += (_input_cause(name, verdict) for name in verdict.changed if name not in explained)
-    return causes[:_MOST_CAUSES]
+    return list(dict.fromkeys(causes))[:_MOST_CAUSES]
 
 
 def _variable(name: str) -> str | None:
-    return label(name) if name[0] not in "@*" or name.startswith(CLASS) else None
+    return label(name) if name[0] not in "@*" or name.startswith((CLASS, VARIANT)) else None
 
 
 def _input_cause(name: str, verdict: Verdict) -> Cause:

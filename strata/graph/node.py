@@ -9,6 +9,19 @@ from typing import Protocol
 from strata.graph.facts import Facts
 from strata.graph.trace import Trace
 
+OUT_OF_SIGHT = "?"  # The fingerprint of a file that only a sandboxed kernel may look at.
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    """A cell's part in a sweep."""
+
+    group: str
+    variant: str | None  # None for a cell that runs once for each of `variants`.
+    variants: Sequence[str]
+    cells: Sequence[str]  # Those whose results are gathered together, in running order.
+    kept: Sequence[str]  # Variables that are among its results even if it leaves them alone.
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
@@ -19,6 +32,7 @@ class Node:
     context: Mapping[str, str]  # Hashes of the parts of its environment.
     key: str  # A hash of `id`, `source` and `context`.
     after: Sequence[str] = ()
+    sweep: Sweep | None = None
 
     @property
     def blank(self) -> bool:
@@ -38,4 +52,4 @@ class Records(Protocol):
         """The fingerprint that a file or folder has now."""
 
     def is_settled(self, trace: Trace) -> bool:
-        """Whether the run in progress has accepted it, whatever happens to its files meanwhile."""
+        """Whether the run in progress has accepted it, whatever happens to the files it read."""

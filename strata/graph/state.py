@@ -50,9 +50,10 @@ class Changes:
 
     @classmethod
     def of(cls, trace: Trace, cell: str) -> Changes:
-        values: dict[str, Binding | None] = dict.fromkeys(trace.deleted)
+        values: dict[str, Binding | None] = {}
         for group in trace.groups:
             values.update({n: Binding(each, group, cell) for n, each in group["hashes"].items()})
+        values.update(dict.fromkeys(trace.deleted))
         for path, fingerprint in trace.files_written.items():
             if path not in trace.logs:
                 values[FILE + path] = Binding(fingerprint or NO_FILE, {}, cell)
@@ -78,6 +79,11 @@ class State:
         self.looked: set[str] = set()
         self.has_files = False  # Whether any cell has been seen to write one.
         self.has_unstored = False  # Or to make something that only a replay brings back.
+
+    def copy(self) -> State:
+        state = State()
+        state.apply(Changes({**self._values}, {**self._doubts}))
+        return state
 
     def apply(self, changes: Changes) -> Changes:
         """Returns the changes that undo these."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from strata.graph import history
-from strata.graph.guess import Guess
-from strata.graph.node import Node, Records
+from strata.graph import history, sweeps
+from strata.graph.guess import Guess, setups_seen_by
+from strata.graph.node import OUT_OF_SIGHT, Node, Records
 from strata.graph.state import ANY_NAME, NO_FILE, SETTINGS, Changes, State
 from strata.graph.trace import Trace
 from strata_kernel.common import disk
@@ -21,6 +21,10 @@ SETUPS = "@setups"
 DISK = "@disk"
 
 
+def is_derived(name: str) -> bool:
+    return name in (SETUPS, ALL_NAMES, HISTORY) or name.startswith(AFTER)
+
+
 @dataclass(slots=True)
 class Verdict:
     node: Node
@@ -32,6 +36,8 @@ class Verdict:
     changed: list[str] = field(default_factory=list)  # What differs from its last run's reads.
     changes: Changes = field(default_factory=Changes)
     looked: set[str] = field(default_factory=set)
+    share: sweeps.Share | None = None  # In a sweep, where `changes` holds this back.
+    gathered: sweeps.Gathered = field(default_factory=dict)  # For the last cell of a sweep.
 
 
 class Survey:
@@ -59,7 +65,7 @@ class Survey:
         self._rewind(first)
         self._verdicts[first:] = [None] * (len(nodes) - first)
         self.positions = {node.id: index for index, node in enumerate(nodes)}
-        self.reconsider_files()  # A file's writer is judged by the writers below it.
+        self.reconsider_files()
 
     def reconsider(self, cell: str) -> None:
         """A cell's source or traces have changed."""
@@ -67,6 +73,9 @@ class Survey:
             self._suspect.add(index)
             self._dirty.add(AFTER + cell)
             self._rewind(index)
+            old = self._verdicts[index]
+            if old and any(name.startswith(FILE) for name in old.changes.values):
+                self.reconsider_files()  # A file's writer is judged by the writers below it.
 
     def reconsider_all(self) -> None:
         self._suspect.update(range(len(self.nodes)))
@@ -99,11 +108,11 @@ class Survey:
         """Whether a stored trace holds if the cells that block this one change nothing."""
         return any(map(self.holds, self._records.traces(self.nodes[self.positions[cell]].key)))
 
-    def holds(self, trace: Trace) -> bool:
+    def holds(self, trace: Trace, state: State | None = None) -> bool:
         index = self.positions.get(trace.cell)
         if index is None or self.nodes[index].key != trace.key:
             return False
-        return not any(self._differences(trace, index, self.state_before(trace.cell)))
+        return not any(self._differences(trace, index, state or self.state_before(trace.cell)))
 
     def recall(self, cell: str, names: Iterable[str]) -> history.History:
         return self._recall(names, self.positions[cell], self.state_before(cell))
@@ -131,10 +140,23 @@ class Survey:
                 self._seek(index)
                 self._suspect.discard(index)
                 new = self._verdicts[index] = self._judge(index)
+                if sweep := new.node.sweep:
+                    self._set_apart(new, sweep.cells)
                 self._note_changes(old, new)
             self._judged = index + 1
         if self._judged == len(self.nodes):
             self._dirty.clear()
+
+    def _set_apart(self, verdict: Verdict, cells: Sequence[str]) -> None:
+        failure = verdict.failure
+        failed = failure is not None and not failure.cancelled and not verdict.blockers
+        verdict.share = sweeps.Share(verdict.node, verdict.changes, verdict.trace, failed)
+        verdict.changes = sweeps.outward(verdict.changes)
+        if verdict.node.id == cells[-1]:
+            verdict.looked.add(ANY_NAME)  # Whatever concerns the others concerns this one.
+            others = (self._verdicts[self.positions[cell]] for cell in cells)
+            shares = [other.share for other in others if other and other.share]
+            verdict.gathered = sweeps.gather(shares, verdict.changes)
 
     def _concerns(self, verdict: Verdict) -> bool:
         looked = verdict.looked
@@ -182,6 +204,7 @@ class Survey:
     @staticmethod
     def _read_by(trace: Trace) -> Iterator[str]:
         yield from trace.reads
+        yield from setups_seen_by(trace.packages)
         for view in trace.files_read:
             path = disk.path_of(view)
             yield FILE + path
@@ -241,7 +264,7 @@ class Survey:
     def _differences(self, trace: Trace, index: int, state: State) -> Iterator[str]:
         """The names that the trace read, and the files it used, that are no longer the same."""
         for name, then in trace.reads.items():
-            if name in (SETUPS, ALL_NAMES, HISTORY) or name.startswith(AFTER):
+            if is_derived(name):
                 if self._derived(name, index, state, trace.packages) != then:
                     yield name
             elif (value := state.value(name)) is None:
@@ -260,13 +283,17 @@ class Survey:
             if writer := state.value(FILE + view):
                 if writer.hash != (then or NO_FILE):
                     yield view
-            elif not settled and view not in trace.files_written and records.on_disk(view) != then:
+            elif not settled and view not in trace.files_written and _differs(records.on_disk(view), then):
                 yield view
-        for path, then in () if settled or trace.failure else trace.files_written.items():
+        for path, then in () if trace.failure else trace.files_written.items():
             now = records.on_disk(path)
-            if now != then and not self._was_left_by_a_later_cell(path, now, index):
+            if _differs(now, then) and not self._was_left_by_a_later_cell(path, now, index):
                 yield path
 
     def _was_left_by_a_later_cell(self, path: str, now: str | None, index: int) -> bool:
         later = (self._records.last_success(node.id) for node in self.nodes[index + 1 :])
         return any(trace and trace.files_written.get(path, ...) == now for trace in later)
+
+
+def _differs(now: str | None, then: str | None) -> bool:
+    return now not in (then, OUT_OF_SIGHT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,12 @@ class Trace:
     failure: Mapping[str, Any] | None = None  # A failed run is shown, but never reused.
     output_blobs: Sequence[str] = ()
     outputs_json: str = "[]"
+    notes: Mapping[str, Any] = field(default_factory=dict)  # What its kind needs to know later.
+
+    def failed(self, failure: Mapping[str, Any]) -> Trace:
+        """This run, had it failed at its very end."""
+        mutated = sorted({*self.mutated, *self.writes, *self.deleted})
+        return replace(self, groups=(), deleted=(), mutated=mutated, failure=failure)
 
     @cached_property
     def outputs(self) -> list[dict[str, Any]]:
@@ -70,6 +76,11 @@ class Trace:
     @property
     def cancelled(self) -> bool:
         return self.failure is not None and self.failure.get("code") == "cancelled"
+
+    @property
+    def is_part(self) -> bool:
+        """It is of a step within a run, which no cell shows."""
+        return not self.source
 
     @property
     def reaches_outside(self) -> bool:

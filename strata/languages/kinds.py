@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import importlib
 
-from strata.languages.program import Language, Memo, Program
+from strata.languages.loop import as_loop
+from strata.languages.program import Given, Language, Program
 from strata.notebook.document import Cell, Notebook
 
 PROSE = "markdown"  # It runs nothing, and so is always ready.
-_MODULES = {"python": "strata.languages.python"}
+_MODULES = {
+    "python": "strata.languages.python",
+    "prompt": "strata.languages.prompt",
+    "widget": "strata.languages.widget",
+}
 
 
-def prepare(cell: Cell, notebook: Notebook, memo: Memo) -> Program:
+def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
     if cell.language not in _MODULES:
         return Program("", cell.source, refusal=f"{cell.language} cells cannot be run.")
     language: Language = importlib.import_module(_MODULES[cell.language])
-    return language.prepare(cell, notebook, memo)
+    return language.prepare(cell, notebook, given)
+
+
+def extend(program: Program, cell: Cell, notebook: Notebook, given: Given) -> Program:
+    """Add what a cell of any kind may ask for."""
+    if not cell.annotations.lines.keys().isdisjoint(("loop", "loop_until")):
+        program = as_loop(program, cell)
+    return program

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from strata.graph.analysis import analyse
 from strata.graph.syntax import transform_ipython
-from strata.languages.program import Memo, Program
+from strata.languages.program import Given, Program
 from strata.notebook.annotations import Diagnostic, without_annotations
 from strata.notebook.document import Cell, Notebook
 
 
-def prepare(cell: Cell, notebook: Notebook, memo: Memo) -> Program:
+def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
     # A cell magic must come first, so the annotations above one make way.
     code = without_annotations(cell.source) if "%%" in cell.source else cell.source
-    analysis = analyse(code, lambda source: memo(source, lambda: transform_ipython(source)))
+    analysis = analyse(code, lambda source: given.memo(source, lambda: transform_ipython(source)))
     error = analysis.error
     diagnostics = [Diagnostic("error", "syntax_error", error.msg, error.lineno)] if error else []
     return Program(code, analysis.identity, analysis.facts, diagnostics=diagnostics)

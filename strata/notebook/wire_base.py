@@ -24,6 +24,11 @@ def absent() -> Any:
     return Field(default=None, exclude_if=_is_none)
 
 
+def artifact_uri(artifact_id: str) -> str:
+    """Ids are digests of content, so there is only ever one version of each."""
+    return f"strata://artifact/{artifact_id}@v=1"
+
+
 def _is_none(value: object) -> bool:
     return value is None
 

@@ -1,7 +1,8 @@
 """Runs slow cells on spare kernels before their turn, when their last traces show them independent.
 
 Such a run is only a bet. Its trace is checked like any other when the cell's turn comes, and
-is dropped if a cell above has changed one of its inputs after all.
+is dropped if a cell above has changed one of its inputs after all. The variants of a sweep are
+independent by nature, and run side by side as soon as the first proves slow.
 """
 
 from __future__ import annotations
@@ -9,38 +10,51 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from strata.graph import plan
 from strata.graph.trace import Trace
+from strata.runtime.execution import Execution, Outcome
 from strata.runtime.host import Host
 from strata.runtime.outputs import Collector
+from strata.runtime.perform import perform
 from strata.runtime.workbench import Workbench
 from strata_kernel.common.records import RESULT
+from strata_kernel.common.strings import looks_like_a_file
 
 _SLOW_MS = 400  # Below this, loading the inputs into another kernel eats the gain.
+_SWEEP_PATIENCE_SECONDS = 0.1
+_MOST_VARIANTS = 7  # Beside the one in the main kernel. Each holds its own copy of what it changes.
 _FURTHEST = 100
 
 
 class EarlyRun:
     def __init__(self, bench: Workbench, cell: str) -> None:
-        self._bench, self._order = bench, bench.order(cell)
+        self._bench, self._step = bench, bench.steps.by_id[cell]
         self.host = Host(bench.pool, lambda event: None)
         self._collector = Collector(cell, lambda event: None)
-        self.task = asyncio.create_task(bench.carry_out(self._order, self.host, self._collector))
+        self.task = asyncio.create_task(self._perform())
+
+    async def _perform(self) -> Outcome | None:
+        execution = Execution(self._bench, self._step, self.host, self._collector)
+        return await perform(execution) if execution.is_current and not self.host.stopped else None
 
     async def finish(self, collector: Collector) -> Trace | None:
         """Pass its output on to `collector`, and return its trace if that holds."""
         self._collector.follow_with(collector)
-        attempt = await self.task
+        trace = await self.task
         self.host.retire()
-        if not attempt.failure and "groups" in attempt.report:
-            trace = self._order.trace(attempt.report, self._collector.outputs, attempt.duration_ms)
-            if self._bench.survey.holds(trace):
-                return trace
+        if isinstance(trace, Trace) and self._stands(trace) and self._bench.survey.holds(trace):
+            return trace
         collector.clear()
         return None
+
+    def _stands(self, trace: Trace) -> bool:
+        """A bet that failed may have been made too early. A variant's inputs were all there."""
+        if trace.failure is None or trace.cancelled:
+            return True
+        return self._step.node.sweep is not None and trace.failure["code"] != "no_input"
 
 
 class Ahead:
@@ -48,23 +62,62 @@ class Ahead:
         self._bench = bench
         self._runs: dict[str, EarlyRun] = {}
         self._claimed: set[str] = set()
+        self._timer: asyncio.TimerHandle | None = None
 
-    def start_beside(self, cell: str, upcoming: Iterable[str]) -> None:
+    def start_beside(self, cell: str, upcoming: Collection[str]) -> None:
         """`cell` is about to run in the main kernel."""
         bench = self._bench
+        self._stop_timer()
+        if (sweep := bench.steps.by_id[cell].node.sweep) and sweep.variant is not None:
+            later = [other for other in sweep.cells if other != cell and other in upcoming]
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(_SWEEP_PATIENCE_SECONDS, self._start_variants, later)
+            return
         last = bench.ledger.last_success(cell)
         if last is None or last.duration_ms < _SLOW_MS:
             return
         most = min(bench.options.pool_size, _cores() - 1)
         for other in itertools.islice(upcoming, _FURTHEST):
-            if sum(not run.task.done() for run in self._runs.values()) >= most:
+            if self._busy() >= most:
                 return
             is_below = bench.survey.positions.get(other, -1) > bench.survey.positions[cell]
             if is_below and other not in self._runs and self._is_independent(other):
                 self._runs[other] = EarlyRun(bench, other)
 
+    def _busy(self) -> int:
+        return sum(not run.task.done() for run in self._runs.values())
+
+    def _start_variants(self, cells: list[str]) -> None:
+        most = min(max(_cores() - 1, 1), _MOST_VARIANTS)
+        for cell in cells:
+            if self._busy() < most and cell not in self._runs and self._can_start(cell):
+                self._runs[cell] = EarlyRun(self._bench, cell)
+
+    def _can_start(self, variant: str) -> bool:
+        bench = self._bench
+        if variant not in bench.survey.positions:
+            return False
+        step, verdict = bench.steps.by_id[variant], bench.survey.verdict(variant)
+        if verdict.trace or verdict.blockers or step.refusal or step.program.afterwards:
+            return False
+        last, facts = bench.ledger.last_success(variant), step.node.facts
+        if (last and last.files_written) or (
+            facts.writes_files and any(map(looks_like_a_file, facts.paths))
+        ):
+            return False  # Two variants may write the same file.
+        if last and not all(map(_travels, last.groups)):
+            return False
+        return not plan.replays(bench.survey, bench.ledger, variant, resident=())
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
     def _is_independent(self, cell: str) -> bool:
         bench = self._bench
+        program = bench.steps.by_id[cell].program
+        if program.services or program.afterwards or bench.steps.by_id[cell].node.sweep:
+            return False  # A lost bet would cost more than time.
         last, verdict = bench.ledger.last_success(cell), bench.survey.verdict(cell)
         if last is None or last.duration_ms < _SLOW_MS or last.source != verdict.node.source:
             return False
@@ -76,15 +129,18 @@ class Ahead:
         return not needs_replays and not bench.survey.would_hold(cell)
 
     def claim(self, cell: str) -> EarlyRun | None:
+        self._stop_timer()
         if cell in self._claimed or cell not in self._runs:
             return None
         self._claimed.add(cell)
         return self._runs[cell]
 
     async def stop(self) -> None:
+        self._stop_timer()
         await asyncio.gather(*(run.host.stop() for run in self._runs.values()))
 
     async def close(self) -> None:
+        self._stop_timer()
         for run in self._runs.values():
             run.task.cancel()
         await asyncio.gather(*(run.task for run in self._runs.values()), return_exceptions=True)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from strata.graph.causes import Cause, Status
 from strata.notebook.annotations import Diagnostic
+
+if TYPE_CHECKING:
+    from strata.notebook.wire_base import WireModel
 
 Output = dict[str, Any]
 """One output in nbformat 4's shape. A display may also have `transient.display_id`."""
@@ -38,6 +41,7 @@ class CellResult:
     values: Mapping[str, str] = field(default_factory=dict)  # Stored variables and their hashes.
     mutated: Sequence[str] = ()
     volatile: bool = False
+    method: str = "warm"  # The protocol's word for how it ran.
 
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""
@@ -104,6 +108,13 @@ class CommReceived:
 
 
 @dataclass(frozen=True, slots=True)
+class Progressed:
+    """How a running cell is getting on, in the frame that its kind has for that."""
+
+    frame: WireModel
+
+
+@dataclass(frozen=True, slots=True)
 class CellFinished:
     """A cell ran, was a hit, failed or was skipped. A `CellChanged` for it follows."""
 
@@ -125,6 +136,7 @@ RunEvent = (
     | Displayed
     | OutputCleared
     | CommReceived
+    | Progressed
     | CellFinished
     | CellChanged
 )

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import asyncio
+import json
+import logging
 import re
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from strata.languages.program import CellError
 from strata.runtime.events import CommReceived, Failure, Listener
 from strata.runtime.outputs import Collector
 from strata.runtime.pool import KernelDied, KernelPool
-from strata_kernel.common.records import Report, Request
+from strata_kernel.common.records import QUESTION, Report, Request
 
 if TYPE_CHECKING:
     from strata.runtime.kernel import Kernel
 
 OnInput = Callable[[str, bool], Awaitable[str | None]]
+Serve = Callable[[str, Any], Awaitable[Any]]
+"""Takes a service's name and a question from the kernel."""
+
+log = logging.getLogger(__name__)
 
 _MISSING_MODULE = re.compile(r"No module named '([\w.]+)'")
 _NO_INPUT = "This cell asks for input, and this run has nobody to answer. Run it from the web UI."
+_FAILED = "cell_failed"  # For a reason that its kind gives in words, not by a traceback.
 CANCELLED = Failure("The run was cancelled.", code="cancelled")
 
 
@@ -55,15 +63,23 @@ class Host:
         self._pool: KernelPool | None = None
         self._resident: Collection[str] = ()
         self._stopped: Failure | None = None
-        self._acquiring: asyncio.Task[Kernel] | None = None
+        self._waiting_for: asyncio.Task[Any] | None = None
         self._chores = Chores()
 
     @property
     def resident(self) -> Collection[str]:
         """The ids of the groups without a stored form that the kernel holds."""
-        return self._resident if self._is_usable() else ()
+        return self._resident if self.is_usable() else ()
 
-    def _is_usable(self) -> bool:
+    @property
+    def stopped(self) -> Failure | None:
+        """Why it was stopped since the last order began, or since `resume`."""
+        return self._stopped
+
+    def resume(self) -> None:
+        self._stopped = None
+
+    def is_usable(self) -> bool:
         return bool(self.kernel and self.kernel.alive and self._pool is self._pool_now())
 
     async def carry_out(
@@ -73,12 +89,15 @@ class Host:
         collector: Collector,
         timeout: float,
         on_input: OnInput | None = None,
+        serve: Serve | None = None,
     ) -> Attempt:
         self._stopped = None
         try:
             for is_last_try in (False, True):
                 kernel = await self.acquire()
-                attempt = await self._execute(kernel, code, request, collector, timeout, on_input)
+                attempt = await self._execute(
+                    kernel, code, request, collector, timeout, on_input, serve
+                )
                 if "spoiled" not in attempt.report and "fault" not in attempt.report:
                     break
                 self.retire()
@@ -91,11 +110,23 @@ class Host:
         attempt.failure = self._stopped or attempt.failure
         return attempt
 
+    async def supervise(self, work: Awaitable[None], timeout: float) -> Failure | None:
+        """Wait for the server's own share of a cell's work, which `stop` ends like the kernel's."""
+        self._waiting_for = task = asyncio.create_task(_settled(work))
+        try:
+            done, _ = await asyncio.wait([task], timeout=timeout)
+        finally:
+            task.cancel()
+        if self._stopped or not done:
+            return self._stopped or _timed_out(timeout)
+        _, error = task.result()
+        return Failure(error, code=_FAILED) if error else None
+
     async def acquire(self) -> Kernel:
-        if not self._is_usable():
+        if not self.is_usable():
             self.retire()
             self._pool = self._pool_now()
-            self._acquiring = acquiring = asyncio.create_task(self._pool.acquire())
+            self._waiting_for = acquiring = asyncio.create_task(self._pool.acquire())
             try:
                 await asyncio.wait([acquiring])
             finally:
@@ -115,9 +146,12 @@ class Host:
         collector: Collector,
         timeout: float,
         on_input: OnInput | None,
+        serve: Serve | None,
     ) -> Attempt:
+        if serve is None:
+            request.pop("services", None)  # A question would wait for ever.
         loop = asyncio.get_running_loop()
-        late = Failure(f"The cell timed out after {timeout:g} s.", code="timeout")
+        late = _timed_out(timeout)
 
         def start_clock() -> asyncio.TimerHandle:
             return loop.call_later(timeout, lambda: self._chores.start(self.stop(late)))
@@ -126,8 +160,12 @@ class Host:
 
         async def ask(prompt: str, password: bool) -> str | None:
             nonlocal clock, asked
-            assert on_input is not None
+            if serve and prompt.startswith(QUESTION):
+                number, service, question = json.loads(prompt.removeprefix(QUESTION))
+                return QUESTION + json.dumps([number, *await _settled(serve(service, question))])
             asked = True
+            if on_input is None:
+                return None
             clock.cancel()  # The time that a person takes is not the cell's.
             answer = await on_input(prompt, password)
             clock = start_clock()
@@ -136,7 +174,7 @@ class Host:
         began = time.perf_counter()
         try:
             reply = await kernel.execute(
-                code, {"strata": request}, collector.take, on_input and ask
+                code, {"strata": request}, collector.take, ask if on_input or serve else None
             )
         finally:
             clock.cancel()
@@ -145,14 +183,18 @@ class Host:
         if asked:
             report["volatile"] = "it asked for input"
         refused = "missing" in report or "spoiled" in report
-        failure = None if refused or reply.content["status"] == "ok" else _failure(reply.content)
+        failure = None if refused or reply.content["status"] == "ok" else failure_of(reply.content)
+        if error := report.get("error"):
+            failure = Failure(error[:10_000], code=_FAILED)
+        elif failure and asked and on_input is None:
+            failure = Failure(_NO_INPUT, failure.traceback, "no_input")
         return Attempt(report, failure, (time.perf_counter() - began) * 1000)
 
     async def stop(self, why: Failure = CANCELLED) -> None:
         """Interrupt what is being carried out, then kill it. It fails even if it goes on to end."""
         self._stopped = why
-        if self._acquiring:
-            self._acquiring.cancel()
+        if self._waiting_for:
+            self._waiting_for.cancel()
         if self.kernel:
             await self.kernel.stop_running()
 
@@ -170,9 +212,26 @@ class Host:
             self._listener(CommReceived(kind, *message))
 
 
-def _failure(content: dict[str, Any]) -> Failure:
+async def _settled(work: Awaitable[Any]) -> tuple[Any, str | None]:
+    """Its result, or what to tell the user instead."""
+    try:
+        return await work, None
+    except CellError as error:
+        return None, str(error)
+    except Exception as error:
+        log.exception("a cell kind failed")
+        return None, f"Strata failed with {type(error).__name__}. The server's log has more."
+
+
+def _timed_out(seconds: float) -> Failure:
+    return Failure(f"The cell timed out after {seconds:g} s.", code="timeout")
+
+
+def failure_of(content: dict[str, Any]) -> Failure:
     name, value = content.get("ename", "Error"), content.get("evalue", "")
     traceback = "\n".join(content.get("traceback", ())) or None
+    if name == "CellError" and content.get("traceback") == [value]:
+        return Failure(value[:10_000], code=_FAILED)
     if name == "StdinNotImplementedError":
         return Failure(_NO_INPUT, traceback, "no_input")
     missing = _MISSING_MODULE.match(value) if name == "ModuleNotFoundError" else None

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
-from strata.graph.node import Node
+from strata.graph.node import OUT_OF_SIGHT, Node
 from strata.graph.trace import VARIABLE, Trace
 from strata.runtime.environment import Environment
 from strata.store.store import Shown, Store
-from strata_kernel.common.disk import Disk
+from strata_kernel.common.disk import Disk, path_of
 from strata_kernel.common.records import digest
 
 
 class Ledger:
     """The survey's `Records`."""
 
-    def __init__(self, store: Store, working_dir: str) -> None:
+    def __init__(self, store: Store, working_dir: str, confined_to: Path | None = None) -> None:
         self.store = store
+        self._confined_to = confined_to
         self.variables: Mapping[str, str] = {}  # What kernels start with.
         self.settled: set[str] = set()  # The slots of the traces that the present run accepted.
         self.disk = Disk(working_dir)
@@ -34,7 +37,9 @@ class Ledger:
         self._traces: dict[str, list[Trace]] = {}
         self._shown = self.store.shown()
         self._cancelled = [cell for cell, each in self._shown.items() if each.last.cancelled]
-        for cell, trace in {each.cell: each for each in self._private.values()}.items():
+        for cell, trace in {
+            each.cell: each for each in self._private.values() if not each.is_part
+        }.items():
             if cell not in self._shown or self._shown[cell].last.created < trace.created:
                 self._shown[cell] = self._after(trace)
 
@@ -74,8 +79,16 @@ class Ledger:
             self._seen[view] = self._look_at(view)
         return self._seen[view]
 
+    async def hash_ahead(self, views: Collection[str]) -> None:
+        """Read changed files in a thread, so that the next look finds their hashes ready."""
+        views = {*views, *self._seen}
+        await asyncio.to_thread(lambda: [self._look_at(view) for view in views])
+
     def _look_at(self, view: str) -> str | None:
         if not view.startswith(VARIABLE):
+            path = self.disk.absolute(path_of(view))
+            if self._confined_to and not Path(path).resolve().is_relative_to(self._confined_to):
+                return OUT_OF_SIGHT
             return self.disk.fingerprint(view)
         value = self.variables.get(view.removeprefix(VARIABLE))
         return None if value is None else self.salted(value)
@@ -99,11 +112,15 @@ class Ledger:
 
     def record(self, trace: Trace, private: bool = False) -> None:
         """Add a new trace as what its cell shows. A private one never reaches the disk."""
+        self._cancelled += [trace.cell] * trace.cancelled
+        self.show(trace)
+        self.keep(trace, private)
+
+    def keep(self, trace: Trace, private: bool = False) -> None:
+        """Add a trace that no cell need show, such as that of one pass of a loop."""
         if not trace.failure:
             others = [each for each in self.traces(trace.key) if each.slot != trace.slot]
             self._traces[trace.key] = [self._known(trace), *others]
-        self._cancelled += [trace.cell] * trace.cancelled
-        self.show(trace)
         self._private.pop(trace.slot, None)
         if private or not self._save([trace]):
             self._private[trace.slot] = trace

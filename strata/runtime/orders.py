@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 
-from strata.graph.state import NO_FILE, Binding, setup_hash
+from strata.graph import sweeps
+from strata.graph.state import NO_FILE, Binding, State, setup_hash
 from strata.graph.survey import AFTER, ALL_NAMES, HISTORY, SETUPS, Survey
 from strata.graph.trace import VARIABLE, Trace
 from strata.notebook.files import CELLS
@@ -24,6 +25,9 @@ class Order:
 
     `also` names variables that it reads although its source does not show that. With
     `after`, the state is the one that the cell leaves.
+
+    A cell that takes several orders gives each a `state` of its own, and says what it is for:
+    one `variant`, one pass of a loop, or to run nothing and `only_keep` some variables.
     """
 
     def __init__(
@@ -37,6 +41,10 @@ class Order:
         nonce: str = "",
         keep_result: bool = False,
         after: bool = False,
+        state: State | None = None,
+        variant: str | None = None,
+        is_pass: bool = False,
+        only_keep: Sequence[str] | None = None,
     ) -> None:
         self.step = step = steps.by_id[cell]
         self._survey, self._ledger, self._nonce = survey, ledger, nonce
@@ -45,14 +53,26 @@ class Order:
         self._unseen = [*also, *(last.unseen if last and last.source == node.source else ())]
         recalled = survey.recall(cell, node.facts.reads)
         derived = {AFTER + other: survey.derived(cell, AFTER + other) for other in node.after}
-        state = survey.state_before(cell, after)
         made = [name for name in last.writes if name[0] != "@"] if after and last else []
+        if after and node.sweep and (share := survey.verdict(cell).share):
+            made = sorted(share.trace.notes.get("changed", ())) if share.trace else []
+            if node.sweep.variant is not None:
+                state = survey.state_before(cell).copy()
+                state.apply(sweeps.as_left_by(share))
+        self._own_state = state
+        state = state or survey.state_before(cell, after)
+        self.code = step.program.code if only_keep is None else ""
+        kept = [*(node.sweep.kept if node.sweep else ()), *(only_keep or ())]
         self._settings, self._setups = state.process(STATE), state.process(SETUP)
         # An option may hold a function, which finds its globals when a library calls it.
         in_options = (n for each in self._settings.values() for n in each.group.get("needs", ()))
         names, everything = state.reach(
-            node.facts, [*self._unseen, *in_options, *made, *recalled.results.values()]
+            node.facts,
+            [*self._unseen, *in_options, *made, *(only_keep or ()), *recalled.results.values()],
         )
+        provides = step.program.provides
+        provided = {name: each for name, each in provides.items() if everything or name in names}
+        names -= provides.keys()
         self.inputs = {name: state.value(name) for name in sorted(names)}
         values = {name: value for name, value in self.inputs.items() if value}
         self._group_hashes = {n: state.group_hash(v) for n, v in values.items() if v.has("mutable")}
@@ -86,6 +106,19 @@ class Order:
             "keep_result": keep_result or index < outline.last_to_recall,
             "hints": _hints(step),
         }
+        request, program = self.request, step.program
+        if program.arguments or program.services or provided:
+            request["arguments"], request["provided"] = dict(program.arguments), provided
+            request["services"] = list(program.services)
+        if is_pass and step.loop:
+            request["loop"] = step.loop.carry, step.loop.until_expr
+        elif node.sweep and not after:
+            request["variant"], request["kept"] = variant or node.sweep.variant or "", kept
+
+    @property
+    def state(self) -> State:
+        """The state that it starts from. Valid until the survey is next used."""
+        return self._own_state or self._survey.state_before(self.step.node.id)
 
     def writer_of(self, name: str) -> str:
         """The cell whose replay would provide a name that the kernel lacks."""
@@ -131,6 +164,7 @@ class Order:
             failure=asdict(failure) if failure else None,
             output_blobs=report.get("blobs", ()),
             outputs_json=json.dumps(outputs, separators=(",", ":")) if outputs else "[]",
+            notes=report.get("notes", {}),
         )
 
     def _reads(self, report: Report) -> dict[str, str | None]:
@@ -166,7 +200,7 @@ class Order:
         cell = self.step.node.id
         if not (read or written) or cell not in self._survey.positions:
             return []
-        state = self._survey.state_before(cell)
+        state = self.state
         looked_at = [view for view in read if view.startswith(disk.STAT)]
         logs = []
         for view in (*looked_at, *(path for path in extended if path in written)):

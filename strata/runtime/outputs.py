@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from strata.runtime.events import (
     CommReceived,
@@ -13,7 +13,11 @@ from strata.runtime.events import (
     Listener,
     Output,
     OutputCleared,
+    Progressed,
 )
+
+if TYPE_CHECKING:
+    from strata.notebook.wire_base import WireModel
 
 HEAD_CHARACTERS = TAIL_CHARACTERS = 500_000  # Of console text. What lies between is cut.
 MOST_DISPLAYS = 5_000
@@ -25,6 +29,7 @@ class Collector:
     def __init__(self, cell_id: str, listener: Listener) -> None:
         self._cell_id, self._listener = cell_id, listener
         self._follower: Collector | None = None
+        self._results_as: str | None = None
         self._clear()
 
     def _clear(self) -> None:
@@ -57,8 +62,8 @@ class Collector:
     def take(
         self, kind: str, content: dict[str, Any], metadata: dict[str, Any], buffers: Sequence[bytes]
     ) -> None:
-        if self._follower:
-            self._follower.take(kind, content, metadata, buffers)
+        if self._follower and (passed := self._results_as if kind == "execute_result" else kind):
+            self._follower.take(passed, content, metadata, buffers)
         if kind.startswith("comm_"):
             self._listener(CommReceived(kind, content, metadata, buffers))
         elif kind == "clear_output":
@@ -76,8 +81,17 @@ class Collector:
             else:
                 self._display(kind, content)
 
-    def follow_with(self, other: Collector) -> None:
-        """Have another collector take all so far, and all that is still to come."""
+    def emit(self, frame: WireModel) -> None:
+        self._listener(Progressed(frame))
+        if self._follower:
+            self._follower.emit(frame)
+
+    def follow_with(self, other: Collector, results_as: str | None = "execute_result") -> None:
+        """Have another collector take all so far, and all that is still to come.
+
+        A last expression's value reaches it as another kind of message, or with None not at all.
+        """
+        self._results_as = results_as
         for output in self.outputs:
             other.take(output["output_type"], output, {}, ())
         self._follower = other

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import re
 import time
 from collections.abc import Collection, Sequence
 
@@ -13,33 +12,18 @@ from strata.graph.trace import Trace
 from strata.runtime.ahead import Ahead
 from strata.runtime.environment import current_environment
 from strata.runtime.events import CellFinished, CellResult, CellStarted, Failure, Listener
-from strata.runtime.host import Attempt, OnInput
-from strata.runtime.orders import Order
+from strata.runtime.execution import Execution
+from strata.runtime.host import OnInput
 from strata.runtime.outputs import Collector
+from strata.runtime.perform import perform
+from strata.runtime.reuse import is_reusable
 from strata.runtime.statuses import Statuses, result_of
 from strata.runtime.workbench import Workbench
-from strata_kernel.common import strings
 from strata_kernel.common.records import RAN_A_COMMAND
 
 _MOST_TRIES = 12  # Of one cell for one target. Only values that never settle come near it.
 _STEPS_PER_PLAN = 50  # A long cascade is planned again about this many times, not at each cell.
 _ANNOUNCE_AFTER_SECONDS = 0.25
-_UNSEEN_NAME = re.compile(r"not defined|does not exist|get attribute|not found as|lookup \w+ on")
-
-
-def is_reusable(bench: Workbench, trace: Trace, since: float) -> bool:
-    """Whether a valid trace also answers a request to run its cell. `since` began the session."""
-    notes = bench.steps.by_id[trace.cell].cell.annotations
-    if notes.nocache:
-        return False
-    match notes.cache and notes.cache.kind:
-        case "forever":
-            return True
-        case "session":
-            return trace.created >= since
-        case "ttl":
-            return bool(notes.cache) and time.time() - trace.created < (notes.cache.ttl or 0)  # type: ignore[union-attr]
-    return not trace.volatile
 
 
 class Run:
@@ -54,12 +38,11 @@ class Run:
         statuses: Statuses,
         listener: Listener,
         expected: Sequence[str],
-        since: float,
         on_input: OnInput | None,
         approved: Collection[str] | None = None,
     ) -> None:
         self._bench, self._statuses, self._listener = bench, statuses, listener
-        self._since, self._on_input, self._approved = since, on_input, approved
+        self._on_input, self._approved = on_input, approved
         self._waiting = dict.fromkeys(expected)
         self._ahead = Ahead(bench)
         self._stuck: set[str] = set()  # Failed or skipped.
@@ -67,10 +50,18 @@ class Run:
         self.results: dict[str, CellResult] = {}
         self.current: str | None = None
         self.cancelled = False
+        self._began_as: tuple[str, set[str]] = "", set()  # Its key, and its unready ancestors.
 
     async def cancel(self) -> None:
         self.cancelled = True
         await asyncio.gather(self._bench.host.stop(), self._ahead.stop())
+
+    def is_superseded(self) -> bool:
+        survey, (key, blockers) = self._bench.survey, self._began_as
+        if self.current is None or self.current not in survey.positions:
+            return self.current is not None
+        verdict = survey.verdict(self.current)
+        return verdict.node.key != key or not blockers.issuperset(verdict.blockers)
 
     async def close(self) -> None:
         await self._ahead.close()
@@ -114,7 +105,7 @@ class Run:
                 goals += [replay] if cell == goal else [cell, replay]
                 queue = []
                 continue
-            if cell in self._stuck:
+            if cell in self._stuck and (cell == target or not self._is_dispensable(cell)):
                 return None if cell == target else self._skip_all(target)
             if cell == goal and len(goals) > 1:
                 goals.pop()
@@ -122,12 +113,18 @@ class Run:
                 return None
         return None
 
+    def _is_dispensable(self, cell: str) -> bool:
+        """A sweep goes on without a variant that failed."""
+        survey = self._bench.survey
+        share = survey.verdict(cell).share if cell in survey.positions else None
+        return share is not None and share.failed
+
     def _next_ancestor(self, goal: str, queue: list[str]) -> str | None:
         """What `goal` needs next. `queue` keeps a part of the last plan, to follow as it is."""
         survey = self._bench.survey
         while queue and (cell := queue.pop(0)) in survey.positions:
             verdict = survey.verdict(cell)
-            if not verdict.trace and not verdict.blockers:
+            if not verdict.trace and not verdict.blockers and not self._is_dispensable(cell):
                 return cell
         blockers = survey.verdict(goal).blockers
         if stuck := self._stuck.intersection(blockers):
@@ -142,7 +139,10 @@ class Run:
         trace = self._bench.survey.verdict(cell).trace
         has_run = cell in self.results and not self.results[cell].cache_hit
         return (
-            trace if trace and (has_run or is_reusable(self._bench, trace, self._since)) else None
+            trace
+            if trace
+            and (has_run or is_reusable(self._bench.steps.by_id[cell], trace, self._bench.since))
+            else None
         )
 
     def _read_the_wrong_file(self, cell: str) -> bool:
@@ -179,47 +179,23 @@ class Run:
         nonce = verdict.trace.nonce if is_replay and verdict.trace else ""
         nonce = os.urandom(8).hex() if verdict.trace and not is_replay else nonce
         self._ahead.start_beside(cell, self._waiting)
-        order = bench.order(cell, nonce=nonce, keep_result=is_replay)
         collector = self._start(cell)
-        attempt = await bench.carry_out(order, bench.host, collector, self._on_input)
-        if unseen := self._unseen_reads(order, attempt):
-            collector.clear()
-            order = bench.order(cell, nonce=nonce, keep_result=is_replay, also=unseen)
-            attempt = await bench.carry_out(order, bench.host, collector, self._on_input)
-        if (missing := attempt.report.get("missing")) and not attempt.failure:
+        outcome = await perform(
+            Execution(bench, step, bench.host, collector, self._on_input, nonce, is_replay, forced)
+        )
+        if isinstance(outcome, str):
             del self._statuses.running[cell]
             self.current = None
             self._announce(cell)
-            writers = [order.writer_of(name) for name in missing]
-            return min(writers, key=lambda writer: bench.survey.positions.get(writer, 0))
-        outputs = collector.outputs
-        self._finish(order.trace(attempt.report, outputs, attempt.duration_ms, attempt.failure))
+            return outcome
+        self._finish(outcome)
         return None
-
-    def _unseen_reads(self, order: Order, attempt: Attempt) -> list[str]:
-        """Variables that a failure shows the cell to have looked up in a way we could not see."""
-        failure, survey, cell = attempt.failure, self._bench.survey, order.step.cell.id
-        if not failure or failure.code or not _UNSEEN_NAME.search(failure.message):
-            return []
-        if (
-            self.cancelled
-            or cell not in survey.positions
-            or survey.verdict(cell).node is not order.step.node
-        ):
-            return []
-        state = survey.state_before(cell)
-        words = set(strings.IDENTIFIER.findall(failure.message)) - order.inputs.keys()
-        known = {name for name in state.variables() if not state.doubt(name)}
-        words -= order.step.node.facts.binds
-        # One such name makes others likely, and finding them one at a time would cost a run each.
-        return (
-            sorted(n for n in known if n in words or _is_cheap(state.value(n)))
-            if words & known
-            else []
-        )
 
     def _start(self, cell: str) -> Collector:
         self.current = cell
+        if cell in self._bench.survey.positions:
+            verdict = self._bench.survey.verdict(cell)
+            self._began_as = verdict.node.key, set(verdict.blockers)
         collector = self._statuses.running[cell] = Collector(cell, self._listener)
         done = len(self.results) - (cell in self.results)
         self._listener(
@@ -302,8 +278,3 @@ class Run:
     def _announce(self, cell: str, always: bool = False) -> None:
         if cell in self._bench.notebook.positions:
             self._statuses.announce(cell, always)
-
-
-def _is_cheap(value: object) -> bool:
-    """Whether reading a value needlessly costs no replay."""
-    return "stored" in getattr(value, "group", ())

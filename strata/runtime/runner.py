@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any, Literal
 
 from strata.graph import plan
 from strata.graph.dag import Dag
-from strata.graph.trace import VARIABLE
+from strata.graph.trace import Trace
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
 from strata.runtime.environment import Environment
 from strata.runtime.events import CellFinished, CellResult, CellState, Failure, Listener
+from strata.runtime.file_uses import FileUse, file_uses
 from strata.runtime.host import OnInput
-from strata.runtime.run import Run, is_reusable
-from strata.runtime.scratch import scratch_kernel
+from strata.runtime.loops import Pass, stored_passes
+from strata.runtime.reuse import is_reusable
+from strata.runtime.run import Run
+from strata.runtime.scratch import Scratch
 from strata.runtime.statuses import Statuses
 from strata.runtime.workbench import RunnerOptions, Workbench
 from strata.store.store import Store
-from strata_kernel.common import disk
 
 if TYPE_CHECKING:
     from strata.runtime.kernel import Kernel
@@ -42,7 +42,6 @@ class Runner:
         self._listener = listener
         self._bench = Workbench(notebook, listener, options or RunnerOptions())
         self._statuses = Statuses(self._bench, listener)
-        self._since = time.time()
         self._run: Run | None = None
         self._ended = asyncio.Event()
         self._tidying: asyncio.TimerHandle | None = None
@@ -74,6 +73,17 @@ class Runner:
             self._bench.update(notebook, environment, secrets)
         self._statuses.announce_all()
 
+    def choose(self, values: Mapping[str, Mapping[str, Any]]) -> None:
+        """Take in what users have set these cells' controls to."""
+        self._bench.steps.chosen = {**self._bench.steps.chosen, **values}
+        self.update(self._bench.notebook)
+
+    def passes(self, cell_id: str, variable: str) -> list[Pass]:
+        """The stored passes of a loop's last run."""
+        ledger = self._bench.ledger
+        last = ledger.last(cell_id)
+        return list(stored_passes(ledger, last, variable)) if last else []
+
     def warm(self) -> None:
         """Start spare kernels, with the notebook's libraries imported."""
         if self._bench.environment and self._bench.options.pool_size:
@@ -94,16 +104,32 @@ class Runner:
                 found[node.id] = None
         return list(found)[1:]
 
-    def watched_paths(self) -> set[Path]:
-        """The files, folders and local modules that cells have used. A pattern gives its folder."""
-        ledger = self._bench.ledger
-        traces = filter(None, (ledger.last(node.id) for node in self._bench.survey.nodes))
-        views = {view for trace in traces for view in (*trace.files_read, *trace.files_written)}
-        paths = (disk.path_of(view) for view in views if not view.startswith(VARIABLE))
-        fixed = (
-            path.partition("*")[0].rpartition("/")[0] if "*" in path else path for path in paths
-        )
-        return {Path(ledger.disk.absolute(path)) for path in fixed}
+    def file_uses(self) -> list[FileUse]:
+        """The files, folders and local modules that each cell's last run used."""
+        return [use for trace in self._last_runs() for use in file_uses(trace, self._bench.ledger)]
+
+    def fingerprint_now(self, use: FileUse) -> str | None:
+        """As of the last `update()`."""
+        return self._bench.ledger.on_disk(use.view)
+
+    async def hash_files(self) -> None:
+        """Do the slow part of the next `update()` off the event loop."""
+        views = [view for trace in self._last_runs() for view in trace.files_read]
+        await self._bench.ledger.hash_ahead(views)
+
+    def take_in_stored(self) -> bool:
+        """Show what other processes have stored, and say whether there was anything."""
+        if found := self._bench.ledger.catch_up():
+            self._bench.survey.reconsider_all()
+            self.update()
+        return found
+
+    def is_superseded(self) -> bool:
+        """Whether edits have made the result of the running cell worthless before it is there."""
+        return self._run is not None and self._run.is_superseded()
+
+    def _last_runs(self) -> Iterable[Trace]:
+        return filter(None, (self._bench.ledger.last(node.id) for node in self._bench.survey.nodes))
 
     def plan(self, cell_id: str, mode: str = "normal") -> list[str]:
         """What running a cell takes, in order, itself last."""
@@ -111,7 +137,11 @@ class Runner:
         if cell_id not in bench.survey.positions or mode == "force":
             return [cell_id]
         trace = bench.survey.verdict(cell_id).trace
-        if mode == "normal" and trace and is_reusable(bench, trace, self._since):
+        if (
+            mode == "normal"
+            and trace
+            and is_reusable(bench.steps.by_id[cell_id], trace, bench.since)
+        ):
             return [cell_id]
         return plan.plan_run(bench.survey, bench.ledger, cell_id, bench.host.resident)
 
@@ -149,9 +179,22 @@ class Runner:
             await run.cancel()
             await self._ended.wait()
 
-    def scratch(self, cell_id: str, after: bool = False) -> AbstractAsyncContextManager[Kernel]:
-        """A spare kernel with a copy of a cell's inputs, and with `after` of what it made."""
-        return scratch_kernel(self._bench, cell_id, after)
+    def scratch(self) -> Scratch:
+        """A spare kernel for copies of values, which the caller closes."""
+        return Scratch(self._bench)
+
+    def last_success(self, cell_id: str) -> Trace | None:
+        return self._bench.ledger.last_success(cell_id)
+
+    def blockers(self, cell_id: str) -> list[str]:
+        """The cells that have to run before this one's inputs are known."""
+        survey = self._bench.survey
+        return list(survey.verdict(cell_id).blockers) if cell_id in survey.positions else []
+
+    @property
+    def secrets(self) -> Sequence[str]:
+        """The values that must not reach the disk."""
+        return self._bench.steps.secrets
 
     async def close(self) -> None:
         await self.cancel()
@@ -169,7 +212,7 @@ class Runner:
         approved: Collection[str] | None = None,
     ) -> AsyncIterator[Run]:
         bench, statuses = self._bench, self._statuses
-        run = Run(bench, statuses, self._listener, expected, self._since, on_input, approved)
+        run = Run(bench, statuses, self._listener, expected, on_input, approved)
         self._run = run
         self._ended.clear()
         try:

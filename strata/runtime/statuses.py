@@ -36,6 +36,7 @@ def result_of(trace: Trace, cache_hit: bool, duration_ms: float | None = None) -
         {name: each for hashes in stored for name, each in hashes.items() if name[0] != "@"},
         [] if failure else [label(name) for name in trace.mutated],
         bool(trace.volatile),
+        trace.notes.get("method", "warm"),
     )
 
 

@@ -5,20 +5,25 @@ from __future__ import annotations
 import graphlib
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from strata.ai.settings import ModelSettings
 from strata.graph.dag import in_running_order
 from strata.graph.explain import PACKAGES
-from strata.graph.node import Node
+from strata.graph.node import Node, Sweep
 from strata.languages import kinds
-from strata.languages.program import Program
+from strata.languages.program import Given, Program
+from strata.notebook.annotations import CachePolicy, Loop
 from strata.notebook.document import Cell, CellSettings, Notebook
 from strata.notebook.secrets import is_secret_name
 from strata.runtime.environment import Environment
 from strata.runtime.ledger import Ledger
+from strata.runtime.variants import sweep_parts
 from strata_kernel.common.records import STATE, digest
 
 _SHORTEST_SECRET = 6  # Anything shorter turns up in ordinary text.
+_NONE: Mapping[str, Any] = {}
 _COMES_BEFORE_IMPORTS = ("environ", "putenv", "sys.path", "dotenv", "%state")
 
 
@@ -30,13 +35,38 @@ class Step:
     variables: Mapping[str, str]  # Environment variables beyond those that kernels start with.
     node: Node
     refusal: str | None
+    plain: Program  # Before annotations and settings added to it.
+    chosen: Mapping[str, Any]
+
+    @property
+    def loop(self) -> Loop | None:
+        return self.cell.annotations.loop
+
+    @property
+    def cache(self) -> CachePolicy | None:
+        return self.cell.annotations.cache or self.program.cache
+
+    @property
+    def always_runs(self) -> bool:
+        return self.cell.annotations.nocache or self.program.always_runs
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What the operator has fixed for a session's cells."""
+
+    inherited: Mapping[str, str] = field(repr=False)
+    models: ModelSettings
+    confined: bool
 
 
 class Steps:
     """Prepares again only the cells that an update concerns."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, surroundings: Surroundings) -> None:
+        self._ledger, self._surroundings = ledger, surroundings
+        self.chosen: Mapping[str, Mapping[str, Any]] = {}  # The values of each cell's controls.
+        self._alone: dict[str, Step] = {}  # Each step as it is outside any sweep.
         self.by_id: dict[str, Step] = {}
         self.nodes: Sequence[Node] = ()
         self.error: str | None = None
@@ -50,23 +80,41 @@ class Steps:
         manifest = notebook.manifest
         shared = {k: v for k, v in vars(manifest).items() if k not in ("cells", "updated_at")}
         basis = (shared, environment and environment.fingerprint, secrets)
-        old, same = self.by_id, basis == self._basis
+        old, same = self._alone, basis == self._basis
         if not same:
             self._basis = basis
             # A secret of one cell's own is named "cell/NAME".
             common = {name: value for name, value in secrets.items() if "/" not in name}
             self.variables = _resolved(common | manifest.env, secrets)
-        self.by_id = {}
+        self._alone = {}
         for cell in notebook.cells:
             step = old.get(cell.id)
-            if step and same and step.cell is cell:
-                self.by_id[cell.id] = step
+            if (
+                step
+                and same
+                and step.cell is cell
+                and step.chosen is self.chosen.get(cell.id, _NONE)
+            ):
+                self._alone[cell.id] = step
             elif cell.active and cell.language != kinds.PROSE:
-                self.by_id[cell.id] = self._prepare(cell, notebook, environment, secrets, step)
+                self._alone[cell.id] = self._prepare(cell, notebook, environment, secrets, step)
+        before, self.by_id = self.by_id, dict(self._alone)
         tables = [self.variables, *(s.variables for s in self.by_id.values() if s.variables)]
         named = (value for env in tables for name, value in env.items() if is_secret_name(name))
-        self.secrets = sorted(s for s in {*secrets.values(), *named} if len(s) >= _SHORTEST_SECRET)
+        found = {*secrets.values(), *named}
+        found.update(
+            *(step.program.secrets for step in self.by_id.values() if step.program.secrets)
+        )
+        self.secrets = sorted(secret for secret in found if len(secret) >= _SHORTEST_SECRET)
         self._order([step.node for step in self.by_id.values()])
+        if parts := list(sweep_parts(notebook, self.nodes)):
+            for cell_id, part in parts:
+                self.by_id[cell_id] = _in_sweep(self.by_id[cell_id], part)
+            for cell_id, _ in parts:  # The survey tells a change by a node's identity.
+                new, known = self.by_id[cell_id], before.get(cell_id)
+                if known and old.get(cell_id) is self._alone[cell_id] and _same_part(known, new):
+                    self.by_id[cell_id] = known
+            self.nodes = [self.by_id[node.id].node for node in self.nodes]
 
     def _order(self, nodes: list[Node]) -> None:
         self.nodes, self.error = nodes, None
@@ -89,14 +137,25 @@ class Steps:
         secrets: Mapping[str, str],
         old: Step | None,
     ) -> Step:
-        is_same_python = old and cell.language == old.cell.language == "python"
-        if old and is_same_python and old.cell.source == cell.source:
-            program = old.program
-        else:
-            program = kinds.prepare(cell, notebook, self._ledger.memo)
         settings = notebook.settings(cell)
         blanked = {n: secrets[key] for n in settings.env if (key := f"{cell.id}/{n}") in secrets}
         variables = self.variables | _resolved(settings.env, {**secrets, **blanked})
+        ledger, around, chosen = self._ledger, self._surroundings, self.chosen.get(cell.id, _NONE)
+        given = Given(
+            ledger.memo,
+            variables,
+            around.inherited,
+            ledger.salted,
+            around.models,
+            around.confined,
+            chosen,
+        )
+        is_same_python = old and cell.language == old.cell.language == "python"
+        if old and is_same_python and old.cell.source == cell.source:
+            plain = old.plain
+        else:
+            plain = kinds.prepare(cell, notebook, given)
+        program = kinds.extend(plain, cell, notebook, given)
         worker = next((w for w in notebook.manifest.workers if w.name == settings.worker), None)
         context = {
             PACKAGES: environment.fingerprint if environment else "",
@@ -112,14 +171,16 @@ class Steps:
             refusal = f"No worker is named {settings.worker!r}. Declare it under [[workers]]."
         elif worker and worker.backend != "local":
             refusal = f"Workers with the backend {worker.backend!r} cannot be used."
-        after = cell.annotations.after
-        source = digest(cell.language, program.identity, after)
+        after, loop = cell.annotations.after, cell.annotations.loop
+        if loop and loop.start_from_cell not in (None, cell.id):
+            after = (*after, loop.start_from_cell or "")
+        source = digest(cell.language, program.identity, after, *filter(None, [loop]))
         key = digest(cell.id, source, context, refusal)
         own = {
             name: value for name, value in variables.items() if self.variables.get(name) != value
         }
         node = Node(cell.id, program.code, program.facts, source, context, key, after)
-        return Step(cell, program, settings, own, node, refusal)
+        return Step(cell, program, settings, own, node, refusal, plain, chosen)
 
     def imports_to_do_ahead(self) -> list[str]:
         """The libraries that cells import, up to a cell that may change how they load."""
@@ -159,6 +220,22 @@ class _Outline:
             if node.facts.recalls:
                 last = index
         return cls(counts, list(imports), above, last)
+
+
+def _in_sweep(step: Step, part: Sweep | str) -> Step:
+    """A part that is text is why the cell cannot run."""
+    node = step.node
+    if isinstance(part, str):
+        return replace(step, refusal=part, node=replace(node, key=digest(node.key, part)))
+    context = {**node.context, "variants": digest(part.variant or part.variants, part.kept)}
+    carried = {name: 0 for name in part.kept if name not in node.facts.sure}
+    facts = replace(node.facts, reads={**carried, **node.facts.reads})
+    key = digest(node.key, context)
+    return replace(step, node=replace(node, facts=facts, context=context, key=key, sweep=part))
+
+
+def _same_part(one: Step, other: Step) -> bool:
+    return (one.node.key, one.node.sweep) == (other.node.key, other.node.sweep)
 
 
 def _resolved(env: Mapping[str, str], secrets: Mapping[str, str]) -> dict[str, str]:

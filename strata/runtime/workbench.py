@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from strata.ai.settings import API_KEY, ModelSettings
 from strata.graph.survey import Survey
 from strata.graph.trace import Trace
 from strata.notebook.document import Notebook
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
+from strata.runtime.calls import CellCall
 from strata.runtime.environment import Environment
 from strata.runtime.events import Listener
 from strata.runtime.host import Attempt, Chores, Host, OnInput
@@ -19,7 +22,7 @@ from strata.runtime.ledger import Ledger
 from strata.runtime.orders import Order
 from strata.runtime.outputs import Collector
 from strata.runtime.pool import KernelDied, KernelPool, KernelSpec
-from strata.runtime.steps import Steps
+from strata.runtime.steps import Step, Steps, Surroundings
 from strata.store.store import DEFAULT_CAP_BYTES, Store
 
 if TYPE_CHECKING:
@@ -33,6 +36,7 @@ class RunnerOptions:
     store_cap_bytes: int = DEFAULT_CAP_BYTES
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
     sandbox: Sandbox | None = None
+    models: ModelSettings = field(default_factory=ModelSettings.from_environment)
 
 
 class Workbench:
@@ -40,12 +44,14 @@ class Workbench:
         self.notebook, self.options = notebook, options
         self.environment: Environment | None = None
         self.store = Store(notebook.path, options.store_cap_bytes)
-        self.ledger = Ledger(self.store, str(notebook.working_dir))
-        self.steps = Steps(self.ledger)
+        self.ledger = Ledger(self.store, str(notebook.working_dir), options.sandbox and options.sandbox.root)
+        self.since = time.time()
+        self._inherited = {n: value for n, value in options.inherited.items() if n != API_KEY}
+        surroundings = Surroundings(self._inherited, options.models, options.sandbox is not None)
+        self.steps = Steps(self.ledger, surroundings)
         self.survey = Survey(self.ledger)
         self.host = Host(self.pool, listener)
         self._secrets: Mapping[str, str] = {}
-        self._inherited = dict(options.inherited)
         self._spec: KernelSpec | None = None
         self._pool: KernelPool | None = None
         self._chores = Chores()
@@ -69,37 +75,52 @@ class Workbench:
         self.ledger.move_to(str(self.notebook.working_dir))
         self.ledger.variables = variables = self._inherited | self.steps.variables
         if self.environment:
-            spec = KernelSpec(
-                self.environment, self.notebook.working_dir, variables, self.options.sandbox
-            )
+            folder, sandbox = self.notebook.working_dir, self.options.sandbox
+            spec = KernelSpec(self.environment, folder, variables, sandbox, _inode(folder))
             if spec != self._spec:
                 self._spec = spec
                 self.look_again()
 
     def look_again(self) -> None:
         """Take in what has changed outside: files, and results that other processes stored."""
+        if self._spec and self._spec.cwd_inode != (inode := _inode(self._spec.cwd)):
+            self._spec = replace(self._spec, cwd_inode=inode)
         if self.ledger.catch_up():
             self.survey.reconsider_all()
         if self.ledger.look_again():
             self.survey.reconsider_files()
 
     def record(self, trace: Trace) -> None:
-        text = trace.outputs_json + repr(trace.failure) + repr(trace.files_read)
-        secrets = self.steps.secrets
-        private = bool(secrets) and any(map(text.__contains__, _spellings(secrets)))
-        self.ledger.record(trace, private)
+        self.ledger.record(trace, self._holds_a_secret(trace))
         self.survey.reconsider(trace.cell)
+
+    def keep(self, trace: Trace) -> None:
+        """Store the trace of a step within a cell's run."""
+        self.ledger.keep(trace, self._holds_a_secret(trace))
+
+    def _holds_a_secret(self, trace: Trace) -> bool:
+        if not self.steps.secrets:
+            return False
+        text = trace.outputs_json + repr((trace.failure, trace.files_read, trace.notes))
+        return any(map(text.__contains__, _spellings(self.steps.secrets)))
 
     def order(self, cell: str, **options: Any) -> Order:
         return Order(cell, self.steps, self.survey, self.ledger, **options)
 
     async def carry_out(
-        self, order: Order, host: Host, collector: Collector, on_input: OnInput | None = None
+        self,
+        order: Order,
+        host: Host,
+        collector: Collector,
+        on_input: OnInput | None = None,
+        fresh: bool = False,
     ) -> Attempt:
-        timeout = order.step.settings.timeout or self.options.default_timeout
-        return await host.carry_out(
-            order.step.program.code, order.request, collector, timeout, on_input
-        )
+        step, timeout = order.step, self.timeout_of(order.step)
+        serve = CellCall(self, step, collector, fresh).serve if step.program.services else None
+        return await host.carry_out(order.code, order.request, collector, timeout, on_input, serve)
+
+    def timeout_of(self, step: Step) -> float:
+        return step.settings.timeout or self.options.default_timeout
 
     def pool(self) -> KernelPool:
         """The pool for the present interpreter, folder and variables."""
@@ -123,6 +144,13 @@ class Workbench:
             await self._pool.close()
         self.ledger.flush()
         self.store.close()
+
+
+def _inode(folder: os.PathLike[str]) -> int | None:
+    try:
+        return os.stat(folder).st_ino
+    except OSError:
+        return None
 
 
 def _spellings(secrets: Iterable[str]) -> Iterable[str]:

@@ -11,6 +11,7 @@ from urllib.parse import quote, urlencode
 from pydantic import BaseModel
 
 from strata.notebook import ws_payloads as frames
+from strata.notebook.protocol import Scope
 from strata.runtime import events as run
 from strata.server.encoding import encode_frame
 from strata.server.metrics import Metrics
@@ -42,6 +43,7 @@ class Channel:
         self._base_url = f"{settings.public_base_path}/v1/notebooks/{session.id}"
         self._seq = 0
         self._chunks = 0
+        self._dag_error: str | None = None
         self._flush_is_due = False
         self._statuses: dict[str, tuple[str, object]] = {}  # Those sent since the last flush.
         self._shown: dict[str, object] = {}  # Which result of each cell the clients have.
@@ -56,6 +58,11 @@ class Channel:
         if not self._flush_is_due:
             self._flush_is_due = True
             asyncio.get_running_loop().call_soon(self._flush)
+
+    def admit(self, connection: Connection) -> None:
+        self._dag_error = self.views.graph.dag.error
+        self.connections.append(connection)
+        self.session.presence.announce()
 
     def broadcast(self, payload: BaseModel) -> None:
         self.send(payload, self._audience())
@@ -82,9 +89,14 @@ class Channel:
                 self._send_status(event)
             case run.CellStarted():
                 self._chunks = 0
-                self._send_status(run.CellChanged(event.cell_id, "running", ()))
             case events.GraphChanged():
                 self._send_graph(event)
+            case events.NotebookChanged():
+                self._dag_error = self.views.graph.dag.error
+                self._statuses.clear()
+                self.broadcast(self.views.state())
+            case run.CommReceived():
+                self._send_comm(event)
             case events.PresenceChanged():
                 self._send_presence()
             case events.SessionClosed(reason):
@@ -114,13 +126,10 @@ class Channel:
             case run.Displayed(cell_id, index, output):
                 display = results.display(cell_id, index, output)
                 return frames.CellDisplayPayload(cell_id=cell_id, index=index, display=display)
+            case run.Progressed(frame):
+                return frame
             case run.OutputCleared(cell_id):
                 return frames.CellClearPayload(cell_id=cell_id)
-            case run.CommReceived(msg_type, content, metadata, buffers):
-                encoded = [base64.b64encode(buffer).decode() for buffer in buffers]
-                return frames.CommMessagePayload(
-                    msg_type=msg_type, content=content, metadata=metadata, buffers=encoded
-                )
         return None
 
     def _session_frame(self, event: events.Event) -> BaseModel | None:
@@ -137,8 +146,6 @@ class Channel:
                 )
             case events.InputRequested():
                 return input_request(event)
-            case events.NotebookChanged():
-                return self.views.state()
             case events.DiagnosticsChanged():
                 return frames.NotebookDiagnosticsPayload(**self.views.diagnostic_fields())
             case events.JobStarted(job):
@@ -146,6 +153,7 @@ class Channel:
             case events.JobProgressed(job):
                 return frames.EnvironmentJobProgressPayload(environment_job=job)
             case events.JobFinished():
+                self._statuses.clear()
                 return self._job_finished(event)
             case events.Announced(payload):
                 return payload
@@ -187,10 +195,22 @@ class Channel:
             self.send(self.views.dag_update(change.edited), editor)
         if others := [each for each in audience if each.seat is not change.editor]:
             self.send(self.views.dag_update(change.edited, with_source=True), others)
-        for cell_id in change.edited:  # Clients wait for this one, whether or not it changed.
-            state = self.session.runner.state(cell_id)
-            self._statuses.pop(cell_id, None)
-            self._send_status(run.CellChanged(cell_id, state.status, state.causes))
+        self._statuses.clear()
+        self.session.restate(change.edited)
+        error, before = self.views.graph.dag.error, self._dag_error
+        self._dag_error = error
+        if error != before:
+            self._hear(events.DiagnosticsChanged())
+
+    def _send_comm(self, comm: run.CommReceived) -> None:
+        """A widget's state holds what people type into it, so readers do not get it."""
+        payload = frames.CommMessagePayload(
+            msg_type=comm.msg_type,
+            content=comm.content,
+            metadata=comm.metadata,
+            buffers=[base64.b64encode(buffer).decode() for buffer in comm.buffers],
+        )
+        self.send(payload, [each for each in self.connections if each.caller.has(Scope.EXECUTE)])
 
     def _send_presence(self) -> None:
         principals = [

@@ -9,10 +9,15 @@ from collections.abc import Mapping
 
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.protocol import MessageType, Scope
+from strata.notebook.wire_base import WireModel
 from strata.server.channel import input_request
 from strata.server.routing import Frame
 from strata.server.socket import Connection
+from strata.session.cell_tests import CellTests
+from strata.session.code_help import CodeHelp
+from strata.session.comms import send_comm
 from strata.session.environment import EnvironmentChange
+from strata.session.repl import Repls
 from strata.session.runs import Plan
 from strata.session.views import insight
 
@@ -89,6 +94,10 @@ def execute_rerun(client: Connection, frame: payloads.CellPayload) -> None:
     client.watch(client.session.runs.start_cell(frame.cell_id, "rerun", interactive=True).task)
 
 
+def update_widget(client: Connection, frame: payloads.WidgetUpdatePayload) -> None:
+    client.watch(client.session.controls.update(frame.cell_id, frame.values).task)
+
+
 def run_all(client: Connection, frame: payloads.RunAllPayload) -> None:
     client.watch(
         client.session.runs.start_all(False, frame.continue_on_error, interactive=True).task
@@ -125,6 +134,37 @@ def remove_dependency(client: Connection, frame: payloads.DependencyPayload) -> 
     client.watch(client.session.environment.start(EnvironmentChange("remove", frame.package)))
 
 
+async def run_tests(client: Connection, frame: payloads.CellRunTestsPayload) -> None:
+    session = client.session
+    if frame.test_source != session.cells.find(frame.cell_id).test_source:
+        await session.cells.set_tests(frame.cell_id, frame.test_source)
+    client.watch(session.feature(CellTests).start(frame.cell_id))
+
+
+async def open_repl(client: Connection, frame: payloads.CellPayload) -> WireModel:
+    return await client.session.feature(Repls).open(frame.cell_id)
+
+
+async def evaluate(client: Connection, frame: payloads.InspectEvalPayload) -> WireModel:
+    return await client.session.feature(Repls).evaluate(frame.cell_id, frame.expr)
+
+
+async def close_repl(client: Connection, frame: payloads.CellPayload) -> WireModel:
+    return await client.session.feature(Repls).close_one(frame.cell_id)
+
+
+async def complete(client: Connection, frame: payloads.CodeQueryPayload) -> WireModel:
+    return await client.session.feature(CodeHelp).complete(frame, client)
+
+
+async def signature(client: Connection, frame: payloads.CodeQueryPayload) -> WireModel:
+    return await client.session.feature(CodeHelp).signature(frame, client)
+
+
+def tell_widget(client: Connection, frame: payloads.CommSendPayload) -> None:
+    send_comm(client.session, frame)
+
+
 def _identity(client: Connection, author: str | None) -> str:
     """A connection that has named itself keeps that name."""
     return client.caller.identity(author or client.seat.identity)
@@ -142,6 +182,7 @@ FRAMES: Mapping[MessageType, Frame] = {
     MessageType.CELL_EXECUTE_CASCADE: Frame(execute_cascade),
     MessageType.CELL_EXECUTE_FORCE: Frame(execute_force),
     MessageType.CELL_EXECUTE_RERUN: Frame(execute_rerun),
+    MessageType.WIDGET_UPDATE: Frame(update_widget, for_viewers=True),
     MessageType.NOTEBOOK_RUN_ALL: Frame(run_all),
     MessageType.NOTEBOOK_RERUN_ALL: Frame(rerun_all),
     MessageType.NOTEBOOK_RUN_STALE: Frame(run_stale),
@@ -150,4 +191,11 @@ FRAMES: Mapping[MessageType, Frame] = {
     MessageType.INPUT_REPLY: Frame(answer_input),
     MessageType.DEPENDENCY_ADD: Frame(add_dependency),
     MessageType.DEPENDENCY_REMOVE: Frame(remove_dependency),
+    MessageType.CELL_RUN_TESTS: Frame(run_tests),
+    MessageType.INSPECT_OPEN: Frame(open_repl, concurrent=True),
+    MessageType.INSPECT_EVAL: Frame(evaluate, concurrent=True),
+    MessageType.INSPECT_CLOSE: Frame(close_repl, concurrent=True),
+    MessageType.COMPLETE_REQUEST: Frame(complete, concurrent=True),
+    MessageType.SIGNATURE_REQUEST: Frame(signature, concurrent=True),
+    MessageType.COMM_SEND: Frame(tell_widget),
 }

@@ -31,6 +31,9 @@ class Memory:
         """None if there is no such note. Anyone may have edited the file, so check the type."""
         return self._tables[table].get(key) if table in self._tables else None
 
+    def table(self, table: str) -> dict[str, Any]:
+        return dict(self._tables.get(table, {}))
+
     def note(self, table: str, key: str, value: Any) -> None:
         if self.recall(table, key) != value:
             self._tables.setdefault(table, {})[key] = value

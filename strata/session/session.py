@@ -6,17 +6,18 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from strata.notebook.document import Notebook, load_notebook
 from strata.notebook.errors import NotANotebook, NotebookError
-from strata.runtime.events import RunEvent
+from strata.runtime.events import CellChanged, RunEvent
 from strata.runtime.runner import Runner, RunnerOptions
 from strata.session.cells import Cells
 from strata.session.configuration import Configuration
 from strata.session.confinement import check_confined
+from strata.session.controls import Controls
 from strata.session.disk import Disk
 from strata.session.environment import Environments
 from strata.session.errors import SessionGone
@@ -67,6 +68,7 @@ class Session:
         self.runner = Runner(self.notebook, self._hear, _runner_options(options))
         self._runner_secrets: dict[str, str] = {}
         self.share_secrets()
+        self.controls = Controls(self)
 
     async def open(self, sync: bool = True) -> None:
         """Take up the notebook's environment, first syncing it if it needs that and `sync`.
@@ -108,6 +110,12 @@ class Session:
             self.emit(announcement)
         for event in deferred:
             self._hear(event)
+
+    def restate(self, cell_ids: Iterable[str]) -> None:
+        """Report these cells' statuses, changed or not, where the protocol promises them."""
+        for cell_id in cell_ids:
+            state = self.runner.state(cell_id)
+            self.emit(CellChanged(cell_id, state.status, state.causes))
 
     def share_secrets(self) -> None:
         """Call after changing `secrets`."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import xxhash
 
@@ -17,12 +17,15 @@ RESULT = "@result:"
 STATE = "@state:"
 SETUP = "@setup:"
 FILE = "@file:"
+VARIANT = "@variant:"
 GENERATORS = (f"{STATE}random", f"{STATE}numpy.random", f"{STATE}torch.random")
+
+QUESTION = "\0strata:"  # Starts an input request that is for the server, not for a person.
 
 RAN_A_COMMAND = "it ran a command"
 
 LOCAL = "./"  # Marks a package that is the user's own code rather than an installed one.
-_AFFECT_EVERY_CELL = frozenset({"builtins", "IPython", "sys"})
+AFFECT_EVERY_CELL = frozenset({"builtins", "IPython", "sys"})
 
 Trait = Literal[
     "mutable",
@@ -34,6 +37,7 @@ Trait = Literal[
     "volatile",  # Using it consults the network or today's date.
     "mutator",  # That code visibly changes objects in place.
     "random",  # That code draws random numbers.
+    "stateful",  # It leads to a local module whose functions can change that module.
     "library",  # A module, or something that lives in one.
 ]
 
@@ -45,6 +49,10 @@ class Stored(TypedDict, total=False):
     pickle: str
     buffers: list[str]
     code: str  # Where its functions were written, which is no part of their hash.
+    # Instead of a pickle, other names: one variant's value, or each variant's, to make a dict of.
+    alias: str
+    gathered: dict[str, str]
+    swept: list[str]  # The other such dicts, if those values are functions that read them.
 
 
 class Group(TypedDict, total=False):
@@ -94,6 +102,12 @@ class Request(TypedDict, total=False):
     keep_result: bool
     observe: bool  # False leaves the namespace as it is and reports nothing.
     hints: Hints
+    arguments: dict[str, Any]  # For the kernel-side code of the cell's kind.
+    services: list[str]  # What that code may ask of the server.
+    provided: dict[str, str]  # Variables that it starts with, and the "module:function" for each.
+    variant: str  # In a sweep: its writes go under this variant's names, and change nothing else.
+    kept: list[str]  # Variables that count as the variant's even if it leaves them as they are.
+    loop: tuple[str, str | None]  # For one pass of a loop: the carry, and when to stop.
 
 
 class Report(TypedDict, total=False):
@@ -102,6 +116,8 @@ class Report(TypedDict, total=False):
     missing: list[str]  # Names that only a replay of their writers can provide.
     spoiled: str  # Why this kernel can no longer be brought to the state asked for.
     fault: str  # The tracer itself failed.
+    error: str  # The cell failed outside its own code.
+    notes: dict[str, Any]
     groups: list[Group]
     deleted: list[str]
     mutated: list[str]  # For a cell that failed: all that it had changed by then.
@@ -123,13 +139,17 @@ def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
+def variant_name(cell: str, variant: str, variable: str) -> str:
+    return f"{VARIANT}{cell}:{variant}:{variable}"
+
+
 def is_third_party(package: str) -> bool:
     return not package.startswith(LOCAL) and package not in sys.stdlib_module_names
 
 
 def observes_setup(configured: str, packages: Collection[str]) -> bool:
     """Whether code that uses `packages` can notice that one package was configured."""
-    if configured in _AFFECT_EVERY_CELL or configured in packages:
+    if configured in AFFECT_EVERY_CELL or configured in packages:
         return True
     if any(package.startswith(LOCAL) for package in packages):
         return True

@@ -9,7 +9,7 @@ from typing import Any
 
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import CLASS, Group
-from strata_kernel.tracing import snapshot, storage
+from strata_kernel.tracing import snapshot, storage, variants
 from strata_kernel.tracing.arrays import FrameWatch
 from strata_kernel.tracing.snapshot import Scope, Snapshot
 
@@ -97,6 +97,12 @@ class Residents:
             if self._by_name.get(name) is resident:
                 del self._by_name[name]
 
+    def drop_stored(self, group_ids: Iterable[str]) -> None:
+        """Let go of those that can be loaded again, which gives objects that share with nothing."""
+        for resident in filter(None, map(self._by_id.get, group_ids)):
+            if "stored" in resident.group and not any(n.startswith(CLASS) for n in resident.values):
+                self.drop(resident)
+
     def drop_users_of(self, classes: Collection[str]) -> None:
         """Drop what refers to these classes, because other class objects take their place."""
         pending = set(classes)
@@ -119,6 +125,8 @@ class Residents:
         """The resident of each name, and the names that need a replay."""
         for group in wanted.values():
             self._recheck(self._by_id.get(group["id"]))
+            if group["id"] in self._by_id and _is_gathered(group):
+                self.drop(self._by_id[group["id"]])  # Its parts may have changed by other names.
         self.drop_users_of(
             [n for n, g in wanted.items() if n.startswith(CLASS) and g["id"] not in self._by_id]
         )
@@ -164,14 +172,24 @@ class _Loader:
             if group["id"] in self._begun:
                 raise UnavailableError(name)
             self._begun.add(group["id"])
-            values = storage.load(group["stored"], self._blobs, self._scope, self._find_class)
+            if _is_gathered(group):
+                values = {name: variants.gathered(group["stored"], self._value)}
+            else:
+                values = storage.load(group["stored"], self._blobs, self._scope, self._find_class)
             self._held[group["id"]] = Resident(group, values)
         return self._held[group["id"]]
+
+    def _value(self, name: str) -> Any:
+        return self.resident(name).values[name]
 
     def _find_class(self, name: str) -> type:
         if name not in self._scope.classes.by_name:
             self.resident(name)
         return self._scope.classes.by_name[name]
+
+
+def _is_gathered(group: Group) -> bool:
+    return not {"alias", "gathered"}.isdisjoint(group.get("stored", ()))
 
 
 def is_library_thing(value: object) -> bool:

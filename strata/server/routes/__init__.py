@@ -6,7 +6,7 @@ from strata.notebook.protocol import Scope
 from strata.notebook.wire_cells import CellView
 from strata.notebook.wire_environment import EnvInfo
 from strata.notebook.wire_state import Catalog, Config, DagView, Opened
-from strata.server.routes import cells, lifecycle, operations, transfer
+from strata.server.routes import cells, inspection, lifecycle, operations, transfer
 from strata.server.routes import configuration as conf
 from strata.server.routes import environment as env
 from strata.server.routing import Route
@@ -67,6 +67,13 @@ ROUTES = (
     Route("PUT", f"{CELL}/tests", cells.set_tests, CellView, W, takes.TestsRequest),
     Route("POST", f"{CELL}/execute", cells.execute, out.ExecuteReply, X, query=takes.ExecuteQuery),
     Route("POST", f"{CELL}/cancel", cells.cancel, out.CancelReply, X),
+    Route("POST", f"{CELL}/tests", inspection.run_tests, out.TestsReply, X),
+    Route("GET", f"{CELL}/data", inspection.page, out.TablePage, R, query=takes.TablePageQuery),
+    Route("GET", f"{CELL}/data/summary", inspection.summary, out.TableSummary, R,
+          query=takes.ArtifactQuery),
+    Route("GET", f"{CELL}/data/export", inspection.export, None, R, query=takes.TableExportQuery),
+    Route("GET", f"{CELL}/iterations", cells.iterations, out.IterationsReply, R,
+          query=takes.IterationsQuery),
     # A page asks for all of its pictures at once.
     Route("GET", CELL + "/outputs/{index}/blob", cells.output_blob, None, R, query=takes.BlobQuery,
           rate_limited=False),

@@ -15,6 +15,8 @@ from strata.notebook.wire_cells import CellView
 from strata.notebook.wire_state import DagView
 from strata.server.errors import HttpError
 from strata.server.routing import Call, Download
+from strata.session.tables.finding import ARROW_STREAM, Tables
+from strata.session.views import kinds
 
 _MAX_VERSIONS = 500
 
@@ -114,10 +116,20 @@ async def cancel(call: Call, cell_id: str) -> replies.CancelReply:
     return replies.CancelReply(cell_id=cell_id, cancelled=cancelled, status=status)
 
 
+async def iterations(
+    call: Call, query: requests.IterationsQuery, cell_id: str
+) -> replies.IterationsReply:
+    """The stored passes of a loop's last run"""
+    return kinds.iterations(call.session, cell_id, query.variable)
+
+
 def output_blob(call: Call, query: requests.BlobQuery, cell_id: str, index: str) -> Download:
     """The bytes of one display. A negative index counts from the end"""
     if not re.fullmatch(r"-?[0-9]{1,9}", index):
         fault = {"type": "int_parsing", "loc": ["path", "index"], "msg": "It must be an integer"}
         raise HttpError(422, [fault | {"input": index[:100]}])
-    content, media_type, position = call.views.output_item(cell_id, int(index), query.mime)
+    table = None
+    if query.mime in (None, ARROW_STREAM):
+        table = await call.session.feature(Tables).arrow_stream(cell_id, int(index))
+    content, media_type, position = table or call.views.output_item(cell_id, int(index), query.mime)
     return Download(content, media_type, headers={"X-Strata-Output-Index": str(position)})

@@ -26,8 +26,10 @@ from strata.notebook.wire_cells import (
 )
 from strata.notebook.ws_payloads import CellStatusPayload
 from strata.runtime.events import CellState, Failure
+from strata.session.cell_tests import CellTests
 from strata.session.masking import mask_specs
 from strata.session.views.graph import GraphView
+from strata.session.views.kinds import widget_view
 from strata.session.views.results import ResultViews
 
 if TYPE_CHECKING:
@@ -75,14 +77,17 @@ class CellViews:
         session = self._session
         env = session.secrets.env(session.notebook.manifest)
         shadows = self._shadow_warnings()
+        tests = session.feature(CellTests)
         views = []
         for cell in cells:
             state = session.runner.state(cell.id)
             outline, shadowed = self._outline(cell, state, graph), shadows.get(cell.id, [])
-            key = (outline, cell, state, shadowed, env)
+            key = (outline, cell, state, shadowed, env, tested := tests.last_result(cell, state))
             known = self._views.get(cell.id)
-            if known is None or state.status == "running" or known[0] != key:
+            changes_unseen = state.status == "running" or cell.language == "widget"
+            if known is None or changes_unseen or known[0] != key:
                 known = self._views[cell.id] = key, self._view(cell, state, outline, shadowed, env)
+                known[1].test_result = tested
             views.append(known[1])
         return views
 
@@ -195,6 +200,7 @@ class CellViews:
             env_overrides=masked(cell.entry.env),
             mount_overrides=mask_specs(cell.entry.mounts),
             annotations=annotations_view(cell),
+            widget=widget_view(self._session, cell),
             test_source=cell.test_source,
         )
 

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from strata.notebook.document import source_hash
 from strata.notebook.errors import NotFound
+from strata.notebook.wire_base import artifact_uri
 from strata.notebook.wire_cells import Display
 from strata.runtime.events import Output
 
@@ -25,11 +26,6 @@ _DESCRIBED = ("content_type", "preview", "type", "rows", "columns")
 
 ItemUrl = Callable[[str, str], str]
 """Where to fetch an item, given its MIME type and a digest that tells its versions apart."""
-
-
-def artifact_uri(artifact_id: str) -> str:
-    """Ids are digests of content, so there is only ever one version of each."""
-    return f"strata://artifact/{artifact_id}@v=1"
 
 
 def display_view(output: Output, item_url: ItemUrl | None) -> Display:

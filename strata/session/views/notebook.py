@@ -25,6 +25,7 @@ from strata.session.views.cells import CellViews, annotations_view
 from strata.session.views.displays import item_bytes
 from strata.session.views.environment import EnvironmentViews
 from strata.session.views.graph import GraphView
+from strata.session.views.kinds import widget_view
 from strata.session.views.results import OutputUrl, ResultViews
 
 if TYPE_CHECKING:
@@ -65,7 +66,11 @@ class Views:
         cells = self.of_cells.outlines(graph)
         for index in map(notebook.positions.__getitem__, edited):
             cell = notebook.cells[index]
-            details = {"language": cell.language, "annotations": annotations_view(cell)}
+            details: dict[str, Any] = {
+                "language": cell.language,
+                "annotations": annotations_view(cell),
+            }
+            details["widget"] = widget_view(self._session, cell)
             source = cell.source if with_source else None
             cells[index] = cells[index].model_copy(update=details | {"source": source})
         return DagUpdatePayload(**graph.fields, variant_groups=self.variant_groups(), cells=cells)

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from strata.notebook.rest_replies import ExecuteReply
+from strata.notebook.wire_base import artifact_uri
 from strata.notebook.wire_cells import ConsoleSpan, Display, DisplaySpan
 from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload
 from strata.runtime.events import CellResult, Failure, Output
 from strata.runtime.terminal_text import without_colours
-from strata.session.views.displays import artifact_uri, display_view
+from strata.session.views.displays import display_view
 
 OutputUrl = Callable[[str, int, str, str], str]
 """Where to fetch a large item, given the cell's id, the display's index, its type and digest."""
@@ -35,7 +36,9 @@ class ResultViews:
     def output(self, result: CellResult) -> CellOutputPayload:
         displays = self.displays(result)
         last = displays[-1] if displays else None
-        return CellOutputPayload(**_report(result, last), displays=displays or None, display=last)
+        report = _report(result, last)
+        report["duration_ms"] = round(result.duration_ms)
+        return CellOutputPayload(**report, displays=displays or None, display=last)
 
     def error(self, result: CellResult) -> CellErrorPayload:
         failure = result.failure or _SKIPPED
@@ -45,7 +48,7 @@ class ResultViews:
             stderr=result.console("stderr"),
             displays=self.displays(result),
             output_order=output_order(result),
-            duration_ms=result.duration_ms,
+            duration_ms=round(result.duration_ms),
             traceback=failure.traceback,
             **_failure_fields(failure),
         )
@@ -125,7 +128,7 @@ def _artifact_uris(result: CellResult) -> dict[str, str]:
 
 
 def _method(result: CellResult) -> str:
-    return "error" if result.outcome != "ok" else "cached" if result.cache_hit else "warm"
+    return "error" if result.outcome != "ok" else "cached" if result.cache_hit else result.method
 
 
 def _why_not(result: CellResult, results: dict[str, CellResult]) -> Failure:

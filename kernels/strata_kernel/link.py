@@ -1,0 +1,81 @@
+"""What the kernel-side code of a cell kind may use while its cell runs."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import threading
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from IPython import get_ipython
+
+from strata_kernel import tracer
+from strata_kernel.common.records import QUESTION
+from strata_kernel.owners import current_request
+
+if TYPE_CHECKING:
+    from strata_kernel.tracer import Tracer
+
+_POLL_MS = 50
+_ENDED = "This works only while its cell is running."
+
+_one_at_a_time = threading.Lock()
+_numbers = itertools.count()
+
+
+class CellError(Exception):
+    """Fails the cell with this message and no traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+def arguments() -> dict[str, Any]:
+    """The running program's `arguments`."""
+    run = _tracer().run
+    return run.request.get("arguments", {}) if run else {}
+
+
+def ask(service: str, question: Any = None) -> Any:
+    """Wait for one of the program's services to answer. Any thread may ask. Raises `CellError`.
+
+    The question goes as an input request, which every Jupyter transport carries mid-cell.
+    """
+    state, kernel = _tracer(), get_ipython().kernel
+    run, parent = state.run, current_request().message
+    if run is None or service not in run.request.get("services", ()):
+        raise CellError(_ENDED)
+    with _one_at_a_time:
+        number = next(_numbers)
+        content = {"prompt": QUESTION + json.dumps([number, service, question]), "password": False}
+        client = parent["header"]["session"].encode()
+        kernel.outlet.drain()
+        kernel.session.send(kernel.stdin_socket, "input_request", content, parent, ident=client)
+        while state.run is run:
+            if not kernel.stdin_socket.poll(_POLL_MS):
+                continue
+            text = kernel.session.recv(kernel.stdin_socket)[1]["content"]["value"]
+            if text.startswith(f"{QUESTION}[{number},"):  # Else it is for one that gave up.
+                _, answer, error = json.loads(text.removeprefix(QUESTION))
+                if error is not None:
+                    raise CellError(error)
+                return answer
+    raise CellError(_ENDED)
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Within this, the use of files and of the network is no part of the cell's trace."""
+    return _tracer().outside.recording(None)
+
+
+def mark_volatile(why: str) -> None:
+    """Have the cell run again whenever it is asked to. `why` reads like "it used the network"."""
+    if activity := _tracer().outside.activity:
+        activity.volatile = why
+
+
+def _tracer() -> Tracer:
+    if tracer._tracer is None:
+        raise CellError(_ENDED)
+    return tracer._tracer

@@ -1,0 +1,1 @@
+"""Language models: which one to ask, and a streamed conversation with it."""

@@ -1,0 +1,99 @@
+"""OpenAI's Chat Completions API, which Gemini and local servers also speak."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import openai as sdk
+
+from strata.ai.chat import Chat, Ending, Message, OnText, Reply, ToolCall
+from strata.ai.endpoints import OPENAI, Endpoint
+
+_ENDINGS: dict[str, Ending] = {
+    "stop": "done",
+    "tool_calls": "tools",
+    "length": "cut_off",
+    "content_filter": "refused",
+}
+
+
+def connect(**options: Any) -> sdk.AsyncOpenAI:
+    client = sdk.AsyncOpenAI(**options)
+    _ = client.chat.completions  # Imported on first use, which must not be on the event loop.
+    return client
+
+
+async def converse(
+    client: sdk.AsyncOpenAI, endpoint: Endpoint, chat: Chat, on_text: OnText
+) -> Reply:
+    pieces: list[str] = []
+    calls: dict[int, list[str]] = {}
+    refusal = finish = ""
+    async with await client.chat.completions.create(stream=True, **_body(endpoint, chat)) as stream:
+        async for chunk in stream:
+            for choice in chunk.choices or ():
+                finish = choice.finish_reason or finish
+                if (delta := choice.delta) is None:
+                    continue
+                refusal += delta.refusal or ""
+                if delta.content:
+                    pieces.append(delta.content)
+                    on_text(delta.content)
+                for part in delta.tool_calls or ():
+                    call = calls.setdefault(part.index, ["", "", ""])
+                    call[0] = part.id or call[0]
+                    if part.function:
+                        call[1] += part.function.name or ""
+                        call[2] += part.function.arguments or ""
+    ending = "refused" if refusal else _ENDINGS.get(finish, "broken")
+    return Reply("".join(pieces), ending, refusal or finish, [ToolCall(*c) for c in calls.values()])
+
+
+def _body(endpoint: Endpoint, chat: Chat) -> dict[str, Any]:
+    system = [{"role": "system", "content": chat.system}] if chat.system else []
+    # OpenAI's reasoning models refuse the older name, and other servers ignore the newer one.
+    is_openai = endpoint.url == OPENAI.url or endpoint.model.startswith(("gpt-5", "gpt-6"))
+    body: dict[str, Any] = {
+        "model": endpoint.model,
+        "messages": [*system, *map(_message, chat.messages)],
+        "max_completion_tokens" if is_openai else "max_tokens": chat.max_tokens,
+    }
+    if chat.temperature is not None:
+        body["temperature"] = chat.temperature
+    if chat.schema is not None:
+        described = {"name": "reply", "schema": chat.schema, "strict": _is_strict(chat.schema)}
+        body["response_format"] = {"type": "json_schema", "json_schema": described}
+    elif chat.json:
+        body["response_format"] = {"type": "json_object"}
+    if chat.tools:
+        functions = (
+            {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+            for tool in chat.tools
+        )
+        body["tools"] = [{"type": "function", "function": each} for each in functions]
+    return body
+
+
+def _message(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": message.text}
+    if message.answers:
+        fields["tool_call_id"] = message.answers
+    if message.calls:
+        fields["tool_calls"] = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in message.calls
+        ]
+    return fields
+
+
+def _is_strict(part: Any) -> bool:
+    """Strict mode takes only objects that require each of their keys and allow no others."""
+    if isinstance(part, list):
+        return all(map(_is_strict, part))
+    if not isinstance(part, dict):
+        return True
+    if part.get("type") == "object":
+        is_closed = part.get("additionalProperties") is False
+        if not is_closed or set(part.get("required", ())) != set(part.get("properties", ())):
+            return False
+    return all(map(_is_strict, part.values()))

@@ -1,0 +1,29 @@
+"""What the operator has set for language models."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+API_KEY = "STRATA_AI_API_KEY"
+BASE_URL = "STRATA_AI_BASE_URL"
+MODEL = "STRATA_AI_MODEL"
+MAX_OUTPUT_TOKENS = "STRATA_AI_MAX_OUTPUT_TOKENS"
+TIMEOUT_SECONDS = "STRATA_AI_TIMEOUT_SECONDS"
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSettings:
+    """As written. A number that makes no sense fails the cells that need it, and nothing else."""
+
+    api_key: str = field(default="", repr=False)
+    base_url: str = ""
+    model: str = ""
+    max_output_tokens: str = ""
+    timeout_seconds: str = ""
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> ModelSettings:
+        names = (API_KEY, BASE_URL, MODEL, MAX_OUTPUT_TOKENS, TIMEOUT_SECONDS)
+        return cls(*(environment.get(name, "").strip() for name in names))

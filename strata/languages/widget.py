@@ -1,0 +1,159 @@
+"""Widget cells: lines of `name = control(literals)`, which come down to plain assignments."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from strata.graph.facts import Facts
+from strata.languages.program import Given, Program
+from strata.notebook.annotations import Diagnostic
+from strata.notebook.document import Cell, Notebook
+from strata_kernel.common.records import digest
+
+LONGEST_TEXT = 100_000
+_LARGEST_NUMBER = 1e300
+
+
+@dataclass(frozen=True, slots=True)
+class Control:
+    kind: Literal["slider", "number", "dropdown", "text", "checkbox"]
+    params: dict[str, Any]
+    default: Any
+
+    def accept(self, value: Any) -> Any:
+        """A value from a client, as cells get it. Raises ValueError if the control lacks it."""
+        match self.kind:
+            case "checkbox":
+                _require(type(value) is bool, "true or false")
+            case "text":
+                fits = type(value) is str and len(value) <= LONGEST_TEXT
+                _require(fits, f"text of up to {LONGEST_TEXT:,} characters")
+            case "dropdown":
+                options = self.params["options"]
+                same = [o for o in options if o == value and _is_number(o) == _is_number(value)]
+                _require(bool(same), "one of its options")
+                return same[0]
+            case _:
+                return self._number(value)
+        return value
+
+    def _number(self, value: Any) -> float:
+        low, high = self.params.get("min", -math.inf), self.params.get("max", math.inf)
+        _require(_is_number(value) and low <= value <= high, f"a number from {low} to {high}")
+        # JSON does not tell 2 from 2.0, so the way the control is written decides.
+        if any(type(each) is float for each in (*self.params.values(), self.default)):
+            return float(value)
+        return int(value) if value == int(value) else value
+
+    def value(self, chosen: Any) -> Any:
+        """What was chosen, unless an edit has since ruled that out."""
+        try:
+            return self.accept(chosen)
+        except ValueError:
+            return self.accept(self.default)
+
+
+def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
+    controls, faults = read_controls(cell.source)
+    values = current_values(controls, given.chosen)
+    code = "\n".join(f"{name} = {value!a}" for name, value in values.items())
+    facts = Facts(binds=frozenset(values), sure=tuple(values))
+    if faults:
+        refusal = f"Line {faults[0].line}: {faults[0].message}"
+        return Program(code or "pass", cell.source, facts, diagnostics=faults, refusal=refusal)
+    return Program(code, digest(list(values)), facts, {"controls": digest(code)})
+
+
+def current_values(controls: Mapping[str, Control], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: each.value(chosen.get(name, each.default)) for name, each in controls.items()}
+
+
+def read_controls(source: str) -> tuple[dict[str, Control], list[Diagnostic]]:
+    """The controls that make sense, and what is wrong with the other lines."""
+    controls: dict[str, Control] = {}
+    faults = []
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        message, line = getattr(error, "msg", "it cannot be read"), getattr(error, "lineno", None)
+        return {}, [Diagnostic("error", "syntax_error", message, line or 1)]
+    for statement in statements:
+        try:
+            name, control = _control(statement)
+            if name in controls:
+                raise ValueError(f"{name} has a control already")
+            controls[name] = control
+        except ValueError as error:
+            faults.append(Diagnostic("error", "widget_invalid", str(error), statement.lineno))
+    return controls, faults
+
+
+def _control(statement: ast.stmt) -> tuple[str, Control]:
+    match statement:
+        case ast.Assign([ast.Name(name)], ast.Call(ast.Name(kind), given, named)) if kind in _KINDS:
+            try:
+                arguments = [ast.literal_eval(each) for each in given]
+                keywords = {each.arg or "**": ast.literal_eval(each.value) for each in named}
+                inspect.signature(_KINDS[kind]).bind(*arguments, **keywords)
+            except (TypeError, ValueError):
+                names = ", ".join(inspect.signature(_KINDS[kind]).parameters)
+                raise ValueError(f"{kind} takes literals for {names}") from None
+            try:
+                control = _KINDS[kind](*arguments, **keywords)
+                control.accept(control.default)
+            except ValueError as error:
+                raise ValueError(f"{kind} {name} {error}") from None
+            return name, control
+    raise ValueError(f"each line is NAME = CONTROL(...), with one of {', '.join(_KINDS)}")
+
+
+def _slider(min: Any, max: Any, step: Any = None, default: Any = None) -> Control:
+    _require(_is_number(min) and _is_number(max) and min < max, "numbers with min below max")
+    if step is None:
+        is_whole = not any(type(each) is float for each in (min, max, default)) and max - min > 1
+        step = 1 if is_whole else 10.0 ** math.floor(math.log10(max - min) - 2)
+    _require(_is_number(step) and step > 0, "a step above 0")
+    params = {"min": min, "max": max, "step": step}
+    return Control("slider", params, min if default is None else default)
+
+
+def _number(default: Any = None, min: Any = None, max: Any = None) -> Control:
+    params = {name: each for name, each in (("min", min), ("max", max)) if each is not None}
+    _require(all(map(_is_number, params.values())), "numbers for min and max")
+    if default is None:
+        default = sorted([params.get("min", -math.inf), 0, params.get("max", math.inf)])[1]
+    return Control("number", params, default)
+
+
+def _dropdown(options: Sequence[Any], default: Any = ...) -> Control:
+    is_list = isinstance(options, list | tuple) and len(options) > 0
+    is_plain = is_list and all(
+        _is_number(each) or isinstance(each, str | bool | None) for each in options
+    )
+    _require(is_plain, "a list of strings or numbers")
+    return Control(
+        "dropdown", {"options": list(options)}, options[0] if default is ... else default
+    )
+
+
+_KINDS: dict[str, Callable[..., Control]] = {
+    "slider": _slider,
+    "number": _number,
+    "dropdown": _dropdown,
+    "checkbox": lambda default=False: Control("checkbox", {}, default),
+    "text": lambda default="": Control("text", {}, default),
+}
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < _LARGEST_NUMBER
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(f"takes {what}")
