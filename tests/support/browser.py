@@ -1,6 +1,7 @@
 """The web UI in a real browser, driven as a person would drive it."""
 
 import re
+from pathlib import Path
 from urllib.parse import quote
 
 from playwright.sync_api import expect
@@ -47,7 +48,7 @@ class Tab:
         ]
 
     def open(self, path, view="notebook"):
-        self.path = path
+        self.path = Path(path)
         self.page.goto(f"{self.server.url}/#/{view}?path={quote(str(path))}")
         if view == "notebook":
             self.await_saved()

@@ -24,7 +24,7 @@ def test_a_cascade_is_named_and_staleness_links_to_its_cause(notebook):
 
     tab.replace("a", "rate = 3")
     tab.await_status("b", "stale")
-    tab.button("Go to the cause", tab.cell("b")).click()
+    tab.cell("b").get_by_role("button", name="“rate”").click()
     expect(tab.cell("a")).to_be_focused()
     tab.button("Run 3 stale").click()
     expect(tab.outputs("c")).to_have_text("30")

@@ -47,7 +47,7 @@ export function CellBlock({ cell, eager }: { cell: Cell; eager: boolean }) {
   return (
     <section
       ref={element}
-      class={classes("cell", selected && "selected")}
+      class={classes("cell", seen.current ? "seen" : "unseen", selected && "selected")}
       data-cell-id={cell.id}
       data-language={language}
       data-status={cell.status}
@@ -75,9 +75,7 @@ export function CellBlock({ cell, eager }: { cell: Cell; eager: boolean }) {
           )}
         </>
       ) : (
-        <div class="cell-card unseen">
-          <SourceText cell={cell} />
-        </div>
+        <SourceText cell={cell} />
       )}
     </section>
   );

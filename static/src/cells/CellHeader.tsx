@@ -9,6 +9,7 @@ import { Menu } from "../ui/Menu";
 import { CellStatus } from "./CellStatus";
 import { testSummary } from "./CellTests";
 import { dragHandle } from "./dragging";
+import { StaleCause } from "./StaleCause";
 import { VariantTabs } from "./VariantTabs";
 
 function menuOf(cell: Cell) {
@@ -26,8 +27,7 @@ function menuOf(cell: Cell) {
 /** The quiet line above a cell: what it is, who is on it, and how its last run went. */
 export function CellHeader({ cell }: { cell: Cell }) {
   const { notebook } = cell;
-  const { language, annotations, defines, variant_group, test_source, test_result } =
-    cell.view.value;
+  const { language, annotations, variant_group, test_source, test_result } = cell.view.value;
   const isProse = language === "markdown";
   const here = notebook.others.value.filter(({ focused_cell_id }) => focused_cell_id === cell.id);
   return (
@@ -36,7 +36,7 @@ export function CellHeader({ cell }: { cell: Cell }) {
       {variant_group ? (
         <VariantTabs cell={cell} group={variant_group} />
       ) : (
-        <span class="cell-name clipped">{annotations.name ?? defines.join(", ")}</span>
+        <span class="cell-name clipped">{annotations.name ?? cell.names.value.join(", ")}</span>
       )}
       <span class="cell-tools">
         {isProse && (
@@ -65,6 +65,7 @@ export function CellHeader({ cell }: { cell: Cell }) {
           {testSummary(test_result).text}
         </button>
       )}
+      <StaleCause cell={cell} />
       {!isProse && <CellStatus cell={cell} />}
     </div>
   );

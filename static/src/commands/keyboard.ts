@@ -7,7 +7,8 @@ const SEQUENCE_MS = 1000;
 const LONGEST_HOLD_MS = 2000;
 const CHORD = /^(Mod|Alt)-|^Shift-Enter$/;
 const ANYWHERE = ["Mod-k", "Mod-s"];
-const IN_A_CELL = "body, .cell, .cell-source .cm-content";
+const IN_A_CELL = "body, .cell, .cell button, .cell-source .cm-content";
+const BUTTON_KEYS = /^(Enter|Arrow.*)$/;
 
 const pause = (ms: number) => new Promise((resume) => setTimeout(resume, ms));
 
@@ -70,7 +71,8 @@ export function listenToKeyboard(notebook: Notebook): () => void {
     const key = keyName(event);
     if (event.defaultPrevented || CHORD.test(key)) return;
     if (key === "Escape" && target.closest(".cell")) run(event, [key]);
-    if (key === "Escape" || !target.matches("body, .cell")) return;
+    const takers = BUTTON_KEYS.test(key) ? "body, .cell" : "body, .cell, .cell button";
+    if (key === "Escape" || !target.matches(takers)) return;
     if (!notebook.selected.peek() && ["j", "k", "Enter"].includes(key)) {
       return notebook.focus(notebook.activeCells.peek()[0]);
     }

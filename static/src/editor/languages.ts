@@ -1,9 +1,9 @@
-import { markdown, markdownLanguage } from "@codemirror/lang-markdown";
+import { markdownKeymap, markdownLanguage } from "@codemirror/lang-markdown";
 import { python } from "@codemirror/lang-python";
 import { PostgreSQL, sql } from "@codemirror/lang-sql";
-import type { LanguageSupport } from "@codemirror/language";
+import { LanguageSupport } from "@codemirror/language";
 import type { Extension } from "@codemirror/state";
-import { Decoration, MatchDecorator, ViewPlugin } from "@codemirror/view";
+import { Decoration, keymap, MatchDecorator, ViewPlugin } from "@codemirror/view";
 import { tagHighlighter, tags } from "@lezer/highlight";
 
 /** The colours are in editor.css, so that they follow the theme. */
@@ -47,7 +47,8 @@ export const KINDS: Record<string, Kind> = {
   markdown: {
     name: "Markdown",
     placeholder: "Write Markdown, with $maths$",
-    grammar: markdown({ base: markdownLanguage }),
+    // `markdown()` would bring the HTML, CSS and JavaScript grammars with it.
+    grammar: new LanguageSupport(markdownLanguage, keymap.of(markdownKeymap)),
     marks: [],
   },
   sql: {

@@ -9,44 +9,48 @@ import { report } from "../ui/toasts";
 
 const MAX_OFFERS = 3;
 
-/** What concerns the whole notebook. It stays in view while the cells scroll. */
+/** What concerns the whole notebook. What is urgent stays in view while the cells scroll. */
 export function Banners() {
   const notebook = useNotebook();
   const { diagnostics, environment } = notebook.settings;
   const note = notebook.notes.value.at(-1);
   return (
-    <div class="banners">
-      <LinkBanner />
-      {diagnostics.map(({ file, line, message }) => (
-        <Notice tone="error">
-          <code>{line === null ? file : `${file}:${line}`}</code> {message}
-        </Notice>
-      ))}
-      {environment.sync_state === "failed" && !notebook.environmentBusy.value && (
-        <Notice
-          tone="error"
-          actions={
-            <Button onClick={() => (notebook.panel.value = "environment")}>Show the log</Button>
-          }
-        >
-          The notebook's packages could not be installed.
-        </Notice>
-      )}
-      {notebook.unsent.orphans.value.map((orphan) => (
-        <Orphan orphan={orphan} />
-      ))}
-      <UnlistedFiles />
-      {note && (
-        <Notice
-          tone="info"
-          actions={
-            <IconButton icon={X} label="Dismiss" onClick={() => (notebook.notes.value = [])} />
-          }
-        >
-          Note from the agent: {note.text}
-        </Notice>
-      )}
-    </div>
+    <>
+      <div class="banners pinned">
+        <LinkBanner />
+        {diagnostics.map(({ file, line, message }) => (
+          <Notice tone="error">
+            <code>{line === null ? file : `${file}:${line}`}</code> {message}
+          </Notice>
+        ))}
+        {environment.sync_state === "failed" && !notebook.environmentBusy.value && (
+          <Notice
+            tone="error"
+            actions={
+              <Button onClick={() => (notebook.panel.value = "environment")}>Show the log</Button>
+            }
+          >
+            The notebook's packages could not be installed.
+          </Notice>
+        )}
+        {notebook.unsent.orphans.value.map((orphan) => (
+          <Orphan orphan={orphan} />
+        ))}
+        {note && (
+          <Notice
+            tone="info"
+            actions={
+              <IconButton icon={X} label="Dismiss" onClick={() => (notebook.notes.value = [])} />
+            }
+          >
+            Note from the agent: {note.text}
+          </Notice>
+        )}
+      </div>
+      <div class="banners">
+        <UnlistedFiles />
+      </div>
+    </>
   );
 }
 

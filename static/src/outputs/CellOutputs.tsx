@@ -62,8 +62,8 @@ function drawBlock(cell: Cell, block: Block, position: number) {
 }
 
 function Shown({ cell, display }: { cell: Cell; display: Display }) {
-  const { content_type, artifact_uri } = display;
-  if (content_type !== "arrow/ipc" || !artifact_uri) return <Bundle bundle={display} />;
+  const { columns, artifact_uri } = display;
+  if (!columns || !artifact_uri) return <Bundle bundle={display} />;
   return <TableViewer key={artifact_uri} cell={cell} uri={artifact_uri} display={display} />;
 }
 

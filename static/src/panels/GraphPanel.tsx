@@ -70,7 +70,6 @@ function outline({ from, to, lane }: Link, right: number, gap: number): string {
 function Node({ cell, reads }: { cell: Cell; reads: string }) {
   const view = cell.view.value;
   const heading = headingOf(cell);
-  const code = cell.draft.base.value.source.split("\n").find((line) => /^[^#\s]/.test(line));
   return (
     <button
       class={classes("graph-node", cell.selected.value && "selected")}
@@ -82,9 +81,7 @@ function Node({ cell, reads }: { cell: Cell; reads: string }) {
       ) : (
         <>
           <i class="dot" role="img" aria-label={shade(view)} />
-          <code class="clipped">
-            {view.defines.length || view.annotations.name ? cell.label : (code ?? cell.label)}
-          </code>
+          <code class="clipped">{cell.label}</code>
         </>
       )}
       {reads && <small class="clipped">reads {reads}</small>}

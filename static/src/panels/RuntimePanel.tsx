@@ -8,7 +8,7 @@ import { Workers } from "./Workers";
 /** How and where cells run. */
 export function RuntimePanel() {
   const notebook = useNotebook();
-  const { run_on_save, timeout, kernel, working_dir, ai } = notebook.settings;
+  const { run_on_save, timeout, kernel, working_dir, ai, environment } = notebook.settings;
   const configure = (path: string, body: object) => report(notebook.configure(path, body));
   return (
     <>
@@ -18,7 +18,7 @@ export function RuntimePanel() {
         onChange={(on) => configure("/run-on-save", { run_on_save: on })}
       />
       <label class="setting">
-        Timeout for a cell, in seconds
+        Timeout, in seconds
         <input
           type="number"
           key={timeout}
@@ -44,7 +44,7 @@ export function RuntimePanel() {
       </label>
       <Section title="Kernel">
         <p class="muted">
-          Cells run in {kernel ? <code>{kernel}</code> : "the notebook's own Python"}, in{" "}
+          Cells run in {kernel ? <code>{kernel}</code> : `Python ${environment.python_version}`}, in{" "}
           <code>{working_dir ?? notebook.path}</code>.
         </p>
       </Section>

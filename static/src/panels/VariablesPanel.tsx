@@ -17,7 +17,7 @@ export function VariablesPanel() {
   const notebook = useNotebook();
   const [query, setQuery] = useState("");
   const all = notebook.activeCells.value.flatMap((cell) =>
-    cell.view.value.defines.map((name) => ({ cell, name })),
+    cell.names.value.map((name) => ({ cell, name })),
   );
   const found = all.filter(({ name }) => name.toLowerCase().includes(query.toLowerCase()));
   if (!all.length) return <p class="empty">The names that cells define appear here.</p>;

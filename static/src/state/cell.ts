@@ -16,6 +16,8 @@ export interface Progress {
   total: number;
 }
 
+const IMPORT = /^\s*(from \S+ )?import (\([^)]*|[^#;\n]*)/gm;
+
 /** One cell: what the server says of it, its draft and output, and how this tab shows it. */
 export class Cell {
   readonly id: string;
@@ -27,10 +29,20 @@ export class Cell {
   readonly language = computed(() => this.view.value.language);
   readonly selected = computed(() => this.notebook.selected.value === this);
   readonly queued = computed(() => this.notebook.runs.waiting.value.has(this.id));
+  /** The names it defines, less those it only imports, which say little about a cell. */
+  readonly names = computed(() => {
+    const imports = this.draft.base.value.source
+      .match(IMPORT)
+      ?.join(" ")
+      .split(/[\s,().;]+/);
+    return this.view.value.defines.filter((name) => name !== "_" && !imports?.includes(name));
+  });
+  /** What to call it: its `@name`, what it defines, or else how its code starts. */
   readonly label = computed(() => {
-    const { annotations, defines } = this.view.value;
-    const names = defines.slice(0, 3).join(", ") + (defines.length > 3 ? ", …" : "");
-    return annotations.name ?? (names || `cell ${this.notebook.cells.value.indexOf(this) + 1}`);
+    const names = this.names.value;
+    const defined = names.slice(0, 3).join(", ") + (names.length > 3 ? ", …" : "");
+    const code = /^[^#\s].{0,28}/m.exec(this.draft.base.value.source)?.[0];
+    return this.view.value.annotations.name ?? (defined || (code ?? "empty cell"));
   });
 
   readonly progress = signal<Progress | null>(null);
