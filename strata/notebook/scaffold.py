@@ -21,6 +21,7 @@ from strata.notebook.models import EXTENSIONS
 from strata.notebook.ordering import STEP
 from strata.notebook.saving import now
 
+STARTING_DEPENDENCIES = ("pyarrow",)  # Clients expect a new notebook to be able to make tables.
 GITIGNORE = ".strata/\n.venv/\n__pycache__/\n"
 
 
@@ -75,7 +76,7 @@ def create_notebook(
     with new_folder(target) as folder:
         cells = [NewCell("python", "")] if starter_cell else []
         write_manifest(folder, name, cells, {"owner": owner, **(settings or {})})
-        write_project(folder, name, python_version)
+        write_project(folder, name, python_version, STARTING_DEPENDENCIES)
     return target
 
 

@@ -1,0 +1,324 @@
+"""Random notebooks under random edits, moves, runs, cancels and restarts, against plain IPython.
+
+For a long run: python -m tests.promise.random_notebooks FIRST_SEED COUNT
+"""
+
+import asyncio
+import os
+import random
+import shutil
+import sys
+import tempfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+from unittest import mock
+
+from strata.notebook.document import load_notebook
+from strata.runtime.environment import own_environment
+from strata.runtime.events import CellStarted
+from strata.runtime.pool import KernelPool
+from strata.runtime.runner import Runner, RunnerOptions
+from tests.support.oracle import Oracle
+
+# {a} and {b} are lists, {n} a number variable, {k} a constant, and {f} a file.
+STATEMENTS = {
+    "plain": [
+        "{a} = [{k}]",
+        "{n} = {k}",
+        "{n} = len({a}) + {k}",
+        "{n} += {k}",
+        "{a} = {b} + [{n}]",
+        "if {n} % 2:\n    {a} = [{k}, {k}]",
+        "for {n} in range(len({a}) % 3):\n    pass",
+        "print({a})",
+        "print({n}, {a} is {b})",
+    ],
+    "mutation": [
+        "{a}.append({k})",
+        "{a} += [{n}]",
+        "{a}.reverse()",
+        "{a}[0] = {k}",
+        "if {n} > 3:\n    {a}.append(0)",
+        "list.append({a}, {k})",
+    ],
+    "aliases": [
+        "{a} = {b}",
+        "{a}, {b} = {b}, {a}",
+        "{a} = list({b})",
+        "box = dict(item={a})",
+        "box['item'].append({k})",
+        "{a} = box['item']",
+        "for each in ({a}, {b}):\n    each.append({k})",
+        "print(box)",
+    ],
+    "functions": [
+        "def fn():\n    return len({a}) + {n}",
+        "def fn():\n    {a}.append({k})\n    return {k}",
+        "def fn():\n    global {n}\n    {n} += 1\n    return {n}",
+        "def fn(seen=[]):\n    seen.append({k})\n    return len(seen)",
+        "fn = (lambda held: lambda: held.append({k}) or len(held))({a})",
+        "print(fn())",
+        "{n} = fn()",
+    ],
+    "classes": [
+        "class K:\n    made = 0\n    def __init__(self, item):\n        K.made += {k}\n"
+        "        self.item = item\n    def size(self):\n        return len(self.item) + {n}",
+        "obj = K({a})",
+        "obj.item.append({k})",
+        "K.size = lambda self: {k}",
+        "print(obj.size(), obj.item, obj.made, isinstance(obj, K))",
+    ],
+    "generators": [
+        "gen = (i * {k} for i in range(50))",
+        "gen = iter({a})",
+        "gen = (len({a}) for _ in range(50))",
+        "print(next(gen, None))",
+        "{n} = next(gen, 0)",
+    ],
+    "arrays": [
+        "import numpy as np\narr = np.arange(4) * {k}",
+        "part = arr[1:]",
+        "part += {k}",
+        "arr[1] = {n}",
+        "arr = arr + 1",
+        "print(arr, part)",
+    ],
+    "files": [
+        "with open('{f}', 'w') as out:\n    out.write(str({a}))",
+        "print(open('{f}').read())",
+        "print(open('given.txt').read())",
+        "{n} = len(open('given.txt').read())",
+    ],
+    "state": [
+        "random.seed({k})",
+        "{n} = random.randrange(9)",
+        "print(random.random())",
+        "os.environ['MODE'] = str({n})",
+        "print(os.environ.get('MODE'))",
+        "string.digits = '{k}'",
+        "print(string.digits)",
+    ],
+    "failures": [
+        "assert {n} != {k}",
+        "{a}.append({k})\nassert len({a}) % 2",
+        "del {n}",
+        "print(",
+    ],
+}
+PRELUDE = """\
+import os, random, string
+import numpy as np
+random.seed(0)
+xs, ys, zs = [1], [2], [3]
+i, j = 1, 2
+box, gen = dict(item=[]), iter(())
+arr, part = np.zeros(3, int), np.zeros(2, int)
+def fn():
+    return 0
+class K:
+    made = 0
+    def __init__(self, item):
+        self.item = item
+    def size(self):
+        return 0
+obj = K([])
+for name in ('one.txt', 'two.txt'):
+    with open(name, 'w') as out:
+        out.write('')
+"""
+
+
+class Sequence:
+    """One notebook and its history."""
+
+    def __init__(self, seed, folder, oracle):
+        self.random, self.folder, self.oracle = random.Random(seed), folder, oracle
+        kinds = ["plain", *self.random.sample(sorted(STATEMENTS), 3)]
+        self.statements = [each for kind in kinds for each in STATEMENTS[kind]]
+        self.log = [f"seed {seed}"]
+        self.made = 0
+        self.earlier = {}
+        self.cells = {"prelude": PRELUDE}
+        for _ in range(self.random.randint(4, 8)):
+            self.insert()
+        self.stop_after = None
+        self.compared = 0
+
+    def source(self):
+        choose = self.random.choice
+        return "\n".join(
+            choose(self.statements).format(
+                a=choose(["xs", "ys", "zs"]),
+                b=choose(["xs", "ys", "zs"]),
+                n=choose("ij"),
+                k=self.random.randint(1, 5),
+                f=choose(["one.txt", "two.txt"]),
+            )
+            for _ in range(choose([1, 1, 2, 3]))
+        )
+
+    def some_cell(self):
+        return self.random.choice(list(self.cells)[1:] or ["prelude"])
+
+    def place(self, name, source):
+        cells = [cell for cell in self.cells.items() if cell[0] != name]
+        cells.insert(self.random.randint(1, len(cells)), (name, source))
+        self.cells = dict(cells)
+
+    def insert(self):
+        self.made += 1
+        self.place(f"c{self.made}", self.source())
+
+    def change_cells(self, action):
+        name = self.some_cell()
+        if action == "insert" or name == "prelude":
+            self.insert()
+        elif action == "move":
+            self.place(name, self.cells[name])
+        elif action == "delete":
+            del self.cells[name]
+        else:
+            new = self.earlier.get(name) if action == "undo" else None
+            self.earlier[name], self.cells[name] = self.cells[name], new or self.source()
+        self.log.append(f"{action}: {dict(list(self.cells.items())[1:])}")
+
+    def save(self):
+        manifest = 'notebook_id = "random"\n'
+        (self.folder / "cells").mkdir(exist_ok=True)
+        for order, (name, source) in enumerate(self.cells.items()):
+            (self.folder / "cells" / f"{name}.py").write_text(source)
+            manifest += f'[[cells]]\nid = "{name}"\nfile = "{name}.py"\norder = {order}\n'
+        (self.folder / "notebook.toml").write_text(manifest)
+        self.notebook = load_notebook(self.folder, getattr(self, "notebook", None))
+
+    def open(self):
+        self.runner = Runner(self.notebook, self.hear, RunnerOptions(pool_size=1))
+        self.runner.update(environment=own_environment())
+
+    def hear(self, event):
+        if isinstance(event, CellStarted) and self.stop_after is not None:
+            self.stop_after -= 1
+            if self.stop_after < 0:
+                self.stop_after = None
+                self.cancelling = asyncio.ensure_future(self.runner.cancel())
+
+    async def play(self, length=14):
+        self.log.append(f"start: {dict(list(self.cells.items())[1:])}")
+        (self.folder / "given.txt").write_text("")
+        self.save()
+        self.open()
+        try:
+            await self.run("all")
+            for _ in range(length):
+                await self.step()
+        finally:
+            await self.runner.close()
+
+    async def step(self):
+        actions = "edit edit edit undo insert move delete run run run rerun all cancel restart file"
+        action = self.random.choice(actions.split())
+        if action in ("run", "rerun", "all", "cancel"):
+            await self.run(action)
+            return
+        if action == "restart":
+            self.log.append(action)
+            await self.runner.close()
+            self.open()
+        elif action == "file":
+            self.log.append(action)
+            (self.folder / "given.txt").write_text("x" * self.random.randint(0, 4))
+            self.runner.update()
+        else:
+            self.change_cells(action)
+            self.save()
+            self.runner.update(self.notebook)
+        self.check()
+
+    async def run(self, action):
+        name = self.some_cell()
+        self.log.append(f"{action} {name}")
+        self.cancelling = None
+        if action in ("all", "cancel"):
+            self.stop_after = self.random.randint(0, 4) if action == "cancel" else None
+            results = await self.runner.run_all()
+            self.stop_after = None
+        else:
+            results = await self.runner.run(name, "normal" if action == "run" else "rerun")
+        if self.cancelling:
+            await self.cancelling
+        self.log.append(f"  {[(c, r.cache_hit or r.outcome) for c, r in results.items()]}")
+        self.check({"all": self.cells, "cancel": ()}.get(action, [name]))
+
+    def check(self, asked=()):
+        with tempfile.TemporaryDirectory() as fresh:
+            shutil.copy(self.folder / "given.txt", fresh)
+            truth = self.oracle.run(self.cells, fresh)
+        reached = True
+        for name, expected in truth.items():
+            state = self.runner.state(name)
+            if state.status == "ready":
+                self.compared += 1
+                shown = state.result.console("stdout")
+                self.require((shown, "") == (expected.stdout, expected.error), name, shown, expected)
+            elif name in asked and reached:
+                self.require(expected.error, name, state.status, state.causes, state.result)
+            reached = reached and not expected.error
+
+    def require(self, condition, *details):
+        assert condition, "\n".join([*self.log, *map(str, details)])
+
+
+@asynccontextmanager
+async def one_pool_for_every_runner():
+    """A restart still gets new kernels, but they are forked rather than started from nothing."""
+    pools = []
+
+    def shared(spec, size):
+        if not pools:
+            pools.append(KernelPool(spec, size))
+            pools[0].warm(["numpy"])
+        borrowed = mock.Mock(acquire=pools[0].acquire, close=mock.AsyncMock())
+        borrowed.spec = spec
+        return borrowed
+
+    with mock.patch("strata.runtime.workbench.KernelPool", shared):
+        try:
+            yield
+        finally:
+            for pool in pools:
+                await pool.close()
+
+
+async def play_seeds(seeds, folder, on_fault=None):
+    """Returns how many ready cells were compared."""
+    oracle, compared = Oracle(["numpy"]), 0
+    try:
+        async with one_pool_for_every_runner():
+            for seed in seeds:
+                for entry in os.scandir(folder):
+                    (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
+                sequence = Sequence(seed, folder, oracle)
+                try:
+                    await sequence.play()
+                except AssertionError as fault:
+                    if on_fault is None:
+                        raise
+                    on_fault(fault)
+                compared += sequence.compared
+    finally:
+        oracle.close()
+    return compared
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    faults = []
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def report(fault):
+            faults.append(fault)
+            print(fault, end="\n\n", flush=True)
+
+        total = asyncio.run(play_seeds(range(first, first + count), Path(scratch).resolve(), report))
+    print(f"{count} sequences, {total} ready cells compared, {len(faults)} faults")
+    sys.exit(bool(faults))
