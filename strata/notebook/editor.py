@@ -46,10 +46,17 @@ class NotebookEditor:
 
     # Sources. These leave notebook.toml alone.
 
-    def write_source(self, cell: Cell, text: str, base_hash: str | None = None) -> bool:
+    def write_source(
+        self,
+        cell: Cell,
+        text: str,
+        base_hash: str | None = None,
+        on_displaced: files.OnDisplaced | None = None,
+    ) -> bool:
         """Whether the file changed. Raises `SourceConflict` if it is not at `base_hash`."""
         with files.locked(self.path):
-            return self._file(cell.id, cell.file).write(text, cell.language, cell.source, base_hash)
+            file = self._file(cell.id, cell.file)
+            return file.write(text, cell.language, cell.source, base_hash, on_displaced)
 
     def write_tests(self, cell: Cell, text: str) -> None:
         """A blank text deletes the file."""

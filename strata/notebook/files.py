@@ -7,6 +7,7 @@ import fcntl
 import os
 import re
 import stat
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ MANIFEST = "notebook.toml"
 CELLS = "cells"
 RUNTIME = ".strata"
 TEMPORARY_SUFFIX = ".strata-tmp"
+
+OnDisplaced = Callable[[Path], None]
+"""Takes a file that is about to lose its last name."""
 
 _MARKERS = tuple(re.compile(rf"^{m}", re.MULTILINE) for m in ("<{7} ", "={7}$", ">{7} "))
 
@@ -100,19 +104,29 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> No
         os.replace(temporary, path)
 
 
-def swap(path: Path, content: bytes) -> bytes:
-    """Replace the existing file `path`, and return what it held at that very moment.
+def swap(path: Path, content: bytes, on_displaced: OnDisplaced | None = None) -> bytes:
+    """Write the file `path`, and return what it held at that very moment.
 
     An editor may save between our last look and the replacement. On Linux the two files trade
     places in one step, so that save is in what we return. Elsewhere a tiny window remains.
     """
     with staged(path, content) as temporary:
         exchange = _exchange()
-        if exchange and exchange(temporary, path):
-            return read_bytes(temporary)
-        with open(path, "rb") as displaced:
-            os.replace(temporary, path)
-            return displaced.read()
+        for _ in range(2):  # An editor may move it away, then make it anew.
+            if exchange and exchange(temporary, path):
+                return _last_look(temporary, on_displaced)
+            with suppress(OSError):
+                os.link(temporary, path)  # Unlike a rename, this never replaces anything.
+                return b""
+        displaced = _last_look(path, on_displaced) if os.path.lexists(path) else b""
+        os.replace(temporary, path)
+        return displaced
+
+
+def _last_look(path: Path, on_displaced: OnDisplaced | None) -> bytes:
+    if on_displaced:
+        on_displaced(path)
+    return read_bytes(path)
 
 
 @cache
@@ -148,20 +162,32 @@ def staged(path: Path, content: bytes, *, durable: bool = False) -> Iterator[Pat
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other threads and processes out. The lock is on the folder, so it leaves no file."""
+def locked(folder: Path, patience: float = 2) -> Iterator[None]:
+    """Keep other threads and processes out. The lock is on the folder, so it leaves no file.
+
+    Any program can take it, a cell included, so the wait ends after `patience` seconds.
+    """
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except (FileNotFoundError, NotADirectoryError):
         raise NotANotebook("no such folder", folder) from None
     try:
         with suppress(OSError):  # Some network file systems have no locks; writes stay atomic.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            _acquire(descriptor, folder, time.monotonic() + patience)
         yield
     finally:
         with suppress(OSError):  # A process forked meanwhile shares the lock, so closing won't do.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+def _acquire(descriptor: int, folder: Path, deadline: float) -> None:
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if time.monotonic() > deadline:
+            raise NotebookError("another program holds this folder's lock; try again", folder)
+        time.sleep(0.002)
 
 
 @contextmanager

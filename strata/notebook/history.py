@@ -28,7 +28,7 @@ class Version:
     cell_id: str
     file: str
     saved_at: str  # ISO 8601, in UTC.
-    reason: str  # "edit", "delete", or "external" for a text that another program wrote.
+    reason: str  # "edit", "delete"; another program wrote it: "external"; or replaced it: "reload".
     source: str
 
 

@@ -122,7 +122,7 @@ class Draft:
 @contextmanager
 def editing(folder: Path) -> Iterator[Draft]:
     """Hold the notebook's lock over a draft. An invalid manifest raises, and so is left alone."""
-    with files.locked(folder):
+    with files.locked(folder, patience=30):  # Unlike a source edit, this is off the event loop.
         yield Draft(folder)
 
 

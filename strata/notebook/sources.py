@@ -51,24 +51,33 @@ class CellFile:
             self._path.parent.mkdir(exist_ok=True)
             files.write_atomically(self._path, content)
 
-    def write(self, text: str, language: str, known: str, base_hash: str | None = None) -> bool:
+    def write(
+        self,
+        text: str,
+        language: str,
+        known: str,
+        base_hash: str | None = None,
+        on_displaced: files.OnDisplaced | None = None,
+    ) -> bool:
         """Save `text` in the file's own style. `known` is what the caller last saw there."""
         text = checked_source(text, language)
         raw = self._bytes()
-        if raw is None:
-            self.create(files.TextStyle().encode(text))
-            return True
-        current = files.decode(raw, self._link)
+        current = None if raw is None else files.decode(raw, self._link)
+        if current is not None and current != text:
+            if base_hash is not None and base_hash != source_hash(current):
+                raise SourceConflict(self._cell_id, current, source_hash(current))
+            if line := conflict_line(current, language):
+                raise NotebookError("unresolved merge conflict", self._link, line)
+        if known not in ("", current, text):  # Another program replaced it, and we have not looked.
+            self._keep(self._cell_id, self._file, known, "reload")
         if current == text:
             return False
-        if base_hash is not None and base_hash != source_hash(current):
-            raise SourceConflict(self._cell_id, current, source_hash(current))
-        if line := conflict_line(current, language):
-            raise NotebookError("unresolved merge conflict", self._link, line)
-        content = files.TextStyle.of(raw).encode(text)
-        self._remember(raw, "edit" if current == known else "external")
+        content = files.TextStyle.of(raw or b"").encode(text)
+        self._remember(raw or b"", "edit" if current == known else "external")
         with files.reporting("save", self._link):
-            displaced = files.swap(self._path, content)
+            if raw is None:
+                self._path.parent.mkdir(exist_ok=True)
+            displaced = files.swap(self._path, content, on_displaced)
         if displaced != raw:
             self._remember(displaced, "external")
         return True

@@ -297,6 +297,13 @@ def test_processes_adding_cells_at_once_lose_none(make):
     assert len(folder.ids) == 48
 
 
+def test_a_lock_that_is_never_released_is_an_error_and_not_a_hang(make):
+    folder = make()
+    with files.locked(folder.path), pytest.raises(NotebookError, match="holds"):
+        folder.edit.write_source(folder.notebook.cell("a"), "new")
+    assert folder.edit.write_source(folder.notebook.cell("a"), "new")
+
+
 def test_adopting_a_file_leaves_it_as_it_is(make):
     folder = make()
     (folder.path / "cells/top-orders.sql").write_bytes(b"SELECT 1\r\n")
@@ -352,8 +359,8 @@ def test_an_edit_from_a_stale_base_is_a_conflict(make):
 
 def test_whatever_is_overwritten_or_deleted_can_be_had_back(make):
     folder = make()
+    folder.edit.write_source(folder.notebook.cell("a"), "second")
     cell = folder.notebook.cell("a")
-    folder.edit.write_source(cell, "second")
     (folder.path / "cells/a.py").write_text("from vim")
     folder.edit.write_source(cell, "third")
     folder.edit.write_tests(cell, "def test(): ...")
@@ -361,6 +368,7 @@ def test_whatever_is_overwritten_or_deleted_can_be_had_back(make):
     versions = folder.history.versions("a")
     assert [(v.file, v.source, v.reason) for v in reversed(versions)] == [
         ("a.py", "x = 1\n", "edit"),
+        ("a.py", "second", "reload"),
         ("a.py", "from vim", "external"),
         ("a.py", "third", "delete"),
         ("a.test.py", "def test(): ...", "delete"),
