@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
+
+PACKED = b"strata.packed"  # Marks an Arrow field that is a dictionary only for the sake of speed.
 
 
 def flat_frame(value: Any) -> Any:
@@ -18,15 +21,19 @@ def flat_frame(value: Any) -> Any:
     if index.nlevels > 1 or index.name is not None or index.dtype.kind not in "iu":
         labels = ["index" if label is None else _name(label) for label in index.names]
         frame = frame.rename_axis(labels).reset_index(allow_duplicates=True)
+    return frame.set_axis(distinct_names(frame.columns), axis=1)
+
+
+def distinct_names(labels: Iterable[str]) -> list[str]:
     names: dict[str, None] = {}
     repeats: dict[str, int] = {}
-    for base in frame.columns:
+    for base in labels:
         name = base
         while name in names:
             repeats[base] = repeats.get(base, 1) + 1
             name = f"{base}_{repeats[base]}"
         names[name] = None
-    return frame.set_axis(list(names), axis=1)
+    return list(names)
 
 
 def _name(label: object) -> str:

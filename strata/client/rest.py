@@ -122,6 +122,10 @@ class RemoteSession:
     def set_tests(self, cell_id: str, source: str) -> CellView:
         return self.call(CellView, "PUT", f"{_cell(cell_id)}/tests", {"source": source})
 
+    def run_tests(self, cell_id: str) -> replies.TestsReply:
+        """Runs the cell first unless it is ready."""
+        return self.call(replies.TestsReply, "POST", f"{_cell(cell_id)}/tests")
+
     def execute(self, cell_id: str, mode: RunMode = "normal") -> replies.ExecuteReply:
         """Returns when the run ends, whether or not the cell failed."""
         return self.call(replies.ExecuteReply, "POST", f"{_cell(cell_id)}/execute", mode=mode)

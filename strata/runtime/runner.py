@@ -174,6 +174,10 @@ class Runner:
             await run.bring_all(cells, rerun, continue_on_error)
         return run.results
 
+    def restart_kernel(self) -> None:
+        """Let go of the kernel and all that it holds. Results stay, and a spare takes over."""
+        self._bench.host.retire()
+
     async def cancel(self) -> None:
         if run := self._run:
             await run.cancel()
@@ -195,6 +199,9 @@ class Runner:
     def secrets(self) -> Sequence[str]:
         """The values that must not reach the disk."""
         return self._bench.steps.secrets
+
+    async def borrow(self, packages: Sequence[str]) -> list[str]:
+        return await self._bench.borrow(packages)
 
     async def close(self) -> None:
         await self.cancel()

@@ -2,62 +2,214 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+import asyncio
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
-from strata.runtime.host import Host
+from strata.graph.trace import Trace
+from strata.runtime.calls import CellCall
+from strata.runtime.events import Failure
+from strata.runtime.host import CANCELLED, Host, failure_of
 from strata.runtime.orders import Order
 from strata.runtime.outputs import Collector
+from strata.runtime.overlay import ensure_tool
 from strata.runtime.pool import KernelDied
 from strata.runtime.workbench import Workbench
+from strata_kernel.common.records import CLASS, STATE, digest
+from strata_kernel.inspection import ANSWER_MIME, call_code
 
 if TYPE_CHECKING:
-    from strata.runtime.kernel import Kernel
+    from strata.runtime.kernel import Kernel, OnMessage
 
 
-@asynccontextmanager
-async def scratch_kernel(bench: Workbench, cell: str, after: bool) -> AsyncIterator[Kernel]:
-    """Values that would take the replay of a cell with outside effects are left out."""
-    host = Host(bench.pool, lambda event: None)
-    try:
-        if cell in bench.survey.positions:
-            await _furnish(bench, host, bench.order(cell, after=after))
-        yield await host.acquire()
-    finally:
-        await host.close()
+class ScratchFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
 
 
-async def _furnish(bench: Workbench, host: Host, order: Order) -> None:
-    request, replayed = order.request, set[str]()
-    request["observe"] = False
-    request["hints"] = {**request["hints"], "binds": []}
-    while True:
-        collector = Collector(request["cell"], lambda event: None)
-        attempt = await host.carry_out("", request, collector, bench.options.default_timeout)
-        if attempt.failure:
-            raise KernelDied(attempt.failure.message)
-        if not (missing := attempt.report.get("missing")):
-            return
-        name = min(missing, key=lambda each: bench.survey.positions.get(order.writer_of(each), 0))
-        if not await _replay(bench, host, order.writer_of(name), replayed):
-            request["values"].pop(name, None)
-            request["setups"].pop(name, None)
-            request["aliases"] = {k: v for k, v in request["aliases"].items() if v != name}
+class Scratch:
+    """Takes a kernel from the pool when it first needs one. Nothing that it does is recorded.
 
+    Use it for one thing at a time. Whatever goes wrong in the kernel raises `ScratchFailed`.
+    """
 
-async def _replay(bench: Workbench, host: Host, cell: str, replayed: set[str]) -> bool:
-    last = bench.ledger.last_success(cell)
-    if cell in replayed or cell not in bench.survey.positions or not last or last.reaches_outside:
+    def __init__(self, bench: Workbench) -> None:
+        self._bench = bench
+        self._host = Host(bench.pool, _ignore)
+        self._tools: str | None = None
+        self._cancelled = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._host.is_usable()
+
+    async def kernel(self) -> Kernel:
+        self._check_cancelled()
+        try:
+            return await self._host.acquire()
+        except KernelDied as death:
+            raise ScratchFailed(Failure(str(death), code="kernel_died")) from None
+
+    def inputs_version(self, cell: str) -> str:
+        """Changes whenever `arrange` would give the cell anything else."""
+        if cell not in self._bench.survey.positions:
+            return ""
+        request = self._bench.order(cell).request
+        return digest(*map(request.get, ("values", "setups", "variables", "provided", "arguments")))
+
+    async def arrange(
+        self, cell: str, *, after: bool = False, also: Collection[str] = (), replay: bool = True
+    ) -> list[str]:
+        """Bind a cell's inputs, the variables in `also` and, with `after`, what the cell made.
+
+        What is not stored is made again, unless that would repeat effects outside the kernel.
+        Returns the names that are left out.
+        """
+        if cell not in self._bench.survey.positions:
+            return []
+        return await self._furnish(self._bench.order(cell, after=after, also=also), replay)
+
+    async def arrange_stored(self, cell: str, trace: Trace, variable: str | None) -> bool:
+        """Bind one variable as `trace` left it, running no cell. False if it cannot be loaded.
+
+        Without a variable, there is only the process state that loading a value may need.
+        """
+        if cell not in self._bench.survey.positions:
+            return variable is None
+        own = [g for g in trace.groups if any(_is_part(name, variable) for name in g["hashes"])]
+        needs = [name for group in own for name in group.get("needs", ())]
+        order = self._bench.order(cell, after=True, also=needs)
+        request = order.request
+        ids = request["values"] | {name: group["id"] for group in own for name in group["hashes"]}
+        request["groups"] |= {group["id"]: group for group in own}
+        request["values"] = {name: each for name, each in ids.items() if _is_part(name, variable)}
+        request["setups"], request["aliases"], request["preload"] = {}, {}, []
+        return variable not in await self._furnish(order, replay=False)
+
+    async def provide(self, package: str) -> bool:
+        """Let later calls import a package. True if the environment lacks it. Raises SyncError."""
+        environment = self._bench.environment
+        folder: Path | None = None
+        if environment:
+            folder = await asyncio.to_thread(ensure_tool, environment, package)
+        self._tools = str(folder) if folder else None
+        return folder is not None
+
+    async def execute(self, code: str, on_message: OnMessage, timeout: float) -> None:
+        """Code that runs out of time is interrupted, and failing that its kernel is killed."""
+        kernel = await self.kernel()
+        running = asyncio.ensure_future(kernel.execute(code, {}, on_message))
+        failure = None
+        try:
+            if not (await asyncio.wait([running], timeout=timeout))[0]:
+                failure = Failure(f"Timed out after {timeout:g} s.", code="timeout")
+                await kernel.stop_running()
+            if (reply := (await running).content)["status"] != "ok":
+                failure = failure or failure_of(reply)
+        except KernelDied as death:
+            failure = failure or Failure(str(death), code="kernel_died")
+        finally:
+            running.cancel()
+        self._check_cancelled()
+        if failure:
+            raise ScratchFailed(failure)
+
+    async def call(
+        self,
+        function: str,
+        timeout: float,
+        on_answer: Callable[[Any], None] | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """Call `module.function` of `strata_kernel.inspection`. Its last answer is its result."""
+        last = None
+
+        def take(kind: str, content: dict[str, Any], *_: object) -> None:
+            nonlocal last
+            if kind == "display_data" and ANSWER_MIME in content["data"]:
+                last = json.loads(content["data"][ANSWER_MIME])
+                if on_answer:
+                    on_answer(last)
+
+        await self.execute(call_code(function, arguments, self._tools), take, timeout)
+        return last
+
+    async def cancel(self) -> None:
+        """Stop what it does, and refuse all that follows."""
+        self._cancelled = True
+        await self._host.stop()
+
+    async def close(self) -> None:
+        """End its kernel. Further use takes a new one."""
+        await self._host.close()
+
+    def _check_cancelled(self) -> None:
+        if self._cancelled:
+            raise ScratchFailed(CANCELLED)
+
+    async def _furnish(self, order: Order, replay: bool) -> list[str]:
+        request, replayed, left_out = order.request, set[str](), []
+        request["observe"] = False
+        request["file"] = ""  # What runs here must not pass for the cell in a traceback.
+        request["hints"] = {**request["hints"], "binds": []}
+        if not replay:
+            request["provided"] = {}  # A mount would be fetched.
+        collector, timeout = (
+            Collector(request["cell"], _ignore),
+            self._bench.options.default_timeout,
+        )
+        serve = CellCall(self._bench, order.step, collector, fresh=False).serve
+        while True:
+            self._check_cancelled()
+            attempt = await self._host.carry_out("", request, collector, timeout, None, serve)
+            if attempt.failure:
+                raise ScratchFailed(attempt.failure)
+            if not (missing := attempt.report.get("missing")):
+                return left_out
+            if replay:
+                missing = [self._earliest(order, missing)]
+                if await self._replay(order.writer_of(missing[0]), replayed):
+                    continue
+            for name in missing:
+                request["values"].pop(name, None)
+                request["setups"].pop(name, None)
+                request["aliases"] = {k: v for k, v in request["aliases"].items() if v != name}
+            left_out += [name for name in missing if name[0] != "@"]
+
+    async def _replay(self, cell: str, replayed: set[str]) -> bool:
+        bench = self._bench
+        if cell in replayed:
+            return False
+        replayed.add(cell)
+        while cell in bench.survey.positions and (now := bench.survey.verdict(cell).trace):
+            self._check_cancelled()
+            if now.reaches_outside:
+                break
+            order = bench.order(cell, nonce=now.nonce)
+            attempt = await bench.carry_out(order, self._host, Collector(cell, _ignore))
+            if not (missing := attempt.report.get("missing")):
+                return not attempt.failure
+            if not await self._replay(order.writer_of(self._earliest(order, missing)), replayed):
+                break
         return False
-    replayed.add(cell)
-    while cell in bench.survey.positions:
-        order = bench.order(cell, nonce=last.nonce)
-        attempt = await bench.carry_out(order, host, Collector(cell, lambda event: None))
-        if not (missing := attempt.report.get("missing")):
-            return not attempt.failure
-        writers = (order.writer_of(name) for name in missing)
-        first = min(writers, key=lambda writer: bench.survey.positions.get(writer, 0))
-        if not await _replay(bench, host, first, replayed):
-            break
-    return False
+
+    def _earliest(self, order: Order, names: Collection[str]) -> str:
+        positions = self._bench.survey.positions
+        return min(names, key=lambda name: positions.get(order.writer_of(name), 0))
+
+
+def _is_part(name: str, variable: str | None) -> bool:
+    return name == variable or name.startswith((CLASS, STATE))
+
+
+def _ignore(event: object) -> None:
+    pass

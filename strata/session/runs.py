@@ -113,6 +113,22 @@ class Runs:
         self.admit()
         return self._start_all(False, continue_on_error, set(self.not_ready()), interactive)
 
+    def start_then(self, cell_id: str, then: Callable[[Run, Results], Awaitable[None]]) -> Run:
+        """Run a cell unless it is ready, and hold the session while `then` works on the outcome."""
+        self.admit(cell_id)
+        runner = self._session.runner
+
+        def is_ready() -> bool:
+            return runner.state(cell_id).status == "ready"
+
+        async def work() -> Results:
+            results = {} if is_ready() else await runner.run(cell_id)
+            await then(run, results)
+            return results
+
+        run = Run([] if is_ready() else runner.plan(cell_id), cell_id)
+        return self._start(run, work)
+
     def not_ready(self) -> list[str]:
         state = self._session.runner.state
         return [cell_id for cell_id in self._runnable() if state(cell_id).status != "ready"]
@@ -124,16 +140,22 @@ class Runs:
         if cell_id is not None:
             session.cells.find(cell_id)
         self.check_free(cell_id)
-        if session.options.holds.covering(session.path):
-            raise EnvironmentBusy("the notebook is quiesced, so nothing runs until it is released")
-        if session.options.refusal:
-            raise Forbidden(session.options.refusal, cell_id)
+        self.check_allowed(cell_id)
         if fault := session.reload():
             raise fault  # Running the last good state would not be running what is on disk.
         if cell_id is not None:
             session.notebook.cell(cell_id)
         session.environment.refresh()
         session.runner.update()  # Files that cells read, and results that others have stored.
+
+    def check_allowed(self, cell_id: str | None = None) -> None:
+        """Raise unless code may run at all, be it beside a run."""
+        session = self._session
+        session.check_open()
+        if session.options.holds.covering(session.path):
+            raise EnvironmentBusy("the notebook is quiesced, so nothing runs until it is released")
+        if session.options.refusal:
+            raise Forbidden(session.options.refusal, cell_id)
 
     def check_free(self, cell_id: str | None = None) -> None:
         if job := self._session.environment.job:

@@ -71,6 +71,10 @@ class Store:
             )
         return self.index.write(statements)
 
+    def attach(self, trace: Trace, blob: str) -> None:
+        """Keep a blob that was derived from a trace's values for as long as the trace."""
+        self.index.write([("insert or ignore into blobs values (?, ?)", [trace.slot, blob])])
+
     def recall(self, key: str) -> str | None:
         """Something small that was worked out before."""
         rows = self.index.read("select value from memo where key = ?", [key])

@@ -87,6 +87,8 @@ ROUTES = (
     Route("PUT", f"{NOTEBOOK}/ai", conf.set_ai, out.AiReply, W, takes.AiRequest),
     Route("PUT", f"{NOTEBOOK}/mounts", conf.set_mounts, out.MountsReply, W, takes.MountsRequest),
     Route("GET", f"{NOTEBOOK}/connections", conf.connections, out.ConnectionsReply, R),
+    Route("GET", f"{NOTEBOOK}/connections/{{name}}/schema", conf.connection_schema,
+          out.SchemaReply, R),
     Route("PUT", f"{NOTEBOOK}/connections", conf.set_connections, out.SavedConnectionsReply, W,
           takes.ConnectionsRequest),
     Route("GET", f"{NOTEBOOK}/workers", conf.workers, Catalog, R, query=takes.WorkersQuery),
@@ -98,6 +100,7 @@ ROUTES = (
           takes.AuthorRequest),
     Route("PUT", f"{NOTEBOOK}/secret-manager/config", conf.set_secret_manager, out.EnvReply, W,
           takes.SecretManagerRequest),
+    Route("POST", f"{NOTEBOOK}/secret-manager/refresh", conf.refresh_secrets, out.EnvReply, W),
 
     Route("GET", ENV, env.info, EnvInfo, R),
     Route("GET", f"{NOTEBOOK}/dependencies", env.info, EnvInfo, R),

@@ -116,14 +116,14 @@ async def cancel(call: Call, cell_id: str) -> replies.CancelReply:
     return replies.CancelReply(cell_id=cell_id, cancelled=cancelled, status=status)
 
 
-async def iterations(
+def iterations(
     call: Call, query: requests.IterationsQuery, cell_id: str
 ) -> replies.IterationsReply:
     """The stored passes of a loop's last run"""
     return kinds.iterations(call.session, cell_id, query.variable)
 
 
-def output_blob(call: Call, query: requests.BlobQuery, cell_id: str, index: str) -> Download:
+async def output_blob(call: Call, query: requests.BlobQuery, cell_id: str, index: str) -> Download:
     """The bytes of one display. A negative index counts from the end"""
     if not re.fullmatch(r"-?[0-9]{1,9}", index):
         fault = {"type": "int_parsing", "loc": ["path", "index"], "msg": "It must be an integer"}

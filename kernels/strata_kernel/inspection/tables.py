@@ -1,0 +1,149 @@
+"""A stored table as an Arrow file, which the server can read without unpickling anything.
+
+Each column is one chunk of a standard Arrow type. What has no such type becomes text.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from strata_kernel.common.blobs import Blobs
+from strata_kernel.frames import PACKED, distinct_names, flat_frame
+from strata_kernel.inspection import shell
+from strata_kernel.previews import is_a, is_missing, table_text
+from strata_kernel.tracing.storage import load_handle
+
+# What pandas calls the object columns that Arrow takes without changing a value.
+_UNIFORM = {"string", "bytes", "floating", "boolean", "decimal", "date", "empty", "integer"}
+_SAMPLE_ROWS = 10_000
+
+
+def convert(folder: str, blob: str, handle: str | None, variable: str | None) -> bool:
+    """Write the value to `blob`, and say whether it is a table at all."""
+    blobs = Blobs(Path(folder))
+    table = as_arrow(load_handle(handle, blobs) if handle else shell().user_ns[variable])
+    if table is None:
+        return False
+    blobs.folder.mkdir(parents=True, exist_ok=True)
+    draft = blobs.folder / f"{blob}.{os.urandom(8).hex()}"
+    try:
+        with pa.OSFile(os.fspath(draft), "wb") as file, pa.ipc.new_file(file, table.schema) as out:
+            out.write_table(table)
+        draft.replace(blobs.path(blob))
+    finally:
+        draft.unlink(missing_ok=True)
+    return True
+
+
+def as_arrow(value: Any) -> pa.Table | None:
+    if is_a(value, "pandas", "DataFrame", "Series"):
+        frame = flat_frame(value)
+        names, columns = frame.columns, [_from_pandas(series) for _, series in frame.items()]
+    elif is_a(value, "polars", "DataFrame", "Series"):
+        frame = value.to_frame() if is_a(value, "polars", "Series") else value
+        names, columns = frame.columns, [_from_polars(series) for series in frame.get_columns()]
+    elif isinstance(value, pa.Table | pa.RecordBatch):
+        names, columns = value.schema.names, [_from_arrow(column) for column in value.columns]
+    else:
+        return None
+    packed = list(map(_packed, columns))
+    fields = [
+        pa.field(name, new.type, metadata=None if new is old else {PACKED: ""})
+        for name, old, new in zip(distinct_names(names), columns, packed, strict=True)
+    ]
+    return pa.table(packed, schema=pa.schema(fields))
+
+
+def _packed(column: pa.Array) -> pa.Array:
+    """Long text with few values is sorted and searched several times faster as a dictionary."""
+    if column.type != pa.large_string() or len(column) < 10 * _SAMPLE_ROWS:
+        return column
+    sample = column[:: len(column) // _SAMPLE_ROWS]
+    return column.dictionary_encode() if len(sample.unique()) < len(sample) // 2 else column
+
+
+def _from_pandas(series: Any) -> pa.Array:
+    with suppress(Exception):  # Extension arrays raise what they like.
+        if hasattr(series.array, "to_dense"):
+            series = series.sparse.to_dense()
+        if series.dtype == object:
+            return _from_objects(series)
+        return _standard(pa.array(series, from_pandas=True))
+    return _as_text(series)
+
+
+def _from_objects(series: Any) -> pa.Array:
+    from pandas.api.types import infer_dtype
+
+    kind = infer_dtype(series, skipna=True)
+    if kind in _UNIFORM:
+        with suppress(OverflowError, pa.ArrowException):
+            return _standard(pa.array(series, from_pandas=True))
+    values = [None if is_missing(value) else value for value in series]
+    if kind == "integer":
+        return _standard(pa.array([None if n is None else Decimal(int(n)) for n in values]))
+    array = _standard(pa.array(values))
+    # Arrow would fill in the keys that a dict lacks, and move times into one zone.
+    back = array.to_pylist()
+    is_same = back == values and (
+        kind == "mixed-integer-float" or list(map(table_text, back)) == [*map(table_text, values)]
+    )
+    return array if is_same else _as_text(values)
+
+
+def _from_polars(series: Any) -> pa.Array:
+    if str(series.dtype) in ("Int128", "UInt128"):
+        return pa.array([None if n is None else Decimal(n) for n in series], pa.decimal256(39))
+    if str(series.dtype) != "Object":  # Whose Arrow form is a pointer.
+        with suppress(Exception):
+            return _standard(pa.chunked_array(series))  # `to_arrow` may not have seen our pyarrow.
+    return _as_text(series.to_list())
+
+
+def _from_arrow(column: Any) -> pa.Array:
+    with suppress(TypeError, pa.ArrowException):
+        return _standard(column)
+    return _as_text(column.to_pylist())
+
+
+def _standard(column: Any) -> pa.Array:
+    column = column.cast(_standard_type(column.type))
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def _standard_type(kind: pa.DataType) -> pa.DataType:
+    """The nearest type that DuckDB and Parquet know, and that one chunk can hold 2 GB of."""
+    types = pa.types
+    if kind in (pa.string(), pa.large_string()) or str(kind) == "string_view":
+        return pa.large_string()
+    if kind in (pa.binary(), pa.large_binary()) or str(kind) == "binary_view":
+        return pa.large_binary()
+    if types.is_float16(kind):
+        return pa.float32()
+    if types.is_decimal(kind):
+        return pa.decimal128(kind.precision, kind.scale) if kind.precision <= 38 else kind
+    if types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), _standard_type(kind.value_type), kind.ordered)
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return pa.large_list(_standard_type(kind.value_type))
+    if types.is_map(kind):
+        return pa.map_(_standard_type(kind.key_type), _standard_type(kind.item_type))
+    if types.is_struct(kind) and kind.num_fields:
+        return pa.struct([(field.name, _standard_type(field.type)) for field in kind])
+    if types.is_primitive(kind) and not types.is_interval(kind):
+        return kind
+    if types.is_null(kind):
+        return pa.large_string()
+    raise TypeError(f"{kind} has no standard form")
+
+
+def _as_text(values: Iterable[Any]) -> pa.Array:
+    texts = (None if is_missing(value) else table_text(value) for value in values)
+    return pa.array([text and text.encode(errors="replace") for text in texts], pa.large_string())

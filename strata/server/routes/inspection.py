@@ -1,0 +1,61 @@
+"""The data viewer and cell tests."""
+
+from __future__ import annotations
+
+import asyncio
+
+from strata.notebook import rest_replies as replies
+from strata.notebook import rest_requests as requests
+from strata.notebook.errors import InvalidEdit
+from strata.server.routing import Call, Download
+from strata.session.cell_tests import CellTests
+from strata.session.tables.finding import Tables
+
+_MAX_PAGE_ROWS = 500
+_MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "parquet": "application/vnd.apache.parquet"}
+
+
+async def page(call: Call, query: requests.TablePageQuery, cell_id: str) -> replies.TablePage:
+    """Rows of a displayed table or a stored variable"""
+    table = await call.session.feature(Tables).find(cell_id, query.artifact_uri)
+    reply = replies.TablePage(
+        cell_id=cell_id,
+        artifact_uri=query.artifact_uri,
+        pageable=table is not None,
+        offset=query.offset,
+        limit=min(max(query.limit, 1), _MAX_PAGE_ROWS),
+        sort_dir=query.sort_dir,
+    )
+    if table:
+        reply.rows, reply.total = await asyncio.to_thread(
+            table.page, query, reply.offset, reply.limit
+        )
+        reply.columns = list(table.columns)
+        reply.sort_by = query.sort_by if query.sort_by in table.columns else None
+    return reply
+
+
+async def summary(call: Call, query: requests.ArtifactQuery, cell_id: str) -> replies.TableSummary:
+    """Each column's type, nulls, distinct values and range"""
+    table = await call.session.feature(Tables).find(cell_id, query.artifact_uri)
+    reply = replies.TableSummary(
+        cell_id=cell_id, artifact_uri=query.artifact_uri, pageable=table is not None
+    )
+    if table:
+        reply.total, reply.columns = table.total, await asyncio.to_thread(table.summary)
+    return reply
+
+
+async def export(call: Call, query: requests.TableExportQuery, cell_id: str) -> Download:
+    """Every row of a view, as CSV or Parquet"""
+    table = await call.session.feature(Tables).find(cell_id, query.artifact_uri)
+    if table is None:
+        raise InvalidEdit("this artifact is not a table")
+    content = await asyncio.to_thread(table.export, query.fmt, query)
+    return Download(content, _MEDIA_TYPES[query.fmt], f"{cell_id}.{query.fmt}")
+
+
+async def run_tests(call: Call, cell_id: str) -> replies.TestsReply:
+    """Run a cell's tests, and the cell first unless it is ready"""
+    result = await call.session.feature(CellTests).run(cell_id)
+    return replies.TestsReply(cell_id=cell_id, **vars(result))

@@ -1,0 +1,192 @@
+"""A cell's pytest file, run in a scratch kernel on a copy of what the cell left."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ValidationError
+
+from strata.notebook.document import Cell, source_hash, tests_file
+from strata.notebook.errors import InvalidEdit
+from strata.notebook.files import CELLS
+from strata.notebook.secrets import MASK
+from strata.notebook.wire_cells import TestCase, TestResult
+from strata.notebook.ws_payloads import CellTestResultsPayload, CellTestStatusPayload
+from strata.runtime.environment import SyncError
+from strata.runtime.events import CellState
+from strata.runtime.scratch import Scratch, ScratchFailed
+from strata.session.events import Announced
+
+if TYPE_CHECKING:
+    from strata.session.runs import Results, Run
+    from strata.session.session import Session
+
+_TABLE = "tests"
+_MAX_MESSAGE_CHARACTERS = 1_000_000  # Of all messages of a run together.
+
+
+@dataclass
+class _Report:
+    """One run's tests so far."""
+
+    file: str
+    cases: list[TestCase] = field(default_factory=list)
+    current: str | None = None
+    basis: str = ""
+    unavailable: bool = False
+    provided: list[str] = field(default_factory=list)
+    room: int = _MAX_MESSAGE_CHARACTERS
+
+    def take(self, answer: dict[str, Any]) -> None:
+        if "outcome" in answer:
+            self.add(answer["nodeid"], answer["outcome"], answer["message"])
+        elif "nodeid" in answer:
+            self.current = answer["nodeid"]
+
+    def fail(self, message: str) -> None:
+        """Blames the test that was running, or else the file."""
+        self.add(self.current or self.file, "error", message)
+
+    def add(self, nodeid: str, outcome: Any, message: str) -> None:
+        message, self.room = message[: max(self.room, 200)], self.room - len(message)
+        name = nodeid.partition("::")[2] or nodeid
+        self.cases.append(TestCase(name=name, nodeid=nodeid, outcome=outcome, message=message))
+        self.current = None
+
+    def result(self) -> TestResult:
+        counts = Counter(case.outcome for case in self.cases)
+        return TestResult(
+            passed=counts["passed"],
+            failed=counts["failed"],
+            errored=counts["error"],
+            skipped=counts["skipped"],
+            tests=self.cases,
+            pytest_unavailable=self.unavailable,
+            auto_installed=self.provided,
+            ran_at=int(time.time() * 1000),
+        )
+
+
+class CellTests:
+    """A test run holds the session as any run does, and is cancelled in the same ways."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._known: dict[str, tuple[str, TestResult] | None] = {}
+
+    def start(self, cell_id: str) -> asyncio.Task[TestResult]:
+        """The cell runs first unless it is ready."""
+        session = self._session
+        session.reload()
+        cell = session.cells.find(cell_id)
+        if cell.language != "python":
+            raise InvalidEdit(f"only Python cells have tests, and {cell_id} is {cell.language}")
+        if not cell.test_source.strip():
+            raise InvalidEdit(f"cell {cell_id} has no tests")
+        report = _Report(f"{CELLS}/{tests_file(cell_id)}")
+        run = session.runs.start_then(cell_id, lambda *ran: self._test(cell, report, *ran))
+        self._announce(cell_id, "running")
+        return session.spawn(self._conclude(cell, report, run))
+
+    async def run(self, cell_id: str) -> TestResult:
+        return await asyncio.shield(self.start(cell_id))
+
+    def last_result(self, cell: Cell, state: CellState) -> TestResult | None:
+        """It is stale unless the tests, the cell and its inputs are what they were."""
+        if cell.id not in self._known:
+            self._known[cell.id] = self._recall(cell.id)
+        known = self._known[cell.id]
+        if known is None or not cell.test_source.strip():
+            return None
+        return known[1].model_copy(update={"stale": known[0] != _basis(cell, state)})
+
+    async def _test(self, cell: Cell, report: _Report, run: Run, results: Results) -> None:
+        session = self._session
+        state = session.runner.state(session.notebook.cell(cell.id).id)
+        report.basis = _basis(cell, state)
+        if run.cancelled:
+            return
+        if state.status != "ready":
+            failed = next((each for each in results.values() if each.failure), None)
+            why = "the cell changed while it ran"
+            if failed and failed.failure:
+                why = f"cell {failed.cell_id} failed: {failed.failure.message}"
+            report.fail(f"No test ran, because {why}")
+            return
+        async with session.runner.scratch() as scratch:
+            run.interrupt = scratch.cancel
+            try:
+                report.provided += ["pytest"] * await scratch.provide("pytest")
+                await self._run_pytest(cell, report, scratch)
+            except SyncError as error:
+                report.unavailable = True
+                report.fail(str(error))
+            except ScratchFailed as error:
+                report.unavailable = error.failure.missing_module == "pytest"
+                if not run.cancelled:
+                    report.fail(str(error))
+
+    async def _run_pytest(self, cell: Cell, report: _Report, scratch: Scratch) -> None:
+        session = self._session
+        environment = session.environment.current
+        ending = await scratch.call(
+            "testing.run",
+            session.notebook.settings(cell).timeout or session.options.default_timeout,
+            report.take,
+            folder=str(session.path),
+            file=report.file,
+            unavailable=await scratch.arrange(cell.id, after=True),
+            plugins=not (environment and environment.own),  # The server's are not the notebook's.
+        )
+        if "problem" in ending:
+            report.fail(ending["problem"])
+
+    async def _conclude(self, cell: Cell, report: _Report, run: Run) -> TestResult:
+        status: Literal["ready", "error"] = "error"
+        try:
+            await asyncio.shield(run.task)
+            if run.cancelled:
+                report.fail("The run was cancelled.")
+            result = report.result()
+            self._remember(cell.id, report.basis, result)
+            if cell.id in self._session.notebook.positions:
+                now = self._session.notebook.cell(cell.id), self._session.runner.state(cell.id)
+                result = self.last_result(*now) or result
+            self._session.emit(Announced(CellTestResultsPayload(cell_id=cell.id, **vars(result))))
+            status = "error" if result.failed or result.errored else "ready"
+            return result
+        finally:
+            self._announce(cell.id, status)
+
+    def _announce(self, cell_id: str, status: Literal["running", "ready", "error"]) -> None:
+        self._session.emit(Announced(CellTestStatusPayload(cell_id=cell_id, status=status)))
+
+    def _remember(self, cell_id: str, basis: str, result: TestResult) -> None:
+        self._known[cell_id] = basis, result
+        saved = result.model_dump()
+        secrets = self._session.runner.secrets
+        for case in saved["tests"]:
+            for name in ("name", "nodeid"):
+                for secret in secrets:
+                    case[name] = case[name].replace(secret, MASK)
+            # pytest shortens and splits values, so a secret in a message cannot be looked for.
+            if secrets and case["message"]:
+                case["message"] = "Not kept, as it might show a secret. Run the tests again."
+        self._session.memory.note(_TABLE, cell_id, {"basis": basis, "result": saved})
+
+    def _recall(self, cell_id: str) -> tuple[str, TestResult] | None:
+        note = self._session.memory.recall(_TABLE, cell_id)
+        if isinstance(note, dict):
+            with suppress(ValidationError):
+                return str(note.get("basis")), TestResult.model_validate(note.get("result"))
+        return None
+
+
+def _basis(cell: Cell, state: CellState) -> str:
+    outcome = state.result.provenance if state.result and state.status == "ready" else cell.source
+    return source_hash(f"{cell.test_source}\0{state.status}\0{outcome}")

@@ -1,0 +1,175 @@
+"""Completion and signature help, from a scratch kernel.
+
+Completing evaluates properties and keys, so the kernel that cells use is never asked. This one
+loads the stored values that the code names. Cells that have none are read as source instead.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from strata.notebook.ws_payloads import (
+    CodeQueryPayload,
+    CompleteReplyPayload,
+    Completion,
+    SignatureReplyPayload,
+)
+from strata.runtime.pool import KernelDied
+from strata.runtime.scratch import ScratchFailed
+from strata.session.errors import SessionError
+from strata.session.events import Abandoned, Event
+
+if TYPE_CHECKING:
+    from strata.session.session import Session
+
+_SECONDS = 30.0
+_IDLE_SECONDS = 600.0
+_MAX_MATCHES = 1000
+_MAX_HELP_CHARACTERS = 50_000
+_MAX_CONTEXT_CHARACTERS = 50_000
+_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
+_NAME_AT_END = re.compile(_NAME.pattern + r"\Z")
+_NO_HELP = (SessionError, ScratchFailed, KernelDied, TimeoutError)
+
+
+@dataclass(frozen=True, slots=True)
+class _Question:
+    """The cell's code, after `start` characters from the cells above."""
+
+    code: str
+    start: int
+    cursor: int
+
+
+class CodeHelp:
+    """What cannot be answered gets an empty answer, as does a question that its asker replaced."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._scratch = session.runner.scratch()
+        self._turn = asyncio.Lock()
+        self._latest: dict[Hashable, CodeQueryPayload] = {}
+        self._idle: asyncio.TimerHandle | None = None
+        session.subscribe(self._hear)
+
+    async def complete(self, query: CodeQueryPayload, asker: Hashable) -> CompleteReplyPayload:
+        end = _cursor(query)
+        above = self._definers(query.cell_id)
+        word = _NAME_AT_END.search(query.code, max(end - 200, 0), end)
+        start, matches = word.start() if word else end, dict[str, str | None]()
+        with suppress(*_NO_HELP):
+            async with self._asking(query, (asker, "complete")) as question:
+                reply = await self._request("complete_request", question)
+                if reply.get("matches") and reply["cursor_start"] >= question.start:
+                    start = reply["cursor_start"] - question.start
+                    end = reply["cursor_end"] - question.start
+                    typed = reply["metadata"].get("_jupyter_types_experimental", ())
+                    kinds = {each["text"]: each["type"] for each in typed}
+                    matches = {text: kinds.get(text) for text in reply["matches"]}
+        if word and start == word.start():  # The kernel holds only what the code names in full.
+            names = {name: "instance" for name in above if name.startswith(word[0])}
+            matches = names | matches
+        return CompleteReplyPayload(
+            request_id=query.request_id,
+            matches=[
+                Completion(text=text, type=None if kind == "<unknown>" else kind)
+                for text, kind in list(matches.items())[:_MAX_MATCHES]
+            ],
+            cursor_start=start,
+            cursor_end=end,
+        )
+
+    async def signature(self, query: CodeQueryPayload, asker: Hashable) -> SignatureReplyPayload:
+        self._session.cells.find(query.cell_id)
+        text = ""
+        with suppress(*_NO_HELP):
+            async with self._asking(query, (asker, "signature")) as question:
+                # Inference first: IPython would take `frame.head().sum(` for the builtin.
+                text = await self._scratch.call(
+                    "code.signature", _SECONDS, code=question.code, cursor=question.cursor
+                )
+                if not text:
+                    reply = await self._request("inspect_request", question)
+                    text = reply.get("data", {}).get("text/plain", "")
+        text = text[:_MAX_HELP_CHARACTERS]
+        return SignatureReplyPayload(request_id=query.request_id, found=bool(text), text=text)
+
+    async def close(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+        await self._scratch.close()
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Abandoned):
+            self._rest()
+
+    def _rest(self) -> None:
+        if not self._turn.locked():
+            self._session.spawn(self.close())
+
+    @asynccontextmanager
+    async def _asking(self, query: CodeQueryPayload, key: Hashable) -> AsyncIterator[_Question]:
+        session = self._session
+        self._latest[key] = query
+        async with self._turn:
+            if self._latest.get(key) is not query:
+                raise SessionError("a later question has replaced this one")
+            del self._latest[key]
+            session.runs.check_allowed(query.cell_id)
+            if session.notebook.cell(query.cell_id).language != "python":
+                raise SessionError("there is help for Python only")
+            try:
+                async with asyncio.timeout(_SECONDS):
+                    yield await self._prepare(query)
+            except TimeoutError:
+                await self._scratch.close()
+                raise
+            finally:
+                if self._idle:
+                    self._idle.cancel()
+                self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._rest)
+
+    async def _prepare(self, query: CodeQueryPayload) -> _Question:
+        session, definers = self._session, self._definers(query.cell_id)
+        names = definers.keys() & _NAME.findall(query.code)
+        unready: set[str] = set()
+        pending = list(names)
+        while pending:
+            definer = definers[pending.pop()]
+            state = session.runner.state(definer)
+            if state.status != "ready" and definer not in unready:
+                unready.add(definer)
+                pending += (needed := (definers.keys() & state.references) - names)
+                names |= needed
+        left_out = await self._scratch.arrange(query.cell_id, also=names, replay=False)
+        await self._scratch.call("code.prepare_for_help", _SECONDS)
+        unready.update(definers[name] for name in left_out if name in definers)
+        context = "".join(
+            f"{c.source}\n"
+            for c in session.notebook.cells
+            if c.id in unready and c.language == "python"
+        )
+        if len(context) > _MAX_CONTEXT_CHARACTERS or query.code.lstrip().startswith("%%"):
+            context = ""
+        return _Question(context + query.code, len(context), len(context) + _cursor(query))
+
+    async def _request(self, kind: str, question: _Question) -> dict[str, Any]:
+        kernel = await self._scratch.kernel()
+        content = {"code": question.code, "cursor_pos": question.cursor, "detail_level": 0}
+        return await kernel.request(kind, content)
+
+    def _definers(self, cell_id: str) -> dict[str, str]:
+        """Each variable of the cells above, and the last of them that defines it."""
+        session = self._session
+        session.cells.find(cell_id)
+        above = session.notebook.cells[: session.notebook.positions[cell_id]]
+        return {name: c.id for c in above for name in session.runner.state(c.id).defines}
+
+
+def _cursor(query: CodeQueryPayload) -> int:
+    return min(max(query.cursor_pos, 0), len(query.code))

@@ -1,0 +1,151 @@
+"""Expressions and statements on a copy of a cell's inputs, each cell's in a kernel of its own."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from strata.notebook.ws_payloads import InspectResultPayload
+from strata.runtime.events import Failure
+from strata.runtime.outputs import Collector
+from strata.runtime.scratch import Scratch, ScratchFailed
+from strata.session.errors import SessionError
+from strata.session.events import Abandoned, Event
+
+if TYPE_CHECKING:
+    from strata.session.session import Session
+
+MAX_KERNELS = 4
+_DEFAULT_SECONDS = 60.0
+_NO_INPUT = "input() does not work here."
+
+
+@dataclass(eq=False)
+class _Repl:
+    scratch: Scratch
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # Fair, so requests keep their order.
+    version: str | None = None  # Of the inputs that its kernel was given.
+    was_used: bool = False
+    notes: list[str] = field(default_factory=list)  # To go before the next answer.
+
+
+class Repls:
+    """A session's clients share them, so that one that reconnects finds its variables."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._open: dict[str, _Repl] = {}  # The least recently used first.
+        self._all: set[_Repl] = set()  # Including those that are closed but still finishing.
+        session.subscribe(self._hear)
+
+    async def open(self, cell_id: str) -> InspectResultPayload:
+        """One that is open already keeps its variables."""
+        language = self._session.cells.find(cell_id).language
+        try:
+            if language != "python":
+                raise SessionError(f"only Python cells can be inspected, and this is {language}")
+            self._session.runs.check_allowed(cell_id)
+            repl = self._take(cell_id)
+            async with repl.turn:
+                await self._bring_up_to_date(cell_id, repl)
+        except (SessionError, ScratchFailed) as error:
+            return InspectResultPayload(cell_id=cell_id, action="open", ok=False, error=str(error))
+        return InspectResultPayload(cell_id=cell_id, action="open", ok=True, result="ready")
+
+    async def evaluate(self, cell_id: str, code: str) -> InspectResultPayload:
+        self._session.cells.find(cell_id)
+        fields: dict[str, Any]
+        try:
+            if cell_id not in self._open:
+                raise SessionError("this cell is not being inspected; send inspect_open first")
+            repl = self._take(cell_id)
+            async with repl.turn:
+                await self._bring_up_to_date(cell_id, repl)
+                fields = await self._evaluate(cell_id, repl, code)
+        except (SessionError, ScratchFailed) as error:
+            fields = {"error": str(error)}
+        ok = "error" not in fields
+        return InspectResultPayload(cell_id=cell_id, action="eval", ok=ok, expr=code, **fields)
+
+    async def close_one(self, cell_id: str) -> InspectResultPayload:
+        """What was sent before is still answered."""
+        if repl := self._open.pop(cell_id, None):
+            await self._rest(repl)
+            self._all.discard(repl)
+        else:
+            self._session.cells.find(cell_id)
+        return InspectResultPayload(cell_id=cell_id, action="close", ok=True, result="closed")
+
+    async def close(self) -> None:
+        repls, self._all, self._open = self._all, set(), {}
+        await asyncio.gather(*(repl.scratch.cancel() for repl in repls))
+        await asyncio.gather(*map(self._rest, repls))
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Abandoned):
+            self._session.spawn(self.close())
+
+    def _take(self, cell_id: str) -> _Repl:
+        repl = self._open.pop(cell_id, None) or _Repl(self._session.runner.scratch())
+        others = [
+            each for each in self._open.values() if each.scratch.is_alive or each.turn.locked()
+        ]
+        for each in others[: max(len(others) + 1 - MAX_KERNELS, 0)]:
+            self._session.spawn(self._rest(each))
+        self._open[cell_id] = repl
+        self._all.add(repl)
+        return repl
+
+    async def _rest(self, repl: _Repl) -> None:
+        async with repl.turn:
+            await repl.scratch.close()
+
+    async def _bring_up_to_date(self, cell_id: str, repl: _Repl) -> None:
+        session, scratch = self._session, repl.scratch
+        session.runs.check_allowed(cell_id)
+        session.environment.check_usable()
+        if not session.runs.current:  # A run has looked already, and must not be disturbed.
+            session.reload()
+            session.runner.update()
+        version = scratch.inputs_version(cell_id)
+        if scratch.is_alive and version == repl.version:
+            return
+        if repl.was_used:
+            why = "The cell's inputs changed" if scratch.is_alive else "The kernel has ended"
+            repl.notes = [f"{why}, so what you defined here is gone."]
+        repl.version, repl.was_used = None, False
+        await scratch.close()
+        if left_out := await scratch.arrange(cell_id):
+            repl.notes.append(
+                f"Left out: {', '.join(left_out)}. Making that again would repeat what a cell"
+                " does outside the kernel."
+            )
+        repl.version = version
+
+    async def _evaluate(self, cell_id: str, repl: _Repl, code: str) -> dict[str, Any]:
+        notebook = self._session.notebook
+        seconds = notebook.settings(notebook.cell(cell_id)).timeout or _DEFAULT_SECONDS
+        notes, repl.notes, repl.was_used = repl.notes, [], True
+        if blockers := self._session.runner.blockers(cell_id):
+            notes.append(f"Inputs may be missing or old until you run {', '.join(blockers)}.")
+        collector = Collector(cell_id, lambda event: None)
+        fields: dict[str, Any] = {}
+        try:
+            await repl.scratch.execute(code, collector.take, seconds)
+        except ScratchFailed as error:
+            fields["error"] = _explained(error.failure)
+        printed = [f"[{note}]\n" for note in notes]
+        for output in collector.outputs:
+            text = str(output.get("data", {}).get("text/plain", ""))
+            if output["output_type"] == "execute_result" and "error" not in fields:
+                fields["result"] = text
+            else:
+                printed.append(output.get("text") or (text and text + "\n"))
+        if "result" in fields:
+            fields["type"] = await repl.scratch.call("code.result_type", seconds)
+        return fields | {"stdout": "".join(printed)}
+
+
+def _explained(failure: Failure) -> str:
+    return _NO_INPUT if failure.code == "no_input" else failure.message

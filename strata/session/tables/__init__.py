@@ -1,0 +1,1 @@
+"""The data viewer. Only `finding` is light: the other modules import pyarrow and DuckDB."""

@@ -1,0 +1,166 @@
+"""From an artifact's URI to a table. A scratch kernel converts each stored value once."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING
+
+from strata.graph.trace import Trace
+from strata.notebook.errors import InvalidEdit, NotFound
+from strata.notebook.wire_base import artifact_uri
+from strata.runtime.events import Output
+from strata.runtime.scratch import ScratchFailed
+from strata.session.errors import SessionError
+from strata.session.views.displays import VALUE_MIME, display_view
+from strata_kernel.common.records import digest
+
+if TYPE_CHECKING:
+    from strata.session.session import Session
+    from strata.session.tables.table import Table
+
+ARROW_STREAM = "application/vnd.apache.arrow.stream"
+
+_FORMAT = 1  # Of the Arrow files. Another number makes kernels convert again.
+_URI = re.compile(r"strata://artifact/([^@/]+)@v=[0-9]+")
+_OPEN_TABLES = 4
+_IDLE_SECONDS = 300.0
+_GONE = "this value is no longer in the store; run its cell again"
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    """A variable, or else a displayed table, whose handle is its `id`."""
+
+    id: str
+    cell_id: str
+    trace: Trace | None
+    variable: str | None = None
+
+    @property
+    def blob(self) -> str:
+        """Named after the value that it stands for, so that any session finds it."""
+        return digest("table", _FORMAT, self.id)
+
+
+class Tables:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._open: dict[str, asyncio.Task[Table | None]] = {}  # The least recently used first.
+        self._converting = asyncio.Lock()
+        self._idle: asyncio.TimerHandle | None = None
+
+    async def find(self, cell_id: str, uri: str) -> Table | None:
+        """None if the artifact is not a table."""
+        self._session.cells.find(cell_id)
+        if not (match := _URI.fullmatch(uri)):
+            raise InvalidEdit("artifact_uri must look like strata://artifact/ID@v=1")
+        others = (cell.id for cell in self._session.notebook.cells if cell.id != cell_id)
+        for each in (cell_id, *others):
+            if stored := next((s for s in self._stored_by(each) if s.id == match[1]), None):
+                return await self._table(stored)
+        for output in self._displays(cell_id):
+            display = display_view(output, None)
+            if display.artifact_uri == artifact_uri(match[1]):
+                if display.content_type == "arrow/ipc":
+                    raise NotFound(
+                        "this table was not stored, so there is only its preview: it holds a"
+                        " secret, or objects that are slow or impossible to store on their own"
+                    )
+                return None
+        raise NotFound("no cell has this artifact now")
+
+    async def arrow_stream(self, cell_id: str, index: int) -> tuple[IO[bytes], str, int] | None:
+        """If a display is a stored table: its bytes, their type, and its index from the start."""
+        self._session.cells.find(cell_id)
+        displays = self._displays(cell_id)
+        handle = -len(displays) <= index < len(displays) and _handle(displays[index])
+        if not handle or not (table := await self.find(cell_id, artifact_uri(handle))):
+            return None
+        return table.export("arrow"), ARROW_STREAM, index % len(displays)
+
+    async def close(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+        self._open.clear()
+
+    def _displays(self, cell_id: str) -> list[Output]:
+        result = self._session.runner.state(cell_id).result
+        return result.displays if result else []
+
+    def _stored_by(self, cell_id: str) -> Iterator[_Stored]:
+        displays = self._displays(cell_id)
+        trace = self._session.runner.last_success(cell_id)
+        for handle in filter(None, map(_handle, displays)):
+            yield _Stored(handle, cell_id, trace)
+        for group in trace.groups if trace else ():
+            for name, value in group["hashes"].items():
+                if "stored" in group and name[0] != "@":
+                    yield _Stored(value, cell_id, trace, name)
+
+    async def _table(self, stored: _Stored) -> Table | None:
+        task = self._open.pop(stored.id, None)
+        if task is None or (task.done() and (task.cancelled() or task.exception())):
+            task = self._session.spawn(self._load(stored))
+        self._open[stored.id] = task
+        for old in list(self._open)[:-_OPEN_TABLES]:
+            del self._open[old]
+        if self._idle:
+            self._idle.cancel()
+        self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._open.clear)
+        await asyncio.wait([task])
+        self._session.check_open()
+        return task.result()
+
+    async def _load(self, stored: _Stored) -> Table | None:
+        store = self._session.runner.store
+        module = await asyncio.to_thread(importlib.import_module, "strata.session.tables.table")
+        # A tenant's cell could rewrite a mapped file after it was checked.
+        mapped = self._session.options.root is None
+        place = (self._session.path, store.blobs.path(stored.blob), mapped)
+        table = None
+        with suppress(OSError):
+            table = await asyncio.to_thread(module.read_table, *place)
+        if table is None:
+            async with self._converting:
+                if not await self._convert(stored):
+                    return None
+            table = await asyncio.to_thread(module.read_table, *place)
+        if stored.trace and not self._session.options.holds.forbids_writes(self._session.path):
+            store.attach(stored.trace, stored.blob)
+        return table
+
+    async def _convert(self, stored: _Stored) -> bool:
+        session = self._session
+        session.runs.check_allowed(stored.cell_id)
+        session.environment.check_usable()
+        blobs = session.runner.store.blobs
+        handle = None if stored.variable else stored.id
+        if handle and not blobs.path(handle).exists():
+            raise NotFound(_GONE)
+        try:
+            async with session.runner.scratch() as scratch:
+                await scratch.provide("pyarrow")
+                trace, variable = stored.trace, stored.variable
+                if trace and not await scratch.arrange_stored(stored.cell_id, trace, variable):
+                    raise NotFound(_GONE)
+                return await scratch.call(
+                    "tables.convert",
+                    session.options.default_timeout,
+                    folder=str(blobs.folder),
+                    blob=stored.blob,
+                    handle=handle,
+                    variable=variable,
+                )
+        except ScratchFailed as error:
+            raise SessionError(f"this table cannot be read: {error}", stored.cell_id) from None
+
+
+def _handle(output: Output) -> str | None:
+    described = output["data"].get(VALUE_MIME)
+    handle = described.get("table") if isinstance(described, dict) else None
+    return handle if isinstance(handle, str) and handle.isalnum() else None

@@ -1,0 +1,174 @@
+"""An Arrow file's pages, summary and exports. All of it blocks, so call it in a thread."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from threading import Lock
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from strata.notebook.errors import InvalidEdit
+from strata.notebook.rest_replies import ColumnSummary
+from strata.notebook.rest_requests import TableFilter, TableViewQuery
+from strata.session.tables import exports, queries
+from strata.session.tables.columns import Column, cells_of
+from strata_kernel.frames import PACKED
+
+MAX_FILTERS = 100
+_NEAR_AN_END = 20_000  # So many rows are found sooner than all are sorted.
+_ROWS_AHEAD = 1000
+_KEPT_ROW_LISTS = 4
+_EXPORT_CELLS = 500_000
+
+
+def read_table(notebook: Path, path: Path, mapped: bool) -> Table:
+    """Raises OSError unless `path` is a sound Arrow file that no link leads to."""
+    with ExitStack() as stack:
+        descriptor = None
+        for part in (notebook, *path.relative_to(notebook).parts):
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            descriptor = os.open(part, flags, dir_fd=descriptor)
+            stack.callback(os.close, descriptor)
+        assert descriptor is not None
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise OSError("the stored table is not a file")
+        try:
+            with open(descriptor, "rb", closefd=False) as file:
+                content = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) if mapped else file.read()
+            table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
+            table.validate(full=True)
+            return Table(table)
+        except (ValueError, pa.ArrowException) as error:
+            raise OSError(f"the stored table is damaged: {error}") from None
+
+
+class Table:
+    def __init__(self, table: pa.Table) -> None:
+        self.total = table.num_rows
+        self.columns = {
+            name: Column(name, data.chunk(0) if data.num_chunks == 1 else data.combine_chunks())
+            for name, data in zip(table.schema.names, table.columns, strict=True)
+        }
+        self._packed = {field.name for field in table.schema if PACKED in (field.metadata or ())}
+        self._kept: dict[Hashable, pa.Array] = {}  # The least recently used first.
+        self._lock = Lock()
+        self._last_search: tuple[list[TableFilter], str, pa.Array] = [], "", pa.nulls(0)
+        self._summary: list[ColumnSummary] = []
+
+    def page(self, view: TableViewQuery, offset: int, limit: int) -> tuple[list[list[Any]], int]:
+        """The rows, and how many there are in the whole view."""
+        rows = self._matching(view)
+        total = self.total if rows is None else len(rows)
+        start, end = min(offset, total), min(offset + limit, total)
+        if start == end:
+            return [], total
+        if view.sort_by not in self.columns:
+            chosen = pa.arange(start, end) if rows is None else rows[start:end]
+        elif end <= _NEAR_AN_END:
+            chosen = self._sorted(view, first=_rounded_up(end))[start:end]
+        elif total - start <= _NEAR_AN_END:
+            tail = self._sorted(view, last=_rounded_up(total - start))
+            chosen = tail.slice(start - (total - len(tail)), end - start)
+        else:
+            chosen = self._sorted(view)[start:end]
+        cells = (cells_of(column.array.take(chosen)) for column in self.columns.values())
+        return [list(row) for row in zip(*cells, strict=True)], total
+
+    def summary(self) -> list[ColumnSummary]:
+        self._summary = self._summary or [_summary(column) for column in self.columns.values()]
+        return self._summary
+
+    def export(self, fmt: str, view: TableViewQuery | None = None) -> IO[bytes]:
+        """A file that is made as it is read. Without a view, this returns at once."""
+        rows = None
+        if view:
+            rows = self._sorted(view) if view.sort_by in self.columns else self._matching(view)
+        return exports.stream(fmt, self._batches(rows))
+
+    def _batches(self, rows: pa.Array | None) -> Iterator[pa.RecordBatch]:
+        """At least one, so that an empty export still has its columns."""
+        size = max(_EXPORT_CELLS // max(len(self.columns), 1), 1000)
+        for start in range(0, max(self.total if rows is None else len(rows), 1), size):
+            batch = {}
+            for name, column in self.columns.items():
+                array, part = column.array, slice(start, start + size)
+                array = array[part] if rows is None else array.take(rows[part])
+                batch[name] = array.dictionary_decode() if name in self._packed else array
+            yield pa.record_batch(batch)
+
+    @cached_property
+    def _all_rows(self) -> pa.Array:
+        return pa.arange(0, self.total)
+
+    def _matching(self, view: TableViewQuery) -> pa.Array | None:
+        """None stands for all rows."""
+        filters, search = view.filters or [], view.search or ""
+        if len(filters) > MAX_FILTERS:
+            raise InvalidEdit(f"a view takes at most {MAX_FILTERS} filters")
+        if not (self.total and (filters or search)):
+            return None
+
+        def find() -> pa.Array:
+            columns, rows = self.columns, self._all_rows
+            earlier_filters, earlier_search, found = self._last_search
+            # Whoever types a search narrows the one before it.
+            narrows = earlier_search and earlier_search in search and earlier_filters == filters
+            if narrows and len(found) < self.total // 2:
+                rows = found
+                columns = {n: Column(n, each.array.take(rows)) for n, each in columns.items()}
+            found = queries.matching(columns, rows, filters, search) if len(rows) else rows
+            self._last_search = filters, search, found
+            return found
+
+        return self._keep(_selection(view), find)
+
+    def _sorted(self, view: TableViewQuery, first: int = 0, last: int = 0) -> pa.Array:
+        def sort() -> pa.Array:
+            key, rows = self.columns[view.sort_by or ""].sort_key, self._matching(view)
+            key, rows = (key, self._all_rows) if rows is None else (key.take(rows), rows)
+            return queries.ordered(key, rows, view.sort_dir == "desc", first, last)
+
+        return self._keep((_selection(view), view.sort_by, view.sort_dir, first, last), sort)
+
+    def _keep(self, key: Hashable, find: Callable[[], pa.Array]) -> pa.Array:
+        rows = self._kept.get(key)
+        rows = find() if rows is None else rows
+        with self._lock:
+            self._kept.pop(key, None)
+            self._kept[key] = rows
+            for old in list(self._kept)[:-_KEPT_ROW_LISTS]:
+                del self._kept[old]
+        return rows
+
+
+def _selection(view: TableViewQuery) -> Hashable:
+    return repr(view.filters), view.search
+
+
+def _rounded_up(rows: int) -> int:
+    return -(-rows // _ROWS_AHEAD) * _ROWS_AHEAD
+
+
+def _summary(column: Column) -> ColumnSummary:
+    values, least, most = column.values, None, None
+    if column.has_order:
+        plain = values.view(pa.int64()) if pa.types.is_duration(column.type) else values
+        ends = pc.min_max(plain)
+        pair = pa.concat_arrays([pa.repeat(ends[end], 1) for end in ("min", "max")])
+        least, most = cells_of(pair.view(column.type))
+    return ColumnSummary(
+        name=column.name,
+        dtype=str(column.type).replace("large_", ""),
+        nulls=values.null_count,
+        distinct=queries.distinct(column) if len(values) else 0,
+        min=least,
+        max=most,
+    )

@@ -1,0 +1,70 @@
+"""A notebook whose environment has neither pyarrow nor pytest, in a tenant's sandbox."""
+
+import importlib.metadata
+import shutil
+
+import pytest
+
+from tests.support.kernels import missing
+from tests.support.packages import OFFLINE, write_project
+from tests.support.server import PROXY_TOKEN, READ, ok, proxy_headers, server_factory
+
+LOOK = "import importlib.util as u\nprint([u.find_spec(n) for n in ('pyarrow', 'pytest')])"
+CELLS = {
+    "pandas": "import pandas as pd\n"
+    "frame = pd.DataFrame({'s': ['a', None], 'n': pd.array([1, None]),"
+    " 'c': pd.Categorical(['x', 'y']), 't': pd.date_range('2024', periods=2, tz='UTC')})\nframe",
+    "polars": "import polars as pl\npl.DataFrame({'s': ['a', None], 'l': [[1], []]})",
+    "look": LOOK,
+    "widget": "import comm\nline = comm.create_comm(data={'typed': 'private'})",
+}
+
+
+@pytest.fixture(scope="module")
+def nb(tmp_path_factory):
+    shutil.which("bwrap") or missing("bwrap")
+    with server_factory(tmp_path_factory) as start:
+        server = start(
+            STRATA_DEPLOYMENT_MODE="service",
+            STRATA_AUTH_MODE="trusted_proxy",
+            STRATA_PROXY_TOKEN=PROXY_TOKEN,
+            **OFFLINE,
+        )
+        ann = proxy_headers("ann")
+        root = ok(server.request("GET", "/config", headers=ann))["default_parent_path"]
+        path = write_project(server.write(CELLS, under=root))
+        notebook = server.open(path, ann)
+        notebook.await_environment()
+        (site,) = path.glob(".venv/lib/*/site-packages")
+        for name in ("pandas", "numpy", "python-dateutil", "six", "polars", "polars-runtime-32"):
+            package = importlib.metadata.distribution(name)
+            for entry in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+                (site / entry).symlink_to(package.locate_file(entry))
+        yield notebook
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_tables_page_and_cells_see_no_pyarrow(nb, library):
+    display = nb.run(library)["display"]
+    page = nb.get(f"/cells/{library}/data", artifact_uri=display["artifact_uri"])
+    assert page["rows"] == display["preview"]
+    assert nb.run("look", mode="rerun")["stdout"] == "[None, None]\n"
+
+
+def test_pytest_is_provided_and_the_project_stays_as_it_was(nb):
+    before = [(nb.path / name).read_text() for name in ("pyproject.toml", "uv.lock")]
+    nb.put("/cells/pandas/tests", source="def test_it(cell): assert len(cell.frame) == 2")
+    assert nb.post("/cells/pandas/tests")["passed"] == 1
+    assert nb.cell("pandas")["test_result"]["auto_installed"] == ["pytest"]
+    assert [(nb.path / name).read_text() for name in ("pyproject.toml", "uv.lock")] == before
+    assert nb.run("look", mode="rerun")["stdout"] == "[None, None]\n"
+
+
+def test_a_reader_runs_no_code_and_hears_no_widget(nb):
+    owner, reader = nb.connect(), nb.seen_by(proxy_headers("rae", scopes=[READ])).connect()
+    nb.run("widget")
+    owner.expect("comm_message", msg_type="comm_open")
+    for kind in ("comm_send", "complete_request", "signature_request", "inspect_eval"):
+        reader.send(kind)
+        reader.expect("error", code="insufficient_scope")
+    assert reader.seen("comm_message") == []
