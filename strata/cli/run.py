@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import signal
-import sys
 import time
 from argparse import Namespace
 from collections.abc import Mapping
@@ -39,12 +38,12 @@ async def _run(args: Namespace) -> int:
             Progress(session, args.quiet) if args.format == "human" else _Json(session)
         )
         stop = _stop_on_signals(session)
-        results = await session.runs.run_all(rerun=args.force)
-        if args.watch and not stop.is_set():
+        if args.watch:
             from strata.cli.watch import run_on_every_save
 
-            await run_on_every_save(session, stop)
+            await run_on_every_save(session, stop, args.force)
             return OK
+        results = await session.runs.run_all(rerun=args.force)
         if stop.is_set():
             return INTERRUPTED
         return OK if all(result.outcome == "ok" for result in results.values()) else FAILED
@@ -83,7 +82,6 @@ class _Json:
                     "cells": [self._cell(cell_id, event) for cell_id in order],
                 }
             )
-            sys.stdout.flush()
 
     def _cell(self, cell_id: str, run: RunFinished) -> dict[str, Any]:
         result = run.results.get(cell_id) or CellResult(cell_id, "skipped")

@@ -21,7 +21,7 @@ VENV = ".venv"
 STAMP = "strata-sync.json"
 """Written in a virtual environment after a sync: what it was synced from, and its Python."""
 
-_SYNC_INPUTS = ("pyproject.toml", "uv.lock", "uv.toml", ".python-version")
+SYNC_INPUTS = ("pyproject.toml", "uv.lock", "uv.toml", ".python-version")
 _Listing = tuple[str, int, tuple[str, ...]]  # A folder, when it changed, and its entries.
 
 
@@ -100,7 +100,7 @@ def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environme
 def sync_inputs(notebook_dir: Path) -> str:
     """A digest of all that decides a sync. A moved folder needs one, as scripts hold its path."""
     digest = hashlib.sha256(os.fsencode(notebook_dir.resolve()))
-    for name in _SYNC_INPUTS:
+    for name in SYNC_INPUTS:
         digest.update(b"\0" + _read(notebook_dir / name))
     return digest.hexdigest()
 

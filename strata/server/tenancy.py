@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from strata.ai.settings import ModelSettings
 from strata.runtime.sandbox import SandboxUnavailable, choose_sandbox
 from strata.server.settings import Settings
 from strata.session.holds import Holds
@@ -26,7 +27,14 @@ async def session_options(settings: Settings, notebook: Path, holds: Holds) -> S
         grace_seconds=settings.notebook_grace_seconds,
         finish_abandoned_runs=settings.notebook_finish_abandoned_runs,
         workers_editable=settings.notebook_workers_editable,
+        may_run_on_save=not settings.is_service,
         holds=holds,
+        models=replace(
+            ModelSettings.from_environment(),
+            model=settings.ai_model,
+            max_output_tokens=str(settings.ai_max_output_tokens),
+            timeout_seconds=str(settings.ai_timeout_seconds),
+        ),
         inherited=_inherited(settings),
     )
     if not _is_confined(settings):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from strata.ai.settings import ModelSettings
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.session.holds import Holds
 from strata.store.store import DEFAULT_CAP_BYTES
@@ -25,8 +26,10 @@ class SessionOptions:
     lock_seconds: float = 5
     grace_seconds: float = 60
     finish_abandoned_runs: bool = False
+    may_run_on_save: bool = True
     workers_editable: bool = True
     holds: Holds = field(default_factory=Holds)
+    models: ModelSettings = field(default_factory=ModelSettings.from_environment)
 
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
     """All that cells, uv, `${VAR}`, `token_env` and blanked secrets may see of the environment."""

@@ -1,0 +1,65 @@
+"""Catches what an editor writes into a file that we replaced while it had it open.
+
+An editor that saves in place opens the file, then writes. If our save comes between the two, its
+text goes into a file that has no name any more. So we hold on to each replaced file for a while.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from strata.notebook import files
+from strata.notebook.document import Cell
+from strata.notebook.errors import NotebookError
+from strata.notebook.limits import MAX_FILE_BYTES
+
+if TYPE_CHECKING:
+    from strata.session.session import Session
+
+_HOLD_SECONDS = 1.0
+_MOST_HELD = 16
+
+
+class _Held(NamedTuple):
+    cell: Cell
+    descriptor: int
+    text: str
+    timer: asyncio.TimerHandle
+
+
+class Displaced:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._held: deque[_Held] = deque()
+
+    def hold(self, cell: Cell, path: Path) -> None:
+        if len(self._held) >= _MOST_HELD:
+            self._release()
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            timer = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._release)
+            self._held.append(_Held(cell, descriptor, _text(descriptor), timer))
+
+    async def close(self) -> None:
+        while self._held:
+            self._release()
+
+    def _release(self) -> None:
+        cell, descriptor, before, timer = self._held.popleft()
+        timer.cancel()
+        with suppress(NotebookError):
+            if (text := _text(descriptor)) not in ("", before):
+                self._session.disk.history.keep(cell.id, cell.file, text, "external")
+        os.close(descriptor)
+
+
+def _text(descriptor: int) -> str:
+    with suppress(OSError):
+        raw = os.pread(descriptor, min(os.fstat(descriptor).st_size, MAX_FILE_BYTES), 0)
+        return files.normalize(raw.decode(errors="backslashreplace"))
+    return ""

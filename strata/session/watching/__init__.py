@@ -1,0 +1,1 @@
+"""Following a notebook's files as other programs change them."""

@@ -1,0 +1,232 @@
+"""Run on save: what was saved from outside, and the cells that this left out of date."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+from strata.notebook import files
+from strata.notebook.errors import NotebookError
+from strata.runtime.events import CellStarted
+from strata.runtime.file_uses import FileUse
+from strata.session.errors import SessionError
+from strata.session.events import (
+    AutorunPassed,
+    DiagnosticsChanged,
+    Event,
+    JobFinished,
+    RunFinished,
+    SavedOutside,
+)
+
+if TYPE_CHECKING:
+    from strata.session.runs import Run
+    from strata.session.session import Session
+
+log = logging.getLogger(__name__)
+
+_COALESCE_SECONDS = 0.02
+_PATIENCE_SECONDS = 0.3  # A superseded cell that ends within this is not interrupted.
+_HOLD_CHECK_SECONDS = 0.25
+_LOCK = "autorun.lock"
+
+
+class Autorun:
+    """`is_settling` says that a save has begun which the session has not read yet."""
+
+    def __init__(self, session: Session, is_settling: Callable[[], bool]) -> None:
+        self._session = session
+        self._is_settling = is_settling
+        self._forced = False
+        self._since = time.time()
+        self._saved: set[str] = set()  # These run with their dependants,
+        self._exposed: set[str] = set()  # and these if the saves leave them out of date.
+        self._started: set[str] = set()  # Since the last save.
+        self._answered: dict[FileUse, str | None] = {}  # So that a change is run only once.
+        self._is_due = False
+        self._task: asyncio.Task[None] | None = None
+        self._run: Run | None = None
+        self._is_superseded = False
+        session.subscribe(self._hear)
+
+    @property
+    def enabled(self) -> bool:
+        """Never in a shared server, where one user's edit would run as whoever else has it open."""
+        session = self._session
+        return self._forced or (
+            session.notebook.manifest.run_on_save and session.options.may_run_on_save
+        )
+
+    @contextmanager
+    def forced(self) -> Iterator[None]:
+        """Run on save whatever the manifest says, and keep servers from doing so as well."""
+        with self._lock(fcntl.LOCK_SH):
+            self._forced = True
+            try:
+                yield
+            finally:
+                self._forced = False
+
+    def supervise(self, run: Run) -> None:
+        """Let a save stop `run` when the cell that it is running no longer matters."""
+        self._run = run
+
+    def is_done_elsewhere(self) -> bool:
+        if self._forced or not (self._session.path / files.RUNTIME / _LOCK).exists():
+            return False
+        with self._lock(fcntl.LOCK_EX) as is_ours:
+            return not is_ours and self._run is None
+
+    def after_files(self, paths: Collection[str]) -> None:
+        """Run the readers of those of `paths` that someone other than a cell has changed."""
+        if not self.enabled:
+            self._since = time.time()
+            return
+        runner = self._session.runner
+        uses = runner.file_uses()
+        changed = _last_changes(set(paths) - {use.path for use in uses if use.is_written})
+        self._answered = {use: self._answered[use] for use in uses if use in self._answered}
+        readers = set()
+        for use in uses:
+            if changed.get(use.path, 0) >= max(self._since, use.may_have_written_until):
+                now = runner.fingerprint_now(use)
+                if now != self._answered.get(use, use.fingerprint):
+                    self._answered[use] = now
+                    readers.add(use.cell_id)
+        if readers:
+            self._ask(readers)
+
+    def after_sync(self) -> None:
+        """Call when a saved project file has started a job."""
+        if self.enabled:
+            self._exposed |= self._with_status("ready", "error")
+            self._ask(())
+
+    async def until_free(self) -> None:
+        session = self._session
+        while True:
+            run = session.runs.current
+            if work := run.task if run else session.environment.task:
+                await asyncio.wait([work])
+            elif session.options.holds.covering(session.path):
+                await asyncio.sleep(_HOLD_CHECK_SECONDS)
+            else:
+                return
+
+    def _hear(self, event: Event) -> None:
+        match event:
+            case SavedOutside(cell_ids) if self.enabled:
+                self._exposed |= self._with_status("ready", "running")
+                if not cell_ids:  # A setting, such as the timeout, may be what a cell failed on.
+                    self._exposed |= self._with_status("error")
+                self._ask(cell_ids)
+            case CellStarted(cell_id) if self._is_due:
+                self._started.add(cell_id)
+            case RunFinished(results, _, cancelled) if self._run:
+                if cancelled and self._is_superseded:
+                    ended = {c for c, result in results.items() if result.outcome != "cancelled"}
+                    self._exposed |= set(self._run.cell_ids) - ended
+                    self._started &= ended
+                self._run, self._is_superseded = None, False
+            case DiagnosticsChanged() | JobFinished() if self._is_due:
+                self._wake()
+
+    def _ask(self, cell_ids: Collection[str]) -> None:
+        self._saved.update(cell_ids)
+        self._started.clear()
+        self._is_due = True
+        self._wake()
+        if self._run:
+            self._session.spawn(self._stop_if_superseded(self._run))
+
+    def _wake(self) -> None:
+        if self._task is None or self._task.done():
+            self._task = self._session.spawn(self._work())
+
+    async def _work(self) -> None:
+        while self._is_due:
+            await asyncio.sleep(_COALESCE_SECONDS)
+            await self.until_free()
+            if self._is_settling():
+                continue
+            try:
+                await self._run_due()
+            except (NotebookError, SessionError) as error:
+                # If the files are at fault, the saves stay due until they make sense again.
+                if not self._session.disk.fault and not self._session.closed:
+                    log.warning("cannot run what was saved: %s", error)
+                return
+            except Exception:
+                log.exception("cannot run what was saved")
+                return
+
+    async def _run_due(self) -> None:
+        session = self._session
+        session.runs.admit()
+        due = self._take_due()
+        if not self.enabled:
+            return
+        if not due:
+            session.emit(AutorunPassed())
+            return
+        with self._lock(fcntl.LOCK_SH if self._forced else fcntl.LOCK_EX) as is_ours:
+            if is_ours or self._forced:
+                self._run = run = session.runs.start_all(only=due, interactive=not self._forced)
+                await asyncio.shield(run.task)
+
+    def _take_due(self) -> set[str]:
+        runner, not_ready = self._session.runner, self._session.runs.not_ready()
+        below: set[str] = set()
+        for (
+            cell_id
+        ) in self._session.notebook.positions:  # In order, so that a long chain is walked once.
+            if cell_id in self._saved and cell_id not in below:
+                below.update((cell_id, *runner.descendants(cell_id)))
+        failed_since = self._started & self._with_status("error")
+        due = (self._exposed | below).intersection(not_ready) - failed_since
+        self._saved, self._exposed, self._started, self._is_due = set(), set(), set(), False
+        return due
+
+    async def _stop_if_superseded(self, run: Run) -> None:
+        await asyncio.sleep(_PATIENCE_SECONDS)
+        if run is self._run and not run.cancelled and self._session.runner.is_superseded():
+            self._is_superseded = True
+            await self._session.runs.cancel()
+
+    def _with_status(self, *statuses: str) -> set[str]:
+        session = self._session
+        return {c for c in session.notebook.positions if session.runner.state(c).status in statuses}
+
+    @contextmanager
+    def _lock(self, kind: int) -> Iterator[bool]:
+        """Whether this session may run a save that others on the folder have seen too."""
+        with ExitStack() as stack:
+            is_ours = True
+            with suppress(OSError, NotebookError):  # Without locks, everyone runs it.
+                files.make_runtime_folder(self._session.path)
+                path = files.runtime_path(self._session.path, _LOCK)
+                descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o644)
+                stack.callback(os.close, descriptor)
+                try:
+                    fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    is_ours = False
+            yield is_ours
+
+
+def _last_changes(paths: Collection[str]) -> dict[str, float]:
+    """When each path, and anything of `paths` below each of their folders, last changed."""
+    found: dict[str, float] = {}
+    for path in paths:
+        with suppress(OSError):
+            moment = os.stat(path).st_ctime
+            for each in (path, *map(str, PurePath(path).parents)):
+                found[each] = max(moment, found.get(each, 0))
+    return found

@@ -1,0 +1,82 @@
+"""The paths that matter to a notebook, and which part of it each one belongs to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from strata.notebook import files
+from strata.notebook.document import Notebook, language_of, tests_file
+from strata.runtime.environment import SYNC_INPUTS
+from strata.runtime.file_uses import FileUse
+from strata.session.watching.lookout import Targets
+from strata_kernel.common.disk import OUR_OWN
+
+Part = Literal["document", "environment", "data", "results"]
+
+_MOST_DATA_FOLDERS = 100  # With a watch each. The rest are only polled.
+_MOST_TREE_ENTRIES = 2000
+_NOT_ENTERED = OUR_OWN | {".git"}
+
+
+class Territory:
+    """Making one looks at the disk, so it belongs in a thread. Data outside `root` is left out."""
+
+    def __init__(
+        self, notebook: Notebook, uses: Iterable[FileUse], index: Path, root: Path | None
+    ) -> None:
+        top = str(notebook.path)
+        self._cells = cells = os.path.join(top, files.CELLS)
+        sources = {os.path.normpath(os.path.join(cells, cell.file)) for cell in notebook.cells}
+        sources |= {os.path.realpath(path) for path in sources if os.path.islink(path)}
+        tests = (os.path.join(cells, tests_file(c.id)) for c in notebook.cells if c.test_source)
+        homes = {cells, *(home for path in sources for home in _between(top, path))}
+        document = {os.path.join(top, files.MANIFEST), *sources, *tests, *homes}
+        self._document = document | {top}
+        self._environment = {os.path.join(top, name) for name in SYNC_INPUTS}
+        self._results = {str(index), f"{index}-wal"}
+
+        used = {(use.path, use.is_deep) for use in uses if _may_follow(use.path, root)}
+        self._data = {path for path, _ in used}
+        for path in {path for path, is_deep in used if is_deep}:
+            self._data.update(islice(_below(path), _MOST_TREE_ENTRIES))
+        data_homes = {path if os.path.isdir(path) else os.path.dirname(path) for path in self._data}
+        nearest = sorted(data_homes, key=lambda home: (not home.startswith(top), len(home), home))
+        self.targets = Targets(
+            frozenset({top, *homes, *nearest[:_MOST_DATA_FOLDERS]}),
+            sorted(document | self._environment | self._results),
+            sorted(self._data - document),
+        )
+
+    def parts_of(self, path: str) -> Iterator[Part]:
+        """None for swap files, backups and the like, unless a cell lists their folder."""
+        folder, name = os.path.split(path)
+        looks_like_cell = folder == self._cells and language_of(name) and name[0] not in ".#"
+        if path in self._document or looks_like_cell:
+            yield "document"
+        if path in self._environment:
+            yield "environment"
+        if path in self._results:
+            yield "results"
+        elif path in self._data or (folder in self._data and name not in OUR_OWN):
+            yield "data"
+
+
+def _between(top: str, path: str) -> Iterator[str]:
+    while (path := os.path.dirname(path)).startswith(top + os.sep):
+        yield path
+
+
+def _may_follow(path: str, root: Path | None) -> bool:
+    if "\0" in path or not OUR_OWN.isdisjoint(path.split(os.sep)):
+        return False
+    return root is None or Path(os.path.realpath(path)).is_relative_to(root)
+
+
+def _below(top: str) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = sorted(set(subfolders) - _NOT_ENTERED)
+        yield from (os.path.join(folder, name) for name in (*subfolders, *names))
