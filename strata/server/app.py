@@ -33,6 +33,7 @@ def make_app(settings: Settings) -> Application:
         hub=Hub(settings, ROUTES),
         log_function=log_request,
         websocket_max_message_size=MAX_FRAME_BYTES,
+        websocket_ping_interval=30,  # Or a tab whose network vanished would never count as gone.
     )
 
 

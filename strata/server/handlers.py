@@ -174,6 +174,7 @@ class RouteHandler(Handler):
             session = self._call.session  # An unknown session is a 404 whatever the body holds.
             if route.is_use:
                 session.touch()
+            await session.disk.settle()
         reply = route.call(self._call, *self._arguments(route), **parameters)
         return await reply if inspect.isawaitable(reply) else reply
 

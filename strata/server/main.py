@@ -23,6 +23,7 @@ from strata.server.settings import Settings
 log = logging.getLogger(__name__)
 
 _GOODBYE_SECONDS = 0.05
+_OBJECTS_PER_COLLECTION = 20_000  # At Python 3.11's 700, a large notebook's edits often stall.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -68,6 +69,7 @@ async def _serve(settings: Settings, sockets: list[socket.socket]) -> None:
     server = HTTPServer(app, idle_connection_timeout=600)
     server.add_sockets(sockets)
     gc.freeze()  # What is loaded by now stays, so collections need not walk it.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     host, port = sockets[0].getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}{settings.public_base_path}/"
     log.info("serving %s at %s", settings.notebook_storage_dir, url)

@@ -76,8 +76,7 @@ class Connection(Handler, WebSocketHandler):
         self.is_viewer = self.get_query_argument("role", "") == "viewer"
         self.may_listen = any(map(self.caller.has, (Scope.READ, Scope.WRITE, Scope.EXECUTE)))
         self.seat = self.session.presence.join(self.caller.identity())
-        self.channel.connections.append(self)
-        return self.session.presence.announce()
+        return self.channel.admit(self)
 
     def on_close(self) -> None:
         if self._stream:
@@ -90,6 +89,16 @@ class Connection(Handler, WebSocketHandler):
         """Tornado reads no further frame until what this returns is done."""
         if self._stream is None:
             return None
+        if self.session.disk.is_saving:
+            return self._handle_after_saves(message)
+        return self._handle(message)
+
+    async def _handle_after_saves(self, message: str | bytes) -> None:
+        await self.session.disk.settle()
+        if self._stream and (rest := self._handle(message)):
+            await rest
+
+    def _handle(self, message: str | bytes) -> Awaitable[None] | None:
         try:
             return self._dispatch(_Envelope.model_validate_json(message))
         except Exception as error:

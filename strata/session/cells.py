@@ -44,7 +44,7 @@ class Cells:
         if not force:
             self.locks.check(cell_id, author)
         try:
-            session.disk.editor.write_source(cell, source, base_hash)
+            session.disk.write_source(cell, source, base_hash)
         except SourceConflict:
             session.reload()
             raise
@@ -114,6 +114,7 @@ class Cells:
             return editor.set_variant(group, active, mode)
 
         await self._session.disk.save(choose, GraphChanged())
+        self._restate_variants(group)
 
     async def add_variant(self, group: str, author: str | None = None) -> Cell:
         """Copy the group's active variant, and activate the copy."""
@@ -121,6 +122,7 @@ class Cells:
             lambda editor: editor.add_variant(self._session.notebook, group, author),
             NotebookChanged(),
         )
+        self._restate_variants(group)
         return self._session.notebook.cell(saved.cell_id or "")
 
     def find(self, cell_id: str) -> Cell:
@@ -128,6 +130,10 @@ class Cells:
         if cell_id not in self._session.notebook.positions:
             self._session.reload()
         return self._session.notebook.cell(cell_id)
+
+    def _restate_variants(self, group: str) -> None:
+        if variants := self._session.notebook.variants.get(group):
+            self._session.restate(variants.members)
 
     def _idle_cell(self, cell_id: str) -> Cell:
         cell = self.find(cell_id)

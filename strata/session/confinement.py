@@ -15,7 +15,7 @@ from strata.notebook.document import Notebook
 from strata.notebook.errors import NotebookError
 
 _OPENED_BY_US = (files.RUNTIME, ".venv", "pyproject.toml", "uv.lock", ".python-version")
-_RUNTIME_DEPTH = 3  # Down to the folders that hold blobs, which are checked against their names.
+_RUNTIME_DEPTH = 2  # Not each blob: there are too many, and each is checked as it is read.
 
 
 def check_confined(notebook: Notebook, root: Path) -> None:

@@ -197,7 +197,8 @@ class Environments:
             self.problem, self._failed_inputs = job.error, sync_inputs(session.path)
         if not session.closed:
             self.refresh()
-        job.stale_cell_ids = session.runs.not_ready()
+        cells, state = session.notebook.cells, session.runner.state
+        job.stale_cell_ids = [cell.id for cell in cells if state(cell.id).status != "ready"]
         job.stale_cell_count = len(job.stale_cell_ids)
         self.history = [job, *self.history][:HISTORY_LENGTH]
         session.memory.note("environment", "jobs", [job.model_dump() for job in self.history])
@@ -206,6 +207,8 @@ class Environments:
             session.emit(JobFinished(job, change.warnings, len(change.requirements)))
         else:
             session.emit(JobFinished(job))
+        if change.action in ("add", "remove"):
+            session.restate(job.stale_cell_ids)
 
 
 def _now() -> int:

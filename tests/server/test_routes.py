@@ -67,6 +67,25 @@ async def test_text_that_is_not_valid_unicode_still_reaches_clients(serve):
     assert (await ws.sync())["cells"][0]["console_stdout"].endswith("b\n")
 
 
+@pytest.mark.parametrize(
+    "bundle",
+    [
+        "{'application/json': functools.reduce(lambda inner, _: [inner], range(400), [])}",
+        "{'application/vnd.strata.value+json': {'content_type': 7, 'rows': 'many'}}",
+        "{'image/png': 'not base64 é', 'text/markdown': None}",
+        "{'application/json': {'big': 10**30}, 'text/plain': ['a', 'b']}",
+        "{}",
+    ],
+)
+async def test_no_display_can_make_a_notebook_unreadable(serve, bundle):
+    nb = await serve().notebook({"a": f"import functools\ndisplay({bundle}, raw=True)"})
+    ws = await nb.connect()
+    assert (await nb.run("a"))["status"] == "ready"
+    await ws.expect("cell_output")
+    assert (await ws.sync())["cells"][0]["status"] == "ready"
+    assert (await nb.request("GET", "/cells/a/outputs/0/blob")).status_code in (200, 404)
+
+
 async def test_a_literal_secret_is_blanked_but_stays_usable_and_the_user_is_told(serve):
     source = "import os\nprint(os.environ['API_KEY'][::-1])"
     own = {"b": 'env = {API_KEY = "nwo-sb", STAGE = "dev"}\n'}
@@ -181,6 +200,20 @@ async def test_a_snapshot_carries_results_to_a_new_notebook(serve):
     copy = ok(await nb.api.request("POST", "/import-snapshot", **upload))
     assert (copy["name"], copy["cells"][0]["console_stdout"]) == ("Copy", "42\n")
     assert (await nb.request("GET", "/export", params={"fmt": "pdf"})).status_code == 400
+
+
+async def test_an_uploaded_notebook_finds_the_data_beside_it(serve, monkeypatch):
+    for name, value in OFFLINE.items():
+        monkeypatch.setenv(name, value)
+    api = serve()
+    (api.storage / "project").mkdir()
+    (api.storage / "project" / "data.txt").write_text("found")
+    script = "# %%\nprint(open('data.txt').read())\n"
+    upload = {"files": {"file": ("report.py", script)}, "data": {"parent_path": "project"}}
+    made = ok(await api.request("POST", "/import", **upload))
+    ok(await api.request("POST", "/open", {"path": made["path"]}))  # It waits for the sync.
+    route = f"/{made['session_id']}/cells/{made['cells'][0]['id']}/execute"
+    assert ok(await api.request("POST", route))["stdout"] == "found\n"
 
 
 @pytest.mark.parametrize("route", ["/import", "/import-snapshot"])

@@ -185,3 +185,30 @@ async def test_a_client_that_stops_reading_is_dropped_and_slows_nobody(serve, mo
             break
     assert (len(connections), nb.api.hub.metrics.sockets_dropped) == (1, 1)
     stalled.close()
+
+
+async def test_a_cycle_is_reported_as_it_comes_and_goes(serve):
+    ws = await (await serve().notebook({"a": "x = 1", "b": "y = x"})).connect()
+    ws.send("cell_source_update", cell_id="a", source="# @after b\nx = 1")
+    assert (await ws.expect("notebook_diagnostics"))["diagnostics"]
+    ws.send("cell_source_update", cell_id="a", source="x = 1")
+    await ws.expect("notebook_diagnostics", diagnostics=[])
+
+
+async def test_frames_keep_their_order_across_a_save(serve):
+    cells = {"a": "# @variant m one\nx = 1", "b": "# @variant m two\nx = 2", "c": "print(x)"}
+    ws = await (await serve().notebook(cells)).connect()
+    for _ in range(2):  # The second changes nothing, and is answered all the same.
+        ws.send("variant_set_active", group="m", name="two")
+        ws.send("cell_execute_rerun", cell_id="c")
+        await ws.expect("dag_update", topological_order=["b", "c"])
+        await ws.expect("cell_output", cell_id="c", stdout="2\n")
+        await ws.expect("run_finished")
+
+
+async def test_stop_works_during_an_endless_print(serve):
+    ws = await (await serve().notebook({"a": "while True: print('again' * 20)"})).connect()
+    ws.send("cell_execute", cell_id="a")
+    await ws.expect("cell_console")
+    ws.send("cell_cancel", cell_id="a")
+    await ws.expect("run_finished", cancelled=True)

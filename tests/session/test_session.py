@@ -45,6 +45,30 @@ async def test_a_run_uses_what_is_on_disk_now(open_session):
     assert events.GraphChanged(["a"]) in session.heard
 
 
+async def test_every_text_survives_edits_from_two_sides(open_session):
+    session = await open_session({"a": "first"})
+    session.cells.edit("a", "typed")
+    (session.path / "cells" / "a.py").write_text("saved in an editor")
+    session.cells.edit("a", "typed again")
+    kept = [version.source for version in session.disk.history.versions("a")]
+    assert sorted(kept) == ["first", "saved in an editor", "typed"]
+
+
+async def test_a_feature_is_made_once_and_closed_with_its_session(open_session):
+    class Part:
+        def __init__(self, session):
+            self.closed = False
+
+        async def close(self):
+            self.closed = True
+
+    session = await open_session({"a": ""})
+    part = session.feature(Part)
+    assert session.feature(Part) is part
+    await session.close()
+    assert part.closed
+
+
 async def test_our_own_writes_do_not_echo(open_session):
     session = await open_session({"a": ""})
     session.cells.edit("a", "x = 1\r\n")

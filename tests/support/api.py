@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 
 import httpx
 from tornado.httpclient import HTTPRequest
@@ -26,7 +27,7 @@ class Api:
         defaults = {
             "notebook_storage_dir": storage,
             "notebook_warm_pool_size": 0,
-            "notebook_python_versions": ["3.11"],
+            "notebook_python_versions": ["{}.{}".format(*sys.version_info)],
             "rate_limit_enabled": False,
         }
         app = make_app(Settings(**defaults | settings))

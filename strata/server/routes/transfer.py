@@ -22,7 +22,10 @@ MAX_SNAPSHOT_BYTES = 2 * 2**30 + _FORM_BYTES
 
 
 async def import_ipynb(call: Call, form: requests.ImportForm) -> replies.ImportedIpynb:
-    """Make a notebook from an .ipynb file, and open it"""
+    """Make a notebook from an .ipynb file, and open it
+
+    Its cells run in `parent_path`, as if the file had been there, so relative paths still work.
+    """
     from strata.interchange.importing import import_notebook
 
     name, target = _destination(call, form)
@@ -35,6 +38,7 @@ async def import_ipynb(call: Call, form: requests.ImportForm) -> replies.Importe
             name=name,
             owner=owner(call),
             python_version=version,
+            origin=target.parent,
         )
     )
     return replies.ImportedIpynb(**await open_new(call, target), import_report=report)
