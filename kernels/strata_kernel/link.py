@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from IPython import get_ipython
 
 from strata_kernel import tracer
-from strata_kernel.common.records import QUESTION
+from strata_kernel.common.records import QUESTION, Request
 from strata_kernel.owners import current_request
 
 if TYPE_CHECKING:
     from strata_kernel.tracer import Tracer
+    from strata_kernel.tracing.outside import Outside
 
 _POLL_MS = 50
 _ENDED = "This works only while its cell is running."
@@ -31,10 +32,14 @@ class CellError(Exception):
         return [str(self)]
 
 
+def request() -> Request:
+    run = _tracer().run
+    return run.request if run else {}
+
+
 def arguments() -> dict[str, Any]:
     """The running program's `arguments`."""
-    run = _tracer().run
-    return run.request.get("arguments", {}) if run else {}
+    return request().get("arguments", {})
 
 
 def ask(service: str, question: Any = None) -> Any:
@@ -62,6 +67,11 @@ def ask(service: str, question: Any = None) -> Any:
                     raise CellError(error)
                 return answer
     raise CellError(_ENDED)
+
+
+def outside() -> Outside:
+    """What notes the cell's use of files, for code that knows better than the audit hooks."""
+    return _tracer().outside
 
 
 def unobserved() -> AbstractContextManager[None]:

@@ -20,6 +20,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from strata_kernel import lent
 from strata_kernel.common import disk
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import (
@@ -132,6 +133,8 @@ class CellRun:
 
         named = {name.partition(".")[0] for name in self._hints.get("imports", ())}
         named.update(p for group in wanted.values() for p in group.get("packages", ()))
+        if "pyarrow" in named:
+            lent.prepare_for_arrow_tables()
         self._packages = tracer.modules.with_dependencies(named)
         if refusal := self._check_setups():
             return refusal
@@ -231,6 +234,12 @@ class CellRun:
         tracer = self._tracer
         groups = self._request.get("groups", {}).values()
         paths = [*self._hints.get("paths", ()), *(p for g in groups for p in g.get("paths", ()))]
+        if mounts := self._request.get("mounts"):
+            from strata_kernel.mounts.access import Access
+
+            native = any(is_third_party(p) or p in _OPEN_FILES_NATIVELY for p in self._packages)
+            Access(mounts, self._request["folder"]).watch(tracer.outside, self._activity, native)
+            paths[:0] = (mount["path"] for mount in mounts)
         tracer.outside.name(self._activity, dict.fromkeys(paths))
         tracer.modules.begin()
         tracer.setups.watch(self._packages, (self._before.get(name) for name in self._read))

@@ -39,6 +39,8 @@ async def faults(schema: Any, *values: Any) -> list[str]:
 
 
 def _check(schema: Any, values: list[Any]) -> list[str]:
+    # Only for formats, which are not checked; where it is installed, it takes a second to import.
+    sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
     import jsonschema
     from referencing import Registry
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 
 from strata.graph.causes import Cause, Status
 from strata.graph.survey import AFTER, ALL_NAMES, HISTORY, SETUPS, Verdict
-from strata.graph.trace import VARIABLE, Trace
+from strata.graph.trace import AFAR, VARIABLE, Trace
 from strata_kernel.common import disk
 from strata_kernel.common.records import CLASS, FILE, RESULT, SETUP, STATE, VARIANT
+from strata_kernel.remote import PACKAGES_VIEW
 
 PACKAGES = "packages"  # The part of a cell's context that stands for its installed packages.
 _MOST_CAUSES = 12
@@ -72,6 +73,11 @@ def _input_cause(name: str, verdict: Verdict) -> Cause:
     cell = verdict.inputs.get(name)
     if name.startswith(FILE):
         path = disk.path_of(name.removeprefix(FILE))
+        if path.startswith(AFAR):
+            worker, _, there = path.removeprefix(AFAR).partition("/")
+            if there == PACKAGES_VIEW:
+                return Cause("env_changed", f"The packages on worker {worker} have changed.")
+            return Cause("file_changed", f"{there} has changed on worker {worker}.", cell)
         if path.startswith(VARIABLE):
             variable = path.removeprefix(VARIABLE)
             return Cause("env_changed", f"The environment variable {variable} has changed.")

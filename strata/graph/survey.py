@@ -148,8 +148,9 @@ class Survey:
             self._dirty.clear()
 
     def _set_apart(self, verdict: Verdict, cells: Sequence[str]) -> None:
-        failure = verdict.failure
-        failed = failure is not None and not failure.cancelled and not verdict.blockers
+        failure = verdict.failure and verdict.failure.failure
+        has_run = failure is not None and failure.get("code") not in ("cancelled", "refused")
+        failed = has_run and not verdict.blockers
         verdict.share = sweeps.Share(verdict.node, verdict.changes, verdict.trace, failed)
         verdict.changes = sweeps.outward(verdict.changes)
         if verdict.node.id == cells[-1]:
@@ -283,7 +284,11 @@ class Survey:
             if writer := state.value(FILE + view):
                 if writer.hash != (then or NO_FILE):
                     yield view
-            elif not settled and view not in trace.files_written and _differs(records.on_disk(view), then):
+            elif (
+                not settled
+                and view not in trace.files_written
+                and _differs(records.on_disk(view), then)
+            ):
                 yield view
         for path, then in () if trace.failure else trace.files_written.items():
             now = records.on_disk(path)

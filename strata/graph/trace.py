@@ -11,6 +11,7 @@ from typing import Any
 from strata_kernel.common.records import Group, blobs_of, digest
 
 VARIABLE = "env:"  # Among the files read: a variable that the kernel inherited.
+AFAR = "worker://"  # Then a worker's name, and the path of a file there.
 INTERRUPTIONS = ("cancelled", "timeout", "kernel_died", "refused", "internal")
 
 
@@ -71,7 +72,8 @@ class Trace:
     @property
     def interrupted(self) -> bool:
         """It was stopped from outside, so it says nothing of what the cell would do."""
-        return self.failure is not None and self.failure.get("code") in INTERRUPTIONS
+        code = (self.failure or {}).get("code") or ""
+        return code in INTERRUPTIONS or code.startswith("worker_")
 
     @property
     def cancelled(self) -> bool:

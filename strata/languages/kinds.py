@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 
 from strata.languages.loop import as_loop
+from strata.languages.mounts import with_mounts
 from strata.languages.program import Given, Language, Program
 from strata.notebook.document import Cell, Notebook
 
 PROSE = "markdown"  # It runs nothing, and so is always ready.
 _MODULES = {
     "python": "strata.languages.python",
+    "sql": "strata.languages.sql",
     "prompt": "strata.languages.prompt",
     "widget": "strata.languages.widget",
 }
@@ -27,4 +29,4 @@ def extend(program: Program, cell: Cell, notebook: Notebook, given: Given) -> Pr
     """Add what a cell of any kind may ask for."""
     if not cell.annotations.lines.keys().isdisjoint(("loop", "loop_until")):
         program = as_loop(program, cell)
-    return program
+    return with_mounts(program, cell, notebook, given)

@@ -13,6 +13,7 @@ from strata.notebook.annotations import CachePolicy, Diagnostic
 from strata.notebook.document import Cell, Notebook
 
 if TYPE_CHECKING:
+    from strata.languages.mounts import Mount
     from strata.notebook.wire_base import WireModel
 
 Memo = Callable[[str, Callable[[], str]], str]
@@ -81,6 +82,11 @@ class Program:
 
     provides: Mapping[str, str] = field(default_factory=dict)
     """Variables that it starts with but does not write, each made by "module:function"(name)."""
+
+    borrows: Sequence[str] = ()
+    """Packages that the server lends if the environment lacks them, as `arguments["borrowed"]`."""
+
+    mounts: Sequence[Mount] = ()
 
     always_runs: bool = False  # As with `@nocache`.
     cache: CachePolicy | None = None  # Applies unless the cell has a `@cache` line.

@@ -15,8 +15,8 @@ from typing import Any
 
 from strata.graph import plan
 from strata.graph.trace import Trace
+from strata.runtime.events import Progressed, RunEvent
 from strata.runtime.execution import Execution, Outcome
-from strata.runtime.host import Host
 from strata.runtime.outputs import Collector
 from strata.runtime.perform import perform
 from strata.runtime.workbench import Workbench
@@ -32,9 +32,14 @@ _FURTHEST = 100
 class EarlyRun:
     def __init__(self, bench: Workbench, cell: str) -> None:
         self._bench, self._step = bench, bench.steps.by_id[cell]
-        self.host = Host(bench.pool, lambda event: None)
-        self._collector = Collector(cell, lambda event: None)
+        self.host = bench.new_host(cell, lambda event: None)
+        self._frames: list[Progressed] = []
+        self._collector = Collector(cell, self._hear)
         self.task = asyncio.create_task(self._perform())
+
+    def _hear(self, event: RunEvent) -> None:
+        if isinstance(event, Progressed):
+            self._frames.append(event)
 
     async def _perform(self) -> Outcome | None:
         execution = Execution(self._bench, self._step, self.host, self._collector)
@@ -42,6 +47,8 @@ class EarlyRun:
 
     async def finish(self, collector: Collector) -> Trace | None:
         """Pass its output on to `collector`, and return its trace if that holds."""
+        for event in self._frames:
+            collector.emit(event.frame)
         self._collector.follow_with(collector)
         trace = await self.task
         self.host.retire()
@@ -70,8 +77,7 @@ class Ahead:
         self._stop_timer()
         if (sweep := bench.steps.by_id[cell].node.sweep) and sweep.variant is not None:
             later = [other for other in sweep.cells if other != cell and other in upcoming]
-            loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(_SWEEP_PATIENCE_SECONDS, self._start_variants, later)
+            self._wait_for_first(later)
             return
         last = bench.ledger.last_success(cell)
         if last is None or last.duration_ms < _SLOW_MS:
@@ -87,11 +93,18 @@ class Ahead:
     def _busy(self) -> int:
         return sum(not run.task.done() for run in self._runs.values())
 
+    def _wait_for_first(self, later: list[str]) -> None:
+        """The time that its kernel takes to start is not the first variant's."""
+        then = self._start_variants if self._bench.host.is_usable() else self._wait_for_first
+        self._timer = asyncio.get_running_loop().call_later(_SWEEP_PATIENCE_SECONDS, then, later)
+
     def _start_variants(self, cells: list[str]) -> None:
-        most = min(max(_cores() - 1, 1), _MOST_VARIANTS)
+        here = min(max(_cores() - 1, 1), _MOST_VARIANTS)
         for cell in cells:
-            if self._busy() < most and cell not in self._runs and self._can_start(cell):
-                self._runs[cell] = EarlyRun(self._bench, cell)
+            if cell not in self._runs and self._can_start(cell):
+                place = self._bench.places.of(cell)
+                if self._busy() < (place.width - 1 if place else here):
+                    self._runs[cell] = EarlyRun(self._bench, cell)
 
     def _can_start(self, variant: str) -> bool:
         bench = self._bench
@@ -116,6 +129,10 @@ class Ahead:
     def _is_independent(self, cell: str) -> bool:
         bench = self._bench
         program = bench.steps.by_id[cell].program
+        if bench.steps.by_id[cell].place:
+            return False  # A further kernel there may be a machine to pay for.
+        if any(mount.spec.mode == "rw" for mount in program.mounts) or program.borrows:
+            return False
         if program.services or program.afterwards or bench.steps.by_id[cell].node.sweep:
             return False  # A lost bet would cost more than time.
         last, verdict = bench.ledger.last_success(cell), bench.survey.verdict(cell)

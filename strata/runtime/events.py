@@ -42,6 +42,7 @@ class CellResult:
     mutated: Sequence[str] = ()
     volatile: bool = False
     method: str = "warm"  # The protocol's word for how it ran.
+    worker: Sequence[str] = ()  # Its name and transport, if it ran on one.
 
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from strata.graph.trace import Trace
 from strata.runtime.calls import CellCall
+from strata.runtime.crossing import Crossing
 from strata.runtime.host import Attempt, Host, OnInput
 from strata.runtime.orders import Order
 from strata.runtime.outputs import Collector
@@ -30,7 +32,15 @@ class Execution:
     on_input: OnInput | None = None
     nonce: str = ""
     is_replay: bool = False
-    fresh: bool = False  # Nothing that an earlier run stored may stand in for a part of this one.
+    fresh: bool = False  # The user asked for a rerun.
+    parts: dict[str, Trace] = field(
+        default_factory=dict
+    )  # Done before it had to wait for a replay.
+
+    @property
+    def may_reuse(self) -> bool:
+        """Whether stored traces may stand in for parts of it."""
+        return not (self.fresh or self.is_replay or self.nonce or self.step.always_runs)
 
     def order(self, **options: Any) -> Order:
         cell, nonce = self.step.cell.id, self.nonce
@@ -65,7 +75,11 @@ class Execution:
         return now is not None and now.node.key == self.step.node.key
 
     async def _attempt(self, order: Order, collector: Collector) -> Attempt:
-        return await self.bench.carry_out(order, self.host, collector, self.on_input, self.fresh)
+        bench = self.bench
+        once = partial(bench.carry_out, order, self.host, collector, self.on_input, self.fresh)
+        if not bench.places.in_use:
+            return await once()
+        return await Crossing(bench, self.step, self.host).carry_out(order, once)
 
     def _unseen_reads(self, order: Order, attempt: Attempt) -> list[str]:
         """Variables that a failure shows the cell to have looked up in a way we could not see."""

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from strata.graph import sweeps
 from strata.graph.node import Sweep
 from strata.graph.state import Changes, State
 from strata.graph.survey import Survey
 from strata.graph.trace import Trace
-from strata.runtime.events import Failure, RunEvent
+from strata.runtime.events import Failure
 from strata.runtime.execution import Execution, Outcome
 from strata.runtime.host import CANCELLED
 from strata.runtime.outputs import Collector
+from strata.runtime.reuse import is_reusable
 from strata.runtime.series import Series, failure_of
+from strata.runtime.steps import VARIANTS
+from strata_kernel.common.records import digest
 
 
 async def fan_out(execution: Execution, sweep: Sweep) -> Outcome:
@@ -28,11 +32,7 @@ async def fan_out(execution: Execution, sweep: Sweep) -> Outcome:
     for variant in variants:
         if execution.host.stopped == CANCELLED or not execution.is_current:
             return series.trace(CANCELLED, {})
-        collector.take("stream", {"name": "stdout", "text": f"[{variant}]\n"}, {}, ())
-        own = Collector(step.cell.id, _ignore)
-        own.follow_with(collector, results_as="display_data")
-        state = _state_of(variant, swept, series.start)
-        outcome = await execution.carry_out(own, state=state, variant=variant)
+        outcome = await _run_variant(execution, variant, _state_of(variant, swept, series.start))
         if isinstance(outcome, str):
             collector.clear()
             return outcome
@@ -48,6 +48,45 @@ async def fan_out(execution: Execution, sweep: Sweep) -> Outcome:
     if len(failures) == len(variants):
         return series.trace(failures[0], {})
     return series.trace(None, {"changed": sorted(changed)}, "a variant failed" if failures else "")
+
+
+async def _run_variant(execution: Execution, variant: str, state: State) -> Outcome:
+    bench, step = execution.bench, execution.step
+    context = {name: each for name, each in step.node.context.items() if name != VARIANTS}
+    key = digest(step.cell.id, step.node.source, context, variant)
+    candidates = [execution.parts[key]] if key in execution.parts else []
+    if execution.may_reuse:  # Not one that wrote a file, which another variant may also write.
+        stored = (trace for trace in bench.ledger.traces(key) if not trace.files_written)
+        candidates += (trace for trace in stored if is_reusable(step, trace, bench.since))
+    shown = _Headed(execution.collector, variant)
+    for trace in candidates:
+        if bench.survey.holds(replace(trace, key=step.node.key, files_written={}), state):
+            for output in trace.outputs:
+                shown.take(output["output_type"], output, {}, ())
+            return trace
+    outcome = await execution.carry_out(shown, state=state, variant=variant)
+    if isinstance(outcome, Trace):
+        outcome = execution.parts[key] = replace(outcome, key=key, source="")
+        if not outcome.failure:
+            bench.keep(outcome)
+    return outcome
+
+
+class _Headed(Collector):
+    """One variant's outputs, which also go to the cell's own under the variant's name."""
+
+    def __init__(self, cell: Collector, variant: str) -> None:
+        super().__init__("", lambda event: None)
+        self._cell, self._heading = cell, f"[{variant}]\n"
+        self.follow_with(cell, results_as="display_data")
+
+    def take(
+        self, kind: str, content: dict[str, Any], metadata: dict[str, Any], buffers: Sequence[bytes]
+    ) -> None:
+        if self._heading and kind in ("stream", "display_data", "execute_result"):
+            self._cell.take("stream", {"name": "stdout", "text": self._heading}, {}, ())
+            self._heading = ""
+        super().take(kind, content, metadata, buffers)
 
 
 def report_variant(
@@ -87,7 +126,3 @@ def _state_of(variant: str, swept: sweeps.Gathered, start: State) -> State:
         changes.values[name] = value and sweeps.alias(name, parts[variant], value)
     state.apply(changes)
     return state
-
-
-def _ignore(event: RunEvent) -> None:
-    pass

@@ -106,7 +106,7 @@ class Host:
                     attempt.failure = attempt.failure or problem
                     break
         except KernelDied as death:
-            attempt = Attempt(failure=Failure(str(death), code="kernel_died"))
+            attempt = Attempt(failure=Failure(str(death), code=death.code))
         attempt.failure = self._stopped or attempt.failure
         return attempt
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from strata.graph.node import OUT_OF_SIGHT, Node
-from strata.graph.trace import VARIABLE, Trace
+from strata.graph.trace import AFAR, VARIABLE, Trace
 from strata.runtime.environment import Environment
 from strata.store.store import Shown, Store
 from strata_kernel.common.disk import Disk, path_of
@@ -22,10 +22,10 @@ class Ledger:
 
     def __init__(self, store: Store, working_dir: str, confined_to: Path | None = None) -> None:
         self.store = store
-        self._confined_to = confined_to
         self.variables: Mapping[str, str] = {}  # What kernels start with.
         self.settled: set[str] = set()  # The slots of the traces that the present run accepted.
-        self.disk = Disk(working_dir)
+        self.disk = Disk(working_dir, str(confined_to) if confined_to else None)
+        self.afar: dict[str, str | None] = {}  # What was last seen on workers.
         self._seen: dict[str, str | None] = {}
         self._private: dict[str, Trace] = {}  # By slot: not in the store, so not to be forgotten.
         self._unsaved: dict[str, Shown | None] = {}
@@ -42,6 +42,11 @@ class Ledger:
         }.items():
             if cell not in self._shown or self._shown[cell].last.created < trace.created:
                 self._shown[cell] = self._after(trace)
+        successes = (each.success for each in self._shown.values() if each.success)
+        for trace in sorted(successes, key=lambda trace: -trace.created):
+            for view, then in {**trace.files_read, **trace.files_written}.items():
+                if path_of(view).startswith(AFAR):
+                    self.afar.setdefault(view, then)
 
     def traces(self, key: str) -> Sequence[Trace]:
         if key not in self._traces:
@@ -71,36 +76,38 @@ class Ledger:
         cells, self._cancelled = self._cancelled, []
         return [cell for cell in cells if (last := self.last(cell)) and last.cancelled]
 
+    def is_private(self, trace: Trace) -> bool:
+        return trace.slot in self._private
+
     def is_settled(self, trace: Trace) -> bool:
         return trace.slot in self.settled
 
     def on_disk(self, view: str) -> str | None:
         if view not in self._seen:
-            self._seen[view] = self._look_at(view)
+            self._seen[view] = self.look_now(view)
         return self._seen[view]
 
     async def hash_ahead(self, views: Collection[str]) -> None:
         """Read changed files in a thread, so that the next look finds their hashes ready."""
         views = {*views, *self._seen}
-        await asyncio.to_thread(lambda: [self._look_at(view) for view in views])
+        await asyncio.to_thread(lambda: [self.look_now(view) for view in views])
 
-    def _look_at(self, view: str) -> str | None:
+    def look_now(self, view: str) -> str | None:
+        if path_of(view).startswith(AFAR):
+            return self.afar.get(view, "not seen yet")
         if not view.startswith(VARIABLE):
-            path = self.disk.absolute(path_of(view))
-            if self._confined_to and not Path(path).resolve().is_relative_to(self._confined_to):
-                return OUT_OF_SIGHT
-            return self.disk.fingerprint(view)
+            return self.disk.fingerprint(view) if self.disk.may_see(path_of(view)) else OUT_OF_SIGHT
         value = self.variables.get(view.removeprefix(VARIABLE))
         return None if value is None else self.salted(value)
 
     def look_again(self) -> bool:
         """Whether any file that a judgement rested on has changed."""
-        before, self._seen = self._seen, {view: self._look_at(view) for view in self._seen}
+        before, self._seen = self._seen, {view: self.look_now(view) for view in self._seen}
         return before != self._seen
 
     def move_to(self, working_dir: str) -> None:
         if working_dir != self.disk.root:
-            self.disk = Disk(working_dir)
+            self.disk = Disk(working_dir, self.disk.within)
 
     def catch_up(self) -> bool:
         """Take in what other processes have stored, and say whether there was anything."""

@@ -60,8 +60,7 @@ class _LoopRun:
         execution = self._execution
         if self._loop.start_from_cell and (obstacle := self._fork(self._loop.start_from_cell)):
             return obstacle if isinstance(obstacle, str) else self._end(obstacle)
-        may_resume = not (execution.fresh or execution.is_replay or self._step.always_runs)
-        stored = await self._stored() if may_resume else []
+        stored = await self._stored() if execution.may_reuse else []
         outcome = await self._run_after(stored)
         if (
             outcome == self._cell and stored

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from strata.graph import sweeps
 from strata.graph.state import NO_FILE, Binding, State, setup_hash
 from strata.graph.survey import AFTER, ALL_NAMES, HISTORY, SETUPS, Survey
-from strata.graph.trace import VARIABLE, Trace
+from strata.graph.trace import AFAR, VARIABLE, Trace
 from strata.notebook.files import CELLS
 from strata.runtime.events import Failure, Output
 from strata.runtime.ledger import Ledger
@@ -107,9 +107,12 @@ class Order:
             "hints": _hints(step),
         }
         request, program = self.request, step.program
+        self.mounts = steps.mounts_used(step, provided, request["groups"].values())
         if program.arguments or program.services or provided:
             request["arguments"], request["provided"] = dict(program.arguments), provided
             request["services"] = list(program.services)
+        if self.mounts:
+            request["mounts"] = [mount.use for mount in self.mounts]
         if is_pass and step.loop:
             request["loop"] = step.loop.carry, step.loop.until_expr
         elif node.sweep and not after:
@@ -134,12 +137,12 @@ class Order:
     ) -> Trace:
         node = self.step.node
         groups = report.get("groups", [])
-        files_read, written = dict(report.get("files_read", {})), report.get("files_written", {})
+        files_read, written, unseen = self._files(report)
         logs = self._relate_to_earlier_writers(files_read, written, report.get("extended", ()))
         for name in report.get("variables_read", ()):
             files_read[VARIABLE + name] = self._ledger.on_disk(VARIABLE + name)
         reads, created = self._reads(report), time.time()
-        volatile = report.get("volatile") or node.facts.volatile or self._volatile_input()
+        volatile = report.get("volatile") or node.facts.volatile or self._volatile_input() or unseen
         writes = [(group["id"], group["hashes"]) for group in groups]
         return Trace(
             id=digest(node.key, reads, files_read, writes, written, volatile and created),
@@ -165,6 +168,19 @@ class Order:
             output_blobs=report.get("blobs", ()),
             outputs_json=json.dumps(outputs, separators=(",", ":")) if outputs else "[]",
             notes=report.get("notes", {}),
+        )
+
+    def _files(self, report: Report) -> tuple[dict[str, str | None], dict[str, str | None], str]:
+        """Those read and written that the server may look at, and why the others matter."""
+        read, written = report.get("files_read", {}), report.get("files_written", {})
+        may_see = self._ledger.disk.may_see
+        paths = {view: disk.path_of(view) for view in (*read, *written)}
+        hidden = {view for view, path in paths.items() if not (path.startswith(AFAR) or may_see(path))}
+        matters = any(read.get(view) not in (None, disk.FOLDER) for view in hidden - written.keys())
+        return (
+            {view: each for view, each in read.items() if view not in hidden},
+            {path: each for path, each in written.items() if path not in hidden},
+            "it read a file that the server may not check" if matters else "",
         )
 
     def _reads(self, report: Report) -> dict[str, str | None]:

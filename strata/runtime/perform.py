@@ -12,9 +12,15 @@ _METHODS = {"prompt": "llm", "sql": "sql", "widget": "widget"}
 
 
 async def perform(execution: Execution) -> Outcome:
+    execution.host.resume()
+    if execution.bench.steps.mirrored:
+        return await execution.bench.mirrors.around(execution, lambda: _perform(execution))
+    return await _perform(execution)
+
+
+async def _perform(execution: Execution) -> Outcome:
     step, sweep = execution.step, execution.step.node.sweep
     fans_out = sweep is not None and sweep.variant is None
-    execution.host.resume()
     if step.loop:
         outcome = await run_loop(execution, step.loop)
     elif sweep and fans_out:
@@ -26,5 +32,7 @@ async def perform(execution: Execution) -> Outcome:
     trace = await execution.conclude(outcome)
     if sweep and sweep.variant is not None:
         report_variant(execution, trace, sweep.variant, sweep.variants)
+    if step.worker:
+        trace = replace(trace, notes={**trace.notes, "worker": step.worker})
     method = "loop" if step.loop else "fanout" if fans_out else _METHODS.get(step.cell.language)
     return replace(trace, notes={**trace.notes, "method": method}) if method else trace

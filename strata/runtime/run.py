@@ -45,7 +45,12 @@ class Run:
         self._on_input, self._approved = on_input, approved
         self._waiting = dict.fromkeys(expected)
         self._ahead = Ahead(bench)
+        bench.mirrors.forget()
+        if bench.sharing:
+            bench.sharing.forget()
         self._stuck: set[str] = set()  # Failed or skipped.
+        self._parts: dict[str, dict[str, Trace]] = {}  # Of cells that wait for a replay midway.
+        self._furthest = 0
         self._announced = time.monotonic()
         self.results: dict[str, CellResult] = {}
         self.current: str | None = None
@@ -54,7 +59,8 @@ class Run:
 
     async def cancel(self) -> None:
         self.cancelled = True
-        await asyncio.gather(self._bench.host.stop(), self._ahead.stop())
+        hosts = self._bench.places.hosts
+        await asyncio.gather(*(host.stop() for host in hosts), self._ahead.stop())
 
     def is_superseded(self) -> bool:
         survey, (key, blockers) = self._bench.survey, self._began_as
@@ -87,14 +93,23 @@ class Run:
         goals = [target]  # Then the replays that each needs in turn.
         queue: list[str] = []
         tries: dict[str, int] = {}
+        vouched = False
         while not self.cancelled and all(goal in survey.positions for goal in goals):
             cell = goal = goals[-1]
             if not force and (ancestor := self._next_ancestor(goal, queue)):
                 if (cell := ancestor) in self._stuck:
                     return self._skip_all(target)
             elif len(goals) == 1 and not fresh and (trace := self._reusable(target)):
+                if self._bench.steps.mirrored and not vouched and target not in self.results:
+                    vouched, fresh = True, not await self._bench.mirrors.vouch_for(trace)
+                    continue  # The notebook may have changed meanwhile.
                 self._report_hits_above(target)
                 return await self._report_hit(trace)
+            if (done := len(self.results) + sum(map(len, self._parts.values()))) > self._furthest:
+                self._furthest, tries = (
+                    done,
+                    {},
+                )  # Each variant of a sweep may need the same replay.
             tries[cell] = tries.get(cell, 0) + 1
             replay = await self._execute(cell, fresh and cell == target, tries[cell])
             if replay and force:
@@ -164,7 +179,16 @@ class Run:
         if step.refusal or tries > _MOST_TRIES:
             self._refuse(cell, step.refusal or "What it reads changes each time it is made again.")
             return None
-        needed = plan.replays(bench.survey, bench.ledger, cell, bench.host.resident)
+        if bench.sharing and not (forced or verdict.trace or verdict.blockers):
+            if shared := await bench.sharing.take(cell, self._waiting):
+                self._report_hits_above(cell)
+                await self._report_hit(shared)
+                return None
+            if self.cancelled or cell not in bench.survey.positions:
+                return None
+            step, verdict = bench.steps.by_id[cell], bench.survey.verdict(cell)
+        host = bench.host_of(cell)
+        needed = bench.replays(cell, host.resident)
         if needed:
             return min(needed, key=bench.survey.positions.__getitem__)
         self._report_hits_above(cell)
@@ -180,10 +204,12 @@ class Run:
         nonce = os.urandom(8).hex() if verdict.trace and not is_replay else nonce
         self._ahead.start_beside(cell, self._waiting)
         collector = self._start(cell)
+        parts = self._parts.pop(cell, {})
         outcome = await perform(
-            Execution(bench, step, bench.host, collector, self._on_input, nonce, is_replay, forced)
+            Execution(bench, step, host, collector, self._on_input, nonce, is_replay, forced, parts)
         )
         if isinstance(outcome, str):
+            self._parts[cell] = parts
             del self._statuses.running[cell]
             self.current = None
             self._announce(cell)
@@ -218,6 +244,8 @@ class Run:
             bench.record(trace)
             if trace.files_written or trace.files_read or trace.volatile:
                 self._take_in_side_effects(trace)
+        if bench.sharing:
+            bench.sharing.give(trace)
         if trace.failure:
             self._stuck.add(cell)
         self._statuses.note_result(trace, result)
@@ -231,6 +259,8 @@ class Run:
 
     def _take_in_side_effects(self, trace: Trace) -> None:
         bench = self._bench
+        if trace.volatile:
+            bench.mirrors.forget()
         if trace.files_written or trace.volatile:
             bench.look_again()
         if trace.volatile == RAN_A_COMMAND:  # Which may have been pip.

@@ -53,8 +53,13 @@ class Runner:
 
     @property
     def kernel(self) -> Kernel | None:
-        kernel = self._bench.host.kernel
-        return kernel if kernel and kernel.alive else None
+        return next(iter(self.kernels), None)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The live kernel of each place, the notebook's own first."""
+        kernels = (host.kernel for host in self._bench.places.hosts)
+        return [kernel for kernel in kernels if kernel and kernel.alive]
 
     @property
     def running(self) -> str | None:
@@ -117,12 +122,11 @@ class Runner:
         views = [view for trace in self._last_runs() for view in trace.files_read]
         await self._bench.ledger.hash_ahead(views)
 
-    def take_in_stored(self) -> bool:
-        """Show what other processes have stored, and say whether there was anything."""
-        if found := self._bench.ledger.catch_up():
+    def take_in_stored(self) -> None:
+        """Show what other processes have stored. It costs little when there is nothing."""
+        if self._bench.ledger.catch_up():
             self._bench.survey.reconsider_all()
             self.update()
-        return found
 
     def is_superseded(self) -> bool:
         """Whether edits have made the result of the running cell worthless before it is there."""
@@ -143,7 +147,7 @@ class Runner:
             and is_reusable(bench.steps.by_id[cell_id], trace, bench.since)
         ):
             return [cell_id]
-        return plan.plan_run(bench.survey, bench.ledger, cell_id, bench.host.resident)
+        return plan.plan_run(bench.survey, bench.ledger, cell_id, bench.host_of(cell_id).resident)
 
     async def run(
         self,
@@ -176,7 +180,8 @@ class Runner:
 
     def restart_kernel(self) -> None:
         """Let go of the kernel and all that it holds. Results stay, and a spare takes over."""
-        self._bench.host.retire()
+        for host in self._bench.places.hosts:
+            host.retire()
 
     async def cancel(self) -> None:
         if run := self._run:
@@ -186,6 +191,11 @@ class Runner:
     def scratch(self) -> Scratch:
         """A spare kernel for copies of values, which the caller closes."""
         return Scratch(self._bench)
+
+    def worker_of(self, cell_id: str) -> Sequence[str]:
+        """The name and transport of the worker that a cell runs on, if there is one."""
+        step = self._bench.steps.by_id.get(cell_id)
+        return step.worker if step else ()
 
     def last_success(self, cell_id: str) -> Trace | None:
         return self._bench.ledger.last_success(cell_id)
@@ -223,6 +233,8 @@ class Runner:
         self._run = run
         self._ended.clear()
         try:
+            if bench.places.in_use:
+                await bench.places.refresh(expected)
             yield run
         finally:
             self._run = None
@@ -230,7 +242,7 @@ class Runner:
             await run.close()
             if statuses.running:  # Its task was cancelled, so the kernel's state is unknown.
                 statuses.running.clear()
-                bench.host.retire()
+                self.restart_kernel()
             if bench.ledger.settled:
                 bench.ledger.settled.clear()
                 bench.ledger.look_again()

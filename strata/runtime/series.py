@@ -67,7 +67,7 @@ class Series:
         reads, files_read = {**whole.reads, **self._reads}, dict(self._files_read)
         for view in files_read if self._files_written else ():
             if view.startswith((disk.LIST, disk.GLOB, disk.TREE)):
-                files_read[view] = ledger.disk.fingerprint(view)  # Its own files are no change.
+                files_read[view] = ledger.look_now(view)  # Its own files are no change.
         trace = replace(
             whole,
             id=digest(whole.key, reads, [part.id for part in parts]),

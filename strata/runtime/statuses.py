@@ -37,6 +37,7 @@ def result_of(trace: Trace, cache_hit: bool, duration_ms: float | None = None) -
         [] if failure else [label(name) for name in trace.mutated],
         bool(trace.volatile),
         trace.notes.get("method", "warm"),
+        trace.notes.get("worker", ()),
     )
 
 

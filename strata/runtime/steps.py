@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,16 +13,20 @@ from strata.graph.dag import in_running_order
 from strata.graph.explain import PACKAGES
 from strata.graph.node import Node, Sweep
 from strata.languages import kinds
+from strata.languages.mounts import Mount
 from strata.languages.program import Given, Program
 from strata.notebook.annotations import CachePolicy, Loop
 from strata.notebook.document import Cell, CellSettings, Notebook
 from strata.notebook.secrets import is_secret_name
 from strata.runtime.environment import Environment
 from strata.runtime.ledger import Ledger
+from strata.runtime.remote.address import identity, transport_of
 from strata.runtime.variants import sweep_parts
-from strata_kernel.common.records import STATE, digest
+from strata_kernel.common.records import STATE, Group, digest
 
-_SHORTEST_SECRET = 6  # Anything shorter turns up in ordinary text.
+VARIANTS = "variants"  # The part of a cell's context that stands for its place in a sweep.
+
+SHORTEST_SECRET = 6  # Anything shorter turns up in ordinary text.
 _NONE: Mapping[str, Any] = {}
 _COMES_BEFORE_IMPORTS = ("environ", "putenv", "sys.path", "dotenv", "%state")
 
@@ -37,6 +41,8 @@ class Step:
     refusal: str | None
     plain: Program  # Before annotations and settings added to it.
     chosen: Mapping[str, Any]
+    place: str = ""  # Where it runs, unless in the notebook's own kernels. See `places`.
+    worker: tuple[str, ...] = ()  # The name and transport of a place that is a worker.
 
     @property
     def loop(self) -> Loop | None:
@@ -69,6 +75,7 @@ class Steps:
         self._alone: dict[str, Step] = {}  # Each step as it is outside any sweep.
         self.by_id: dict[str, Step] = {}
         self.nodes: Sequence[Node] = ()
+        self.mirrored: dict[str, Mount] = {}  # All cells' mounts of buckets, by path.
         self.error: str | None = None
         self.variables: dict[str, str] = {}  # The notebook's own environment variables.
         self.secrets: list[str] = []
@@ -105,7 +112,9 @@ class Steps:
         found.update(
             *(step.program.secrets for step in self.by_id.values() if step.program.secrets)
         )
-        self.secrets = sorted(secret for secret in found if len(secret) >= _SHORTEST_SECRET)
+        self.secrets = sorted(secret for secret in found if len(secret) >= SHORTEST_SECRET)
+        mounts = (mount for step in self.by_id.values() for mount in step.program.mounts)
+        self.mirrored = {mount.path: mount for mount in mounts if mount.home}
         self._order([step.node for step in self.by_id.values()])
         if parts := list(sweep_parts(notebook, self.nodes)):
             for cell_id, part in parts:
@@ -169,8 +178,11 @@ class Steps:
         refusal = program.refusal
         if settings.worker not in (None, "local") and worker is None:
             refusal = f"No worker is named {settings.worker!r}. Declare it under [[workers]]."
-        elif worker and worker.backend != "local":
-            refusal = f"Workers with the backend {worker.backend!r} cannot be used."
+        place, remote = "", tuple[str, ...]()
+        if worker and worker.backend != "local" and cell.language == "python":
+            # Its traces say which packages it found there.
+            place, context[PACKAGES] = f"worker:{worker.name}", environment.abi if environment else ""
+            context["worker"], remote = identity(worker), (worker.name, transport_of(worker))
         after, loop = cell.annotations.after, cell.annotations.loop
         if loop and loop.start_from_cell not in (None, cell.id):
             after = (*after, loop.start_from_cell or "")
@@ -180,7 +192,20 @@ class Steps:
             name: value for name, value in variables.items() if self.variables.get(name) != value
         }
         node = Node(cell.id, program.code, program.facts, source, context, key, after)
-        return Step(cell, program, settings, own, node, refusal, plain, chosen)
+        return Step(cell, program, settings, own, node, refusal, plain, chosen, place, remote)
+
+    def mounts_used(
+        self, step: Step, named: Collection[str], groups: Iterable[Group]
+    ) -> list[Mount]:
+        """Those that a cell names, and those that its inputs hold a path into."""
+        if not (step.program.mounts or self.mirrored):
+            return []
+        paths = [path for group in groups for path in group.get("paths", ())]
+        own = step.program.mounts
+        used = [mount for mount in own if mount.spec.name in named]
+        known = {**self.mirrored, **{mount.path: mount for mount in own}}
+        others = (mount for path, mount in known.items() if all(path != m.path for m in used))
+        return used + [mount.by_path() for mount in others if any(map(mount.holds, paths))]
 
     def imports_to_do_ahead(self) -> list[str]:
         """The libraries that cells import, up to a cell that may change how they load."""
@@ -227,11 +252,13 @@ def _in_sweep(step: Step, part: Sweep | str) -> Step:
     node = step.node
     if isinstance(part, str):
         return replace(step, refusal=part, node=replace(node, key=digest(node.key, part)))
-    context = {**node.context, "variants": digest(part.variant or part.variants, part.kept)}
+    context = {**node.context, VARIANTS: digest(part.variant or part.variants, part.kept)}
     carried = {name: 0 for name in part.kept if name not in node.facts.sure}
     facts = replace(node.facts, reads={**carried, **node.facts.reads})
-    key = digest(node.key, context)
-    return replace(step, node=replace(node, facts=facts, context=context, key=key, sweep=part))
+    # What it did outside a sweep says nothing of what it writes within one.
+    key, source = digest(node.key, context), digest(node.source, VARIANTS)
+    node = replace(node, facts=facts, source=source, context=context, key=key, sweep=part)
+    return replace(step, node=node)
 
 
 def _same_part(one: Step, other: Step) -> bool:

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from strata.ai.settings import API_KEY, ModelSettings
+from strata.graph import plan
 from strata.graph.survey import Survey
 from strata.graph.trace import Trace
+from strata.languages.program import CellError
 from strata.notebook.document import Notebook
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.runtime.calls import CellCall
-from strata.runtime.environment import Environment
+from strata.runtime.environment import Environment, SyncError
 from strata.runtime.events import Listener
 from strata.runtime.host import Attempt, Chores, Host, OnInput
 from strata.runtime.ledger import Ledger
+from strata.runtime.mirrors import Mirrors
 from strata.runtime.orders import Order
 from strata.runtime.outputs import Collector
+from strata.runtime.places import Places
 from strata.runtime.pool import KernelDied, KernelPool, KernelSpec
+from strata.runtime.remote.options import RemoteOptions
 from strata.runtime.steps import Step, Steps, Surroundings
 from strata.store.store import DEFAULT_CAP_BYTES, Store
 
 if TYPE_CHECKING:
     from strata.runtime.sandbox import Sandbox
+    from strata.runtime.sharing import Sharing
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +44,7 @@ class RunnerOptions:
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
     sandbox: Sandbox | None = None
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)
+    remote: RemoteOptions = field(default_factory=RemoteOptions)
 
 
 class Workbench:
@@ -44,13 +52,22 @@ class Workbench:
         self.notebook, self.options = notebook, options
         self.environment: Environment | None = None
         self.store = Store(notebook.path, options.store_cap_bytes)
-        self.ledger = Ledger(self.store, str(notebook.working_dir), options.sandbox and options.sandbox.root)
+        self.ledger = Ledger(
+            self.store, str(notebook.working_dir), options.sandbox and options.sandbox.root
+        )
         self.since = time.time()
         self._inherited = {n: value for n, value in options.inherited.items() if n != API_KEY}
         surroundings = Surroundings(self._inherited, options.models, options.sandbox is not None)
         self.steps = Steps(self.ledger, surroundings)
         self.survey = Survey(self.ledger)
         self.host = Host(self.pool, listener)
+        self.mirrors = Mirrors(self)
+        self.places = Places(self, listener)
+        self.sharing: Sharing | None = None
+        if url := options.remote.shared_cache:
+            from strata.runtime import sharing
+
+            self.sharing = sharing.Sharing(self, url)
         self._secrets: Mapping[str, str] = {}
         self._spec: KernelSpec | None = None
         self._pool: KernelPool | None = None
@@ -71,6 +88,7 @@ class Workbench:
             self.ledger.note_environment(environment)
         self.steps.update(self.notebook, self.environment, self._secrets)
         self.survey.set_nodes(self.steps.nodes)
+        self.places.update()
         self.ledger.keep_only(self.notebook.positions, self.steps.nodes)
         self.ledger.move_to(str(self.notebook.working_dir))
         self.ledger.variables = variables = self._inherited | self.steps.variables
@@ -117,7 +135,41 @@ class Workbench:
     ) -> Attempt:
         step, timeout = order.step, self.timeout_of(order.step)
         serve = CellCall(self, step, collector, fresh).serve if step.program.services else None
+        if order.code and step.program.borrows:
+
+            async def borrow() -> None:
+                order.request["arguments"]["borrowed"] = await self.borrow(step.program.borrows)
+
+            if failure := await host.supervise(borrow(), timeout):
+                return Attempt(failure=failure)
         return await host.carry_out(order.code, order.request, collector, timeout, on_input, serve)
+
+    async def borrow(self, packages: Sequence[str]) -> list[str]:
+        """Folders for `strata_kernel.lent.borrowing`. Raises `CellError`."""
+        if self.environment is None or self.environment.own:
+            return []
+        from strata.runtime.overlay import lend
+
+        try:
+            return await asyncio.to_thread(lend, self.environment, packages)
+        except SyncError as error:
+            raise CellError(str(error)) from None
+
+    def host_of(self, cell: str) -> Host:
+        """The lasting host of the place where a cell runs."""
+        place = self.places.of(cell)
+        return place.host if place else self.host
+
+    def new_host(self, cell: str, listener: Listener) -> Host:
+        """A further host in that place, for the caller to close."""
+        place = self.places.of(cell)
+        return place.new_host(listener) if place else Host(self.pool, listener)
+
+    def replays(self, cell: str, resident: Collection[str]) -> set[str]:
+        """The cells to replay first in a cell's own place. `crossing` sees to the others."""
+        steps = self.steps.by_id
+        needed = plan.replays(self.survey, self.ledger, cell, resident)
+        return {other for other in needed if steps[other].place == steps[cell].place}
 
     def timeout_of(self, step: Step) -> float:
         return step.settings.timeout or self.options.default_timeout
@@ -139,6 +191,10 @@ class Workbench:
 
     async def close(self) -> None:
         await self.host.close()
+        await self.places.close()
+        if self.sharing:
+            await self.sharing.close()
+        await self.mirrors.close()
         await self._chores.finish()
         if self._pool:
             await self._pool.close()

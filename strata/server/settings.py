@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -18,6 +17,7 @@ from pydantic_settings import (
 
 from strata.notebook import files
 from strata.notebook.manifest import parse_toml
+from strata.runtime.loopback import is_loopback
 from strata.store.store import DEFAULT_CAP_BYTES
 
 
@@ -92,6 +92,15 @@ class Settings(BaseSettings):
     notebook_harness_env_allowlist: Names = []
     notebook_workers_editable: bool = True
     notebook_workers_panel: Literal["shown", "hidden"] = "shown"
+    notebook_worker_allowlist: Names = []
+    notebook_worker_store: str | None = None
+    notebook_shared_cache: str | None = None
+    notebook_shared_cache_mode: Literal["read", "write"] = "write"
+
+    # The key and the base URL are variables only: the nearest pyproject.toml may be a notebook's.
+    ai_model: str = ""
+    ai_max_output_tokens: int = Field(default=4096, gt=0)
+    ai_timeout_seconds: Annotated[Seconds, Field(gt=0)] = 60
 
     log_level: LogLevel = "INFO"
     log_format: Literal["auto", "json", "text"] = "auto"
@@ -117,7 +126,7 @@ class Settings(BaseSettings):
             self._check_service()
         elif self.auth_mode != "none" or self.multi_tenant_enabled:
             raise ValueError("authentication and tenants need STRATA_DEPLOYMENT_MODE=service")
-        elif not _is_loopback(self.host) and not self.allow_remote_clients_in_personal:
+        elif not is_loopback(self.host) and not self.allow_remote_clients_in_personal:
             raise ValueError(
                 f"a personal server lets every caller run code, so it will not listen on "
                 f"{self.host}; use service mode, or STRATA_ALLOW_REMOTE_CLIENTS_IN_PERSONAL=true"
@@ -148,10 +157,3 @@ def _project_table() -> dict[str, Any]:
                     return table
             break
     return {}
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

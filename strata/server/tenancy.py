@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from strata.ai.settings import ModelSettings
+from strata.runtime.remote.options import Grant, RemoteOptions
 from strata.runtime.sandbox import SandboxUnavailable, choose_sandbox
 from strata.server.settings import Settings
 from strata.session.holds import Holds
@@ -28,6 +29,7 @@ async def session_options(settings: Settings, notebook: Path, holds: Holds) -> S
         finish_abandoned_runs=settings.notebook_finish_abandoned_runs,
         workers_editable=settings.notebook_workers_editable,
         may_run_on_save=not settings.is_service,
+        remote=_remote_options(settings, notebook),
         holds=holds,
         models=replace(
             ModelSettings.from_environment(),
@@ -46,6 +48,19 @@ async def session_options(settings: Settings, notebook: Path, holds: Holds) -> S
     except SandboxUnavailable as reason:
         return replace(options, root=root, refusal=str(reason))
     return replace(options, root=root, sandbox=sandbox)
+
+
+def _remote_options(settings: Settings, notebook: Path) -> RemoteOptions:
+    tenant = _permitted_folder(settings, notebook).name if settings.multi_tenant_enabled else ""
+    allowlist = settings.notebook_worker_allowlist
+    grants = tuple(Grant.parse(entry, tenant, os.environ) for entry in allowlist)
+    return RemoteOptions(
+        tenant,
+        grants if grants or settings.is_service else None,
+        settings.notebook_worker_store,
+        settings.notebook_shared_cache,
+        settings.notebook_shared_cache_mode,
+    )
 
 
 def _is_confined(settings: Settings) -> bool:

@@ -11,7 +11,7 @@ from strata.session.errors import SessionError
 from strata.session.events import GraphChanged
 
 if TYPE_CHECKING:
-    from strata.session.runs import Run
+    from strata.session.runs import Results, Run
     from strata.session.session import Session
 
 LANGUAGE = "widget"
@@ -43,17 +43,29 @@ class Controls:
         session.emit(GraphChanged([cell_id]))
         if not cell.annotations.live:
             return session.runs.start_cell(cell_id)
-        return session.runs.start_all(only={cell_id, *self._cheap_dependants(cell_id)})
+        return session.runs.start_with(cell_id, lambda: self._run_live(cell_id))
 
-    def _cheap_dependants(self, cell_id: str) -> list[str]:
-        """Those that need no costly cell to run, themselves included."""
-        runner, cheap = self._session.runner, {cell_id}
-        for other in runner.descendants(cell_id):
-            unknown = [each for each in runner.blockers(other) if each not in cheap]
-            needed = {other, *(each for blocker in unknown for each in runner.plan(blocker))}
-            if all(each in cheap or self._is_cheap(each) for each in needed):
-                cheap |= needed
-        return list(cheap)
+    async def _run_live(self, cell_id: str) -> Results:
+        """Each round may show a costly cell to be unaffected, which frees those below it."""
+        runner, run = self._session.runner, self._session.runs.current
+        results = await runner.run(cell_id)
+        while run and not run.cancelled and (due := self._due(cell_id, results)):
+            results |= await runner.run_all(only=due)
+            if due.isdisjoint(results):
+                break
+        return results
+
+    def _due(self, cell_id: str, done: Results) -> set[str]:
+        """The dependants that are not ready, and that no costly or failed cell must run for."""
+        runner = self._session.runner
+        failed = {other for other, result in done.items() if result.outcome != "ok"}
+        return {
+            other
+            for other in runner.descendants(cell_id)
+            if other not in done
+            and runner.state(other).status != "ready"
+            and all(self._is_cheap(each) and each not in failed for each in runner.plan(other))
+        }
 
     def _is_cheap(self, cell_id: str) -> bool:
         """Python that has not run yet gets the benefit of the doubt. A model's time is paid for."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from strata.ai.settings import ModelSettings
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
+from strata.runtime.remote.options import RemoteOptions
 from strata.session.holds import Holds
 from strata.store.store import DEFAULT_CAP_BYTES
 
@@ -28,6 +29,7 @@ class SessionOptions:
     finish_abandoned_runs: bool = False
     may_run_on_save: bool = True
     workers_editable: bool = True
+    remote: RemoteOptions = field(default_factory=RemoteOptions.from_environment)
     holds: Holds = field(default_factory=Holds)
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)
 

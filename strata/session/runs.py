@@ -109,6 +109,10 @@ class Runs:
         self.admit()
         return self._start_all(rerun, continue_on_error, only, interactive)
 
+    def start_with(self, cell_id: str, work: Callable[[], Awaitable[Results]]) -> Run:
+        """A run that begins with this cell and decides the rest as it goes. Call `admit` first."""
+        return self._start(Run([cell_id], cell_id), work)
+
     def start_stale(self, continue_on_error: bool = True, interactive: bool = False) -> Run:
         self.admit()
         return self._start_all(False, continue_on_error, set(self.not_ready()), interactive)

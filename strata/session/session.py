@@ -26,6 +26,7 @@ from strata.session.memory import Memory
 from strata.session.options import SessionOptions
 from strata.session.presence import Presence
 from strata.session.runs import Runs
+from strata.session.secret_sync import SecretSync
 from strata.session.secrets import Secrets
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class Session:
 
         self.memory = Memory(self)
         self.secrets = Secrets(options.inherited)
+        self.secret_sync = SecretSync(self)
         self.presence = Presence(self)
         self.disk = Disk(self)
         self.cells = Cells(self)
@@ -75,6 +77,7 @@ class Session:
 
         A failed sync does not raise: `environment.problem` says what went wrong.
         """
+        await self.secret_sync.catch_up()
         await self.environment.prepare(sync)
 
     def load(self, previous: Notebook | None = None) -> Notebook:
@@ -202,5 +205,7 @@ def _runner_options(options: SessionOptions) -> RunnerOptions:
         default_timeout=options.default_timeout,
         inherited=options.inherited,
         sandbox=options.sandbox,
+        remote=options.remote,
+        models=options.models,
         store_cap_bytes=options.store_cap_bytes,
     )

@@ -79,6 +79,16 @@ class Hints(TypedDict, total=False):
     paths: list[str]
 
 
+class MountUse(TypedDict):
+    """A mount that a cell names, or holds a path into."""
+
+    name: str
+    path: str
+    index: str | None  # For a bucket: the file that lists its objects' versions.
+    writable: bool
+    pinned: bool
+
+
 class Request(TypedDict, total=False):
     """The state to arrange before a cell runs."""
 
@@ -102,6 +112,7 @@ class Request(TypedDict, total=False):
     keep_result: bool
     observe: bool  # False leaves the namespace as it is and reports nothing.
     hints: Hints
+    mounts: list[MountUse]
     arguments: dict[str, Any]  # For the kernel-side code of the cell's kind.
     services: list[str]  # What that code may ask of the server.
     provided: dict[str, str]  # Variables that it starts with, and the "module:function" for each.

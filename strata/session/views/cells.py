@@ -30,7 +30,7 @@ from strata.session.cell_tests import CellTests
 from strata.session.masking import mask_specs
 from strata.session.views.graph import GraphView
 from strata.session.views.kinds import widget_view
-from strata.session.views.results import ResultViews
+from strata.session.views.results import ResultViews, worker_fields
 
 if TYPE_CHECKING:
     from strata.session.session import Session
@@ -60,7 +60,9 @@ class CellViews:
         return self._current([cell], graph)[0]
 
     def status(self, cell_id: str, status: Status, causes: Sequence[Cause]) -> CellStatusPayload:
+        worker = self._session.runner.worker_of(cell_id) if status == "running" else ()
         return CellStatusPayload(
+            **worker_fields(worker, "building"),
             cell_id=cell_id,
             status=status,
             staleness_reasons=_reasons(status, causes),
@@ -174,7 +176,7 @@ class CellViews:
         env: dict[str, str],
     ) -> CellView:
         settings = self._session.notebook.settings(cell, annotations=False)
-        fetched = self._session.secrets.fetched
+        fetched = self._session.secrets.fetched_in_use(self._session.notebook.manifest)
         reasons = _reasons(state.status, state.causes)
         result = state.result
         return CellView(

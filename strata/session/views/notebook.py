@@ -105,7 +105,7 @@ class Views:
     def env_fields(self) -> dict[str, Any]:
         secrets, manifest = self._session.secrets, self._session.notebook.manifest
         return {
-            "env": masked(secrets.env(manifest), secrets.fetched),
+            "env": masked(secrets.env(manifest), secrets.fetched_in_use(manifest)),
             "env_sources": secrets.sources(manifest),
             "env_session_only": secrets.session_only(manifest),
             "env_fetch_error": secrets.fetch_error,

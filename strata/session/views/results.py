@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,6 +51,7 @@ class ResultViews:
             duration_ms=round(result.duration_ms),
             traceback=failure.traceback,
             **_failure_fields(failure),
+            **_remote_fields(result),
         )
 
     def execution(self, cell_id: str, results: dict[str, CellResult]) -> ExecuteReply:
@@ -89,6 +90,7 @@ class ResultViews:
             "duration_ms": result.compute_ms or result.duration_ms,
             "volatile": result.volatile,
             "last_provenance_hash": result.provenance,
+            **_remote_fields(result),
         }
 
 
@@ -120,7 +122,26 @@ def _report(result: CellResult, last: Display | None) -> dict[str, Any]:
         "artifact_uri": next(iter(uris.values()), None),
         "artifact_uris": uris,
         "mutation_warnings": [],  # Mutation is tracked like any other write, so it is no hazard.
+        **_remote_fields(result),
     }
+
+
+def worker_fields(worker: Sequence[str], state: str) -> dict[str, Any]:
+    """For a worker's name and transport. Only a signed run has a "build", which is in `state`."""
+    if not worker:
+        return {}
+    name, transport = worker
+    build = {"remote_build_state": state} if transport == "signed" else {}
+    return {"remote_worker": name, "remote_transport": transport, **build}
+
+
+def _remote_fields(result: CellResult) -> dict[str, Any]:
+    fields = worker_fields(result.worker, "failed" if result.failure else "ready")
+    if "remote_build_state" in fields and result.provenance:
+        fields["remote_build_id"] = result.provenance
+    if fields and result.failure and result.failure.code:
+        fields["remote_error_code"] = result.failure.code
+    return fields
 
 
 def _artifact_uris(result: CellResult) -> dict[str, str]:
