@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from strata.graph.trace import VARIABLE, Trace
+from strata.graph.trace import AFAR, VARIABLE, Trace
 from strata.runtime.ledger import Ledger
 from strata_kernel.common import disk
 from strata_kernel.common.records import RAN_A_COMMAND
@@ -25,7 +25,7 @@ class FileUse:
 
 def file_uses(trace: Trace, ledger: Ledger) -> Iterator[FileUse]:
     for view, fingerprint in {**trace.files_read, **trace.files_written}.items():
-        if view.startswith(VARIABLE):
+        if disk.path_of(view).startswith((VARIABLE, AFAR)):
             continue
         path, is_deep = disk.path_of(view), view.startswith(disk.TREE)
         if view.startswith(disk.GLOB) and (wild := re.search(r"[^/]*[*?[].*", path, re.DOTALL)):

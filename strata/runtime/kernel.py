@@ -14,7 +14,7 @@ from typing import Any
 
 import zmq
 
-from strata.runtime.process import KernelDied, KernelProcess
+from strata.runtime.process import KernelDied, Process
 from strata_kernel import messages
 from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message
 
@@ -55,7 +55,7 @@ class _Request:
 
 
 class Kernel:
-    def __init__(self, process: KernelProcess) -> None:
+    def __init__(self, process: Process) -> None:
         self.on_unclaimed: OnMessage | None = None  # For output of no running request.
         self._process = process
         self._loop = asyncio.get_running_loop()
@@ -69,7 +69,7 @@ class Kernel:
         process.on_death(self._on_death)
 
     @classmethod
-    async def connect(cls, process: KernelProcess) -> Kernel:
+    async def connect(cls, process: Process) -> Kernel:
         kernel = cls(process)
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from strata.runtime.environment import SyncError
 from strata.runtime.overlay import ensure_overlay, overlay_path
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from strata.runtime.kernel import Kernel
 
 __all__ = ["KernelDied", "KernelPool", "KernelSpec"]
+
+_T = TypeVar("_T")
 
 
 class KernelPool:
@@ -60,18 +62,25 @@ class KernelPool:
 
     async def acquire(self) -> Kernel:
         """A kernel that has run nothing, for the caller to close. Raises KernelDied."""
+        return await self._take(_connect)
+
+    async def acquire_process(self) -> KernelProcess:
+        """The same, for a caller that makes its own connection."""
+        return await self._take(_if_alive)
+
+    async def _take(self, use: Callable[[KernelProcess], Awaitable[_T]]) -> _T:
         try:
             while self._spares:
                 with suppress(KernelDied):
-                    return await _connect(self._spares.pop(0))
+                    return await use(self._spares.pop(0))
             provisioner = await self._provision()
             await _load_client()
             try:
-                return await _connect(await provisioner.launch(spare=False))
+                return await use(await provisioner.launch(spare=False))
             except KernelDied:
                 if self._closed or provisioner is self._provisioner:
                     raise
-                return await self.acquire()  # It was replaced meanwhile.
+                return await self._take(use)  # It was replaced meanwhile.
         finally:
             self._refill()
 
@@ -142,3 +151,9 @@ async def _connect(process: KernelProcess) -> Kernel:
     from strata.runtime.kernel import Kernel
 
     return await Kernel.connect(process)
+
+
+async def _if_alive(process: KernelProcess) -> KernelProcess:
+    if process.death:
+        raise KernelDied(process.death)
+    return process

@@ -157,7 +157,7 @@ class Scratch:
             raise ScratchFailed(CANCELLED)
 
     async def _furnish(self, order: Order, replay: bool) -> list[str]:
-        request, replayed, left_out = order.request, set[str](), []
+        request, replayed, left_out = order.request, set[str](), list[str]()
         request["observe"] = False
         request["file"] = ""  # What runs here must not pass for the cell in a traceback.
         request["hints"] = {**request["hints"], "binds": []}
@@ -192,7 +192,7 @@ class Scratch:
         replayed.add(cell)
         while cell in bench.survey.positions and (now := bench.survey.verdict(cell).trace):
             self._check_cancelled()
-            if now.reaches_outside:
+            if now.reaches_outside or bench.steps.by_id[cell].place:
                 break
             order = bench.order(cell, nonce=now.nonce)
             attempt = await bench.carry_out(order, self._host, Collector(cell, _ignore))

@@ -25,6 +25,7 @@ from strata.session.events import Event, SessionClosed
 from strata.session.library import Library
 from strata.session.registry import Limits, Registry
 from strata.session.session import Session
+from strata.session.watching.watcher import Watcher
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class Hub:
             session = Session(path, options)
             self.channels[session.id] = Channel(session, caller.tenant, self.settings, self.metrics)
             session.subscribe(lambda event: self._forget(session, event))
+            session.feature(Watcher)
             log.info("session opened", extra={"notebook": str(path), "principal": caller.principal})
             return session
 
@@ -103,6 +105,7 @@ class Hub:
             available_python_versions=versions,
             default_python_version=versions[0],
             python_selection_fixed=len(versions) == 1,
+            team_store_configured=self.settings.notebook_shared_cache is not None,
             workers_panel=self.settings.notebook_workers_panel,
         )
 

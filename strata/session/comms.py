@@ -20,6 +20,6 @@ def send_comm(session: Session, message: CommSendPayload) -> None:
         buffers = [base64.b64decode(each, validate=True) for each in message.buffers]
     except ValueError:
         raise SessionError("buffers must be base64") from None
-    if kernel := session.runner.kernel:
+    for kernel in session.runner.kernels:  # Each ignores the widgets that it does not know.
         session.runs.check_allowed()  # A widget's callbacks are the notebook's code.
         kernel.send_comm(message.msg_type, message.content, message.metadata, buffers)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
+from strata.runtime.remote.address import TRANSPORTS, is_allowed
 from strata.session.errors import Forbidden
 from strata.session.masking import unmask_specs
 
 if TYPE_CHECKING:
     from strata.session.session import Session
 
-TRANSPORTS = ("http", "signed", "direct", "manifest", "build")
 
 
 class Configuration:
@@ -61,7 +61,12 @@ class Configuration:
         await self._save(lambda editor: editor.set_workers(workers))
 
     async def set_worker(self, name: str | None) -> None:
+        session = self._session
+        for worker in session.notebook.manifest.workers:
+            if worker.name == name and not is_allowed(worker, session.options.remote):
+                raise Forbidden(f"this server does not allow the worker {name!r}")
         await self._save(lambda editor: editor.set_worker(name))
 
     async def set_secret_manager(self, routing: Mapping[str, Any]) -> None:
         await self._save(lambda editor: editor.set_secret_manager(routing))
+        await self._session.secret_sync.refresh()

@@ -6,8 +6,9 @@ from strata.notebook import rest_replies as replies
 from strata.notebook import rest_requests as requests
 from strata.notebook.wire_state import Catalog
 from strata.server.routing import Call
+from strata.session.connections import schema
 from strata.session.masking import mask_specs
-from strata.session.views.workers import catalog_fields
+from strata.session.views.workers import catalog_fields, probe_workers
 
 
 async def set_name(call: Call, body: requests.NameRequest) -> replies.NameReply:
@@ -55,6 +56,11 @@ def connections(call: Call) -> replies.ConnectionsReply:
     return replies.ConnectionsReply(**call.views.connection_fields())
 
 
+async def connection_schema(call: Call, name: str) -> replies.SchemaReply:
+    """A connection's tables and their columns"""
+    return await schema(call.session, name)
+
+
 async def set_connections(
     call: Call, body: requests.ConnectionsRequest
 ) -> replies.SavedConnectionsReply:
@@ -63,9 +69,10 @@ async def set_connections(
     return replies.SavedConnectionsReply(**call.views.connection_fields(), cells=call.views.cells())
 
 
-def workers(call: Call, _: requests.WorkersQuery) -> Catalog:
+async def workers(call: Call, query: requests.WorkersQuery) -> Catalog:
     """Where cells can run"""
     call.session.reload()
+    await probe_workers(call.session, again=query.refresh)
     return Catalog(**catalog_fields(call.session))
 
 
@@ -113,6 +120,13 @@ async def set_secret_manager(call: Call, body: requests.SecretManagerRequest) ->
     await call.session.configuration.set_secret_manager(
         {key: value for key, value in body if value}
     )
+    return _env(call)
+
+
+async def refresh_secrets(call: Call) -> replies.EnvReply:
+    """Fetch from the secret manager again. A failure is in `env_fetch_error`"""
+    call.session.reload()
+    await call.session.secret_sync.refresh()
     return _env(call)
 
 

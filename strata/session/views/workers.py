@@ -5,11 +5,19 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any
 
-from strata.notebook.wire_state import CatalogWorker
+from strata.notebook.models import WorkerSpec
+from strata.notebook.wire_state import CatalogWorker, HealthCheck
+from strata.runtime.remote.address import WorkerError, transport_of
+from strata.runtime.remote.health import Health
 from strata.session.masking import mask_specs
 
 if TYPE_CHECKING:
     from strata.session.session import Session
+
+
+async def probe_workers(session: Session, again: bool) -> None:
+    """Those not asked lately, or with `again` all of them."""
+    await session.feature(_health).check(session.notebook.manifest.workers, again)
 
 
 def catalog_fields(session: Session) -> dict[str, Any]:
@@ -27,8 +35,7 @@ def catalog_fields(session: Session) -> dict[str, Any]:
                 runtime_id=spec.runtime_id,
                 config=spec.config.model_dump(exclude={"token"}, exclude_none=True),
                 source="notebook",
-                health="healthy" if spec.backend == "local" else "unknown",
-                transport=spec.config.transport,
+                **_health_fields(spec, session.feature(_health)),
             ),
         )
     named = (notebook.settings(cell).worker for cell in notebook.cells)
@@ -47,3 +54,32 @@ def catalog_fields(session: Session) -> dict[str, Any]:
         "definitions_editable": session.options.workers_editable,
         "health_checked_at": int(time.time() * 1000),
     }
+
+
+def _health(session: Session) -> Health:
+    return Health(session.options.remote)
+
+
+def _health_fields(spec: WorkerSpec, health: Health) -> dict[str, Any]:
+    if spec.backend == "local":
+        return {"health": "healthy"}
+    fields: dict[str, Any] = {"health": "unknown", "transport": transport_of(spec)}
+    try:
+        fields["health_url"] = url = health.url_of(spec)
+    except WorkerError as error:
+        allowed = error.code != "worker_not_allowed"
+        return fields | {"health": "unavailable", "allowed": allowed, "last_error": str(error)}
+    checks = [
+        HealthCheck(
+            checked_at=int(probe.checked_at * 1000),
+            health="unavailable" if probe.error else "healthy",
+            error=probe.error,
+            duration_ms=round(probe.seconds * 1000),
+        )
+        for probe in health.history(url)
+    ]
+    if checks:
+        last = checks[0]
+        fields |= {"health": last.health, "health_checked_at": last.checked_at}
+        fields |= {"last_error": last.error, "health_history": checks}
+    return fields

@@ -1,0 +1,94 @@
+"""A relay inside a stock IPython kernel that a gateway has started.
+
+It talks over the kernel's stdin channel, which every gateway carries in both directions and none
+limits or drops messages on. Cells run in a child process, which is Strata's own kernel.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import zmq.asyncio
+
+import strata_kernel
+from strata_kernel.process import KernelProcess
+from strata_kernel.remote.relay import Relay, Site
+
+_START_SECONDS = 120
+_OF_THE_OUTER_KERNEL = ("JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
+_TOKENS = (
+    "KG_AUTH_TOKEN",
+    "EG_AUTH_TOKEN",
+    "JUPYTER_TOKEN",
+    "JUPYTERHUB_API_TOKEN",
+    "JPY_API_TOKEN",
+)
+
+
+def serve(kernel: Any, home: str, overlay: str) -> None:
+    """Block until the server goes. `overlay` holds the packages that the server sent."""
+    hidden = (*_OF_THE_OUTER_KERNEL, *_TOKENS)
+    inherited = {name: value for name, value in os.environ.items() if name not in hidden}
+    site = Site(Path(home), inherited, partial(_launch, inherited, overlay))
+
+    async def relay() -> None:
+        await Relay(_StdinCarrier(kernel), site).serve()
+
+    with ThreadPoolExecutor(1) as thread:  # This thread's event loop is busy running us.
+        thread.submit(asyncio.run, relay()).result()
+
+
+class _StdinCarrier:
+    def __init__(self, kernel: Any) -> None:
+        self._session = kernel.session
+        self._socket = zmq.asyncio.Socket.from_socket(kernel.stdin_socket)
+        self._client: list[bytes] = []
+        self._is_known = asyncio.Event()
+
+    async def read(self) -> bytes:
+        self._client, parts = self._session.feed_identities(await self._socket.recv_multipart())
+        self._is_known.set()
+        return b"".join(self._session.deserialize(parts)["buffers"])
+
+    async def write(self, chunk: bytes) -> None:
+        await self._is_known.wait()
+        message = self._session.msg("input_request", {"prompt": "", "password": False})
+        await self._socket.send_multipart([*self._session.serialize(message, self._client), chunk])
+
+
+async def _launch(
+    inherited: Mapping[str, str], overlay: str, cwd: Path, variables: Mapping[str, str], _: object
+) -> KernelProcess:
+    directory, key = tempfile.mkdtemp(prefix="strata-"), os.urandom(24).hex()
+    variables = {**inherited, **variables}
+    seed = variables.get("PYTHONHASHSEED")
+    unset = [] if seed else ["PYTHONHASHSEED"]
+    order = {"directory": directory, "key": key, "modules": [], "requests": None, "unset": unset}
+    launcher = Path(strata_kernel.__file__).with_name("launcher.py")
+    lifeline, theirs = socket.socketpair()
+    with theirs:
+        child = subprocess.Popen(
+            [sys.executable, str(launcher), overlay, str(theirs.fileno())],
+            cwd=cwd,
+            env={**variables, "PYTHONHASHSEED": seed or "0"},
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # Its reaper must outlive this kernel, to clean up after it.
+        )
+    lifeline.sendall(json.dumps(order).encode() + b"\n")
+    process = KernelProcess(lifeline, Path(directory), key)
+    loop = asyncio.get_running_loop()
+    process.on_death(lambda: loop.run_in_executor(None, child.wait))  # type: ignore[arg-type]
+    await process.started(_START_SECONDS)
+    return process

@@ -1,0 +1,206 @@
+"""Serves one link: runs one kernel at a time for a server, and keeps the blobs that it needs.
+
+The kernel's messages pass through as they are, still signed, so the server's client and the
+kernel behave exactly as they do on one machine.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import zmq
+import zmq.asyncio
+
+from strata_kernel import messages
+from strata_kernel.common import transfer
+from strata_kernel.common.disk import Disk
+from strata_kernel.common.records import digest
+from strata_kernel.process import KernelDied, KernelProcess
+from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL, machine, shelf
+from strata_kernel.remote.wire import Carrier, LinkLost, Wire
+
+CHANNELS = ("iopub", "shell", "stdin")  # What was printed goes before a reply or a prompt.
+_WINDOW_BYTES = 4 << 20  # Of output that the server has not taken yet. Then the cell waits.
+_LEAST_WEIGHT = _WINDOW_BYTES // 256
+_QUEUED_MESSAGES = 64
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the machine that a relay runs on provides."""
+
+    home: Path  # For blobs and working folders.
+    inherited: Mapping[str, str]  # The variables that its kernels start with.
+    launch: Callable[[Path, Mapping[str, str], list[str]], Awaitable[KernelProcess]]
+    """Takes a working folder, further variables, and modules that are worth importing ahead."""
+
+    cap_bytes: int = shelf.DEFAULT_CAP_BYTES
+    runtime_id: str | None = None
+
+
+class Relay:
+    """The server calls `enter` first, and then any of the others in `_calls`."""
+
+    def __init__(self, carrier: Carrier, site: Site) -> None:
+        self._wire, self._site = Wire(carrier), site
+        self._process: KernelProcess | None = None
+        self._sockets: dict[str, zmq.Socket[bytes]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._untaken = 0
+        self._taken = asyncio.Event()
+        self._calls: dict[str, Callable[..., Any]] = {"enter": self._enter}
+
+    async def serve(self) -> None:
+        """Until the server goes. Its kernel goes with it."""
+        try:
+            with suppress(LinkLost):
+                await self._wire.run(self._on_packet)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            if self._process:
+                await self._process.kill()
+            if "start" in self._calls:
+                self._shelf.close()
+
+    def _on_packet(self, kind: str, fields: dict[str, Any], frames: list[bytes]) -> None:
+        if kind == "call":
+            self._spawn(self._answer(fields["id"], fields["method"], fields["arguments"], frames))
+        elif kind == "taken":
+            self._untaken = 0
+            self._taken.set()
+        elif kind == "connect" and self._process:
+            self._connect(self._process, fields["identity"].encode())
+        elif self._process is None or self._process.death:
+            return
+        elif kind == "interrupt":
+            self._process.interrupt(int(fields["request"]))
+        elif kind == "kill":
+            self._spawn(self._process.kill())
+        else:
+            with suppress(zmq.Again):  # The kernel has gone, as its reaper is about to say.
+                self._sockets[kind].send_multipart(frames, zmq.NOBLOCK)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _answer(
+        self, number: int, method: str, arguments: list[Any], frames: list[bytes]
+    ) -> None:
+        try:
+            call = self._calls[method]
+            if call == self._start:
+                result = await call(*arguments)
+            else:
+                result = await asyncio.to_thread(call, *arguments, *frames)
+        except Exception as error:
+            known = isinstance(error, (OSError, KernelDied))
+            self._wire.send("answer", {"id": number, "error": str(error) if known else repr(error)})
+            return
+        if isinstance(result, bytes):
+            self._wire.send("answer", {"id": number}, [result])
+        else:
+            self._wire.send("answer", {"id": number, "result": result})
+
+    def _enter(self, protocol: int, scope: str, notebook: str, working_dir: str | None) -> Any:
+        if protocol != PROTOCOL:
+            raise OSError("it runs another release of Strata than this server")
+        home = self._site.home
+        folder = home / "notebooks" / digest(scope, notebook)
+        if working_dir:
+            folder = Path(working_dir).expanduser().resolve(strict=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._disk = Disk(str(folder.resolve()))
+        self._shelf = own = shelf.Shelf(home / "blobs" / digest(scope))
+        self._calls = {
+            "start": self._start,
+            "look": self._look,
+            "lacking": self._lacking,
+            "read": lambda name, offset: transfer.read_piece(own.blobs, name, offset),
+            "write": own.write_piece,
+            "size": own.size,
+            "download": own.download,
+            "upload": own.upload,
+            "trim": lambda: shelf.trim(home / "blobs", self._site.cap_bytes),
+        }
+        places = {"folder": self._disk.root, "blobs": str(own.blobs.folder)}
+        return {**machine.describe_python(), **places}
+
+    def _packages(self) -> str:
+        return digest(machine.packages_fingerprint(), self._site.runtime_id)
+
+    def _lacking(self, names: list[str]) -> list[str]:
+        return transfer.lacking(self._shelf.blobs, names)
+
+    def _look(self, views: list[str], variables: list[str], salt: str) -> list[str | None]:
+        """The fingerprint of each view, and then of each variable."""
+        found = [
+            self._packages() if view == PACKAGES_VIEW else self._disk.fingerprint(view)
+            for view in views
+        ]
+        values = map(self._site.inherited.get, variables)
+        return found + [None if value is None else digest(salt, value) for value in values]
+
+    async def _start(self, variables: dict[str, str], modules: list[str]) -> dict[str, str]:
+        if self._process and not self._process.death:
+            raise KernelDied("This link has a kernel already.")
+        packages = await asyncio.to_thread(self._packages)
+        os.makedirs(self._disk.root, exist_ok=True)
+        self._process = process = await self._site.launch(Path(self._disk.root), variables, modules)
+        return {"key": process.key, "packages": packages}
+
+    def _connect(self, process: KernelProcess, identity: bytes) -> None:
+        context = zmq.asyncio.Context.shadow(zmq.Context.instance().underlying)
+        sockets: dict[str, Any] = {}
+        for channel in CHANNELS:
+            socket = sockets[channel] = context.socket(
+                zmq.SUB if channel == "iopub" else zmq.DEALER
+            )
+            socket.linger, socket.reconnect_ivl = 0, -1
+            if channel == "iopub":
+                socket.rcvhwm = _QUEUED_MESSAGES
+                socket.subscribe(b"")
+            else:
+                socket.sndhwm, socket.identity = 0, identity
+            socket.connect(messages.address(str(process.directory), channel))
+        self._sockets = sockets
+        pump = self._spawn(self._pass_on(sockets))
+        process.on_death(lambda: self._bury(process, pump, sockets))
+
+    async def _pass_on(self, sockets: dict[str, Any]) -> None:
+        poller = zmq.asyncio.Poller()
+        for socket in sockets.values():
+            poller.register(socket, zmq.POLLIN)
+        while True:
+            await poller.poll()
+            while self._untaken < _WINDOW_BYTES and self._forward_one(sockets):
+                pass
+            if self._untaken >= _WINDOW_BYTES:
+                self._taken.clear()
+                self._wire.send("full")
+                await self._taken.wait()
+
+    def _forward_one(self, sockets: dict[str, Any]) -> bool:
+        for channel, socket in sockets.items():
+            if frames := messages.waiting_frames(socket):
+                self._untaken += max(sum(map(len, frames)), _LEAST_WEIGHT)
+                self._wire.send(channel, None, frames)
+                return True
+        return False
+
+    def _bury(self, process: KernelProcess, pump: asyncio.Task[None], sockets: Any) -> None:
+        pump.cancel()
+        while self._forward_one(sockets):
+            pass
+        for socket in sockets.values():
+            socket.close()
+        self._wire.send("died", {"how": process.death})

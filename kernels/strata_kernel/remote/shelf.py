@@ -1,0 +1,78 @@
+"""The blobs that a machine keeps for a server, within a cap."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import urllib.request
+from contextlib import suppress
+from http.client import HTTPResponse
+from pathlib import Path
+
+from strata_kernel.common.blobs import Blobs
+from strata_kernel.common.transfer import PIECE_BYTES, Arrival, open_blob
+
+DEFAULT_CAP_BYTES = 20 << 30
+_IN_USE_SECONDS = 600  # A blob this fresh may be about to be loaded, or fetched.
+_STALLED_SECONDS = 120
+
+
+class Shelf:
+    """Every method blocks, and raises OSError."""
+
+    def __init__(self, folder: Path) -> None:
+        self.blobs = Blobs(folder)
+        self._arrivals: dict[str, Arrival] = {}
+        self._closed = threading.Event()
+
+    def write_piece(self, name: str, offset: int, piece: bytes) -> None:
+        if not offset:
+            if abandoned := self._arrivals.get(name):
+                abandoned.close()
+            self._arrivals[name] = Arrival(self.blobs, name)
+        self._arrivals[name].write(piece)
+        if len(piece) < PIECE_BYTES:
+            with self._arrivals.pop(name) as arrival:
+                arrival.finish()
+
+    def size(self, name: str) -> int:
+        return self.blobs.path(name).stat().st_size
+
+    def download(self, name: str, url: str) -> None:
+        with _open(urllib.request.Request(url)) as body, Arrival(self.blobs, name) as arrival:
+            while not self._closed.is_set() and (piece := body.read(PIECE_BYTES)):
+                arrival.write(piece)
+            arrival.finish()
+
+    def upload(self, name: str, url: str) -> None:
+        with open_blob(self.blobs, name) as file:
+            # A content type would have to be part of the signature.
+            headers = {"Content-Length": str(os.fstat(file.fileno()).st_size), "Content-Type": ""}
+            _open(urllib.request.Request(url, file, headers, method="PUT")).close()
+
+    def close(self) -> None:
+        self._closed.set()
+        while self._arrivals:
+            self._arrivals.popitem()[1].close()
+
+
+def _open(request: urllib.request.Request) -> HTTPResponse:
+    if request.type not in ("http", "https"):
+        raise OSError("a signed URL must be http or https")
+    return urllib.request.urlopen(request, timeout=_STALLED_SECONDS)
+
+
+def trim(shelves: Path, cap_bytes: int) -> None:
+    """Delete the least recently used blobs of all the shelves in a folder until they fit."""
+    found = []
+    for path in shelves.glob("*/*"):
+        with suppress(OSError):
+            status = path.stat()
+            found.append((status.st_mtime, status.st_size, path))
+    total = sum(size for _, size, _ in found)
+    for used, size, path in sorted(found):
+        if total <= cap_bytes or used > time.time() - _IN_USE_SECONDS:
+            return
+        path.unlink(missing_ok=True)
+        total -= size

@@ -1,0 +1,150 @@
+"""A link through the Jupyter kernels API. `strata_kernel.remote.guest` is the other end."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import importlib.util
+import io
+import itertools
+import json
+import struct
+import uuid
+import zipfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from tornado.websocket import WebSocketClientConnection
+
+from strata.runtime.remote.address import Address, WorkerError
+from strata.runtime.remote.carriers import SocketCarrier, ask, open_socket
+from strata.runtime.sandbox import KERNEL_PACKAGE
+from strata_kernel.messages import LeanSession
+from strata_kernel.remote.wire import LinkLost
+
+_START_SECONDS = 600  # A cluster may have to find a node and pull an image.
+_DELETE_SECONDS = 15
+_SENT_ALONG = ("cloudpickle", "xxhash")  # All that our kernel needs beyond ipykernel's own.
+_KERNELS = "/api/kernels"
+
+_orphans: set[asyncio.Task[None]] = set()
+
+
+async def reach_gateway(address: Address) -> GatewayCarrier:
+    """Start a kernel there, and Strata's relay in it. Raises `WorkerError`."""
+    starting = asyncio.create_task(_start_kernel(address))
+    try:
+        program = await asyncio.to_thread(_program)
+        route = await asyncio.shield(starting)
+        session = LeanSession()
+        channels = f"{route}/channels?session_id={session.session}"
+        socket = await open_socket(address, channels, _START_SECONDS)
+    except asyncio.CancelledError:
+        _orphans.add(task := asyncio.create_task(_give_back(address, starting)))
+        task.add_done_callback(_orphans.discard)
+        raise
+    except WorkerError:
+        await _give_back(address, starting)
+        raise
+    return GatewayCarrier(socket, address, route, session, program)
+
+
+async def _start_kernel(address: Address) -> str:
+    wish = {"name": address.kernel, "env": dict(address.kernel_env)}
+    body = {key: value for key, value in wish.items() if value}
+    match await ask(address, "POST", _KERNELS, body, _START_SECONDS):
+        case {"id": str(kernel_id)}:
+            return f"{_KERNELS}/{quote(kernel_id, safe='')}"
+    raise address.error("does not serve the Jupyter kernels API.", "unreachable")
+
+
+async def _give_back(address: Address, starting: asyncio.Task[str]) -> None:
+    with suppress(WorkerError):
+        await ask(address, "DELETE", await starting, None, _DELETE_SECONDS)
+
+
+class GatewayCarrier(SocketCarrier):
+    """A link's bytes go as buffers of stdin messages, during one request that never ends."""
+
+    def __init__(
+        self,
+        socket: WebSocketClientConnection,
+        address: Address,
+        route: str,
+        session: LeanSession,
+        program: str,
+    ) -> None:
+        super().__init__(socket)
+        self._address, self._route, self._session = address, route, session
+        self._program: str | None = program
+
+    async def read(self) -> bytes:
+        while True:
+            raw = await self._receive()
+            text, *buffers = [raw] if isinstance(raw, str) else _split(raw)
+            message = json.loads(text)
+            kind, content = message["header"]["msg_type"], message["content"]
+            if kind == "input_request" and buffers:
+                return b"".join(buffers)  # type: ignore[arg-type]
+            if kind == "execute_reply":
+                raise LinkLost(_why_it_ended(content))
+            if kind == "status" and content["execution_state"] in ("restarting", "dead"):
+                raise LinkLost("its kernel died")
+
+    async def write(self, chunk: bytes) -> None:
+        if program := self._program:
+            self._program = None
+            request = {"code": program, "silent": True, "store_history": False, "allow_stdin": True}
+            await self._send(self._message("shell", "execute_request", request))
+        head = self._message("stdin", "input_reply", {"value": ""}).encode()
+        await self._send(struct.pack("!III", 2, 12, 12 + len(head)) + head + chunk)
+
+    async def close(self) -> None:
+        await super().close()
+        with suppress(WorkerError):
+            await ask(self._address, "DELETE", self._route, None, _DELETE_SECONDS)
+
+    def _message(self, channel: str, kind: str, content: dict[str, Any]) -> str:
+        header = self._session.msg_header(kind) | {"msg_id": uuid.uuid4().hex}
+        parts = {"header": header, "parent_header": {}, "metadata": {}, "content": content}
+        return json.dumps(parts | {"channel": channel})
+
+
+def _split(raw: bytes) -> list[bytes]:
+    """Jupyter's binary form: a count, that many offsets, the message and then its buffers."""
+    count = int.from_bytes(raw[:4], "big")
+    offsets = [int.from_bytes(raw[at : at + 4], "big") for at in range(4, 4 * count + 4, 4)[:64]]
+    return [raw[start:end] for start, end in itertools.pairwise([*offsets, len(raw)])]
+
+
+def _why_it_ended(reply: dict[str, Any]) -> str:
+    if reply.get("status") == "ok":
+        return "its kernel ended the link"
+    if reply.get("ename") == "RuntimeError":
+        return str(reply.get("evalue"))
+    error = f"{reply.get('ename')}: {str(reply.get('evalue'))[:500]}"
+    return f"Strata needs an IPython kernel there, and this one failed with {error}"
+
+
+@cache
+def _program() -> str:
+    """Python that installs Strata's kernel and serves a link, and binds no name to do so."""
+    packed = io.BytesIO()
+    folders = {"strata_kernel": KERNEL_PACKAGE}
+    for name in _SENT_ALONG:
+        spec = importlib.util.find_spec(name)
+        assert spec is not None and spec.origin is not None
+        folders[f"overlay/{name}"] = Path(spec.origin).parent
+    with zipfile.ZipFile(packed, "w") as archive:
+        for prefix, folder in folders.items():
+            for path in sorted(folder.rglob("*")):
+                if path.suffix in (".py", ".so"):
+                    # With no date, the same code makes the same archive, which is unpacked once.
+                    entry = zipfile.ZipInfo(f"{prefix}/{path.relative_to(folder)}")
+                    archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    source = (KERNEL_PACKAGE / "remote" / "bootstrap.py").read_text("utf-8")
+    given = f"{{'kernel': get_ipython().kernel, 'archive': '{base64.b64encode(packed.getvalue()).decode()}'}}"
+    return f"exec({source + 'move_in(kernel, archive)'!r}, {given})"

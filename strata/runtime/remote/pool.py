@@ -1,0 +1,101 @@
+"""The kernels that one notebook has on one worker."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from strata.runtime.host import Chores
+from strata.runtime.remote.address import Address, WorkerError
+from strata.runtime.remote.link import Link, RemoteKernel
+
+_EXIT_SECONDS = 15
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteSpec:
+    address: Address
+    tenant: str
+    notebook: str  # Names its working folder there.
+    variables: Mapping[str, str] = field(repr=False)
+    python_version: str
+    abi: str
+
+
+class RemotePool:
+    """Its first link outlives kernels, so that the machine and its files stay the same."""
+
+    def __init__(self, spec: RemoteSpec, imports: Callable[[], Sequence[str]]) -> None:
+        self.spec = spec
+        self.trouble: WorkerError | None = None  # While set, nothing waits to meet it again.
+        self._imports = imports
+        self._links: dict[Link, RemoteKernel | None] = {}
+        self._starting: set[Link] = set()
+        self._chores = Chores()
+
+    @property
+    def is_linked(self) -> bool:
+        return any(not link.lost for link in self._links)
+
+    async def first_link(self) -> Link:
+        self._forget_lost()
+        return next(iter(self._links), None) or await self._open()
+
+    async def acquire(self) -> RemoteKernel:
+        self._forget_lost()
+        link = next(filter(self._is_free, self._links), None) or await self._open()
+        self._starting.add(link)
+        try:
+            if link.process and not await link.process.ended(_EXIT_SECONDS):
+                link.hang_up("its last kernel would not end")
+            kernel = self._links[link] = await link.start_kernel(
+                self.spec.variables, self._imports()
+            )
+        except BaseException:
+            link.hang_up()
+            raise
+        finally:
+            self._starting.discard(link)
+        kernel.process.on_death(lambda: self._chores.start(self._release(link)))
+        return kernel
+
+    async def close(self) -> None:
+        links, self._links = self._links, {}
+        await asyncio.gather(*(link.close() for link in links))
+        await self._chores.finish()
+
+    def _is_free(self, link: Link) -> bool:
+        kernel = self._links[link]
+        return link not in self._starting and not (kernel and kernel.alive)
+
+    def _forget_lost(self) -> None:
+        for link in [link for link in self._links if link.lost]:
+            del self._links[link]
+            self._chores.start(link.close())
+
+    async def _release(self, link: Link) -> None:
+        with suppress(WorkerError):
+            await link.call("trim")
+        if link in list(self._links)[1:] and self._is_free(link):
+            await link.close()
+
+    async def _open(self) -> Link:
+        spec = self.spec
+        if self.trouble:
+            raise self.trouble
+        try:
+            link = await Link.open(spec.address, spec.tenant, spec.notebook)
+            if link.facts["abi"] != spec.abi:
+                await link.close()
+                problem = (
+                    f"runs Python {link.facts['python_version']}, and this notebook runs "
+                    f"{spec.python_version}. Values cannot travel between the two."
+                )
+                raise spec.address.error(problem, "python_mismatch")
+        except WorkerError as error:
+            self.trouble = None if self.is_linked else error  # A full cluster may soon have room.
+            raise
+        self._links[link] = None
+        return link

@@ -1,0 +1,89 @@
+"""One tenant's part of an object store, or of any folder that fsspec can reach."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from strata_kernel.common.transfer import PIECE_BYTES
+
+_BLOCK_BYTES = 16 << 20  # S3 takes 10,000 of them in one object.
+_SIGNED_SECONDS = 3600
+
+
+class BucketError(Exception):
+    """Stands for whatever the file system's own library raised."""
+
+
+class Bucket:
+    """Every method blocks, and raises `BucketError`."""
+
+    def __init__(self, url: str, tenant: str, folder: str) -> None:
+        self._url = url
+        owner = f"tenants/{hashlib.sha256(tenant.encode()).hexdigest()}" if tenant else "common"
+        self._folder = f"{owner}/{folder}"
+
+    def has(self, name: str) -> bool:
+        with self._at(name) as (system, path):
+            return bool(system.isfile(path))
+
+    def newest_first(self, folder: str, largest: int) -> list[str]:
+        """The names of the files in a folder, of those that are no larger than so many bytes."""
+        with self._at(folder) as (system, path):
+            try:
+                found = system.ls(path, detail=True)
+            except FileNotFoundError:
+                return []
+            fitting = [each for each in found if each["type"] == "file" and each["size"] <= largest]
+            fitting.sort(key=_modified, reverse=True)
+            return [each["name"].rpartition("/")[2] for each in fitting]
+
+    def pieces(self, name: str) -> Iterator[bytes]:
+        with self._at(name) as (system, path), system.open(path, cache_type="none") as file:
+            while piece := file.read(PIECE_BYTES * 4):
+                yield piece
+
+    def upload(self, name: str, source: BinaryIO) -> None:
+        """Nobody sees the file until it is whole."""
+        with self._at(name) as (system, path):
+            is_object_store = system.async_impl and not getattr(system, "local_file", False)
+            draft = path if is_object_store else f"{path}.{os.urandom(8).hex()}"
+            if not is_object_store:
+                system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            target = system.open(draft, "wb", block_size=_BLOCK_BYTES)
+            try:
+                shutil.copyfileobj(source, target, PIECE_BYTES)
+            except BaseException:
+                if is_object_store:  # Closing would publish what there is so far.
+                    target.discard()
+                    target.closed = True
+                raise
+            target.close()
+            if not is_object_store:
+                system.mv(draft, path)
+
+    def sign(self, name: str, operation: str) -> str:
+        """A URL for one of S3's operations on this file alone."""
+        with self._at(name) as (system, path):
+            if "s3" not in system.protocol:
+                raise BucketError("signed URLs need an s3:// store")
+            return str(system.url(path, _SIGNED_SECONDS, client_method=operation))
+
+    @contextmanager
+    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+        try:
+            from fsspec.core import url_to_fs
+
+            system, root = url_to_fs(self._url, use_listings_cache=False)
+            yield system, f"{root.rstrip('/')}/{self._folder}/{name}"
+        except Exception as error:
+            raise BucketError(str(error) or type(error).__name__) from error
+
+
+def _modified(info: dict[str, Any]) -> str:
+    keys = ("LastModified", "mtime", "updated", "last_modified", "created")
+    return next((str(info[key]) for key in keys if info.get(key)), "")

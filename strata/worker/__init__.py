@@ -1,0 +1,1 @@
+"""`strata-worker`: a kernel pool that servers reach over HTTP."""

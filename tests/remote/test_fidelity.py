@@ -1,0 +1,36 @@
+"""The promise's scenarios with every cell on a worker, and on a gateway.
+
+STRATA_TEST_EVERY_SCENARIO=1 plays all that involve no local files, which takes some minutes.
+"""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.fidelity.play import play
+from tests.fidelity.scenarios import FILE_CHANGES, load_scenarios
+from tests.support.oracle import Oracle
+
+QUICK = set()
+SCENARIOS = [
+    scenario
+    for scenario in load_scenarios(Path(__file__).parents[1] / "fidelity" / "cases")
+    if not scenario.files and not any(step.action in FILE_CHANGES for step in scenario.steps)
+    if scenario.name in QUICK or os.environ.get("STRATA_TEST_EVERY_SCENARIO")
+]
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    oracle = Oracle()
+    yield oracle
+    oracle.close()
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
+def test_the_promise_holds_far_away(scenario, machine, server, oracle, tmp_path, monkeypatch):
+    write = partial(server.write, worker="far", workers=[machine.entry()])
+    monkeypatch.setattr(server, "write", write)
+    play(scenario, server, oracle, tmp_path)
