@@ -1,10 +1,12 @@
 """The ways that programs save a file, and what a client then sees."""
 
 import os
+import signal
 import subprocess
 import time
+from contextlib import contextmanager
 
-from tests.support.server import by_id
+from tests.support.server import PATIENCE, by_id, cli_command, eventually
 
 
 def in_place(path, text):
@@ -39,6 +41,19 @@ def git(folder, *arguments, check=True):
     return subprocess.run(
         ["git", *arguments], cwd=folder, env=env, check=check, capture_output=True
     )
+
+
+@contextmanager
+def watching(folder, env, log):
+    """`strata run --watch` for a while. Gives a function that waits for it to print some text."""
+    command = [*cli_command(), "run", folder.name, "--watch"]
+    with log.open("w") as out:
+        process = subprocess.Popen(command, cwd=folder.parent, env=env, stdout=out, stderr=out)
+    try:
+        yield lambda text: eventually(lambda: text in log.read_text(), repr(text))
+    finally:
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 0
 
 
 def sources_in(frame):

@@ -14,7 +14,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def folder(server, tmp_path):
-    return server.storage / tmp_path.name / "café studies"
+    """Below a .strata, as in the default storage folder."""
+    return server.storage / ".strata" / tmp_path.name / "café studies"
 
 
 @pytest.fixture

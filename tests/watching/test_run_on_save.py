@@ -1,14 +1,12 @@
 """What runs after a save, in a server and in `strata run --watch`."""
 
-import signal
 import subprocess
-from contextlib import contextmanager
 
 import pytest
 
-from tests.support.editors import await_source, rename_over
+from tests.support.editors import await_source, rename_over, watching
 from tests.support.folders import write_folder
-from tests.support.server import PATIENCE, cli_command, eventually
+from tests.support.server import cli_command
 
 ON = "run_on_save = true\n"
 
@@ -26,27 +24,7 @@ def run_all(socket):
 
 @pytest.fixture
 def terminal(server, folder, tmp_path):
-    """`strata run --watch` on the test's notebook. Gives a function that awaits some output."""
-
-    @contextmanager
-    def watch():
-        log = tmp_path / "terminal"
-        command = [*cli_command(), "run", folder.name, "--watch"]
-
-        def shows(text):
-            return eventually(lambda: text in (so_far := log.read_text()) and so_far, repr(text))
-
-        with log.open("w") as out:
-            process = subprocess.Popen(
-                command, cwd=folder.parent, env=server.env, stdout=out, stderr=out
-            )
-        try:
-            yield shows
-        finally:
-            process.send_signal(signal.SIGINT)
-            assert process.wait(PATIENCE) == 0
-
-    return watch
+    return lambda: watching(folder, server.env, tmp_path / "terminal")
 
 
 def test_quick_saves_run_the_last_version_and_its_dependants_only(open_tab, folder, tally):
@@ -106,6 +84,15 @@ def test_it_is_off_until_the_manifest_says_so(open_tab, folder):
     rename_over(folder / "cells/b.py", "print(3)")
     printed(socket, "b", "3\n")
     assert [run["cell_ids"] for run in socket.seen("run_started")] == [["b"]]
+
+
+def test_a_setting_runs_only_the_cells_that_it_bears_on(open_tab, folder):
+    cells = {"a": "import os; print(os.environ['MODE'])", "broken": "1 / 0", "apart": "y = 1"}
+    notebook, socket = open_tab(cells, ON, {"a": "env = { OTHER = 'x' }\n"})
+    run_all(socket)
+    rename_over(folder / "notebook.toml", notebook.toml_text.replace("OTHER", "MODE"))
+    printed(socket, "a", "x\n")
+    assert [run["cell_ids"] for run in socket.seen("run_started")] == [["a"]]
 
 
 def test_mending_a_local_module_runs_the_cell_that_failed_in_it(open_tab, folder):

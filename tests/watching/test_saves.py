@@ -40,7 +40,8 @@ def sed(path, text):
 
 def edit_manifest(folder, old, new):
     manifest = folder / "notebook.toml"
-    assert old in (text := manifest.read_text())
+    text = manifest.read_text()
+    assert old in text
     rename_over(manifest, text.replace(old, new))
 
 

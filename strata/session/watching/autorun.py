@@ -48,6 +48,7 @@ class Autorun:
         self._since = time.time()
         self._saved: set[str] = set()  # These run with their dependants,
         self._exposed: set[str] = set()  # and these if the saves leave them out of date.
+        self._failed: set[str] = set()  # These run if the saves make their failures out of date.
         self._started: set[str] = set()  # Since the last save.
         self._answered: dict[FileUse, str | None] = {}  # So that a change is run only once.
         self._is_due = False
@@ -124,8 +125,9 @@ class Autorun:
         match event:
             case SavedOutside(cell_ids) if self.enabled:
                 self._exposed |= self._with_status("ready", "running")
-                if not cell_ids:  # A setting, such as the timeout, may be what a cell failed on.
-                    self._exposed |= self._with_status("error")
+                self._failed |= self._with_status("error")
+                if not cell_ids:  # It may have raised the limit, which is no part of a result.
+                    self._exposed.update(filter(self._timed_out, self._failed))
                 self._ask(cell_ids)
             case CellStarted(cell_id) if self._is_due:
                 self._started.add(cell_id)
@@ -182,17 +184,24 @@ class Autorun:
                 await asyncio.shield(run.task)
 
     def _take_due(self) -> set[str]:
-        runner, not_ready = self._session.runner, self._session.runs.not_ready()
+        runner = self._session.runner
         below: set[str] = set()
         for (
             cell_id
         ) in self._session.notebook.positions:  # In order, so that a long chain is walked once.
             if cell_id in self._saved and cell_id not in below:
                 below.update((cell_id, *runner.descendants(cell_id)))
-        failed_since = self._started & self._with_status("error")
-        due = (self._exposed | below).intersection(not_ready) - failed_since
-        self._saved, self._exposed, self._started, self._is_due = set(), set(), set(), False
-        return due
+        failing = self._with_status("error")
+        due = (below | self._exposed | (self._failed - failing)) - (self._started & failing)
+        for cells in (self._saved, self._exposed, self._failed, self._started):
+            cells.clear()
+        self._is_due = False
+        return due.intersection(self._session.runs.not_ready())
+
+    def _timed_out(self, cell_id: str) -> bool:
+        session = self._session
+        result = cell_id in session.notebook.positions and session.runner.state(cell_id).result
+        return bool(result and result.failure and result.failure.code == "timeout")
 
     async def _stop_if_superseded(self, run: Run) -> None:
         await asyncio.sleep(_PATIENCE_SECONDS)

@@ -13,7 +13,7 @@ from strata.notebook.document import Notebook, language_of, tests_file
 from strata.runtime.environment import SYNC_INPUTS
 from strata.runtime.file_uses import FileUse
 from strata.session.watching.lookout import Targets
-from strata_kernel.common.disk import OUR_OWN
+from strata_kernel.common.disk import MIRRORS, OUR_OWN, is_our_own
 
 Part = Literal["document", "environment", "data", "results"]
 
@@ -39,7 +39,7 @@ class Territory:
         self._environment = {os.path.join(top, name) for name in SYNC_INPUTS}
         self._results = {str(index), f"{index}-wal"}
 
-        used = {(use.path, use.is_deep) for use in uses if _may_follow(use.path, root)}
+        used = {(use.path, use.is_deep) for use in uses if _may_follow(use.path, top, root)}
         self._data = {path for path, _ in used}
         for path in {path for path, is_deep in used if is_deep}:
             self._data.update(islice(_below(path), _MOST_TREE_ENTRIES))
@@ -70,8 +70,8 @@ def _between(top: str, path: str) -> Iterator[str]:
         yield path
 
 
-def _may_follow(path: str, root: Path | None) -> bool:
-    if "\0" in path or not OUR_OWN.isdisjoint(path.split(os.sep)):
+def _may_follow(path: str, top: str, root: Path | None) -> bool:
+    if "\0" in path or MIRRORS in path or is_our_own(path, top):
         return False
     return root is None or Path(os.path.realpath(path)).is_relative_to(root)
 
