@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from strata.session.session import Session
 
 _TABLE = "tests"
-_MAX_MESSAGE_CHARACTERS = 1_000_000  # Of all messages of a run together.
+_MAX_MESSAGE_CHARACTERS = 200_000  # Of all messages of a run together.
 
 
 @dataclass

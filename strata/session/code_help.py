@@ -58,10 +58,9 @@ class CodeHelp:
         session.subscribe(self._hear)
 
     async def complete(self, query: CodeQueryPayload, asker: Hashable) -> CompleteReplyPayload:
-        end = _cursor(query)
-        above = self._definers(query.cell_id)
-        word = _NAME_AT_END.search(query.code, max(end - 200, 0), end)
-        start, matches = word.start() if word else end, dict[str, str | None]()
+        self._session.cells.find(query.cell_id)
+        start = end = _cursor(query)
+        matches: dict[str, str | None] = {}
         with suppress(*_NO_HELP):
             async with self._asking(query, (asker, "complete")) as question:
                 reply = await self._request("complete_request", question)
@@ -71,9 +70,6 @@ class CodeHelp:
                     typed = reply["metadata"].get("_jupyter_types_experimental", ())
                     kinds = {each["text"]: each["type"] for each in typed}
                     matches = {text: kinds.get(text) for text in reply["matches"]}
-        if word and start == word.start():  # The kernel holds only what the code names in full.
-            names = {name: "instance" for name in above if name.startswith(word[0])}
-            matches = names | matches
         return CompleteReplyPayload(
             request_id=query.request_id,
             matches=[
@@ -102,6 +98,7 @@ class CodeHelp:
     async def close(self) -> None:
         if self._idle:
             self._idle.cancel()
+        await self._scratch.cancel()
         await self._scratch.close()
 
     def _hear(self, event: Event) -> None:
@@ -110,7 +107,7 @@ class CodeHelp:
 
     def _rest(self) -> None:
         if not self._turn.locked():
-            self._session.spawn(self.close())
+            self._session.spawn(self._scratch.close())
 
     @asynccontextmanager
     async def _asking(self, query: CodeQueryPayload, key: Hashable) -> AsyncIterator[_Question]:
@@ -132,7 +129,8 @@ class CodeHelp:
             finally:
                 if self._idle:
                     self._idle.cancel()
-                self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._rest)
+                if not session.closed:
+                    self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._rest)
 
     async def _prepare(self, query: CodeQueryPayload) -> _Question:
         session, definers = self._session, self._definers(query.cell_id)
@@ -154,9 +152,16 @@ class CodeHelp:
             for c in session.notebook.cells
             if c.id in unready and c.language == "python"
         )
-        if len(context) > _MAX_CONTEXT_CHARACTERS or query.code.lstrip().startswith("%%"):
+        context = context if len(context) <= _MAX_CONTEXT_CHARACTERS else ""
+        cursor = _cursor(query)
+        if word := _NAME_AT_END.search(query.code, max(cursor - 200, 0), cursor):
+            # Offering a name takes no loading.
+            begun = (name for name in definers.keys() - names if name.startswith(word[0]))
+            context = "".join(f"{name} = ...\n" for name in begun) + context
+        # A cell magic is one only on the first line, where it is being typed.
+        if query.code.startswith("%%") and "\n" not in query.code[:cursor]:
             context = ""
-        return _Question(context + query.code, len(context), len(context) + _cursor(query))
+        return _Question(context + query.code, len(context), len(context) + cursor)
 
     async def _request(self, kind: str, question: _Question) -> dict[str, Any]:
         kernel = await self._scratch.kernel()

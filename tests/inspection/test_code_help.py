@@ -20,7 +20,8 @@ def test_help_comes_from_the_store_after_a_reopen(notebook):
     ws = nb.reopen().connect()
     assert complete(ws, "b", "'😀' + wor") == ["'😀' + word"]
     assert complete(ws, "b", "word.upp") == ["word.upper"]
-    assert complete(ws, "b", "prices['pe")[0].startswith("prices['pear")
+    assert complete(ws, "b", "prices['p") == ["prices['pear"]
+    assert complete(ws, "b", "%%time\nword.upp") == ["%%time\nword.upper"]
     assert "greet(name, loud=False)" in signature(ws, "b", "greet(1, ")
     assert "Say hello." in signature(ws, "b", "greet")
     assert "maxsplit" in signature(ws, "b", "word.strip().split(")
@@ -76,3 +77,21 @@ print(slider.model_id, end="")
     assert ws.seen("error") == []
     ws.send("comm_send", msg_type="comm_msg", content=content, buffers=["?"])
     ws.expect("error", error="buffers must be base64")
+
+
+def test_what_a_widgets_callback_changes_does_not_reach_later_cells(notebook):
+    source = """
+import ipywidgets
+button = ipywidgets.Button()
+button.on_click(lambda _: (clicks.append(1), setattr(button, "description", "done")))
+print(button.model_id, end="")
+"""
+    nb = notebook({"a": "clicks = []", "b": source, "c": "print(clicks)"})
+    ws = nb.connect()
+    click = {"method": "custom", "content": {"event": "click"}}
+    content = {"comm_id": nb.run("b")["stdout"], "data": click}
+    ws.send("comm_send", msg_type="comm_msg", content=content)
+    ws.expect(
+        "comm_message", lambda m: m["content"]["data"].get("state") == {"description": "done"}
+    )
+    assert nb.run("c")["stdout"] == "[]\n"

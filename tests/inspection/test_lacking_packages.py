@@ -51,6 +51,12 @@ def test_tables_page_and_cells_see_no_pyarrow(nb, library):
     assert nb.run("look", mode="rerun")["stdout"] == "[None, None]\n"
 
 
+def test_a_variable_pages_although_pandas_was_imported_before_pyarrow_was_lent(nb):
+    result = nb.run("pandas")
+    page = nb.get("/cells/pandas/data", artifact_uri=result["artifact_uris"]["frame"])
+    assert page["rows"] == result["display"]["preview"]
+
+
 def test_pytest_is_provided_and_the_project_stays_as_it_was(nb):
     before = [(nb.path / name).read_text() for name in ("pyproject.toml", "uv.lock")]
     nb.put("/cells/pandas/tests", source="def test_it(cell): assert len(cell.frame) == 2")

@@ -38,6 +38,9 @@ FRAMES = {
     " 'big': pl.Series([10**30, None], dtype=pl.Int128), 'none': [None, None],"
     " 'e': [timedelta(1), None]})",
     "arrow": "pa.table([pa.chunked_array([[1], [2]]), ['a', 'b']], names=['n', 'n'])",
+    "nothing": "pd.DataFrame()",
+    "far": "pa.table({'d': pa.array([1, None], pa.date64()), 'n': pa.array([[1], None],"
+    " pa.list_(pa.timestamp('s'))), 'u': pa.array([b'0' * 16, None], pa.uuid())})",
     "empty": "pd.DataFrame({'a': pd.Series([], dtype=int), 'b': pd.Series([], dtype=object)})",
 }
 SHOP = f"""
@@ -105,7 +108,7 @@ def test_a_page_agrees_with_the_preview_and_every_column_can_be_used(nb, name):
             assert [row[position] for row in found] == [value] * values.count(value), column
     assert nb.get(route, **uri, search="1")["total"] <= page["total"]
     text = nb.request("GET", f"{route}/export", params=uri).text
-    assert len(list(csv.reader(io.StringIO(text)))) == page["total"] + 1
+    assert len(list(csv.reader(io.StringIO(text)))) == page["total"] + bool(page["columns"])
     parquet = nb.request("GET", f"{route}/export", params=uri | {"fmt": "parquet"}).content
     assert pyarrow.parquet.read_metadata(io.BytesIO(parquet)).num_rows == page["total"]
 
@@ -254,6 +257,26 @@ def test_repetitive_text_is_searched_as_one_types_and_exported_as_text(notebook)
     export = nb.request("GET", "/cells/a/data/export", params=query | {"fmt": "parquet"})
     column = pyarrow.parquet.read_table(io.BytesIO(export.content))["s"]
     assert (column.type, column.null_count) == (pa.large_string(), 20_000)
+
+
+def test_bins_sort_in_their_own_order(notebook):
+    nb = notebook({"a": "import pandas as pd\npd.cut(pd.Series([15, 5]), [2, 10, 20])"})
+    uri = nb.run("a")["display"]["artifact_uri"]
+    page = nb.get("/cells/a/data", artifact_uri=uri, sort_by="value")
+    assert page["rows"] == [["(2, 10]"], ["(10, 20]"]]
+
+
+def test_a_very_wide_table_is_searched():
+    wide = table.Table(pa.table({f"c{n}": [n, 0] for n in range(1500)}))
+    assert wide.page(TableViewQuery(artifact_uri="", search="1499"), 0, 5) == ([[*range(1500)]], 1)
+
+
+def test_each_pass_of_a_loop_can_be_paged(notebook):
+    seed = "import pyarrow as pa\nt = pa.table({'n': [1]})"
+    nb = notebook({"a": seed, "b": "# @loop max_iter=2 carry=t\nt = pa.concat_tables([t, t])"})
+    nb.run("b")
+    uris = [each["artifact_uri"] for each in nb.get("/cells/b/iterations")["iterations"]]
+    assert [nb.get("/cells/b/data", artifact_uri=uri)["total"] for uri in uris] == [2, 4]
 
 
 def test_duckdb_reaches_no_file(tmp_path):

@@ -73,6 +73,10 @@ def _from_pandas(series: Any) -> pa.Array:
     with suppress(Exception):  # Extension arrays raise what they like.
         if hasattr(series.array, "to_dense"):
             series = series.sparse.to_dense()
+        if series.dtype == "category":
+            codes, kept = series.cat.codes.to_numpy("int32"), series.cat.categories.to_series()
+            indices, ordered = pa.array(codes, mask=codes < 0), series.cat.ordered
+            return pa.DictionaryArray.from_arrays(indices, _from_pandas(kept), ordered=ordered)
         if series.dtype == object:
             return _from_objects(series)
         return _standard(pa.array(series, from_pandas=True))
@@ -127,6 +131,8 @@ def _standard_type(kind: pa.DataType) -> pa.DataType:
         return pa.large_binary()
     if types.is_float16(kind):
         return pa.float32()
+    if types.is_date64(kind):
+        return pa.date32()
     if types.is_decimal(kind):
         return pa.decimal128(kind.precision, kind.scale) if kind.precision <= 38 else kind
     if types.is_dictionary(kind):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-
 from strata.notebook import rest_replies as replies
 from strata.notebook import rest_requests as requests
 from strata.notebook.errors import InvalidEdit
 from strata.server.routing import Call, Download
 from strata.session.cell_tests import CellTests
-from strata.session.tables.finding import Tables
+from strata.session.tables.finding import Tables, in_thread
 
 _MAX_PAGE_ROWS = 500
 _MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "parquet": "application/vnd.apache.parquet"}
@@ -27,9 +25,7 @@ async def page(call: Call, query: requests.TablePageQuery, cell_id: str) -> repl
         sort_dir=query.sort_dir,
     )
     if table:
-        reply.rows, reply.total = await asyncio.to_thread(
-            table.page, query, reply.offset, reply.limit
-        )
+        reply.rows, reply.total = await in_thread(table.page, query, reply.offset, reply.limit)
         reply.columns = list(table.columns)
         reply.sort_by = query.sort_by if query.sort_by in table.columns else None
     return reply
@@ -42,7 +38,7 @@ async def summary(call: Call, query: requests.ArtifactQuery, cell_id: str) -> re
         cell_id=cell_id, artifact_uri=query.artifact_uri, pageable=table is not None
     )
     if table:
-        reply.total, reply.columns = table.total, await asyncio.to_thread(table.summary)
+        reply.total, reply.columns = table.total, await in_thread(table.summary)
     return reply
 
 
@@ -51,7 +47,7 @@ async def export(call: Call, query: requests.TableExportQuery, cell_id: str) -> 
     table = await call.session.feature(Tables).find(cell_id, query.artifact_uri)
     if table is None:
         raise InvalidEdit("this artifact is not a table")
-    content = await asyncio.to_thread(table.export, query.fmt, query)
+    content = await in_thread(table.export, query.fmt, query)
     return Download(content, _MEDIA_TYPES[query.fmt], f"{cell_id}.{query.fmt}")
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING
+from functools import partial
+from typing import IO, TYPE_CHECKING, TypeVar
 
 from strata.graph.trace import Trace
 from strata.notebook.errors import InvalidEdit, NotFound
@@ -30,6 +32,15 @@ _URI = re.compile(r"strata://artifact/([^@/]+)@v=[0-9]+")
 _OPEN_TABLES = 4
 _IDLE_SECONDS = 300.0
 _GONE = "this value is no longer in the store; run its cell again"
+
+_THREADS = ThreadPoolExecutor(4, "tables")
+
+Result = TypeVar("Result")
+
+
+async def in_thread(work: Callable[..., Result], *arguments: object) -> Result:
+    """Not in the loop's own threads, where slow queries would hold up saves and downloads."""
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,10 +108,13 @@ class Tables:
         trace = self._session.runner.last_success(cell_id)
         for handle in filter(None, map(_handle, displays)):
             yield _Stored(handle, cell_id, trace)
-        for group in trace.groups if trace else ():
-            for name, value in group["hashes"].items():
-                if "stored" in group and name[0] != "@":
-                    yield _Stored(value, cell_id, trace, name)
+        if trace:
+            yield from _variables(cell_id, trace)
+        if loop := self._session.notebook.cell(cell_id).annotations.loop:
+            for each in self._session.runner.passes(cell_id, loop.carry):
+                if handle := each.trace.notes.get("table"):
+                    yield _Stored(handle, cell_id, each.trace)
+                yield from _variables(cell_id, each.trace)
 
     async def _table(self, stored: _Stored) -> Table | None:
         task = self._open.pop(stored.id, None)
@@ -121,15 +135,17 @@ class Tables:
         module = await asyncio.to_thread(importlib.import_module, "strata.session.tables.table")
         # A tenant's cell could rewrite a mapped file after it was checked.
         mapped = self._session.options.root is None
-        place = (self._session.path, store.blobs.path(stored.blob), mapped)
+        read = partial(module.read_table, self._session.path, store.blobs.path(stored.blob), mapped)
         table = None
         with suppress(OSError):
-            table = await asyncio.to_thread(module.read_table, *place)
+            table = await in_thread(read)
+        if self._session.options.warm:  # Queries will follow, and need not wait for this.
+            self._session.spawn(in_thread(module.warm_up))
         if table is None:
             async with self._converting:
                 if not await self._convert(stored):
                     return None
-            table = await asyncio.to_thread(module.read_table, *place)
+            table = await in_thread(read)
         if stored.trace and not self._session.options.holds.forbids_writes(self._session.path):
             store.attach(stored.trace, stored.blob)
         return table
@@ -158,6 +174,13 @@ class Tables:
                 )
         except ScratchFailed as error:
             raise SessionError(f"this table cannot be read: {error}", stored.cell_id) from None
+
+
+def _variables(cell_id: str, trace: Trace) -> Iterator[_Stored]:
+    for group in trace.groups:
+        for name, value in group["hashes"].items():
+            if "stored" in group and name[0] != "@":
+                yield _Stored(value, cell_id, trace, name)
 
 
 def _handle(output: Output) -> str | None:

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.rest_replies import ColumnSummary
-from strata.notebook.rest_requests import TableFilter, TableViewQuery
+from strata.notebook.rest_requests import TableViewQuery
 from strata.session.tables import exports, queries
 from strata.session.tables.columns import Column, cells_of
 from strata_kernel.frames import PACKED
@@ -33,7 +33,7 @@ def read_table(notebook: Path, path: Path, mapped: bool) -> Table:
     """Raises OSError unless `path` is a sound Arrow file that no link leads to."""
     with ExitStack() as stack:
         descriptor = None
-        for part in (notebook, *path.relative_to(notebook).parts):
+        for part in (str(notebook), *path.relative_to(notebook).parts):
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             descriptor = os.open(part, flags, dir_fd=descriptor)
             stack.callback(os.close, descriptor)
@@ -50,6 +50,11 @@ def read_table(notebook: Path, path: Path, mapped: bool) -> Table:
             raise OSError(f"the stored table is damaged: {error}") from None
 
 
+def warm_up() -> None:
+    """DuckDB's first query imports libraries for a second or so."""
+    queries.distinct(Column("", pa.arange(0, 1)))
+
+
 class Table:
     def __init__(self, table: pa.Table) -> None:
         self.total = table.num_rows
@@ -60,7 +65,7 @@ class Table:
         self._packed = {field.name for field in table.schema if PACKED in (field.metadata or ())}
         self._kept: dict[Hashable, pa.Array] = {}  # The least recently used first.
         self._lock = Lock()
-        self._last_search: tuple[list[TableFilter], str, pa.Array] = [], "", pa.nulls(0)
+        self._last_search: tuple[str, str, pa.Array] = "", "", pa.nulls(0)
         self._summary: list[ColumnSummary] = []
 
     def page(self, view: TableViewQuery, offset: int, limit: int) -> tuple[list[list[Any]], int]:
@@ -120,12 +125,14 @@ class Table:
             columns, rows = self.columns, self._all_rows
             earlier_filters, earlier_search, found = self._last_search
             # Whoever types a search narrows the one before it.
-            narrows = earlier_search and earlier_search in search and earlier_filters == filters
+            narrows = (
+                earlier_search and earlier_search in search and earlier_filters == repr(filters)
+            )
             if narrows and len(found) < self.total // 2:
                 rows = found
                 columns = {n: Column(n, each.array.take(rows)) for n, each in columns.items()}
             found = queries.matching(columns, rows, filters, search) if len(rows) else rows
-            self._last_search = filters, search, found
+            self._last_search = repr(filters), search, found
             return found
 
         return self._keep(_selection(view), find)
