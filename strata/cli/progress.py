@@ -27,6 +27,7 @@ from strata.runtime.events import (
     Displayed,
     Failure,
     Output,
+    Progressed,
 )
 from strata.runtime.terminal_text import overwritten, without_colours
 from strata.session.events import Event, RunFinished, RunStarted
@@ -65,6 +66,8 @@ class Progress:
                 self._cells[event.cell_id].add(event.text)
             case Displayed() if event.cell_id in self._cells:
                 self._cells[event.cell_id].display(event.index, event.output)
+            case Progressed(frame) if cell := self._cells.get(getattr(frame, "cell_id", "")):
+                cell.stage = _stage(dict(frame)) or cell.stage
             case CellFinished():
                 self._finish(event.result)
             case RunFinished():
@@ -89,7 +92,7 @@ class Progress:
 
         elapsed = duration((time.monotonic() - cell.started) * 1000)
         unfinished = without_colours(overwritten(cell.text))  # Most often a progress bar.
-        title = without_colours(self._title(cell_id))
+        title = f"{without_colours(self._title(cell_id))}  {cell.stage}".rstrip()
         frame = _SPINNER[int(time.monotonic() / _TICK_SECONDS) % len(_SPINNER)]
         label = Text(
             f"{frame} {cell.position}  {title}  {elapsed}  {unfinished[:200]}", no_wrap=True
@@ -145,6 +148,7 @@ class _Running:
         self.position = position
         self.started = time.monotonic()
         self.streamed = False
+        self.stage = ""
         self._pieces: list[str] = []
         self._displays = 0
 
@@ -190,6 +194,17 @@ def explain_failure(notebook: Notebook, cell_id: str, failure: Failure) -> str:
         package = distribution_for(failure.missing_module) or "PACKAGE"
         text += f"To install it: strata dep add {shlex.join([shortest(notebook.path), package])}\n"
     return text
+
+
+def _stage(frame: dict[str, object]) -> str:
+    match frame:
+        case {"iteration": int(index), "max_iter": most}:
+            return f"pass {index + 1}/{most}"
+        case {"variant": _, "index": int(index), "total": total}:
+            return f"variant {index + 1}/{total}"
+        case {"kind": "retry", "attempt": attempt}:
+            return f"attempt {attempt}"
+    return ""
 
 
 def _whole_output(result: CellResult) -> str:

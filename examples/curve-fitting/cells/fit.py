@@ -1,0 +1,3 @@
+# @per_variant
+scale, error = fit(feature)
+print(f"scale {scale:.2f}, error {error:.3f}")

@@ -1,0 +1,2 @@
+# @variant shape line
+feature = lambda x: x

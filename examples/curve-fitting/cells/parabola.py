@@ -1,0 +1,2 @@
+# @variant shape parabola
+feature = lambda x: x**2

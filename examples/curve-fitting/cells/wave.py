@@ -1,0 +1,2 @@
+# @variant shape wave
+feature = lambda x: 1 - math.cos(x)
