@@ -55,6 +55,8 @@ async def prepare_to_run(session: Session, sync: bool = True) -> None:
         await session.open(sync)
     finally:
         unsubscribe()
+    if error := session.secrets.fetch_error:
+        print(f"warning: secrets were not fetched. {error}", file=sys.stderr)
     if problem := session.environment.problem:
         raise SetupError(problem.replace(str(session.path), shortest(session.path), 1))
     if session.environment.current is None:

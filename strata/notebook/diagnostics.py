@@ -23,7 +23,7 @@ def cell_diagnostics(
     """All of them, by line. The checks that need the names in code run only with `defines`."""
     found = list(cell.annotations.diagnostics)
     if cell.language != "markdown":
-        for check in (_worker, _mounts, _env, _after, _sql, _not_built):
+        for check in (_worker, _mounts, _env, _after, sql_diagnostics, _not_built):
             found += check(notebook, cell)
         found += _loop(notebook, cell, defines)
         found += _variant(notebook, cell, defines)
@@ -96,7 +96,7 @@ def _after(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
             yield Diagnostic("warn", "after_unknown", message, cell.annotations.lines["after"])
 
 
-def _sql(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
+def sql_diagnostics(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     sql, cache = cell.annotations.sql, cell.annotations.cache
     name = sql.connection if sql and cell.language == "sql" else None
     connection = notebook.manifest.connection(name) if name else None

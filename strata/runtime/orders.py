@@ -175,7 +175,9 @@ class Order:
         read, written = report.get("files_read", {}), report.get("files_written", {})
         may_see = self._ledger.disk.may_see
         paths = {view: disk.path_of(view) for view in (*read, *written)}
-        hidden = {view for view, path in paths.items() if not (path.startswith(AFAR) or may_see(path))}
+        hidden = {
+            view for view, path in paths.items() if not (path.startswith(AFAR) or may_see(path))
+        }
         matters = any(read.get(view) not in (None, disk.FOLDER) for view in hidden - written.keys())
         return (
             {view: each for view, each in read.items() if view not in hidden},

@@ -181,7 +181,10 @@ class Steps:
         place, remote = "", tuple[str, ...]()
         if worker and worker.backend != "local" and cell.language == "python":
             # Its traces say which packages it found there.
-            place, context[PACKAGES] = f"worker:{worker.name}", environment.abi if environment else ""
+            place, context[PACKAGES] = (
+                f"worker:{worker.name}",
+                environment.abi if environment else "",
+            )
             context["worker"], remote = identity(worker), (worker.name, transport_of(worker))
         after, loop = cell.annotations.after, cell.annotations.loop
         if loop and loop.start_from_cell not in (None, cell.id):

@@ -20,6 +20,7 @@ from strata.notebook.wire_environment import OperationLog
 from strata.notebook.ws_payloads import ErrorPayload
 from strata.runtime.environment import SyncError
 from strata.session.errors import (
+    DatabaseFailed,
     CellLocked,
     EnvironmentBusy,
     Forbidden,
@@ -38,6 +39,7 @@ _STATUS: dict[type[Exception], int] = {
     AlreadyExists: 409,
     NotebookBusy: 409,
     TooLarge: 413,
+    DatabaseFailed: 502,
 }
 
 

@@ -24,6 +24,10 @@ class Forbidden(SessionError):
     """The server's operator does not allow it."""
 
 
+class DatabaseFailed(SessionError):
+    """A connection's database could not be asked."""
+
+
 class SessionGone(SessionError):
     """There is no such session, or it has been closed."""
 

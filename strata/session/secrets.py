@@ -48,13 +48,12 @@ class Secrets:
             env[name] = env.get(name) or value
         return env
 
-    def sources(self, manifest: NotebookToml) -> dict[str, str]:
-        def is_fetched(name: str) -> bool:
-            return name in self.fetched and not (manifest.env.get(name) or self.typed.get(name))
+    def fetched_in_use(self, manifest: NotebookToml) -> set[str]:
+        return {n for n in self.fetched if not (manifest.env.get(n) or self.typed.get(n))}
 
-        return {
-            name: self.provider if is_fetched(name) else "manual" for name in self.env(manifest)
-        }
+    def sources(self, manifest: NotebookToml) -> dict[str, str]:
+        fetched = self.fetched_in_use(manifest)
+        return {name: self.provider if name in fetched else "manual" for name in self.env(manifest)}
 
     def session_only(self, manifest: NotebookToml) -> list[str]:
         typed = {name for name, value in self.typed.items() if value and not manifest.env.get(name)}

@@ -11,7 +11,7 @@ import itertools
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from os import stat as plain_stat  # The kernel replaces `os.stat` to watch cells.
 
 import xxhash
@@ -27,6 +27,8 @@ PREFIXES = (STAT, LIST, GLOB, TREE)
 DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".ddb")
 FOLDER = "folder"
 OUR_OWN = frozenset({".strata", ".venv", "__pycache__"})
+MIRRORS = os.path.join(".strata", "mounts", "")  # In our own folder, but they hold cells' data.
+_STORAGE = os.path.join(".strata", "notebooks", "")  # Where a server keeps notebooks by default.
 
 _LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
 _MOST_ENTRIES = 100_000
@@ -35,6 +37,14 @@ _CLOCK_TICK_NS = 20_000_000  # A file this young may change again without a new 
 
 def path_of(view: str) -> str:
     return view[len(STAT) :] if view.startswith(PREFIXES) else view
+
+
+def is_our_own(path: str, working_dir: str) -> bool:
+    """The folders above `working_dir` do not count, whatever their names."""
+    if OUR_OWN.isdisjoint(path.split(os.sep)):
+        return False
+    path = os.path.relpath(os.path.join(working_dir, path), working_dir)
+    return not OUR_OWN.isdisjoint(path.replace(MIRRORS, "").replace(_STORAGE, "").split(os.sep))
 
 
 def is_database(path: str) -> bool:
@@ -54,10 +64,13 @@ def signature(path: str) -> tuple[int, ...] | None:
 
 
 class Disk:
-    """Fingerprints views under one working folder, hashing a file only when it has changed."""
+    """Fingerprints views under one working folder, hashing a file only when it has changed.
 
-    def __init__(self, root: str) -> None:
-        self.root = root
+    With `within`, whatever leads outside that folder counts as not there.
+    """
+
+    def __init__(self, root: str, within: str | None = None) -> None:
+        self.root, self.within = root, within
         self.hashed: dict[str, tuple[tuple[int, ...], str]] = {}
 
     def relative(self, absolute: str) -> str:
@@ -71,19 +84,30 @@ class Disk:
     def absolute(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.root, path))
 
+    def may_see(self, path: str) -> bool:
+        if self.within is None:
+            return True
+        real = "" if "\0" in path else os.path.realpath(self.absolute(path))
+        return os.path.join(real, "").startswith(os.path.join(self.within, ""))
+
     def fingerprint(self, view: str) -> str | None:
+        if not self.may_see(path_of(view)):
+            return None
         path = self.absolute(path_of(view))
         try:
             if view.startswith(GLOB):
                 found = glob.iglob(path_of(view), root_dir=self.root, recursive=True)
-                return digest(sorted(m for m in found if OUR_OWN.isdisjoint(m.split(os.sep))))
+                theirs = (match for match in found if not is_our_own(match, self.root))
+                return digest(sorted(filter(self.may_see, theirs)))
             if view.startswith(LIST):
                 return digest(sorted(set(os.listdir(path)) - OUR_OWN))
             if view.startswith(TREE):
-                return digest(sorted(itertools.islice(_walk(path), _MOST_ENTRIES)))
+                return digest(sorted(itertools.islice(_walk(path, self.may_see), _MOST_ENTRIES)))
             current = signature(path)
             if not current:
                 return None if current is None else FOLDER
+            if not current[0] and path.endswith("-wal"):  # Even a reader may leave an empty log.
+                return None
             if view.startswith(STAT) or current[0] > _LARGEST_HASHED:
                 return digest(current[:2])
             return self._content(view, path, current)
@@ -104,9 +128,9 @@ class Disk:
         return hasher.hexdigest()
 
 
-def _walk(top: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _walk(top: str, may_see: Callable[[str], bool]) -> Iterator[tuple[str, tuple[int, ...]]]:
     for folder, subfolders, names in os.walk(top):
         subfolders[:] = sorted(set(subfolders) - OUR_OWN)
         for name in sorted(names):
             path = os.path.join(folder, name)
-            yield os.path.relpath(path, top), (signature(path) or ())[:2]
+            yield os.path.relpath(path, top), (signature(path) or ())[:2] if may_see(path) else ()

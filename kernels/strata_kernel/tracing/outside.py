@@ -24,6 +24,16 @@ _COMMANDS = ("subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.forkpty
 _RUN_COMMANDS_FOR_CELLS = frozenset({"IPython", "ipykernel", "pexpect", "ptyprocess", "decorator"})
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc/ssl", "/usr/share", "/usr/lib", "/usr/local/share")
 _CACHES = (".cache", ".config/matplotlib", ".matplotlib", ".ipython", ".fonts", "Library/Caches")
+# Events that change files, and for each the places of a path and of the folder that it is in.
+_CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
+    **dict.fromkeys(("open", "os.truncate"), ((0, None),)),
+    **dict.fromkeys(("os.remove", "os.rmdir", "shutil.rmtree"), ((0, 1),)),
+    **dict.fromkeys(("os.mkdir", "os.chmod"), ((0, 2),)),
+    "os.rename": ((0, 2), (1, 3)),
+    "os.link": ((1, 3),),
+    "os.symlink": ((1, 2),),
+    "os.utime": ((0, 3),),
+}
 _SEARCHES = frozenset({"glob", "pathlib", "shutil", "tempfile"})
 _MOST_HASHED = 200  # Files that were only named are judged by size and time past this many.
 
@@ -38,6 +48,8 @@ class Activity:
     extended: set[str] = field(default_factory=set)  # Added to, rather than replaced.
     variables: set[str] = field(default_factory=set)  # Environment variables, by name.
     volatile: str = ""
+    is_pinned: Callable[[str], bool] = lambda path: False  # Reading such a path does not count.
+    check_write: Callable[[str], None] | None = None  # Raises to keep a path from being changed.
 
 
 class Outside:
@@ -70,7 +82,7 @@ class Outside:
         joined = (os.path.join(f, c) for f in folders for c in candidates[:_MOST_HASHED])
         for candidate in itertools.chain(candidates, joined):
             path = os.path.abspath(os.path.expanduser(candidate))
-            if self._is_data(path):
+            if self.is_data(path) and not activity.is_pinned(path):
                 activity.named.setdefault(path, disk.signature(path))
 
     def conclude(
@@ -120,7 +132,7 @@ class Outside:
         seen = [*map(self.disk.absolute, map(disk.path_of, read)), *written]
         for path in paths:
             if "*" in path:
-                matches = [m for m in glob.glob(path, recursive=True) if self._is_data(m)]
+                matches = [m for m in glob.glob(path, recursive=True) if self.is_data(m)]
                 if matches and set(seen).isdisjoint(matches):
                     yield disk.GLOB + self.disk.relative(path)
                     yield from (disk.STAT + self.disk.relative(match) for match in matches)
@@ -130,12 +142,12 @@ class Outside:
                 if not above_us and not any(each.startswith(inside) for each in (*seen, *files)):
                     yield disk.TREE + self.disk.relative(path)
 
-    def _is_data(self, path: str) -> bool:
-        if not disk.OUR_OWN.isdisjoint(path.split(os.sep)):
+    def is_data(self, path: str) -> bool:
+        if disk.is_our_own(path, self.disk.root):
             return False
         if path.startswith(self._folder):
             return not path.startswith(f"{self._folder}cells{os.sep}") or not path.endswith(".py")
-        return not path.startswith(self._not_data) and not is_installed(path)
+        return not (path + os.sep).startswith(self._not_data) and not is_installed(path)
 
     def _install(self) -> None:
         handlers: dict[str, Callable[..., None]] = {
@@ -158,6 +170,9 @@ class Outside:
         }
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in _CHANGES and self.activity and self.activity.check_write:
+                for path in _changed_by(event, arguments):
+                    self.activity.check_write(path)
             if event in handlers and self.activity is not None:
                 self._quietly(handlers[event], *arguments)
 
@@ -209,14 +224,15 @@ class Outside:
         if isinstance(path, int):
             return None
         absolute = os.path.abspath(os.fsdecode(os.curdir if path is None else path))
-        return absolute if self._is_data(absolute) else None
+        return absolute if self.is_data(absolute) else None
 
     def _saw(self, prefix: str, given: Any) -> None:
         activity, path = self.activity, self._data_path(given)
-        if activity is None or path is None or path in activity.changing:
+        if activity is None or path is None or path in activity.changing or activity.is_pinned(path):
             return
         view = prefix + self.disk.relative(path)
-        if view not in activity.read and not _is_for_a_traceback():
+        # Of a cell that waits for a file to appear, the last look is the one that counts.
+        if (prefix or view not in activity.read) and not _is_for_a_traceback():
             activity.read[view] = self.disk.fingerprint(view)
 
     def _opened(self, path: Any, mode: Any, flags: int) -> None:
@@ -278,6 +294,17 @@ class Outside:
             break
         if self.activity:
             self.activity.volatile = RAN_A_COMMAND
+
+
+def _changed_by(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
+    if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC):
+        return
+    for place, folder in _CHANGES[event]:
+        is_plain = folder is None or folder >= len(arguments) or arguments[folder] in (None, -1)
+        if is_plain and isinstance(arguments[place], (str, bytes, os.PathLike)):
+            path = os.path.abspath(os.fsdecode(arguments[place]))
+            if event != "os.mkdir" or not os.path.lexists(path):
+                yield path
 
 
 def _package_of(frame: FrameType) -> str:

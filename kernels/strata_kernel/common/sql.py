@@ -1,0 +1,51 @@
+"""What the server tells a kernel of a SQL cell."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, TypedDict
+
+# By dialect, which is also the name of our extra.
+DRIVER_PACKAGES = {
+    "postgresql": "psycopg[binary]",
+    "mysql": "pymysql",
+    "snowflake": "snowflake-connector-python",
+    "bigquery": "sqlalchemy-bigquery",
+}
+
+_ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
+_WORD = re.compile(r"[^\W\d]\w*")
+
+
+class Statement(TypedDict):
+    kind: str  # Its verb, in capitals.
+    pieces: list[str]  # Text and the names of parameters by turns, text first and last.
+
+
+class Connection(TypedDict):
+    """As the manifest has it, `${VAR}` included."""
+
+    name: str
+    driver: str
+    keys: dict[str, Any]
+    auth: dict[str, str]
+    options: dict[str, Any]
+    folder: str  # The notebook's, which its paths are relative to.
+
+
+class Query(TypedDict):
+    connection: Connection
+    statements: list[Statement]
+    write: bool
+    probe: bool  # Whether a change of the data, rather than a policy, ends the result's life.
+    over_frames: bool  # Whether the notebook's data frames are its tables.
+
+
+def dialect_of(driver: str, url: str) -> str:
+    """The database behind a driver. For `sqlalchemy`, its URL says which."""
+    name = re.split(r"[+:]", url)[0].lower() if driver == "sqlalchemy" else driver
+    return _ALIASES.get(name, name)
+
+
+def words_in(text: str) -> set[str]:
+    return set(_WORD.findall(text.lower()))

@@ -1,0 +1,41 @@
+"""`${VAR}` in a connection's or a mount's settings, filled in where the settings are used."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+
+
+class UnsetVariable(Exception):
+    def __str__(self) -> str:
+        return (
+            f"${{{self.args[0]}}}, which is not set. Set it among the notebook's environment "
+            "variables, or in its secret manager."
+        )
+
+
+def filled(value: Any) -> Any:
+    """From this process's environment, which is all that the notebook may see."""
+    if isinstance(value, dict):
+        return {key: filled(item) for key, item in value.items()}
+    return VARIABLE.sub(_look_up, value) if isinstance(value, str) else value
+
+
+def without(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        for spelling in {secret, quote(secret, safe=""), quote_plus(secret)}:
+            text = text.replace(spelling, "***")
+    return text
+
+
+def _look_up(match: re.Match[str]) -> str:
+    if match[1] not in os.environ:
+        raise UnsetVariable(match[1])
+    before, after = match.string[: match.start()], match.string[match.end() :]
+    in_a_login = "://" in before and "@" in after
+    return quote(os.environ[match[1]], safe="") if in_a_login else os.environ[match[1]]

@@ -1,0 +1,66 @@
+"""Packages that the server lends to a kernel whose environment lacks them.
+
+They can be imported only while Strata's own code runs. Otherwise a cell could work in one kernel
+and fail in the next, and pandas would store text differently on finding pyarrow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+FOLDER = ".lent"  # In the overlay, with one folder for each package.
+
+_put_away: dict[str, ModuleType] = {}
+
+
+@contextlib.contextmanager
+def borrowing(folders: Sequence[str]) -> Iterator[None]:
+    if not folders:
+        yield
+        return
+    if has_pandas():
+        importlib.import_module("pandas")
+    for folder in folders:
+        sys.path_importer_cache.pop(folder, None)
+    sys.path.extend(folders)
+    sys.modules.update(_put_away)
+    _put_away.clear()
+    try:
+        yield
+    finally:
+        sys.path[:] = [entry for entry in sys.path if entry not in folders]
+        lent = {name for folder in folders for name in _packages_in(folder)}
+        lent = {name for name in lent if _comes_from(name, FOLDER)}
+        if not has_pandas():
+            lent.discard("pyarrow")  # Results are Arrow tables then, so cells need it.
+        for name in [name for name in sys.modules if name.partition(".")[0] in lent]:
+            _put_away[name] = sys.modules.pop(name)
+
+
+def prepare_for_arrow_tables() -> None:
+    """Let a new kernel load the Arrow tables that a lent pyarrow made."""
+    if "pyarrow" not in sys.modules and not has_pandas():
+        places = (os.path.join(entry, FOLDER, "pyarrow") for entry in sys.path if entry)
+        if folders := list(filter(os.path.isdir, places)):
+            with borrowing(folders):
+                importlib.import_module("pyarrow")
+
+
+def has_pandas() -> bool:
+    return "pandas" in sys.modules or importlib.util.find_spec("pandas") is not None
+
+
+def _packages_in(folder: str) -> set[str]:
+    return {entry.partition(".")[0] for entry in os.listdir(folder)}
+
+
+def _comes_from(name: str, part: str) -> bool:
+    module = sys.modules.get(name)
+    places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
+    return all(part in place.split(os.sep) for place in places if place) and any(places)

@@ -1,0 +1,194 @@
+"""A local copy of the objects under one prefix, kept in step through fsspec."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+_AT_ONCE = 16
+_LONGEST_NAME = 255
+_SAVE_EVERY_SECONDS = 2
+_VERSION_KEYS = ("ETag", "etag", "generation")
+_TIME_KEYS = ("LastModified", "last_modified", "updated", "mtime")
+
+Entry = list[Any]  # An object's version, and the signature of its copy.
+Progress = Callable[[int, int, int, int], None]  # Files done and in all, then bytes likewise.
+
+
+class MirrorError(Exception):
+    pass
+
+
+class Mirror:
+    """`root` stands for `prefix`. It is a file if the prefix is one object, whose name is ""."""
+
+    def __init__(self, filesystem: Any, prefix: str, root: Path, progress: Progress) -> None:
+        self._remote, self._prefix = filesystem, prefix.rstrip("/")
+        self._root, self._progress = root, progress
+        self._home = root.parent.parent
+        self._index_file = self._home / "index.json"
+        try:
+            saved = json.loads(self._index_file.read_bytes())
+        except (OSError, ValueError):
+            saved = {}
+        self._index: dict[str, Entry] = saved.get("files", {})
+        self._complete: bool = saved.get("complete", False)
+
+    def is_current(self) -> bool:
+        """Whether `fetch` would change nothing."""
+        local = dict(self._scan())
+        objects, _ = self._list()
+        now = {name: [_version(info), local.get(name)] for name, info in objects.items()}
+        return (
+            self._complete and self._root.exists() and self._index == now and len(local) == len(now)
+        )
+
+    def fetch(self, pinned: bool) -> list[str]:
+        """Make the copy equal to the objects. Returns those whose names no file can have."""
+        local = dict(self._scan())
+        intact = {name for name, entry in self._index.items() if local.get(name) == entry[1]}
+        if pinned and self._complete and self._root.exists() and intact == self._index.keys():
+            self._remove(local.keys() - intact)
+            return []
+        objects, skipped = self._list()
+        current = {n for n in intact if n in objects and self._index[n][0] == _version(objects[n])}
+        if self._complete and current == objects.keys() == local.keys() and self._root.exists():
+            return skipped
+        self._index, self._complete = {name: self._index[name] for name in current}, False
+        self._remove(local.keys() - current)
+        if "" not in objects:
+            self._root.mkdir(parents=True, exist_ok=True)
+        drafts = self._home / "drafts"
+        shutil.rmtree(drafts, ignore_errors=True)
+        drafts.mkdir(parents=True)
+        sizes = {name: info["size"] or 0 for name, info in objects.items() if name not in current}
+        self._transfer(sizes, lambda name: self._download(name, objects[name], drafts))
+        self._complete = True
+        self._save()
+        return skipped
+
+    def upload(self) -> None:
+        """Send what has changed in the copy since `fetch`, deletions last."""
+        if not self._complete or not self._root.exists():
+            raise MirrorError("its local copy was deleted meanwhile, so nothing was uploaded")
+        local = dict(self._scan())
+        if odd := [name for name, signature in local.items() if not signature]:
+            raise MirrorError(f"{odd[0]} is not a plain file, so nothing was uploaded")
+        known = {name: entry[1] for name, entry in self._index.items()}
+        changed = {name: now[0] for name, now in local.items() if now != known.get(name)}
+        self._transfer(changed, lambda name: self._send(name, local[name]))
+        self._transfer(dict.fromkeys(known.keys() - local.keys(), 0), self._delete)
+
+    def _list(self) -> tuple[dict[str, Any], list[str]]:
+        self._remote.invalidate_cache()
+        found = self._remote.find(self._prefix, detail=True)
+        if not found:
+            self._remote.ls(self._prefix.partition("/")[0])  # A missing bucket is an error.
+        files = {key: info for key, info in found.items() if info["type"] == "file"}
+        if list(files) == [self._prefix]:
+            return {"": files[self._prefix]}, []
+        inside = self._prefix + "/"
+        objects = {
+            key.removeprefix(inside): info
+            for key, info in files.items()
+            if key.startswith(inside) and not key.endswith("/")
+        }
+        usable = set(filter(_is_a_file_name, objects))
+        folders = {str(parent) for name in usable for parent in Path(name).parents}
+        usable -= folders
+        skipped = [
+            n for n in objects if n not in usable and (n not in folders or objects[n]["size"])
+        ]
+        return {name: objects[name] for name in usable}, sorted(skipped)
+
+    def _scan(self, name: str = "") -> Iterator[tuple[str, list[int]]]:
+        """Each file with its signature, which is empty for a link. Links are not followed."""
+        try:
+            status = os.lstat(self._root / name)
+        except FileNotFoundError:
+            return
+        if stat.S_ISDIR(status.st_mode):
+            for child in os.listdir(self._root / name):
+                yield from self._scan(f"{name}/{child}" if name else child)
+        else:
+            yield name, _signature(status) if stat.S_ISREG(status.st_mode) else []
+
+    def _remove(self, names: set[str]) -> None:
+        for name in names:
+            (self._root / name).unlink()
+        for folder, _, _ in os.walk(self._root, topdown=False):
+            if folder != str(self._root) and not os.listdir(folder):
+                os.rmdir(folder)
+
+    def _transfer(self, sizes: Mapping[str, int], move: Callable[[str], Entry | None]) -> None:
+        if not sizes:
+            return
+        moved, total, saved_at = 0, sum(sizes.values()), time.monotonic()
+        self._progress(0, len(sizes), 0, total)
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        try:
+            names = {pool.submit(move, name): name for name in sizes}
+            for count, done in enumerate(as_completed(names), 1):
+                if entry := done.result():
+                    self._index[names[done]] = entry
+                else:
+                    del self._index[names[done]]
+                moved += sizes[names[done]]
+                self._progress(count, len(sizes), moved, total)
+                if time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:  # In case we are killed.
+                    self._save()
+                    saved_at = time.monotonic()
+        finally:
+            pool.shutdown(cancel_futures=True)
+            self._save()
+
+    def _download(self, name: str, info: Mapping[str, Any], drafts: Path) -> Entry:
+        descriptor, draft = tempfile.mkstemp(dir=drafts)
+        os.close(descriptor)
+        self._remote.get_file(self._key(name), draft)
+        target = self._root / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir():
+            target.rmdir()
+        os.replace(draft, target)
+        return [_version(info), _signature(target.stat())]
+
+    def _send(self, name: str, signature: list[int]) -> Entry:
+        self._remote.put_file(str(self._root / name), self._key(name))
+        return [_version(self._remote.info(self._key(name))), signature]
+
+    def _delete(self, name: str) -> None:
+        self._remote.rm_file(self._key(name))
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{name}" if name else self._prefix
+
+    def _save(self) -> None:
+        draft = self._index_file.with_suffix(".draft")
+        draft.write_text(json.dumps({"files": self._index, "complete": self._complete}))
+        draft.replace(self._index_file)
+
+
+def _is_a_file_name(name: str) -> bool:
+    """Whether it stays below the root, and means one file there."""
+    return "\0" not in name and all(
+        part not in ("", ".", "..") and len(os.fsencode(part)) <= _LONGEST_NAME
+        for part in name.split("/")
+    )
+
+
+def _version(info: Mapping[str, Any]) -> str:
+    mark = next((info[key] for key in (*_VERSION_KEYS, *_TIME_KEYS) if info.get(key)), None)
+    return f"{info['size']} {mark or os.urandom(8).hex()}"
+
+
+def _signature(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

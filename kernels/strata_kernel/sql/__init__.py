@@ -1,0 +1,1 @@
+"""SQL cells: connecting, running statements, and turning rows into a table."""

@@ -1,0 +1,122 @@
+"""What every kind of database has in common: its settings, and how statements are run in it."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from strata_kernel.common.sql import Connection, Statement, dialect_of
+from strata_kernel.common.variables import VARIABLE, UnsetVariable, filled, without
+from strata_kernel.link import CellError
+from strata_kernel.sql.binding import Parameters, bind
+from strata_kernel.sql.evidence import Evidence
+from strata_kernel.sql.tables import Result, column_of
+
+SchemaRow = tuple[str | None, str | None, str, str, str, bool | None]
+"""Catalog, schema, table, column, type, and whether it may be null."""
+
+WRITE_ADVICE = "To change data, add write=true to the cell's @sql line."
+CHANGE_ROWS = frozenset({"INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE"})
+
+# These manage transactions themselves, or cannot run inside one.
+_OWN_TRANSACTIONS = frozenset(
+    {"BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", "VACUUM", "PRAGMA", "CHECKPOINT"}
+    | {"ATTACH", "DETACH"}
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/@:]*:(.+)@|\b(?:password|pwd|token)=([^&;\s]+)", re.I)
+_NOT_SECRET = ("user", "username", "authenticator")
+_SHOWN_CHARACTERS = 80
+
+
+class Settings:
+    """A connection with each `${VAR}` filled in from the kernel's own environment."""
+
+    def __init__(self, connection: Connection, evidence: Evidence) -> None:
+        self.name, self.folder = connection["name"], connection["folder"]
+        for name in VARIABLE.findall(repr(connection["keys"])):
+            evidence.variable(name)
+        try:
+            self.keys: dict[str, Any] = filled(connection["keys"])
+            self.options: dict[str, Any] = filled(connection["options"])
+            self.auth: dict[str, str] = filled({k: v for k, v in connection["auth"].items() if v})
+        except UnsetVariable as unset:
+            raise CellError(f"Connection {self.name} needs {unset}") from None
+        self.url = str(self.keys.get("uri") or self.keys.get("url") or "")
+        self.dialect = dialect_of(connection["driver"], self.url)
+
+    def path(self, given: object) -> str:
+        return os.path.join(self.folder, os.path.expanduser(str(given)))
+
+    def database_file(self) -> str | None:
+        """None for a database in memory."""
+        given = self.keys.get("path") or unquote(self.url.partition(":///")[2].partition("?")[0])
+        if not given and not self.url:
+            raise CellError(f'Connection {self.name} needs a path, or path = ":memory:".')
+        return None if given in ("", ":memory:") else self.path(given)
+
+    def without_secrets(self, text: str) -> str:
+        secrets = [value for key, value in self.auth.items() if key not in _NOT_SECRET]
+        secrets += [unquote("".join(found)) for found in _PASSWORD_IN_URL.findall(self.url)]
+        return without(text, [*secrets, str(self.keys.get("password", ""))])
+
+
+class Database(ABC):
+    """One connection, for one cell. Unless it is made to write, it cannot."""
+
+    style = "qmark"
+    over_frames = False  # Whether the notebook's data frames count as tables.
+
+    def __init__(self, settings: Settings, write: bool, evidence: Evidence) -> None:
+        self.settings, self.writes, self.evidence = settings, write, evidence
+        self.doing = "The query"
+
+    @abstractmethod
+    def connect(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """What has not been committed is rolled back."""
+
+    @abstractmethod
+    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result: ...
+
+    @abstractmethod
+    def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
+        """Run one statement, and say how many rows it changed."""
+
+    @abstractmethod
+    def begin(self, atomic: bool) -> Callable[[], object]:
+        """Start a transaction, or let each statement commit itself. Returns how to commit."""
+
+    @abstractmethod
+    def columns(self) -> Iterable[SchemaRow]: ...
+
+    def bound(self, statement: Statement, variables: Mapping[str, Any]) -> tuple[str, Parameters]:
+        return bind(statement, variables, self.style, self.settings.dialect)
+
+    def only(self, statements: Sequence[Statement]) -> Statement:
+        """A second statement could undo whatever keeps the first from writing."""
+        if len(statements) > 1:
+            raise CellError(f"A cell that reads takes one statement. {WRITE_ADVICE}")
+        return statements[0]
+
+    def write(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
+        kinds = [statement["kind"] for statement in statements]
+        bound = [self.bound(statement, variables) for statement in statements]
+        commit = self.begin(atomic=len(kinds) > 1 and _OWN_TRANSACTIONS.isdisjoint(kinds))
+        counts: list[int | None] = []
+        for kind, (sql, parameters) in zip(kinds, bound, strict=True):
+            if len(kinds) > 1:
+                start = " ".join(sql.split())[:_SHOWN_CHARACTERS]
+                self.doing = f"Statement {len(counts) + 1} ({start})"
+            counts.append(self.change(sql, parameters, kind))
+        self.doing = "The commit"
+        commit()
+        numbers = column_of(list(range(1, len(kinds) + 1)))
+        return Result(
+            ("stmt", "kind", "rows_affected"), (numbers, column_of(kinds), column_of(counts))
+        )

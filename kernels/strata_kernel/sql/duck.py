@@ -1,0 +1,204 @@
+"""DuckDB, over a file or over the notebook's data frames.
+
+A query first runs with access to nothing but the files that were fingerprinted for it. If that
+is enough, those files prove its result fresh. If not, it runs again freely, and proves nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from strata_kernel.common import strings
+from strata_kernel.common.sql import Statement, words_in
+from strata_kernel.frames import flat_frame
+from strata_kernel.link import CellError
+from strata_kernel.sql.binding import Parameters
+from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, SchemaRow
+from strata_kernel.sql.evidence import texts_among, with_definitions
+from strata_kernel.sql.tables import Column, Result, column_of
+from strata_kernel.tracing.kinds import ancestry
+
+# A read-only transaction does not stop these, or they would end it.
+_NOT_FOR_READING = frozenset(
+    {"COPY", "EXPORT", "IMPORT", "BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT"}
+)
+_NEED_ACCESS = frozenset({"ATTACH", "INSTALL", "LOAD", "SET", "RESET", "PRAGMA", "FORCE"})
+_CLOCKS = frozenset(
+    {"now", "today", "age", "ago", "transaction_timestamp", "current_localtime"}
+    | {"current_localtimestamp", "get_current_time", "get_current_timestamp"}
+)
+_SAMPLES = re.compile(r"\b(?:using\s+sample|tablesample)\b", re.IGNORECASE)
+_QUOTED = re.compile(r"(?=(?:'([^'\n]+)'|\"([^\"\n]+)\"))")
+_LOST_IN_ARROW = ("BIGNUM", "VARINT", "UHUGEINT", "TIME WITH TIME ZONE")
+_MOST_PATHS = 1000
+_DEFINITIONS = """
+    SELECT view_name, sql FROM duckdb_views() WHERE NOT internal
+    UNION ALL SELECT table_name, sql FROM duckdb_tables() WHERE sql LIKE '%GENERATED%'
+    UNION ALL SELECT function_name, macro_definition FROM duckdb_functions()
+        WHERE NOT internal AND macro_definition IS NOT NULL
+"""
+
+
+class Duck(Database):
+    _connection: Any = None
+    _is_shared = False  # With a connection that a Python cell holds open.
+
+    def connect(self) -> None:
+        self._path = path = self.settings.database_file()
+        # The user agent keeps DuckDB from handing us a cell's instance, whose settings are its own.
+        config = {"python_enable_replacements": False, "custom_user_agent": "strata"}
+        config |= self.settings.options
+        if path is None:
+            self._connection = duckdb.connect(":memory:", config=config)
+            return
+        self.evidence.files([path, os.path.realpath(path) + ".wal"])
+        if not self.writes and not os.path.isfile(path):
+            raise CellError(f"Connection {self.settings.name}: there is no file {path}.")
+        try:
+            self._connection = duckdb.connect(path, not self.writes, config)
+        except duckdb.ConnectionException:
+            self._is_shared = True
+            try:
+                self._connection = duckdb.connect(path)
+            except duckdb.ConnectionException:
+                self._connection = duckdb.connect(path, read_only=True)
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.interrupt()
+            self._connection.close()
+            self._connection = None
+
+    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
+        kinds = {statement["kind"] for statement in statements}
+        if refused := kinds & _NOT_FOR_READING:
+            raise CellError(f"A cell that reads cannot use {refused.pop()}. {WRITE_ADVICE}")
+        bound = [self.bound(statement, variables) for statement in statements]
+        text = "\n".join(sql for sql, _ in bound)
+        self._offer_frames(text, variables)
+        if self.evidence.wanted and not self._is_shared and kinds.isdisjoint(_NEED_ACCESS):
+            self._confine(text, [each for _, values in bound for each in texts_among(values)])
+            try:
+                return self._query(bound)
+            except duckdb.InterruptException:
+                raise
+            except duckdb.Error:  # A missing extension or file shows as any kind of error.
+                self.close()
+                self.connect()
+                self._offer_frames(text, variables)
+        self.evidence.doubt("it reads data that cannot be checked for changes")
+        return self._query(bound)
+
+    def write(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
+        self._offer_frames(" ".join(p for each in statements for p in each["pieces"]), variables)
+        return super().write(statements, variables)
+
+    def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
+        cursor = self._connection.execute(sql, parameters)
+        rows = cursor.fetchall() if kind in (*CHANGE_ROWS, "CREATE", "COPY") else []
+        if [column[0] for column in cursor.description or ()] == ["Count"]:
+            return rows[0][0] if rows else None
+        return len(rows) if kind in CHANGE_ROWS else None
+
+    def begin(self, atomic: bool) -> Callable[[], object]:
+        if atomic:
+            self._connection.begin()
+        return self._connection.commit
+
+    def columns(self) -> Iterable[SchemaRow]:
+        return self._connection.execute(
+            "SELECT table_catalog, table_schema, table_name, column_name, data_type, "
+            "is_nullable = 'YES' FROM information_schema.columns ORDER BY 1, 2, 3, ordinal_position"
+        ).fetchall()
+
+    def _offer_frames(self, text: str, variables: Mapping[str, Any]) -> None:
+        words = words_in(text) if self.over_frames else ()
+        names = [name for name in variables if name.lower() in words and name[0] != "_"]
+        # DuckDB ignores case, so of `df` and `DF` the one that is spelled out comes last and wins.
+        for name in sorted(names, key=strings.IDENTIFIER.findall(text).__contains__):
+            if (table := _scannable(variables[name])) is not None:
+                self._connection.register(name, table)
+
+    def _confine(self, query: str, given: list[str]) -> None:
+        connection = self._connection
+        definitions = connection.execute(_DEFINITIONS).fetchall() if self._path else ()
+        text = with_definitions(query, definitions)
+        self.evidence.code(_SAMPLES.sub("random(", text), _unsteady_functions())
+        literals = ["".join(pair) for pair in _QUOTED.findall(text)][:_MOST_PATHS]
+        given = given[:_MOST_PATHS]
+        folders = [each for each in given if os.sep in each and os.path.isdir(each)][:8]
+        joined = [folder + each for folder in folders for each in literals]
+        allowed = []
+        for path in filter(_could_be_a_file, dict.fromkeys([*literals, *given, *joined])):
+            if os.path.isfile(path):
+                self.evidence.files([path])
+                allowed.append(path)
+            elif any(sign in path for sign in "*?[") and (matches := self._matches(path)):
+                self.evidence.pattern(path)
+                self.evidence.files(matches)
+                allowed += [path, *matches]
+        if allowed:
+            connection.execute("SET allowed_paths = ?", [allowed])
+        connection.execute("SET enable_external_access = false")
+
+    def _matches(self, pattern: str) -> list[str]:
+        try:
+            return [
+                row[0] for row in self._connection.execute("FROM glob(?)", [pattern]).fetchall()
+            ]
+        except duckdb.IOException:
+            return []
+
+    def _query(self, bound: Sequence[tuple[str, Parameters]]) -> Result:
+        self._connection.execute("BEGIN TRANSACTION READ ONLY")
+        for sql, parameters in bound:  # Not as a relation, which would ignore an interrupt.
+            cursor = self._connection.execute(sql, parameters)
+        types = [str(column[1]) for column in cursor.description or ()]
+        if not types or any(kind in _LOST_IN_ARROW for kind in types):
+            return Result.of_cursor(cursor)
+        table = cursor.fetch_arrow_table()
+        return Result(table.column_names, list(map(_restored, table.columns, types)))
+
+
+def _could_be_a_file(text: str) -> bool:
+    return strings.paths_in(text) == [text] and strings.looks_like_a_file(text)
+
+
+def _restored(column: pa.ChunkedArray, kind: str) -> Column:
+    """Arrow has no type for the 128-bit integers that sums make, nor pandas for months."""
+    if kind == "HUGEINT":
+        try:
+            return column.cast(pa.int64())
+        except pa.ArrowInvalid:
+            return [None if each is None else int(each) for each in column.to_pylist()]
+    spans = column.to_pylist() if kind == "INTERVAL" else []
+    if spans and not any(span and span.months for span in spans):
+        return column_of(
+            [s and timedelta(s.days, microseconds=s.nanoseconds // 1000) for s in spans]
+        )
+    return column
+
+
+def _scannable(value: Any) -> Any:
+    kinds = ancestry(type(value))
+    if "pandas.NDFrame" in kinds:
+        return flat_frame(value)
+    if "polars.LazyFrame" in kinds:
+        return pa.table(value.collect())
+    is_table = not kinds.isdisjoint(("polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch"))
+    return pa.table(value) if is_table else None
+
+
+@functools.cache
+def _unsteady_functions() -> frozenset[str]:
+    query = "SELECT function_name FROM duckdb_functions() WHERE stability = 'VOLATILE'"
+    with duckdb.connect(":memory:") as connection:
+        return _CLOCKS.union(name for (name,) in connection.execute(query).fetchall()) - {"error"}

@@ -1,0 +1,288 @@
+"""Databases behind SQLAlchemy. None can prove its data unchanged, so their queries always run.
+
+SQLAlchemy connects and describes tables. Rows come from the driver's own cursor, which is faster.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any, ClassVar
+
+import pyarrow as pa
+import sqlalchemy
+from sqlalchemy.engine import URL, ObjectKind
+
+from strata_kernel.common.sql import Statement
+from strata_kernel.lent import has_pandas
+from strata_kernel.link import CellError
+from strata_kernel.sql.binding import Parameters
+from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, SchemaRow
+from strata_kernel.sql.tables import Result
+
+_QUERIES = frozenset({"SELECT", "WITH", "SHOW", "DESCRIBE", "DESC", "EXPLAIN", "VALUES", "TABLE"})
+_SYSTEM_SCHEMAS = frozenset({"information_schema", "performance_schema", "mysql", "sys"})
+_CONNECT_SECONDS = 10
+# Unless this is set, Snowflake's driver probes clouds' metadata services for its telemetry.
+_NO_PROBES = "SNOWFLAKE_DISABLE_PLATFORM_DETECTION"
+
+
+class Server(Database):
+    """Any URL. With no read-only mode to rely on, a cell may only query, and never commits."""
+
+    scheme = ""
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    _driver: Any = None
+    _engine: sqlalchemy.Engine | None = None
+    _connection: sqlalchemy.Connection | None = None
+
+    def connect(self) -> None:
+        self.evidence.doubt("it asks a database server")
+        self._engine = sqlalchemy.create_engine(
+            self.url(), poolclass=sqlalchemy.NullPool, **self.engine_options()
+        )
+        self._connection = self._engine.connect()
+        self._driver = self._connection.connection.dbapi_connection
+        self.style = self._engine.dialect.paramstyle
+        self.prepare()
+
+    def url(self) -> URL:
+        keys, auth = self.settings.keys, self.settings.auth
+        if not self.settings.url and not self.scheme:
+            raise CellError(f"Connection {self.settings.name} needs a uri.")
+        url = sqlalchemy.make_url(self.settings.url or f"{self.scheme}://")
+        return url.set(
+            drivername=url.drivername if "+" in url.drivername else self.scheme or None,
+            username=auth.get("user") or auth.get("username") or keys.get("user"),
+            password=auth.get("password") or keys.get("password"),
+            host=keys.get("host"),
+            port=int(keys["port"]) if keys.get("port") else None,
+            database=keys.get("database"),
+        )
+
+    def engine_options(self) -> dict[str, Any]:
+        auth = self.settings.auth.items()
+        more = {key: value for key, value in auth if key not in ("user", "username", "password")}
+        defaults = {
+            key: value for key, value in self.defaults.items() if key not in self.url().query
+        }
+        return {"connect_args": defaults | more | self.settings.options}
+
+    def prepare(self) -> None:
+        """Set up the new session."""
+
+    def check_reads(self, statement: Statement) -> None:
+        if statement["kind"] not in _QUERIES:
+            raise CellError(f"A cell that reads cannot use {statement['kind']}. {WRITE_ADVICE}")
+
+    def fetch(self, cursor: Any) -> Result:
+        if cursor.description and hasattr(cursor, "fetch_arrow_table"):
+            return Result.of_arrow(cursor.fetch_arrow_table())
+        return Result.of_cursor(cursor)
+
+    def cancel(self) -> None:
+        """Stop the running statement, for a driver that does not when it is interrupted."""
+
+    def close(self) -> None:
+        if self._connection:
+            with suppress(Exception):
+                self._driver.rollback()
+            self._connection.invalidate()
+
+    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
+        statement = self.only(statements)
+        self.check_reads(statement)
+        with closing(self._execute(*self.bound(statement, variables))) as cursor:
+            return self.fetch(cursor)
+
+    def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
+        with closing(self._execute(sql, parameters)) as cursor:
+            count = -1 if cursor.rowcount is None else cursor.rowcount
+        return count if count >= 0 and kind in CHANGE_ROWS else None
+
+    def begin(self, atomic: bool) -> Callable[[], object]:
+        assert self._connection
+        if not atomic:
+            with suppress(sqlalchemy.exc.ArgumentError, NotImplementedError):
+                self._connection.execution_options(isolation_level="AUTOCOMMIT")
+        return self._driver.commit
+
+    def columns(self) -> Iterator[SchemaRow]:
+        assert self._connection
+        inspector = sqlalchemy.inspect(self._connection)
+        for schema in self.schemas(inspector):
+            tables = inspector.get_multi_columns(schema, kind=ObjectKind.ANY)
+            for (_, table), columns in sorted(tables.items()):
+                for column in columns:
+                    kind = self._type_name(column["type"])
+                    yield None, schema, table, column["name"], kind, column.get("nullable")
+
+    def schemas(self, inspector: sqlalchemy.Inspector) -> Sequence[str | None]:
+        names = inspector.get_schema_names()
+        return [name for name in names if name.lower() not in _SYSTEM_SCHEMAS] or [None]
+
+    def _type_name(self, kind: Any) -> str:
+        assert self._engine
+        try:
+            return kind.compile(self._engine.dialect)
+        except sqlalchemy.exc.CompileError:
+            return ""
+
+    def _execute(self, sql: str, parameters: Parameters | None = None) -> Any:
+        cursor = self._driver.cursor()
+        try:
+            cursor.execute(sql, parameters) if parameters else cursor.execute(sql)
+        except KeyboardInterrupt:
+            with suppress(Exception):
+                self.cancel()
+            raise
+        return cursor
+
+
+class Postgres(Server):
+    scheme = "postgresql+psycopg"
+    defaults: ClassVar = {"connect_timeout": _CONNECT_SECONDS}
+
+    def prepare(self) -> None:
+        assert self._connection
+        for name in ("role", "search_path"):
+            if value := self.settings.keys.get(name):
+                text = ", ".join(value) if isinstance(value, list) else value
+                self._connection.execute(sqlalchemy.func.set_config(name, text, False).select())
+        self._connection.commit()
+        if not self.writes:
+            self._execute("SET TRANSACTION READ ONLY")
+
+    def check_reads(self, statement: Statement) -> None:
+        """The database does, but for `COPY ... TO` a file."""
+        if statement["kind"] not in CHANGE_ROWS:
+            super().check_reads(statement)
+
+
+class MySql(Server):
+    scheme = "mysql+pymysql"
+    defaults: ClassVar = {"connect_timeout": _CONNECT_SECONDS}
+
+    def prepare(self) -> None:
+        self._session = int(self._execute("SELECT CONNECTION_ID()").fetchone()[0])
+        if not self.writes:
+            self._execute("SET SESSION TRANSACTION READ ONLY")
+
+    def check_reads(self, statement: Statement) -> None:
+        """The database does, but for what is no change of data, such as `SET GLOBAL`."""
+        if statement["kind"] not in (*CHANGE_ROWS, "CALL"):
+            super().check_reads(statement)
+
+    def cancel(self) -> None:
+        assert self._engine
+        with self._engine.connect() as other:
+            other.exec_driver_sql(f"KILL QUERY {self._session}")
+
+    def schemas(self, inspector: sqlalchemy.Inspector) -> Sequence[str | None]:
+        default = inspector.default_schema_name
+        return [default] if default else super().schemas(inspector)
+
+
+class Snowflake(Server):
+    """It has no read-only sessions, so only `role` keeps a query's functions from writing.
+
+    Its driver is used directly, since each release of its dialect suits few of SQLAlchemy's.
+    """
+
+    scheme = "snowflake"
+
+    def connect(self) -> None:
+        from snowflake import connector
+
+        self.evidence.doubt("it asks a database server")
+        was_set = _NO_PROBES in os.environ
+        os.environ.setdefault(_NO_PROBES, "true")
+        try:
+            self._driver = connector.connect(**self._login())
+        finally:
+            if not was_set:
+                del os.environ[_NO_PROBES]
+
+    def _login(self) -> dict[str, Any]:
+        keys, url = self.settings.keys, self.url()
+        database, _, schema = (url.database or "").partition("/")
+        login = {
+            "user": url.username,
+            "password": url.password,
+            "account": keys.get("account") or url.host,
+            "database": database,
+            "schema": keys.get("schema") or schema,
+            "warehouse": keys.get("warehouse"),
+            "role": (self.writes and keys.get("write_role")) or keys.get("role"),
+        }
+        fixed = {"paramstyle": self.style, "arrow_number_to_decimal": True}  # Else it rounds them.
+        given = {key: value for key, value in login.items() if value}
+        return {**url.query, **given, **self.engine_options()["connect_args"], **fixed}
+
+    def close(self) -> None:
+        if self._driver:
+            with suppress(Exception):
+                self._driver.rollback()
+            self._driver.close()
+
+    def begin(self, atomic: bool) -> Callable[[], object]:
+        if atomic:
+            self._execute("BEGIN")
+        return self._driver.commit
+
+    def fetch(self, cursor: Any) -> Result:
+        from snowflake.connector import NotSupportedError
+
+        # The driver uses Arrow only beside pandas, and not for SHOW or DESCRIBE.
+        with suppress(NotSupportedError):
+            if has_pandas():
+                table = cursor.fetch_arrow_all(force_return_table=True)
+                return Result(table.column_names, list(map(_widened, table.columns)))
+        return Result.of_cursor(cursor)
+
+    def columns(self) -> Iterator[SchemaRow]:
+        cursor = self._execute(
+            "SELECT table_catalog, table_schema, table_name, column_name, data_type, "
+            "is_nullable = 'YES' FROM information_schema.columns "
+            "WHERE upper(table_schema) <> 'INFORMATION_SCHEMA' ORDER BY 1, 2, 3, ordinal_position"
+        )
+        yield from cursor.fetchall()
+
+
+class BigQuery(Server):
+    """As with Snowflake, only the credentials' own rights make it read-only."""
+
+    scheme = "bigquery"
+
+    def url(self) -> URL:
+        keys = self.settings.keys
+        return super().url().set(host=keys.get("project_id"), database=keys.get("dataset_id"))
+
+    def engine_options(self) -> dict[str, Any]:
+        keys = self.settings.keys
+        file = (self.writes and keys.get("write_credentials_path")) or keys.get("credentials_path")
+        return self.settings.options | (
+            {"credentials_path": self.settings.path(file)} if file else {}
+        )
+
+    def fetch(self, cursor: Any) -> Result:
+        if job := cursor.query_job:
+            return Result.of_arrow(job.to_arrow(create_bqstorage_client=False))
+        return Result.of_cursor(cursor)  # A short answer comes back at once, with no job.
+
+    def schemas(self, inspector: sqlalchemy.Inspector) -> Sequence[str | None]:
+        return [None]  # Its table names hold their data sets.
+
+
+def _widened(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Snowflake sends integers in as few bytes as will do, in which arithmetic would overflow."""
+    return column.cast(pa.int64()) if pa.types.is_integer(column.type) else column
+
+
+SERVERS: dict[str, type[Server]] = {
+    "postgresql": Postgres,
+    "mysql": MySql,
+    "snowflake": Snowflake,
+    "bigquery": BigQuery,
+}

@@ -1,0 +1,111 @@
+"""SQLite. All of its data is in one file and that file's log, so those prove a result fresh."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import os
+import re
+import sqlite3
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from strata_kernel.common import disk
+from strata_kernel.common.sql import Statement
+from strata_kernel.link import CellError
+from strata_kernel.sql.binding import Parameters
+from strata_kernel.sql.database import CHANGE_ROWS, Database, SchemaRow
+from strata_kernel.sql.evidence import texts_among, with_definitions
+from strata_kernel.sql.tables import Result
+
+_UNSTEADY = frozenset({"random", "randomblob"})
+_MEANS_NOW = re.compile(
+    r"\b(?:date|time|datetime|julianday|unixepoch)\s*\(\s*\)|\bstrftime\s*\(\s*'[^']*'\s*\)"
+    r"|\"now\"|'subsec",
+    re.IGNORECASE,
+)
+_STEPS_BETWEEN_SIGNALS = 100_000
+_COMMIT_NS = 10**9  # A commit is in the log for a moment before readers are told of it.
+
+
+class Sqlite(Database):
+    _connection: sqlite3.Connection | None = None
+
+    def connect(self) -> None:
+        address = ":memory:"
+        if path := self.settings.database_file():
+            self._note_files(path)
+            if not self.writes and not os.path.isfile(path):
+                raise CellError(f"Connection {self.settings.name}: there is no file {path}.")
+            address = f"{Path(path).as_uri()}?mode={'rwc' if self.writes else 'ro'}"
+        timeout = float(self.settings.options.get("timeout", 5))
+        self._connection = connection = sqlite3.connect(
+            address, timeout, isolation_level=None, uri=True
+        )
+        # Python handles an interrupt only while it runs, and the query then stops.
+        connection.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)
+        if not self.writes:
+            connection.execute("PRAGMA query_only = ON")
+            connection.set_authorizer(_refuse_other_files)
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
+        sql, parameters = self.bound(self.only(statements), variables)
+        definitions = self._execute(
+            "SELECT name, sql FROM sqlite_master WHERE type = 'view'"
+        ).fetchall()
+        given = [f"'{text}'" for text in texts_among(parameters) if len(text) < 10]
+        text = " ".join([with_definitions(sql, definitions), *given])
+        self.evidence.code(_MEANS_NOW.sub("'now'", text), _UNSTEADY)
+        return Result.of_cursor(self._execute(sql, parameters))
+
+    def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
+        self._execute(sql, parameters).fetchall()
+        return self._execute("SELECT changes()").fetchone()[0] if kind in CHANGE_ROWS else None
+
+    def begin(self, atomic: bool) -> Callable[[], object]:
+        assert self._connection
+        if atomic:
+            self._execute("BEGIN IMMEDIATE")
+        return self._connection.commit
+
+    def columns(self) -> Iterator[SchemaRow]:
+        tables = self._execute(
+            "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') "
+            "AND substr(name, 1, 7) <> 'sqlite_' ORDER BY name"
+        )
+        query = 'SELECT name, type, "notnull" FROM pragma_table_xinfo(?) WHERE hidden <> 1'
+        for (table,) in tables.fetchall():
+            try:
+                found = self._execute(query, [table]).fetchall()
+            except sqlite3.OperationalError:  # A view of a table that is gone.
+                continue
+            yield from ((None, None, table, name, kind, not full) for name, kind, full in found)
+
+    def _execute(self, sql: str, parameters: Any = ()) -> sqlite3.Cursor:
+        assert self._connection
+        return self._connection.execute(sql, list(map(_storable, parameters)))
+
+    def _note_files(self, path: str) -> None:
+        log = os.path.realpath(path) + "-wal"
+        self.evidence.files([path, log])
+        size, modified, *_ = disk.signature(log) or (0, 0)
+        if size and time.time_ns() - modified < _COMMIT_NS:
+            self.evidence.doubt("its database was being written to")
+
+
+def _refuse_other_files(action: int, *_: object) -> int:
+    """`ATTACH` and `VACUUM INTO` would reach a file that is not open read-only."""
+    return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_ATTACH else sqlite3.SQLITE_OK
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, decimal.Decimal):
+        return float(value) if decimal.Decimal(repr(float(value))) == value else str(value)
+    return str(value) if isinstance(value, (datetime.date, datetime.time, uuid.UUID)) else value

@@ -1,0 +1,167 @@
+"""SQL split into statements and parameters. It knows quoting and comments, and no grammar."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from strata_kernel.common.sql import Statement
+
+_PLAIN = r"'(?:[^']|'')*+'", r'"(?:[^"]|"")*+"'
+_ESCAPING = r"'(?:[^'\\]|\\.|'')*+'", r'"(?:[^"\\]|\\.|"")*+"'
+_BACKTICKS = r"`[^`]*+`"
+_DOLLARS = r"\$(?P<tag>(?:[^\W\d]\w*+)?)\$.*?\$(?P=tag)\$"
+_POSTGRES = (f"[eE]{_ESCAPING[0]}", *_PLAIN, _DOLLARS)
+_QUOTES = {
+    "sqlite": (*_PLAIN, _BACKTICKS, r"\[[^\]]*+\]"),
+    "duckdb": _POSTGRES,
+    "postgresql": _POSTGRES,
+    "mysql": (*_ESCAPING, _BACKTICKS),
+    "snowflake": (_ESCAPING[0], _PLAIN[1], _DOLLARS),
+    "bigquery": ("'''.*?'''", '""".*?"""', *_ESCAPING, _BACKTICKS),
+}
+_LINE_COMMENTS = {"mysql": r"--(?!\S)|#", "bigquery": "--|#", "snowflake": "--|//"}
+_NESTED_COMMENTS = ("postgresql", "duckdb")
+_COMMENT_EDGE = re.compile(r"/\*|\*/")
+_HAVE_BODIES = frozenset({"trigger", "procedure", "function", "event"})
+_END_NO_BLOCK = frozenset({"if", "loop", "while", "repeat", "for"})
+_BEFORE_A_TABLE = frozenset(
+    {"from", "join", "table", "pivot", "unpivot", "describe", "summarize", "show"}
+)
+_AFTER_THE_TABLES = ("select", "where", "group", "order", "having", "window", "with", "values", ";")
+_AFTER_WITH = frozenset({"select", "insert", "update", "delete", "merge", "replace"})
+
+
+class SqlSyntaxError(Exception):
+    def __init__(self, message: str, line: int) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+@dataclass(frozen=True, slots=True)
+class _Token:
+    kind: str  # "space", "comment", "quoted", "parameter", "word" or "sign".
+    text: str
+
+
+def split(text: str, dialect: str) -> list[Statement]:
+    """Raises `SqlSyntaxError` for a quotation or comment that never ends."""
+    statements: list[list[_Token]] = [[]]
+    words: list[str] = []
+    depth = 0  # Of blocks in a routine's body, whose semicolons end nothing.
+    for token in _tokens(text, dialect):
+        if token.text == ";" and depth <= 0:
+            statements.append([])
+            words, depth = [], 0
+            continue
+        statements[-1].append(token)
+        if token.kind == "word" or token.text == ";":
+            words.append(token.text.lower())
+            if words[0] == "create" and _has_a_body(words):
+                depth += _depth_change(words)
+    return [_statement(each) for each in statements if any(map(_is_code, each))]
+
+
+def table_names(text: str) -> list[str]:
+    """The plain names that stand where DuckDB expects a table."""
+    names, previous = [], ""
+    in_list = [False]  # For each open bracket: whether a comma there leads to another table.
+    for token in filter(_is_code, _tokens(text, "duckdb")):
+        word, name = token.text.lower(), token.text.strip('"')
+        is_place = previous in _BEFORE_A_TABLE or (previous in ("(", ",") and in_list[-1])
+        if word in ("(", "["):
+            in_list.append(is_place)
+        elif word in (")", "]"):
+            in_list = in_list[:-1] or [False]
+        elif word in ("from", *_AFTER_THE_TABLES):
+            in_list[-1] = word == "from"
+        elif is_place and name.isidentifier():
+            names.append(name)
+        previous = word
+    return list(dict.fromkeys(names))
+
+
+def _has_a_body(words: list[str]) -> bool:
+    kinds = (
+        word for word in words[:8] if word in _HAVE_BODIES or word in ("table", "view", "index")
+    )
+    return next(kinds, "") in _HAVE_BODIES
+
+
+def _depth_change(words: list[str]) -> int:
+    if words[-2] == "end" and words[-1] != "end":
+        return int(words[-1] in _END_NO_BLOCK)
+    return {"begin": 1, "case": 1, "end": -1}.get(words[-1], 0)
+
+
+def _is_code(token: _Token) -> bool:
+    return token.kind not in ("space", "comment")
+
+
+def _statement(tokens: list[_Token]) -> Statement:
+    parts: list[list[str]] = [[]]
+    for token in tokens:
+        if token.kind == "parameter":
+            parts += [[token.text[1:]], []]
+        else:
+            parts[-1].append(token.text)
+    pieces = ["".join(part) for part in parts]
+    pieces[0] = pieces[0].lstrip()
+    pieces[-1] = pieces[-1].rstrip()
+    return {"kind": _kind(tokens).upper(), "pieces": pieces}
+
+
+def _kind(tokens: list[_Token]) -> str:
+    """Its verb, looking past common table expressions."""
+    first = next((token.text.lower() for token in tokens if token.kind == "word"), "")
+    depth = 0
+    for token in tokens if first == "with" else ():
+        depth += {"(": 1, ")": -1}.get(token.text, 0)
+        if not depth and token.text.lower() in _AFTER_WITH:
+            return token.text
+    return first
+
+
+def _tokens(text: str, dialect: str) -> Iterator[_Token]:
+    pattern, position = _pattern(dialect), 0
+    while match := pattern.match(text, position):
+        kind, end = match.lastgroup or "", match.end()
+        if kind == "block":
+            kind, end = "comment", _comment_end(text, end, dialect in _NESTED_COMMENTS)
+        if kind == "unclosed" or not end:
+            line = text.count("\n", 0, position) + 1
+            raise SqlSyntaxError(f"the {match[0]} on line {line} is never closed", line)
+        yield _Token(kind, text[position:end])
+        position = end
+
+
+def _comment_end(text: str, position: int, nests: bool) -> int:
+    if not nests:
+        return found + 2 if (found := text.find("*/", position)) >= 0 else 0
+    depth = 1
+    for edge in _COMMENT_EDGE.finditer(text, position):
+        depth += 1 if edge[0] == "/*" else -1
+        if not depth:
+            return edge.end()
+    return 0
+
+
+@cache
+def _pattern(dialect: str) -> re.Pattern[str]:
+    quotes = _QUOTES.get(dialect, _PLAIN)
+    openers = [r"['\"]", *(r"\$(?:[^\W\d]\w*+)?\$" for each in quotes if each == _DOLLARS)]
+    openers += {"sqlite": [r"[`\[]"]}.get(dialect, [])
+    kinds = {
+        "space": r"\s+",
+        "comment": rf"(?:{_LINE_COMMENTS.get(dialect, '--')})[^\n]*",
+        "block": r"/\*",
+        "quoted": "|".join(quotes),
+        "unclosed": "|".join(openers),
+        # Not `a::int`, `a[1:n]`, `{'k':v}` or Snowflake's `column:field`.
+        "parameter": r"(?<![\w:\])'\"`]):[^\W\d]\w*",
+        "word": r"\w[\w$]*",
+        "sign": ".",
+    }
+    return re.compile("|".join(f"(?P<{kind}>{each})" for kind, each in kinds.items()), re.DOTALL)

@@ -1,0 +1,45 @@
+"""Browsing a database connection. A kernel does it, with what the notebook's cells may use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from strata.languages.program import CellError
+from strata.notebook.errors import InvalidEdit, NotFound
+from strata.notebook.models import DRIVERS
+from strata.notebook.rest_replies import SchemaReply
+from strata.runtime.scratch import ScratchFailed
+from strata.session.errors import DatabaseFailed
+
+if TYPE_CHECKING:
+    from strata.session.session import Session
+
+_SECONDS = 120
+
+
+async def schema(session: Session, name: str) -> SchemaReply:
+    from strata.languages import sql
+
+    session.reload()
+    notebook = session.notebook
+    if (spec := notebook.manifest.connection(name)) is None:
+        raise NotFound(f"no connection is named {name!r}")
+    if spec.driver not in DRIVERS:
+        raise InvalidEdit(f"driver {spec.driver!r} is not one of {', '.join(DRIVERS)}")
+    session.runs.check_allowed()
+    variables = {**session.options.inherited, **session.secrets.env(notebook.manifest)}
+    dialect = sql.dialect_for(
+        spec, lambda key: variables.get(key) or session.options.inherited.get(key)
+    )
+    try:
+        async with session.runner.scratch() as scratch:
+            folders = await session.runner.borrow(sql.packages_for(dialect))
+            connection = sql.connection_of(spec, notebook)
+            tables = await scratch.call(
+                "databases.tables", _SECONDS, connection=connection, folders=folders
+            )
+        return SchemaReply(connection=name, driver=spec.driver, tables=tables)
+    except (ScratchFailed, CellError, ValidationError) as error:
+        raise DatabaseFailed(str(error)) from None

@@ -1,0 +1,241 @@
+"""SQL cells on PostgreSQL and MariaDB, and on stand-ins for Snowflake and BigQuery."""
+
+import json
+
+import fakesnow
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from tests.support import databases
+from tests.support.clouds import json_service
+from tests.support.databases import PASSWORD, USER, free_port
+from tests.support.server import eventually
+from tests.support.sql import everything_kept, failure, rows, sql, writing
+
+TOTAL = "SELECT sum(n) FROM stock"
+
+
+@pytest.fixture(scope="module", params=[databases.postgresql, databases.mariadb])
+def running(request):
+    with request.param() as database:
+        yield database
+
+
+@pytest.fixture
+def db(running):
+    running.run(
+        "DROP TABLE IF EXISTS stock",
+        "CREATE TABLE stock (name VARCHAR(20) NOT NULL, n INT)",
+        "INSERT INTO stock VALUES ('fig', 3), ('pear', 5)",
+    )
+    return running
+
+
+def test_a_query_always_runs_and_the_same_answer_keeps_dependants_ready(notebook, db, tally):
+    cells = {"q": sql(TOTAL), "use": tally.source + "print(result.iloc[0, 0])"}
+    nb = notebook(cells, connections={"db": db.connection})
+    assert nb.run("use")["stdout"] == "8\n"
+    assert not nb.run("q")["cache_hit"]
+    assert (nb.cell("use")["status"], tally.count) == ("ready", 1)
+    db.run("UPDATE stock SET n = 4 WHERE n = 3")
+    assert rows(nb, "q") == ["9"]
+    assert nb.cell("use")["status"] == "stale"
+    table = next(t for t in nb.get("/connections/db/schema")["tables"] if t["name"] == "stock")
+    assert table["columns"][0] == {"name": "name", "type": "VARCHAR(20)", "nullable": False}
+
+
+def test_parameters_reading_and_writing(notebook, db):
+    attempts = [
+        "DELETE FROM stock",
+        "DROP TABLE stock",
+        "COMMIT; DELETE FROM stock",
+        "SELECT wipe()",
+    ]
+    body = "$$ DELETE FROM stock; SELECT 1 $$ LANGUAGE sql"
+    body = f"AS {body}" if db.driver == "postgresql" else "BEGIN DELETE FROM stock; RETURN 1; END"
+    cells = {
+        "values": "name, some, none, more = \"x\\\\' OR '1'='1\", {'fig', 'plum'}, [], 10",
+        "text": sql("SELECT count(*), '5%' FROM stock WHERE name = :name"),
+        "lists": sql("SELECT name, '%' FROM stock WHERE name IN :some AND n NOT IN (:none)"),
+        "none": sql("SELECT count(*), '%' FROM stock WHERE n IN :none"),
+        "define": writing(f"CREATE OR REPLACE FUNCTION wipe() RETURNS INT {body}"),
+        **{f"write{i}": sql(text) for i, text in enumerate(attempts)},
+        "add": writing("UPDATE stock SET n = n + :more; INSERT INTO stock VALUES (:name, 1)"),
+        "one": writing("DELETE FROM stock WHERE n = 1"),
+        "bad": writing("DELETE FROM stock; INSERT INTO nowhere VALUES (1)"),
+    }
+    nb = notebook(cells, connections={"db": db.connection})
+    assert [rows(nb, cell) for cell in ("text", "lists", "none")] == [
+        ["0 | 5%"],
+        ["fig | %"],
+        ["0 | %"],
+    ]
+    nb.run("define")
+    for number in range(len(attempts)):
+        assert "write=true" in failure(nb, f"write{number}")
+    assert rows(nb, "add") == ["1 | UPDATE | 2", "2 | INSERT | 1"]
+    assert db.run("SELECT name FROM stock WHERE n = 1") == [("x\\' OR '1'='1",)]
+    assert rows(nb, "one") == ["1 | DELETE | 1"]
+    assert "Statement 2" in failure(nb, "bad")
+    assert db.run(TOTAL) == [(28,)]
+
+
+def test_types_survive(notebook, db):
+    is_postgres = db.driver == "postgresql"
+    moment = (
+        "TIMESTAMPTZ '2024-01-01 12:00:00.5+02'"
+        if is_postgres
+        else "TIMESTAMP '2024-01-01 10:00:00.5'"
+    )
+    query = (
+        f"SELECT 9007199254740993 AS big, 12345678901234567890.123456789 AS price, "
+        f"{moment} AS moment, 'é😀' AS word UNION ALL SELECT NULL, NULL, NULL, NULL"
+    )
+    show = "print(result.big.dtype, *result.iloc[0], result.iloc[1].isna().all(), sep='|')"
+    nb = notebook({"q": sql(query), "show": show}, connections={"db": db.connection})
+    db.run("SELECT 1" if not is_postgres else "ALTER DATABASE postgres SET timezone = 'Asia/Tokyo'")
+    moment = "2024-01-01 19:00:00.500000+09:00" if is_postgres else "2024-01-01 10:00:00.500000"
+    assert nb.run("show")["stdout"] == (
+        f"Int64|9007199254740993|12345678901234567890.123456789|{moment}|é😀|True\n"
+    )
+
+
+def test_cancelling_stops_the_query_in_the_database(notebook, db):
+    is_postgres = db.driver == "postgresql"
+    nap = "SELECT pg_sleep(61)" if is_postgres else "SELECT SLEEP(61)"
+    busy = (
+        "pg_stat_activity WHERE state = 'active' AND query"
+        if is_postgres
+        else "information_schema.processlist WHERE info"
+    )
+
+    def is_running():
+        return db.run(f"SELECT 1 FROM {busy} = '{nap}'")
+
+    nb = notebook({"q": sql(nap)}, connections={"db": db.connection})
+    socket = nb.connect()
+    socket.send("cell_execute", cell_id="q")
+    eventually(is_running, "the query to start")
+    socket.send("cell_cancel", cell_id="q")
+    socket.expect("cell_status", cell_id="q", status="idle")
+    eventually(lambda: not is_running(), "the query to stop", timeout=20)
+
+
+def test_logins_and_their_faults_keep_the_password_to_themselves(notebook, db):
+    address = f"127.0.0.1:{db.port}/{db.name}"
+    connections = {
+        "url": {"driver": "sqlalchemy", "uri": f"{db.driver}://{USER}:${{DB_PASSWORD}}@{address}"},
+        "wrong": db.connection | {"auth": {"user": USER, "password": "${OTHER_PASSWORD}"}},
+        "unset": db.connection | {"auth": {"user": USER, "password": "${NO_PASSWORD}"}},
+        "closed": db.connection | {"port": free_port()},
+    }
+    cells = {name: sql(TOTAL, on=name) for name in connections}
+    nb = notebook(cells | {"write": sql("DELETE FROM stock", on="url")}, connections=connections)
+    nb.put("/env", env={"OTHER_PASSWORD": "not-the-password"})
+    assert rows(nb, "url") == ["8"]
+    assert "write=true" in failure(nb, "write")
+    assert "Check its auth under [connections.wrong]" in failure(nb, "wrong")
+    assert "${NO_PASSWORD}, which is not set" in failure(nb, "unset")
+    assert "Check its address" in failure(nb, "closed")
+    assert nb.request("GET", "/connections/wrong/schema").status_code == 502
+    kept = everything_kept(nb)
+    assert PASSWORD.encode() not in kept and b"not-the-password" not in kept
+
+
+def test_a_postgres_role_and_search_path(notebook, db):
+    if db.driver != "postgresql":
+        pytest.skip("only PostgreSQL has these keys")
+    db.run("CREATE ROLE guest", 'CREATE SCHEMA "Sales" AUTHORIZATION guest')
+    connection = db.connection | {"role": "guest", "search_path": '"Sales", public'}
+    cells = {"who": sql("SELECT current_user, current_schema()"), "tidy": writing("VACUUM")}
+    nb = notebook(cells, connections={"db": connection})
+    assert rows(nb, "who") == ["guest | Sales"]
+    assert rows(nb, "tidy") == ["1 | VACUUM | "]
+
+
+def test_snowflake(notebook):
+    cells = {
+        "least": "least = 1",
+        "make": writing(
+            "CREATE TABLE t (n INT, price NUMBER(20, 2)); INSERT INTO t VALUES (1, 0.1), (2, 1.1)"
+        ),
+        "q": sql("SELECT n, price FROM t WHERE n > :least"),
+        "show": "print(result.values.tolist())",
+        "write": sql("DELETE FROM t"),
+    }
+    with fakesnow.server() as fake:
+        connection = {
+            "driver": "snowflake",
+            "account": fake["account"],
+            "database": "shop",
+            "schema": "main_schema",
+            "auth": {"user": fake["user"], "password": "${DB_PASSWORD}"},
+            "options": {
+                key: fake[key] for key in ("host", "port", "protocol", "session_parameters")
+            },
+        }
+        nb = notebook(cells, connections={"db": connection})
+        assert rows(nb, "make") == ["1 | CREATE | ", "2 | INSERT | 2"]
+        assert nb.run("show")["stdout"] == "[[2, Decimal('1.10')]]\n"
+        assert not nb.run("q")["cache_hit"]
+        assert "write=true" in failure(nb, "write")
+        (table,) = nb.get("/connections/db/schema")["tables"]
+        assert [column["name"] for column in table["columns"]] == ["N", "PRICE"]
+
+
+def bigquery(request):
+    """As much of the REST API as one query takes, with its rows on two pages."""
+    if request.route == "/token":
+        return 200, {"access_token": "dummy-access-token", "expires_in": 3600}
+    job = {"projectId": "demo", "jobId": "job", "location": "US"}
+    if "/jobs/" in request.route:
+        query = {
+            "query": "",
+            "destinationTable": {"projectId": "demo", "datasetId": "d", "tableId": "t"},
+        }
+        return 200, {
+            "jobReference": job,
+            "status": {"state": "DONE"},
+            "configuration": {"query": query},
+        }
+    fields = [{"name": "n", "type": "INTEGER"}, {"name": "price", "type": "NUMERIC"}]
+    page = {
+        "jobReference": job,
+        "jobComplete": True,
+        "schema": {"fields": fields},
+        "totalRows": "2",
+    }
+    if request.query.get("pageToken"):
+        return 200, page | {"rows": [{"f": [{"v": None}, {"v": None}]}]}
+    return 200, page | {
+        "rows": [{"f": [{"v": "9007199254740993"}, {"v": "1.1"}]}],
+        "pageToken": "2",
+    }
+
+
+def test_bigquery(notebook):
+    key = rsa.generate_private_key(65537, 2048).private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    cells = {
+        "least": "least = 1",
+        "q": sql("SELECT n, price FROM t WHERE n > :least"),
+        "show": "print(result.n[0], float(result.price[0]), len(result))",
+    }
+    with json_service(bigquery) as service:
+        connection = {"driver": "bigquery", "project_id": "demo", "credentials_path": "key.json"}
+        nb = notebook(
+            cells, connections={"db": connection}, env={"BIGQUERY_EMULATOR_HOST": service.url}
+        )
+        account = {
+            "type": "service_account",
+            "project_id": "demo",
+            "client_email": "dummy@example.invalid",
+        }
+        account |= {"private_key": key.decode(), "token_uri": f"{service.url}/token"}
+        (nb.path / "key.json").write_text(json.dumps(account))
+        assert nb.run("show")["stdout"] == "9007199254740993 1.1 2\n"
+    asked = next(json.loads(each.body) for each in service.requests if b"SELECT" in each.body)
+    assert asked["query"].endswith("WHERE n > @`p1`")
+    assert asked["queryParameters"][0]["parameterValue"] == {"value": "1"}
