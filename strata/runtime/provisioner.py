@@ -31,6 +31,7 @@ class KernelSpec:
     cwd: Path
     variables: Mapping[str, str]  # Its `os.environ` at start-up.
     sandbox: Sandbox | None = None
+    cwd_inode: int | None = None  # A process stays in a folder that has been replaced.
 
 
 class Provisioner(Protocol):

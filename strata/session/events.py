@@ -36,6 +36,21 @@ class DiagnosticsChanged:
 
 
 @dataclass(frozen=True, slots=True)
+class SavedOutside:
+    """Another program changed the notebook, and gave these cells new code.
+
+    This is heard just before the session takes the change up.
+    """
+
+    cell_ids: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class AutorunPassed:
+    """A save left nothing to run."""
+
+
+@dataclass(frozen=True, slots=True)
 class PresenceChanged:
     pass
 
@@ -110,6 +125,8 @@ Event = (
     | NotebookChanged
     | GraphChanged
     | DiagnosticsChanged
+    | SavedOutside
+    | AutorunPassed
     | PresenceChanged
     | Abandoned
     | RunStarted
