@@ -73,13 +73,13 @@ def _shorten(text: str, length: int) -> str:
 
 
 def is_a(value: Any, library: str, *classes: str) -> bool:
-    module = sys.modules.get(library)
-    return bool(module) and issubclass(type(value), tuple(getattr(module, c) for c in classes))
+    module = sys.modules.get(library)  # Perhaps half imported, by another thread.
+    return bool(module) and issubclass(type(value), tuple(getattr(module, c, ()) for c in classes))
 
 
 def is_missing(value: Any) -> bool:
     value, pandas = _plain_scalar(value), sys.modules.get("pandas")
-    if value is None or (pandas and (value is pandas.NA or value is pandas.NaT)):
+    if value is None or any(value is getattr(pandas, name, None) for name in ("NA", "NaT")):
         return True
     return isinstance(value, float) and math.isnan(value)
 

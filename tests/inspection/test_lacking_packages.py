@@ -74,3 +74,14 @@ def test_a_reader_runs_no_code_and_hears_no_widget(nb):
         reader.send(kind)
         reader.expect("error", code="insufficient_scope")
     assert reader.seen("comm_message") == []
+
+
+def test_pytest_that_cannot_be_provided_is_reported(nb):
+    nb.put("/cells/look/tests", source="def test_it(): pass")
+    assert nb.post("/cells/look/tests")["passed"] == 1
+    (lent,) = nb.server.root.glob("home/.cache/strata/overlays/*/.lent/pytest/pytest")
+    hidden = lent.rename(lent.with_name("hidden"))
+    try:
+        assert nb.post("/cells/look/tests")["pytest_unavailable"] is True
+    finally:
+        hidden.rename(lent)

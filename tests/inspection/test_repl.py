@@ -95,3 +95,9 @@ def test_it_ends_after_the_grace_window(start_server):
     pid = int(opened(nb, "a")("import os; os.getpid()")["result"])
     nb.disconnect()
     eventually(lambda: not psutil.pid_exists(pid), "the kernel to end")
+
+
+def test_a_mount_is_among_the_inputs(notebook, tmp_path):
+    (tmp_path / "note.txt").write_text("hello")
+    nb = notebook({"a": "data"}, mounts=[{"name": "data", "uri": tmp_path.as_uri()}])
+    assert opened(nb, "a")("(data / 'note.txt').read_text()")["result"] == "'hello'"

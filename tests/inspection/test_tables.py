@@ -36,7 +36,7 @@ FRAMES = {
     "polars": "pl.DataFrame({'s': ['a', None], 'f': [float('nan'), 1.0], 'l': [['a'], None],"
     " 'c': pl.Series(['x', 'y'], dtype=pl.Categorical), 'st': [{'a': 'b'}, {'a': None}],"
     " 'big': pl.Series([10**30, None], dtype=pl.Int128), 'none': [None, None],"
-    " 'e': [timedelta(1), None]})",
+    " 'e': [timedelta(1), None], 't': [time(1, 2, 3, 4), time(0)]})",
     "arrow": "pa.table([pa.chunked_array([[1], [2]]), ['a', 'b']], names=['n', 'n'])",
     "nothing": "pd.DataFrame()",
     "far": "pa.table({'d': pa.array([1, None], pa.date64()), 'n': pa.array([[1], None],"

@@ -28,7 +28,7 @@ class Column:
         self.is_text = types.is_large_string(kind)
         self.is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
         self.has_order = self.is_number or types.is_temporal(kind)
-        self._counts_ticks = types.is_timestamp(kind) or types.is_duration(kind)
+        self._counts_ticks = hasattr(kind, "unit")  # Timestamps, durations and times of day.
 
     @cached_property
     def values(self) -> pa.Array:
@@ -43,6 +43,8 @@ class Column:
     @cached_property
     def key(self) -> pa.Array:
         """What filters compare with `operand`."""
+        if types.is_time32(self.type):
+            return self.values.view(pa.int32())
         if self._counts_ticks:
             return self.values.view(pa.int64())
         if types.is_decimal256(self.type):
@@ -68,7 +70,11 @@ class Column:
             return pc.local_timestamp(self.values)
         if types.is_decimal256(kind):
             return self.values.cast(pa.large_string())
-        if self.is_text or types.is_boolean(kind) or (self.has_order and not self._counts_ticks):
+        if (
+            self.is_text
+            or types.is_boolean(kind)
+            or (self.has_order and not types.is_duration(kind))
+        ):
             return self.values
         return texts_of(self.values)
 
@@ -99,11 +105,9 @@ class Column:
         if self.is_number:
             return float(text) if types.is_decimal256(kind) else _exact(Decimal(text))
         if self._counts_ticks:
-            seconds = _duration(text) if types.is_duration(kind) else _instant(text, kind.tz)
+            seconds = _instant(text, kind.tz) if types.is_timestamp(kind) else _duration(text)
             return _exact(seconds * _PER_SECOND[kind.unit])
-        if types.is_date(kind):
-            return datetime.date.fromisoformat(text)
-        return datetime.time.fromisoformat(text) if types.is_time(kind) else str(value)
+        return datetime.date.fromisoformat(text) if types.is_date(kind) else str(value)
 
 
 def cells_of(array: pa.Array) -> list[Any]:

@@ -112,8 +112,8 @@ class Tables:
             yield from _variables(cell_id, trace)
         if loop := self._session.notebook.cell(cell_id).annotations.loop:
             for each in self._session.runner.passes(cell_id, loop.carry):
-                if handle := each.trace.notes.get("table"):
-                    yield _Stored(handle, cell_id, each.trace)
+                if carried := each.trace.notes.get("table"):
+                    yield _Stored(carried, cell_id, each.trace)
                 yield from _variables(cell_id, each.trace)
 
     async def _table(self, stored: _Stored) -> Table | None:
