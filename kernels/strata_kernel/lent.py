@@ -21,7 +21,7 @@ _put_away: dict[str, ModuleType] = {}
 
 @contextlib.contextmanager
 def borrowing(folders: Sequence[str]) -> Iterator[None]:
-    if not folders:
+    if not (folders := list(filter(os.path.isdir, folders))):  # A worker has none of them.
         yield
         return
     if has_pandas():

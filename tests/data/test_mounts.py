@@ -181,7 +181,7 @@ def test_a_read_only_folder_is_not_written_to(notebook, tmp_path):
         "held.write_text('2')",
     ]
     cells = {"hold": "held = data / 'a.txt'"} | {f"c{i}": each for i, each in enumerate(attempts)}
-    cells["fine"] = "import shutil\ndata.mkdir(exist_ok=True)\nshutil.copy(data / 'a.txt', 'b.txt')"
+    cells["fine"] = "import shutil\ndata.mkdir(exist_ok=True)\nshutil.copytree(data, 'copy')"
     cells["rw"] = f"# @mount data {folder.as_uri()} rw\n(data / 'c.txt').write_text('3')"
     nb = notebook(cells, mounts=[{"name": "data", "uri": folder.as_uri()}])
     for number in range(len(attempts)):

@@ -164,7 +164,8 @@ class Duck(Database):
         types = [str(column[1]) for column in cursor.description or ()]
         if not types or any(kind in _LOST_IN_ARROW for kind in types):
             return Result.of_cursor(cursor)
-        table = cursor.fetch_arrow_table()
+        # A notebook may have a DuckDB of its own, from before the method was renamed.
+        table = (getattr(cursor, "to_arrow_table", None) or cursor.fetch_arrow_table)()
         return Result(table.column_names, list(map(_restored, table.columns, types)))
 
 

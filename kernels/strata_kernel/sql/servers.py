@@ -77,7 +77,7 @@ class Server(Database):
             raise CellError(f"A cell that reads cannot use {statement['kind']}. {WRITE_ADVICE}")
 
     def fetch(self, cursor: Any) -> Result:
-        if cursor.description and hasattr(cursor, "fetch_arrow_table"):
+        if cursor.description and hasattr(cursor, "fetch_arrow_table"):  # As ADBC drivers have.
             return Result.of_arrow(cursor.fetch_arrow_table())
         return Result.of_cursor(cursor)
 

@@ -1,0 +1,1 @@
+least_revenue = 20
