@@ -348,7 +348,8 @@ class CellRun:
             else:
                 unkept.append(RESULT + request["cell"])
         outcome = grouper.finish()
-        groups = outcome.groups + [_by_lineage(name, lineage) for name in unkept]
+        needs = self._code_handed_to_libraries() if configured else []
+        groups = outcome.groups + [_by_lineage(name, lineage, needs) for name in unkept]
         ids = {name: group["id"] for group in groups for name in group["hashes"]}
         for probe in changed:
             probe.applied = ids[probe.name]
@@ -386,6 +387,12 @@ class CellRun:
         notes = {"changed": sorted(names & (bound | {*mutated}))}
         return {"groups": groups, "regrouped": list(self._read), "notes": notes}
 
+    def _code_handed_to_libraries(self) -> list[str]:
+        handed = self._hints.get("handed", {}).items()
+        return sorted(
+            n for n, late in handed if late or kinds.package_of(self._lookup(n)) == "__main__"
+        )
+
     def _borrowed(self, name: str, value: object) -> Borrowed | None:
         """The import that bound this value, if one did."""
         if type(value) in kinds.ATOMS:
@@ -410,9 +417,9 @@ class CellRun:
             self._tracer.background.append((alive, names))
 
 
-def _by_lineage(name: str, lineage: str) -> Group:
+def _by_lineage(name: str, lineage: str, needs: list[str]) -> Group:
     version = digest(lineage, name)
-    return {"id": version, "hashes": {name: version}}
+    return {"id": version, "hashes": {name: version}, "needs": needs}
 
 
 def _workers() -> set[Any]:

@@ -58,7 +58,11 @@ def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> Facts:
     for magic in names.magics:
         surface.paths += magic.paths
         surface.writes_files |= bool(magic.paths)
-        surface.effects += [effects.MAGIC] * magic.configures + ["%state="] * magic.sets_state
+        surface.effects += [effects.MAGIC] * magic.configures + [
+            effects.STATE_MAGIC
+        ] * magic.sets_state
+    if "__future__.annotations" in names.imports:  # IPython applies it to every later cell.
+        surface.effects.append(effects.MAGIC)
     called = names.called
     for body in called:
         surface.paths += sorted(body.paths)
@@ -82,6 +86,7 @@ def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> Facts:
         calls=mutation.calls,
         branches=mutation.branches or bool(called),
         effects=tuple(dict.fromkeys(surface.effects)),
+        handed=surface.handed,
         statements=frozenset(surface.statements),
         paths=tuple(dict.fromkeys(surface.paths))[:_MOST_PATHS],
         writes_files=surface.writes_files or bool(called),
@@ -109,11 +114,14 @@ class _Surface:
 
     def __init__(self) -> None:
         self.effects: list[str] = []
+        self.handed: dict[str, bool] = {}
         self.statements: set[str] = set()
         self.paths: list[str] = []
         self.writes_files = self.draws = self.today = False
 
     def see(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Assign | ast.Expr | ast.FunctionDef | ast.ClassDef):
+            self._see_what_is_handed(node)
         match node:
             case ast.Constant(str(text)):
                 self.paths += strings.paths_in(text)
@@ -143,8 +151,39 @@ class _Surface:
                 self.draws |= code.DRAWS.match(title) is not None
                 self.draws |= ".random." in f".{syntax.dotted(callee)}"
                 self.today |= title in code.TODAY
+                if title in effects.RUNS_A_QUERY and arguments:
+                    self._query(callee, arguments[0])
                 if title == "setattr" and arguments:
                     self._effect(arguments[0], ".=")
+
+    def _see_what_is_handed(
+        self, node: ast.Assign | ast.Expr | ast.FunctionDef | ast.ClassDef
+    ) -> None:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            if any(
+                effects.may_configure(syntax.dotted(each) or "") for each in node.decorator_list
+            ):
+                self.handed[node.name] = False
+            return
+        if isinstance(node, ast.Assign):
+            configures = any(
+                isinstance(each, ast.Attribute | ast.Subscript) for each in node.targets
+            )
+        else:
+            configures = effects.may_configure(syntax.dotted(node.value) or "")
+        for part in ast.walk(node.value) if configures else ():
+            if isinstance(part, ast.Lambda):
+                self.handed |= {n.id: True for n in ast.walk(part) if isinstance(n, ast.Name)}
+            elif isinstance(part, ast.Name):
+                self.handed.setdefault(part.id, False)
+
+    def _query(self, callee: ast.expr, query: ast.expr) -> None:
+        """Run on a module, as DuckDB allows, a query that writes changes the module."""
+        parts = query.values if isinstance(query, ast.JoinedStr) else [query]
+        if isinstance(query, ast.Name):
+            self._effect(callee, f"({query.id})=")
+        elif not effects.only_reads("".join(map(_literal, parts))):
+            self._effect(callee, "=")
 
     def _effect(self, node: ast.expr, suffix: str = "") -> None:
         chain = syntax.dotted(node)

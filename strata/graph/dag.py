@@ -48,11 +48,12 @@ def build_dag(verdicts: Sequence[Verdict], order: Sequence[str]) -> Dag:
 
 def defined_by(verdict: Verdict) -> list[str]:
     facts, trace = verdict.node.facts, verdict.trace
+    binds = {name for name in facts.binds if name[0] != "@"}
     if trace is None:
-        return sorted(facts.binds)
+        return sorted(binds)
     # Only running it shows what a star import or a function with `global` binds.
     found = (n for n in trace.writes if n[0] != "@" and n not in trace.reads)
-    return sorted(facts.binds.union(found).difference(trace.deleted))
+    return sorted(binds.union(found).difference(trace.deleted))
 
 
 def in_running_order(nodes: Sequence[Node]) -> Sequence[Node]:

@@ -8,7 +8,7 @@ from strata.graph.causes import Cause, Status
 from strata.graph.survey import AFTER, ALL_NAMES, HISTORY, SETUPS, Verdict
 from strata.graph.trace import AFAR, VARIABLE, Trace
 from strata_kernel.common import disk
-from strata_kernel.common.records import CLASS, FILE, RESULT, SETUP, STATE, VARIANT
+from strata_kernel.common.records import CLASS, FILE, KERNEL, RESULT, SETUP, STATE, VARIANT
 from strata_kernel.remote import PACKAGES_VIEW
 
 PACKAGES = "packages"  # The part of a cell's context that stands for its installed packages.
@@ -29,6 +29,8 @@ def label(name: str) -> str:
     """A name as it is shown, in a message or on an edge of the graph."""
     if name.startswith(CLASS):
         return name.split(":")[1]
+    if name.startswith(KERNEL):
+        return f"{name.rpartition('/')[2].removeprefix(KERNEL)} state"
     if name.startswith(VARIANT):
         return name.rpartition(":")[2]
     for prefix, shown in ((STATE, "{} state"), (SETUP, "{} setup"), (FILE, "{}"), (RESULT, "_")):

@@ -41,6 +41,8 @@ class Facts:
     branches: bool = False
 
     effects: tuple[str, ...] = ()  # As `strata_kernel.common.effects` spells them.
+    # The variables that those give to a library, and whether only a lambda's body names them.
+    handed: Mapping[str, bool] = field(default_factory=dict)
     statements: Names = frozenset()  # Names whose functions it calls only for their effect.
     paths: tuple[str, ...] = ()
     writes_files: bool = False

@@ -11,8 +11,17 @@ from dataclasses import replace
 from strata.graph.facts import Facts
 from strata.graph.state import ANY_NAME, SETTINGS, Changes, Doubt, State
 from strata.graph.trace import Trace
-from strata_kernel.common import disk, strings
-from strata_kernel.common.records import CLASS, FILE, GENERATORS, LOCAL, RESULT, SETUP, STATE
+from strata_kernel.common import disk, effects, strings
+from strata_kernel.common.records import (
+    AFFECT_EVERY_CELL,
+    CLASS,
+    FILE,
+    GENERATORS,
+    LOCAL,
+    RESULT,
+    SETUP,
+    STATE,
+)
 
 # Their functions leave their arguments alone, but for the few that `effects` lists.
 _WELL_BEHAVED = frozenset(sys.stdlib_module_names) | {
@@ -59,6 +68,7 @@ class Guess:
     def files(self) -> set[str]:
         """The paths that it may read."""
         paths = set(map(os.path.normpath, self._paths))
+        paths.update(f"{name}.py" for name in self._packages - _WELL_BEHAVED if name.isidentifier())
         return paths.union(map(disk.path_of, self._last.files_read) if self._last else ())
 
     def reads(self) -> Iterator[str]:
@@ -67,6 +77,7 @@ class Guess:
         yield from (FILE + path for path in self.files)
         if self._packages or self._paths or self._facts.effects:
             yield SETTINGS
+        yield from setups_seen_by(self._packages)
         if self._draws:
             yield from GENERATORS
         if self._last:
@@ -84,7 +95,7 @@ class Guess:
         visible.update(failure.mutated if failure else ())
         if self._last:
             visible.update(changes.values, (FILE + path for path in self._last.logs))
-        visible.update(self._outside(visible))
+        visible.update(self._outside(visible, known=failure is not None))
         doubts: dict[str, Doubt | None] = {}
         for name in set() if failure else possible - visible:
             doubts[name] = self._doubt(name, visible=False)
@@ -218,19 +229,24 @@ class Guess:
             return doubt.mutable or (inert_too and doubt.code)
         return bool(value and value.has("mutable") and (inert_too or not value.has("inert")))
 
-    def _outside(self, written: Collection[str]) -> Iterator[str]:
-        """What it may change besides variables."""
+    def _outside(self, written: Collection[str], known: bool) -> Iterator[str]:
+        """What it may change besides variables. With `known`, only what its own source shows."""
         facts = self._facts
+        calls_code = facts.calls and not known
         if facts.has_result:
             yield RESULT + self._cell
-        if self._draws and not self._same and any(map(self._is_seeded, GENERATORS)):
-            yield from GENERATORS
-        if self._configures or any(
-            name.startswith((STATE, SETUP)) and name not in GENERATORS for name in written
-        ):
+        if self._draws and not self._same and (facts.draws or calls_code):
+            yield from filter(self._is_seeded, GENERATORS)
+        configured = self._configured()
+        if calls_code and "stateful" in self._traits:
+            configured.update(package for package in self._packages if package.startswith(LOCAL))
+        yield from (SETUP + package for package in configured)
+        settings = [name for name in written if name.startswith((STATE, SETUP))]
+        settings += (SETUP + package for package in configured)
+        if any(name not in GENERATORS and not name.startswith(SETUP + LOCAL) for name in settings):
             yield SETTINGS
         paths = {name.removeprefix(FILE) for name in written if name.startswith(FILE)}
-        if (facts.writes_files or (facts.calls and "code" in self._traits)) and not self._same:
+        if (facts.writes_files or (calls_code and "code" in self._traits)) and not self._same:
             paths.update(map(os.path.normpath, self._paths))
         for path in paths:
             yield FILE + path
@@ -240,16 +256,25 @@ class Guess:
         state = self._state
         return bool(state.value(generator) or state.doubt(generator) or state.doubt(SETTINGS))
 
-    @property
-    def _configures(self) -> bool:
+    def _configured(self) -> set[str]:
+        """The packages whose state or setup it visibly changes."""
         facts = self._facts
         if self._same and not facts.branches:
-            return False  # Its last trace says exactly.
-        owners = {effect.removesuffix("=").partition(".")[0] for effect in facts.effects}
-        if any(name[0] == "%" or self._library_of(name) is not None for name in owners):
-            return True
-        called = (self._library_of(name) or () for name in facts.statements)
-        return not all(map(_WELL_BEHAVED.issuperset, called))
+            return set()  # Its last trace says exactly.
+        packages = {"IPython"} if effects.MAGIC in facts.effects else set()
+        for effect in facts.effects:
+            owner = effect.removesuffix("=").partition(".")[0]
+            found = ["os"] if effect == effects.STATE_MAGIC else self._library_of(owner) or ()
+            packages.update("os" if effect.startswith("sys.path") else each for each in found)
+        for name in facts.statements:
+            packages.update(set(self._library_of(name) or ()) - _WELL_BEHAVED)
+        return packages
+
+
+def setups_seen_by(packages: Iterable[str]) -> Iterator[str]:
+    """The setups to wait for by name. Those of other libraries come under SETTINGS."""
+    local = (package for package in packages if package.startswith(LOCAL))
+    return (SETUP + package for package in (*AFFECT_EVERY_CELL, *local))
 
 
 def _closure(names: set[str], edges: Mapping[str, frozenset[str]]) -> set[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Iterator
 
-from strata.graph.node import Records
+from strata.graph.node import OUT_OF_SIGHT, Records
 from strata.graph.state import NO_FILE, observed_setups
 from strata.graph.survey import Survey
 from strata_kernel.common.records import FILE, SETUP, STATE
@@ -56,5 +56,5 @@ def overwritten(survey: Survey, records: Records, cell: str) -> Iterator[str]:
     state = survey.state_before(cell)
     for path in survey.guess(cell).files if state.has_files else ():
         writer = None if state.doubt(FILE + path) else state.value(FILE + path)
-        if writer and writer.hash != (records.on_disk(path) or NO_FILE):
+        if writer and (records.on_disk(path) or NO_FILE) not in (writer.hash, OUT_OF_SIGHT):
             yield writer.cell

@@ -135,7 +135,10 @@ class State:
         """All names that a cell may read, through notebook code too; and whether that is any."""
         found: set[str] = set()
         anything = facts.reads_anything
-        for root, bound in (*((name, 0) for name in also), *facts.reads.items()):
+        # A library that was handed a notebook function may call it from any cell.
+        handed = (n for each in self._process.values() for n in each.group.get("needs", ()))
+        self.looked.add(SETTINGS)
+        for root, bound in (*((name, 0) for name in (*also, *handed)), *facts.reads.items()):
             pending = [root]
             while pending:
                 name = pending.pop()

@@ -64,11 +64,9 @@ class Order:
         self.code = step.program.code if only_keep is None else ""
         kept = [*(node.sweep.kept if node.sweep else ()), *(only_keep or ())]
         self._settings, self._setups = state.process(STATE), state.process(SETUP)
-        # An option may hold a function, which finds its globals when a library calls it.
-        in_options = (n for each in self._settings.values() for n in each.group.get("needs", ()))
         names, everything = state.reach(
             node.facts,
-            [*self._unseen, *in_options, *made, *(only_keep or ()), *recalled.results.values()],
+            [*self._unseen, *made, *(only_keep or ()), *recalled.results.values()],
         )
         provides = step.program.provides
         provided = {name: each for name, each in provides.items() if everything or name in names}
@@ -242,6 +240,7 @@ def _hints(step: Step) -> Hints:
         "imports": list(facts.imports),
         "borrowed": {name: place for name, place in facts.imported.items() if ":" in place},
         "stars": list(facts.stars),
-        "effects": [effect for effect in facts.effects if effect != "%state="],
+        "effects": list(facts.effects),
+        "handed": dict(facts.handed),
         "paths": list(facts.paths),
     }

@@ -19,7 +19,7 @@ from strata.runtime.events import (
 if TYPE_CHECKING:
     from strata.notebook.wire_base import WireModel
 
-HEAD_CHARACTERS = TAIL_CHARACTERS = 500_000  # Of console text. What lies between is cut.
+HEAD_CHARACTERS = TAIL_CHARACTERS = 1_000_000  # Of console text. What lies between is cut.
 MOST_DISPLAYS = 5_000
 MOST_DISPLAY_CHARACTERS = 256 * 2**20
 LONGEST_PLAIN_TEXT = 1_000_000

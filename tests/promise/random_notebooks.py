@@ -259,7 +259,9 @@ class Sequence:
             if state.status == "ready":
                 self.compared += 1
                 shown = state.result.console("stdout")
-                self.require((shown, "") == (expected.stdout, expected.error), name, shown, expected)
+                self.require(
+                    (shown, "") == (expected.stdout, expected.error), name, shown, expected
+                )
             elif name in asked and reached:
                 self.require(expected.error, name, state.status, state.causes, state.result)
             reached = reached and not expected.error
@@ -319,6 +321,8 @@ if __name__ == "__main__":
             faults.append(fault)
             print(fault, end="\n\n", flush=True)
 
-        total = asyncio.run(play_seeds(range(first, first + count), Path(scratch).resolve(), report))
+        total = asyncio.run(
+            play_seeds(range(first, first + count), Path(scratch).resolve(), report)
+        )
     print(f"{count} sequences, {total} ready cells compared, {len(faults)} faults")
     sys.exit(bool(faults))

@@ -1,6 +1,7 @@
 """Which calls change an object or configure a library, judged by their dotted name.
 
-An assignment is written with a trailing "=", as in `plt.rcParams=`.
+An assignment is written with a trailing "=", as in `plt.rcParams=`. So is a query that changes a
+database, with the variable that holds its text, if one does: `duckdb.sql(query)=`.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import re
 
 MAGIC = "%"  # The effect of a magic that configures IPython itself.
+STATE_MAGIC = "%state="  # And of one that sets what a probe reads, such as `%cd`.
 
 MUTATING_METHODS = frozenset(
     """append appendleft extend extendleft insert remove pop popleft popitem clear sort reverse
@@ -21,6 +23,11 @@ MUTATING_FUNCTIONS = frozenset(
     """.split()  # noqa: SIM905
 )
 MUTATING_OPTIONS = frozenset({"inplace", "out", "ax", "file"})
+RUNS_A_QUERY = frozenset({"sql", "execute", "executemany"})
+_READING_QUERY = re.compile(
+    r"(?:\s|--.*|\()*(?:select|with|from|describe|summarize|show|explain|pivot|values)\b[^;]*;?\s*$",
+    re.IGNORECASE,
+)
 _CONFIGURING_CALL = re.compile(
     r"(?:^|\.)(?:set|set_\w+|set[A-Z]\w+|seterr\w*|setlocale|setcontext|setrecursionlimit"
     r"|setattr|(?:un)?register\w*|enable\w*|disable\w*|init|init_\w+|config|configure\w*|\w+Config"
@@ -41,6 +48,10 @@ def may_mutate(word: str) -> bool:
     """Whether a method, function or option of this name usually changes an object in place."""
     known = word in MUTATING_METHODS or word in MUTATING_FUNCTIONS or word in MUTATING_OPTIONS
     return known or word.startswith(("set_", "add_"))
+
+
+def only_reads(query: object) -> bool:
+    return isinstance(query, str) and _READING_QUERY.match(query) is not None
 
 
 def may_configure(effect: str) -> bool:

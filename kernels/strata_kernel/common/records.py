@@ -18,6 +18,7 @@ STATE = "@state:"
 SETUP = "@setup:"
 FILE = "@file:"
 VARIANT = "@variant:"
+KERNEL = "@kernel:"  # The whole state of a kernel that is not ours.
 GENERATORS = (f"{STATE}random", f"{STATE}numpy.random", f"{STATE}torch.random")
 
 QUESTION = "\0strata:"  # Starts an input request that is for the server, not for a person.
@@ -76,6 +77,7 @@ class Hints(TypedDict, total=False):
     borrowed: dict[str, str]  # For `from module import name`: the variable and "module:name".
     stars: list[str]
     effects: list[str]  # Dotted names that are assigned to ("a.b=") or that may configure.
+    handed: dict[str, bool]  # The variables that those are given; true for a lambda's globals.
     paths: list[str]
 
 

@@ -67,6 +67,11 @@ def columns_of(frame: Any) -> Iterator[Any]:
             yield values
 
 
+def own_attributes(frame: Any) -> dict[str, Any]:
+    """What was assigned to the frame as `frame.name = ...`, which pandas does not pickle."""
+    return {name: value for name, value in vars(frame).items() if not name.startswith("_")}
+
+
 def roots_of(frame: Any) -> dict[int, object]:
     return {id(root): root for root in map(root_of, columns_of(frame))}
 
@@ -95,8 +100,9 @@ class FrameWatch:
     def of(cls, value: Any) -> FrameWatch | None:
         if not is_copy_on_write(value) or type(value).__module__.partition(".")[0] != "pandas":
             return None
+        is_plain = not (value.attrs or own_attributes(value))
         large = sum(values.nbytes for values in columns_of(value)) >= _WORTH_SKIPPING_THE_HASH
-        return cls(value) if large and not value.attrs and not holds_objects(value) else None
+        return cls(value) if large and is_plain and not holds_objects(value) else None
 
     def unchanged(self, frame: Any) -> bool:
         parts = self._parts_of(frame)
@@ -113,4 +119,9 @@ class FrameWatch:
     def _labels_of(frame: Any) -> object:
         axes = [(list(axis.names), getattr(axis, "freq", None)) for axis in frame._mgr.axes]
         name = frame.name if frame.ndim == 1 else None
-        return axes, name, bool(frame.attrs), frame.flags.allows_duplicate_labels
+        return (
+            axes,
+            name,
+            bool(frame.attrs or own_attributes(frame)),
+            frame.flags.allows_duplicate_labels,
+        )

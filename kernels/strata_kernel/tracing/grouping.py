@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from strata_kernel.common import strings
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import CLASS, STATE, Group, Trait, digest
 from strata_kernel.tracing import definitions, kinds, snapshot, storage
+from strata_kernel.tracing.modules import Modules
 from strata_kernel.tracing.residents import Resident, Residents, is_library_thing
 from strata_kernel.tracing.snapshot import Borrowed, Snapshot
 
@@ -28,7 +29,7 @@ class Context:
     patience: float  # Seconds that one value may take to pickle.
     secrets: Collection[bytes]
     paths: Collection[str]  # The files it used.
-    label: Callable[[str], str]  # A package's name as it is recorded.
+    modules: Modules
 
 
 @dataclass(eq=False)
@@ -216,11 +217,14 @@ class Grouper:
                 traits.add("volatile")
         if mutable:
             paths.update(self._paths_behind(seen))
+        packages = set(map(self._context.modules.label, seen.packages - {"builtins", "__main__"}))
+        if self._context.modules.is_stateful(packages):
+            traits.add("stateful")
         fields: dict[str, Collection[str]] = {
             "traits": traits,
             "needs": needs,
             "assigns": seen.assigns,
-            "packages": set(map(self._context.label, seen.packages - {"builtins", "__main__"})),
+            "packages": packages,
             "paths": paths,
         }
         return {key: sorted(each) for key, each in fields.items() if each}  # type: ignore[return-value]

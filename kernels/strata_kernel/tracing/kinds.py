@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 _Answer = TypeVar("_Answer")
 
+_PLAIN_INSTANCE_BYTES = type("Plain", (), {}).__basicsize__
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 
 _IMMUTABLE = frozenset(
@@ -46,6 +47,7 @@ _IMMUTABLE = frozenset(
         "uuid.UUID",
     }
 )
+_PICKLING_METHODS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 _TOUCHY = frozenset(
     {"collections.defaultdict", "random.Random", "numpy.RandomState", "numpy.Generator"}
 )
@@ -114,7 +116,19 @@ def is_touchy(kind: type) -> bool:
     return hasattr(kind, "__next__") or not _TOUCHY.isdisjoint(ancestry(kind))
 
 
+@_by_kind
+def chooses_what_to_pickle(kind: type) -> bool:
+    """Whether the notebook's own class may leave part of an instance out of its pickle."""
+    own = [base for base in kind.__mro__ if package_of(base) == "__main__"]
+    methods = (vars(base).get(name) for base in own for name in _PICKLING_METHODS)
+    if any(package_of(method) == "__main__" for method in methods if method):
+        return True
+    return bool(own) and "numpy.ndarray" in ancestry(kind)  # NumPy leaves out its attributes.
+
+
 def misleads_pickle(kind: type) -> bool:
+    if chooses_what_to_pickle(kind):
+        return True
     if issubclass(kind, io.IOBase):
         return not issubclass(kind, io.StringIO | io.BytesIO)
     return not _MISLEADING.isdisjoint(ancestry(kind))
@@ -135,6 +149,8 @@ def hides_state(thing: Any) -> bool:
     names = ancestry(type(thing))
     if not _STATELESS.isdisjoint(names) or is_remote_client(thing):
         return False
+    if chooses_what_to_pickle(type(thing)):
+        return type(thing).__basicsize__ > _PLAIN_INSTANCE_BYTES  # Else all is in its attributes.
     try:
         if isinstance(thing, io.IOBase):
             return not thing.closed
@@ -165,9 +181,13 @@ def contents(thing: Any) -> list[object]:
     """What an object that cannot be pickled refers to, as far as it may lead back to variables."""
     if "sqlalchemy.Engine" in ancestry(type(thing)) or is_remote_client(thing):
         return []
+    if "sqlite3.Connection" in ancestry(type(thing)):
+        return [thing.row_factory]  # The rest is its caches.
     for prefix in ("gi", "cr", "ag"):
         if isinstance(frame := getattr(thing, f"{prefix}_frame", None), types.FrameType):
             return [frame.f_code, *frame.f_locals.values()]
+    if package_of(type(thing)) == "__main__" and hasattr(thing, "__dict__"):
+        return [type(thing), vars(thing), *(thing.values() if isinstance(thing, dict) else ())]
     if isinstance(thing, types.FrameType | types.TracebackType):
         return []
     return [part for part in gc.get_referents(thing) if part is not type(thing)]

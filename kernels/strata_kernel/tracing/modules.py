@@ -13,9 +13,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from strata_kernel.common.code import code_facts
+from strata_kernel.common.code import CodeFacts, code_facts
 from strata_kernel.common.records import LOCAL, is_third_party
 from strata_kernel.installed import is_installed
+from strata_kernel.tracing import kinds
 from strata_kernel.tracing.outside import Activity, Outside
 from strata_kernel.tracing.probes import ProcessState
 
@@ -24,6 +25,7 @@ from strata_kernel.tracing.probes import ProcessState
 class LocalPackage:
     files: dict[str, str | None] = field(default_factory=dict)  # Its code, and data it loaded.
     imports: set[str] = field(default_factory=set)
+    stateful: bool = False
     variables: set[str] = field(default_factory=set)
     modules: list[str] = field(default_factory=list)
 
@@ -31,11 +33,11 @@ class LocalPackage:
 class _SourceLoader(importlib.machinery.SourceFileLoader):
     """Skips cached bytecode, which takes two saves within a second for the same file."""
 
-    imports: frozenset[str] = frozenset()
+    facts: CodeFacts | None = None
 
     def get_code(self, fullname: str | None) -> types.CodeType:
         code = self.source_to_code(self.get_data(self.path), self.path)
-        self.imports = code_facts(code).imports
+        self.facts = code_facts(code)
         return code
 
 
@@ -82,6 +84,10 @@ class Modules:
     def files_of(self, packages: Iterable[str]) -> dict[str, str | None]:
         local = (self._package(p) for p in packages if p.startswith(LOCAL))
         return {view: print_ for package in local for view, print_ in package.files.items()}
+
+    def is_stateful(self, packages: Iterable[str]) -> bool:
+        local = [package for package in packages if package.startswith(LOCAL)]
+        return any(self._package(package).stateful for package in self.with_dependencies(local))
 
     def variables_of(self, packages: Iterable[str]) -> set[str]:
         return set().union(*(self._package(package).variables for package in packages))
@@ -167,13 +173,29 @@ class Modules:
             package.files |= activity.read
             package.variables |= activity.variables
             package.modules.append(spec.name)
-            imports = getattr(spec.loader, "imports", ())
-            package.imports.update(each.partition(".")[0] for each in imports)
+            if isinstance(spec.loader, _SourceLoader) and (facts := spec.loader.facts):
+                package.imports.update(each.partition(".")[0] for each in facts.imports)
+                holds_data = any(map(_is_container, _data_of(sys.modules.get(spec.name))))
+                package.stateful |= bool(facts.assigns) or (facts.mutator and holds_data)
             if self._state.changed() != changed or activity.changing or activity.volatile:
                 self.noisy.add(LOCAL + name)
             if outer := self._outside.activity:
                 outer.changing = activity.changing | outer.changing
                 outer.volatile = outer.volatile or activity.volatile
+
+
+def _data_of(owner: object) -> Iterator[object]:
+    """What a module holds, and what its own classes do."""
+    for name, value in list(getattr(owner, "__dict__", {}).items()):
+        if isinstance(value, type) and value.__module__ == getattr(owner, "__name__", None):
+            yield from _data_of(value)
+        elif not name.startswith("__"):
+            yield value
+
+
+def _is_container(value: object) -> bool:
+    is_code = callable(value) or hasattr(type(value), "__get__")
+    return not is_code and not kinds.is_immutable_kind(type(value))
 
 
 def _places_of(package: str) -> list[str]:

@@ -228,7 +228,12 @@ class Outside:
 
     def _saw(self, prefix: str, given: Any) -> None:
         activity, path = self.activity, self._data_path(given)
-        if activity is None or path is None or path in activity.changing or activity.is_pinned(path):
+        if (
+            activity is None
+            or path is None
+            or path in activity.changing
+            or activity.is_pinned(path)
+        ):
             return
         view = prefix + self.disk.relative(path)
         # Of a cell that waits for a file to appear, the last look is the one that counts.

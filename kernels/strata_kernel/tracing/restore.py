@@ -82,6 +82,10 @@ def set_attributes(target: object, attributes: dict[str, object]) -> None:
         setattr(target, name, value)
 
 
+def fill_instance(target: object, attributes: dict[str, object]) -> None:
+    vars(target).update(attributes)
+
+
 def notebook_class(name: str) -> type:
     return _active[-1].find_class(name)
 

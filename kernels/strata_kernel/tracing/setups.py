@@ -17,6 +17,7 @@ from strata_kernel.tracing.snapshot import Scope
 # These fill themselves in on first use, or belong to IPython.
 _NOT_SETTINGS = frozenset({"tempdir", "inited", "last_type", "last_value", "last_traceback"})
 _IPYTHON_SWAPS = frozenset({"sys", "builtins", "getpass"})
+_PLOTTERS = frozenset({"matplotlib", "pylab", "seaborn"})
 _CONFIGURE_IPYTHON = frozenset({"init_printing", "init_session", "output_notebook"})
 
 
@@ -27,6 +28,7 @@ class Setups:
         self._modules, self._scope = modules, scope
         self.applied: dict[str, str] = {}
         self._watched: dict[str, tuple[str, Callable[[], object], object]] = {}
+        self._had_figures = self._draws = False
         modules.on_local_import = self._watch_local
 
     def conflict(self, wanted: Mapping[str, str], packages: Collection[str]) -> str | None:
@@ -45,8 +47,10 @@ class Setups:
             and observes_setup(name.removeprefix(SETUP), packages)
         ]
 
-    def watch(self, packages: Iterable[str], values: Iterable[object]) -> None:
+    def watch(self, packages: Collection[str], values: Iterable[object]) -> None:
         self._watched = {}
+        self._had_figures = _has_open_figures()
+        self._draws = not _PLOTTERS.isdisjoint(packages)
         for package in packages:
             if package.startswith(LOCAL):
                 self._watch_local(package)
@@ -60,6 +64,8 @@ class Setups:
         """The packages that the cell configured."""
         found = {p for p, read, before in self._watched.values() if _differs(before, read())}
         self._watched = {}
+        if self._had_figures or _has_open_figures():
+            found.update(["matplotlib"] if self._draws else ())
         for effect in cell_effects:
             if package := _configured_by(effect, lookup):
                 found.add(self._modules.label(package))
@@ -105,6 +111,12 @@ def _differs(before: Any, after: Any) -> bool:
     )
 
 
+def _has_open_figures() -> bool:
+    """With any backend but the inline one, pyplot's current figure outlives its cell."""
+    registry = sys.modules.get("matplotlib._pylab_helpers")
+    return registry is not None and bool(registry.Gcf.figs)
+
+
 def _logging_state() -> object:
     logging = sys.modules["logging"]
     root = logging.root
@@ -112,12 +124,16 @@ def _logging_state() -> object:
 
 
 def _configured_by(effect: str, lookup: Callable[[str], Any]) -> str | None:
-    if effect == effects.MAGIC:
-        return "IPython"
+    if effect in (effects.MAGIC, effects.STATE_MAGIC):
+        return "IPython" if effect == effects.MAGIC else None
+    if effect.endswith(")=") and effects.only_reads(lookup(effect[effect.index("(") + 1 : -2])):
+        return None
     first, dot, rest = effect.removesuffix("=").partition(".")
     owner = _library_name(lookup(first))
     if owner is None:
         return None
+    if not rest and callable(lookup(first)) and effects.may_configure(first):
+        owner = f"{owner.rpartition('.')[0]}.{first}"  # A made function's own name says nothing.
     qualified = owner + dot + rest + ("=" if effect.endswith("=") else "")
     if not effects.needs_replay(qualified):
         return None
@@ -137,7 +153,7 @@ def _library_name(thing: Any) -> str | None:
         return f"{found[0]}.{found[1]}"
     if isinstance(thing, type | types.FunctionType | types.BuiltinFunctionType):
         module = getattr(thing, "__module__", None)
-        if module not in (None, "__main__", "builtins"):
+        if module not in (None, "__main__", "builtins", "io", "_io"):  # `open` is `io.open`.
             return f"{module}.{thing.__name__}"
     if getattr(thing, "__name__", None) == "get_ipython":
         return "IPython.shell"

@@ -61,6 +61,7 @@ class Snapshot:
     packages: set[str] = field(default_factory=set)
     paths: set[str] = field(default_factory=set)
     by_reference: set[int] = field(default_factory=set)
+    indexes: set[int] = field(default_factory=set)  # Shared freely, and hardly ever changed.
     frame_roots: dict[int, object] = field(default_factory=dict)  # Shared only until written.
     foreign_memory: set[int] = field(default_factory=set)  # Sharing that no pickle can keep.
     pickle_hash: str = ""
@@ -98,7 +99,7 @@ class Snapshot:
     def shares_with(self, other: Snapshot) -> bool:
         mine, theirs = self.reached.keys(), other.reached.keys()
         return (
-            self.any_mutable(mine & theirs)
+            self.any_mutable((mine & theirs) - self.indexes)
             or self.shares_foreign_memory_with(other)
             or not mine.isdisjoint(other.frame_roots)
             or not theirs.isdisjoint(self.frame_roots)
@@ -316,7 +317,10 @@ class _Pickler(cloudpickle.Pickler):
         snapshot.packages.add("pandas")
         if not self.keeps_views:
             return NotImplemented
+        attributes: tuple[object, ...] = ()
         if hasattr(frame, "_mgr"):
+            if own := arrays.own_attributes(frame):
+                attributes = (own, None, None, restore.fill_instance)
             roots = arrays.roots_of(frame)
             snapshot.frame_roots |= roots
             if not self.viewed.isdisjoint(roots):
@@ -324,15 +328,15 @@ class _Pickler(cloudpickle.Pickler):
                 return NotImplemented
             if arrays.holds_objects(frame):
                 self.root = frame.copy(deep=True)  # New arrays around the same objects.
-                return restore.same, (self.root,)
+                return restore.same, (self.root,), *attributes
         else:
-            snapshot.by_reference.add(id(frame))
+            snapshot.indexes.add(id(frame))
         pickled = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         inner = type(self)(pickled, snapshot, self.scope, buffers.append)
         inner.keeps_views = False
         inner.dump(frame)
-        return restore.apart, (pickled.getvalue(), *buffers)
+        return restore.apart, (pickled.getvalue(), *buffers), *attributes
 
 
 class _Explorer(_Pickler):

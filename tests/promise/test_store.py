@@ -1,0 +1,102 @@
+"""The store's size, and what damage to it costs."""
+
+import shutil
+
+import pytest
+
+from strata.store.store import Store
+
+ARRAY = "import numpy as np\nbig = np.full(200_000, {})"
+
+
+def blobs(notebook):
+    return sorted((notebook.path / ".strata/artifacts/blobs").iterdir())
+
+
+def test_a_cached_run_starts_no_kernel(drive):
+    notebook = drive({"a": "%time x = 1", "b": "print(x)"})
+    notebook.run()
+    notebook.restart()
+    assert notebook.executed() == []
+    assert notebook.runner.kernel is None
+
+
+def test_adding_a_column_stores_one_column(drive):
+    make = "import numpy as np, pandas as pd\ndf = pd.DataFrame(np.random.rand(100_000, 8))"
+    notebook = drive({"make": make, "add": "df['new'] = df[0] * 2"})
+    notebook.run("make")
+    before = sum(blob.stat().st_size for blob in blobs(notebook))
+    notebook.run("add")
+    assert 800_000 <= sum(blob.stat().st_size for blob in blobs(notebook)) - before < 900_000
+
+
+def test_a_loaded_array_is_writable_and_its_blob_stays_as_it_was(drive):
+    notebook = drive({"a": ARRAY.format(1), "b": "big += 1\nprint(big[0])"})
+    notebook.run("a")
+    notebook.restart()
+    for _ in range(2):
+        assert notebook.executed("b", "rerun") == ["b"]
+        assert notebook.shown("b") == "2"
+
+
+def overwrite(path):
+    path.write_bytes(b"\x07" * path.stat().st_size)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda nb: [blob.unlink() for blob in blobs(nb)],
+        lambda nb: [blob.write_bytes(b"") for blob in blobs(nb)],
+        lambda nb: [overwrite(blob) for blob in blobs(nb)],
+        lambda nb: overwrite(nb.runner.store.index.path),
+        lambda nb: shutil.rmtree(nb.path / ".strata"),
+    ],
+    ids=["blobs deleted", "blobs emptied", "blobs overwritten", "index overwritten", "all deleted"],
+)
+def test_damage_is_a_miss_and_heals(drive, damage):
+    notebook = drive({"a": ARRAY.format(3), "b": "print(big.sum())"})
+    notebook.run("a")
+    notebook.close()
+    damage(notebook)
+    notebook.open()
+    assert notebook.executed("b") == ["a", "b"]
+    assert notebook.shown("b") == "600000"
+    notebook.restart()
+    assert notebook.executed("b", "rerun") == ["b"]
+
+
+def test_the_store_may_be_deleted_under_an_open_notebook(drive):
+    notebook = drive({"a": ARRAY.format(3), "b": "print(big.sum())"})
+    notebook.run()
+    shutil.rmtree(notebook.path / ".strata")
+    notebook.run()
+    notebook.restart()
+    assert notebook.executed() == []
+    assert notebook.shown("b") == "600000"
+
+
+def test_eviction_drops_the_oldest_results_and_never_the_current_ones(drive):
+    notebook = drive({"a": ARRAY.format(0)})
+    for number in range(4):
+        notebook.edit("a", ARRAY.format(number))
+        notebook.run()
+    notebook.close()
+    Store(notebook.path, cap_bytes=3_500_000).evict()
+    assert len(blobs(notebook)) == 2
+    Store(notebook.path, cap_bytes=1).evict()
+    assert len(blobs(notebook)) == 1
+    notebook.open()
+    assert notebook.statuses() == "ready"
+    notebook.edit("a", ARRAY.format(2))
+    assert notebook.statuses() == "idle"
+
+
+def test_a_moved_project_keeps_its_results(drive):
+    notebook = drive({"a": "import os\nos.chdir('cells')\nprint(open('../n.txt').read())"})
+    (notebook.path / "n.txt").write_text("7")
+    notebook.run()
+    notebook.close()
+    notebook.path = notebook.path.rename(notebook.path.with_name("elsewhere"))
+    notebook.open()
+    assert notebook.shown("a") == "7"
