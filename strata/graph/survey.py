@@ -148,7 +148,7 @@ class Survey:
             self._dirty.clear()
 
     def _set_apart(self, verdict: Verdict, cells: Sequence[str]) -> None:
-        failure = verdict.failure and verdict.failure.failure
+        failure = verdict.failure.failure if verdict.failure else None
         has_run = failure is not None and failure.get("code") not in ("cancelled", "refused")
         failed = has_run and not verdict.blockers
         verdict.share = sweeps.Share(verdict.node, verdict.changes, verdict.trace, failed)

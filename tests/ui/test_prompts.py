@@ -15,7 +15,7 @@ def models():
     server.stop()
 
 
-def test_a_reply_streams_in_and_one_that_is_cut_off_is_an_error(new_tab, start_server, models):
+def test_a_reply_streams_in_and_one_that_is_cut_off_is_an_error(models, start_server, new_tab):
     server = start_server(**models.variables)
     hold = threading.Event()
     models.script = [Says("Tea is **hot**.", hold=hold), Says("Tea is", "length")]

@@ -31,7 +31,7 @@ def widget_view(session: Session, cell: Cell) -> Widget | None:
 def iterations(session: Session, cell_id: str, variable: str | None) -> IterationsReply:
     """The passes of a loop's last run in which a variable, by default the carry, was stored."""
     loop = session.cells.find(cell_id).annotations.loop
-    variable = variable or (loop and loop.carry)
+    variable = variable or (loop.carry if loop else None)
     found = []
     for each in session.runner.passes(cell_id, variable) if loop and variable else ():
         if each.group and "stored" in each.group:
