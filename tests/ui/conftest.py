@@ -43,8 +43,11 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def new_tab(browser, server):
-    """Each tab is a browser profile of its own, and must end with a clean console."""
+def new_tab(browser, server, start_server):
+    """Each tab is a browser profile of its own, and must end with a clean console.
+
+    Depending on `start_server` closes the tabs before any server that they use.
+    """
     tabs = []
     with contextlib.ExitStack() as stack:
 

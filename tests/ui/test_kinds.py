@@ -2,8 +2,11 @@
 
 import contextlib
 import sqlite3
+import threading
 
 from playwright.sync_api import expect
+
+from tests.support.models import Models, Says
 
 CONTROLS = {"source": "# @live\nsize = slider(0, 10, step=1, default=2)", "language": "widget"}
 
@@ -47,6 +50,20 @@ def test_the_app_view_has_controls_and_outputs_but_no_code(notebook, new_tab):
     expect(reader.page.get_by_text("area 25")).to_be_visible()
     expect(author.page.get_by_role("slider", name="size")).to_have_value("5")
     assert not any(word in reader.page.inner_text("body") for word in ("print", "backstage"))
+
+
+def test_a_prompts_reply_streams(new_tab, start_server, request):
+    models, rest = Models(), threading.Event()
+    request.addfinalizer(models.stop)
+    models.script.append(Says("Owls are **wise**", hold=rest))
+    server = start_server(**models.variables)
+    prompt = {"source": "# @model gpt-test\nDescribe {{ bird }}", "language": "prompt"}
+    tab = new_tab(server).open(server.write({"a": "bird = 'owls'", "b": prompt}))
+    tab.button("Run all").click()
+    expect(tab.outputs("b")).to_have_text("Owls")
+    rest.set()
+    tab.await_status("b", "ready")
+    expect(tab.outputs("b").locator("strong")).to_have_text("wise")
 
 
 def test_variants_switch_and_sweep(notebook):

@@ -44,9 +44,11 @@ def test_rich_outputs_are_drawn_and_come_back_after_a_reload(notebook):
             "latex": raw({"text/latex": r"$\displaystyle \frac{a_1}{b_2}$"}),
             "json": raw({"application/json": {"answer": [42]}}),
             "update": "handle = display('old', display_id=True)\nhandle.update('new')",
+            "malformed": raw({"text/latex": {"not": "text"}}),
             "huge": "'x' * 5_000_000",
         }
     )
+    tab.page.set_viewport_size({"width": 1280, "height": 1600})
     tab.run_all()
     tab.page.reload()
     for picture in ("plot", "svg"):
@@ -55,6 +57,7 @@ def test_rich_outputs_are_drawn_and_come_back_after_a_reload(notebook):
     expect(tab.outputs("latex").locator(".katex .mfrac")).to_be_visible()
     expect(tab.outputs("json")).to_contain_text("0: 42")
     expect(tab.outputs("update")).to_have_text("'new'")
+    expect(tab.outputs("malformed")).to_contain_text("could not be drawn")
     expect(tab.outputs("huge")).to_contain_text("not shown")
 
 
@@ -109,7 +112,7 @@ def test_the_table_viewer_pages_sorts_filters_and_summarises(notebook):
 
 
 def test_ipywidgets_work_both_ways_and_say_when_their_kernel_is_gone(notebook, server):
-    tab = notebook({"a": WIDGETS})
+    tab = notebook({"a": WIDGETS, "crash": "import os\nos._exit(1)"})
     tab.run("a")
     tab.page.get_by_role("slider", name="Size").fill("7")
     expect(tab.page.get_by_text("size 7")).to_be_visible()
@@ -125,6 +128,9 @@ def test_ipywidgets_work_both_ways_and_say_when_their_kernel_is_gone(notebook, s
     tab.button("Run the cell again").click()
     expect(tab.page.get_by_role("slider", name="Size")).to_have_value("3")
 
+    tab.run("crash", "error")
+    expect(tab.outputs("a")).to_contain_text("needs a live kernel")
+
 
 def test_interact_and_tqdm(notebook):
     tab = notebook(
@@ -139,4 +145,4 @@ def test_interact_and_tqdm(notebook):
     tab.page.get_by_role("combobox", name="fruit").select_option(label="plum")
     expect(tab.outputs("a").locator("pre")).to_have_text("ate plum")
     expect(tab.outputs("b").get_by_role("progressbar")).to_have_js_property("position", 1)
-    expect(tab.outputs("b").get_by_text("5/5")).to_be_visible()
+    expect(tab.outputs("b")).to_contain_text("5/5")

@@ -1,5 +1,3 @@
-import { parseJson } from "./json";
-
 type Query = Record<string, string | number | boolean | null | undefined>;
 
 /** The server refused a request, or with status 0, could not be reached. */
@@ -50,7 +48,7 @@ async function request<T>(method: string, url: string, body?: object): Promise<T
     body === undefined || body instanceof FormData
       ? { body }
       : { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
-  return parseJson(await (await fetchOk(url, { method, ...content })).text());
+  return (await fetchOk(url, { method, ...content })).json() as Promise<T>;
 }
 
 /** Requests under `/v1/notebooks` and then `prefix()`. */

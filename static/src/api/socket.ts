@@ -1,7 +1,6 @@
 import { batch } from "@preact/signals";
 import type { ServerFrame, WsClientPayloadMap, WsServerPayloadMap } from "../protocol.generated";
 import { apiUrl } from "./http";
-import { parseJson } from "./json";
 
 export type FrameHandlers = {
   [Type in keyof WsServerPayloadMap]?: (payload: WsServerPayloadMap[Type]) => void;
@@ -18,7 +17,7 @@ export class Socket {
     this.current = Object.assign(new WebSocket(url.replace(/^http/, "ws")), {
       onopen: onOpen,
       onclose: onDrop,
-      onmessage: (event: MessageEvent<string>) => this.dispatch(parseJson(event.data)),
+      onmessage: (event: MessageEvent<string>) => this.dispatch(JSON.parse(event.data)),
     });
   }
 

@@ -9,16 +9,20 @@ import "./controls.css";
 export function Controls({ cell }: { cell: Cell }) {
   const { widget, error } = cell.view.value;
   const { runs } = cell.notebook;
-  // What the user chose stands until the server has had every change.
-  const [chosen, setChosen] = useState<Record<string, unknown>>({});
+  const [held, setHeld] = useState<Record<string, unknown>>({});
+  // A change stands in for the server's value until the runs that carry it have ended.
+  const [sent, setSent] = useState<Record<string, unknown>>({});
+  const idle = runs.idle.value;
   useEffect(() => {
-    if (!runs.busy.peek()) setChosen({});
-  }, [widget]);
+    if (idle) setSent({});
+  }, [idle]);
 
-  const values = { ...widget?.values, ...chosen };
-  function choose(name: string, value: unknown, final: boolean) {
-    setChosen({ ...chosen, [name]: value });
-    if (final) runs.updateWidget(cell, { [name]: value });
+  const values = { ...widget?.values, ...sent, ...held };
+  function choose(name: string, value: unknown, released: boolean) {
+    setHeld(released ? {} : { [name]: value });
+    if (!released) return;
+    setSent({ ...sent, [name]: value });
+    runs.updateWidget(cell, { [name]: value });
   }
 
   if (!widget?.descriptors.length && !error) return null;
@@ -31,7 +35,7 @@ export function Controls({ cell }: { cell: Cell }) {
             <Control
               {...control}
               value={values[control.name] ?? control.default}
-              choose={(value, final = true) => choose(control.name, value, final)}
+              choose={(value, released = true) => choose(control.name, value, released)}
             />
           </label>
         ))}
@@ -43,7 +47,7 @@ export function Controls({ cell }: { cell: Cell }) {
 
 type Props = WidgetDescriptor & {
   value: unknown;
-  choose: (value: unknown, final?: boolean) => void;
+  choose: (value: unknown, released?: boolean) => void;
 };
 
 function Control({ name, kind, params, value, choose }: Props) {

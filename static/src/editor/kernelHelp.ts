@@ -15,18 +15,18 @@ const REPLIES = {
 } as const;
 let nextRequestId = 0;
 
-/** The kernel's answer about the code at `position`, or null when it is busy or away. */
+/** The kernel's answer about the code at `position`, or null when none comes in time. */
 function ask<Type extends keyof typeof REPLIES>(
   cell: Cell,
   type: Type,
   state: EditorState,
   position: number,
 ): Promise<WsServerPayloadMap[(typeof REPLIES)[Type]] | null> {
-  const { socket, runs } = cell.notebook;
+  const { socket } = cell.notebook;
   const request_id = nextRequestId++;
   const cursor_pos = [...state.sliceDoc(0, position)].length;
   const query = { request_id, cell_id: cell.id, code: state.doc.toString(), cursor_pos };
-  if (runs.busy.peek() || !socket.send<keyof typeof REPLIES>(type, query)) {
+  if (!socket.send<keyof typeof REPLIES>(type, query)) {
     return Promise.resolve(null);
   }
   return new Promise((resolve) => {

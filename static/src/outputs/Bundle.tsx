@@ -1,4 +1,5 @@
 import type { VNode } from "preact";
+import { useEffect, useErrorBoundary } from "preact/hooks";
 import { fetchOk } from "../api/http";
 import type { Display } from "../protocol.generated";
 import { useLoaded } from "../ui/hooks";
@@ -52,8 +53,15 @@ const RENDERERS: [RegExp, Draw | null][] = [
   [/^text\/plain$/, (text) => <PlainText text={text} />],
 ];
 
-/** The richest item of a Jupyter MIME bundle that we can draw. */
+/** A Jupyter MIME bundle. A cell can publish any data, and a fault in it stops here. */
 export function Bundle({ bundle }: { bundle: MimeBundle }) {
+  const [fault, retry] = useErrorBoundary();
+  useEffect(() => retry, [bundle.data]);
+  if (fault) return <Notice tone="error">This output could not be drawn: {String(fault)}</Notice>;
+  return <RichestItem bundle={bundle} />;
+}
+
+function RichestItem({ bundle }: { bundle: MimeBundle }) {
   const offered = Object.keys({ ...bundle.data, ...bundle.data_urls });
   for (const [pattern, draw] of RENDERERS) {
     const mime = offered.find((name) => pattern.test(name));

@@ -41,7 +41,8 @@ function Repl({ cell }: { cell: Cell }) {
   }, [cell, connection.live.value]);
 
   function evaluate(expr: string): boolean {
-    repl.open ||= socket.send("inspect_open", { cell_id });
+    // Tabs share a REPL, and another may have closed it.
+    repl.open = socket.send("inspect_open", { cell_id });
     if (!socket.send("inspect_eval", { cell_id, expr })) return false;
     repl.history.push(expr);
     repl.back = 0;

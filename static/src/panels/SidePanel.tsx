@@ -35,7 +35,10 @@ export function SidePanel() {
 function OpenPanel({ title, Content }: Panel) {
   const notebook = useNotebook();
   const element = useRef<HTMLElement>(null);
-  useLayoutEffect(() => element.current!.focus(), []);
+  useLayoutEffect(
+    () => (element.current!.querySelector("textarea") ?? element.current!).focus(),
+    [],
+  );
   const close = () => {
     notebook.panel.value = null;
     notebook.focus(notebook.selected.peek() ?? undefined);

@@ -38,6 +38,10 @@ export function followFrames(notebook: Notebook): void {
     cell_status: forCell((cell, { status, staleness_reasons, causality, remote_worker }) => {
       if (status !== "running") cell.endRun();
       else if (cell.status.peek() !== "running") cell.beginRun();
+      const { test_result } = cell.view.peek();
+      if (test_result && status !== "ready" && status !== "running") {
+        cell.patch({ test_result: { ...test_result, stale: true } });
+      }
       cell.patch({ status, staleness_reasons, causality, ...(remote_worker && { remote_worker }) });
     }),
     cell_restored: ({ cell: view }) => notebook.cell(view.id)?.replace(view),
@@ -71,9 +75,10 @@ export function followFrames(notebook: Notebook): void {
     cell_iteration_progress: forCell((cell, { iteration, max_iter }) => {
       cell.progress.value = { label: "Pass", done: iteration + 1, total: max_iter };
     }),
-    cell_variant_progress: forCell((cell, { variant, index, total, success }) => {
+    cell_variant_progress: forCell((cell, { variant, total, success }) => {
       const label = `Variant ${variant}${success ? "" : " failed"},`;
-      cell.progress.value = { label, done: index + 1, total };
+      // Variants run at once, so they finish in any order.
+      cell.progress.value = { label, done: (cell.progress.peek()?.done ?? 0) + 1, total };
     }),
     cell_test_status: forCell((cell, { status }) => {
       cell.testsRunning.value = status === "running";

@@ -46,7 +46,7 @@ export class Notebook {
   /** Without the variants that are switched off. */
   readonly activeCells = computed(() => {
     const groups = this.snapshot.value?.variant_groups ?? [];
-    const members = groups.flatMap(({ members }) => members);
+    const members = groups.flatMap(({ mode, members }) => (mode === "switch" ? members : []));
     const off = new Set(members.filter((one) => !one.is_active).map((one) => one.cell_id));
     return this.cells.value.filter((cell) => !off.has(cell.id));
   });

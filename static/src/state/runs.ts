@@ -24,6 +24,7 @@ export class Runs {
   private last: Request | null = null;
 
   readonly busy = computed(() => this.plan.value !== null || this.queue.value.length > 0);
+  readonly idle = computed(() => !this.busy.value && !this.awaitingAnswer.value);
   /** Ids of the cells whose turn is still to come. */
   readonly waiting = computed(() => {
     const planned = (this.plan.value ?? []).filter((id) => !this.finished.value.has(id));

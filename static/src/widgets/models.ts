@@ -17,6 +17,7 @@ interface Message {
 type Send = (type: CommSendPayload["msg_type"], content: Traits, buffers?: string[]) => void;
 
 const ECHO_PATIENCE_MS = 1000;
+const STATES_PATIENCE_MS = 3000;
 
 /** One ipywidgets model, kept in step with the kernel over its comm. */
 export class WidgetModel {
@@ -73,12 +74,16 @@ export class WidgetModels {
   /** Models that the kernel closed, as tqdm does with a finished bar. */
   readonly closed = new Set<string>();
   private readonly wanted = signal(false);
+  private silence = 0;
 
   constructor(
     private readonly connection: Connection,
     private readonly readOnly: boolean,
   ) {
-    connection.socket.listen({ comm_message: (message) => this.receive(message) });
+    connection.socket.listen({
+      comm_message: (message) => this.receive(message),
+      run_finished: ({ success }) => success || this.checkKernel(),
+    });
   }
 
   /** Takes an id or a trait's `IPY_MODEL_` reference. The caller redraws when the model comes. */
@@ -94,9 +99,7 @@ export class WidgetModels {
   keepInStep(): () => void {
     const stops = [
       // A new session has a new kernel.
-      this.connection.sessionId.subscribe(() => {
-        this.slots.forEach((slot) => (slot.value = null));
-      }),
+      this.connection.sessionId.subscribe(() => this.keepOnly({})),
       effect(() => {
         if (this.wanted.value && this.connection.live.value) this.requestStates();
       }),
@@ -114,6 +117,21 @@ export class WidgetModels {
     const comm_id = crypto.getRandomValues(new Uint32Array(4)).join("-");
     this.send("comm_open", { comm_id, target_name: "jupyter.widget.control", data: {} });
     this.send("comm_msg", { comm_id, data: { method: "request_states" } });
+    this.send("comm_close", { comm_id });
+  }
+
+  /** A run that failed or was stopped may have cost the kernel, and then nothing answers. */
+  private checkKernel(): void {
+    if (this.readOnly || ![...this.slots.values()].some((slot) => slot.peek())) return;
+    this.requestStates();
+    clearTimeout(this.silence);
+    this.silence = window.setTimeout(() => this.keepOnly({}), STATES_PATIENCE_MS);
+  }
+
+  private keepOnly(states: NonNullable<Message["states"]>): void {
+    clearTimeout(this.silence);
+    for (const [id, slot] of this.slots) if (!(id in states)) slot.value = null;
+    for (const [id, { state }] of Object.entries(states)) this.open(id, state);
   }
 
   private slot(id: string): Signal<WidgetModel | null> {
@@ -129,9 +147,7 @@ export class WidgetModels {
     else if (content.target_name === "jupyter.widget") this.open(id, state);
     else if (method === "update") this.slots.get(id)?.peek()?.apply(state);
     else if (method === "echo_update") this.slots.get(id)?.peek()?.echo(state);
-    else if (method === "update_states") {
-      for (const [each, model] of Object.entries(states ?? {})) this.open(each, model.state);
-    }
+    else if (method === "update_states") this.keepOnly(states ?? {});
   }
 
   private open(id: string, traits: Traits): void {
@@ -145,9 +161,11 @@ export class WidgetModels {
   }
 
   private close(id: string): void {
+    const slot = this.slots.get(id);
+    if (!slot) return;
     this.closed.add(id);
     this.links.get(id)?.();
-    this.slot(id).value = null;
+    slot.value = null;
   }
 
   /** `jslink` is the front end's job. */
