@@ -29,14 +29,14 @@ def borrowing(folders: Sequence[str]) -> Iterator[None]:
     for folder in folders:
         sys.path_importer_cache.pop(folder, None)
     sys.path.extend(folders)
-    sys.modules.update(_put_away)
-    _put_away.clear()
+    offered = {name for folder in folders for name in _packages_in(folder)}
+    for name in [name for name in _put_away if name.partition(".")[0] in offered]:
+        sys.modules[name] = _put_away.pop(name)
     try:
         yield
     finally:
         sys.path[:] = [entry for entry in sys.path if entry not in folders]
-        lent = {name for folder in folders for name in _packages_in(folder)}
-        lent = {name for name in lent if _comes_from(name, FOLDER)}
+        lent = set(filter(_is_lent, offered))
         if not has_pandas():
             lent.discard("pyarrow")  # Results are Arrow tables then, so cells need it.
         for name in [name for name in sys.modules if name.partition(".")[0] in lent]:
@@ -60,7 +60,7 @@ def _packages_in(folder: str) -> set[str]:
     return {entry.partition(".")[0] for entry in os.listdir(folder)}
 
 
-def _comes_from(name: str, part: str) -> bool:
+def _is_lent(name: str) -> bool:
     module = sys.modules.get(name)
     places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
-    return all(part in place.split(os.sep) for place in places if place) and any(places)
+    return all(FOLDER in place.split(os.sep) for place in places if place) and any(places)

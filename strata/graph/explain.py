@@ -83,6 +83,9 @@ def _input_cause(name: str, verdict: Verdict) -> Cause:
         if path.startswith(VARIABLE):
             variable = path.removeprefix(VARIABLE)
             return Cause("env_changed", f"The environment variable {variable} has changed.")
+        if disk.MIRRORS in path:
+            mount = path.partition(disk.MIRRORS)[2].partition("-")[0]
+            return Cause("file_changed", f"The files of the mount {mount} have changed.", cell)
         if path.endswith(".py"):
             return Cause("module_changed", f"The module {path} has changed.", cell, path=path)
         return Cause("file_changed", f"{path} has changed.", cell, path=path)

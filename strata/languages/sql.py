@@ -115,7 +115,8 @@ def _facts(name: str, statements: Sequence[Statement], tables: Sequence[str]) ->
 
 
 def _identity(spec: ConnectionSpec, given: Given) -> str:
-    """What decides which data the connection sees. `auth` and `options` do not."""
+    """What decides which data the connection sees. Of `auth` and `options`, only DuckDB's do."""
     keys = {k: v for k, v in (spec.model_extra or {}).items() if k != "password"}
-    text = without_password(repr(sorted(keys.items())))
-    return digest(spec.driver, given.salted(text) if "://" in text else text)
+    options = spec.options if spec.driver == "duckdb" else {}
+    text = without_password(repr((sorted(keys.items()), options)))
+    return digest(spec.driver, given.salted(text) if options or "://" in text else text)

@@ -7,10 +7,9 @@ import uuid
 import pytest
 
 from tests.support.clouds import AWS_KEY, AWS_SECRET, NO_REAL_CLOUDS, json_service
-from tests.support.databases import free_port
 from tests.support.folders import contents
 from tests.support.kernels import missing
-from tests.support.server import proxy_headers
+from tests.support.server import free_port, proxy_headers
 from tests.support.sql import everything_kept, failure, in_sqlite, rows, sql
 
 FILES = "filter(type(data).is_file, data.rglob('*'))"

@@ -10,8 +10,7 @@ from strata.notebook.secrets import MASK
 from strata.session.secret_managers import FetchError, Request, fetch
 from tests.support.cli import Cli
 from tests.support.clouds import AWS_KEY, AWS_SECRET, NO_REAL_CLOUDS, REGION, json_service
-from tests.support.databases import free_port
-from tests.support.server import eventually, proxy_headers, write_notebook
+from tests.support.server import eventually, free_port, proxy_headers, write_notebook
 from tests.support.sql import everything_kept
 
 TOKEN, CLIENT_SECRET = "dummy-manager-token", "dummy-client-secret"

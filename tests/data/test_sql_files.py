@@ -263,15 +263,17 @@ def test_an_environment_without_any_of_the_libraries(server):
     sees = "import importlib.util as u\nprint([*filter(u.find_spec, ('duckdb', 'sqlalchemy'))])"
     cells = {
         "q": sql("SELECT 6 * 7 AS n, 1.5::DECIMAL(2, 1) AS d", on=None),
+        "lite": sql("SELECT 1", "name one"),
         "sees": sees,
         "use": "# @nocache\nprint(type(result).__name__, result.to_pylist())",
         "over": sql("SELECT n + 1 FROM result", "name more", on=None),
     }
-    path = server.write(cells)
+    path = server.write(cells, connections={"db": {"driver": "sqlite", "path": ":memory:"}})
     write_project(path)
     project = (path / "pyproject.toml").read_bytes()
     nb = server.open(path)
     assert rows(nb, "q") == ["42 | 1.5"]
+    assert rows(nb, "lite") == ["1"]
     assert nb.run("sees")["stdout"] == "[]\n"
     nb = nb.reopen()
     assert nb.run("use")["stdout"] == "Table [{'n': 42, 'd': Decimal('1.5')}]\n"

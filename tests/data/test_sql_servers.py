@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.support import databases
 from tests.support.clouds import json_service
-from tests.support.databases import PASSWORD, USER, free_port
-from tests.support.server import eventually
+from tests.support.databases import PASSWORD, USER
+from tests.support.server import eventually, free_port
 from tests.support.sql import everything_kept, failure, rows, sql, writing
 
 TOTAL = "SELECT sum(n) FROM stock"

@@ -6,7 +6,6 @@ import os
 import pwd
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import psycopg
 import pymysql
 
 from tests.support.kernels import missing
-from tests.support.server import eventually
+from tests.support.server import eventually, free_port
 
 USER, PASSWORD = "tester", "p@ss/w0rd-of-the-tests"
 
@@ -55,12 +54,6 @@ class Database:
             return self.run("SELECT 1")
         except (psycopg.Error, pymysql.Error):
             return False
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -103,7 +103,7 @@ def read_toml(path):
     return tomlkit.parse((Path(path) / "notebook.toml").read_text()).unwrap()
 
 
-def _free_port():
+def free_port():
     """Any free loopback port, or one from STRATA_TEST_PORTS ("first-last") when that is set."""
     first, _, last = os.environ.get("STRATA_TEST_PORTS", "0-0").partition("-")
     for port in range(int(first), int(last) + 1):
@@ -149,7 +149,7 @@ class Server:
         self.env |= {name: str(value) for name, value in settings.items()}
 
     def start(self, port=None):
-        self.port = port or _free_port()
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         with (self.root / "server.log").open("a") as log:
             self.process = subprocess.Popen(

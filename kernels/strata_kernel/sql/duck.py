@@ -38,6 +38,7 @@ _CLOCKS = frozenset(
 _SAMPLES = re.compile(r"\b(?:using\s+sample|tablesample)\b", re.IGNORECASE)
 _QUOTED = re.compile(r"(?=(?:'([^'\n]+)'|\"([^\"\n]+)\"))")
 _LOST_IN_ARROW = ("BIGNUM", "VARINT", "UHUGEINT", "TIME WITH TIME ZONE")
+_NOT_FOR_WANT_OF_ACCESS = (duckdb.InterruptException, duckdb.DataError, duckdb.OutOfMemoryException)
 _MOST_PATHS = 1000
 _DEFINITIONS = """
     SELECT view_name, sql FROM duckdb_views() WHERE NOT internal
@@ -54,7 +55,10 @@ class Duck(Database):
     def connect(self) -> None:
         self._path = path = self.settings.database_file()
         # The user agent keeps DuckDB from handing us a cell's instance, whose settings are its own.
-        config = {"python_enable_replacements": False, "custom_user_agent": "strata"}
+        config: dict[str, Any] = {
+            "python_enable_replacements": False,
+            "custom_user_agent": "strata",
+        }
         config |= self.settings.options
         if path is None:
             self._connection = duckdb.connect(":memory:", config=config)
@@ -88,7 +92,7 @@ class Duck(Database):
             self._confine(text, [each for _, values in bound for each in texts_among(values)])
             try:
                 return self._query(bound)
-            except duckdb.InterruptException:
+            except _NOT_FOR_WANT_OF_ACCESS:
                 raise
             except duckdb.Error:  # A missing extension or file shows as any kind of error.
                 self.close()

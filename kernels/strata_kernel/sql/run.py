@@ -34,7 +34,7 @@ def query() -> Any:
     asked: Query = link.arguments()["sql"]
     outside = link.outside()
     evidence = Evidence(outside.activity, outside.disk, asked["probe"])
-    variables = get_ipython().user_ns  # type: ignore[union-attr]
+    variables = get_ipython().user_ns
     with link.unobserved(), borrowing(link.arguments().get("borrowed", ())):
         with _connected(asked["connection"], asked["write"], evidence) as database:
             database.over_frames = asked["over_frames"]

@@ -7,10 +7,9 @@ import decimal
 import gc
 import itertools
 import json
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
@@ -21,7 +20,7 @@ _ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.large_string(), bo
 _TIMES = (datetime.datetime, datetime.timedelta)
 _EXACT_IN_A_FLOAT = 2**53
 
-Column = pa.ChunkedArray | list[Any]
+Column: TypeAlias = pa.ChunkedArray | list[Any]
 """A list holds what Arrow cannot hold exactly, or could only hand back more slowly."""
 
 
@@ -42,8 +41,8 @@ class Result:
         gc.disable()  # It would look through the rows again and again, and find no garbage.
         try:
             while names and (rows := cursor.fetchmany(_BATCH_ROWS)):
-                for index, column in enumerate(chunks):
-                    column.append(_chunk(list(map(operator.itemgetter(index), rows))))
+                for column, values in zip(chunks, zip(*rows, strict=False), strict=True):
+                    column.append(_chunk(values))
         finally:
             if collecting:
                 gc.enable()
@@ -62,21 +61,21 @@ def column_of(values: list[Any]) -> Column:
     return _joined([_chunk(values)])
 
 
-def _chunk(values: list[Any]) -> pa.Array | list[Any]:
+def _chunk(values: Sequence[Any]) -> pa.Array | list[Any]:
     """Arrow's own inference would round an integer beside a float, or take text for bytes."""
     kinds = set(map(type, values)) - {type(None)}
     if not kinds:
         return pa.nulls(len(values))
     kind = kinds.pop()
     if kinds or kind not in _ARROW_TYPES:
-        return values
+        return list(values)
     try:
-        return pa.array(values, _ARROW_TYPES[kind])
+        return pa.array(values, _ARROW_TYPES[kind], from_pandas=False)
     except (OverflowError, UnicodeError):
-        return values
+        return list(values)
 
 
-def _joined(chunks: list[pa.Array | list[Any]]) -> Column:
+def _joined(chunks: list[Any]) -> Column:
     types = {getattr(chunk, "type", None) for chunk in chunks} - {pa.null()}
     if len(types) <= 1 and None not in types:
         kind = types.pop() if types else pa.null()
