@@ -1,0 +1,1 @@
+ConfusionMatrixDisplay.from_estimator(forest, test, test_digits, cmap="Blues", colorbar=False);

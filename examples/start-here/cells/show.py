@@ -1,0 +1,1 @@
+Markdown("\n".join(f"- {first} and {second}" for first, second in menus))

@@ -1,0 +1,2 @@
+recipes.pop("cassoulet")  # Not on a weekday.
+len(recipes)
