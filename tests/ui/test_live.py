@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import Line
+from tests.support.server import PROXY_TOKEN, READ, proxy_headers
 
 UNREACHABLE = "ERR_CONNECTION|ERR_EMPTY_RESPONSE|WebSocket connection|status of 404"
 
@@ -127,6 +128,25 @@ def test_two_people_see_each_other_and_take_turns(new_tab, start_server):
     expect(ada.editor("a")).to_have_text("x = 1; x + 41")
     bob.run("a")
     expect(ada.outputs("a")).to_have_text("42")
+
+
+def test_behind_a_proxy_a_reader_joins_the_authors_app_view(new_tab, start_server):
+    server = start_server(
+        STRATA_DEPLOYMENT_MODE="service",
+        STRATA_AUTH_MODE="trusted_proxy",
+        STRATA_PROXY_TOKEN=PROXY_TOKEN,
+    )
+    author = new_tab(server, extra_http_headers=proxy_headers("ada"))
+    author.open(server.write({"a": {"source": "# Draft", "language": "markdown"}}))
+    author.button("Notebook actions").click()
+    with author.page.expect_popup() as app_view:
+        author.page.get_by_role("menuitem", name="Open the app view").click()
+
+    reader = new_tab(server, extra_http_headers=proxy_headers("bob", scopes=[READ]))
+    reader.page.goto(app_view.value.url)
+    author.page.get_by_role("heading", name="Draft").dblclick()
+    author.replace("a", "# Final")
+    expect(reader.page.get_by_role("heading", name="Final")).to_be_visible()
 
 
 @pytest.mark.parametrize("killed", [False, True])

@@ -132,6 +132,23 @@ def test_ipywidgets_work_both_ways_and_say_when_their_kernel_is_gone(notebook, s
     expect(tab.outputs("a")).to_contain_text("needs a live kernel")
 
 
+def test_widgets_carry_bytes_and_follow_their_links(notebook):
+    source = """\
+import ipywidgets as w
+coarse, exact = w.IntSlider(description="Coarse"), w.IntText(description="Exact")
+w.jslink((coarse, "value"), (exact, "value"))
+upload, log = w.FileUpload(), w.Output()
+upload.observe(lambda c: log.append_stdout(f"{exact.value} {bytes(c.new[0].content)}"), "value")
+w.VBox([coarse, exact, upload, log])"""
+    tab = notebook({"a": source})
+    tab.run("a")
+    tab.page.get_by_role("slider", name="Coarse").fill("12")
+    expect(tab.page.get_by_role("spinbutton", name="Exact")).to_have_value("12")
+    file = {"name": "a.bin", "mimeType": "application/octet-stream", "buffer": b"\x00\xff"}
+    tab.outputs("a").locator("[type=file]").set_input_files(file)
+    expect(tab.outputs("a").locator("pre")).to_have_text(r"12 b'\x00\xff'")
+
+
 def test_interact_and_tqdm(notebook):
     tab = notebook(
         {

@@ -1,5 +1,6 @@
 from playwright.sync_api import expect
 
+from tests.support.clouds import json_service
 from tests.support.packages import write_project, write_wheel
 from tests.support.server import read_toml
 
@@ -64,6 +65,17 @@ def test_settings_reach_the_manifest_and_secrets_do_not(notebook):
     with tab.page.expect_download() as export:
         tab.panel("Export").get_by_role("link", name="Markdown").click()
     assert "os.environ['REGION']" in export.value.path().read_text()
+
+
+def test_a_secret_manager_fills_in_variables(new_tab, start_server):
+    with json_service(lambda _: (200, {"WAREHOUSE": "a-fetched-value"})) as manager:
+        server = start_server(DOPPLER_API_HOST=manager.url, DOPPLER_TOKEN="dummy")
+        tab = new_tab(server).open(server.write({"a": ""}))
+        panel = tab.panel("Env and secrets")
+        tab.button("Connect a manager").click()
+        tab.submit_dialog("Save and fetch", provider="doppler", project_id="shop")
+        expect(panel.get_by_role("listitem").first).to_have_text("WAREHOUSEfrom doppler")
+    assert "a-fetched-value" not in tab.page.content()
 
 
 def test_a_package_is_added_and_a_failed_job_shows_its_log(new_tab, server, tmp_path):

@@ -46,7 +46,7 @@ def test_the_wheel_holds_the_ui_and_its_prebuilt_renderers(checkout, packages):
 @pytest.mark.parametrize("reason", ["no Node", "broken source", "skipped"])
 def test_the_wheel_builds_without_the_ui(checkout, packages, reason):
     if reason == "broken source":
-        (checkout / "static" / "src" / "main.tsx").write_text("import {")
+        (checkout / "static" / "src" / "main.ts").write_text("import {")
     variables = {"no Node": {"PATH": ""}, "skipped": {"STRATA_SKIP_UI_BUILD": "1"}}
     files = wheel_files(checkout, **variables.get(reason, {}))
     assert "strata/__init__.py" in files

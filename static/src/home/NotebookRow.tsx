@@ -1,6 +1,7 @@
 import { Ellipsis } from "lucide-preact";
 import { api } from "../api/http";
-import type { DiscoveredNotebook, Opened } from "../protocol.generated";
+import { openNotebook } from "../api/opening";
+import type { DiscoveredNotebook } from "../protocol.generated";
 import { linkTo } from "../router";
 import { askText, FormDialog, showDialog } from "../ui/dialogs";
 import { ago } from "../ui/format";
@@ -17,7 +18,7 @@ export function NotebookRow({ path, name, updated_at, root, canDelete, onChange 
   const title = name ?? folder;
 
   async function rename(newName: string) {
-    const { session_id } = await api.post<Opened>("/open", { path });
+    const { session_id } = await openNotebook(path);
     await api.put(`/${session_id}/name`, { name: newName });
     onChange();
   }

@@ -60,7 +60,7 @@ export function HistoryPanel() {
       {versions.slice(0, MAX_VERSIONS).map((version) => (
         <button key={version.id} class="card" onClick={() => review(version)}>
           <small>
-            {ago(version.saved_at)} · {version.reason}
+            {version.file} · {version.reason} · {ago(version.saved_at)}
           </small>
           <pre>{version.source.slice(0, 400)}</pre>
         </button>

@@ -1,5 +1,6 @@
 import { computed, signal } from "@preact/signals";
-import { api, ApiError, client } from "../api/http";
+import { ApiError, client } from "../api/http";
+import { openNotebook } from "../api/opening";
 import { Socket } from "../api/socket";
 import type { Opened } from "../protocol.generated";
 import type { NotebookRoute } from "../router";
@@ -44,7 +45,7 @@ export class Connection {
   async start(): Promise<void> {
     try {
       if (!(await this.sessionSurvives())) {
-        const opened = await api.post<Opened>("/open", { path: this.route.path });
+        const opened = await openNotebook(this.route.path);
         if (this.stopped) return;
         this.sessionId.value = opened.session_id;
         this.onOpened(opened);

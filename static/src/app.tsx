@@ -1,5 +1,3 @@
-import "./styles/theme.css";
-import "./styles/base.css";
 import { render } from "preact";
 import { Home } from "./home/Home";
 import { NotebookPage } from "./notebook/NotebookPage";
