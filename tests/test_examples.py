@@ -19,6 +19,6 @@ def test_an_example_runs_and_then_comes_from_the_cache(name, tmp_path):
     folder = shutil.copytree(EXAMPLES / name, tmp_path / name, ignore=ignored)
     for is_cached in (False, True):
         printed = subprocess.check_output([*cli_command(), "run", folder, "--format", "json"])
-        ran = [cell for cell in json.loads(printed)["cells"] if cell["status"] != "skipped"]
+        ran = [cell for cell in json.loads(printed)["cells"] if "reason" not in cell]
         assert len(ran) >= 5
         assert {(cell["status"], cell["cache_hit"]) for cell in ran} == {("ok", is_cached)}

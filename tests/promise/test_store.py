@@ -100,3 +100,18 @@ def test_a_moved_project_keeps_its_results(drive):
     notebook.path = notebook.path.rename(notebook.path.with_name("elsewhere"))
     notebook.open()
     assert notebook.shown("a") == "7"
+
+
+@pytest.mark.parametrize("pool_size", [0, 1])
+def test_a_figure_is_a_picture_in_its_own_cell_after_a_restart(drive, pool_size):
+    cells = {
+        "imports": "import matplotlib_inline.backend_inline\nimport matplotlib.pyplot as plt",
+        "make": "figure, axes = plt.subplots()",
+        "again": "figure",
+    }
+    notebook = drive(cells, pool_size=pool_size)
+    notebook.run()
+    for cell_id in ("again", "make"):
+        notebook.restart()
+        (display,) = notebook.run(cell_id, "rerun")[cell_id].displays
+        assert "image/png" in display["data"]

@@ -81,6 +81,8 @@ class Arrangement:
                 self.provided[name] = pkgutil.resolve_name(provider)(name)
             except (Exception, KeyboardInterrupt) as error:
                 return {"error": str(error) or type(error).__name__}
+        if any(map(is_third_party, self.packages)):
+            space.shell.show_figures_inline()
         self._bind()
         self._start_watching()
         return None

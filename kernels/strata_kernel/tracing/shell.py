@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,6 +60,19 @@ class ShellView:
             self._namespace.update({f"_i{n}": text for n, text in enumerate(inputs) if n})
             earlier = ["", "", *inputs[:-1]]
             self._namespace.update(_i=earlier[-1], _ii=earlier[-2], _iii=earlier[-3])
+
+    def show_figures_inline(self) -> None:
+        """Do what drawing a first figure would have done in a top-to-bottom run.
+
+        Here Matplotlib may have been imported before there was a shell, or only to load a figure.
+        """
+        if "matplotlib.figure" not in sys.modules:
+            return
+        backend = dict.get(sys.modules["matplotlib"].rcParams, "backend")
+        inline = sys.modules.get("matplotlib_inline.backend_inline")
+        is_set_up = inline and hasattr(inline.configure_inline_support, "current_backend")
+        if not is_set_up and str(backend).endswith("inline"):
+            self._shell.enable_matplotlib("inline")
 
     def bindings(self, before: Mapping[str, object]) -> dict[str, Any]:
         """The variables that are new or other than `before`."""
