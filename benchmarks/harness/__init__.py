@@ -1,0 +1,1 @@
+"""What `benchmarks.peers` and `benchmarks.wide` share."""

@@ -1,0 +1,57 @@
+"""Time Strata on long notebooks, awkward values, many sessions, and each route and command.
+
+Run from the repository's root: python -m benchmarks.wide
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+import traceback
+
+from benchmarks.harness import report, scale, surface, values
+from benchmarks.harness.jupyter import Jupyter
+from benchmarks.harness.strata import Strata
+
+
+def _values(strata: Strata) -> str:
+    jupyter = Jupyter()
+    jupyter.install()
+    return values.measure(strata, jupyter)
+
+
+PARTS = {
+    "cells": scale.long_notebooks,
+    "values": _values,
+    "sessions": scale.many_sessions,
+    "routes": surface.routes,
+    "commands": surface.commands,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--write", action="store_true", help="update these parts of the docs")
+    args = parser.parse_args()
+    strata, failed = Strata(), False
+    strata.install()
+    texts = {"wide": report.machine()}
+    for part in args.parts:
+        began = time.monotonic()
+        try:
+            texts[part] = PARTS[part](strata)
+        except Exception:  # One failure should not cost the other figures.
+            traceback.print_exc()
+            failed = True
+        print(f"{part} took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    for section, text in texts.items():
+        print(text, end="\n\n")
+        if args.write:
+            report.publish(section, text)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
