@@ -1,9 +1,11 @@
 """The small process above each kernel, which sees that nothing outlives the kernel or the server.
 
 It holds one end of a *lifeline*, a socket whose other end only the server has. The server writes
-the number of a request to interrupt it, and hangs up, or dies, to end everything. The reaper
-writes how the kernel ended. Being a separate process, it works while a cell holds the GIL, and the
-server never needs a process id, which would mean nothing across a sandbox.
+the number of a request to interrupt it, or 0 for whatever runs, and hangs up, or dies, to end
+everything. The reaper writes how the kernel ended.
+
+Being a separate process, it works while a cell holds the GIL, and the server never needs a process
+id, which would mean nothing across a sandbox.
 """
 
 from __future__ import annotations
@@ -131,7 +133,7 @@ def _watch(ward: Ward, child: int, ends_with_child: bool) -> int | None:
                     return code
             elif not data:
                 return code
-            elif ward.cancel(int(data.split()[-1])):
+            elif not (request := int(data.split()[-1])) or ward.cancel(request):
                 with suppress(OSError):
                     os.killpg(child, signal.SIGINT)
 

@@ -28,6 +28,57 @@ export interface ArtifactQuery {
   artifact_uri: string
 }
 
+/** `cell_id` is the cell that the user is on. */
+export interface AssistantAskPayload {
+  text: string
+  cell_id?: string | null
+}
+
+/** Code that a step would run or delete. */
+export interface AssistantCode {
+  cell_id: string
+  part: "source" | "tests" | "expression"
+  text: string
+}
+
+export interface AssistantDecidePayload {
+  entry_id: number
+  approved: boolean
+}
+
+export interface AssistantDeltaPayload {
+  entry_id: number
+  text: string
+}
+
+/** One item of the conversation. A tool's `text` is its name, and only a tool has a `status`. */
+export interface AssistantEntry {
+  id: number
+  kind: "user" | "assistant" | "tool" | "notice" | "error"
+  text: string
+  author: string | null
+  status: "waiting" | "running" | "done" | "failed" | "declined" | "lapsed" | null
+  cell_id: string | null
+  package: string | null
+  code: AssistantCode[]
+  wait_seconds: number | null
+  result: string | null
+}
+
+/** A new entry, or a new version of the one with its id. */
+export interface AssistantEntryPayload {
+  entry: AssistantEntry
+}
+
+/** `problem` says why asking would fail. */
+export interface AssistantStatePayload {
+  entries: AssistantEntry[]
+  busy: boolean
+  model: string | null
+  host: string | null
+  problem: string | null
+}
+
 export interface AuthorRequest {
   author?: string | null
 }
@@ -918,6 +969,16 @@ export interface InspectResultPayload {
   expr?: string | null
 }
 
+/** A kernelspec. `support` says how its cells run, and `problem` why they cannot. */
+export interface InstalledKernel {
+  name: string
+  display_name: string
+  language: string
+  support: "python" | "r" | "other"
+  path: string
+  problem: string | null
+}
+
 export interface IpynbReport {
   markdown_cells: number
   code_cells: number
@@ -1001,6 +1062,19 @@ export interface JobRequest {
   package?: string | null
   requirements?: string | null
   environment_yaml?: string | null
+}
+
+export interface KernelReply {
+  cells: CellView[]
+  kernel: string | null
+}
+
+export interface KernelRequest {
+  kernel?: string | null
+}
+
+export interface KernelsReply {
+  kernels: InstalledKernel[]
 }
 
 export interface LanguageRequest {
@@ -1598,6 +1672,11 @@ export interface WsClientPayloadMap {
   signature_request: CodeQueryPayload
   input_reply: InputReplyPayload
   comm_send: CommSendPayload
+  assistant_sync: EmptyPayload
+  assistant_ask: AssistantAskPayload
+  assistant_decide: AssistantDecidePayload
+  assistant_stop: EmptyPayload
+  assistant_clear: EmptyPayload
 }
 
 export interface WsServerPayloadMap {
@@ -1633,6 +1712,9 @@ export interface WsServerPayloadMap {
   environment_job_progress: EnvironmentJobProgressPayload
   environment_job_finished: EnvironmentJobFinishedPayload
   agent_note: AgentNotePayload
+  assistant_state: AssistantStatePayload
+  assistant_entry: AssistantEntryPayload
+  assistant_delta: AssistantDeltaPayload
   session_closed: SessionClosedPayload
   error: ErrorPayload
 }

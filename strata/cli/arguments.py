@@ -42,6 +42,8 @@ def _parser() -> ArgumentParser:
     cache = _group(commands, "cache", "show or clear a notebook's stored results")
     _on_folder(cache, "show", "cache.show", "show the size of the stored results")
     _on_folder(cache, "clear", "cache.clear", "delete the stored results, but not the history")
+    _kernels(commands)
+    _other_clients(commands)
     _api_keys(_group(commands, "apikey", "manage a service's API keys"))
     return parser
 
@@ -126,6 +128,36 @@ def _cells(cell: Any) -> None:
     output.add_argument("--index", type=int, default=-1, metavar="N", help="default: the last")
     for command in (add, run, test):
         command.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
+
+
+def _kernels(commands: Any) -> None:
+    _command(commands, "kernels", "kernels.list_", "list the installed Jupyter kernels", "human")
+    summary = "open a Jupyter console on a copy of the state after a cell"
+    console = _command(commands, "console", "kernels.console", summary)
+    console.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    console.add_argument("cell", nargs="?", metavar="CELL", help="default: the last")
+    console.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
+    console.add_argument(
+        "--replay", action="store_true", help="in another language, repeat cells that have effects"
+    )
+
+
+def _other_clients(commands: Any) -> None:
+    summary = "serve a notebook to a coding agent, and print the agent's configuration"
+    agent = _command(commands, "agent", "agents.agent", summary, "human")
+    agent.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    agent.add_argument("--port", type=_count, help="0 picks a free one")
+    mcp = _command(commands, "mcp", "agents.mcp", "speak MCP on standard input and output")
+    mcp.add_argument("directory", nargs="?", metavar="DIR", help="a notebook, or a folder of them")
+    mcp.add_argument("--port", type=_count, help="also serve the web UI and the viewer there")
+    mcp.add_argument("--server", metavar="URL", help="act through a running server instead")
+    watch = _command(
+        commands, "watch", "viewer.watch", "follow a server's notebook in the terminal"
+    )
+    watch.add_argument("directory", nargs="?", metavar="DIR", help="default: the current folder")
+    watch.add_argument("--server", metavar="URL", help="default: this machine, at STRATA_PORT")
+    watch.add_argument("--session", metavar="ID", help="join this session instead of opening DIR")
+    watch.add_argument("--author", metavar="NAME", help="your name, as others see it")
 
 
 def _api_keys(keys: Any) -> None:

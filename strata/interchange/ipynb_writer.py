@@ -10,6 +10,7 @@ from strata.interchange import attachments
 from strata.interchange.shown import Exported, Shown
 from strata.notebook.document import Notebook, source_hash
 from strata.notebook.scaffold import is_plain_id
+from strata.runtime.jupyter import specs
 
 
 def to_ipynb(exported: Exported) -> str:
@@ -30,8 +31,10 @@ def to_ipynb(exported: Exported) -> str:
 
 def _kernelspec(notebook: Notebook) -> dict[str, str]:
     kernel = notebook.manifest.kernel
-    if kernel and not kernel.startswith("existing:"):
-        return {"name": kernel, "display_name": kernel}
+    if kernel and ":" not in kernel:  # A running kernel has no name, and its URL may hold a token.
+        spec = specs.find(kernel)
+        known = {"language": spec.language} if spec and spec.language else {}
+        return {"name": kernel, "display_name": spec.display_name if spec else kernel, **known}
     if {cell.language for cell in notebook.cells} - {"markdown"} == {"r"}:
         return {"name": "ir", "display_name": "R", "language": "R"}
     return {"name": "python3", "display_name": "Python 3", "language": "python"}
@@ -40,7 +43,8 @@ def _kernelspec(notebook: Notebook) -> dict[str, str]:
 def _cell(shown: Shown, kernel_language: str, count: int | None) -> dict[str, Any]:
     cell = shown.cell
     ours = {"id": cell.id}
-    if cell.language not in ("markdown", kernel_language.lower()):
+    usual = "r" if kernel_language.lower() == "r" else "python"
+    if cell.language not in ("markdown", usual):
         ours["language"] = cell.language
     common = {
         "id": cell.id if is_plain_id(cell.id) else source_hash(cell.id),

@@ -285,6 +285,25 @@ class WorkerReply(Catalog, WithCells):
     worker: str | None
 
 
+class InstalledKernel(WireModel):
+    """A kernelspec. `support` says how its cells run, and `problem` why they cannot."""
+
+    name: str
+    display_name: str
+    language: str
+    support: Literal["python", "r", "other"]
+    path: str
+    problem: str | None
+
+
+class KernelsReply(WireModel):
+    kernels: list[InstalledKernel]
+
+
+class KernelReply(WithCells):
+    kernel: str | None
+
+
 class JobReply(EnvInfo, WithCells):
     pass
 

@@ -178,6 +178,10 @@ class WorkerRequest(WireRequest):
     worker: ShortText | None = None
 
 
+class KernelRequest(WireRequest):
+    kernel: ShortText | None = None
+
+
 class VariantGroupRequest(WireRequest):
     active: str | None = None
     mode: VariantMode | None = None

@@ -32,6 +32,8 @@ class Crossing:
 
     async def carry_out(self, order: Order, once: Callable[[], Awaitable[Attempt]]) -> Attempt:
         """What is still missing afterwards is for a replay in its writer's own place to give."""
+        if failure := self._foreign_code(order):
+            return Attempt(failure=failure)
         while True:
             attempt = await once()
             name = self._first_missing(order, attempt)
@@ -39,6 +41,21 @@ class Crossing:
                 return attempt
             if failure := await self._repeat(order.writer_of(name), name):
                 return Attempt(failure=failure)
+
+    def _foreign_code(self, order: Order) -> Failure | None:
+        """Functions are stored as bytecode, which another version of Python would misread."""
+        bench, here = self._bench, self._bench.environment_of(self._reader)
+        for name, value in order.inputs.items() if self._reader.is_traced else ():
+            if value and value.has("code"):
+                there = bench.environment_of(bench.steps.by_id.get(value.cell))
+                if here and there and here.abi != there.abi:
+                    message = (
+                        f"{label(name)} holds code from cell {value.cell}, which runs in Python "
+                        f"{there.python_version}, and this cell runs in {here.python_version}. "
+                        "Only data passes between versions."
+                    )
+                    return Failure(message, code="refused")
+        return None
 
     def _first_missing(self, order: Order, attempt: Attempt) -> str | None:
         missing = () if attempt.failure else attempt.report.get("missing", ())
@@ -49,6 +66,8 @@ class Crossing:
         writer = self._bench.steps.by_id.get(order.writer_of(name))
         if writer is None or writer.place == self._reader.place:
             return False
+        if not (writer.is_traced and self._reader.is_traced):
+            return False  # Neither can run the other's code.
         request = order.request
         group = request["groups"].get(request["values"].get(name, ""), {})
         if "stored" in group:  # Either it was evicted, or it would not load there.

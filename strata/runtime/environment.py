@@ -53,7 +53,7 @@ def own_environment() -> Environment:
     if site.ENABLE_USER_SITE:
         folders = [site.getusersitepackages(), *folders]
     version = ".".join(map(str, sys.version_info[:3]))
-    return _describe(Path(sys.executable), version, own_abi(), folders, own=True)
+    return describe(Path(sys.executable), version, own_abi(), folders, own=True)
 
 
 def current_environment(notebook_dir: Path) -> Environment | None:
@@ -94,7 +94,7 @@ def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environme
     except (OSError, ValueError, KeyError, TypeError):
         return None
     folder = f"python{version.rpartition('.')[0]}{'t' if abi.endswith('t') else ''}"
-    return _describe(python, version, abi, [f"{venv}/lib/{folder}/site-packages"])
+    return describe(python, version, abi, [f"{venv}/lib/{folder}/site-packages"])
 
 
 def sync_inputs(notebook_dir: Path) -> str:
@@ -117,7 +117,7 @@ def _read(path: Path) -> bytes:
         return b""
 
 
-def _describe(
+def describe(
     python: Path, version: str, abi: str, folders: Iterable[str], own: bool = False
 ) -> Environment:
     listings = []

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _MISSING_MODULE = re.compile(r"No module named '([\w.]+)'")
 _NO_INPUT = "This cell asks for input, and this run has nobody to answer. Run it from the web UI."
-_FAILED = "cell_failed"  # For a reason that its kind gives in words, not by a traceback.
+FAILED = "cell_failed"  # For a reason that its kind gives in words, not by a traceback.
 CANCELLED = Failure("The run was cancelled.", code="cancelled")
 
 
@@ -120,7 +120,7 @@ class Host:
         if self._stopped or not done:
             return self._stopped or _timed_out(timeout)
         _, error = task.result()
-        return Failure(error, code=_FAILED) if error else None
+        return Failure(error, code=FAILED) if error else None
 
     async def acquire(self) -> Kernel:
         if not self.is_usable():
@@ -185,7 +185,7 @@ class Host:
         refused = "missing" in report or "spoiled" in report
         failure = None if refused or reply.content["status"] == "ok" else failure_of(reply.content)
         if error := report.get("error"):
-            failure = Failure(error[:10_000], code=_FAILED)
+            failure = Failure(error[:10_000], code=FAILED)
         elif failure and asked and on_input is None:
             failure = Failure(_NO_INPUT, failure.traceback, "no_input")
         return Attempt(report, failure, (time.perf_counter() - began) * 1000)
@@ -231,7 +231,7 @@ def failure_of(content: dict[str, Any]) -> Failure:
     name, value = content.get("ename", "Error"), content.get("evalue", "")
     traceback = "\n".join(content.get("traceback", ())) or None
     if name == "CellError" and content.get("traceback") == [value]:
-        return Failure(value[:10_000], code=_FAILED)
+        return Failure(value[:10_000], code=FAILED)
     if name == "StdinNotImplementedError":
         return Failure(_NO_INPUT, traceback, "no_input")
     missing = _MISSING_MODULE.match(value) if name == "ModuleNotFoundError" else None

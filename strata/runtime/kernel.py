@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +41,7 @@ class Reply:
 
 
 @dataclass(slots=True)
-class _Request:
+class Pending:
     """A request stays here until the kernel has answered, even if its caller stops waiting."""
 
     number: int
@@ -60,8 +60,8 @@ class Kernel:
         self._process = process
         self._loop = asyncio.get_running_loop()
         self._session = LeanSession(key=process.key.encode())
-        self._numbers = itertools.count(1)
-        self._requests: dict[str, _Request] = {}
+        self._numbers: Iterator[int] = itertools.count(1)
+        self._requests: dict[str, Pending] = {}
         self._closing = False
         self._stdin = self._open("stdin", zmq.DEALER, self._on_stdin)
         self._shell = self._open("shell", zmq.DEALER, self._on_reply)
@@ -126,6 +126,10 @@ class Kernel:
             header = self._session.msg_header(msg_type) | {NUMBER: next(self._numbers)}
             self._send(self._shell, header, content, metadata, buffers)
 
+    def interrupt(self) -> None:
+        """Interrupt whatever it runs, for whichever client."""
+        self._process.interrupt(0)
+
     async def stop_running(self, grace: float = 2.0) -> None:
         """Interrupt what was sent to `execute`, and kill the kernel if that does not end it."""
         running = [request for request in self._requests.values() if request.on_message]
@@ -151,7 +155,7 @@ class Kernel:
             self._closing = True
             await self._process.kill()
 
-    def _open(self, channel: str, kind: int, handle: Callable[[Message], None]) -> _Channel:
+    def _open(self, channel: str, kind: int, handle: Callable[[Message], None]) -> Channel:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         socket.linger = 0
         socket.reconnect_ivl = -1
@@ -162,7 +166,7 @@ class Kernel:
             socket.sndhwm = 0  # Sending must never block the event loop.
             socket.identity = self._session.bsession  # Input requests find us by the shell's.
         socket.connect(messages.address(str(self._process.directory), channel))
-        return _Channel(socket, self._session, handle)
+        return Channel(socket, self._session, handle)
 
     def _ask(
         self,
@@ -174,7 +178,7 @@ class Kernel:
     ) -> asyncio.Future[Reply]:
         if not self.alive:
             raise KernelDied(self._process.death or "The kernel was closed.")
-        request = _Request(next(self._numbers), self._loop.create_future(), on_message, on_input)
+        request = Pending(next(self._numbers), self._loop.create_future(), on_message, on_input)
         header = self._session.msg_header(msg_type)
         header[NUMBER] = request.number
         self._send(self._shell, header, content, metadata)
@@ -183,7 +187,7 @@ class Kernel:
 
     def _send(
         self,
-        channel: _Channel,
+        channel: Channel,
         header: Message,
         content: Message,
         metadata: Message | None = None,
@@ -228,7 +232,7 @@ class Kernel:
         reply = {"value": _END_OF_INPUT if value is None else value}
         self._send(self._stdin, self._session.msg_header("input_reply"), reply)
 
-    def _settle(self, request_id: str, request: _Request) -> None:
+    def _settle(self, request_id: str, request: Pending) -> None:
         if request.reply and request.received >= request.reply.metadata.get(PUBLISHED, 0):
             request.reply.metadata.pop(PUBLISHED, None)
             if not request.result.done():
@@ -251,7 +255,7 @@ class Kernel:
             self._end(request_id)
 
 
-class _Channel:
+class Channel:
     """A socket whose messages go to a callback. `zmq.asyncio` costs several futures for each."""
 
     def __init__(

@@ -15,7 +15,13 @@ if TYPE_CHECKING:
     from strata.runtime.workbench import Workbench
 
 # By the prefix of `Step.place`. Each is made with the workbench, the rest of it and a listener.
-_KINDS = {"worker": "strata.runtime.remote.place:WorkerPlace"}
+_KINDS = {
+    "worker": "strata.runtime.remote.place:WorkerPlace",
+    "kernel": "strata.runtime.jupyter.places:PythonPlace",
+    "r-kernel": "strata.runtime.jupyter.places:RPlace",
+    "other-kernel": "strata.runtime.jupyter.places:OtherPlace",
+    "running-kernel": "strata.runtime.jupyter.places:RunningPlace",
+}
 _REFRESH_SECONDS = 900
 
 

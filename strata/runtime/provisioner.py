@@ -32,6 +32,7 @@ class KernelSpec:
     variables: Mapping[str, str]  # Its `os.environ` at start-up.
     sandbox: Sandbox | None = None
     cwd_inode: int | None = None  # A process stays in a folder that has been replaced.
+    reads: Sequence[Path] = ()  # What a sandbox must show of an environment outside it.
 
 
 class Provisioner(Protocol):
@@ -186,9 +187,7 @@ class _Launcher:
         modules: Sequence[str],
         requests: socket.socket | None = None,
     ) -> None:
-        temp = tempfile.gettempdir()
-        short = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_DIR else "/tmp"
-        self.directory = Path(tempfile.mkdtemp(prefix="strata-", dir=short))
+        self.directory = private_directory()
         self.modules = list(modules)
         self._key = _new_key()
         self._process: KernelProcess | None = None
@@ -201,22 +200,15 @@ class _Launcher:
             "unset": [] if spec.variables.get("PYTHONHASHSEED") else ["PYTHONHASHSEED"],
         }
         with theirs:
+            descriptors = [each.fileno() for each in (theirs, requests) if each]
             try:
-                descriptors = [each.fileno() for each in (theirs, requests) if each]
-                with self._command(spec, overlay, descriptors).options(spec.sandbox) as options:
-                    child = subprocess.Popen(
-                        **options,
-                        stdin=subprocess.DEVNULL,
-                        stdout=subprocess.DEVNULL,
-                        stderr=subprocess.PIPE,
-                    )
+                command = self._command(spec, overlay, descriptors)
+                start_guarded(command, spec.sandbox, theirs, self.directory)
             except (OSError, ValueError) as error:
                 self._lifeline.close()
                 shutil.rmtree(self.directory, ignore_errors=True)
                 raise KernelDied(f"The kernel could not start: {error}") from error
             self._lifeline.sendall(json.dumps(order).encode() + b"\n")
-            epitaph = theirs.dup()
-        threading.Thread(target=self._bury, args=(child, epitaph), daemon=True).start()
 
     def watch(self) -> KernelProcess:
         self._process = self._process or KernelProcess(self._lifeline, self.directory, self._key)
@@ -233,17 +225,36 @@ class _Launcher:
         arguments = map(
             str, [python, KERNEL_PACKAGE / "launcher.py", overlay or "", descriptors[0]]
         )
-        reads = [overlay] if overlay else []
+        reads = [*filter(None, [overlay]), *spec.reads]
         return Command([*arguments], spec.cwd, variables, descriptors, reads, [self.directory])
 
-    def _bury(self, child: subprocess.Popen[bytes], epitaph: socket.socket) -> None:
-        """Reap the launcher, and report for it if it failed before it had a reaper."""
-        with epitaph, suppress(OSError):
-            _, errors = child.communicate()
-            shutil.rmtree(self.directory, ignore_errors=True)
-            report = {"exit": child.returncode, "output": errors[-4000:].decode(errors="replace")}
-            if child.returncode:
-                epitaph.sendall(json.dumps(report).encode() + b"\n")
+
+def private_directory() -> Path:
+    """A new folder for a kernel's sockets."""
+    temp = tempfile.gettempdir()
+    short = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_DIR else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="strata-", dir=short))
+
+
+def start_guarded(
+    command: Command, sandbox: Sandbox | None, lifeline: socket.socket, directory: Path
+) -> None:
+    """Start a process that makes itself a reaper. `lifeline` is its end, which the caller closes."""
+    with command.options(sandbox) as options:
+        child = subprocess.Popen(
+            **options, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
+    threading.Thread(target=_bury, args=(child, lifeline.dup(), directory), daemon=True).start()
+
+
+def _bury(child: subprocess.Popen[bytes], epitaph: socket.socket, directory: Path) -> None:
+    """Reap the launcher, and report for it if it failed before it had a reaper."""
+    with epitaph, suppress(OSError):
+        _, errors = child.communicate()
+        shutil.rmtree(directory, ignore_errors=True)
+        report = {"exit": child.returncode, "output": errors[-4000:].decode(errors="replace")}
+        if child.returncode:
+            epitaph.sendall(json.dumps(report).encode() + b"\n")
 
 
 def _new_key() -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from strata.graph import plan
 from strata.graph.dag import Dag
@@ -25,6 +25,8 @@ from strata.runtime.workbench import RunnerOptions, Workbench
 from strata.store.store import Store
 
 if TYPE_CHECKING:
+    from strata.runtime.jupyter.chain import ChainHost
+    from strata.runtime.jupyter.copies import Copy
     from strata.runtime.kernel import Kernel
 
 __all__ = ["Runner", "RunnerOptions"]
@@ -91,8 +93,11 @@ class Runner:
 
     def warm(self) -> None:
         """Start spare kernels, with the notebook's libraries imported."""
-        if self._bench.environment and self._bench.options.pool_size:
-            self._bench.pool().warm(self._bench.steps.imports_to_do_ahead())
+        bench = self._bench
+        if bench.environment and bench.options.pool_size:
+            first = next((step for step in bench.steps.by_id.values() if step.is_traced), None)
+            if first or not bench.steps.by_id:
+                bench.pool_of(first).warm(bench.steps.imports_to_do_ahead())
 
     def state(self, cell_id: str) -> CellState:
         return self._statuses.state(cell_id)
@@ -111,7 +116,8 @@ class Runner:
 
     def file_uses(self) -> list[FileUse]:
         """The files, folders and local modules that each cell's last run used."""
-        return [use for trace in self._last_runs() for use in file_uses(trace, self._bench.ledger)]
+        traces = (each for each in self._last_runs() if each.files_read or each.files_written)
+        return [use for trace in traces for use in file_uses(trace, self._bench.ledger)]
 
     def fingerprint_now(self, use: FileUse) -> str | None:
         """As of the last `update()`."""
@@ -147,7 +153,8 @@ class Runner:
             and is_reusable(bench.steps.by_id[cell_id], trace, bench.since)
         ):
             return [cell_id]
-        return plan.plan_run(bench.survey, bench.ledger, cell_id, bench.host_of(cell_id).resident)
+        resident = {group for host in bench.places.hosts for group in host.resident}
+        return plan.plan_run(bench.survey, bench.ledger, cell_id, resident)
 
     async def run(
         self,
@@ -188,9 +195,24 @@ class Runner:
             await run.cancel()
             await self._ended.wait()
 
-    def scratch(self) -> Scratch:
-        """A spare kernel for copies of values, which the caller closes."""
-        return Scratch(self._bench)
+    def scratch(self, cell_id: str | None = None) -> Scratch:
+        """A spare kernel for copies of values, in that cell's Python. The caller closes it."""
+        return Scratch(self._bench, cell_id)
+
+    def copy_of(self, cell_id: str, repeat_effects: bool) -> AbstractAsyncContextManager[Copy]:
+        """A kernel in the state that a cell leaves. Entering raises `ScratchFailed`."""
+        from strata.runtime.jupyter.copies import copy_of
+
+        return copy_of(self._bench, cell_id, repeat_effects)
+
+    def other_kernel(self, cell_id: str) -> str | None:
+        """The name of a cell's kernel, if that is not one of Strata's."""
+        step = self._bench.steps.by_id.get(cell_id)
+        return step.kernel.name if step and step.kernel and not step.is_traced else None
+
+    async def ask_other_kernel(self, cell_id: str, kind: str, content: dict[str, Any]) -> Any:
+        """That kernel's answer to a request for help, or an empty one. Raises KernelDied."""
+        return await cast("ChainHost", self._bench.host_of(cell_id)).help(kind, content)
 
     def worker_of(self, cell_id: str) -> Sequence[str]:
         """The name and transport of the worker that a cell runs on, if there is one."""

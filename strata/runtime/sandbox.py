@@ -104,7 +104,7 @@ class Bubblewrap(Sandbox):
     def confine(self, command: Command) -> Iterator[Options]:
         settings = ["--unshare-all", "--share-net", "--unshare-user", "--cap-drop", "ALL"]
         settings += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-        for path in (*self.runtime, *command.reads):
+        for path in (*self.runtime, *self._unseen(command.reads)):
             settings += ["--ro-bind-try", str(path), str(path)]
         for path in self.hidden:
             settings += ["--tmpfs", str(path)] if path.is_dir() else []
@@ -124,6 +124,9 @@ class Bubblewrap(Sandbox):
             outer = Command(arguments, Path("/"), {}, [*command.descriptors, file.fileno()])
             with outer.options(None) as options:
                 yield options
+
+    def _unseen(self, paths: Iterable[Path]) -> list[Path]:
+        return [path for path in paths if not any(map(path.is_relative_to, self.runtime))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,12 +193,17 @@ def _in_bubblewrap(root: Path, private: list[Path]) -> Sandbox:
     return sandbox
 
 
+def parts_of(prefix: Path) -> list[Path]:
+    """Where an installation keeps its programs and libraries, which is never its whole folder."""
+    return [prefix / part for part in (*_PREFIX_PARTS, "pyvenv.cfg")]
+
+
 @cache
 def _runtime() -> tuple[Path, ...]:
     """The system's programs and libraries, each Python on offer, and what a kernel imports."""
     pythons = [python.parent.parent for python in installed_pythons().values()]
     prefixes = [*map(Path, ("/", "/usr", "/usr/local", sys.base_prefix, sys.prefix)), *pythons]
-    paths = [prefix / part for prefix in prefixes for part in (*_PREFIX_PARTS, "pyvenv.cfg")]
+    paths = [part for prefix in prefixes for part in parts_of(prefix)]
     paths += [Path("/etc", name) for name in _SYSTEM_FILES]
     paths += [KERNEL_PACKAGE, Path(uv_binary())]
     found = {path for path in paths if path.exists()}

@@ -36,9 +36,10 @@ class Scratch:
     Use it for one thing at a time. Whatever goes wrong in the kernel raises `ScratchFailed`.
     """
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: Workbench, cell: str | None = None) -> None:
         self._bench = bench
-        self._host = Host(bench.pool, _ignore)
+        self._cell = cell or ""  # Its kernel is in this cell's environment.
+        self._host = Host(lambda: bench.pool_of(bench.steps.by_id.get(self._cell)), _ignore)
         self._tools: str | None = None
         self._cancelled = False
 
@@ -97,7 +98,7 @@ class Scratch:
 
     async def provide(self, package: str) -> bool:
         """Let later calls import a package. True if the environment lacks it. Raises SyncError."""
-        environment = self._bench.environment
+        environment = self._bench.environment_of(self._bench.steps.by_id.get(self._cell))
         folder: Path | None = None
         if environment:
             folder = await asyncio.to_thread(ensure_tool, environment, package)
@@ -158,6 +159,7 @@ class Scratch:
 
     async def _furnish(self, order: Order, replay: bool) -> list[str]:
         request, replayed, left_out = order.request, set[str](), list[str]()
+        self._cell = request["cell"]
         request["observe"] = False
         request["file"] = ""  # What runs here must not pass for the cell in a traceback.
         request["hints"] = {**request["hints"], "binds": []}
@@ -192,7 +194,7 @@ class Scratch:
         replayed.add(cell)
         while cell in bench.survey.positions and (now := bench.survey.verdict(cell).trace):
             self._check_cancelled()
-            if now.reaches_outside or bench.steps.by_id[cell].place:
+            if now.reaches_outside or not self._can_run(cell):
                 break
             order = bench.order(cell, nonce=now.nonce)
             attempt = await bench.carry_out(order, self._host, Collector(cell, _ignore))
@@ -201,6 +203,11 @@ class Scratch:
             if not await self._replay(order.writer_of(self._earliest(order, missing)), replayed):
                 break
         return False
+
+    def _can_run(self, cell: str) -> bool:
+        step, own = self._bench.steps.by_id[cell], self._bench.steps.by_id.get(self._cell)
+        is_in_ours = own is not None and step.kernel is not None and step.place == own.place
+        return not step.place or (is_in_ours and step.is_traced)
 
     def _earliest(self, order: Order, names: Collection[str]) -> str:
         positions = self._bench.survey.positions

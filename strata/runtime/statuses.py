@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import builtins
-import operator
 from collections.abc import Iterable
 from dataclasses import replace
 
 from strata.graph.causes import Cause, Status
-from strata.graph.dag import Dag, build_dag, defined_by
+from strata.graph.dag import Dag, build_dag, defined_by, same_links
 from strata.graph.explain import explain, label, upstream_causes
 from strata.graph.survey import Verdict
 from strata.graph.trace import Trace
@@ -71,7 +70,8 @@ class Statuses:
     def _describe(self, verdict: Verdict, last: Trace | None) -> CellState:
         node, facts = verdict.node, verdict.node.facts
         status, causes = self._status(verdict, last)
-        reads = sorted(facts.reads.keys() - (facts.mentions - verdict.inputs.keys()))
+        unused = facts.mentions - verdict.inputs.keys()
+        reads = sorted(name for name in facts.reads.keys() - unused if name[0] != "@")
         provided = [name for name in reads if name in _PROVIDED and name not in verdict.inputs]
         mutates = verdict.trace.mutated if verdict.trace else facts.mutates & verdict.inputs.keys()
         # A failure is shown only until its source changes.
@@ -133,9 +133,9 @@ class Statuses:
         verdicts = [bench.survey.verdict(node.id) for node in bench.survey.nodes]
         order = list(self._order())
         known = self._dag
-        if not (known and known[1] == order and all(map(operator.is_, known[0], verdicts))):
-            known = self._dag = verdicts, order, build_dag(verdicts, order)
-        return known[2]
+        is_same = known and known[1] == order and all(map(same_links, known[0], verdicts))
+        self._dag = verdicts, order, known[2] if known and is_same else build_dag(verdicts, order)
+        return self._dag[2]
 
     def _order(self) -> Iterable[str]:
         """The running order, with prose where it stands."""

@@ -12,13 +12,14 @@ from strata.ai.settings import ModelSettings
 from strata.graph.dag import in_running_order
 from strata.graph.explain import PACKAGES
 from strata.graph.node import Node, Sweep
-from strata.languages import kinds
+from strata.languages import foreign, kinds
 from strata.languages.mounts import Mount
 from strata.languages.program import Given, Program
-from strata.notebook.annotations import CachePolicy, Loop
+from strata.notebook.annotations import CachePolicy, Diagnostic, Loop
 from strata.notebook.document import Cell, CellSettings, Notebook
 from strata.notebook.secrets import is_secret_name
 from strata.runtime.environment import Environment
+from strata.runtime.jupyter.choices import Choice, Choices
 from strata.runtime.ledger import Ledger
 from strata.runtime.remote.address import identity, transport_of
 from strata.runtime.variants import sweep_parts
@@ -43,6 +44,12 @@ class Step:
     chosen: Mapping[str, Any]
     place: str = ""  # Where it runs, unless in the notebook's own kernels. See `places`.
     worker: tuple[str, ...] = ()  # The name and transport of a place that is a worker.
+    kernel: Choice | None = None  # For a place that is a Jupyter kernel.
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether it runs in a kernel of Strata's, and so is Python."""
+        return self.kernel is None or self.kernel.kind == "python"
 
     @property
     def loop(self) -> Loop | None:
@@ -79,6 +86,7 @@ class Steps:
         self.error: str | None = None
         self.variables: dict[str, str] = {}  # The notebook's own environment variables.
         self.secrets: list[str] = []
+        self.kernels = Choices(surroundings.confined)
         self._basis: object = None
 
     def update(
@@ -86,7 +94,7 @@ class Steps:
     ) -> None:
         manifest = notebook.manifest
         shared = {k: v for k, v in vars(manifest).items() if k not in ("cells", "updated_at")}
-        basis = (shared, environment and environment.fingerprint, secrets)
+        basis = (shared, environment and environment.fingerprint, secrets, self.kernels.version)
         old, same = self._alone, basis == self._basis
         if not same:
             self._basis = basis
@@ -106,6 +114,7 @@ class Steps:
             elif cell.active and cell.language != kinds.PROSE:
                 self._alone[cell.id] = self._prepare(cell, notebook, environment, secrets, step)
         before, self.by_id = self.by_id, dict(self._alone)
+        self.kernels.keep_only(step.settings.kernel for step in self.by_id.values())
         tables = [self.variables, *(s.variables for s in self.by_id.values() if s.variables)]
         named = (value for env in tables for name, value in env.items() if is_secret_name(name))
         found = {*secrets.values(), *named}
@@ -159,13 +168,28 @@ class Steps:
             around.confined,
             chosen,
         )
-        is_same_python = old and cell.language == old.cell.language == "python"
-        if old and is_same_python and old.cell.source == cell.source:
-            plain = old.plain
-        else:
-            plain = kinds.prepare(cell, notebook, given)
-        program = kinds.extend(plain, cell, notebook, given)
+        own = {
+            name: value for name, value in variables.items() if self.variables.get(name) != value
+        }
         worker = next((w for w in notebook.manifest.workers if w.name == settings.worker), None)
+        is_remote = worker and worker.backend != "local" and cell.language == "python"
+        kernel = None if is_remote else self.kernels.of(cell, settings.kernel)
+        if kernel and kernel.kind != "python":
+            plain = program = foreign.prepare(cell, notebook, given, kernel.kind, kernel.name)
+            if kernel.problem:
+                line = cell.annotations.lines.get("kernel")
+                warning = Diagnostic("warn", "kernel_unavailable", kernel.problem, line)
+                program = replace(program, diagnostics=[warning])
+            environment = None
+        else:
+            is_same_python = (
+                old and old.is_traced and cell.language == old.cell.language == "python"
+            )
+            if old and is_same_python and old.cell.source == cell.source:
+                plain = old.plain
+            else:
+                plain = kinds.prepare(cell, notebook, given)
+            program = kinds.extend(plain, cell, notebook, given)
         context = {
             PACKAGES: environment.fingerprint if environment else "",
             "environment variables": self._ledger.salted(repr(sorted(variables.items())))
@@ -179,7 +203,13 @@ class Steps:
         if settings.worker not in (None, "local") and worker is None:
             refusal = f"No worker is named {settings.worker!r}. Declare it under [[workers]]."
         place, remote = "", tuple[str, ...]()
-        if worker and worker.backend != "local" and cell.language == "python":
+        if kernel:
+            place, context["kernel"] = kernel.place, kernel.identity(ledger.salted)
+            refusal = kernel.refusal(has_own_variables=bool(own)) or refusal
+            if kernel.environment:
+                context[PACKAGES] = kernel.environment.fingerprint
+                ledger.note_environment(kernel.environment)
+        elif worker and is_remote:
             # Its traces say which packages it found there.
             place, context[PACKAGES] = (
                 f"worker:{worker.name}",
@@ -191,11 +221,10 @@ class Steps:
             after = (*after, loop.start_from_cell or "")
         source = digest(cell.language, program.identity, after, *filter(None, [loop]))
         key = digest(cell.id, source, context, refusal)
-        own = {
-            name: value for name, value in variables.items() if self.variables.get(name) != value
-        }
         node = Node(cell.id, program.code, program.facts, source, context, key, after)
-        return Step(cell, program, settings, own, node, refusal, plain, chosen, place, remote)
+        return Step(
+            cell, program, settings, own, node, refusal, plain, chosen, place, remote, kernel
+        )
 
     def mounts_used(
         self, step: Step, named: Collection[str], groups: Iterable[Group]

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from strata.ai.settings import API_KEY, ModelSettings
 from strata.graph import plan
@@ -32,6 +32,7 @@ from strata.runtime.steps import Step, Steps, Surroundings
 from strata.store.store import DEFAULT_CAP_BYTES, Store
 
 if TYPE_CHECKING:
+    from strata.runtime.jupyter.places import PythonPlace
     from strata.runtime.sandbox import Sandbox
     from strata.runtime.sharing import Sharing
 
@@ -69,7 +70,7 @@ class Workbench:
 
             self.sharing = sharing.Sharing(self, url)
         self._secrets: Mapping[str, str] = {}
-        self._spec: KernelSpec | None = None
+        self.spec: KernelSpec | None = None
         self._pool: KernelPool | None = None
         self._chores = Chores()
         self.in_background = self._chores.start
@@ -95,14 +96,16 @@ class Workbench:
         if self.environment:
             folder, sandbox = self.notebook.working_dir, self.options.sandbox
             spec = KernelSpec(self.environment, folder, variables, sandbox, _inode(folder))
-            if spec != self._spec:
-                self._spec = spec
+            if spec != self.spec:
+                self.spec = spec
                 self.look_again()
 
     def look_again(self) -> None:
         """Take in what has changed outside: files, and results that other processes stored."""
-        if self._spec and self._spec.cwd_inode != (inode := _inode(self._spec.cwd)):
-            self._spec = replace(self._spec, cwd_inode=inode)
+        if self.spec and self.spec.cwd_inode != (inode := _inode(self.spec.cwd)):
+            self.spec = replace(self.spec, cwd_inode=inode)
+        if self.steps.kernels.look_again():
+            self.update()
         if self.ledger.catch_up():
             self.survey.reconsider_all()
         if self.ledger.look_again():
@@ -138,22 +141,35 @@ class Workbench:
         if order.code and step.program.borrows:
 
             async def borrow() -> None:
-                order.request["arguments"]["borrowed"] = await self.borrow(step.program.borrows)
+                order.request["arguments"]["borrowed"] = await self.borrow(
+                    step.program.borrows, step
+                )
 
             if failure := await host.supervise(borrow(), timeout):
                 return Attempt(failure=failure)
         return await host.carry_out(order.code, order.request, collector, timeout, on_input, serve)
 
-    async def borrow(self, packages: Sequence[str]) -> list[str]:
+    async def borrow(self, packages: Sequence[str], step: Step | None = None) -> list[str]:
         """Folders for `strata_kernel.lent.borrowing`. Raises `CellError`."""
-        if self.environment is None or self.environment.own:
+        environment = self.environment_of(step)
+        if environment is None or environment.own:
             return []
         from strata.runtime.overlay import lend
 
         try:
-            return await asyncio.to_thread(lend, self.environment, packages)
+            return await asyncio.to_thread(lend, environment, packages)
         except SyncError as error:
             raise CellError(str(error)) from None
+
+    def environment_of(self, step: Step | None) -> Environment | None:
+        """The Python on this machine that holds a cell's values."""
+        return (step and step.kernel and step.kernel.environment) or self.environment
+
+    def pool_of(self, step: Step | None) -> KernelPool:
+        """The pool for that."""
+        if step and step.kernel and step.kernel.environment:
+            return cast("PythonPlace", self.places.of(step.cell.id)).pool()
+        return self.pool()
 
     def host_of(self, cell: str) -> Host:
         """The lasting host of the place where a cell runs."""
@@ -176,10 +192,10 @@ class Workbench:
 
     def pool(self) -> KernelPool:
         """The pool for the present interpreter, folder and variables."""
-        if self._spec is None:
+        if self.spec is None:
             raise KernelDied("The notebook's environment is not ready.")
-        if self._pool is None or self._pool.spec != self._spec:
-            old, self._pool = self._pool, KernelPool(self._spec, self.options.pool_size)
+        if self._pool is None or self._pool.spec != self.spec:
+            old, self._pool = self._pool, KernelPool(self.spec, self.options.pool_size)
             self._pool.warm(self.steps.imports_to_do_ahead())
             if old:
                 self.in_background(old.close())

@@ -118,7 +118,7 @@ class CellTests:
                 why = f"cell {failed.cell_id} failed: {failed.failure.message}"
             report.fail(f"No test ran, because {why}")
             return
-        async with session.runner.scratch() as scratch:
+        async with session.runner.scratch(cell.id) as scratch:
             run.interrupt = scratch.cancel
             try:
                 report.provided += ["pytest"] * await scratch.provide("pytest")

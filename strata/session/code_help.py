@@ -61,6 +61,11 @@ class CodeHelp:
         self._session.cells.find(query.cell_id)
         start = end = _cursor(query)
         matches: dict[str, str | None] = {}
+        if self._session.runner.other_kernel(query.cell_id):
+            reply = await self._ask_its_kernel("complete_request", query)
+            if found := reply.get("matches"):
+                start, end = reply.get("cursor_start", start), reply.get("cursor_end", end)
+                matches = dict.fromkeys(sorted(map(str, found)))
         with suppress(*_NO_HELP):
             async with self._asking(query, (asker, "complete")) as question:
                 reply = await self._request("complete_request", question)
@@ -83,6 +88,9 @@ class CodeHelp:
     async def signature(self, query: CodeQueryPayload, asker: Hashable) -> SignatureReplyPayload:
         self._session.cells.find(query.cell_id)
         text = ""
+        if self._session.runner.other_kernel(query.cell_id):
+            reply = await self._ask_its_kernel("inspect_request", query)
+            text = str((reply.get("data") or {}).get("text/plain", ""))
         with suppress(*_NO_HELP):
             async with self._asking(query, (asker, "signature")) as question:
                 # Inference first: IPython would take `frame.head().sum(` for the builtin.
@@ -118,8 +126,9 @@ class CodeHelp:
                 raise SessionError("a later question has replaced this one")
             del self._latest[key]
             session.runs.check_allowed(query.cell_id)
-            if session.notebook.cell(query.cell_id).language != "python":
-                raise SessionError("there is help for Python only")
+            is_python = session.notebook.cell(query.cell_id).language == "python"
+            if not is_python or session.runner.other_kernel(query.cell_id):
+                raise SessionError("the scratch kernel knows only Python")
             try:
                 async with asyncio.timeout(_SECONDS):
                     yield await self._prepare(query)
@@ -150,7 +159,7 @@ class CodeHelp:
         context = "".join(
             f"{c.source}\n"
             for c in session.notebook.cells
-            if c.id in unready and c.language == "python"
+            if c.id in unready and c.language == "python" and not session.runner.other_kernel(c.id)
         )
         context = context if len(context) <= _MAX_CONTEXT_CHARACTERS else ""
         cursor = _cursor(query)
@@ -162,6 +171,15 @@ class CodeHelp:
         if query.code.startswith("%%") and "\n" not in query.code[:cursor]:
             context = ""
         return _Question(context + query.code, len(context), len(context) + cursor)
+
+    async def _ask_its_kernel(self, kind: str, query: CodeQueryPayload) -> dict[str, Any]:
+        """Only the kernel that a cell runs in knows another language, and it cannot be copied."""
+        content = {"code": query.code, "cursor_pos": _cursor(query), "detail_level": 0}
+        with suppress(*_NO_HELP):
+            self._session.runs.check_allowed(query.cell_id)
+            async with asyncio.timeout(_SECONDS):
+                return await self._session.runner.ask_other_kernel(query.cell_id, kind, content)
+        return {}
 
     async def _request(self, kind: str, question: _Question) -> dict[str, Any]:
         kernel = await self._scratch.kernel()

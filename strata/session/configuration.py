@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from strata.session.session import Session
 
 
-
 class Configuration:
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -66,6 +65,9 @@ class Configuration:
             if worker.name == name and not is_allowed(worker, session.options.remote):
                 raise Forbidden(f"this server does not allow the worker {name!r}")
         await self._save(lambda editor: editor.set_worker(name))
+
+    async def set_kernel(self, name: str | None) -> None:
+        await self._save(lambda editor: editor.set_kernel(name))
 
     async def set_secret_manager(self, routing: Mapping[str, Any]) -> None:
         await self._save(lambda editor: editor.set_secret_manager(routing))

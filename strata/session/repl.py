@@ -45,6 +45,8 @@ class Repls:
         try:
             if language != "python":
                 raise SessionError(f"only Python cells can be inspected, and this is {language}")
+            if kernel := self._session.runner.other_kernel(cell_id):
+                raise SessionError(f"this cell runs in {kernel}; use `strata console` for it")
             self._session.runs.check_allowed(cell_id)
             repl = self._take(cell_id)
             async with repl.turn:
@@ -77,6 +79,12 @@ class Repls:
             self._session.cells.find(cell_id)
         return InspectResultPayload(cell_id=cell_id, action="close", ok=True, result="closed")
 
+    async def abort(self, cell_id: str) -> None:
+        """Stop what is being evaluated, if anything is. The kernel's variables go with it."""
+        if (repl := self._open.get(cell_id)) and repl.turn.locked():
+            await repl.scratch.cancel()
+            await self.close_one(cell_id)
+
     async def close(self) -> None:
         repls, self._all, self._open = self._all, set(), {}
         await asyncio.gather(*(repl.scratch.cancel() for repl in repls))
@@ -87,7 +95,7 @@ class Repls:
             self._session.spawn(self.close())
 
     def _take(self, cell_id: str) -> _Repl:
-        repl = self._open.pop(cell_id, None) or _Repl(self._session.runner.scratch())
+        repl = self._open.pop(cell_id, None) or _Repl(self._session.runner.scratch(cell_id))
         others = [
             each for each in self._open.values() if each.scratch.is_alive or each.turn.locked()
         ]

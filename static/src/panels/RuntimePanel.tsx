@@ -2,13 +2,13 @@ import { useConfig } from "../api/config";
 import { useNotebook } from "../state/notebook";
 import { Switch } from "../ui/Form";
 import { report } from "../ui/toasts";
-import { Section } from "./parts";
+import { Kernels } from "./Kernels";
 import { Workers } from "./Workers";
 
 /** How and where cells run. */
 export function RuntimePanel() {
   const notebook = useNotebook();
-  const { run_on_save, timeout, kernel, working_dir, ai, environment } = notebook.settings;
+  const { run_on_save, timeout, ai } = notebook.settings;
   const configure = (path: string, body: object) => report(notebook.configure(path, body));
   return (
     <>
@@ -42,12 +42,7 @@ export function RuntimePanel() {
           onChange={(event) => configure("/ai", { model: event.currentTarget.value })}
         />
       </label>
-      <Section title="Kernel">
-        <p class="muted">
-          Cells run in {kernel ? <code>{kernel}</code> : `Python ${environment.python_version}`}, in{" "}
-          <code>{working_dir ?? notebook.path}</code>.
-        </p>
-      </Section>
+      <Kernels />
       {useConfig()?.workers_panel === "shown" && <Workers />}
     </>
   );

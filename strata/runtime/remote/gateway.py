@@ -27,6 +27,7 @@ from strata_kernel.remote.wire import LinkLost
 
 _START_SECONDS = 600  # A cluster may have to find a node and pull an image.
 _DELETE_SECONDS = 15
+_GOODBYE_SECONDS = 1
 _SENT_ALONG = ("cloudpickle", "xxhash")  # All that our kernel needs beyond ipykernel's own.
 _KERNELS = "/api/kernels"
 
@@ -84,7 +85,7 @@ class GatewayCarrier(SocketCarrier):
     async def read(self) -> bytes:
         while True:
             raw = await self._receive()
-            text, *buffers = [raw] if isinstance(raw, str) else _split(raw)
+            text, *buffers = [raw] if isinstance(raw, str) else split_binary(raw)
             message = json.loads(text)
             kind, content = message["header"]["msg_type"], message["content"]
             if kind == "input_request" and buffers:
@@ -103,6 +104,9 @@ class GatewayCarrier(SocketCarrier):
         await self._send(struct.pack("!III", 2, 12, 12 + len(head)) + head + chunk)
 
     async def close(self) -> None:
+        with suppress(LinkLost, TimeoutError):  # The gateway would wait for a busy kernel.
+            async with asyncio.timeout(_GOODBYE_SECONDS):
+                await self._send(self._message("stdin", "input_reply", {"value": ""}))
         await super().close()
         with suppress(WorkerError):
             await ask(self._address, "DELETE", self._route, None, _DELETE_SECONDS)
@@ -113,7 +117,7 @@ class GatewayCarrier(SocketCarrier):
         return json.dumps(parts | {"channel": channel})
 
 
-def _split(raw: bytes) -> list[bytes]:
+def split_binary(raw: bytes) -> list[bytes]:
     """Jupyter's binary form: a count, that many offsets, the message and then its buffers."""
     count = int.from_bytes(raw[:4], "big")
     offsets = [int.from_bytes(raw[at : at + 4], "big") for at in range(4, 4 * count + 4, 4)[:64]]
@@ -146,5 +150,6 @@ def _program() -> str:
                     entry = zipfile.ZipInfo(f"{prefix}/{path.relative_to(folder)}")
                     archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
     source = (KERNEL_PACKAGE / "remote" / "bootstrap.py").read_text("utf-8")
-    given = f"{{'kernel': get_ipython().kernel, 'archive': '{base64.b64encode(packed.getvalue()).decode()}'}}"
+    encoded = base64.b64encode(packed.getvalue()).decode()
+    given = f"{{'kernel': get_ipython().kernel, 'archive': '{encoded}'}}"
     return f"exec({source + 'move_in(kernel, archive)'!r}, {given})"

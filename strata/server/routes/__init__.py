@@ -91,6 +91,8 @@ ROUTES = (
           out.SchemaReply, R),
     Route("PUT", f"{NOTEBOOK}/connections", conf.set_connections, out.SavedConnectionsReply, W,
           takes.ConnectionsRequest),
+    Route("GET", f"{NOTEBOOK}/kernels", conf.kernels, out.KernelsReply, R),
+    Route("PUT", f"{NOTEBOOK}/kernel", conf.set_kernel, out.KernelReply, W, takes.KernelRequest),
     Route("GET", f"{NOTEBOOK}/workers", conf.workers, Catalog, R, query=takes.WorkersQuery),
     Route("PUT", f"{NOTEBOOK}/workers", conf.set_workers, out.WorkersReply, W,
           takes.WorkersRequest),

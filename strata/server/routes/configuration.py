@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from strata.notebook import rest_replies as replies
 from strata.notebook import rest_requests as requests
 from strata.notebook.wire_state import Catalog
 from strata.server.routing import Call
 from strata.session.connections import schema
+from strata.session.kernels import installed_kernels
 from strata.session.masking import mask_specs
 from strata.session.views.workers import catalog_fields, probe_workers
 
@@ -90,6 +93,18 @@ async def set_worker(call: Call, body: requests.WorkerRequest) -> replies.Worker
     return replies.WorkerReply(
         **catalog_fields(call.session), worker=worker, cells=call.views.cells()
     )
+
+
+async def kernels(call: Call) -> replies.KernelsReply:
+    """The Jupyter kernels that are installed on the server"""
+    return replies.KernelsReply(kernels=await asyncio.to_thread(installed_kernels))
+
+
+async def set_kernel(call: Call, body: requests.KernelRequest) -> replies.KernelReply:
+    """Choose the notebook's Jupyter kernel. With none, cells run in its own Python"""
+    await call.session.configuration.set_kernel(body.kernel)
+    kernel = call.session.notebook.manifest.kernel
+    return replies.KernelReply(kernel=kernel, cells=call.views.cells())
 
 
 async def choose_variant(

@@ -159,7 +159,7 @@ class Tables:
         if handle and not blobs.path(handle).exists():
             raise NotFound(_GONE)
         try:
-            async with session.runner.scratch() as scratch:
+            async with session.runner.scratch(stored.cell_id) as scratch:
                 await scratch.provide("pyarrow")
                 trace, variable = stored.trace, stored.variable
                 if trace and not await scratch.arrange_stored(stored.cell_id, trace, variable):

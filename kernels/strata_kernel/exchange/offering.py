@@ -1,0 +1,48 @@
+"""What the server has a Python kernel do with values for, or from, another kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from strata_kernel.exchange import OFFER, pickles
+from strata_kernel.exchange.to_r import to_r
+
+
+def offer(form: str, names: Sequence[str]) -> None:
+    from IPython import get_ipython
+
+    shell = get_ipython()
+    for name in names:
+        try:
+            content = (to_r if form == "r" else pickles.dumps)(shell.user_ns[name])
+        except Exception as error:  # Pickling runs the value's own code.
+            shell.kernel.outlet.publish(OFFER, {"name": name, "why": str(error)[:500]})
+        else:
+            shell.kernel.outlet.publish(OFFER, {"name": name}, None, [content])
+
+
+def from_guest(content: bytes) -> Any:
+    """Never fails, since that would have the cell run again in somebody else's kernel."""
+    try:
+        return pickles.loads(content)
+    except Exception as error:
+        return _Unavailable(f"{type(error).__name__}: {error}")
+
+
+class _Unavailable:
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unavailable, (self._why,)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._fail()
+
+    def _fail(self, *_: object) -> NoReturn:
+        raise RuntimeError(f"A value from the running kernel cannot be loaded here. {self._why}")
+
+    __repr__ = __bool__ = __eq__ = __len__ = __iter__ = __getitem__ = __call__ = _fail

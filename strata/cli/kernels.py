@@ -1,0 +1,74 @@
+"""`strata kernels` and `strata console`."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from strata.cli.outcome import FAILED, OK, Failed, SetupError, answer
+from strata.cli.sessions import opened, prepare_to_run
+from strata.languages.kinds import PROSE
+from strata.notebook.document import Notebook
+from strata.notebook.rest_replies import InstalledKernel
+from strata.runtime.pool import KernelDied
+from strata.runtime.scratch import ScratchFailed
+from strata.session.kernels import installed_kernels
+
+if TYPE_CHECKING:
+    from strata.runtime.kernel import Kernel
+
+_SUPPORT = {"python": "traced", "r": "in order, sharing data", "other": "in order"}
+_CONSOLE = ("-P", "-m", "strata.cli.console_app", "--no-confirm-exit")
+
+
+def list_(args: Namespace) -> int:
+    kernels = installed_kernels()
+    answer(args, {"kernels": [each.model_dump() for each in kernels]}, lambda: _table(kernels))
+    return OK
+
+
+def _table(kernels: Sequence[InstalledKernel]) -> Iterator[str]:
+    rows = [("NAME", "LANGUAGE", "CELLS RUN", "TITLE")]
+    for each in kernels:
+        support = "never" if each.problem else _SUPPORT[each.support]
+        rows.append((each.name, each.language, support, each.problem or each.display_name))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def console(args: Namespace) -> int:
+    return asyncio.run(_console(args))
+
+
+async def _console(args: Namespace) -> int:
+    async with opened(args.directory) as session:
+        cell = _chosen(session.notebook, args.cell)
+        await prepare_to_run(session, sync=not args.no_sync)
+        try:
+            async with session.runner.copy_of(cell, args.replay) as copy:
+                heading = f"A copy of the state after cell {cell}. The notebook does not see it."
+                print(heading, *copy.notes, sep="\n", file=sys.stderr)
+                return await _converse(copy.kernel)
+        except (ScratchFailed, KernelDied) as error:
+            raise Failed(str(error)) from None
+
+
+def _chosen(notebook: Notebook, cell_id: str | None) -> str:
+    runnable = [cell.id for cell in notebook.cells if cell.active and cell.language != PROSE]
+    if cell_id is not None and notebook.cell(cell_id).id not in runnable:
+        raise SetupError(f"cell {cell_id} does not run, so it has no state")
+    if not runnable:
+        raise SetupError("this notebook has no code")
+    return cell_id or runnable[-1]
+
+
+async def _converse(kernel: Kernel) -> int:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, kernel.interrupt)
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, *_CONSOLE, "--existing", str(kernel.connection_file)
+    )
+    return FAILED if await process.wait() else OK

@@ -1,0 +1,55 @@
+"""Cells for a kernel that is not ours, which gets their text as it stands."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from strata.graph.facts import Facts
+from strata.languages import python
+from strata.languages.program import Given, Program
+from strata.notebook.annotations import without_annotations
+from strata.notebook.document import Cell, Notebook
+from strata_kernel.common.records import KERNEL, digest
+
+_UNSEEN = "Strata cannot see what its kernel reads"
+_NOT_OURS = "it ran in a kernel that somebody else started"
+
+
+def prepare(cell: Cell, notebook: Notebook, given: Given, kind: str, kernel: str) -> Program:
+    """`kind` is "r", "running" or "other"."""
+    code = without_annotations(cell.source)  # Not every language takes them for comments.
+    if kind == "r":
+        from strata.languages import r
+
+        program = r.prepare(code)
+    elif kind == "running":
+        program = Program(code, digest(code), _as_python(cell, notebook, given), always_runs=True)
+    else:
+        program = Program(code, digest(code), Facts(volatile=_UNSEEN))
+    if not code.strip():
+        return Program("", "")
+    if cell.annotations.loop:
+        program = replace(program, refusal=f"A loop needs Python, and this cell runs in {kernel}.")
+    facts, state = program.facts, KERNEL + kernel
+    reads, binds = {state: 0, **facts.reads}, facts.binds | {state}
+    return replace(
+        program, facts=replace(facts, reads=reads, binds=binds, sure=(*facts.sure, state))
+    )
+
+
+def _as_python(cell: Cell, notebook: Notebook, given: Given) -> Facts:
+    """Its variables, if it is Python. What it does to its own process is nothing to other cells."""
+    if cell.language != "python":
+        return Facts(volatile=_NOT_OURS)
+    found = python.prepare(cell, notebook, given).facts
+    called_later = (name for each in found.definitions.values() for name in each.reads)
+    later = dict.fromkeys(sorted(set(called_later) - found.binds - found.reads.keys()), 0)
+    return Facts(
+        reads={**found.reads, **later},
+        mentions=found.mentions | later.keys(),
+        binds=found.binds,
+        sure=found.sure,
+        mutates=found.mutates,
+        passes=found.passes,
+        volatile=_NOT_OURS,
+    )
