@@ -105,7 +105,8 @@ class MutationWalk:
             for owner in owners:
                 self.holds[owner] |= given
         else:
-            self._pass(callee.partition(".")[0], given | owners)
+            # What is called may be a bound method, or an object that keeps count.
+            self._pass(callee.partition(".")[0], given | _owners(call.func))
 
     def _pass(self, callee: str, names: set[str]) -> None:
         if names:

@@ -195,5 +195,5 @@ def _is_gathered(group: Group) -> bool:
 def is_library_thing(value: object) -> bool:
     """Whether assigning into this changes a library rather than one of the notebook's values."""
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
-        return getattr(value, "__module__", None) != "__main__"
+        return value.__module__ not in ("__main__", None)  # None: a method of some value.
     return isinstance(value, types.ModuleType)
