@@ -68,7 +68,10 @@ def waiting_frames(socket: zmq.Socket[bytes]) -> list[bytes] | None:
     """The next message's frames, if one has arrived."""
     if not _Socket.get(socket, _EVENTS) & _READABLE:
         return None
-    frames = [_Socket.recv(socket, _NOW, False)]
+    try:
+        frames = [_Socket.recv(socket, _NOW, False)]
+    except zmq.Again:  # Its sender has just died.
+        return None
     while frames[-1].more:
         frames.append(_Socket.recv(socket, _NOW, False))
     return [frame.bytes for frame in frames]

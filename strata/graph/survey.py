@@ -9,7 +9,7 @@ from strata.graph import history, sweeps
 from strata.graph.guess import Guess, setups_seen_by
 from strata.graph.node import OUT_OF_SIGHT, Node, Records
 from strata.graph.state import ANY_NAME, NO_FILE, SETTINGS, Changes, State
-from strata.graph.trace import Trace
+from strata.graph.trace import AFAR, Trace
 from strata_kernel.common import disk
 from strata_kernel.common.records import FILE, SETUP, STATE, digest
 
@@ -208,6 +208,9 @@ class Survey:
         yield from setups_seen_by(trace.packages)
         for view in trace.files_read:
             path = disk.path_of(view)
+            if path.startswith(AFAR):  # A cell that has yet to run knows it by its plain name.
+                yield FILE + path
+                path = path.removeprefix(AFAR).partition("/")[2]
             yield FILE + path
             if view.startswith(disk.GLOB):
                 yield FILE + (path.rpartition("/")[0] or ".")

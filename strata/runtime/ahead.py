@@ -11,17 +11,19 @@ import asyncio
 import itertools
 import os
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from strata.graph import plan
 from strata.graph.trace import Trace
 from strata.runtime.events import Progressed, RunEvent
 from strata.runtime.execution import Execution, Outcome
+from strata.runtime.host import Host
 from strata.runtime.outputs import Collector
 from strata.runtime.perform import perform
+from strata.runtime.spread import may_write_files
 from strata.runtime.workbench import Workbench
 from strata_kernel.common.records import RESULT
-from strata_kernel.common.strings import looks_like_a_file
 
 _SLOW_MS = 400  # Below this, loading the inputs into another kernel eats the gain.
 _SWEEP_PATIENCE_SECONDS = 0.1
@@ -77,7 +79,7 @@ class Ahead:
         self._stop_timer()
         if (sweep := bench.steps.by_id[cell].node.sweep) and sweep.variant is not None:
             later = [other for other in sweep.cells if other != cell and other in upcoming]
-            self._wait_for_first(later)
+            self._wait_for_first(bench.host_of(cell), later)
             return
         last = bench.ledger.last_success(cell)
         if last is None or last.duration_ms < _SLOW_MS:
@@ -93,9 +95,9 @@ class Ahead:
     def _busy(self) -> int:
         return sum(not run.task.done() for run in self._runs.values())
 
-    def _wait_for_first(self, later: list[str]) -> None:
+    def _wait_for_first(self, host: Host, later: list[str]) -> None:
         """The time that its kernel takes to start is not the first variant's."""
-        then = self._start_variants if self._bench.host.is_usable() else self._wait_for_first
+        then = self._start_variants if host.is_usable() else partial(self._wait_for_first, host)
         self._timer = asyncio.get_running_loop().call_later(_SWEEP_PATIENCE_SECONDS, then, later)
 
     def _start_variants(self, cells: list[str]) -> None:
@@ -113,12 +115,8 @@ class Ahead:
         step, verdict = bench.steps.by_id[variant], bench.survey.verdict(variant)
         if verdict.trace or verdict.blockers or step.refusal or step.program.afterwards:
             return False
-        last, facts = bench.ledger.last_success(variant), step.node.facts
-        if (last and last.files_written) or (
-            facts.writes_files and any(map(looks_like_a_file, facts.paths))
-        ):
-            return False  # Two variants may write the same file.
-        if last and not all(map(_travels, last.groups)):
+        last = bench.ledger.last_success(variant)
+        if may_write_files(bench, step) or (last and not all(map(_travels, last.groups))):
             return False
         return not plan.replays(bench.survey, bench.ledger, variant, resident=())
 

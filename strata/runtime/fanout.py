@@ -17,6 +17,7 @@ from strata.runtime.host import CANCELLED
 from strata.runtime.outputs import Collector
 from strata.runtime.reuse import is_reusable
 from strata.runtime.series import Series, failure_of
+from strata.runtime.spread import Spread
 from strata.runtime.steps import VARIANTS
 from strata_kernel.common.records import digest
 
@@ -29,22 +30,28 @@ async def fan_out(execution: Execution, sweep: Sweep) -> Outcome:
     variants = [v for v in sweep.variants if not read or any(v in parts for parts in read)]
     changed: set[str] = set()
     failures: list[Failure] = []
-    for variant in variants:
-        if execution.host.stopped == CANCELLED or not execution.is_current:
-            return series.trace(CANCELLED, {})
-        outcome = await _run_variant(execution, variant, _state_of(variant, swept, series.start))
-        if isinstance(outcome, str):
-            collector.clear()
-            return outcome
-        series.add(replace(outcome, groups=(), mutated=()) if outcome.failure else outcome)
-        changed.update(outcome.notes.get("changed", ()))
-        if outcome.cancelled:
-            return series.trace(CANCELLED, {})
-        report_variant(execution, outcome, variant, variants)
-        if failure := failure_of(outcome):
-            failures.append(failure)
-            text = f"Variant {variant} failed: {failure.message}\n"
-            collector.take("stream", {"name": "stderr", "text": text}, {}, ())
+
+    async def run(where: Execution, variant: str) -> Outcome:
+        return await _run_variant(where, variant, _state_of(variant, swept, series.start))
+
+    async with Spread(execution, variants, run) as spread:
+        for variant in variants:
+            await spread.claim(variant)
+            if execution.host.stopped == CANCELLED or not execution.is_current:
+                return series.trace(CANCELLED, {})
+            outcome = await run(execution, variant)
+            if isinstance(outcome, str):
+                collector.clear()
+                return outcome
+            series.add(replace(outcome, groups=(), mutated=()) if outcome.failure else outcome)
+            changed.update(outcome.notes.get("changed", ()))
+            if outcome.cancelled:
+                return series.trace(CANCELLED, {})
+            report_variant(execution, outcome, variant, variants)
+            if failure := failure_of(outcome):
+                failures.append(failure)
+                text = f"Variant {variant} failed: {failure.message}\n"
+                collector.take("stream", {"name": "stderr", "text": text}, {}, ())
     if len(failures) == len(variants):
         return series.trace(failures[0], {})
     return series.trace(None, {"changed": sorted(changed)}, "a variant failed" if failures else "")

@@ -245,7 +245,7 @@ class Run:
             if trace.files_written or trace.files_read or trace.volatile:
                 self._take_in_side_effects(trace)
         if bench.sharing:
-            bench.sharing.give(trace)
+            bench.sharing.give(trace, is_hit=hit_ms is not None)
         if trace.failure:
             self._stuck.add(cell)
         self._statuses.note_result(trace, result)

@@ -21,6 +21,7 @@ from strata.runtime.reuse import is_reusable
 from strata.runtime.steps import SHORTEST_SECRET, Step
 from strata.store.bucket import BucketError
 from strata.store.shared import Entry, SharedCache
+from strata_kernel.common.records import digest
 
 if TYPE_CHECKING:
     from strata.runtime.workbench import Workbench
@@ -41,13 +42,16 @@ class Sharing:
         self._cache = SharedCache(url, bench.options.remote.tenant, bench.store.blobs)
         self._may_write = bench.options.remote.shared_cache_mode == "write"
         self._listings: dict[str, asyncio.Future[list[Entry] | None]] = {}
+        self._label = f"shared {url} {bench.options.remote.tenant}"
         self._given: set[str] = set()
+        self._settled: list[str] = []  # Traces that are there now, or never will be.
         self._readers, self._writer = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(1)
         self._failed_at = -math.inf
 
     def forget(self) -> None:
         """Others may have added results since the last run."""
         self._listings.clear()
+        self._remember()
 
     async def take(self, cell: str, upcoming: Iterable[str]) -> Trace | None:
         """A shared trace that holds for a cell, now stored with its values. A cancel ends it."""
@@ -71,13 +75,16 @@ class Sharing:
 
         bench.host.resume()
         await bench.host.supervise(fetch(), _FETCH_SECONDS)
+        if taken and bench.steps.mirrored and bench.survey.holds(taken[0]):
+            taken = taken if await bench.mirrors.vouch_for(taken[0]) else []
         if not taken or not bench.survey.holds(taken[0]):
             return None
         self._given.add(taken[0].id)
+        self._settled.append(taken[0].id)
         bench.record(taken[0])
         return taken[0]
 
-    def give(self, trace: Trace) -> None:
+    def give(self, trace: Trace, is_hit: bool) -> None:
         """Upload a result in the background, unless it is private or could serve nobody."""
         bench = self._bench
         step = bench.steps.by_id.get(trace.cell)
@@ -88,14 +95,27 @@ class Sharing:
         if bench.ledger.is_private(trace) or _read_a_variable(trace) or _is_fleeting(step, trace):
             return
         self._given.add(trace.id)
+        if is_hit and bench.store.recall(digest(self._label, trace.id)):
+            return
         named = (value for name, value in bench.ledger.variables.items() if is_secret_name(name))
         secrets = {*bench.steps.secrets, *(each for each in named if len(each) >= SHORTEST_SECRET)}
-        self._writer.submit(self._guarded, self._cache.publish, _key(step), trace, secrets)
+        self._writer.submit(self._guarded, self._publish, _key(step), trace, secrets)
 
     async def close(self) -> None:
         """Wait for the uploads."""
         self._readers.shutdown(wait=False, cancel_futures=True)
         await asyncio.to_thread(self._writer.shutdown)
+        self._remember()
+
+    def _publish(self, key: str, trace: Trace, secrets: set[str]) -> None:
+        self._cache.publish(key, trace, secrets)
+        self._settled.append(trace.id)
+
+    def _remember(self) -> None:
+        """So that a later run that is all hits need not ask the cache anything."""
+        settled = [self._settled.pop() for _ in range(len(self._settled))]
+        if settled:
+            self._bench.store.commit([], {}, {digest(self._label, each): "1" for each in settled})
 
     def _is_shareable(self, step: Step) -> bool:
         """What was computed with credentials is not for those who may lack them."""

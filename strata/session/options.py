@@ -34,7 +34,7 @@ class SessionOptions:
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)
 
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
-    """All that cells, uv, `${VAR}`, `token_env` and blanked secrets may see of the environment."""
+    """All that cells, uv, `${VAR}` and blanked secrets may see of the environment."""
 
     root: Path | None = None
     """If set, nothing in the notebook may lead outside this folder."""

@@ -1,10 +1,10 @@
 """Results that several checkouts share.
 
-    results/<key>/<name>   one trace with its outputs, and the SHA-256 of each blob that it uses
-    blobs/<name>           one blob
+    results/<key>/<slot>-<name>   one trace with its outputs, and the names of its blobs
+    blobs/<name>                  one blob
 
-Every name is the SHA-256 of the content, and is checked on the way in. Nothing is overwritten, so
-any number of writers need no lock.
+Every name is the SHA-256 of the content, and is checked on the way in. So any number of
+writers need no lock.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import io
 import json
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from strata.graph.trace import Trace
@@ -43,11 +43,16 @@ class SharedCache:
 
     def __init__(self, url: str, tenant: str, blobs: Blobs) -> None:
         self._bucket, self._blobs = Bucket(url, tenant, _FORMAT), blobs
+        self._damaged: set[str] = set()  # To be replaced by whoever makes them again.
 
     def entries(self, key: str) -> list[Entry]:
-        """The newest first, less any that is damaged."""
-        names = filter(_SHA256.fullmatch, self._names(key))
-        found = (self._entry(key, name) for name in list(names)[:_MOST_ENTRIES])
+        """The newest for each set of inputs, less any that is damaged."""
+        newest: dict[str, str] = {}
+        for name in self._bucket.newest_first(f"results/{key}", _LARGEST_ENTRY):
+            slot, _, checksum = name.partition("-")
+            if _SHA256.fullmatch(checksum):
+                newest.setdefault(slot, name)
+        found = (self._entry(key, name) for name in list(newest.values())[:_MOST_ENTRIES])
         return [entry for entry in found if entry]
 
     def fetch(self, entry: Entry) -> bool:
@@ -82,15 +87,12 @@ class SharedCache:
         if None in blobs.values() or len(content) > _LARGEST_ENTRY:
             return
         for name, shared in blobs.items():
-            if not self._bucket.has(f"blobs/{shared}"):
+            if shared in self._damaged or not self._bucket.has(f"blobs/{shared}"):
                 with open_blob(self._blobs, name) as file:
                     self._bucket.upload(f"blobs/{shared}", file)
-        place = f"results/{key}/{hashlib.sha256(content).hexdigest()}"
+        place = f"results/{key}/{trace.slot}-{hashlib.sha256(content).hexdigest()}"
         if not self._bucket.has(place):
             self._bucket.upload(place, io.BytesIO(content))
-
-    def _names(self, key: str) -> Iterable[str]:
-        return self._bucket.newest_first(f"results/{key}", _LARGEST_ENTRY)
 
     def _entry(self, key: str, name: str) -> Entry | None:
         content = b"".join(self._bucket.pieces(f"results/{key}/{name}"))
@@ -100,8 +102,10 @@ class SharedCache:
             is_whole = all(_SHA256.fullmatch(parts["blobs"][blob]) for blob in trace.blobs)
         except (ValueError, TypeError, KeyError, AttributeError):
             return None
-        is_sound = is_whole and hashlib.sha256(content).hexdigest() == name and not trace.failure
-        return Entry(replace(trace, signatures={}), parts["blobs"]) if is_sound else None
+        is_sound = is_whole and name.endswith(hashlib.sha256(content).hexdigest())
+        if not is_sound or trace.failure:
+            return None
+        return Entry(replace(trace, signatures={}), parts["blobs"])
 
     def _fetch_blob(self, name: str, shared: str) -> None:
         hasher = hashlib.sha256()
@@ -110,6 +114,7 @@ class SharedCache:
                 hasher.update(piece)
                 arrival.write(piece)
             if hasher.hexdigest() != shared:
+                self._damaged.add(shared)
                 raise DamagedBlobError(f"blob {shared} does not have that hash")
             arrival.finish()
 

@@ -13,7 +13,12 @@ from tests.fidelity.play import play
 from tests.fidelity.scenarios import FILE_CHANGES, load_scenarios
 from tests.support.oracle import Oracle
 
-QUICK = set()
+QUICK = {
+    "aliasing/second-name-for-a-list",
+    "files/one-cell-writes-what-another-reads",
+    "process/random-seed-in-an-earlier-cell",
+    "unpicklable/generator-consumed-across-cells",
+}
 SCENARIOS = [
     scenario
     for scenario in load_scenarios(Path(__file__).parents[1] / "fidelity" / "cases")

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from strata.runtime.overlay import _link
-from tests.support.server import _free_port, eventually
+from tests.support.server import eventually, free_port
 
 TOKEN = "dummy-worker-token"
 TOKEN_ENV = "FAR_TOKEN"
@@ -24,7 +24,7 @@ class Machine:
     backend = probe = ""
 
     def __init__(self, root, *options, **variables):
-        self.root, self.options, self.port = root.resolve(), options, _free_port()
+        self.root, self.options, self.port = root.resolve(), options, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.home = self.root / ".cache" / "strata" / "worker"
         kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
@@ -106,7 +106,7 @@ class Gateway(Machine):
         return len(self.get("/api/kernels"))
 
     def add_bare_kernel(self, name):
-        """One in an environment that has ipykernel and nothing else. Returns its packages' folder."""
+        """One whose environment has only ipykernel. Returns the folder of its packages."""
         folder = self.root / name
         venv.create(folder, symlinks=True)
         (packages,) = folder.glob("lib/python*/site-packages")

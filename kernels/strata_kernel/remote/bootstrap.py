@@ -11,10 +11,14 @@ import tempfile
 import zipfile
 
 
-def move_in(kernel: object, archive: str) -> None:
+class OtherPythonError(Exception):
+    """Its text is this Python's version."""
+
+
+def move_in(kernel: object, archive: str, abi: str) -> None:
     """Unpack Strata's kernel from a zip in base64, and serve a link. Runs on any Python 3."""
-    if sys.version_info < (3, 10):  # noqa: UP036
-        raise RuntimeError("its Python is " + sys.version.split()[0] + ", and cells need 3.10")
+    if sys.implementation.cache_tag + sys.abiflags != abi:
+        raise OtherPythonError(sys.version.split()[0])
     home = _make_home()
     code = os.path.join(home, "code", hashlib.sha256(archive.encode()).hexdigest()[:24])
     if not os.path.isdir(code):
@@ -31,10 +35,8 @@ def move_in(kernel: object, archive: str) -> None:
     try:
         importlib.import_module("xxhash")
     except ImportError:
-        raise RuntimeError(
-            "its Python, " + sys.version.split()[0] + ", differs from the server's in version or "
-            "platform, so the package xxhash must be installed there"
-        ) from None
+        problem = "its platform is not the server's, so the package xxhash must be installed there"
+        raise RuntimeError(problem) from None
     importlib.import_module("strata_kernel.remote.guest").serve(kernel, home, overlay)
 
 

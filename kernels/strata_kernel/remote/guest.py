@@ -24,6 +24,7 @@ import zmq.asyncio
 import strata_kernel
 from strata_kernel.process import KernelProcess
 from strata_kernel.remote.relay import Relay, Site
+from strata_kernel.remote.wire import LinkLost
 
 _START_SECONDS = 120
 _OF_THE_OUTER_KERNEL = ("JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
@@ -59,7 +60,9 @@ class _StdinCarrier:
     async def read(self) -> bytes:
         self._client, parts = self._session.feed_identities(await self._socket.recv_multipart())
         self._is_known.set()
-        return b"".join(self._session.deserialize(parts)["buffers"])
+        if not (buffers := self._session.deserialize(parts)["buffers"]):
+            raise LinkLost("the server has said goodbye")
+        return b"".join(buffers)
 
     async def write(self, chunk: bytes) -> None:
         await self._is_known.wait()

@@ -29,6 +29,7 @@ CHANNELS = ("iopub", "shell", "stdin")  # What was printed goes before a reply o
 _WINDOW_BYTES = 4 << 20  # Of output that the server has not taken yet. Then the cell waits.
 _LEAST_WEIGHT = _WINDOW_BYTES // 256
 _QUEUED_MESSAGES = 64
+_TRIM_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Relay:
 
     async def serve(self) -> None:
         """Until the server goes. Its kernel goes with it."""
+        self._spawn(self._keep_within_cap())
         try:
             with suppress(LinkLost):
                 await self._wire.run(self._on_packet)
@@ -68,6 +70,11 @@ class Relay:
                 await self._process.kill()
             if "start" in self._calls:
                 self._shelf.close()
+
+    async def _keep_within_cap(self) -> None:
+        while True:
+            await asyncio.to_thread(shelf.trim, self._site.home / "blobs", self._site.cap_bytes)
+            await asyncio.sleep(_TRIM_SECONDS)
 
     def _on_packet(self, kind: str, fields: dict[str, Any], frames: list[bytes]) -> None:
         if kind == "call":
@@ -130,7 +137,6 @@ class Relay:
             "size": own.size,
             "download": own.download,
             "upload": own.upload,
-            "trim": lambda: shelf.trim(home / "blobs", self._site.cap_bytes),
         }
         places = {"folder": self._disk.root, "blobs": str(own.blobs.folder)}
         return {**machine.describe_python(), **places}

@@ -61,7 +61,12 @@ class Arrangement:
         settings, missing = space.residents.obtain(state, self.blobs)
         if missing:
             return {"missing": missing}
-        space.state.arrange({n: (r.group["id"], r.values[n]) for n, r in settings.items()})
+        try:
+            space.state.arrange({n: (r.group["id"], r.values[n]) for n, r in settings.items()})
+        except OSError:  # The folder that a cell above moved to is gone, or is on another machine.
+            if f"{STATE}cwd" not in settings:
+                raise
+            return {"missing": [f"{STATE}cwd"]}
         self.set_variables(request.get("variables", {}))
 
         named = {name.partition(".")[0] for name in self.hints.get("imports", ())}

@@ -48,6 +48,10 @@ class Address:
     def error(self, problem: str, code: str) -> WorkerError:
         return WorkerError(self.name, problem, code)
 
+    def other_python(self, theirs: str, ours: str) -> WorkerError:
+        versions = f"runs Python {theirs}, and this notebook runs {ours}"
+        return self.error(f"{versions}. Values cannot travel between the two.", "python_mismatch")
+
 
 def identity(spec: WorkerSpec) -> str:
     """All in a worker's entry that can change a cell's result."""

@@ -19,6 +19,8 @@ from urllib.parse import quote
 
 from tornado.websocket import WebSocketClientConnection
 
+from strata.runtime.environment import Environment, SyncError, own_abi
+from strata.runtime.overlay import ensure_overlay
 from strata.runtime.remote.address import Address, WorkerError
 from strata.runtime.remote.carriers import SocketCarrier, ask, open_socket
 from strata.runtime.sandbox import KERNEL_PACKAGE
@@ -34,11 +36,15 @@ _KERNELS = "/api/kernels"
 _orphans: set[asyncio.Task[None]] = set()
 
 
-async def reach_gateway(address: Address) -> GatewayCarrier:
+async def reach_gateway(address: Address, environment: Environment) -> GatewayCarrier:
     """Start a kernel there, and Strata's relay in it. Raises `WorkerError`."""
+    try:
+        overlay = await asyncio.to_thread(_overlay_for, environment)
+    except SyncError as error:
+        raise address.error(f"cannot be set up: {error}", "failed") from None
     starting = asyncio.create_task(_start_kernel(address))
     try:
-        program = await asyncio.to_thread(_program)
+        program = await asyncio.to_thread(_program, environment.abi, overlay)
         route = await asyncio.shield(starting)
         session = LeanSession()
         channels = f"{route}/channels?session_id={session.session}"
@@ -50,7 +56,7 @@ async def reach_gateway(address: Address) -> GatewayCarrier:
     except WorkerError:
         await _give_back(address, starting)
         raise
-    return GatewayCarrier(socket, address, route, session, program)
+    return GatewayCarrier(socket, address, route, session, program, environment.python_version)
 
 
 async def _start_kernel(address: Address) -> str:
@@ -77,10 +83,12 @@ class GatewayCarrier(SocketCarrier):
         route: str,
         session: LeanSession,
         program: str,
+        python_version: str,
     ) -> None:
         super().__init__(socket)
         self._address, self._route, self._session = address, route, session
         self._program: str | None = program
+        self._python_version = python_version
 
     async def read(self) -> bytes:
         while True:
@@ -90,6 +98,8 @@ class GatewayCarrier(SocketCarrier):
             kind, content = message["header"]["msg_type"], message["content"]
             if kind == "input_request" and buffers:
                 return b"".join(buffers)  # type: ignore[arg-type]
+            if kind == "execute_reply" and content.get("ename") == "OtherPythonError":
+                raise self._address.other_python(content["evalue"], self._python_version)
             if kind == "execute_reply":
                 raise LinkLost(_why_it_ended(content))
             if kind == "status" and content["execution_state"] in ("restarting", "dead"):
@@ -133,15 +143,20 @@ def _why_it_ended(reply: dict[str, Any]) -> str:
     return f"Strata needs an IPython kernel there, and this one failed with {error}"
 
 
+def _overlay_for(environment: Environment) -> Path | None:
+    """Where packages for the notebook's Python are, if the server's own will not do."""
+    return None if environment.abi == own_abi() else ensure_overlay(environment)
+
+
 @cache
-def _program() -> str:
+def _program(abi: str, overlay: Path | None) -> str:
     """Python that installs Strata's kernel and serves a link, and binds no name to do so."""
     packed = io.BytesIO()
     folders = {"strata_kernel": KERNEL_PACKAGE}
     for name in _SENT_ALONG:
         spec = importlib.util.find_spec(name)
         assert spec is not None and spec.origin is not None
-        folders[f"overlay/{name}"] = Path(spec.origin).parent
+        folders[f"overlay/{name}"] = overlay / name if overlay else Path(spec.origin).parent
     with zipfile.ZipFile(packed, "w") as archive:
         for prefix, folder in folders.items():
             for path in sorted(folder.rglob("*")):
@@ -151,5 +166,5 @@ def _program() -> str:
                     archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
     source = (KERNEL_PACKAGE / "remote" / "bootstrap.py").read_text("utf-8")
     encoded = base64.b64encode(packed.getvalue()).decode()
-    given = f"{{'kernel': get_ipython().kernel, 'archive': '{encoded}'}}"
-    return f"exec({source + 'move_in(kernel, archive)'!r}, {given})"
+    given = f"{{'kernel': get_ipython().kernel, 'archive': '{encoded}', 'abi': {abi!r}}}"
+    return f"exec({source + 'move_in(kernel, archive, abi)'!r}, {given})"

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from strata.runtime.environment import Environment
 from strata.runtime.kernel import Kernel
 from strata.runtime.process import Process
-from strata.runtime.remote.address import Address
+from strata.runtime.remote.address import Address, WorkerError
 from strata.runtime.remote.carriers import SocketCarrier, reach_executor
 from strata.runtime.remote.gateway import reach_gateway
 from strata_kernel.messages import LeanSession, Message
@@ -28,17 +29,24 @@ class Link:
         self.process: RemoteProcess | None = None
         self.wire = Wire(carrier)
         self._carrier = carrier
+        self._refusal: WorkerError | None = None
         self._numbers = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._hung_up = asyncio.Event()
         self._serving = asyncio.create_task(self._serve())
 
     @classmethod
-    async def open(cls, address: Address, scope: str, notebook: str) -> Link:
-        reach = reach_gateway if address.backend == "gateway" else reach_executor
-        link = cls(address, await reach(address))
+    async def open(
+        cls, address: Address, environment: Environment, scope: str, notebook: str
+    ) -> Link:
+        if address.backend == "gateway":
+            link = cls(address, await reach_gateway(address, environment))
+        else:
+            link = cls(address, await reach_executor(address))
         try:
             link.facts = await link.call("enter", PROTOCOL, scope, notebook, address.working_dir)
+            if link.facts["abi"] != environment.abi:
+                raise address.other_python(link.facts["python_version"], environment.python_version)
         except BaseException:
             await link.close()
             raise
@@ -60,6 +68,8 @@ class Link:
         return result
 
     def check(self) -> None:
+        if self._refusal:
+            raise self._refusal
         if self.lost:
             problem = "was lost" if self.facts else "cannot be used"
             raise self.address.error(f"{problem}: {self.lost}.", "lost")
@@ -94,6 +104,8 @@ class Link:
                 await self.wire.run(self._on_packet)
             except LinkLost as loss:
                 self.hang_up(str(loss))
+            except WorkerError as refusal:
+                self._refusal = refusal
 
         running = asyncio.create_task(run())
         running.add_done_callback(lambda _: self.hang_up())

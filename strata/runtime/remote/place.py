@@ -60,8 +60,8 @@ class WorkerPlace:
             remote.tenant,
             digest(bench.notebook.manifest.notebook_id, str(bench.notebook.path)),
             {name: value for name, value in bench.steps.variables.items() if name not in tokens},
-            bench.environment.python_version,
             bench.environment.abi,
+            bench.environment,
         )
         if self._pool is None or self._pool.spec != spec:
             old, self._pool = self._pool, RemotePool(spec, bench.steps.imports_to_do_ahead)

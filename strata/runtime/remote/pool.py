@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
+from strata.runtime.environment import Environment
 from strata.runtime.host import Chores
 from strata.runtime.remote.address import Address, WorkerError
 from strata.runtime.remote.link import Link, RemoteKernel
@@ -20,8 +20,8 @@ class RemoteSpec:
     tenant: str
     notebook: str  # Names its working folder there.
     variables: Mapping[str, str] = field(repr=False)
-    python_version: str
     abi: str
+    environment: Environment = field(compare=False)  # Only its Python matters there.
 
 
 class RemotePool:
@@ -76,8 +76,6 @@ class RemotePool:
             self._chores.start(link.close())
 
     async def _release(self, link: Link) -> None:
-        with suppress(WorkerError):
-            await link.call("trim")
         if link in list(self._links)[1:] and self._is_free(link):
             await link.close()
 
@@ -86,14 +84,7 @@ class RemotePool:
         if self.trouble:
             raise self.trouble
         try:
-            link = await Link.open(spec.address, spec.tenant, spec.notebook)
-            if link.facts["abi"] != spec.abi:
-                await link.close()
-                problem = (
-                    f"runs Python {link.facts['python_version']}, and this notebook runs "
-                    f"{spec.python_version}. Values cannot travel between the two."
-                )
-                raise spec.address.error(problem, "python_mismatch")
+            link = await Link.open(spec.address, spec.environment, spec.tenant, spec.notebook)
         except WorkerError as error:
             self.trouble = None if self.is_linked else error  # A full cluster may soon have room.
             raise

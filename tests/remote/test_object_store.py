@@ -1,0 +1,153 @@
+"""The shared cache and signed transfers, against moto's S3 and against a plain folder."""
+
+import asyncio
+import shutil
+import uuid
+
+import pytest
+
+from strata.notebook.document import load_notebook
+from strata.runtime.environment import own_environment
+from strata.runtime.remote.options import RemoteOptions
+from strata.runtime.runner import Runner, RunnerOptions
+from tests.support.cli import Cli
+from tests.support.clouds import NO_REAL_CLOUDS, aws
+from tests.support.server import write_notebook
+from tests.support.workers import TOKEN, TOKEN_ENV
+
+CELLS = {
+    "load": "rows = [line * 999 for line in open('data.txt')]",
+    "count": "class Box: pass\nbox = Box()\nbox.size = len(rows)",
+    "show": "print(box.size)",
+}
+
+
+@pytest.fixture(scope="module")
+def cloud():
+    with aws() as started:
+        yield started
+
+
+@pytest.fixture
+def bucket(cloud):
+    """Its name, and the variables that point fsspec at it."""
+    name = f"b{uuid.uuid4().hex}"
+    cloud.client("s3").create_bucket(Bucket=name)
+    return name, NO_REAL_CLOUDS | {"FSSPEC_S3_ENDPOINT_URL": cloud.url}
+
+
+class Team:
+    """Checkouts of one notebook that share a cache in a folder."""
+
+    def __init__(self, root, cells=CELLS, **config):
+        self.cache, self.original = root / "cache", write_notebook(root, {}, cells, **config)
+        (self.original / "data.txt").write_text("a\nb\n")
+
+    def checkout(self):
+        return shutil.copytree(self.original, self.original.with_name(uuid.uuid4().hex))
+
+    def run(self, path=None, inherited=(), **remote):
+        """The cells that executed in a checkout, and all the results."""
+        remote = RemoteOptions(**{"shared_cache": str(self.cache)} | remote)
+        options = RunnerOptions(pool_size=0, inherited=dict(inherited), remote=remote)
+
+        async def run_all():
+            runner = Runner(load_notebook(path or self.checkout()), lambda event: None, options)
+            runner.update(environment=own_environment())
+            try:
+                return await runner.run_all()
+            finally:
+                await runner.close()
+
+        results = asyncio.run(run_all())
+        assert {result.outcome for result in results.values()} == {"ok"}
+        return [name for name, result in results.items() if not result.cache_hit], results
+
+
+def test_a_second_checkout_gets_all_hits_from_s3(bucket, tmp_path):
+    name, variables = bucket
+    team, strata = Team(tmp_path), Cli(tmp_path)
+
+    def run(path):
+        shared = {"STRATA_NOTEBOOK_SHARED_CACHE": f"s3://{name}/team"}
+        cells = strata("run", path, "--format", "json", **variables, **shared).json["cells"]
+        return [cell["cache_hit"] for cell in cells], cells[-1]["stdout"]
+
+    assert run(team.checkout()) == ([False, False, False], "2\n")
+    second = team.checkout()
+    assert run(second) == ([True, True, True], "2\n")
+    (second / "cells" / "show.py").write_text("print(box.size, len(rows[0]))")
+    assert run(second) == ([True, True, False], "2 1998\n")
+
+
+def test_other_data_tenants_and_damage_are_misses(tmp_path):
+    team = Team(tmp_path)
+    everything = list(CELLS)
+    assert team.run(tenant="acme")[0] == everything
+    assert team.run(tenant="acme")[0] == []
+    assert team.run(tenant="rival", shared_cache_mode="read")[0] == everything
+    assert len(list(team.cache.glob("tenants/*"))) == 1
+
+    (other := team.checkout()).joinpath("data.txt").write_text("a\nb\nc\n")
+    ran, results = team.run(other, tenant="acme", shared_cache_mode="read")
+    assert (ran, results["show"].console("stdout")) == (everything, "3\n")
+
+    for blob in team.cache.glob("tenants/*/*/blobs/*"):
+        blob.write_bytes(blob.read_bytes()[:-1] + b"!")
+    ran, results = team.run(tenant="acme")
+    assert ("load" in ran, results["show"].console("stdout")) == (True, "2\n")
+    assert team.run(tenant="acme")[0] == [], "whoever meets damage repairs it"
+
+
+def test_secrets_and_what_is_volatile_stay_out(tmp_path):
+    secret = "dummy-api-key-value"
+    cells = {
+        "read": "import os\nkey = os.environ['SOME_API_KEY']",
+        "small": "header = 'Bearer ' + key",
+        "large": "page = 'x' * 5000 + key",
+        "shown": "print(key)",
+        "today": "import datetime\nday = datetime.date.today()",
+        "plain": "answer = 42",
+    }
+    team = Team(tmp_path, cells)
+    team.run(inherited={"SOME_API_KEY": secret})
+    assert len([path for path in team.cache.rglob("*") if path.is_file()]) == 1
+    assert team.run(inherited={"SOME_API_KEY": secret})[0] == list(cells)[:-1]
+
+
+def test_a_notebook_that_is_given_a_secret_shares_nothing(tmp_path):
+    team = Team(tmp_path, {"a": "x = 1"}, env={"DB_PASSWORD": "dummy-password"})
+    team.run()
+    assert not team.cache.exists()
+
+
+def test_a_cache_that_cannot_be_used_is_only_a_miss(tmp_path, caplog):
+    team = Team(tmp_path)
+    assert team.run(shared_cache="nosuchscheme://cache")[0] == list(CELLS)
+    assert caplog.text.count("The shared cache cannot be used") == 1
+
+
+def test_results_from_a_worker_are_shared_but_never_as_local_ones(executor, tmp_path):
+    team = Team(tmp_path, {"a": "x = 1"}, worker="far", workers=[executor.entry()])
+    assert team.run(inherited={TOKEN_ENV: TOKEN})[0] == ["a"]
+    assert team.run(inherited={TOKEN_ENV: TOKEN})[0] == []
+    manifest = team.original / "notebook.toml"
+    manifest.write_text(manifest.read_text().replace('worker = "far"', ""))
+    assert team.run()[0] == ["a"]
+
+
+def test_signed_transfers_go_through_the_object_store(executor, cloud, bucket, start_server):
+    name, variables = bucket
+    store = {"STRATA_NOTEBOOK_WORKER_STORE": f"s3://{name}/transit", TOKEN_ENV: TOKEN}
+    server = start_server(**variables, **store)
+    cells = {
+        "make": "import random\ndata = random.Random(7).randbytes(20_000_000)",
+        "turn": "# @worker far\nturned = data[::-1][:6_000_000]",
+        "check": "print(turned == data[::-1][:6_000_000])",
+    }
+    notebook = server.open(server.write(cells, workers=[executor.entry(transport="build")]))
+    turned = notebook.run("turn")
+    assert (turned["remote_transport"], turned["remote_build_state"]) == ("signed", "ready")
+    assert notebook.run("check")["stdout"] == "True\n"
+    objects = cloud.client("s3").list_objects_v2(Bucket=name)["Contents"]
+    assert sorted(each["Size"] // 10**6 for each in objects) == [6, 20]
