@@ -2,6 +2,7 @@
 
 import getpass
 import shutil
+import threading
 import uuid
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from tests.support.clouds import AWS_KEY, AWS_SECRET, NO_REAL_CLOUDS, json_service
 from tests.support.folders import contents
 from tests.support.kernels import missing
-from tests.support.server import free_port, proxy_headers
+from tests.support.server import eventually, free_port, proxy_headers
 from tests.support.sql import everything_kept, failure, in_sqlite, rows, sql
 
 FILES = "filter(type(data).is_file, data.rglob('*'))"
@@ -155,6 +156,23 @@ def test_faults_name_the_cause_and_the_fix(notebook, bucket):
         for number, advice in enumerate(mounts):
             error = failure(nb, f"c{number}")
             assert advice in error and AWS_SECRET not in error
+
+
+def test_a_fetch_that_hangs_can_be_cancelled(notebook, bucket):
+    bucket.put({"in/a.txt": "1"})
+    mount, released = bucket.mount(), threading.Event()
+    with json_service(lambda request: (released.wait(), (403, {}))[1]) as silent:
+        hanging = mount | {"options": mount["options"] | {"endpoint_url": silent.url}}
+        nb = notebook({"hang": {"source": LIST, "mounts": [hanging]}, "list": LIST}, mounts=[mount])
+        socket = nb.connect()
+        try:
+            socket.send("cell_execute", cell_id="hang")
+            eventually(lambda: silent.requests, "the listing to start")
+            socket.send("cell_cancel", cell_id="hang")
+            assert socket.expect("run_finished")["cancelled"]
+        finally:
+            released.set()
+    assert nb.run("list")["stdout"] == "a.txt=1\n"
 
 
 def test_a_bucket_that_cannot_be_checked_is_no_hit(notebook, bucket):

@@ -143,9 +143,8 @@ def test_logins_and_their_faults_keep_the_password_to_themselves(notebook, db):
     assert PASSWORD.encode() not in kept and b"not-the-password" not in kept
 
 
+@pytest.mark.parametrize("running", [databases.postgresql], indirect=True)
 def test_a_postgres_role_and_search_path(notebook, db):
-    if db.driver != "postgresql":
-        pytest.skip("only PostgreSQL has these keys")
     db.run("CREATE ROLE guest", 'CREATE SCHEMA "Sales" AUTHORIZATION guest')
     connection = db.connection | {"role": "guest", "search_path": '"Sales", public'}
     cells = {"who": sql("SELECT current_user, current_schema()"), "tidy": writing("VACUUM")}
