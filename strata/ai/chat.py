@@ -35,6 +35,7 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # JSON as the model wrote it.
+    extra: Any = None  # What the provider wants back with it, such as Gemini's signature.
 
 
 @dataclass(frozen=True, slots=True)

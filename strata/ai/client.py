@@ -17,13 +17,7 @@ _LONGEST_DETAIL = 1000
 
 async def converse(endpoint: Endpoint, chat: Chat, on_text: OnText) -> Reply:
     """Raises `ModelError`. A reply that is cut off or refused says so in its `ending`."""
-    if endpoint.needs_key and not endpoint.key:
-        raise ModelError(
-            f"There is no key for {endpoint.model}. Set {endpoint.key_variable} among the "
-            "notebook's secrets, or in the environment that Strata starts in."
-        )
-    if not (endpoint.key.isascii() and endpoint.key.isprintable()):
-        raise ModelError(f"{endpoint.key_variable} holds characters that no key has.")
+    endpoint.check_key()
     adapter, client = await asyncio.to_thread(_connect, endpoint)  # Importing takes a second.
     try:
         async with client:

@@ -66,6 +66,15 @@ class Endpoint:
     def host(self) -> str:
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
+    def check_key(self) -> None:
+        if self.needs_key and not self.key:
+            raise ModelError(
+                f"There is no key for {self.model}. Set {self.key_variable} among the "
+                "notebook's secrets, or in the environment that Strata starts in."
+            )
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise ModelError(f"{self.key_variable} holds characters that no key has.")
+
 
 def choose_endpoint(
     operator: ModelSettings,

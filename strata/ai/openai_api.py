@@ -27,7 +27,7 @@ async def converse(
     client: sdk.AsyncOpenAI, endpoint: Endpoint, chat: Chat, on_text: OnText
 ) -> Reply:
     pieces: list[str] = []
-    calls: dict[int, list[str]] = {}
+    calls: dict[object, ToolCall] = {}
     refusal = finish = ""
     async with await client.chat.completions.create(stream=True, **_body(endpoint, chat)) as stream:
         async for chunk in stream:
@@ -40,13 +40,21 @@ async def converse(
                     pieces.append(delta.content)
                     on_text(delta.content)
                 for part in delta.tool_calls or ():
-                    call = calls.setdefault(part.index, ["", "", ""])
-                    call[0] = part.id or call[0]
-                    if part.function:
-                        call[1] += part.function.name or ""
-                        call[2] += part.function.arguments or ""
+                    _take_part(calls, part)
     ending = "refused" if refusal else _ENDINGS.get(finish, "broken")
-    return Reply("".join(pieces), ending, refusal or finish, [ToolCall(*c) for c in calls.values()])
+    return Reply("".join(pieces), ending, refusal or finish, list(calls.values()))
+
+
+def _take_part(calls: dict[object, ToolCall], part: Any) -> None:
+    """Gemini gives no index, so a new id starts a call, and a part without one adds to the last."""
+    key = part.index if part.index is not None else part.id or next(reversed(calls), "")
+    call, function = calls.get(key, ToolCall("", "", "")), part.function
+    calls[key] = ToolCall(
+        part.id or call.id,
+        call.name + ((function and function.name) or ""),
+        call.arguments + ((function and function.arguments) or ""),
+        getattr(part, "extra_content", None) or call.extra,
+    )
 
 
 def _body(endpoint: Endpoint, chat: Chat) -> dict[str, Any]:
@@ -81,6 +89,7 @@ def _message(message: Message) -> dict[str, Any]:
     if message.calls:
         fields["tool_calls"] = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            | ({"extra_content": c.extra} if c.extra else {})
             for c in message.calls
         ]
     return fields

@@ -18,13 +18,23 @@ from strata.notebook.errors import NotebookError
 from strata.notebook.ws_payloads import NotebookStatePayload
 
 
+def credentials() -> dict[str, str]:
+    key = os.environ.get("STRATA_API_KEY", "").strip()
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 @contextmanager
 def connected(args: Namespace) -> Iterator[Remote]:
-    key = os.environ.get("STRATA_API_KEY", "").strip()
-    with Client(args.server, {"Authorization": f"Bearer {key}"} if key else {}) as client:
-        remote = Remote(client, args.session, args.author)
+    with client_of(args.server) as client:
+        yield Remote(client, args.session, args.author)
+
+
+@contextmanager
+def client_of(url: str) -> Iterator[Client]:
+    """The server's refusals become the command's errors."""
+    with Client(url, credentials()) as client:
         try:
-            yield remote
+            yield client
         except ServerError as error:
             if error.status == 401:
                 raise SetupError(f"{error}; set STRATA_API_KEY to a key of this server") from None

@@ -27,7 +27,8 @@ class Client:
     """Every method raises `ServerError`. `headers` carry the credentials in service mode."""
 
     def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/") + "/v1/notebooks"
+        base = (url if "://" in url else f"http://{url}").rstrip("/")
+        self.url, self.mcp_url = f"{base}/v1/notebooks", f"{base}/mcp"
         self.headers = dict(headers or {})
         # A proxy that is set for the internet would be sent the notebook and the credentials.
         self._http = httpx.Client(headers=self.headers, timeout=_TIMEOUT, trust_env=False)
@@ -50,6 +51,11 @@ class Client:
     def sessions(self) -> replies.SessionsReply:
         return self.call(replies.SessionsReply, "GET", "/sessions")
 
+    def ping_mcp(self) -> None:
+        """Raises unless the server has MCP on and accepts our credentials."""
+        ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+        self._send("POST", self.mcp_url, json=ping, headers={"Accept": "application/json"})
+
     def session(self, session_id: str, author: str | None = None) -> RemoteSession:
         return RemoteSession(self, session_id, author)
 
@@ -65,8 +71,11 @@ class Client:
 
     def request(self, method: str, route: str, body: Any = None, **query: Any) -> httpx.Response:
         given = {name: value for name, value in query.items() if value is not None}
+        return self._send(method, self.url + route, json=body, params=given)
+
+    def _send(self, method: str, url: str, **options: Any) -> httpx.Response:
         try:
-            response = self._http.request(method, self.url + route, json=body, params=given)
+            response = self._http.request(method, url, **options)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ServerError(f"cannot reach {self.url}: {error}") from None
         if not response.is_success:

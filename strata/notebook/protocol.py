@@ -57,6 +57,11 @@ class MessageType(StrEnum):
     SIGNATURE_REQUEST = "signature_request"
     INPUT_REPLY = "input_reply"
     COMM_SEND = "comm_send"
+    ASSISTANT_SYNC = "assistant_sync"
+    ASSISTANT_ASK = "assistant_ask"
+    ASSISTANT_DECIDE = "assistant_decide"
+    ASSISTANT_STOP = "assistant_stop"
+    ASSISTANT_CLEAR = "assistant_clear"
 
     # From the server.
     PRESENCE = "presence"
@@ -91,5 +96,8 @@ class MessageType(StrEnum):
     ENVIRONMENT_JOB_PROGRESS = "environment_job_progress"
     ENVIRONMENT_JOB_FINISHED = "environment_job_finished"
     AGENT_NOTE = "agent_note"
+    ASSISTANT_STATE = "assistant_state"
+    ASSISTANT_ENTRY = "assistant_entry"
+    ASSISTANT_DELTA = "assistant_delta"
     SESSION_CLOSED = "session_closed"
     ERROR = "error"

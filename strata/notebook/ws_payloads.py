@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from strata.notebook.protocol import ErrorCode, MessageType
 from strata.notebook.wire_base import (
     Author,
@@ -108,6 +110,18 @@ class CommSendPayload(WireRequest):
     buffers: list[str] = []
 
 
+class AssistantAskPayload(WireRequest):
+    """`cell_id` is the cell that the user is on."""
+
+    text: str = Field(pattern=r"\S", max_length=100_000)
+    cell_id: str | None = Field(default=None, max_length=500)
+
+
+class AssistantDecidePayload(WireRequest):
+    entry_id: int
+    approved: bool
+
+
 # From the server.
 
 
@@ -178,6 +192,7 @@ class CellClearPayload(WireModel):
 
 
 class CellOutputPayload(RunReport):
+    duration_ms: int
     displays: list[Display] | None = absent()
     display: Display | None = absent()
 
@@ -192,7 +207,7 @@ class CellErrorPayload(RemoteRun):
     stderr: str = ""
     displays: list[Display] = []
     output_order: list[ConsoleSpan | DisplaySpan] = []
-    duration_ms: float = 0
+    duration_ms: int = 0
     error_code: str | None = absent()
     suggest_install: str | None = absent()
     suggest_install_language: str | None = absent()
@@ -377,6 +392,50 @@ class AgentNotePayload(WireModel):
     text: str
 
 
+class AssistantCode(WireModel):
+    """Code that a step would run or delete."""
+
+    cell_id: str
+    part: Literal["source", "tests", "expression"]
+    text: str
+
+
+class AssistantEntry(WireModel):
+    """One item of the conversation. A tool's `text` is its name, and only a tool has a `status`."""
+
+    id: int
+    kind: Literal["user", "assistant", "tool", "notice", "error"]
+    text: str
+    author: str | None = None
+    status: Literal["waiting", "running", "done", "failed", "declined", "lapsed"] | None = None
+    cell_id: str | None = None
+    package: str | None = None
+    code: list[AssistantCode] = []
+    wait_seconds: float | None = None
+    result: str | None = None
+
+
+class AssistantStatePayload(WireModel):
+    """`problem` says why asking would fail."""
+
+    entries: list[AssistantEntry] = []
+    busy: bool = False
+    model: str | None = None
+    host: str | None = None
+    problem: str | None = None
+
+
+class AssistantEntryPayload(WireModel):
+    """A new entry, or a new version of the one with its id."""
+
+    entry: AssistantEntry
+
+
+class AssistantDeltaPayload(WireModel):
+    entry_id: int
+    text: str
+
+
 class SessionClosedPayload(WireModel):
     reason: CloseReason
     message: str
@@ -421,6 +480,11 @@ CLIENT_PAYLOADS: dict[MessageType, type[WireRequest]] = {
     MessageType.SIGNATURE_REQUEST: CodeQueryPayload,
     MessageType.INPUT_REPLY: InputReplyPayload,
     MessageType.COMM_SEND: CommSendPayload,
+    MessageType.ASSISTANT_SYNC: EmptyPayload,
+    MessageType.ASSISTANT_ASK: AssistantAskPayload,
+    MessageType.ASSISTANT_DECIDE: AssistantDecidePayload,
+    MessageType.ASSISTANT_STOP: EmptyPayload,
+    MessageType.ASSISTANT_CLEAR: EmptyPayload,
 }
 
 SERVER_PAYLOADS: dict[MessageType, type[WireModel]] = {
@@ -456,6 +520,9 @@ SERVER_PAYLOADS: dict[MessageType, type[WireModel]] = {
     MessageType.ENVIRONMENT_JOB_PROGRESS: EnvironmentJobProgressPayload,
     MessageType.ENVIRONMENT_JOB_FINISHED: EnvironmentJobFinishedPayload,
     MessageType.AGENT_NOTE: AgentNotePayload,
+    MessageType.ASSISTANT_STATE: AssistantStatePayload,
+    MessageType.ASSISTANT_ENTRY: AssistantEntryPayload,
+    MessageType.ASSISTANT_DELTA: AssistantDeltaPayload,
     MessageType.SESSION_CLOSED: SessionClosedPayload,
     MessageType.ERROR: ErrorPayload,
 }

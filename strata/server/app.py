@@ -11,6 +11,7 @@ from tornado.web import Application
 from strata.server.frames import FRAMES
 from strata.server.handlers import RouteHandler, log_request
 from strata.server.hub import Hub
+from strata.server.mcp.route import MCP_ROUTE
 from strata.server.pages import BUILD, PageHandler
 from strata.server.routes import BASE, ROUTES
 from strata.server.routing import Route
@@ -23,6 +24,7 @@ def make_app(settings: Settings) -> Application:
     rules: list[tuple[str, Any, dict[str, Any]]] = [
         (BASE + "/ws/(?P<session_id>[^/]+)", Connection, {"frames": FRAMES}),
         *((path, RouteHandler, {"routes": routes}) for path, routes in _by_pattern(ROUTES).items()),
+        (MCP_ROUTE.pattern + "/?", RouteHandler, {"routes": {MCP_ROUTE.method: MCP_ROUTE}}),
         ("/v1/.*", RouteHandler, {"routes": {}}),
         ("/?(.*)", PageHandler, {"path": BUILD}),
     ]

@@ -22,6 +22,9 @@ class JsonBody:
     def write(self, chunk: bytes) -> None:
         self._content += chunk
 
+    def __bytes__(self) -> bytes:
+        return bytes(self._content)
+
     def parse(self, model: type[BaseModel]) -> BaseModel:
         return model.model_validate_json(self._content.strip() or b"{}")
 

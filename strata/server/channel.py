@@ -70,6 +70,9 @@ class Channel:
     def _audience(self) -> list[Connection]:
         return [connection for connection in self.connections if connection.may_listen]
 
+    def _runners(self) -> list[Connection]:
+        return [each for each in self.connections if each.caller.has(Scope.EXECUTE)]
+
     def _flush(self) -> None:
         self._flush_is_due = False
         self._statuses.clear()
@@ -97,6 +100,8 @@ class Channel:
                 self.broadcast(self.views.state())
             case run.CommReceived():
                 self._send_comm(event)
+            case events.Announced(frame, for_runners=True):
+                self.send(frame, self._runners())
             case events.PresenceChanged():
                 self._send_presence()
             case events.SessionClosed(reason):
@@ -210,7 +215,7 @@ class Channel:
             metadata=comm.metadata,
             buffers=[base64.b64encode(buffer).decode() for buffer in comm.buffers],
         )
-        self.send(payload, [each for each in self.connections if each.caller.has(Scope.EXECUTE)])
+        self.send(payload, self._runners())
 
     def _send_presence(self) -> None:
         principals = [

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.protocol import MessageType, Scope
 from strata.notebook.wire_base import WireModel
+from strata.server.assistant import frames as assistant
 from strata.server.channel import input_request
 from strata.server.routing import Frame
 from strata.server.socket import Connection
@@ -198,4 +199,9 @@ FRAMES: Mapping[MessageType, Frame] = {
     MessageType.COMPLETE_REQUEST: Frame(complete, concurrent=True),
     MessageType.SIGNATURE_REQUEST: Frame(signature, concurrent=True),
     MessageType.COMM_SEND: Frame(tell_widget),
+    MessageType.ASSISTANT_SYNC: Frame(assistant.sync, Scope.READ),
+    MessageType.ASSISTANT_ASK: Frame(assistant.ask),
+    MessageType.ASSISTANT_DECIDE: Frame(assistant.decide),
+    MessageType.ASSISTANT_STOP: Frame(assistant.stop, concurrent=True),
+    MessageType.ASSISTANT_CLEAR: Frame(assistant.clear),
 }

@@ -178,7 +178,9 @@ class RouteHandler(Handler):
         reply = route.call(self._call, *self._arguments(route), **parameters)
         return await reply if inspect.isawaitable(reply) else reply
 
-    def _arguments(self, route: Route) -> list[BaseModel]:
+    def _arguments(self, route: Route) -> list[BaseModel | bytes]:
+        if route.raw and isinstance(self._body, JsonBody):
+            return [bytes(self._body)]
         try:
             if model := route.body or route.form:
                 return [self._body.parse(model)]

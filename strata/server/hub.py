@@ -65,6 +65,9 @@ class Hub:
             raise SessionGone("there is no such session; open the notebook by its path")
         return channel
 
+    def sessions_of(self, caller: Caller) -> list[Session]:
+        return self.registry.owned_by(_owner(caller))
+
     async def attach(self, path: Path, caller: Caller) -> Channel:
         """The caller's session on `path`, made if need be. Its environment may not be ready."""
         options = await session_options(self.settings, path, self.registry.holds)
@@ -77,7 +80,7 @@ class Hub:
             log.info("session opened", extra={"notebook": str(path), "principal": caller.principal})
             return session
 
-        session = await self.registry.session_for(path, (caller.tenant, caller.principal), make)
+        session = await self.registry.session_for(path, _owner(caller), make)
         return self.channels[session.id]
 
     async def python_versions(self) -> list[str]:
@@ -116,3 +119,7 @@ class Hub:
             log.info(
                 "session closed", extra={"notebook": str(session.path), "reason": event.reason}
             )
+
+
+def _owner(caller: Caller) -> tuple[str, str | None]:
+    return caller.tenant, caller.principal

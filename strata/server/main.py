@@ -9,8 +9,9 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 from tornado.httpserver import HTTPServer
@@ -20,7 +21,13 @@ from strata.notebook.errors import NotebookError
 from strata.server.logs import configure_logging
 from strata.server.settings import Settings
 
+if TYPE_CHECKING:
+    from strata.server.hub import Hub
+
 log = logging.getLogger(__name__)
+
+Work = Callable[["Hub", str], Coroutine[Any, Any, None]]
+"""Runs beside the server, given its URL. The server stops when it ends."""
 
 _GOODBYE_SECONDS = 0.05
 _OBJECTS_PER_COLLECTION = 20_000  # At Python 3.11's 700, a large notebook's edits often stall.
@@ -35,30 +42,39 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--notebook-dir", dest="notebook_storage_dir", metavar="DIR", type=Path)
     parser.add_argument("--host")
     parser.add_argument("--port", type=int, help="0 picks a free one")
-    given = vars(parser.parse_args(arguments))
+    return start(**vars(parser.parse_args(arguments)))
+
+
+def start(work: Work | None = None, listen: bool = True, **given: Any) -> int:
+    """`run`, with these settings, unless they are None, over those of the environment."""
     try:
         settings = Settings(**{name: value for name, value in given.items() if value is not None})
     except (NotebookError, OSError, ValueError) as error:
         return _fail(_explain(error))
-    return run(settings)
+    return run(settings, work, listen)
 
 
-def run(settings: Settings) -> int:
+def run(settings: Settings, work: Work | None = None, listen: bool = True) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status."""
+    gc.disable()  # Until all is loaded: looking for garbage in modules is a tenth of starting.
+    from strata.server.mcp.route import MISSING_SDK, has_sdk
+
+    if settings.mcp_enabled and not has_sdk():
+        return _fail(MISSING_SDK)
     configure_logging(settings)
     try:
-        sockets = bind_sockets(settings.port, settings.host)
+        sockets = bind_sockets(settings.port, settings.host) if listen else []
     except OSError as error:
         place = f"{settings.host}:{settings.port}"
         return _fail(f"cannot listen on {place}: {error.strerror}; choose another with --port")
     try:
-        asyncio.run(_serve(settings, sockets))
+        asyncio.run(_serve(settings, sockets, work))
     except OSError as error:
         return _fail(str(error))
     return 0
 
 
-async def _serve(settings: Settings, sockets: list[socket.socket]) -> None:
+async def _serve(settings: Settings, sockets: list[socket.socket], work: Work | None) -> None:
     from strata.server.app import make_app
 
     stop = asyncio.Event()
@@ -70,9 +86,14 @@ async def _serve(settings: Settings, sockets: list[socket.socket]) -> None:
     server.add_sockets(sockets)
     gc.freeze()  # What is loaded by now stays, so collections need not walk it.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    host, port = sockets[0].getsockname()[:2]
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}{settings.public_base_path}/"
-    log.info("serving %s at %s", settings.notebook_storage_dir, url)
+    gc.enable()
+    url = ""
+    if sockets:
+        host, port = sockets[0].getsockname()[:2]
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}{settings.public_base_path}/"
+        log.info("serving %s at %s", settings.notebook_storage_dir, url)
+    if task := work and asyncio.create_task(work(hub, url)):
+        task.add_done_callback(lambda _: stop.set())
     await hub.python_versions()
     await stop.wait()
     log.info("shutting down")
@@ -80,6 +101,8 @@ async def _serve(settings: Settings, sockets: list[socket.socket]) -> None:
     await hub.registry.shut_down()
     await asyncio.sleep(_GOODBYE_SECONDS)  # For the last replies and closing handshakes.
     await server.close_all_connections()
+    if task and task.done():
+        task.result()
 
 
 def _explain(error: Exception) -> str:

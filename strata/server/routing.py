@@ -42,7 +42,7 @@ class WithStatus:
     """A reply whose status is not its route's usual one."""
 
     status: int
-    reply: BaseModel
+    reply: BaseModel | Download
 
 
 Reply = BaseModel | Download | WithStatus
@@ -90,6 +90,7 @@ class Route:
     body: type[BaseModel] | None = None
     form: type[BaseModel] | None = None
     query: type[BaseModel] | None = None
+    raw: bool = False  # `call` gets the body's bytes.
     status: int = 200
     max_bytes: int = MAX_BODY_BYTES
     public: bool = False  # Needs no credentials.

@@ -102,6 +102,8 @@ class Settings(BaseSettings):
     ai_max_output_tokens: int = Field(default=4096, gt=0)
     ai_timeout_seconds: Annotated[Seconds, Field(gt=0)] = 60
 
+    mcp_enabled: bool = False
+
     log_level: LogLevel = "INFO"
     log_format: Literal["auto", "json", "text"] = "auto"
 

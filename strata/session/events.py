@@ -113,6 +113,7 @@ class Announced:
     """A frame for every client, from a feature that needs no event of its own."""
 
     payload: WireModel
+    for_runners: bool = False  # Only for those who may run code.
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,9 @@ class Registry:
         sessions = [session for session in self._sessions.values() if not session.closed]
         return [s for s in sessions if folder is None or s.path.is_relative_to(folder)]
 
+    def owned_by(self, owner: Hashable) -> list[Session]:
+        return [session for (_, whose), session in self._sessions.items() if whose == owner]
+
     async def session_for(
         self, path: Path, owner: Hashable, make: Callable[[], Session]
     ) -> Session:

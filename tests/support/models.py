@@ -23,6 +23,7 @@ class Says:
     finish: str | None = "stop"
     call: tuple[str, str] | None = None  # A tool's name and arguments.
     hold: threading.Event | None = None  # Awaited after the first piece.
+    whole_calls: list = field(default_factory=list)  # As Gemini sends them: whole, with no index.
 
     @property
     def pieces(self):
@@ -131,6 +132,7 @@ def _openai(reply, model):
         yield chunk({"tool_calls": [{"index": 0, **first}]})
         for part in (arguments[:3], arguments[3:]):
             yield chunk({"tool_calls": [{"index": 0, "function": {"arguments": part}}]})
+    yield from (chunk({"tool_calls": [call]}) for call in reply.whole_calls)
     if reply.finish == "error":
         yield _error("Overloaded", is_anthropic=False)
     elif reply.finish:

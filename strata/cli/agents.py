@@ -1,0 +1,75 @@
+"""`strata mcp` and `strata agent`: a notebook for a coding agent to work on."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import shlex
+import signal
+from argparse import Namespace
+from pathlib import Path
+from urllib.parse import quote
+
+from strata.cli.outcome import OK, SetupError, shortest, write_now
+from strata.cli.remote import client_of, credentials
+from strata.notebook.document import load_notebook
+from strata.server.errors import HttpError
+from strata.server.hub import Hub
+from strata.server.main import start
+from strata.server.mcp.route import MISSING_SDK, has_sdk
+from strata.server.routing import Call
+
+
+def agent(args: Namespace) -> int:
+    """The notebook is the server's whole storage, so the tools can open no other."""
+    path = load_notebook(Path(args.directory)).path
+
+    async def introduce(hub: Hub, url: str) -> None:
+        server: dict[str, object] = {"type": "http", "url": f"{url}mcp"}
+        if hub.settings.is_service:
+            server["headers"] = {"Authorization": "Bearer YOUR_KEY"}
+        else:
+            session = (await hub.attach(path, hub.authenticator.authenticate({}))).session
+            session.spawn(session.open())
+        configuration = json.dumps({"mcpServers": {"strata": server}}, indent=2)
+        if args.format == "human":
+            write_now(
+                f"In a browser:   {url}#/notebook?path={quote(str(path))}\n"
+                f"In a terminal:  strata watch {shlex.quote(shortest(path))} --server {url}\n\n"
+                "Put this in your agent's MCP configuration, and leave this command running:\n"
+            )
+        write_now(configuration + "\n")
+        await asyncio.Event().wait()
+
+    return start(introduce, notebook_storage_dir=path, port=args.port, mcp_enabled=True)
+
+
+def mcp(args: Namespace) -> int:
+    if args.server and (args.directory or args.port is not None):
+        raise SetupError("--server takes neither DIR nor --port; that server has the notebooks")
+    if not has_sdk():
+        raise SetupError(MISSING_SDK)
+    if args.server:
+        return _relay(args.server)
+    if args.directory and not Path(args.directory).is_dir():
+        raise SetupError(f"{args.directory} is not a folder")
+    from strata.server.mcp import over_stdio, service
+
+    async def talk(hub: Hub, url: str) -> None:
+        try:
+            caller = hub.authenticator.authenticate(credentials())
+        except HttpError as error:
+            raise SetupError(f"{error}; set STRATA_API_KEY") from None
+        await over_stdio.serve(service.server_for(Call(hub, caller, {}, None)))
+
+    return start(talk, args.port is not None, notebook_storage_dir=args.directory, port=args.port)
+
+
+def _relay(url: str) -> int:
+    from strata.server.mcp import over_stdio
+
+    with client_of(url.rstrip("/").removesuffix("/mcp")) as client:
+        client.ping_mcp()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing here to shut down.
+    asyncio.run(over_stdio.relay(client.mcp_url, client.headers))
+    return OK

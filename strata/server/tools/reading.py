@@ -1,0 +1,85 @@
+"""Tools that only look."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from strata.server.tools import reports
+from strata.server.tools.tool import Data, InSession, Offset, OnCell, Use
+
+_OVERVIEW_CHARACTERS = 30_000
+_SOURCE_CHARACTERS = 1500  # Of each cell in an overview.
+
+
+class NotebookPage(InSession):
+    offset: Offset = 0
+
+
+class CellPage(OnCell):
+    offset: Offset = 0
+    tests: bool = Field(default=False, description="Give its tests instead of its source")
+
+
+class OutputPage(OnCell):
+    offset: Offset = 0
+    picture: int = Field(default=0, ge=0, description="The next_picture of the page before")
+
+
+def get_notebook(use: Use, given: NotebookPage) -> Data:
+    """List the cells in order, with the start of their sources, statuses, causes and errors."""
+    return overview(use, given.offset)
+
+
+def get_cell(use: Use, given: CellPage) -> Data:
+    """Read one cell's source, its status, and the cells that it needs and that need it."""
+    cell = use.cell(given.cell_id)
+    part, text = ("tests", cell.test_source) if given.tests else ("source", cell.source)
+    return reports.outline(use, cell) | {
+        part: reports.page(use, text, given.offset),
+        "file": f"cells/{cell.file}",
+        "needs": cell.upstream_ids,
+        "needed_by": cell.downstream_ids,
+        "has_tests": bool(cell.test_source.strip()),
+    }
+
+
+def get_output(use: Use, given: OutputPage) -> Data:
+    """See what a cell printed and displayed, its pictures and its traceback, without running it.
+
+    A running cell gives what it has so far, and a stale one gives an outdated result.
+    """
+    result = use.session.runner.state(given.cell_id).result
+    output = reports.output(use, result, given.offset, given.picture)
+    return reports.standing(use, use.cell(given.cell_id)) | {"output": output}
+
+
+def get_dag(use: Use, given: InSession) -> Data:
+    """Which cells need which, through which variables, and why each cell is not ready."""
+    views = use.call.views
+    waiting = set(use.session.runs.not_ready())
+    not_ready = [reports.standing(use, cell) for cell in views.cells() if cell.id in waiting]
+    return views.dag().model_dump() | {"not_ready": not_ready}
+
+
+def overview(use: Use, offset: int = 0) -> Data:
+    session, views = use.session, use.call.views
+    cells = views.cells()
+    report: Data = {"name": session.notebook.manifest.name, "cell_count": len(cells)}
+    report |= reports.without_blanks(
+        running=session.runner.running,
+        environment_problem=session.environment.problem,
+        diagnostics=[each.model_dump() for each in views.diagnostic_fields()["diagnostics"]],
+        environment_variables=sorted(session.secrets.env(session.notebook.manifest)),
+        connections=[connection.name for connection in session.notebook.manifest.connections],
+        present=[
+            {"name": seat.identity, "cell_id": seat.cell_id} for seat in session.presence.everyone()
+        ],
+    )
+    report["cells"], room = [], _OVERVIEW_CHARACTERS
+    for index, cell in enumerate(cells[offset:], offset):
+        if room < 0:
+            return report | {"next_offset": index}
+        source = reports.page(use, cell.source, size=_SOURCE_CHARACTERS)
+        report["cells"].append(entry := reports.outline(use, cell) | {"source": source})
+        room -= len(str(entry))
+    return report

@@ -1,0 +1,116 @@
+"""Cells and their outputs, in pieces that fit a model's context."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from strata.notebook.wire_cells import CellView, Tests
+from strata.notebook.wire_environment import Job
+from strata.runtime.events import CellResult
+from strata.runtime.terminal_text import overwritten, without_colours
+from strata.server.tools.tool import Data, Picture, Use
+
+PAGE_CHARACTERS = 8000
+
+_MOST_PICTURES = 4
+_LARGEST_PICTURE = 5 * 10**6  # In base64; the providers refuse more.
+_PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_TEXT_TYPES = ("text/markdown", "text/plain", "text/html", "application/json")
+_LONGEST_ERROR = 2000
+_MOST_FAILED_TESTS = 20
+
+
+def page(use: Use, text: str, offset: int = 0, size: int = PAGE_CHARACTERS) -> Data:
+    """Secrets go first, or a cut would leave half of one that nothing could recognise."""
+    text = use.redactor.text(text)
+    part: Data = {"text": text[offset : offset + size]}
+    if offset or len(text) > size:
+        part["total_characters"] = len(text)
+    if offset + size < len(text):
+        part["next_offset"] = offset + size
+    return part
+
+
+def shortened(use: Use, text: str, size: int = _LONGEST_ERROR) -> str:
+    """Its start and end, for text that has no pages."""
+    text = use.redactor.text(without_colours(text))
+    if len(text) <= size:
+        return text
+    half = size // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+
+
+def standing(use: Use, cell: CellView) -> Data:
+    """A cell's status, and whatever explains it."""
+    details = cell.causality.details if cell.causality else ()
+    return {"cell_id": cell.id, "status": cell.status} | without_blanks(
+        causes=[detail.message for detail in details],
+        error=cell.error and shortened(use, cell.error),
+        missing_package=cell.suggest_install,
+        diagnostics=[each.model_dump(exclude_none=True) for each in cell.annotation_diagnostics],
+    )
+
+
+def outline(use: Use, cell: CellView) -> Data:
+    return standing(use, cell) | without_blanks(
+        name=cell.annotations.name,
+        language=cell.language,
+        defines=cell.defines,
+        reads=cell.references,
+        inactive_variant=not cell.variant_active,
+        source_hash=cell.source_hash,
+    )
+
+
+def output(use: Use, result: CellResult | None, offset: int = 0, first_picture: int = 0) -> Data:
+    """A page of what a cell printed and displayed, in order. Pictures go to `use.pictures`."""
+    pictures: list[Picture] = []
+    text = "".join(_pieces(result, pictures)) if result else ""
+    report = page(use, overwritten(without_colours(text)), offset)
+    if first_picture or not offset:
+        use.pictures += pictures[first_picture : first_picture + _MOST_PICTURES]
+        if first_picture + _MOST_PICTURES < len(pictures):
+            report["next_picture"] = first_picture + _MOST_PICTURES
+    return report
+
+
+def tests(use: Use, result: Tests) -> Data:
+    failed = [case for case in result.tests if case.outcome in ("failed", "error")]
+    failures = [
+        {"name": case.name, "message": shortened(use, case.message)}
+        for case in failed[:_MOST_FAILED_TESTS]
+    ]
+    counts = result.model_dump(include={"passed", "failed", "errored", "skipped"})
+    return counts | {"failures": failures}
+
+
+def job(use: Use, ended: Job) -> Data:
+    report = ended.model_dump(include={"action", "package", "status"})
+    error = ended.error and shortened(use, ended.error)
+    return report | without_blanks(error=error, stale_cells=ended.stale_cell_ids)
+
+
+def without_blanks(**fields: Any) -> Data:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _pieces(result: CellResult, pictures: list[Picture]) -> Iterator[str]:
+    for each in result.outputs:
+        if "text" in each:
+            yield each["text"]
+        elif "data" in each:
+            yield _displayed(each["data"], pictures) + "\n"
+    if result.failure and result.failure.traceback:
+        yield result.failure.traceback
+
+
+def _displayed(bundle: dict[str, Any], pictures: list[Picture]) -> str:
+    for kind in _PICTURE_TYPES:
+        if isinstance(encoded := bundle.get(kind), str):
+            if len(encoded) > _LARGEST_PICTURE:
+                return "[a picture that is too large to send]"
+            pictures.append(Picture(kind, "".join(encoded.split())))
+            return f"[picture {len(pictures) - 1}]"
+    shown = next((bundle[kind] for kind in _TEXT_TYPES if kind in bundle), None)
+    return f"[{', '.join(bundle)}]" if shown is None else str(shown)

@@ -1,0 +1,149 @@
+"""Tools that run code. They wait only so long, since clients give up on a slow call."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from functools import partial
+from typing import Any, Literal
+
+from pydantic import Field
+
+from strata.notebook.wire_base import RunMode, Source
+from strata.server.tools import reports
+from strata.server.tools.tool import Data, InSession, OnCell, Use
+from strata.session.cell_tests import CellTests
+from strata.session.errors import SessionError
+from strata.session.repl import Repls
+from strata.session.runs import Results, Run
+
+_MOST_FAILURES = 20
+
+
+class Waits(InSession):
+    wait_seconds: float = Field(
+        default=45, ge=0, le=3600, description="After this the call returns, and the work goes on"
+    )
+
+
+class WaitsOnCell(Waits, OnCell):
+    pass
+
+
+class RunCell(WaitsOnCell):
+    mode: RunMode = Field(
+        default="normal",
+        description="rerun ignores its stored result; force runs it alone, on outdated inputs",
+    )
+
+
+class RunNotebook(Waits):
+    cells: Literal["all", "stale", "rerun"] = Field(
+        default="all", description="all uses stored results, and rerun ignores them"
+    )
+
+
+class Evaluate(OnCell):
+    code: Source = Field(description="Python statements; the last expression's value is given")
+
+
+async def run_cell(use: Use, given: RunCell) -> Data:
+    """Run a cell and the cells that it needs, and see its output."""
+    run = _own(use, use.session.runs.start_cell(given.cell_id, given.mode))
+    if not await has_ended(run.task, given):
+        return unfinished(use)
+    return _ended(use, run)
+
+
+async def run_notebook(use: Use, given: RunNotebook) -> Data:
+    """Run every cell, or those that are not ready. A failure skips only the cells that need it."""
+    runs = use.session.runs
+    run = runs.start_stale() if given.cells == "stale" else runs.start_all(given.cells == "rerun")
+    if not await has_ended(_own(use, run).task, given):
+        return unfinished(use)
+    return _ended(use, run)
+
+
+async def run_tests(use: Use, given: WaitsOnCell) -> Data:
+    """Run a cell's tests, and the cell first unless it is ready."""
+    task = use.session.feature(CellTests).start(given.cell_id)
+    if run := use.session.runs.current:
+        _own(use, run)
+    if not await has_ended(task, given):
+        return unfinished(use)
+    return reports.tests(use, task.result())
+
+
+async def evaluate(use: Use, given: Evaluate) -> Data:
+    """Run Python on a copy of a cell's inputs: the variables above it, and not its own.
+
+    The notebook's values are not changed. What you define stays for your next call on that cell.
+    """
+    repls = use.session.feature(Repls)
+    use.stoppers.append(partial(repls.abort, given.cell_id))
+    if not (opened := await repls.open(given.cell_id)).ok:
+        raise SessionError(opened.error or "")
+    answer = await repls.evaluate(given.cell_id, given.code)
+    texts = answer.model_dump(include={"result", "type", "stdout", "error"})
+    return {name: reports.shortened(use, t, reports.PAGE_CHARACTERS) for name, t in texts.items()}
+
+
+async def cancel_run(use: Use, given: InSession) -> Data:
+    """Stop the run in progress. The cells that it has finished keep their results."""
+    return {"cancelled": await use.session.runs.cancel()}
+
+
+async def wait_for_run(use: Use, given: Waits) -> Data:
+    """Wait for the run or the change of dependencies that is in progress."""
+    session = use.session
+    if run := session.runs.current:
+        return _ended(use, run) if await has_ended(run.task, given) else unfinished(use)
+    if (task := session.environment.task) and not await has_ended(task, given):
+        return unfinished(use)
+    job = task and reports.job(use, task.result())
+    return {"finished": True, "not_ready": session.runs.not_ready()} | (job or {})
+
+
+async def has_ended(task: asyncio.Task[Any], given: Waits) -> bool:
+    await asyncio.wait([task], timeout=given.wait_seconds)
+    if task.cancelled():
+        raise SessionError("the session was closed meanwhile")
+    return task.done()
+
+
+def unfinished(use: Use) -> Data:
+    advice = "It goes on. Call wait_for_run; get_output has a cell's output so far."
+    running = reports.without_blanks(running=use.session.runner.running)
+    return {"finished": False, "advice": advice} | running
+
+
+def _own(use: Use, run: Run) -> Run:
+    runs = use.session.runs
+
+    async def stop() -> None:
+        if runs.current is run:
+            await runs.cancel()
+
+    use.stoppers.append(stop)
+    return run
+
+
+def _ended(use: Use, run: Run) -> Data:
+    results: Results = run.task.result()
+    outcomes = {c: "cached" if each.cache_hit else each.outcome for c, each in results.items()}
+    present = use.session.notebook.positions
+    failed = [c for c, outcome in outcomes.items() if outcome == "error" and c in present]
+    report: Data = {"finished": True} | reports.without_blanks(
+        cancelled=run.cancelled,
+        outcomes=dict(Counter(outcomes.values())),
+        failures=[
+            reports.standing(use, use.cell(c)) for c in failed[:_MOST_FAILURES] if c != run.target
+        ],
+    )
+    if run.target and run.target in present:
+        cell = use.cell(run.target)
+        report |= reports.standing(use, cell)
+        report["output"] = reports.output(use, results.get(cell.id))
+        if cell.test_result and not cell.test_result.stale:
+            report["tests"] = reports.tests(use, cell.test_result)
+    return report

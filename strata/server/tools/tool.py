@@ -1,0 +1,193 @@
+"""What a tool declares, and the checks that every use of one passes."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, Literal, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from strata.notebook.errors import NotFound, SourceConflict
+from strata.notebook.models import describe
+from strata.notebook.protocol import ErrorCode, Scope
+from strata.notebook.wire_cells import CellView
+from strata.server.errors import EXPECTED, HttpError, error_frame
+from strata.server.routing import Call
+from strata.session.errors import SessionGone
+from strata.session.redaction import Redactor
+from strata.session.session import Session
+
+log = logging.getLogger(__name__)
+
+Data = dict[str, Any]
+
+_MOST_IDS_LISTED = 100
+_ADVICE = {
+    ErrorCode.NOTEBOOK_BUSY: "Call wait_for_run, or cancel_run.",
+    ErrorCode.CELL_BUSY: "Call wait_for_run, or cancel_run.",
+    ErrorCode.ENVIRONMENT_BUSY: "Call wait_for_run.",
+    ErrorCode.CELL_LOCKED: "They may still be typing. Read the cell again before you retry.",
+    ErrorCode.CELL_CONFLICT: "Read it again with get_cell, and redo the edit on what it has now.",
+}
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class InSession(Arguments):
+    session_id: Annotated[str, Field(description="From open_notebook", max_length=200)]
+
+
+class OnCell(InSession):
+    cell_id: Annotated[str, Field(max_length=500)]
+
+
+Offset = Annotated[int, Field(ge=0, description="The next_offset of the page before")]
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    media_type: str
+    base64: str
+
+
+@dataclass(eq=False)
+class Use:
+    """One use of a tool. `stoppers` end the work that it started, which otherwise outlives it."""
+
+    call: Call
+    author: str
+    source: Literal["mcp", "agent"]
+    on_write: Callable[[str, Literal["source", "tests"]], None] = lambda cell_id, part: None
+    pictures: list[Picture] = field(default_factory=list)
+    stoppers: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
+
+    @property
+    def session(self) -> Session:
+        return self.call.session
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        return Redactor.of(self.session)
+
+    def cell(self, cell_id: str) -> CellView:
+        """Raises `NotFound`, with the ids that do exist."""
+        try:
+            return self.call.views.cell(self.session.cells.find(cell_id).id)
+        except NotFound as error:
+            ids = list(self.session.notebook.positions)
+            more = ", and more in get_notebook" * (len(ids) > _MOST_IDS_LISTED)
+            known = ", ".join(ids[:_MOST_IDS_LISTED]) + more
+            hint = f"The cells are: {known}" if ids else "The notebook has no cells"
+            raise NotFound(f"{error}. {hint}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    data: Data
+
+    @property
+    def failed(self) -> bool:
+        """The tool was refused. A cell that ran and raised is an answer like any other."""
+        return "refused" in self.data
+
+    @property
+    def text(self) -> str:
+        """A cell can print half of a surrogate pair, which no transport can carry."""
+        return json.dumps(self.data, ensure_ascii=False).encode(errors="replace").decode()
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`function` gives the name, the description and, by its annotation, the arguments."""
+
+    function: Callable[[Use, Any], Data | Awaitable[Data]]
+    scope: Scope = Scope.EXECUTE  # Forgetting to classify must not open it up.
+    risk: Literal["writes", "deletes", "installs", "runs", "evaluates"] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def description(self) -> str:
+        return " ".join((self.function.__doc__ or "").split())
+
+    @cached_property
+    def arguments(self) -> type[Arguments]:
+        return get_type_hints(self.function)["given"]
+
+    @property
+    def needs_session(self) -> bool:
+        return issubclass(self.arguments, InSession)
+
+    @cached_property
+    def schema(self) -> Data:
+        schema = self.arguments.model_json_schema()
+        for part in (schema, *schema["properties"].values()):
+            part.pop("title", None)
+        return schema
+
+    def admit(self, use: Use, given: Mapping[str, Any]) -> Arguments:
+        """Scope first, so that a refused caller learns nothing from validation."""
+        caller = use.call.caller
+        if not use.call.hub.authenticator.still_valid(caller):
+            raise HttpError(401, "this API key has been revoked or has expired")
+        caller.require(self.scope)
+        try:
+            arguments = self.arguments.model_validate(given)
+        except ValidationError as error:
+            takes = ", ".join(self.arguments.model_fields) or "no arguments"
+            raise HttpError(422, f"{describe(error)}. {self.name} takes {takes}") from None
+        if isinstance(arguments, InSession):
+            call = use.call
+            use.call = Call(call.hub, caller, call.headers, arguments.session_id)
+            use.session.check_open()
+            use.session.touch()
+        if isinstance(arguments, OnCell):
+            use.cell(arguments.cell_id)
+        return arguments
+
+    async def invoke(self, use: Use, given: Mapping[str, Any]) -> Answer:
+        """Never raises. If the caller gives up, the tool still ends what it began."""
+        return await asyncio.shield(self._invoke(use, given))
+
+    async def _invoke(self, use: Use, given: Mapping[str, Any]) -> Answer:
+        try:
+            arguments = self.admit(use, given)
+            if self.needs_session:
+                await use.session.disk.settle()
+                use.session.reload()
+            result = self.function(use, arguments)
+            data = await result if inspect.isawaitable(result) else result
+            return Answer(use.redactor.data(data) if use.call.session_id else data)
+        except EXPECTED as error:
+            return refusal(use, error)
+        except Exception:
+            log.exception("tool failed", extra={"tool": self.name})
+            return Answer({"refused": "the server failed on this call; see its log"})
+
+
+def refusal(use: Use, error: Exception) -> Answer:
+    """What went wrong, and what to do about it."""
+    if isinstance(error, SessionGone):
+        return Answer({"refused": f"{error}. Call list_notebooks, then open_notebook."})
+    frame = error_frame(error)
+    data: Data = {"refused": frame.error}
+    if frame.code:
+        data["code"] = frame.code.value
+        if advice := _ADVICE.get(frame.code):
+            data["refused"] += f". {advice}"
+    if isinstance(error, SourceConflict):
+        data["source_hash"] = error.source_hash
+    try:
+        return Answer(use.redactor.data(data))
+    except SessionGone:  # It was refused before it reached any.
+        return Answer(data)

@@ -1,0 +1,65 @@
+"""Takes a session's secrets out of text that is bound for a model."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from strata.notebook.secrets import MASK, indirection, is_secret_name
+from strata.runtime.steps import SHORTEST_SECRET
+from strata.session.masking import mask_table
+
+if TYPE_CHECKING:
+    from strata.session.session import Session
+
+_PASSWORD_IN_URI = re.compile(r"://[^/@:\s]*:([^/@\s]+)@")
+
+
+class Redactor:
+    """It knows each value as it is and as Python or JSON quotes it, but not otherwise encoded."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        values = {secret.strip() for secret in secrets}
+        forms = {form for v in values for form in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
+        long_enough = (form for form in forms if len(form) >= SHORTEST_SECRET)
+        self._secrets = sorted((f for f in long_enough if f not in MASK), key=len, reverse=True)
+
+    @classmethod
+    def of(cls, session: Session) -> Redactor:
+        notebook, options = session.notebook, session.options
+        found = [*session.runner.secrets, options.models.api_key]
+        tables = [options.inherited, session.secrets.env(notebook.manifest)]
+        tables += [cell.annotations.env for cell in notebook.cells]
+        tables += [cell.entry.env for cell in notebook.cells]
+        for name, value in (item for table in tables for item in table.items()):
+            # SSH_KEY_PATH and the like only say where a secret is.
+            if is_secret_name(name) and not (os.path.isabs(value) and os.path.exists(value)):
+                found.append(value)
+            found += _PASSWORD_IN_URI.findall(value)
+        manifest = notebook.manifest
+        for spec in (*manifest.connections, *manifest.mounts, *manifest.workers):
+            found += _written_into(spec.model_dump())
+        return cls(found)
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        return text
+
+    def data(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.data(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.data, value))
+        return self.text(value) if isinstance(value, str) else value
+
+
+def _written_into(value: Any, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _written_into(item, name)
+    elif isinstance(value, str) and not indirection(value):
+        yield from [value] if mask_table(value, key) == MASK else _PASSWORD_IN_URI.findall(value)

@@ -1,0 +1,1 @@
+"""The terminal viewer: a client of a running server, drawn with Textual."""

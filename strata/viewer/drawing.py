@@ -1,0 +1,115 @@
+"""Cells as Rich text. Whatever a notebook holds stays text: no markup, no terminal commands."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.markdown import Markdown
+from rich.rule import Rule
+from rich.syntax import Syntax
+from rich.text import Text
+
+from strata.notebook.annotations import without_annotations
+from strata.notebook.wire_cells import CellView, Display
+from strata.runtime.terminal_text import overwritten
+from strata.viewer.mirror import Cell, Printed
+
+_MOST_LINES = 500
+_MOST_CHARACTERS = 40_000
+_MARKS = {
+    "idle": ("○", "dim"),
+    "running": ("▶", "bold blue"),
+    "ready": ("✓", "green"),
+    "stale": ("~", "yellow"),
+    "error": ("✗", "bold red"),
+}
+_LEXERS = {"prompt": "markdown", "widget": "python"}
+_COMMAND = re.compile(
+    r"(\x1b\[[0-9;]*m)|\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)"
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+)
+
+
+def plain(text: str) -> str:
+    return _COMMAND.sub("", text)
+
+
+def coloured(text: str) -> Text:
+    """Colours are the one terminal command that is kept."""
+    return Text.from_ansi(_COMMAND.sub(r"\1", overwritten(text)).rstrip("\n"))
+
+
+def title(view: CellView) -> str:
+    code = without_annotations(view.source[:2000], view.language).strip()
+    return plain(view.annotations.name or code.partition("\n")[0][:100] or "(empty)")
+
+
+def row(view: CellView, visitors: Sequence[str]) -> Text:
+    is_prose = view.language == "markdown"
+    mark, style = ("¶", "dim") if is_prose else _MARKS[view.status]
+    who = plain("".join(f"[{name}] " for name in visitors))
+    name = (title(view), "" if view.variant_active else "dim strike")
+    return Text.assemble((mark, style), " ", (who, "magenta"), name)
+
+
+def source(view: CellView) -> RenderableType:
+    text = plain(view.source[:_MOST_CHARACTERS]).rstrip("\n")
+    lexer = _LEXERS.get(view.language, view.language)
+    code = Syntax(text, lexer, theme="ansi_dark", line_numbers=True, word_wrap=True)
+    is_cut = len(view.source) > _MOST_CHARACTERS
+    return Group(code, Text("The rest is not shown; e opens it all.", "dim")) if is_cut else code
+
+
+def standing(cell: Cell) -> Text:
+    """Its file and status, and whatever explains the status."""
+    view = cell.view
+    text = Text(plain(f"cells/{view.file}  "), "bold")
+    if view.language != "markdown":
+        text.append(view.status, _MARKS[view.status][1])
+    if view.status == "ready" and view.duration_ms is not None:
+        text.append("  cached" if view.cache_hit else f"  {view.duration_ms:,.0f} ms", "dim")
+    text.append(f"  {plain(cell.progress)}", "dim")
+    for detail in view.causality.details if view.causality else ():
+        text.append(f"\n{plain(detail.message)}", "not bold yellow")
+    for fault in view.annotation_diagnostics:
+        place = f"Line {fault.line}: " if fault.line else ""
+        colour = "red" if fault.severity == "error" else "yellow"
+        text.append(f"\n{place}{plain(fault.message)}", f"not bold {colour}")
+    return text
+
+
+def output(cell: Cell) -> RenderableType:
+    parts = list(_newest_first(cell))
+    return Group(Rule(style="dim"), *reversed(parts)) if parts else ""
+
+
+def _newest_first(cell: Cell) -> Iterator[RenderableType]:
+    view, room = cell.view, _MOST_LINES
+    items = [
+        *cell.output,
+        *([Printed("error", view.traceback or view.error)] if view.error else []),
+    ]
+    for item in reversed(items):
+        text = item.text if isinstance(item, Printed) else _described(item)
+        lines = text[-_MOST_CHARACTERS:].split("\n")
+        shown = "\n".join(lines[-room:])
+        if isinstance(item, Display) and item.markdown_text:
+            yield Markdown(plain(shown), hyperlinks=False)
+        else:
+            part = coloured(shown)
+            if isinstance(item, Printed) and item.stream != "stdout" and "\x1b" not in shown:
+                part.style = "red"
+            yield part
+        room -= len(lines)
+        if len(shown) < len(text) or (room <= 0 and item is not items[0]):
+            yield Text("Earlier output is not shown.", "dim")
+            return
+
+
+def _described(display: Display) -> str:
+    if display.content_type == "image/png":
+        return f"[a picture, {display.width} by {display.height}]"
+    text = display.markdown_text or display.data.get("text/plain")
+    return str(text or f"[{', '.join([*display.data, *display.data_urls])}]")
