@@ -21,6 +21,7 @@ _WRITES = re.compile(
     r"|m(?:k|ake)dir|rm|copy[f2t]|move|imwrite|imsave|extract|urlretrieve|system)"
 )
 _WRITE_MODE = re.compile(r"^(?:[wax][bt]?\+?|r[bt]?\+b?)$")
+_GETTER = re.compile(r"(?:^|\.)(?:get_?(?:[lL]ogger|context|ipython|config)|instance)$")
 _QUIET = re.compile(r";\s*(?:#[^\n]*\s*)*$")
 _BINDING = re.compile(
     r"^(?:async +)?(?:def|class|for|type) +(\w+)|^([\w, ]+)(?::[^=\n]+)?=|(?:import|as) +(\w+) *$",
@@ -187,8 +188,17 @@ class _Surface:
 
     def _effect(self, node: ast.expr, suffix: str = "") -> None:
         chain = syntax.dotted(node)
-        if chain and effects.may_configure(chain + suffix):
+        if chain and effects.may_configure(chain + suffix) and not _is_of_a_new_object(node):
             self.effects.append(chain + suffix)
+
+
+def _is_of_a_new_object(node: ast.expr) -> bool:
+    """`plt.gca().set_title` changes what a call made, but `getLogger().setLevel` a library."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+        if isinstance(node, ast.Call):
+            return not _GETTER.search(syntax.dotted(node.func) or "")
+    return False
 
 
 def _literal(part: ast.expr) -> str:

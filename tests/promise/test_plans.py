@@ -13,6 +13,7 @@ MAKE = "import numpy as np\ndata = [1]"
         ("print(np.mean(data))", False),
         ("copy = sorted(data)", False),
         ("def grow():\n    data.append(1)", False),
+        ("np.zeros(2).fill(1)", False),
         ("other = (", False),
         ("data = [2]", True),
         ("data.append(2)", True),

@@ -52,6 +52,15 @@ def is_database(path: str) -> bool:
     return path.removesuffix("-wal").removesuffix(".wal").endswith(DATABASES)
 
 
+def matches(pattern: str, root: str | None = None) -> set[str]:
+    """Hidden files included, as pathlib and DuckDB find them."""
+    folder, name = os.path.split(pattern)
+    hidden = [os.path.join(folder, f".{name}")] if name[:1] in "*?[" and name != "**" else []
+    return {
+        m for each in (pattern, *hidden) for m in glob.iglob(each, root_dir=root, recursive=True)
+    }
+
+
 def signature(path: str) -> tuple[int, ...] | None:
     """What changes whenever a regular file does."""
     try:
@@ -96,7 +105,7 @@ class Disk:
         path = self.absolute(path_of(view))
         try:
             if view.startswith(GLOB):
-                found = glob.iglob(path_of(view), root_dir=self.root, recursive=True)
+                found = matches(path_of(view), self.root)
                 theirs = (match for match in found if not is_our_own(match, self.root))
                 return digest(sorted(filter(self.may_see, theirs)))
             if view.startswith(LIST):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import glob
 import itertools
 import os
 import sys
@@ -132,7 +131,7 @@ class Outside:
         seen = [*map(self.disk.absolute, map(disk.path_of, read)), *written]
         for path in paths:
             if "*" in path:
-                matches = [m for m in glob.glob(path, recursive=True) if self.is_data(m)]
+                matches = [m for m in sorted(disk.matches(path)) if self.is_data(m)]
                 if matches and set(seen).isdisjoint(matches):
                     yield disk.GLOB + self.disk.relative(path)
                     yield from (disk.STAT + self.disk.relative(match) for match in matches)
@@ -169,7 +168,11 @@ class Outside:
             **dict.fromkeys(_COMMANDS, self._started_command),
         }
 
+        heard = frozenset({*handlers, *_CHANGES})
+
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event not in heard:  # Such as the one that every call of `id` raises.
+                return
             if event in _CHANGES and self.activity and self.activity.check_write:
                 for path in _changed_by(event, arguments):
                     self.activity.check_write(path)
