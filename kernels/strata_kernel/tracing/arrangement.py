@@ -10,6 +10,7 @@ import os
 import pkgutil
 import time
 from collections.abc import Collection
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from strata_kernel.common.records import (
     Request,
     is_third_party,
 )
+from strata_kernel.preimport import loading_for_good
 from strata_kernel.tracing.outside import Activity
 from strata_kernel.tracing.residents import Resident
 from strata_kernel.tracing.workspace import Workspace, workers
@@ -76,7 +78,9 @@ class Arrangement:
         self.packages = space.modules.with_dependencies(named)
         if refusal := self._check_setups():
             return refusal
-        space.modules.preload(request.get("preload", ()), self.packages)
+        with nullcontext() if space.has_begun else loading_for_good():
+            space.modules.preload(request.get("preload", ()), self.packages)
+        space.has_begun = True
         self.read, missing = space.residents.obtain(wanted, self.blobs)
         if missing:
             return {"missing": missing}

@@ -67,6 +67,12 @@ def columns_of(frame: Any) -> Iterator[Any]:
             yield values
 
 
+def _arrow_columns_of(frame: Any) -> list[Any]:
+    """The Arrow arrays behind a frame, such as its text. They are replaced, never written to."""
+    found = (getattr(block.values, "_pa_array", None) for block in frame._mgr.blocks)
+    return [each for each in found if each is not None]
+
+
 def own_attributes(frame: Any) -> dict[str, Any]:
     """What was assigned to the frame as `frame.name = ...`, which pandas does not pickle."""
     return {name: value for name, value in vars(frame).items() if not name.startswith("_")}
@@ -101,7 +107,8 @@ class FrameWatch:
         if not is_copy_on_write(value) or type(value).__module__.partition(".")[0] != "pandas":
             return None
         is_plain = not (value.attrs or own_attributes(value))
-        large = sum(values.nbytes for values in columns_of(value)) >= _WORTH_SKIPPING_THE_HASH
+        columns = (*columns_of(value), *_arrow_columns_of(value))
+        large = sum(values.nbytes for values in columns) >= _WORTH_SKIPPING_THE_HASH
         return cls(value) if large and is_plain and not holds_objects(value) else None
 
     def unchanged(self, frame: Any) -> bool:
@@ -113,7 +120,8 @@ class FrameWatch:
 
     @staticmethod
     def _parts_of(frame: Any) -> list[object]:
-        return [*frame._mgr.axes, *(block.values for block in frame._mgr.blocks)]
+        blocks = (block.values for block in frame._mgr.blocks)
+        return [*frame._mgr.axes, *blocks, *_arrow_columns_of(frame)]
 
     @staticmethod
     def _labels_of(frame: Any) -> object:

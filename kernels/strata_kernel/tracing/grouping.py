@@ -16,6 +16,7 @@ from strata_kernel.tracing.modules import Modules
 from strata_kernel.tracing.residents import Resident, Residents, is_library_thing
 from strata_kernel.tracing.snapshot import Borrowed, Snapshot
 
+_IN_EVERY_PICKLE = frozenset({"builtins", "__main__", "copyreg", "cloudpickle", "strata_kernel"})
 _MOST_STRINGS = 5000
 _SEARCHED_PICKLE_BYTES = 1 << 20
 
@@ -217,7 +218,7 @@ class Grouper:
                 traits.add("volatile")
         if mutable:
             paths.update(self._paths_behind(seen))
-        packages = set(map(self._context.modules.label, seen.packages - {"builtins", "__main__"}))
+        packages = set(map(self._context.modules.label, seen.packages - _IN_EVERY_PICKLE))
         if self._context.modules.is_stateful(packages):
             traits.add("stateful")
         fields: dict[str, Collection[str]] = {

@@ -18,7 +18,7 @@ from strata_kernel.common.records import LOCAL, is_third_party
 from strata_kernel.installed import is_installed
 from strata_kernel.tracing import kinds
 from strata_kernel.tracing.outside import Activity, Outside
-from strata_kernel.tracing.probes import ProcessState
+from strata_kernel.tracing.process_state import ProcessState
 
 
 @dataclass

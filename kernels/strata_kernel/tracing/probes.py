@@ -7,19 +7,16 @@ difference back. What importing a library changes becomes part of the start-up s
 from __future__ import annotations
 
 import functools
-import os
 import sys
-import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from strata_kernel.common.records import LOCAL, STATE, is_third_party
 
 Settings = dict[Any, Any]
-_REMOVED = ("removed",)
-_MATPLOTLIB_OWN = frozenset({"backend", "backend_fallback", "interactive"})  # Set on first use.
+REMOVED = ("removed",)
+MATPLOTLIB_OWN = frozenset({"backend", "backend_fallback", "interactive"})  # Set on first use.
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Probe:
         self._before = self._read(self.module)
 
     def changed(self) -> bool:
-        return not _same(self._read(self.module), self._before)
+        return not same(self._read(self.module), self._before)
 
     def noticed(self, usage: Usage) -> bool:
         return self._noticed(usage)
@@ -79,7 +76,7 @@ class Probe:
 
     def apply(self, difference: Any) -> None:
         merged = self._baseline | (difference or {})
-        wanted = {key: value for key, value in merged.items() if not _same(value, _REMOVED)}
+        wanted = {key: value for key, value in merged.items() if not same(value, REMOVED)}
         for key, value in _difference(self._read(self.module), wanted).items():
             self._write(self.module, key, value[:] if type(value) is list else value)
 
@@ -90,7 +87,7 @@ class Probe:
         def absorb() -> None:
             for key, value in _difference(earlier, self._read(self.module)).items():
                 for settings in (self._baseline, self._before):
-                    settings.pop(key, None) if value is _REMOVED else settings.update({key: value})
+                    settings.pop(key, None) if value is REMOVED else settings.update({key: value})
 
         return absorb
 
@@ -193,7 +190,7 @@ class GeneratorProbe(Probe):
         state, flags = self._read(self.module), (self._seeded, self._reseeded, self._drew_first)
 
         def undo() -> None:  # The import may as well have happened before this kernel began.
-            if not _same(self._read(self.module), state):
+            if not same(self._read(self.module), state):
                 self._originals[self._setter](state)
             self._seeded, self._reseeded, self._drew_first = flags
 
@@ -214,8 +211,9 @@ class StyleProbe(Probe):
             return
 
         def first_lookup(settings: Any, key: str) -> Any:  # Then it steps out of the way.
-            self._looked_up = True
-            self.module.RcParams.__getitem__ = self._lookup
+            if key not in MATPLOTLIB_OWN:  # Pyplot asks for those after every cell.
+                self._looked_up = True
+                self.module.RcParams.__getitem__ = self._lookup
             return self._lookup(settings, key)
 
         self._looked_up = False
@@ -225,7 +223,7 @@ class StyleProbe(Probe):
         return self._looked_up or usage.any("matplotlib", "seaborn", "pylab")
 
 
-def _same(one: Any, other: Any) -> bool:
+def same(one: Any, other: Any) -> bool:
     if one is other:
         return True
     try:
@@ -234,188 +232,10 @@ def _same(one: Any, other: Any) -> bool:
         if isinstance(one, dict):
             return not _difference(one, other)
         if isinstance(one, list | tuple):
-            return len(one) == len(other) and all(map(_same, one, other))
+            return len(one) == len(other) and all(map(same, one, other))
         return one.shape == other.shape and bool((one == other).all())
 
 
 def _difference(before: Settings, after: Settings) -> Settings:
-    changed = {k: v for k, v in after.items() if k not in before or not _same(before[k], v)}
-    return changed | dict.fromkeys(before.keys() - after.keys(), _REMOVED)
-
-
-def _write_environ(os_module: Any, key: Any, value: Any) -> None:
-    if _same(value, _REMOVED):
-        del os.environ[os.fsdecode(key)]
-    else:
-        os.environ[os.fsdecode(key)] = os.fsdecode(value)
-
-
-def _write_filters(module: Any, filters: list[Any]) -> None:
-    module.filters[:] = filters
-
-
-def _read_decimal(decimal: Any) -> Settings:
-    context = decimal.getcontext()
-    names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
-    return {name: getattr(context, name) for name in names} | {"traps": dict(context.traps)}
-
-
-def _read_numpy(numpy: Any) -> Settings:
-    return numpy.get_printoptions() | {f"err.{k}": v for k, v in numpy.geterr().items()}
-
-
-def _write_numpy(numpy: Any, key: str, value: Any) -> None:
-    if key.startswith("err."):
-        numpy.seterr(**{key.removeprefix("err."): value})
-    else:  # Each call clears the formatter unless it names one.
-        options = {"formatter": numpy.get_printoptions()["formatter"], key: value}
-        numpy.set_printoptions(**options)
-
-
-def _flatten(tree: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if type(value) is dict:
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
-def _write_pandas(pandas: Any, key: str, value: Any) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        pandas.set_option(key, value)
-
-
-def _read_style(matplotlib: Any) -> Settings:
-    items = dict.items(matplotlib.rcParams)
-    style = {k: v[:] if type(v) is list else v for k, v in items if k not in _MATPLOTLIB_OWN}
-    colours = matplotlib.colors.colorConverter.colors  # Seaborn's themes change these too.
-    return style | {("colour", code): colours[code] for code in "bgrmyck"}
-
-
-def _write_style(matplotlib: Any, key: Any, value: Any) -> None:
-    if isinstance(key, tuple):
-        matplotlib.colors.colorConverter.colors[key[1]] = value
-    elif not _same(value, _REMOVED):
-        dict.__setitem__(matplotlib.rcParams, key, value)
-
-
-def _all_probes() -> list[Probe]:
-    home = os.getcwd()
-
-    def portable(path: Any) -> Any:
-        return (
-            path.replace(home, "\0", 1)
-            if str(path).startswith(home) and type(path) is str
-            else path
-        )
-
-    def actual(path: Any) -> Any:
-        return path.replace("\0", home, 1) if type(path) is str else path
-
-    def write_path(_: Any, entries: list[Any]) -> None:
-        sys.path[:] = map(actual, entries)
-
-    def read_folder(_: Any) -> Settings:
-        try:
-            return {"cwd": os.path.relpath(os.getcwd(), home)}
-        except FileNotFoundError:
-            return {"cwd": None}
-
-    return [
-        Probe("environ", "os", lambda _: dict(os.environ._data), _write_environ),  # type: ignore[attr-defined]
-        Probe("cwd", "os", read_folder, lambda _, __, path: os.chdir(os.path.join(home, path))),
-        ListProbe("sys.path", "sys", lambda _: list(map(portable, sys.path)), write_path),
-        ListProbe("warnings", "warnings", lambda module: list(module.filters), _write_filters),
-        Probe(
-            "recursion",
-            "sys",
-            lambda _: {"limit": sys.getrecursionlimit()},
-            lambda _, __, limit: sys.setrecursionlimit(limit),
-            lambda usage: True,
-        ),
-        Probe(
-            "decimal",
-            "decimal",
-            _read_decimal,
-            lambda decimal, key, value: setattr(decimal.getcontext(), key, value),
-            lambda usage: usage.any("decimal", "_decimal"),
-        ),
-        Probe("numpy", "numpy", _read_numpy, _write_numpy, lambda usage: usage.third_party),
-        Probe(
-            "pandas",
-            "pandas",
-            lambda pandas: dict(_flatten(pandas.options.d)),
-            _write_pandas,
-            lambda usage: usage.any("pandas", "geopandas", "seaborn", "statsmodels", "duckdb"),
-        ),
-        StyleProbe("matplotlib", "matplotlib", _read_style, _write_style),
-        GeneratorProbe("random", "random", lambda module: module.getstate(), "setstate", "seed"),
-        GeneratorProbe(
-            "numpy.random", "numpy.random", lambda module: module.get_state(), "set_state", "seed"
-        ),
-        GeneratorProbe(
-            "torch.random",
-            "torch.random",
-            lambda module: module.get_rng_state(),
-            "set_rng_state",
-            "seed",
-            "manual_seed",
-        ),
-    ]
-
-
-class ProcessState:
-    """All the probes, each of which starts when its library is imported."""
-
-    def __init__(self) -> None:
-        self._waiting = _all_probes()
-        self._active: list[Probe] = []
-        self._wanted: dict[str, tuple[str, Any]] = {}
-        self._start_imported()
-
-    def arrange(self, wanted: dict[str, tuple[str, Any]]) -> None:
-        """Put in force these differences, each given with its group's id, and no others."""
-        self._wanted = wanted
-        for probe in self._active:
-            self._apply(probe)
-        self._start_imported()
-        warnings._filters_mutated()  # type: ignore[attr-defined]  # Forget what was shown once.
-
-    def mark(self) -> None:
-        for probe in self._active:
-            probe.mark()
-
-    def changed(self) -> list[Probe]:
-        return [probe for probe in self._active if probe.changed()]
-
-    def noticed(self, usage: Usage) -> list[str]:
-        return [probe.name for probe in self._active if probe.noticed(usage)]
-
-    @contextmanager
-    def absorbing(self) -> Iterator[None]:
-        """What changes inside is no cell's doing."""
-        absorbers = [probe.absorber() for probe in self._active]
-        try:
-            yield
-        finally:
-            for absorb in absorbers:
-                absorb()
-            self._start_imported()
-
-    def _apply(self, probe: Probe) -> None:
-        group_id, difference = self._wanted.get(probe.name, (None, None))
-        if probe.applied != group_id:
-            probe.apply(difference)
-            probe.applied = group_id
-
-    def _start_imported(self) -> None:
-        for probe in [each for each in self._waiting if each.module_name in sys.modules]:
-            package = sys.modules[probe.module_name.partition(".")[0]]
-            if getattr(package.__spec__, "_initializing", False) and "." in probe.module_name:
-                continue
-            self._waiting.remove(probe)
-            probe.start(sys.modules[probe.module_name])
-            self._apply(probe)
-            probe.mark()
-            self._active.append(probe)
+    changed = {k: v for k, v in after.items() if k not in before or not same(before[k], v)}
+    return changed | dict.fromkeys(before.keys() - after.keys(), REMOVED)

@@ -10,7 +10,7 @@ from typing import Any
 from strata_kernel.tracing.definitions import Classes
 from strata_kernel.tracing.modules import Modules
 from strata_kernel.tracing.outside import Outside
-from strata_kernel.tracing.probes import ProcessState
+from strata_kernel.tracing.process_state import ProcessState
 from strata_kernel.tracing.residents import Residents
 from strata_kernel.tracing.setups import Setups
 from strata_kernel.tracing.shell import ShellView
@@ -26,6 +26,7 @@ class Workspace:
         self.state = ProcessState()
         self.modules = Modules(self.outside, self.state)
         self.setups = Setups(self.modules, self.scope)
+        self.has_begun = False  # Whether it has got as far as loading a cell's values.
         # Threads and tasks that cells left running, and the globals that their code needs.
         self.background: list[tuple[Callable[[], bool], dict[str, Any]]] = []
 

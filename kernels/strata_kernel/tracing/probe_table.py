@@ -1,0 +1,142 @@
+"""The pieces of process state that are tracked, and how each is read and written."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from strata_kernel.tracing.probes import (
+    MATPLOTLIB_OWN,
+    REMOVED,
+    GeneratorProbe,
+    ListProbe,
+    Probe,
+    Settings,
+    StyleProbe,
+    same,
+)
+
+
+def _write_environ(os_module: Any, key: Any, value: Any) -> None:
+    if same(value, REMOVED):
+        del os.environ[os.fsdecode(key)]
+    else:
+        os.environ[os.fsdecode(key)] = os.fsdecode(value)
+
+
+def _write_filters(module: Any, filters: list[Any]) -> None:
+    module.filters[:] = filters
+
+
+def _read_decimal(decimal: Any) -> Settings:
+    context = decimal.getcontext()
+    names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+    return {name: getattr(context, name) for name in names} | {"traps": dict(context.traps)}
+
+
+def _read_numpy(numpy: Any) -> Settings:
+    return numpy.get_printoptions() | {f"err.{k}": v for k, v in numpy.geterr().items()}
+
+
+def _write_numpy(numpy: Any, key: str, value: Any) -> None:
+    if key.startswith("err."):
+        numpy.seterr(**{key.removeprefix("err."): value})
+    else:  # Each call clears the formatter unless it names one.
+        options = {"formatter": numpy.get_printoptions()["formatter"], key: value}
+        numpy.set_printoptions(**options)
+
+
+def _flatten(tree: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if type(value) is dict:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _write_pandas(pandas: Any, key: str, value: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pandas.set_option(key, value)
+
+
+def _read_style(matplotlib: Any) -> Settings:
+    items = dict.items(matplotlib.rcParams)
+    style = {k: v[:] if type(v) is list else v for k, v in items if k not in MATPLOTLIB_OWN}
+    colours = matplotlib.colors.colorConverter.colors  # Seaborn's themes change these too.
+    return style | {("colour", code): colours[code] for code in "bgrmyck"}
+
+
+def _write_style(matplotlib: Any, key: Any, value: Any) -> None:
+    if isinstance(key, tuple):
+        matplotlib.colors.colorConverter.colors[key[1]] = value
+    elif not same(value, REMOVED):
+        dict.__setitem__(matplotlib.rcParams, key, value)
+
+
+def all_probes() -> list[Probe]:
+    home = os.getcwd()
+
+    def portable(path: Any) -> Any:
+        return (
+            path.replace(home, "\0", 1)
+            if str(path).startswith(home) and type(path) is str
+            else path
+        )
+
+    def actual(path: Any) -> Any:
+        return path.replace("\0", home, 1) if type(path) is str else path
+
+    def write_path(_: Any, entries: list[Any]) -> None:
+        sys.path[:] = map(actual, entries)
+
+    def read_folder(_: Any) -> Settings:
+        try:
+            return {"cwd": os.path.relpath(os.getcwd(), home)}
+        except FileNotFoundError:
+            return {"cwd": None}
+
+    return [
+        Probe("environ", "os", lambda _: dict(os.environ._data), _write_environ),  # type: ignore[attr-defined]
+        Probe("cwd", "os", read_folder, lambda _, __, path: os.chdir(os.path.join(home, path))),
+        ListProbe("sys.path", "sys", lambda _: list(map(portable, sys.path)), write_path),
+        ListProbe("warnings", "warnings", lambda module: list(module.filters), _write_filters),
+        Probe(
+            "recursion",
+            "sys",
+            lambda _: {"limit": sys.getrecursionlimit()},
+            lambda _, __, limit: sys.setrecursionlimit(limit),
+            lambda usage: True,
+        ),
+        Probe(
+            "decimal",
+            "decimal",
+            _read_decimal,
+            lambda decimal, key, value: setattr(decimal.getcontext(), key, value),
+            lambda usage: usage.any("decimal", "_decimal"),
+        ),
+        Probe("numpy", "numpy", _read_numpy, _write_numpy, lambda usage: usage.third_party),
+        Probe(
+            "pandas",
+            "pandas",
+            lambda pandas: dict(_flatten(pandas.options.d)),
+            _write_pandas,
+            lambda usage: usage.any("pandas", "geopandas", "seaborn", "statsmodels", "duckdb"),
+        ),
+        StyleProbe("matplotlib", "matplotlib", _read_style, _write_style),
+        GeneratorProbe("random", "random", lambda module: module.getstate(), "setstate", "seed"),
+        GeneratorProbe(
+            "numpy.random", "numpy.random", lambda module: module.get_state(), "set_state", "seed"
+        ),
+        GeneratorProbe(
+            "torch.random",
+            "torch.random",
+            lambda module: module.get_rng_state(),
+            "set_rng_state",
+            "seed",
+            "manual_seed",
+        ),
+    ]
