@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -25,6 +27,22 @@ def is_candidate(module: str) -> bool:
     return all(map(is_installed, places))
 
 
+@contextmanager
+def loading_for_good() -> Iterator[None]:
+    """Spare what is imported from garbage collection, which would take a tenth of the time.
+
+    Only for a process that holds nothing of a notebook's yet, as none of it is ever collected.
+    """
+    threshold, *older = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if gc.get_threshold() == (0, *older):  # A library may have set its own.
+            gc.set_threshold(threshold)
+
+
 def import_quietly(module: str, shell: Any, ward: Ward) -> bool:
     """Import a module. False means that this process is now unfit to run cells.
 
@@ -34,7 +52,7 @@ def import_quietly(module: str, shell: Any, ward: Ward) -> bool:
     before = set(sys.modules)
     _take_output(ward)
     try:
-        with shell.builtin_trap:
+        with shell.builtin_trap, loading_for_good():
             importlib.import_module(module)
     except BaseException:
         return False

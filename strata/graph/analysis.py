@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from strata.graph import history, syntax
 from strata.graph.facts import Facts
+from strata.graph.looking import names_looked_at
 from strata.graph.mutation import MutationWalk
 from strata.graph.names import NameWalk
 from strata_kernel.common import code, effects, strings
@@ -84,6 +85,7 @@ def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> Facts:
         mutates=frozenset(mutation.mutates),
         passes={callee: frozenset(given) for callee, given in mutation.passes.items()},
         holds={name: frozenset(held) for name, held in mutation.holds.items() if held},
+        looks_at=names_looked_at(tree),
         calls=mutation.calls,
         branches=mutation.branches or bool(called),
         effects=tuple(dict.fromkeys(surface.effects)),

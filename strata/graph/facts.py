@@ -37,6 +37,7 @@ class Facts:
     # What each called name is given, and so could change. A method is given its own object.
     passes: Mapping[str, Names] = field(default_factory=dict)
     holds: Mapping[str, Names] = field(default_factory=dict)  # What each variable may alias.
+    looks_at: tuple[str, ...] = ()  # See `looking`.
     calls: bool = False
     branches: bool = False
 

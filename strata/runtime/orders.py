@@ -243,4 +243,5 @@ def _hints(step: Step) -> Hints:
         "effects": list(facts.effects),
         "handed": dict(facts.handed),
         "paths": list(facts.paths),
+        "looks_at": [] if step.loop else list(facts.looks_at),
     }

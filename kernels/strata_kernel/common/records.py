@@ -39,6 +39,7 @@ Trait = Literal[
     "mutator",  # That code visibly changes objects in place.
     "random",  # That code draws random numbers.
     "stateful",  # It leads to a local module whose functions can change that module.
+    "plain",  # Large, and made of nothing but built-in containers, numbers and text.
     "library",  # A module, or something that lives in one.
 ]
 
@@ -79,6 +80,7 @@ class Hints(TypedDict, total=False):
     effects: list[str]  # Dotted names that are assigned to ("a.b=") or that may configure.
     handed: dict[str, bool]  # The variables that those are given; true for a lambda's globals.
     paths: list[str]
+    looks_at: list[str]  # All the names that it loads, if its syntax changes nothing in place.
 
 
 class MountUse(TypedDict):

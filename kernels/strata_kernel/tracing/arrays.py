@@ -107,7 +107,8 @@ class FrameWatch:
         if not is_copy_on_write(value) or type(value).__module__.partition(".")[0] != "pandas":
             return None
         is_plain = not (value.attrs or own_attributes(value))
-        columns = (*columns_of(value), *_arrow_columns_of(value))
+        text = (each for each in _arrow_columns_of(value) if str(each.type).endswith("string"))
+        columns = (*columns_of(value), *text)
         large = sum(values.nbytes for values in columns) >= _WORTH_SKIPPING_THE_HASH
         return cls(value) if large and is_plain and not holds_objects(value) else None
 

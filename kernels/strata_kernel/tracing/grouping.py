@@ -19,6 +19,7 @@ from strata_kernel.tracing.snapshot import Borrowed, Snapshot
 _IN_EVERY_PICKLE = frozenset({"builtins", "__main__", "copyreg", "cloudpickle", "strata_kernel"})
 _MOST_STRINGS = 5000
 _SEARCHED_PICKLE_BYTES = 1 << 20
+_WORTH_SKIPPING_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,8 @@ class Grouper:
             traits.add("mutable")
             if all(map(definitions.is_inert, values.values())):
                 traits.add("inert")
+            if seen.plain and sum(map(len, seen.chunks)) > _WORTH_SKIPPING_BYTES:
+                traits.add("plain")
         if any(is_library_thing(v) or id(v) in seen.by_reference for v in values.values()):
             traits.add("library")
         needs, paths = set(seen.needs), set(seen.paths)

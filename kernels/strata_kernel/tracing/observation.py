@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import os
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from strata_kernel.common import disk
@@ -32,6 +33,14 @@ _PATIENCE_FACTOR = 5
 _NATIVE_CLIENTS = frozenset(
     {"psycopg", "psycopg2", "MySQLdb", "pyodbc", "oracledb", "pymssql", "connectorx", "grpc"}
 )
+_READING_BUILTINS = {
+    name: vars(builtins)[name]
+    for name in (
+        *("abs", "all", "any", "bool", "dict", "enumerate", "filter", "float", "int", "len"),
+        *("isinstance", "list", "map", "max", "min", "print", "range", "repr", "reversed"),
+        *("round", "set", "sorted", "str", "sum", "tuple", "zip"),
+    )
+}
 
 
 class Observation:
@@ -138,7 +147,8 @@ class Observation:
         had = (*self._cell.read, *self._cell.handed_over)
         deleted = [name for name in had if name[0] != "@" and name not in namespace]
         grouper = Grouper(space.residents, context)
-        for resident in dict.fromkeys(self._cell.read.values()):
+        at_risk = () if self._only_looked(written) else self._cell.read.values()
+        for resident in dict.fromkeys(at_risk):
             if resident.has("mutable"):
                 live = request.get("live", {}).get(resident.group["id"], resident.values)
                 grouper.read(resident, [n for n in live if n not in written and n not in deleted])
@@ -170,6 +180,22 @@ class Observation:
             "mutated": outcome.mutated,
             "regrouped": outcome.regrouped,
         }
+
+    def _only_looked(self, written: Mapping[str, object]) -> bool:
+        """Whether the cell cannot have changed its inputs or kept a part of them.
+
+        Its syntax changes nothing, and neither does anything that it could find to call.
+        """
+        cell, names = self._cell, self._cell.hints.get("looks_at")
+        if not names or cell.handed_over or cell.request.get("keep_result"):
+            return False
+        return (
+            not self._space.background
+            and all(r.has("plain") or _are_atoms(r.values) for r in cell.read.values())
+            and all(n in cell.read or (n not in cell.before and _is_harmless(n)) for n in names)
+            and _are_atoms(written)
+            and cell.read.keys().isdisjoint(written)
+        )
 
     def _record_apart(self, context: Context, changed: list[Probe], configured: set[str]) -> Report:
         """Record a variant's variables under names of its own, and undo all else that it did."""
@@ -222,6 +248,15 @@ class Observation:
         for worker in workers() - self._cell.workers:
             alive = getattr(worker, "is_alive", None) or (lambda task=worker: not task.done())
             self._space.background.append((alive, names))
+
+
+def _are_atoms(values: Mapping[str, object]) -> bool:
+    return all(type(value) in kinds.ATOMS for value in values.values())
+
+
+def _is_harmless(name: str) -> bool:
+    """For a name that no cell above provides: the cell's own, or a built-in that only reads."""
+    return vars(builtins).get(name) is _READING_BUILTINS.get(name)
 
 
 def _by_lineage(name: str, lineage: str, needs: list[str]) -> Group:

@@ -55,6 +55,7 @@ class Snapshot:
     places: list[tuple[str, int]] = field(default_factory=list)
     storable: bool = True
     complete: bool = True  # False when the walk gave up, so the values may reach anything.
+    plain: bool = False  # The pickler met only built-in containers, numbers and text.
     traits: set[Trait] = field(default_factory=set)
     needs: set[str] = field(default_factory=set)
     assigns: set[str] = field(default_factory=set)
@@ -143,6 +144,7 @@ def take(
     deadline = time.thread_time() + seconds
     for pickler_class in (_Pickler, _Explorer):
         snapshot = Snapshot(deadline=deadline, storable=pickler_class is _Pickler)
+        snapshot.plain = snapshot.storable
         snapshot.pickler = pickler = pickler_class(snapshot, snapshot, scope)
         pickler.owned = {name for name in values if name.startswith(CLASS)}
         pickler.viewed = set(viewed)
@@ -153,7 +155,7 @@ def take(
             break
         except Exception:  # Whatever a `__reduce__` raises means the same: explore it instead.
             snapshot.release()
-    snapshot.storable = snapshot.complete = False
+    snapshot.storable = snapshot.complete = snapshot.plain = False
     snapshot.traits |= {"mutable", "hidden"}
     snapshot.release()
     return snapshot
@@ -182,6 +184,7 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(thing)
         if kind in self._plain or thing is self.root:
             return NotImplemented
+        self.snapshot.plain = False  # Pickle does not ask about those.
         if isinstance(thing, type) and issubclass(kind, type):
             return self._class(thing)
         if kind is types.FunctionType:
