@@ -7,6 +7,8 @@ import errno
 import os
 import posixpath
 import re
+import stat
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,6 +24,9 @@ from strata.notebook.manifest import fault_at, parse_manifest, read_manifest_byt
 from strata.notebook.models import EXTENSIONS, CellEntry, MountSpec, NotebookToml
 
 TEST_SUFFIX = ".test.py"
+_SETTLED_NS = 3_000_000_000  # A younger file may change again within one tick of a coarse clock.
+_Texts = dict[str, tuple[tuple[int, ...], str]]
+"""By file, its size, times and inode, and the text that it had with them."""
 _LANGUAGE_OF_SUFFIX = {suffix.lower(): name for name, suffix in reversed(EXTENSIONS.items())}
 
 
@@ -70,6 +75,7 @@ class Notebook:
     manifest: NotebookToml
     cells: tuple[Cell, ...]  # By order.
     manifest_bytes: bytes = field(default=b"", repr=False)
+    texts: _Texts = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
     def positions(self) -> Mapping[str, int]:
@@ -130,7 +136,9 @@ class Notebook:
 
     def unlisted_files(self) -> list[str]:
         """Files in cells/ that look like cells but are not in the manifest."""
-        listed = {posixpath.normpath(cell.file) for cell in self.cells}
+        listed = {
+            posixpath.normpath(cell.file) if "/" in cell.file else cell.file for cell in self.cells
+        }
         return sorted(
             name
             for name in _names_in(self.path / files.CELLS) - listed
@@ -173,9 +181,11 @@ def load_notebook(path: Path | str, previous: Notebook | None = None) -> Noteboo
     """Read a notebook's folder. Raises `NotebookError`, with the file and line at fault.
 
     What is unchanged since `previous`, judged by content, is the very same object: each cell,
-    the manifest, and the notebook itself if nothing changed at all.
+    the manifest, and the notebook itself if nothing changed at all. A cell's file is read again
+    unless its size, inode and times have been the same since well before the last reading.
     """
-    folder = Path(os.path.realpath(path))
+    real = os.path.realpath(path)
+    folder = previous.path if previous and str(previous.path) == real else Path(real)
     raw = read_manifest_bytes(folder)
     if previous and previous.manifest_bytes == raw:
         manifest = previous.manifest
@@ -185,24 +195,30 @@ def load_notebook(path: Path | str, previous: Notebook | None = None) -> Noteboo
         if previous and manifest == previous.manifest:
             manifest = previous.manifest
     known = {cell.id: cell for cell in previous.cells} if previous else {}
-    reader = _CellReader(folder, raw)
+    texts = previous.texts if previous and previous.path is folder else {}
+    reader = _CellReader(folder, raw, texts)
     found = [reader.read(i, entry, known.get(entry.id)) for i, entry in enumerate(manifest.cells)]
     cells = _activated(manifest, sorted(found, key=attrgetter("order")))
     if previous and len(cells) == len(previous.cells) and all(map(is_, cells, previous.cells)):
         if (folder, raw) == (previous.path, previous.manifest_bytes):
             return previous
         cells = previous.cells
-    return Notebook(folder, manifest, cells, raw)
+    return Notebook(folder, manifest, cells, raw, texts)
 
 
 class _CellReader:
     """Reads cell files with few system calls, as it does so before every run."""
 
-    def __init__(self, folder: Path, manifest_bytes: bytes) -> None:
+    def __init__(self, folder: Path, manifest_bytes: bytes, texts: _Texts) -> None:
         self._folder = folder
         self._manifest_bytes = manifest_bytes
         self._cells = files.inside(folder, files.CELLS)
         self._names = _names_in(self._cells)
+        self._prefix = f"{self._cells}/"
+        self._settled_before = time.time_ns() - _SETTLED_NS
+        self._texts = texts
+        if len(texts) > len(self._names):
+            texts.clear()
 
     def read(self, index: int, entry: CellEntry, old: Cell | None) -> Cell:
         try:
@@ -224,15 +240,17 @@ class _CellReader:
         return _cell(entry, source, test_source, old.active if old else True)
 
     def _text(self, file: str) -> str:
-        path = f"{self._cells}/{file}"
-        if "/" not in file:
-            try:
-                return files.decode(files.read_bytes(path, os.O_NOFOLLOW), path)
-            except OSError as error:
-                if error.errno != errno.ELOOP:
-                    raise
-        real = files.inside(self._folder, f"{files.CELLS}/{file}")
-        return files.decode(files.read_bytes(real), path)
+        path = self._prefix + file
+        if "/" in file or stat.S_ISLNK((status := os.lstat(path)).st_mode):
+            real = files.inside(self._folder, f"{files.CELLS}/{file}")
+            return files.decode(files.read_bytes(real), path)
+        signature = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        if (known := self._texts.get(file)) and known[0] == signature:
+            return known[1]
+        text = files.decode(files.read_bytes(path, os.O_NOFOLLOW), path)
+        if max(status.st_mtime_ns, status.st_ctime_ns) < self._settled_before:
+            self._texts[file] = signature, text
+        return text
 
 
 def _names_in(folder: Path) -> set[str]:

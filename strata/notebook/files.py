@@ -92,10 +92,19 @@ def inside(folder: Path, relative: str) -> Path:
 
     `folder` must itself be a real path.
     """
-    real = Path(os.path.realpath(folder / relative))
-    if not real.is_relative_to(folder):
+    real = _resolve(folder, relative)
+    if not _is_within(real, str(folder)):
         raise NotebookError("this path leads outside the notebook's folder", folder / relative)
-    return real
+    return Path(real)
+
+
+def _resolve(folder: Path, relative: str) -> str:
+    """With text, since pathlib would take a tenth of an edit's time."""
+    return os.path.realpath(os.path.join(folder, relative))
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(os.path.join(folder, ""))
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
@@ -202,18 +211,17 @@ def reporting(action: str, path: Path) -> Iterator[None]:
 def structural_path(folder: Path, relative: str) -> Path:
     """Where a structural writer may write `relative`: in the notebook, never in .strata/."""
     real = inside(folder, relative)
-    if real.is_relative_to(folder / RUNTIME):
+    if _is_within(str(real), os.path.join(folder, RUNTIME)):
         raise NotebookError(f"this path leads into {RUNTIME}/", folder / relative)
     return real
 
 
 def runtime_path(folder: Path, relative: str) -> Path:
     """Where a runtime writer may write `relative`: in .strata/, and nowhere else."""
-    path = folder / RUNTIME / relative
-    real = Path(os.path.realpath(path))
-    if not real.is_relative_to(folder / RUNTIME):
-        raise NotebookError(f"this path leads outside {RUNTIME}/", path)
-    return real
+    real = _resolve(folder, os.path.join(RUNTIME, relative))
+    if not _is_within(real, os.path.join(folder, RUNTIME)):
+        raise NotebookError(f"this path leads outside {RUNTIME}/", folder / RUNTIME / relative)
+    return Path(real)
 
 
 def make_runtime_folder(folder: Path, relative: str = "") -> Path:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 import posixpath
 import re
 import tomllib
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +25,10 @@ _PASTED = re.compile("[\u00a0\u200b\u2018\u2019\u201c\u201d\u202f\u3000]")
 
 
 def read_manifest_bytes(folder: Path) -> bytes:
-    path = folder / files.MANIFEST
+    path = os.path.join(folder, files.MANIFEST)
     try:
-        return files.read_bytes(files.inside(folder, files.MANIFEST) if path.is_symlink() else path)
+        is_link = os.path.islink(path)
+        return files.read_bytes(files.inside(folder, files.MANIFEST) if is_link else path)
     except (FileNotFoundError, NotADirectoryError):
         raise NotANotebook(_why_no_notebook(folder), folder) from None
     except OSError as error:
@@ -42,7 +45,9 @@ def _why_no_notebook(path: Path) -> str:
     return f"not a notebook: give the folder that holds {files.MANIFEST}"
 
 
+@lru_cache(maxsize=2)  # A save reads the text that was last loaded, and writes the next one.
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    """Callers share the result, so copy it before changing it."""
     try:
         return tomllib.loads(text, parse_float=_float)
     except RecursionError:

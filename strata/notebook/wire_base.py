@@ -1,5 +1,7 @@
 """What all wire models share."""
 
+from functools import partial
+from operator import is_
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -21,16 +23,12 @@ class WireModel(BaseModel):
 
 def absent() -> Any:
     """The default of a field that is left out, rather than sent as null, while it is None."""
-    return Field(default=None, exclude_if=_is_none)
+    return Field(default=None, exclude_if=partial(is_, None))
 
 
 def artifact_uri(artifact_id: str) -> str:
     """Ids are digests of content, so there is only ever one version of each."""
     return f"strata://artifact/{artifact_id}@v=1"
-
-
-def _is_none(value: object) -> bool:
-    return value is None
 
 
 def _printable(author: str) -> str:

@@ -65,10 +65,10 @@ def current_environment(notebook_dir: Path) -> Environment | None:
 
 def has_project(notebook_dir: Path) -> bool:
     """Whether there is a pyproject.toml that holds more than other tools' settings."""
-    path = notebook_dir / "pyproject.toml"
+    path = f"{notebook_dir}/pyproject.toml"
     content = _read(path)
     if not content or re.search(rb"(?m)^\[project\]", content):
-        return path.exists()
+        return os.path.exists(path)
     import tomllib
 
     try:
@@ -81,10 +81,9 @@ def has_project(notebook_dir: Path) -> bool:
 
 def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environment | None:
     """The environment that the last sync left, if it was from `inputs` or those do not matter."""
-    venv = notebook_dir.absolute() / VENV
-    python = venv / "bin" / "python"
+    venv, python = _venv_of(notebook_dir.absolute())
     try:
-        stamp = json.loads(_read(venv / STAMP))
+        stamp = json.loads(_read(f"{venv}/{STAMP}"))
         version, abi = stamp["python_version"], stamp["abi"]
         if inputs not in (None, stamp["inputs"]) or not python.exists():
             return None
@@ -97,11 +96,16 @@ def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environme
     return describe(python, version, abi, [f"{venv}/lib/{folder}/site-packages"])
 
 
+@lru_cache(maxsize=128)  # Joining paths would take as long as all the reading before a run.
+def _venv_of(notebook_dir: Path) -> tuple[Path, Path]:
+    return notebook_dir / VENV, notebook_dir / VENV / "bin" / "python"
+
+
 def sync_inputs(notebook_dir: Path) -> str:
     """A digest of all that decides a sync. A moved folder needs one, as scripts hold its path."""
-    digest = hashlib.sha256(os.fsencode(notebook_dir.resolve()))
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(notebook_dir)))
     for name in SYNC_INPUTS:
-        digest.update(b"\0" + _read(notebook_dir / name))
+        digest.update(b"\0" + _read(f"{notebook_dir}/{name}"))
     return digest.hexdigest()
 
 
@@ -110,7 +114,7 @@ def normalize(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path | str) -> bytes:
     try:
         return files.read_bytes(path)
     except (OSError, NotebookError):

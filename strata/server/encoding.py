@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import struct
-from datetime import UTC, datetime
+import time
+from functools import lru_cache
 
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -23,14 +24,19 @@ def to_json(model: BaseModel) -> bytes:
         return json.dumps(model.model_dump(), default=to_jsonable_python).encode()
 
 
+@lru_cache(maxsize=1)
+def _iso(second: int) -> bytes:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)).encode()
+
+
 def encode_frame(payload: BaseModel, seq: int) -> bytes:
     """A whole WebSocket text frame (RFC 6455, 5.2), whose `type` follows from the payload's.
 
     Tornado would build it again for each socket, and write each with its own task and system call.
     """
-    moment = datetime.now(UTC).isoformat(timespec="milliseconds")[:-6].encode()
-    parts = (_TYPE_OF[type(payload)], seq, moment, to_json(payload))
-    text = b'{"type":"%b","seq":%d,"ts":"%bZ","payload":%b}' % parts
+    second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+    parts = (_TYPE_OF[type(payload)], seq, _iso(second), millisecond, to_json(payload))
+    text = b'{"type":"%b","seq":%d,"ts":"%b.%03dZ","payload":%b}' % parts
     if len(text) < 126:
         return struct.pack("BB", _FINAL_TEXT, len(text)) + text
     if len(text) < 2**16:

@@ -1,4 +1,6 @@
 import os
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -119,6 +121,18 @@ def test_what_did_not_change_is_the_same_object(folder):
     assert second.manifest is first.manifest
     assert second.cells[0] is first.cells[0]
     assert second.cells == first.with_source("b", "print(x, x)").cells
+
+
+def test_an_old_file_is_read_again_though_its_size_and_time_are_kept(folder, monkeypatch):
+    later = time.time_ns() + 60 * 10**9
+    monkeypatch.setattr("strata.notebook.document.time", SimpleNamespace(time_ns=lambda: later))
+    first, path = load_notebook(folder), folder / "cells/b.py"
+    before = path.stat()
+    assert load_notebook(folder, first) is first
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # Until the file system's clock ticks.
+        path.write_text("print(y)\n")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert load_notebook(folder, first).cell("b").source == "print(y)\n"
 
 
 def test_the_most_specific_setting_wins(tmp_path):
