@@ -62,7 +62,7 @@ customers.head()
     "split": """
 x_train, x_test, y_train, y_test = train_test_split(customers, returns, random_state=0)
 """,
-    "fit": "model = RandomForestClassifier(100, random_state=0).fit(x_train, y_train)",
+    "fit": "model = RandomForestClassifier(200, random_state=0).fit(x_train, y_train)",
     "score": "print(classification_report(y_test, model.predict(x_test)))",
     "plot": """
 figure, axes = plt.subplots()

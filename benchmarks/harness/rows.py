@@ -54,10 +54,14 @@ def _edit_and_run(cells: Cells, expression: str, value: int, system: System) -> 
     def once() -> float:
         number = next(numbers)
         source = f'y = {expression} + {number}\nf"answer={{y}}"'
-        return timed(lambda: change(system, "small", source, ["small"]), value + number)
+        seconds = timed(lambda: change(system, "small", source, ["small"]), value + number)
+        if seconds > 0.1:
+            system.settle()  # The reference refuses an edit for a moment after it says "ready".
+        return seconds
 
     with system.opened(cells):
         run_all(system, value)
+        system.settle()
         once()
         while True:
             system.settle()

@@ -24,6 +24,7 @@ CELLS = {
     "one": "# @variant choice one\nchosen = 1",
     "two": "# @variant choice two\nchosen = 2",
     **notebooks.chain(100),
+    "last": 'print(f"answer={x98 + 1}")\nx98',
 }
 _TEST = "def test_it(cell):\n    assert cell.x1 == 2\n"
 _PAUSE_SECONDS = 0.011  # The server's default rate limit is 100 requests a second.
@@ -61,7 +62,7 @@ def _read_and_run(ask: Callable[..., Any], turn: int) -> None:
         ask("GET", route)
     for route in ("config", "discover", "sessions", "sessions/{notebook_id}"):
         ask("GET", f"{BASE}/{route}")
-    for route in ("dag", "history", "export", "connections", "workers", "dependencies"):
+    for route in ("dag", "history", "export", "connections", "workers", "kernels", "dependencies"):
         ask("GET", f"{notebook}/{route}")
     for route in ("", "/jobs/current", "/requirements.txt"):
         ask("GET", f"{notebook}/environment{route}")
@@ -94,6 +95,7 @@ def _configure(ask: Callable[..., Any], turn: int) -> None:
         "connections": {"connections": [database]},
         "workers": {"workers": []},
         "worker": {"worker": None},
+        "kernel": {"kernel": None},
         "secret-manager/config": {},
         "env": {"env": {}},
     }.items():

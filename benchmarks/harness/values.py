@@ -18,11 +18,12 @@ for n{number} in range(10):
 """
 
 NOTEBOOKS: dict[str, tuple[Cells, int]] = {
-    "A million small dicts, read by three cells": (
+    "A million small dicts, read by two expressions and a function": (
         {
             "make": "rows = [{'id': i, 'name': f'n{i}'} for i in range(1_000_000)]",
             "total": "total = sum(row['id'] for row in rows)",
-            "longest": "longest = max(len(row['name']) for row in rows)",
+            "longest": "def size(row):\n    return len(row['name'])\n"
+            "longest = max(map(size, rows))",
             "last": 'f"answer={total + longest + len(rows)}"',
         },
         499_999_500_000 + 7 + 1_000_000,
