@@ -94,6 +94,8 @@ class Sharing:
             return
         if bench.ledger.is_private(trace) or _read_a_variable(trace) or _is_fleeting(step, trace):
             return
+        if any(map(_is_a_workers_secret, bench.ledger.afar.items())):
+            return  # Its value is unknown here, so nothing can be searched for it.
         self._given.add(trace.id)
         if is_hit and bench.store.recall(digest(self._label, trace.id)):
             return
@@ -162,6 +164,12 @@ def _read_a_variable(trace: Trace) -> bool:
     """One that was set. Its digest is salted for this checkout, and its value may be private."""
     read = (view for view, fingerprint in trace.files_read.items() if fingerprint is not None)
     return any(view.startswith(VARIABLE) or f"/{VARIABLE}" in view for view in read)
+
+
+def _is_a_workers_secret(sighting: tuple[str, str | None]) -> bool:
+    view, fingerprint = sighting
+    _, is_variable, name = view.rpartition(f"/{VARIABLE}")
+    return bool(is_variable and fingerprint and is_secret_name(name))
 
 
 def _is_fleeting(step: Step, trace: Trace) -> bool:

@@ -6,7 +6,9 @@ from tests.support.workers import TOKEN, TOKEN_ENV, Executor, Gateway
 
 @pytest.fixture(scope="session")
 def executor(tmp_path_factory):
-    with Executor(tmp_path_factory.mktemp("executor"), SIGN="there") as started:
+    with Executor(
+        tmp_path_factory.mktemp("executor"), SIGN="there", ITS_API_KEY="dummy-key"
+    ) as started:
         yield started
 
 

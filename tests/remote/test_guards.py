@@ -141,6 +141,12 @@ def test_the_catalog_tells_which_workers_answer(executor, gateway, open_notebook
     assert (sick["health"], sick["last_error"]) == ("unavailable", "HTTP 503, warming up")
 
 
+def test_an_unknown_kernel_lists_the_gateways_own(gateway, open_notebook):
+    error = open_notebook({"a": "1"}, gateway.entry(kernel="nope")).execute("a")["error"]
+    assert error.startswith("Worker 'far' has no kernel 'nope'. It has: ")
+    assert "python3" in error
+
+
 def test_another_python_is_an_error_and_nothing_is_cached(machine, tally, tmp_path, monkeypatch):
     # No packages exist for the Python that this notebook claims to have.
     monkeypatch.setattr("strata.runtime.remote.gateway.ensure_overlay", lambda environment: None)

@@ -136,6 +136,14 @@ def test_results_from_a_worker_are_shared_but_never_as_local_ones(executor, tmp_
     assert team.run()[0] == ["a"]
 
 
+def test_nothing_is_shared_once_a_cell_has_read_a_workers_secret(executor, tmp_path):
+    cells = {"read": "import os\nkey = os.environ['ITS_API_KEY']", "show": "print(key)"}
+    team = Team(tmp_path, cells, worker="far", workers=[executor.entry()])
+    _, results = team.run(inherited={TOKEN_ENV: TOKEN})
+    assert results["show"].console("stdout") == "dummy-key\n"
+    assert not team.cache.exists()
+
+
 def test_signed_transfers_go_through_the_object_store(executor, cloud, bucket, start_server):
     name, variables = bucket
     store = {"STRATA_NOTEBOOK_WORKER_STORE": f"s3://{name}/transit", TOKEN_ENV: TOKEN}

@@ -28,7 +28,7 @@ from strata_kernel.messages import LeanSession
 from strata_kernel.remote.wire import LinkLost
 
 _START_SECONDS = 600  # A cluster may have to find a node and pull an image.
-_DELETE_SECONDS = 15
+_REPLY_SECONDS = 15
 _GOODBYE_SECONDS = 1
 _SENT_ALONG = ("cloudpickle", "xxhash")  # All that our kernel needs beyond ipykernel's own.
 _KERNELS = "/api/kernels"
@@ -62,15 +62,32 @@ async def reach_gateway(address: Address, environment: Environment) -> GatewayCa
 async def _start_kernel(address: Address) -> str:
     wish = {"name": address.kernel, "env": dict(address.kernel_env)}
     body = {key: value for key, value in wish.items() if value}
-    match await ask(address, "POST", _KERNELS, body, _START_SECONDS):
+    try:
+        started = await ask(address, "POST", _KERNELS, body, _START_SECONDS)
+    except WorkerError as error:
+        raise await _unknown_kernel(address) or error from None
+    match started:
         case {"id": str(kernel_id)}:
             return f"{_KERNELS}/{quote(kernel_id, safe='')}"
     raise address.error("does not serve the Jupyter kernels API.", "unreachable")
 
 
+async def _unknown_kernel(address: Address) -> WorkerError | None:
+    """A gateway answers a name that it does not know with a bare server error."""
+    if address.kernel:
+        with suppress(WorkerError):
+            match await ask(address, "GET", "/api/kernelspecs", None, _REPLY_SECONDS):
+                case {"kernelspecs": dict(known)} if address.kernel not in known:
+                    problem = (
+                        f"has no kernel {address.kernel!r}. It has: {', '.join(sorted(known))}."
+                    )
+                    return address.error(problem, "misconfigured")
+    return None
+
+
 async def _give_back(address: Address, starting: asyncio.Task[str]) -> None:
     with suppress(WorkerError):
-        await ask(address, "DELETE", await starting, None, _DELETE_SECONDS)
+        await ask(address, "DELETE", await starting, None, _REPLY_SECONDS)
 
 
 class GatewayCarrier(SocketCarrier):
@@ -119,7 +136,7 @@ class GatewayCarrier(SocketCarrier):
                 await self._send(self._message("stdin", "input_reply", {"value": ""}))
         await super().close()
         with suppress(WorkerError):
-            await ask(self._address, "DELETE", self._route, None, _DELETE_SECONDS)
+            await ask(self._address, "DELETE", self._route, None, _REPLY_SECONDS)
 
     def _message(self, channel: str, kind: str, content: dict[str, Any]) -> str:
         header = self._session.msg_header(kind) | {"msg_id": uuid.uuid4().hex}
