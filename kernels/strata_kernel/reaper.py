@@ -105,9 +105,9 @@ def _redirect(descriptor: int) -> int:
 
 def _watch(ward: Ward, child: int, ends_with_child: bool) -> int | None:
     """Pass on interrupts until it is time to end. Returns the child's exit code, if it has one."""
-    signals, wakeup = socket.socketpair()
-    wakeup.setblocking(False)
-    signal.set_wakeup_fd(wakeup.fileno())
+    signals, wakeup = os.pipe()  # Never closed, since signals still come while it cleans up.
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     selector = selectors.DefaultSelector()
@@ -128,7 +128,7 @@ def _watch(ward: Ward, child: int, ends_with_child: bool) -> int | None:
                 data = os.read(key.fd, 4096)
             except ConnectionError:
                 return code
-            if key.fileobj is signals:
+            if key.fd == signals:
                 if signal.SIGTERM in data or signal.SIGHUP in data:
                     return code
             elif not data:

@@ -16,6 +16,8 @@ class Console(ZMQTerminalIPythonApp):
             shell.ask_exit() if is_exit else run(cell, store_history)
 
         shell.run_cell = run_cell
+        shell.kernel_is_complete_timeout = 5  # One late answer ends multi-line editing for good.
+        shell.own_kernel = True  # Or it would say, as it leaves, that the kernel lives on.
 
     def handle_sigint(self, *arguments: object) -> None:
         """Our parent has the kernel, and interrupts it on the same signal."""

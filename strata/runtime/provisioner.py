@@ -239,7 +239,7 @@ def private_directory() -> Path:
 def start_guarded(
     command: Command, sandbox: Sandbox | None, lifeline: socket.socket, directory: Path
 ) -> None:
-    """Start a process that makes itself a reaper. `lifeline` is its end, which the caller closes."""
+    """Start a process that makes itself a reaper. The caller closes its end, `lifeline`."""
     with command.options(sandbox) as options:
         child = subprocess.Popen(
             **options, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE

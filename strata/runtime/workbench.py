@@ -54,7 +54,7 @@ class Workbench:
         self.environment: Environment | None = None
         self.store = Store(notebook.path, options.store_cap_bytes)
         self.ledger = Ledger(
-            self.store, str(notebook.working_dir), options.sandbox and options.sandbox.root
+            self.store, str(notebook.working_dir), options.sandbox.root if options.sandbox else None
         )
         self.since = time.time()
         self._inherited = {n: value for n, value in options.inherited.items() if n != API_KEY}

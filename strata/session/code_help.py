@@ -34,6 +34,7 @@ _MAX_HELP_CHARACTERS = 50_000
 _MAX_CONTEXT_CHARACTERS = 50_000
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _NAME_AT_END = re.compile(_NAME.pattern + r"\Z")
+_OVERSTRUCK = re.compile(".\x08")  # How manual pages underline.
 _NO_HELP = (SessionError, ScratchFailed, KernelDied, TimeoutError)
 
 
@@ -90,7 +91,7 @@ class CodeHelp:
         text = ""
         if self._session.runner.other_kernel(query.cell_id):
             reply = await self._ask_its_kernel("inspect_request", query)
-            text = str((reply.get("data") or {}).get("text/plain", ""))
+            text = _OVERSTRUCK.sub("", str((reply.get("data") or {}).get("text/plain", "")))
         with suppress(*_NO_HELP):
             async with self._asking(query, (asker, "signature")) as question:
                 # Inference first: IPython would take `frame.head().sum(` for the builtin.

@@ -98,6 +98,16 @@ async def test_plots_errors_variables_and_an_interrupt(study, r):
     nb.edit("b", 'cat(who, nchar(Sys.getenv("WHO")), ls())')
     assert (await nb.printed("b"), nb.ran) == ("me 0 who", ["b"])
 
+    nb.edit("b", 'cat("hello", readline("name? "))')
+    assert "nobody to answer" in await nb.error("b")
+
+    async def answer(prompt, password):
+        return prompt.upper()
+
+    assert (await nb.session.runner.run("b", on_input=answer))["b"].console(
+        "stdout"
+    ) == "hello NAME? "
+
     added = await nb.session.cells.add('message("begun")\nSys.sleep(600)', "r")
     heard = asyncio.Event()
     nb.session.subscribe(lambda event: isinstance(event, ConsoleWritten) and heard.set())

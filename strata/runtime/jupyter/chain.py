@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -34,6 +34,10 @@ class ChainHost(Host):
         self._bench, self._name, self._variable = bench, name, KERNEL + name
         self._state = _CLEAN
         self._acquiring = asyncio.Lock()  # Completion may ask for the kernel beside a run.
+
+    @property
+    def resident(self) -> Collection[str]:
+        return (self._state,) if self.is_usable() else ()
 
     async def acquire(self) -> Kernel:
         async with self._acquiring:
@@ -92,11 +96,13 @@ class ChainHost(Host):
         if obstacle := await self._prepare(stock, request, timeout):
             return obstacle
         before, self._state = self._state, _UNKNOWN
+        if self._stopped:
+            return Attempt()
         attempt = await super()._execute(kernel, code, {}, collector, timeout, on_input, None)
         if attempt.failure and not attempt.failure.code:
             # Without a code it could be run again, to find a name that it was not seen to read.
             attempt.failure = replace(attempt.failure, code=FAILED)
-        if not self._stopped:
+        if kernel.alive and not self._stopped:
             await self._conclude(stock, request, attempt)
         if attempt.failure or self._stopped:
             if attempt.failure and not self._stopped and self._ran_nothing(attempt.failure):
@@ -105,7 +111,6 @@ class ChainHost(Host):
             group = self._group(request, attempt.report, collector)
             attempt.report["groups"] = [*attempt.report.get("groups", ()), group]
             self._state = group["id"]
-        self._resident = {self._state}
         return attempt
 
     async def _prepare(

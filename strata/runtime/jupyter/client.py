@@ -38,6 +38,7 @@ class StockKernel(Kernel):
         self._heard = asyncio.Event()
         self._busy: set[str] = set()  # Our requests that the kernel has begun,
         self._idle: set[str] = set()  # and those whose output is all here.
+        self._stopping: asyncio.Task[None] | None = None
         super().__init__(line)
         self._numbers = itertools.repeat(0)  # So that a kernel of Strata's behaves like any other.
 
@@ -72,7 +73,14 @@ class StockKernel(Kernel):
         on_input: OnInput | None = None,
     ) -> Reply:
         """`metadata` is for our own kernels, and is not sent."""
-        content = (await super().execute(code, {}, on_message, on_input)).content
+        self._stopping = None
+        try:
+            content = (await super().execute(code, {}, on_message, on_input)).content
+        except KernelDied:
+            if not self._stopping:
+                raise
+        if self._stopping:
+            content = {"status": "error", "ename": "StdinNotImplementedError"}
         for payload in content.get("payload") or ():
             if payload.get("source") == "page":  # Help, for which there is no pager.
                 on_message("display_data", {"data": payload["data"]}, {}, ())
@@ -123,6 +131,12 @@ class StockKernel(Kernel):
             is_idle = content.get("execution_state") == "idle"
             (self._idle if is_idle else self._busy).add(request_id)
         super()._on_output(message)
+
+    def _on_stdin(self, message: Message) -> None:
+        request = self._requests.get(message["parent_header"].get("msg_id"))
+        if request and not request.on_input:  # IRkernel asks even when told that nobody is there.
+            self._stopping = self._loop.create_task(self.stop_running())
+        super()._on_stdin(message)
 
     def _settle(self, request_id: str, request: Pending) -> None:
         if request_id in self._idle or not request.on_message:

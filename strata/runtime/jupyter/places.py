@@ -115,8 +115,9 @@ class OtherPlace(_KernelPlace):
     def _source_now(self) -> Any:
         bench, spec = self._bench, self._bench.spec
         choice, folder = bench.steps.kernels.get(self._name), bench.notebook.working_dir
+        inode = spec.cwd_inode if spec else None
         # Not the whole spec, as Python's packages are nothing to this kernel.
-        setting = folder, spec and spec.cwd_inode, bench.ledger.variables, bench.options.sandbox
+        setting = folder, inode, bench.ledger.variables, bench.options.sandbox
         if (new := _Source(choice, bench.notebook.path, *setting)) != self._source:
             self._source = new
         return self._source

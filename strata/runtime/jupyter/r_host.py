@@ -72,7 +72,13 @@ class RHost(ChainHost):
         }
         folder = _folder(kernel)
         files = {f"{n}.rds": content for n, content in enumerate(offers.encoded.values(), 1)}
-        await asyncio.to_thread(folder.write, files | {"order.json": json.dumps(order).encode()})
+        try:
+            await asyncio.to_thread(
+                folder.write, files | {"order.json": json.dumps(order).encode()}
+            )
+        except OSError as error:
+            self.retire()
+            raise KernelDied(f"Values could not be passed to R: {error}") from error
         self._began = time.time_ns()
         await self._call(kernel, f"{_BRIDGE}$begin({json.dumps(folder.path, ensure_ascii=False)})")
         for name in (*order["outdated"], *order["absent"]):
@@ -158,14 +164,9 @@ class _Folder:
         self.path, self._process = str(process.directory), process
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        try:
-            for name, content in files.items():
-                with open(
-                    self._open(f"in-{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb"
-                ) as file:
-                    file.write(content)
-        except OSError as error:
-            raise KernelDied(f"Values could not be passed to R: {error}") from error
+        for name, content in files.items():
+            with open(self._open(f"in-{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
+                file.write(content)
 
     def take(self, name: str) -> bytes:
         with open(self._open(f"out-{name}", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:

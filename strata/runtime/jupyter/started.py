@@ -147,6 +147,9 @@ class _Guarded(LocalProvisioner):
 
 
 def _home_of(program: str) -> list[Path]:
-    """The installation of a program that is named by its path, such as a conda environment."""
-    folder = Path(program).parent
-    return parts_of(folder.parent) if folder.is_absolute() and folder.name == "bin" else []
+    """The environment that a program is in. Not any prefix: ~/.local also holds a user's data."""
+    prefix = Path(program).parent.parent
+    is_environment = any((prefix / mark).exists() for mark in ("conda-meta", "pyvenv.cfg"))
+    if not prefix.is_absolute():
+        return []
+    return parts_of(prefix) if is_environment else [Path(program)]
