@@ -54,7 +54,8 @@ def analyse(source: str, transform: syntax.Transform = syntax.transform_ipython)
 
 def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> Facts:
     mutation, surface = MutationWalk(), _Surface()
-    for node in _executed([tree, *names.embedded]):
+    nodes = list(_executed([tree, *names.embedded]))
+    for node in nodes:
         mutation.see(node)
         surface.see(node)
     for magic in names.magics:
@@ -85,7 +86,7 @@ def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> Facts:
         mutates=frozenset(mutation.mutates),
         passes={callee: frozenset(given) for callee, given in mutation.passes.items()},
         holds={name: frozenset(held) for name, held in mutation.holds.items() if held},
-        looks_at=names_looked_at(tree),
+        looks_at=names_looked_at(nodes),
         calls=mutation.calls,
         branches=mutation.branches or bool(called),
         effects=tuple(dict.fromkeys(surface.effects)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 
 _HARMLESS = (
     *(ast.Module, ast.Expr, ast.Assign, ast.If, ast.For, ast.Assert, ast.Name, ast.Constant),
@@ -20,10 +21,10 @@ _READING_METHODS = frozenset(
 )
 
 
-def names_looked_at(tree: ast.Module) -> tuple[str, ...]:
-    """All the names that such code loads. Other code has none."""
+def names_looked_at(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    """All the names that such code loads, given its nodes. Other code has none."""
     names = set()
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.Subscript | ast.Attribute):
             is_known = isinstance(node, ast.Subscript) or node.attr in _READING_METHODS
             if not (is_known and isinstance(node.ctx, ast.Load)):

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from strata.notebook.models import MountSpec
 from strata.notebook.wire_base import CellStatus, StalenessReason, Stream, WireModel, absent
 
@@ -20,9 +22,9 @@ class Display(WireModel):
     markdown_text: str | None = None
     width: int | None = None
     height: int | None = None
-    data: dict[str, Any] = {}
-    metadata: dict[str, Any] = {}
-    data_urls: dict[str, str] = {}
+    data: dict[str, Any] = Field(default_factory=dict)
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    data_urls: dict[str, str] = Field(default_factory=dict)
     display_id: str | None = None
 
 
@@ -89,9 +91,9 @@ class CellAnnotations(WireModel):
     name: str | None = None
     worker: str | None = None
     timeout: float | None = None
-    env: dict[str, str] = {}
-    mounts: list[MountSpec] = []
-    tables: list[Any] = []
+    env: dict[str, str] = Field(default_factory=dict)
+    mounts: list[MountSpec] = Field(default_factory=list)
+    tables: list[Any] = Field(default_factory=list)
     loop: LoopAnnotation | None = None
     variant: VariantAnnotation | None = None
     app_hidden: bool = False
@@ -202,13 +204,13 @@ class CellView(CellOutline):
     env_overrides: dict[str, str]
     mount_overrides: list[MountSpec]
     annotations: CellAnnotations
-    artifact_uris: dict[str, str] = {}
+    artifact_uris: dict[str, str] = Field(default_factory=dict)
     artifact_uri: str | None = None
-    display_outputs: list[Display] = []
+    display_outputs: list[Display] = Field(default_factory=list)
     display_output: Display | None = None
     console_stdout: str = ""
     console_stderr: str = ""
-    output_order: list[ConsoleSpan | DisplaySpan] = []
+    output_order: list[ConsoleSpan | DisplaySpan] = Field(default_factory=list)
     error: str | None = None
     traceback: str | None = None
     suggest_install: str | None = None
@@ -226,7 +228,7 @@ class CellView(CellOutline):
     remote_build_state: str | None = None
     remote_error_code: str | None = None
     inputs_machine: str | None = None
-    inputs: list[CellInput] = []
+    inputs: list[CellInput] = Field(default_factory=list)
 
 
 class RemoteRun(WireModel):
