@@ -16,7 +16,7 @@ from tests.support.browser import QUIET, Tab
 from tests.support.server import Server
 
 CELLS = 500
-REPEATS = 5
+REPEATS = 3
 TYPED = "  # the quick brown fox jumps over the lazy dog"
 
 # Each clock is read in the page, just after a paint, so Playwright's own delays do not count.
@@ -40,6 +40,18 @@ def report(what: str, times: list[float]) -> None:
     print(f"{what}: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms")
 
 
+def page_clock(tab: Tab) -> Callable[[], float]:
+    """Milliseconds of CPU that the page's main thread has used. Other programs affect it little."""
+    devtools = tab.page.context.new_cdp_session(tab.page)
+    devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def read() -> float:
+        metrics = devtools.send("Performance.getMetrics")["metrics"]
+        return next(each["value"] for each in metrics if each["name"] == "TaskDuration") * 1000
+
+    return read
+
+
 def long_notebook(new_tab: Callable[[], Tab], server: Server) -> None:
     cells = {f"c{n}": f"x{n} = x{n - 1} + 1\nprint(x{n})" for n in range(1, CELLS)}
     path = server.write({"c0": "x0 = 0"} | cells)
@@ -49,22 +61,27 @@ def long_notebook(new_tab: Callable[[], Tab], server: Server) -> None:
     print(f"Run all {CELLS} cells: {time.perf_counter() - started:.1f} s")
     tab.page.close()
 
-    loads = []
+    loads, work = [], []
     for _ in range(REPEATS):
         server.open(path).close()
-        tab = new_tab().open(path)
-        loads.append(tab.page.evaluate("usable"))
+        tab = new_tab()
+        cpu = page_clock(tab)
+        loads.append(tab.open(path).page.evaluate("usable"))
+        work.append(cpu())
         tab.page.close()
     report("From the address to an editor, with a new session and no browser cache", loads)
+    report("The page's CPU for that", work)
 
     tab = new_tab().open(path)
     tab.type_at_end("c0", "")
+    cpu = page_clock(tab)
+    before = cpu()
     for word in f"1{TYPED}".split(" "):
         tab.keys.type(f"{word} ", delay=60)
         tab.page.wait_for_timeout(320)  # Long enough to save, so that the answer meets typing.
-    report(
-        "From a key to its paint, in the cell that all others depend on", tab.page.evaluate("keys")
-    )
+    keys = tab.page.evaluate("keys")
+    report("From a key to its paint, in the cell that all others depend on", keys)
+    print(f"The page's CPU for each key, saves included: {(cpu() - before) / len(keys):.0f} ms")
     tab.page.close()
 
 

@@ -70,7 +70,8 @@ export class Draft {
   /** The server says that this is the cell's text now. */
   receive(version: Version): void {
     const { source } = version;
-    if (version.hash === this.base.peek().hash && !this.obstacle.peek()) return;
+    const unchanged = version.hash === this.base.peek().hash;
+    if (unchanged && this.obstacle.peek()?.kind !== "conflict") return;
     batch(() => {
       const known = [this.text.peek(), this.sent, this.base.peek().source];
       const conflicts = this.dirty.peek() && !known.includes(source);

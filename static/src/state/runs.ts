@@ -33,8 +33,12 @@ export class Runs {
 
   constructor(private readonly notebook: Notebook) {
     notebook.socket.listen({
-      notebook_state: ({ running_cell_ids }) => {
-        this.plan.value = running_cell_ids;
+      notebook_state: ({ running_cell_ids: plan, cells }) => {
+        const running = cells.find(({ status }) => status === "running");
+        this.plan.value = plan;
+        if (plan && running) {
+          this.finished.value = new Set(plan.slice(0, Math.max(0, plan.indexOf(running.id))));
+        }
       },
       run_started: ({ cell_ids }) => {
         this.plan.value = cell_ids;
