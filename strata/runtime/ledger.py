@@ -12,7 +12,7 @@ from pathlib import Path
 from strata.graph.node import OUT_OF_SIGHT, Node
 from strata.graph.trace import AFAR, VARIABLE, Trace
 from strata.runtime.environment import Environment
-from strata.store.store import Shown, Store
+from strata.store.store import SALT, Shown, Store
 from strata_kernel.common.disk import Disk, path_of
 from strata_kernel.common.records import digest
 
@@ -175,6 +175,6 @@ class Ledger:
 
     @cached_property
     def _salt(self) -> str:
-        if not self.store.recall("salt"):
-            self.store.commit([], {}, {"salt": os.urandom(16).hex()})
-        return self.store.recall("salt") or os.urandom(16).hex()
+        if not self.store.recall(SALT):
+            self.store.commit([], {}, {SALT: os.urandom(16).hex()})
+        return self.store.recall(SALT) or os.urandom(16).hex()

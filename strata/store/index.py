@@ -26,10 +26,13 @@ create table if not exists traces (
 create index if not exists traces_by_key on traces (key);
 create table if not exists blobs (slot text, name text, primary key (slot, name)) without rowid;
 create table if not exists shown (cell text primary key, last text, success text) without rowid;
-create table if not exists memo (key text primary key, value text) without rowid;
+create table if not exists memo (key text primary key, checksum text, value text) without rowid;
 pragma user_version = {FORMAT};
 commit;
 """
+
+# SQLite's complaint about a damaged schema quotes it, and so may not be UTF-8.
+_TROUBLE = (sqlite3.Error, UnicodeDecodeError, OSError, NotebookError)
 
 Statement = tuple[str, Sequence[Any]]
 log = logging.getLogger(__name__)
@@ -49,7 +52,7 @@ class Index:
         try:
             connection = self._connect(create=False)
             return connection.execute(query, parameters).fetchall() if connection else []
-        except (sqlite3.Error, OSError, NotebookError) as error:
+        except _TROUBLE as error:
             self._recover(error)
             return []
 
@@ -62,7 +65,7 @@ class Index:
                 connection.execute("begin immediate")
                 for statement in statements:
                     connection.execute(*statement)
-        except (sqlite3.Error, OSError, NotebookError) as error:
+        except _TROUBLE as error:
             self._recover(error)
             return False
         return True
@@ -106,7 +109,9 @@ class Index:
         log.warning("The result store cannot be used: %s", error)
         self.close()
         name = getattr(error, "sqlite_errorname", "")
-        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or name == "SQLITE_ERROR":
+        is_garbled = isinstance(error, sqlite3.OperationalError | UnicodeDecodeError)
+        is_garbled &= name in ("", "SQLITE_ERROR")
+        if is_garbled or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             for suffix in ("", "-wal", "-shm"):
                 with suppress(OSError):
                     os.unlink(f"{self.path}{suffix}")

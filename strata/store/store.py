@@ -16,7 +16,9 @@ from strata.store.index import Index, Statement
 from strata_kernel.common.blobs import Blobs, hash_bytes
 
 DEFAULT_CAP_BYTES = 10 * 2**30
+SALT = "salt"  # The one memo that cannot be worked out again.
 _TRACES_PER_KEY = 16
+_MOST_MEMOS = 20_000
 _YOUNG_SECONDS = 60  # A blob this new may belong to a trace that is not committed yet.
 _BODY = [each.name for each in dataclasses.fields(Trace) if each.name != "outputs_json"]
 
@@ -59,7 +61,9 @@ class Store:
         The first text given for a memo's key stays.
         """
         statements = [statement for trace in traces for statement in _insertion(trace)]
-        statements += [("insert or ignore into memo values (?, ?)", memo) for memo in memos.items()]
+        for key, text in memos.items():
+            row = [key, _checksum(key, text), text]
+            statements.append(("insert or ignore into memo values (?, ?, ?)", row))
         for cell, each in shown.items():
             if each is None:
                 statements.append(("delete from shown where cell = ?", [cell]))
@@ -77,8 +81,13 @@ class Store:
 
     def recall(self, key: str) -> str | None:
         """Something small that was worked out before."""
-        rows = self.index.read("select value from memo where key = ?", [key])
-        return rows[0][0] if rows else None
+        for checksum, text in self.index.read(
+            "select checksum, value from memo where key = ?", [key]
+        ):
+            if isinstance(text, str) and checksum == _checksum(key, text):
+                return text
+            self.index.write([("delete from memo where key = ?", [key])])
+        return None
 
     def size(self) -> int:
         folders = (self.index.path.parent, self.blobs.folder)
@@ -97,7 +106,7 @@ class Store:
         for slot, name in index.read("select slot, name from blobs join traces using (slot)"):
             users.setdefault(name, set()).add(slot)
             blobs.setdefault(slot, []).append(name)
-        rows = index.read("""select slot, key, length(body) + length(outputs),
+        rows = index.read("""select slot, key, ifnull(length(body) + length(outputs), 0),
             slot in (select last from shown union select success from shown where success not null)
             from traces order by used""")
         total = sum(sizes[name].st_size for name in users if name in sizes)
@@ -106,6 +115,8 @@ class Store:
         for _, key, _, _ in rows:
             per_key[key] = per_key.get(key, 0) + 1
         statements: list[Statement] = []
+        if everything or index.read("select 1 from memo limit 1 offset ?", [_MOST_MEMOS]):
+            statements.append(("delete from memo where key != ?", [SALT]))
         freed = set()
         for slot, key, length, is_shown in rows:
             if is_shown or (total <= self.cap_bytes and per_key[key] <= _TRACES_PER_KEY):
