@@ -18,7 +18,10 @@ def transform_ipython(source: str) -> str:
     from IPython.core.inputtransformer2 import TransformerManager
 
     stripped = source[: len(source) - len(source.lstrip())].count("\n")
-    return "\n" * stripped + TransformerManager().transform_cell(source)
+    try:
+        return "\n" * stripped + TransformerManager().transform_cell(source)
+    except RuntimeError:
+        raise SyntaxError("IPython takes fewer than 500 magics and shell lines in a cell") from None
 
 
 def parse(source: str, transform: Transform) -> ast.Module:

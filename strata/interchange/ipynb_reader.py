@@ -15,6 +15,7 @@ from strata.interchange import attachments
 from strata.interchange.foreign import Foreign
 from strata.notebook import files
 from strata.notebook.errors import InvalidEdit
+from strata.notebook.limits import MAX_CELLS
 from strata.notebook.models import LANGUAGES, describe
 from strata.notebook.scaffold import NewCell
 
@@ -37,14 +38,17 @@ class _Cell(BaseModel):
     outputs: list[Any] | None = None
 
 
+_Cells = Annotated[list[_Cell], Field(max_length=MAX_CELLS)]
+
+
 class _Worksheet(BaseModel):
-    cells: list[_Cell]
+    cells: _Cells
 
 
 class _Notebook(BaseModel):
     nbformat: int
     metadata: dict[str, Any] | None = None
-    cells: list[_Cell] | None = None
+    cells: _Cells | None = None
     worksheets: list[_Worksheet] | None = None
 
 

@@ -130,8 +130,8 @@ def annotate(
 
 
 def _check(key: str, value: str) -> None:
-    if "\n" in value or "\r" in value:
-        raise InvalidEdit(f"the value of @{key} must be one line")
+    if "\n" in value or "\r" in value or "\0" in value:
+        raise InvalidEdit(f"the value of @{key} must be one line of text")
     reader = _Reader()
     reader.read(1, key, value)
     if reader.diagnostics:

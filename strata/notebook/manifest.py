@@ -9,6 +9,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,11 @@ from strata.notebook.models import NotebookToml, describe
 
 # What text from a web page or a word processor brings along, looking like TOML's own characters.
 _PASTED = re.compile("[\u00a0\u200b\u2018\u2019\u201c\u201d\u202f\u3000]")
+# tomllib's memory grows with the square of a dotted key's length.
+_DEEP_KEY = re.compile(
+    r"""(?:^|[\n{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}"""
+)
+_LONGEST_SECOND_READING = 2**20  # tomlkit takes seconds for this many characters.
 
 
 def read_manifest_bytes(folder: Path) -> bytes:
@@ -48,6 +54,8 @@ def _why_no_notebook(path: Path) -> str:
 @lru_cache(maxsize=2)  # A save reads the text that was last loaded, and writes the next one.
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
     """Callers share the result, so copy it before changing it."""
+    if _DEEP_KEY.search(text):
+        raise NotebookError("invalid TOML: it is nested too deeply", path)
     try:
         return tomllib.loads(text, parse_float=_float)
     except RecursionError:
@@ -59,15 +67,15 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
 
     import tomlkit  # Slow, but it also takes TOML 1.1, which tomllib does not.
 
-    try:
-        return tomlkit.parse(text).unwrap()
-    except (ValueError, RecursionError, tomlkit.exceptions.TOMLKitError):
-        place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", fault)
-        line = int(place[1]) if place and place[1] else text.rstrip().count("\n") + 1
-        reason = fault[: place.start()] if place else fault
-        if pasted := _PASTED.search("".join(text.split("\n")[line - 1 : line])):
-            reason += f" (this line has a {unicodedata.name(pasted[0]).lower()})"
-        raise NotebookError(f"invalid TOML: {reason}", path, line) from None
+    if len(text) <= _LONGEST_SECOND_READING:
+        with suppress(ValueError, RecursionError, tomlkit.exceptions.TOMLKitError):
+            return tomlkit.parse(text).unwrap()
+    place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", fault)
+    line = int(place[1]) if place and place[1] else text.rstrip().count("\n") + 1
+    reason = fault[: place.start()] if place else fault
+    if pasted := _PASTED.search("".join(text.split("\n")[line - 1 : line])):
+        reason += f" (this line has a {unicodedata.name(pasted[0]).lower()})"
+    raise NotebookError(f"invalid TOML: {reason}", path, line)
 
 
 def _float(text: str) -> float:
