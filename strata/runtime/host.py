@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from strata.languages.program import CellError
 from strata.runtime.events import CommReceived, Failure, Listener
-from strata.runtime.outputs import Collector
+from strata.runtime.outputs import Collector, shortened
 from strata.runtime.pool import KernelDied, KernelPool
 from strata_kernel.common.records import QUESTION, Report, Request
 
@@ -229,7 +229,7 @@ def _timed_out(seconds: float) -> Failure:
 
 def failure_of(content: dict[str, Any]) -> Failure:
     name, value = content.get("ename", "Error"), content.get("evalue", "")
-    traceback = "\n".join(content.get("traceback", ())) or None
+    traceback = shortened("\n".join(content.get("traceback", ()))) or None
     if name == "CellError" and content.get("traceback") == [value]:
         return Failure(value[:10_000], code=FAILED)
     if name == "StdinNotImplementedError":

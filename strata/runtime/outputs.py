@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -76,8 +77,14 @@ class Collector:
             if kind == "stream":
                 self._write(content["name"], content["text"])
             elif kind == "error":
-                fields = {key: content[key] for key in ("ename", "evalue", "traceback")}
-                self._append({"output_type": "error", **fields})
+                self._append(
+                    {
+                        "output_type": "error",
+                        "ename": content["ename"],
+                        "evalue": shortened(content["evalue"]),
+                        "traceback": [shortened(part) for part in content["traceback"]],
+                    }
+                )
             else:
                 self._display(kind, content)
 
@@ -126,6 +133,7 @@ class Collector:
     def _display(self, kind: str, content: dict[str, Any]) -> None:
         bundle = {"data": _trimmed(content["data"]), "metadata": content.get("metadata") or {}}
         display_id = (content.get("transient") or {}).get("display_id")
+        size = _size(bundle)
         if kind == "update_display_data":
             matches = [
                 (index, each)
@@ -133,18 +141,16 @@ class Collector:
                 if each.get("transient", {}).get("display_id") == display_id
             ]
             for index, each in matches:
-                each.update(bundle)
-                self._listener(Displayed(self._cell_id, index, dict(each)))
+                if self._make_room(size - _size(each)):
+                    each.update(bundle)
+                    self._listener(Displayed(self._cell_id, index, dict(each)))
             if matches:
                 return
-        size = sum(len(item) for item in bundle["data"].values() if isinstance(item, str))
-        if (
-            len(self._displays) >= MOST_DISPLAYS
-            or self._display_size + size > MOST_DISPLAY_CHARACTERS
-        ):
+        if len(self._displays) >= MOST_DISPLAYS:
             self._cut_displays += 1
             return
-        self._display_size += size
+        if not self._make_room(size):
+            return
         output: Output = {"output_type": "display_data", **bundle}
         if kind == "execute_result":
             output |= {"output_type": kind, "execution_count": content.get("execution_count")}
@@ -154,6 +160,17 @@ class Collector:
         self._displays.append(output)
         self._listener(Displayed(self._cell_id, len(self._displays) - 1, dict(output)))
 
+    def _make_room(self, characters: int) -> bool:
+        fits = self._display_size + characters <= MOST_DISPLAY_CHARACTERS
+        self._display_size += characters * fits
+        self._cut_displays += not fits
+        return fits
+
+
+def _size(display: Output) -> int:
+    items = display["data"].values()
+    return sum(len(item if isinstance(item, str) else json.dumps(item)) for item in items)
+
 
 def _stream(name: str, text: str) -> Output:
     return {"output_type": "stream", "name": name, "text": text}
@@ -161,8 +178,12 @@ def _stream(name: str, text: str) -> Output:
 
 def _trimmed(data: dict[str, Any]) -> dict[str, Any]:
     text = data.get("text/plain")
-    if not isinstance(text, str) or len(text) <= LONGEST_PLAIN_TEXT:
-        return data
+    return data | {"text/plain": shortened(text)} if isinstance(text, str) else data
+
+
+def shortened(text: str) -> str:
+    if len(text) <= LONGEST_PLAIN_TEXT:
+        return text
     half = LONGEST_PLAIN_TEXT // 2
     notice = f"\n[... {len(text) - 2 * half:,} characters left out ...]\n"
-    return data | {"text/plain": text[:half] + notice + text[-half:]}
+    return text[:half] + notice + text[-half:]
