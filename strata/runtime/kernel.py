@@ -103,6 +103,7 @@ class Kernel:
             "code": code,
             "silent": False,
             "store_history": False,
+            "user_expressions": {},
             "allow_stdin": on_input is not None,
             "stop_on_error": False,
         }
