@@ -22,7 +22,7 @@ from strata.notebook.ordering import STEP
 from strata.notebook.saving import now
 
 STARTING_DEPENDENCIES = ("pyarrow",)  # Clients expect a new notebook to be able to make tables.
-GITIGNORE = ".strata/\n.venv/\n__pycache__/\n"
+GITIGNORE = f".strata/\n.venv/\n__pycache__/\n*{files.TEMPORARY_SUFFIX}\n"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,12 @@ import argparse
 import asyncio
 import gc
 import logging
+import resource
 import signal
 import socket
 import sys
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +32,7 @@ Work = Callable[["Hub", str], Coroutine[Any, Any, None]]
 """Runs beside the server, given its URL. The server stops when it ends."""
 
 _GOODBYE_SECONDS = 0.05
+_DESCRIPTORS_PER_SESSION = 100  # An idle one has 17; sweeps, REPLs and tabs add more.
 _OBJECTS_PER_COLLECTION = 20_000  # At Python 3.11's 700, a large notebook's edits often stall.
 
 
@@ -62,6 +65,7 @@ def run(settings: Settings, work: Work | None = None, listen: bool = True) -> in
     if settings.mcp_enabled and not has_sdk():
         return _fail(MISSING_SDK)
     configure_logging(settings)
+    _allow_descriptors(settings.notebook_max_sessions * _DESCRIPTORS_PER_SESSION)
     try:
         sockets = bind_sockets(settings.port, settings.host) if listen else []
     except OSError as error:
@@ -72,6 +76,16 @@ def run(settings: Settings, work: Work | None = None, listen: bool = True) -> in
     except OSError as error:
         return _fail(str(error))
     return 0
+
+
+def _allow_descriptors(wanted: int) -> None:
+    """The usual soft limits, 1,024 on Linux and 256 on macOS, are too few for many sessions."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 async def _serve(settings: Settings, sockets: list[socket.socket], work: Work | None) -> None:
