@@ -1,0 +1,1 @@
+prices = list(range(1000))

@@ -1,0 +1,3 @@
+total = sum(prices) * rate
+print('total', total)
+{'total': total}

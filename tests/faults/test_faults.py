@@ -1,0 +1,64 @@
+"""Kills, bad disks and damaged files. `crashes.py` says how to run the kills for longer."""
+
+import contextlib
+import logging
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from strata.graph.trace import Trace
+from strata.store.store import Shown, Store
+from tests.faults.crashes import Episode, Site
+from tests.faults.damage import DAMAGE
+from tests.support.kernels import missing
+
+
+def test_a_kill_loses_no_save_and_leaves_no_wrong_cell_and_no_process(tmp_path):
+    with contextlib.closing(Site(tmp_path)) as site:
+        Episode(site, 1, ["kernel", "server", "cli", "kernel", "server"]).play()
+        Episode(site, 2, ["worker's kernel", "worker"]).play()
+    assert site.counts["server"] == 2 and site.counts["worker"] == 1
+    assert site.counts["ready cells compared"] > 0
+
+
+def test_a_full_or_read_only_disk_refuses_saves_and_cells_still_run(tmp_path):
+    if not shutil.which("unshare") or subprocess.call(["unshare", "-rm", "true"]):
+        missing("a mount namespace")
+    command = ["unshare", "-rm", sys.executable, "-m", "tests.faults.bad_disks", tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+
+
+def test_a_damaged_index_gives_right_answers_or_none_and_heals(tmp_path, caplog):
+    caplog.set_level(logging.ERROR)
+    traces = [
+        Trace(f"id{n}", f"key{n}", f"c{n}", "source", {}, {"x": "y" * 300}) for n in range(20)
+    ]
+    shown = {trace.cell: Shown(trace, trace) for trace in traces}
+    memos = {trace.key: trace.id * 100 for trace in traces}
+
+    def read_all():
+        with contextlib.closing(Store(tmp_path)) as store:
+            store.evict()
+            found = [(store.traces(each.key), store.recall(each.key)) for each in traces]
+            return store.shown(), found
+
+    def write_all():
+        with contextlib.closing(Store(tmp_path)) as store:
+            store.commit(traces, shown, memos)
+            return store.index.path
+
+    intact = (index := write_all()).read_bytes()
+    whole = read_all()
+    for seed in range(60):
+        index.write_bytes(intact)
+        DAMAGE["corrupt" if seed % 5 else "truncate"](index, random.Random(seed))
+        cells, found = read_all()
+        assert all(each.last == whole[0][each.last.cell].last for each in cells.values()), seed
+        for (stored, memo), (right, right_memo) in zip(found, whole[1], strict=True):
+            assert stored in ([], right) and memo in (None, right_memo), seed
+        for _ in range(2):  # The first write may be what finds the damage.
+            write_all()
+            healed = read_all()
+        assert healed[1] == whole[1] and whole[0].items() <= healed[0].items(), seed
