@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import codeop
 from typing import Any
 
 from ipykernel import displayhook, zmqshell
@@ -32,6 +33,11 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
     def init_ipython_dir(self, ipython_dir: str | None) -> None:
         """Use the kernel's private profile, and leave the user's alone."""
         self.ipython_dir = self.parent.profile_dir.location  # type: ignore[union-attr]
+
+    def init_instance_attrs(self) -> None:
+        super().init_instance_attrs()
+        # A cell is whole, so say "'(' was never closed" rather than `_IncompleteInputError`.
+        self.compile.flags &= ~getattr(codeop, "PyCF_ALLOW_INCOMPLETE_INPUT", 0)
 
     def init_builtins(self) -> None:
         super().init_builtins()

@@ -19,9 +19,12 @@ def transform_ipython(source: str) -> str:
 
     stripped = source[: len(source) - len(source.lstrip())].count("\n")
     try:
-        return "\n" * stripped + TransformerManager().transform_cell(source)
+        with warnings.catch_warnings(action="ignore"):
+            return "\n" * stripped + TransformerManager().transform_cell(source)
     except RuntimeError:
         raise SyntaxError("IPython takes fewer than 500 magics and shell lines in a cell") from None
+    except (SystemError, ValueError):  # From Python 3.12, the tokenizer chokes on some text.
+        return source
 
 
 def parse(source: str, transform: Transform) -> ast.Module:
