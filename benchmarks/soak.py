@@ -130,7 +130,7 @@ def soak(server: Any, sessions: int, seconds: float, pause: float) -> list[Sampl
     chance = random.Random(0)
     users = []
     for number in range(sessions):
-        users.append(User(server, chance, reopens=number % 10 == 0))
+        users.append(User(server, chance, reopens=number % 10 == 9))
         users[-1].edit()
     process, samples, actions = psutil.Process(server.process.pid), [], 0
     print("seconds actions", *Sample._fields)

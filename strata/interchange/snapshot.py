@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import lzma
 import os
 import uuid
+import zipfile
 import zlib
 from collections.abc import Collection
+from contextlib import nullcontext
 from pathlib import Path
 from typing import BinaryIO
-from zipfile import BadZipFile, ZipFile, ZipInfo
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from strata.interchange.archive import PROJECT_FILES
 from strata.interchange.stored_results import restore_results
@@ -23,7 +24,11 @@ from strata.notebook.saving import editing
 MAX_UNPACKED_BYTES = 16 * 2**30
 MAX_MEMBERS = 500_000
 
-_UNREADABLE = (BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError)
+_MAX_LISTING_BYTES = 128 * MAX_MEMBERS
+_TOO_LARGE = (
+    f"a snapshot may unpack to at most {MAX_MEMBERS:,} files and {MAX_UNPACKED_BYTES >> 30} GiB"
+)
+_UNREADABLE = (BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError)
 _ENCRYPTED = 1
 
 
@@ -41,6 +46,8 @@ def import_snapshot(
     """
     target = Path(os.path.realpath(target.parent)) / target.name
     try:
+        if _listing_bytes(archive) > _MAX_LISTING_BYTES:
+            raise TooLarge(_TOO_LARGE)
         with ZipFile(archive) as zipped:
             members = _notebook_files(zipped)
             with scaffold.new_folder(target) as folder:
@@ -53,12 +60,18 @@ def import_snapshot(
     )
 
 
+def _listing_bytes(archive: Path | BinaryIO) -> int:
+    """`ZipFile` makes an object of each entry before they can be counted, and has no limit."""
+    with archive.open("rb") if isinstance(archive, Path) else nullcontext(archive) as file:
+        end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
+    return end[zipfile._ECD_SIZE] if end else 0  # type: ignore[attr-defined]
+
+
 def _notebook_files(zipped: ZipFile) -> list[ZipInfo]:
     """The members to unpack: only those that a notebook is made of, and never as links."""
     members = zipped.infolist()
     if len(members) > MAX_MEMBERS or sum(m.file_size for m in members) > MAX_UNPACKED_BYTES:
-        limits = f"{MAX_MEMBERS:,} files and {MAX_UNPACKED_BYTES >> 30} GiB"
-        raise TooLarge(f"a snapshot may unpack to at most {limits}")
+        raise TooLarge(_TOO_LARGE)
     wanted = []
     for member in members:
         parts = member.filename.replace("\\", "/").split("/")
@@ -66,6 +79,8 @@ def _notebook_files(zipped: ZipFile) -> list[ZipInfo]:
             raise InvalidEdit(f"the snapshot's {member.filename!r} leads outside its folder")
         if member.flag_bits & _ENCRYPTED:
             raise InvalidEdit("not a snapshot: it is encrypted")
+        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # Others expand unchecked.
+            raise InvalidEdit("not a snapshot: it is compressed with something other than deflate")
         in_cells = member.filename.startswith(f"{files.CELLS}/") and not member.is_dir()
         if in_cells or member.filename in (files.MANIFEST, *PROJECT_FILES):
             if member.file_size > MAX_FILE_BYTES:
@@ -90,7 +105,8 @@ def _unpack(
         for member in members:
             path = files.structural_path(folder, member.filename)
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(zipped.read(member))
+            with zipped.open(member) as source:  # With no size, `read` expands past the stated.
+                path.write_bytes(source.read(member.file_size + 1))
         old_id = load_notebook(folder).manifest.notebook_id
     except (FileExistsError, NotADirectoryError, IsADirectoryError):
         raise InvalidEdit("the snapshot has a file and a folder of the same name") from None

@@ -185,9 +185,10 @@ def _checkable(hint: Any) -> Any:
 
 def _json(archive: ZipFile, name: str) -> Any:
     try:
-        if archive.getinfo(name).file_size > MAX_JSON_BYTES:
+        if (size := archive.getinfo(name).file_size) > MAX_JSON_BYTES:
             raise TooLarge(f"this is over the limit of {MAX_JSON_BYTES >> 20} MiB", name)
-        return json.loads(archive.read(name))
+        with archive.open(name) as member:
+            return json.loads(member.read(size + 1))
     except (KeyError, ValueError, RecursionError):
         raise InvalidEdit("the snapshot is damaged: this is missing or not JSON", name) from None
 

@@ -1,6 +1,8 @@
 """Input and output far past the stated limits, given to a server with little memory."""
 
+import io
 import sys
+import zipfile
 
 import psutil
 import pytest
@@ -38,6 +40,19 @@ def test_an_upload_with_too_many_cells_is_refused(server):
     upload = {"file": ("many.ipynb", f'{{"nbformat": 4, "cells": [{cells}]}}')}
     response = server.request("POST", "/import", files=upload)
     assert response.status_code == 400 and "at most 50000" in response.text
+
+
+@pytest.mark.parametrize(
+    ("method", "status", "reason"),
+    [(zipfile.ZIP_DEFLATED, 413, "over 16 MiB"), (zipfile.ZIP_LZMA, 400, "other than deflate")],
+)
+def test_an_archive_that_could_expand_too_far_is_refused(server, method, status, reason):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
+        zipped.writestr("notebook.toml", 'notebook_id = "x"', method)
+        zipped.writestr("cells/a.py", bytes(17 * 2**20), zipfile.ZIP_DEFLATED)
+    upload = {"file": ("large.zip", archive.getvalue())}
+    response = server.request("POST", "/import-snapshot", files=upload)
+    assert response.status_code == status and reason in response.text
 
 
 def test_a_cell_past_a_limit_opens_with_a_diagnostic_and_the_others_run(server):
