@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
 import statistics
 import sys
 import time
@@ -41,6 +42,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.write and set(args.systems) != set(SYSTEMS):
         parser.error("--write needs all the systems")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
     systems = [SYSTEMS[name]() for name in args.systems]
     for system in systems:
         system.install()

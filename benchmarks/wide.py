@@ -6,6 +6,7 @@ Run from the repository's root: python -m benchmarks.wide
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
 import time
 import traceback
@@ -35,6 +36,7 @@ def main() -> int:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--write", action="store_true", help="update these parts of the docs")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
     strata, failed = Strata(), False
     strata.install()
     texts = {"wide": report.machine()}
