@@ -7,12 +7,14 @@ import {
   History,
   KeyRound,
   Package,
+  Sparkles,
   SquareTerminal,
   Variable,
   Waypoints,
   type LucideIcon,
 } from "lucide-preact";
 import type { FunctionComponent } from "preact";
+import { AssistantPanel } from "../assistant/AssistantPanel";
 import { ConnectionsPanel } from "./ConnectionsPanel";
 import { EnvironmentPanel } from "./EnvironmentPanel";
 import { ExportPanel } from "./ExportPanel";
@@ -39,6 +41,7 @@ export const PANELS: Panel[] = [
   { id: "inspect", title: "Inspect", icon: SquareTerminal, Content: InspectPanel },
   { id: "profile", title: "Profile", icon: Gauge, Content: ProfilePanel },
   { id: "history", title: "History", icon: History, Content: HistoryPanel },
+  { id: "assistant", title: "Assistant", icon: Sparkles, Content: AssistantPanel },
   { id: "environment", title: "Packages", icon: Package, Content: EnvironmentPanel },
   { id: "secrets", title: "Env and secrets", icon: KeyRound, Content: SecretsPanel },
   { id: "connections", title: "Connections", icon: Database, Content: ConnectionsPanel },

@@ -1,0 +1,22 @@
+import { Marked } from "marked";
+import { useLayoutEffect, useRef } from "preact/hooks";
+import { sanitize } from "../outputs/sanitize";
+import "../outputs/prose.css";
+
+const asText = (textContent: string) =>
+  Object.assign(document.createElement("span"), { textContent }).outerHTML;
+
+// A model can be talked into putting data in a picture's address, so a reply loads nothing.
+const parser = new Marked({
+  renderer: { html: ({ text }) => asText(text), image: ({ raw }) => asText(raw) },
+});
+
+export function Reply({ text }: { text: string }) {
+  const host = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => {
+    const content = sanitize(parser.parse(text, { async: false }));
+    content.querySelectorAll("img, video, audio, svg, input, [style]").forEach((n) => n.remove());
+    host.current!.replaceChildren(content);
+  }, [text]);
+  return <div class="prose contained" ref={host} />;
+}
