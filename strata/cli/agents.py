@@ -25,12 +25,11 @@ def agent(args: Namespace) -> int:
     path = load_notebook(Path(args.directory)).path
 
     async def introduce(hub: Hub, url: str) -> None:
-        server: dict[str, object] = {"type": "http", "url": f"{url}mcp"}
         if hub.settings.is_service:
-            server["headers"] = {"Authorization": "Bearer YOUR_KEY"}
-        else:
-            session = (await hub.attach(path, hub.authenticator.authenticate({}))).session
-            session.spawn(session.open())
+            raise SetupError("this starts a personal server; a service sets STRATA_MCP_ENABLED")
+        session = (await hub.attach(path, hub.authenticator.authenticate({}))).session
+        session.spawn(session.open())
+        server = {"type": "http", "url": f"{url}mcp"}
         configuration = json.dumps({"mcpServers": {"strata": server}}, indent=2)
         if args.format == "human":
             write_now(

@@ -20,7 +20,6 @@ from strata.viewer.link import Link, in_background
 from strata.viewer.mirror import Cell, Mirror
 
 _REDRAW_SECONDS = 0.05
-_NOTES_SHOWN = 3
 
 
 class Viewer(App[None]):
@@ -186,7 +185,7 @@ class Viewer(App[None]):
             self._selected = next(iter(mirror.cells), None)
         self._draw_list()
         self._parts["bar"].update(self._bar())
-        notes = [f"{note.source}: {note.text}" for note in list(mirror.notes)[-_NOTES_SHOWN:]]
+        notes = [f"{note.source}: {note.text}" for note in reversed(mirror.notes)]
         self._parts["notes"].update(Text(drawing.plain("\n".join(notes))))
         self._parts["notes"].display = bool(notes)
         self._draw_detail(self.cell)

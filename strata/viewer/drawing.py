@@ -26,6 +26,7 @@ _MARKS = {
     "error": ("✗", "bold red"),
 }
 _LEXERS = {"prompt": "markdown", "widget": "python"}
+_BANNER = re.compile(r"\A.*-{40}.*\n")  # IPython's, which is wider than the pane.
 _COMMAND = re.compile(
     r"(\x1b\[[0-9;]*m)|\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
@@ -87,10 +88,8 @@ def output(cell: Cell) -> RenderableType:
 
 def _newest_first(cell: Cell) -> Iterator[RenderableType]:
     view, room = cell.view, _MOST_LINES
-    items = [
-        *cell.output,
-        *([Printed("error", view.traceback or view.error)] if view.error else []),
-    ]
+    failure = view.error and _BANNER.sub("", view.traceback or view.error, count=1)
+    items = [*cell.output, Printed("error", failure)] if failure else cell.output
     for item in reversed(items):
         text = item.text if isinstance(item, Printed) else _described(item)
         lines = text[-_MOST_CHARACTERS:].split("\n")

@@ -10,7 +10,7 @@ from strata.notebook import ws_payloads as frames
 from strata.notebook.wire_base import WireModel
 from strata.notebook.wire_cells import CellView, ConsoleSpan, Display, DisplaySpan
 
-_MOST_NOTES = 20
+_MOST_NOTES = 3
 _LONGEST_STREAM = 200_000  # The end of it is kept.
 
 

@@ -7,6 +7,8 @@ import threading
 import pytest
 
 from strata.notebook.secrets import MASK
+from strata.server.assistant.assistant import Assistant
+from tests.support.api import until
 from tests.support.models import Fails, Says
 from tests.support.server import EXECUTE, READ, WRITE
 
@@ -172,6 +174,27 @@ async def test_it_has_only_the_scopes_of_whoever_asked(service, bearer, models):
     socket.send("assistant_ask", text="Change it")
     assert WRITE in (await step(socket, "failed"))["result"]
     assert "edit_cell" not in [tool["name"] for tool in models.asked[0].body["tools"]]
+
+
+async def test_a_turn_ends_when_everyone_has_left(serve, models):
+    notebook = await serve(notebook_grace_seconds=0).notebook({"a": ""})
+    models.script = [uses("delete_cell", cell_id="a")]
+    socket = await asked(notebook)
+    await step(socket, "waiting")
+    socket.connection.close()
+    await until(lambda: not notebook.session.feature(Assistant).state().busy)
+    assert notebook.session.feature(Assistant).state().entries[-1].text == "Stopped."
+
+
+async def test_a_long_conversation_drops_old_results_and_then_old_requests(serve, models):
+    socket = await (await serve().notebook({"a": "x = 1\n" * 400})).connect()
+    models.script = [uses("get_cell", cell_id="a")]
+    for letter in "abcd":
+        socket.send("assistant_ask", text=letter * 99_500)
+        await ending(socket)
+    third, fourth = (json.dumps(each.body["messages"]) for each in models.asked[-2:])
+    assert "aaaa" in third and "dropped to save room" in third
+    assert "aaaa" not in fourth and "bbbb" in fourth and "tool_result" not in fourth
 
 
 async def test_a_host_that_only_the_notebook_names_may_run_nothing_unasked(serve, models, tally):

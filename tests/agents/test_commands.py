@@ -6,15 +6,17 @@ import os
 import signal
 import subprocess
 import sys
+from itertools import takewhile
 
 import pytest
 from mcp import StdioServerParameters
 
 from strata.cli.main import main
+from strata.client import Client
 from tests.support.agents import agent_at, agent_on
 from tests.support.cli import Cli
 from tests.support.folders import write_folder
-from tests.support.server import PATIENCE, READ, cli_command
+from tests.support.server import PATIENCE, READ, cli_command, free_port
 
 
 def over_stdio(*arguments, **variables):
@@ -24,8 +26,11 @@ def over_stdio(*arguments, **variables):
 
 async def test_stdio_serves_a_folder_by_itself(tmp_path):
     path = write_folder(tmp_path / "study", {"a": "import os\nos.write(1, b'raw ')\n6 * 7"})
-    async with over_stdio(path, STRATA_NOTEBOOK_WARM_POOL_SIZE="0") as agent:
-        await agent.open(".")
+    port = free_port()
+    async with over_stdio(path, "--port", port, STRATA_NOTEBOOK_WARM_POOL_SIZE="0") as agent:
+        opened = await agent.open(".")
+        with Client(f"127.0.0.1:{port}") as tab:
+            assert tab.open(str(path)).session_id == opened["session_id"]
         assert "42" in (await agent("run_cell", cell_id="a"))["output"]["text"]
 
 
@@ -48,7 +53,9 @@ async def test_agent_prints_a_configuration_that_works(tmp_path):
     cli.env["STRATA_NOTEBOOK_WARM_POOL_SIZE"] = "0"
     with cli.start("agent", "study", "--port", 0, "--format", "json") as process:
         try:
-            printed = "".join(await asyncio.to_thread(list, iter(process.stdout.readline, "}\n")))
+            lines = takewhile(lambda line: line != "}\n", process.stdout)
+            printed = await asyncio.to_thread("".join, lines)
+            assert printed, process.stderr.read()
             url = json.loads(printed + "}")["mcpServers"]["strata"]["url"]
             async with agent_at(url.removesuffix("/mcp")) as agent:
                 [listed] = (await agent("list_notebooks"))["notebooks"]

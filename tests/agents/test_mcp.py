@@ -10,7 +10,8 @@ from tests.support.agents import agent_at
 from tests.support.packages import write_project, write_wheel
 from tests.support.server import EXECUTE, READ, WRITE
 
-PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAA"
+PNG += "DUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 PING = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
 
 
@@ -87,6 +88,15 @@ async def test_outputs_come_in_pages_with_pictures_and_without_secrets(serve):
         await agent("get_output", cell_id="plots", picture=4)
         [picture] = agent.pictures
         assert (picture.mime_type, base64.b64decode(picture.data)[1:4]) == ("image/png", b"PNG")
+
+
+async def test_secrets_written_into_the_notebook_are_masked(serve):
+    api = serve()
+    top = '[connections.db]\ndriver = "sqlalchemy"\nurl = "postgresql://ann:in-the-url@db.test/x"\n'
+    source = "# @env TOKEN=in-a-comment\nword = 'in-the-url'"
+    async with agent_at(api.url, notebook=await api.notebook({"a": source}, top)) as agent:
+        shown = (await agent("get_cell", cell_id="a"))["source"]["text"]
+    assert shown == f"# @env TOKEN={MASK}\nword = '{MASK}'"
 
 
 async def test_a_long_notebook_comes_in_pages(serve):

@@ -67,4 +67,4 @@ async def relay(url: str, headers: Mapping[str, str]) -> None:
 def _unreachable(url: str, error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return f"the request to {url} failed: {error or type(error).__name__}"
+    return f"the request to {url} failed: {str(error) or type(error).__name__}"

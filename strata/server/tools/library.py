@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pydantic import Field
 
-from strata.notebook.rest_requests import CreateRequest, Name, PathRequest, PathText, PythonVersion
+from strata.notebook.rest_requests import CreateRequest, Name, PathText, PythonVersion
 from strata.server.routes import lifecycle
-from strata.server.routing import Call
 from strata.server.tools.reading import overview
+from strata.server.tools.running import Waits, has_ended, unfinished
 from strata.server.tools.tool import Arguments, Data, Use
 
 
@@ -37,17 +39,19 @@ async def open_notebook(use: Use, given: Open) -> Data:
 
     Gives the session_id that the other tools take, and the cells.
     """
-    opened = await lifecycle.open_notebook(use.call, PathRequest(path=given.path))
-    return _joined(use, opened.session_id)
+    call = use.call
+    session = (await call.hub.attach(call.library.resolve(given.path), call.caller)).session
+    use.call = replace(call, session_id=session.id)
+    opening = session.spawn(session.open())  # It may have an environment to make.
+    report: Data = {"session_id": session.id, "path": str(session.path)}
+    if await has_ended(opening, Waits(session_id=session.id)):
+        opening.result()
+    else:
+        report |= unfinished(use)
+    return report | overview(use)
 
 
 async def create_notebook(use: Use, given: Create) -> Data:
     """Create an empty notebook with an environment of its own, and open it."""
     created = await lifecycle.create(use.call, CreateRequest(**vars(given)))
     return await open_notebook(use, Open(path=created.path))
-
-
-def _joined(use: Use, session_id: str) -> Data:
-    call = use.call
-    use.call = Call(call.hub, call.caller, call.headers, session_id)
-    return {"session_id": session_id, "path": str(use.session.path)} | overview(use)

@@ -7,7 +7,7 @@ import inspect
 import json
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -147,8 +147,7 @@ class Tool:
             takes = ", ".join(self.arguments.model_fields) or "no arguments"
             raise HttpError(422, f"{describe(error)}. {self.name} takes {takes}") from None
         if isinstance(arguments, InSession):
-            call = use.call
-            use.call = Call(call.hub, caller, call.headers, arguments.session_id)
+            use.call = replace(use.call, session_id=arguments.session_id)
             use.session.check_open()
             use.session.touch()
         if isinstance(arguments, OnCell):
