@@ -23,13 +23,13 @@ from strata.notebook.models import (
     check_block,
     named_blocks,
 )
-from strata.notebook.secrets import indirection, is_secret_name, without_password
+from strata.notebook.secrets import hide_credentials, is_secret_name, without_password
 from strata.notebook.toml_layout import read_layout
 
 Data = dict[str, Any]
 
 _MAY_HOLD_CREDENTIALS = (
-    *("ai", "secret_manager", "catalogs", "mounts", "connections", "workers"),
+    *("ai", "secret_manager", "catalogs", "mounts", "connections", "workers", "kernel"),
     *("malformed_connection", "malformed_worker"),
 )
 
@@ -95,11 +95,13 @@ class Draft:
     def shareable(self) -> bytes:
         """The manifest for other people's eyes: without any secret that was written by hand."""
         for table in (self.data, *self.data.get("cells", [])):
-            table.get("env", {}).update({n: "" for n in table.get("env", {}) if is_secret_name(n)})
-        for key in _MAY_HOLD_CREDENTIALS:
-            _scrub(self.data.get(key))
-        for entry in self.data.get("cells", []):
-            _scrub(entry.get("mounts"))
+            for name, value in table.get("env", {}).items():
+                if is_secret_name(name):
+                    table["env"][name] = ""
+                elif isinstance(value, str):
+                    table["env"][name] = without_password(value)
+            for key in table.keys() & _MAY_HOLD_CREDENTIALS:
+                table[key] = hide_credentials(table[key], "")
         return self._raw if self.data == self._old else self.style.encode(self._rewritten())
 
     def _checked(self) -> NotebookToml:
@@ -153,20 +155,6 @@ def _blank_secrets(table: Data, cell_id: str | None) -> Iterator[Blanked]:
             table["env"][name] = ""
     if all(value == "" for value in table["env"].values()):
         del table["env"]
-
-
-def _scrub(value: object, in_auth: bool = False) -> None:
-    """Blank the literal credentials anywhere in `value`, but not the names that point to some."""
-    if isinstance(value, list):
-        for item in value:
-            _scrub(item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            pointer = key == "credential" or key.endswith(("_env", "_path")) or indirection(item)
-            if not isinstance(item, str):
-                _scrub(item, key == "auth")
-            elif not pointer:
-                value[key] = "" if in_auth or is_secret_name(key) else without_password(item)
 
 
 def set_malformed_aside(data: Data) -> None:

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from strata_kernel.common.variables import VARIABLE
 
 MASK = "__strata_masked__"
 
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL", re.IGNORECASE)
-_INDIRECTION = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
-_PASSWORD_IN_URI = re.compile(r"(://[^/@:]*):(?!\$\{)[^/@]+@")
+_CREDENTIAL_KEY = re.compile(
+    r"(?:.*[_-])?(?:pass|passwd|passphrase|pwd|authorization)", re.IGNORECASE
+)
+_POINTER = re.compile(r"credential|.*_(env|path|file)")  # These only say where a secret is kept.
+_ACCOUNT_KEYS = ("user", "username")
+_CREDENTIAL_IN_TEXT = re.compile(
+    r"""(?P<login>://[^/@:]*):(?!\$\{|\d+[/?])(?P<password>[^@\s]+(?:@[^@/?\s]+)*|[^/@]+)(?=@)
+    | (?P<setting>(?:^|[?&;\s])[\w-]{0,40}?
+        (?:password|pwd|secret|token|sig|signature|(?:api|access|account)[_-]?key)=)
+      (?!\$\{)(?P<value>[^&;\s'"]+)""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def is_secret_name(name: str) -> bool:
@@ -18,12 +31,45 @@ def is_secret_name(name: str) -> bool:
 
 def indirection(value: object) -> str | None:
     """The variable that a `${VAR}` value names; None for any other value."""
-    match = _INDIRECTION.fullmatch(value) if isinstance(value, str) else None
+    match = VARIABLE.fullmatch(value) if isinstance(value, str) else None
     return match[1] if match else None
 
 
-def without_password(uri: str) -> str:
-    return _PASSWORD_IN_URI.sub(r"\1@", uri)
+def passwords_in(text: str) -> list[str]:
+    """Those of a URI's login, and of settings such as `?token=` or `;Pwd=`."""
+    return [match["password"] or match["value"] for match in _CREDENTIAL_IN_TEXT.finditer(text)]
+
+
+def without_password(text: str, stand_in: str = "") -> str:
+    def replace(match: re.Match[str]) -> str:
+        return (match["setting"] or match["login"] + ":" * bool(stand_in)) + stand_in
+
+    return _CREDENTIAL_IN_TEXT.sub(replace, text)
+
+
+def map_credentials(
+    value: Any, change: Callable[[str, bool], str], key: str = "", table: str = ""
+) -> Any:
+    """A copy of manifest data, with `change` applied to each text that may hold a credential.
+
+    Its second argument says whether the whole text is one, going by its key.
+    """
+    if isinstance(value, dict):
+        return {name: map_credentials(item, change, name, key) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_credentials(item, change, key, table) for item in value]
+    if not isinstance(value, str) or not value or indirection(value):
+        return value
+    is_login = table == "auth" and key not in _ACCOUNT_KEYS
+    is_secret = is_login or is_secret_name(key) or bool(_CREDENTIAL_KEY.fullmatch(key))
+    return change(value, is_secret and not _POINTER.fullmatch(key))
+
+
+def hide_credentials(value: Any, stand_in: str) -> Any:
+    def hide(text: str, is_whole: bool) -> str:
+        return stand_in if is_whole else without_password(text, stand_in)
+
+    return map_credentials(value, hide)
 
 
 def masked(env: Mapping[str, str], also: Collection[str] = ()) -> dict[str, str]:

@@ -9,7 +9,7 @@ from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.runtime.remote.address import TRANSPORTS, is_allowed
 from strata.session.errors import Forbidden
-from strata.session.masking import unmask_specs
+from strata.session.masking import unmask_specs, unmasked
 
 if TYPE_CHECKING:
     from strata.session.session import Session
@@ -67,6 +67,7 @@ class Configuration:
         await self._save(lambda editor: editor.set_worker(name))
 
     async def set_kernel(self, name: str | None) -> None:
+        name = unmasked(name, self._session.notebook.manifest.kernel)
         await self._save(lambda editor: editor.set_kernel(name))
 
     async def set_secret_manager(self, routing: Mapping[str, Any]) -> None:

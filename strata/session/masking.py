@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
-from strata.notebook.secrets import MASK, indirection, is_secret_name
+from strata.notebook.secrets import MASK, hide_credentials
 
 Spec = TypeVar("Spec", MountSpec, WorkerSpec, ConnectionSpec)
 
-# These name where a secret is kept, and are not secret themselves.
-_POINTER = re.compile(r"credential|.*_(env|path|file)")
-_PASSWORD_IN_URI = re.compile(r"(://[^/@:]*:)(?!\$\{)[^/@]+(?=@)")
 
-
-def mask_table(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {name: mask_table(item, name) for name, item in value.items()}
-    if not isinstance(value, str) or not value or indirection(value):
-        return value
-    if is_secret_name(key) and not _POINTER.fullmatch(key):
-        return MASK
-    return _PASSWORD_IN_URI.sub(rf"\g<1>{MASK}", value)
+def mask_table(value: Any) -> Any:
+    return hide_credentials(value, MASK)
 
 
 def mask_specs(specs: Sequence[Spec]) -> list[Spec]:
@@ -35,16 +24,20 @@ def unmask_specs(specs: Sequence[Spec], current: Sequence[Spec]) -> list[Spec]:
     """`specs` from a client, with what it sent back masked restored from `current`."""
     saved = {spec.name: spec.model_dump() for spec in current}
     return [
-        spec.model_validate(_restored(spec.model_dump(), saved.get(spec.name))) for spec in specs
+        spec.model_validate(unmasked(spec.model_dump(), saved.get(spec.name))) for spec in specs
     ]
 
 
-def _restored(value: Any, saved: Any, key: str = "") -> Any:
+def unmasked(value: Any, saved: Any) -> Any:
+    return _restored(value, saved, mask_table(saved), "this")
+
+
+def _restored(value: Any, saved: Any, shown: Any, key: str) -> Any:
     if isinstance(value, dict):
-        saved = saved if isinstance(saved, dict) else {}
-        return {name: _restored(item, saved.get(name), name) for name, item in value.items()}
-    if not isinstance(value, str) or MASK not in value:
+        saved, shown = (saved, shown) if isinstance(saved, dict) else ({}, {})
+        return {k: _restored(item, saved.get(k), shown.get(k), k) for k, item in value.items()}
+    if MASK not in str(value):
         return value
-    if value != mask_table(saved, key):
+    if value != shown:
         raise InvalidEdit(f"{key} holds a masked secret that is not saved there; type it again")
     return saved

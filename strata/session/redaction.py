@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from strata.notebook.secrets import MASK, indirection, is_secret_name
+from strata.notebook.secrets import MASK, is_secret_name, map_credentials, passwords_in
 from strata.runtime.steps import SHORTEST_SECRET
-from strata.session.masking import mask_table
 
 if TYPE_CHECKING:
     from strata.session.session import Session
-
-_PASSWORD_IN_URI = re.compile(r"://[^/@:\s]*:([^/@\s]+)@")
 
 
 class Redactor:
@@ -38,10 +34,16 @@ class Redactor:
             # SSH_KEY_PATH and the like only say where a secret is.
             if is_secret_name(name) and not (os.path.isabs(value) and os.path.exists(value)):
                 found.append(value)
-            found += _PASSWORD_IN_URI.findall(value)
+            found += passwords_in(value)
+
+        def note(text: str, is_whole: bool) -> str:
+            found.extend([text] if is_whole else passwords_in(text))
+            return text
+
         manifest = notebook.manifest
-        for spec in (*manifest.connections, *manifest.mounts, *manifest.workers):
-            found += _written_into(spec.model_dump())
+        specs = (*manifest.connections, *manifest.mounts, *manifest.workers)
+        kernels = [manifest.kernel, *(entry.kernel for entry in manifest.cells)]
+        map_credentials([*kernels, *(spec.model_dump() for spec in specs)], note)
         return cls(found)
 
     def text(self, text: str) -> str:
@@ -55,11 +57,3 @@ class Redactor:
         if isinstance(value, list):
             return list(map(self.data, value))
         return self.text(value) if isinstance(value, str) else value
-
-
-def _written_into(value: Any, key: str = "") -> Iterator[str]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _written_into(item, name)
-    elif isinstance(value, str) and not indirection(value):
-        yield from [value] if mask_table(value, key) == MASK else _PASSWORD_IN_URI.findall(value)

@@ -19,10 +19,12 @@ SECRETS = """owner = "ann"
 env = {API_KEY = "hunter1", STAGE = "dev"}  # kept
 mounts = [{name = "m", uri = "s3://b", options = {secret = "hunter2"}, credential = "named"}]
 workers = [{name = "w", config = {token = "hunter3", token_env = "FROM_HERE"}}]
+kernel = "http://127.0.0.1:1/api/kernels/k?token=hunter6"
 [connections.db]
 driver = "postgresql"
 uri = "postgresql://me:hunter4@db/x"
 auth = {user = "${DB_USER}", pass = "hunter5"}
+options = {dsn = "host=db password=hunter7"}
 """
 
 

@@ -114,6 +114,23 @@ async def test_secrets_in_workers_and_connections_are_masked_and_survive_a_round
     assert (await nb.request("PUT", "/connections", {"connections": [moved]})).status_code == 400
 
 
+async def test_credentials_are_masked_however_they_are_written(serve):
+    top = """
+    kernel = "http://127.0.0.1:1/api/kernels/k?token=hunter1"
+    mounts = [{name = "m", uri = "az://c/p?sv=1&sig=hunter2", options = {keys = ["hunter3"]}}]
+    [connections]
+    a = {driver = "mysql", uri = "mysql://u:a/hunter4@hunter5@h/d", options = {passwd = "hunter6"}}
+    b = {driver = "postgresql", uri = "postgresql://h:5432/d?user=me@h", auth = {pin = "hunter7"}}
+    """
+    nb = await serve().notebook({"a": ""}, top)
+    assert "hunter" not in json.dumps(nb.opened)
+    assert nb.opened["connections"][1]["uri"] == "postgresql://h:5432/d?user=me@h"
+    before = read_toml(nb.path)
+    await nb.put("/kernel", kernel=nb.opened["kernel"])
+    await nb.put("/mounts", mounts=nb.opened["mounts"])
+    assert read_toml(nb.path) == before
+
+
 async def test_cells_are_placed_adopted_and_converted(serve):
     nb = await serve().notebook({"a": "# @variant model one\nx = 1"})
     (nb.path / "cells" / "notes.md").write_text("# Notes")

@@ -10,7 +10,7 @@ from strata.notebook.wire_state import Catalog
 from strata.server.routing import Call
 from strata.session.connections import schema
 from strata.session.kernels import installed_kernels
-from strata.session.masking import mask_specs
+from strata.session.masking import mask_specs, mask_table
 from strata.session.views.workers import catalog_fields, probe_workers
 
 
@@ -103,7 +103,7 @@ async def kernels(call: Call) -> replies.KernelsReply:
 async def set_kernel(call: Call, body: requests.KernelRequest) -> replies.KernelReply:
     """Choose the notebook's Jupyter kernel. With none, cells run in its own Python"""
     await call.session.configuration.set_kernel(body.kernel)
-    kernel = call.session.notebook.manifest.kernel
+    kernel = mask_table(call.session.notebook.manifest.kernel)
     return replies.KernelReply(kernel=kernel, cells=call.views.cells())
 
 

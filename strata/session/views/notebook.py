@@ -154,7 +154,7 @@ class Views:
             "name": manifest.name,
             "worker": manifest.worker,
             "timeout": manifest.timeout,
-            "kernel": manifest.kernel,
+            "kernel": mask_table(manifest.kernel),
             "working_dir": manifest.working_dir,
             "run_on_save": manifest.run_on_save,
             "ai": self.ai(),
