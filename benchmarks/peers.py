@@ -63,6 +63,7 @@ def main() -> int:
     print(text)
     chart = report.chart({ROWS[n].title: m for n in results if (m := medians(results[n]))})
     chart_file = CHART if args.write else CACHE / CHART.name
+    chart_file.parent.mkdir(exist_ok=True)
     chart_file.write_text(chart)
     print(f"\nThe chart is in {chart_file}")
     if args.write:

@@ -13,7 +13,7 @@ frame = pd.DataFrame(np.random.default_rng(0).random((5_000_000, 10)), columns=l
     "small": 'f"answer={len(frame)}"',
 }
 
-SLOW_STEPS = 20_000_000
+SLOW_STEPS = 50_000_000
 _SLOW = """
 def sum_{name}(start):
     total = 0
