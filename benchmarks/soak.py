@@ -173,7 +173,8 @@ def main() -> int:
             family = psutil.Process(server.process.pid).children(recursive=True)
         finally:
             server.stop()
-            print((server.root / "server.log").read_text()[-5000:])
+        log = (server.root / "server.log").read_text().splitlines()
+        faults += [line for line in log if '"ERROR"' in line]
         eventually(lambda: not any(each.is_running() for each in family), "kernels to end")
     print("\n".join(faults) or "Nothing grew, and no process is left.")
     return bool(faults)

@@ -29,6 +29,8 @@ from strata_kernel.widgets import OutputWidgets
 _GATHER_SECONDS = 0.03
 _BURST_OF_FLUSHES = 20
 _MESSAGE_CHARACTERS = 1 << 17
+_LARGEST_DISPLAY_BYTES = 128 << 20  # The server makes several copies on the way to the store.
+_DISPLAYS = ("display_data", "update_display_data", "execute_result")
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
 
@@ -149,6 +151,9 @@ class Outlet:
         if self._widgets.take(request.message, msg_type, content):
             return
         header, packed = self._session.msg_header(msg_type), pack_content(content)
+        if len(packed) > _LARGEST_DISPLAY_BYTES and msg_type in _DISPLAYS:
+            notice = f"[... a display of {len(packed) >> 20:,} MiB left out ...]"
+            packed = pack_content(content | {"data": {"text/plain": notice}, "metadata": {}})
         frames = self._session.frames(header, request.packed_header, metadata, packed)
         # An interrupt between two frames would leave half a message in the socket.
         on_main_thread = threading.get_ident() == threading.main_thread().ident

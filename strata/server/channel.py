@@ -92,6 +92,10 @@ class Channel:
                 self._send_status(event)
             case run.CellStarted():
                 self._chunks = 0
+                for connection in self.connections:
+                    connection.missed = 0
+            case run.ConsoleWritten():
+                self._send_console(event)
             case events.GraphChanged():
                 self._send_graph(event)
             case events.NotebookChanged():
@@ -120,14 +124,6 @@ class Channel:
                 return results.output(result)
             case run.CellFinished(result) if result.outcome == "error":
                 return results.error(result)
-            case run.ConsoleWritten(cell_id, stream, text):
-                self._chunks += 1
-                return frames.CellConsolePayload(
-                    cell_id=cell_id,
-                    stream="stderr" if stream == "stderr" else "stdout",
-                    text=text,
-                    chunk_seq=self._chunks - 1,
-                )
             case run.Displayed(cell_id, index, output):
                 display = results.display(cell_id, index, output)
                 return frames.CellDisplayPayload(cell_id=cell_id, index=index, display=display)
@@ -174,6 +170,27 @@ class Channel:
             warnings=None if event.warnings is None else list(event.warnings),
             imported_count=event.imported_count,
         )
+
+    def _send_console(self, written: run.ConsoleWritten) -> None:
+        """A client that falls behind a flood skips some, so that it hears of the end in time."""
+        payload = frames.CellConsolePayload(
+            cell_id=written.cell_id,
+            stream="stderr" if written.stream == "stderr" else "stdout",
+            text=written.text,
+            chunk_seq=self._chunks,
+        )
+        self._chunks += 1
+        abreast = []
+        for connection in self._audience():
+            if connection.is_behind:
+                connection.missed += len(written.text)
+            elif missed := connection.missed:
+                connection.missed = 0
+                text = f"\n[... {missed:,} characters left out ...]\n{written.text}"
+                self.send(payload.model_copy(update={"text": text}), [connection])
+            else:
+                abreast.append(connection)
+        self.send(payload, abreast)
 
     def _send_status(self, change: run.CellChanged) -> None:
         self._send_restored(change)

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 MAX_FRAME_BYTES = 16 * 2**20
 MAX_UNSENT_BYTES = 64 * 2**20
+_BEHIND_BYTES = 4 * 2**20
 _MAX_CONCURRENT_FRAMES = 64
 _KEY_CHECK_SECONDS = 5.0
 
@@ -41,6 +42,7 @@ class Connection(Handler, WebSocketHandler):
         self._frames = frames
         self._queued: list[bytes] = []
         self._unsent = 0
+        self.missed = 0  # Characters of the running cell's console that it was too far behind for.
         self._key_checked_at = time.monotonic()
         self._concurrent: set[asyncio.Future[None]] = set()
         self._stream: IOStream | None = None
@@ -52,6 +54,10 @@ class Connection(Handler, WebSocketHandler):
     @property
     def views(self) -> Views:
         return self.channel.views
+
+    @property
+    def is_behind(self) -> bool:
+        return self._unsent > _BEHIND_BYTES
 
     def prepare(self) -> None:
         """Every refusal looks the same, so a caller cannot probe for sessions."""

@@ -76,7 +76,7 @@ def main(root):
             saves_are_refused_and_cells_still_run(server, path, "Read-only").close()
     finally:
         server.stop()
-    assert "Traceback" not in (log := (root / "server.log").read_text()), log
+    assert '"ERROR"' not in (log := (root / "server.log").read_text()), log
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class Site:
         try:
             eventually(lambda: not self._processes(), "every process to end", timeout=20)
             assert [each for each in self.sockets.rglob("*") if each.is_socket()] == []
-            assert "Traceback" not in (log := (self.root / "server.log").read_text()), log
+            assert '"ERROR"' not in (log := (self.root / "server.log").read_text()), log
         finally:
             shutil.rmtree(self.sockets)
 

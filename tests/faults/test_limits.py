@@ -6,12 +6,13 @@ import zipfile
 
 import psutil
 import pytest
+from websockets.sync.client import connect
 
 from strata.notebook.limits import MAX_CELLS, MAX_SOURCE_CHARACTERS
 from strata.runtime import outputs
 from tests.support.cli import Cli
 from tests.support.folders import write_folder
-from tests.support.server import server_factory
+from tests.support.server import Socket, server_factory
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +88,28 @@ def test_huge_text_keeps_its_head_and_tail_and_says_what_was_cut(server, source)
     exported = notebook.request("GET", "/export", params={"fmt": "ipynb"}).text
     assert len(exported) < 5_000_000
     assert all(part in exported for part in ("headxxx", "xxxtail", "characters left out"))
+    notebook.close()
+
+
+def test_a_display_that_is_too_large_never_reaches_the_server(server):
+    notebook = server.open(server.write({"a": "display({'text/html': 'x' * 2**27}, raw=True)"}))
+    notebook.run("a")
+    shown = notebook.cell("a")["display_output"]["data"]
+    assert shown == {"text/plain": "[... a display of 128 MiB left out ...]"}
+    notebook.close()
+
+
+def test_a_client_that_falls_behind_a_flood_stays_connected_and_gets_the_end(server):
+    flood = "for _ in range(80):\n    print('x' * 2**20)\nprint('last')\ndisplay('plot')"
+    notebook = server.open(server.write({"a": flood}))
+    url = f"ws://127.0.0.1:{server.port}/v1/notebooks/ws/{notebook.id}"
+    with connect(url, proxy=None, max_size=None, max_queue=1, ping_interval=None) as connection:
+        notebook.run("a")  # Meanwhile the client reads nothing.
+        socket = Socket(connection)
+        output = socket.expect("cell_output")
+        socket.expect("run_finished", success=True)
+    assert output["stdout"].endswith("last\n") and "characters left out" in output["stdout"]
+    assert len(socket.seen("cell_display")) == 1
     notebook.close()
 
 
