@@ -6,8 +6,8 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,20 @@ class Pending:
     ended: asyncio.Event | None = None
 
 
+@asynccontextmanager
+async def answering(process: Process, seconds: float, silence: str) -> AsyncIterator[None]:
+    """Around a first exchange. If that is late or cancelled, the process is given up."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        await process.kill()
+        raise KernelDied(silence) from None
+    except asyncio.CancelledError:
+        process.abandon()
+        raise
+
+
 class Kernel:
     def __init__(self, process: Process) -> None:
         self.on_unclaimed: OnMessage | None = None  # For output of no running request.
@@ -71,15 +85,10 @@ class Kernel:
     @classmethod
     async def connect(cls, process: Process) -> Kernel:
         kernel = cls(process)
-        try:
-            async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                await kernel.request("comm_info_request", {})
-        except TimeoutError:
-            await process.kill()
-            raise KernelDied("The kernel started but does not answer.") from None
-        except asyncio.CancelledError:
-            process.abandon()
-            raise
+        async with answering(
+            process, _HANDSHAKE_SECONDS, "The kernel started but does not answer."
+        ):
+            await kernel.request("comm_info_request", {})
         return kernel
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 
 import zmq
 
-from strata.runtime.kernel import Channel, Kernel, OnInput, OnMessage, Pending, Reply
+from strata.runtime.kernel import Channel, Kernel, OnInput, OnMessage, Pending, Reply, answering
 from strata.runtime.process import KernelDied, Process
 from strata_kernel.messages import LeanSession, Message
 
@@ -46,19 +46,12 @@ class StockKernel(Kernel):
     async def greet(cls, line: Line, seconds: float, silence: str) -> StockKernel:
         """Ask until iopub is heard too, as it drops what comes before our subscription."""
         kernel = cls(line)
-        try:
-            async with asyncio.timeout(seconds):
-                while not (kernel.language and kernel._heard.is_set()):
-                    info = await kernel.request("kernel_info_request", {})
-                    kernel.language = str(info.get("language_info", {}).get("name") or "?").lower()
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(kernel._heard.wait(), _GREETING_SECONDS)
-        except TimeoutError:
-            await line.kill()
-            raise KernelDied(silence) from None
-        except asyncio.CancelledError:
-            line.abandon()
-            raise
+        async with answering(line, seconds, silence):
+            while not (kernel.language and kernel._heard.is_set()):
+                info = await kernel.request("kernel_info_request", {})
+                kernel.language = str(info.get("language_info", {}).get("name") or "?").lower()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(kernel._heard.wait(), _GREETING_SECONDS)
         return kernel
 
     @property
