@@ -305,5 +305,5 @@ class Runner:
 
     def _evict(self) -> None:
         store = Store(self.store.notebook, self.store.cap_bytes)  # A connection for this thread.
-        store.evict()
+        store.evict(keep_superseded=self._bench.options.keep_superseded)
         store.close()

@@ -42,6 +42,7 @@ class RunnerOptions:
     pool_size: int = 2
     default_timeout: float = DEFAULT_TIMEOUT_SECONDS
     store_cap_bytes: int = DEFAULT_CAP_BYTES
+    keep_superseded: int | None = None  # Older results for each cell; else the cap decides.
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
     sandbox: Sandbox | None = None
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)

@@ -24,6 +24,7 @@ async def session_options(settings: Settings, notebook: Path, holds: Holds) -> S
         pool_size=settings.notebook_warm_pool_size,
         warm=settings.notebook_warm_pool_size > 0,
         store_cap_bytes=settings.notebook_store_cap_mb * 2**20,
+        keep_superseded=settings.notebook_keep_superseded_versions,
         lock_seconds=settings.notebook_cell_lock_seconds,
         grace_seconds=settings.notebook_grace_seconds,
         finish_abandoned_runs=settings.notebook_finish_abandoned_runs,

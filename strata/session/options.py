@@ -24,6 +24,7 @@ class SessionOptions:
     warm: bool = False  # Start kernels ahead of the first run.
     default_timeout: float = DEFAULT_TIMEOUT_SECONDS
     store_cap_bytes: int = DEFAULT_CAP_BYTES
+    keep_superseded: int | None = None  # Older results for each cell; else the cap decides.
     lock_seconds: float = 5
     grace_seconds: float = 60
     finish_abandoned_runs: bool = False

@@ -208,4 +208,5 @@ def _runner_options(options: SessionOptions) -> RunnerOptions:
         remote=options.remote,
         models=options.models,
         store_cap_bytes=options.store_cap_bytes,
+        keep_superseded=options.keep_superseded,
     )

@@ -43,6 +43,12 @@ class Store:
         query = "select checksum, body, outputs from traces where key = ? order by rowid desc"
         return [trace for row in self.index.read(query, [key]) if (trace := _decode(*row))]
 
+    def holding(self, value: str) -> list[Trace]:
+        """Those that mention a value's hash or handle. It reads the whole index."""
+        query = "select checksum, body, outputs from traces where instr(body, ?) limit 20"
+        rows = self.index.read(query, [json.dumps(value)])
+        return [trace for row in rows if (trace := _decode(*row))]
+
     def shown(self) -> dict[str, Shown]:
         query = """select slot, checksum, body, outputs from traces
             where slot in (select last from shown union select success from shown)"""
@@ -93,8 +99,11 @@ class Store:
         folders = (self.index.path.parent, self.blobs.folder)
         return sum(status.st_size for folder in folders for _, status in _files_in(folder))
 
-    def evict(self, everything: bool = False) -> None:
-        """Drop the least recently used results that no cell shows, until the store fits its cap."""
+    def evict(self, everything: bool = False, keep_superseded: int | None = None) -> None:
+        """Drop the least recently used results that no cell shows, until the store fits its cap.
+
+        With `keep_superseded`, a cell keeps no more than that many besides those that it shows.
+        """
         index = self.index
         if not index.path.exists():
             return
@@ -118,8 +127,10 @@ class Store:
         if everything or index.read("select 1 from memo limit 1 offset ?", [_MOST_MEMOS]):
             statements.append(("delete from memo where key != ?", [SALT]))
         freed = set()
+        surplus = set() if keep_superseded is None else self._superseded(keep_superseded)
         for slot, key, length, is_shown in rows:
-            if is_shown or (total <= self.cap_bytes and per_key[key] <= _TRACES_PER_KEY):
+            fits = total <= self.cap_bytes and per_key[key] <= _TRACES_PER_KEY
+            if is_shown or (fits and slot not in surplus):
                 continue
             per_key[key] -= 1
             total -= length
@@ -139,6 +150,15 @@ class Store:
             if not users.get(name) and (everything or name in freed or status.st_mtime < old):
                 with suppress(OSError):
                     os.unlink(self.blobs.folder / name)
+
+    def _superseded(self, keep: int) -> set[str]:
+        query = """select slot from (
+            select slot, row_number() over (
+                partition by json_extract(body, '$.cell') order by used desc) as age
+            from traces where json_valid(body) and json_extract(body, '$.source') != ''
+            and slot not in (select last from shown union select ifnull(success, '') from shown)
+        ) where age > ?"""
+        return {slot for (slot,) in self.index.read(query, [keep])}
 
     def close(self) -> None:
         self.index.close()

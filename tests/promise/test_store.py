@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from strata.store.store import Store
+from strata.graph.trace import Trace
+from strata.store.store import Shown, Store
 
 ARRAY = "import numpy as np\nbig = np.full(200_000, {})"
 
@@ -115,3 +116,13 @@ def test_a_figure_is_a_picture_in_its_own_cell_after_a_restart(drive, pool_size)
         notebook.restart()
         (display,) = notebook.run(cell_id, "rerun")[cell_id].displays
         assert "image/png" in display["data"]
+
+
+def test_a_cell_keeps_only_the_newest_of_its_superseded_results_when_told_to(tmp_path):
+    store = Store(tmp_path)
+    for cell, key in ("a1", "a2", "a3", "a4", "b5", "b6"):
+        trace = Trace(key, key, cell, "source", {}, {})
+        store.commit([trace], {cell: Shown(trace, trace)}, {})
+    store.evict(keep_superseded=1)
+    assert [key for key in "123456" if store.traces(key)] == ["3", "4", "5", "6"]
+    store.close()

@@ -7,9 +7,10 @@ import importlib
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
 
 from strata.graph.trace import Trace
@@ -19,6 +20,7 @@ from strata.runtime.events import Output
 from strata.runtime.scratch import ScratchFailed
 from strata.session.errors import SessionError
 from strata.session.views.displays import VALUE_MIME, display_view
+from strata.store.store import Store
 from strata_kernel.common.records import digest
 
 if TYPE_CHECKING:
@@ -83,7 +85,12 @@ class Tables:
                         " secret, or objects that are slow or impossible to store on their own"
                     )
                 return None
-        raise NotFound("no cell has this artifact now")
+        for trace in await asyncio.to_thread(_traces_holding, self._session.path, match[1]):
+            if trace.cell == cell_id:
+                for stored in _held_by(cell_id, trace, trace.outputs):
+                    if stored.id == match[1]:
+                        return await self._table(stored)
+        raise NotFound("this artifact is not in the store")
 
     async def arrow_stream(self, cell_id: str, index: int) -> tuple[IO[bytes], str, int] | None:
         """If a display is a stored table: its bytes, their type, and its index from the start."""
@@ -104,12 +111,9 @@ class Tables:
         return result.displays if result else []
 
     def _stored_by(self, cell_id: str) -> Iterator[_Stored]:
-        displays = self._displays(cell_id)
-        trace = self._session.runner.last_success(cell_id)
-        for handle in filter(None, map(_handle, displays)):
-            yield _Stored(handle, cell_id, trace)
-        if trace:
-            yield from _variables(cell_id, trace)
+        yield from _held_by(
+            cell_id, self._session.runner.last_success(cell_id), self._displays(cell_id)
+        )
         if loop := self._session.notebook.cell(cell_id).annotations.loop:
             for each in self._session.runner.passes(cell_id, loop.carry):
                 if carried := each.trace.notes.get("table"):
@@ -174,6 +178,19 @@ class Tables:
                 )
         except ScratchFailed as error:
             raise SessionError(f"this table cannot be read: {error}", stored.cell_id) from None
+
+
+def _traces_holding(notebook: Path, value: str) -> list[Trace]:
+    with closing(Store(notebook)) as store:  # A connection for this thread.
+        return store.holding(value)
+
+
+def _held_by(cell_id: str, trace: Trace | None, outputs: list[Output]) -> Iterator[_Stored]:
+    for output in outputs:
+        if "data" in output and (handle := _handle(output)):
+            yield _Stored(handle, cell_id, trace)
+    if trace:
+        yield from _variables(cell_id, trace)
 
 
 def _variables(cell_id: str, trace: Trace) -> Iterator[_Stored]:
