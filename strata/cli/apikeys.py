@@ -47,9 +47,7 @@ def _store(args: Namespace) -> KeyStore:
         folder = Settings().artifact_dir
     except ValueError as error:
         raise SetupError(f"cannot read the settings, so give --artifact-dir: {error}") from None
-    if folder is None:
-        raise SetupError("give --artifact-dir, or set STRATA_ARTIFACT_DIR as the server has it")
-    return KeyStore(folder)
+    return KeyStore(folder or Path.home() / ".strata" / "artifacts")
 
 
 def _row(key: KeyRecord) -> tuple[str, ...]:

@@ -136,6 +136,12 @@ def _not_built(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     if cell.annotations.tables:
         message = "@table and Iceberg scans are not built yet"
         yield Diagnostic("error", "not_built", message, cell.annotations.lines["table"])
+    sql = cell.annotations.sql
+    mounts = (m for m in (*notebook.manifest.mounts, *cell.entry.mounts) if m.name in cell.source)
+    for spec in (*mounts, sql and notebook.manifest.connection(sql.connection or "")):
+        if spec and spec.credential:
+            message = f"{spec.name}: named credentials are not built yet; write ${{VARIABLE}}"
+            yield Diagnostic("warn", "not_built", message)
     if cell.language == "r" and notebook.manifest.r:
         message = "renv is not built yet, so [r] is ignored and R's own library is used"
         yield Diagnostic("warn", "not_built", message)

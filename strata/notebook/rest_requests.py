@@ -2,9 +2,21 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, Json, StringConstraints, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    Json,
+    StringConstraints,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+)
 
-from strata.notebook.models import ConnectionSpec, Language, MountSpec, WorkerSpec
+from strata.notebook.errors import InvalidEdit
+from strata.notebook.models import ConnectionSpec, Language, MountSpec, WorkerSpec, describe
 from strata.notebook.wire_base import (
     Author,
     Package,
@@ -17,9 +29,21 @@ PathText = Annotated[str, Field(max_length=4096)]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=255)]
 Identifier = Annotated[str, Field(pattern=r"^[a-zA-Z_][a-zA-Z0-9_]*$", max_length=255)]
 EnvValue = Annotated[str, Field(pattern=r"^[^\x00\r\n]*$", max_length=100_000)]
-PythonVersion = Annotated[str, Field(max_length=16)]
+PythonVersion = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", max_length=16)]
 RequirementsText = Annotated[str, Field(max_length=500_000)]
 ShortText = Annotated[str, Field(max_length=2048)]
+
+
+def _refuse_as_bad_value(
+    value: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo
+) -> Any:
+    try:
+        return check(value)
+    except ValidationError as error:
+        raise InvalidEdit(f"{info.field_name}: {describe(error)}") from None
+
+
+_OR_400 = WrapValidator(_refuse_as_bad_value)  # Where clients expect that rather than 422.
 
 
 class PathRequest(WireRequest):
@@ -122,18 +146,20 @@ class ArtifactQuery(WireRequest):
 
 class TableViewQuery(ArtifactQuery):
     sort_by: str | None = None
-    sort_dir: Literal["asc", "desc"] = "asc"
+    sort_dir: Annotated[Literal["asc", "desc"], _OR_400] = "asc"
     search: str | None = None
-    filters: Json[list[TableFilter]] | None = None
+    filters: Annotated[
+        Json[list[TableFilter]] | None, BeforeValidator(lambda text: text or None), _OR_400
+    ] = None
 
 
 class TablePageQuery(TableViewQuery):
-    offset: int = Field(default=0, ge=0)
+    offset: Annotated[int, AfterValidator(lambda rows: max(rows, 0))] = 0
     limit: int = Field(default=100, description="Clamped to 1-500")
 
 
 class TableExportQuery(TableViewQuery):
-    fmt: Literal["csv", "parquet"] = "csv"
+    fmt: Annotated[Literal["csv", "parquet"], _OR_400] = "csv"
 
 
 class NameRequest(WireRequest):

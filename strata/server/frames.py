@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from strata.notebook import ws_payloads as payloads
+from strata.notebook.errors import NotFound
 from strata.notebook.protocol import MessageType, Scope
 from strata.notebook.wire_base import WireModel
 from strata.server.assistant import frames as assistant
@@ -60,7 +61,9 @@ def edit(client: Connection, frame: payloads.CellSourceUpdatePayload) -> None:
 
 async def choose_variant(client: Connection, frame: payloads.VariantSetActivePayload) -> None:
     group = client.session.notebook.variants.get(frame.group)
-    if group is None or group.mode != "sweep":
+    if group is None or frame.name not in group.members.values():
+        raise NotFound(f"there is no variant {frame.name!r} in a group {frame.group!r}")
+    if group.mode != "sweep":
         await client.session.cells.choose_variant(frame.group, frame.name)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
-from strata.notebook.errors import InvalidEdit, NotFound, SourceConflict
+from strata.notebook.errors import SourceConflict
 from strata.notebook.saving import Saved
 from strata.session.errors import CellBusy
 from strata.session.events import GraphChanged, NotebookChanged
@@ -105,15 +105,10 @@ class Cells:
     async def choose_variant(
         self, group: str, active: str | None = None, mode: str | None = None
     ) -> None:
-        def choose(editor: NotebookEditor) -> Saved:
-            variants = self._session.notebook.variants.get(group)
-            if variants is None and (active, mode) != (None, None):
-                raise NotFound(f"no variant group is named {group!r}")
-            if variants and active not in (None, *variants.members.values()):
-                raise InvalidEdit(f"group {group} has no variant {active!r}")
-            return editor.set_variant(group, active, mode)
-
-        await self._session.disk.save(choose, GraphChanged())
+        """A name that no cell has yet is saved too. The group's cells then have a diagnostic."""
+        await self._session.disk.save(
+            lambda editor: editor.set_variant(group, active, mode), GraphChanged()
+        )
         self._restate_variants(group)
 
     async def add_variant(self, group: str, author: str | None = None) -> Cell:

@@ -101,6 +101,8 @@ def test_api_keys(strata, tmp_path):
     strata("apikey", "revoke", record["key_id"], status=1, **folder)
     assert "revoked" in strata("apikey", "list", **folder).out
     strata("apikey", "create", "ann", "--scope", "root", status=2, **folder)
+    strata("apikey", "create", "bob", HOME=str(tmp_path))
+    assert "bob" in strata("apikey", "list", "--artifact-dir", ".strata/artifacts").out
 
 
 def test_the_user_is_told_of_a_blanked_secret_and_history_outlives_a_lost_file(strata, tmp_path):

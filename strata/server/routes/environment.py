@@ -7,6 +7,8 @@ from strata.notebook import rest_requests as requests
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.wire_environment import EnvInfo, OperationLog
 from strata.runtime import dependencies
+from strata.runtime.environment import SyncError
+from strata.server.errors import HttpError
 from strata.server.routes.lifecycle import offered_python
 from strata.server.routing import Call, Download, WithStatus
 from strata.session.environment import EnvironmentChange
@@ -32,6 +34,7 @@ def start_job(call: Call, body: requests.JobRequest) -> replies.JobAccepted:
         raise InvalidEdit("add and remove take a package, and the other actions take none")
     if sources != (body.action == "import"):
         raise InvalidEdit("only import takes requirements or environment_yaml, and exactly one")
+    _check_package(body.package)
     is_import = body.action == "import"
     return _start(
         call, _import(call, body) if is_import else EnvironmentChange(body.action, body.package)
@@ -52,6 +55,7 @@ async def set_python(
 
 async def add_dependency(call: Call, body: requests.PackageRequest) -> replies.EnvChange:
     """Add a package, and wait"""
+    _check_package(body.package)
     return await _apply(call, EnvironmentChange("add", body.package))
 
 
@@ -89,6 +93,15 @@ def export_requirements(call: Call) -> Download:
     """The declared packages, as requirements.txt"""
     text = dependencies.export_requirements(call.session.path)
     return Download(text.encode(), "text/plain; charset=utf-8", "requirements.txt")
+
+
+def _check_package(package: str | None) -> None:
+    try:
+        if package is not None:
+            dependencies.check_requirement(package)
+    except SyncError as error:
+        fault = {"type": "value_error", "loc": ["body", "package"], "msg": str(error)}
+        raise HttpError(422, [fault | {"input": package}]) from None
 
 
 def _preview(call: Call, body: ImportRequest) -> dependencies.ImportPreview:

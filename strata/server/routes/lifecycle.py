@@ -11,7 +11,7 @@ from strata.notebook import rest_replies as replies
 from strata.notebook import rest_requests as requests
 from strata.notebook.discovery import discover as find_notebooks
 from strata.notebook.discovery import notebook_folders
-from strata.notebook.errors import InvalidEdit, NotANotebook
+from strata.notebook.errors import InvalidEdit
 from strata.notebook.scaffold import create_notebook
 from strata.notebook.wire_state import Config, Opened
 from strata.server.channel import Channel
@@ -120,10 +120,7 @@ async def quiesce_project(
     call: Call, body: requests.QuiesceRequest, path: str
 ) -> replies.QuiesceReply:
     """Bring every notebook under a folder to rest, open or not"""
-    folder = call.library.resolve(path)
-    if not folder.is_dir():
-        raise NotANotebook("no such folder", folder)
-    return await _quiesce(call, folder, body)
+    return await _quiesce(call, call.library.resolve(path), body)
 
 
 def release_project(call: Call, path: str) -> replies.ReleaseReply:
