@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import os
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from IPython.core.formatters import DisplayFormatter
 
+from strata_kernel.common.records import Group
+from strata_kernel.common.variables import SHORTEST_SECRET, is_secret_name
 from strata_kernel.frames import distinct_names, flat_frame
 from strata_kernel.previews import JsonPreview, NotJson, is_a, table_cell
 
@@ -18,6 +21,7 @@ VALUE_MIME = "application/vnd.strata.value+json"
 _PREVIEW_ROWS = 20
 _PREVIEW_COLUMNS = 200
 _NAMED_COLUMNS = 10_000
+_DESCRIBED_VARIABLES = 50
 
 Description = dict[str, Any]
 
@@ -31,11 +35,41 @@ class DescribingFormatter(DisplayFormatter):
         return data, metadata
 
 
-def describe(value: Any, bundle: dict[str, Any]) -> Description:
+def describe_variables(groups: Iterable[Group], namespace: Mapping[str, Any]) -> Description:
+    """The public variables that a cell stored. Nobody asked to see them, so none shows a secret."""
+    found = [
+        (name, group)
+        for group in groups
+        if "stored" in group
+        for name in group["hashes"]
+        if name in namespace and name[0] != "_"
+    ]
+    described = {}
+    for name, group in found[:_DESCRIBED_VARIABLES]:
+        # Drawing a table calls `str` on its items, which must not run the notebook's code unasked.
+        with suppress(Exception):
+            description = describe(namespace[name], {}, "code" not in group.get("traits", ()))
+            if not _shows_a_secret(name, description["preview"]):
+                described[name] = description
+    return described
+
+
+def _shows_a_secret(name: str, preview: Any) -> bool:
+    """For those that the server was never told of, such as what a `.env` file has set."""
+    if isinstance(preview, str) and is_secret_name(name):
+        return True
+    if not isinstance(preview, (str, list, dict)):
+        return False
+    text = repr(preview)
+    secrets = (os.environ[each] for each in os.environ if is_secret_name(each))
+    return any(len(secret) >= SHORTEST_SECRET and repr(secret)[1:-1] in text for secret in secrets)
+
+
+def describe(value: Any, bundle: dict[str, Any], as_table: bool = True) -> Description:
     """The wire's `content_type` and `preview` for a value, at a cost that ignores its size."""
     kind = type(value)
     with suppress(Exception):
-        if table := _describe_table(value):
+        if as_table and (table := _describe_table(value)):
             return table
     if "image/png" in bundle:
         return {"content_type": "image/png", "preview": None}

@@ -14,6 +14,7 @@ from ipykernel.ipkernel import IPythonKernel
 from IPython.core.async_helpers import _asyncio_runner
 from traitlets import Type
 
+from strata_kernel.displays import describe_variables
 from strata_kernel.messages import (
     NUMBER,
     PUBLISHED,
@@ -140,6 +141,8 @@ class StrataKernel(IPythonKernel):
                 reply = _failure(KeyboardInterrupt())
             else:
                 metadata["strata"] = trace
+                if orders.get("describe") and (groups := trace.get("groups")):
+                    metadata["variables"] = describe_variables(groups, self.shell.user_ns)
         reply["execution_count"] = self.execution_count - bool(content.get("store_history"))
         header = self.session.msg_header("execute_reply")
         frames = self.session.frames(header, request.packed_header, metadata, pack_content(reply))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from strata_kernel.common.variables import VARIABLE
+from strata_kernel.common.variables import is_secret_name as is_secret_name
 
 MASK = "__strata_masked__"
 
-_SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL", re.IGNORECASE)
 _CREDENTIAL_KEY = re.compile(
     r"(?:.*[_-])?(?:pass|passwd|passphrase|pwd|authorization)", re.IGNORECASE
 )
@@ -23,10 +23,6 @@ _CREDENTIAL_IN_TEXT = re.compile(
       (?!\$\{)(?P<value>[^&;\s'"]+)""",
     re.IGNORECASE | re.VERBOSE,
 )
-
-
-def is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(name) is not None
 
 
 def indirection(value: object) -> str | None:

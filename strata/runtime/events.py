@@ -43,6 +43,7 @@ class CellResult:
     volatile: bool = False
     method: str = "warm"  # The protocol's word for how it ran.
     worker: Sequence[str] = ()  # Its name and transport, if it ran on one.
+    described: Mapping[str, Any] = field(default_factory=dict)  # Its variables. Never stored.
 
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""

@@ -171,13 +171,16 @@ class Host:
             clock = start_clock()
             return answer
 
+        orders = {**request, "describe": collector.variables is not None}
         began = time.perf_counter()
         try:
             reply = await kernel.execute(
-                code, {"strata": request}, collector.take, ask if on_input or serve else None
+                code, {"strata": orders}, collector.take, ask if on_input or serve else None
             )
         finally:
             clock.cancel()
+        if isinstance(described := reply.metadata.get("variables"), dict):
+            collector.variables = described
         report: Report = reply.metadata.get("strata", {"fault": "The kernel was interrupted."})
         self._resident = set(report.get("resident", ()))
         if asked:

@@ -31,6 +31,7 @@ class Collector:
         self._cell_id, self._listener = cell_id, listener
         self._follower: Collector | None = None
         self._results_as: str | None = None
+        self.variables: dict[str, Any] | None = None  # Set it to have the kernel describe them.
         self._clear()
 
     def _clear(self) -> None:

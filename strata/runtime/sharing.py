@@ -18,10 +18,11 @@ from typing import TYPE_CHECKING, Any
 from strata.graph.trace import VARIABLE, Trace
 from strata.notebook.secrets import is_secret_name
 from strata.runtime.reuse import is_reusable
-from strata.runtime.steps import SHORTEST_SECRET, Step
+from strata.runtime.steps import Step
 from strata.store.bucket import BucketError
 from strata.store.shared import Entry, SharedCache
 from strata_kernel.common.records import digest
+from strata_kernel.common.variables import SHORTEST_SECRET
 
 if TYPE_CHECKING:
     from strata.runtime.workbench import Workbench

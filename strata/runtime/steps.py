@@ -24,10 +24,10 @@ from strata.runtime.ledger import Ledger
 from strata.runtime.remote.address import identity, transport_of
 from strata.runtime.variants import sweep_parts
 from strata_kernel.common.records import STATE, Group, digest
+from strata_kernel.common.variables import SHORTEST_SECRET
 
 VARIANTS = "variants"  # The part of a cell's context that stands for its place in a sweep.
 
-SHORTEST_SECRET = 6  # Anything shorter turns up in ordinary text.
 _NONE: Mapping[str, Any] = {}
 _COMES_BEFORE_IMPORTS = ("environ", "putenv", "sys.path", "dotenv", "%state")
 

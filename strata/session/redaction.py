@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from strata.notebook.secrets import MASK, is_secret_name, map_credentials, passwords_in
-from strata.runtime.steps import SHORTEST_SECRET
+from strata_kernel.common.variables import SHORTEST_SECRET
 
 if TYPE_CHECKING:
     from strata.session.session import Session

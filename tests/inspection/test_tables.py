@@ -150,7 +150,9 @@ def test_views(shop, view, expected):
 def test_bad_requests_say_what_is_wrong(nb, shop):
     wrong = shop(filters=[("price", "gt", "cheap")])
     assert (wrong.status_code, "price holds double" in wrong.text) == (400, True)
-    assert shop(filters=[("price", "like", 1)]).status_code in (400, 422)
+    assert shop(filters=[("price", "like", 1)]).status_code == 400
+    assert shop(sort_dir="up").status_code == 400
+    assert shop(offset=-1).json()["offset"] == 0
     assert shop(filters=[("price", "gt", 1)] * 101).status_code == 400
     assert shop(artifact_uri="../../etc").status_code == 400
     assert shop(artifact_uri="strata://artifact/abc@v=1").status_code == 404
@@ -284,3 +286,13 @@ def test_duckdb_reaches_no_file(tmp_path):
     for statement in (f"from '{tmp_path}/a.csv'", "set enable_external_access = true"):
         with pytest.raises(duckdb.Error, match=r"disabled|locked"):
             queries._database().cursor().execute(statement)
+
+
+def test_a_superseded_table_can_still_be_paged(server):
+    source = "import pyarrow as pa\nt = pa.table({{'n': [{}]}})".format
+    nb = server.open(server.write({"a": source(1)}))
+    old = nb.run("a")["artifact_uris"]["t"]
+    nb.put("/cells/a", source=source(2))
+    assert nb.run("a")["outputs"]["t"]["preview"] == [[2]]
+    assert nb.get("/cells/a/data", artifact_uri=old)["rows"] == [[1]]
+    nb.close()

@@ -51,6 +51,31 @@ async def test_displays_have_their_fields_and_large_items_go_by_url(serve):
     assert (await nb.request("GET", "/cells/a/outputs/4/blob")).status_code == 404
 
 
+async def test_a_run_describes_its_variables_and_names_those_changed_in_place(serve):
+    source = "import os\nn, rows, _own = 42, [1], 0\nkey = ['=' + os.environ['API_KEY']]"
+    source += "\nos.environ['OWN_TOKEN'] = 'hunter3'\nheaders, token = {'auth': 'hunter3'}, 'abc'"
+    nb = await serve().notebook({"a": source, "b": "rows.append(n)"})
+    await nb.put("/env", env={"API_KEY": "hunter2"})
+    first, second = await nb.run("a"), await nb.run("b")
+    previews = {name: each["preview"] for name, each in first["outputs"].items()}
+    assert previews == {"os": "<module 'os'>", "n": 42, "rows": [1]}
+    assert first["mutation_warnings"] == []
+    assert [each["var_name"] for each in second["mutation_warnings"]] == ["rows"]
+
+
+async def test_values_of_the_wrong_form_are_422_and_names_may_come_before_their_cells(serve):
+    nb = await serve().notebook({"a": "# @variant model one\nx = 1"})
+    for method, path, body in (
+        ("POST", "/dependencies", {"package": "--upgrade"}),
+        ("POST", "/environment/jobs", {"action": "add", "package": "a b; $"}),
+        ("PUT", "/python-version", {"python_version": "latest"}),
+    ):
+        reply = await nb.request(method, path, body)
+        assert (reply.status_code, reply.json()["detail"][0]["loc"][1]) == (422, [*body][-1])
+    (cell,) = (await nb.put("/variant-groups/model", active="two"))["cells"]
+    assert [each["code"] for each in cell["annotation_diagnostics"]] == ["variant_active_unknown"]
+
+
 async def test_failures_say_what_to_install_and_which_cell_failed(serve):
     nb = await serve().notebook({"a": "import cv2\nx = 1", "b": "print(x)"})
     direct, below = await nb.run("a"), await nb.run("b")
@@ -129,6 +154,13 @@ async def test_credentials_are_masked_however_they_are_written(serve):
     await nb.put("/kernel", kernel=nb.opened["kernel"])
     await nb.put("/mounts", mounts=nb.opened["mounts"])
     assert read_toml(nb.path) == before
+
+
+async def test_a_named_credential_is_not_passed_over_in_silence(serve):
+    top = 'mounts = [{name = "lake", uri = "file:///none", credential = "team"}]'
+    cells = (await serve().notebook({"a": "print(lake)", "b": "x = 1"}, top)).opened["cells"]
+    codes = [[each["code"] for each in cell["annotation_diagnostics"]] for cell in cells]
+    assert codes == [["not_built"], []]
 
 
 async def test_cells_are_placed_adopted_and_converted(serve):

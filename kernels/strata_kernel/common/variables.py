@@ -9,6 +9,12 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+SHORTEST_SECRET = 6  # Anything shorter turns up in ordinary text.
+_SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL", re.IGNORECASE)
+
+
+def is_secret_name(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
 
 
 class UnsetVariable(Exception):

@@ -32,7 +32,7 @@ def display_view(output: Output, item_url: ItemUrl | None) -> Display:
     """Without `item_url`, every item is inline however large."""
     bundle = dict(output["data"])
     described = bundle.pop(VALUE_MIME, None)
-    display = _described(described) or _described_by_bundle(bundle)
+    display = described_value(described) or _described_by_bundle(bundle)
     texts = {mime: _text(item) for mime, item in bundle.items()}
     digests = {mime: source_hash(text) for mime, text in texts.items()}
     for mime, text in texts.items():
@@ -55,7 +55,7 @@ def display_view(output: Output, item_url: ItemUrl | None) -> Display:
 def item_bytes(output: Output, mime: str | None) -> tuple[bytes, str]:
     """One item of a display, by default the one that stands for the value, and its type."""
     bundle = output["data"]
-    display = _described(bundle.get(VALUE_MIME)) or _described_by_bundle(bundle)
+    display = described_value(bundle.get(VALUE_MIME)) or _described_by_bundle(bundle)
     if mime is None and display.content_type == "json/object":
         return json.dumps(display.preview).encode(), "application/json"
     mime = mime or next((m for m in (display.content_type, *bundle) if m in bundle), "")
@@ -74,7 +74,7 @@ def _text(item: Any) -> str:
     return item if isinstance(item, str) else json.dumps(item)
 
 
-def _described(description: object) -> Display | None:
+def described_value(description: object) -> Display | None:
     """A cell can publish any bundle, so even our own item is checked."""
     if isinstance(description, dict):
         with suppress(ValidationError):

@@ -8,11 +8,11 @@ from typing import Any
 
 from strata.notebook.rest_replies import ExecuteReply
 from strata.notebook.wire_base import artifact_uri
-from strata.notebook.wire_cells import ConsoleSpan, Display, DisplaySpan
+from strata.notebook.wire_cells import ConsoleSpan, Display, DisplaySpan, MutationWarning
 from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload
 from strata.runtime.events import CellResult, Failure, Output
 from strata.runtime.terminal_text import without_colours
-from strata.session.views.displays import display_view
+from strata.session.views.displays import described_value, display_view
 
 OutputUrl = Callable[[str, int, str, str], str]
 """Where to fetch a large item, given the cell's id, the display's index, its type and digest."""
@@ -20,6 +20,7 @@ OutputUrl = Callable[[str, int, str, str], str]
 _CANCELLED = Failure("the run was cancelled", code="cancelled")
 _SKIPPED = Failure("a cell that this one needs failed", code="upstream_failed")
 _VALUE_FIELDS = ("content_type", "bytes", "preview", "type", "rows", "columns", "width", "height")
+_MUTATED = "{} was changed in place, and the cells below see it as changed"
 
 
 class ResultViews:
@@ -109,11 +110,12 @@ def output_order(result: CellResult, with_displays: bool = True) -> list[Console
 def _report(result: CellResult, last: Display | None) -> dict[str, Any]:
     uris = _artifact_uris(result)
     value = last and Display(**{name: getattr(last, name) for name in _VALUE_FIELDS})
+    values = {name: described_value(each) for name, each in result.described.items()} | {"_": value}
     return {
         "cell_id": result.cell_id,
         "stdout": result.console("stdout"),
         "stderr": result.console("stderr"),
-        "outputs": {"_": value} if value else {},
+        "outputs": {name: each for name, each in values.items() if each},
         "output_order": output_order(result),
         "cache_hit": result.cache_hit,
         "duration_ms": result.duration_ms,
@@ -121,7 +123,11 @@ def _report(result: CellResult, last: Display | None) -> dict[str, Any]:
         "volatile": result.volatile,
         "artifact_uri": next(iter(uris.values()), None),
         "artifact_uris": uris,
-        "mutation_warnings": [],  # Mutation is tracked like any other write, so it is no hazard.
+        "mutation_warnings": [
+            MutationWarning(var_name=name, message=_MUTATED.format(name))
+            for name in result.mutated
+            if name in result.values
+        ],
         **_remote_fields(result),
     }
 
