@@ -10,7 +10,9 @@ _PATTERNS = {
 
 
 def stored_files(notebook, kind):
-    return sorted((notebook / ".strata").glob(_PATTERNS[kind]))
+    """Not SQLite's shared memory: cutting that short crashes any program that has it open."""
+    found = (notebook / ".strata").glob(_PATTERNS[kind])
+    return sorted(path for path in found if not path.name.endswith("-shm"))
 
 
 def _truncate(path, chance):

@@ -8,11 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from strata.graph.trace import Trace
 from strata.store.store import Shown, Store
 from tests.faults.crashes import Episode, Site
-from tests.faults.damage import DAMAGE
+from tests.faults.damage import DAMAGE, stored_files
 from tests.support.kernels import missing
+from tests.support.runners import drivers
 
 
 def test_a_kill_loses_no_save_and_leaves_no_wrong_cell_and_no_process(tmp_path):
@@ -28,6 +31,20 @@ def test_a_full_or_read_only_disk_refuses_saves_and_cells_still_run(tmp_path):
         missing("a mount namespace")
     command = ["unshare", "-rm", sys.executable, "-m", "tests.faults.bad_disks", tmp_path]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("how", ["corrupt", "truncate"])
+def test_damage_to_a_blob_that_a_kernel_has_mapped_is_a_miss(tmp_path, how):
+    cells = {"a": "import numpy as np\nbig = np.full(400_000, 1)", "b": "print(big.sum())"}
+    with drivers(tmp_path) as drive:
+        notebook = drive(cells)
+        notebook.run()
+        notebook.restart()
+        assert notebook.executed("b", "rerun") == ["b"]
+        for path in stored_files(notebook.path, "blobs"):
+            DAMAGE[how](path, random.Random(0))
+        assert notebook.executed("b", "rerun") == ["a", "b"]
+        assert notebook.shown("b") == "400000"
 
 
 def test_a_damaged_index_gives_right_answers_or_none_and_heals(tmp_path, caplog):

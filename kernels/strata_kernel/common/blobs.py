@@ -8,10 +8,13 @@ import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import xxhash
 
 Bytes = bytes | bytearray | memoryview
+
+_mapped: WeakKeyDictionary[mmap.mmap, tuple[Path, os.stat_result]] = WeakKeyDictionary()
 
 
 class DamagedBlobError(OSError):
@@ -23,6 +26,21 @@ def hash_bytes(*chunks: Bytes) -> str:
     for chunk in chunks:
         hasher.update(chunk)
     return hasher.hexdigest()
+
+
+def damaged_while_mapped() -> bool:
+    """Whether a file that `Blobs.map` gave out has been written to, which shows in its memory."""
+    for mapping, (path, then) in list(_mapped.items()):
+        try:
+            now = os.stat(path)
+            if now.st_ino == then.st_ino and now.st_ctime_ns != then.st_ctime_ns:
+                Blobs(path.parent).map(path.name)  # Storing the same value touches it too.
+                _mapped[mapping] = path, now
+        except DamagedBlobError:
+            return True
+        except OSError:  # Deleting it does no harm.
+            continue
+    return False
 
 
 class Blobs:
@@ -64,10 +82,10 @@ class Blobs:
     def map(self, name: str) -> memoryview:
         """The blob as writable memory. Writes to it never reach the file."""
         with self.path(name).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            content = memoryview(
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if size else bytearray()
-            )
+            status, content = os.fstat(file.fileno()), memoryview(bytearray())
+            if status.st_size:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                _mapped[mapping], content = (self.path(name), status), memoryview(mapping)
         self._verify(name, content)
         return content
 
