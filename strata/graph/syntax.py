@@ -10,6 +10,9 @@ from collections.abc import Callable
 from strata.graph import magics
 
 Transform = Callable[[str], str]
+_MOST_MAGICS = 500
+_TOO_MANY_MAGICS = f"IPython takes fewer than {_MOST_MAGICS} magics and shell lines in a cell"
+_ESCAPED = re.compile(r"^[ \t]*[%!]", re.MULTILINE)
 _AUTOMAGIC = re.compile(r"^\s*(\w+)(?:\s+[^\s=(.,\[][^\n]*)?\s*$")
 
 
@@ -17,12 +20,14 @@ def transform_ipython(source: str) -> str:
     """Rewrite magics, shell lines and prompts as Python. Importing IPython takes a while."""
     from IPython.core.inputtransformer2 import TransformerManager
 
+    if not source.lstrip().startswith("%%") and len(_ESCAPED.findall(source)) >= _MOST_MAGICS:
+        raise SyntaxError(_TOO_MANY_MAGICS)  # IPython would take seconds to say so.
     stripped = source[: len(source) - len(source.lstrip())].count("\n")
     try:
         with warnings.catch_warnings(action="ignore"):
             return "\n" * stripped + TransformerManager().transform_cell(source)
     except RuntimeError:
-        raise SyntaxError("IPython takes fewer than 500 magics and shell lines in a cell") from None
+        raise SyntaxError(_TOO_MANY_MAGICS) from None
     except (SystemError, ValueError):  # From Python 3.12, the tokenizer chokes on some text.
         return source
 
