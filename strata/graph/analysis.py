@@ -19,7 +19,7 @@ from strata_kernel.common.records import digest
 _MOST_PATHS = 500
 _WRITES = re.compile(
     r"^(?:write|to_|save|dump|sink_|export|execute|connect|unlink|remove|rename|replace$|touch"
-    r"|m(?:k|ake)dir|rm|copy[f2t]|move|imwrite|imsave|extract|urlretrieve|system)"
+    r"|m(?:k|ake)dir|rm|copy[f2t]|move|imwrite|imsave|extract|urlretrieve|system|\w+_archive)"
 )
 _WRITE_MODE = re.compile(r"^(?:[wax][bt]?\+?|r[bt]?\+b?)$")
 _GETTER = re.compile(r"(?:^|\.)(?:get_?(?:[lL]ogger|context|ipython|config)|instance)$")
@@ -61,6 +61,9 @@ def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> Facts:
     for magic in names.magics:
         surface.paths += magic.paths
         surface.writes_files |= bool(magic.paths)
+        if "mkdir" in f"{magic.name} {magic.line}".split():
+            surface.writes_files = True
+            surface.traits.add("folders")
         surface.effects += [effects.MAGIC] * magic.configures + [
             effects.STATE_MAGIC
         ] * magic.sets_state
@@ -69,6 +72,7 @@ def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> Facts:
     called = names.called
     for body in called:
         surface.paths += sorted(body.paths)
+        surface.effects += sorted(body.effects)
     if any(body.mutator for body in called):
         mutation.passes[""] |= names.reads.keys()
     today = surface.today or any(body.volatile for body in called)
@@ -95,6 +99,7 @@ def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> Facts:
         paths=tuple(dict.fromkeys(surface.paths))[:_MOST_PATHS],
         writes_files=surface.writes_files or bool(called),
         draws=surface.draws or any(body.random for body in called),
+        traits=frozenset(surface.traits).union(*(body.outward for body in called)),
         volatile="it asks for today's date or reads from the network" if today else "",
         has_result=has_result,
         recalls=any(map(history.is_history, names.reads.keys() - names.mentions)),
@@ -121,6 +126,7 @@ class _Surface:
         self.handed: dict[str, bool] = {}
         self.statements: set[str] = set()
         self.paths: list[str] = []
+        self.traits: set[str] = set()
         self.writes_files = self.draws = self.today = False
 
     def see(self, node: ast.AST) -> None:
@@ -152,6 +158,8 @@ class _Surface:
                     callee.attr if isinstance(callee, ast.Attribute) else getattr(callee, "id", "")
                 )
                 self.writes_files |= _WRITES.match(title) is not None
+                self.traits.update(["folders"] if title in code.MAKES_FOLDERS else ())
+                self.traits.update(["configures"] if title == "getcontext" else ())
                 self.draws |= code.DRAWS.match(title) is not None
                 self.draws |= ".random." in f".{syntax.dotted(callee)}"
                 self.today |= title in code.TODAY

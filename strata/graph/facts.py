@@ -16,6 +16,8 @@ class Definition:
     reads: Names = frozenset()
     assigns: Names = frozenset()
     dynamic: bool = False
+    effects: Names = frozenset()
+    traits: Names = frozenset()  # See `CodeFacts.outward`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class Facts:
     paths: tuple[str, ...] = ()
     writes_files: bool = False
     draws: bool = False
+    traits: Names = frozenset()  # Likewise, of itself and the functions that it defines and calls.
     volatile: str = ""
     has_result: bool = False
     recalls: bool = False  # It reads `_`, `Out` or another of IPython's history names.

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from strata.graph import spellings
 from strata.graph.facts import Facts
 from strata.graph.state import ANY_NAME, SETTINGS, Changes, Doubt, State
 from strata.graph.trace import Trace
@@ -28,6 +29,7 @@ _WELL_BEHAVED = frozenset(sys.stdlib_module_names) | {
     *("numpy", "pandas", "polars", "pyarrow", "scipy", "sklearn", "statsmodels", "duckdb"),
     *("matplotlib", "seaborn", "plotly", "altair", "IPython", "tqdm"),
 }
+_BROWSE = frozenset({"os", "pathlib", "glob", "shutil"})
 
 
 class Guess:
@@ -42,8 +44,9 @@ class Guess:
         self.names, self.anything = state.reach(facts, last.unseen if last and same else ())
         self._packages = {name.partition(".")[0] for name in facts.imports}
         self._paths = set(filter(strings.looks_like_a_file, facts.paths))
-        self._traits: set[str] = set()
+        self._traits = set(facts.traits)
         self._assigns: set[str] = set()
+        self._effects: set[str] = set()  # Of the code that it may call.
         for name in self.names:
             self._absorb(name)
 
@@ -54,10 +57,13 @@ class Guess:
             self._paths.update(value.group.get("paths", ()))
             self._traits.update(value.group.get("traits", ()))
             self._assigns.update(value.group.get("assigns", ()))
+            self._effects.update(value.group.get("effects", ()))
         if doubt:
             self._packages |= doubt.packages
             self._paths |= doubt.paths
             self._assigns |= doubt.assigns
+            self._effects |= doubt.effects
+            self._traits |= doubt.traits
             self._traits.update(("code", "mutator", "random") if doubt.code else ())
 
     @property
@@ -74,7 +80,11 @@ class Guess:
     def reads(self) -> Iterator[str]:
         """Every name whose value it may depend on."""
         yield from self.names
-        yield from (FILE + path for path in self.files)
+        for path in self.files:
+            yield FILE + path
+            yield from spellings.read(path)
+        if self._may_write(self._facts.calls) or (self._facts.calls and self._packages & _BROWSE):
+            yield spellings.ANY_FOLDER
         if self._packages or self._paths or self._facts.effects:
             yield SETTINGS
         yield from setups_seen_by(self._packages)
@@ -97,7 +107,7 @@ class Guess:
             visible.update(changes.values, (FILE + path for path in self._last.logs))
         visible.update(self._outside(visible, known=failure is not None))
         doubts: dict[str, Doubt | None] = {}
-        for name in set() if failure else possible - visible:
+        for name in set() if failure else possible.union(self._loosely_written()) - visible:
             doubts[name] = self._doubt(name, visible=False)
         for name in visible | self._facts.binds | (self._assigns if self._facts.calls else set()):
             doubts[name] = self._doubt(name, visible=True)
@@ -144,6 +154,8 @@ class Guess:
             mutable=not imported and name not in facts.definitions,
             code=bool(definitions or holds_code),
             dynamic=any(each.dynamic for each in definitions),
+            effects=frozenset().union(*(each.effects for each in definitions)),
+            traits=frozenset().union(*(each.traits for each in definitions)),
             needs=frozenset(holds_code).union(*(each.reads for each in definitions)),
             assigns=frozenset().union(*(each.assigns for each in definitions)),
             aliases=frozenset(aliases),
@@ -158,6 +170,8 @@ class Guess:
             cells=self._doubt(name, visible=True).cells,
             mutable=True,
             code=new.code or old.code,
+            effects=new.effects | old.effects,
+            traits=new.traits | old.traits,
             needs=new.needs | old.needs,
             aliases=new.aliases | old.aliases,
             packages=new.packages | old.packages,
@@ -182,6 +196,8 @@ class Guess:
         if self._same and not facts.branches and not code_may_differ:
             return visible, set()  # It will do to its inputs what it did last time.
         possible = {name for name, value in values.items() if value.has("touchy")}
+        for name in facts.mutates & values.keys():  # The attribute may be its class's.
+            possible.update(n for n in values[name].group.get("needs", ()) if n.startswith(CLASS))
         if self.anything or (facts.calls and "code" in self._traits):
             possible |= self.names
         for callee, given in facts.passes.items():
@@ -196,7 +212,7 @@ class Guess:
         if packages is not None:
             return _WELL_BEHAVED.issuperset(packages)
         is_bound = self._state.value(name) or self._state.doubt(name) or name in self._facts.binds
-        return callee.endswith(".") or (not is_bound and hasattr(builtins, name))
+        return callee.endswith(".") or (not is_bound and name != "exec" and hasattr(builtins, name))
 
     def _library_of(self, name: str) -> Collection[str] | None:
         """The package that a name was imported from, or None if it is an ordinary value."""
@@ -237,6 +253,9 @@ class Guess:
             yield RESULT + self._cell
         if self._draws and not self._same and (facts.draws or calls_code):
             yield from filter(self._is_seeded, GENERATORS)
+        if calls_code and not self._same:
+            yield from GENERATORS if "seeds" in self._traits else ()
+            yield from [SETTINGS] if "configures" in self._traits else ()
         configured = self._configured()
         if calls_code and "stateful" in self._traits:
             configured.update(package for package in self._packages if package.startswith(LOCAL))
@@ -246,11 +265,27 @@ class Guess:
         if any(name not in GENERATORS and not name.startswith(SETUP + LOCAL) for name in settings):
             yield SETTINGS
         paths = {name.removeprefix(FILE) for name in written if name.startswith(FILE)}
-        if (facts.writes_files or (calls_code and "code" in self._traits)) and not self._same:
+        if self._may_write(calls_code):
             paths.update(map(os.path.normpath, self._paths))
+        for name in facts.mutates:  # Closing a file writes what it had held back.
+            if (value := self._state.value(name)) and value.has("hidden") and not self._same:
+                paths.update(p for p in value.group.get("paths", ()) if self._state.value(FILE + p))
         for path in paths:
             yield FILE + path
             yield FILE + (os.path.dirname(path) or os.curdir)
+
+    def _may_write(self, calls_code: bool) -> bool:
+        visibly = self._facts.writes_files or (calls_code and "code" in self._traits)
+        return visibly and not self._same
+
+    def _loosely_written(self) -> Iterator[str]:
+        """What it may write under a name that neither it nor a reader spells out in full."""
+        facts = self._facts
+        if self._may_write(facts.calls):
+            yield from spellings.written([*self._paths, *facts.paths])
+            yield from [spellings.ANY_FOLDER] * ("folders" in self._traits)
+        if "logging" in self._packages and facts.calls and not self._same:
+            yield from spellings.written(["*.log"])
 
     def _is_seeded(self, generator: str) -> bool:
         state = self._state
@@ -262,7 +297,7 @@ class Guess:
         if self._same and not facts.branches:
             return set()  # Its last trace says exactly.
         packages = {"IPython"} if effects.MAGIC in facts.effects else set()
-        for effect in facts.effects:
+        for effect in (*facts.effects, *(self._effects if facts.calls else ())):
             owner = effect.removesuffix("=").partition(".")[0]
             found = ["os"] if effect == effects.STATE_MAGIC else self._library_of(owner) or ()
             packages.update("os" if effect.startswith("sys.path") else each for each in found)

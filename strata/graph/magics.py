@@ -92,6 +92,10 @@ class Magic:
         return self.name in _SET_STATE
 
     @property
+    def asks_the_process(self) -> bool:
+        return self.name in ("pwd", "env")
+
+    @property
     def paths(self) -> list[str]:
         if self.name not in _SHELL and self.name != "run":
             return []

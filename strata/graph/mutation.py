@@ -66,6 +66,10 @@ class MutationWalk:
                 self._assign([target] if target else [], manager)
             case ast.Attribute(ctx=ast.Del()) | ast.Subscript(ctx=ast.Del()):
                 self.mutates |= _owners(node)
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+                self._pass("", _roots(node))  # A call on the way may return what it was given.
+            case ast.Attribute(attr=title) if title in effects.MUTATING_METHODS:
+                self._pass("", _roots(node))  # Likewise, and whatever gets the method may call it.
             case ast.Call():
                 self._call(node)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
@@ -94,6 +98,8 @@ class MutationWalk:
         for option in call.keywords:
             if option.arg == "inplace":
                 self.mutates |= owners
+            elif option.arg == "copy":
+                self._pass("", given)
             elif option.arg in effects.MUTATING_OPTIONS:
                 self.mutates |= _roots(option.value)
         if title in effects.MUTATING_FUNCTIONS:

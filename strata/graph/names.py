@@ -12,7 +12,7 @@ from strata.graph import syntax
 from strata.graph.facts import Definition
 from strata.graph.magics import Magic
 from strata_kernel.common import strings
-from strata_kernel.common.code import CodeFacts, code_facts
+from strata_kernel.common.code import SEARCHES_THE_NOTEBOOK, CodeFacts, code_facts
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -22,6 +22,13 @@ _EVALUATE_TEXT = frozenset(
 _NEVER_CALL = frozenset(
     {"dataclass", "staticmethod", "classmethod", "property", "lru_cache", "cache"}
 )
+
+
+def _searches_the_notebook(call: ast.Call) -> bool:
+    if isinstance(call.func, ast.Name) and call.func.id in ("globals", "locals", "vars", "dir"):
+        return not call.args
+    callee = syntax.dotted(call.func) or ""
+    return callee == "unittest.main" or callee.rpartition(".")[2] in SEARCHES_THE_NOTEBOOK
 
 
 class NameWalk(ast.NodeVisitor):
@@ -128,6 +135,9 @@ class NameWalk(ast.NodeVisitor):
                 self._define(name, "function", [self._function_body(function)], ())
             case _:
                 self._visit_all([node.value, *node.targets])
+        if isinstance(node.value, ast.Call):  # Its workers fork now, and serve the cells below.
+            title = (syntax.dotted(node.value.func) or "").rpartition(".")[2]
+            self.reads_anything |= title == "Pool"
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         if isinstance(node.target, ast.Name):
@@ -207,6 +217,8 @@ class NameWalk(ast.NodeVisitor):
         module = node.module or ""
         self.imports.append(module)
         for alias in node.names:
+            if module == "__main__":
+                self.read(alias.name, mention=True)
             if alias.name == "*":
                 self.stars.append(module)
                 self.binds_anything = True
@@ -260,6 +272,8 @@ class NameWalk(ast.NodeVisitor):
             frozenset().union(*(body.reads for body in bodies)),
             frozenset().union(*(body.assigns for body in bodies)),
             any(body.dynamic for body in bodies),
+            frozenset().union(*(body.effects for body in bodies)),
+            frozenset().union(*(body.outward for body in bodies)),
         )
         titles = ((syntax.dotted(each) or "").rpartition(".")[2] for each in decorators)
         if not _NEVER_CALL.issuperset(titles):
@@ -290,7 +304,7 @@ class NameWalk(ast.NodeVisitor):
         if name in ("eval", "exec") and len(node.args) + len(node.keywords) == 1:
             self.reads_anything = True
             self.binds_anything |= name == "exec"
-        elif name in ("globals", "locals", "vars", "dir") and not node.args:
+        elif _searches_the_notebook(node):
             self.reads_anything = True
         elif isinstance(first, ast.Constant) and getattr(node.func, "attr", name) in _EVALUATE_TEXT:
             for word in strings.IDENTIFIER.findall(str(first.value)):
@@ -305,11 +319,16 @@ class NameWalk(ast.NodeVisitor):
                 self.binds_anything |= method in ("update", "setdefault", "pop")
             case ast.Subscript(ast.Call(ast.Name("globals" | "locals" | "vars"), []), _, context):
                 self.binds_anything |= not isinstance(context, ast.Load)
+            case ast.Subscript(
+                ast.Attribute(attr="modules"), ast.Name("__name__") | ast.Constant("__main__")
+            ):
+                self.reads_anything = True
 
     visit_Subscript = visit_Attribute
 
     def _visit_magic(self, magic: Magic) -> None:
         self.magics.append(magic)
+        self.imports += ["os"] * magic.asks_the_process
         self.reads_anything |= magic.sees_everything
         self.binds_anything |= magic.binds_anything
         for name in sorted(magic.mentions):

@@ -34,6 +34,8 @@ class Doubt:
     mutable: bool = True
     code: bool = False
     dynamic: bool = False
+    effects: Names = frozenset()
+    traits: Names = frozenset()
     needs: Names = frozenset()
     assigns: Names = frozenset()
     aliases: Names = frozenset()
@@ -148,6 +150,7 @@ class State:
                 needs, dynamic = self._needs(name)
                 anything |= dynamic
                 pending += (each for each in needs if each not in facts.sure[:bound])
+        found.update(self._log_buffers(found, facts))
         if anything:
             pending = self.variables(doubted=True)
             while pending:
@@ -155,6 +158,15 @@ class State:
                     found.add(name)
                 pending += (each for each in self._needs(name)[0] if each not in found)
         return found, anything
+
+    def _log_buffers(self, names: Iterable[str], facts: Facts) -> list[str]:
+        """The variables that a cell writes to by logging."""
+        setup = self._process.get(f"{SETUP}logging")
+        if not (setup and (buffers := setup.group.get("logs_to"))):
+            return []
+        groups = (value.group for name in names if (value := self._values.get(name)))
+        logs = any("logging" in group.get("packages", ()) for group in groups)
+        return buffers if logs or "logging" in facts.imports else []
 
     def _needs(self, name: str) -> tuple[Iterable[str], bool]:
         value, doubt = self.value(name), self._doubts.get(name)

@@ -267,6 +267,7 @@ class Survey:
 
     def _differences(self, trace: Trace, index: int, state: State) -> Iterator[str]:
         """The names that the trace read, and the files it used, that are no longer the same."""
+        apart: set[str] = set()  # The groups of the values that shared nothing when it ran.
         for name, then in trace.reads.items():
             if is_derived(name):
                 if self._derived(name, index, state, trace.packages) != then:
@@ -274,8 +275,13 @@ class Survey:
             elif (value := state.value(name)) is None:
                 if then is not None:
                     yield name
-            elif value.hash != then and state.group_hash(value) != then:
-                yield name
+            elif value.hash != then:
+                if state.group_hash(value) != then:
+                    yield name
+            elif len(value.group.get("hashes", ())) > 1 and value.has("mutable"):
+                if value.group["id"] in apart:
+                    yield name
+                apart.add(value.group["id"])
         if trace.files_read or trace.files_written:
             state.looked.add(DISK)
             yield from (FILE + view for view in self._changed_files(trace, index, state))
@@ -290,7 +296,11 @@ class Survey:
             elif (
                 not settled
                 and view not in trace.files_written
-                and _differs(records.on_disk(view), then)
+                and _differs(now := records.on_disk(view), then)
+                # The cells below may use its connection to change the database.
+                and not (
+                    trace.keeps_open(view) and self._was_left_by_a_later_cell(view, now, index)
+                )
             ):
                 yield view
         for path, then in () if trace.failure else trace.files_written.items():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from strata_kernel.common.disk import is_database
 from strata_kernel.common.records import Group, blobs_of, digest
 
 VARIABLE = "env:"  # Among the files read: a variable that the kernel inherited.
@@ -50,6 +51,11 @@ class Trace:
         """This run, had it failed at its very end."""
         mutated = sorted({*self.mutated, *self.writes, *self.deleted})
         return replace(self, groups=(), deleted=(), mutated=mutated, failure=failure)
+
+    def keeps_open(self, path: str) -> bool:
+        """Whether it leaves a live connection to this database."""
+        live = (group for group in self.groups if "stored" not in group)
+        return is_database(path) and any(path in group.get("paths", ()) for group in live)
 
     @cached_property
     def outputs(self) -> list[dict[str, Any]]:

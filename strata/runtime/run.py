@@ -6,6 +6,7 @@ import asyncio
 import os
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from strata.graph import plan
 from strata.graph.trace import Trace
@@ -19,7 +20,7 @@ from strata.runtime.perform import perform
 from strata.runtime.reuse import is_reusable
 from strata.runtime.statuses import Statuses, result_of
 from strata.runtime.workbench import Workbench
-from strata_kernel.common.records import RAN_A_COMMAND
+from strata_kernel.common.records import FILE, RAN_A_COMMAND, STATE
 
 _MOST_TRIES = 12  # Of one cell for one target. Only values that never settle come near it.
 _STEPS_PER_PLAN = 50  # A long cascade is planned again about this many times, not at each cell.
@@ -51,6 +52,7 @@ class Run:
         self._stuck: set[str] = set()  # Failed or skipped.
         self._parts: dict[str, dict[str, Trace]] = {}  # Of cells that wait for a replay midway.
         self._furthest = 0
+        self._describes_variables = True
         self._announced = time.monotonic()
         self.results: dict[str, CellResult] = {}
         self.current: str | None = None
@@ -74,6 +76,7 @@ class Run:
 
     async def bring_all(self, cells: Sequence[str], fresh: bool, continue_on_error: bool) -> None:
         survey = self._bench.survey
+        self._describes_variables = False
         for cell in cells:
             await self.bring(cell, fresh)
             if self.cancelled or (self._stuck and not continue_on_error):
@@ -124,7 +127,7 @@ class Run:
                 return None if cell == target else self._skip_all(target)
             if cell == goal and len(goals) > 1:
                 goals.pop()
-            elif cell == target and (force or not self._read_the_wrong_file(target)):
+            elif cell == target and (force or not self._ran_too_soon(target)):
                 return None
         return None
 
@@ -160,10 +163,16 @@ class Run:
             else None
         )
 
-    def _read_the_wrong_file(self, cell: str) -> bool:
+    def _ran_too_soon(self, cell: str) -> bool:
+        """Whether running it showed that it needs a file or a state that was not yet in place."""
         bench = self._bench
         if cell not in bench.survey.positions or bench.survey.verdict(cell).trace:
             return False
+        awaited = bench.survey.verdict(cell).blockers.values()
+        if any(name.startswith((FILE, STATE)) for name in awaited):
+            if last := bench.ledger.last(cell):
+                bench.ledger.settled.discard(last.slot)
+            return True
         return any(plan.overwritten(bench.survey, bench.ledger, cell))
 
     def _needs_consent(self, cell: str) -> bool:
@@ -223,6 +232,7 @@ class Run:
             verdict = self._bench.survey.verdict(cell)
             self._began_as = verdict.node.key, set(verdict.blockers)
         collector = self._statuses.running[cell] = Collector(cell, self._listener)
+        collector.variables = {} if self._describes_variables else None
         done = len(self.results) - (cell in self.results)
         self._listener(
             CellStarted(cell, done, done + len(self._waiting) + (cell not in self._waiting))
@@ -233,7 +243,9 @@ class Run:
     def _finish(self, trace: Trace, hit_ms: float | None = None) -> None:
         bench, cell = self._bench, trace.cell
         result = result_of(trace, hit_ms is not None, hit_ms)
-        self._statuses.running.pop(cell, None)
+        collector = self._statuses.running.pop(cell, None)
+        if collector and collector.variables and not trace.failure:
+            result = replace(result, described=collector.variables)
         self.current = None
         self._waiting.pop(cell, None)
         self.results[cell] = result

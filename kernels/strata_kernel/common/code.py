@@ -10,10 +10,21 @@ from dataclasses import dataclass
 from types import CodeType
 
 from strata_kernel.common import effects, strings
+from strata_kernel.common.records import Trait
 
 DYNAMIC_LOOKUPS = frozenset({"eval", "exec", "globals"})
+SEARCHES_THE_NOTEBOOK = frozenset({"testmod", "__subclasses__"})
 TODAY = frozenset({"now", "today", "utcnow", "localtime", "gmtime"})
-DRAWS = re.compile(r"^(?:rand(?!om_state)\w*|rvs|sample|shuffle|choices?|permutation|\w*seed)$")
+MAKES_FOLDERS = frozenset({"mkdir", "makedirs"})
+_SIGNS: dict[Trait, frozenset[str]] = {
+    "seeds": frozenset({"seed", "manual_seed"}),
+    "configures": effects.SETTING_NAMES,
+    "folders": MAKES_FOLDERS,
+}
+DRAWS = re.compile(
+    r"^(?:rand(?!om_state)\w*|rvs|sample|shuffle|choices?|permutation|\w*seed|uniform|gauss"
+    r"|\w*normal|\w+variate|binomial|poisson|train_test_split)$"
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,8 @@ class CodeFacts:
     volatile: bool
     random: bool
     mutator: bool
+    effects: frozenset[str]  # As `effects` spells them.
+    outward: frozenset[Trait]  # What it may do to the process or the disk.
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -43,12 +56,15 @@ def code_facts(code: CodeType) -> CodeFacts:
     reads: set[str] = set()
     texts: set[str] = set()
     names: set[str] = set()
+    chains: set[str] = set()
     stores = False
     for part in nested(code):
         names.update(part.co_names)
         texts.update(_texts(part.co_consts))
         class_attributes: set[str] = set()
-        for step in dis.get_instructions(part):
+        steps = list(dis.get_instructions(part))
+        chains.update(_chains(steps))
+        for step in steps:
             stores = stores or _changes_in_place(step)
             if step.opcode not in dis.hasname:
                 continue
@@ -62,12 +78,19 @@ def code_facts(code: CodeType) -> CodeFacts:
         return frozenset().union(*(by_operation.get(name, ()) for name in operations))
 
     reads |= used("LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
-    dynamic = not DYNAMIC_LOOKUPS.isdisjoint(reads)
+    dynamic = (
+        not DYNAMIC_LOOKUPS.isdisjoint(reads)
+        or not SEARCHES_THE_NOTEBOOK.isdisjoint(names)
+        or {"unittest", "main"} <= names
+        or {"sys", "modules", "__name__"} <= names
+    )
     for text in texts:
         # A magic or shell line in a function is a string passed to `get_ipython()`.
         mentioned = strings.IDENTIFIER.findall if "get_ipython" in reads else strings.variables_in
         reads.update(mentioned(text))
     paths = (path for text in texts for path in strings.paths_in(text))
+    mutator = stores or any(map(effects.may_mutate, names | texts))
+    signs = names if mutator else names - {"environ"}
     return CodeFacts(
         reads=frozenset(reads - {"__name__"}),
         assigns=used("STORE_GLOBAL", "DELETE_GLOBAL"),
@@ -78,8 +101,24 @@ def code_facts(code: CodeType) -> CodeFacts:
         volatile=not TODAY.isdisjoint(used("LOAD_ATTR", "LOAD_METHOD"))
         or any(map(strings.reaches_outside, texts)),
         random=any(map(DRAWS.match, names)),
-        mutator=stores or any(map(effects.may_mutate, names | texts)),
+        mutator=mutator,
+        effects=frozenset(
+            filter(None, (c if c[-1] == "=" else effects.in_function(c, texts) for c in chains))
+        ),
+        outward=frozenset(trait for trait, known in _SIGNS.items() if signs & known),
     )
+
+
+def _chains(steps: list[dis.Instruction]) -> Iterator[str]:
+    """Dotted names that start at a global. One that is assigned to ends in "="."""
+    chain = ""
+    for step in steps:
+        if chain and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain += f".{step.argval}"
+        elif step.opname != "EXTENDED_ARG":
+            if chain:
+                yield f"{chain}.{step.argval}=" if step.opname == "STORE_ATTR" else chain
+            chain = step.argval if step.opname == "LOAD_GLOBAL" else ""
 
 
 def _changes_in_place(step: dis.Instruction) -> bool:

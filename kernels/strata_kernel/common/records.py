@@ -38,6 +38,9 @@ Trait = Literal[
     "volatile",  # Using it consults the network or today's date.
     "mutator",  # That code visibly changes objects in place.
     "random",  # That code draws random numbers.
+    "seeds",  # That code may seed a global generator.
+    "configures",  # That code may set other process state.
+    "folders",  # That code may make folders.
     "stateful",  # It leads to a local module whose functions can change that module.
     "plain",  # Large, and made of nothing but built-in containers, numbers and text.
     "library",  # A module, or something that lives in one.
@@ -65,6 +68,8 @@ class Group(TypedDict, total=False):
     stored: Stored  # Absent when only a replay can bring the values back.
     traits: list[Trait]
     needs: list[str]  # The globals and classes that using the values may read.
+    effects: list[str]  # By which their code may configure a library.
+    logs_to: list[str]  # Of logging's setup: the variables that hold its buffers.
     assigns: list[str]  # The globals that their code may bind.
     packages: list[str]
     paths: list[str]

@@ -26,6 +26,8 @@ def variables_in(text: str) -> set[str]:
     """The names that a library may look up when it is given this query or formula."""
     if len(text) > _LONGEST:
         return set()
+    if "__main__ import " in text:  # The setup that `timeit` is given.
+        return set(IDENTIFIER.findall(text))
     if _SQL.search(text) or ("~" in text and _FORMULA.match(text)):
         return set(IDENTIFIER.findall(text))
     return set(_AT_VARIABLE.findall(text)) if "@" in text else set()

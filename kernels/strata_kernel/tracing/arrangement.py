@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from strata_kernel import lent
-from strata_kernel.common.blobs import Blobs
+from strata_kernel.common.blobs import Blobs, damaged_while_mapped
 from strata_kernel.common.records import (
     SETUP,
     STATE,
@@ -24,6 +24,7 @@ from strata_kernel.common.records import (
     is_third_party,
 )
 from strata_kernel.preimport import loading_for_good
+from strata_kernel.tracing import logs
 from strata_kernel.tracing.outside import Activity
 from strata_kernel.tracing.residents import Resident
 from strata_kernel.tracing.workspace import Workspace, workers
@@ -52,6 +53,8 @@ class Arrangement:
 
     def arrange(self) -> Report | None:
         space, request = self._space, self.request
+        if damaged_while_mapped():
+            return {"spoiled": "a stored value that it had loaded is damaged"}
         space.shell.clear()
         space.scope.classes.begin(request["cell"])
         space.outside.in_notebook(request["folder"])
@@ -73,6 +76,10 @@ class Arrangement:
 
         named = {name.partition(".")[0] for name in self.hints.get("imports", ())}
         named.update(p for group in wanted.values() for p in group.get("packages", ()))
+        if package := space.modules.misplaced(
+            self.hints.get("imports", ()), request.get("preload", ())
+        ):
+            return {"spoiled": f"{package} is now found elsewhere"}
         if "pyarrow" in named:
             lent.prepare_for_arrow_tables()
         self.packages = space.modules.with_dependencies(named)
@@ -149,6 +156,8 @@ class Arrangement:
             Access(mounts, self.request["folder"]).watch(space.outside, self.activity, native)
             paths[:0] = (mount["path"] for mount in mounts)
         space.outside.name(self.activity, dict.fromkeys(paths))
+        if self.packages:
+            space.outside.watch_open(self.activity, logs.open_files())
         space.modules.begin()
         space.setups.watch(self.packages, (self.before.get(name) for name in self.read))
         space.state.mark()

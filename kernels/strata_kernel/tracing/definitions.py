@@ -92,6 +92,9 @@ def reduce_class(kind: Any, name: str) -> tuple[Any, ...]:
     attributes = own_attributes(kind)
     if "__slots__" in vars(kind):
         body["__slots__"] = kind.__slots__
+    if isinstance(kind, abc.ABCMeta):
+        registered = filter(None, (each() for each in abc._get_dump(kind)[0]))  # type: ignore[attr-defined]
+        attributes[restore.REGISTERED] = sorted(registered, key=repr)
     if issubclass(kind, enum.Enum):
         body |= {title: member.value for title, member in kind.__members__.items()}
     # `Generic` refuses to be a base without its parameters.

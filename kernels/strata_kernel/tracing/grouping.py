@@ -228,6 +228,7 @@ class Grouper:
             "traits": traits,
             "needs": needs,
             "assigns": seen.assigns,
+            "effects": seen.effects,
             "packages": packages,
             "paths": paths,
         }

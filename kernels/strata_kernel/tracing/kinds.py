@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
 import io
@@ -47,16 +48,22 @@ _IMMUTABLE = frozenset(
         "uuid.UUID",
     }
 )
-_PICKLING_METHODS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+_PICKLING_METHODS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__new__")
+_CONTAINER_METHODS = ("__setitem__", "__iter__", "items", "append", "extend")
 _TOUCHY = frozenset(
-    {"collections.defaultdict", "random.Random", "numpy.RandomState", "numpy.Generator"}
+    {
+        *("collections.defaultdict", "queue.Queue", "asyncio.Queue"),
+        *("random.Random", "numpy.RandomState", "numpy.Generator"),
+    }
 )
 # These pickle without complaint, but what comes back is not the same thing.
 _MISLEADING = frozenset(
     {
+        "argparse.ArgumentParser",  # It compares strings by identity.
         "builtins.dict_keys",
         "builtins.dict_values",
         "builtins.dict_items",
+        *(f"builtins.dict_{part}iterator" for part in ("key", "value", "item")),
         "builtins.memoryview",
         "ipywidgets.Widget",
         "numpy.memmap",
@@ -72,6 +79,7 @@ _STATELESS = frozenset(
         "builtins.dict_items",
         "builtins.traceback",
         "re.Match",
+        "sqlite3.Row",
         "weakref.ReferenceType",
     }
 )
@@ -118,9 +126,14 @@ def is_touchy(kind: type) -> bool:
 
 @_by_kind
 def chooses_what_to_pickle(kind: type) -> bool:
-    """Whether the notebook's own class may leave part of an instance out of its pickle."""
+    """Whether the notebook's own class has a say in how an instance is stored or loaded."""
     own = [base for base in kind.__mro__ if package_of(base) == "__main__"]
-    methods = (vars(base).get(name) for base in own for name in _PICKLING_METHODS)
+    called: tuple[str, ...] = _PICKLING_METHODS
+    if issubclass(kind, dict | list | collections.deque):
+        called += _CONTAINER_METHODS
+    if kind.__reduce__ is not object.__reduce__:  # Such as an exception's, which calls the class.
+        called += ("__init__",)
+    methods = (vars(base).get(name) for base in own for name in called)
     if any(package_of(method) == "__main__" for method in methods if method):
         return True
     return bool(own) and "numpy.ndarray" in ancestry(kind)  # NumPy leaves out its attributes.
@@ -183,11 +196,18 @@ def contents(thing: Any) -> list[object]:
         return []
     if "sqlite3.Connection" in ancestry(type(thing)):
         return [thing.row_factory]  # The rest is its caches.
+    if "_thread.lock" in ancestry(type(thing)):
+        return [thing.locked()]
+    if "sqlite3.Row" in ancestry(type(thing)):
+        return [thing.keys(), *thing]
     for prefix in ("gi", "cr", "ag"):
         if isinstance(frame := getattr(thing, f"{prefix}_frame", None), types.FrameType):
             return [frame.f_code, *frame.f_locals.values()]
     if package_of(type(thing)) == "__main__" and hasattr(thing, "__dict__"):
-        return [type(thing), vars(thing), *(thing.values() if isinstance(thing, dict) else ())]
+        bases = (dict, list, tuple, set, collections.deque)
+        base: Any = next((each for each in bases if isinstance(thing, each)), None)
+        items = dict.values(thing) if base is dict else base.__iter__(thing) if base else ()
+        return [type(thing), vars(thing), *items]
     if isinstance(thing, types.FrameType | types.TracebackType):
         return []
     return [part for part in gc.get_referents(thing) if part is not type(thing)]

@@ -100,6 +100,15 @@ class Modules:
         files = (item for package in self._local.values() for item in package.files.items())
         return next((v for v, print_ in files if self._outside.disk.fingerprint(v) != print_), None)
 
+    def misplaced(self, imports: Iterable[str], imported_above: Collection[str]) -> str | None:
+        """A loaded local package that a cell is the first to import, and would not find there."""
+        for name in self._local.keys() & {each.partition(".")[0] for each in imports}:
+            origin = getattr(sys.modules.get(name), "__file__", None)
+            is_first = all(each.partition(".")[0] != name for each in imported_above)
+            if origin and is_first and origin not in _places_of(name):
+                return name
+        return None
+
     def preload(self, imports: Iterable[str], packages: Collection[str]) -> None:
         """Repeat the imports above, as far as a cell that uses `packages` could rely on them.
 
@@ -177,7 +186,8 @@ class Modules:
                 package.imports.update(each.partition(".")[0] for each in facts.imports)
                 holds_data = any(map(_is_container, _data_of(sys.modules.get(spec.name))))
                 package.stateful |= bool(facts.assigns) or (facts.mutator and holds_data)
-            if self._state.changed() != changed or activity.changing or activity.volatile:
+            reached_out = activity.changing or activity.volatile or activity.variables
+            if self._state.changed() != changed or reached_out:
                 self.noisy.add(LOCAL + name)
             if outer := self._outside.activity:
                 outer.changing = activity.changing | outer.changing

@@ -20,7 +20,7 @@ from strata_kernel.common.records import (
     observes_setup,
     variant_name,
 )
-from strata_kernel.tracing import kinds, snapshot, storage
+from strata_kernel.tracing import kinds, logs, snapshot, storage
 from strata_kernel.tracing.arrangement import Arrangement, opens_files_natively
 from strata_kernel.tracing.grouping import Context, Grouper
 from strata_kernel.tracing.probes import Probe, Usage
@@ -71,7 +71,9 @@ class Observation:
         usage = Usage(packages, bool(read or written or self._cell.activity.volatile))
         observed = space.state.noticed(usage)
         changed = space.state.changed()
-        configured = space.setups.changed(self._cell.hints.get("effects", ()), self._lookup)
+        groups = self._cell.request.get("groups", {}).values()
+        effects = [e for each in (self._cell.hints, *groups) for e in each.get("effects", ())]
+        configured = space.setups.changed(effects, self._lookup)
         modules = space.modules.files_of(packages)
         report: Report = {
             "packages": sorted(packages),
@@ -95,6 +97,8 @@ class Observation:
         nonce = os.urandom(8) if "volatile" in report else self._cell.request.get("nonce")
         files = [view for view in (*read, *written) if not view.startswith(disk.PREFIXES)]
         files += [disk.path_of(view) for view in read if view.startswith((disk.GLOB, disk.TREE))]
+        for group in groups:  # Such as an open file.
+            files += group.get("paths", ()) if "hidden" in group.get("traits", ()) else ()
         context = Context(
             self._cell.blobs,
             digest(lineage, nonce),
@@ -167,6 +171,9 @@ class Observation:
         outcome = grouper.finish()
         needs = self._code_handed_to_libraries() if configured else []
         groups = outcome.groups + [_by_lineage(name, lineage, needs) for name in unkept]
+        for group in groups if "logging" in configured else ():
+            if f"{SETUP}logging" in group["hashes"]:
+                group["logs_to"] = sorted(n for n, v in namespace.items() if logs.holds_buffer(v))
         ids = {name: group["id"] for group in groups for name in group["hashes"]}
         for probe in changed:
             probe.applied = ids[probe.name]

@@ -45,6 +45,7 @@ class Activity:
     named: dict[str, tuple[int, ...] | None] = field(default_factory=dict)  # With its signature.
     changing: dict[str, bool] = field(default_factory=dict)  # With whether it existed before.
     extended: set[str] = field(default_factory=set)  # Added to, rather than replaced.
+    held_open: dict[str, tuple[int, ...] | None] = field(default_factory=dict)  # By a library.
     variables: set[str] = field(default_factory=set)  # Environment variables, by name.
     volatile: str = ""
     is_pinned: Callable[[str], bool] = lambda path: False  # Reading such a path does not count.
@@ -84,6 +85,10 @@ class Outside:
             if self.is_data(path) and not activity.is_pinned(path):
                 activity.named.setdefault(path, disk.signature(path))
 
+    def watch_open(self, activity: Activity, paths: Iterable[str]) -> None:
+        """Note files that are open already, so that adding to them raises no event."""
+        activity.held_open = {path: disk.signature(path) for path in paths if self.is_data(path)}
+
     def conclude(
         self, activity: Activity, native: bool
     ) -> tuple[dict[str, str | None], dict[str, str | None]]:
@@ -94,6 +99,10 @@ class Outside:
         relative, fingerprint = self.disk.relative, self.disk.fingerprint
         read = dict(activity.read)
         existed = dict(activity.changing)
+        for path, before in activity.held_open.items():
+            if path not in existed and disk.signature(path) != before:
+                existed[path] = True
+                activity.extended.add(path)
         named = self._with_journals(activity.named)
         for path, before in named.items():
             if path not in existed and disk.signature(path) != before:
@@ -264,8 +273,8 @@ class Outside:
 
     def _listed(self, path: Any) -> None:
         caller = _package_of(next(_callers()))
-        is_iterdir = next(_callers()).f_code.co_name == "iterdir"
-        if is_iterdir or (caller not in _SEARCHES and "importlib" not in caller):
+        takes_all = next(_callers()).f_code.co_name in ("iterdir", "copytree")
+        if takes_all or (caller not in _SEARCHES and "importlib" not in caller):
             self._saw(disk.LIST, path)
 
     def _globbed(

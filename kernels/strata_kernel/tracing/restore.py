@@ -27,6 +27,7 @@ class Loading:
     adopt_class: Callable[[str, type], None]
 
 
+REGISTERED = "@registered"  # Among an abstract class's attributes: its virtual subclasses.
 _active: list[Loading] = []
 
 
@@ -55,6 +56,10 @@ def module(name: str) -> types.ModuleType:
 
 def shell() -> object:
     return attribute("IPython", "get_ipython")()  # type: ignore[operator]
+
+
+def decimal_context() -> object:
+    return module("decimal").getcontext()
 
 
 def relocate(code: types.CodeType, file: str, shift: int) -> types.CodeType:
@@ -102,7 +107,9 @@ def _fill(namespace: dict[str, Any], body: dict[str, Any]) -> None:
         namespace[key] = value
 
 
-def fill_class(made: type, attributes: dict[str, object]) -> None:
+def fill_class(made: Any, attributes: dict[str, Any]) -> None:
+    for subclass in attributes.pop(REGISTERED, ()):
+        made.register(subclass)
     for name, value in attributes.items():
         type.__setattr__(made, name, value)
 
@@ -132,6 +139,10 @@ def view(
 def apart(pickled: bytes, *buffers: Any) -> object:
     """A value that was pickled on its own, so that it shares nothing with its neighbours."""
     return pickle.Unpickler(io.BytesIO(pickled), buffers=buffers).load()
+
+
+def read_only(mapping: Any) -> object:
+    return types.MappingProxyType(mapping)
 
 
 def same(value: object) -> object:

@@ -9,7 +9,7 @@ from typing import Any
 
 from strata_kernel.common import effects
 from strata_kernel.common.records import LOCAL, SETUP, observes_setup
-from strata_kernel.tracing import kinds, snapshot
+from strata_kernel.tracing import kinds, logs, snapshot
 from strata_kernel.tracing.definitions import own_attributes
 from strata_kernel.tracing.modules import Modules
 from strata_kernel.tracing.snapshot import Scope
@@ -58,7 +58,7 @@ class Setups:
             if isinstance(value, types.ModuleType) and value.__name__ not in _IPYTHON_SWAPS:
                 self._watch_library(value)
         if packages:
-            self._start("logging", "logging", _logging_state)
+            self._start("logging", "logging", logs.settings)
 
     def changed(self, cell_effects: Iterable[str], lookup: Callable[[str], Any]) -> set[str]:
         """The packages that the cell configured."""
@@ -104,23 +104,17 @@ def _data(value: object) -> object:
 def _differs(before: Any, after: Any) -> bool:
     if not isinstance(before, dict):
         return before != after
-    # A library's new and private names are its lazy imports and its caches.
-    return any(
-        after.get(name) is not value and name[0] != "_" and name not in _NOT_SETTINGS
-        for name, value in before.items()
-    )
+    # A library's private names are its caches, and its new ones may be its lazy imports.
+    new = () if "__getattr__" in after else after.keys() - before.keys()
+    changed = [name for name in new if not isinstance(after[name], types.ModuleType)]
+    changed += [name for name, value in before.items() if after.get(name) is not value]
+    return any(name[0] != "_" and name not in _NOT_SETTINGS for name in changed)
 
 
 def _has_open_figures() -> bool:
     """With any backend but the inline one, pyplot's current figure outlives its cell."""
     registry = sys.modules.get("matplotlib._pylab_helpers")
     return registry is not None and bool(registry.Gcf.figs)
-
-
-def _logging_state() -> object:
-    logging = sys.modules["logging"]
-    root = logging.root
-    return root.level, root.manager.disable, [id(handler) for handler in root.handlers]
 
 
 def _configured_by(effect: str, lookup: Callable[[str], Any]) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import math
 import os
@@ -18,7 +19,7 @@ import cloudpickle
 from strata_kernel.common.blobs import Bytes, hash_bytes
 from strata_kernel.common.code import code_facts
 from strata_kernel.common.records import CLASS, Trait, digest
-from strata_kernel.tracing import arrays, definitions, kinds, restore
+from strata_kernel.tracing import arrays, definitions, kinds, logs, restore
 
 _OWN_BLOB_BYTES = 1 << 16
 _MOST_OPAQUE_OBJECTS = 2000  # Past this, a live object leads into a library's machinery.
@@ -59,6 +60,7 @@ class Snapshot:
     traits: set[Trait] = field(default_factory=set)
     needs: set[str] = field(default_factory=set)
     assigns: set[str] = field(default_factory=set)
+    effects: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)
     paths: set[str] = field(default_factory=set)
     by_reference: set[int] = field(default_factory=set)
@@ -243,6 +245,7 @@ class _Pickler(cloudpickle.Pickler):
         facts, snapshot = code_facts(code), self.snapshot
         snapshot.needs |= facts.reads
         snapshot.assigns |= facts.assigns
+        snapshot.effects |= facts.effects
         snapshot.paths |= facts.paths
         snapshot.packages.update(name.partition(".")[0] for name in facts.imports)
         flags: dict[Trait, bool] = {
@@ -252,6 +255,7 @@ class _Pickler(cloudpickle.Pickler):
             "random": facts.random,
             "mutator": facts.mutator,
         }
+        snapshot.traits |= facts.outward
         snapshot.traits.update(trait for trait, holds in flags.items() if holds)
 
     def _instance(self, thing: Any, kind: type) -> Any:
@@ -259,17 +263,24 @@ class _Pickler(cloudpickle.Pickler):
         if kind is types.BuiltinFunctionType:
             snapshot.packages.add(kinds.package_of(thing))
             return NotImplemented
-        if kinds.misleads_pickle(kind):
+        if kinds.misleads_pickle(kind) or logs.is_buffer(thing):
             for stream in ("stdout", "stderr", "stdin"):
                 if thing is getattr(sys, stream):
                     return self._refer(thing, "sys", restore.attribute, "sys", stream)
             return self.refuse(thing)
+        if kind is types.MappingProxyType:  # Cloudpickle would give it a copy to look at.
+            return restore.read_only, tuple(gc.get_referents(thing))
+        if issubclass(kind, BaseException):
+            snapshot.packages.add(kinds.package_of(kind))
+            return _reduce_exception(thing)
         if "numpy.ndarray" in names:
             return self._array(thing)
         if "pandas.Index" in names or arrays.is_copy_on_write(thing):
             return self._frame(thing)
         if "IPython.InteractiveShell" in names:
             return self._refer(thing, "IPython", restore.shell)
+        if "decimal.Context" in names and thing is restore.decimal_context():
+            return self._refer(thing, "decimal", restore.decimal_context)
         if "IPython.ExitAutocall" in names:  # Found only in the namespace: this is `globals()`.
             snapshot.traits.add("dynamic")
             raise _GaveUpError
@@ -281,7 +292,7 @@ class _Pickler(cloudpickle.Pickler):
             return self._refer(thing, found[0], restore.attribute, *found[:2])
         elif self._is_pickled_by_name(thing, kind):
             return self.refuse(thing)
-        elif not kinds.singletons(kind) and not callable(thing):
+        elif not (kinds.singletons(kind) or callable(thing) or kind is io.StringIO):
             self.note_plain(kind)
         snapshot.packages.add(kinds.package_of(kind))
         if kinds.is_touchy(kind) or kinds.package_of(kind) == "__main__":
@@ -391,6 +402,17 @@ class _Explorer(_Pickler):
             found = [] if is_module else kinds.contents(thing)
             parts = [part for part in found if not _is_a_namespace(part)]
         return list, (), None, iter(parts)
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    """As pickle does, but with the exceptions that led to it."""
+    reduced: Any = error.__reduce_ex__(5)
+    make, arguments, *state = reduced
+    if not (error.__cause__ or error.__context__) or state not in ([], [vars(error)]):
+        return NotImplemented
+    chain = ("__cause__", "__context__", "__suppress_context__")
+    attributes = vars(error) | {name: getattr(error, name) for name in chain}
+    return make, arguments, attributes, None, None, restore.set_attributes
 
 
 def _is_a_namespace(thing: object) -> bool:
