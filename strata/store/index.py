@@ -106,11 +106,12 @@ class Index:
         return self._connection
 
     def _recover(self, error: Exception) -> None:
-        log.warning("The result store cannot be used: %s", error)
         self.close()
         name = getattr(error, "sqlite_errorname", "")
         is_garbled = isinstance(error, sqlite3.OperationalError | UnicodeDecodeError)
         is_garbled &= name in ("", "SQLITE_ERROR")
+        # The error's own text may quote what a cell printed.
+        log.warning("The result store cannot be used: %s", "it is damaged" if is_garbled else error)
         if is_garbled or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             for suffix in ("", "-wal", "-shm"):
                 with suppress(OSError):
