@@ -15,6 +15,7 @@ from strata.notebook.document import Notebook
 from strata.notebook.errors import NotebookError
 
 _OPENED_BY_US = (files.RUNTIME, ".venv", "pyproject.toml", "uv.lock", ".python-version")
+_PACKAGES = ".venv/lib/*/site-packages"  # We list it, and name what changed there.
 _RUNTIME_DEPTH = 2  # Not each blob: there are too many, and each is checked as it is read.
 
 
@@ -26,7 +27,8 @@ def check_confined(notebook: Notebook, root: Path) -> None:
     for name in _OPENED_BY_US:
         if not Path(os.path.realpath(notebook.path / name)).is_relative_to(root):
             raise NotebookError("this leads outside the permitted folder", notebook.path / name)
-    for link in _links(str(notebook.path / files.RUNTIME), _RUNTIME_DEPTH):
+    installed = map(str, notebook.path.glob(_PACKAGES))
+    for link in (*installed, *_links(str(notebook.path / files.RUNTIME), _RUNTIME_DEPTH)):
         if not Path(os.path.realpath(link)).is_relative_to(root):
             raise NotebookError("this leads outside the permitted folder", link)
 
