@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 from strata.graph.trace import Trace
 from strata.languages.mounts import Mount
 from strata.languages.program import CellError
+from strata.notebook.secrets import passwords_in
 from strata.runtime.host import CANCELLED
 from strata.runtime.outputs import Collector
 from strata.runtime.steps import Step
+from strata_kernel.common.variables import without
 
 if TYPE_CHECKING:
     from strata.runtime.courier import Courier
@@ -154,7 +156,8 @@ class Mirrors:
         variables = {**self._bench.ledger.variables, **step.variables}
         answer = await self._courier.send(job, variables, show)
         if error := answer.get("error"):
-            raise CellError(f"{_VERBS[action]} mount {spec.name} ({spec.uri}) failed: {error}")
+            text = f"{_VERBS[action]} mount {spec.name} ({spec.uri}) failed: {error}"
+            raise CellError(without(text, passwords_in(spec.uri)))
         return answer
 
     @cached_property

@@ -284,3 +284,9 @@ def test_a_shared_folder_that_the_server_may_not_check_is_no_hit(
         (tmp_path / "a.txt").write_text(text)
         assert nb.run("list")["stdout"] == f"a.txt={text}\n"
         assert nb.cell("list")["status"] == "ready"
+
+
+def test_a_fault_does_not_repeat_a_signature_in_the_uri(notebook, bucket):
+    mount = bucket.mount() | {"uri": "s3://no-such-bucket/in?sig=hunter2"}
+    error = failure(notebook({"a": "print(data)"}, mounts=[mount]), "a")
+    assert ("no-such-bucket" in error, "hunter2" in error) == (True, False)
