@@ -133,7 +133,7 @@ class StrataKernel(IPythonKernel):
         if reply["status"] == "ok" and self.ward.cancelled:  # The cell swallowed the interrupt.
             reply = _failure(KeyboardInterrupt())
         self.outlet.drain()
-        metadata = {PUBLISHED: request.published}
+        metadata: Message = {PUBLISHED: request.published}
         set_current_request(NOBODY)
         if run is not None:
             trace = _interruptibly(run.finish, reply["status"] == "ok")
