@@ -122,7 +122,14 @@ class NameWalk(ast.NodeVisitor):
             return
         self.read(node.id)
         if isinstance(node.ctx, ast.Del):
-            self.bind(node.id, surely=False)
+            self._delete(node.id)
+
+    def _delete(self, name: str) -> None:
+        """It takes the name from the cells below, even where this cell had bound it first."""
+        if not self._locals:
+            self._bound.discard(name)
+            self.read(name, mention=True)
+        self.bind(name, surely=False)
 
     def visit_Constant(self, node: ast.Constant) -> None:
         if isinstance(node.value, str):
@@ -190,8 +197,8 @@ class NameWalk(ast.NodeVisitor):
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> None:
         self._visit_all([node.type])
-        if node.name:  # The handler ends by deleting it, which takes it from the cells below.
-            self.read(node.name, mention=True)
+        if node.name:
+            self._delete(node.name)  # As the handler does when it ends.
             self.bind(node.name)
         self._visit_all(node.body)
 

@@ -129,6 +129,8 @@ class Run:
                 goals.pop()
             elif cell == target and (force or not self._ran_too_soon(target)):
                 return None
+            elif cell == target:
+                fresh = False  # The run just made may hold after all.
         return None
 
     def _is_dispensable(self, cell: str) -> bool:
@@ -168,8 +170,10 @@ class Run:
         bench = self._bench
         if cell not in bench.survey.positions or bench.survey.verdict(cell).trace:
             return False
-        awaited = bench.survey.verdict(cell).blockers.values()
-        if any(name.startswith((FILE, STATE)) for name in awaited):
+        blockers = bench.survey.verdict(cell).blockers
+        # Its run can also undo a cell above, whose file only its last run accounted for.
+        undone = bool(blockers) and all(map(self._was_undone, blockers))
+        if undone or any(name.startswith((FILE, STATE)) for name in blockers.values()):
             if last := bench.ledger.last(cell):
                 bench.ledger.settled.discard(last.slot)
             return True

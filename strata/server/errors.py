@@ -20,8 +20,8 @@ from strata.notebook.wire_environment import OperationLog
 from strata.notebook.ws_payloads import ErrorPayload
 from strata.runtime.environment import SyncError
 from strata.session.errors import (
-    DatabaseFailed,
     CellLocked,
+    DatabaseFailed,
     EnvironmentBusy,
     Forbidden,
     JobFailed,

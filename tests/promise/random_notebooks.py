@@ -137,7 +137,7 @@ class Sequence:
         self.statements = [each for kind in kinds for each in STATEMENTS[kind]]
         self.log = [f"seed {seed}"]
         self.made = 0
-        self.earlier = {}
+        self.earlier, self.truths = {}, {}
         self.cells = {"prelude": PRELUDE}
         for _ in range(self.random.randint(4, 8)):
             self.insert()
@@ -249,12 +249,17 @@ class Sequence:
         self.log.append(f"  {[(c, r.cache_hit or r.outcome) for c, r in results.items()]}")
         self.check({"all": self.cells, "cancel": ()}.get(action, [name]))
 
+    def truth(self):
+        key = (*self.cells.items(), (self.folder / "given.txt").read_text())
+        if key not in self.truths:
+            with tempfile.TemporaryDirectory() as fresh:
+                shutil.copy(self.folder / "given.txt", fresh)
+                self.truths[key] = self.oracle.run(self.cells, fresh)
+        return self.truths[key]
+
     def check(self, asked=()):
-        with tempfile.TemporaryDirectory() as fresh:
-            shutil.copy(self.folder / "given.txt", fresh)
-            truth = self.oracle.run(self.cells, fresh)
         reached = True
-        for name, expected in truth.items():
+        for name, expected in self.truth().items():
             state = self.runner.state(name)
             if state.status == "ready":
                 self.compared += 1
