@@ -15,6 +15,7 @@ _ENDINGS: dict[str, Ending] = {
     "length": "cut_off",
     "content_filter": "refused",
 }
+_Calls = dict[tuple[int | None, str | None], ToolCall]  # By index and id.
 
 
 def connect(**options: Any) -> sdk.AsyncOpenAI:
@@ -27,7 +28,7 @@ async def converse(
     client: sdk.AsyncOpenAI, endpoint: Endpoint, chat: Chat, on_text: OnText
 ) -> Reply:
     pieces: list[str] = []
-    calls: dict[object, ToolCall] = {}
+    calls: _Calls = {}
     refusal = finish = ""
     async with await client.chat.completions.create(stream=True, **_body(endpoint, chat)) as stream:
         async for chunk in stream:
@@ -45,10 +46,12 @@ async def converse(
     return Reply("".join(pieces), ending, refusal or finish, list(calls.values()))
 
 
-def _take_part(calls: dict[object, ToolCall], part: Any) -> None:
-    """Gemini gives no index, so a new id starts a call, and a part without one adds to the last."""
-    key = part.index if part.index is not None else part.id or next(reversed(calls), "")
-    call, function = calls.get(key, ToolCall("", "", "")), part.function
+def _take_part(calls: _Calls, part: Any) -> None:
+    """Gemini gives no index and Ollama may repeat one, so a name with a new id starts a call."""
+    key, function = (part.index, part.id), part.function
+    if key not in calls and not (part.id and function and function.name):
+        key = next((each for each in reversed(calls) if part.index in (None, each[0])), key)
+    call = calls.get(key, ToolCall("", "", ""))
     calls[key] = ToolCall(
         part.id or call.id,
         call.name + ((function and function.name) or ""),

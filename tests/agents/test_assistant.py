@@ -206,6 +206,16 @@ async def test_a_host_that_only_the_notebook_names_may_run_nothing_unasked(serve
     assert (tally.count, "authorization" in models.asked[0].headers) == (0, False)
 
 
+async def test_calls_that_share_an_index_stay_apart(serve, models):
+    calls = [
+        {"index": 0, "id": name, "type": "function", "function": {"name": name, "arguments": "{}"}}
+        for name in ("get_dag", "get_notebook")
+    ]
+    models.script = [Says("", whole_calls=calls)]
+    socket = await asked(await serve().notebook({"a": ""}, '[ai]\nmodel = "gpt-test"\n'))
+    assert (await ending(socket))[1:3] == [("get_dag", "done"), ("get_notebook", "done")]
+
+
 async def test_gemini_gets_its_signatures_back(serve, models):
     signature = {"google": {"thought_signature": "c2lnbg=="}}
     calls = [
