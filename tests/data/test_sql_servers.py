@@ -221,6 +221,7 @@ def test_bigquery(notebook):
         "least": "least = 1",
         "q": sql("SELECT n, price FROM t WHERE n > :least"),
         "show": "print(result.n[0], float(result.price[0]), len(result))",
+        "percent": sql("SELECT FORMAT('%d%%', n) FROM t"),
     }
     with json_service(bigquery) as service:
         connection = {"driver": "bigquery", "project_id": "demo", "credentials_path": "key.json"}
@@ -235,6 +236,8 @@ def test_bigquery(notebook):
         account |= {"private_key": key.decode(), "token_uri": f"{service.url}/token"}
         (nb.path / "key.json").write_text(json.dumps(account))
         assert nb.run("show")["stdout"] == "9007199254740993 1.1 2\n"
-    asked = next(json.loads(each.body) for each in service.requests if b"SELECT" in each.body)
+        nb.run("percent")
+    asked, percent = (json.loads(each.body) for each in service.requests if b"SELECT" in each.body)
+    assert percent["query"].endswith("FORMAT('%d%%', n) FROM t")
     assert asked["query"].endswith("WHERE n > @`p1`")
     assert asked["queryParameters"][0]["parameterValue"] == {"value": "1"}

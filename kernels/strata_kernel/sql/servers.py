@@ -266,6 +266,11 @@ class BigQuery(Server):
             {"credentials_path": self.settings.path(file)} if file else {}
         )
 
+    def bound(self, statement: Statement, variables: Mapping[str, Any]) -> tuple[str, Parameters]:
+        """Unlike other drivers, this one turns `%%` into `%` even without parameters."""
+        sql, parameters = super().bound(statement, variables)
+        return sql if parameters else sql.replace("%", "%%"), parameters
+
     def fetch(self, cursor: Any) -> Result:
         if job := cursor.query_job:
             return Result.of_arrow(job.to_arrow(create_bqstorage_client=False))
