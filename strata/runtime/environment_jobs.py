@@ -37,6 +37,7 @@ _PROJECT, _LOCK, _PIN = "pyproject.toml", "uv.lock", ".python-version"
 _KEPT_CHARACTERS = 20_000
 # Set for the server's own environment, these would point uv away from the notebook's.
 _NOT_INHERITED = {"VIRTUAL_ENV", "UV_PYTHON", "UV_PROJECT", "UV_WORKING_DIR", "UV_NO_SYNC"}
+_NOT_INHERITED |= {"UV_FROZEN"}  # With it, `uv add` succeeds and installs nothing.
 
 
 class EnvironmentJobs:

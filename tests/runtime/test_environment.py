@@ -67,6 +67,12 @@ async def test_a_sync_happens_only_when_something_changed(folder, variables):
     assert current_environment(folder) is None
 
 
+async def test_a_package_is_added_though_the_servers_own_lock_is_frozen(folder, jobs, variables):
+    await jobs.sync()
+    frozen = EnvironmentJobs(folder, variables=variables | {"UV_FROZEN": "1"})
+    assert set((await frozen.add("beta")).packages) == {"alpha", "beta"}
+
+
 async def test_checkouts_agree_on_a_fingerprint_that_follows_the_code(tmp_path, variables):
     fingerprints = []
     for name, code in [("one", "A = 1"), ("two", "A = 1"), ("three", "A = 22")]:
