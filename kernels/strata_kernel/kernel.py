@@ -116,7 +116,9 @@ class StrataKernel(IPythonKernel):
     async def _answer_execute(self, socket: Any, idents: list[bytes], request: Request) -> None:
         message = request.message
         content, orders = message["content"], message["metadata"].get("strata")
-        if NUMBER not in message["header"]:
+        if content.get("silent"):
+            content["store_history"] = False
+        elif NUMBER not in message["header"]:
             echo = {"code": content["code"], "execution_count": self.execution_count}
             self.outlet.publish("execute_input", echo)
         run = None

@@ -229,8 +229,13 @@ async def test_a_stock_jupyter_client_can_join(tmp_path):
             await client.wait_for_ready(PATIENCE)
             seen = []
             await client.execute_interactive("shared", output_hook=seen.append, timeout=PATIENCE)
+            unseen = []
+            await client.execute_interactive(
+                "shared", silent=True, output_hook=unseen.append, timeout=PATIENCE
+            )
         finally:
             client.stop_channels()
         kinds = [message["msg_type"] for message in seen]
         assert kinds == ["status", "execute_input", "execute_result", "status"]
+        assert [message["msg_type"] for message in unseen] == ["status", "status"]
         assert seen[2]["content"]["data"]["text/plain"] == "5"
