@@ -140,7 +140,8 @@ class Guess:
         facts, state = self._facts, self._state
         held = _closure({name}, facts.holds) & self.names
         aliases = set(held)
-        for each in held & facts.binds:  # Its old value's aliases can be found no other way.
+        # An old value's aliases can be found no other way, and the cell may fail before it binds.
+        for each in {name, *(held & facts.binds)}:
             aliases |= self._aliases(each)
         definitions = [
             facts.definitions[n] for n in _closure({name}, facts.holds) if n in facts.definitions

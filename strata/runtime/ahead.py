@@ -113,7 +113,9 @@ class Ahead:
         if variant not in bench.survey.positions:
             return False
         step, verdict = bench.steps.by_id[variant], bench.survey.verdict(variant)
-        if verdict.trace or verdict.blockers or step.refusal or step.program.afterwards:
+        # Variants are alternatives, so one does not wait for what another may put on the disk.
+        awaited = verdict.blockers.keys() - set(step.node.sweep.cells if step.node.sweep else ())
+        if verdict.trace or awaited or step.refusal or step.program.afterwards:
             return False
         last = bench.ledger.last_success(variant)
         if may_write_files(bench, step) or (last and not all(map(_travels, last.groups))):

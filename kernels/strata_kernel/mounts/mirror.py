@@ -31,7 +31,8 @@ class Mirror:
     """`root` stands for `prefix`. It is a file if the prefix is one object, whose name is ""."""
 
     def __init__(self, filesystem: Any, prefix: str, root: Path, progress: Progress) -> None:
-        self._remote, self._prefix = filesystem, prefix.rstrip("/")
+        # As listings spell it: adlfs leaves out the account in `container@account`.
+        self._remote, self._prefix = filesystem, filesystem._strip_protocol(prefix).rstrip("/")
         self._root, self._progress = root, progress
         self._home = root.parent.parent
         self._index_file = self._home / "index.json"
@@ -90,6 +91,8 @@ class Mirror:
     def _list(self) -> tuple[dict[str, Any], list[str]]:
         self._remote.invalidate_cache()
         found = self._remote.find(self._prefix, detail=True)
+        if isinstance(found, list):  # For a single blob, adlfs ignores `detail`.
+            found = {key: self._remote.info(key) for key in found}
         if not found:
             self._remote.ls(self._prefix.partition("/")[0])  # A missing bucket is an error.
         files = {key: info for key, info in found.items() if info["type"] == "file"}

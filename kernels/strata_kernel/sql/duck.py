@@ -10,6 +10,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 from typing import Any
 
@@ -39,6 +40,7 @@ _SAMPLES = re.compile(r"\b(?:using\s+sample|tablesample)\b", re.IGNORECASE)
 _QUOTED = re.compile(r"(?=(?:'([^'\n]+)'|\"([^\"\n]+)\"))")
 _LOST_IN_ARROW = ("BIGNUM", "VARINT", "UHUGEINT", "TIME WITH TIME ZONE")
 _NOT_FOR_WANT_OF_ACCESS = (duckdb.InterruptException, duckdb.DataError, duckdb.OutOfMemoryException)
+_INTERRUPT_SECONDS = 0.05
 _MOST_PATHS = 1000
 _DEFINITIONS = """
     SELECT view_name, sql FROM duckdb_views() WHERE NOT internal
@@ -106,7 +108,7 @@ class Duck(Database):
         return super().write(statements, variables)
 
     def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
-        cursor = self._connection.execute(sql, parameters)
+        cursor = self._stoppably(self._connection.execute, sql, parameters)
         rows = cursor.fetchall() if kind in (*CHANGE_ROWS, "CREATE", "COPY") else []
         if [column[0] for column in cursor.description or ()] == ["Count"]:
             return rows[0][0] if rows else None
@@ -161,15 +163,26 @@ class Duck(Database):
         except duckdb.IOException:
             return []
 
+    def _stoppably(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """DuckDB sees no signal while the calling thread is the one that works on a long task."""
+        with ThreadPoolExecutor(1) as pool:
+            result = pool.submit(work, *arguments)
+            try:
+                return result.result()
+            finally:
+                while not result.done():
+                    self._connection.interrupt()
+                    wait([result], _INTERRUPT_SECONDS)
+
     def _query(self, bound: Sequence[tuple[str, Parameters]]) -> Result:
         self._connection.execute("BEGIN TRANSACTION READ ONLY")
-        for sql, parameters in bound:  # Not as a relation, which would ignore an interrupt.
-            cursor = self._connection.execute(sql, parameters)
+        for sql, parameters in bound:
+            cursor = self._stoppably(self._connection.execute, sql, parameters)
         types = [str(column[1]) for column in cursor.description or ()]
         if not types or any(kind in _LOST_IN_ARROW for kind in types):
-            return Result.of_cursor(cursor)
+            return self._stoppably(Result.of_cursor, cursor)
         # A notebook may have a DuckDB of its own, from before the method was renamed.
-        table = (getattr(cursor, "to_arrow_table", None) or cursor.fetch_arrow_table)()
+        table = self._stoppably(getattr(cursor, "to_arrow_table", None) or cursor.fetch_arrow_table)
         return Result(table.column_names, list(map(_restored, table.columns, types)))
 
 

@@ -30,6 +30,7 @@ from strata_kernel.remote.wire import LinkLost
 _START_SECONDS = 600  # A cluster may have to find a node and pull an image.
 _REPLY_SECONDS = 15
 _GOODBYE_SECONDS = 1
+_DELETE_TRIES = 5
 _SENT_ALONG = ("cloudpickle", "xxhash")  # All that our kernel needs beyond ipykernel's own.
 _KERNELS = "/api/kernels"
 
@@ -87,7 +88,18 @@ async def _unknown_kernel(address: Address) -> WorkerError | None:
 
 async def _give_back(address: Address, starting: asyncio.Task[str]) -> None:
     with suppress(WorkerError):
-        await ask(address, "DELETE", await starting, None, _REPLY_SECONDS)
+        await _delete(address, await starting)
+
+
+async def _delete(address: Address, route: str) -> None:
+    """A gateway fails to delete a dead kernel while it is starting that kernel again."""
+    with suppress(WorkerError):
+        for _ in range(_DELETE_TRIES):
+            with suppress(WorkerError):
+                await ask(address, "DELETE", route, None, _REPLY_SECONDS)
+                return
+            await ask(address, "GET", route, None, _REPLY_SECONDS)  # Raises if it has gone.
+            await asyncio.sleep(_GOODBYE_SECONDS)
 
 
 class GatewayCarrier(SocketCarrier):
@@ -135,8 +147,7 @@ class GatewayCarrier(SocketCarrier):
             async with asyncio.timeout(_GOODBYE_SECONDS):
                 await self._send(self._message("stdin", "input_reply", {"value": ""}))
         await super().close()
-        with suppress(WorkerError):
-            await ask(self._address, "DELETE", self._route, None, _REPLY_SECONDS)
+        await _delete(self._address, self._route)
 
     def _message(self, channel: str, kind: str, content: dict[str, Any]) -> str:
         header = self._session.msg_header(kind) | {"msg_id": uuid.uuid4().hex}
