@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from tests.support.folders import write_folder
@@ -77,6 +79,9 @@ def test_bad_usage(strata, arguments):
 
 
 def test_new_and_dependencies(strata, tmp_path):
+    # With no index, this stands in for what a new notebook depends on.
+    links = write_wheel(tmp_path / "wheels", "pyarrow").parent
+    strata = functools.partial(strata, UV_FIND_LINKS=str(links))
     made = strata("new", "My Study", "--no-env", "--project-mount", "--format", "json").json
     assert made["notebook_dir"] == str(tmp_path / "my_study")
     manifest = (tmp_path / "my_study/notebook.toml").read_text()

@@ -1,3 +1,4 @@
+import functools
 import json
 import zipfile
 
@@ -43,10 +44,13 @@ def test_what_cannot_be_imported(strata, tmp_path, name):
 @pytest.mark.parametrize("include", ["all", "none"])
 def test_an_imported_snapshot_is_all_hits(strata, tmp_path, include):
     loaded = tmp_path / "loaded"
-    cells = {
-        "make": "class Noisy:\n    def __setstate__(self, state):\n"
+    (tmp_path / "noisy.py").write_text(
+        "class Noisy:\n    def __setstate__(self, state):\n"
         f"        open({str(loaded)!r}, 'w').close(); vars(self).update(state)\n"
-        "thing = Noisy(); thing.numbers = list(range(9_000))",
+    )
+    strata = functools.partial(strata, PYTHONPATH=str(tmp_path))
+    cells = {
+        "make": "from noisy import Noisy\nthing = Noisy(); thing.numbers = list(range(9_000))",
         "use": "import os\nprint(len(thing.numbers), os.environ['STAGE'])",
     }
     write_folder(tmp_path / "nb", cells, '[env]\nSTAGE = "dev"\n')

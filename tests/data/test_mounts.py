@@ -101,11 +101,11 @@ def test_changes_are_uploaded_only_after_success(notebook, bucket):
     bucket.put({"out/keep.txt": "1", "out/old.txt": "2", "in/a.txt": "3"})
     cells = {
         "fail": "(out / 'half.txt').write_text('x')\n(out / 'keep.txt').unlink()\n1 / 0",
+        "ro": "(data / 'a.txt').write_text('no')",
+        "link": "(out / 'link').symlink_to('/etc/hostname')",
         "save": "(out / 'sub').mkdir(exist_ok=True)\n(out / 'sub/new.txt').write_text('4')\n"
         "(out / 'old.txt').unlink(missing_ok=True)\nlater = out / 'later.txt'\nprint('saved')",
         "later": "later.write_text('5');",
-        "ro": "(data / 'a.txt').write_text('no')",
-        "link": "(out / 'link').symlink_to('/etc/hostname')",
     }
     nb = notebook(cells, mounts=[bucket.mount("out", "out", mode="rw"), bucket.mount()])
     before = bucket.objects()
@@ -197,9 +197,11 @@ def test_a_read_only_folder_is_not_written_to(notebook, tmp_path):
         "import shutil; shutil.rmtree(data)",
         "held.write_text('2')",
     ]
-    cells = {"hold": "held = data / 'a.txt'"} | {f"c{i}": each for i, each in enumerate(attempts)}
+    cells = {"hold": "held = data / 'a.txt'"}
     cells["fine"] = "import shutil\ndata.mkdir(exist_ok=True)\nshutil.copytree(data, 'copy')"
     cells["rw"] = f"# @mount data {folder.as_uri()} rw\n(data / 'c.txt').write_text('3')"
+    # Last, because a cell that uses a folder waits for those above that would change it.
+    cells |= {f"c{i}": each for i, each in enumerate(attempts)}
     nb = notebook(cells, mounts=[{"name": "data", "uri": folder.as_uri()}])
     for number in range(len(attempts)):
         assert "Mount data is read-only" in failure(nb, f"c{number}")
