@@ -31,10 +31,13 @@ class Dag:
 
 def build_dag(verdicts: Sequence[Verdict], order: Sequence[str]) -> Dag:
     """`order` may also hold cells that run nothing, such as prose."""
+    place = {cell: index for index, cell in enumerate(order)}
     edges = dict.fromkeys(
         Edge(source, verdict.node.id, label(name))
         for verdict in verdicts
-        for name, source in verdict.inputs.items()
+        for name, source in sorted(
+            verdict.inputs.items(), key=lambda i: (place.get(i[1], -1), i[0])
+        )
     )
     readers, writers = {edge.to_cell_id for edge in edges}, {edge.from_cell_id for edge in edges}
     return Dag(

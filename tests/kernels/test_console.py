@@ -33,8 +33,11 @@ class Terminal:
             f"trap : INT; {command}; echo status $?; cat",
         )
 
-    def shows(self, text):
-        eventually(lambda: text in self.tmux("capture-pane", "-p"), f"the terminal to show {text}")
+    def shows(self, text, times=1):
+        eventually(
+            lambda: self.tmux("capture-pane", "-p").count(text) >= times,
+            f"the terminal to show {text}",
+        )
 
     def enter(self, prompt, line):
         self.shows(prompt)
@@ -78,5 +81,6 @@ def test_another_language_is_replayed_only_when_asked(tmp_path, terminal):
     terminal.start("console", path, "--replay")
     terminal.enter("In [", "echo is $((x * 7))")
     terminal.shows("is 42")
+    terminal.shows("In [", times=2)  # Before the prompt, the terminal itself takes Ctrl-D.
     terminal.tmux("send-keys", "C-d")
     terminal.shows("status 0")
