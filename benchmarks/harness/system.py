@@ -163,11 +163,17 @@ class System:
         )
         return self.socket
 
+    def _read(self) -> Any:
+        """Acknowledge at once, or a server that leaves Nagle's algorithm on waits 40 ms for us."""
+        frame = self.socket.recv(PATIENCE)
+        self.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        return frame
+
     def receive(self) -> dict[str, Any]:
-        return json.loads(self.socket.recv(PATIENCE))
+        return json.loads(self._read())
 
     def await_text(self, text: str) -> None:
-        while text not in self.socket.recv(PATIENCE):
+        while text not in self._read():
             pass
 
     def processes(self) -> list[psutil.Process]:
