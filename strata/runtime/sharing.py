@@ -10,6 +10,7 @@ import logging
 import math
 import platform
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +49,7 @@ class Sharing:
         self._settled: list[str] = []  # Traces that are there now, or never will be.
         self._readers, self._writer = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(1)
         self._failed_at = -math.inf
+        self._failing = threading.Lock()
 
     def forget(self) -> None:
         """Others may have added results since the last run."""
@@ -149,9 +151,10 @@ class Sharing:
         try:
             return call(*arguments)
         except (BucketError, OSError) as error:
-            if time.monotonic() - self._failed_at >= _REST_SECONDS:
-                log.warning("The shared cache cannot be used: %s", error)
-            self._failed_at = time.monotonic()
+            with self._failing:  # Several readers may fail at once, and one warning will do.
+                if time.monotonic() - self._failed_at >= _REST_SECONDS:
+                    log.warning("The shared cache cannot be used: %s", error)
+                self._failed_at = time.monotonic()
             return None
 
 
