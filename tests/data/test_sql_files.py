@@ -135,7 +135,7 @@ def test_a_write_cell_is_one_transaction_and_runs_once_a_session(shop, driver):
 
 
 def test_cache_policies(shop):
-    policies = {"forever": "forever", "session": "session", "long": "ttl=600", "short": "ttl=0.01"}
+    policies = {"forever": "forever", "session": "session", "long": "ttl=600", "short": "ttl=1e-6"}
     cells = {name: sql(TOTAL, f"cache {policy}") for name, policy in policies.items()}
     nb = shop(cells | {"snapshot": sql(TOTAL, "cache snapshot"), "typo": sql(TOTAL, "cache ever")})
     assert [rows(nb, cell) for cell in cells] == [["8"]] * 4
