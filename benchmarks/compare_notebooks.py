@@ -33,7 +33,7 @@ from nbclient import NotebookClient
 
 from strata.interchange.importing import import_notebook
 from strata.notebook.document import load_notebook
-from strata.runtime.environment import own_environment
+from strata.runtime.environments.environment import own_environment
 from strata.runtime.events import CellResult
 from strata.runtime.runner import Runner, RunnerOptions
 

@@ -14,12 +14,12 @@ from strata.cli.sessions import opened, prepare_to_run
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
 from strata.notebook.rest_replies import InstalledKernel
-from strata.runtime.pool import KernelDied
+from strata.runtime.kernels.pool import KernelDied
 from strata.runtime.scratch import ScratchFailed
 from strata.session.kernels import installed_kernels
 
 if TYPE_CHECKING:
-    from strata.runtime.kernel import Kernel
+    from strata.runtime.kernels.client import Kernel
 
 _SUPPORT = {"python": "traced", "r": "in order, sharing data", "other": "in order"}
 _CONSOLE = ("-P", "-m", "strata.cli.console_app", "--no-confirm-exit")

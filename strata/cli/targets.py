@@ -20,7 +20,7 @@ from strata.notebook.rest_replies import CancelReply, ExecuteReply, SourceVersio
 from strata.notebook.wire_base import RunMode
 from strata.notebook.wire_cells import CellView, Tests
 from strata.notebook.wire_state import DagView
-from strata.runtime.environment import SyncError
+from strata.runtime.environments.environment import SyncError
 from strata.session.cell_tests import CellTests
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError

@@ -16,12 +16,12 @@ from typing import Any
 
 from strata.graph import plan
 from strata.graph.trace import Trace
+from strata.runtime.cell.execution import Execution, Outcome
+from strata.runtime.cell.perform import perform
+from strata.runtime.cell.spread import may_write_files
 from strata.runtime.events import Progressed, RunEvent
-from strata.runtime.execution import Execution, Outcome
-from strata.runtime.host import Host
+from strata.runtime.kernels.host import Host
 from strata.runtime.outputs import Collector
-from strata.runtime.perform import perform
-from strata.runtime.spread import may_write_files
 from strata.runtime.workbench import Workbench
 from strata_kernel.common.records import RESULT
 

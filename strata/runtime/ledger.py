@@ -11,7 +11,7 @@ from pathlib import Path
 
 from strata.graph.node import OUT_OF_SIGHT, Node
 from strata.graph.trace import AFAR, VARIABLE, Trace
-from strata.runtime.environment import Environment
+from strata.runtime.environments.environment import Environment
 from strata.store.store import SALT, Shown, Store
 from strata_kernel.common.disk import Disk, path_of
 from strata_kernel.common.records import digest

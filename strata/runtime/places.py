@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from strata.graph.trace import Trace
 from strata.runtime.events import Listener
-from strata.runtime.host import Host
+from strata.runtime.kernels.host import Host
 
 if TYPE_CHECKING:
     from strata.runtime.workbench import Workbench

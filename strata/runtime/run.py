@@ -11,12 +11,12 @@ from dataclasses import replace
 from strata.graph import plan
 from strata.graph.trace import Trace
 from strata.runtime.ahead import Ahead
-from strata.runtime.environment import current_environment
+from strata.runtime.cell.execution import Execution
+from strata.runtime.cell.perform import perform
+from strata.runtime.environments.environment import current_environment
 from strata.runtime.events import CellFinished, CellResult, CellStarted, Failure, Listener
-from strata.runtime.execution import Execution
-from strata.runtime.host import OnInput
+from strata.runtime.kernels.host import OnInput
 from strata.runtime.outputs import Collector
-from strata.runtime.perform import perform
 from strata.runtime.reuse import is_reusable
 from strata.runtime.statuses import Statuses, result_of
 from strata.runtime.workbench import Workbench

@@ -12,11 +12,11 @@ from strata.graph.dag import Dag
 from strata.graph.trace import Trace
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
-from strata.runtime.environment import Environment
+from strata.runtime.cell.loops import Pass, stored_passes
+from strata.runtime.environments.environment import Environment
 from strata.runtime.events import CellFinished, CellResult, CellState, Failure, Listener
 from strata.runtime.file_uses import FileUse, file_uses
-from strata.runtime.host import OnInput
-from strata.runtime.loops import Pass, stored_passes
+from strata.runtime.kernels.host import OnInput
 from strata.runtime.reuse import is_reusable
 from strata.runtime.run import Run
 from strata.runtime.scratch import Scratch
@@ -27,7 +27,7 @@ from strata.store.store import Store
 if TYPE_CHECKING:
     from strata.runtime.jupyter.chain import ChainHost
     from strata.runtime.jupyter.copies import Copy
-    from strata.runtime.kernel import Kernel
+    from strata.runtime.kernels.client import Kernel
 
 __all__ = ["Runner", "RunnerOptions"]
 

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from strata.graph.trace import Trace
-from strata.runtime.calls import CellCall
+from strata.runtime.cell.calls import CellCall
+from strata.runtime.cell.orders import Order
+from strata.runtime.environments.overlay import ensure_tool
 from strata.runtime.events import Failure
-from strata.runtime.host import CANCELLED, Host, failure_of
-from strata.runtime.orders import Order
+from strata.runtime.kernels.host import CANCELLED, Host, failure_of
+from strata.runtime.kernels.pool import KernelDied
 from strata.runtime.outputs import Collector
-from strata.runtime.overlay import ensure_tool
-from strata.runtime.pool import KernelDied
 from strata.runtime.workbench import Workbench
 from strata_kernel.common.records import CLASS, STATE, digest
 from strata_kernel.inspection import ANSWER_MIME, call_code
 
 if TYPE_CHECKING:
-    from strata.runtime.kernel import Kernel, OnMessage
+    from strata.runtime.kernels.client import Kernel, OnMessage
 
 
 class ScratchFailed(Exception):

@@ -18,7 +18,7 @@ from strata.languages.program import Given, Program
 from strata.notebook.annotations import CachePolicy, Diagnostic, Loop
 from strata.notebook.document import Cell, CellSettings, Notebook
 from strata.notebook.secrets import is_secret_name
-from strata.runtime.environment import Environment
+from strata.runtime.environments.environment import Environment
 from strata.runtime.jupyter.choices import Choice, Choices
 from strata.runtime.ledger import Ledger
 from strata.runtime.remote.address import identity, transport_of

@@ -17,23 +17,23 @@ from strata.graph.trace import Trace
 from strata.languages.program import CellError
 from strata.notebook.document import Notebook
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
-from strata.runtime.calls import CellCall
-from strata.runtime.environment import Environment, SyncError
+from strata.runtime.cell.calls import CellCall
+from strata.runtime.cell.orders import Order
+from strata.runtime.environments.environment import Environment, SyncError
 from strata.runtime.events import Listener
-from strata.runtime.host import Attempt, Chores, Host, OnInput
+from strata.runtime.kernels.host import Attempt, Chores, Host, OnInput
+from strata.runtime.kernels.pool import KernelDied, KernelPool, KernelSpec
 from strata.runtime.ledger import Ledger
-from strata.runtime.mirrors import Mirrors
-from strata.runtime.orders import Order
+from strata.runtime.mounts.mirrors import Mirrors
 from strata.runtime.outputs import Collector
 from strata.runtime.places import Places
-from strata.runtime.pool import KernelDied, KernelPool, KernelSpec
 from strata.runtime.remote.options import RemoteOptions
 from strata.runtime.steps import Step, Steps, Surroundings
 from strata.store.store import DEFAULT_CAP_BYTES, Store
 
 if TYPE_CHECKING:
+    from strata.runtime.environments.sandbox import Sandbox
     from strata.runtime.jupyter.places import PythonPlace
-    from strata.runtime.sandbox import Sandbox
     from strata.runtime.sharing import Sharing
 
 
@@ -155,7 +155,7 @@ class Workbench:
         environment = self.environment_of(step)
         if environment is None or environment.own:
             return []
-        from strata.runtime.overlay import lend
+        from strata.runtime.environments.overlay import lend
 
         try:
             return await asyncio.to_thread(lend, environment, packages)

@@ -18,7 +18,7 @@ from strata.notebook.models import describe
 from strata.notebook.protocol import ErrorCode
 from strata.notebook.wire_environment import OperationLog
 from strata.notebook.ws_payloads import ErrorPayload
-from strata.runtime.environment import SyncError
+from strata.runtime.environments.environment import SyncError
 from strata.session.errors import (
     CellLocked,
     DatabaseFailed,

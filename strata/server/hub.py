@@ -11,7 +11,7 @@ from typing import Any
 
 from strata.notebook.protocol import Scope
 from strata.notebook.wire_state import Config
-from strata.runtime.pythons import available_python_versions
+from strata.runtime.environments.pythons import available_python_versions
 from strata.server.auth import Authenticator, Caller
 from strata.server.channel import Channel
 from strata.server.guards import RateLimiter

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from strata.ai.settings import ModelSettings
+from strata.runtime.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.runtime.remote.options import Grant, RemoteOptions
-from strata.runtime.sandbox import SandboxUnavailable, choose_sandbox
 from strata.server.settings import Settings
 from strata.session.holds import Holds
 from strata.session.options import SessionOptions

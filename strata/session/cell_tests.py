@@ -17,7 +17,7 @@ from strata.notebook.files import CELLS
 from strata.notebook.secrets import MASK
 from strata.notebook.wire_cells import TestCase, TestResult
 from strata.notebook.ws_payloads import CellTestResultsPayload, CellTestStatusPayload
-from strata.runtime.environment import SyncError
+from strata.runtime.environments.environment import SyncError
 from strata.runtime.events import CellState
 from strata.runtime.scratch import Scratch, ScratchFailed
 from strata.session.events import Announced

@@ -19,7 +19,7 @@ from strata.notebook.ws_payloads import (
     Completion,
     SignatureReplyPayload,
 )
-from strata.runtime.pool import KernelDied
+from strata.runtime.kernels.pool import KernelDied
 from strata.runtime.scratch import ScratchFailed
 from strata.session.errors import SessionError
 from strata.session.events import Abandoned, Event

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from strata.notebook.wire_environment import Job, JobAction
-from strata.runtime.environment import (
+from strata.runtime.environments.environment import (
     Environment,
     SyncError,
     current_environment,
@@ -25,7 +25,7 @@ from strata.session.errors import EnvironmentBusy, Forbidden, JobFailed, Session
 from strata.session.events import JobFinished, JobProgressed, JobStarted
 
 if TYPE_CHECKING:
-    from strata.runtime.environment_jobs import EnvironmentJobs
+    from strata.runtime.environments.jobs import EnvironmentJobs
     from strata.session.session import Session
 
 HISTORY_LENGTH = 8
@@ -117,7 +117,7 @@ class Environments:
             raise Forbidden(session.options.refusal)
         session.check_confined()
         if change.action in ("add", "remove"):
-            from strata.runtime.requirements import check_requirement
+            from strata.runtime.environments.requirements import check_requirement
 
             check_requirement(change.package or "")
         return self._launch(change)
@@ -147,8 +147,8 @@ class Environments:
         return self.task
 
     async def _perform(self, job: Job, change: EnvironmentChange) -> Job:
-        from strata.runtime.dependencies import lockfile_hash
-        from strata.runtime.environment_jobs import EnvironmentJobs
+        from strata.runtime.environments.dependencies import lockfile_hash
+        from strata.runtime.environments.jobs import EnvironmentJobs
 
         def on_output(stream: str, text: str) -> None:
             job.command = jobs.command

@@ -15,7 +15,7 @@ from strata.session.holds import Holds
 from strata.store.store import DEFAULT_CAP_BYTES
 
 if TYPE_CHECKING:
-    from strata.runtime.sandbox import Sandbox
+    from strata.runtime.environments.sandbox import Sandbox
 
 
 @dataclass(frozen=True, slots=True)

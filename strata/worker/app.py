@@ -9,7 +9,7 @@ from typing import Any
 from tornado.web import Application, HTTPError, RequestHandler
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
-from strata.runtime.host import Chores
+from strata.runtime.kernels.host import Chores
 from strata.runtime.loopback import is_loopback
 from strata.runtime.remote.address import EXECUTE
 from strata.worker.kernels import Kernels

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from strata.runtime.environment import own_environment
-from strata.runtime.host import Chores
-from strata.runtime.pool import KernelDied, KernelPool, KernelSpec
-from strata.runtime.process import KernelProcess
+from strata.runtime.environments.environment import own_environment
+from strata.runtime.kernels.host import Chores
+from strata.runtime.kernels.pool import KernelDied, KernelPool, KernelSpec
+from strata_kernel.process import KernelProcess
 
 _MOST_POOLS = 4
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from strata.runtime.pythons import installed_pythons, uv_binary
-from strata.runtime.sandbox import SandboxUnavailable, choose_sandbox
+from strata.runtime.environments.pythons import installed_pythons, uv_binary
+from strata.runtime.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.session.repl import Repls
 from tests.support.api import Api
 from tests.support.cli import Cli

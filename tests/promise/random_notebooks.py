@@ -14,9 +14,9 @@ from pathlib import Path
 from unittest import mock
 
 from strata.notebook.document import load_notebook
-from strata.runtime.environment import own_environment
+from strata.runtime.environments.environment import own_environment
 from strata.runtime.events import CellStarted
-from strata.runtime.pool import KernelPool
+from strata.runtime.kernels.pool import KernelPool
 from strata.runtime.runner import Runner, RunnerOptions
 from tests.support.oracle import Oracle
 

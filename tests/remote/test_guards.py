@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 
 from strata.notebook.document import load_notebook
 from strata.notebook.models import WorkerSpec
-from strata.runtime.environment import own_environment
+from strata.runtime.environments.environment import own_environment
 from strata.runtime.remote.address import WorkerError, resolve
 from strata.runtime.remote.options import Grant, RemoteOptions
 from strata.runtime.runner import Runner, RunnerOptions

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from strata.notebook.document import load_notebook
-from strata.runtime.environment import own_environment
+from strata.runtime.environments.environment import own_environment
 from strata.runtime.remote.options import RemoteOptions
 from strata.runtime.runner import Runner, RunnerOptions
 from tests.support.cli import Cli

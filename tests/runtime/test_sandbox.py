@@ -11,11 +11,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from strata.runtime import dependencies
-from strata.runtime.environment import SyncError
-from strata.runtime.environment_jobs import EnvironmentJobs
-from strata.runtime.pool import KernelDied
-from strata.runtime.sandbox import Command, OtherUser, SandboxUnavailable, choose_sandbox
+from strata.runtime.environments import dependencies
+from strata.runtime.environments.environment import SyncError
+from strata.runtime.environments.jobs import EnvironmentJobs
+from strata.runtime.environments.sandbox import (
+    Command,
+    OtherUser,
+    SandboxUnavailable,
+    choose_sandbox,
+)
+from strata.runtime.kernels.pool import KernelDied
 from tests.support.kernels import (
     eventually,
     kernel_of,

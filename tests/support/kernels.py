@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from strata.runtime.environment import own_environment
-from strata.runtime.pool import KernelPool, KernelSpec
+from strata.runtime.environments.environment import own_environment
+from strata.runtime.kernels.pool import KernelPool, KernelSpec
 
 PATIENCE = 60
 

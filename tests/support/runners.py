@@ -4,7 +4,7 @@ import asyncio
 from contextlib import contextmanager
 
 from strata.notebook.document import load_notebook
-from strata.runtime.environment import own_environment
+from strata.runtime.environments.environment import own_environment
 from strata.runtime.runner import Runner, RunnerOptions
 from tests.support.folders import write_folder
 

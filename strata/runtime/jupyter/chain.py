@@ -14,13 +14,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from strata.runtime.events import Failure, Listener
-from strata.runtime.host import FAILED, Attempt, Host, OnInput, Serve
+from strata.runtime.kernels.host import FAILED, Attempt, Host, OnInput, Serve
 from strata.runtime.outputs import Collector
 from strata_kernel.common.records import KERNEL, Group, Report, Request, digest
 
 if TYPE_CHECKING:
     from strata.runtime.jupyter.client import StockKernel
-    from strata.runtime.kernel import Kernel
+    from strata.runtime.kernels.client import Kernel
     from strata.runtime.workbench import Workbench
 
 _CLEAN, _UNKNOWN = "", "unknown"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from strata.notebook.document import Cell
-from strata.runtime.environment import Environment
+from strata.runtime.environments.environment import Environment
 from strata.runtime.jupyter import specs
 from strata.runtime.jupyter.interpreters import Interpreter, interpreter_of, is_own_python
 from strata.runtime.jupyter.specs import Kernelspec

@@ -11,9 +11,17 @@ from typing import Any
 
 import zmq
 
-from strata.runtime.kernel import Channel, Kernel, OnInput, OnMessage, Pending, Reply, answering
-from strata.runtime.process import KernelDied, Process
+from strata.runtime.kernels.client import (
+    Channel,
+    Kernel,
+    OnInput,
+    OnMessage,
+    Pending,
+    Reply,
+    answering,
+)
 from strata_kernel.messages import LeanSession, Message
+from strata_kernel.process import KernelDied, Process
 
 _IDLE_SECONDS = 5  # A kernel may drop its "idle", so this much silence after a reply ends a cell.
 _GREETING_SECONDS = 0.05

@@ -15,7 +15,7 @@ from strata.runtime.steps import Step
 from strata.runtime.workbench import Workbench
 
 if TYPE_CHECKING:
-    from strata.runtime.kernel import Kernel
+    from strata.runtime.kernels.client import Kernel
 
 
 @dataclass(frozen=True, slots=True)

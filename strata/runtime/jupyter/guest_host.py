@@ -8,13 +8,13 @@ import base64
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from strata.runtime.environments.sandbox import KERNEL_PACKAGE
 from strata.runtime.events import Failure
-from strata.runtime.host import FAILED, Attempt, failure_of
 from strata.runtime.jupyter import values
 from strata.runtime.jupyter.chain import ChainHost
+from strata.runtime.kernels.host import FAILED, Attempt, failure_of
+from strata.runtime.kernels.pool import KernelDied
 from strata.runtime.outputs import Collector
-from strata.runtime.pool import KernelDied
-from strata.runtime.sandbox import KERNEL_PACKAGE
 from strata_kernel.common.records import Group, Report, Request
 from strata_kernel.exchange.offering import from_guest
 

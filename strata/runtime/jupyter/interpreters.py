@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 
-from strata.runtime.environment import Environment, describe, own_environment
+from strata.runtime.environments.environment import Environment, describe, own_environment
+from strata.runtime.environments.pythons import OLDEST
 from strata.runtime.jupyter.specs import Kernelspec
-from strata.runtime.pythons import OLDEST
 
 _PROBE_SECONDS = 20
 _MARK = "strata-probe:"

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from strata.graph.trace import Trace
+from strata.runtime.environments.sandbox import Sandbox, parts_of
 from strata.runtime.events import Listener
-from strata.runtime.host import Host
 from strata.runtime.jupyter.chain import ChainHost
 from strata.runtime.jupyter.choices import Choice
 from strata.runtime.jupyter.guest_host import GuestHost
 from strata.runtime.jupyter.r_host import RHost
-from strata.runtime.pool import KernelDied, KernelPool
-from strata.runtime.sandbox import Sandbox, parts_of
+from strata.runtime.kernels.host import Host
+from strata.runtime.kernels.pool import KernelDied, KernelPool
 
 if TYPE_CHECKING:
     from strata.runtime.jupyter.client import StockKernel

@@ -12,14 +12,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from strata.languages.program import is_variable
+from strata.runtime.environments.sandbox import KERNEL_PACKAGE
 from strata.runtime.events import Failure
-from strata.runtime.host import Attempt, failure_of
 from strata.runtime.jupyter import values
 from strata.runtime.jupyter.chain import ChainHost
 from strata.runtime.jupyter.r_outside import outside_of
+from strata.runtime.kernels.host import Attempt, failure_of
+from strata.runtime.kernels.pool import KernelDied
 from strata.runtime.outputs import Collector
-from strata.runtime.pool import KernelDied
-from strata.runtime.sandbox import KERNEL_PACKAGE
 from strata_kernel.common import strings
 from strata_kernel.common.records import Group, Report, Request
 from strata_kernel.exchange.from_r import from_r

@@ -19,9 +19,9 @@ from strata.runtime.jupyter.client import (
     open_channel,
     open_socket,
 )
-from strata.runtime.kernel import Channel
-from strata.runtime.process import KernelDied
+from strata.runtime.kernels.client import Channel
 from strata_kernel.messages import LeanSession
+from strata_kernel.process import KernelDied
 
 GREETING_SECONDS = 60
 HUNG_UP = "Strata has let go of the kernel, which is still running."

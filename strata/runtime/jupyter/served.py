@@ -16,12 +16,12 @@ from tornado.websocket import WebSocketClientConnection, WebSocketError
 
 from strata.runtime.jupyter.client import Handle, Line, StockKernel
 from strata.runtime.jupyter.running import GREETING_SECONDS, HUNG_UP
-from strata.runtime.kernel import Channel
-from strata.runtime.process import KernelDied
+from strata.runtime.kernels.client import Channel
 from strata.runtime.remote.address import Address, WorkerError
 from strata.runtime.remote.carriers import ask, open_socket
 from strata.runtime.remote.gateway import split_binary
 from strata_kernel.messages import LeanSession
+from strata_kernel.process import KernelDied
 
 TOKEN = "JUPYTER_TOKEN"
 _ASK_SECONDS = 15

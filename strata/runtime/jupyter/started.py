@@ -18,13 +18,13 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_client.provisioning import LocalProvisioner
 
+from strata.runtime.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox, parts_of
 from strata.runtime.jupyter.client import Handle, Line, StockKernel, open_channel
 from strata.runtime.jupyter.specs import Kernelspec
-from strata.runtime.kernel import Channel
-from strata.runtime.process import KernelDied, KernelProcess
-from strata.runtime.provisioner import private_directory, start_guarded
-from strata.runtime.sandbox import KERNEL_PACKAGE, Command, Sandbox, parts_of
+from strata.runtime.kernels.client import Channel
+from strata.runtime.kernels.provisioner import private_directory, start_guarded
 from strata_kernel.messages import LeanSession
+from strata_kernel.process import KernelDied, KernelProcess
 
 _START_SECONDS = 120
 _SHUTDOWN_SECONDS = 1

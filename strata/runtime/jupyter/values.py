@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from strata.languages.program import kernel_call
-from strata.runtime.host import Attempt
+from strata.runtime.kernels.host import Attempt
 from strata.runtime.outputs import Collector
 from strata_kernel.common.blobs import hash_bytes
 from strata_kernel.common.records import CLASS, STATE, Group, Request, digest

@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from strata.notebook.models import WorkerSpec
-from strata.runtime.process import KernelDied
 from strata.runtime.remote.options import Grant, RemoteOptions
 from strata_kernel.common.records import digest
+from strata_kernel.process import KernelDied
 
 EXECUTE = "/v1/execute"
 TRANSPORTS = {"http": "http", "direct": "http"} | dict.fromkeys(

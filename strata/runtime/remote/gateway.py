@@ -19,11 +19,11 @@ from urllib.parse import quote
 
 from tornado.websocket import WebSocketClientConnection
 
-from strata.runtime.environment import Environment, SyncError, own_abi
-from strata.runtime.overlay import ensure_overlay
+from strata.runtime.environments.environment import Environment, SyncError, own_abi
+from strata.runtime.environments.overlay import ensure_overlay
+from strata.runtime.environments.sandbox import KERNEL_PACKAGE
 from strata.runtime.remote.address import Address, WorkerError
 from strata.runtime.remote.carriers import SocketCarrier, ask, open_socket
-from strata.runtime.sandbox import KERNEL_PACKAGE
 from strata_kernel.messages import LeanSession
 from strata_kernel.remote.wire import LinkLost
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from strata.runtime.environment import Environment
-from strata.runtime.kernel import Kernel
-from strata.runtime.process import Process
+from strata.runtime.environments.environment import Environment
+from strata.runtime.kernels.client import Kernel
 from strata.runtime.remote.address import Address, WorkerError
 from strata.runtime.remote.carriers import SocketCarrier, reach_executor
 from strata.runtime.remote.gateway import reach_gateway
 from strata_kernel.messages import LeanSession, Message
+from strata_kernel.process import Process
 from strata_kernel.remote import PROTOCOL
 from strata_kernel.remote.wire import LinkLost, Wire
 

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 from strata.graph.trace import Trace
 from strata.notebook.models import WorkerSpec
 from strata.runtime.events import Failure, Listener
-from strata.runtime.host import Attempt, Host
-from strata.runtime.process import KernelDied
+from strata.runtime.kernels.host import Attempt, Host
 from strata.runtime.remote.address import WorkerError, resolve
 from strata.runtime.remote.freight import Freight
 from strata.runtime.remote.link import RemoteKernel
 from strata.runtime.remote.pool import RemotePool, RemoteSpec
 from strata.runtime.remote.sight import Sight, Sightings
 from strata_kernel.common.records import Report, Request, blobs_of, digest
+from strata_kernel.process import KernelDied
 
 if TYPE_CHECKING:
-    from strata.runtime.kernel import Kernel
+    from strata.runtime.kernels.client import Kernel
     from strata.runtime.workbench import Workbench
 
 _RETRY_SECONDS = 60

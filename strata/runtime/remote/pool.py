@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from strata.runtime.environment import Environment
-from strata.runtime.host import Chores
+from strata.runtime.environments.environment import Environment
+from strata.runtime.kernels.host import Chores
 from strata.runtime.remote.address import Address, WorkerError
 from strata.runtime.remote.link import Link, RemoteKernel
 

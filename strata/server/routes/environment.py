@@ -6,8 +6,8 @@ from strata.notebook import rest_replies as replies
 from strata.notebook import rest_requests as requests
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.wire_environment import EnvInfo, OperationLog
-from strata.runtime import dependencies
-from strata.runtime.environment import SyncError
+from strata.runtime.environments import dependencies
+from strata.runtime.environments.environment import SyncError
 from strata.server.errors import HttpError
 from strata.server.routes.lifecycle import offered_python
 from strata.server.routing import Call, Download, WithStatus

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from strata.notebook.wire_environment import Dependency, EnvironmentView, REnvironment
-from strata.runtime import dependencies
-from strata.runtime.environment import sync_inputs
+from strata.runtime.environments import dependencies
+from strata.runtime.environments.environment import sync_inputs
 
 if TYPE_CHECKING:
     from strata.session.session import Session

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from strata.graph.trace import Trace
-from strata.runtime.calls import CellCall
-from strata.runtime.crossing import Crossing
-from strata.runtime.host import Attempt, Host, OnInput
-from strata.runtime.orders import Order
+from strata.runtime.cell.calls import CellCall
+from strata.runtime.cell.crossing import Crossing
+from strata.runtime.cell.orders import Order
+from strata.runtime.kernels.host import Attempt, Host, OnInput
 from strata.runtime.outputs import Collector
 from strata.runtime.steps import Step
 from strata.runtime.workbench import Workbench

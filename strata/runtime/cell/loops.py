@@ -10,13 +10,13 @@ from strata.graph.state import Binding, Changes, State
 from strata.graph.survey import AFTER
 from strata.graph.trace import Trace
 from strata.notebook.annotations import Loop
+from strata.runtime.cell.execution import Execution, Outcome
+from strata.runtime.cell.series import Series, failure_of
 from strata.runtime.events import Failure, Output, OutputCleared, RunEvent
-from strata.runtime.execution import Execution, Outcome
-from strata.runtime.host import CANCELLED
+from strata.runtime.kernels.host import CANCELLED
 from strata.runtime.ledger import Ledger
 from strata.runtime.outputs import Collector
 from strata.runtime.reuse import is_reusable
-from strata.runtime.series import Series, failure_of
 from strata_kernel.common.records import CLASS, Group, digest
 
 _PASSES_PER_TURN = 64  # Of the event loop, while stored ones are taken up.

@@ -11,7 +11,7 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 
 from strata.notebook import files
-from strata.runtime.environment import SyncError
+from strata.runtime.environments.environment import SyncError
 
 _LONGEST_REQUIREMENT = 2000
 _MOST_REQUIREMENTS = 5000

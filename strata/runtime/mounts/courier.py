@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from strata.runtime.sandbox import Command, Sandbox
+from strata.runtime.environments.sandbox import Command, Sandbox
 
 _ARGUMENTS = (sys.executable, "-I", "-m", "strata_kernel.mounts.courier")
 _ENDED = {"error": "the process that copies its files ended unexpectedly."}

@@ -14,9 +14,9 @@ from typing import Any
 
 import zmq
 
-from strata.runtime.process import KernelDied, Process
 from strata_kernel import messages
 from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message
+from strata_kernel.process import KernelDied, Process
 
 __all__ = ["Kernel", "KernelDied", "OnInput", "OnMessage", "Reply"]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from strata.graph.survey import is_derived
 from strata.graph.trace import Trace
+from strata.runtime.cell.execution import Execution
 from strata.runtime.events import Failure
-from strata.runtime.execution import Execution
 from strata_kernel.common import disk
 from strata_kernel.common.records import Group, digest
 

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from strata.graph.explain import label
+from strata.runtime.cell.orders import Order
 from strata.runtime.events import Failure
-from strata.runtime.host import Attempt, Host
-from strata.runtime.orders import Order
+from strata.runtime.kernels.host import Attempt, Host
 from strata.runtime.outputs import Collector
 from strata.runtime.steps import Step
 from strata.runtime.workbench import Workbench

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from strata.runtime.environment import Environment
-from strata.runtime.process import KernelDied, KernelProcess
-from strata.runtime.sandbox import KERNEL_PACKAGE, Command, Sandbox
+from strata.runtime.environments.environment import Environment
+from strata.runtime.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
+from strata_kernel.process import KernelDied, KernelProcess
 
 _START_SECONDS = 120
 _LONGEST_TEMP_DIR = 60  # A socket's whole path has about 100 bytes.

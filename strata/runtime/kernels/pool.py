@@ -10,13 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from strata.runtime.environment import SyncError
-from strata.runtime.overlay import ensure_overlay, overlay_path
-from strata.runtime.process import KernelDied, KernelProcess
-from strata.runtime.provisioner import ForkProvisioner, KernelSpec, Provisioner, SpawnProvisioner
+from strata.runtime.environments.environment import SyncError
+from strata.runtime.environments.overlay import ensure_overlay, overlay_path
+from strata.runtime.kernels.provisioner import (
+    ForkProvisioner,
+    KernelSpec,
+    Provisioner,
+    SpawnProvisioner,
+)
+from strata_kernel.process import KernelDied, KernelProcess
 
 if TYPE_CHECKING:
-    from strata.runtime.kernel import Kernel
+    from strata.runtime.kernels.client import Kernel
 
 __all__ = ["KernelDied", "KernelPool", "KernelSpec"]
 
@@ -143,12 +148,12 @@ class KernelPool:
 
 async def _load_client() -> None:
     """Import ZeroMQ and jupyter_client while the first kernel starts, off the event loop."""
-    if not hasattr(sys.modules.get("strata.runtime.kernel"), "Kernel"):
-        await asyncio.to_thread(importlib.import_module, "strata.runtime.kernel")
+    if not hasattr(sys.modules.get("strata.runtime.kernels.client"), "Kernel"):
+        await asyncio.to_thread(importlib.import_module, "strata.runtime.kernels.client")
 
 
 async def _connect(process: KernelProcess) -> Kernel:
-    from strata.runtime.kernel import Kernel
+    from strata.runtime.kernels.client import Kernel
 
     return await Kernel.connect(process)
 

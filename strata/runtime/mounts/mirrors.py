@@ -14,14 +14,14 @@ from strata.graph.trace import Trace
 from strata.languages.mounts import Mount
 from strata.languages.program import CellError
 from strata.notebook.secrets import passwords_in
-from strata.runtime.host import CANCELLED
+from strata.runtime.kernels.host import CANCELLED
 from strata.runtime.outputs import Collector
 from strata.runtime.steps import Step
 from strata_kernel.common.variables import without
 
 if TYPE_CHECKING:
-    from strata.runtime.courier import Courier
-    from strata.runtime.execution import Execution, Outcome
+    from strata.runtime.cell.execution import Execution, Outcome
+    from strata.runtime.mounts.courier import Courier
     from strata.runtime.workbench import Workbench
 
 _VERBS = {"check": "Checking", "fetch": "Fetching", "upload": "Uploading"}
@@ -162,6 +162,6 @@ class Mirrors:
 
     @cached_property
     def _courier(self) -> Courier:
-        from strata.runtime.courier import Courier
+        from strata.runtime.mounts.courier import Courier
 
         return Courier(self._bench.notebook.path, self._bench.options.sandbox)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from strata.runtime.execution import Execution, Outcome
-from strata.runtime.fanout import fan_out, report_variant
-from strata.runtime.loops import run_loop
+from strata.runtime.cell.execution import Execution, Outcome
+from strata.runtime.cell.fanout import fan_out, report_variant
+from strata.runtime.cell.loops import run_loop
 
 _METHODS = {"prompt": "llm", "sql": "sql", "widget": "widget"}
 

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from strata.languages.program import CellError
 from strata.runtime.events import CommReceived, Failure, Listener
+from strata.runtime.kernels.pool import KernelDied, KernelPool
 from strata.runtime.outputs import Collector, shortened
-from strata.runtime.pool import KernelDied, KernelPool
 from strata_kernel.common.records import QUESTION, Report, Request
 
 if TYPE_CHECKING:
-    from strata.runtime.kernel import Kernel
+    from strata.runtime.kernels.client import Kernel
 
 OnInput = Callable[[str, bool], Awaitable[str | None]]
 Serve = Callable[[str, Any], Awaitable[Any]]

@@ -6,8 +6,8 @@ import re
 import tomllib
 from pathlib import Path
 
-from strata.runtime.environment import SyncError, normalize
-from strata.runtime.requirements import parse_requirement
+from strata.runtime.environments.environment import SyncError, normalize
+from strata.runtime.environments.requirements import parse_requirement
 
 _LONGEST_MESSAGE = 4000
 

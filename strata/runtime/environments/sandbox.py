@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import strata_kernel
-from strata.runtime.pythons import installed_pythons, uv_binary
+from strata.runtime.environments.pythons import installed_pythons, uv_binary
 
 KERNEL_PACKAGE = Path(strata_kernel.__file__).parent
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Self
 
 from strata.graph.trace import Trace
-from strata.runtime.execution import Execution
-from strata.runtime.host import Host
+from strata.runtime.cell.execution import Execution
+from strata.runtime.kernels.host import Host
 from strata.runtime.outputs import Collector
-from strata.runtime.process import KernelDied
 from strata.runtime.steps import Step
 from strata.runtime.workbench import Workbench
 from strata_kernel.common.strings import looks_like_a_file
+from strata_kernel.process import KernelDied
 
 _PATIENCE_SECONDS = 0.25  # Quicker variants are done before another kernel is ready.
 _LONGEST_WAIT_SECONDS = 7 * 24 * 3600  # Each variant has a time limit of its own.

@@ -17,8 +17,8 @@ from typing import Any
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata.notebook.scaffold import write_project
-from strata.runtime import pythons
-from strata.runtime.environment import (
+from strata.runtime.environments import pythons
+from strata.runtime.environments.environment import (
     STAMP,
     VENV,
     Environment,
@@ -29,9 +29,9 @@ from strata.runtime.environment import (
     own_environment,
     sync_inputs,
 )
-from strata.runtime.requirements import check_requirement
-from strata.runtime.sandbox import KERNEL_PACKAGE, Command, Sandbox
-from strata.runtime.uv_errors import check_project, explain_failure
+from strata.runtime.environments.requirements import check_requirement
+from strata.runtime.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
+from strata.runtime.environments.uv_errors import check_project, explain_failure
 
 _PROJECT, _LOCK, _PIN = "pyproject.toml", "uv.lock", ".python-version"
 _KEPT_CHARACTERS = 20_000

@@ -15,8 +15,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
-from strata.runtime.environment import normalize
-from strata.runtime.requirements import (
+from strata.runtime.environments.environment import normalize
+from strata.runtime.environments.requirements import (
     Imported,
     check_requirement,
     read_environment_yaml,

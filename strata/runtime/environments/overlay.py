@@ -16,8 +16,14 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from strata.runtime.environment import Environment, SyncError, normalize, own_abi, own_environment
-from strata.runtime.pythons import uv_binary
+from strata.runtime.environments.environment import (
+    Environment,
+    SyncError,
+    normalize,
+    own_abi,
+    own_environment,
+)
+from strata.runtime.environments.pythons import uv_binary
 from strata_kernel.lent import FOLDER as LENT
 
 _REQUIREMENTS = ("ipykernel>=6.29,<8", "cloudpickle>=3", "xxhash")

@@ -11,13 +11,13 @@ from strata.graph.node import Sweep
 from strata.graph.state import Changes, State
 from strata.graph.survey import Survey
 from strata.graph.trace import Trace
+from strata.runtime.cell.execution import Execution, Outcome
+from strata.runtime.cell.series import Series, failure_of
+from strata.runtime.cell.spread import Spread
 from strata.runtime.events import Failure
-from strata.runtime.execution import Execution, Outcome
-from strata.runtime.host import CANCELLED
+from strata.runtime.kernels.host import CANCELLED
 from strata.runtime.outputs import Collector
 from strata.runtime.reuse import is_reusable
-from strata.runtime.series import Series, failure_of
-from strata.runtime.spread import Spread
 from strata.runtime.steps import VARIANTS
 from strata_kernel.common.records import digest
 

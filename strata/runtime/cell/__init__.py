@@ -1,0 +1,1 @@
+"""One run of one cell, from its order to its trace."""

@@ -1,0 +1,1 @@
+"""Strata's own kernels: starting them, keeping spares, and giving them orders."""

@@ -1,0 +1,1 @@
+"""The local copies of buckets that cells mount."""
