@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import ast
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from strata.notebook import annotation_values as values
+from strata.notebook.annotation_values import CachePolicy as CachePolicy
+from strata.notebook.annotation_values import Sql as Sql
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.limits import MAX_TIMEOUT_SECONDS
-from strata.notebook.models import IDENTIFIER, MOUNT_SCHEMES, MountSpec
+from strata.notebook.models import MountSpec
 
 Severity = Literal["error", "warn", "info"]
 
@@ -25,24 +25,12 @@ class Diagnostic:
 
 
 @dataclass(frozen=True, slots=True)
-class CachePolicy:
-    kind: Literal["fingerprint", "forever", "session", "ttl", "snapshot"]
-    ttl: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Loop:
     max_iter: int
     carry: str
     until_expr: str | None = None
     start_from_cell: str | None = None
     start_from_iter: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Sql:
-    connection: str | None = None
-    write: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +69,6 @@ NO_ANNOTATIONS = Annotations()
 
 _HASH_LINE = re.compile(r"\s*#\s*@(\w+)(?:\s+(.*))?")
 _SQL_LINE = re.compile(r"\s*(?:#|--)\s*@(\w+)(?:\s+(.*))?")
-_SWITCH = {"": True, "on": True, "true": True, "off": False, "false": False}
 
 
 def parse_annotations(source: str, language: str = "python") -> Annotations:
@@ -154,14 +141,6 @@ def _annotation_lines(source: str, language: str) -> Iterator[tuple[int, str, st
             yield number, match[1].lower(), match[2] or ""
 
 
-class _Bad(Exception):
-    """An annotation's value makes no sense."""
-
-    def __init__(self, expected: str, code: str = "annotation_malformed") -> None:
-        self.expected = expected
-        self.code = code
-
-
 class _Reader:
     """Gathers the fields of one cell's `Annotations`, a line at a time."""
 
@@ -178,7 +157,7 @@ class _Reader:
         self.lines[key] = line
         try:
             _READERS[key](self, value)
-        except _Bad as bad:
+        except values.Bad as bad:
             message = f"@{key} takes {bad.expected}" + (f", not {value!r}" if value else "")
             self.diagnostics.append(Diagnostic("warn", bad.code, message, line))
 
@@ -194,23 +173,25 @@ class _Reader:
         """A loop's keys may span lines, so they are judged together."""
         line = self.lines.get("loop") or self.lines["loop_until"]
         faults = []
-        max_iter = _whole_number(self.loop.get("max_iter", ""))
+        max_iter = values.whole_number(self.loop.get("max_iter", ""))
         if not max_iter:
             faults.append(("loop_missing_max_iter", "@loop needs max_iter=N, at least 1", line))
         carry = self.loop.get("carry", "")
         if not carry.isidentifier():
             faults.append(("loop_missing_carry", "@loop needs carry=VARIABLE", line))
         start_cell, _, start_iter = self.loop.get("start_from", "").rpartition("@iter=")
-        if "start_from" in self.loop and (not start_cell or _whole_number(start_iter) is None):
+        if "start_from" in self.loop and (
+            not start_cell or values.whole_number(start_iter) is None
+        ):
             faults.append(("loop_start_from_unknown", "start_from takes CELL_ID@iter=K", line))
         until = self.loop.get("until")
-        if until is not None and not _is_expression(until):
+        if until is not None and not values.is_expression(until):
             message = "@loop_until takes one Python expression"
             faults.append(("loop_until_syntax_error", message, self.lines["loop_until"]))
         self.diagnostics += [Diagnostic("error", *fault) for fault in faults]
         if faults or not max_iter:
             return None
-        return Loop(max_iter, carry, until, start_cell or None, _whole_number(start_iter))
+        return Loop(max_iter, carry, until, start_cell or None, values.whole_number(start_iter))
 
 
 def _unknown(key: str, line: int) -> Diagnostic:
@@ -223,135 +204,14 @@ def _unknown(key: str, line: int) -> Diagnostic:
     return Diagnostic("info", "annotation_unknown", message, line)
 
 
-def _is_expression(text: str) -> bool:
-    try:
-        ast.parse(text, mode="eval")
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return True
-
-
-def _whole_number(text: str) -> int | None:
-    return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
-
-
-def _number(text: str) -> float:
-    """NaN for what is no number, so that every range check fails."""
-    try:
-        return float(text)
-    except ValueError:
-        return float("nan")
-
-
-def _pairs(value: str, keys: Sequence[str], expected: str) -> dict[str, str]:
-    parts = [part.partition("=") for part in re.sub(r" ?= ?", "=", value).split()]
-    if any(key not in keys or not equals for key, equals, _ in parts):
-        raise _Bad(expected)
-    return {key: text for key, _, text in parts}
-
-
-def _text(value: str) -> str:
-    if not value:
-        raise _Bad("a value")
-    return value
-
-
-def _switch(value: str) -> bool:
-    if value.lower() not in _SWITCH:
-        raise _Bad("on, off or nothing")
-    return _SWITCH[value.lower()]
-
-
-def _count(value: str) -> int:
-    if not (count := _whole_number(value)):
-        raise _Bad("a whole number, at least 1")
-    return count
-
-
-def _timeout(value: str) -> float:
-    if not 0 < _number(value) <= MAX_TIMEOUT_SECONDS:
-        raise _Bad(f"seconds, above 0 and up to {MAX_TIMEOUT_SECONDS:.0f}", "timeout_not_numeric")
-    return float(value)
-
-
-def _temperature(value: str) -> float:
-    if not 0 <= _number(value) <= 2:
-        raise _Bad("a number from 0 to 2")
-    return float(value)
-
-
-def _cache(value: str) -> CachePolicy:
-    kind, equals, seconds = (part.strip() for part in value.lower().partition("="))
-    if kind == "ttl":
-        if not 0 < _number(seconds) < float("inf"):
-            raise _Bad("ttl=SECONDS, above 0", "cache_ttl_invalid")
-        return CachePolicy("ttl", float(seconds))
-    for known in ("fingerprint", "forever", "session", "snapshot"):
-        if kind == known and not equals:
-            return CachePolicy(known)
-    raise _Bad("fingerprint, forever, session, snapshot or ttl=SECONDS", "cache_policy_unknown")
-
-
-def _variant(value: str) -> tuple[str, str]:
-    if not (match := re.fullmatch(r"([\w.-]+)\s+([\w.-]+)", value)):
-        raise _Bad("GROUP NAME", "variant_malformed")
-    return match[1], match[2]
-
-
-def _sql(value: str) -> Sql:
-    pairs = _pairs(value, ("connection", "write"), "connection=NAME [write=true]")
-    return Sql(pairs.get("connection") or None, _switch(pairs.get("write") or "false"))
-
-
-def _output(value: str) -> str:
-    if value.lower() not in ("text", "json"):
-        raise _Bad("text or json")
-    return value.lower()
-
-
-def _schema(value: str) -> dict[str, Any]:
-    try:
-        schema = json.loads(value)
-    except (ValueError, RecursionError):
-        schema = None
-    if not isinstance(schema, dict):
-        raise _Bad("a JSON object on one line")
-    return schema
-
-
-def _app(value: str) -> bool:
-    if value.lower() not in ("hide", "show"):
-        raise _Bad("hide or show")
-    return value.lower() == "hide"
-
-
 def _read_env(reader: _Reader, value: str) -> None:
-    name, equals, text = (part.strip() for part in value.partition("="))
-    if not equals or not re.match(IDENTIFIER, name) or "\0" in text:
-        raise _Bad("NAME=VALUE", "env_malformed")
+    name, text = values.variable(value)
     reader.fields.setdefault("env", {})[name] = text
-
-
-def _read_mount(reader: _Reader, value: str) -> None:
-    name, *rest = value.split() or [""]
-    mode = rest.pop().lower() if rest and rest[-1].lower() in ("ro", "rw") else "ro"
-    if not rest or not re.match(IDENTIFIER, name):
-        raise _Bad("NAME URI [ro|rw]")
-    uri = " ".join(rest)
-    if not is_supported_mount(uri):
-        raise _Bad(f"a URI in one of {', '.join(MOUNT_SCHEMES)}", "mount_uri_unsupported")
-    reader.extend("mounts", MountSpec.model_validate({"name": name, "uri": uri, "mode": mode}))
-
-
-def is_supported_mount(uri: str) -> bool:
-    """Whether `uri` has a scheme that we can mount. A bare path is a local folder."""
-    scheme, separator, _ = uri.partition("://")
-    return not separator or scheme.lower() in MOUNT_SCHEMES
 
 
 def _read_loop(reader: _Reader, value: str) -> None:
     expected = "max_iter=N carry=VARIABLE [start_from=CELL_ID@iter=K]"
-    reader.loop |= _pairs(value, ("max_iter", "carry", "start_from"), expected)
+    reader.loop |= values.settings(value, ("max_iter", "carry", "start_from"), expected)
 
 
 def _read_system(reader: _Reader, value: str) -> None:
@@ -364,30 +224,32 @@ def _sets(name: str, convert: Callable[[str], object]) -> Callable[[_Reader, str
 
 
 _READERS: dict[str, Callable[[_Reader, str], None]] = {
-    "name": _sets("name", _text),
-    "worker": _sets("worker", _text),
-    "timeout": _sets("timeout", _timeout),
+    "name": _sets("name", values.nonblank),
+    "worker": _sets("worker", values.nonblank),
+    "timeout": _sets("timeout", values.timeout),
     "env": _read_env,
-    "mount": _read_mount,
-    "after": lambda reader, value: reader.extend("after", *_text(value).replace(",", " ").split()),
-    "nocache": _sets("nocache", _switch),
-    "cache": _sets("cache", _cache),
-    "variant": _sets("variant", _variant),
+    "mount": lambda reader, value: reader.extend("mounts", values.mount(value)),
+    "after": lambda reader, value: reader.extend(
+        "after", *values.nonblank(value).replace(",", " ").split()
+    ),
+    "nocache": _sets("nocache", values.switch),
+    "cache": _sets("cache", values.cache),
+    "variant": _sets("variant", values.variant),
     "per_variant": lambda reader, value: reader.fields.update(
         per_variant=True, per_variant_group=value or None
     ),
     "loop": _read_loop,
     "loop_until": lambda reader, value: reader.loop.update(until=value),
-    "sql": _sets("sql", _sql),
-    "model": _sets("model", _text),
-    "temperature": _sets("temperature", _temperature),
-    "max_tokens": _sets("max_tokens", _count),
+    "sql": _sets("sql", values.sql),
+    "model": _sets("model", values.nonblank),
+    "temperature": _sets("temperature", values.temperature),
+    "max_tokens": _sets("max_tokens", values.positive),
     "system": _read_system,
-    "output": _sets("output", _output),
-    "output_schema": _sets("output_schema", _schema),
-    "validate_retries": _sets("validate_retries", _count),
-    "live": _sets("live", _switch),
-    "app": _sets("app_hidden", _app),
-    "kernel": _sets("kernel", _text),
-    "table": lambda reader, value: reader.extend("tables", _text(value)),
+    "output": _sets("output", values.output),
+    "output_schema": _sets("output_schema", values.json_object),
+    "validate_retries": _sets("validate_retries", values.positive),
+    "live": _sets("live", values.switch),
+    "app": _sets("app_hidden", values.is_hidden),
+    "kernel": _sets("kernel", values.nonblank),
+    "table": lambda reader, value: reader.extend("tables", values.nonblank(value)),
 }

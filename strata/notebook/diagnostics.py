@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Collection, Iterator
 
 from strata.notebook import files
-from strata.notebook.annotations import Diagnostic, is_supported_mount
+from strata.notebook.annotation_values import is_supported_mount
+from strata.notebook.annotations import Diagnostic
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import NotebookError
 from strata.notebook.manifest import fault_at
