@@ -6,10 +6,10 @@ import asyncio
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from strata.cli.outcome import FAILED, OK, Failed, SetupError, answer
+from strata.cli.outcome import FAILED, OK, Failed, SetupError, answer, columns
 from strata.cli.sessions import opened, prepare_to_run
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
@@ -31,13 +31,12 @@ def list_(args: Namespace) -> int:
     return OK
 
 
-def _table(kernels: Sequence[InstalledKernel]) -> Iterator[str]:
+def _table(kernels: Sequence[InstalledKernel]) -> list[str]:
     rows = [("NAME", "LANGUAGE", "CELLS RUN", "TITLE")]
     for each in kernels:
         support = "never" if each.problem else _SUPPORT[each.support]
         rows.append((each.name, each.language, support, each.problem or each.display_name))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return columns(rows)
 
 
 def console(args: Namespace) -> int:

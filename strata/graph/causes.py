@@ -5,15 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Status = Literal["idle", "running", "ready", "stale", "error"]
-CauseKind = Literal[
-    "source_changed",
-    "input_changed",
-    "env_changed",
-    "file_changed",
-    "module_changed",
-    "upstream_not_ready",
-]
+from strata.notebook.wire_base import CauseKind, CellStatus
+
+Status = CellStatus
 
 
 @dataclass(frozen=True, slots=True)

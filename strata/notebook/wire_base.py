@@ -40,6 +40,14 @@ Source = Annotated[str, Field(max_length=MAX_SOURCE_CHARACTERS)]
 Package = Annotated[str, Field(min_length=1, max_length=200)]
 CellStatus = Literal["idle", "running", "ready", "stale", "error"]
 StalenessReason = Literal["self", "upstream", "env", "forced"]
+CauseKind = Literal[
+    "source_changed",
+    "input_changed",
+    "env_changed",
+    "file_changed",
+    "module_changed",
+    "upstream_not_ready",
+]
 Stream = Literal["stdout", "stderr"]
 RunMode = Literal["normal", "rerun", "force"]
 VariantMode = Literal["switch", "sweep"]

@@ -5,7 +5,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from strata.notebook.models import MountSpec
-from strata.notebook.wire_base import CellStatus, StalenessReason, Stream, WireModel, absent
+from strata.notebook.wire_base import (
+    CauseKind,
+    CellStatus,
+    StalenessReason,
+    Stream,
+    WireModel,
+    absent,
+)
 
 
 class Display(WireModel):
@@ -41,14 +48,7 @@ class DisplaySpan(WireModel):
 
 
 class CausalityDetail(WireModel):
-    type: Literal[
-        "source_changed",
-        "input_changed",
-        "env_changed",
-        "file_changed",
-        "module_changed",
-        "upstream_not_ready",
-    ]
+    type: CauseKind
     message: str
     cell_id: str | None = absent()
     cell_name: str | None = absent()

@@ -88,7 +88,7 @@ class Presence:
     def _abandon(self, run: object) -> None:
         """Only the run that was going when the last connection left is stopped."""
         runs = self._session.runs
-        if run is runs.current and not (self._session.options.finish_abandoned_runs):
+        if run is runs.current and not self._session.options.finish_abandoned_runs:
             self._session.spawn(runs.cancel())
         self._session.emit(Abandoned())
 

@@ -27,9 +27,8 @@ async def serve(server: Server[Any]) -> None:
     try:
         await asyncio.shield(talk())
     except asyncio.CancelledError:
-        os._exit(
-            0
-        )  # The SDK reads in a thread that nothing can stop, and Python would wait for it.
+        # The SDK reads in a thread that nothing can stop, and Python would wait for it.
+        os._exit(0)
 
 
 async def relay(url: str, headers: Mapping[str, str]) -> None:
