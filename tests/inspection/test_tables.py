@@ -247,6 +247,30 @@ def test_the_ends_of_a_very_long_sorted_view():
     assert long.page(view, 50, 2)[0] == [[49_850, -1], [1, 1]]
 
 
+@pytest.mark.parametrize("direction", ["asc", "desc"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: pa.array(n, pa.int8()).cast(pa.bool_()),
+        lambda n: pa.array([x and [-0.0, 0.0, float("nan"), float("inf"), -1.5][x % 5] for x in n]),
+        lambda n: pa.array([x and "aZé😀"[x % 4] * (x % 3) for x in n], pa.large_string()),
+        lambda n: pa.array(n, pa.int32()).cast(pa.decimal128(20, 2)),
+        lambda n: pa.array(n, pa.int32()).cast(pa.date32()),
+        lambda n: pa.array([x and str(x) for x in n], pa.large_string()).dictionary_encode(),
+        lambda n: pa.array([x and 2**64 - x for x in n], pa.uint64()),
+    ],
+    ids=["bool", "float", "text", "decimal", "date", "category", "unsigned"],
+)
+def test_any_page_of_a_sort_is_that_of_the_whole_order(make, direction):
+    numbers = random.Random(2).choices([None] * 30 + [*range(1, 70)], k=100_000)
+    long = table.Table(pa.table({"key": make(numbers), "row": pa.arange(0, len(numbers))}))
+    view = TableViewQuery(artifact_uri="", sort_by="key", sort_dir=direction)
+    exported = io.BytesIO(long.export("parquet", view).read())
+    whole = pyarrow.parquet.read_table(exported)["row"].to_pylist()
+    for offset in range(0, len(numbers), 9_990):
+        assert [row for _, row in long.page(view, offset, 500)[0]] == whole[offset : offset + 500]
+
+
 def test_repetitive_text_is_searched_as_one_types_and_exported_as_text(notebook):
     source = (
         "import pyarrow\npyarrow.table({'s': ['Oslo', 'Lima', None, 'Osaka', 'Rome'] * 20_000})"

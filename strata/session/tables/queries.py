@@ -18,7 +18,6 @@ from strata.notebook.rest_requests import TableFilter
 from strata.session.tables.columns import Column
 
 _BATCH_ROWS = 122_880  # DuckDB gives each thread one batch at a time.
-_SAMPLE_STEP = 997
 _COMPARISONS = {"eq": "=", "ne": "<>", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 
 
@@ -82,40 +81,12 @@ def matching(
     return query.column(f"select {query.array(rows)} from t where {_joined(conditions, 'and')}")
 
 
-def ordered(
-    key: pa.Array, rows: pa.Array, descending: bool, first: int = 0, last: int = 0
-) -> pa.Array:
-    """`rows` by their keys: all of them, or the `first` or `last` few.
-
-    Nulls come last, and rows with equal keys keep their order, so pages never overlap.
-    """
-    query, backwards = _Query(), bool(last)
+def ordered(key: pa.Array, rows: pa.Array, descending: bool) -> pa.Array:
+    """`rows` by their keys. Nulls come last, and rows with equal keys keep their order."""
+    query = _Query()
     by, row = query.array(key), query.array(rows)
-    order = f"{by} {'desc' if descending != backwards else 'asc'}"
-    order += f" nulls first, {row} desc" if backwards else f" nulls last, {row}"
-    limit = f"limit {int(first or last)}" if first or last else ""
-    wheres = [""]
-    if (bound := _bound(key, descending != backwards, first or last)) is not None:
-        near = f"{by} {'>=' if descending != backwards else '<='} {int(bound)}"
-        wheres.insert(0, f"where {near} or {by} is null" if backwards else f"where {near}")
-    for where in wheres:
-        found = query.column(f"select {row} from t {where} order by {order} {limit}")
-        if len(found) == (first or last):
-            break
-    return found[::-1] if backwards else found
-
-
-def _bound(key: pa.Array, largest: bool, count: int) -> int | None:
-    """A key that a sample shows to be passed by some more than `count` rows.
-
-    Without it, rows that are in the opposite order already all go through DuckDB's heap.
-    """
-    if not count or not pa.types.is_integer(key.type) or len(key) < 10 * _BATCH_ROWS:
-        return None
-    sample = key.take(pa.arange(0, len(key), _SAMPLE_STEP)).drop_null()
-    sample = sample.sort("descending" if largest else "ascending")
-    position = 2 * count // _SAMPLE_STEP + 10
-    return sample[position].as_py() if position < len(sample) else None
+    direction = "desc" if descending else "asc"
+    return query.column(f"select {row} from t order by {by} {direction} nulls last, {row}")
 
 
 def distinct(column: Column) -> int:

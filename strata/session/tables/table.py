@@ -20,11 +20,10 @@ from strata.notebook.rest_replies import ColumnSummary
 from strata.notebook.rest_requests import TableViewQuery
 from strata.session.tables import exports, queries
 from strata.session.tables.columns import Column, cells_of
+from strata.session.tables.stretches import Stretch, stretch_around
 from strata_kernel.frames import PACKED
 
 MAX_FILTERS = 100
-_NEAR_AN_END = 20_000  # So many rows are found sooner than all are sorted.
-_ROWS_AHEAD = 1000
 _KEPT_ROW_LISTS = 4
 _EXPORT_CELLS = 500_000
 
@@ -66,6 +65,7 @@ class Table:
         self._kept: dict[Hashable, pa.Array] = {}  # The least recently used first.
         self._lock = Lock()
         self._last_search: tuple[str, str, pa.Array] = "", "", pa.nulls(0)
+        self._last_stretch: tuple[Hashable, Stretch] | None = None
         self._summary: list[ColumnSummary] = []
 
     def page(self, view: TableViewQuery, offset: int, limit: int) -> tuple[list[list[Any]], int]:
@@ -77,13 +77,9 @@ class Table:
             return [], total
         if view.sort_by not in self.columns:
             chosen = pa.arange(start, end) if rows is None else rows[start:end]
-        elif end <= _NEAR_AN_END:
-            chosen = self._sorted(view, first=_rounded_up(end))[start:end]
-        elif total - start <= _NEAR_AN_END:
-            tail = self._sorted(view, last=_rounded_up(total - start))
-            chosen = tail.slice(start - (total - len(tail)), end - start)
         else:
-            chosen = self._sorted(view)[start:end]
+            chosen = self._stretch(view, start, end).between(start, end)
+            chosen = chosen if rows is None else rows.take(chosen)
         cells = (cells_of(column.array.take(chosen)) for column in self.columns.values())
         return [list(row) for row in zip(*cells, strict=True)], total
 
@@ -93,9 +89,10 @@ class Table:
 
     def export(self, fmt: str, view: TableViewQuery | None = None) -> IO[bytes]:
         """A file that is made as it is read. Without a view, this returns at once."""
-        rows = None
-        if view:
-            rows = self._sorted(view) if view.sort_by in self.columns else self._matching(view)
+        rows = self._matching(view) if view else None
+        if view and view.sort_by in self.columns:
+            rows = self._all_rows if rows is None else rows
+            rows = queries.ordered(self._sort_key(view), rows, view.sort_dir == "desc")
         return exports.stream(fmt, self._batches(rows))
 
     def _batches(self, rows: pa.Array | None) -> Iterator[pa.RecordBatch]:
@@ -137,13 +134,18 @@ class Table:
 
         return self._keep(_selection(view), find)
 
-    def _sorted(self, view: TableViewQuery, first: int = 0, last: int = 0) -> pa.Array:
-        def sort() -> pa.Array:
-            key, rows = self.columns[view.sort_by or ""].sort_key, self._matching(view)
-            key, rows = (key, self._all_rows) if rows is None else (key.take(rows), rows)
-            return queries.ordered(key, rows, view.sort_dir == "desc", first, last)
+    def _sort_key(self, view: TableViewQuery) -> pa.Array:
+        key, rows = self.columns[view.sort_by or ""].sort_key, self._matching(view)
+        return key if rows is None else key.take(rows)
 
-        return self._keep((_selection(view), view.sort_by, view.sort_dir, first, last), sort)
+    def _stretch(self, view: TableViewQuery, start: int, end: int) -> Stretch:
+        """The last one is kept, since the next page is most likely in it too."""
+        order, last = (_selection(view), view.sort_by, view.sort_dir), self._last_stretch
+        if last and last[0] == order and last[1].covers(start, end):
+            return last[1]
+        found = stretch_around(self._sort_key(view), view.sort_dir == "desc", start, end)
+        self._last_stretch = order, found
+        return found
 
     def _keep(self, key: Hashable, find: Callable[[], pa.Array]) -> pa.Array:
         rows = self._kept.get(key)
@@ -158,10 +160,6 @@ class Table:
 
 def _selection(view: TableViewQuery) -> Hashable:
     return repr(view.filters), view.search
-
-
-def _rounded_up(rows: int) -> int:
-    return -(-rows // _ROWS_AHEAD) * _ROWS_AHEAD
 
 
 def _summary(column: Column) -> ColumnSummary:
