@@ -18,6 +18,8 @@ from packaging.utils import canonicalize_name
 from strata.interchange.packages import distribution_for, is_well_known
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
+from strata.runtime.environments.environment import SyncError
+from strata.runtime.environments.requirements import read_requirements
 
 # Every kernel has these, and IPython's own extensions.
 _PROVIDED = {"IPython", "ipykernel", "traitlets", "jupyter_client", "jupyter_core", "zmq", "comm"}
@@ -144,9 +146,16 @@ class _Scan:
         text = self._local_text(name)
         if text is None:
             self._leave(f"-r {name}", "that file was not found")
-        for line in (text or "").splitlines():
-            if line := re.sub(r"(^|\s)#.*", "", line).strip():
-                self._requirement(line)
+        lines = [line.strip() for line in (text or "").replace("\\\n", " ").splitlines()]
+        if any(re.split(r"[=\s]", line)[0] in _OTHER_SOURCE for line in lines):
+            self._leave(f"-r {name}", "it uses another package index")
+            return
+        for line in lines:  # One at a time, so that a line such as `-e .` costs only itself.
+            try:
+                for requirement in read_requirements(line).requirements:
+                    self._requirement(str(requirement))
+            except SyncError:
+                self._leave(line, "it is not a named requirement")
 
     def _requirement(self, text: str) -> None:
         if egg := re.fullmatch(r"(\S+://\S+)#egg=([\w.-]+)", text):

@@ -202,6 +202,21 @@ def test_local_modules_are_followed_and_not_installed(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "requirements", "warning"),
+    [
+        ("-e .\nrich==13.0 \\\n    --hash=sha256:00\n    # via x\n", ["pip", "rich==13.0"], "-e ."),
+        ("--extra-index-url=https://index.test\nin-house\n", ["pip"], "another package index"),
+    ],
+    ids=["with hashes", "with a private index"],
+)
+def test_a_requirements_file_beside_the_notebook(tmp_path, text, requirements, warning):
+    (tmp_path / "needs.txt").write_text(text)
+    found = find_dependencies(["%pip install -r needs.txt"], tmp_path)
+    assert found.requirements == requirements
+    assert [warning in each for each in found.warnings] == [True]
+
+
 def test_a_name_is_never_guessed():
     assert [distribution_for(m) for m in ("cv2.dnn", "google", "utils")] == [
         "opencv-python-headless",
