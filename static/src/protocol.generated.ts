@@ -1247,6 +1247,10 @@ export interface PathRequest {
   path: string
 }
 
+export interface PictureQuery {
+  path: string
+}
+
 export interface PresenceEntry {
   principal: string
   focused_cell_id: string | null

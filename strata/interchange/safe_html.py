@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import base64
-import mimetypes
 import re
+from base64 import b64encode
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from urllib.parse import unquote
 
 import nh3
 
-from strata.notebook import files
+from strata.interchange.pictures import PICTURE_TYPES, local_picture
 from strata.notebook.document import Notebook
-from strata.notebook.errors import NotebookError
 
-PICTURES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp")
+PICTURES = tuple(PICTURE_TYPES.values())
 
 _MATHML = "math menclose merror mfrac mi mn mo mover mpadded mphantom mroot mrow mspace msqrt"
 _MATHML += " mstyle msub msubsup msup mtable mtd mtext mtr munder munderover"
@@ -48,7 +44,7 @@ def is_blank(html: str) -> bool:
 
 def picture_url(mime: str, data: str) -> str:
     """A data URL. As a picture, even an SVG runs no script."""
-    encoded = base64.b64encode(data.encode(errors="replace")).decode() if "svg" in mime else data
+    encoded = b64encode(data.encode(errors="replace")).decode() if "svg" in mime else data
     return f"data:{mime};base64,{re.sub(r'[^A-Za-z0-9+/=]', '', encoded)}"
 
 
@@ -58,21 +54,8 @@ def _attribute_filter(notebook: Notebook) -> Callable[[str, str, str], str | Non
         if attribute == "href":
             return None if has_scheme and not re.match("(?i)https?:|mailto:", value) else value
         if attribute == "src" and tag == "img" and not has_scheme:
-            return _local_picture(notebook, unquote(value)) or value
+            found = local_picture(notebook, unquote(re.split("[?#]", value)[0]))
+            return f"data:{found[1]};base64,{b64encode(found[0]).decode()}" if found else value
         return value
 
     return keep
-
-
-def _local_picture(notebook: Notebook, relative: str) -> str | None:
-    """A picture that a cell names by path, if it lies in the notebook or its working folder."""
-    for folder, start in (
-        (notebook.working_dir, ""),
-        (notebook.path, ""),
-        (notebook.path, "cells"),
-    ):
-        with suppress(OSError, ValueError, NotebookError):
-            path = files.inside(folder, str(Path(start, relative)))
-            if (mime := mimetypes.guess_type(path)[0]) in PICTURES:
-                return f"data:{mime};base64,{base64.b64encode(files.read_bytes(path)).decode()}"
-    return None

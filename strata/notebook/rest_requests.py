@@ -129,6 +129,10 @@ class BlobQuery(WireRequest):
     mime: str | None = Field(default=None, description="One item of the display's MIME bundle")
 
 
+class PictureQuery(WireRequest):
+    path: PathText = Field(description="As a Markdown cell writes it, without percent-encoding")
+
+
 class IterationsQuery(WireRequest):
     variable: str | None = None
 

@@ -292,3 +292,22 @@ async def test_the_python_client_edits_runs_and_listens(serve):
         assert [frame.type async for frame in socket][-1] == "session_closed"
         with pytest.raises(ServerError, match="403"):
             await remote.connect()
+
+
+async def test_only_pictures_that_are_the_notebooks_own_and_not_hidden_are_served(serve):
+    nb = await serve().notebook({"a": "1"})
+    outside = nb.path.parent / "outside.png"
+    for name in ("a b.PNG", "cells/b.svg", ".hidden/c.png", ".d.png", "key.txt", outside):
+        (nb.path / name).parent.mkdir(exist_ok=True)
+        (nb.path / name).write_text("content")
+    for name, target in {"out.png": outside, "key.png": "key.txt", "c.png": ".d.png"}.items():
+        (nb.path / name).symlink_to(target)
+    (nb.path / "folder.png").mkdir()
+
+    for path, mime in {"./a b.PNG": "png", "../a b.PNG": "png", "b.svg": "svg+xml"}.items():
+        reply = await nb.request("GET", "/picture", params={"path": path})
+        assert (reply.text, reply.headers["Content-Type"]) == ("content", f"image/{mime}")
+        assert reply.headers["Content-Security-Policy"].startswith("sandbox;")
+    refused = ["../outside.png", str(outside), ".hidden/c.png", ".d.png", "key.txt", "", "\0.png"]
+    for path in (*refused, "out.png", "key.png", "c.png", "folder.png", "missing.png"):
+        assert (await nb.request("GET", "/picture", params={"path": path})).status_code == 404, path

@@ -92,6 +92,17 @@ async def test_a_link_into_another_tenant_is_not_followed(serve, link):
     assert not (theirs / ".strata").exists()
 
 
+async def test_no_picture_comes_from_a_working_folder_that_became_a_link(serve):
+    api = serve(**AS_OURSELVES)
+    nb = await api.notebook({"a": "1"}, 'working_dir = "data"', name="acme/study", headers=ANN)
+    (api.storage / "zenith").mkdir()
+    (api.storage / "zenith" / "a.png").write_text("private")
+    (nb.path / "data").symlink_to(api.storage / "zenith")
+    for source in ("2", "3"):  # An edit makes the server resolve the folder anew.
+        assert (await nb.request("GET", "/picture", params={"path": "a.png"})).is_client_error
+        await nb.request("PUT", "/cells/a", {"source": source})
+
+
 async def test_a_manifest_edited_to_lead_outside_stops_runs_and_exports(serve):
     nb = await serve(**AS_OURSELVES).notebook({"a": "1"}, name="acme/study", headers=ANN)
     write_folder(nb.api.storage / "zenith" / "study", {"a": "private = 1"})

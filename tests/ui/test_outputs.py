@@ -163,3 +163,22 @@ def test_interact_and_tqdm(notebook):
     expect(tab.outputs("a").locator("pre")).to_have_text("ate plum")
     expect(tab.outputs("b").get_by_role("progressbar")).to_have_js_property("position", 1)
     expect(tab.outputs("b")).to_contain_text("5/5")
+
+
+def test_pictures_in_the_notebooks_folder_are_shown_and_run_no_script(new_tab, server):
+    prose = "![](<figures/a b.svg?raw=true>)\n\n<img src='figures/a b.svg'>"
+    html = raw({"text/html": "<img src='figures/a%20b.svg'>"})
+    path = server.write({"prose": {"source": prose, "language": "markdown"}, "html": html})
+    (path / "figures").mkdir()
+    (path / "figures" / "a b.svg").write_text(
+        '<svg xmlns="http://www.w3.org/2000/svg" width="40" height="30">'
+        "<script>localStorage.reached = 'yes'</script></svg>"
+    )
+    tab = new_tab().open(path)
+    tab.run("html")
+    pictures = tab.page.locator(".contained img")
+    expect(pictures).to_have_count(3)
+    for picture in pictures.all():
+        expect(picture).to_have_js_property("naturalWidth", 40)
+    tab.page.context.new_page().goto(pictures.first.get_attribute("src"))
+    assert tab.page.evaluate("localStorage.reached") is None

@@ -1,5 +1,7 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
+import { useNotebook } from "../state/notebook";
 import defaults from "./html.css?inline";
+import { locatePictures } from "./pictures";
 import { sanitize } from "./sanitize";
 
 const sheet = new CSSStyleSheet();
@@ -7,12 +9,15 @@ sheet.replaceSync(defaults);
 
 /** Sanitised HTML in a shadow root, which keeps its style sheets to itself. */
 export function Html({ markup }: { markup: string }) {
+  const notebook = useNotebook();
   const host = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
     const root = host.current!.shadowRoot ?? host.current!.attachShadow({ mode: "open" });
     root.adoptedStyleSheets = [sheet];
-    root.replaceChildren(sanitize(markup, { styleSheets: true }));
-  }, [markup]);
+    const content = sanitize(markup, { styleSheets: true });
+    locatePictures(content, notebook);
+    root.replaceChildren(content);
+  }, [markup, notebook]);
   // The content can restyle its host, but not the box around that, which it cannot paint outside.
   return (
     <div class="contained">

@@ -2,6 +2,8 @@ import { highlightCode } from "@lezer/highlight";
 import { Marked, type TokenizerAndRendererExtension } from "marked";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { highlighter, KINDS } from "../editor/languages";
+import { useNotebook } from "../state/notebook";
+import { locatePictures } from "./pictures";
 import { sanitize } from "./sanitize";
 import "./prose.css";
 
@@ -52,14 +54,16 @@ function highlight(code: HTMLElement): void {
 }
 
 export function Markdown({ text }: { text: string }) {
+  const notebook = useNotebook();
   const host = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
     const content = sanitize(parser.parse(text, { async: false }));
+    locatePictures(content, notebook);
     content.querySelectorAll<HTMLElement>("[data-language]").forEach(highlight);
     const formulas = content.querySelectorAll<HTMLElement>("[data-maths]");
     if (formulas.length) void import("./maths").then(({ typeset }) => formulas.forEach(typeset));
     host.current!.replaceChildren(content);
-  }, [text]);
+  }, [text, notebook]);
   return <div class="prose contained" ref={host} onClick={followHeadingLink} />;
 }
 

@@ -77,6 +77,8 @@ ROUTES = (
     # A page asks for all of its pictures at once.
     Route("GET", CELL + "/outputs/{index}/blob", cells.output_blob, None, R, query=takes.BlobQuery,
           rate_limited=False),
+    Route("GET", f"{NOTEBOOK}/picture", cells.picture, None, R, query=takes.PictureQuery,
+          rate_limited=False),
 
     Route("PUT", f"{NOTEBOOK}/name", conf.set_name, out.NameReply, W, takes.NameRequest),
     Route("PUT", f"{NOTEBOOK}/env", conf.set_env, out.EnvReply, W, takes.EnvRequest),

@@ -7,9 +7,10 @@ import re
 from dataclasses import asdict
 from typing import cast, get_args
 
+from strata.interchange.pictures import local_picture
 from strata.notebook import rest_replies as replies
 from strata.notebook import rest_requests as requests
-from strata.notebook.errors import InvalidEdit
+from strata.notebook.errors import InvalidEdit, NotFound
 from strata.notebook.wire_base import CellStatus, RunMode
 from strata.notebook.wire_cells import CellView
 from strata.notebook.wire_state import DagView
@@ -133,3 +134,11 @@ async def output_blob(call: Call, query: requests.BlobQuery, cell_id: str, index
         table = await call.session.feature(Tables).arrow_stream(cell_id, int(index))
     content, media_type, position = table or call.views.output_item(cell_id, int(index), query.mime)
     return Download(content, media_type, headers={"X-Strata-Output-Index": str(position)})
+
+
+async def picture(call: Call, query: requests.PictureQuery) -> Download:
+    """A picture file in the notebook's folder or its working folder"""
+    call.session.check_confined()  # The working folder may have become a link since the last load.
+    if found := await asyncio.to_thread(local_picture, call.session.notebook, query.path):
+        return Download(*found)
+    raise NotFound("this notebook has no such picture")
