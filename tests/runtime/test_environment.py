@@ -67,10 +67,26 @@ async def test_a_sync_happens_only_when_something_changed(folder, variables):
     assert current_environment(folder) is None
 
 
-async def test_a_package_is_added_though_the_servers_own_lock_is_frozen(folder, jobs, variables):
+@pytest.mark.parametrize(
+    "name", ["FROZEN", "LOCKED", "DEV", "ONLY_INSTALL_LOCAL", "SYSTEM_PYTHON", "WORKING_DIRECTORY"]
+)
+async def test_settings_for_the_servers_own_project_do_not_apply(folder, jobs, variables, name):
     await jobs.sync()
-    frozen = EnvironmentJobs(folder, variables=variables | {"UV_FROZEN": "1"})
-    assert set((await frozen.add("beta")).packages) == {"alpha", "beta"}
+    (kept := folder / ".venv" / "kept").touch()
+    jobs = EnvironmentJobs(folder, variables=variables | {f"UV_{name}": "1"})
+    assert set((await jobs.add("beta")).packages) == {"alpha", "beta"}
+    assert [each.name for each in dependencies.declared(folder)] == ["alpha", "beta"]
+    assert kept.exists()
+
+
+def test_an_export_has_the_source_that_a_marker_chooses(folder):
+    with (folder / "pyproject.toml").open("a") as file:
+        file.write(
+            "[tool.uv.sources]\nalpha = [\n"
+            """    { url = "https://a.invalid/old.whl", marker = "python_version < '3'" },\n"""
+            """    { url = "https://a.invalid/new.whl", marker = "python_version > '3'" },\n]"""
+        )
+    assert dependencies.export_requirements(folder) == "alpha @ https://a.invalid/new.whl\n"
 
 
 async def test_checkouts_agree_on_a_fingerprint_that_follows_the_code(tmp_path, variables):

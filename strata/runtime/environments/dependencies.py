@@ -6,11 +6,13 @@ import hashlib
 import re
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 
 from strata.notebook import files
@@ -93,10 +95,10 @@ def lockfile_hash(notebook_dir: Path) -> str:
 def export_requirements(notebook_dir: Path) -> str:
     """The declared requirements, with the places that uv keeps apart from them put back."""
     uv = _dict(_dict(_table(notebook_dir, "pyproject.toml").get("tool")).get("uv"))
-    sources = {normalize(name): _dict(place) for name, place in _dict(uv.get("sources")).items()}
+    sources = {normalize(name): places for name, places in _dict(uv.get("sources")).items()}
     lines = []
     for requirement in _requirements(notebook_dir):
-        if url := _source_url(notebook_dir, sources.get(normalize(requirement.name), {})):
+        if url := _source_url(notebook_dir, _source_here(sources.get(normalize(requirement.name)))):
             requirement.url = url
             requirement.specifier = type(requirement.specifier)()
         lines.append(f"{requirement}\n")
@@ -129,6 +131,15 @@ def _preview(notebook_dir: Path, imported: Imported) -> ImportPreview:
     )
 
 
+def _source_here(places: Any) -> dict[str, Any]:
+    """A package has one source, or a list of them among which markers choose."""
+    for place in _list(places, dict):
+        with suppress(ValueError):
+            if "marker" not in place or Marker(str(place["marker"])).evaluate():
+                return place
+    return _dict(places)
+
+
 def _source_url(notebook_dir: Path, source: dict[str, Any]) -> str | None:
     if "path" in source:
         return Path(notebook_dir.absolute(), str(source["path"])).as_uri()
@@ -152,7 +163,7 @@ def _project(notebook_dir: Path) -> dict[str, Any]:
 
 
 def _table(notebook_dir: Path, name: str) -> dict[str, Any]:
-    return _parse(_read(notebook_dir, name))
+    return _parse(_read(notebook_dir, name), name == "uv.lock")
 
 
 def _read(notebook_dir: Path, name: str) -> bytes:
@@ -163,9 +174,9 @@ def _read(notebook_dir: Path, name: str) -> bytes:
 
 
 @lru_cache(maxsize=128)
-def _parse(content: bytes) -> dict[str, Any]:
-    # Nine tenths of a lock lists wheels, which would make parsing it stall the event loop.
-    content = re.sub(rb"(?m)^(    |sdist = )\{ url = .*\n", b"", content)
+def _parse(content: bytes, is_lock: bool) -> dict[str, Any]:
+    if is_lock:  # Nine tenths of it lists wheels, which would make parsing stall the event loop.
+        content = re.sub(rb"(?m)^(    |sdist = )\{ url = .*\n", b"", content)
     try:
         return tomllib.loads(content.decode("utf-8-sig"))
     except (ValueError, RecursionError):

@@ -35,9 +35,12 @@ from strata.runtime.environments.uv_errors import check_project, explain_failure
 
 _PROJECT, _LOCK, _PIN = "pyproject.toml", "uv.lock", ".python-version"
 _KEPT_CHARACTERS = 20_000
-# Set for the server's own environment, these would point uv away from the notebook's.
-_NOT_INHERITED = {"VIRTUAL_ENV", "UV_PYTHON", "UV_PROJECT", "UV_WORKING_DIR", "UV_NO_SYNC"}
-_NOT_INHERITED |= {"UV_FROZEN"}  # With it, `uv add` succeeds and installs nothing.
+# These are set for the server's own project. They would point uv away from the notebook's, stop
+# it from changing the lock, or have a job succeed and not install what was asked for.
+_NOT_INHERITED = re.compile(
+    r"VIRTUAL_ENV|UV_(PYTHON|SYSTEM_PYTHON|PROJECT|NO_PROJECT|WORKING_DIR(ECTORY)?"
+    r"|FROZEN|LOCKED|NO_SYNC|DEV|NO_EDITABLE|(NO|ONLY)_INSTALL_(PROJECT|WORKSPACE|LOCAL))"
+)
 
 
 class EnvironmentJobs:
@@ -181,7 +184,7 @@ class EnvironmentJobs:
         return tail
 
     def _uv_variables(self) -> dict[str, str]:
-        inherited = {k: v for k, v in self._variables.items() if k not in _NOT_INHERITED}
+        inherited = {k: v for k, v in self._variables.items() if not _NOT_INHERITED.fullmatch(k)}
         ours = {"UV_PROJECT_ENVIRONMENT": str(self._venv), "NO_COLOR": "1", "UV_NO_WRAP": "1"}
         folders, defaults = pythons.search_path(), {}
         if self._sandbox:
