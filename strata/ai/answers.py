@@ -42,7 +42,11 @@ class _Exchange:
         for attempt in range(1, attempts + 1):
             if faults:
                 self._tell(attempt, "retry", faults)
-            text = self._whole(await self._reply(attempt))
+            reply = await self._reply(attempt)
+            if reply.ending == "off_schema":  # The provider says to discard it.
+                faults = "the provider could not hold it to the schema"
+                continue
+            text = self._whole(reply)
             if not self._asked.json:
                 return text
             value, faults = await self._parsed(text)
@@ -74,6 +78,8 @@ class _Exchange:
                     raise
 
     def _whole(self, reply: Reply) -> str:
+        if reply.reason == "model_context_window_exceeded":
+            raise ModelError("The reply was cut off by the model's context. Shorten the prompt.")
         if reply.ending == "cut_off":
             limit = self._chat.max_tokens
             raise ModelError(

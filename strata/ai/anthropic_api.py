@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +19,13 @@ _ENDINGS: dict[str, Ending] = {
     "max_tokens": "cut_off",
     "model_context_window_exceeded": "cut_off",
     "refusal": "refused",
+    "schema_enforcement_failed": "off_schema",
+}
+_GROWS = {  # The field of a block that each kind of delta adds to.
+    "text_delta": "text",
+    "input_json_delta": "partial_json",
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
 }
 
 
@@ -30,29 +38,43 @@ def connect(**options: Any) -> sdk.AsyncAnthropic:
 async def converse(
     client: sdk.AsyncAnthropic, endpoint: Endpoint, chat: Chat, on_text: OnText
 ) -> Reply:
-    pieces: list[str] = []
-    calls: dict[int, list[str]] = {}
-    stop = ""
+    blocks: dict[int, dict[str, Any]] = {}
+    stop = explanation = ""
     async with await client.messages.create(stream=True, **_body(endpoint, chat)) as stream:
         async for event in stream:
-            if event.type == "content_block_start" and event.content_block.type == "tool_use":
-                calls[event.index] = [event.content_block.id, event.content_block.name, ""]
-            elif event.type == "content_block_delta" and event.delta.type == "text_delta":
-                pieces.append(event.delta.text)
-                on_text(event.delta.text)
-            elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
-                calls[event.index][2] += event.delta.partial_json
+            if event.type == "content_block_start":
+                blocks[event.index] = event.content_block.to_dict()
+            elif event.type == "content_block_delta" and (key := _GROWS.get(event.delta.type)):
+                block, piece = blocks[event.index], getattr(event.delta, key)
+                block[key] = (block.get(key) or "") + piece
+                if key == "text":
+                    on_text(piece)
             elif event.type == "message_delta":
                 stop = event.delta.stop_reason or stop
-    made = [ToolCall(id_, name, arguments or "{}") for id_, name, arguments in calls.values()]
-    return Reply("".join(pieces), _ENDINGS.get(stop, "broken"), stop, made)
+                explanation = getattr(event.delta.stop_details, "explanation", None) or explanation
+    text = "".join(block.get("text", "") for block in blocks.values())
+    ending = _ENDINGS.get(stop, "broken")
+    calls = [] if ending == "off_schema" else list(_calls(blocks.values()))
+    return Reply(text, ending, explanation or stop, calls)
+
+
+def _calls(blocks: Iterable[dict[str, Any]]) -> Iterator[ToolCall]:
+    thoughts = []
+    for block in blocks:
+        if block["type"] in ("thinking", "redacted_thinking"):
+            thoughts.append(block)
+        elif block["type"] == "tool_use":
+            arguments = block.get("partial_json") or "{}"
+            yield ToolCall(block["id"], block["name"], arguments, thoughts=tuple(thoughts))
+            thoughts = []
 
 
 def _body(endpoint: Endpoint, chat: Chat) -> dict[str, Any]:
+    asked = max((n for n, each in enumerate(chat.messages) if each.role == "user"), default=0)
     body: dict[str, Any] = {
         "model": endpoint.model,
         "max_tokens": chat.max_tokens,
-        "messages": list(map(_message, chat.messages)),
+        "messages": [_message(each, n > asked) for n, each in enumerate(chat.messages)],
     }
     if chat.system:
         body["system"] = chat.system
@@ -70,18 +92,21 @@ def _body(endpoint: Endpoint, chat: Chat) -> dict[str, Any]:
     return body
 
 
-def _message(message: Message) -> dict[str, Any]:
+def _message(message: Message, is_this_turn: bool) -> dict[str, Any]:
+    """The API needs back the thinking behind this turn's calls. An earlier turn's may be stale."""
     if message.role == "tool":
         result = {"type": "tool_result", "tool_use_id": message.answers, "content": message.text}
         return {"role": "user", "content": [result]}
     if not message.calls:
         return {"role": message.role, "content": message.text}
-    said = [{"type": "text", "text": message.text}] if message.text else []
-    uses = [
-        {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
-        for call in message.calls
-    ]
-    return {"role": message.role, "content": [*said, *uses]}
+    content: list[Any] = []
+    for call in message.calls:
+        content += call.thoughts if is_this_turn else ()
+        if call is message.calls[0] and message.text:
+            content.append({"type": "text", "text": message.text})
+        arguments = json.loads(call.arguments)
+        content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": arguments})
+    return {"role": message.role, "content": content}
 
 
 def _has_free_keys(part: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 Schema = Mapping[str, Any]
 OnText = Callable[[str], None]
-Ending = Literal["done", "tools", "cut_off", "refused", "broken"]
+Ending = Literal["done", "tools", "cut_off", "refused", "off_schema", "broken"]
 
 
 class ModelError(Exception):
@@ -36,6 +36,7 @@ class ToolCall:
     name: str
     arguments: str  # JSON as the model wrote it.
     extra: Any = None  # What the provider wants back with it, such as Gemini's signature.
+    thoughts: Sequence[Mapping[str, Any]] = ()  # Anthropic's signed blocks that came before it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from types import ModuleType
 from typing import Any
 
@@ -34,8 +37,14 @@ def _connect(endpoint: Endpoint) -> tuple[ModuleType, Any]:
             f"Models need the {error.name} package where Strata itself is installed. "
             "Install Strata with its `ai` extra."
         ) from None
+
+    async def limit_wait(response: Any) -> None:
+        """An SDK would wait in silence for as long as it is told to, which can be hours."""
+        if _asked_wait(response) > endpoint.timeout:
+            response.headers["x-should-retry"] = "false"
+
     # A redirect would take a key along, and an SDK adds headers from the server's environment.
-    hooks = {} if endpoint.trusted else {"request": [_strip_headers]}
+    hooks = {"request": [] if endpoint.trusted else [_strip_headers], "response": [limit_wait]}
     http = adapter.sdk.DefaultAsyncHttpxClient(follow_redirects=False, event_hooks=hooks)
     return adapter, adapter.connect(
         api_key=endpoint.key or _NO_KEY,
@@ -48,6 +57,18 @@ def _connect(endpoint: Endpoint) -> tuple[ModuleType, Any]:
 async def _strip_headers(request: Any) -> None:
     for name in set(request.headers) - _PLAIN_HEADERS:
         del request.headers[name]
+
+
+def _asked_wait(response: Any) -> float:
+    """In seconds. `Retry-After` is a number of them, or a date."""
+    given = response.headers.get("retry-after", "")
+    with suppress(KeyError, ValueError):
+        return float(response.headers["retry-after-ms"]) / 1000
+    with suppress(ValueError):
+        return float(given)
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(given).timestamp() - time.time()
+    return 0
 
 
 def _explained(error: Exception, sdk: ModuleType, endpoint: Endpoint) -> ModelError:
@@ -75,6 +96,8 @@ def _explained(error: Exception, sdk: ModuleType, endpoint: Endpoint) -> ModelEr
         return RequestRejected(f"{host} rejected the request: {detail}", detail)
     if status == 200:
         return ModelError(f"The reply from {host} broke off: {detail}")
+    if isinstance(error, sdk.APIStatusError) and (wait := _asked_wait(error.response)) >= 1:
+        detail = f"{detail.rstrip('.')}. Try again in {wait:,.0f} s."
     return ModelError(f"{host} answered {status}: {detail}")
 
 

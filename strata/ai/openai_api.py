@@ -15,6 +15,7 @@ _ENDINGS: dict[str, Ending] = {
     "length": "cut_off",
     "content_filter": "refused",
 }
+_REASONERS = ("gpt-5", "gpt-6", "o1", "o3", "o4")
 _Calls = dict[tuple[int | None, str | None], ToolCall]  # By index and id.
 
 
@@ -63,7 +64,7 @@ def _take_part(calls: _Calls, part: Any) -> None:
 def _body(endpoint: Endpoint, chat: Chat) -> dict[str, Any]:
     system = [{"role": "system", "content": chat.system}] if chat.system else []
     # OpenAI's reasoning models refuse the older name, and other servers ignore the newer one.
-    is_openai = endpoint.url == OPENAI.url or endpoint.model.startswith(("gpt-5", "gpt-6"))
+    is_openai = endpoint.url == OPENAI.url or endpoint.model.startswith(_REASONERS)
     body: dict[str, Any] = {
         "model": endpoint.model,
         "messages": [*system, *map(_message, chat.messages)],

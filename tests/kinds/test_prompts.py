@@ -156,6 +156,48 @@ async def test_bad_replies_are_errors_and_are_not_cached(study, models, model):
     assert await nb.printed("show") == "Hello"
 
 
+async def test_anthropics_own_endings(study, models):
+    ask = f"# @model claude-sonnet-4-6\n# @output_schema {json.dumps(SCHEMA)}\nCount."
+    nb = await study({"ask": ask, "show": "print(result)"}, ask="prompt")
+    models.script = [Says("No.", "content_filter", why="It asks for malware.")]
+    assert "refused to answer (It asks for malware.)" in await nb.error("ask")
+    models.script = [Says("{", "model_context_window_exceeded")]
+    assert "context. Shorten the prompt" in await nb.error("ask")
+    models.script = [Says('{"n": 4}', "schema_enforcement_failed"), Says('{"n": 5}')]
+    assert await nb.printed("show") == "{'n': 5}"
+    assert models.asked[-1].body == models.asked[-2].body
+
+
+@BOTH
+@pytest.mark.parametrize("wait", ["90", "Fri, 01 Jan 2100 00:00:00 GMT"])
+async def test_a_wait_longer_than_the_timeout_is_reported_at_once(models, model, wait):
+    endpoint = choose_endpoint(ModelSettings(), models.variables, {}, {}, model)
+    models.script = [Fails(429, "Slow down", {"Retry-After": wait})]
+    with pytest.raises(ModelError, match=r"429: Slow down\. Try again in [\d,]+ s"):
+        await converse(endpoint, Chat([Message("user", "Hi")], 99), lambda text: None)
+
+
+async def test_a_reasoning_model_behind_a_proxy_gets_the_limit_by_its_newer_name(models):
+    endpoint = choose_endpoint(ModelSettings(), models.variables, {}, {}, "o3")
+    await converse(endpoint, Chat([Message("user", "Hi")], 99), lambda text: None)
+    assert models.asked[0].body["max_completion_tokens"] == 99
+
+
+async def test_thinking_goes_back_with_its_call_for_the_rest_of_the_turn(models):
+    endpoint = choose_endpoint(ModelSettings(), models.variables, {}, {}, "claude-x")
+    messages = [Message("user", "Run it.")]
+    chat = Chat(messages, 99, tools=[Tool("run", "Runs a cell.", SCHEMA)])
+    models.script = [Says("On it.", "tool_calls", ("run", '{"n": 3}'), thought="Which one?")]
+    reply = await converse(endpoint, chat, lambda text: None)
+    messages.append(Message("assistant", reply.text, reply.calls))
+    for more in (Message("tool", "9", answers="call_1"), Message("user", "Thanks.")):
+        messages.append(more)
+        await converse(endpoint, chat, lambda text: None)
+    during, after = (each.body["messages"][1]["content"] for each in models.asked[1:])
+    assert during == [{"type": "thinking", "thinking": "Which one?", "signature": "signed"}, *after]
+    assert [block["type"] for block in after] == ["text", "tool_use"]
+
+
 async def test_defaults_that_a_provider_rejects_are_dropped_but_choices_are_not(study, models):
     nb = await study({"ask": "# @model gpt-5.4\n# @output json\nHi"}, ask="prompt")
     rejected = Fails(400, "Unsupported value: 'temperature' does not support 0 with this model.")

@@ -17,13 +17,15 @@ _STOP_REASONS = {
 
 @dataclass
 class Says:
-    """`finish` is OpenAI's word for it. With None the stream just ends, and "error" is an event."""
+    """`finish` is OpenAI's word, if it has one. With None the stream ends; "error" is an event."""
 
     text: str
     finish: str | None = "stop"
     call: tuple[str, str] | None = None  # A tool's name and arguments.
     hold: threading.Event | None = None  # Awaited after the first piece.
     whole_calls: list = field(default_factory=list)  # As Gemini sends them: whole, with no index.
+    thought: str = ""  # Anthropic's, before the text.
+    why: str | None = None  # Anthropic's explanation of a refusal.
 
     @property
     def pieces(self):
@@ -86,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
         server.asked.append(Asked(self.path, {k.lower(): v for k, v in self.headers.items()}, body))
         reply = server.script.pop(0) if server.script else Says(f"reply {len(server.asked)}")
         if isinstance(reply, Fails):
-            self._begin(reply.status, "application/json", {"retry-after-ms": "1"} | reply.headers)
+            self._begin(reply.status, "application/json", reply.headers or {"retry-after-ms": "1"})
             self.wfile.write(json.dumps(_error(reply.message, is_anthropic)).encode())
             return
         self._begin(200, "text/event-stream", {})
@@ -145,23 +147,33 @@ def _anthropic(reply, model):
     usage = {"input_tokens": 1, "output_tokens": 1}
     message = {"id": "m1", "type": "message", "role": "assistant", "content": [], "model": model}
     yield {"type": "message_start", "message": message | {"stop_reason": None, "usage": usage}}
-    yield {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}
+    at = int(bool(reply.thought))
+    if reply.thought:
+        block = {"type": "thinking", "thinking": "", "signature": ""}
+        yield {"type": "content_block_start", "index": 0, "content_block": block}
+        for key, value in [("thinking", reply.thought), ("signature", "signed")]:
+            delta = {"type": f"{key}_delta", key: value}
+            yield {"type": "content_block_delta", "index": 0, "delta": delta}
+        yield {"type": "content_block_stop", "index": 0}
+    block = {"type": "text", "text": ""}
+    yield {"type": "content_block_start", "index": at, "content_block": block}
     yield {"type": "ping"}
     for piece in _paced(reply):
         delta = {"type": "text_delta", "text": piece}
-        yield {"type": "content_block_delta", "index": 0, "delta": delta}
-    yield {"type": "content_block_stop", "index": 0}
+        yield {"type": "content_block_delta", "index": at, "delta": delta}
+    yield {"type": "content_block_stop", "index": at}
     if reply.call:
         name, arguments = reply.call
         block = {"type": "tool_use", "id": "call_1", "name": name, "input": {}}
-        yield {"type": "content_block_start", "index": 1, "content_block": block}
+        yield {"type": "content_block_start", "index": at + 1, "content_block": block}
         for part in (arguments[:3], arguments[3:]):
             delta = {"type": "input_json_delta", "partial_json": part}
-            yield {"type": "content_block_delta", "index": 1, "delta": delta}
-        yield {"type": "content_block_stop", "index": 1}
+            yield {"type": "content_block_delta", "index": at + 1, "delta": delta}
+        yield {"type": "content_block_stop", "index": at + 1}
     if reply.finish == "error":
         yield _error("Overloaded", is_anthropic=True)
     elif reply.finish:
-        delta = {"stop_reason": _STOP_REASONS[reply.finish], "stop_sequence": None}
+        delta = {"stop_reason": _STOP_REASONS.get(reply.finish, reply.finish)}
+        delta["stop_details"] = reply.why and {"type": "refusal", "explanation": reply.why}
         yield {"type": "message_delta", "delta": delta, "usage": usage}
         yield {"type": "message_stop"}
