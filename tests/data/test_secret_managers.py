@@ -157,12 +157,35 @@ def test_infisical_and_doppler(manager, monkeypatch):
     assert "Could not reach" in refusal(doppler, DOPPLER_TOKEN=TOKEN)
 
 
+def test_a_passing_fault_is_tried_again_and_a_long_wait_is_reported(monkeypatch):
+    script = [(502, {}), (200, {"KEY": "1"}), (429, {"messages": ["Slow"]}, {"Retry-After": "40"})]
+    with json_service(lambda request: script.pop(0)) as service:
+        monkeypatch.setenv("DOPPLER_API_HOST", service.url)
+        assert fetched({"provider": "doppler"}, DOPPLER_TOKEN=TOKEN) == {"KEY": "1"}
+        assert "429: Slow. Refresh in 40 s." in refusal(
+            {"provider": "doppler"}, DOPPLER_TOKEN=TOKEN
+        )
+
+
+def test_only_the_infisical_secret_that_wins_counts(manager):
+    def secret(value, **more):
+        return {"secretKey": "KEY", "secretValue": value, **more}
+
+    imports = [{"secrets": [secret("<hidden>", secretValueHidden=True)]}]
+    own = [secret("mine", type="personal"), secret("ours", type="shared")]
+    manager.down = (200, {"secrets": own, "imports": imports})
+    assert fetched(INFISICAL, INFISICAL_TOKEN=TOKEN) == {"KEY": "mine"}
+    manager.down = (200, {"secrets": [], "imports": imports})
+    assert "may list KEY but not read it" in refusal(INFISICAL, INFISICAL_TOKEN=TOKEN)
+
+
 def test_aws(aws, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_SECRETS_MANAGER", aws.url)
     keys = {"AWS_ACCESS_KEY_ID": AWS_KEY, "AWS_SECRET_ACCESS_KEY": AWS_SECRET}
     client = aws.client("secretsmanager")
     client.create_secret(Name="shop/db", SecretString='{"DB_PASSWORD": "hunter2", "PORT": 5432}')
     client.create_secret(Name="shopping/OTHER", SecretString="no")
+    client.create_secret(Name="shop/NO_VALUE_YET")
     many = {f"KEY_{number}": str(number) for number in range(105)}  # More than a page.
     for name, value in many.items():
         client.create_secret(Name=f"shop/{name}", SecretString=value)
@@ -170,5 +193,8 @@ def test_aws(aws, monkeypatch):
     one = {"DB_PASSWORD": "hunter2", "PORT": "5432"}
     assert fetched(routing, **keys) == one
     assert fetched(routing | {"path": "shop/"}, **keys) == one | many
+    arn = client.describe_secret(SecretId="shop/db")["ARN"]
+    assert fetched(routing | {"path": arn, "environment": "eu-west-1"}, **keys) == one
+    assert fetched(routing | {"environment": ""}, **keys, AWS_DEFAULT_REGION=REGION) == one
     assert "Check path" in refusal(routing | {"path": "absent"}, **keys)
     assert "is a region" in refusal(routing | {"environment": "example.invalid/"}, **keys)

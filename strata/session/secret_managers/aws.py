@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from strata.session.secret_managers.base import PATIENCE_SECONDS, FetchError, Request
@@ -33,7 +34,7 @@ def _client(request: Request) -> Any:
     from botocore.config import Config
 
     endpoint = request.host("AWS_ENDPOINT_URL_SECRETS_MANAGER")
-    region = request.setting("environment", request.variables.get("AWS_REGION", ""))
+    region = _region(request)
     if region and not _REGION.fullmatch(region):  # It becomes a part of the host's name.
         raise FetchError(f"For AWS, environment is a region such as eu-west-1, not {region!r}.")
     if not request.setting("path"):
@@ -49,6 +50,15 @@ def _client(request: Request) -> Any:
     return session.client("secretsmanager", endpoint_url=endpoint, config=patience)
 
 
+def _region(request: Request) -> str:
+    """A secret is found only in its own region, which an ARN names."""
+    match request.setting("path").split(":"):
+        case ["arn", _, "secretsmanager", region, *_]:
+            return region
+    usual = request.variables.get("AWS_REGION") or request.variables.get("AWS_DEFAULT_REGION", "")
+    return request.setting("environment", usual)
+
+
 def _secrets(client: Any, path: str) -> Iterator[dict[str, Any]]:
     if not path.endswith("/"):
         yield client.get_secret_value(SecretId=path)
@@ -58,7 +68,8 @@ def _secrets(client: Any, path: str) -> Iterator[dict[str, Any]]:
     )
     for name in sorted(each["Name"] for page in pages for each in page["SecretList"]):
         if name.startswith(path):
-            yield client.get_secret_value(SecretId=name)
+            with suppress(client.exceptions.ResourceNotFoundException):  # It has no value yet.
+                yield client.get_secret_value(SecretId=name)
 
 
 def _variables(secret: dict[str, Any]) -> Iterator[tuple[str, str]]:

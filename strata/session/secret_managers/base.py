@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from strata_kernel.common.variables import without
 
 PATIENCE_SECONDS = 15
 _LONGEST_REASON = 300
+_WORTH_A_RETRY = (429, 500, 502, 503, 504)
+_LONGEST_WAIT_SECONDS = 5  # A notebook is waiting to open.
 
 
 class FetchError(Exception):
@@ -65,10 +68,13 @@ def call(method: str, url: str, credentials: str, **options: Any) -> Any:
     host = "/".join(url.split("/")[:3])
     try:
         reply = httpx.request(method, url, timeout=PATIENCE_SECONDS, **options)
+        if reply.status_code in _WORTH_A_RETRY and _asked_wait(reply) <= _LONGEST_WAIT_SECONDS:
+            time.sleep(_asked_wait(reply))
+            reply = httpx.request(method, url, timeout=PATIENCE_SECONDS, **options)
     except (httpx.LocalProtocolError, UnicodeError):
         raise FetchError(f"{credentials} holds characters that no token has.") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise FetchError(f"Could not reach {host}: {error or 'it timed out'}") from None
+        raise FetchError(f"Could not reach {host}: {str(error) or 'it timed out'}") from None
     if reply.is_success:
         return reply.json()
     try:
@@ -78,4 +84,10 @@ def call(method: str, url: str, credentials: str, **options: Any) -> Any:
         reason = reply.reason_phrase
     advice = f"Check {credentials}." if reply.status_code in (401, 403) else ""
     advice = "Check [secret_manager]." if reply.status_code in (400, 404, 422) else advice
+    advice = f"Refresh in {wait} s." if (wait := _asked_wait(reply)) else advice
     raise FetchError(f"{host} answered {reply.status_code}: {reason.rstrip('.')}. {advice}".strip())
+
+
+def _asked_wait(reply: Any) -> int:
+    seconds = reply.headers.get("Retry-After", "")
+    return int(seconds) if seconds.isdecimal() else 0

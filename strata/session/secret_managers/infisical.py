@@ -26,11 +26,15 @@ def fetch(request: Request) -> dict[str, str]:
             "expandSecretReferences": "true",
         },
     )
-    # The folder's own secrets beat those that it imports.
-    secrets = [each for part in (*found.get("imports", ()), found) for each in part["secrets"]]
-    if hidden := [each["secretKey"] for each in secrets if each.get("secretValueHidden")]:
+    # The folder beats its imports, a later import an earlier, and a user's override the shared one.
+    secrets = {
+        each["secretKey"]: each
+        for part in (*found.get("imports", ()), found)
+        for each in sorted(part["secrets"], key=lambda each: each.get("type") == "personal")
+    }
+    if hidden := [name for name, each in secrets.items() if each.get("secretValueHidden")]:
         raise FetchError(f"This identity may list {hidden[0]} but not read it. Widen its role.")
-    return {each["secretKey"]: each["secretValue"] for each in secrets}
+    return {name: each["secretValue"] for name, each in secrets.items()}
 
 
 def _token(request: Request, host: str) -> tuple[str, str]:
