@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from strata_kernel.common.transfer import PIECE_BYTES
+from strata_kernel.mounts.s3 import s3_filesystem
 
 _BLOCK_BYTES = 16 << 20  # S3 takes 10,000 of them in one object.
 _SIGNED_SECONDS = 3600
@@ -17,6 +18,10 @@ _SIGNED_SECONDS = 3600
 
 class BucketError(Exception):
     """Stands for whatever the file system's own library raised."""
+
+
+class MissingFileError(BucketError):
+    pass
 
 
 class Bucket:
@@ -78,10 +83,14 @@ class Bucket:
         try:
             from fsspec.core import url_to_fs
 
-            system, root = url_to_fs(self._url, use_listings_cache=False)
+            if self._url.startswith("s3://"):
+                system, root = s3_filesystem(use_listings_cache=False), self._url[len("s3://") :]
+            else:
+                system, root = url_to_fs(self._url, use_listings_cache=False)
             yield system, f"{root.rstrip('/')}/{self._folder}/{name}"
         except Exception as error:
-            raise BucketError(str(error) or type(error).__name__) from error
+            kind = MissingFileError if isinstance(error, FileNotFoundError) else BucketError
+            raise kind(str(error) or type(error).__name__) from error
 
 
 def _modified(info: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from strata.graph.trace import Trace
-from strata.store.bucket import Bucket, BucketError
+from strata.store.bucket import Bucket, MissingFileError
 from strata.store.store import encode
 from strata_kernel.common.blobs import Blobs, DamagedBlobError
 from strata_kernel.common.transfer import PIECE_BYTES, Arrival, lacking, open_blob
@@ -60,11 +60,7 @@ class SharedCache:
         try:
             for name in lacking(self._blobs, sorted(entry.trace.blobs)):
                 self._fetch_blob(name, entry.blobs[name])
-        except (DamagedBlobError, BucketError) as error:
-            if isinstance(error, BucketError) and not isinstance(
-                error.__cause__, FileNotFoundError
-            ):
-                raise
+        except (DamagedBlobError, MissingFileError) as error:
             log.warning("A result in the shared cache is incomplete or damaged: %s", error)
             return False
         return True
@@ -95,12 +91,12 @@ class SharedCache:
             self._bucket.upload(place, io.BytesIO(content))
 
     def _entry(self, key: str, name: str) -> Entry | None:
-        content = b"".join(self._bucket.pieces(f"results/{key}/{name}"))
         try:
+            content = b"".join(self._bucket.pieces(f"results/{key}/{name}"))
             parts = json.loads(content)
             trace = Trace(**json.loads(parts["trace"]), outputs_json=parts["outputs"])
             is_whole = all(_SHA256.fullmatch(parts["blobs"][blob]) for blob in trace.blobs)
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (MissingFileError, ValueError, TypeError, KeyError, AttributeError):
             return None
         is_sound = is_whole and name.endswith(hashlib.sha256(content).hexdigest())
         if not is_sound or trace.failure:

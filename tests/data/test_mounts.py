@@ -158,6 +158,22 @@ def test_faults_name_the_cause_and_the_fix(notebook, bucket):
             assert advice in error and AWS_SECRET not in error
 
 
+def test_a_server_error_is_retried_and_a_key_need_list_only_its_prefix(notebook, bucket):
+    faults = [(500, b"<Error><Code>InternalError</Code></Error>")]
+
+    def s3(request):
+        if request.command == "HEAD":
+            return 404, b""
+        if request.query.get("prefix") != "in/":
+            return 403, b"<Error><Code>AccessDenied</Code></Error>"
+        return faults.pop() if faults else (200, b"<ListBucketResult></ListBucketResult>")
+
+    mount = bucket.mount()
+    with json_service(s3) as service:
+        mount["options"]["endpoint_url"] = service.url
+        assert notebook({"list": LIST}, mounts=[mount]).run("list")["stdout"] == "\n"
+
+
 def test_a_fetch_that_hangs_can_be_cancelled(notebook, bucket):
     bucket.put({"in/a.txt": "1"})
     mount, released = bucket.mount(), threading.Event()

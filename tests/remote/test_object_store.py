@@ -4,14 +4,17 @@ import asyncio
 import shutil
 import uuid
 
+import fsspec
 import pytest
 
 from strata.notebook.document import load_notebook
 from strata.runtime.environments.environment import own_environment
 from strata.runtime.remote.options import RemoteOptions
 from strata.runtime.runner import Runner, RunnerOptions
+from strata.store.bucket import Bucket
+from strata.store.shared import SharedCache
 from tests.support.cli import Cli
-from tests.support.clouds import NO_REAL_CLOUDS, aws
+from tests.support.clouds import AWS_KEY, AWS_SECRET, NO_REAL_CLOUDS, aws
 from tests.support.server import write_notebook
 from tests.support.workers import TOKEN, TOKEN_ENV
 
@@ -142,6 +145,19 @@ def test_nothing_is_shared_once_a_cell_has_read_a_workers_secret(executor, tmp_p
     _, results = team.run(inherited={TOKEN_ENV: TOKEN})
     assert results["show"].console("stdout") == "dummy-key\n"
     assert not team.cache.exists()
+
+
+def test_an_entry_that_expires_after_it_is_listed_is_only_a_miss(tmp_path, monkeypatch):
+    monkeypatch.setattr(Bucket, "newest_first", lambda *_: [f"slot-{'0' * 64}"])
+    assert SharedCache(str(tmp_path), "", None).entries("key") == []
+
+
+def test_urls_have_the_signature_that_every_bucket_takes(cloud, monkeypatch):
+    login = {"key": AWS_KEY, "secret": AWS_SECRET, "endpoint_url": cloud.url}
+    monkeypatch.setitem(fsspec.config.conf, "s3", login)
+    url = Bucket("s3://any/transit", "", "blobs").sign("name", "put_object")
+    assert url.startswith(f"{cloud.url}/any/transit/common/blobs/name?")
+    assert "X-Amz-Algorithm=AWS4-HMAC-SHA256" in url
 
 
 def test_signed_transfers_go_through_the_object_store(executor, cloud, bucket, start_server):

@@ -42,7 +42,10 @@ def aws():
 
 @contextlib.contextmanager
 def json_service(answer):
-    """`answer(request)` gives a status, a body and perhaps headers. The server keeps `requests`."""
+    """`answer(request)` gives a status, a body and perhaps headers. The server keeps `requests`.
+
+    A body of bytes is sent as it is.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
@@ -51,15 +54,16 @@ def json_service(answer):
             self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             server.requests.append(self)
             status, body, *more = answer(self)
-            content = json.dumps(body).encode()
+            content = body if isinstance(body, bytes) else json.dumps(body).encode()
             self.send_response(status)
             headers = {"Content-Type": "application/json", "Content-Length": len(content)}
             for name, value in (headers | dict(*more)).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(content)
+            if self.command != "HEAD":
+                self.wfile.write(content)
 
-        do_GET = do_POST = respond
+        do_GET = do_HEAD = do_POST = respond
 
         def log_message(self, *_):
             pass

@@ -17,6 +17,7 @@ from typing import Any, TextIO
 from strata_kernel.common.extras import install_advice
 from strata_kernel.common.variables import UnsetVariable, filled, without
 from strata_kernel.mounts.mirror import Mirror, MirrorError
+from strata_kernel.mounts.s3 import s3_filesystem
 
 _PACKAGES = {"s3": ("s3fs", "s3"), "gcs": ("gcsfs", "gcs"), "abfs": ("adlfs", "azure")}
 _PROTOCOLS = {"gs": "gcs", "az": "abfs", "azure": "abfs"}
@@ -84,10 +85,7 @@ def _carry_out(job: dict[str, Any], channel: TextIO) -> dict[str, Any]:
 def _filesystem(protocol: str, options: dict[str, Any]) -> Any:
     import fsspec
 
-    if protocol == "s3":  # s3fs retries as well, and together they would take minutes to fail.
-        patience = {"retries": {"total_max_attempts": 1}}
-        options = options | {"config_kwargs": patience | options.get("config_kwargs", {})}
-    return fsspec.filesystem(protocol, **options)
+    return s3_filesystem(**options) if protocol == "s3" else fsspec.filesystem(protocol, **options)
 
 
 def _advice(error: Exception) -> str:

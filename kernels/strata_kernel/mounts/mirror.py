@@ -93,8 +93,9 @@ class Mirror:
         found = self._remote.find(self._prefix, detail=True)
         if isinstance(found, list):  # For a single blob, adlfs ignores `detail`.
             found = {key: self._remote.info(key) for key in found}
-        if not found:
-            self._remote.ls(self._prefix.partition("/")[0])  # A missing bucket is an error.
+        # A missing bucket is an error. s3fs has raised it, and there a key may list only a prefix.
+        if not found and "s3" not in self._remote.protocol:
+            self._remote.ls(self._prefix.partition("/")[0])
         files = {key: info for key, info in found.items() if info["type"] == "file"}
         if list(files) == [self._prefix]:
             return {"": files[self._prefix]}, []
