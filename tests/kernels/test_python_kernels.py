@@ -5,6 +5,8 @@ import pytest
 
 from strata.runtime.environments.pythons import installed_pythons, uv_binary
 from strata.runtime.environments.sandbox import SandboxUnavailable, choose_sandbox
+from strata.runtime.jupyter import specs
+from strata.runtime.jupyter.interpreters import interpreter_of
 from strata.session.repl import Repls
 from tests.support.api import Api
 from tests.support.cli import Cli
@@ -60,6 +62,13 @@ async def test_a_python_kernelspec_gets_the_whole_promise(study, install, tmp_pa
     nb.session.runner.update()
     assert nb.session.runner.state("a").causes[0].message == "answers was 1.0 and is now 2.0."
     assert await nb.printed("c") == f"[7, {major}]"
+
+
+def test_a_spec_is_read_as_jupyter_reads_it(install):
+    install("own", ["{prefix}/bin/python", *LAUNCH], "python", interrupt_mode="Message")
+    spec = specs.find("own")
+    assert spec.interrupts_by_message
+    assert interpreter_of(spec).prefixes[0].samefile(sys.prefix)
 
 
 async def test_values_pass_between_pythons_and_a_wrapper_is_honoured(study, install, tmp_path):

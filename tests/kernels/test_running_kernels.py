@@ -158,3 +158,14 @@ async def test_a_notebook_s_url_serves_and_a_wrong_one_says_what_there_is(
     assert "refused the token" in message and "wrong-one" not in message
     assert "no connection file" in await nb.error("file")
     assert "no connection file" in await nb.error("manifest")
+
+
+async def test_the_owner_restarts_the_kernel_and_then_shuts_it_down(study, by_url):
+    nb = await study({"a": "n = 1", "b": f"# @kernel {by_url.setting}\n# @timeout 20\nprint(n)"})
+    assert await nb.printed("b") == "1"
+    headers = {"Authorization": f"token {TOKEN}"}
+    async with httpx.AsyncClient(headers=headers, timeout=PATIENCE, trust_env=False) as http:
+        (await http.post(f"{by_url.setting}/restart")).raise_for_status()
+        assert await nb.printed("b") == "1"
+        (await http.delete(by_url.setting)).raise_for_status()
+    assert "404" in await nb.error("b")

@@ -20,7 +20,7 @@ from strata_kernel.common.blobs import DamagedBlobError, hash_bytes
 from strata_kernel.remote import shelf
 from tests.support.clouds import json_service
 from tests.support.server import PROXY_TOKEN, proxy_headers, write_notebook
-from tests.support.workers import TOKEN, TOKEN_ENV
+from tests.support.workers import TOKEN, TOKEN_ENV, Gateway
 
 URL = "http://127.0.0.1:1"  # Never contacted.
 
@@ -145,6 +145,12 @@ def test_an_unknown_kernel_lists_the_gateways_own(gateway, open_notebook):
     error = open_notebook({"a": "1"}, gateway.entry(kernel="nope")).execute("a")["error"]
     assert error.startswith("Worker 'far' has no kernel 'nope'. It has: ")
     assert "python3" in error
+
+
+def test_a_gateway_at_its_limit_does_not_blame_the_token(open_notebook, tmp_path):
+    with Gateway(tmp_path, "--KernelGatewayApp.max_kernels=0") as full:
+        error = open_notebook({"a": "1"}, full.entry()).execute("a")["error"]
+    assert error == "Worker 'far' will not start a kernel (HTTP 403, Resource Limit)."
 
 
 def test_another_python_is_an_error_and_nothing_is_cached(machine, tally, tmp_path, monkeypatch):

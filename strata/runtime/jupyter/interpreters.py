@@ -79,7 +79,8 @@ def _command(spec: Kernelspec) -> list[str]:
     for index, word in enumerate(spec.argv[2:], 2):
         if word in _LAUNCHERS and spec.argv[index - 1] == "-m":
             command = [
-                w.replace("{resource_dir}", str(spec.folder)) for w in spec.argv[: index - 1]
+                each.replace("{resource_dir}", str(spec.folder)).replace("{prefix}", sys.prefix)
+                for each in spec.argv[: index - 1]
             ]
             return [] if any("{connection_file}" in word for word in command) else command
     return []

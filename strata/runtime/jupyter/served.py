@@ -28,7 +28,7 @@ _ASK_SECONDS = 15
 _LARGEST_MESSAGE = 1 << 30
 _ROUTE = re.compile(
     r"(?P<base>.*?)(?:/api/kernels/(?P<id>[^/]+)"
-    r"|/(?:lab(?:/workspaces/[^/]+)?/tree|notebooks|doc/tree)/(?P<path>.+)|/lab|/tree)?/?"
+    r"|/(?:(?:lab|doc)(?:/workspaces/[^/]+)?/tree|notebooks)/(?P<path>.+)|/lab|/tree)?/?"
 )
 _PARTS = ("header", "parent_header", "metadata", "content")
 
@@ -114,6 +114,10 @@ class _ServerLine(Line):
                 message |= {"msg_type": message["header"]["msg_type"], "buffers": buffers}
                 if message["content"].get("execution_state") in ("restarting", "dead"):
                     how = "The kernel on the Jupyter Server has died."
+                    break
+                # Only the kernel says so, when its owner restarts it or shuts it down.
+                if message["msg_type"] == "shutdown_reply":
+                    how = "The kernel on the Jupyter Server was restarted or shut down."
                     break
                 if handle := self._handles.get(message["channel"]):
                     handle(message)

@@ -67,5 +67,5 @@ def _read(name: str, folder: Path) -> Kernelspec:
     if launcher != "local-provisioner":
         problem = f"it needs the provisioner {launcher}; reach it through a gateway worker"
     shown, language = str(fields.get("display_name") or name), str(fields.get("language") or "")
-    by_message = fields.get("interrupt_mode") == "message"
+    by_message = str(fields.get("interrupt_mode")).lower() == "message"
     return Kernelspec(name, folder, shown, language.lower(), tuple(argv), env, by_message, problem)

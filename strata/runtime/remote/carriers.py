@@ -114,6 +114,6 @@ def _explained(address: Address) -> Iterator[None]:
         if isinstance(error, HTTPClientError) and error.code in (401, 403):
             problem = "refused the token" if address.token else "needs a token"
             advice = f"({reason(error)}). Check its token_env."
-            raise address.error(f"{problem} {advice}", "unauthorized") from None
+            raise address.error(f"{problem} {advice}", "unauthorized") from error
         problem = f"cannot be used at {address.url}: {reason(error)}"
         raise address.error(problem, "unreachable") from None

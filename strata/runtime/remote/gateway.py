@@ -17,13 +17,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from tornado.httpclient import HTTPClientError
 from tornado.websocket import WebSocketClientConnection
 
 from strata.runtime.environments.environment import Environment, SyncError, own_abi
 from strata.runtime.environments.overlay import ensure_overlay
 from strata.runtime.environments.sandbox import KERNEL_PACKAGE
 from strata.runtime.remote.address import Address, WorkerError
-from strata.runtime.remote.carriers import SocketCarrier, ask, open_socket
+from strata.runtime.remote.carriers import SocketCarrier, ask, open_socket, reason
 from strata_kernel.messages import LeanSession
 from strata_kernel.remote.wire import LinkLost
 
@@ -66,24 +67,27 @@ async def _start_kernel(address: Address) -> str:
     try:
         started = await ask(address, "POST", _KERNELS, body, _START_SECONDS)
     except WorkerError as error:
-        raise await _unknown_kernel(address) or error from None
+        raise await _why_not_started(address, error) from None
     match started:
         case {"id": str(kernel_id)}:
             return f"{_KERNELS}/{quote(kernel_id, safe='')}"
     raise address.error("does not serve the Jupyter kernels API.", "unreachable")
 
 
-async def _unknown_kernel(address: Address) -> WorkerError | None:
-    """A gateway answers a name that it does not know with a bare server error."""
-    if address.kernel:
+async def _why_not_started(address: Address, error: WorkerError) -> WorkerError:
+    """A gateway answers an unknown name with a bare 500, and one kernel too many with 403."""
+    refusal = error.__cause__
+    if address.kernel or refusal:
         with suppress(WorkerError):
             match await ask(address, "GET", "/api/kernelspecs", None, _REPLY_SECONDS):
-                case {"kernelspecs": dict(known)} if address.kernel not in known:
+                case {"kernelspecs": dict(known)} if address.kernel not in (None, "", *known):
                     problem = (
                         f"has no kernel {address.kernel!r}. It has: {', '.join(sorted(known))}."
                     )
                     return address.error(problem, "misconfigured")
-    return None
+                case {"kernelspecs": _} if isinstance(refusal, HTTPClientError):  # The token works.
+                    return address.error(f"will not start a kernel ({reason(refusal)}).", "failed")
+    return error
 
 
 async def _give_back(address: Address, starting: asyncio.Task[str]) -> None:
