@@ -6,7 +6,9 @@ import sqlite3
 import duckdb
 import pytest
 
+from tests.support.cli import Cli
 from tests.support.packages import write_project
+from tests.support.server import write_notebook
 from tests.support.sql import failure, in_sqlite, rows, rows_shown, sql, writing
 
 SHOP = "CREATE TABLE stock (name TEXT, n BIGINT); INSERT INTO stock VALUES ('fig', 3), ('pear', 5);"
@@ -91,6 +93,8 @@ def test_the_files_behind_a_duckdb_query_count(shop):
 def test_parameters_stay_values_and_reading_cannot_write(shop, driver):
     attempts = ["DELETE FROM stock", "DROP TABLE stock", "COMMIT; DELETE FROM stock"]
     attempts += ["VACUUM INTO 'copy.db'" if driver == "sqlite" else "COPY stock TO 'copy.db'"]
+    if driver == "duckdb":
+        attempts += [f"EXPLAIN ANALYZE {attempts[-1]}", f"PREPARE p AS {attempts[-1]}; EXECUTE p"]
     cells = {
         "values": "import numpy\nname = \"x' OR '1'='1\"\nleast = numpy.int64(4)\n"
         "some, none = ('fig', 'plum'), []",
@@ -176,6 +180,41 @@ def test_types_survive(shop):
     assert nb.run("again")["stdout"] == (
         "[[9007199254740993, 1.0, b'\\x00', 'é', 2], [0.5, 1.5, 'x', nan, 4]]\n"
     )
+
+
+def test_duckdb_values_that_arrow_would_garble(notebook):
+    values = {
+        "'101'::BIT": "101",
+        f"[{2**128 - 1}::UHUGEINT]": f"[{2**128 - 1}]",
+        "{'n': 7::HUGEINT}": "{'n': 7}",
+        "7::VARIANT": "7",
+        "'infinity'::DATE": "9999-12-31",
+        "'-infinity'::TIMESTAMP": "0001-01-01 00:00:00",
+        ":point": "{'x': 1}",
+    }
+    cells = {"point": "import numpy\npoint = {'x': numpy.int64(1)}"}
+    cells |= {f"q{n}": sql(f"SELECT {v}", f"name t{n}", on=None) for n, v in enumerate(values)}
+    cells["show"] = "\n".join(f"print(t{n}.iloc[0, 0])" for n in range(len(values)))
+    assert notebook(cells).run("show")["stdout"].splitlines() == list(values.values())
+
+
+def test_what_duckdb_computes_or_calls_proves_nothing(notebook):
+    queries = ["FROM query('SELECT ran' || 'dom()')", "CALL enable_logging(storage_path = 'logs')"]
+    nb = notebook({f"q{n}": sql(query, on=None) for n, query in enumerate(queries)})
+    assert [nb.run(cell)["cache_hit"] for cell in ("q0", "q1") * 2] == [False] * 4
+
+
+def test_a_result_follows_the_machines_time_zone(tmp_path):
+    cells = {
+        "duck": sql("SELECT epoch(TIMESTAMPTZ '2024-01-01')", "name duck", on=None),
+        "lite": sql("SELECT strftime('%s', '2024-01-01', 'utc')", "name lite"),
+        "show": "print(int(duck.iloc[0, 0]) % 86400, int(lite.iloc[0, 0]) % 86400)",
+    }
+    memory = {"db": {"driver": "sqlite", "path": ":memory:"}}
+    path, strata = write_notebook(tmp_path, {}, cells, connections=memory), Cli(tmp_path)
+    for zone, seconds in [("UTC", 0), ("Etc/GMT+1", 3600)]:
+        ran = strata("run", path, "--format", "json", TZ=zone).json["cells"]
+        assert ran[-1]["stdout"] == f"{seconds} {seconds}\n"
 
 
 def test_duckdb_over_the_notebooks_frames(notebook):

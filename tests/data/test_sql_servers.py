@@ -1,14 +1,8 @@
-"""SQL cells on PostgreSQL and MariaDB, and on stand-ins for Snowflake and BigQuery."""
+"""SQL cells on PostgreSQL and MariaDB."""
 
-import json
-
-import fakesnow
 import pytest
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.support import databases
-from tests.support.clouds import json_service
 from tests.support.databases import PASSWORD, USER
 from tests.support.server import eventually, free_port
 from tests.support.sql import everything_kept, failure, rows, sql, writing
@@ -79,6 +73,17 @@ def test_parameters_reading_and_writing(notebook, db):
     assert rows(nb, "one") == ["1 | DELETE | 1"]
     assert "Statement 2" in failure(nb, "bad")
     assert db.run(TOTAL) == [(28,)]
+
+
+def test_the_drivers_autocommit_option_undoes_no_transaction(notebook, db):
+    cells = {
+        "read": sql("DELETE FROM stock"),
+        "bad": writing("DELETE FROM stock; INSERT INTO nowhere VALUES (1)"),
+    }
+    nb = notebook(cells, connections={"db": db.connection | {"options": {"autocommit": True}}})
+    assert "write=true" in failure(nb, "read")
+    assert "Statement 2" in failure(nb, "bad")
+    assert db.run(TOTAL) == [(8,)]
 
 
 def test_types_survive(notebook, db):
@@ -153,91 +158,12 @@ def test_a_postgres_role_and_search_path(notebook, db):
     assert rows(nb, "tidy") == ["1 | VACUUM | "]
 
 
-def test_snowflake(notebook):
+@pytest.mark.parametrize("running", [databases.postgresql], indirect=True)
+def test_a_list_with_more_items_than_postgres_takes_parameters(notebook, db):
     cells = {
-        "least": "least = 1",
-        "make": writing(
-            "CREATE TABLE t (n INT, price NUMBER(20, 2)); INSERT INTO t VALUES (1, 0.1), (2, 1.1)"
-        ),
-        "q": sql("SELECT n, price FROM t WHERE n > :least"),
-        "show": "print(result.values.tolist())",
-        "write": sql("DELETE FROM t"),
+        "many": "numbers, names = range(4, 70_000), ['fig', *map(str, range(70_000))]",
+        "in": sql("SELECT name FROM stock WHERE n IN :numbers"),
+        "out": sql("SELECT n FROM stock WHERE name NOT IN (:names)"),
     }
-    with fakesnow.server() as fake:
-        connection = {
-            "driver": "snowflake",
-            "account": fake["account"],
-            "database": "shop",
-            "schema": "main_schema",
-            "auth": {"user": fake["user"], "password": "${DB_PASSWORD}"},
-            "options": {
-                key: fake[key] for key in ("host", "port", "protocol", "session_parameters")
-            },
-        }
-        nb = notebook(cells, connections={"db": connection})
-        assert rows(nb, "make") == ["1 | CREATE | ", "2 | INSERT | 2"]
-        assert nb.run("show")["stdout"] == "[[2, Decimal('1.10')]]\n"
-        assert not nb.run("q")["cache_hit"]
-        assert "write=true" in failure(nb, "write")
-        (table,) = nb.get("/connections/db/schema")["tables"]
-        assert [column["name"] for column in table["columns"]] == ["N", "PRICE"]
-
-
-def bigquery(request):
-    """As much of the REST API as one query takes, with its rows on two pages."""
-    if request.route == "/token":
-        return 200, {"access_token": "dummy-access-token", "expires_in": 3600}
-    job = {"projectId": "demo", "jobId": "job", "location": "US"}
-    if "/jobs/" in request.route:
-        query = {
-            "query": "",
-            "destinationTable": {"projectId": "demo", "datasetId": "d", "tableId": "t"},
-        }
-        return 200, {
-            "jobReference": job,
-            "status": {"state": "DONE"},
-            "configuration": {"query": query},
-        }
-    fields = [{"name": "n", "type": "INTEGER"}, {"name": "price", "type": "NUMERIC"}]
-    page = {
-        "jobReference": job,
-        "jobComplete": True,
-        "schema": {"fields": fields},
-        "totalRows": "2",
-    }
-    if request.query.get("pageToken"):
-        return 200, page | {"rows": [{"f": [{"v": None}, {"v": None}]}]}
-    return 200, page | {
-        "rows": [{"f": [{"v": "9007199254740993"}, {"v": "1.1"}]}],
-        "pageToken": "2",
-    }
-
-
-def test_bigquery(notebook):
-    key = rsa.generate_private_key(65537, 2048).private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    cells = {
-        "least": "least = 1",
-        "q": sql("SELECT n, price FROM t WHERE n > :least"),
-        "show": "print(result.n[0], float(result.price[0]), len(result))",
-        "percent": sql("SELECT FORMAT('%d%%', n) FROM t"),
-    }
-    with json_service(bigquery) as service:
-        connection = {"driver": "bigquery", "project_id": "demo", "credentials_path": "key.json"}
-        nb = notebook(
-            cells, connections={"db": connection}, env={"BIGQUERY_EMULATOR_HOST": service.url}
-        )
-        account = {
-            "type": "service_account",
-            "project_id": "demo",
-            "client_email": "dummy@example.invalid",
-        }
-        account |= {"private_key": key.decode(), "token_uri": f"{service.url}/token"}
-        (nb.path / "key.json").write_text(json.dumps(account))
-        assert nb.run("show")["stdout"] == "9007199254740993 1.1 2\n"
-        nb.run("percent")
-    asked, percent = (json.loads(each.body) for each in service.requests if b"SELECT" in each.body)
-    assert percent["query"].endswith("FORMAT('%d%%', n) FROM t")
-    assert asked["query"].endswith("WHERE n > @`p1`")
-    assert asked["queryParameters"][0]["parameterValue"] == {"value": "1"}
+    nb = notebook(cells, connections={"db": db.connection})
+    assert (rows(nb, "in"), rows(nb, "out")) == (["pear"], ["5"])

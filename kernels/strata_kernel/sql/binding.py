@@ -21,9 +21,11 @@ _MARKS = {
     "named": ":p{0}",
     "numeric": ":{0}",
     "numeric_dollar": "${0}",
+    "at": "@p{0}",  # BigQuery's own.
 }
 # Few databases take `IN ()`, and `NOT IN (NULL)` would match no row.
 _NO_ITEMS = "SELECT NULL FROM (SELECT 1 AS one) AS one_row WHERE 1 = 0"
+_MOST_MARKS = 65_000  # PostgreSQL counts parameters in 16 bits, so a longer list goes as an array.
 _OPENS_A_LIST = re.compile(r"\b(not\s+)?in\s*(\(\s*)?\Z", re.IGNORECASE)
 
 
@@ -37,6 +39,8 @@ def bind(
     values: list[Any] = []
 
     def mark(value: Any) -> str:
+        if value is None and dialect == "bigquery":  # It takes no parameter without a type.
+            return "NULL"
         values.append(value)
         return _MARKS[style].format(len(values))
 
@@ -47,17 +51,19 @@ def bind(
         value = _plain(variables[name], name)
         opening = _OPENS_A_LIST.search(text[-200:])
         if opening and isinstance(value, list):
-            items = ", ".join(map(mark, value)) or _NO_ITEMS
-            if not value and dialect == "postgresql":  # It would take that NULL for text.
+            # PostgreSQL would take the NULL of `_NO_ITEMS` for text.
+            if dialect == "postgresql" and (not value or len(values) + len(value) > _MOST_MARKS):
                 text = text.removesuffix(opening[0]) + ("<> ALL" if opening[1] else "= ANY")
-                text, items = text + (opening[2] or ""), "'{}'"
+                text, items = text + (opening[2] or ""), mark(value) if value else "'{}'"
+            else:
+                items = ", ".join(map(mark, value)) or _NO_ITEMS
             parts += [text, items if opening[2] else f"({items})"]
         else:
             parts += [text, mark(value)]
     sql = "".join([*parts, texts[-1]])
     if names and not values and style in ("format", "pyformat"):
         sql = sql.replace("%%", "%")
-    if style in ("pyformat", "named"):
+    if style in ("pyformat", "named", "at"):
         return sql, {f"p{number}": value for number, value in enumerate(values, 1)}
     return sql, values
 
@@ -84,6 +90,8 @@ def _plain(value: Any, name: str) -> Any:
         value = sorted(value, key=repr)
     if isinstance(value, (list, tuple, range)):
         return [_plain(item, name) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item, name) for key, item in value.items()}
     if isinstance(value, float) and math.isnan(value):
         return None
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -11,11 +11,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from datetime import timedelta
+from datetime import date, datetime, timedelta
 from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from strata_kernel.common import strings
 from strata_kernel.common.sql import Statement, words_in
@@ -31,14 +32,20 @@ from strata_kernel.tracing.kinds import ancestry
 _NOT_FOR_READING = frozenset(
     {"COPY", "EXPORT", "IMPORT", "BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT"}
 )
-_NEED_ACCESS = frozenset({"ATTACH", "INSTALL", "LOAD", "SET", "RESET", "PRAGMA", "FORCE"})
+_NEED_ACCESS = frozenset({"ATTACH", "INSTALL", "LOAD", "SET", "RESET", "PRAGMA", "FORCE", "CALL"})
+_INNER_VERB = re.compile(r"\b(?:select|from|values|insert|update|delete|copy|export)\b", re.I)
+_RUNS_TEXT = re.compile(r"\b(?:query|json_execute_serialized_sql)\s*\(", re.IGNORECASE)
 _CLOCKS = frozenset(
     {"now", "today", "age", "ago", "transaction_timestamp", "current_localtime"}
     | {"current_localtimestamp", "get_current_time", "get_current_timestamp"}
 )
 _SAMPLES = re.compile(r"\b(?:using\s+sample|tablesample)\b", re.IGNORECASE)
 _QUOTED = re.compile(r"(?=(?:'([^'\n]+)'|\"([^\"\n]+)\"))")
-_LOST_IN_ARROW = ("BIGNUM", "VARINT", "UHUGEINT", "TIME WITH TIME ZONE")
+# At any depth. `_restored` mends only a HUGEINT that is the whole column.
+_LOST_IN_ARROW = re.compile(
+    r"\b(?:BIGNUM|VARINT|UHUGEINT|TIME WITH TIME ZONE|BIT|VARIANT)\b|.\bHUGEINT|HUGEINT\["
+)
+_ENDS_OF_TIME = {"DATE": (date.min, date.max), "TIMESTAMP": (datetime.min, datetime.max)}
 _NOT_FOR_WANT_OF_ACCESS = (duckdb.InterruptException, duckdb.DataError, duckdb.OutOfMemoryException)
 _INTERRUPT_SECONDS = 0.05
 _MOST_PATHS = 1000
@@ -84,7 +91,7 @@ class Duck(Database):
             self._connection = None
 
     def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
-        kinds = {statement["kind"] for statement in statements}
+        kinds = set(map(_verb, statements))
         if refused := kinds & _NOT_FOR_READING:
             raise CellError(f"A cell that reads cannot use {refused.pop()}. {WRITE_ADVICE}")
         bound = [self.bound(statement, variables) for statement in statements]
@@ -138,6 +145,9 @@ class Duck(Database):
         definitions = connection.execute(_DEFINITIONS).fetchall() if self._path else ()
         text = with_definitions(query, definitions)
         self.evidence.code(_SAMPLES.sub("random(", text), _unsteady_functions())
+        self.evidence.variable("TZ")
+        if _RUNS_TEXT.search(text):
+            self.evidence.doubt("it runs a query that it computes")
         literals = ["".join(pair) for pair in _QUOTED.findall(text)][:_MOST_PATHS]
         given = given[:_MOST_PATHS]
         folders = [each for each in given if os.sep in each and os.path.isdir(each)][:8]
@@ -179,11 +189,18 @@ class Duck(Database):
         for sql, parameters in bound:
             cursor = self._stoppably(self._connection.execute, sql, parameters)
         types = [str(column[1]) for column in cursor.description or ()]
-        if not types or any(kind in _LOST_IN_ARROW for kind in types):
+        if not types or any(map(_LOST_IN_ARROW.search, types)):
             return self._stoppably(Result.of_cursor, cursor)
         # A notebook may have a DuckDB of its own, from before the method was renamed.
         table = self._stoppably(getattr(cursor, "to_arrow_table", None) or cursor.fetch_arrow_table)
         return Result(table.column_names, list(map(_restored, table.columns, types)))
+
+
+def _verb(statement: Statement) -> str:
+    """`EXPLAIN ANALYZE` and `PREPARE` have another statement run."""
+    is_wrapper = statement["kind"] in ("EXPLAIN", "PREPARE")
+    inner = _INNER_VERB.search(statement["pieces"][0]) if is_wrapper else None
+    return inner[0].upper() if inner else statement["kind"]
 
 
 def _could_be_a_file(text: str) -> bool:
@@ -197,6 +214,13 @@ def _restored(column: pa.ChunkedArray, kind: str) -> Column:
             return column.cast(pa.int64())
         except pa.ArrowInvalid:
             return [None if each is None else int(each) for each in column.to_pylist()]
+    if kind in _ENDS_OF_TIME:  # Python has no 'infinity'. DuckDB's own rows have these instead.
+        first, last = (pa.scalar(each, column.type) for each in _ENDS_OF_TIME[kind])
+        numbers = column.cast(pa.int32() if kind == "DATE" else pa.int64())
+        infinity = 2 ** (column.type.bit_width - 1) - 1
+        for mark, end in ((-infinity, first), (infinity, last)):
+            if pc.any(found := pc.equal(numbers, mark)).as_py():
+                column = pc.if_else(found, end, column)
     spans = column.to_pylist() if kind == "INTERVAL" else []
     if spans and not any(span and span.months for span in spans):
         return column_of(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import itertools
 import re
 import warnings
@@ -23,6 +24,14 @@ from strata_kernel.sql.evidence import Evidence
 if TYPE_CHECKING:
     from strata_kernel.sql.database import Database, Settings
 
+_KINDS = {  # Each is imported only when it is used, as is its driver.
+    "sqlite": "sqlite.Sqlite",
+    "duckdb": "duck.Duck",
+    "postgresql": "servers.Postgres",
+    "mysql": "servers.MySql",
+    "snowflake": "warehouses.Snowflake",
+    "bigquery": "warehouses.BigQuery",
+}
 _READ_ONLY = re.compile(r"read.?only|not authorized|authorization denied", re.IGNORECASE)
 _LOGIN = re.compile(r"password|access denied|authenticat|credential", re.IGNORECASE)
 _MARKDOWN = re.compile(r"[!-/:-@\[-`{-~]")
@@ -94,17 +103,8 @@ def _connected(connection: Connection, write: bool, evidence: Evidence) -> Itera
 
 
 def _kind_of(dialect: str) -> type[Database]:
-    if dialect == "sqlite":
-        from strata_kernel.sql.sqlite import Sqlite
-
-        return Sqlite
-    if dialect == "duckdb":
-        from strata_kernel.sql.duck import Duck
-
-        return Duck
-    from strata_kernel.sql.servers import SERVERS, Server
-
-    return SERVERS.get(dialect, Server)
+    module, _, name = _KINDS.get(dialect, "servers.Server").partition(".")
+    return getattr(importlib.import_module(f"strata_kernel.sql.{module}"), name)
 
 
 def _explained(error: Exception, settings: Settings, database: Database | None) -> str:

@@ -5,17 +5,14 @@ SQLAlchemy connects and describes tables. Rows come from the driver's own cursor
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, ClassVar
 
-import pyarrow as pa
 import sqlalchemy
 from sqlalchemy.engine import URL, ObjectKind
 
 from strata_kernel.common.sql import Statement
-from strata_kernel.lent import has_pandas
 from strata_kernel.link import CellError
 from strata_kernel.sql.binding import Parameters
 from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, SchemaRow
@@ -24,8 +21,6 @@ from strata_kernel.sql.tables import Result
 _QUERIES = frozenset({"SELECT", "WITH", "SHOW", "DESCRIBE", "DESC", "EXPLAIN", "VALUES", "TABLE"})
 _SYSTEM_SCHEMAS = frozenset({"information_schema", "performance_schema", "mysql", "sys"})
 _CONNECT_SECONDS = 10
-# Unless this is set, Snowflake's driver probes clouds' metadata services for its telemetry.
-_NO_PROBES = "SNOWFLAKE_DISABLE_PLATFORM_DETECTION"
 
 
 class Server(Database):
@@ -151,6 +146,7 @@ class Postgres(Server):
                 text = ", ".join(value) if isinstance(value, list) else value
                 self._connection.execute(sqlalchemy.func.set_config(name, text, False).select())
         self._connection.commit()
+        self._driver.autocommit = False  # Whatever `options` say, or nothing is a transaction.
         if not self.writes:
             self._execute("SET TRANSACTION READ ONLY")
 
@@ -166,6 +162,7 @@ class MySql(Server):
 
     def prepare(self) -> None:
         self._session = int(self._execute("SELECT CONNECTION_ID()").fetchone()[0])
+        self._execute("SET autocommit = 0")  # Whatever `options` say.
         if not self.writes:
             self._execute("SET SESSION TRANSACTION READ ONLY")
 
@@ -182,112 +179,3 @@ class MySql(Server):
     def schemas(self, inspector: sqlalchemy.Inspector) -> Sequence[str | None]:
         default = inspector.default_schema_name
         return [default] if default else super().schemas(inspector)
-
-
-class Snowflake(Server):
-    """It has no read-only sessions, so only `role` keeps a query's functions from writing.
-
-    Its driver is used directly, since each release of its dialect suits few of SQLAlchemy's.
-    """
-
-    scheme = "snowflake"
-
-    def connect(self) -> None:
-        from snowflake import connector
-
-        self.evidence.doubt("it asks a database server")
-        was_set = _NO_PROBES in os.environ
-        os.environ.setdefault(_NO_PROBES, "true")
-        try:
-            self._driver = connector.connect(**self._login())
-        finally:
-            if not was_set:
-                del os.environ[_NO_PROBES]
-
-    def _login(self) -> dict[str, Any]:
-        keys, url = self.settings.keys, self.url()
-        database, _, schema = (url.database or "").partition("/")
-        login = {
-            "user": url.username,
-            "password": url.password,
-            "account": keys.get("account") or url.host,
-            "database": database,
-            "schema": keys.get("schema") or schema,
-            "warehouse": keys.get("warehouse"),
-            "role": (self.writes and keys.get("write_role")) or keys.get("role"),
-        }
-        fixed = {"paramstyle": self.style, "arrow_number_to_decimal": True}  # Else it rounds them.
-        given = {key: value for key, value in login.items() if value}
-        return {**url.query, **given, **self.engine_options()["connect_args"], **fixed}
-
-    def close(self) -> None:
-        if self._driver:
-            with suppress(Exception):
-                self._driver.rollback()
-            self._driver.close()
-
-    def begin(self, atomic: bool) -> Callable[[], object]:
-        if atomic:
-            self._execute("BEGIN")
-        return self._driver.commit
-
-    def fetch(self, cursor: Any) -> Result:
-        from snowflake.connector import NotSupportedError
-
-        # The driver uses Arrow only beside pandas, and not for SHOW or DESCRIBE.
-        with suppress(NotSupportedError):
-            if has_pandas():
-                table = cursor.fetch_arrow_all(force_return_table=True)
-                return Result(table.column_names, list(map(_widened, table.columns)))
-        return Result.of_cursor(cursor)
-
-    def columns(self) -> Iterator[SchemaRow]:
-        cursor = self._execute(
-            "SELECT table_catalog, table_schema, table_name, column_name, data_type, "
-            "is_nullable = 'YES' FROM information_schema.columns "
-            "WHERE upper(table_schema) <> 'INFORMATION_SCHEMA' ORDER BY 1, 2, 3, ordinal_position"
-        )
-        yield from cursor.fetchall()
-
-
-class BigQuery(Server):
-    """As with Snowflake, only the credentials' own rights make it read-only."""
-
-    scheme = "bigquery"
-
-    def url(self) -> URL:
-        keys = self.settings.keys
-        return super().url().set(host=keys.get("project_id"), database=keys.get("dataset_id"))
-
-    def engine_options(self) -> dict[str, Any]:
-        keys = self.settings.keys
-        file = (self.writes and keys.get("write_credentials_path")) or keys.get("credentials_path")
-        return self.settings.options | (
-            {"credentials_path": self.settings.path(file)} if file else {}
-        )
-
-    def bound(self, statement: Statement, variables: Mapping[str, Any]) -> tuple[str, Parameters]:
-        """Unlike other drivers, this one turns `%%` into `%` even without parameters."""
-        sql, parameters = super().bound(statement, variables)
-        return sql if parameters else sql.replace("%", "%%"), parameters
-
-    def fetch(self, cursor: Any) -> Result:
-        if job := cursor.query_job:
-            return Result.of_arrow(job.to_arrow(create_bqstorage_client=False))
-        return Result.of_cursor(cursor)  # A short answer comes back at once, with no job.
-
-    def schemas(self, inspector: sqlalchemy.Inspector) -> Sequence[str | None]:
-        return [None]  # Its table names hold their data sets.
-
-
-def _widened(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Snowflake sends integers in as few bytes as will do, in which arithmetic would overflow."""
-    return column.cast(pa.int64()) if pa.types.is_integer(column.type) else column
-
-
-SERVERS: dict[str, type[Server]] = {
-    "postgresql": Postgres,
-    "mysql": MySql,
-    "snowflake": Snowflake,
-    "bigquery": BigQuery,
-}

@@ -63,6 +63,8 @@ class Sqlite(Database):
         given = [f"'{text}'" for text in texts_among(parameters) if len(text) < 10]
         text = " ".join([with_definitions(sql, definitions), *given])
         self.evidence.code(_MEANS_NOW.sub("'now'", text), _UNSTEADY)
+        if "'utc'" in text.lower():  # That modifier converts from local time.
+            self.evidence.variable("TZ")
         return Result.of_cursor(self._execute(sql, parameters))
 
     def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
