@@ -11,7 +11,7 @@ from typing import Any
 from strata_kernel.common import strings
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import CLASS, STATE, Group, Trait, digest
-from strata_kernel.tracing import definitions, kinds, snapshot, storage
+from strata_kernel.tracing import definitions, kinds, pickling, storage
 from strata_kernel.tracing.modules import Modules
 from strata_kernel.tracing.residents import Resident, Residents, is_library_thing
 from strata_kernel.tracing.snapshot import Borrowed, Snapshot
@@ -127,7 +127,7 @@ class Grouper:
     def _take(
         self, values: Mapping[str, Any], patience: float | None = None, viewed: Collection[int] = ()
     ) -> Snapshot:
-        seen = snapshot.take(values, self._scope, patience or self._context.patience, viewed)
+        seen = pickling.take(values, self._scope, patience or self._context.patience, viewed)
         self._snapshots.append(seen)
         return seen
 
@@ -152,8 +152,8 @@ class Grouper:
         if kinds.package_of(type(value)) != "matplotlib":
             return False
         for unit in self._units:
-            if not unit.unchanged and (entry := unit.snapshot.reached.get(id(value))):
-                unit.hashes[name] = digest(next(iter(unit.hashes.values())), name, entry[0])
+            if not unit.unchanged and (place := unit.snapshot.place_of(value)):
+                unit.hashes[name] = digest(next(iter(unit.hashes.values())), name, place)
                 unit.values[name] = value
                 return True
         return False
@@ -196,7 +196,7 @@ class Grouper:
                 joint.packages |= part.packages
             return joint
         roots = {root for part in parts for root in part.frame_roots}
-        viewed = [root for root in roots if any(root in part.reached for part in parts)]
+        viewed = [root for root in roots if any(root in part.mutables for part in parts)]
         joint = self._take(values, float("inf"), viewed)
         if any(a.shares_foreign_memory_with(b) for a, b in itertools.combinations(parts, 2)):
             joint.storable = False
@@ -208,7 +208,7 @@ class Grouper:
             traits.add("mutable")
             if all(map(definitions.is_inert, values.values())):
                 traits.add("inert")
-            if seen.plain and sum(map(len, seen.chunks)) > _WORTH_SKIPPING_BYTES:
+            if seen.plain and seen.size() > _WORTH_SKIPPING_BYTES:
                 traits.add("plain")
         if any(is_library_thing(v) or id(v) in seen.by_reference for v in values.values()):
             traits.add("library")
@@ -238,8 +238,8 @@ class Grouper:
         """The cell's files that the values may go on using: an open file, or a lazy scan."""
         if "hidden" in seen.traits or not seen.storable:
             yield from self._context.paths
-        elif self._context.paths and sum(map(len, seen.chunks)) < _SEARCHED_PICKLE_BYTES:
-            pickled = b"".join(seen.chunks)
+        elif self._context.paths and seen.size() < _SEARCHED_PICKLE_BYTES:
+            pickled = b"".join(seen.pickled())
             paths = itertools.islice(self._context.paths, _MOST_STRINGS)
             yield from (path for path in paths if os.fsencode(os.path.basename(path)) in pickled)
 
@@ -255,8 +255,7 @@ def _is_mutable(name: str, value: object, seen: Snapshot) -> bool:
         return True
     if not isinstance(value, tuple | frozenset | slice) and not hasattr(value, "__self__"):
         return False
-    # What it holds decides. The first object in a snapshot is the snapshot's own dict.
-    return seen.any_mutable(each for each, (index, _) in seen.reached.items() if index)
+    return bool(seen.mutables)  # What it holds decides.
 
 
 def _clusters(units: list[_Unit]) -> list[list[_Unit]]:

@@ -20,7 +20,7 @@ from strata_kernel.common.records import (
     observes_setup,
     variant_name,
 )
-from strata_kernel.tracing import kinds, logs, snapshot, storage
+from strata_kernel.tracing import kinds, logs, pickling, storage
 from strata_kernel.tracing.arrangement import Arrangement, opens_files_natively
 from strata_kernel.tracing.grouping import Context, Grouper
 from strata_kernel.tracing.probes import Probe, Usage
@@ -49,7 +49,7 @@ class Observation:
 
     def keep(self, value: object) -> str | None:
         with self._space.outside.recording(None):
-            seen = snapshot.take({"table": value}, self._space.scope, _PATIENCE_SECONDS)
+            seen = pickling.take({"table": value}, self._space.scope, _PATIENCE_SECONDS)
             try:
                 if not seen.storable or seen.needs or seen.contains(self._cell.secrets):
                     return None

@@ -9,7 +9,7 @@ from typing import Any
 
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import CLASS, Group
-from strata_kernel.tracing import snapshot, storage, variants
+from strata_kernel.tracing import pickling, storage, variants
 from strata_kernel.tracing.arrays import FrameWatch
 from strata_kernel.tracing.snapshot import Scope, Snapshot
 
@@ -46,7 +46,7 @@ class Resident:
             if self.watch.unchanged(frame):
                 return Snapshot.of_frame(frame, self.fingerprint)
             self.watch = None
-        return snapshot.take(self.values, scope)
+        return pickling.take(self.values, scope)
 
     def refresh_fingerprint(self, scope: Scope) -> bool:
         """Take the fingerprint now, and say whether it is what it was."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from strata_kernel.common import effects
 from strata_kernel.common.records import LOCAL, SETUP, observes_setup
-from strata_kernel.tracing import kinds, logs, snapshot
+from strata_kernel.tracing import kinds, logs, pickling
 from strata_kernel.tracing.definitions import own_attributes
 from strata_kernel.tracing.modules import Modules
 from strata_kernel.tracing.snapshot import Scope
@@ -91,7 +91,7 @@ class Setups:
                     held += [_data(each) for each in own_attributes(value).values()]
                 if not name.startswith("__") and not isinstance(value, types.ModuleType):
                     held.append((name, _data(value)))
-        seen = snapshot.take({"held": held}, self._scope)
+        seen = pickling.take({"held": held}, self._scope)
         seen.release()
         return seen.digest
 

@@ -1,28 +1,24 @@
-"""One pass of the pickler over some values: their hash, their stored form, and all they reach."""
+"""What one pass over some values found: their hash, their stored form, and all they reach."""
 
 from __future__ import annotations
 
 import gc
 import io
 import math
-import os
 import pickle
-import sys
 import time
-import types
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import compress, filterfalse
 from typing import Any
 
-import cloudpickle
-
 from strata_kernel.common.blobs import Bytes, hash_bytes
-from strata_kernel.common.code import code_facts
-from strata_kernel.common.records import CLASS, Trait, digest
-from strata_kernel.tracing import arrays, definitions, kinds, logs, restore
+from strata_kernel.common.records import Trait, digest
+from strata_kernel.tracing import arrays, bulk, definitions, kinds
 
 _OWN_BLOB_BYTES = 1 << 16
-_MOST_OPAQUE_OBJECTS = 2000  # Past this, a live object leads into a library's machinery.
+_LARGE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -41,11 +37,7 @@ class Borrowed:
     name: str
 
 
-class _GaveUpError(Exception):
-    pass
-
-
-class _UnstorableError(Exception):
+class GaveUpError(Exception):
     pass
 
 
@@ -72,37 +64,69 @@ class Snapshot:
     digest: str = ""
     pickler: pickle.Pickler | None = None
     deadline: float = math.inf
-    _reached: dict[int, tuple[int, object]] | None = None
+    tree: Mapping[str, object] | None = None  # The values, if `bulk` has yet to pickle them.
+    apparatus: list[object] = field(default_factory=list)  # What the pickler holds for itself.
+    _mutables: dict[int, object] | None = None
+    _memo: dict[int, tuple[int, object]] | None = None
 
     @property
-    def reached(self) -> Mapping[int, tuple[int, object]]:
-        """Every object in the values, by id. Holding this keeps the ids valid."""
-        if self._reached is None:
-            self._reached = self.pickler.memo.copy() if self.pickler else {}
-        return self._reached
+    def mutables(self) -> Mapping[int, object]:
+        """The objects in the values that could change, by id. Holding this keeps the ids valid."""
+        if self._mutables is None:
+            objects = self._objects()
+            open_kinds = set(filterfalse(kinds.is_immutable_kind, set(map(type, objects))))
+            objects = list(compress(objects, map(open_kinds.__contains__, map(type, objects))))
+            self._mutables = dict(zip(map(id, objects), objects, strict=True))
+            for each in (*self.by_reference, *map(id, self.apparatus)):
+                self._mutables.pop(each, None)
+        return self._mutables
+
+    def _objects(self) -> list[object]:
+        if self.pickler is None:
+            return []
+        # A copy of the memo takes a second for each million objects.
+        if self.size() > _LARGE_BYTES and _collector_sees_memo():
+            return gc.get_referents(self.pickler)
+        return [each for _, each in self.pickler.memo.copy().values()]
+
+    def place_of(self, part: object) -> int | None:
+        """Its number among the objects in the pickle, if it is a mutable one of them."""
+        if self.pickler is None or id(part) not in self.mutables:
+            return None
+        self._memo = self._memo or self.pickler.memo.copy()
+        return self._memo[id(part)][0]
 
     @classmethod
     def of_frame(cls, frame: Any, digest: str) -> Snapshot:
         """Stands for a frame known to be unchanged, to find what shares with it."""
         roots = arrays.roots_of(frame)
-        return cls(digest=digest, frame_roots=roots, _reached={id(frame): (0, frame)})
+        return cls(digest=digest, frame_roots=roots, _mutables={id(frame): frame})
+
+    @classmethod
+    def of_tree(cls, values: Mapping[str, object]) -> Snapshot:
+        """Of one value, with only the parts that others may hold. Raises `bulk.NotATreeError`."""
+        content, held = bulk.survey(*values.values())
+        return cls(plain=True, digest=digest(*values, content), tree=values, _mutables=held)
+
+    def pickled(self) -> list[Bytes]:
+        if self.tree:
+            self.chunks, self.tree = [bulk.pickled(self.tree)], None
+            self.pickle_hash = hash_bytes(*self.chunks)
+        return self.chunks
+
+    def size(self) -> int:
+        """Of the pickle, without its buffers."""
+        return sum(map(len, self.pickled()))
 
     def release(self) -> None:
         """Let go of the values now, rather than at some later collection."""
-        self.pickler = self._reached = None
-        self.chunks, self.buffers, self.frame_roots = [], [], {}
-
-    def any_mutable(self, ids: Iterable[int]) -> bool:
-        reached = self.reached
-        return any(
-            not kinds.is_immutable_kind(type(reached[each][1])) and each not in self.by_reference
-            for each in ids
-        )
+        self.pickler = self._mutables = self._memo = self.tree = None
+        self.chunks, self.buffers, self.apparatus, self.frame_roots = [], [], [], {}
 
     def shares_with(self, other: Snapshot) -> bool:
-        mine, theirs = self.reached.keys(), other.reached.keys()
+        mine, theirs = self.mutables.keys(), other.mutables.keys()
         return (
-            self.any_mutable((mine & theirs) - self.indexes)
+            not self.indexes.issuperset(mine & theirs)
             or self.shares_foreign_memory_with(other)
             or not mine.isdisjoint(other.frame_roots)
             or not theirs.isdisjoint(self.frame_roots)
@@ -111,20 +135,20 @@ class Snapshot:
     def shares_foreign_memory_with(self, other: Snapshot) -> bool:
         return bool(
             self.foreign_memory & other.foreign_memory
-            or any(each in other.reached for each in self.foreign_memory)
-            or any(each in self.reached for each in other.foreign_memory)
+            or any(each in other.mutables for each in self.foreign_memory)
+            or any(each in self.mutables for each in other.foreign_memory)
         )
 
     def contains(self, needles: Collection[bytes]) -> bool:
         if not needles:
             return False
-        parts = (b"".join(self.chunks), *(each.tobytes() for each in self.buffers))
+        parts = (b"".join(self.pickled()), *(each.tobytes() for each in self.buffers))
         return any(needle in part for part in parts for needle in needles)
 
     def write(self, chunk: Bytes | pickle.PickleBuffer) -> None:
         self.chunks.append(bytes(chunk.raw()) if isinstance(chunk, pickle.PickleBuffer) else chunk)
         if time.thread_time() > self.deadline:
-            raise _GaveUpError
+            raise GaveUpError
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
@@ -134,286 +158,9 @@ class Snapshot:
         return False
 
 
-def take(
-    values: Mapping[str, object],
-    scope: Scope,
-    seconds: float = math.inf,
-    viewed: Collection[int] = (),
-) -> Snapshot:
-    """Snapshot values by name. `viewed` holds the ids of frames' memory that arrays also view."""
-    if all(type(value) in kinds.ATOMS for value in values.values()):
-        return _sealed(Snapshot(chunks=[pickle.dumps(dict(values), 5)]))
-    deadline = time.thread_time() + seconds
-    for pickler_class in (_Pickler, _Explorer):
-        snapshot = Snapshot(deadline=deadline, storable=pickler_class is _Pickler)
-        snapshot.plain = snapshot.storable
-        snapshot.pickler = pickler = pickler_class(snapshot, snapshot, scope)
-        pickler.owned = {name for name in values if name.startswith(CLASS)}
-        pickler.viewed = set(viewed)
-        try:
-            pickler.dump(dict(values))
-            return _sealed(snapshot)
-        except _GaveUpError:
-            break
-        except Exception:  # Whatever a `__reduce__` raises means the same: explore it instead.
-            snapshot.release()
-    snapshot.storable = snapshot.complete = snapshot.plain = False
-    snapshot.traits |= {"mutable", "hidden"}
-    snapshot.release()
-    return snapshot
-
-
-def _sealed(snapshot: Snapshot) -> Snapshot:
-    snapshot.pickle_hash = hash_bytes(*snapshot.chunks)
-    snapshot.buffer_hashes = [hash_bytes(buffer) for buffer in snapshot.buffers]
-    snapshot.digest = digest(snapshot.pickle_hash, snapshot.buffer_hashes)
-    return snapshot
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Pickles faithfully or not at all, and notes what it meets on the way."""
-
-    def __init__(self, file: Any, snapshot: Snapshot, scope: Scope, buffers: Any = None) -> None:
-        super().__init__(file, protocol=5, buffer_callback=buffers or snapshot.keep_in_band)
-        self.snapshot, self.scope = snapshot, scope
-        self.owned: set[str] = set()
-        self.viewed: set[int] = set()
-        self.keeps_views = True
-        self.root: object = None
-        self._plain: set[type] = set()
-
-    def reducer_override(self, thing: Any) -> Any:
-        kind = type(thing)
-        if kind in self._plain or thing is self.root:
-            return NotImplemented
-        self.snapshot.plain = False  # Pickle does not ask about those.
-        if isinstance(thing, type) and issubclass(kind, type):
-            return self._class(thing)
-        if kind is types.FunctionType:
-            return self._function(thing)
-        if kind is types.CellType:
-            return definitions.reduce_cell(thing)
-        if kind is Borrowed:
-            return self._refer(thing, thing.module, restore.attribute, thing.module, thing.name)
-        if issubclass(kind, types.ModuleType):
-            name = thing.__name__
-            if sys.modules.get(name) is not thing:
-                return self.refuse(thing)
-            if name == "__main__":
-                self.snapshot.traits.add("dynamic")
-            return self._refer(thing, name, restore.module, name)
-        return self._instance(thing, kind)
-
-    def refuse(self, thing: object) -> Any:
-        raise _UnstorableError
-
-    def _refer(self, thing: object, module: str, load: Any, *arguments: str) -> Any:
-        self.snapshot.packages.add(module.partition(".")[0])
-        self.snapshot.by_reference.add(id(thing))
-        return load, arguments
-
-    def _class(self, kind: type) -> Any:
-        package = kinds.package_of(kind)
-        is_dataclass_by_call = package == "types" and not hasattr(types, kind.__name__)
-        if package != "__main__" and not is_dataclass_by_call:
-            self.snapshot.packages.add(package)
-            return super().reducer_override(kind)
-        name = self.scope.classes.name_of(kind)
-        self.snapshot.traits.add("code")
-        if name not in self.owned:
-            self.snapshot.needs.add(name)
-            return restore.notebook_class, (name,)
-        # Pickle and `typing` look a class up in `__main__` by its own name.
-        self.snapshot.needs.add(kind.__qualname__.partition(".")[0])
-        if not definitions.can_rebuild(kind):
-            return self.refuse(kind)
-        return definitions.reduce_class(kind, name)
-
-    def _function(self, function: types.FunctionType) -> Any:
-        snapshot = self.snapshot
-        if function.__globals__ is not self.scope.namespace:
-            snapshot.packages.add(kinds.package_of(function))
-            reduced = super().reducer_override(function)
-            if reduced is NotImplemented:
-                snapshot.by_reference.add(id(function))
-            return reduced
-        self.note_code(function.__code__)
-        snapshot.places.append((function.__code__.co_filename, function.__code__.co_firstlineno))
-        return definitions.reduce_function(function, len(snapshot.places) - 1)
-
-    def note_code(self, code: types.CodeType) -> None:
-        facts, snapshot = code_facts(code), self.snapshot
-        snapshot.needs |= facts.reads
-        snapshot.assigns |= facts.assigns
-        snapshot.effects |= facts.effects
-        snapshot.paths |= facts.paths
-        snapshot.packages.update(name.partition(".")[0] for name in facts.imports)
-        flags: dict[Trait, bool] = {
-            "code": True,
-            "dynamic": facts.dynamic,
-            "volatile": facts.volatile,
-            "random": facts.random,
-            "mutator": facts.mutator,
-        }
-        snapshot.traits |= facts.outward
-        snapshot.traits.update(trait for trait, holds in flags.items() if holds)
-
-    def _instance(self, thing: Any, kind: type) -> Any:
-        snapshot, names = self.snapshot, kinds.ancestry(kind)
-        if kind is types.BuiltinFunctionType:
-            snapshot.packages.add(kinds.package_of(thing))
-            return NotImplemented
-        if kinds.misleads_pickle(kind) or logs.is_buffer(thing):
-            for stream in ("stdout", "stderr", "stdin"):
-                if thing is getattr(sys, stream):
-                    return self._refer(thing, "sys", restore.attribute, "sys", stream)
-            return self.refuse(thing)
-        if kind is types.MappingProxyType:  # Cloudpickle would give it a copy to look at.
-            return restore.read_only, tuple(gc.get_referents(thing))
-        if issubclass(kind, BaseException):
-            snapshot.packages.add(kinds.package_of(kind))
-            return _reduce_exception(thing)
-        if "numpy.ndarray" in names:
-            return self._array(thing)
-        if "pandas.Index" in names or arrays.is_copy_on_write(thing):
-            return self._frame(thing)
-        if "IPython.InteractiveShell" in names:
-            return self._refer(thing, "IPython", restore.shell)
-        if "decimal.Context" in names and thing is restore.decimal_context():
-            return self._refer(thing, "decimal", restore.decimal_context)
-        if "IPython.ExitAutocall" in names:  # Found only in the namespace: this is `globals()`.
-            snapshot.traits.add("dynamic")
-            raise _GaveUpError
-        if "torch.Tensor" in names and not thing.is_sparse:
-            snapshot.foreign_memory.add(-thing.untyped_storage().data_ptr())
-        elif isinstance(thing, os.PathLike) and "pathlib.PurePath" in names:
-            snapshot.paths.add(str(thing))
-        elif found := kinds.singletons(kind).get(id(thing)):
-            return self._refer(thing, found[0], restore.attribute, *found[:2])
-        elif self._is_pickled_by_name(thing, kind):
-            return self.refuse(thing)
-        elif not (kinds.singletons(kind) or callable(thing) or kind is io.StringIO):
-            self.note_plain(kind)
-        snapshot.packages.add(kinds.package_of(kind))
-        if kinds.is_touchy(kind) or kinds.package_of(kind) == "__main__":
-            snapshot.traits.add("touchy")
-        return NotImplemented
-
-    def note_plain(self, kind: type) -> None:
-        self._plain.add(kind)
-
-    @staticmethod
-    def _is_pickled_by_name(thing: Any, kind: type) -> bool:
-        """A wrapper such as `lru_cache`'s pickles as a reference to a notebook variable."""
-        if not callable(thing) or kinds.package_of(thing) != "__main__":
-            return False
-        return kind not in cloudpickle.Pickler.dispatch_table and isinstance(
-            thing.__reduce_ex__(5), str
-        )
-
-    def _array(self, array: Any) -> Any:
-        self.snapshot.packages.add("numpy")
-        root = arrays.root_of(array)
-        if self.keeps_views:
-            if root is not array and (reduced := arrays.reduce_view(array, root)):
-                return reduced
-            if root is not array:
-                self.snapshot.foreign_memory.add(id(root))
-            elif "torch.Tensor" in kinds.ancestry(type(root.base)):
-                self.snapshot.foreign_memory.add(-root.base.untyped_storage().data_ptr())
-            elif isinstance(root.base, memoryview) and isinstance(root.base.obj, bytearray):
-                self.snapshot.foreign_memory.add(id(root.base.obj))
-        return arrays.reduce_array(array) or NotImplemented
-
-    def _frame(self, frame: Any) -> Any:
-        """Frames that share memory now must not after a load, which forgets who must copy."""
-        snapshot = self.snapshot
-        snapshot.packages.add("pandas")
-        if not self.keeps_views:
-            return NotImplemented
-        attributes: tuple[object, ...] = ()
-        if hasattr(frame, "_mgr"):
-            if own := arrays.own_attributes(frame):
-                attributes = (own, None, None, restore.fill_instance)
-            roots = arrays.roots_of(frame)
-            snapshot.frame_roots |= roots
-            if not self.viewed.isdisjoint(roots):
-                self.viewed -= roots.keys()
-                return NotImplemented
-            if arrays.holds_objects(frame):
-                self.root = frame.copy(deep=True)  # New arrays around the same objects.
-                return restore.same, (self.root,), *attributes
-        else:
-            snapshot.indexes.add(id(frame))
-        pickled = io.BytesIO()
-        buffers: list[pickle.PickleBuffer] = []
-        inner = type(self)(pickled, snapshot, self.scope, buffers.append)
-        inner.keeps_views = False
-        inner.dump(frame)
-        return restore.apart, (pickled.getvalue(), *buffers), *attributes
-
-
-class _Explorer(_Pickler):
-    """Walks on past what cannot be pickled. Its output is only ever hashed."""
-
-    _opaque = 0
-
-    def reducer_override(self, thing: Any) -> Any:
-        if type(thing) is types.CodeType and thing.co_filename and not self._is_library(thing):
-            self.note_code(thing)
-        try:
-            reduced = super().reducer_override(thing)
-            if reduced is not NotImplemented or isinstance(thing, type | types.FunctionType):
-                return reduced
-            if kinds.is_remote_client(thing) or "sqlalchemy.Engine" in kinds.ancestry(type(thing)):
-                return self.refuse(thing)
-            reducer = self.dispatch_table.get(type(thing))
-            reduced = reducer(thing) if reducer else thing.__reduce_ex__(5)
-        except (_GaveUpError, RecursionError):
-            raise
-        except Exception:
-            return self.refuse(thing)
-        if isinstance(reduced, str):
-            self.snapshot.by_reference.add(id(thing))
-            return str, (reduced,)
-        return reduced
-
-    @staticmethod
-    def _is_library(code: types.CodeType) -> bool:
-        return os.path.isabs(code.co_filename) or code.co_filename.startswith("<frozen")
-
-    def note_plain(self, kind: type) -> None:
-        """Any one instance may be the one that cannot be pickled."""
-
-    def refuse(self, thing: Any) -> Any:
-        self._opaque += 1
-        if self._opaque > _MOST_OPAQUE_OBJECTS:
-            raise _GaveUpError
-        snapshot = self.snapshot
-        if isinstance(thing, type):
-            parts = [type(thing), thing.__bases__, definitions.own_attributes(thing)]
-        else:
-            snapshot.packages.add(kinds.package_of(type(thing)))
-            if kinds.hides_state(thing):
-                snapshot.traits |= {"hidden", "touchy"}
-            if kinds.is_remote_client(thing):
-                snapshot.traits.add("volatile")
-            is_module = isinstance(thing, types.ModuleType)
-            found = [] if is_module else kinds.contents(thing)
-            parts = [part for part in found if not _is_a_namespace(part)]
-        return list, (), None, iter(parts)
-
-
-def _reduce_exception(error: BaseException) -> Any:
-    """As pickle does, but with the exceptions that led to it."""
-    reduced: Any = error.__reduce_ex__(5)
-    make, arguments, *state = reduced
-    if not (error.__cause__ or error.__context__) or state not in ([], [vars(error)]):
-        return NotImplemented
-    chain = ("__cause__", "__context__", "__suppress_context__")
-    attributes = vars(error) | {name: getattr(error, name) for name in chain}
-    return make, arguments, attributes, None, None, restore.set_attributes
-
-
-def _is_a_namespace(thing: object) -> bool:
-    return type(thing) is dict and ("__builtins__" in thing or "__build_class__" in thing)
+@cache
+def _collector_sees_memo() -> bool:
+    """It does from about Python 3.11."""
+    pickler, probe = pickle.Pickler(io.BytesIO()), [0]
+    pickler.dump(probe)
+    return any(each is probe for each in gc.get_referents(pickler))

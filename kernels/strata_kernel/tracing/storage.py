@@ -21,7 +21,7 @@ _INLINE_BYTES = 1024  # Most values are this small, and a file costs more than t
 def save(snapshot: Snapshot, blobs: Blobs) -> Stored:
     """Raises OSError when the disk will not take it."""
     stored: Stored = {}
-    if sum(map(len, snapshot.chunks)) <= _INLINE_BYTES:
+    if snapshot.size() <= _INLINE_BYTES:
         stored["inline"] = base64.b64encode(b"".join(snapshot.chunks)).decode()
     else:
         stored["pickle"] = blobs.put_hashed(snapshot.pickle_hash, snapshot.chunks)
