@@ -51,10 +51,7 @@ def build_dag(verdicts: Sequence[Verdict], order: Sequence[str]) -> Dag:
 
 def same_links(old: Verdict, new: Verdict) -> bool:
     """Whether one can take the other's place and leave the graph as it is, as after most edits."""
-    return old is new or (
-        (old.node.id, old.inputs) == (new.node.id, new.inputs)
-        and defined_by(old) == defined_by(new)
-    )
+    return old.inputs == new.inputs and defined_by(old) == defined_by(new)
 
 
 def defined_by(verdict: Verdict) -> list[str]:

@@ -6,7 +6,6 @@ import builtins
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
 
 from strata.graph import spellings
 from strata.graph.facts import Facts
@@ -29,6 +28,7 @@ _WELL_BEHAVED = frozenset(sys.stdlib_module_names) | {
     *("numpy", "pandas", "polars", "pyarrow", "scipy", "sklearn", "statsmodels", "duckdb"),
     *("matplotlib", "seaborn", "plotly", "altair", "IPython", "tqdm"),
 }
+_SETUPS_OF_EVERY_CELL = [SETUP + package for package in sorted(AFFECT_EVERY_CELL)]
 _BROWSE = frozenset({"os", "pathlib", "glob", "shutil"})
 
 
@@ -74,7 +74,8 @@ class Guess:
     def files(self) -> set[str]:
         """The paths that it may read."""
         paths = set(map(os.path.normpath, self._paths))
-        paths.update(f"{name}.py" for name in self._packages - _WELL_BEHAVED if name.isidentifier())
+        if unknown := self._packages.difference(_WELL_BEHAVED):
+            paths.update(f"{name}.py" for name in unknown if name.isidentifier())
         return paths.union(map(disk.path_of, self._last.files_read) if self._last else ())
 
     def reads(self) -> Iterator[str]:
@@ -109,7 +110,7 @@ class Guess:
         doubts: dict[str, Doubt | None] = {}
         for name in set() if failure else possible.union(self._loosely_written()) - visible:
             doubts[name] = self._doubt(name, visible=False)
-        for name in visible | self._facts.binds | (self._assigns if self._facts.calls else set()):
+        for name in visible.union(self._assigns if self._facts.calls else ()) - self._facts.binds:
             doubts[name] = self._doubt(name, visible=True)
         for name in self._facts.binds:
             doubts[name] = self._binding(name)
@@ -134,18 +135,17 @@ class Guess:
         earlier = self._state.doubt(name) or Doubt(())
         # Having read the name, this cell stands for the earlier ones too.
         cells = (self._cell,) if name in self.names else (*earlier.cells, self._cell)
-        return replace(earlier, cells=cells, definer=self._cell if visible else earlier.definer)
+        return earlier._replace(cells=cells, definer=self._cell if visible else earlier.definer)
 
     def _binding(self, name: str) -> Doubt:
         facts, state = self._facts, self._state
-        held = _closure({name}, facts.holds) & self.names
+        reached = _closure({name}, facts.holds)
+        held = reached & self.names
         aliases = set(held)
         # An old value's aliases can be found no other way, and the cell may fail before it binds.
         for each in {name, *(held & facts.binds)}:
             aliases |= self._aliases(each)
-        definitions = [
-            facts.definitions[n] for n in _closure({name}, facts.holds) if n in facts.definitions
-        ]
+        definitions = [facts.definitions[n] for n in reached if n in facts.definitions]
         holds_code = {each for each in held if self._is_code(each)}
         imported = facts.imported.get(name, "").replace(":", ".").partition(".")[0]
         new = Doubt(
@@ -154,20 +154,23 @@ class Guess:
             rebound=name in facts.sure,
             mutable=not imported and name not in facts.definitions,
             code=bool(definitions or holds_code),
-            dynamic=any(each.dynamic for each in definitions),
-            effects=frozenset().union(*(each.effects for each in definitions)),
-            traits=frozenset().union(*(each.traits for each in definitions)),
-            needs=frozenset(holds_code).union(*(each.reads for each in definitions)),
-            assigns=frozenset().union(*(each.assigns for each in definitions)),
+            needs=frozenset(holds_code),
             aliases=frozenset(aliases),
             packages=frozenset([imported] if imported else self._packages if held else ()),
             paths=frozenset(self._paths if name not in facts.definitions and not imported else ()),
         )
+        for code in definitions:
+            new = new._replace(
+                dynamic=new.dynamic or code.dynamic,
+                effects=new.effects | code.effects,
+                traits=new.traits | code.traits,
+                needs=new.needs | code.reads,
+                assigns=new.assigns | code.assigns,
+            )
         old = state.doubt(name)
         if new.rebound or old is None:
             return new
-        return replace(
-            new,
+        return new._replace(
             cells=self._doubt(name, visible=True).cells,
             mutable=True,
             code=new.code or old.code,
@@ -224,10 +227,10 @@ class Guess:
             return doubt.packages if not doubt.mutable and not doubt.code else None
         return value.group.get("packages", ()) if value and value.has("library") else None
 
-    def _spread(self, names: Iterable[str], inert_too: bool) -> set[str]:
+    def _spread(self, names: Collection[str], inert_too: bool) -> set[str]:
         """The mutable values above that share an object with any of these variables."""
         found: set[str] = set()
-        pending = list(_closure(set(names), self._facts.holds) & self.names)
+        pending = list(_closure(set(names), self._facts.holds) & self.names) if names else []
         while pending:
             name = pending.pop()
             if name not in found and self._is_mutable(name, inert_too):
@@ -307,10 +310,9 @@ class Guess:
         return packages
 
 
-def setups_seen_by(packages: Iterable[str]) -> Iterator[str]:
+def setups_seen_by(packages: Iterable[str]) -> list[str]:
     """The setups to wait for by name. Those of other libraries come under SETTINGS."""
-    local = (package for package in packages if package.startswith(LOCAL))
-    return (SETUP + package for package in (*AFFECT_EVERY_CELL, *local))
+    return _SETUPS_OF_EVERY_CELL + [SETUP + each for each in packages if each.startswith(LOCAL)]
 
 
 def _closure(names: set[str], edges: Mapping[str, frozenset[str]]) -> set[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from strata.graph.facts import Facts, Names
@@ -24,8 +25,7 @@ class Binding(NamedTuple):
         return trait in self.group.get("traits", ())
 
 
-@dataclass(frozen=True, slots=True)
-class Doubt:
+class Doubt(NamedTuple):
     """Cells without a valid trace may have changed a name. The rest is what it may now hold."""
 
     cells: tuple[str, ...]
@@ -52,10 +52,13 @@ class Changes:
 
     @classmethod
     def of(cls, trace: Trace, cell: str) -> Changes:
-        values: dict[str, Binding | None] = {}
-        for group in trace.groups:
-            values.update({n: Binding(each, group, cell) for n, each in group["hashes"].items()})
-        values.update(dict.fromkeys(trace.deleted))
+        values: dict[str, Binding | None] = {
+            name: Binding(each, group, cell)
+            for group in trace.groups
+            for name, each in group["hashes"].items()
+        }
+        for name in trace.deleted:
+            values[name] = None
         for path, fingerprint in trace.files_written.items():
             if path not in trace.logs:
                 values[FILE + path] = Binding(fingerprint or NO_FILE, {}, cell)
@@ -138,9 +141,9 @@ class State:
         found: set[str] = set()
         anything = facts.reads_anything
         # A library that was handed a notebook function may call it from any cell.
-        handed = (n for each in self._process.values() for n in each.group.get("needs", ()))
+        handed = [n for each in self._process.values() for n in each.group.get("needs", ())]
         self.looked.add(SETTINGS)
-        for root, bound in (*((name, 0) for name in (*also, *handed)), *facts.reads.items()):
+        for root, bound in (*zip((*also, *handed), repeat(0)), *facts.reads.items()):
             pending = [root]
             while pending:
                 name = pending.pop()
@@ -149,7 +152,8 @@ class State:
                 found.add(name)
                 needs, dynamic = self._needs(name)
                 anything |= dynamic
-                pending += (each for each in needs if each not in facts.sure[:bound])
+                if needs:
+                    pending += (each for each in needs if each not in facts.sure[:bound])
         found.update(self._log_buffers(found, facts))
         if anything:
             pending = self.variables(doubted=True)
@@ -189,6 +193,9 @@ def setup_hash(setups: Mapping[str, Binding], packages: Collection[str]) -> str 
 
 
 def _swap(table: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    replaced = {name: table.pop(name, None) for name in changes}
-    table.update({name: each for name, each in changes.items() if each is not None})
+    replaced = {}
+    for name, each in changes.items():
+        replaced[name] = table.pop(name, None)
+        if each is not None:
+            table[name] = each
     return replaced

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress, count, islice, takewhile
+from operator import is_, is_not
 
 from strata.graph import history, sweeps
 from strata.graph.guess import Guess, setups_seen_by
@@ -52,38 +54,60 @@ class Survey:
         self._verdicts: list[Verdict | None] = []
         self._judged = 0  # The verdicts from here on are left over, and may be out of date.
         self._dirty: set[str] = set()  # Names that have changed since those were made.
-        self._suspect: set[int] = set()
+        self._suspect: set[str] = set()  # Cells to judge again, whatever they looked at.
+        self._replaced: dict[str, Verdict | None] = {}
 
     def set_nodes(self, nodes: Sequence[Node]) -> None:
         old, self.nodes = self.nodes, nodes
-        replaced = [i for i, (a, b) in enumerate(zip(old, nodes, strict=False)) if a is not b]
+        replaced = list(compress(count(), map(is_not, old, nodes)))
         if len(old) == len(nodes) and all(old[i].id == nodes[i].id for i in replaced):
             for index in replaced:
                 self.reconsider(nodes[index].id)
             return
-        first = min([*replaced[:1], len(old), len(nodes)])
-        self._rewind(first)
-        self._verdicts[first:] = [None] * (len(nodes) - first)
         self.positions = {node.id: index for index, node in enumerate(nodes)}
+        self._rearrange(old, first=min([*replaced[:1], len(old), len(nodes)]))
         self.reconsider_files()
+
+    def _rearrange(self, old: Sequence[Node], first: int) -> None:
+        """The cells below those that came, went or moved keep their verdicts, if unconcerned."""
+        nodes = self.nodes
+        same = takewhile(bool, map(is_, reversed(old[first:]), reversed(nodes[first:])))
+        kept = sum(same)
+        self._seek(min(first, len(self._undo)))
+        moved, below = nodes[first : len(nodes) - kept], nodes[len(nodes) - kept :]
+        span = slice(first, len(old) - kept)
+        for gone in filter(None, self._verdicts[span] if kept else ()):
+            self._note_changes(gone, Verdict(gone.node), below)
+        # One that changes nothing stands in, so that all that the real one changes is noted.
+        self._verdicts[span] = [Verdict(node) if kept else None for node in moved]
+        self._dirty.update(AFTER + node.id for node in (*old[span], *moved))
+        placed = (node for node in below if node.facts.recalls or node.sweep)
+        self._suspect.update(node.id for node in (*moved, *placed))
+        self._suspect.intersection_update(self.positions)
 
     def reconsider(self, cell: str) -> None:
         """A cell's source or traces have changed."""
         if (index := self.positions.get(cell)) is not None:
-            self._suspect.add(index)
+            self._suspect.add(cell)
             self._dirty.add(AFTER + cell)
-            self._rewind(index)
+            self._judged = min(self._judged, index)
             old = self._verdicts[index]
             if old and any(name.startswith(FILE) for name in old.changes.values):
                 self.reconsider_files()  # A file's writer is judged by the writers below it.
 
     def reconsider_all(self) -> None:
-        self._suspect.update(range(len(self.nodes)))
-        self._rewind(0)
+        self._suspect.update(self.positions)
+        self._judged = 0
 
     def reconsider_files(self) -> None:
         self._dirty.add(DISK)
-        self._rewind(0)
+        self._judged = 0
+
+    def take_replaced(self) -> dict[str, Verdict | None]:
+        """Judge all. Returns the former verdicts of the cells judged since the last call."""
+        self._judge_up_to(len(self.nodes))
+        replaced, self._replaced = self._replaced, {}
+        return replaced
 
     def verdict(self, cell: str) -> Verdict:
         index = self.positions[cell]
@@ -121,11 +145,6 @@ class Survey:
         """The hash of a read that stands for more than one name."""
         return self._derived(name, self.positions[cell], self.state_before(cell))
 
-    def _rewind(self, index: int) -> None:
-        self._judged = min(self._judged, index)
-        if len(self._undo) > index:
-            self._seek(index)
-
     def _seek(self, index: int) -> None:
         while len(self._undo) > index:
             self._state.apply(self._undo.pop())
@@ -136,13 +155,15 @@ class Survey:
     def _judge_up_to(self, end: int) -> None:
         for index in range(self._judged, end):
             old = self._verdicts[index]
-            if old is None or index in self._suspect or self._concerns(old):
+            if old is None or old.node.id in self._suspect or self._concerns(old):
                 self._seek(index)
-                self._suspect.discard(index)
                 new = self._verdicts[index] = self._judge(index)
+                self._suspect.discard(new.node.id)
+                self._replaced.setdefault(new.node.id, old)
                 if sweep := new.node.sweep:
                     self._set_apart(new, sweep.cells)
-                self._note_changes(old, new)
+                if old:  # Otherwise there is no verdict left over below it either.
+                    self._note_changes(old, new, islice(self.nodes, index + 1, None))
             self._judged = index + 1
         if self._judged == len(self.nodes):
             self._dirty.clear()
@@ -163,15 +184,13 @@ class Survey:
         looked = verdict.looked
         return bool(self._dirty) and (ANY_NAME in looked or not looked.isdisjoint(self._dirty))
 
-    def _note_changes(self, old: Verdict | None, new: Verdict) -> None:
-        if old is None:
-            return  # Nor is there a verdict left over below it.
+    def _note_changes(self, old: Verdict, new: Verdict, below: Iterable[Node]) -> None:
         names = old.changes.differences(new.changes)
         self._dirty |= names
         if old.trace is not new.trace:
             self._dirty.add(AFTER + new.node.id)
         if ANY_NAME in names:
-            self._suspect.update(range(self.positions[new.node.id] + 1, len(self.nodes)))
+            self._suspect.update(node.id for node in below)
         if any(name.startswith((STATE, SETUP)) for name in names):
             self._dirty.add(SETTINGS)
 
@@ -182,16 +201,17 @@ class Survey:
         last = self._records.last(node.id)
         if last and last.failure and last.key == node.key:
             verdict.failure = None if any(self._differences(last, index, state)) else last
+        holding = None
         for trace in () if verdict.failure else self._records.traces(node.key):
             if not any(self._differences(trace, index, state)):
-                self._find_sources(verdict, index, self._read_by(trace))
+                self._find_sources(verdict, index, self._read_by(holding := trace))
                 if not verdict.blockers:
                     verdict.trace, verdict.changes = trace, Changes.of(trace, node.id)
                     return verdict
                 break
         guess = self._guess(node, state)
         self._find_sources(verdict, index, guess.reads(), guess.anything)
-        if last and last.key == node.key:
+        if last and last is not holding and last.key == node.key:
             verdict.changed = list(self._differences(last, index, state))
         failure = verdict.failure
         known = failure and not failure.interrupted and not verdict.blockers
@@ -224,8 +244,9 @@ class Survey:
         state, names = self._state, list(names)
         if anything or ALL_NAMES in names:
             names += [*state.variables(doubted=True), ANY_NAME]
-        recalled = self._recall(verdict.node.facts.reads, index, state)
-        names += [*recalled.results.values(), *recalled.doubted]
+        if verdict.node.facts.recalls:
+            recalled = self._recall(verdict.node.facts.reads, index, state)
+            names += [*recalled.results.values(), *recalled.doubted]
         wild = state.wildcard()
         for name in names:
             value, doubt = state.value(name), state.doubt(name)

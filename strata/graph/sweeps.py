@@ -6,7 +6,7 @@ A variant's writes go under names of their own, and enter the state with the gro
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from strata.graph.node import Node
 from strata.graph.state import ANY_NAME, Binding, Changes, Doubt
@@ -113,8 +113,7 @@ def _add_doubts(share: Share, changes: Changes) -> None:
             private = variant_name(cell, "", name)
             changes.doubts[private] = Doubt((cell,), doubt.definer and cell)
             needs |= {private}
-        changes.doubts[name] = replace(
-            doubt,
+        changes.doubts[name] = doubt._replace(
             cells=tuple(dict.fromkeys((*earlier.cells, *doubt.cells, cell))),
             definer=doubt.definer or earlier.definer,
             needs=needs,

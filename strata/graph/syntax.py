@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
+import threading
 import warnings
 from collections.abc import Callable
 
 from strata.graph import magics
 
 Transform = Callable[[str], str]
+_ONE_THREAD = threading.Lock()  # Neither the warning filters nor 3.11's parser bear two at once.
 _MOST_MAGICS = 500
 _TOO_MANY_MAGICS = f"IPython takes fewer than {_MOST_MAGICS} magics and shell lines in a cell"
 _ESCAPED = re.compile(r"^[ \t]*[%!]", re.MULTILINE)
@@ -24,7 +26,7 @@ def transform_ipython(source: str) -> str:
         raise SyntaxError(_TOO_MANY_MAGICS)  # IPython would take seconds to say so.
     stripped = source[: len(source) - len(source.lstrip())].count("\n")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _ONE_THREAD, warnings.catch_warnings(action="ignore"):
             return "\n" * stripped + TransformerManager().transform_cell(source)
     except RuntimeError:
         raise SyntaxError(_TOO_MANY_MAGICS) from None
@@ -47,7 +49,10 @@ def parse(source: str, transform: Transform) -> ast.Module:
 
 def _parse(source: str) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):  # They are the kernel's to show.
+        with (
+            _ONE_THREAD,
+            warnings.catch_warnings(action="ignore"),
+        ):  # They are the kernel's to show.
             return ast.parse(source)
     except (ValueError, RecursionError, MemoryError) as error:
         raise SyntaxError(str(error) or "the code is nested too deeply") from None

@@ -8,10 +8,10 @@ import os
 import posixpath
 import re
 import stat
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import repeat
 from operator import attrgetter, is_
 from pathlib import Path
 
@@ -22,11 +22,11 @@ from strata.notebook.annotations import Annotations, parse_annotations
 from strata.notebook.errors import NotebookError, NotFound
 from strata.notebook.manifest import fault_at, parse_manifest, read_manifest_bytes
 from strata.notebook.models import EXTENSIONS, CellEntry, MountSpec, NotebookToml
+from strata_kernel.common.disk import version
 
 TEST_SUFFIX = ".test.py"
-_SETTLED_NS = 3_000_000_000  # A younger file may change again within one tick of a coarse clock.
-_Texts = dict[str, tuple[tuple[int, ...], str]]
-"""By file, its size, times and inode, and the text that it had with them."""
+_Texts = dict[str, tuple[Hashable, str]]
+"""By file, its version and the text that it had then."""
 _LANGUAGE_OF_SUFFIX = {suffix.lower(): name for name, suffix in reversed(EXTENSIONS.items())}
 
 
@@ -141,7 +141,7 @@ class Notebook:
         }
         return sorted(
             name
-            for name in _names_in(self.path / files.CELLS) - listed
+            for name in files.names_in(self.path / files.CELLS) - listed
             if language_of(name)
             and not name.startswith((".", "#", "__"))
             and not name.endswith(TEST_SUFFIX)
@@ -182,7 +182,7 @@ def load_notebook(path: Path | str, previous: Notebook | None = None) -> Noteboo
 
     What is unchanged since `previous`, judged by content, is the very same object: each cell,
     the manifest, and the notebook itself if nothing changed at all. A cell's file is read again
-    unless its size, inode and times have been the same since well before the last reading.
+    unless its size, inode and times are the same, and were settled at the last reading.
     """
     real = os.path.realpath(path)
     folder = previous.path if previous and str(previous.path) == real else Path(real)
@@ -198,10 +198,11 @@ def load_notebook(path: Path | str, previous: Notebook | None = None) -> Noteboo
     texts = previous.texts if previous and previous.path is folder else {}
     reader = _CellReader(folder, raw, texts)
     found = [reader.read(i, entry, known.get(entry.id)) for i, entry in enumerate(manifest.cells)]
+    is_same = previous and (folder, raw) == (previous.path, previous.manifest_bytes)
+    if previous and is_same and all(cell is known[cell.id] for cell in found):
+        return previous
     cells = _activated(manifest, sorted(found, key=attrgetter("order")))
     if previous and len(cells) == len(previous.cells) and all(map(is_, cells, previous.cells)):
-        if (folder, raw) == (previous.path, previous.manifest_bytes):
-            return previous
         cells = previous.cells
     return Notebook(folder, manifest, cells, raw, texts)
 
@@ -213,9 +214,9 @@ class _CellReader:
         self._folder = folder
         self._manifest_bytes = manifest_bytes
         self._cells = files.inside(folder, files.CELLS)
-        self._names = _names_in(self._cells)
+        self._names = files.names_in(self._cells)
         self._prefix = f"{self._cells}/"
-        self._settled_before = time.time_ns() - _SETTLED_NS
+        self._has_tests = any(map(str.endswith, self._names, repeat(TEST_SUFFIX)))
         self._texts = texts
         if len(texts) > len(self._names):
             texts.clear()
@@ -223,8 +224,8 @@ class _CellReader:
     def read(self, index: int, entry: CellEntry, old: Cell | None) -> Cell:
         try:
             source = self._text(entry.file)
-            tests = tests_file(entry.id)
-            test_source = self._text(tests) if tests in self._names else ""
+            has_tests = self._has_tests and tests_file(entry.id) in self._names
+            test_source = self._text(tests_file(entry.id)) if has_tests else ""
         except OSError as error:
             file = os.path.relpath(error.filename or entry.file, self._folder)
             reason = "is missing" if error.errno == errno.ENOENT else f"({error.strerror})"
@@ -244,20 +245,12 @@ class _CellReader:
         if "/" in file or stat.S_ISLNK((status := os.lstat(path)).st_mode):
             real = files.inside(self._folder, f"{files.CELLS}/{file}")
             return files.decode(files.read_bytes(real), path)
-        signature = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-        if (known := self._texts.get(file)) and known[0] == signature:
+        now = version(status)
+        if (known := self._texts.get(file)) and known[0] == now:
             return known[1]
         text = files.decode(files.read_bytes(path, os.O_NOFOLLOW), path)
-        if max(status.st_mtime_ns, status.st_ctime_ns) < self._settled_before:
-            self._texts[file] = signature, text
+        self._texts[file] = now, text
         return text
-
-
-def _names_in(folder: Path) -> set[str]:
-    try:
-        return set(os.listdir(folder))
-    except OSError:
-        return set()  # Reading the first cell then says what is wrong.
 
 
 def _cell(entry: CellEntry, source: str, test_source: str, active: bool) -> Cell:

@@ -66,6 +66,7 @@ class NotebookEditor:
             file = self._file(cell.id, tests_file(cell.id))
             if text.strip():
                 file.write(text, "python", cell.test_source)
+                files.start_writeback(self.path / files.CELLS / tests_file(cell.id))
             else:
                 file.delete()
 

@@ -75,6 +75,13 @@ def read_bytes(path: Path | str, flags: int = 0) -> bytes:
         os.close(descriptor)
 
 
+def names_in(folder: Path | str) -> set[str]:
+    try:
+        return set(os.listdir(folder))
+    except OSError:
+        return set()
+
+
 def merge_conflict_line(text: str) -> int | None:
     """The line where git's conflict markers begin, if `text` has a whole set of them."""
     if "<<<<<<< " not in text:
@@ -110,7 +117,18 @@ def _is_within(path: str, folder: str) -> bool:
 def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
     """Replace `path` in one step, keeping its permissions. `durable` waits for the disk."""
     with staged(path, content, durable=durable) as temporary:
+        start_writeback(temporary)
         os.replace(temporary, path)
+
+
+def start_writeback(path: Path | str) -> None:
+    """Have a new file written out without waiting for it, so that a power cut finds it whole."""
+    with suppress(OSError, AttributeError):  # macOS has no such advice.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(descriptor)
 
 
 def swap(path: Path, content: bytes, on_displaced: OnDisplaced | None = None) -> bytes:
@@ -118,6 +136,7 @@ def swap(path: Path, content: bytes, on_displaced: OnDisplaced | None = None) ->
 
     An editor may save between our last look and the replacement. On Linux the two files trade
     places in one step, so that save is in what we return. Elsewhere a tiny window remains.
+    The caller sees to `start_writeback`, which takes longer than the rest.
     """
     with staged(path, content) as temporary:
         exchange = _exchange()
@@ -161,9 +180,6 @@ def staged(path: Path, content: bytes, *, durable: bool = False) -> Iterator[Pat
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-            elif hasattr(os, "posix_fadvise"):
-                # Starts writing back without waiting, so a power cut leaves no empty file.
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         yield temporary
     finally:
         with suppress(FileNotFoundError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from strata.graph.causes import Cause, Status
 from strata.notebook.annotations import Diagnostic
@@ -54,8 +54,7 @@ class CellResult:
         return [output for output in self.outputs if "data" in output]
 
 
-@dataclass(frozen=True, slots=True)
-class CellState:
+class CellState(NamedTuple):
     """All that is known of a cell now. `result` is the last one, or so far while it runs."""
 
     status: Status
@@ -65,7 +64,7 @@ class CellState:
     references: Sequence[str] = ()
     mutates: Sequence[str] = ()
     builtins: Sequence[str] = ()
-    exports: Mapping[str, str] = field(default_factory=dict)  # Name to "function" or "class".
+    exports: Mapping[str, str] = {}  # Name to "function" or "class".
     diagnostics: Sequence[Diagnostic] = ()  # Of its code; annotations carry their own.
 
 
@@ -130,6 +129,7 @@ class CellChanged:
     cell_id: str
     status: Status
     causes: Sequence[Cause]
+    result: CellResult | None = None
 
 
 RunEvent = (

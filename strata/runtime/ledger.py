@@ -16,6 +16,8 @@ from strata.store.store import SALT, Shown, Store
 from strata_kernel.common.disk import Disk, path_of
 from strata_kernel.common.records import digest
 
+_COMMIT_SECONDS = 0.02  # Quick cells share a commit, which would take longer than they do.
+
 
 class Ledger:
     """The survey's `Records`."""
@@ -30,6 +32,8 @@ class Ledger:
         self._private: dict[str, Trace] = {}  # By slot: not in the store, so not to be forgotten.
         self._unsaved: dict[str, Shown | None] = {}
         self._memos: dict[str, str] = {}
+        self._waiting: list[Trace] = []  # For the next commit.
+        self._timer: asyncio.TimerHandle | None = None
         store.index.changed_elsewhere()
         self._load()
 
@@ -111,6 +115,7 @@ class Ledger:
 
     def catch_up(self) -> bool:
         """Take in what other processes have stored, and say whether there was anything."""
+        self.commit_waiting()
         if not self.store.index.changed_elsewhere():
             return False
         self._unsaved = {}
@@ -129,8 +134,14 @@ class Ledger:
             others = [each for each in self.traces(trace.key) if each.slot != trace.slot]
             self._traces[trace.key] = [self._known(trace), *others]
         self._private.pop(trace.slot, None)
-        if private or not self._save([trace]):
+        if private:
             self._private[trace.slot] = trace
+            return
+        self._waiting.append(trace)
+        if trace.reaches_outside or trace.duration_ms > _COMMIT_SECONDS * 1000:
+            self.commit_waiting()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_COMMIT_SECONDS, self.flush)
 
     def show(self, trace: Trace) -> None:
         self._shown[trace.cell] = self._unsaved[trace.cell] = self._after(trace)
@@ -144,17 +155,24 @@ class Ledger:
             del self._shown[cell]
             self._unsaved[cell] = None
         if len(self._traces) > 2 * len(nodes) + 100:
+            self.commit_waiting()
             keys = {node.key for node in nodes}
             self._traces = {key: each for key, each in self._traces.items() if key in keys}
 
-    def flush(self) -> None:
-        if (self._unsaved or self._memos) and self.store.index.path.exists():
-            self._save([])
+    def commit_waiting(self) -> None:
+        if self._waiting:
+            self.flush()
 
-    def _save(self, traces: list[Trace]) -> bool:
-        shown, self._unsaved = self._unsaved, {}
-        memos, self._memos = self._memos, {}
-        return self.store.commit(traces, shown, memos)
+    def flush(self) -> None:
+        """Commit the traces that wait, and with them what cells show."""
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._waiting or ((self._unsaved or self._memos) and self.store.index.path.exists()):
+            traces, shown, memos = self._waiting, self._unsaved, self._memos
+            self._waiting, self._unsaved, self._memos = [], {}, {}
+            if not self.store.commit(traces, shown, memos):
+                self._private.update((trace.slot, trace) for trace in traces)
 
     def memo(self, key: str, work_out: Callable[[], str]) -> str:
         key = digest(key)

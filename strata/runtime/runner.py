@@ -39,10 +39,14 @@ class Runner:
     """One run at a time is the caller's business. All methods belong to one event loop."""
 
     def __init__(
-        self, notebook: Notebook, listener: Listener, options: RunnerOptions | None = None
+        self,
+        notebook: Notebook,
+        listener: Listener,
+        options: RunnerOptions | None = None,
+        environment: Environment | None = None,
     ) -> None:
         self._listener = listener
-        self._bench = Workbench(notebook, listener, options or RunnerOptions())
+        self._bench = Workbench(notebook, listener, options or RunnerOptions(), environment)
         self._statuses = Statuses(self._bench, listener)
         self._run: Run | None = None
         self._ended = asyncio.Event()
@@ -261,9 +265,10 @@ class Runner:
         finally:
             self._run = None
             self._ended.set()
+            bench.ledger.commit_waiting()
             await run.close()
             if statuses.running:  # Its task was cancelled, so the kernel's state is unknown.
-                statuses.running.clear()
+                statuses.abandon_running()
                 self.restart_kernel()
             if bench.ledger.settled:
                 bench.ledger.settled.clear()

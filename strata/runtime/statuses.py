@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Iterable
-from dataclasses import replace
+from operator import is_
 
 from strata.graph.causes import Cause, Status
 from strata.graph.dag import Dag, build_dag, defined_by, same_links
@@ -48,7 +48,9 @@ class Statuses:
         self._results: dict[str, tuple[Trace, CellResult]] = {}
         self._states: dict[str, tuple[Verdict, Trace | None, CellState]] = {}
         self._reported: dict[str, CellState] = {}
-        self._dag: tuple[list[Verdict], object, Dag] | None = None
+        self._due: set[str] = set()  # The cells whose states may differ from those reported.
+        self._layout: tuple[object, object] = None, None
+        self._dag: Dag | None = None
 
     def state(self, cell_id: str) -> CellState:
         bench = self._bench
@@ -56,15 +58,15 @@ class Statuses:
             is_prose = bench.notebook.cell(cell_id).language == PROSE
             return _PROSE if is_prose else _SWITCHED_OFF
         verdict = bench.survey.verdict(cell_id)
-        if verdict.trace and verdict.trace is not bench.ledger.last(cell_id):
-            bench.ledger.show(verdict.trace)
         last = bench.ledger.last(cell_id)
+        if verdict.trace and verdict.trace is not last:
+            bench.ledger.show(last := verdict.trace)
         known = self._states.get(cell_id)
         if known is None or known[0] is not verdict or known[1] is not last:
             known = self._states[cell_id] = verdict, last, self._describe(verdict, last)
         if collector := self.running.get(cell_id):
             so_far = CellResult(cell_id, "ok", collector.outputs)
-            return replace(known[2], status="running", causes=(), result=so_far)
+            return known[2]._replace(status="running", causes=(), result=so_far)
         return known[2]
 
     def _describe(self, verdict: Verdict, last: Trace | None) -> CellState:
@@ -109,17 +111,22 @@ class Statuses:
         self._skipped[cell_id] = self._bench.steps.by_id[cell_id].node.key
         self._states.pop(cell_id, None)
 
+    def abandon_running(self) -> None:
+        self._due.update(self.running)
+        self.running.clear()
+
     def announce(self, cell_id: str, always: bool = False) -> None:
         state, before = self.state(cell_id), self._reported.get(cell_id)
         if state is before and not always:
             return
         self._reported[cell_id] = state
         if always or before is None or _gist(before) != _gist(state):
-            self._listener(CellChanged(cell_id, state.status, state.causes))
+            self._listener(CellChanged(cell_id, state.status, state.causes, state.result))
 
     def announce_all(self) -> None:
-        cells = self._bench.notebook.positions
-        for cell_id in cells:
+        self._catch_up()
+        cells, due, self._due = self._bench.notebook.positions, self._due, set()
+        for cell_id in sorted(cells.keys() & due, key=cells.__getitem__):
             self.announce(cell_id)
         if len(self._reported) > len(cells):
             for table in (self._reported, self._states, self._results, self._skipped):
@@ -127,15 +134,25 @@ class Statuses:
                     del table[gone]
 
     def dag(self) -> Dag:
-        bench = self._bench
-        if bench.steps.error:
-            return Dag(error=bench.steps.error)
-        verdicts = [bench.survey.verdict(node.id) for node in bench.survey.nodes]
-        order = list(self._order())
-        known = self._dag
-        is_same = known and known[1] == order and all(map(same_links, known[0], verdicts))
-        self._dag = verdicts, order, known[2] if known and is_same else build_dag(verdicts, order)
-        return self._dag[2]
+        survey = self._bench.survey
+        if error := self._bench.steps.error:
+            return Dag(error=error)
+        self._catch_up()
+        if self._dag is None:
+            verdicts = [survey.verdict(node.id) for node in survey.nodes]
+            self._dag = build_dag(verdicts, list(self._order()))
+        return self._dag
+
+    def _catch_up(self) -> None:
+        """Look only at the cells that were judged again, unless cells came, went or moved."""
+        survey, cells = self._bench.survey, self._bench.notebook.positions
+        replaced = survey.take_replaced()
+        self._due.update(replaced)
+        if not all(map(is_, self._layout, (survey.positions, cells))):
+            self._layout, self._dag = (survey.positions, cells), None
+            self._due.update(cells)
+        elif not all(old and same_links(old, survey.verdict(n)) for n, old in replaced.items()):
+            self._dag = None
 
     def _order(self) -> Iterable[str]:
         """The running order, with prose where it stands."""

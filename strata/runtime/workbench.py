@@ -50,7 +50,13 @@ class RunnerOptions:
 
 
 class Workbench:
-    def __init__(self, notebook: Notebook, listener: Listener, options: RunnerOptions) -> None:
+    def __init__(
+        self,
+        notebook: Notebook,
+        listener: Listener,
+        options: RunnerOptions,
+        environment: Environment | None,
+    ) -> None:
         self.notebook, self.options = notebook, options
         self.environment: Environment | None = None
         self.store = Store(notebook.path, options.store_cap_bytes)
@@ -75,7 +81,7 @@ class Workbench:
         self._pool: KernelPool | None = None
         self._chores = Chores()
         self.in_background = self._chores.start
-        self.update(notebook)
+        self.update(notebook, environment)
 
     def update(
         self,

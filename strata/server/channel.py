@@ -31,6 +31,9 @@ _FAREWELLS = {
     "deleted": "This notebook was deleted.",
     "shutdown": "The server is shutting down.",
 }
+_LONG_BACKLOG = 50
+# Their frames can be made later, while the kernel is already at work on the next cell.
+_SELF_CONTAINED = (run.CellStarted, run.CellChanged, run.CellFinished, events.RunStarted)
 
 
 class Channel:
@@ -45,21 +48,22 @@ class Channel:
         self._chunks = 0
         self._dag_error: str | None = None
         self._flush_is_due = False
+        self._backlog: list[events.Event] = []
         self._statuses: dict[str, tuple[str, object]] = {}  # Those sent since the last flush.
         self._shown: dict[str, object] = {}  # Which result of each cell the clients have.
         session.subscribe(self._hear)
 
     def send(self, payload: BaseModel, to: Iterable[Connection]) -> None:
         """Frames sent in one turn of the loop reach each socket in one write."""
+        self._catch_up()
         self._seq += 1
         frame = encode_frame(payload, self._seq)
         for connection in to:
             connection.enqueue(frame)
-        if not self._flush_is_due:
-            self._flush_is_due = True
-            asyncio.get_running_loop().call_soon(self._flush)
+        self._flush_soon()
 
     def admit(self, connection: Connection) -> None:
+        self._catch_up()
         self._dag_error = self.views.graph.dag.error
         self.connections.append(connection)
         self.session.presence.announce()
@@ -73,13 +77,42 @@ class Channel:
     def _runners(self) -> list[Connection]:
         return [each for each in self.connections if each.caller.has(Scope.EXECUTE)]
 
+    def _flush_soon(self) -> None:
+        """After a turn of the loop, in which a run that was just started reaches its kernel."""
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            loop = asyncio.get_running_loop()
+            loop.call_soon(loop.call_soon, self._flush)
+
     def _flush(self) -> None:
-        self._flush_is_due = False
+        if len(self._backlog) > _LONG_BACKLOG:
+            self._drain()  # An edit's answer does not wait for all the statuses that it changed.
+        try:
+            self._catch_up()
+        finally:
+            self._flush_is_due = False
         self._statuses.clear()
+        self._drain()
+
+    def _drain(self) -> None:
         for connection in tuple(self.connections):
             connection.drain()
 
+    def _catch_up(self) -> None:
+        if backlog := self._backlog:
+            self._backlog = []
+            for event in backlog:
+                self._translate(event)
+
     def _hear(self, event: events.Event) -> None:
+        if self.connections and isinstance(event, _SELF_CONTAINED):
+            self._backlog.append(event)
+            self._flush_soon()
+        else:
+            self._catch_up()
+            self._translate(event)
+
+    def _translate(self, event: events.Event) -> None:
         if isinstance(event, run.CellFinished):
             result = event.result
             self._metrics.cells["hit" if result.cache_hit else result.outcome] += 1
@@ -203,7 +236,7 @@ class Channel:
         """Clients know of a result from its run, so one that comes back without a run is sent."""
         if change.status == "running" or change.cell_id not in self.session.notebook.positions:
             return
-        if (result := self.session.runner.state(change.cell_id).result) is None:
+        if (result := change.result) is None:
             return
         if change.status not in ("ready", "error"):
             self._shown.setdefault(change.cell_id, _version(result))

@@ -72,9 +72,17 @@ class Hub:
         """The caller's session on `path`, made if need be. Its environment may not be ready."""
         options = await session_options(self.settings, path, self.registry.holds)
 
-        def make() -> Session:
-            session = Session(path, options)
-            self.channels[session.id] = Channel(session, caller.tenant, self.settings, self.metrics)
+        def read() -> Channel:
+            """All that takes long in a large notebook, so that the event loop need not wait."""
+            channel = Channel(Session(path, options), caller.tenant, self.settings, self.metrics)
+            channel.session.runner.update()
+            channel.views.cells()
+            return channel
+
+        async def make() -> Session:
+            channel = await asyncio.to_thread(read)
+            session = channel.session
+            self.channels[session.id] = channel
             session.subscribe(lambda event: self._forget(session, event))
             session.feature(Watcher)
             log.info("session opened", extra={"notebook": str(path), "principal": caller.principal})

@@ -75,7 +75,8 @@ class Disk:
     def write_source(self, cell: Cell, text: str, base_hash: str | None) -> None:
         """Save `text`. Neither `cell.source` nor what an editor is saving just now is lost."""
         hold = partial(self._session.feature(Displaced).hold, cell)
-        self.editor.write_source(cell, text, base_hash, hold)
+        if self.editor.write_source(cell, text, base_hash, hold):
+            self._session.feature(Displaced).write_back_soon(cell)
 
     def check_writable(self) -> None:
         self._session.check_open()

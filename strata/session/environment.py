@@ -62,7 +62,8 @@ class Environments:
         self._may_sync = True
         self._failed_inputs: str | None = None
         self._progress: asyncio.TimerHandle | None = None
-        self.current: Environment | None = None
+        self._warmed: Environment | None = None
+        self.current = current_environment(session.path)
         self.needs_sync = False
         self.problem: str | None = session.options.refusal
         self.job: Job | None = None
@@ -99,6 +100,8 @@ class Environments:
         previous, self.current = self.current, environment
         if environment and environment != previous:
             self._session.runner.update(environment=environment)
+        if environment and environment != self._warmed:
+            self._warmed = environment
             if self._session.options.warm and not self._session.options.refusal:
                 self._session.runner.warm()
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import shutil
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit, NotANotebook
@@ -37,6 +38,7 @@ class Registry:
         self._closing: set[asyncio.Task[None]] = set()
         self._sweeper: asyncio.Task[None] | None = None
         self._deleting: set[Path] = set()
+        self._turns: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
         self.holds = Holds()
 
     def under(self, folder: Path | None = None) -> list[Session]:
@@ -48,11 +50,20 @@ class Registry:
         return [session for (_, whose), session in self._sessions.items() if whose == owner]
 
     async def session_for(
-        self, path: Path, owner: Hashable, make: Callable[[], Session]
+        self, path: Path, owner: Hashable, make: Callable[[], Awaitable[Session]]
     ) -> Session:
         """The owner's session on `path`, read from disk again, or else a new one from `make`."""
         if (path, owner) not in self._sessions:
             await self._relieve_memory()
+        async with self._turn_at(path):
+            return await self._session_for(path, owner, make)
+
+    def _turn_at(self, path: Path) -> asyncio.Lock:
+        return self._turns.setdefault(path, asyncio.Lock())
+
+    async def _session_for(
+        self, path: Path, owner: Hashable, make: Callable[[], Awaitable[Session]]
+    ) -> Session:
         if path in self._deleting:
             raise NotANotebook("it is being deleted", path)
         if session := self._sessions.get((path, owner)):
@@ -60,7 +71,8 @@ class Registry:
                 raise fault
             session.touch()
             return session
-        self._sessions[path, owner] = session = make()
+        session = await make()
+        self._sessions[path, owner] = session
         self._sweeper = self._sweeper or asyncio.create_task(self._sweep_forever())
         self._trim(keep=session)
         return session
@@ -72,6 +84,8 @@ class Registry:
 
     async def delete(self, path: Path) -> None:
         """Close every session on a notebook, and remove its folder."""
+        async with self._turn_at(path):
+            pass  # A session that is being made must be among those closed.
         if not is_notebook(path):
             raise NotANotebook("there is no notebook here", path)
         if self.holds.overlapping(path):

@@ -43,7 +43,8 @@ Result = TypeVar("Result")
 class Session:
     """Making one reads the notebook, and raises `NotebookError` if it cannot be used.
 
-    All methods belong to one event loop. Call `open` before running cells, and `close` at the end.
+    That may be done in a thread. Afterwards, all methods belong to one event loop.
+    Call `open` before running cells, and `close` at the end.
     """
 
     def __init__(self, path: Path | str, options: SessionOptions | None = None) -> None:
@@ -67,7 +68,9 @@ class Session:
         self.configuration = Configuration(self)
         self.environment = Environments(self)
         self.runs = Runs(self)
-        self.runner = Runner(self.notebook, self._hear, _runner_options(options))
+        self.runner = Runner(
+            self.notebook, self._hear, _runner_options(options), self.environment.current
+        )
         self._runner_secrets: dict[str, str] = {}
         self.share_secrets()
         self.controls = Controls(self)
@@ -118,7 +121,7 @@ class Session:
         """Report these cells' statuses, changed or not, where the protocol promises them."""
         for cell_id in cell_ids:
             state = self.runner.state(cell_id)
-            self.emit(CellChanged(cell_id, state.status, state.causes))
+            self.emit(CellChanged(cell_id, state.status, state.causes, state.result))
 
     def share_secrets(self) -> None:
         """Call after changing `secrets`."""

@@ -125,7 +125,7 @@ def test_what_did_not_change_is_the_same_object(folder):
 
 def test_an_old_file_is_read_again_though_its_size_and_time_are_kept(folder, monkeypatch):
     later = time.time_ns() + 60 * 10**9
-    monkeypatch.setattr("strata.notebook.document.time", SimpleNamespace(time_ns=lambda: later))
+    monkeypatch.setattr("strata_kernel.common.disk.time", SimpleNamespace(time_ns=lambda: later))
     first, path = load_notebook(folder), folder / "cells/b.py"
     before = path.stat()
     assert load_notebook(folder, first) is first

@@ -13,9 +13,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from unittest import mock
 
+from strata.graph.dag import build_dag
+from strata.graph.survey import Survey
 from strata.notebook.document import load_notebook
 from strata.runtime.environments.environment import own_environment
-from strata.runtime.events import CellStarted
+from strata.runtime.events import CellChanged, CellStarted
 from strata.runtime.kernels.pool import KernelPool
 from strata.runtime.runner import Runner, RunnerOptions
 from tests.support.oracle import Oracle
@@ -192,10 +194,13 @@ class Sequence:
         self.notebook = load_notebook(self.folder, getattr(self, "notebook", None))
 
     def open(self):
+        self.announced = {}
         self.runner = Runner(self.notebook, self.hear, RunnerOptions(pool_size=1))
         self.runner.update(environment=own_environment())
 
     def hear(self, event):
+        if isinstance(event, CellChanged):
+            self.announced[event.cell_id] = event.status
         if isinstance(event, CellStarted) and self.stop_after is not None:
             self.stop_after -= 1
             if self.stop_after < 0:
@@ -257,7 +262,22 @@ class Sequence:
                 self.truths[key] = self.oracle.run(self.cells, fresh)
         return self.truths[key]
 
+    def check_bookkeeping(self):
+        """What was worked out a change at a time equals what is worked out from nothing."""
+        kept = self.runner._bench.survey
+        fresh = Survey(self.runner._bench.ledger)
+        fresh.set_nodes(kept.nodes)
+        for name in self.cells:
+            ours, theirs = kept.verdict(name), fresh.verdict(name)
+            for part in ("trace", "blockers", "inputs"):
+                self.require(getattr(ours, part) == getattr(theirs, part), name, ours, theirs)
+            status = self.runner.state(name).status
+            self.require(self.announced[name] == status, name, status, self.announced)
+        verdicts = [fresh.verdict(name) for name in self.cells]
+        self.require(self.runner.dag() == build_dag(verdicts, list(self.cells)), "the graph")
+
     def check(self, asked=()):
+        self.check_bookkeeping()
         reached = True
         for name, expected in self.truth().items():
             state = self.runner.state(name)

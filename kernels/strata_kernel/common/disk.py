@@ -11,7 +11,7 @@ import itertools
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from os import stat as plain_stat  # The kernel replaces `os.stat` to watch cells.
 
 import xxhash
@@ -32,7 +32,8 @@ _STORAGE = os.path.join(".strata", "notebooks", "")  # Where a server keeps note
 
 _LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
 _MOST_ENTRIES = 100_000
-_CLOCK_TICK_NS = 20_000_000  # A file this young may change again without a new time.
+_CLOCK_TICK_NS = 20_000_000
+_COARSEST_TICK_NS = 3_000_000_000  # FAT counts in two seconds.
 
 
 def path_of(view: str) -> str:
@@ -70,6 +71,26 @@ def signature(path: str) -> tuple[int, ...] | None:
     if not stat.S_ISREG(status.st_mode):
         return ()
     return (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def is_settled(changed_ns: int) -> bool:
+    """Whether a file that last changed then would get a new time if it changed now."""
+    is_coarse = not changed_ns % 10_000_000
+    return time.time_ns() - changed_ns > (_COARSEST_TICK_NS if is_coarse else _CLOCK_TICK_NS)
+
+
+def version(status: os.stat_result) -> Hashable:
+    """Equal at two moments only if the file or folder has not changed between them."""
+    if not is_settled(changed := status.st_ctime_ns):
+        return object()
+    return status.st_size, status.st_mtime_ns, changed, status.st_ino
+
+
+def version_at(path: str) -> Hashable:
+    try:
+        return version(plain_stat(path))
+    except OSError:
+        return None
 
 
 class Disk:
@@ -127,7 +148,7 @@ class Disk:
         known = self.hashed.get(view)
         if known and known[0] == current:
             return known[1]
-        settled = time.time_ns() - current[2] > _CLOCK_TICK_NS
+        settled = is_settled(current[2])
         hasher = xxhash.xxh3_128()
         with open(path, "rb", buffering=0) as file:
             while chunk := file.read(1 << 20):

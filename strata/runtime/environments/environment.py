@@ -8,7 +8,7 @@ import os
 import re
 import site
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,13 +16,14 @@ from pathlib import Path
 
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
+from strata_kernel.common.disk import version_at
 
 VENV = ".venv"
 STAMP = "strata-sync.json"
 """Written in a virtual environment after a sync: what it was synced from, and its Python."""
 
 SYNC_INPUTS = ("pyproject.toml", "uv.lock", "uv.toml", ".python-version")
-_Listing = tuple[str, int, tuple[str, ...]]  # A folder, when it changed, and its entries.
+_remembered = lru_cache(maxsize=256)  # For what is asked before every run, by a file's version.
 
 
 class SyncError(Exception):
@@ -66,6 +67,11 @@ def current_environment(notebook_dir: Path) -> Environment | None:
 def has_project(notebook_dir: Path) -> bool:
     """Whether there is a pyproject.toml that holds more than other tools' settings."""
     path = f"{notebook_dir}/pyproject.toml"
+    return _is_project(path, version_at(path))
+
+
+@_remembered
+def _is_project(path: str, _version: Hashable) -> bool:
     content = _read(path)
     if not content or re.search(rb"(?m)^\[project\]", content):
         return os.path.exists(path)
@@ -82,27 +88,38 @@ def has_project(notebook_dir: Path) -> bool:
 def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environment | None:
     """The environment that the last sync left, if it was from `inputs` or those do not matter."""
     venv, python = _venv_of(notebook_dir.absolute())
-    try:
-        stamp = json.loads(_read(f"{venv}/{STAMP}"))
-        version, abi = stamp["python_version"], stamp["abi"]
-        if inputs not in (None, stamp["inputs"]) or not python.exists():
-            return None
-        # Cells can write the stamp, and its fields end up in paths and commands.
-        if not re.fullmatch(r"\d+\.\d+\.\d+", version) or not re.fullmatch(r"[\w-]+", abi):
-            return None
-    except (OSError, ValueError, KeyError, TypeError):
+    stamp = _stamp(path := f"{venv}/{STAMP}", version_at(path))
+    if stamp is None or inputs not in (None, stamp[0]) or not python.exists():
         return None
+    _, version, abi = stamp
     folder = f"python{version.rpartition('.')[0]}{'t' if abi.endswith('t') else ''}"
     return describe(python, version, abi, [f"{venv}/lib/{folder}/site-packages"])
 
 
-@lru_cache(maxsize=128)  # Joining paths would take as long as all the reading before a run.
+@_remembered
+def _stamp(path: str, _version: Hashable) -> tuple[str, str, str] | None:
+    with suppress(ValueError, KeyError, TypeError):
+        stamp = json.loads(_read(path))
+        version, abi = stamp["python_version"], stamp["abi"]
+        # Cells can write the stamp, and its fields end up in paths and commands.
+        if re.fullmatch(r"\d+\.\d+\.\d+", version) and re.fullmatch(r"[\w-]+", abi):
+            return stamp["inputs"], version, abi
+    return None
+
+
+@_remembered
 def _venv_of(notebook_dir: Path) -> tuple[Path, Path]:
     return notebook_dir / VENV, notebook_dir / VENV / "bin" / "python"
 
 
 def sync_inputs(notebook_dir: Path) -> str:
     """A digest of all that decides a sync. A moved folder needs one, as scripts hold its path."""
+    versions = tuple(version_at(f"{notebook_dir}/{name}") for name in SYNC_INPUTS)
+    return _digest_of_inputs(notebook_dir.absolute(), versions)
+
+
+@_remembered
+def _digest_of_inputs(notebook_dir: Path, _versions: Hashable) -> str:
     digest = hashlib.sha256(os.fsencode(os.path.realpath(notebook_dir)))
     for name in SYNC_INPUTS:
         digest.update(b"\0" + _read(f"{notebook_dir}/{name}"))
@@ -124,22 +141,19 @@ def _read(path: Path | str) -> bytes:
 def describe(
     python: Path, version: str, abi: str, folders: Iterable[str], own: bool = False
 ) -> Environment:
-    listings = []
-    for folder in folders:
-        with suppress(OSError):
-            listings.append((folder, os.stat(folder).st_mtime_ns, tuple(os.listdir(folder))))
-    return _from_listings(python, version, abi, own, tuple(listings))
+    versions = tuple((folder, version_at(folder)) for folder in folders)
+    return _from_folders(python, version, abi, own, versions)
 
 
-@lru_cache(maxsize=128)  # This is asked before every run.
-def _from_listings(
-    python: Path, version: str, abi: str, own: bool, listings: tuple[_Listing, ...]
+@_remembered
+def _from_folders(
+    python: Path, version: str, abi: str, own: bool, folders: tuple[tuple[str, Hashable], ...]
 ) -> Environment:
     """Read names and versions from the metadata folders' names: opening each would take 50 ms."""
     packages: dict[str, str] = {}
     lines = []
-    for folder, _, entries in listings:
-        for entry in sorted(entries):
+    for folder, _ in folders:
+        for entry in sorted(files.names_in(folder)):
             match = re.fullmatch(r"([^-]+)-?([^-]*).*\.(dist|egg)-info", entry)
             if match and (name := normalize(match[1])) not in packages:
                 packages[name] = match[2]
