@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import builtins
 import codeop
+import re
+from contextlib import suppress
 from typing import Any
 
 from ipykernel import displayhook, zmqshell
+from IPython.core.inputtransformer2 import TransformerManager
 from IPython.display import Markdown
 from traitlets import Type
 
 from strata_kernel.displays import DescribingFormatter
 from strata_kernel.messages import Message
 from strata_kernel.owners import owner
+from strata_kernel.tracing.shell import show_figures_inline
+
+_ESCAPE = re.compile(r"[%!?]|^\s*[,;/]")
 
 
 class DisplayHook(displayhook.ZMQShellDisplayHook):
@@ -23,6 +29,19 @@ class DisplayHook(displayhook.ZMQShellDisplayHook):
 
     def log_output(self, format_dict: Any) -> None:
         """Keep no history of results."""
+
+
+class Transformers(TransformerManager):
+    """Tokenizes only a cell that has a character with which IPython's own syntax begins."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._standard = list(self.token_transformers)
+
+    def do_token_transforms(self, lines: list[str]) -> list[str]:
+        if self.token_transformers == self._standard and not any(map(_ESCAPE.search, lines)):
+            return lines
+        return super().do_token_transforms(lines)
 
 
 class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
@@ -36,6 +55,7 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
 
     def init_instance_attrs(self) -> None:
         super().init_instance_attrs()
+        self.input_transformer_manager = Transformers()
         # A cell is whole, so say "'(' was never closed" rather than `_IncompleteInputError`.
         self.compile.flags &= ~getattr(codeop, "PyCF_ALLOW_INCOMPLETE_INPUT", 0)
 
@@ -51,12 +71,14 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
         return owner().message
 
     def rehearse(self) -> None:
-        """Load now what the first traceback would."""
+        """Load now what the first traceback and the first figure would."""
         try:
             raise ValueError
         except ValueError as error:
             self.InteractiveTB.structured_traceback(ValueError, error, error.__traceback__, 0)
             self.InteractiveTB.tb = None
+        with suppress(Exception):  # The cell that needs it then reports why.
+            show_figures_inline(self)
 
     def ask_exit(self) -> None:
         """Make `exit()` fail its cell, as `sys.exit()` does, rather than some later one."""

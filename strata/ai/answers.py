@@ -6,8 +6,9 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from strata.ai import schemas
 from strata.ai.chat import Chat, Message, ModelError, Reply, RequestRejected

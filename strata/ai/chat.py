@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 Schema = Mapping[str, Any]
 OnText = Callable[[str], None]
@@ -23,15 +24,13 @@ class RequestRejected(ModelError):
         self.detail = detail
 
 
-@dataclass(frozen=True, slots=True)
-class Tool:
+class Tool(Struct, frozen=True):
     name: str
     description: str
     parameters: Schema
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
+class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: str  # JSON as the model wrote it.
@@ -39,16 +38,14 @@ class ToolCall:
     thoughts: Sequence[Mapping[str, Any]] = ()  # Anthropic's signed blocks that came before it.
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(Struct, frozen=True):
     role: Literal["user", "assistant", "tool"]
     text: str
     calls: Sequence[ToolCall] = ()  # An assistant's.
     answers: str = ""  # A tool's: the id of the call.
 
 
-@dataclass(frozen=True, slots=True)
-class Chat:
+class Chat(Struct, frozen=True):
     messages: Sequence[Message]
     max_tokens: int
     system: str = ""
@@ -58,8 +55,7 @@ class Chat:
     tools: Sequence[Tool] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(Struct, frozen=True):
     text: str
     ending: Ending
     reason: str = ""  # The provider's own word for the ending, or its refusal.

@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import urlsplit
+
+from msgspec import Struct
 
 from strata.ai import settings
 from strata.ai.chat import ModelError
 from strata.ai.settings import ModelSettings
+from strata.notebook.secrets import Confidential
 
 Api = Literal["openai", "anthropic"]
 
 
-@dataclass(frozen=True, slots=True)
-class Provider:
+class Provider(Struct, frozen=True):
     api: Api
     prefix: str  # Of its models' names.
     key_variable: str
@@ -50,14 +51,13 @@ _GEMINI = Provider(
 _PROVIDERS = (_ANTHROPIC, OPENAI, _GEMINI)
 
 
-@dataclass(frozen=True, slots=True)
-class Endpoint:
+class Endpoint(Confidential, frozen=True):
     api: Api
     url: str
     model: str
     max_tokens: int
     timeout: float
-    key: str = field(default="", repr=False)
+    key: str = ""
     key_variable: str = settings.API_KEY
     needs_key: bool = False
     trusted: bool = True  # False when only a notebook names the host.

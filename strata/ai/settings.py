@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from strata.notebook.secrets import Confidential
 
 API_KEY = "STRATA_AI_API_KEY"
 BASE_URL = "STRATA_AI_BASE_URL"
@@ -13,11 +14,10 @@ MAX_OUTPUT_TOKENS = "STRATA_AI_MAX_OUTPUT_TOKENS"
 TIMEOUT_SECONDS = "STRATA_AI_TIMEOUT_SECONDS"
 
 
-@dataclass(frozen=True, slots=True)
-class ModelSettings:
+class ModelSettings(Confidential, frozen=True):
     """As written. A number that makes no sense fails the cells that need it, and nothing else."""
 
-    api_key: str = field(default="", repr=False)
+    api_key: str = ""
     base_url: str = ""
     model: str = ""
     max_output_tokens: str = ""

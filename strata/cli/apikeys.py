@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from argparse import Namespace
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
+
+from msgspec.structs import asdict
 
 from strata.cli.outcome import OK, Failed, SetupError, answer, columns
 from strata.server.apikeys import KeyRecord, KeyStore

@@ -27,6 +27,7 @@ from strata.runtime.events import (
     Displayed,
     Failure,
     Output,
+    OutputCleared,
     Progressed,
 )
 from strata.runtime.terminal_text import overwritten, without_colours
@@ -40,6 +41,7 @@ _PATIENCE_SECONDS = 0.4  # A quicker cell is shown once, when it ends.
 _TICK_SECONDS = 0.1
 _MAX_DISPLAY_LINES = 40
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_ESCAPED = re.compile(r"\\([!-/:-@\[-`{-~])")
 _FRAME = re.compile(r"File (cells/.+?)(?::|, line )(\d+)")
 
 
@@ -66,6 +68,8 @@ class Progress:
                 self._cells[event.cell_id].add(event.text)
             case Displayed() if event.cell_id in self._cells:
                 self._cells[event.cell_id].display(event.index, event.output)
+            case OutputCleared() if event.cell_id in self._cells:
+                self._cells[event.cell_id].clear()
             case Progressed(frame) if cell := self._cells.get(getattr(frame, "cell_id", "")):
                 cell.stage = _stage(dict(frame)) or cell.stage
             case CellFinished():
@@ -164,6 +168,9 @@ class _Running:
             self._displays = index + 1
             self.add(display_text(output.get("data", {})))
 
+    def clear(self) -> None:
+        self._pieces, self._displays = [], 0
+
     def take_lines(self) -> str:
         lines, newline, rest = self.text.rpartition("\n")
         self._pieces = [rest[rest.rstrip("\r").rfind("\r") + 1 :]]
@@ -172,6 +179,8 @@ class _Running:
 
 def display_text(bundle: dict[str, str]) -> str:
     text = bundle.get("text/markdown") or bundle.get("text/plain") or f"[{', '.join(bundle)}]"
+    if "text/markdown" in bundle and str(text).startswith("|"):  # Such as a query's result.
+        text = _ESCAPED.sub(r"\1", text)
     lines = str(text).split("\n")
     if (extra := len(lines) - _MAX_DISPLAY_LINES) > 0:
         lines[_MAX_DISPLAY_LINES:] = [f"[{counted(extra, 'more line')}]"]

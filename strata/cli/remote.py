@@ -41,7 +41,7 @@ def client_of(url: str) -> Iterator[Client]:
             raise (Failed if error.status else SetupError)(str(error)) from None
 
 
-class Remote(RemoteSession):
+class Remote(RemoteSession, frozen=True):
     def identity(self) -> tuple[str, str]:
         state = self._state()
         return state.id, state.name

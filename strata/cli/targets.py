@@ -7,9 +7,10 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+
+from msgspec.structs import asdict
 
 from strata.cli.outcome import Failed, SetupError, describe
 from strata.cli.sessions import opened, prepare_to_run

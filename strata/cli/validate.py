@@ -7,9 +7,10 @@ import os
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from strata.cli.outcome import FAILED, OK, answer, counted, describe, shortest
 from strata.cli.sessions import opened
@@ -22,11 +23,10 @@ from strata.session.views import Views
 _CELL_FIELDS = {"id", "language", "defines", "references"}
 
 
-@dataclass(slots=True)
-class _Findings:
-    errors: dict[str, str] = field(default_factory=dict)  # By code.
-    warnings: list[str] = field(default_factory=list)
-    cells: list[CellView] = field(default_factory=list)
+class _Findings(Struct):
+    errors: dict[str, str] = {}  # By code.
+    warnings: list[str] = []
+    cells: list[CellView] = []
 
 
 def validate(args: Namespace) -> int:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
+from msgspec import Struct
 from pydantic import BaseModel, ValidationError
 
 from strata.client.errors import ServerError
@@ -83,8 +83,7 @@ class Client:
         return response
 
 
-@dataclass(frozen=True, slots=True)
-class RemoteSession:
+class RemoteSession(Struct, frozen=True):
     """One open notebook on a server. Its edits are made in `author`'s name."""
 
     client: Client

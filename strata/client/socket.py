@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import Struct
 
 from strata.client.errors import ServerError
 from strata.notebook.protocol import MessageType
@@ -20,8 +21,7 @@ Payload = TypeVar("Payload", bound=WireModel)
 _MAX_FRAME_BYTES = 2**30
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(Struct, frozen=True):
     type: MessageType
     seq: int
     payload: WireModel

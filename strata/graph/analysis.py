@@ -6,7 +6,8 @@ import ast
 import keyword
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from strata.graph import history, syntax
 from strata.graph.facts import Facts
@@ -30,8 +31,7 @@ _BINDING = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Analysis:
+class Analysis(Struct, frozen=True):
     facts: Facts
     identity: str  # The same for sources that differ only in comments and layout.
     error: SyntaxError | None = None

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from strata.notebook.wire_base import CauseKind, CellStatus
 
 Status = CellStatus
 
 
-@dataclass(frozen=True, slots=True)
-class Cause:
+class Cause(Struct, frozen=True):
     """One thing that changed. `message` says it in words."""
 
     kind: CauseKind

@@ -5,8 +5,9 @@ from __future__ import annotations
 import graphlib
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from strata.graph.explain import label
 from strata.graph.node import Node
@@ -19,13 +20,12 @@ class Edge(NamedTuple):
     variable: str
 
 
-@dataclass(frozen=True, slots=True)
-class Dag:
+class Dag(Struct, frozen=True):
     edges: Sequence[Edge] = ()
     roots: Sequence[str] = ()
     leaves: Sequence[str] = ()
     topological_order: Sequence[str] = ()
-    variable_producer: Mapping[str, str] = field(default_factory=dict)
+    variable_producer: Mapping[str, str] = {}
     error: str | None = None
 
 

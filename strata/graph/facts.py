@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 Names = frozenset[str]
 
 
-@dataclass(frozen=True, slots=True)
-class Definition:
+class Definition(Struct, frozen=True):
     """A function or class that a cell defines, and what calling it may touch."""
 
     kind: str
@@ -20,32 +20,31 @@ class Definition:
     traits: Names = frozenset()  # See `CodeFacts.outward`.
 
 
-@dataclass(frozen=True, slots=True)
-class Facts:
+class Facts(Struct, frozen=True):
     # Each name that it may read from above, with how many of `sure` it has bound by then.
-    reads: Mapping[str, int] = field(default_factory=dict)
+    reads: Mapping[str, int] = {}
     mentions: Names = frozenset()  # Those of `reads` that only a string or a magic line holds.
     binds: Names = frozenset()  # All that it may bind or delete.
     sure: tuple[str, ...] = ()  # Those that it binds on every path, in order.
-    definitions: Mapping[str, Definition] = field(default_factory=dict)
+    definitions: Mapping[str, Definition] = {}
     reads_anything: bool = False
     binds_anything: bool = False
 
     imports: tuple[str, ...] = ()  # Modules, and what may be submodules, in order.
-    imported: Mapping[str, str] = field(default_factory=dict)  # Variable to "module:name".
+    imported: Mapping[str, str] = {}  # Variable to "module:name".
     stars: tuple[str, ...] = ()
 
     mutates: Names = frozenset()  # Visibly changed in place.
     # What each called name is given, and so could change. A method is given its own object.
-    passes: Mapping[str, Names] = field(default_factory=dict)
-    holds: Mapping[str, Names] = field(default_factory=dict)  # What each variable may alias.
+    passes: Mapping[str, Names] = {}
+    holds: Mapping[str, Names] = {}  # What each variable may alias.
     looks_at: tuple[str, ...] = ()  # See `looking`.
     calls: bool = False
     branches: bool = False
 
     effects: tuple[str, ...] = ()  # As `strata_kernel.common.effects` spells them.
     # The variables that those give to a library, and whether only a lambda's body names them.
-    handed: Mapping[str, bool] = field(default_factory=dict)
+    handed: Mapping[str, bool] = {}
     statements: Names = frozenset()  # Names whose functions it calls only for their effect.
     paths: tuple[str, ...] = ()
     writes_files: bool = False

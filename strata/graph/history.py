@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from strata.graph.node import Node
 from strata.graph.state import State
@@ -18,11 +19,10 @@ def is_history(name: str) -> bool:
     return name[0] in "_IO" and bool(_RESULTS.match(name) or _SOURCES.match(name))
 
 
-@dataclass(frozen=True, slots=True)
-class History:
-    results: dict[str, str] = field(default_factory=dict)  # Alias to the result's own name.
-    sources: list[str] = field(default_factory=list)
-    doubted: list[str] = field(default_factory=list)
+class History(Struct, frozen=True):
+    results: dict[str, str] = {}  # Alias to the result's own name.
+    sources: list[str] = []
+    doubted: list[str] = []
 
     @property
     def hash(self) -> str:

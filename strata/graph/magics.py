@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from strata_kernel.common import strings
 
@@ -30,8 +31,7 @@ _OPTIONS = re.compile(r"^(?:\s*(?:-[nrplsTDv]\s*\S+|--?[a-zA-Z][\w-]*)(?=\s|$))*
 _SCRIPT_OUTPUT = re.compile(r"--(?:out|err|proc)[ =]+(\w+)")
 
 
-@dataclass(frozen=True, slots=True)
-class Magic:
+class Magic(Struct, frozen=True):
     """One magic or shell line."""
 
     name: str

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from strata.graph.facts import Facts
 from strata.graph.trace import Trace
@@ -12,8 +13,7 @@ from strata.graph.trace import Trace
 OUT_OF_SIGHT = "?"  # The fingerprint of a file that only a sandboxed kernel may look at.
 
 
-@dataclass(frozen=True, slots=True)
-class Sweep:
+class Sweep(Struct, frozen=True):
     """A cell's part in a sweep."""
 
     group: str
@@ -23,8 +23,7 @@ class Sweep:
     kept: Sequence[str]  # Variables that are among its results even if it leaves them alone.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Node:
+class Node(Struct, frozen=True, eq=False):
     id: str
     text: str
     facts: Facts

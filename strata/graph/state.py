@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from strata.graph.facts import Facts, Names
 from strata.graph.trace import Trace
@@ -43,12 +44,11 @@ class Doubt(NamedTuple):
     paths: Names = frozenset()
 
 
-@dataclass(slots=True)
-class Changes:
+class Changes(Struct):
     """What one cell does to the state. None removes an entry."""
 
-    values: dict[str, Binding | None] = field(default_factory=dict)
-    doubts: dict[str, Doubt | None] = field(default_factory=dict)
+    values: dict[str, Binding | None] = {}
+    doubts: dict[str, Doubt | None] = {}
 
     @classmethod
     def of(cls, trace: Trace, cell: str) -> Changes:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import compress, count, islice, takewhile
 from operator import is_, is_not
+
+from msgspec import Struct, field
 
 from strata.graph import history, sweeps
 from strata.graph.guess import Guess, setups_seen_by
@@ -27,19 +28,18 @@ def is_derived(name: str) -> bool:
     return name in (SETUPS, ALL_NAMES, HISTORY) or name.startswith(AFTER)
 
 
-@dataclass(slots=True)
-class Verdict:
+class Verdict(Struct):
     node: Node
     trace: Trace | None = None  # Set when the cell is ready.
     failure: Trace | None = None  # Its last run, if that failed and its inputs have not changed.
-    blockers: dict[str, str] = field(default_factory=dict)  # Cells to run first, and for what name.
+    blockers: dict[str, str] = {}  # Cells to run first, and for what name.
     surely_blocked: bool = False  # One of them visibly changes an input, not merely could.
-    inputs: dict[str, str] = field(default_factory=dict)  # Each name it reads, and from which cell.
-    changed: list[str] = field(default_factory=list)  # What differs from its last run's reads.
+    inputs: dict[str, str] = {}  # Each name it reads, and from which cell.
+    changed: list[str] = []  # What differs from its last run's reads.
     changes: Changes = field(default_factory=Changes)
-    looked: set[str] = field(default_factory=set)
+    looked: set[str] = set()
     share: sweeps.Share | None = None  # In a sweep, where `changes` holds this back.
-    gathered: sweeps.Gathered = field(default_factory=dict)  # For the last cell of a sweep.
+    gathered: sweeps.Gathered = {}  # For the last cell of a sweep.
 
 
 class Survey:

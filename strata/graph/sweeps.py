@@ -6,7 +6,8 @@ A variant's writes go under names of their own, and enter the state with the gro
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from strata.graph.node import Node
 from strata.graph.state import ANY_NAME, Binding, Changes, Doubt
@@ -17,8 +18,7 @@ Gathered = Mapping[str, Mapping[str, str]]
 """For each variable, the name under which each variant's value of it goes."""
 
 
-@dataclass(frozen=True, slots=True)
-class Share:
+class Share(Struct, frozen=True):
     """What one cell of a sweep has to give."""
 
     node: Node

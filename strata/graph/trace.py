@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from strata_kernel.common.disk import is_database
 from strata_kernel.common.records import Group, blobs_of, digest
@@ -16,8 +18,7 @@ AFAR = "worker://"  # Then a worker's name, and the path of a file there.
 INTERRUPTIONS = ("cancelled", "timeout", "kernel_died", "refused", "internal")
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(Struct, frozen=True, dict=True):
     """What a cell read and wrote, by hash, and what it showed.
 
     It holds for any cell with its `key` whose reads all still hash the same.
@@ -34,10 +35,10 @@ class Trace:
     deleted: Sequence[str] = ()
     mutated: Sequence[str] = ()
     packages: Sequence[str] = ()
-    files_read: Mapping[str, str | None] = field(default_factory=dict)
-    files_written: Mapping[str, str | None] = field(default_factory=dict)
+    files_read: Mapping[str, str | None] = {}
+    files_written: Mapping[str, str | None] = {}
     logs: Sequence[str] = ()  # Files written that it only appended to, and no cell above began.
-    signatures: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    signatures: Mapping[str, Sequence[Any]] = {}
     volatile: str = ""
     nonce: str = ""
     created: float = 0.0
@@ -45,7 +46,7 @@ class Trace:
     failure: Mapping[str, Any] | None = None  # A failed run is shown, but never reused.
     output_blobs: Sequence[str] = ()
     outputs_json: str = "[]"
-    notes: Mapping[str, Any] = field(default_factory=dict)  # What its kind needs to know later.
+    notes: Mapping[str, Any] = {}  # What its kind needs to know later.
 
     def failed(self, failure: Mapping[str, Any]) -> Trace:
         """This run, had it failed at its very end."""

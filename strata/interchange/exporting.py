@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from strata.interchange.shown import Exported, ExportOptions
 from strata.notebook.document import Notebook
@@ -14,8 +15,7 @@ from strata.runtime.events import CellResult
 __all__ = ["FORMATS", "ExportOptions", "Format", "export"]
 
 
-@dataclass(frozen=True, slots=True)
-class Format:
+class Format(Struct, frozen=True):
     suffix: str
     content_type: str
 

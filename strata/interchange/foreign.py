@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from strata.notebook.scaffold import NewCell
 
 
-@dataclass(slots=True)
-class Foreign:
+class Foreign(Struct):
     language: str = "python"  # The kernel's, in lower case.
     kernel: str | None = None
     extension: str | None = None
-    cells: list[NewCell] = field(default_factory=list)
+    cells: list[NewCell] = []
     output_count: int = 0
-    skipped: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    skipped: list[str] = []
+    warnings: list[str] = []
 
     def add_code(self, source: str, cell_id: str | None = None) -> None:
         """Code in a language that has no kind of cell is an ordinary cell in its own kernel."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from strata.notebook.document import Cell, Notebook
 from strata.runtime.events import CellResult, Failure, Output
@@ -14,8 +15,7 @@ from strata.runtime.terminal_text import overwritten
 _OUR_MIME = "application/vnd.strata."
 
 
-@dataclass(frozen=True, slots=True)
-class ExportOptions:
+class ExportOptions(Struct, frozen=True):
     include_inactive_variants: bool = False
     app_view: bool = False  # No code, and no cell marked `@app hide`.
     console: bool = True
@@ -24,15 +24,13 @@ class ExportOptions:
     cells: Sequence[str] = ()  # The selected ones; none means all.
 
 
-@dataclass(frozen=True, slots=True)
-class Shown:
+class Shown(Struct, frozen=True):
     cell: Cell
     outputs: list[Output]
     current: bool  # False when the outputs are from before a change.
 
 
-@dataclass(frozen=True, slots=True)
-class Exported:
+class Exported(Struct, frozen=True):
     notebook: Notebook
     results: Mapping[str, CellResult | None]
     statuses: Mapping[str, str]

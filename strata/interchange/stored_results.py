@@ -7,18 +7,17 @@ Values are copied as bytes. Only a kernel unpickles one, when a cell that reads 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_type_hints, is_typeddict
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
-import typing_extensions
+import msgspec
 import xxhash
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, create_model
+from msgspec.structs import replace
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from strata.graph.trace import VARIABLE, Trace
 from strata.interchange.shown import ExportOptions
@@ -29,7 +28,7 @@ from strata.notebook.models import describe
 from strata.runtime.events import Failure
 from strata.store.index import FORMAT
 from strata.store.store import Shown, Store, encode
-from strata_kernel.common.records import Group, blobs_of
+from strata_kernel.common.records import blobs_of
 
 CATALOGUE = "artifacts.json"
 BLOBS = "artifacts/"
@@ -155,32 +154,16 @@ def _entries(archive: ZipFile) -> Mapping[str, _Entry] | None:
 def _trace(archive: ZipFile, cell_id: str, fields: dict[str, Any]) -> Trace:
     try:
         outputs = _OUTPUTS.validate_python(_json(archive, _outputs_name(cell_id)))
-        checked = _trace_model().model_validate(fields).model_dump(exclude_unset=True)
         plain = json.dumps(_OUTPUTS.dump_python(outputs, exclude_unset=True))
-        checked.update(cell=cell_id, signatures={}, outputs_json=plain)
-        trace = Trace(**checked)
+        ours = {"cell": cell_id, "signatures": {}, "outputs_json": plain}
+        trace = msgspec.convert(fields | ours, Trace)
+        msgspec.convert(trace.failure, Failure | None)
         trace.writes  # noqa: B018 (a group without hashes raises here, not in a session)
-    except (ValidationError, TypeError, KeyError) as error:
-        fault = describe(error) if isinstance(error, ValidationError) else "a field is missing"
+    except (ValidationError, msgspec.ValidationError, KeyError) as error:
+        fault = describe(error) if isinstance(error, ValidationError) else error
+        fault = "a field is missing" if isinstance(error, KeyError) else fault
         raise InvalidEdit(f"the result of cell {cell_id} is damaged: {fault}", CATALOGUE) from None
     return trace
-
-
-@cache
-def _trace_model() -> type[BaseModel]:
-    """A model with `Trace`'s own field types."""
-    hints = get_type_hints(Trace) | {"groups": Sequence[_checkable(Group)]}  # type: ignore[misc]
-    hints["failure"] = Failure | None
-    fields: dict[str, Any] = {name: (hint, None) for name, hint in hints.items()}
-    return create_model("Trace", **fields)
-
-
-def _checkable(hint: Any) -> Any:
-    """Before Python 3.12, pydantic takes only typing_extensions' kind of TypedDict."""
-    if not is_typeddict(hint):
-        return hint
-    fields = {name: _checkable(each) for name, each in get_type_hints(hint).items()}
-    return typing_extensions.TypedDict(hint.__name__, fields, total=False)  # type: ignore[operator]
 
 
 def _json(archive: ZipFile, name: str) -> Any:

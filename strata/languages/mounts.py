@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
 from urllib.parse import unquote
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.languages.program import Given, Program
 from strata.notebook.document import Cell, Notebook
@@ -16,8 +18,7 @@ _PROVIDER = "strata_kernel.mounts.access:path_of"
 _OPTIONS_THAT_PLACE = ("endpoint_url", "client_kwargs", "account_name", "profile", "project")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Mount:
+class Mount(Struct, frozen=True, eq=False):
     spec: MountSpec
     path: str  # What its variable holds.
     home: str | None  # For a bucket, the folder of its mirror.

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import field
 
 from strata.ai.settings import ModelSettings
 from strata.graph.facts import Facts
 from strata.notebook.annotations import CachePolicy, Diagnostic
 from strata.notebook.document import Cell, Notebook
+from strata.notebook.secrets import Confidential
 
 if TYPE_CHECKING:
     from strata.languages.mounts import Mount
@@ -24,13 +26,12 @@ class CellError(Exception):
     """Fails the running cell with this message and no traceback."""
 
 
-@dataclass(frozen=True, slots=True)
-class Given:
+class Given(Confidential, frozen=True):
     """What a kind may use besides the notebook. A cell is prepared again when any of it changes."""
 
     memo: Memo
-    variables: Mapping[str, str] = field(repr=False)  # The cell's own `env`, secrets filled in.
-    inherited: Mapping[str, str] = field(repr=False)  # What it may see of the server's.
+    variables: Mapping[str, str]  # The cell's own `env`, secrets filled in.
+    inherited: Mapping[str, str]  # What it may see of the server's.
     salted: Callable[[str], str]  # A digest of a secret that is fit for a key.
     models: ModelSettings
     confined: bool  # Kernels are sandboxed, so the server must not act on a notebook's word.
@@ -63,24 +64,23 @@ It may raise `CellError`, and it is cancelled when the cell is stopped or times 
 """
 
 
-@dataclass(frozen=True, slots=True)
-class Program:
+class Program(Confidential, frozen=True):
     code: str
     identity: str  # Changes whenever the cell's own results may.
     facts: Facts = field(default_factory=Facts)
-    context: Mapping[str, str] = field(default_factory=dict)  # More parts of its environment.
+    context: Mapping[str, str] = {}  # More parts of its environment.
     diagnostics: Sequence[Diagnostic] = ()
     refusal: str | None = None  # Why it cannot run at all.
 
-    arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    arguments: Mapping[str, Any] = {}
     """JSON for `strata_kernel.link.arguments`. It is in neither the key nor the store."""
 
-    secrets: Sequence[str] = field(default=(), repr=False)
+    secrets: Sequence[str] = ()
     """A value, output or error that contains one of these is not stored."""
 
-    services: Mapping[str, Service] = field(default_factory=dict)
+    services: Mapping[str, Service] = {}
 
-    provides: Mapping[str, str] = field(default_factory=dict)
+    provides: Mapping[str, str] = {}
     """Variables that it starts with but does not write, each made by "module:function"(name)."""
 
     borrows: Sequence[str] = ()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from strata.ai.chat import Chat, Message, ModelError
 from strata.ai.endpoints import Endpoint, choose_endpoint
@@ -62,8 +63,7 @@ def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class _Prompt:
+class _Prompt(Struct, frozen=True):
     texts: Sequence[str]  # What stands around the slots.
     notes: Annotations
     wants_json: bool

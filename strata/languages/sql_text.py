@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
+
+from msgspec import Struct
 
 from strata_kernel.common.sql import Statement
 
@@ -40,8 +41,7 @@ class SqlSyntaxError(Exception):
         self.line = line
 
 
-@dataclass(frozen=True, slots=True)
-class _Token:
+class _Token(Struct, frozen=True):
     kind: str  # "space", "comment", "quoted", "parameter", "word" or "sign".
     text: str
 

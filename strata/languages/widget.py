@@ -6,8 +6,9 @@ import ast
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from strata.graph.facts import Facts
 from strata.languages.program import Given, Program
@@ -19,8 +20,7 @@ LONGEST_TEXT = 100_000
 _LARGEST_NUMBER = 1e300
 
 
-@dataclass(frozen=True, slots=True)
-class Control:
+class Control(Struct, frozen=True):
     kind: Literal["slider", "number", "dropdown", "text", "checkbox"]
     params: dict[str, Any]
     default: Any

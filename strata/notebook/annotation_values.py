@@ -6,8 +6,9 @@ import ast
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from strata.notebook.limits import MAX_TIMEOUT_SECONDS
 from strata.notebook.models import IDENTIFIER, MOUNT_SCHEMES, MountSpec
@@ -15,14 +16,12 @@ from strata.notebook.models import IDENTIFIER, MOUNT_SCHEMES, MountSpec
 _SWITCH = {"": True, "on": True, "true": True, "off": False, "false": False}
 
 
-@dataclass(frozen=True, slots=True)
-class CachePolicy:
+class CachePolicy(Struct, frozen=True):
     kind: Literal["fingerprint", "forever", "session", "ttl", "snapshot"]
     ttl: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Sql:
+class Sql(Struct, frozen=True):
     connection: str | None = None
     write: bool = False
 

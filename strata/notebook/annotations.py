@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from strata.notebook import annotation_values as values
 from strata.notebook.annotation_values import CachePolicy as CachePolicy
@@ -16,16 +17,14 @@ from strata.notebook.models import MountSpec
 Severity = Literal["error", "warn", "info"]
 
 
-@dataclass(frozen=True, slots=True)
-class Diagnostic:
+class Diagnostic(Struct, frozen=True):
     severity: Severity
     code: str
     message: str
     line: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Loop:
+class Loop(Struct, frozen=True):
     max_iter: int
     carry: str
     until_expr: str | None = None
@@ -33,14 +32,13 @@ class Loop:
     start_from_iter: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Annotations:
+class Annotations(Struct, frozen=True):
     """What a cell says about itself. A line that makes no sense is only in `diagnostics`."""
 
     name: str | None = None
     worker: str | None = None
     timeout: float | None = None
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
     mounts: tuple[MountSpec, ...] = ()
     after: tuple[str, ...] = ()
     nocache: bool = False
@@ -62,7 +60,7 @@ class Annotations:
     kernel: str | None = None
     tables: tuple[str, ...] = ()
     diagnostics: tuple[Diagnostic, ...] = ()
-    lines: Mapping[str, int] = field(default_factory=dict)  # Where each key is last written.
+    lines: Mapping[str, int] = {}  # Where each key is last written.
 
 
 NO_ANNOTATIONS = Annotations()

@@ -7,10 +7,11 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
+
+from msgspec import Struct
 
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
@@ -19,8 +20,7 @@ from strata.notebook.manifest import parse_manifest, read_manifest_bytes
 _SKIPPED = {"node_modules", "venv", "__pycache__", "site-packages", "build", "dist", "target"}
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
+class Found(Struct, frozen=True):
     """A notebook's folder. The rest is None if its manifest cannot be read."""
 
     path: Path

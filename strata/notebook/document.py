@@ -9,19 +9,21 @@ import posixpath
 import re
 import stat
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
 from operator import attrgetter, is_
 from pathlib import Path
 
 import xxhash
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from strata.notebook import files
 from strata.notebook.annotations import Annotations, parse_annotations
 from strata.notebook.errors import NotebookError, NotFound
 from strata.notebook.manifest import fault_at, parse_manifest, read_manifest_bytes
 from strata.notebook.models import EXTENSIONS, CellEntry, MountSpec, NotebookToml
+from strata.notebook.secrets import Confidential
 from strata_kernel.common.disk import version
 
 TEST_SUFFIX = ".test.py"
@@ -30,8 +32,7 @@ _Texts = dict[str, tuple[Hashable, str]]
 _LANGUAGE_OF_SUFFIX = {suffix.lower(): name for name, suffix in reversed(EXTENSIONS.items())}
 
 
-@dataclass(frozen=True, slots=True)
-class Cell:
+class Cell(Struct, frozen=True):
     id: str
     file: str  # Relative to cells/.
     language: str
@@ -44,8 +45,7 @@ class Cell:
     active: bool = True  # False for a variant that is switched off.
 
 
-@dataclass(frozen=True, slots=True)
-class CellSettings:
+class CellSettings(Struct, frozen=True):
     """What applies to a cell, once annotation has beaten cell and cell has beaten notebook."""
 
     worker: str | None
@@ -55,8 +55,7 @@ class CellSettings:
     kernel: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Variants:
+class Variants(Struct, frozen=True):
     """The cells of one variant group. In a sweep all of them run, whichever is `active`."""
 
     group: str
@@ -69,13 +68,12 @@ class Variants:
         return self.members[self.active_cell_id]
 
 
-@dataclass(frozen=True)
-class Notebook:
+class Notebook(Confidential, frozen=True, eq=False, dict=True):
     path: Path  # Absolute, with symlinks resolved.
     manifest: NotebookToml
     cells: tuple[Cell, ...]  # By order.
-    manifest_bytes: bytes = field(default=b"", repr=False)
-    texts: _Texts = field(default_factory=dict, repr=False, compare=False)
+    manifest_bytes: bytes = b""
+    texts: _Texts = field(default_factory=dict)
 
     @cached_property
     def positions(self) -> Mapping[str, int]:

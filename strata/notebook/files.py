@@ -10,9 +10,10 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+from msgspec import Struct
 
 from strata.notebook.errors import InvalidEdit, NotANotebook, NotebookError, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
@@ -28,8 +29,7 @@ OnDisplaced = Callable[[Path], None]
 _MARKERS = tuple(re.compile(rf"^{m}", re.MULTILINE) for m in ("<{7} ", "={7}$", ">{7} "))
 
 
-@dataclass(frozen=True, slots=True)
-class TextStyle:
+class TextStyle(Struct, frozen=True):
     """What decoding takes out of a file, and a save puts back."""
 
     bom: bool = False

@@ -10,9 +10,10 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+
+from msgspec import Struct
 
 from strata.notebook import files
 from strata.notebook.document import source_hash
@@ -22,8 +23,7 @@ LOG_BYTES = 2 * 2**20
 TOTAL_BYTES = 128 * 2**20
 
 
-@dataclass(frozen=True, slots=True)
-class Version:
+class Version(Struct, frozen=True):
     id: str
     cell_id: str
     file: str

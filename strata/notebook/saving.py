@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from strata.notebook import files
 from strata.notebook.errors import InvalidEdit, NotebookError, NotFound, TooLarge
@@ -23,7 +24,7 @@ from strata.notebook.models import (
     check_block,
     named_blocks,
 )
-from strata.notebook.secrets import hide_credentials, is_secret_name, without_password
+from strata.notebook.secrets import Confidential, hide_credentials, is_secret_name, without_password
 from strata.notebook.toml_layout import read_layout
 
 Data = dict[str, Any]
@@ -34,17 +35,15 @@ _MAY_HOLD_CREDENTIALS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Blanked:
+class Blanked(Confidential, frozen=True):
     """A secret's value that a save kept off the disk. It is now only the caller's to remember."""
 
     name: str
-    value: str = field(repr=False)
+    value: str
     cell_id: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Saved:
+class Saved(Struct, frozen=True):
     changed: bool
     cell_id: str | None = None  # The cell that was added, if any.
     blanked: tuple[Blanked, ...] = ()

@@ -10,9 +10,10 @@ import unicodedata
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from strata.notebook import files
 from strata.notebook.errors import AlreadyExists, InvalidEdit, TooLarge
@@ -25,8 +26,7 @@ STARTING_DEPENDENCIES = ("pyarrow",)  # Clients expect a new notebook to be able
 GITIGNORE = f".strata/\n.venv/\n__pycache__/\n*{files.TEMPORARY_SUFFIX}\n"
 
 
-@dataclass(frozen=True, slots=True)
-class NewCell:
+class NewCell(Struct, frozen=True):
     """A cell of a notebook that is yet to be written. By default its id is made up."""
 
     language: str

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from msgspec import Struct
+
 from strata_kernel.common.variables import VARIABLE
 from strata_kernel.common.variables import is_secret_name as is_secret_name
 
@@ -23,6 +25,13 @@ _CREDENTIAL_IN_TEXT = re.compile(
       (?!\$\{)(?P<value>[^&;\s'"]+)""",
     re.IGNORECASE | re.VERBOSE,
 )
+
+
+class Confidential(Struct, frozen=True):
+    """A record that may hold a secret, which no log or traceback must show."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
 
 
 def indirection(value: object) -> str | None:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
+
+from msgspec import Struct
 
 _TOKEN = re.compile(
     r'''"""(?:[^"\\]|\\.|"(?!""))*+"{3,5}'''
@@ -19,8 +20,7 @@ _TOKEN = re.compile(
 )
 
 
-@dataclass(eq=False)
-class Section:
+class Section(Struct, eq=False):
     """A header and the keys below it. The text above the first header has an empty `header`."""
 
     lead: str  # The comments and blank lines that introduce it.
@@ -29,12 +29,11 @@ class Section:
     line: int = 1
 
 
-@dataclass(eq=False)
-class Table:
+class Table(Struct, eq=False):
     """A table, and those inside it that have headers of their own."""
 
     section: Section | None = None  # None when only a deeper header implies it.
-    children: dict[str, Table | list[Table]] = field(default_factory=dict)
+    children: dict[str, Table | list[Table]] = {}
 
     def sections(self) -> Iterator[Section]:
         if self.section:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from msgspec import Struct
 
 from strata.graph.causes import Cause, Status
 from strata.notebook.annotations import Diagnostic
@@ -16,8 +17,7 @@ Output = dict[str, Any]
 """One output in nbformat 4's shape. A display may also have `transient.display_id`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Failure:
+class Failure(Struct, frozen=True, forbid_unknown_fields=True):
     """Why a cell did not finish."""
 
     message: str
@@ -26,8 +26,7 @@ class Failure:
     missing_module: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class CellResult:
+class CellResult(Struct, frozen=True):
     """One cell's part in a run, or the stored result that it shows now."""
 
     cell_id: str
@@ -38,12 +37,12 @@ class CellResult:
     compute_ms: float = 0.0  # What it took when it really ran.
     failure: Failure | None = None
     provenance: str | None = None
-    values: Mapping[str, str] = field(default_factory=dict)  # Stored variables and their hashes.
+    values: Mapping[str, str] = {}  # Stored variables and their hashes.
     mutated: Sequence[str] = ()
     volatile: bool = False
     method: str = "warm"  # The protocol's word for how it ran.
     worker: Sequence[str] = ()  # Its name and transport, if it ran on one.
-    described: Mapping[str, Any] = field(default_factory=dict)  # Its variables. Never stored.
+    described: Mapping[str, Any] = {}  # Its variables. Never stored.
 
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""
@@ -68,8 +67,7 @@ class CellState(NamedTuple):
     diagnostics: Sequence[Diagnostic] = ()  # Of its code; annotations carry their own.
 
 
-@dataclass(frozen=True, slots=True)
-class CellStarted:
+class CellStarted(Struct, frozen=True):
     """`done` cells of this run came before it, out of `total` as now planned."""
 
     cell_id: str
@@ -77,15 +75,13 @@ class CellStarted:
     total: int
 
 
-@dataclass(frozen=True, slots=True)
-class ConsoleWritten:
+class ConsoleWritten(Struct, frozen=True):
     cell_id: str
     stream: str
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Displayed:
+class Displayed(Struct, frozen=True):
     """A new display, or a new version of the one at `index` among the cell's displays."""
 
     cell_id: str
@@ -93,13 +89,11 @@ class Displayed:
     output: Output
 
 
-@dataclass(frozen=True, slots=True)
-class OutputCleared:
+class OutputCleared(Struct, frozen=True):
     cell_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class CommReceived:
+class CommReceived(Struct, frozen=True):
     """A widget's message from the kernel."""
 
     msg_type: str
@@ -108,22 +102,19 @@ class CommReceived:
     buffers: Sequence[bytes]
 
 
-@dataclass(frozen=True, slots=True)
-class Progressed:
+class Progressed(Struct, frozen=True):
     """How a running cell is getting on, in the frame that its kind has for that."""
 
     frame: WireModel
 
 
-@dataclass(frozen=True, slots=True)
-class CellFinished:
+class CellFinished(Struct, frozen=True):
     """A cell ran, was a hit, failed or was skipped. A `CellChanged` for it follows."""
 
     result: CellResult
 
 
-@dataclass(frozen=True, slots=True)
-class CellChanged:
+class CellChanged(Struct, frozen=True):
     """A cell's status, or the cause of it, is no longer what was last reported."""
 
     cell_id: str

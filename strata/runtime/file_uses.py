@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from strata.graph.trace import AFAR, VARIABLE, Trace
 from strata.runtime.ledger import Ledger
@@ -12,8 +13,7 @@ from strata_kernel.common import disk
 from strata_kernel.common.records import RAN_A_COMMAND
 
 
-@dataclass(frozen=True, slots=True)
-class FileUse:
+class FileUse(Struct, frozen=True):
     cell_id: str
     path: str  # Absolute. Of a pattern, the folder where it starts.
     is_deep: bool  # What lies in its subfolders counts too.

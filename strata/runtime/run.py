@@ -6,7 +6,8 @@ import asyncio
 import os
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from strata.graph import plan
 from strata.graph.trace import Trace

@@ -5,8 +5,10 @@ from __future__ import annotations
 import graphlib
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.ai.settings import ModelSettings
 from strata.graph.dag import in_running_order
@@ -17,7 +19,7 @@ from strata.languages.mounts import Mount
 from strata.languages.program import Given, Program
 from strata.notebook.annotations import CachePolicy, Diagnostic, Loop
 from strata.notebook.document import Cell, CellSettings, Notebook
-from strata.notebook.secrets import is_secret_name
+from strata.notebook.secrets import Confidential, is_secret_name
 from strata.runtime.environments.environment import Environment
 from strata.runtime.jupyter.choices import Choice, Choices
 from strata.runtime.ledger import Ledger
@@ -32,8 +34,7 @@ _NONE: Mapping[str, Any] = {}
 _COMES_BEFORE_IMPORTS = ("environ", "putenv", "sys.path", "dotenv", "%state")
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True):
     cell: Cell
     program: Program
     settings: CellSettings
@@ -64,11 +65,10 @@ class Step:
         return self.cell.annotations.nocache or self.program.always_runs
 
 
-@dataclass(frozen=True, slots=True)
-class Surroundings:
+class Surroundings(Confidential, frozen=True):
     """What the operator has fixed for a session's cells."""
 
-    inherited: Mapping[str, str] = field(repr=False)
+    inherited: Mapping[str, str]
     models: ModelSettings
     confined: bool
 
@@ -256,8 +256,7 @@ class Steps:
         return [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]
 
 
-@dataclass(frozen=True, slots=True)
-class _Outline:
+class _Outline(Struct, frozen=True):
     """What a cell needs to know of the rest of the notebook, by position."""
 
     counts: list[int]  # IPython's number for the cell.

@@ -7,8 +7,10 @@ import json
 import os
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from strata.ai.settings import API_KEY, ModelSettings
 from strata.graph import plan
@@ -37,8 +39,7 @@ if TYPE_CHECKING:
     from strata.runtime.sharing import Sharing
 
 
-@dataclass(frozen=True, slots=True)
-class RunnerOptions:
+class RunnerOptions(Struct, frozen=True):
     pool_size: int = 2
     default_timeout: float = DEFAULT_TIMEOUT_SECONDS
     store_cap_bytes: int = DEFAULT_CAP_BYTES

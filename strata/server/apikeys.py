@@ -9,9 +9,10 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from strata.notebook.protocol import Scope
 
@@ -28,8 +29,7 @@ CREATE TABLE IF NOT EXISTS api_keys (
 """
 
 
-@dataclass(frozen=True, slots=True)
-class KeyRecord:
+class KeyRecord(Struct, frozen=True):
     """All that is known of a key but its secret. Times are seconds since the Unix epoch."""
 
     key_id: str

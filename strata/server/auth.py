@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hmac
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from strata.notebook.protocol import ErrorCode, Scope
 from strata.server.apikeys import TENANT, KeyStore
@@ -15,8 +16,7 @@ DEFAULT_TENANT = "_default"
 LOCAL_IDENTITY = "local"
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(Struct, frozen=True):
     """The default is a caller who may do nothing."""
 
     principal: str | None = None

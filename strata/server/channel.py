@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
@@ -13,7 +14,7 @@ from pydantic import BaseModel
 from strata.notebook import ws_payloads as frames
 from strata.notebook.protocol import Scope
 from strata.runtime import events as run
-from strata.server.encoding import encode_frame
+from strata.server.encoding import encode_frame, rehearse
 from strata.server.metrics import Metrics
 from strata.server.settings import Settings
 from strata.session import events
@@ -32,6 +33,7 @@ _FAREWELLS = {
     "shutdown": "The server is shutting down.",
 }
 _LONG_BACKLOG = 50
+_PAUSE_SECONDS = 0.004  # Between writes during a run, each of which wakes every client.
 # Their frames can be made later, while the kernel is already at work on the next cell.
 _SELF_CONTAINED = (run.CellStarted, run.CellChanged, run.CellFinished, events.RunStarted)
 
@@ -48,13 +50,15 @@ class Channel:
         self._chunks = 0
         self._dag_error: str | None = None
         self._flush_is_due = False
+        self._flushed_at = 0.0
+        self._pause: asyncio.TimerHandle | None = None
         self._backlog: list[events.Event] = []
         self._statuses: dict[str, tuple[str, object]] = {}  # Those sent since the last flush.
         self._shown: dict[str, object] = {}  # Which result of each cell the clients have.
         session.subscribe(self._hear)
 
     def send(self, payload: BaseModel, to: Iterable[Connection]) -> None:
-        """Frames sent in one turn of the loop reach each socket in one write."""
+        """Frames sent at about the same time reach each socket in one write."""
         self._catch_up()
         self._seq += 1
         frame = encode_frame(payload, self._seq)
@@ -67,6 +71,7 @@ class Channel:
         self._dag_error = self.views.graph.dag.error
         self.connections.append(connection)
         self.session.presence.announce()
+        asyncio.get_running_loop().call_later(_PAUSE_SECONDS, rehearse)
 
     def broadcast(self, payload: BaseModel) -> None:
         self.send(payload, self._audience())
@@ -79,12 +84,19 @@ class Channel:
 
     def _flush_soon(self) -> None:
         """After a turn of the loop, in which a run that was just started reaches its kernel."""
-        if not self._flush_is_due:
+        if self._flush_is_due:
+            return
+        loop = asyncio.get_running_loop()
+        if self.session.runs.current and time.monotonic() - self._flushed_at < _PAUSE_SECONDS:
+            self._pause = self._pause or loop.call_later(_PAUSE_SECONDS, self._flush)
+        else:
             self._flush_is_due = True
-            loop = asyncio.get_running_loop()
             loop.call_soon(loop.call_soon, self._flush)
 
     def _flush(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        self._pause, self._flush_is_due, self._flushed_at = None, True, time.monotonic()
         if len(self._backlog) > _LONG_BACKLOG:
             self._drain()  # An edit's answer does not wait for all the statuses that it changed.
         try:

@@ -5,15 +5,22 @@ from __future__ import annotations
 import json
 import struct
 import time
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from strata.notebook.ws_payloads import SERVER_PAYLOADS
+from strata.notebook.protocol import MessageType
+from strata.notebook.wire_cells import ConsoleSpan, Display, DisplaySpan
+from strata.notebook.ws_payloads import CLIENT_PAYLOADS, SERVER_PAYLOADS
 
 _TYPE_OF: dict[type, bytes] = {model: kind.encode() for kind, model in SERVER_PAYLOADS.items()}
 _FINAL_TEXT = 0x81
+_OF_EVERY_RUN = (
+    *(MessageType.CELL_SOURCE_UPDATE, MessageType.CELL_EXECUTE, MessageType.NOTEBOOK_RUN_ALL),
+    *(MessageType.DAG_UPDATE, MessageType.RUN_STARTED, MessageType.RUN_FINISHED),
+    *(MessageType.CELL_STATUS, MessageType.CELL_OUTPUT, MessageType.CELL_DISPLAY),
+)
 
 
 def to_json(model: BaseModel) -> bytes:
@@ -22,6 +29,15 @@ def to_json(model: BaseModel) -> bytes:
     except PydanticSerializationError:
         # A cell can print half of a surrogate pair, which only an escape can carry.
         return json.dumps(model.model_dump(), default=to_jsonable_python).encode()
+
+
+@cache
+def rehearse() -> None:
+    """Build the models that the first run would otherwise wait for."""
+    for kind in _OF_EVERY_RUN:
+        (CLIENT_PAYLOADS.get(kind) or SERVER_PAYLOADS[kind]).model_rebuild()
+    for model in (Display, DisplaySpan, ConsoleSpan):
+        model.model_rebuild()
 
 
 @lru_cache(maxsize=1)

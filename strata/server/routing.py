@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from msgspec import Struct
 from pydantic import BaseModel
 
 from strata.notebook.protocol import Scope
@@ -27,8 +27,7 @@ SESSION = "notebook_id"  # The path parameter that holds a session's id, as the 
 _PARAMETER = re.compile(r"\{(\w+)(\*?)\}")
 
 
-@dataclass(frozen=True, slots=True)
-class Download:
+class Download(Struct, frozen=True):
     """A reply that is not JSON. With a `filename` it is an attachment."""
 
     content: bytes | Path | IO[bytes]
@@ -37,8 +36,7 @@ class Download:
     headers: Mapping[str, str] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class WithStatus:
+class WithStatus(Struct, frozen=True):
     """A reply whose status is not its route's usual one."""
 
     status: int
@@ -48,8 +46,7 @@ class WithStatus:
 Reply = BaseModel | Download | WithStatus
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True, dict=True):
     """One request, as a route's function sees it."""
 
     hub: Hub
@@ -75,8 +72,7 @@ class Call:
         return self.hub.library(self.caller)
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(Struct, frozen=True):
     """`call` gets the `Call`, the validated body, form or query, then path parameters by name.
 
     In `path`, `{name}` is one segment and `{name*}` may hold slashes.
@@ -118,8 +114,7 @@ class Route:
         return any(scope is not Scope.READ for scope in self.scopes)
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(Struct, frozen=True):
     """A frame that clients may send. `call` gets the sender's `Connection` and the payload.
 
     What it returns goes to the sender alone. A client's frames are served in order, so an async

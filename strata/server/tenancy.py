@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from strata.ai.settings import ModelSettings
 from strata.runtime.environments.sandbox import SandboxUnavailable, choose_sandbox

@@ -6,9 +6,9 @@ import asyncio
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from msgspec import Struct
 from pydantic import ValidationError
 
 from strata.notebook.document import Cell, source_hash, tests_file
@@ -30,16 +30,15 @@ _TABLE = "tests"
 _MAX_MESSAGE_CHARACTERS = 200_000  # Of all messages of a run together.
 
 
-@dataclass
-class _Report:
+class _Report(Struct):
     """One run's tests so far."""
 
     file: str
-    cases: list[TestCase] = field(default_factory=list)
+    cases: list[TestCase] = []
     current: str | None = None
     basis: str = ""
     unavailable: bool = False
-    provided: list[str] = field(default_factory=list)
+    provided: list[str] = []
     room: int = _MAX_MESSAGE_CHARACTERS
 
     def take(self, answer: dict[str, Any]) -> None:

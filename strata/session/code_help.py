@@ -10,8 +10,9 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from strata.notebook.ws_payloads import (
     CodeQueryPayload,
@@ -38,8 +39,7 @@ _OVERSTRUCK = re.compile(".\x08")  # How manual pages underline.
 _NO_HELP = (SessionError, ScratchFailed, KernelDied, TimeoutError)
 
 
-@dataclass(frozen=True, slots=True)
-class _Question:
+class _Question(Struct, frozen=True):
     """The cell's code, after `start` characters from the cells above."""
 
     code: str

@@ -7,10 +7,10 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from pydantic import ValidationError
 
 from strata.notebook.wire_environment import Job, JobAction
@@ -33,8 +33,7 @@ _MAX_LOG_CHARACTERS = 32_000
 _PROGRESS_SECONDS = 0.1
 
 
-@dataclass(frozen=True, slots=True)
-class EnvironmentChange:
+class EnvironmentChange(Struct, frozen=True):
     """`package` goes with add and remove, `requirements` and `warnings` with import."""
 
     action: JobAction

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from strata.runtime.events import CellResult, RunEvent
 
@@ -14,13 +15,11 @@ if TYPE_CHECKING:
     from strata.session.presence import Seat
 
 
-@dataclass(frozen=True, slots=True)
-class NotebookChanged:
+class NotebookChanged(Struct, frozen=True):
     """Cells came, went or moved, or more changed than is worth listing."""
 
 
-@dataclass(frozen=True, slots=True)
-class GraphChanged:
+class GraphChanged(Struct, frozen=True):
     """The sources of `edited` changed, or a variant was switched.
 
     `editor` is the connection that made the change, and so has the text already.
@@ -30,13 +29,11 @@ class GraphChanged:
     editor: Seat | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class DiagnosticsChanged:
+class DiagnosticsChanged(Struct, frozen=True):
     """The files on disk became unusable or recovered, or the unlisted ones changed."""
 
 
-@dataclass(frozen=True, slots=True)
-class SavedOutside:
+class SavedOutside(Struct, frozen=True):
     """Another program changed the notebook, and gave these cells new code.
 
     This is heard just before the session takes the change up.
@@ -45,36 +42,30 @@ class SavedOutside:
     cell_ids: Sequence[str]
 
 
-@dataclass(frozen=True, slots=True)
-class AutorunPassed:
+class AutorunPassed(Struct, frozen=True):
     """A save left nothing to run."""
 
 
-@dataclass(frozen=True, slots=True)
-class PresenceChanged:
+class PresenceChanged(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Abandoned:
+class Abandoned(Struct, frozen=True):
     """The last connection left, and none came back within the grace window."""
 
 
-@dataclass(frozen=True, slots=True)
-class RunStarted:
+class RunStarted(Struct, frozen=True):
     cell_ids: Sequence[str]
 
 
-@dataclass(frozen=True, slots=True)
-class CascadeProgressed:
+class CascadeProgressed(Struct, frozen=True):
     plan_id: str
     cell_id: str
     completed: int
     total: int
 
 
-@dataclass(frozen=True, slots=True)
-class RunFinished:
+class RunFinished(Struct, frozen=True):
     """The session is free for the next run by the time this is heard."""
 
     results: Mapping[str, CellResult]
@@ -82,25 +73,21 @@ class RunFinished:
     cancelled: bool
 
 
-@dataclass(frozen=True, slots=True)
-class InputRequested:
+class InputRequested(Struct, frozen=True):
     cell_id: str
     prompt: str
     password: bool
 
 
-@dataclass(frozen=True, slots=True)
-class JobStarted:
+class JobStarted(Struct, frozen=True):
     job: Job
 
 
-@dataclass(frozen=True, slots=True)
-class JobProgressed:
+class JobProgressed(Struct, frozen=True):
     job: Job
 
 
-@dataclass(frozen=True, slots=True)
-class JobFinished:
+class JobFinished(Struct, frozen=True):
     """`warnings` and `imported_count` come with an import."""
 
     job: Job
@@ -108,16 +95,14 @@ class JobFinished:
     imported_count: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Announced:
+class Announced(Struct, frozen=True):
     """A frame for every client, from a feature that needs no event of its own."""
 
     payload: WireModel
     for_runners: bool = False  # Only for those who may run code.
 
 
-@dataclass(frozen=True, slots=True)
-class SessionClosed:
+class SessionClosed(Struct, frozen=True):
     reason: CloseReason
 
 

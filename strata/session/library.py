@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path, PurePath
+
+from msgspec import Struct
 
 from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit
@@ -14,8 +15,7 @@ from strata.notebook.scaffold import folder_name
 from strata.session.holds import Holds
 
 
-@dataclass(frozen=True, slots=True)
-class Library:
+class Library(Struct, frozen=True):
     """`root` is a real path. No method accepts a path that leads outside it."""
 
     root: Path

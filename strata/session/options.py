@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec import field
+
 from strata.ai.settings import ModelSettings
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
+from strata.notebook.secrets import Confidential
 from strata.runtime.remote.options import RemoteOptions
 from strata.session.holds import Holds
 from strata.store.store import DEFAULT_CAP_BYTES
@@ -18,8 +20,7 @@ if TYPE_CHECKING:
     from strata.runtime.environments.sandbox import Sandbox
 
 
-@dataclass(frozen=True, slots=True)
-class SessionOptions:
+class SessionOptions(Confidential, frozen=True):
     pool_size: int = 2
     warm: bool = False  # Start kernels ahead of the first run.
     default_timeout: float = DEFAULT_TIMEOUT_SECONDS
@@ -34,7 +35,7 @@ class SessionOptions:
     holds: Holds = field(default_factory=Holds)
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)
 
-    inherited: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
+    inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
     """All that cells, uv, `${VAR}` and blanked secrets may see of the environment."""
 
     root: Path | None = None

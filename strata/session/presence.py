@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 from strata.session.errors import CellLocked
 from strata.session.events import Abandoned, PresenceChanged
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
 VISIT_SECONDS = 60.0
 
 
-@dataclass(slots=True, eq=False)
-class Seat:
+class Seat(Struct, eq=False):
     """One connection, or one editor who has none."""
 
     identity: str

@@ -6,9 +6,10 @@ import asyncio
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
+
+from msgspec import Struct
 
 from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit, NotANotebook
@@ -18,8 +19,7 @@ from strata.session.holds import Holds
 from strata.session.session import Session
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
+class Limits(Struct, frozen=True):
     idle_seconds: float = 14400
     max_sessions: int = 50
     min_available_mb: int | None = None

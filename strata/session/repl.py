@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
 
 from strata.notebook.ws_payloads import InspectResultPayload
 from strata.runtime.events import Failure
@@ -21,13 +22,12 @@ _DEFAULT_SECONDS = 60.0
 _NO_INPUT = "input() does not work here."
 
 
-@dataclass(eq=False)
-class _Repl:
+class _Repl(Struct, eq=False):
     scratch: Scratch
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # Fair, so requests keep their order.
     version: str | None = None  # Of the inputs that its kernel was given.
     was_used: bool = False
-    notes: list[str] = field(default_factory=list)  # To go before the next answer.
+    notes: list[str] = []  # To go before the next answer.
 
 
 class Repls:

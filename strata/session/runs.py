@@ -6,8 +6,9 @@ import asyncio
 import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 from strata.runtime.events import CellFinished, CellResult, CellStarted, RunEvent
 from strata.session.errors import EnvironmentBusy, Forbidden, NotebookBusy, SessionError
@@ -20,28 +21,25 @@ if TYPE_CHECKING:
 Results = dict[str, CellResult]
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     """A cascade that waits for the user's consent. The target is the last of `cell_ids`."""
 
     cell_ids: Sequence[str]
     id: str = field(default_factory=lambda: os.urandom(8).hex())
 
 
-@dataclass(eq=False)
 class Run:
-    """`task` ends with each cell's result."""
+    task: asyncio.Task[Results]  # It ends with each cell's result.
 
-    cell_ids: Sequence[str]
-    target: str | None = None
-    plan_id: str | None = None
-    cancelled: bool = False
-    task: asyncio.Task[Results] = field(init=False)
-    interrupt: Callable[[], Awaitable[None]] | None = None
+    def __init__(
+        self, cell_ids: Sequence[str], target: str | None = None, plan_id: str | None = None
+    ) -> None:
+        self.cell_ids, self.target, self.plan_id = cell_ids, target, plan_id
+        self.cancelled = False
+        self.interrupt: Callable[[], Awaitable[None]] | None = None
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(Struct):
     """What this session's runs have cost and saved."""
 
     executions: Counter[str] = field(default_factory=Counter)

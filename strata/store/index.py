@@ -16,6 +16,7 @@ from strata.notebook.errors import NotebookError
 FORMAT = 1
 FOLDER = "artifacts"
 FILE = f"index-{FORMAT}.sqlite"  # So releases with different formats never share a file.
+_MAPPED_SINCE_BYTES = 1 << 24  # More than one statement can have added to the mapping.
 
 _SCHEMA = f"""
 pragma auto_vacuum = incremental;
@@ -47,6 +48,8 @@ class Index:
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._version: object = None
+        self._shared = f"{self.path}-shm"
+        self._mapped = 0, 0  # That file's inode and size.
 
     def read(self, query: str, parameters: Sequence[Any] = ()) -> list[Any]:
         try:
@@ -80,9 +83,21 @@ class Index:
 
     def close(self) -> None:
         if self._connection:
+            self._mend_shared_memory()
             with suppress(sqlite3.Error):
                 self._connection.close()
         self._connection = self._inode = None
+        self._mapped = 0, 0
+
+    def _mend_shared_memory(self) -> bool:
+        """Whether the file that SQLite maps was cut short, which would end us with SIGBUS."""
+        with suppress(OSError):
+            status, (inode, size) = os.lstat(self._shared), self._mapped
+            if status.st_ino == inode and status.st_size < size:
+                os.truncate(self._shared, size + _MAPPED_SINCE_BYTES)
+                return True
+            self._mapped = status.st_ino, status.st_size
+        return False
 
     def _inode_now(self) -> int | None:
         try:
@@ -91,16 +106,20 @@ class Index:
             return None
 
     def _connect(self, create: bool) -> sqlite3.Connection | None:
+        if self._connection and self._mend_shared_memory():
+            self._discard()
         if self._connection is None and (create or self._inode_now() is not None):
             files.make_runtime_folder(self._notebook, FOLDER)
             path = files.runtime_path(self._notebook, f"{FOLDER}/{FILE}")
             self._connection = connection = sqlite3.connect(
                 path, timeout=10, isolation_level=None, check_same_thread=False
             )
-            connection.execute("pragma synchronous = normal")
+            # Waiting for the disk would stall the server, and a torn entry fails its checksum.
+            connection.execute("pragma synchronous = off")
             if connection.execute("pragma user_version").fetchone()[0] != FORMAT:
                 connection.executescript(_SCHEMA)
             self._inode = self._inode_now()
+            self._mend_shared_memory()
             if create:  # Our own doing.
                 self._version = (self._inode, connection.execute("pragma data_version").fetchall())
         return self._connection
@@ -113,6 +132,10 @@ class Index:
         # The error's own text may quote what a cell printed.
         log.warning("The result store cannot be used: %s", "it is damaged" if is_garbled else error)
         if is_garbled or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            for suffix in ("", "-wal", "-shm"):
-                with suppress(OSError):
-                    os.unlink(f"{self.path}{suffix}")
+            self._discard()
+
+    def _discard(self) -> None:
+        self.close()
+        for suffix in ("", "-wal", "-shm"):
+            with suppress(OSError):
+                os.unlink(f"{self.path}{suffix}")

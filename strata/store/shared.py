@@ -16,7 +16,9 @@ import json
 import logging
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.graph.trace import Trace
 from strata.store.bucket import Bucket, MissingFileError
@@ -32,8 +34,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(Struct, frozen=True):
     trace: Trace
     blobs: Mapping[str, str]  # From each one's name in a local store to its name here.
 

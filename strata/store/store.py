@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import time
@@ -20,7 +19,7 @@ SALT = "salt"  # The one memo that cannot be worked out again.
 _TRACES_PER_KEY = 16
 _MOST_MEMOS = 20_000
 _YOUNG_SECONDS = 60  # A blob this new may belong to a trace that is not committed yet.
-_BODY = [each.name for each in dataclasses.fields(Trace) if each.name != "outputs_json"]
+_BODY = [name for name in Trace.__struct_fields__ if name != "outputs_json"]
 
 
 class Shown(NamedTuple):

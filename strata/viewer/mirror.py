@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from strata.notebook import ws_payloads as frames
 from strata.notebook.wire_base import WireModel
@@ -14,16 +15,14 @@ _MOST_NOTES = 3
 _LONGEST_STREAM = 200_000  # The end of it is kept.
 
 
-@dataclass(frozen=True, slots=True)
-class Printed:
+class Printed(Struct, frozen=True):
     stream: str
     text: str
 
 
-@dataclass(eq=False)
-class Cell:
+class Cell(Struct, eq=False):
     view: CellView
-    output: list[Printed | Display] = field(default_factory=list)
+    output: list[Printed | Display] = []
     progress: str = ""
 
     @classmethod

@@ -115,6 +115,17 @@ def test_a_terminal_shows_a_slow_cell_while_it_runs(strata, tmp_path, gate):
     assert screen.count(b"early") == 1
 
 
+def test_a_slow_cell_that_clears_its_output_shows_what_comes_after(strata, tmp_path):
+    source = """import time
+from IPython.display import clear_output
+display("first")
+time.sleep(0.8)  # Long enough to be shown while it runs.
+clear_output()
+Markdown(r"| sum\\(n\\) |")"""
+    write_folder(tmp_path / "nb", {"a": source})
+    assert "| sum(n) |" in strata("run", "nb").out
+
+
 def test_watch_runs_what_a_save_changes(strata, tmp_path):
     cells = {"a": "x = int(open('n.txt').read())", "b": "print('is', x)", "c": "print('apart')"}
     folder = write_folder(tmp_path / "nb", cells | {"broken": "1 / 0"})

@@ -52,17 +52,16 @@ async def test_without_a_project_the_servers_python_is_used(tmp_path, text):
     assert not (tmp_path / ".venv").exists()
 
 
-async def test_a_sync_happens_only_when_something_changed(folder, variables):
+async def test_a_sync_is_needed_only_when_something_changed(folder, variables):
     output = []
     jobs = EnvironmentJobs(folder, lambda _stream, text: output.append(text), variables)
     assert current_environment(folder) is None
-    first = await jobs.ensure()
+    first = await jobs.sync()
     assert first.packages == {"alpha": "1.0"} and "alpha==1.0" in "".join(output)
-    output.clear()
-    assert await jobs.ensure() == first and not output
+    assert current_environment(folder) == first
     write_project(folder, "alpha==2.0")
     assert current_environment(folder) is None
-    assert (await jobs.ensure()).fingerprint != first.fingerprint
+    assert (await jobs.sync()).fingerprint != first.fingerprint
     shutil.rmtree(folder / ".venv")
     assert current_environment(folder) is None
 
@@ -175,7 +174,7 @@ async def test_a_bad_project_names_its_line_and_keeps_the_environment(folder, jo
     path = folder / "pyproject.toml"
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(SyncError) as raised:
-        await jobs.ensure()
+        await jobs.sync()
     assert str(raised.value).startswith(f"{path}:{line}: ")
     assert new in path.read_text()
     assert last_environment(folder) == before

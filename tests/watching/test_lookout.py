@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from strata.session.session import Session, SessionOptions
-from strata.session.watching import lookout
+from strata.session.watching import lookout, notifiers
 from strata.session.watching.watcher import Watcher
 from tests.support.api import until
 from tests.support.editors import rename_over
@@ -34,8 +34,10 @@ def watched(io_loop, tmp_path):
         io_loop.run_sync(session.close)
 
 
-@pytest.fixture(autouse=True)
-def own_lookout():
+@pytest.fixture(autouse=True, params=["this system's", "portable"])
+def own_lookout(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setattr(lookout, "make_notifier", notifiers.Watchfiles)
     lookout.shared_lookout.cache_clear()
 
 
@@ -115,6 +117,8 @@ async def test_running_out_of_watches_is_said_once_and_polling_takes_over(
         raise OSError("OS file watch limit reached.")
 
     monkeypatch.setattr("watchfiles._rust_notify.RustNotify", refuse)
+    if sys.platform == "linux":
+        monkeypatch.setattr("inotify_simple.INotify.add_watch", refuse)
     for name in ("one", "two"):
         session = await watched(name)
         await seen(session, "x = 2")

@@ -27,6 +27,7 @@ from strata_kernel.preimport import loading_for_good
 from strata_kernel.tracing import logs
 from strata_kernel.tracing.outside import Activity
 from strata_kernel.tracing.residents import Resident
+from strata_kernel.tracing.shell import show_figures_inline
 from strata_kernel.tracing.workspace import Workspace, workers
 
 _OPEN_FILES_NATIVELY = frozenset({"sqlite3", "dbm", "shelve", "ctypes", "multiprocessing"})
@@ -98,7 +99,7 @@ class Arrangement:
             except (Exception, KeyboardInterrupt) as error:
                 return {"error": str(error) or type(error).__name__}
         if any(map(is_third_party, self.packages)):
-            space.shell.show_figures_inline()
+            show_figures_inline(space.shell.ipython)
         self._bind()
         self._start_watching()
         return None

@@ -20,6 +20,9 @@ from strata_kernel.tracing import kinds
 from strata_kernel.tracing.outside import Activity, Outside
 from strata_kernel.tracing.process_state import ProcessState
 
+# Slow to import, and known to leave other libraries as they are.
+_EXTEND_NO_OTHER = frozenset({"matplotlib", "scipy", "sklearn", "statsmodels", "sympy", "plotly"})
+
 
 @dataclass
 class LocalPackage:
@@ -120,7 +123,10 @@ class Modules:
             package = name.partition(".")[0]
             if name in sys.modules or name in self._failed:
                 continue
-            if (package in bare and "." in name) or (extensible and self._is_library(package)):
+            may_extend = (
+                extensible and package not in _EXTEND_NO_OTHER and self._is_library(package)
+            )
+            if (package in bare and "." in name) or may_extend:
                 try:
                     importlib.import_module(name)
                 except Exception:  # It may be an attribute, or an import that a cell guards.

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from strata_kernel.tracing.probes import (
@@ -18,6 +19,9 @@ from strata_kernel.tracing.probes import (
     StyleProbe,
     same,
 )
+
+_DECIMAL = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+_decimal_settings = attrgetter(*_DECIMAL)
 
 
 def _write_environ(os_module: Any, key: Any, value: Any) -> None:
@@ -33,8 +37,7 @@ def _write_filters(module: Any, filters: list[Any]) -> None:
 
 def _read_decimal(decimal: Any) -> Settings:
     context = decimal.getcontext()
-    names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
-    return {name: getattr(context, name) for name in names} | {"traps": dict(context.traps)}
+    return dict(zip(_DECIMAL, _decimal_settings(context), strict=True), traps=context.traps.copy())
 
 
 def _read_numpy(numpy: Any) -> Settings:
@@ -80,12 +83,11 @@ def _write_style(matplotlib: Any, key: Any, value: Any) -> None:
 def all_probes() -> list[Probe]:
     home = os.getcwd()
 
-    def portable(path: Any) -> Any:
-        return (
-            path.replace(home, "\0", 1)
-            if str(path).startswith(home) and type(path) is str
-            else path
-        )
+    def read_path(_: Any) -> list[Any]:
+        return [
+            "\0" + path[len(home) :] if type(path) is str and path.startswith(home) else path
+            for path in sys.path
+        ]
 
     def actual(path: Any) -> Any:
         return path.replace("\0", home, 1) if type(path) is str else path
@@ -95,14 +97,15 @@ def all_probes() -> list[Probe]:
 
     def read_folder(_: Any) -> Settings:
         try:
-            return {"cwd": os.path.relpath(os.getcwd(), home)}
+            now = os.getcwd()
+            return {"cwd": os.curdir if now == home else os.path.relpath(now, home)}
         except FileNotFoundError:
             return {"cwd": None}
 
     return [
-        Probe("environ", "os", lambda _: dict(os.environ._data), _write_environ),  # type: ignore[attr-defined]
+        Probe("environ", "os", lambda _: os.environ._data.copy(), _write_environ),  # type: ignore[attr-defined]
         Probe("cwd", "os", read_folder, lambda _, __, path: os.chdir(os.path.join(home, path))),
-        ListProbe("sys.path", "sys", lambda _: list(map(portable, sys.path)), write_path),
+        ListProbe("sys.path", "sys", read_path, write_path),
         ListProbe("warnings", "warnings", lambda module: list(module.filters), _write_filters),
         Probe(
             "recursion",

@@ -16,7 +16,7 @@ _NOTHING = object()
 
 class ShellView:
     def __init__(self, shell: Any) -> None:
-        self._shell = shell
+        self.ipython = shell
         self._namespace: dict[str, Any] = shell.user_ns
         self._provided = dict(self._namespace)
         self._file = ""
@@ -44,12 +44,12 @@ class ShellView:
             del self._namespace[name]
         self._namespace.update(self._provided)
         self._results.clear()
-        self._shell.last_execution_result = None
+        self.ipython.last_execution_result = None
 
     def prepare(self, request: Request, results: Mapping[str, object]) -> None:
         """Number the cell, and give it the history that a top-to-bottom run would have."""
         self._file = request["file"]
-        self._shell.execution_count = request["count"]
+        self.ipython.execution_count = request["count"]
         self._namespace.update(results)
         outputs = self._provided["Out"]
         outputs.clear()
@@ -60,19 +60,6 @@ class ShellView:
             self._namespace.update({f"_i{n}": text for n, text in enumerate(inputs) if n})
             earlier = ["", "", *inputs[:-1]]
             self._namespace.update(_i=earlier[-1], _ii=earlier[-2], _iii=earlier[-3])
-
-    def show_figures_inline(self) -> None:
-        """Do what drawing a first figure would have done in a top-to-bottom run.
-
-        Here Matplotlib may have been imported before there was a shell, or only to load a figure.
-        """
-        if "matplotlib.figure" not in sys.modules:
-            return
-        backend = dict.get(sys.modules["matplotlib"].rcParams, "backend")
-        inline = sys.modules.get("matplotlib_inline.backend_inline")
-        is_set_up = inline and hasattr(inline.configure_inline_support, "current_backend")
-        if not is_set_up and str(backend).endswith("inline"):
-            self._shell.enable_matplotlib("inline")
 
     def bindings(self, before: Mapping[str, object]) -> dict[str, Any]:
         """The variables that are new or other than `before`."""
@@ -97,3 +84,17 @@ class ShellView:
 
     def _note_result(self, result: object) -> None:
         self._results[:] = [result]
+
+
+def show_figures_inline(shell: Any) -> None:
+    """Do what drawing a first figure would have done in a top-to-bottom run.
+
+    Here Matplotlib may have been imported before there was a shell, or only to load a figure.
+    """
+    if "matplotlib.figure" not in sys.modules:
+        return
+    backend = dict.get(sys.modules["matplotlib"].rcParams, "backend")
+    inline = sys.modules.get("matplotlib_inline.backend_inline")
+    is_set_up = inline and hasattr(inline.configure_inline_support, "current_backend")
+    if not is_set_up and str(backend).endswith("inline"):
+        shell.enable_matplotlib("inline")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from strata.graph.trace import Trace
 from strata.runtime.cell.calls import CellCall
@@ -23,8 +25,7 @@ Outcome = Trace | str
 """What a cell did, or the cell that must be replayed before it can start."""
 
 
-@dataclass(frozen=True, slots=True)
-class Execution:
+class Execution(Struct, frozen=True):
     bench: Workbench
     step: Step
     host: Host

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.graph.state import Binding, Changes, State
 from strata.graph.survey import AFTER
@@ -22,8 +24,7 @@ from strata_kernel.common.records import CLASS, Group, digest
 _PASSES_PER_TURN = 64  # Of the event loop, while stored ones are taken up.
 
 
-@dataclass(frozen=True, slots=True)
-class Pass:
+class Pass(Struct, frozen=True):
     """A stored pass, and one variable as it left it."""
 
     number: int

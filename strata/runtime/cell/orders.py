@@ -6,7 +6,8 @@ import json
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+
+from msgspec.structs import asdict
 
 from strata.graph import sweeps
 from strata.graph.state import NO_FILE, Binding, State, setup_hash

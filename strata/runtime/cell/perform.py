@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from strata.runtime.cell.execution import Execution, Outcome
 from strata.runtime.cell.fanout import fan_out, report_variant

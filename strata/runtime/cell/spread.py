@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Self
+
+from msgspec.structs import replace
 
 from strata.graph.trace import Trace
 from strata.runtime.cell.execution import Execution

@@ -23,7 +23,6 @@ from strata.runtime.environments.environment import (
     VENV,
     Environment,
     SyncError,
-    current_environment,
     has_project,
     last_environment,
     own_environment,
@@ -57,10 +56,6 @@ class EnvironmentJobs:
         self._folder = notebook_dir.resolve()
         self._venv = self._folder / VENV
         self._on_output, self._variables, self._sandbox = on_output, variables, sandbox
-
-    async def ensure(self) -> Environment:
-        """Sync only if something has changed since the last time."""
-        return current_environment(self._folder) or await self.sync()
 
     async def sync(self) -> Environment:
         """Install exactly what the project declares, which removes what `%pip` added."""

@@ -123,6 +123,7 @@ def _install(target: Path, python_version: str, requirements: Sequence[str]) -> 
     done = subprocess.run(
         [*command, f"--target={target}", *requirements],
         cwd=target,
+        env={**os.environ, "UV_REQUIRE_HASHES": "0"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
 
 from strata.notebook import files
@@ -41,10 +41,9 @@ _NOT_PYTHON = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Imported:
-    requirements: list[Requirement] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+class Imported(Struct, frozen=True):
+    requirements: list[Requirement] = []
+    warnings: list[str] = []
 
 
 def check_requirement(text: str) -> str:

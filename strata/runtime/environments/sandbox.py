@@ -16,6 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 import strata_kernel
 from strata.runtime.environments.pythons import installed_pythons, uv_binary
 
@@ -54,8 +56,7 @@ class SandboxUnavailable(Exception):
     """Tenants' code cannot be confined here. The message tells the operator why."""
 
 
-@dataclass(frozen=True, slots=True)
-class Command:
+class Command(Struct, frozen=True):
     arguments: Sequence[str]
     cwd: Path
     variables: Mapping[str, str]

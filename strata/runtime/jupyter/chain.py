@@ -10,8 +10,9 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
+
+from msgspec.structs import replace
 
 from strata.runtime.events import Failure, Listener
 from strata.runtime.kernels.host import FAILED, Attempt, Host, OnInput, Serve

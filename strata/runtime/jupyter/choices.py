@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Literal
 
 from strata.notebook.document import Cell
+from strata.notebook.secrets import Confidential
 from strata.runtime.environments.environment import Environment
 from strata.runtime.jupyter import specs
 from strata.runtime.jupyter.interpreters import Interpreter, interpreter_of, is_own_python
@@ -22,14 +22,13 @@ _PERSONAL_ONLY = "Only a personal server attaches to running kernels, and this o
 Kind = Literal["python", "r", "other", "running"]
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Confidential, frozen=True):
     kind: Kind
     name: str  # It holds no token.
     spec: Kernelspec | None = None
     interpreter: Interpreter | None = None
     environment: Environment | None = None
-    target: str = field(default="", repr=False)  # A running kernel's connection file or URL.
+    target: str = ""  # A running kernel's connection file or URL.
     problem: str | None = None
 
     @property

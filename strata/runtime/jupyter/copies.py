@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
+
+from msgspec import Struct
 
 from strata.runtime.events import Failure
 from strata.runtime.jupyter.chain import ChainHost
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
     from strata.runtime.kernels.client import Kernel
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
+class Copy(Struct, frozen=True):
     kernel: Kernel
     notes: list[str]  # How it falls short.
 

@@ -8,10 +8,10 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 
+from strata.notebook.secrets import Confidential
 from strata.runtime.environments.environment import Environment, describe, own_environment
 from strata.runtime.environments.pythons import OLDEST
 from strata.runtime.jupyter.specs import Kernelspec
@@ -33,14 +33,13 @@ _BARE = ("python", "python3", "python{}.{}".format(*sys.version_info))
 _OF_ONE_PROCESS = frozenset({"_", "PWD", "OLDPWD", "SHLVL", "LC_CTYPE"})
 
 
-@dataclass(frozen=True, slots=True)
-class Interpreter:
+class Interpreter(Confidential, frozen=True):
     python: Path
     version: str
     abi: str
     site_folders: tuple[str, ...]
     prefixes: tuple[Path, ...]
-    variables: Mapping[str, str] = field(repr=False)  # From the spec, and from any wrapper in it.
+    variables: Mapping[str, str]  # From the spec, and from any wrapper in it.
 
     def environment(self) -> Environment:
         """As it is now."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import importlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.graph.trace import Trace
 from strata.runtime.environments.sandbox import Sandbox, parts_of
@@ -77,8 +79,7 @@ class PythonPlace(_KernelPlace):
             await self._pool.close()
 
 
-@dataclass(frozen=True, slots=True)
-class _Source:
+class _Source(Struct, frozen=True):
     """Stands in for a pool. A host gives up its kernel when it is handed another."""
 
     choice: Choice | None

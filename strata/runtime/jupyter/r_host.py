@@ -8,8 +8,9 @@ import os
 import stat
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, cast
+
+from msgspec.structs import replace
 
 from strata.languages.program import is_variable
 from strata.runtime.environments.sandbox import KERNEL_PACKAGE

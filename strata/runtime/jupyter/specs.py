@@ -7,20 +7,20 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from strata.notebook.secrets import Confidential
 
 _NAME = re.compile(r"[a-z0-9._-]+")
 
 
-@dataclass(frozen=True, slots=True)
-class Kernelspec:
+class Kernelspec(Confidential, frozen=True):
     name: str
     folder: Path
     display_name: str = ""
     language: str = ""  # In lower case.
     argv: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    env: Mapping[str, str] = {}
     interrupts_by_message: bool = False
     problem: str | None = None  # Why it cannot be started.
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from strata.languages.program import kernel_call
 from strata.runtime.kernels.host import Attempt
@@ -20,12 +21,11 @@ if TYPE_CHECKING:
 _NOT_DATA = frozenset({"code", "hidden"})
 
 
-@dataclass(slots=True)
-class Offers:
+class Offers(Struct):
     """What Python cells have for a kernel."""
 
-    encoded: dict[str, bytes] = field(default_factory=dict)
-    refused: dict[str, str] = field(default_factory=dict)  # And why.
+    encoded: dict[str, bytes] = {}
+    refused: dict[str, str] = {}  # And why.
     obstacle: Attempt | None = None  # A value needs a replay first, or its kernel failed.
 
 
@@ -97,8 +97,7 @@ class _Receiver(Collector):
             self._offers.refused[content["name"]] = content["why"]
 
 
-@dataclass(frozen=True, slots=True)
-class _Decoded:
+class _Decoded(Struct, frozen=True):
     """Pickles as a call, which the kernel that loads it makes."""
 
     decode: Callable[[bytes], Any]

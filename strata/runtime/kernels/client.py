@@ -8,11 +8,11 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import zmq
+from msgspec import Struct
 
 from strata_kernel import messages
 from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message
@@ -34,14 +34,12 @@ _END_OF_INPUT = "\x04"
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(Struct, frozen=True):
     content: dict[str, Any]
     metadata: dict[str, Any]
 
 
-@dataclass(slots=True)
-class Pending:
+class Pending(Struct):
     """A request stays here until the kernel has answered, even if its caller stops waiting."""
 
     number: int

@@ -8,8 +8,9 @@ import logging
 import re
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
 
 from strata.languages.program import CellError
 from strata.runtime.events import CommReceived, Failure, Listener
@@ -32,8 +33,7 @@ FAILED = "cell_failed"  # For a reason that its kind gives in words, not by a tr
 CANCELLED = Failure("The run was cancelled.", code="cancelled")
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Struct):
     """With `report["missing"]`, the cell did not start."""
 
     report: Report = field(default_factory=Report)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import random
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["KernelDied", "KernelPool", "KernelSpec"]
 
 _T = TypeVar("_T")
+_REFILL_SECONDS = 0.3, 0.8
 
 
 class KernelPool:
@@ -87,7 +89,8 @@ class KernelPool:
                     raise
                 return await self._take(use)  # It was replaced meanwhile.
         finally:
-            self._refill()
+            # Not while the first cells need the cores, nor for many sessions at one moment.
+            self._refill(delay=random.uniform(*_REFILL_SECONDS))
 
     async def close(self) -> None:
         self._closed = True
@@ -127,16 +130,17 @@ class KernelPool:
         while self._spares:
             self._spares.pop().abandon()
 
-    def _refill(self) -> None:
+    def _refill(self, delay: float = 0) -> None:
         previous = self._filling
         if self.size and not self._closed:
             loop = asyncio.get_running_loop()
             if not previous or previous.done() or previous.cancelling():
-                self._filling = loop.create_task(self._fill(previous))
+                self._filling = loop.create_task(self._fill(previous, delay))
 
-    async def _fill(self, previous: asyncio.Task[None] | None) -> None:
+    async def _fill(self, previous: asyncio.Task[None] | None, delay: float) -> None:
         if previous:
             await asyncio.wait([previous])
+        await asyncio.sleep(delay)
         with suppress(KernelDied):  # Whoever acquires a kernel is told.
             provisioner = await self._provision()
             await _load_client()

@@ -13,9 +13,10 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from strata.runtime.environments.environment import Environment
 from strata.runtime.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
@@ -25,8 +26,7 @@ _START_SECONDS = 120
 _LONGEST_TEMP_DIR = 60  # A socket's whole path has about 100 bytes.
 
 
-@dataclass(frozen=True, slots=True)
-class KernelSpec:
+class KernelSpec(Struct, frozen=True):
     environment: Environment
     cwd: Path
     variables: Mapping[str, str]  # Its `os.environ` at start-up.

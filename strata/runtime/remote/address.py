@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 from strata.notebook.models import WorkerSpec
+from strata.notebook.secrets import Confidential
 from strata.runtime.remote.options import Grant, RemoteOptions
 from strata_kernel.common.records import digest
 from strata_kernel.process import KernelDied
@@ -28,15 +28,14 @@ class WorkerError(KernelDied):
         self.code = f"worker_{code}"
 
 
-@dataclass(frozen=True, slots=True)
-class Address:
+class Address(Confidential, frozen=True):
     name: str
     backend: str
     url: str  # With no route and no final slash.
-    token: str | None = field(repr=False)
+    token: str | None
     signed_store: str | None
     kernel: str | None
-    kernel_env: Mapping[str, str] = field(repr=False)
+    kernel_env: Mapping[str, str]
     working_dir: str | None
     max_kernels: int
 

@@ -7,7 +7,8 @@ import json
 import time
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from strata.notebook.models import WorkerSpec
 from strata.runtime.remote.address import WorkerError, permitted_url
@@ -19,8 +20,7 @@ _REMEMBERED = 10
 _MOST_PROBES = 32
 
 
-@dataclass(frozen=True, slots=True)
-class Probe:
+class Probe(Struct, frozen=True):
     checked_at: float
     seconds: float
     error: str | None

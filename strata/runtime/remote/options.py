@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from strata.notebook.secrets import Confidential
 
 
-@dataclass(frozen=True, slots=True)
-class Grant:
+class Grant(Confidential, frozen=True):
     """A worker that notebooks may use, and the one token that may go to it."""
 
     url: str
     token_env: str | None = None
-    token: str | None = field(default=None, repr=False)
+    token: str | None = None
 
     @classmethod
     def parse(cls, entry: str, tenant: str, variables: Mapping[str, str]) -> Grant:
@@ -22,8 +24,7 @@ class Grant:
         return cls(url, name, variables.get(name)) if found else cls(name)
 
 
-@dataclass(frozen=True, slots=True)
-class RemoteOptions:
+class RemoteOptions(Struct, frozen=True):
     tenant: str = ""
     grants: tuple[Grant, ...] | None = None  # None lets a notebook name any worker.
     signed_store: str | None = None

@@ -7,8 +7,9 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Collection, Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from strata.graph.trace import Trace
 from strata.notebook.models import WorkerSpec

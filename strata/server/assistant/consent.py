@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import math
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from strata.notebook.protocol import Scope
 from strata.notebook.ws_payloads import AssistantCode
@@ -23,8 +24,7 @@ _DEFAULT_SECONDS = 120.0
 _UNAPPROVED = "unapproved_"  # And the part. Kept on disk, since the code outlives the session.
 
 
-@dataclass(frozen=True, slots=True)
-class _Pending:
+class _Pending(Struct, frozen=True):
     entry_id: int
     scope: Scope
     answer: asyncio.Future[bool]

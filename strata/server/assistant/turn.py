@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from typing import Any
+
+from msgspec.structs import replace
 
 from strata.ai import chat
 from strata.ai.chat import Chat, Message, ModelError, Reply, ToolCall

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import re
-from dataclasses import asdict
 from typing import cast, get_args
+
+from msgspec.structs import asdict
 
 from strata.interchange.pictures import local_picture
 from strata.notebook import rest_replies as replies

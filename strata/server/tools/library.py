@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
+from msgspec.structs import replace
 from pydantic import Field
 
 from strata.notebook.rest_requests import CreateRequest, Name, PathText, PythonVersion

@@ -7,10 +7,11 @@ import inspect
 import json
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, get_type_hints
 
+from msgspec import Struct
+from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from strata.notebook.errors import NotFound, SourceConflict
@@ -52,22 +53,20 @@ class OnCell(InSession):
 Offset = Annotated[int, Field(ge=0, description="The next_offset of the page before")]
 
 
-@dataclass(frozen=True, slots=True)
-class Picture:
+class Picture(Struct, frozen=True):
     media_type: str
     base64: str
 
 
-@dataclass(eq=False)
-class Use:
+class Use(Struct, eq=False, dict=True):
     """One use of a tool. `stoppers` end the work that it started, which otherwise outlives it."""
 
     call: Call
     author: str
     source: Literal["mcp", "agent"]
     on_write: Callable[[str, Literal["source", "tests"]], None] = lambda cell_id, part: None
-    pictures: list[Picture] = field(default_factory=list)
-    stoppers: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
+    pictures: list[Picture] = []
+    stoppers: list[Callable[[], Awaitable[object]]] = []
 
     @property
     def session(self) -> Session:
@@ -89,8 +88,7 @@ class Use:
             raise NotFound(f"{error}. {hint}") from None
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(Struct, frozen=True):
     data: Data
 
     @property
@@ -104,8 +102,7 @@ class Answer:
         return json.dumps(self.data, ensure_ascii=False).encode(errors="replace").decode()
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(Struct, frozen=True, dict=True):
     """`function` gives the name, the description and, by its annotation, the arguments."""
 
     function: Callable[[Use, Any], Data | Awaitable[Data]]

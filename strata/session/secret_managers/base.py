@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from msgspec import field
+
+from strata.notebook.secrets import Confidential
 from strata_kernel.common.variables import without
 
 PATIENCE_SECONDS = 15
@@ -20,12 +22,11 @@ class FetchError(Exception):
     """Its text is fit for the user."""
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Confidential, frozen=True):
     routing: Mapping[str, Any]  # The manifest's table, which anyone may have written.
-    variables: Mapping[str, str] = field(repr=False)  # Where credentials are looked for.
+    variables: Mapping[str, str]  # Where credentials are looked for.
     confined: bool  # The machine's own credentials are not the notebook's to use.
-    _used: set[str] = field(default_factory=set, repr=False)
+    _used: set[str] = field(default_factory=set)
 
     def setting(self, key: str, default: str = "") -> str:
         return str(self.routing.get(key) or default).strip()

@@ -8,10 +8,11 @@ import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
+
+from msgspec import Struct
 
 from strata.graph.trace import Trace
 from strata.notebook.errors import InvalidEdit, NotFound
@@ -45,8 +46,7 @@ async def in_thread(work: Callable[..., Result], *arguments: object) -> Result:
     return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
 
 
-@dataclass(frozen=True, slots=True)
-class _Stored:
+class _Stored(Struct, frozen=True):
     """A variable, or else a displayed table, whose handle is its `id`."""
 
     id: str

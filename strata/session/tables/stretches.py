@@ -7,18 +7,17 @@ the rows between those two are sorted.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Struct
 
 from strata.session.tables.queries import ordered
 
 _SAMPLE_STEP = 997
 
 
-@dataclass(frozen=True, slots=True)
-class Stretch:
+class Stretch(Struct, frozen=True):
     """Positions in a key, as they are sorted from the place `first` on."""
 
     first: int

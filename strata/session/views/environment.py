@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec.structs import asdict
 
 from strata.notebook.wire_environment import Dependency, EnvironmentView, REnvironment
 from strata.runtime.environments import dependencies

@@ -1,0 +1,145 @@
+"""The system's events for some folders: from inotify on Linux, and through watchfiles elsewhere."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Protocol
+
+OnChange = Callable[[Collection[str]], None]
+OnArmed = Callable[[Exception | None], None]
+
+_GATHER_SECONDS = 0.001
+_UNFINISHED_SECONDS = 0.02  # A writer that keeps its file open is not waited for any longer.
+_STEP_MS = 3  # watchfiles hands events over after one to two steps. Each step is a wake-up.
+_JOIN_SECONDS = 1.5
+
+
+class Notifier(Protocol):
+    """Calls `on_change` with paths, and `on_armed` whenever events may have been missed.
+
+    Either may be called from any thread. Its own methods belong to the event loop.
+    """
+
+    def aim(self, folders: Collection[str]) -> None:
+        """Watch the folders that now have these names, and their entries."""
+
+    def close(self) -> None: ...
+
+
+def make_notifier(on_change: OnChange, on_armed: OnArmed) -> Notifier:
+    return (Inotify if sys.platform == "linux" else Watchfiles)(on_change, on_armed)
+
+
+class Inotify:
+    """It needs no thread and no idle wake-ups, and knows when a writer has closed its file."""
+
+    def __init__(self, on_change: OnChange, on_armed: OnArmed) -> None:
+        from inotify_simple import INotify, flags
+
+        self._on_change, self._on_armed = on_change, on_armed
+        self._loop = asyncio.get_running_loop()
+        self._finished = flags.CLOSE_WRITE | flags.MOVED_TO
+        self._mask = self._finished | flags.MODIFY | flags.ATTRIB | flags.CREATE | flags.DELETE
+        self._mask |= flags.MOVED_FROM | flags.DELETE_SELF | flags.MOVE_SELF
+        self._folders: dict[int, list[str]] = {}  # By watch. Links may give one several names.
+        self._unfinished: set[str] = set()
+        self._events = INotify(nonblocking=True)
+        self._loop.add_reader(self._events, self._gather)
+
+    def aim(self, folders: Collection[str]) -> None:
+        old, self._folders, trouble = self._folders, {}, None
+        for folder in folders:
+            try:
+                watch = self._events.add_watch(folder, self._mask)
+                self._folders.setdefault(watch, []).append(folder)
+            except (FileNotFoundError, PermissionError):
+                continue
+            except OSError as error:
+                trouble = error
+        for watch in old.keys() - self._folders.keys():
+            with suppress(OSError):  # It ended with its folder.
+                self._events.rm_watch(watch)
+        self._on_armed(trouble)
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self._loop.remove_reader(self._events)
+        self._events.close()
+
+    def _gather(self) -> None:
+        self._loop.remove_reader(self._events)
+        self._loop.call_later(_GATHER_SECONDS, self._read)
+
+    def _read(self) -> None:
+        if self._events.closed:
+            return
+        self._loop.add_reader(self._events, self._gather)
+        is_finished = {}
+        for watch, mask, _, name in self._events.read(timeout=0):
+            if watch < 0:  # The system's queue ran over.
+                self._on_armed(None)
+            for folder in self._folders.get(watch, ()):
+                is_finished[os.path.join(folder, name) if name else folder] = mask & self._finished
+        was_waiting = bool(self._unfinished)
+        finished = {path for path, is_whole in is_finished.items() if is_whole}
+        self._unfinished = self._unfinished.union(is_finished) - finished
+        if self._unfinished and not was_waiting:
+            self._loop.call_later(_UNFINISHED_SECONDS, self._report_unfinished)
+        self._on_change(finished)
+
+    def _report_unfinished(self) -> None:
+        paths, self._unfinished = self._unfinished, set()
+        self._on_change(paths)
+
+
+class Watchfiles:
+    """Through its lower level, since `watch()` does not say when its watches are in place."""
+
+    def __init__(self, on_change: OnChange, on_armed: OnArmed) -> None:
+        self._on_change, self._on_armed = on_change, on_armed
+        self._folders: Collection[str] = ()
+        self._rearm, self._closed = threading.Event(), False
+        self._thread = threading.Thread(target=self._relay, name="lookout", daemon=True)
+        self._thread.start()
+
+    def aim(self, folders: Collection[str]) -> None:
+        self._folders = list(folders)
+        self._rearm.set()
+
+    def close(self) -> None:
+        """Waits for the thread, as Python must not exit while one is in native code."""
+        self._closed = True
+        self._rearm.set()
+        self._thread.join(_JOIN_SECONDS)
+
+    def _relay(self) -> None:
+        while True:
+            self._rearm.clear()
+            if self._closed:
+                return
+            try:
+                self._pass_on([each for each in self._folders if _can_watch(each)])
+            except FileNotFoundError:
+                continue  # A folder went just now.
+            except (OSError, RuntimeError) as error:
+                self._on_armed(error)
+                self._rearm.wait()
+
+    def _pass_on(self, folders: list[str]) -> None:
+        from watchfiles._rust_notify import RustNotify
+
+        # Such as for a file name that is not UTF-8. The notifier is then spent.
+        with RustNotify(folders, False, False, 0, False, False) as notifier, suppress(RuntimeError):
+            self._on_armed(None)
+            while not isinstance(changes := notifier.watch(0, _STEP_MS, 0, self._rearm), str):
+                self._on_change({path for _, path in changes})
+
+
+def _can_watch(folder: str) -> bool:
+    is_utf8 = not any("\ud800" <= character <= "\udfff" for character in folder)
+    return is_utf8 and os.access(folder, os.R_OK)
