@@ -5,13 +5,14 @@ from __future__ import annotations
 import http.client
 import itertools
 import json
+import multiprocessing
 import shutil
 import statistics
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from multiprocessing.connection import Connection
 
 from benchmarks.harness import notebooks, report
 from benchmarks.harness.rows import change, run_all, timed
@@ -26,23 +27,31 @@ SESSIONS, SOCKETS_EACH = 50, 4
 def probing(strata: Strata) -> Iterator[list[float]]:
     """How long `/health` takes all the while. No stall of the event loop can hide from that."""
     waits: list[float] = []
-    done = threading.Event()
-
-    def probe() -> None:
-        with closing(http.client.HTTPConnection(HOST, strata.port)) as connection:
-            while not (waits and done.wait(0.01)):
-                began = time.perf_counter()
-                connection.request("GET", "/health")
-                connection.getresponse().read()
-                waits.append(time.perf_counter() - began)
-
-    thread = threading.Thread(target=probe)
-    thread.start()
+    ours, theirs = multiprocessing.Pipe()
+    # A thread would wait behind those of our own sockets.
+    process = multiprocessing.get_context("spawn").Process(
+        target=_probe, args=(strata.port, theirs)
+    )
+    process.start()
+    ours.recv()
     try:
         yield waits
     finally:
-        done.set()
-        thread.join()
+        ours.send("stop")
+        waits += ours.recv()
+        process.join()
+
+
+def _probe(port: int, parent: Connection) -> None:
+    waits: list[float] = []
+    with closing(http.client.HTTPConnection(HOST, port)) as connection:
+        parent.send("ready")
+        while not (waits and parent.poll(0.01)):
+            began = time.perf_counter()
+            connection.request("GET", "/health")
+            connection.getresponse().read()
+            waits.append(time.perf_counter() - began)
+    parent.send(waits)
 
 
 def long_notebooks(strata: Strata) -> str:
@@ -83,7 +92,9 @@ def _long_notebook(strata: Strata, length: int) -> Iterator[tuple[str, float]]:
     strata.write(notebooks.chain(length))
     with strata.serving():
         strata.settle()
-        yield "Open, never run", timed(strata.open)
+        with probing(strata) as waits:
+            yield "Open, never run", timed(strata.open)
+        yield "Longest wait for `/health` meanwhile", max(waits)
         strata.settle()
         yield "Run All", run_all(strata, length)
         yield "Run All, nothing changed", run_all(strata, length)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import zmq
 from jupyter_client.connect import write_connection_file
 from tornado.ioloop import IOLoop
-from traitlets.config import Config
+from traitlets.config import Application, Config
 
 from strata_kernel import preimport
 from strata_kernel.messages import PORTS, address, waiting_frames
@@ -127,7 +127,7 @@ def _listen(kernel: Any, directory: str, key: bytes) -> dict[str, zmq.Socket[byt
     kernel.stdin_socket = sockets["stdin"]
     start_hidden_thread(lambda: zmq.proxy(sockets["hb"], sockets["hb"]))
     ports: dict[str, Any] = {f"{name}_port": port for name, port in PORTS.items()}
-    path = kernel.app.connection_file = os.path.join(directory, "connection.json")
+    path = Application.instance().connection_file = os.path.join(directory, "connection.json")  # type: ignore[attr-defined]
     write_connection_file(path, ip=f"{directory}/k", key=key, transport="ipc", **ports)
     return sockets
 

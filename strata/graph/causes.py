@@ -11,7 +11,7 @@ from strata.notebook.wire_base import CauseKind, CellStatus
 Status = CellStatus
 
 
-class Cause(Struct, frozen=True):
+class Cause(Struct, frozen=True, gc=False):
     """One thing that changed. `message` says it in words."""
 
     kind: CauseKind

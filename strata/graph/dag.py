@@ -56,12 +56,10 @@ def same_links(old: Verdict, new: Verdict) -> bool:
 
 def defined_by(verdict: Verdict) -> list[str]:
     facts, trace = verdict.node.facts, verdict.trace
-    binds = {name for name in facts.binds if name[0] != "@"}
-    if trace is None:
-        return sorted(binds)
-    # Only running it shows what a star import or a function with `global` binds.
-    found = (n for n in trace.writes if n[0] != "@" and n not in trace.reads)
-    return sorted(binds.union(found).difference(trace.deleted))
+    names = facts.binds
+    if trace:  # Only running it shows what a star import or a function with `global` binds.
+        names = names.union(trace.writes.keys() - trace.reads.keys()).difference(trace.deleted)
+    return sorted([name for name in names if name[0] != "@"])
 
 
 def in_running_order(nodes: Sequence[Node]) -> Sequence[Node]:

@@ -6,6 +6,9 @@ import builtins
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import repeat
+
+from msgspec.structs import replace
 
 from strata.graph import spellings
 from strata.graph.facts import Facts
@@ -108,7 +111,7 @@ class Guess:
             visible.update(changes.values, (FILE + path for path in self._last.logs))
         visible.update(self._outside(visible, known=failure is not None))
         doubts: dict[str, Doubt | None] = {}
-        for name in set() if failure else possible.union(self._loosely_written()) - visible:
+        for name in () if failure else possible.union(self._loosely_written()) - visible:
             doubts[name] = self._doubt(name, visible=False)
         for name in visible.union(self._assigns if self._facts.calls else ()) - self._facts.binds:
             doubts[name] = self._doubt(name, visible=True)
@@ -129,13 +132,13 @@ class Guess:
 
     @property
     def _uses_local_code(self) -> bool:
-        return any(package.startswith(LOCAL) for package in self.packages)
+        return any(map(str.startswith, self.packages, repeat(LOCAL)))
 
     def _doubt(self, name: str, visible: bool) -> Doubt:
         earlier = self._state.doubt(name) or Doubt(())
         # Having read the name, this cell stands for the earlier ones too.
         cells = (self._cell,) if name in self.names else (*earlier.cells, self._cell)
-        return earlier._replace(cells=cells, definer=self._cell if visible else earlier.definer)
+        return replace(earlier, cells=cells, definer=self._cell if visible else earlier.definer)
 
     def _binding(self, name: str) -> Doubt:
         facts, state = self._facts, self._state
@@ -160,7 +163,8 @@ class Guess:
             paths=frozenset(self._paths if name not in facts.definitions and not imported else ()),
         )
         for code in definitions:
-            new = new._replace(
+            new = replace(
+                new,
                 dynamic=new.dynamic or code.dynamic,
                 effects=new.effects | code.effects,
                 traits=new.traits | code.traits,
@@ -170,7 +174,8 @@ class Guess:
         old = state.doubt(name)
         if new.rebound or old is None:
             return new
-        return new._replace(
+        return replace(
+            new,
             cells=self._doubt(name, visible=True).cells,
             mutable=True,
             code=new.code or old.code,
@@ -263,10 +268,12 @@ class Guess:
         configured = self._configured()
         if calls_code and "stateful" in self._traits:
             configured.update(package for package in self._packages if package.startswith(LOCAL))
-        yield from (SETUP + package for package in configured)
-        settings = [name for name in written if name.startswith((STATE, SETUP))]
-        settings += (SETUP + package for package in configured)
-        if any(name not in GENERATORS and not name.startswith(SETUP + LOCAL) for name in settings):
+        settings = [SETUP + package for package in configured]
+        yield from settings
+        settings += [name for name in written if name.startswith((STATE, SETUP))]
+        if settings and any(
+            name not in GENERATORS and not name.startswith(SETUP + LOCAL) for name in settings
+        ):
             yield SETTINGS
         paths = {name.removeprefix(FILE) for name in written if name.startswith(FILE)}
         if self._may_write(calls_code):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -17,7 +17,7 @@ SETTINGS = "@settings"  # Doubted by a cell that visibly sets process state.
 NO_FILE = ""
 
 
-class Binding(NamedTuple):
+class Binding(Struct, frozen=True, gc=False):
     hash: str
     group: Group
     cell: str
@@ -26,7 +26,7 @@ class Binding(NamedTuple):
         return trait in self.group.get("traits", ())
 
 
-class Doubt(NamedTuple):
+class Doubt(Struct, frozen=True, gc=False):
     """Cells without a valid trace may have changed a name. The rest is what it may now hold."""
 
     cells: tuple[str, ...]
@@ -65,13 +65,12 @@ class Changes(Struct):
         return cls(values, dict.fromkeys(values))
 
     def differences(self, other: Changes) -> set[str]:
+        names: set[str] = set()
         pairs: Any = ((self.values, other.values), (self.doubts, other.doubts))
-        return {
-            name
-            for mine, theirs in pairs
-            for name in mine.keys() | theirs.keys()
-            if mine.get(name, ...) != theirs.get(name, ...)
-        }
+        for mine, theirs in pairs:
+            if mine != theirs:
+                names.update(n for n in {*mine, *theirs} if mine.get(n, ...) != theirs.get(n, ...))
+        return names
 
 
 class State:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, count, islice, takewhile
+from itertools import compress, count, islice, repeat, takewhile
 from operator import is_, is_not
 
 from msgspec import Struct, field
@@ -191,7 +191,7 @@ class Survey:
             self._dirty.add(AFTER + new.node.id)
         if ANY_NAME in names:
             self._suspect.update(node.id for node in below)
-        if any(name.startswith((STATE, SETUP)) for name in names):
+        if any(map(str.startswith, names, repeat((STATE, SETUP)))):
             self._dirty.add(SETTINGS)
 
     def _judge(self, index: int) -> Verdict:
@@ -250,6 +250,8 @@ class Survey:
         wild = state.wildcard()
         for name in names:
             value, doubt = state.value(name), state.doubt(name)
+            if not (value or doubt or wild):
+                continue
             source = (doubt.definer if doubt else None) or (value.cell if value else None)
             if source:
                 verdict.inputs[name] = source

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.graph.node import Node
 from strata.graph.state import ANY_NAME, Binding, Changes, Doubt
@@ -113,7 +114,8 @@ def _add_doubts(share: Share, changes: Changes) -> None:
             private = variant_name(cell, "", name)
             changes.doubts[private] = Doubt((cell,), doubt.definer and cell)
             needs |= {private}
-        changes.doubts[name] = doubt._replace(
+        changes.doubts[name] = replace(
+            doubt,
             cells=tuple(dict.fromkeys((*earlier.cells, *doubt.cells, cell))),
             definer=doubt.definer or earlier.definer,
             needs=needs,

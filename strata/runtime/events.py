@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
@@ -53,7 +53,7 @@ class CellResult(Struct, frozen=True):
         return [output for output in self.outputs if "data" in output]
 
 
-class CellState(NamedTuple):
+class CellState(Struct, frozen=True, gc=False):
     """All that is known of a cell now. `result` is the last one, or so far while it runs."""
 
     status: Status

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Collection, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.graph import plan
@@ -26,6 +27,18 @@ from strata_kernel.common.records import FILE, RAN_A_COMMAND, STATE
 _MOST_TRIES = 12  # Of one cell for one target. Only values that never settle come near it.
 _STEPS_PER_PLAN = 50  # A long cascade is planned again about this many times, not at each cell.
 _ANNOUNCE_AFTER_SECONDS = 0.25
+
+
+class _Errand(Struct):
+    """How far a run has got with making one cell ready."""
+
+    target: str
+    fresh: bool  # A stored result will not do.
+    force: bool  # Nothing else may run first.
+    goals: list[str]  # The target, then the replays that each needs in turn.
+    queue: list[str] = []  # A part of the last plan, to follow as it is.
+    tries: dict[str, int] = {}
+    vouched: bool = False  # For the buckets that the target's result came from.
 
 
 class Run:
@@ -73,6 +86,7 @@ class Run:
         return verdict.node.key != key or not blockers.issuperset(verdict.blockers)
 
     async def close(self) -> None:
+        self._bench.options.turnstile.leave(self)
         await self._ahead.close()
 
     async def bring_all(self, cells: Sequence[str], fresh: bool, continue_on_error: bool) -> None:
@@ -93,46 +107,65 @@ class Run:
 
     async def bring(self, target: str, fresh: bool, force: bool = False) -> None:
         """Make a cell ready, running first whatever it needs unless `force`."""
-        survey = self._bench.survey
-        goals = [target]  # Then the replays that each needs in turn.
-        queue: list[str] = []
-        tries: dict[str, int] = {}
-        vouched = False
-        while not self.cancelled and all(goal in survey.positions for goal in goals):
-            cell = goal = goals[-1]
-            if not force and (ancestor := self._next_ancestor(goal, queue)):
-                if (cell := ancestor) in self._stuck:
-                    return self._skip_all(target)
-            elif len(goals) == 1 and not fresh and (trace := self._reusable(target)):
-                if self._bench.steps.mirrored and not vouched and target not in self.results:
-                    vouched, fresh = True, not await self._bench.mirrors.vouch_for(trace)
-                    continue  # The notebook may have changed meanwhile.
-                self._report_hits_above(target)
-                return await self._report_hit(trace)
-            if (done := len(self.results) + sum(map(len, self._parts.values()))) > self._furthest:
-                self._furthest, tries = (
-                    done,
-                    {},
-                )  # Each variant of a sweep may need the same replay.
-            tries[cell] = tries.get(cell, 0) + 1
-            replay = await self._execute(cell, fresh and cell == target, tries[cell])
-            if replay and force:
-                self._refuse(target, f"It needs a value that only running cell {replay} can give.")
-            elif replay and self._needs_consent(replay):
-                self._refuse(cell, f"Cell {replay} must run again first. Run this cell once more.")
-            elif replay:
-                goals += [replay] if cell == goal else [cell, replay]
-                queue = []
-                continue
-            if cell in self._stuck and (cell == target or not self._is_dispensable(cell)):
-                return None if cell == target else self._skip_all(target)
-            if cell == goal and len(goals) > 1:
-                goals.pop()
-            elif cell == target and (force or not self._ran_too_soon(target)):
-                return None
-            elif cell == target:
-                fresh = False  # The run just made may hold after all.
-        return None
+        errand, survey = _Errand(target, fresh, force, [target]), self._bench.survey
+        while True:
+            await self._bench.options.turnstile.take_turn(self)
+            is_wanted = not self.cancelled and all(g in survey.positions for g in errand.goals)
+            if not (is_wanted and await self._advance(errand)):
+                return
+
+    async def _advance(self, errand: _Errand) -> bool:
+        """Deal with one cell. This and its parts return whether there is more to do."""
+        target, goal = errand.target, errand.goals[-1]
+        ancestor = None if errand.force else self._next_ancestor(goal, errand.queue)
+        if ancestor in self._stuck:
+            self._skip_all(target)
+            return False
+        may_reuse = not (ancestor or errand.fresh) and len(errand.goals) == 1
+        if may_reuse and (trace := self._reusable(target)):
+            return await self._reuse(errand, trace)
+        cell = ancestor or goal
+        forced = errand.fresh and cell == target
+        replay = await self._execute(cell, forced, self._count_try(errand, cell))
+        if replay and errand.force:
+            self._refuse(target, f"It needs a value that only running cell {replay} can give.")
+        elif replay and self._needs_consent(replay):
+            self._refuse(cell, f"Cell {replay} must run again first. Run this cell once more.")
+        elif replay:
+            errand.goals += [replay] if cell == goal else [cell, replay]
+            errand.queue.clear()
+            return True
+        return self._take_stock(errand, cell)
+
+    async def _reuse(self, errand: _Errand, trace: Trace) -> bool:
+        if self._bench.steps.mirrored and not errand.vouched and errand.target not in self.results:
+            errand.vouched, errand.fresh = True, not await self._bench.mirrors.vouch_for(trace)
+            return True  # The notebook may have changed meanwhile.
+        self._report_hits_above(errand.target)
+        await self._report_hit(trace)
+        return False
+
+    def _count_try(self, errand: _Errand, cell: str) -> int:
+        """Since the last progress, as each variant of a sweep may need the same replay."""
+        if (done := len(self.results) + sum(map(len, self._parts.values()))) > self._furthest:
+            self._furthest, errand.tries = done, {}
+        errand.tries[cell] = errand.tries.get(cell, 0) + 1
+        return errand.tries[cell]
+
+    def _take_stock(self, errand: _Errand, cell: str) -> bool:
+        """After `cell` has run or been refused."""
+        target = errand.target
+        if cell in self._stuck and cell == target:
+            return False
+        if cell in self._stuck and not self._is_dispensable(cell):
+            self._skip_all(target)
+            return False
+        if cell == errand.goals[-1] and len(errand.goals) > 1:
+            errand.goals.pop()
+        elif cell == target:
+            errand.fresh = False  # If it goes on, the run just made may hold after all.
+            return not errand.force and self._ran_too_soon(target)
+        return True
 
     def _is_dispensable(self, cell: str) -> bool:
         """A sweep goes on without a variant that failed."""
@@ -141,7 +174,7 @@ class Run:
         return share is not None and share.failed
 
     def _next_ancestor(self, goal: str, queue: list[str]) -> str | None:
-        """What `goal` needs next. `queue` keeps a part of the last plan, to follow as it is."""
+        """What `goal` needs next. It takes from `queue`, and refills that."""
         survey = self._bench.survey
         while queue and (cell := queue.pop(0)) in survey.positions:
             verdict = survey.verdict(cell)

@@ -106,6 +106,9 @@ class Runner:
     def state(self, cell_id: str) -> CellState:
         return self._statuses.state(cell_id)
 
+    def states(self) -> list[CellState]:
+        return self._statuses.states()
+
     def dag(self) -> Dag:
         return self._statuses.dag()
 

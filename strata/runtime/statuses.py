@@ -6,6 +6,8 @@ import builtins
 from collections.abc import Iterable
 from operator import is_
 
+from msgspec.structs import replace
+
 from strata.graph.causes import Cause, Status
 from strata.graph.dag import Dag, build_dag, defined_by, same_links
 from strata.graph.explain import explain, label, upstream_causes
@@ -66,8 +68,14 @@ class Statuses:
             known = self._states[cell_id] = verdict, last, self._describe(verdict, last)
         if collector := self.running.get(cell_id):
             so_far = CellResult(cell_id, "ok", collector.outputs)
-            return known[2]._replace(status="running", causes=(), result=so_far)
+            return replace(known[2], status="running", causes=(), result=so_far)
         return known[2]
+
+    def states(self) -> list[CellState]:
+        """Of all cells, in order. That of a running cell may lack its latest output."""
+        self._catch_up()
+        due, reported = self._due, self._reported
+        return [self.state(c) if c in due else reported[c] for c in self._bench.notebook.positions]
 
     def _describe(self, verdict: Verdict, last: Trace | None) -> CellState:
         node, facts = verdict.node, verdict.node.facts

@@ -31,6 +31,7 @@ from strata.runtime.outputs import Collector
 from strata.runtime.places import Places
 from strata.runtime.remote.options import RemoteOptions
 from strata.runtime.steps import Step, Steps, Surroundings
+from strata.runtime.turnstile import Turnstile
 from strata.store.store import DEFAULT_CAP_BYTES, Store
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class RunnerOptions(Struct, frozen=True):
     sandbox: Sandbox | None = None
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)
     remote: RemoteOptions = field(default_factory=RemoteOptions)
+    turnstile: Turnstile = field(default_factory=Turnstile)
 
 
 class Workbench:
@@ -203,7 +205,8 @@ class Workbench:
         if self.spec is None:
             raise KernelDied("The notebook's environment is not ready.")
         if self._pool is None or self._pool.spec != self.spec:
-            old, self._pool = self._pool, KernelPool(self.spec, self.options.pool_size)
+            old = self._pool
+            self._pool = KernelPool(self.spec, self.options.pool_size, self.options.turnstile)
             self._pool.warm(self.steps.imports_to_do_ahead())
             if old:
                 self.in_background(old.close())

@@ -9,9 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from strata.notebook.protocol import Scope
 from strata.notebook.wire_state import Config
 from strata.runtime.environments.pythons import available_python_versions
+from strata.runtime.turnstile import Turnstile
 from strata.server.auth import Authenticator, Caller
 from strata.server.channel import Channel
 from strata.server.guards import RateLimiter
@@ -50,6 +53,7 @@ class Hub:
         )
         self.channels: dict[str, Channel] = {}
         self._routes = routes
+        self._turnstile = Turnstile()
 
     def library(self, caller: Caller) -> Library:
         root = self.settings.notebook_storage_dir
@@ -71,6 +75,7 @@ class Hub:
     async def attach(self, path: Path, caller: Caller) -> Channel:
         """The caller's session on `path`, made if need be. Its environment may not be ready."""
         options = await session_options(self.settings, path, self.registry.holds)
+        options = replace(options, turnstile=self._turnstile)
 
         def read() -> Channel:
             """All that takes long in a large notebook, so that the event loop need not wait."""

@@ -209,6 +209,7 @@ def _runner_options(options: SessionOptions) -> RunnerOptions:
         inherited=options.inherited,
         sandbox=options.sandbox,
         remote=options.remote,
+        turnstile=options.turnstile,
         models=options.models,
         store_cap_bytes=options.store_cap_bytes,
         keep_superseded=options.keep_superseded,

@@ -300,7 +300,7 @@ async def one_pool_for_every_runner():
     """A restart still gets new kernels, but they are forked rather than started from nothing."""
     pools = []
 
-    def shared(spec, size):
+    def shared(spec, size, turnstile):
         if not pools:
             pools.append(KernelPool(spec, size))
             pools[0].warm(["numpy"])

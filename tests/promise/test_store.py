@@ -1,5 +1,6 @@
 """The store's size, and what damage to it costs."""
 
+import os
 import shutil
 
 import pytest
@@ -75,6 +76,19 @@ def test_the_store_may_be_deleted_under_an_open_notebook(drive):
     notebook.restart()
     assert notebook.executed() == []
     assert notebook.shown("b") == "600000"
+
+
+@pytest.mark.parametrize("size", [0, 5000])
+def test_the_index_may_be_cut_short_under_an_open_notebook(drive, size):
+    notebook = drive({"a": "x = 3", "b": "print(x)"})
+    notebook.run()
+    for file in notebook.runner.store.index.path.parent.glob("index-*"):
+        os.truncate(file, size)
+    notebook.edit("a", "x = 4")
+    notebook.run()
+    assert notebook.shown("b") == "4"
+    notebook.restart()
+    assert notebook.executed() == []
 
 
 def test_eviction_drops_the_oldest_results_and_never_the_current_ones(drive):

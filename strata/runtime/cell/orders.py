@@ -192,8 +192,10 @@ class Order:
         reads: dict[str, str | None] = {}
         for name, value in self.inputs.items():
             whole = value and (name in entangled or uses[value.group["id"]] > 1)
-            reads[name] = value and (
-                self._group_hashes.get(name, value.hash) if whole else value.hash
+            reads[name] = (
+                None
+                if value is None
+                else (self._group_hashes.get(name, value.hash) if whole else value.hash)
             )
         for name in report.get("observed", ()):
             reads[name] = _hash(self._settings.get(name))

@@ -57,7 +57,7 @@ class Series:
         if value and value.hash != then:  # What it shares with other values came into play.
             self._reads[name] = self.start.group_hash(value)
         else:
-            self._reads.setdefault(name, value and value.hash)
+            self._reads.setdefault(name, value.hash if value else None)
 
     def trace(self, failure: Failure | None, notes: Mapping[str, Any], volatile: str = "") -> Trace:
         parts, ledger = self._parts, self._execution.bench.ledger

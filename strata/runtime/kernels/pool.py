@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-import random
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -19,6 +18,7 @@ from strata.runtime.kernels.provisioner import (
     Provisioner,
     SpawnProvisioner,
 )
+from strata.runtime.turnstile import Turnstile
 from strata_kernel.process import KernelDied, KernelProcess
 
 if TYPE_CHECKING:
@@ -27,13 +27,21 @@ if TYPE_CHECKING:
 __all__ = ["KernelDied", "KernelPool", "KernelSpec"]
 
 _T = TypeVar("_T")
-_REFILL_SECONDS = 0.3, 0.8
+_REFILL_SECONDS = 0.4  # The first cells need the cores more than the next spare does.
 
 
 class KernelPool:
     """Keeps `size` spares once it is warmed or used. With a size of 0 it keeps no process."""
 
-    def __init__(self, spec: KernelSpec, size: int, *, fork: bool = sys.platform == "linux"):
+    def __init__(
+        self,
+        spec: KernelSpec,
+        size: int,
+        turnstile: Turnstile | None = None,
+        *,
+        fork: bool = sys.platform == "linux",
+    ):
+        self._turnstile = turnstile or Turnstile()
         self.spec, self.size = spec, size
         self._kind = ForkProvisioner if fork and size else SpawnProvisioner
         self._provisioner: Provisioner | None = None
@@ -89,8 +97,7 @@ class KernelPool:
                     raise
                 return await self._take(use)  # It was replaced meanwhile.
         finally:
-            # Not while the first cells need the cores, nor for many sessions at one moment.
-            self._refill(delay=random.uniform(*_REFILL_SECONDS))
+            self._refill(delay=_REFILL_SECONDS)
 
     async def close(self) -> None:
         self._closed = True
@@ -147,7 +154,11 @@ class KernelPool:
             self._imported |= set(self._modules)
             await provisioner.preimport(self._modules)
             while len(self._spares) < self.size:
-                self._spares.append(await provisioner.launch(spare=True))
+                try:
+                    await self._turnstile.take_turn(self)
+                    self._spares.append(await provisioner.launch(spare=True))
+                finally:
+                    self._turnstile.leave(self)
 
 
 async def _load_client() -> None:

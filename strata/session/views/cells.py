@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from msgspec.structs import asdict
 
 from strata.graph.causes import Cause, Status
@@ -40,19 +41,36 @@ Key = tuple[Any, ...]
 """All that a view was made from. Comparing tuples tries identity first, so a hit is quick."""
 
 
+class _Known(Struct):
+    key: Key
+    outline: DagCell
+    cell: Cell | None  # None if the outline depends on other cells.
+    state: CellState
+    graph: GraphView
+
+
 class CellViews:
     def __init__(self, session: Session, results: ResultViews) -> None:
         self._session = session
         self._results = results
-        self._outlines: dict[str, tuple[Key, DagCell]] = {}
+        self._outlines: dict[str, _Known] = {}
         self._views: dict[str, tuple[Key, CellView]] = {}
         self._manifest = session.notebook.manifest
         self._shadows: tuple[Notebook | None, dict[str, list[str]]] = None, {}
 
-    def outlines(self, graph: GraphView) -> list[DagCell]:
+    def outlines(self, graph: GraphView, edited: Collection[str]) -> list[DagCell]:
+        """Every edit asks for these, so a cell that it has left alone costs a few comparisons."""
         self._forget_old_manifest()
-        state = self._session.runner.state
-        return [self._outline(cell, state(cell.id), graph) for cell in self._session.notebook.cells]
+        cells, states = self._session.notebook.cells, self._session.runner.states()
+        outlines = []
+        for cell, state in zip(cells, states, strict=True):
+            known = self._outlines.get(cell.id)
+            is_same = known and known.cell is cell and known.state is state and known.graph is graph
+            is_known = known and is_same and cell.id not in edited
+            outlines.append(
+                known.outline if known and is_known else self._outline(cell, state, graph)
+            )
+        return outlines
 
     def views(self, graph: GraphView) -> list[CellView]:
         return self._current(self._session.notebook.cells, graph)
@@ -140,8 +158,9 @@ class CellViews:
             author,
         )
         known = self._outlines.get(cell.id)
-        if known and not is_relative and known[0] == key:
-            return known[1]
+        if known and not is_relative and known.key == key:
+            known.cell, known.state, known.graph = cell, state, graph
+            return known.outline
         runner, notebook = self._session.runner, self._session.notebook
         diagnostics = cell_diagnostics(notebook, cell, lambda other: runner.state(other).defines)
         exports = [ModuleExport(name=name, kind=kind) for name, kind in state.exports.items()]
@@ -165,7 +184,7 @@ class CellViews:
             created_by=cell.entry.created_by,
             updated_by=author,
         )
-        self._outlines[cell.id] = key, outline
+        self._outlines[cell.id] = _Known(key, outline, None if is_relative else cell, state, graph)
         return outline
 
     def _view(

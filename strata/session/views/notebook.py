@@ -63,7 +63,7 @@ class Views:
 
     def dag_update(self, edited: Sequence[str] = (), with_source: bool = False) -> DagUpdatePayload:
         notebook, graph = self._session.notebook, self.graph
-        cells = self.of_cells.outlines(graph)
+        cells = self.of_cells.outlines(graph, edited)
         for index in map(notebook.positions.__getitem__, edited):
             cell = notebook.cells[index]
             details: dict[str, Any] = {
