@@ -12,7 +12,7 @@ from pathlib import Path
 from strata.graph.node import OUT_OF_SIGHT, Node
 from strata.graph.trace import AFAR, VARIABLE, Trace
 from strata.runtime.environments.environment import Environment
-from strata.store.store import SALT, Shown, Store
+from strata.store.store import SALT, TRACES_PER_KEY, Shown, Store
 from strata_kernel.common.disk import Disk, path_of
 from strata_kernel.common.records import digest
 
@@ -132,7 +132,7 @@ class Ledger:
         """Add a trace that no cell need show, such as that of one pass of a loop."""
         if not trace.failure:
             others = [each for each in self.traces(trace.key) if each.slot != trace.slot]
-            self._traces[trace.key] = [self._known(trace), *others]
+            self._traces[trace.key] = [self._known(trace), *others[: TRACES_PER_KEY - 1]]
         self._private.pop(trace.slot, None)
         if private:
             self._private[trace.slot] = trace
@@ -154,7 +154,7 @@ class Ledger:
         for cell in [cell for cell in self._shown if cell not in cells]:
             del self._shown[cell]
             self._unsaved[cell] = None
-        if len(self._traces) > 2 * len(nodes) + 100:
+        if len(self._traces) > 2 * len(nodes) + 10:
             self.commit_waiting()
             keys = {node.key for node in nodes}
             self._traces = {key: each for key, each in self._traces.items() if key in keys}

@@ -16,7 +16,7 @@ from strata_kernel.common.blobs import Blobs, hash_bytes
 
 DEFAULT_CAP_BYTES = 10 * 2**30
 SALT = "salt"  # The one memo that cannot be worked out again.
-_TRACES_PER_KEY = 16
+TRACES_PER_KEY = 16
 _MOST_MEMOS = 20_000
 _YOUNG_SECONDS = 60  # A blob this new may belong to a trace that is not committed yet.
 _BODY = [name for name in Trace.__struct_fields__ if name != "outputs_json"]
@@ -128,7 +128,7 @@ class Store:
         freed = set()
         surplus = set() if keep_superseded is None else self._superseded(keep_superseded)
         for slot, key, length, is_shown in rows:
-            fits = total <= self.cap_bytes and per_key[key] <= _TRACES_PER_KEY
+            fits = total <= self.cap_bytes and per_key[key] <= TRACES_PER_KEY
             if is_shown or (fits and slot not in surplus):
                 continue
             per_key[key] -= 1

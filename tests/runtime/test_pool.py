@@ -139,6 +139,16 @@ async def test_forked_kernels_share_no_random_state_and_know_they_are_notebooks(
             )
 
 
+async def test_a_kernel_forked_with_pyplot_imported_draws_inline(tmp_path):
+    async with open_pool(tmp_path, size=1) as pool:
+        pool.warm(["matplotlib.pyplot"])
+        await pool.ready()
+        async with kernel_of(pool) as kernel:
+            assert await imported(kernel, ["matplotlib.pyplot"]) == "matplotlib.pyplot"
+            ran = await run(kernel, "import matplotlib.pyplot as plt; plt.plot([1])")
+            assert "image/png" in ran.of("display_data")[0]["data"]
+
+
 async def test_rapid_changes_of_list_leave_the_pool_working(tmp_path, environment):
     choices = random.Random(0)
     async with open_pool(tmp_path, size=2, environment=environment) as pool:
