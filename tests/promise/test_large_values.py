@@ -6,7 +6,10 @@ import random
 
 import pytest
 
+from strata.runtime.environments.jobs import EnvironmentJobs
+from strata.runtime.environments.pythons import available_python_versions
 from strata_kernel.tracing import bulk
+from tests.support.packages import write_project
 
 ROWS = "rows = [{{'id': i, 'name': f'n{{i}}', 'more': {}}} for i in range(80_000)]"
 
@@ -18,6 +21,21 @@ def test_taking_from_a_large_value_neither_changes_it_nor_joins_it(drive, more):
     assert notebook.run()["take"].mutated == []
     notebook.edit("take", take + "\nnew.append(1)")
     assert notebook.statuses() == "ready idle ready"
+
+
+def test_an_objects_own_dict_in_a_large_value_on_python_3_13(drive):
+    """Its first releases hide from the collector what such a dict holds."""
+    if "3.13" not in available_python_versions():
+        pytest.skip("Python 3.13 is not installed")
+    rows = "[[str(i)] for i in range(110_000)]"
+    make = f"import config\nreport = [vars(config.options), {rows}]"
+    notebook = drive({"make": make, "show": "print(report[0])"})
+    config = "class Options: pass\noptions = Options()\noptions.span = range(3)"
+    (notebook.path / "config.py").write_text(config)
+    write_project(notebook.path, python="==3.13.*")
+    notebook.runner.update(environment=notebook.loop.run(EnvironmentJobs(notebook.path).sync()))
+    notebook.run()
+    assert notebook.shown("show") == "{'span': range(0, 3)}"
 
 
 def tree(rng, depth=0):

@@ -104,6 +104,9 @@ class _Walk:
             else:
                 lone += compress(found, map(one.__eq__, counts))
                 shared += compress(found, map(one.__ne__, counts))
+        # Early releases of 3.13 show the collector nothing in a dict that is an object's own.
+        if not all(gc.get_referents(each) for each in shared if type(each) is dict and each):
+            raise NotATreeError
         tuples = []
         for each in shared:
             if (key := id(each)) in self.held:
