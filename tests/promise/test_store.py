@@ -140,3 +140,13 @@ def test_a_cell_keeps_only_the_newest_of_its_superseded_results_when_told_to(tmp
     store.evict(keep_superseded=1)
     assert [key for key in "123456" if store.traces(key)] == ["3", "4", "5", "6"]
     store.close()
+
+
+def test_a_new_kernel_has_the_submodule_that_another_library_imported(drive):
+    show = "print(PIL.Image.new('L', (1, 2)).size)"
+    notebook = drive({"imports": "import matplotlib.pyplot as plt\nimport PIL", "show": show})
+    notebook.run()
+    notebook.restart()
+    notebook.edit("show", show.replace("2", "3"))
+    assert notebook.executed("show") == ["show"]
+    assert notebook.shown("show") == "(1, 3)"

@@ -20,8 +20,10 @@ from strata_kernel.tracing import kinds
 from strata_kernel.tracing.outside import Activity, Outside
 from strata_kernel.tracing.process_state import ProcessState
 
-# Slow to import, and known to leave other libraries as they are.
-_EXTEND_NO_OTHER = frozenset({"matplotlib", "scipy", "sklearn", "statsmodels", "sympy", "plotly"})
+# Slow to import, and known to leave `_SELF_SUFFICIENT` as they are. To other libraries they may
+# add a submodule, as Matplotlib adds `PIL.Image`.
+_SLOW = frozenset({"matplotlib", "scipy", "sklearn", "statsmodels", "sympy", "plotly"})
+_SELF_SUFFICIENT = _SLOW | {"numpy", "pandas", "polars", "pyarrow", "seaborn", "IPython"}
 
 
 @dataclass
@@ -118,14 +120,13 @@ class Modules:
         Importing a submodule adds it to its package, and one library may extend another.
         """
         bare = {package.removeprefix(LOCAL) for package in packages}
-        extensible = any(map(is_third_party, packages))
+        libraries = set(filter(is_third_party, packages))
+        needless = _SLOW if libraries <= _SELF_SUFFICIENT else ()
         for name in imports:
             package = name.partition(".")[0]
             if name in sys.modules or name in self._failed:
                 continue
-            may_extend = (
-                extensible and package not in _EXTEND_NO_OTHER and self._is_library(package)
-            )
+            may_extend = libraries and package not in needless and self._is_library(package)
             if (package in bare and "." in name) or may_extend:
                 try:
                     importlib.import_module(name)
