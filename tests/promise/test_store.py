@@ -41,6 +41,16 @@ def test_a_loaded_array_is_writable_and_its_blob_stays_as_it_was(drive):
         assert notebook.shown("b") == "2"
 
 
+def test_a_value_of_many_arrays_loads_without_a_descriptor_for_each(drive):
+    make = "import numpy as np\nparts = [np.full(10_000, n) for n in range(300)]"
+    count = "import psutil\nparts[7] += 1\nprint(parts[7][0], psutil.Process().num_fds() < 100)"
+    notebook = drive({"make": make, "count": count})
+    notebook.run("make")
+    notebook.restart()
+    assert notebook.executed("count") == ["count"]
+    assert notebook.shown("count") == "8 True"
+
+
 def overwrite(path):
     path.write_bytes(b"\x07" * path.stat().st_size)
 

@@ -14,6 +14,8 @@ import xxhash
 
 Bytes = bytes | bytearray | memoryview
 
+# A mapping holds a descriptor and is checked before each cell, and a forest has thousands of blobs.
+_FEWEST_MAPPED_BYTES = 1 << 20
 _mapped: WeakKeyDictionary[mmap.mmap, tuple[Path, os.stat_result]] = WeakKeyDictionary()
 
 
@@ -82,8 +84,11 @@ class Blobs:
     def map(self, name: str) -> memoryview:
         """The blob as writable memory. Writes to it never reach the file."""
         with self.path(name).open("rb") as file:
-            status, content = os.fstat(file.fileno()), memoryview(bytearray())
-            if status.st_size:
+            status = os.fstat(file.fileno())
+            if status.st_size < _FEWEST_MAPPED_BYTES:
+                content = memoryview(bytearray(status.st_size))
+                file.readinto(content)
+            else:
                 mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
                 _mapped[mapping], content = (self.path(name), status), memoryview(mapping)
         self._verify(name, content)

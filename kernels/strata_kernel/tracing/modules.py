@@ -120,7 +120,7 @@ class Modules:
         Importing a submodule adds it to its package, and one library may extend another.
         """
         bare = {package.removeprefix(LOCAL) for package in packages}
-        libraries = set(filter(is_third_party, packages))
+        libraries = {p for p in packages if is_third_party(p) and not p.startswith("_cython_")}
         needless = _SLOW if libraries <= _SELF_SUFFICIENT else ()
         for name in imports:
             package = name.partition(".")[0]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -52,12 +51,13 @@ def _write_numpy(numpy: Any, key: str, value: Any) -> None:
         numpy.set_printoptions(**options)
 
 
-def _flatten(tree: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(tree: Settings, into: Settings, prefix: str = "") -> Settings:
     for key, value in tree.items():
         if type(value) is dict:
-            yield from _flatten(value, f"{prefix}{key}.")
+            _flatten(value, into, f"{prefix}{key}.")
         else:
-            yield prefix + key, value
+            into[prefix + key] = value
+    return into
 
 
 def _write_pandas(pandas: Any, key: str, value: Any) -> None:
@@ -125,7 +125,7 @@ def all_probes() -> list[Probe]:
         Probe(
             "pandas",
             "pandas",
-            lambda pandas: dict(_flatten(pandas.options.d)),
+            lambda pandas: _flatten(pandas.options.d, {}),
             _write_pandas,
             lambda usage: usage.any("pandas", "geopandas", "seaborn", "statsmodels", "duckdb"),
         ),
