@@ -332,7 +332,9 @@ class Survey:
                 yield path
 
     def _was_left_by_a_later_cell(self, path: str, now: str | None, index: int) -> bool:
-        later = (self._records.last_success(node.id) for node in self.nodes[index + 1 :])
+        """Which may have failed afterwards."""
+        runs = self._records.last_success, self._records.last
+        later = (run(node.id) for node in self.nodes[index + 1 :] for run in runs)
         return any(trace and trace.files_written.get(path, ...) == now for trace in later)
 
 

@@ -122,6 +122,8 @@ class Workbench:
             self.survey.reconsider_files()
 
     def record(self, trace: Trace) -> None:
+        if (last := self.ledger.last(trace.cell)) and last.files_written:
+            self.survey.reconsider_files()  # That run may have vouched for a writer above.
         self.ledger.record(trace, self._holds_a_secret(trace))
         self.survey.reconsider(trace.cell)
 

@@ -167,3 +167,19 @@ def test_a_secret_is_shown_live_and_never_stored(drive):
     notebook.runner.update(secrets={"API_TOKEN": "hunter2-hunter2"})
     assert notebook.statuses() == "ready idle ready"
     assert notebook.executed("b") == ["a", "b"]
+
+
+def test_a_cell_that_overwrites_a_file_and_then_fails_leaves_the_cells_above_ready(drive):
+    write = "with open('out.txt', 'w') as out:\n    out.write({!r})\n"
+    read = "print(open('out.txt').read())"
+    cells = {"first": "n = 1\n" + write.format("a"), "read": read}
+    notebook = drive(cells | {"bad": write.format("b") + "1 / 0", "last": "print(n)"})
+    assert notebook.executed() == ["first", "read", "bad", "last"]
+    assert notebook.statuses() == "ready ready error ready"
+    notebook.edit("read", read + "\nprint()")
+    assert notebook.executed("read") == ["first", "read"]
+    assert notebook.shown("read") == "a"
+    notebook.run()
+    notebook.edit("bad", "pass")
+    notebook.run()
+    assert notebook.statuses() == "ready ready ready ready"
