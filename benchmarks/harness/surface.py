@@ -44,6 +44,7 @@ def routes(strata: Strata) -> str:
 
     with strata.opened(CELLS):
         run_all(strata, 100)
+        (strata.folder / "dot.svg").write_text('<svg xmlns="http://www.w3.org/2000/svg"/>')
         for turn in range(3):
             _read_and_run(ask, turn)
             _configure(ask, turn)
@@ -66,6 +67,7 @@ def _read_and_run(ask: Callable[..., Any], turn: int) -> None:
         ask("GET", f"{notebook}/{route}")
     for route in ("", "/jobs/current", "/requirements.txt"):
         ask("GET", f"{notebook}/environment{route}")
+    ask("GET", f"{notebook}/picture", query="?path=dot.svg")
     shown = ask("POST", f"{cell}/execute", cell_id="table")["display"]["artifact_uri"]
     for route in ("data", "data/summary", "data/export"):
         ask("GET", f"{cell}/{route}", query=f"?artifact_uri={quote(shown)}", cell_id="table")
