@@ -105,9 +105,9 @@ class Disk:
 
     def relative(self, absolute: str) -> str:
         """The name under which a path is recorded, so that a project can be moved."""
-        path = absolute.removeprefix(self.root + os.sep)
-        if path != absolute and path and not path.startswith(PREFIXES):
-            return os.path.normpath(path)
+        plain, inside = os.path.normpath(absolute), self.root + os.sep
+        if plain.startswith(inside) and not (path := plain[len(inside) :]).startswith(PREFIXES):
+            return path
         path = os.path.relpath(absolute, self.root)
         shared = os.path.commonpath([absolute, self.root])
         if path.count(os.pardir + os.sep) > 2 or shared == os.path.dirname(shared):
