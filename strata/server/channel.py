@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import logging
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ from strata.session.views import Views
 
 if TYPE_CHECKING:
     from strata.server.socket import Connection
+
+log = logging.getLogger(__name__)
 
 _FAREWELLS = {
     "idle": "This notebook was closed after a period without activity.",
@@ -99,10 +102,8 @@ class Channel:
         self._pause, self._flush_is_due, self._flushed_at = None, True, time.monotonic()
         if len(self._backlog) > _LONG_BACKLOG:
             self._drain()  # An edit's answer does not wait for all the statuses that it changed.
-        try:
-            self._catch_up()
-        finally:
-            self._flush_is_due = False
+        self._catch_up()
+        self._flush_is_due = False
         self._statuses.clear()
         self._drain()
 
@@ -114,7 +115,10 @@ class Channel:
         if backlog := self._backlog:
             self._backlog = []
             for event in backlog:
-                self._translate(event)
+                try:
+                    self._translate(event)
+                except Exception:  # As in `Session.emit`: one event must not cost the others.
+                    log.exception("a frame failed", extra={"event": type(event).__name__})
 
     def _hear(self, event: events.Event) -> None:
         if self.connections and isinstance(event, _SELF_CONTAINED):
