@@ -64,12 +64,11 @@ class CellViews:
         cells, states = self._session.notebook.cells, self._session.runner.states()
         outlines = []
         for cell, state in zip(cells, states, strict=True):
-            known = self._outlines.get(cell.id)
-            is_same = known and known.cell is cell and known.state is state and known.graph is graph
-            is_known = known and is_same and cell.id not in edited
-            outlines.append(
-                known.outline if known and is_known else self._outline(cell, state, graph)
-            )
+            known = None if cell.id in edited else self._outlines.get(cell.id)
+            if known and known.cell is cell and known.state is state and known.graph is graph:
+                outlines.append(known.outline)
+            else:
+                outlines.append(self._outline(cell, state, graph))
         return outlines
 
     def views(self, graph: GraphView) -> list[CellView]:
