@@ -31,11 +31,11 @@ from typing import Any
 import nbformat
 from nbclient import NotebookClient
 
+from strata.environments.environment import own_environment
 from strata.interchange.importing import import_notebook
 from strata.notebook.document import load_notebook
-from strata.runtime.environments.environment import own_environment
-from strata.runtime.events import CellResult
-from strata.runtime.runner import Runner, RunnerOptions
+from strata.scheduler.runner import Runner, RunnerOptions
+from strata.scheduler.statuses import CellResult
 
 CELL_SECONDS = 300
 ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")

@@ -12,10 +12,9 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from strata.notebook import rest_replies, rest_requests
-from strata.notebook.protocol import MessageType
-from strata.notebook.wire_environment import EnvInfo
-from strata.notebook.wire_state import Catalog, Config, Opened
+from strata.notebook.protocol import MessageType, replies, requests
+from strata.notebook.protocol.environment import EnvInfo
+from strata.notebook.protocol.state import Catalog, Config, Opened
 from strata.notebook.ws_payloads import CLIENT_PAYLOADS, SERVER_PAYLOADS
 
 TARGET = Path(__file__).parents[1] / "static" / "src" / "protocol.generated.ts"
@@ -95,8 +94,8 @@ def models_in(module: ModuleType) -> Iterable[type[BaseModel]]:
 
 
 def generate() -> str:
-    received = [*CLIENT_PAYLOADS.values(), *models_in(rest_requests)]
-    sent = [*SERVER_PAYLOADS.values(), *models_in(rest_replies)]
+    received = [*CLIENT_PAYLOADS.values(), *models_in(requests)]
+    sent = [*SERVER_PAYLOADS.values(), *models_in(replies)]
     sent += [Catalog, Config, EnvInfo, Opened]  # Replies that are defined elsewhere.
     models: list[tuple[type[BaseModel], JsonSchemaMode]] = [
         *((model, "validation") for model in received),

@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 from contextlib import closing
 
+from strata.cache.store import Store
 from strata.cli.outcome import OK, answer, counted, shortest
 from strata.cli.user_files import notebook_folder
-from strata.store.store import Store
 
 
 def show(args: Namespace) -> int:

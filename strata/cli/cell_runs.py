@@ -10,9 +10,9 @@ from strata.cli.outcome import FAILED, OK, SETUP, answer, counted, duration
 from strata.cli.progress import display_text
 from strata.cli.targets import target
 from strata.cli.user_files import output_file, read_source
-from strata.notebook.rest_replies import ExecuteReply
-from strata.notebook.wire_base import RunMode
-from strata.notebook.wire_cells import Tests
+from strata.notebook.protocol.base import RunMode
+from strata.notebook.protocol.cells import Tests
+from strata.notebook.protocol.replies import ExecuteReply
 
 
 def run(args: Namespace) -> int:

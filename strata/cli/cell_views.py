@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from strata.notebook.rest_replies import ExecuteReply
-from strata.notebook.wire_cells import CellView, Tests
+from strata.notebook.protocol.cells import CellView, Tests
+from strata.notebook.protocol.replies import ExecuteReply
 
 _BRIEF = ("language", "status", "staleness_reasons", "defines")
 _MORE = ("source", "references", "upstream_ids", "downstream_ids", "console_stdout")

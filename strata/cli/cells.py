@@ -16,7 +16,7 @@ from strata.cli.user_files import read_source
 from strata.notebook.annotations import annotate as annotated
 from strata.notebook.document import language_of
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.wire_cells import CellView
+from strata.notebook.protocol.cells import CellView
 
 
 def list_(args: Namespace) -> int:

@@ -9,7 +9,7 @@ from strata.cli.outcome import OK, Failed, answer, columns
 from strata.cli.targets import kept_versions, target
 from strata.cli.user_files import notebook_folder
 from strata.notebook.document import language_of, tests_file
-from strata.notebook.rest_replies import SourceVersion
+from strata.notebook.protocol.replies import SourceVersion
 
 
 def versions(args: Namespace) -> int:

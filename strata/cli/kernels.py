@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 from strata.cli.outcome import FAILED, OK, Failed, SetupError, answer, columns
 from strata.cli.sessions import opened, prepare_to_run
+from strata.kernels.pool import KernelDied
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
-from strata.notebook.rest_replies import InstalledKernel
-from strata.runtime.kernels.pool import KernelDied
-from strata.runtime.scratch import ScratchFailed
+from strata.notebook.protocol.replies import InstalledKernel
+from strata.scheduler.scratch import ScratchFailed
 from strata.session.kernels import installed_kernels
 
 if TYPE_CHECKING:
-    from strata.runtime.kernels.client import Kernel
+    from strata.kernels.client import KernelClient
 
 _SUPPORT = {"python": "traced", "r": "in order, sharing data", "other": "in order"}
 _CONSOLE = ("-P", "-m", "strata.cli.console_app", "--no-confirm-exit")
@@ -65,7 +65,7 @@ def _chosen(notebook: Notebook, cell_id: str | None) -> str:
     return cell_id or runnable[-1]
 
 
-async def _converse(kernel: Kernel) -> int:
+async def _converse(kernel: KernelClient) -> int:
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, kernel.interrupt)
     process = await asyncio.create_subprocess_exec(
         sys.executable, *_CONSOLE, "--existing", str(kernel.connection_file)

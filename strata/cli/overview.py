@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from strata.cli.cell_views import brief
 from strata.cli.outcome import OK, answer, columns
 from strata.cli.targets import target
-from strata.notebook.wire_cells import CellView
-from strata.notebook.wire_state import DagView
+from strata.notebook.protocol.cells import CellView
+from strata.notebook.protocol.state import DagView
 
 
 def status(args: Namespace) -> int:

@@ -18,19 +18,18 @@ from strata.cli.outcome import (
     tinted,
     write_now,
 )
-from strata.notebook.document import Notebook
-from strata.runtime.events import (
-    CellFinished,
-    CellResult,
-    CellStarted,
+from strata.kernels.outputs import (
     ConsoleWritten,
     Displayed,
     Failure,
     Output,
     OutputCleared,
     Progressed,
+    overwritten,
+    without_colours,
 )
-from strata.runtime.terminal_text import overwritten, without_colours
+from strata.notebook.document import Notebook
+from strata.scheduler.statuses import CellFinished, CellResult, CellStarted
 from strata.session.events import Event, RunFinished, RunStarted
 from strata.session.session import Session
 

@@ -13,8 +13,8 @@ from typing import Any
 from strata.cli.outcome import FAILED, INTERRUPTED, OK, SetupError, print_json
 from strata.cli.progress import Progress
 from strata.cli.sessions import opened, prepare_to_run
-from strata.runtime.events import CellResult
-from strata.runtime.terminal_text import without_colours
+from strata.kernels.outputs import without_colours
+from strata.scheduler.statuses import CellResult
 from strata.session.errors import SessionError
 from strata.session.events import Event, RunFinished, RunStarted
 from strata.session.session import Session

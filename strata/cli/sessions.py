@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.cli.outcome import SetupError, describe, shortest
 from strata.notebook import files
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
@@ -15,7 +16,6 @@ from strata.notebook.manifest import fault_at
 from strata.notebook.secrets import is_secret_name
 from strata.session.events import Event, JobStarted
 from strata.session.session import Session, SessionOptions
-from strata.store.store import DEFAULT_CAP_BYTES
 
 
 @asynccontextmanager

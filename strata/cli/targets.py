@@ -14,14 +14,14 @@ from msgspec.structs import asdict
 
 from strata.cli.outcome import Failed, SetupError, describe
 from strata.cli.sessions import opened, prepare_to_run
+from strata.environments.environment import SyncError
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata.notebook.history import SourceHistory
-from strata.notebook.rest_replies import CancelReply, ExecuteReply, SourceVersion
-from strata.notebook.wire_base import RunMode
-from strata.notebook.wire_cells import CellView, Tests
-from strata.notebook.wire_state import DagView
-from strata.runtime.environments.environment import SyncError
+from strata.notebook.protocol.base import RunMode
+from strata.notebook.protocol.cells import CellView, Tests
+from strata.notebook.protocol.replies import CancelReply, ExecuteReply, SourceVersion
+from strata.notebook.protocol.state import DagView
 from strata.session.cell_tests import CellTests
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError

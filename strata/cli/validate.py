@@ -17,7 +17,7 @@ from strata.cli.sessions import opened
 from strata.notebook import files
 from strata.notebook.diagnostics import notebook_warnings
 from strata.notebook.errors import NotANotebook, NotebookError
-from strata.notebook.wire_cells import CellView
+from strata.notebook.protocol.cells import CellView
 from strata.session.views import Views
 
 _CELL_FIELDS = {"id", "language", "defines", "references"}

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from strata.cli.outcome import OK, SetupError, is_terminal
 from strata.cli.remote import client_of
 from strata.client import Client, ServerError
-from strata.notebook.wire_state import Opened
+from strata.notebook.protocol.state import Opened
 
 
 def watch(args: Namespace) -> int:

@@ -12,11 +12,11 @@ from pydantic import BaseModel, ValidationError
 
 from strata.client.errors import ServerError
 from strata.client.socket import Socket
-from strata.notebook import rest_replies as replies
 from strata.notebook.models import describe
-from strata.notebook.wire_base import RunMode
-from strata.notebook.wire_cells import CellView
-from strata.notebook.wire_state import DagView, Opened
+from strata.notebook.protocol import replies
+from strata.notebook.protocol.base import RunMode
+from strata.notebook.protocol.cells import CellView
+from strata.notebook.protocol.state import DagView, Opened
 
 Model = TypeVar("Model", bound=BaseModel)
 

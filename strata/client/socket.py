@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from strata.client.errors import ServerError
 from strata.notebook.protocol import MessageType
-from strata.notebook.wire_base import WireModel
+from strata.notebook.protocol.base import WireModel
 from strata.notebook.ws_payloads import CLIENT_PAYLOADS, SERVER_PAYLOADS, ErrorPayload
 
 if TYPE_CHECKING:

@@ -15,11 +15,11 @@ from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from strata.environments.environment import SyncError
+from strata.environments.requirements import read_requirements
 from strata.interchange.packages import distribution_for, is_well_known
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
-from strata.runtime.environments.environment import SyncError
-from strata.runtime.environments.requirements import read_requirements
 
 # Every kernel has these, and IPython's own extensions.
 _PROVIDED = {"IPython", "ipykernel", "traitlets", "jupyter_client", "jupyter_core", "zmq", "comm"}

@@ -10,7 +10,7 @@ from msgspec import Struct
 from strata.interchange.shown import Exported, ExportOptions
 from strata.notebook.document import Notebook
 from strata.notebook.errors import InvalidEdit
-from strata.runtime.events import CellResult
+from strata.scheduler.statuses import CellResult
 
 __all__ = ["FORMATS", "ExportOptions", "Format", "export"]
 

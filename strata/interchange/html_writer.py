@@ -24,7 +24,7 @@ from rich.text import Text
 
 from strata.interchange.safe_html import PICTURES, is_blank, picture_url, sanitize
 from strata.interchange.shown import Exported, Shown, terminal_text
-from strata.runtime.events import Output
+from strata.kernels.outputs import Output
 
 # A second defence, should anything get past the sanitizer.
 _POLICY = (

@@ -14,7 +14,7 @@ from strata.notebook import files, scaffold
 from strata.notebook.document import conflict_line
 from strata.notebook.errors import InvalidEdit, NotebookError, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES, MAX_SOURCE_CHARACTERS
-from strata.notebook.rest_replies import IpynbReport
+from strata.notebook.protocol.replies import IpynbReport
 
 MAX_IMPORT_BYTES = 50 * 2**20
 

@@ -8,9 +8,9 @@ import nbformat
 
 from strata.interchange import attachments
 from strata.interchange.shown import Exported, Shown
+from strata.kernels import specs
 from strata.notebook.document import Notebook, source_hash
 from strata.notebook.scaffold import is_plain_id
-from strata.runtime.jupyter import specs
 
 
 def to_ipynb(exported: Exported) -> str:

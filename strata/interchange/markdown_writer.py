@@ -7,8 +7,7 @@ import re
 from strata.interchange.foreign import fenced
 from strata.interchange.safe_html import PICTURES, is_blank, picture_url, sanitize
 from strata.interchange.shown import Exported, terminal_text
-from strata.runtime.events import Output
-from strata.runtime.terminal_text import without_colours
+from strata.kernels.outputs import Output, without_colours
 
 _FENCE_LANGUAGES = {"widget": "python", "prompt": "text"}
 

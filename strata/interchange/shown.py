@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from strata.kernels.outputs import Failure, Output, overwritten
 from strata.notebook.document import Cell, Notebook
-from strata.runtime.events import CellResult, Failure, Output
-from strata.runtime.terminal_text import overwritten
+from strata.scheduler.statuses import CellResult
 
 _OUR_MIME = "application/vnd.strata."
 

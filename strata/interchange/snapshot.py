@@ -18,7 +18,7 @@ from strata.notebook import files, scaffold
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import InvalidEdit, NotebookError, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
-from strata.notebook.rest_replies import SnapshotReport
+from strata.notebook.protocol.replies import SnapshotReport
 from strata.notebook.saving import editing
 
 MAX_UNPACKED_BYTES = 16 * 2**30

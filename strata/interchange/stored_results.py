@@ -19,15 +19,15 @@ import xxhash
 from msgspec.structs import replace
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from strata.graph.trace import VARIABLE, Trace
+from strata.cache.index import FORMAT
+from strata.cache.store import Shown, Store, encode
+from strata.cache.trace import VARIABLE, Trace
 from strata.interchange.shown import ExportOptions
+from strata.kernels.outputs import Failure
 from strata.notebook import files
 from strata.notebook.document import Notebook
 from strata.notebook.errors import InvalidEdit, TooLarge
 from strata.notebook.models import describe
-from strata.runtime.events import Failure
-from strata.store.index import FORMAT
-from strata.store.store import Shown, Store, encode
 from strata_kernel.common.records import blobs_of
 
 CATALOGUE = "artifacts.json"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from strata.graph.facts import Facts
+from strata.analysis.results import StaticAnalysis
 from strata.languages import python
 from strata.languages.program import Given, Program
 from strata.notebook.annotations import without_annotations
@@ -25,26 +25,26 @@ def prepare(cell: Cell, notebook: Notebook, given: Given, kind: str, kernel: str
     elif kind == "running":
         program = Program(code, digest(code), _as_python(cell, notebook, given), always_runs=True)
     else:
-        program = Program(code, digest(code), Facts(volatile=_UNSEEN))
+        program = Program(code, digest(code), StaticAnalysis(volatile=_UNSEEN))
     if not code.strip():
         return Program("", "")
     if cell.annotations.loop:
         program = replace(program, refusal=f"A loop needs Python, and this cell runs in {kernel}.")
-    facts, state = program.facts, KERNEL + kernel
+    facts, state = program.analysis, KERNEL + kernel
     reads, binds = {state: 0, **facts.reads}, facts.binds | {state}
     return replace(
-        program, facts=replace(facts, reads=reads, binds=binds, sure=(*facts.sure, state))
+        program, analysis=replace(facts, reads=reads, binds=binds, sure=(*facts.sure, state))
     )
 
 
-def _as_python(cell: Cell, notebook: Notebook, given: Given) -> Facts:
+def _as_python(cell: Cell, notebook: Notebook, given: Given) -> StaticAnalysis:
     """Its variables, if it is Python. What it does to its own process is nothing to other cells."""
     if cell.language != "python":
-        return Facts(volatile=_NOT_OURS)
-    found = python.prepare(cell, notebook, given).facts
+        return StaticAnalysis(volatile=_NOT_OURS)
+    found = python.prepare(cell, notebook, given).analysis
     called_later = (name for each in found.definitions.values() for name in each.reads)
     later = dict.fromkeys(sorted(set(called_later) - found.binds - found.reads.keys()), 0)
-    return Facts(
+    return StaticAnalysis(
         reads={**found.reads, **later},
         mentions=found.mentions | later.keys(),
         binds=found.binds,

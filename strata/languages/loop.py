@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from strata.graph.analysis import analyse
+from strata.analysis.analyser import analyse
 from strata.languages.program import Program
 from strata.notebook.document import Cell
 
 
 def as_loop(program: Program, cell: Cell) -> Program:
-    notes, facts = cell.annotations, program.facts
+    notes, facts = cell.annotations, program.analysis
     if (loop := notes.loop) is None:  # To run the body once instead would be a wrong result.
         faults = (each.message for each in notes.diagnostics if each.code.startswith("loop_"))
         return replace(program, refusal=program.refusal or f"{next(faults, '@loop is unclear')}.")
@@ -24,4 +24,4 @@ def as_loop(program: Program, cell: Cell) -> Program:
         volatile=facts.volatile or until.volatile,
         branches=True,
     )
-    return replace(program, facts=facts)
+    return replace(program, analysis=facts)

@@ -46,7 +46,7 @@ def with_mounts(program: Program, cell: Cell, notebook: Notebook, given: Given) 
         return program
     mounts = [_located(spec, notebook, given) for spec in notebook.settings(cell).mounts]
     own = {spec.name for spec in (*cell.entry.mounts, *cell.annotations.mounts)}
-    named = own.union(program.facts.reads)
+    named = own.union(program.analysis.reads)
     places = sorted((m.spec.name, m.path, m.spec.mode, m.spec.pin) for m in mounts)
     return replace(
         program,

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import field
 
 from strata.ai.settings import ModelSettings
-from strata.graph.facts import Facts
+from strata.analysis.results import StaticAnalysis
 from strata.notebook.annotations import CachePolicy, Diagnostic
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.secrets import Confidential
 
 if TYPE_CHECKING:
     from strata.languages.mounts import Mount
-    from strata.notebook.wire_base import WireModel
+    from strata.notebook.protocol.base import WireModel
 
 Memo = Callable[[str, Callable[[], str]], str]
 """Takes a key and a slow way to work out its text, and keeps the text in the store."""
@@ -67,7 +67,7 @@ It may raise `CellError`, and it is cancelled when the cell is stopped or times 
 class Program(Confidential, frozen=True):
     code: str
     identity: str  # Changes whenever the cell's own results may.
-    facts: Facts = field(default_factory=Facts)
+    analysis: StaticAnalysis = field(default_factory=StaticAnalysis)
     context: Mapping[str, str] = {}  # More parts of its environment.
     diagnostics: Sequence[Diagnostic] = ()
     refusal: str | None = None  # Why it cannot run at all.

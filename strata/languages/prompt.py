@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from strata.ai.chat import Chat, Message, ModelError
 from strata.ai.endpoints import Endpoint, choose_endpoint
-from strata.graph.facts import Facts
+from strata.analysis.results import StaticAnalysis
 from strata.languages.program import Call, CellError, Given, Program, is_variable, kernel_call
 from strata.notebook.annotations import Annotations, Diagnostic, without_annotations
 from strata.notebook.document import Cell, Notebook
@@ -32,7 +32,7 @@ def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
     slots, diagnostics = _slots(body)
     texts = _SLOT.split(body.strip())[::2]
     reads = dict.fromkeys((variable for variable, _ in slots), 0)
-    facts = Facts(reads=reads, binds=frozenset({name}), sure=(name,))
+    facts = StaticAnalysis(reads=reads, binds=frozenset({name}), sure=(name,))
     faults = [f"Line {each.line}: {each.message}" for each in diagnostics]
     # Going on without a setting that cannot be read would give an answer to another question.
     shaping = {notes.lines[key] for key in _SHAPING if key in notes.lines}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from strata.graph.analysis import analyse
-from strata.graph.syntax import transform_ipython
+from strata.analysis.analyser import analyse
+from strata.analysis.syntax import transform_ipython
 from strata.languages.program import Given, Program
 from strata.notebook.annotations import Diagnostic, without_annotations
 from strata.notebook.document import Cell, Notebook

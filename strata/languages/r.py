@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from strata.graph.facts import Facts
+from strata.analysis.results import StaticAnalysis
 from strata.languages.program import Program, is_variable
 from strata_kernel.common import strings
 from strata_kernel.common.records import digest
@@ -75,7 +75,7 @@ def prepare(code: str) -> Program:
         if target:
             sure[target] = None
     variables = sorted(filter(is_variable, reads))
-    facts = Facts(
+    facts = StaticAnalysis(
         reads=dict.fromkeys(variables, 0),
         mentions=frozenset(variables),  # Most are R's own, or columns.
         binds=frozenset(filter(is_variable, binds)),

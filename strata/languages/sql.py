@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 
-from strata.graph.facts import Facts
+from strata.analysis.results import StaticAnalysis
 from strata.languages.program import Given, Program, is_variable, kernel_call
 from strata.languages.sql_text import SqlSyntaxError, split, table_names
 from strata.notebook.annotations import CachePolicy, Diagnostic
@@ -103,10 +103,10 @@ def _without_heading(source: str) -> str:
     return "\n".join(lines)
 
 
-def _facts(name: str, statements: Sequence[Statement], tables: Sequence[str]) -> Facts:
+def _facts(name: str, statements: Sequence[Statement], tables: Sequence[str]) -> StaticAnalysis:
     parameters = [each for statement in statements for each in statement["pieces"][1::2]]
     lowered = {table.lower() for table in tables} - {*tables, *parameters}  # SQL ignores case.
-    return Facts(
+    return StaticAnalysis(
         reads=dict.fromkeys([*parameters, *tables, *sorted(lowered)], 0),
         mentions=frozenset(lowered),
         binds=frozenset({name}),

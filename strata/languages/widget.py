@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from strata.graph.facts import Facts
+from strata.analysis.results import StaticAnalysis
 from strata.languages.program import Given, Program
 from strata.notebook.annotations import Diagnostic
 from strata.notebook.document import Cell, Notebook
@@ -62,7 +62,7 @@ def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
     controls, faults = read_controls(cell.source)
     values = current_values(controls, given.chosen)
     code = "\n".join(f"{name} = {value!a}" for name, value in values.items())
-    facts = Facts(binds=frozenset(values), sure=tuple(values))
+    facts = StaticAnalysis(binds=frozenset(values), sure=tuple(values))
     if faults:
         refusal = f"Line {faults[0].line}: {faults[0].message}"
         return Program(code or "pass", cell.source, facts, diagnostics=faults, refusal=refusal)

@@ -3,9 +3,9 @@
 # ruff: noqa: F403, F405
 
 from strata.notebook.protocol import MessageType
-from strata.notebook.wire_base import WireModel, WireRequest
-from strata.notebook.wire_client_frames import *
-from strata.notebook.wire_server_frames import *
+from strata.notebook.protocol.base import WireModel, WireRequest
+from strata.notebook.protocol.client_frames import *
+from strata.notebook.protocol.server_frames import *
 
 CLIENT_PAYLOADS: dict[MessageType, type[WireRequest]] = {
     MessageType.NOTEBOOK_SYNC: EmptyPayload,

@@ -12,9 +12,10 @@ from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel
 
+from strata.kernels import outputs
 from strata.notebook import ws_payloads as frames
 from strata.notebook.protocol import Scope
-from strata.runtime import events as run
+from strata.scheduler import statuses as run
 from strata.server.encoding import encode_frame, rehearse
 from strata.server.metrics import Metrics
 from strata.server.settings import Settings
@@ -143,7 +144,7 @@ class Channel:
                 self._chunks = 0
                 for connection in self.connections:
                     connection.missed = 0
-            case run.ConsoleWritten():
+            case outputs.ConsoleWritten():
                 self._send_console(event)
             case events.GraphChanged():
                 self._send_graph(event)
@@ -151,7 +152,7 @@ class Channel:
                 self._dag_error = self.views.graph.dag.error
                 self._statuses.clear()
                 self.broadcast(self.views.state())
-            case run.CommReceived():
+            case outputs.CommReceived():
                 self._send_comm(event)
             case events.Announced(frame, for_runners=True):
                 self.send(frame, self._runners())
@@ -173,12 +174,12 @@ class Channel:
                 return results.output(result)
             case run.CellFinished(result) if result.outcome == "error":
                 return results.error(result)
-            case run.Displayed(cell_id, index, output):
+            case outputs.Displayed(cell_id, index, output):
                 display = results.display(cell_id, index, output)
                 return frames.CellDisplayPayload(cell_id=cell_id, index=index, display=display)
-            case run.Progressed(frame):
+            case outputs.Progressed(frame):
                 return frame
-            case run.OutputCleared(cell_id):
+            case outputs.OutputCleared(cell_id):
                 return frames.CellClearPayload(cell_id=cell_id)
         return None
 
@@ -220,7 +221,7 @@ class Channel:
             imported_count=event.imported_count,
         )
 
-    def _send_console(self, written: run.ConsoleWritten) -> None:
+    def _send_console(self, written: outputs.ConsoleWritten) -> None:
         """A client that falls behind a flood skips some, so that it hears of the end in time."""
         payload = frames.CellConsolePayload(
             cell_id=written.cell_id,
@@ -273,7 +274,7 @@ class Channel:
         if error != before:
             self._hear(events.DiagnosticsChanged())
 
-    def _send_comm(self, comm: run.CommReceived) -> None:
+    def _send_comm(self, comm: outputs.CommReceived) -> None:
         """A widget's state holds what people type into it, so readers do not get it."""
         payload = frames.CommMessagePayload(
             msg_type=comm.msg_type,

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from strata.notebook.protocol import MessageType
-from strata.notebook.wire_cells import ConsoleSpan, Display, DisplaySpan
+from strata.notebook.protocol.cells import ConsoleSpan, Display, DisplaySpan
 from strata.notebook.ws_payloads import CLIENT_PAYLOADS, SERVER_PAYLOADS
 
 _TYPE_OF: dict[type, bytes] = {model: kind.encode() for kind, model in SERVER_PAYLOADS.items()}

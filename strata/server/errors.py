@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from strata.environments.environment import SyncError
 from strata.notebook.errors import (
     AlreadyExists,
     NotANotebook,
@@ -16,9 +17,8 @@ from strata.notebook.errors import (
 )
 from strata.notebook.models import describe
 from strata.notebook.protocol import ErrorCode
-from strata.notebook.wire_environment import OperationLog
+from strata.notebook.protocol.environment import OperationLog
 from strata.notebook.ws_payloads import ErrorPayload
-from strata.runtime.environments.environment import SyncError
 from strata.session.errors import (
     CellLocked,
     DatabaseFailed,

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.errors import NotFound
 from strata.notebook.protocol import MessageType, Scope
-from strata.notebook.wire_base import WireModel
+from strata.notebook.protocol.base import WireModel
 from strata.server.assistant import frames as assistant
 from strata.server.channel import input_request
 from strata.server.routing import Frame

@@ -11,10 +11,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from strata.environments.pythons import available_python_versions
+from strata.kernels.pool import StartLimiter
 from strata.notebook.protocol import Scope
-from strata.notebook.wire_state import Config
-from strata.runtime.environments.pythons import available_python_versions
-from strata.runtime.turnstile import Turnstile
+from strata.notebook.protocol.state import Config
 from strata.server.auth import Authenticator, Caller
 from strata.server.channel import Channel
 from strata.server.guards import RateLimiter
@@ -53,7 +53,7 @@ class Hub:
         )
         self.channels: dict[str, Channel] = {}
         self._routes = routes
-        self._turnstile = Turnstile()
+        self._limiter = StartLimiter()
 
     def library(self, caller: Caller) -> Library:
         root = self.settings.notebook_storage_dir
@@ -75,7 +75,7 @@ class Hub:
     async def attach(self, path: Path, caller: Caller) -> Channel:
         """The caller's session on `path`, made if need be. Its environment may not be ready."""
         options = await session_options(self.settings, path, self.registry.holds)
-        options = replace(options, turnstile=self._turnstile)
+        options = replace(options, limiter=self._limiter)
 
         def read() -> Channel:
             """All that takes long in a large notebook, so that the event loop need not wait."""

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from strata.notebook.rest_replies import ErrorReply
+from strata.notebook.protocol.replies import ErrorReply
 from strata.server.routing import SESSION, Route
 from strata.server.settings import Settings
 

@@ -15,10 +15,10 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
+from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.notebook import files
 from strata.notebook.manifest import parse_toml
-from strata.runtime.loopback import is_loopback
-from strata.store.store import DEFAULT_CAP_BYTES
+from strata.system import is_loopback
 
 
 def _as_list(value: object) -> object:

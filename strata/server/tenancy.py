@@ -9,8 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from strata.ai.settings import ModelSettings
-from strata.runtime.environments.sandbox import SandboxUnavailable, choose_sandbox
-from strata.runtime.remote.options import Grant, RemoteOptions
+from strata.backends.remote.options import Grant, RemoteOptions
+from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.server.settings import Settings
 from strata.session.holds import Holds
 from strata.session.options import SessionOptions

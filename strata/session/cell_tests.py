@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct
 from pydantic import ValidationError
 
+from strata.environments.environment import SyncError
 from strata.notebook.document import Cell, source_hash, tests_file
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.files import CELLS
+from strata.notebook.protocol.cells import TestCase, TestResult
 from strata.notebook.secrets import MASK
-from strata.notebook.wire_cells import TestCase, TestResult
 from strata.notebook.ws_payloads import CellTestResultsPayload, CellTestStatusPayload
-from strata.runtime.environments.environment import SyncError
-from strata.runtime.events import CellState
-from strata.runtime.scratch import Scratch, ScratchFailed
+from strata.scheduler.scratch import ScratchFailed, ScratchKernel
+from strata.scheduler.statuses import CellState
 from strata.session.events import Announced
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ class CellTests:
                 if not run.cancelled:
                     report.fail(str(error))
 
-    async def _run_pytest(self, cell: Cell, report: _Report, scratch: Scratch) -> None:
+    async def _run_pytest(self, cell: Cell, report: _Report, scratch: ScratchKernel) -> None:
         session = self._session
         environment = session.environment.current
         ending = await scratch.call(

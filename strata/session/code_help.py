@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from strata.kernels.pool import KernelDied
 from strata.notebook.ws_payloads import (
     CodeQueryPayload,
     CompleteReplyPayload,
     Completion,
     SignatureReplyPayload,
 )
-from strata.runtime.kernels.pool import KernelDied
-from strata.runtime.scratch import ScratchFailed
+from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import SessionError
 from strata.session.events import Abandoned, Event
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from strata.backends.remote.address import TRANSPORTS, is_allowed
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
-from strata.runtime.remote.address import TRANSPORTS, is_allowed
 from strata.session.errors import Forbidden
 from strata.session.masking import unmask_specs, unmasked
 

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from strata.languages.program import CellError
 from strata.notebook.errors import InvalidEdit, NotFound
 from strata.notebook.models import DRIVERS
-from strata.notebook.rest_replies import SchemaReply
-from strata.runtime.scratch import ScratchFailed
+from strata.notebook.protocol.replies import SchemaReply
+from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import DatabaseFailed
 
 if TYPE_CHECKING:

@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from pydantic import ValidationError
 
-from strata.notebook.wire_environment import Job, JobAction
-from strata.runtime.environments.environment import (
+from strata.environments.environment import (
     Environment,
     SyncError,
     current_environment,
     last_environment,
     sync_inputs,
 )
+from strata.notebook.protocol.environment import Job, JobAction
 from strata.session.errors import EnvironmentBusy, Forbidden, JobFailed, SessionError
 from strata.session.events import JobFinished, JobProgressed, JobStarted
 
 if TYPE_CHECKING:
-    from strata.runtime.environments.jobs import EnvironmentJobs
+    from strata.environments.jobs import EnvironmentJobs
     from strata.session.session import Session
 
 HISTORY_LENGTH = 8
@@ -119,7 +119,7 @@ class Environments:
             raise Forbidden(session.options.refusal)
         session.check_confined()
         if change.action in ("add", "remove"):
-            from strata.runtime.environments.requirements import check_requirement
+            from strata.environments.requirements import check_requirement
 
             check_requirement(change.package or "")
         return self._launch(change)
@@ -149,8 +149,8 @@ class Environments:
         return self.task
 
     async def _perform(self, job: Job, change: EnvironmentChange) -> Job:
-        from strata.runtime.environments.dependencies import lockfile_hash
-        from strata.runtime.environments.jobs import EnvironmentJobs
+        from strata.environments.dependencies import lockfile_hash
+        from strata.environments.jobs import EnvironmentJobs
 
         def on_output(stream: str, text: str) -> None:
             job.command = jobs.command

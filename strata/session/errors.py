@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 from strata.notebook.protocol import ErrorCode
 
 if TYPE_CHECKING:
-    from strata.notebook.wire_environment import Job
+    from strata.notebook.protocol.environment import Job
 
 
 class SessionError(Exception):

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from strata.runtime.events import CellResult, RunEvent
+from strata.scheduler.statuses import CellResult, RunEvent
 
 if TYPE_CHECKING:
-    from strata.notebook.wire_base import CloseReason, WireModel
-    from strata.notebook.wire_environment import Job
+    from strata.notebook.protocol.base import CloseReason, WireModel
+    from strata.notebook.protocol.environment import Job
     from strata.session.presence import Seat
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from strata.notebook.rest_replies import InstalledKernel
-from strata.runtime.jupyter.choices import kind_of
-from strata.runtime.jupyter.specs import kernelspecs
+from strata.kernels.choices import kind_of
+from strata.kernels.specs import kernelspecs
+from strata.notebook.protocol.replies import InstalledKernel
 
 
 def installed_kernels() -> list[InstalledKernel]:

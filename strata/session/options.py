@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from msgspec import field
 
 from strata.ai.settings import ModelSettings
+from strata.backends.remote.options import RemoteOptions
+from strata.cache.store import DEFAULT_CAP_BYTES
+from strata.kernels.pool import StartLimiter
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.notebook.secrets import Confidential
-from strata.runtime.remote.options import RemoteOptions
-from strata.runtime.turnstile import Turnstile
 from strata.session.holds import Holds
-from strata.store.store import DEFAULT_CAP_BYTES
 
 if TYPE_CHECKING:
-    from strata.runtime.environments.sandbox import Sandbox
+    from strata.environments.sandbox import Sandbox
 
 
 class SessionOptions(Confidential, frozen=True):
@@ -34,7 +34,7 @@ class SessionOptions(Confidential, frozen=True):
     workers_editable: bool = True
     remote: RemoteOptions = field(default_factory=RemoteOptions.from_environment)
     holds: Holds = field(default_factory=Holds)
-    turnstile: Turnstile = field(default_factory=Turnstile)  # Like `holds`, one for a server.
+    limiter: StartLimiter = field(default_factory=StartLimiter)  # Like `holds`, one for a server.
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)
 
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit, NotANotebook
-from strata.notebook.wire_base import CloseReason
+from strata.notebook.protocol.base import CloseReason
 from strata.session.errors import Quiesced
 from strata.session.holds import Holds
 from strata.session.session import Session

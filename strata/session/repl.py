@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
 
+from strata.kernels.outputs import Failure, OutputCollector
 from strata.notebook.ws_payloads import InspectResultPayload
-from strata.runtime.events import Failure
-from strata.runtime.outputs import Collector
-from strata.runtime.scratch import Scratch, ScratchFailed
+from strata.scheduler.scratch import ScratchFailed, ScratchKernel
 from strata.session.errors import SessionError
 from strata.session.events import Abandoned, Event
 
@@ -23,7 +22,7 @@ _NO_INPUT = "input() does not work here."
 
 
 class _Repl(Struct, eq=False):
-    scratch: Scratch
+    scratch: ScratchKernel
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # Fair, so requests keep their order.
     version: str | None = None  # Of the inputs that its kernel was given.
     was_used: bool = False
@@ -137,7 +136,7 @@ class Repls:
         notes, repl.notes, repl.was_used = repl.notes, [], True
         if blockers := self._session.runner.blockers(cell_id):
             notes.append(f"Inputs may be missing or old until you run {', '.join(blockers)}.")
-        collector = Collector(cell_id, lambda event: None)
+        collector = OutputCollector(cell_id, lambda event: None)
         fields: dict[str, Any] = {}
         try:
             await repl.scratch.execute(code, collector.take, seconds)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
-from strata.runtime.events import CellFinished, CellResult, CellStarted, RunEvent
+from strata.scheduler.statuses import CellFinished, CellResult, CellStarted, RunEvent
 from strata.session.errors import EnvironmentBusy, Forbidden, NotebookBusy, SessionError
 from strata.session.events import CascadeProgressed, InputRequested, RunFinished, RunStarted
 
 if TYPE_CHECKING:
-    from strata.notebook.wire_base import RunMode
+    from strata.notebook.protocol.base import RunMode
     from strata.session.session import Session
 
 Results = dict[str, CellResult]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from strata.notebook.document import Notebook, load_notebook
 from strata.notebook.errors import NotANotebook, NotebookError
-from strata.runtime.events import CellChanged, RunEvent
-from strata.runtime.runner import Runner, RunnerOptions
+from strata.scheduler.runner import Runner, RunnerOptions
+from strata.scheduler.statuses import CellChanged, RunEvent
 from strata.session.cells import Cells
 from strata.session.configuration import Configuration
 from strata.session.confinement import check_confined
@@ -30,7 +30,7 @@ from strata.session.secret_sync import SecretSync
 from strata.session.secrets import Secrets
 
 if TYPE_CHECKING:
-    from strata.notebook.wire_base import CloseReason
+    from strata.notebook.protocol.base import CloseReason
 
 __all__ = ["Session", "SessionOptions"]
 
@@ -209,7 +209,7 @@ def _runner_options(options: SessionOptions) -> RunnerOptions:
         inherited=options.inherited,
         sandbox=options.sandbox,
         remote=options.remote,
-        turnstile=options.turnstile,
+        limiter=options.limiter,
         models=options.models,
         store_cap_bytes=options.store_cap_bytes,
         keep_superseded=options.keep_superseded,

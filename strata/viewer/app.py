@@ -13,7 +13,7 @@ from textual.widgets import Footer, OptionList, Static
 from textual.widgets.option_list import Option
 
 from strata.notebook import ws_payloads as frames
-from strata.notebook.wire_base import WireModel
+from strata.notebook.protocol.base import WireModel
 from strata.viewer import drawing, editing
 from strata.viewer.dialogs import Cascade, Question
 from strata.viewer.link import Link, in_background

@@ -11,9 +11,9 @@ from rich.rule import Rule
 from rich.syntax import Syntax
 from rich.text import Text
 
+from strata.kernels.outputs import overwritten
 from strata.notebook.annotations import without_annotations
-from strata.notebook.wire_cells import CellView, Display
-from strata.runtime.terminal_text import overwritten
+from strata.notebook.protocol.cells import CellView, Display
 from strata.viewer.mirror import Cell, Printed
 
 _MOST_LINES = 500

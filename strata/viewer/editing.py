@@ -12,7 +12,7 @@ from strata.client import RemoteSession, ServerError
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata.notebook.models import EXTENSIONS
-from strata.notebook.wire_cells import CellView
+from strata.notebook.protocol.cells import CellView
 
 
 def edit(session: RemoteSession, cell: CellView) -> str | None:

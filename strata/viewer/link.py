@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from strata.client import Client, RemoteSession, ServerError, Socket
-from strata.notebook.wire_base import WireModel
-from strata.notebook.wire_state import DagView
+from strata.notebook.protocol.base import WireModel
+from strata.notebook.protocol.state import DagView
 from strata.notebook.ws_payloads import NotebookStatePayload, SessionClosedPayload
 
 Phase = Literal["connecting", "live", "reconnecting", "closed"]

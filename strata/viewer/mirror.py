@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from strata.notebook import ws_payloads as frames
-from strata.notebook.wire_base import WireModel
-from strata.notebook.wire_cells import CellView, ConsoleSpan, Display, DisplaySpan
+from strata.notebook.protocol.base import WireModel
+from strata.notebook.protocol.cells import CellView, ConsoleSpan, Display, DisplaySpan
 
 _MOST_NOTES = 3
 _LONGEST_STREAM = 200_000  # The end of it is kept.

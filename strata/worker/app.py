@@ -9,9 +9,9 @@ from typing import Any
 from tornado.web import Application, HTTPError, RequestHandler
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
-from strata.runtime.kernels.host import Chores
-from strata.runtime.loopback import is_loopback
-from strata.runtime.remote.address import EXECUTE
+from strata.backends.remote.address import EXECUTE
+from strata.system import is_loopback
+from strata.tasks import BackgroundTasks
 from strata.worker.kernels import Kernels
 from strata_kernel.remote import PROTOCOL, machine
 from strata_kernel.remote.relay import Relay, Site
@@ -23,13 +23,13 @@ class Worker(Application):
         super().__init__([("/health", _Health), (EXECUTE, _Execute)])
         self.site, self.kernels, self.token = site, kernels, token
         self.links: set[_Execute] = set()
-        self.relays = Chores()
+        self.relays = BackgroundTasks()
 
     async def close(self) -> None:
         for link in list(self.links):
             link.close(1001, "it is shutting down")
             link.on_close()
-        await self.relays.finish()
+        await self.relays.wait()
         await self.kernels.close()
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from strata.runtime.environments.environment import own_environment
-from strata.runtime.kernels.host import Chores
-from strata.runtime.kernels.pool import KernelDied, KernelPool, KernelSpec
+from strata.environments.environment import own_environment
+from strata.kernels.pool import KernelDied, KernelPool, LaunchSpec
+from strata.tasks import BackgroundTasks
 from strata_kernel.process import KernelProcess
 
 _MOST_POOLS = 4
@@ -18,7 +18,7 @@ class Kernels:
         self.most, self.running = most, 0
         self._inherited, self._pool_size = inherited, pool_size
         self._pools: dict[Path, KernelPool] = {}  # The least recently used first.
-        self._chores = Chores()
+        self._tasks = BackgroundTasks()
 
     async def launch(
         self, folder: Path, variables: Mapping[str, str], modules: list[str]
@@ -38,20 +38,20 @@ class Kernels:
 
     async def close(self) -> None:
         for pool in self._pools.values():
-            self._chores.start(pool.close())
-        await self._chores.finish()
+            self._tasks.start(pool.close())
+        await self._tasks.wait()
 
     def _count_down(self) -> None:
         self.running -= 1
 
     def _pool_for(self, folder: Path, variables: Mapping[str, str]) -> KernelPool:
         variables = {**self._inherited, **variables}
-        spec = KernelSpec(own_environment(), folder, variables, None, folder.stat().st_ino)
+        spec = LaunchSpec(own_environment(), folder, variables, None, folder.stat().st_ino)
         pool = self._pools.pop(folder, None)
         if pool and pool.spec != spec:
-            self._chores.start(pool.close())
+            self._tasks.start(pool.close())
             pool = None
         self._pools[folder] = pool = pool or KernelPool(spec, self._pool_size)
         if len(self._pools) > _MOST_POOLS:
-            self._chores.start(self._pools.pop(next(iter(self._pools))).close())
+            self._tasks.start(self._pools.pop(next(iter(self._pools))).close())
         return pool

@@ -13,7 +13,7 @@ from pathlib import Path
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
-from strata.runtime.loopback import is_loopback
+from strata.system import is_loopback
 from strata.worker.app import Worker
 from strata.worker.kernels import Kernels
 from strata_kernel.remote.bootstrap import default_home

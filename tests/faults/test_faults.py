@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from strata.graph.trace import Trace
-from strata.store.store import Shown, Store
+from strata.cache.store import Shown, Store
+from strata.cache.trace import Trace
 from tests.faults.crashes import Episode, Site
 from tests.faults.damage import DAMAGE, stored_files
 from tests.support.kernels import missing

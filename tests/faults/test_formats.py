@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from strata.store.store import Store
+from strata.cache.store import Store
 from strata_kernel.tracing import storage
 from strata_kernel.tracing.definitions import Classes
 from strata_kernel.tracing.snapshot import Scope

@@ -8,8 +8,8 @@ import psutil
 import pytest
 from websockets.sync.client import connect
 
+from strata.kernels import outputs
 from strata.notebook.limits import MAX_CELLS, MAX_SOURCE_CHARACTERS
-from strata.runtime import outputs
 from tests.support.cli import Cli
 from tests.support.folders import write_folder
 from tests.support.server import Socket, server_factory
@@ -115,7 +115,7 @@ def test_a_client_that_falls_behind_a_flood_stays_connected_and_gets_the_end(ser
 
 def test_json_and_updates_count_against_the_limit_on_displays(monkeypatch):
     monkeypatch.setattr(outputs, "MOST_DISPLAY_CHARACTERS", 1000)
-    collector = outputs.Collector("a", lambda event: None)
+    collector = outputs.OutputCollector("a", lambda event: None)
 
     def show(kind, size):
         content = {"data": {"application/json": ["x" * size]}, "transient": {"display_id": "d"}}

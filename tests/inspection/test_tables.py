@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from strata.notebook.rest_requests import TableViewQuery
+from strata.notebook.protocol.requests import TableViewQuery
 from strata.session.tables import queries, table
 
 HOSTILE = 'x"; drop table t; --'

@@ -6,13 +6,13 @@ from contextlib import closing
 
 import pytest
 
-from strata.graph.trace import Trace
+from strata.cache.store import Shown, Store
+from strata.cache.trace import Trace
 from strata.interchange.exporting import export
 from strata.interchange.snapshot import import_snapshot
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import InvalidEdit, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
-from strata.store.store import Shown, Store
 from tests.support.folders import write_folder
 
 SECRETS = """owner = "ann"

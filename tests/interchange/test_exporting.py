@@ -8,8 +8,9 @@ import pytest
 
 from strata.interchange.exporting import ExportOptions, export
 from strata.interchange.importing import import_notebook
+from strata.kernels.outputs import Failure
 from strata.notebook.document import load_notebook
-from strata.runtime.events import CellResult, Failure
+from strata.scheduler.statuses import CellResult
 from tests.support.folders import write_folder
 
 PIXEL = base64.b64encode(b"\x89PNG not really").decode()

@@ -4,8 +4,8 @@ import signal
 import nbformat
 import pytest
 
+from strata.kernels.outputs import ConsoleWritten
 from strata.notebook.ws_payloads import CodeQueryPayload
-from strata.runtime.events import ConsoleWritten
 from strata.session.code_help import CodeHelp
 from tests.kernels.conftest import BASH
 from tests.support.cli import Cli

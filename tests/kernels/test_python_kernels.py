@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from strata.runtime.environments.pythons import installed_pythons, uv_binary
-from strata.runtime.environments.sandbox import SandboxUnavailable, choose_sandbox
-from strata.runtime.jupyter import specs
-from strata.runtime.jupyter.interpreters import interpreter_of
+from strata.environments.pythons import installed_pythons, uv_binary
+from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
+from strata.kernels import specs
+from strata.kernels.interpreters import interpreter_of
 from strata.session.repl import Repls
 from tests.support.api import Api
 from tests.support.cli import Cli

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from strata.kernels.outputs import ConsoleWritten
 from strata.languages.r import prepare
-from strata.runtime.events import ConsoleWritten
 from tests.support.folders import contents
 
 FRAME = """
@@ -146,6 +146,6 @@ async def test_an_r_cell_needs_an_r_kernel(study):
     ],
 )
 def test_names_in_r_source(code, reads, binds, sure):
-    facts = prepare(code).facts
+    facts = prepare(code).analysis
     found = sorted(facts.reads), sorted(facts.binds), list(facts.sure)
     assert found == (reads.split(), binds.split(), sure.split())

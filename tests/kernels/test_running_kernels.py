@@ -8,7 +8,7 @@ import httpx
 import pytest
 from jupyter_client import BlockingKernelClient
 
-from strata.runtime.events import ConsoleWritten
+from strata.kernels.outputs import ConsoleWritten
 from tests.support.kernels import PATIENCE
 from tests.support.server import eventually
 

@@ -13,13 +13,13 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from unittest import mock
 
-from strata.graph.dag import build_dag
-from strata.graph.survey import Survey
+from strata.cache.dag import build_dag
+from strata.cache.validator import CacheValidator
+from strata.environments.environment import own_environment
+from strata.kernels.pool import KernelPool
 from strata.notebook.document import load_notebook
-from strata.runtime.environments.environment import own_environment
-from strata.runtime.events import CellChanged, CellStarted
-from strata.runtime.kernels.pool import KernelPool
-from strata.runtime.runner import Runner, RunnerOptions
+from strata.scheduler.runner import Runner, RunnerOptions
+from strata.scheduler.statuses import CellChanged, CellStarted
 from tests.support.oracle import Oracle
 
 # {a} and {b} are lists, {n} a number variable, {k} a constant, and {f} a file.
@@ -265,7 +265,7 @@ class Sequence:
     def check_bookkeeping(self):
         """What was worked out a change at a time equals what is worked out from nothing."""
         kept = self.runner._bench.survey
-        fresh = Survey(self.runner._bench.ledger)
+        fresh = CacheValidator(self.runner._bench.ledger)
         fresh.set_nodes(kept.nodes)
         for name in self.cells:
             ours, theirs = kept.verdict(name), fresh.verdict(name)
@@ -300,7 +300,7 @@ async def one_pool_for_every_runner():
     """A restart still gets new kernels, but they are forked rather than started from nothing."""
     pools = []
 
-    def shared(spec, size, turnstile):
+    def shared(spec, size, limiter):
         if not pools:
             pools.append(KernelPool(spec, size))
             pools[0].warm(["numpy"])
@@ -308,7 +308,7 @@ async def one_pool_for_every_runner():
         borrowed.spec = spec
         return borrowed
 
-    with mock.patch("strata.runtime.workbench.KernelPool", shared):
+    with mock.patch("strata.scheduler.workbench.KernelPool", shared):
         try:
             yield
         finally:

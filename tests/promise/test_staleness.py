@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from strata.runtime.environments.environment import own_environment
+from strata.environments.environment import own_environment
 
 
 def causes(notebook, cell_id):

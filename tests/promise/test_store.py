@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from strata.graph.trace import Trace
-from strata.store.store import Shown, Store
+from strata.cache.store import Shown, Store
+from strata.cache.trace import Trace
 
 ARRAY = "import numpy as np\nbig = np.full(200_000, {})"
 

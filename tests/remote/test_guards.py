@@ -9,12 +9,12 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from strata.backends.remote.address import WorkerError, resolve
+from strata.backends.remote.options import Grant, RemoteOptions
+from strata.environments.environment import own_environment
 from strata.notebook.document import load_notebook
 from strata.notebook.models import WorkerSpec
-from strata.runtime.environments.environment import own_environment
-from strata.runtime.remote.address import WorkerError, resolve
-from strata.runtime.remote.options import Grant, RemoteOptions
-from strata.runtime.runner import Runner, RunnerOptions
+from strata.scheduler.runner import Runner, RunnerOptions
 from strata.worker.main import main
 from strata_kernel.common.blobs import DamagedBlobError, hash_bytes
 from strata_kernel.remote import shelf
@@ -155,7 +155,7 @@ def test_a_gateway_at_its_limit_does_not_blame_the_token(open_notebook, tmp_path
 
 def test_another_python_is_an_error_and_nothing_is_cached(machine, tally, tmp_path, monkeypatch):
     # No packages exist for the Python that this notebook claims to have.
-    monkeypatch.setattr("strata.runtime.remote.gateway.ensure_overlay", lambda environment: None)
+    monkeypatch.setattr("strata.backends.remote.gateway.ensure_overlay", lambda environment: None)
     path = write_notebook(
         tmp_path, {}, {"a": tally.source}, worker="far", workers=[machine.entry()]
     )

@@ -7,12 +7,12 @@ import uuid
 import fsspec
 import pytest
 
+from strata.backends.remote.options import RemoteOptions
+from strata.cache.bucket import Bucket
+from strata.cache.shared import SharedCache
+from strata.environments.environment import own_environment
 from strata.notebook.document import load_notebook
-from strata.runtime.environments.environment import own_environment
-from strata.runtime.remote.options import RemoteOptions
-from strata.runtime.runner import Runner, RunnerOptions
-from strata.store.bucket import Bucket
-from strata.store.shared import SharedCache
+from strata.scheduler.runner import Runner, RunnerOptions
 from tests.support.cli import Cli
 from tests.support.clouds import AWS_KEY, AWS_SECRET, NO_REAL_CLOUDS, aws
 from tests.support.server import write_notebook

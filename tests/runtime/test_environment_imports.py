@@ -2,8 +2,8 @@
 
 import pytest
 
-from strata.runtime.environments.dependencies import preview_environment_yaml, preview_requirements
-from strata.runtime.environments.environment import SyncError
+from strata.environments.dependencies import preview_environment_yaml, preview_requirements
+from strata.environments.environment import SyncError
 from tests.support.packages import write_project
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from jupyter_client import AsyncKernelClient
 
-from strata.runtime.kernels.pool import KernelDied
+from strata.kernels.pool import KernelDied
 from tests.support.kernels import PATIENCE, eventually, open_kernel, printed, run, start
 
 
@@ -194,7 +194,7 @@ async def test_input_is_asked_for_or_fails_clearly(tmp_path):
 
 
 async def test_closing_flushes_files_that_a_cell_left_open(tmp_path, monkeypatch):
-    monkeypatch.setattr("strata.runtime.kernels.client._SHUTDOWN_SECONDS", PATIENCE)
+    monkeypatch.setattr("strata.kernels.client._SHUTDOWN_SECONDS", PATIENCE)
     async with open_kernel(tmp_path) as kernel:
         await printed(kernel, "log = open('log.txt', 'w'); log.write('kept');")
     assert (tmp_path / "log.txt").read_text() == "kept"

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from strata.runtime.environments.environment import own_environment
-from strata.runtime.environments.jobs import EnvironmentJobs
-from strata.runtime.kernels.pool import KernelDied
+from strata.environments.environment import own_environment
+from strata.environments.jobs import EnvironmentJobs
+from strata.kernels.pool import KernelDied
 from tests.support.kernels import eventually, is_running, kernel_of, open_pool, printed, run
 from tests.support.packages import OFFLINE, write_project
 
@@ -42,8 +42,8 @@ print(json.dumps([os.getpid(), *(child.pid for child in children)]))
 SERVER = """
 import asyncio, os, sys
 from pathlib import Path
-from strata.runtime.environments.environment import own_environment
-from strata.runtime.kernels.pool import KernelPool, KernelSpec
+from strata.environments.environment import own_environment
+from strata.kernels.pool import KernelPool, KernelSpec
 
 async def main():
     spec = KernelSpec(own_environment(), Path.cwd(), os.environ)

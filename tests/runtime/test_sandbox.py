@@ -11,16 +11,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from strata.runtime.environments import dependencies
-from strata.runtime.environments.environment import SyncError
-from strata.runtime.environments.jobs import EnvironmentJobs
-from strata.runtime.environments.sandbox import (
+from strata.environments import dependencies
+from strata.environments.environment import SyncError
+from strata.environments.jobs import EnvironmentJobs
+from strata.environments.sandbox import (
     Command,
     OtherUser,
     SandboxUnavailable,
     choose_sandbox,
 )
-from strata.runtime.kernels.pool import KernelDied
+from strata.kernels.pool import KernelDied
 from tests.support.kernels import (
     eventually,
     kernel_of,

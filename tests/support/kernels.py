@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from strata.runtime.environments.environment import own_environment
-from strata.runtime.kernels.pool import KernelPool, KernelSpec
+from strata.environments.environment import own_environment
+from strata.kernels.pool import KernelPool, LaunchSpec
 
 PATIENCE = 60
 
@@ -57,7 +57,7 @@ async def start(kernel, code):
 @asynccontextmanager
 async def open_pool(cwd, size=1, fork=True, environment=None, variables=None, sandbox=None):
     variables = dict(os.environ) if variables is None else variables
-    spec = KernelSpec(environment or own_environment(), cwd, variables, sandbox)
+    spec = LaunchSpec(environment or own_environment(), cwd, variables, sandbox)
     pool = KernelPool(spec, size, fork=fork)
     try:
         yield pool

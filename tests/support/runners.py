@@ -3,9 +3,9 @@
 import asyncio
 from contextlib import contextmanager
 
+from strata.environments.environment import own_environment
 from strata.notebook.document import load_notebook
-from strata.runtime.environments.environment import own_environment
-from strata.runtime.runner import Runner, RunnerOptions
+from strata.scheduler.runner import Runner, RunnerOptions
 from tests.support.folders import write_folder
 
 

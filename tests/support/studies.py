@@ -2,7 +2,7 @@
 
 import pytest
 
-from strata.runtime.events import Progressed
+from strata.kernels.outputs import Progressed
 from strata.session.session import Session, SessionOptions
 from tests.support.folders import write_folder
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from strata.runtime.environments.overlay import _link
+from strata.environments.overlay import _link
 from tests.support.server import eventually, free_port
 
 TOKEN = "dummy-worker-token"

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from types import CodeType
 
 from strata_kernel.common import effects, strings
-from strata_kernel.common.records import Trait
+from strata_kernel.common.records import TraitName
 
 DYNAMIC_LOOKUPS = frozenset({"eval", "exec", "globals"})
 SEARCHES_THE_NOTEBOOK = frozenset({"testmod", "__subclasses__"})
 TODAY = frozenset({"now", "today", "utcnow", "localtime", "gmtime"})
 MAKES_FOLDERS = frozenset({"mkdir", "makedirs"})
-_SIGNS: dict[Trait, frozenset[str]] = {
+_SIGNS: dict[TraitName, frozenset[str]] = {
     "seeds": frozenset({"seed", "manual_seed"}),
     "configures": effects.SETTING_NAMES,
     "folders": MAKES_FOLDERS,
@@ -39,7 +39,7 @@ class CodeFacts:
     random: bool
     mutator: bool
     effects: frozenset[str]  # As `effects` spells them.
-    outward: frozenset[Trait]  # What it may do to the process or the disk.
+    outward: frozenset[TraitName]  # What it may do to the process or the disk.
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

@@ -13,6 +13,7 @@ import stat
 import time
 from collections.abc import Callable, Hashable, Iterator
 from os import stat as plain_stat  # The kernel replaces `os.stat` to watch cells.
+from typing import Literal, NamedTuple
 
 import xxhash
 
@@ -34,6 +35,28 @@ _LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
 _MOST_ENTRIES = 100_000
 _CLOCK_TICK_NS = 20_000_000
 _COARSEST_TICK_NS = 3_000_000_000  # FAT counts in two seconds.
+
+
+Aspect = Literal["content", "stat", "listing", "glob", "tree"]
+_PREFIXES: dict[Aspect, str] = {"stat": STAT, "listing": LIST, "glob": GLOB, "tree": TREE}
+
+
+class PathView(NamedTuple):
+    """A path, and which aspect of it a cell looked at."""
+
+    path: str
+    aspect: Aspect = "content"
+
+    def encode(self) -> str:
+        """Its form in reports and stored traces."""
+        return _PREFIXES.get(self.aspect, "") + self.path
+
+    @classmethod
+    def decode(cls, text: str) -> PathView:
+        for aspect, prefix in _PREFIXES.items():
+            if text.startswith(prefix):
+                return cls(text.removeprefix(prefix), aspect)
+        return cls(text)
 
 
 def path_of(view: str) -> str:
@@ -93,7 +116,7 @@ def version_at(path: str) -> Hashable:
         return None
 
 
-class Disk:
+class Fingerprinter:
     """Fingerprints views under one working folder, hashing a file only when it has changed.
 
     With `within`, whatever leads outside that folder counts as not there.
@@ -122,6 +145,9 @@ class Disk:
             return True
         real = "" if "\0" in path else os.path.realpath(self.absolute(path))
         return os.path.join(real, "").startswith(os.path.join(self.within, ""))
+
+    def fingerprint_of(self, view: PathView) -> str | None:
+        return self.fingerprint(view.encode())
 
     def fingerprint(self, view: str) -> str | None:
         if not self.may_see(path_of(view)):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection
+from enum import Enum
 from typing import Any, Literal, TypedDict
 
 import xxhash
@@ -28,7 +29,7 @@ RAN_A_COMMAND = "it ran a command"
 LOCAL = "./"  # Marks a package that is the user's own code rather than an installed one.
 AFFECT_EVERY_CELL = frozenset({"builtins", "IPython", "sys"})
 
-Trait = Literal[
+TraitName = Literal[
     "mutable",
     "inert",  # Mutable, but only by assigning to its attributes: a plain function or class.
     "touchy",  # Merely using it can change it: an iterator, a defaultdict, a random generator.
@@ -45,6 +46,26 @@ Trait = Literal[
     "plain",  # Large, and made of nothing but built-in containers, numbers and text.
     "library",  # A module, or something that lives in one.
 ]
+
+
+class Trait(str, Enum):
+    """A property of an alias group's values. The strings are what traces store."""
+
+    MUTABLE = "mutable"
+    STATELESS = "inert"  # A plain function or class: only assigning an attribute changes it.
+    MUTATES_ON_READ = "touchy"  # An iterator, a defaultdict, a random generator.
+    OPAQUE = "hidden"  # Pickle cannot see its state, so every reader counts as a writer.
+    PLAIN = "plain"  # Large, and made only of built-in containers, numbers and text.
+    LIBRARY = "library"  # A module, or something that lives in one.
+    VOLATILE = "volatile"  # Using it consults the network or today's date.
+    LOCAL_STATE = "stateful"  # It leads to a local module whose functions can change that module.
+    CODE = "code"  # It holds notebook functions or classes. The rest are about that code.
+    READS_ANY_GLOBAL = "dynamic"
+    MUTATES_OBJECTS = "mutator"
+    DRAWS_RANDOM = "random"
+    SEEDS_GENERATOR = "seeds"
+    SETS_PROCESS_STATE = "configures"
+    MAKES_FOLDERS = "folders"
 
 
 class Stored(TypedDict, total=False):
@@ -66,7 +87,7 @@ class Group(TypedDict, total=False):
     id: str
     hashes: dict[str, str]  # Of each value by itself.
     stored: Stored  # Absent when only a replay can bring the values back.
-    traits: list[Trait]
+    traits: list[TraitName]
     needs: list[str]  # The globals and classes that using the values may read.
     effects: list[str]  # By which their code may configure a library.
     logs_to: list[str]  # Of logging's setup: the variables that hold its buffers.
@@ -134,7 +155,7 @@ class Report(TypedDict, total=False):
     """What a cell did, or why it could not start."""
 
     missing: list[str]  # Names that only a replay of their writers can provide.
-    spoiled: str  # Why this kernel can no longer be brought to the state asked for.
+    needs_restart: str  # Why this kernel can no longer be brought to the state asked for.
     fault: str  # The tracer itself failed.
     error: str  # The cell failed outside its own code.
     notes: dict[str, Any]

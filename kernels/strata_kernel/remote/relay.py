@@ -19,7 +19,7 @@ import zmq.asyncio
 
 from strata_kernel import messages
 from strata_kernel.common import transfer
-from strata_kernel.common.disk import Disk
+from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.records import digest
 from strata_kernel.process import KernelDied, KernelProcess
 from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL, machine, shelf
@@ -126,7 +126,7 @@ class Relay:
         if working_dir:
             folder = Path(working_dir).expanduser().resolve(strict=True)
         folder.mkdir(parents=True, exist_ok=True)
-        self._disk = Disk(str(folder.resolve()))
+        self._disk = Fingerprinter(str(folder.resolve()))
         self._shelf = own = shelf.Shelf(home / "blobs" / digest(scope))
         self._calls = {
             "start": self._start,

@@ -21,7 +21,7 @@ _CLOCK_WORDS = re.compile(
 class Evidence:
     """Adds to the trace of the running cell, whose own use of files is not being watched."""
 
-    def __init__(self, activity: Activity | None, files: disk.Disk, wanted: bool) -> None:
+    def __init__(self, activity: Activity | None, files: disk.Fingerprinter, wanted: bool) -> None:
         self._activity, self._disk = activity or Activity(), files
         self.wanted = wanted
         if not wanted:

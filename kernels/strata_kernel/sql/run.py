@@ -14,7 +14,7 @@ from IPython import get_ipython
 from IPython.display import publish_display_data
 
 from strata_kernel import displays, link
-from strata_kernel.common.disk import Disk
+from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.extras import install_advice
 from strata_kernel.common.sql import DRIVER_PACKAGES, Connection, Query
 from strata_kernel.lent import borrowing
@@ -69,7 +69,7 @@ def _show(table: Any) -> None:
 
 def tables(connection: Connection, folders: Sequence[str]) -> list[dict[str, Any]]:
     """With their columns."""
-    evidence = Evidence(None, Disk(connection["folder"]), wanted=False)
+    evidence = Evidence(None, Fingerprinter(connection["folder"]), wanted=False)
     with borrowing(folders), _connected(connection, False, evidence) as database:
         return [
             {

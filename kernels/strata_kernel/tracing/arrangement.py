@@ -55,12 +55,12 @@ class Arrangement:
     def arrange(self) -> Report | None:
         space, request = self._space, self.request
         if damaged_while_mapped():
-            return {"spoiled": "a stored value that it had loaded is damaged"}
+            return {"needs_restart": "a stored value that it had loaded is damaged"}
         space.shell.clear()
         space.scope.classes.begin(request["cell"])
         space.outside.in_notebook(request["folder"])
         if file := space.modules.outdated():
-            return {"spoiled": f"{file} has changed"}
+            return {"needs_restart": f"{file} has changed"}
         groups = request.get("groups", {})
         wanted = {name: groups[each] for name, each in request.get("values", {}).items()}
         state = {name: wanted.pop(name) for name in list(wanted) if name.startswith(STATE)}
@@ -80,7 +80,7 @@ class Arrangement:
         if package := space.modules.misplaced(
             self.hints.get("imports", ()), request.get("preload", ())
         ):
-            return {"spoiled": f"{package} is now found elsewhere"}
+            return {"needs_restart": f"{package} is now found elsewhere"}
         if "pyarrow" in named:
             lent.prepare_for_arrow_tables()
         self.packages = space.modules.with_dependencies(named)
@@ -107,7 +107,7 @@ class Arrangement:
     def _check_setups(self) -> Report | None:
         setups, wanted = self._space.setups, self.request.get("setups", {})
         if name := setups.conflict(wanted, self.packages):
-            return {"spoiled": f"{name.removeprefix(SETUP)} is configured differently"}
+            return {"needs_restart": f"{name.removeprefix(SETUP)} is configured differently"}
         missing = setups.missing(wanted, self.packages)
         return {"missing": missing} if missing else None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from strata_kernel.common import strings
 from strata_kernel.common.blobs import Blobs
-from strata_kernel.common.records import CLASS, STATE, Group, Trait, digest
+from strata_kernel.common.records import CLASS, STATE, Group, TraitName, digest
 from strata_kernel.tracing import definitions, kinds, pickling, storage
 from strata_kernel.tracing.modules import Modules
 from strata_kernel.tracing.residents import Resident, Residents, is_library_thing
@@ -203,7 +203,7 @@ class Grouper:
         return joint
 
     def _describe(self, values: dict[str, Any], seen: Snapshot, mutable: bool) -> Group:
-        traits: set[Trait] = set(seen.traits)
+        traits: set[TraitName] = set(seen.traits)
         if mutable:
             traits.add("mutable")
             if all(map(definitions.is_inert, values.values())):

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from strata_kernel.common import disk
-from strata_kernel.common.disk import Disk
+from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.records import RAN_A_COMMAND
 from strata_kernel.installed import is_installed
 
@@ -56,7 +56,7 @@ class Outside:
     """Watches through audit hooks. Native code raises no events, so named paths count too."""
 
     def __init__(self) -> None:
-        self.disk = Disk(os.getcwd())
+        self.disk = Fingerprinter(os.getcwd())
         self.activity: Activity | None = None
         self._busy = threading.local()
         self._folder = self.disk.root + os.sep

@@ -18,7 +18,7 @@ import cloudpickle
 
 from strata_kernel.common.blobs import hash_bytes
 from strata_kernel.common.code import code_facts
-from strata_kernel.common.records import CLASS, Trait, digest
+from strata_kernel.common.records import CLASS, TraitName, digest
 from strata_kernel.tracing import arrays, bulk, definitions, kinds, logs, restore
 from strata_kernel.tracing.snapshot import Borrowed, GaveUpError, Scope, Snapshot
 
@@ -147,7 +147,7 @@ class _Pickler(cloudpickle.Pickler):
         snapshot.effects |= facts.effects
         snapshot.paths |= facts.paths
         snapshot.packages.update(name.partition(".")[0] for name in facts.imports)
-        flags: dict[Trait, bool] = {
+        flags: dict[TraitName, bool] = {
             "code": True,
             "dynamic": facts.dynamic,
             "volatile": facts.volatile,

@@ -14,7 +14,7 @@ from itertools import compress, filterfalse
 from typing import Any
 
 from strata_kernel.common.blobs import Bytes, hash_bytes
-from strata_kernel.common.records import Trait, digest
+from strata_kernel.common.records import TraitName, digest
 from strata_kernel.tracing import arrays, bulk, definitions, kinds
 
 _OWN_BLOB_BYTES = 1 << 16
@@ -49,7 +49,7 @@ class Snapshot:
     storable: bool = True
     complete: bool = True  # False when the walk gave up, so the values may reach anything.
     plain: bool = False  # The pickler met only built-in containers, numbers and text.
-    traits: set[Trait] = field(default_factory=set)
+    traits: set[TraitName] = field(default_factory=set)
     needs: set[str] = field(default_factory=set)
     assigns: set[str] = field(default_factory=set)
     effects: set[str] = field(default_factory=set)

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from strata.notebook.protocol import Scope
 from strata.notebook.ws_payloads import AssistantCode
-from strata.runtime.events import CellFinished
+from strata.scheduler.statuses import CellFinished
 from strata.server.auth import Caller
 from strata.server.tools.running import Evaluate
 from strata.server.tools.tool import Arguments, OnCell, Tool
@@ -18,7 +18,7 @@ from strata.session.errors import NotebookBusy, SessionError
 from strata.session.events import Event
 from strata.session.session import Session
 
-Verdict = Literal["approved", "declined", "lapsed"]
+CellValidity = Literal["approved", "declined", "lapsed"]
 
 _DEFAULT_SECONDS = 120.0
 _UNAPPROVED = "unapproved_"  # And the part. Kept on disk, since the code outlives the session.
@@ -73,7 +73,7 @@ class Consent:
             code.insert(0, AssistantCode(cell_id=given.cell_id, part="expression", text=given.code))
         return code if code or not trusted else None
 
-    async def wait(self, entry_id: int, tool: Tool, code: list[AssistantCode]) -> Verdict:
+    async def wait(self, entry_id: int, tool: Tool, code: list[AssistantCode]) -> CellValidity:
         answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._pending = _Pending(entry_id, tool.scope, answer)
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from strata.ai.chat import Message
 from strata.notebook import ws_payloads as payloads
-from strata.notebook.wire_base import WireModel
+from strata.notebook.protocol.base import WireModel
 from strata.notebook.ws_payloads import AssistantEntry
 from strata.session.events import Announced
 from strata.session.session import Session

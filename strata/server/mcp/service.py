@@ -12,7 +12,7 @@ from mcp.server import Server, ServerRequestContext
 from pydantic import TypeAdapter
 
 from strata.notebook.protocol import Scope
-from strata.notebook.wire_base import Author
+from strata.notebook.protocol.base import Author
 from strata.server.routing import Call
 from strata.server.tools import GUIDE, TOOLS
 from strata.server.tools.tool import Answer, Tool, Use

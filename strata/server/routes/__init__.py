@@ -1,11 +1,11 @@
 """The route table. Where two paths match a request, the earlier one wins."""
 
-from strata.notebook import rest_replies as out
-from strata.notebook import rest_requests as takes
 from strata.notebook.protocol import Scope
-from strata.notebook.wire_cells import CellView
-from strata.notebook.wire_environment import EnvInfo
-from strata.notebook.wire_state import Catalog, Config, DagView, Opened
+from strata.notebook.protocol import replies as out
+from strata.notebook.protocol import requests as takes
+from strata.notebook.protocol.cells import CellView
+from strata.notebook.protocol.environment import EnvInfo
+from strata.notebook.protocol.state import Catalog, Config, DagView, Opened
 from strata.server.routes import cells, inspection, lifecycle, operations, transfer
 from strata.server.routes import configuration as conf
 from strata.server.routes import environment as env

@@ -9,12 +9,11 @@ from typing import cast, get_args
 from msgspec.structs import asdict
 
 from strata.interchange.pictures import local_picture
-from strata.notebook import rest_replies as replies
-from strata.notebook import rest_requests as requests
 from strata.notebook.errors import InvalidEdit, NotFound
-from strata.notebook.wire_base import CellStatus, RunMode
-from strata.notebook.wire_cells import CellView
-from strata.notebook.wire_state import DagView
+from strata.notebook.protocol import replies, requests
+from strata.notebook.protocol.base import CellStatus, RunMode
+from strata.notebook.protocol.cells import CellView
+from strata.notebook.protocol.state import DagView
 from strata.server.errors import HttpError
 from strata.server.routing import Call, Download
 from strata.session.tables.finding import ARROW_STREAM, Tables

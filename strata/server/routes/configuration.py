@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 
-from strata.notebook import rest_replies as replies
-from strata.notebook import rest_requests as requests
-from strata.notebook.wire_state import Catalog
+from strata.notebook.protocol import replies, requests
+from strata.notebook.protocol.state import Catalog
 from strata.server.routing import Call
 from strata.session.connections import schema
 from strata.session.kernels import installed_kernels

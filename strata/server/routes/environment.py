@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from strata.notebook import rest_replies as replies
-from strata.notebook import rest_requests as requests
+from strata.environments import dependencies
+from strata.environments.environment import SyncError
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.wire_environment import EnvInfo, OperationLog
-from strata.runtime.environments import dependencies
-from strata.runtime.environments.environment import SyncError
+from strata.notebook.protocol import replies, requests
+from strata.notebook.protocol.environment import EnvInfo, OperationLog
 from strata.server.errors import HttpError
 from strata.server.routes.lifecycle import offered_python
 from strata.server.routing import Call, Download, WithStatus

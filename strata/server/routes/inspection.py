@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from strata.notebook import rest_replies as replies
-from strata.notebook import rest_requests as requests
 from strata.notebook.errors import InvalidEdit
+from strata.notebook.protocol import replies, requests
 from strata.server.routing import Call, Download
 from strata.session.cell_tests import CellTests
 from strata.session.tables.finding import Tables, in_thread

@@ -7,13 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from strata.notebook import rest_replies as replies
-from strata.notebook import rest_requests as requests
 from strata.notebook.discovery import discover as find_notebooks
 from strata.notebook.discovery import notebook_folders
 from strata.notebook.errors import InvalidEdit
+from strata.notebook.protocol import replies, requests
+from strata.notebook.protocol.state import Config, Opened
 from strata.notebook.scaffold import create_notebook
-from strata.notebook.wire_state import Config, Opened
 from strata.server.channel import Channel
 from strata.server.routing import Call
 from strata.session.environment import EnvironmentChange

@@ -6,7 +6,7 @@ import asyncio
 import json
 import os
 
-from strata.notebook.rest_replies import Health
+from strata.notebook.protocol.replies import Health
 from strata.server.routing import Call, Download, WithStatus
 
 

@@ -7,10 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import Literal, cast, get_args
 
-from strata.notebook import rest_replies as replies
-from strata.notebook import rest_requests as requests
 from strata.notebook.discovery import discover
 from strata.notebook.errors import InvalidEdit
+from strata.notebook.protocol import replies, requests
 from strata.server.routes.lifecycle import offered_python, open_new, owner
 from strata.server.routing import Call, Download
 

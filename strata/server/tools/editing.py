@@ -6,8 +6,8 @@ from pydantic import Field
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import Language
+from strata.notebook.protocol.base import Source
 from strata.notebook.secrets import MASK
-from strata.notebook.wire_base import Source
 from strata.notebook.ws_payloads import AgentNotePayload
 from strata.server.tools import reports
 from strata.server.tools.tool import Data, InSession, OnCell, Use

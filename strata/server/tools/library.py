@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 from pydantic import Field
 
-from strata.notebook.rest_requests import CreateRequest, Name, PathText, PythonVersion
+from strata.notebook.protocol.requests import CreateRequest, Name, PathText, PythonVersion
 from strata.server.routes import lifecycle
 from strata.server.tools.reading import overview
 from strata.server.tools.running import Waits, has_ended, unfinished

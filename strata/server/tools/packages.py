@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from strata.notebook.wire_base import Package
+from strata.notebook.protocol.base import Package
 from strata.server.routes import environment
 from strata.server.tools import reports
 from strata.server.tools.running import Waits, has_ended, unfinished

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from strata.notebook.wire_cells import CellView, Tests
-from strata.notebook.wire_environment import Job
-from strata.runtime.events import CellResult
-from strata.runtime.terminal_text import overwritten, without_colours
+from strata.kernels.outputs import overwritten, without_colours
+from strata.notebook.protocol.cells import CellView, Tests
+from strata.notebook.protocol.environment import Job
+from strata.scheduler.statuses import CellResult
 from strata.server.tools.tool import Data, Picture, Use
 
 PAGE_CHARACTERS = 8000

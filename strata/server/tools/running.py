@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from strata.notebook.wire_base import RunMode, Source
+from strata.notebook.protocol.base import RunMode, Source
 from strata.server.tools import reports
 from strata.server.tools.tool import Data, InSession, OnCell, Use
 from strata.session.cell_tests import CellTests

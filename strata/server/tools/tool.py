@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from strata.notebook.errors import NotFound, SourceConflict
 from strata.notebook.models import describe
 from strata.notebook.protocol import ErrorCode, Scope
-from strata.notebook.wire_cells import CellView
+from strata.notebook.protocol.cells import CellView
 from strata.server.errors import EXPECTED, HttpError, error_frame
 from strata.server.routing import Call
 from strata.session.errors import SessionGone

@@ -14,14 +14,14 @@ from typing import IO, TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
-from strata.graph.trace import Trace
+from strata.cache.store import Store
+from strata.cache.trace import Trace
+from strata.kernels.outputs import Output
 from strata.notebook.errors import InvalidEdit, NotFound
-from strata.notebook.wire_base import artifact_uri
-from strata.runtime.events import Output
-from strata.runtime.scratch import ScratchFailed
+from strata.notebook.protocol.base import artifact_uri
+from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import SessionError
 from strata.session.views.displays import VALUE_MIME, display_view
-from strata.store.store import Store
 from strata_kernel.common.records import digest
 
 if TYPE_CHECKING:

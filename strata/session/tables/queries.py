@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.rest_requests import TableFilter
+from strata.notebook.protocol.requests import TableFilter
 from strata.session.tables.columns import Column
 
 _BATCH_ROWS = 122_880  # DuckDB gives each thread one batch at a time.

@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.rest_replies import ColumnSummary
-from strata.notebook.rest_requests import TableViewQuery
+from strata.notebook.protocol.replies import ColumnSummary
+from strata.notebook.protocol.requests import TableViewQuery
 from strata.session.tables import exports, queries
 from strata.session.tables.columns import Column, cells_of
 from strata.session.tables.stretches import Stretch, stretch_around

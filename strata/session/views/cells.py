@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from strata.graph.causes import Cause, Status
+from strata.cache.causes import Cause, Status
+from strata.kernels.outputs import Failure
 from strata.notebook.diagnostics import cell_diagnostics
 from strata.notebook.document import Cell, Notebook
-from strata.notebook.secrets import masked
-from strata.notebook.wire_base import StalenessReason
-from strata.notebook.wire_cells import (
+from strata.notebook.protocol.base import StalenessReason
+from strata.notebook.protocol.cells import (
     Causality,
     CausalityDetail,
     CellAnnotations,
@@ -26,8 +26,9 @@ from strata.notebook.wire_cells import (
     Staleness,
     VariantAnnotation,
 )
+from strata.notebook.secrets import masked
 from strata.notebook.ws_payloads import CellStatusPayload
-from strata.runtime.events import CellState, Failure
+from strata.scheduler.statuses import CellState
 from strata.session.cell_tests import CellTests
 from strata.session.masking import mask_specs
 from strata.session.views.graph import GraphView

@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from strata.kernels.outputs import Output
 from strata.notebook.document import source_hash
 from strata.notebook.errors import NotFound
-from strata.notebook.wire_base import artifact_uri
-from strata.notebook.wire_cells import Display
-from strata.runtime.events import Output
+from strata.notebook.protocol.base import artifact_uri
+from strata.notebook.protocol.cells import Display
 
 VALUE_MIME = "application/vnd.strata.value+json"
 MAX_INLINE_CHARACTERS = 256 * 2**10

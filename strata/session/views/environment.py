@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import asdict
 
-from strata.notebook.wire_environment import Dependency, EnvironmentView, REnvironment
-from strata.runtime.environments import dependencies
-from strata.runtime.environments.environment import sync_inputs
+from strata.environments import dependencies
+from strata.environments.environment import sync_inputs
+from strata.notebook.protocol.environment import Dependency, EnvironmentView, REnvironment
 
 if TYPE_CHECKING:
     from strata.session.session import Session

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from strata.notebook.wire_state import DagView, Edge
+from strata.notebook.protocol.state import DagView, Edge
 
 if TYPE_CHECKING:
-    from strata.graph.dag import Dag
+    from strata.cache.dag import Dag
 
 
 class GraphView:

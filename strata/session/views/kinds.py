@@ -9,9 +9,9 @@ from msgspec.structs import asdict
 
 from strata.languages import widget
 from strata.notebook.document import Cell
-from strata.notebook.rest_replies import Iteration, IterationsReply
-from strata.notebook.wire_base import artifact_uri
-from strata.notebook.wire_cells import Widget, WidgetDescriptor
+from strata.notebook.protocol.base import artifact_uri
+from strata.notebook.protocol.cells import Widget, WidgetDescriptor
+from strata.notebook.protocol.replies import Iteration, IterationsReply
 from strata.session.controls import LANGUAGE
 from strata_kernel.common.records import Group, blobs_of
 

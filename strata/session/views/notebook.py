@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from strata.notebook import files
 from strata.notebook.diagnostics import notebook_warnings
 from strata.notebook.errors import NotebookError, NotFound
-from strata.notebook.secrets import masked
-from strata.notebook.wire_cells import CellView
-from strata.notebook.wire_state import (
+from strata.notebook.protocol.cells import CellView
+from strata.notebook.protocol.state import (
     DagView,
     FileDiagnostic,
     Graph,
@@ -19,6 +18,7 @@ from strata.notebook.wire_state import (
     VariantGroupView,
     VariantMember,
 )
+from strata.notebook.secrets import masked
 from strata.notebook.ws_payloads import DagUpdatePayload, NotebookStatePayload
 from strata.session.masking import mask_specs, mask_table
 from strata.session.views.cells import CellViews, annotations_view

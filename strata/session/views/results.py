@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from strata.notebook.rest_replies import ExecuteReply
-from strata.notebook.wire_base import artifact_uri
-from strata.notebook.wire_cells import ConsoleSpan, Display, DisplaySpan, MutationWarning
+from strata.kernels.outputs import Failure, Output, without_colours
+from strata.notebook.protocol.base import artifact_uri
+from strata.notebook.protocol.cells import ConsoleSpan, Display, DisplaySpan, MutationWarning
+from strata.notebook.protocol.replies import ExecuteReply
 from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload
-from strata.runtime.events import CellResult, Failure, Output
-from strata.runtime.terminal_text import without_colours
+from strata.scheduler.statuses import CellResult
 from strata.session.views.displays import described_value, display_view
 
 OutputUrl = Callable[[str, int, str, str], str]

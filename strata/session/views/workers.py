@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any
 
+from strata.backends.remote.address import WorkerError, transport_of
+from strata.backends.remote.health import Health
 from strata.notebook.models import WorkerSpec
-from strata.notebook.wire_state import CatalogWorker, HealthCheck
-from strata.runtime.remote.address import WorkerError, transport_of
-from strata.runtime.remote.health import Health
+from strata.notebook.protocol.state import CatalogWorker, HealthCheck
 from strata.session.masking import mask_specs
 
 if TYPE_CHECKING:

@@ -12,10 +12,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
+from strata.cache.caches import FileUse
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
-from strata.runtime.events import CellStarted
-from strata.runtime.file_uses import FileUse
+from strata.scheduler.statuses import CellStarted
 from strata.session.errors import SessionError
 from strata.session.events import (
     AutorunPassed,

@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+from strata.cache.caches import FileUse
+from strata.environments.environment import SYNC_INPUTS
 from strata.notebook import files
 from strata.notebook.document import Notebook, language_of, tests_file
-from strata.runtime.environments.environment import SYNC_INPUTS
-from strata.runtime.file_uses import FileUse
 from strata.session.watching.lookout import Targets
 from strata_kernel.common.disk import MIRRORS, OUR_OWN, is_our_own
 

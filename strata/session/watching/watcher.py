@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from strata.runtime.environments.environment import sync_inputs
-from strata.runtime.events import CellChanged
+from strata.environments.environment import sync_inputs
+from strata.scheduler.statuses import CellChanged
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError
 from strata.session.events import (

@@ -1,0 +1,1 @@
+"""Where cells run: local Python kernels, other Jupyter kernels, workers and gateways."""

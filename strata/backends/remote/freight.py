@@ -1,0 +1,94 @@
+"""Moves blobs between the notebook's store and a worker, when the other side lacks them."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+
+from strata.backends.remote.link import WorkerConnection
+from strata.cache.bucket import Bucket, BucketError
+from strata_kernel.common import transfer
+from strata_kernel.common.blobs import Blobs
+from strata_kernel.common.transfer import PIECE_BYTES, Arrival
+
+_AT_ONCE = 4
+_LARGEST_SIGNED_UPLOAD = 5 * 10**9  # S3's limit for one request.
+
+
+class BlobTransfer:
+    """Holds a few pieces in memory, whatever the blobs' sizes. Raises `WorkerError`."""
+
+    def __init__(self, link: WorkerConnection, blobs: Blobs, tenant: str) -> None:
+        self._link, self._blobs = link, blobs
+        store = link.address.signed_store
+        # A worker's uploads are taken on its word until they are read, so no other gets them.
+        route = hashlib.sha256(link.address.url.encode()).hexdigest()[:32]
+        self._bucket = Bucket(store, tenant, f"transit/{route}") if store else None
+
+    async def send(self, names: Iterable[str]) -> None:
+        """One that is not here either is left out, and the kernel then asks for a replay."""
+        if names := sorted(set(names)):
+            await self._move(self._send_one, await self._link.call("lacking", names))
+
+    async def fetch(self, names: Iterable[str]) -> None:
+        await self._move(self._fetch_one, transfer.lacking(self._blobs, sorted(set(names))))
+
+    async def _move(self, move_one: Callable[[str], Awaitable[None]], names: list[str]) -> None:
+        pending = iter(names)
+
+        async def work() -> None:
+            for name in pending:
+                await move_one(name)
+
+        tasks = [asyncio.create_task(work()) for _ in names[:_AT_ONCE]]
+        try:
+            await asyncio.gather(*tasks)
+        except (OSError, BucketError) as error:
+            raise self._link.address.error(
+                f"could not exchange a value: {error}", "failed"
+            ) from None
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _send_one(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            if self._bucket:
+                url = await asyncio.to_thread(self._offer, self._bucket, name)
+                await self._link.call("download", name, url)
+                return
+            offset, is_whole = 0, True
+            while is_whole:
+                piece = await asyncio.to_thread(transfer.read_piece, self._blobs, name, offset)
+                await self._link.call("write", name, offset, piece=piece)
+                offset, is_whole = offset + len(piece), len(piece) == PIECE_BYTES
+
+    def _offer(self, bucket: Bucket, name: str) -> str:
+        if not bucket.has(name):
+            with transfer.open_blob(self._blobs, name) as file:
+                bucket.upload(name, file)
+        return bucket.sign(name, "get_object")
+
+    async def _fetch_one(self, name: str) -> None:
+        link, bucket = self._link, self._bucket
+        if bucket and await link.call("size", name) <= _LARGEST_SIGNED_UPLOAD:
+            if not await asyncio.to_thread(bucket.has, name):
+                url = await asyncio.to_thread(bucket.sign, name, "put_object")
+                await link.call("upload", name, url)
+            await asyncio.to_thread(self._collect, bucket, name)
+            return
+        with Arrival(self._blobs, name) as arrival:
+            offset, is_whole = 0, True
+            while is_whole:
+                piece = await link.call("read", name, offset)
+                await asyncio.to_thread(arrival.write, piece)
+                offset, is_whole = offset + len(piece), len(piece) == PIECE_BYTES
+            arrival.finish()
+
+    def _collect(self, bucket: Bucket, name: str) -> None:
+        with Arrival(self._blobs, name) as arrival:
+            for piece in bucket.pieces(name):
+                arrival.write(piece)
+            arrival.finish()

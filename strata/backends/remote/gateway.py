@@ -1,0 +1,202 @@
+"""A link through the Jupyter kernels API. `strata_kernel.remote.guest` is the other end."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import importlib.util
+import io
+import itertools
+import json
+import struct
+import uuid
+import zipfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from tornado.httpclient import HTTPClientError
+from tornado.websocket import WebSocketClientConnection
+
+from strata.backends.remote.address import Address, WorkerError
+from strata.backends.remote.carriers import SocketCarrier, ask, open_socket, reason
+from strata.environments.environment import Environment, SyncError, own_abi
+from strata.environments.overlay import ensure_overlay
+from strata.environments.sandbox import KERNEL_PACKAGE
+from strata_kernel.messages import LeanSession
+from strata_kernel.remote.wire import LinkLost
+
+_START_SECONDS = 600  # A cluster may have to find a node and pull an image.
+_REPLY_SECONDS = 15
+_GOODBYE_SECONDS = 1
+_DELETE_TRIES = 5
+_SENT_ALONG = ("cloudpickle", "xxhash")  # All that our kernel needs beyond ipykernel's own.
+_KERNELS = "/api/kernels"
+
+_orphans: set[asyncio.Task[None]] = set()
+
+
+async def reach_gateway(address: Address, environment: Environment) -> GatewayCarrier:
+    """Start a kernel there, and Strata's relay in it. Raises `WorkerError`."""
+    try:
+        overlay = await asyncio.to_thread(_overlay_for, environment)
+    except SyncError as error:
+        raise address.error(f"cannot be set up: {error}", "failed") from None
+    starting = asyncio.create_task(_start_kernel(address))
+    try:
+        program = await asyncio.to_thread(_program, environment.abi, overlay)
+        route = await asyncio.shield(starting)
+        session = LeanSession()
+        channels = f"{route}/channels?session_id={session.session}"
+        socket = await open_socket(address, channels, _START_SECONDS)
+    except asyncio.CancelledError:
+        _orphans.add(task := asyncio.create_task(_give_back(address, starting)))
+        task.add_done_callback(_orphans.discard)
+        raise
+    except WorkerError:
+        await _give_back(address, starting)
+        raise
+    return GatewayCarrier(socket, address, route, session, program, environment.python_version)
+
+
+async def _start_kernel(address: Address) -> str:
+    wish = {"name": address.kernel, "env": dict(address.kernel_env)}
+    body = {key: value for key, value in wish.items() if value}
+    try:
+        started = await ask(address, "POST", _KERNELS, body, _START_SECONDS)
+    except WorkerError as error:
+        raise await _why_not_started(address, error) from None
+    match started:
+        case {"id": str(kernel_id)}:
+            return f"{_KERNELS}/{quote(kernel_id, safe='')}"
+    raise address.error("does not serve the Jupyter kernels API.", "unreachable")
+
+
+async def _why_not_started(address: Address, error: WorkerError) -> WorkerError:
+    """A gateway answers an unknown name with a bare 500, and one kernel too many with 403."""
+    refusal = error.__cause__
+    if address.kernel or refusal:
+        with suppress(WorkerError):
+            match await ask(address, "GET", "/api/kernelspecs", None, _REPLY_SECONDS):
+                case {"kernelspecs": dict(known)} if address.kernel not in (None, "", *known):
+                    problem = (
+                        f"has no kernel {address.kernel!r}. It has: {', '.join(sorted(known))}."
+                    )
+                    return address.error(problem, "misconfigured")
+                case {"kernelspecs": _} if isinstance(refusal, HTTPClientError):  # The token works.
+                    return address.error(f"will not start a kernel ({reason(refusal)}).", "failed")
+    return error
+
+
+async def _give_back(address: Address, starting: asyncio.Task[str]) -> None:
+    with suppress(WorkerError):
+        await _delete(address, await starting)
+
+
+async def _delete(address: Address, route: str) -> None:
+    """A gateway fails to delete a dead kernel while it is starting that kernel again."""
+    with suppress(WorkerError):
+        for _ in range(_DELETE_TRIES):
+            with suppress(WorkerError):
+                await ask(address, "DELETE", route, None, _REPLY_SECONDS)
+                return
+            await ask(address, "GET", route, None, _REPLY_SECONDS)  # Raises if it has gone.
+            await asyncio.sleep(_GOODBYE_SECONDS)
+
+
+class GatewayCarrier(SocketCarrier):
+    """A link's bytes go as buffers of stdin messages, during one request that never ends."""
+
+    def __init__(
+        self,
+        socket: WebSocketClientConnection,
+        address: Address,
+        route: str,
+        session: LeanSession,
+        program: str,
+        python_version: str,
+    ) -> None:
+        super().__init__(socket)
+        self._address, self._route, self._session = address, route, session
+        self._program: str | None = program
+        self._python_version = python_version
+
+    async def read(self) -> bytes:
+        while True:
+            raw = await self._receive()
+            text, *buffers = [raw] if isinstance(raw, str) else split_binary(raw)
+            message = json.loads(text)
+            kind, content = message["header"]["msg_type"], message["content"]
+            if kind == "input_request" and buffers:
+                return b"".join(buffers)  # type: ignore[arg-type]
+            if kind == "execute_reply" and content.get("ename") == "OtherPythonError":
+                raise self._address.other_python(content["evalue"], self._python_version)
+            if kind == "execute_reply":
+                raise LinkLost(_why_it_ended(content))
+            if kind == "status" and content["execution_state"] in ("restarting", "dead"):
+                raise LinkLost("its kernel died")
+
+    async def write(self, chunk: bytes) -> None:
+        if program := self._program:
+            self._program = None
+            request = {"code": program, "silent": True, "store_history": False, "allow_stdin": True}
+            await self._send(self._message("shell", "execute_request", request))
+        head = self._message("stdin", "input_reply", {"value": ""}).encode()
+        await self._send(struct.pack("!III", 2, 12, 12 + len(head)) + head + chunk)
+
+    async def close(self) -> None:
+        with suppress(LinkLost, TimeoutError):  # The gateway would wait for a busy kernel.
+            async with asyncio.timeout(_GOODBYE_SECONDS):
+                await self._send(self._message("stdin", "input_reply", {"value": ""}))
+        await super().close()
+        await _delete(self._address, self._route)
+
+    def _message(self, channel: str, kind: str, content: dict[str, Any]) -> str:
+        header = self._session.msg_header(kind) | {"msg_id": uuid.uuid4().hex}
+        parts = {"header": header, "parent_header": {}, "metadata": {}, "content": content}
+        return json.dumps(parts | {"channel": channel})
+
+
+def split_binary(raw: bytes) -> list[bytes]:
+    """Jupyter's binary form: a count, that many offsets, the message and then its buffers."""
+    count = int.from_bytes(raw[:4], "big")
+    offsets = [int.from_bytes(raw[at : at + 4], "big") for at in range(4, 4 * count + 4, 4)[:64]]
+    return [raw[start:end] for start, end in itertools.pairwise([*offsets, len(raw)])]
+
+
+def _why_it_ended(reply: dict[str, Any]) -> str:
+    if reply.get("status") == "ok":
+        return "its kernel ended the link"
+    if reply.get("ename") == "RuntimeError":
+        return str(reply.get("evalue"))
+    error = f"{reply.get('ename')}: {str(reply.get('evalue'))[:500]}"
+    return f"Strata needs an IPython kernel there, and this one failed with {error}"
+
+
+def _overlay_for(environment: Environment) -> Path | None:
+    """Where packages for the notebook's Python are, if the server's own will not do."""
+    return None if environment.abi == own_abi() else ensure_overlay(environment)
+
+
+@cache
+def _program(abi: str, overlay: Path | None) -> str:
+    """Python that installs Strata's kernel and serves a link, and binds no name to do so."""
+    packed = io.BytesIO()
+    folders = {"strata_kernel": KERNEL_PACKAGE}
+    for name in _SENT_ALONG:
+        spec = importlib.util.find_spec(name)
+        assert spec is not None and spec.origin is not None
+        folders[f"overlay/{name}"] = overlay / name if overlay else Path(spec.origin).parent
+    with zipfile.ZipFile(packed, "w") as archive:
+        for prefix, folder in folders.items():
+            for path in sorted(folder.rglob("*")):
+                if path.suffix in (".py", ".so"):
+                    # With no date, the same code makes the same archive, which is unpacked once.
+                    entry = zipfile.ZipInfo(f"{prefix}/{path.relative_to(folder)}")
+                    archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    source = (KERNEL_PACKAGE / "remote" / "bootstrap.py").read_text("utf-8")
+    encoded = base64.b64encode(packed.getvalue()).decode()
+    given = f"{{'kernel': get_ipython().kernel, 'archive': '{encoded}', 'abi': {abi!r}}}"
+    return f"exec({source + 'move_in(kernel, archive, abi)'!r}, {given})"

@@ -1,0 +1,80 @@
+"""Whether workers answer. A probe carries no token, since merely opening a notebook sends one."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from strata.backends.remote.address import WorkerError, permitted_url
+from strata.backends.remote.options import RemoteOptions
+from strata.notebook.models import WorkerSpec
+
+_PROBE_SECONDS = 3
+_FRESH_SECONDS = 30
+_REMEMBERED = 10
+_MOST_PROBES = 32
+
+
+class Probe(Struct, frozen=True):
+    checked_at: float
+    seconds: float
+    error: str | None
+
+
+class Health:
+    def __init__(self, options: RemoteOptions) -> None:
+        self._options = options
+        self._history: dict[str, deque[Probe]] = {}
+
+    def url_of(self, spec: WorkerSpec) -> str:
+        """Raises `WorkerError` for a worker that is not to be contacted."""
+        route = "/api" if spec.backend == "gateway" else "/health"
+        return permitted_url(spec, self._options) + route
+
+    def history(self, url: str) -> list[Probe]:
+        """Newest first."""
+        return list(self._history.get(url, ()))
+
+    async def check(self, workers: Iterable[WorkerSpec], again: bool) -> None:
+        urls = {}
+        for spec in workers:
+            try:
+                if spec.backend != "local":
+                    urls[self.url_of(spec)] = spec.backend
+            except WorkerError:
+                continue
+        self._history = {url: self._history.get(url) or deque(maxlen=_REMEMBERED) for url in urls}
+        due = [
+            (url, history)
+            for url, history in self._history.items()
+            if again or not history or time.time() - history[0].checked_at > _FRESH_SECONDS
+        ][:_MOST_PROBES]
+        probes = await asyncio.gather(*(_probe(url, urls[url]) for url, _ in due))
+        for (_, history), probe in zip(due, probes, strict=True):
+            history.appendleft(probe)
+
+
+async def _probe(url: str, backend: str) -> Probe:
+    from tornado.httpclient import HTTPClientError
+
+    from strata.backends.remote.carriers import fetch, reason
+
+    began, problem = time.time(), None
+    try:
+        reply = json.loads(await fetch(url, {}, _PROBE_SECONDS))
+        expected = "version" if backend == "gateway" else "protocol"
+        if not isinstance(reply, dict) or expected not in reply:
+            problem = "something else answers there"
+    except HTTPClientError as error:
+        wants_token = backend == "gateway" and error.code in (401, 403)
+        problem = None if wants_token else reason(error)
+    except OSError as error:
+        problem = reason(error)
+    except ValueError:
+        problem = "something else answers there"
+    return Probe(began, time.time() - began, problem)

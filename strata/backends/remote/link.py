@@ -1,0 +1,184 @@
+"""One connection to a relay, and the kernel that runs behind it."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from strata.backends.remote.address import Address, WorkerError
+from strata.backends.remote.carriers import SocketCarrier, reach_executor
+from strata.backends.remote.gateway import reach_gateway
+from strata.environments.environment import Environment
+from strata.kernels.client import KernelClient
+from strata_kernel.messages import LeanSession, Message
+from strata_kernel.process import Process
+from strata_kernel.remote import PROTOCOL
+from strata_kernel.remote.wire import LinkLost, Wire
+
+
+class WorkerConnection:
+    """`strata_kernel.remote.relay` describes the other end. Calls raise `WorkerError`."""
+
+    def __init__(self, address: Address, carrier: SocketCarrier) -> None:
+        self.address = address
+        self.facts: dict[str, Any] = {}  # Its Python, and where it keeps files and blobs.
+        self.lost: str | None = None
+        self.process: RemoteProcess | None = None
+        self.wire = Wire(carrier)
+        self._carrier = carrier
+        self._refusal: WorkerError | None = None
+        self._numbers = itertools.count()
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._hung_up = asyncio.Event()
+        self._serving = asyncio.create_task(self._serve())
+
+    @classmethod
+    async def open(
+        cls, address: Address, environment: Environment, scope: str, notebook: str
+    ) -> WorkerConnection:
+        if address.backend == "gateway":
+            link = cls(address, await reach_gateway(address, environment))
+        else:
+            link = cls(address, await reach_executor(address))
+        try:
+            link.facts = await link.call("enter", PROTOCOL, scope, notebook, address.working_dir)
+            if link.facts["abi"] != environment.abi:
+                raise address.other_python(link.facts["python_version"], environment.python_version)
+        except BaseException:
+            await link.close()
+            raise
+        return link
+
+    async def call(self, method: str, *arguments: Any, piece: bytes | None = None) -> Any:
+        self.check()
+        number = next(self._numbers)
+        self._answers[number] = answer = asyncio.get_running_loop().create_future()
+        fields = {"id": number, "method": method, "arguments": arguments}
+        self.wire.send("call", fields, [] if piece is None else [piece])
+        try:
+            result, error = await answer
+        finally:
+            del self._answers[number]
+        self.check()
+        if error is not None:
+            raise self.address.error(f"failed: {error}", "failed")
+        return result
+
+    def check(self) -> None:
+        if self._refusal:
+            raise self._refusal
+        if self.lost:
+            problem = "was lost" if self.facts else "cannot be used"
+            raise self.address.error(f"{problem}: {self.lost}.", "lost")
+
+    async def start_kernel(
+        self, variables: Mapping[str, str], imports: Sequence[str]
+    ) -> RemoteKernel:
+        started = await self.call("start", dict(variables), imports)
+        self.process = RemoteProcess(self, started["key"], started["packages"])
+        kernel = await RemoteKernel.connect(self.process)
+        assert isinstance(kernel, RemoteKernel)
+        return kernel
+
+    def hang_up(self, why: str = "the link was closed") -> None:
+        if self.lost:
+            return
+        self.lost = why
+        self._hung_up.set()
+        for answer in self._answers.values():
+            if not answer.done():
+                answer.set_result((None, why))
+        if self.process:
+            self.process.died(why)
+
+    async def close(self) -> None:
+        self.hang_up()
+        await asyncio.shield(self._serving)
+
+    async def _serve(self) -> None:
+        async def run() -> None:
+            try:
+                await self.wire.run(self._on_packet)
+            except LinkLost as loss:
+                self.hang_up(str(loss))
+            except WorkerError as refusal:
+                self._refusal = refusal
+
+        running = asyncio.create_task(run())
+        running.add_done_callback(lambda _: self.hang_up())
+        try:
+            await self._hung_up.wait()
+        finally:
+            running.cancel()
+            await self._carrier.close()
+
+    def _on_packet(self, kind: str, fields: dict[str, Any], frames: list[bytes]) -> None:
+        if kind == "answer":
+            if (answer := self._answers.get(fields["id"])) and not answer.done():
+                answer.set_result(
+                    (frames[0] if frames else fields.get("result"), fields.get("error"))
+                )
+        elif kind == "full":
+            self.wire.send("taken")
+        elif self.process and kind == "died":
+            self.process.died(str(fields["how"]))
+        elif self.process and not self.process.death:
+            self.process.channels[kind].take(frames)
+
+
+class RemoteProcess(Process):
+    def __init__(self, link: WorkerConnection, key: str, packages: str) -> None:
+        super().__init__(Path(), key)
+        self.link = link
+        self.packages = packages  # The fingerprint of what was installed when it started.
+        self.channels: dict[str, _Channel] = {}
+
+    def interrupt(self, request: int) -> None:
+        self.link.wire.send("interrupt", {"request": request})
+
+    def abandon(self) -> None:
+        if not self.death:
+            self.link.hang_up()
+
+    def died(self, how: str) -> None:
+        if not self.death:
+            self._died(how)
+
+    def _ask_to_end(self) -> None:
+        if not self.death:  # Else the link may have another kernel by now.
+            self.link.wire.send("kill")
+
+
+class RemoteKernel(KernelClient):
+    def __init__(self, process: RemoteProcess) -> None:
+        self.process = process
+        super().__init__(process)
+        process.link.wire.send("connect", {"identity": self._session.session})
+
+    def _open(self, channel: str, kind: int, handle: Callable[[Message], None]) -> Any:
+        opened = _Channel(self.process.link.wire, channel, self._session, handle)
+        return self.process.channels.setdefault(channel, opened)
+
+
+class _Channel:
+    def __init__(
+        self, wire: Wire, name: str, session: LeanSession, handle: Callable[[Message], None]
+    ) -> None:
+        self._wire, self._name, self._session, self._handle = wire, name, session, handle
+        self._open = True
+
+    def send(self, frames: Sequence[bytes]) -> None:
+        if self._open:
+            self._wire.send(self._name, None, frames)
+
+    def take(self, frames: list[bytes]) -> None:
+        self._handle(self._session.deserialize(self._session.feed_identities(frames)[1]))
+
+    def read(self) -> None:
+        """Messages come in order and are handled as they do, so none is ever waiting."""
+
+    def close(self) -> None:
+        self._open = False

@@ -1,0 +1,127 @@
+"""Results that several checkouts share.
+
+    results/<key>/<slot>-<name>   one trace with its outputs, and the names of its blobs
+    blobs/<name>                  one blob
+
+Every name is the SHA-256 of the content, and is checked on the way in. So any number of
+writers need no lock.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import json
+import logging
+import re
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from strata.cache.bucket import Bucket, MissingFileError
+from strata.cache.store import encode
+from strata.cache.trace import Trace
+from strata_kernel.common.blobs import Blobs, DamagedBlobError
+from strata_kernel.common.transfer import PIECE_BYTES, Arrival, lacking, open_blob
+
+_FORMAT = "cache-1"
+_MOST_ENTRIES = 32  # Of one key: the same cell, with other inputs.
+_LARGEST_ENTRY = 64 << 20
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+log = logging.getLogger(__name__)
+
+
+class Entry(Struct, frozen=True):
+    trace: Trace
+    blobs: Mapping[str, str]  # From each one's name in a local store to its name here.
+
+
+class SharedCache:
+    """Every method blocks, and raises `BucketError` or OSError."""
+
+    def __init__(self, url: str, tenant: str, blobs: Blobs) -> None:
+        self._bucket, self._blobs = Bucket(url, tenant, _FORMAT), blobs
+        self._damaged: set[str] = set()  # To be replaced by whoever makes them again.
+
+    def entries(self, key: str) -> list[Entry]:
+        """The newest for each set of inputs, less any that is damaged."""
+        newest: dict[str, str] = {}
+        for name in self._bucket.newest_first(f"results/{key}", _LARGEST_ENTRY):
+            slot, _, checksum = name.partition("-")
+            if _SHA256.fullmatch(checksum):
+                newest.setdefault(slot, name)
+        found = (self._entry(key, name) for name in list(newest.values())[:_MOST_ENTRIES])
+        return [entry for entry in found if entry]
+
+    def fetch(self, entry: Entry) -> bool:
+        """Bring an entry's blobs into the local store. False if one is gone or damaged."""
+        try:
+            for name in lacking(self._blobs, sorted(entry.trace.blobs)):
+                self._fetch_blob(name, entry.blobs[name])
+        except (DamagedBlobError, MissingFileError) as error:
+            log.warning("A result in the shared cache is incomplete or damaged: %s", error)
+            return False
+        return True
+
+    def publish(self, key: str, trace: Trace, secrets: Collection[str]) -> None:
+        """Blobs first, then the trace. Nothing goes if any part holds one of the secrets."""
+        body = encode(replace(trace, signatures={}))  # Sizes and times of this machine's files.
+        spellings = {form.encode() for s in secrets for form in (s, json.dumps(s)[1:-1])}
+        inline = (base64.b64decode(g.get("stored", {}).get("inline", "")) for g in trace.groups)
+        texts = (body.encode(), trace.outputs_json.encode(), *inline)
+        if any(secret in text for text in texts for secret in spellings):
+            return
+        try:
+            blobs = {name: self._checked_name(name, spellings) for name in sorted(trace.blobs)}
+        except FileNotFoundError:  # Evicted meanwhile.
+            return
+        content = json.dumps(
+            {"trace": body, "outputs": trace.outputs_json, "blobs": blobs}
+        ).encode()
+        if None in blobs.values() or len(content) > _LARGEST_ENTRY:
+            return
+        for name, shared in blobs.items():
+            if shared in self._damaged or not self._bucket.has(f"blobs/{shared}"):
+                with open_blob(self._blobs, name) as file:
+                    self._bucket.upload(f"blobs/{shared}", file)
+        place = f"results/{key}/{trace.slot}-{hashlib.sha256(content).hexdigest()}"
+        if not self._bucket.has(place):
+            self._bucket.upload(place, io.BytesIO(content))
+
+    def _entry(self, key: str, name: str) -> Entry | None:
+        try:
+            content = b"".join(self._bucket.pieces(f"results/{key}/{name}"))
+            parts = json.loads(content)
+            trace = Trace(**json.loads(parts["trace"]), outputs_json=parts["outputs"])
+            is_whole = all(_SHA256.fullmatch(parts["blobs"][blob]) for blob in trace.blobs)
+        except (MissingFileError, ValueError, TypeError, KeyError, AttributeError):
+            return None
+        is_sound = is_whole and name.endswith(hashlib.sha256(content).hexdigest())
+        if not is_sound or trace.failure:
+            return None
+        return Entry(replace(trace, signatures={}), parts["blobs"])
+
+    def _fetch_blob(self, name: str, shared: str) -> None:
+        hasher = hashlib.sha256()
+        with Arrival(self._blobs, name) as arrival:
+            for piece in self._bucket.pieces(f"blobs/{shared}"):
+                hasher.update(piece)
+                arrival.write(piece)
+            if hasher.hexdigest() != shared:
+                self._damaged.add(shared)
+                raise DamagedBlobError(f"blob {shared} does not have that hash")
+            arrival.finish()
+
+    def _checked_name(self, name: str, secrets: Collection[bytes]) -> str | None:
+        """A blob's SHA-256, or None if it holds a secret."""
+        hasher, tail, overlap = hashlib.sha256(), b"", max(map(len, secrets), default=0)
+        with open_blob(self._blobs, name) as file:
+            while piece := file.read(PIECE_BYTES):
+                hasher.update(piece)
+                if secrets and any(map((tail + piece).__contains__, secrets)):
+                    return None
+                tail = piece[-overlap:]
+        return hasher.hexdigest()

@@ -1,0 +1,288 @@
+"""Making and changing a notebook's environment with uv. A job takes effect whole, or not at all."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import os
+import re
+import shlex
+import shutil
+import signal
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from strata.environments import pythons
+from strata.environments.environment import (
+    STAMP,
+    VENV,
+    Environment,
+    SyncError,
+    has_project,
+    last_environment,
+    own_environment,
+    sync_inputs,
+)
+from strata.environments.requirements import check_requirement
+from strata.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
+from strata.environments.uv_errors import check_project, explain_failure
+from strata.notebook import files
+from strata.notebook.errors import NotebookError
+from strata.notebook.scaffold import write_project
+
+_PROJECT, _LOCK, _PIN = "pyproject.toml", "uv.lock", ".python-version"
+_KEPT_CHARACTERS = 20_000
+# These are set for the server's own project. They would point uv away from the notebook's, stop
+# it from changing the lock, or have a job succeed and not install what was asked for.
+_NOT_INHERITED = re.compile(
+    r"VIRTUAL_ENV|UV_(PYTHON|SYSTEM_PYTHON|PROJECT|NO_PROJECT|WORKING_DIR(ECTORY)?"
+    r"|FROZEN|LOCKED|NO_SYNC|DEV|NO_EDITABLE|(NO|ONLY)_INSTALL_(PROJECT|WORKSPACE|LOCAL))"
+)
+
+
+class EnvironmentJobs:
+    """Each job returns the new environment or raises SyncError. Run one at a time."""
+
+    def __init__(
+        self,
+        notebook_dir: Path,
+        on_output: Callable[[str, str], None] | None = None,
+        variables: Mapping[str, str] = os.environ,
+        sandbox: Sandbox | None = None,
+    ) -> None:
+        self.command = ""  # The last uv command, as a person would type it.
+        self._folder = notebook_dir.resolve()
+        self._venv = self._folder / VENV
+        self._on_output, self._variables, self._sandbox = on_output, variables, sandbox
+
+    async def sync(self) -> Environment:
+        """Install exactly what the project declares, which removes what `%pip` added."""
+        if not has_project(self._folder):
+            return own_environment()
+        async with self._transaction() as undo:
+            return await self._install(undo, "sync")
+
+    async def add(self, requirement: str) -> Environment:
+        requirement = check_requirement(requirement)
+        async with self._transaction() as undo:
+            self._make_project()
+            return await self._install(undo, "add", "--no-workspace", "--", requirement)
+
+    async def remove(self, name: str) -> Environment:
+        name = check_requirement(name)
+        if not has_project(self._folder):
+            raise SyncError(f"{name} cannot be removed, as this notebook declares no packages.")
+        async with self._transaction() as undo:
+            return await self._install(undo, "remove", "--", name)
+
+    async def replace_dependencies(self, requirements: Sequence[str]) -> Environment:
+        import tomlkit
+
+        array = tomlkit.array()
+        array.extend(map(check_requirement, requirements))
+        async with self._transaction() as undo:
+            self._set("dependencies", array.multiline(bool(requirements)))
+            return await self._install(undo, "sync")
+
+    async def change_python(self, version: str) -> Environment:
+        if not re.fullmatch(r"3\.[1-9][0-9]", version):
+            raise SyncError(f"A Python version is 3.10 or later, written like 3.12: {version!r}")
+        async with self._transaction() as undo:
+            self._set("requires-python", f"=={version}.*")
+            if (pin := self._path(_PIN)).exists():
+                files.write_atomically(pin, f"{version}\n".encode())
+            return await self._install(undo, "sync")
+
+    @asynccontextmanager
+    async def _transaction(self) -> AsyncIterator[_Undo]:
+        try:
+            undo = _Undo([self._path(name) for name in (_PROJECT, _LOCK, _PIN)], self._venv)
+            try:
+                yield undo
+            except BaseException:
+                await _to_the_end(asyncio.ensure_future(self._roll_back(undo)))
+                raise
+            await asyncio.to_thread(undo.forget)
+        except NotebookError as error:
+            raise SyncError(error.message, error.file, error.line) from error
+        except (OSError, ValueError) as error:
+            raise SyncError(f"The environment could not be changed: {error}") from error
+
+    async def _roll_back(self, undo: _Undo) -> None:
+        if await asyncio.to_thread(undo.restore):
+            with suppress(SyncError):
+                await self._run([pythons.uv_binary(), "sync", "--frozen", "--reinstall"])
+
+    async def _install(self, undo: _Undo, *arguments: str) -> Environment:
+        self.command = shlex.join(["uv", *arguments])
+        uv = pythons.uv_binary()
+        check_project(self._folder / _PROJECT, self._project_text())
+        if self._venv.exists() and not await self._keeps_python(uv):
+            undo.set_aside()  # uv would delete it before it knows that the new one can be made.
+        if arguments[0] == "sync":
+            while undo.note_project():  # Once more if it is saved meanwhile.
+                await self._run([uv, *arguments])
+        else:
+            await self._run([uv, *arguments])
+            undo.restore_style()
+        python, inputs = self._venv / "bin" / "python", sync_inputs(self._folder)
+        await self._run([str(python), "-I", str(KERNEL_PACKAGE / "adopt.py"), STAMP, inputs, uv])
+        if environment := last_environment(self._folder):
+            return environment
+        raise SyncError(f"uv made no usable environment in {self._venv}.")
+
+    async def _keeps_python(self, uv: str) -> bool:
+        """Whether the environment's interpreter still suits the project."""
+        if not (self._venv / "pyvenv.cfg").exists():
+            return True  # It is not ours to move, and uv will say what is wrong with it.
+        try:
+            found = await self._run([uv, "python", "find"], show=False)
+        except SyncError:
+            return False
+        return Path(found.strip()).parent.resolve() == (self._venv / "bin").resolve()
+
+    async def _run(self, arguments: list[str], show: bool = True) -> str:
+        """Run a program to its end, and return the end of its standard output."""
+        command = Command(arguments, self._folder, self._uv_variables())
+        with command.options(self._sandbox) as options:
+            process = await asyncio.create_subprocess_exec(
+                *options.pop("args"),
+                **options,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+            )
+        try:
+            output, errors, code = await asyncio.gather(
+                self._relay("stdout", process.stdout, show),
+                self._relay("stderr", process.stderr, show),
+                process.wait(),
+            )
+        except BaseException:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+            raise
+        if code:
+            raise explain_failure(errors, self._folder / _PROJECT, self._project_text())
+        return output
+
+    async def _relay(self, name: str, stream: Any, show: bool) -> str:
+        decoder, tail = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        while data := await stream.read(1 << 16):
+            text = decoder.decode(data)
+            tail = (tail + text)[-_KEPT_CHARACTERS:]
+            if show and self._on_output:
+                self._on_output(name, text)
+        return tail
+
+    def _uv_variables(self) -> dict[str, str]:
+        inherited = {k: v for k, v in self._variables.items() if not _NOT_INHERITED.fullmatch(k)}
+        ours = {"UV_PROJECT_ENVIRONMENT": str(self._venv), "NO_COLOR": "1", "UV_NO_WRAP": "1"}
+        folders, defaults = pythons.search_path(), {}
+        if self._sandbox:
+            folders = [str(python.parent) for python in pythons.installed_pythons().values()]
+            defaults = self._sandbox.variables | {"UV_PYTHON_DOWNLOADS": "never"}
+        return {"UV_PYTHON_SEARCH_PATH": os.pathsep.join(folders)} | defaults | inherited | ours
+
+    def _path(self, name: str) -> Path:
+        """Where a project file really is. A tenant's link must not make the server read for it."""
+        return (
+            files.inside(self._folder, name) if self._sandbox else (self._folder / name).resolve()
+        )
+
+    def _project_text(self) -> str:
+        path = self._path(_PROJECT)
+        return files.decode(files.read_bytes(path, os.O_NOFOLLOW), path)
+
+    def _make_project(self) -> None:
+        if not self._path(_PROJECT).exists():
+            write_project(self._folder, self._folder.name, None)
+        elif not has_project(self._folder):
+            raise SyncError("add a [project] table with a name and version", self._path(_PROJECT))
+
+    def _set(self, key: str, value: Any) -> None:
+        import tomlkit
+        from tomlkit.exceptions import TOMLKitError
+
+        self._make_project()
+        path = self._path(_PROJECT)
+        try:
+            document: Any = tomlkit.parse(self._project_text())
+            document["project"][key] = value
+        except (TOMLKitError, TypeError) as error:
+            raise SyncError(str(error), path, getattr(error, "line", None)) from error
+        style = files.TextStyle.of(files.read_bytes(path))
+        files.write_atomically(path, style.encode(tomlkit.dumps(document)))
+
+
+class _Undo:
+    """The project's files and environment as a job found them."""
+
+    def __init__(self, paths: Sequence[Path], venv: Path) -> None:
+        self._project, self._venv = paths[0], venv
+        self._contents = {path: _content(path) for path in paths}
+        self._aside: Path | None = None
+        self._noted: bytes | None = None
+        self._touched = self._last_touched()
+
+    def note_project(self) -> bool:
+        """Take any later change to pyproject.toml for the user's. True if there has been one."""
+        before, self._noted = self._noted, _content(self._project)
+        if before not in (None, self._noted):
+            self._contents[self._project] = self._noted
+        return before != self._noted
+
+    def set_aside(self) -> None:
+        self._aside = self._venv.rename(self._venv.with_name(f"{VENV}-{os.urandom(4).hex()}"))
+
+    def restore_style(self) -> None:
+        """Give pyproject.toml back its line ends and byte order mark, which uv drops."""
+        old, new = self._contents[self._project], _content(self._project)
+        if old and new and new != old:
+            styled = files.TextStyle.of(old).encode(files.decode(new, self._project))
+            if styled != new:
+                files.write_atomically(self._project, styled)
+
+    def restore(self) -> bool:
+        """Put everything back. True means that the job had begun on the packages, too."""
+        if self._noted is not None:
+            self.note_project()
+        for path, content in self._contents.items():
+            if content is None:
+                path.unlink(missing_ok=True)
+            elif _content(path) != content:
+                files.write_atomically(path, content)
+        if self._aside:
+            _remove(self._venv)
+            self._aside.rename(self._venv)
+        return bool(self._touched) and self._touched != self._last_touched()
+
+    def forget(self) -> None:
+        if self._aside:
+            _remove(self._aside)
+
+    def _last_touched(self) -> list[int]:
+        return [folder.stat().st_mtime_ns for folder in self._venv.glob("lib/*/site-packages")]
+
+
+def _content(path: Path) -> bytes | None:
+    try:
+        return files.read_bytes(path, os.O_NOFOLLOW)
+    except FileNotFoundError:
+        return None
+
+
+def _remove(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+async def _to_the_end(task: asyncio.Future[None]) -> None:
+    """Wait for a task, however often this one is cancelled."""
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.shield(task)

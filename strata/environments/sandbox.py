@@ -1,0 +1,230 @@
+"""Confining a tenant's kernels and dependency builds, for service mode."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+import strata_kernel
+from strata.environments.pythons import installed_pythons, uv_binary
+
+KERNEL_PACKAGE = Path(strata_kernel.__file__).parent
+
+_HOME = ".home"  # In the tenant's folder. It holds uv's cache, which tenants must not share.
+_PROBE_SECONDS = 30
+_PREFIX_PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
+# Not all of /etc: it holds the machine's secrets, which a server that runs as root may read.
+_SYSTEM_FILES = (
+    "alternatives",
+    "fonts",
+    "group",
+    "hosts",
+    "ld.so.cache",
+    "localtime",
+    "mime.types",
+    "nsswitch.conf",
+    "os-release",
+    "passwd",
+    "pki/ca-trust",
+    "pki/tls/certs",
+    "protocols",
+    "resolv.conf",
+    "services",
+    "ssl/cert.pem",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+)
+
+Options = dict[str, Any]
+"""Keyword arguments for `subprocess.Popen`, `args` included."""
+
+
+class SandboxUnavailable(Exception):
+    """Tenants' code cannot be confined here. The message tells the operator why."""
+
+
+class Command(Struct, frozen=True):
+    arguments: Sequence[str]
+    cwd: Path
+    variables: Mapping[str, str]
+    descriptors: Sequence[int] = ()
+    reads: Sequence[Path] = ()  # Folders of the server's that it needs.
+    writes: Sequence[Path] = ()
+
+    def options(self, sandbox: Sandbox | None) -> AbstractContextManager[Options]:
+        """How to start it, within the block, as the leader of a new process group."""
+        if sandbox:
+            return sandbox.confine(self)
+        return nullcontext(
+            {
+                "args": list(self.arguments),
+                "cwd": self.cwd,
+                "env": self.variables,
+                "pass_fds": self.descriptors,
+                "start_new_session": True,
+            }
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Sandbox(ABC):
+    root: Path  # The tenant's folder.
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What any program expects, in place of the server's environment."""
+        home = str(self.root / _HOME)
+        return {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": home, "LANG": "C.UTF-8"}
+
+    @abstractmethod
+    def confine(self, command: Command) -> AbstractContextManager[Options]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Bubblewrap(Sandbox):
+    """New user, mount, process and IPC namespaces. The network is the host's."""
+
+    program: str
+    runtime: tuple[Path, ...] = field(repr=False)  # Visible, and read-only.
+    hidden: tuple[Path, ...] = ()  # Never visible, even if they lie within the runtime.
+
+    @contextmanager
+    def confine(self, command: Command) -> Iterator[Options]:
+        settings = ["--unshare-all", "--share-net", "--unshare-user", "--cap-drop", "ALL"]
+        settings += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        for path in (*self.runtime, *self._unseen(command.reads)):
+            settings += ["--ro-bind-try", str(path), str(path)]
+        for path in self.hidden:
+            settings += ["--tmpfs", str(path)] if path.is_dir() else []
+        for path in (self.root, *command.writes):
+            settings += ["--bind", str(path), str(path)]
+        settings += ["--chdir", str(command.cwd)]
+        # Not as bubblewrap's own environment, where LD_PRELOAD would act outside the sandbox, nor
+        # on its command line, where anyone on the machine could read a secret.
+        for name, value in command.variables.items():
+            settings += ["--setenv", name, value]
+        if any("\0" in setting for setting in settings):
+            raise ValueError("embedded null byte")
+        with tempfile.TemporaryFile() as file:
+            file.write(b"".join(os.fsencode(setting) + b"\0" for setting in settings))
+            file.seek(0)
+            arguments = [self.program, "--args", str(file.fileno()), "--", *command.arguments]
+            outer = Command(arguments, Path("/"), {}, [*command.descriptors, file.fileno()])
+            with outer.options(None) as options:
+                yield options
+
+    def _unseen(self, paths: Iterable[Path]) -> list[Path]:
+        return [path for path in paths if not any(map(path.is_relative_to, self.runtime))]
+
+
+@dataclass(frozen=True, slots=True)
+class OtherUser(Sandbox):
+    """An account of the operator's choice. Its file permissions are all that confine it."""
+
+    uid: int
+    gid: int
+
+    @contextmanager
+    def confine(self, command: Command) -> Iterator[Options]:
+        with command.options(None) as options:
+            if self.uid != os.geteuid():
+                for path in command.writes:
+                    os.chown(path, self.uid, self.gid)
+                options |= {"user": self.uid, "group": self.gid, "extra_groups": []}
+            yield options
+
+
+def choose_sandbox(
+    tenant_root: Path, user: str | None = None, hidden: Iterable[Path] = ()
+) -> Sandbox:
+    """The named OS user, or else bubblewrap, once it is seen to work. Blocks.
+
+    `hidden` names the server's own data, such as its key store. Raises SandboxUnavailable.
+    """
+    root = tenant_root.resolve()
+    root.mkdir(parents=True, exist_ok=True)
+    return _as_user(root, user) if user else _in_bubblewrap(root, [root.parent, *hidden])
+
+
+def _as_user(root: Path, user: str) -> Sandbox:
+    try:
+        account = pwd.getpwnam(user)
+    except KeyError:
+        raise SandboxUnavailable(f"STRATA_NOTEBOOK_HARNESS_USER: no user is {user!r}.") from None
+    sandbox = OtherUser(root, account.pw_uid, account.pw_gid)
+    if problem := _try_out(sandbox):
+        raise SandboxUnavailable(
+            f"Cells cannot run as {user}: {problem}. The server must be allowed to switch users, "
+            "and that user must be able to read Strata's installation and write to the notebooks."
+        )
+    return sandbox
+
+
+def _in_bubblewrap(root: Path, private: list[Path]) -> Sandbox:
+    remedy = "Service mode runs cells only under bubblewrap or as STRATA_NOTEBOOK_HARNESS_USER"
+    program = shutil.which("bwrap")
+    if not program:
+        raise SandboxUnavailable(f"{remedy}. Install the first, or set the second.")
+    if exposed := [path for path in private if path.resolve().is_relative_to(root)]:
+        raise SandboxUnavailable(f"Cells could read {exposed[0]}. Move it out of {root}.")
+    runtime = _runtime()
+    visible = [(path, path.resolve()) for path in runtime]
+    hidden = {
+        path / secret.relative_to(real)
+        for secret in map(Path.resolve, private)
+        for path, real in visible
+        if secret.is_relative_to(real)
+    }
+    sandbox = Bubblewrap(root, program, runtime, tuple(sorted(hidden)))
+    if problem := _try_out(sandbox):
+        raise SandboxUnavailable(f"{remedy}, and bubblewrap does not work here: {problem}.")
+    return sandbox
+
+
+def parts_of(prefix: Path) -> list[Path]:
+    """Where an installation keeps its programs and libraries, which is never its whole folder."""
+    return [prefix / part for part in (*_PREFIX_PARTS, "pyvenv.cfg")]
+
+
+@cache
+def _runtime() -> tuple[Path, ...]:
+    """The system's programs and libraries, each Python on offer, and what a kernel imports."""
+    pythons = [python.parent.parent for python in installed_pythons().values()]
+    prefixes = [*map(Path, ("/", "/usr", "/usr/local", sys.base_prefix, sys.prefix)), *pythons]
+    paths = [part for prefix in prefixes for part in parts_of(prefix)]
+    paths += [Path("/etc", name) for name in _SYSTEM_FILES]
+    paths += [KERNEL_PACKAGE, Path(uv_binary())]
+    found = {path for path in paths if path.exists()}
+    return tuple(sorted(path for path in found if found.isdisjoint(path.parents)))
+
+
+@cache
+def _works(sandbox: Sandbox) -> None:
+    """Raises unless it does, so that only success is remembered."""
+    code = "import os, sys; os.listdir(sys.argv[1]); os.makedirs(os.environ['HOME'], exist_ok=True)"
+    arguments = [sys.executable, "-I", "-S", "-c", code, str(KERNEL_PACKAGE)]
+    with Command(arguments, sandbox.root, sandbox.variables).options(sandbox) as options:
+        subprocess.run(**options, capture_output=True, check=True, timeout=_PROBE_SECONDS)
+
+
+def _try_out(sandbox: Sandbox) -> str | None:
+    try:
+        _works(sandbox)
+    except subprocess.CalledProcessError as error:
+        return error.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it failed"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return None

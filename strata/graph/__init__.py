@@ -1,1 +1,0 @@
-"""Pure analysis: the names a cell uses, which results still hold, and what to run."""

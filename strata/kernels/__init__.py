@@ -1,0 +1,1 @@
+"""Kernel processes: choosing and starting them, executing code in them, and their outputs."""

@@ -1,0 +1,133 @@
+"""From a cell's `kernel` setting to the kernel that it runs in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from strata.environments.environment import Environment
+from strata.kernels import specs
+from strata.kernels.interpreters import Interpreter, interpreter_of, is_own_python
+from strata.kernels.specs import Kernelspec
+from strata.notebook.document import Cell
+from strata.notebook.secrets import Confidential
+from strata_kernel.common.records import digest
+
+EXISTING = "existing:"
+_RUNNING = (EXISTING, "http://", "https://")
+_ANY_R = ""  # Stands for whichever R kernel there is.
+_NO_R = 'R cells need IRkernel. In R, run install.packages("IRkernel"); IRkernel::installspec().'
+_PERSONAL_ONLY = "Only a personal server attaches to running kernels, and this one is a service."
+
+Kind = Literal["python", "r", "other", "running"]
+
+
+class KernelChoice(Confidential, frozen=True):
+    kind: Kind
+    name: str  # It holds no token.
+    spec: Kernelspec | None = None
+    interpreter: Interpreter | None = None
+    environment: Environment | None = None
+    target: str = ""  # A running kernel's connection file or URL.
+    problem: str | None = None
+
+    @property
+    def place(self) -> str:
+        return f"kernel:{self.name}" if self.kind == "python" else f"{self.kind}-kernel:{self.name}"
+
+    def refusal(self, has_own_variables: bool) -> str | None:
+        if has_own_variables and self.kind in ("other", "running") and not self.problem:
+            return f"{self.name} has one environment for all its cells, so this one can set none."
+        return self.problem
+
+    def identity(self, salted: Callable[[str], str]) -> str:
+        """What can change a result, besides packages."""
+        if self.spec is None:
+            return digest(self.name)
+        env = self.spec.env and salted(repr(sorted(self.spec.env.items())))
+        return digest(self.name, () if self.environment else self.spec.argv, env)
+
+
+def kind_of(spec: Kernelspec) -> Literal["python", "r", "other"]:
+    if not spec.problem and (is_own_python(spec) or interpreter_of(spec)):
+        return "python"
+    return "r" if spec.language == "r" else "other"
+
+
+class KernelChoices:
+    """Looks at the disk only for a notebook that names a kernel or has R cells."""
+
+    def __init__(self, confined: bool) -> None:
+        self._confined = confined
+        self._known: dict[str, KernelChoice | None] = {}
+        self.version = 0  # Counts the changes that `look_again` has found.
+
+    def of(self, cell: Cell, setting: str | None) -> KernelChoice | None:
+        """None is the notebook's own Python.
+
+        The notebook's setting holds only for the cells that its kernel can run.
+        """
+        choice = self._named(setting) if setting and setting.strip() else None
+        is_own = bool(cell.annotations.kernel or cell.entry.kernel)
+        if cell.language == "python":
+            return choice
+        if cell.language != "r":  # These kinds come down to Python.
+            is_unknown = choice and choice.kind == "other" and choice.problem  # It may be a Python.
+            return choice if is_unknown or (choice and choice.kind == "python") else None
+        if choice and choice.kind == "r":
+            return choice
+        if choice and is_own and (choice.problem or choice.kind == "running"):
+            return choice
+        if is_own:
+            return KernelChoice(
+                "r", "r", problem=f"This is an R cell, and {setting} is no R kernel."
+            )
+        return self._named(_ANY_R)
+
+    def get(self, name: str) -> KernelChoice | None:
+        """One that `of` has given, as it is now."""
+        known = filter(None, reversed(self._known.values()))
+        return next((each for each in known if each.name == name and not each.problem), None)
+
+    def keep_only(self, settings: Iterable[str | None]) -> None:
+        """Forget the others, such as each beginning of a name that was being typed."""
+        if self._known:
+            used = {_ANY_R, *settings}
+            self._known = {name: each for name, each in self._known.items() if name in used}
+
+    def look_again(self) -> bool:
+        """Whether a kernel in use has been installed, removed or given other packages."""
+        before, self._known = self._known, {name: self._resolve(name) for name in self._known}
+        self.version += (changed := before != self._known)
+        return changed
+
+    def _named(self, setting: str) -> KernelChoice | None:
+        if setting not in self._known:
+            self._known[setting] = self._resolve(setting)
+        return self._known[setting]
+
+    def _resolve(self, setting: str) -> KernelChoice | None:
+        if (setting := setting.strip()).startswith(_RUNNING):
+            target = setting.removeprefix(EXISTING).strip()
+            problem = _PERSONAL_ONLY if self._confined else None
+            return KernelChoice("running", target.partition("?")[0], target=target, problem=problem)
+        spec = specs.find(setting) if setting else _r_kernel()
+        if spec is None:
+            if not setting:
+                return KernelChoice("r", "ir", problem=_NO_R)
+            known = ", ".join(each.name for each in specs.kernelspecs()) or "none"
+            problem = f"No kernel is named {setting!r}. The installed ones are: {known}."
+            return KernelChoice("other", setting, problem=problem)
+        if spec.problem:
+            problem = f"The kernel {spec.name} cannot be used: {spec.problem}."
+            return KernelChoice("other", spec.name, problem=problem)
+        if is_own_python(spec):
+            return None
+        interpreter = interpreter_of(spec)
+        environment = interpreter.environment() if interpreter else None
+        return KernelChoice(kind_of(spec), spec.name, spec, interpreter, environment)
+
+
+def _r_kernel() -> Kernelspec | None:
+    found = [spec for spec in specs.kernelspecs() if spec.language == "r"]
+    return min(found, key=lambda spec: spec.name != "ir", default=None)

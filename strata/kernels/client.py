@@ -1,0 +1,300 @@
+"""The client of one kernel: Jupyter messages over ZeroMQ, read straight from the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import zmq
+from msgspec import Struct
+
+from strata_kernel import messages
+from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message
+from strata_kernel.process import KernelDied, Process
+
+__all__ = ["KernelClient", "KernelDied", "OnInput", "OnMessage", "Reply"]
+
+OnMessage = Callable[[str, dict[str, Any], dict[str, Any], Sequence[bytes]], None]
+"""Takes an iopub message's type, content, metadata and buffers."""
+OnInput = Callable[[str, bool], Awaitable[str | None]]
+"""Takes a prompt and whether it is for a password. None is the end of input."""
+
+_HANDSHAKE_SECONDS = 30
+_SHUTDOWN_SECONDS = 2
+_READ_SECONDS = 0.005  # After this long, a flood gives the event loop a turn.
+_QUEUED_MESSAGES = 64
+_END_OF_INPUT = "\x04"
+
+log = logging.getLogger(__name__)
+
+
+class Reply(Struct, frozen=True):
+    content: dict[str, Any]
+    metadata: dict[str, Any]
+
+
+class Pending(Struct):
+    """A request stays here until the kernel has answered, even if its caller stops waiting."""
+
+    number: int
+    result: asyncio.Future[Reply]
+    on_message: OnMessage | None = None
+    on_input: OnInput | None = None
+    reply: Reply | None = None
+    received: int = 0
+    asking: asyncio.Task[None] | None = None
+    ended: asyncio.Event | None = None
+
+
+@asynccontextmanager
+async def answering(process: Process, seconds: float, silence: str) -> AsyncIterator[None]:
+    """Around a first exchange. If that is late or cancelled, the process is given up."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        await process.kill()
+        raise KernelDied(silence) from None
+    except asyncio.CancelledError:
+        process.abandon()
+        raise
+
+
+class KernelClient:
+    def __init__(self, process: Process) -> None:
+        self.on_unclaimed: OnMessage | None = None  # For output of no running request.
+        self._process = process
+        self._loop = asyncio.get_running_loop()
+        self._session = LeanSession(key=process.key.encode())
+        self._numbers: Iterator[int] = itertools.count(1)
+        self._requests: dict[str, Pending] = {}
+        self._closing = False
+        self._stdin = self._open("stdin", zmq.DEALER, self._on_stdin)
+        self._shell = self._open("shell", zmq.DEALER, self._on_reply)
+        self._iopub = self._open("iopub", zmq.SUB, self._on_output)
+        process.on_death(self._on_death)
+
+    @classmethod
+    async def connect(cls, process: Process) -> KernelClient:
+        kernel = cls(process)
+        async with answering(
+            process, _HANDSHAKE_SECONDS, "The kernel started but does not answer."
+        ):
+            await kernel.request("comm_info_request", {})
+        return kernel
+
+    @property
+    def alive(self) -> bool:
+        return self._process.death is None and not self._closing
+
+    @property
+    def connection_file(self) -> Path:
+        """For another Jupyter client, such as a console."""
+        return self._process.directory / "connection.json"
+
+    async def execute(
+        self,
+        code: str,
+        metadata: dict[str, Any],
+        on_message: OnMessage,
+        on_input: OnInput | None = None,
+    ) -> Reply:
+        """Run code, and return once its reply and all its output are here. Raises KernelDied."""
+        content = {
+            "code": code,
+            "silent": False,
+            "store_history": False,
+            "user_expressions": {},
+            "allow_stdin": on_input is not None,
+            "stop_on_error": False,
+        }
+        return await self._ask("execute_request", content, metadata, on_message, on_input)
+
+    async def request(self, msg_type: str, content: dict[str, Any]) -> dict[str, Any]:
+        """The reply's content. A kernel answers in order, so this waits for a running cell."""
+        return (await self._ask(msg_type, content)).content
+
+    def send_comm(
+        self,
+        msg_type: str,
+        content: dict[str, Any],
+        metadata: dict[str, Any] | None = None,
+        buffers: Sequence[bytes] = (),
+    ) -> None:
+        """Send a widget's message. What it causes goes to `on_unclaimed`."""
+        if msg_type not in ("comm_open", "comm_msg", "comm_close"):
+            raise ValueError(f"{msg_type!r} is not a comm message.")
+        if self.alive:
+            header = self._session.msg_header(msg_type) | {NUMBER: next(self._numbers)}
+            self._send(self._shell, header, content, metadata, buffers)
+
+    def interrupt(self) -> None:
+        """Interrupt whatever it runs, for whichever client."""
+        self._process.interrupt(0)
+
+    async def stop_running(self, grace: float = 2.0) -> None:
+        """Interrupt what was sent to `execute`, and kill the kernel if that does not end it."""
+        running = [request for request in self._requests.values() if request.on_message]
+        if not running:
+            return
+        last = running[-1]
+        last.ended = last.ended or asyncio.Event()
+        self._process.interrupt(last.number)
+        try:
+            await asyncio.wait_for(last.ended.wait(), grace)
+        except TimeoutError:
+            await self._process.kill()
+
+    async def close(self) -> None:
+        """End the kernel and all that it started. An idle one first runs its exit handlers."""
+        try:
+            if self.alive and not self._requests:
+                self._closing = True
+                header = self._session.msg_header("shutdown_request") | {NUMBER: 0}
+                self._send(self._shell, header, {"restart": False})
+                await self._process.ended(_SHUTDOWN_SECONDS)
+        finally:
+            self._closing = True
+            await self._process.kill()
+
+    def _open(self, channel: str, kind: int, handle: Callable[[Message], None]) -> Channel:
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+        socket.linger = 0
+        socket.reconnect_ivl = -1
+        if kind == zmq.SUB:
+            socket.rcvhwm = _QUEUED_MESSAGES
+            socket.subscribe(b"")
+        else:
+            socket.sndhwm = 0  # Sending must never block the event loop.
+            socket.identity = self._session.bsession  # Input requests find us by the shell's.
+        socket.connect(messages.address(str(self._process.directory), channel))
+        return Channel(socket, self._session, handle)
+
+    def _ask(
+        self,
+        msg_type: str,
+        content: Message,
+        metadata: Message | None = None,
+        on_message: OnMessage | None = None,
+        on_input: OnInput | None = None,
+    ) -> asyncio.Future[Reply]:
+        if not self.alive:
+            raise KernelDied(self._process.death or "The kernel was closed.")
+        request = Pending(next(self._numbers), self._loop.create_future(), on_message, on_input)
+        header = self._session.msg_header(msg_type)
+        header[NUMBER] = request.number
+        self._send(self._shell, header, content, metadata)
+        self._requests[header["msg_id"]] = request
+        return request.result
+
+    def _send(
+        self,
+        channel: Channel,
+        header: Message,
+        content: Message,
+        metadata: Message | None = None,
+        buffers: Sequence[bytes] = (),
+    ) -> None:
+        frames = self._session.frames(header, b"{}", metadata, messages.pack(content))
+        channel.send([*frames, *buffers])
+
+    def _on_reply(self, message: Message) -> None:
+        request_id = message["parent_header"].get("msg_id")
+        if request := self._requests.get(request_id):
+            request.reply = Reply(message["content"], message["metadata"])
+            self._settle(request_id, request)
+
+    def _on_output(self, message: Message) -> None:
+        msg_type, request_id = message["msg_type"], message["parent_header"].get("msg_id")
+        parts = (msg_type, message["content"], message["metadata"], message["buffers"])
+        request = self._requests.get(request_id)
+        if request and request.on_message:
+            request.received += 1
+            try:
+                if not request.result.done():
+                    request.on_message(*parts)
+            except Exception as error:
+                request.result.set_exception(error)
+            self._settle(request_id, request)
+        elif self.on_unclaimed and msg_type not in ("status", "execute_input", "shutdown_reply"):
+            self.on_unclaimed(*parts)
+
+    def _on_stdin(self, message: Message) -> None:
+        request = self._requests.get(message["parent_header"].get("msg_id"))
+        if request and request.on_input:
+            self._iopub.read()  # What was printed before the prompt comes before it.
+            request.asking = self._loop.create_task(self._answer(request.on_input, message))
+
+    async def _answer(self, on_input: OnInput, message: Message) -> None:
+        value = None
+        try:
+            value = await on_input(message["content"]["prompt"], message["content"]["password"])
+        except Exception:
+            log.exception("Could not get input for a cell.")
+        reply = {"value": _END_OF_INPUT if value is None else value}
+        self._send(self._stdin, self._session.msg_header("input_reply"), reply)
+
+    def _settle(self, request_id: str, request: Pending) -> None:
+        if request.reply and request.received >= request.reply.metadata.get(PUBLISHED, 0):
+            request.reply.metadata.pop(PUBLISHED, None)
+            if not request.result.done():
+                request.result.set_result(request.reply)
+            self._end(request_id)
+
+    def _end(self, request_id: str) -> None:
+        request = self._requests.pop(request_id)
+        if request.asking:
+            request.asking.cancel()
+        if request.ended:
+            request.ended.set()
+
+    def _on_death(self) -> None:
+        for channel in (self._iopub, self._shell, self._stdin):
+            channel.close()
+        for request_id, request in list(self._requests.items()):
+            if not request.result.done():
+                request.result.set_exception(KernelDied(self._process.death))
+            self._end(request_id)
+
+
+class Channel:
+    """A socket whose messages go to a callback. `zmq.asyncio` costs several futures for each."""
+
+    def __init__(
+        self, socket: zmq.Socket[bytes], session: LeanSession, handle: Callable[[Message], None]
+    ) -> None:
+        self._socket, self._session, self._handle = socket, session, handle
+        self._open = True
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(socket.fileno(), self.read)
+        self._loop.call_soon(self.read)
+
+    def send(self, frames: Sequence[bytes]) -> None:
+        if self._open:
+            with suppress(zmq.Again):  # The kernel has gone, as its reaper is about to say.
+                messages.send_frames(self._socket, frames, wait=False)
+            # The descriptor signals only changes, and sending may have swallowed one.
+            self._loop.call_soon(self.read)
+
+    def read(self) -> None:
+        deadline = time.monotonic() + _READ_SECONDS
+        while self._open and (frames := messages.waiting_frames(self._socket)):
+            try:
+                self._handle(self._session.deserialize(self._session.feed_identities(frames)[1]))
+            except Exception:
+                log.exception("Dropped a message from a kernel.")
+            if time.monotonic() > deadline:
+                self._loop.call_soon(self.read)
+                return
+
+    def close(self) -> None:
+        self.read()
+        self._open = False
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()

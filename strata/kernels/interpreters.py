@@ -1,0 +1,120 @@
+"""The Python behind an ipykernel kernelspec. Strata starts its own kernel in that."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from string import Template
+
+from strata.environments.environment import Environment, describe, own_environment
+from strata.environments.pythons import OLDEST
+from strata.kernels.specs import Kernelspec
+from strata.notebook.secrets import Confidential
+
+_PROBE_SECONDS = 20
+_MARK = "strata-probe:"
+_PROBE = f"""
+import json, os, site, sys
+user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+print("\\n{_MARK}" + json.dumps([
+    sys.executable, os.stat(sys.executable)[1:3], sys.version_info[:3],
+    sys.implementation.cache_tag + sys.abiflags, user + site.getsitepackages(),
+    [sys.prefix, sys.base_prefix], dict(os.environ),
+]))
+"""
+_LAUNCHERS = ("ipykernel_launcher", "ipykernel")
+# Jupyter takes these for the Python that it runs in itself.
+_BARE = ("python", "python3", "python{}.{}".format(*sys.version_info))
+_OF_ONE_PROCESS = frozenset({"_", "PWD", "OLDPWD", "SHLVL", "LC_CTYPE"})
+
+
+class Interpreter(Confidential, frozen=True):
+    python: Path
+    version: str
+    abi: str
+    site_folders: tuple[str, ...]
+    prefixes: tuple[Path, ...]
+    variables: Mapping[str, str]  # From the spec, and from any wrapper in it.
+
+    def environment(self) -> Environment:
+        """As it is now."""
+        if self.prefixes[0] == Path(sys.prefix):
+            return own_environment()
+        return describe(self.python, self.version, self.abi, self.site_folders)
+
+
+_probed: dict[str, tuple[object, Interpreter | None]] = {}
+
+
+def is_own_python(spec: Kernelspec) -> bool:
+    """Whether it is the spec that ipykernel ships, which names no environment."""
+    return bool(command := _command(spec)) and command[0] in _BARE and not spec.env
+
+
+def interpreter_of(spec: Kernelspec) -> Interpreter | None:
+    """None unless it runs ipykernel in a Python on this machine that is new enough for us.
+
+    Asking takes a process, so the answer is kept until the spec or its program changes.
+    """
+    if not (command := _command(spec)):
+        return None
+    if command[0] in _BARE:
+        command[0] = sys.executable
+    key = repr((command, spec.env))
+    version, interpreter = _probed.get(key, (..., None))
+    if version != _version(command, interpreter):
+        interpreter = _probe(command, spec.env)
+        _probed[key] = _version(command, interpreter), interpreter
+    return interpreter
+
+
+def _command(spec: Kernelspec) -> list[str]:
+    """What comes before `-m ipykernel`: an interpreter, perhaps behind `conda run` or the like."""
+    for index, word in enumerate(spec.argv[2:], 2):
+        if word in _LAUNCHERS and spec.argv[index - 1] == "-m":
+            command = [
+                each.replace("{resource_dir}", str(spec.folder)).replace("{prefix}", sys.prefix)
+                for each in spec.argv[: index - 1]
+            ]
+            return [] if any("{connection_file}" in word for word in command) else command
+    return []
+
+
+def _version(command: list[str], interpreter: Interpreter | None) -> object:
+    try:
+        programs = [shutil.which(command[0]) or ""]
+        programs += [str(interpreter.python)] if interpreter else []
+        return [(os.stat(each).st_ino, os.lstat(each).st_mtime_ns) for each in programs]
+    except OSError:
+        return None
+
+
+def _probe(command: list[str], env: Mapping[str, str]) -> Interpreter | None:
+    inherited = dict(os.environ)
+    own = {name: Template(value).safe_substitute(inherited) for name, value in env.items()}
+    try:
+        done = subprocess.run(
+            [*command, "-c", _PROBE],
+            env=inherited | own,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_PROBE_SECONDS,
+        )
+        line = done.stdout.rpartition(_MARK.encode())[2].partition(b"\n")[0]
+        python, file, version, abi, folders, prefixes, variables = json.loads(line)
+        if list(os.stat(python)[1:3]) != file or tuple(version) < OLDEST:
+            return None  # A container or another machine may have the same path.
+    except (OSError, ValueError, TypeError, subprocess.TimeoutExpired):
+        return None
+    added = {
+        n: v for n, v in variables.items() if inherited.get(n) != v and n not in _OF_ONE_PROCESS
+    }
+    number = ".".join(map(str, version))
+    places = tuple(map(Path, prefixes))
+    return Interpreter(Path(python), number, abi, tuple(folders), places, own | added)

@@ -1,0 +1,247 @@
+"""Gathers a running cell's messages into its outputs, within limits."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from strata.notebook.protocol.base import WireModel
+
+HEAD_CHARACTERS = TAIL_CHARACTERS = 1_000_000  # Of console text. What lies between is cut.
+MOST_DISPLAYS = 5_000
+MOST_DISPLAY_CHARACTERS = 256 * 2**20
+LONGEST_PLAIN_TEXT = 1_000_000
+_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+
+
+Output = dict[str, Any]
+"""One output in nbformat 4's shape. A display may also have `transient.display_id`."""
+
+
+class Failure(Struct, frozen=True, forbid_unknown_fields=True):
+    """Why a cell did not finish."""
+
+    message: str
+    traceback: str | None = None  # With IPython's colours.
+    code: str | None = None  # "cancelled", "timeout", "kernel_died" and the like.
+    missing_module: str | None = None
+
+
+class ConsoleWritten(Struct, frozen=True):
+    cell_id: str
+    stream: str
+    text: str
+
+
+class Displayed(Struct, frozen=True):
+    """A new display, or a new version of the one at `index` among the cell's displays."""
+
+    cell_id: str
+    index: int
+    output: Output
+
+
+class OutputCleared(Struct, frozen=True):
+    cell_id: str
+
+
+class CommReceived(Struct, frozen=True):
+    """A widget's message from the kernel."""
+
+    msg_type: str
+    content: dict[str, Any]
+    metadata: dict[str, Any]
+    buffers: Sequence[bytes]
+
+
+class Progressed(Struct, frozen=True):
+    """How a running cell is getting on, in the frame that its kind has for that."""
+
+    frame: WireModel
+
+
+OutputEvent = ConsoleWritten | Displayed | OutputCleared | CommReceived | Progressed
+OutputListener = Callable[[OutputEvent], None]
+
+
+class OutputCollector:
+    def __init__(self, cell_id: str, listener: OutputListener) -> None:
+        self._cell_id, self._listener = cell_id, listener
+        self._follower: OutputCollector | None = None
+        self._results_as: str | None = None
+        self.variables: dict[str, Any] | None = None  # Set it to have the kernel describe them.
+        self._clear()
+
+    def _clear(self) -> None:
+        self._outputs: list[Output] = []
+        self._displays: list[Output] = []
+        self._tail: deque[Output] = deque()  # Once the head is full, all else goes here.
+        self._head_size = self._tail_size = self._display_size = 0
+        self._cut_characters = self._cut_displays = 0
+        self._clear_on_next = False
+
+    @property
+    def outputs(self) -> list[Output]:
+        """All so far."""
+        merged: list[Output] = []
+        for output in (*self._outputs, *self._notices(), *self._tail):
+            name = output.get("name")
+            if name and merged and merged[-1].get("name") == name:
+                merged[-1]["text"].append(output["text"])
+            else:
+                merged.append(output | {"text": [output["text"]]} if name else output)
+        return [
+            each | {"text": "".join(each["text"])} if "name" in each else each for each in merged
+        ]
+
+    def _notices(self) -> list[Output]:
+        cut = {"characters": self._cut_characters, "displays": self._cut_displays}
+        what = " and ".join(f"{count:,} {unit}" for unit, count in cut.items() if count)
+        return [_stream("stdout", f"\n[... {what} left out ...]\n")] if what else []
+
+    def take(
+        self, kind: str, content: dict[str, Any], metadata: dict[str, Any], buffers: Sequence[bytes]
+    ) -> None:
+        if self._follower and (passed := self._results_as if kind == "execute_result" else kind):
+            self._follower.take(passed, content, metadata, buffers)
+        if kind.startswith("comm_"):
+            self._listener(CommReceived(kind, content, metadata, buffers))
+        elif kind == "clear_output":
+            self._clear_on_next = True
+            if not content.get("wait"):
+                self.clear()
+        elif kind in ("stream", "error", "display_data", "execute_result", "update_display_data"):
+            if self._clear_on_next and kind != "update_display_data":
+                self.clear()
+            if kind == "stream":
+                self._write(content["name"], content["text"])
+            elif kind == "error":
+                self._append(
+                    {
+                        "output_type": "error",
+                        "ename": content["ename"],
+                        "evalue": shortened(content["evalue"]),
+                        "traceback": [shortened(part) for part in content["traceback"]],
+                    }
+                )
+            else:
+                self._display(kind, content)
+
+    def emit(self, frame: WireModel) -> None:
+        self._listener(Progressed(frame))
+        if self._follower:
+            self._follower.emit(frame)
+
+    def follow_with(
+        self, other: OutputCollector, results_as: str | None = "execute_result"
+    ) -> None:
+        """Have another collector take all so far, and all that is still to come.
+
+        A last expression's value reaches it as another kind of message, or with None not at all.
+        """
+        self._results_as = results_as
+        for output in self.outputs:
+            other.take(output["output_type"], output, {}, ())
+        self._follower = other
+
+    def clear(self) -> None:
+        self._clear()
+        self._listener(OutputCleared(self._cell_id))
+
+    def _append(self, output: Output) -> None:
+        (self._tail if self._head_size >= HEAD_CHARACTERS else self._outputs).append(output)
+
+    def _write(self, name: str, text: str) -> None:
+        self._listener(ConsoleWritten(self._cell_id, name, text))
+        room = max(HEAD_CHARACTERS - self._head_size, 0)
+        if head := text[:room]:
+            self._outputs.append(_stream(name, head))
+            self._head_size += len(head)
+        if rest := text[room:]:
+            self._tail.append(_stream(name, rest))
+            self._tail_size += len(rest)
+        while (excess := self._tail_size - TAIL_CHARACTERS) > 0:
+            oldest = self._tail.popleft()
+            if "text" not in oldest:
+                self._outputs.append(oldest)
+                continue
+            cut = min(excess, len(oldest["text"]))
+            self._tail_size -= cut
+            self._cut_characters += cut
+            if cut < len(oldest["text"]):
+                self._tail.appendleft(_stream(oldest["name"], oldest["text"][cut:]))
+
+    def _display(self, kind: str, content: dict[str, Any]) -> None:
+        bundle = {"data": _trimmed(content["data"]), "metadata": content.get("metadata") or {}}
+        display_id = (content.get("transient") or {}).get("display_id")
+        size = _size(bundle)
+        if kind == "update_display_data":
+            matches = [
+                (index, each)
+                for index, each in enumerate(self._displays)
+                if each.get("transient", {}).get("display_id") == display_id
+            ]
+            for index, each in matches:
+                if self._make_room(size - _size(each)):
+                    each.update(bundle)
+                    self._listener(Displayed(self._cell_id, index, dict(each)))
+            if matches:
+                return
+        if len(self._displays) >= MOST_DISPLAYS:
+            self._cut_displays += 1
+            return
+        if not self._make_room(size):
+            return
+        output: Output = {"output_type": "display_data", **bundle}
+        if kind == "execute_result":
+            output |= {"output_type": kind, "execution_count": content.get("execution_count")}
+        if display_id:
+            output["transient"] = {"display_id": display_id}
+        self._append(output)
+        self._displays.append(output)
+        self._listener(Displayed(self._cell_id, len(self._displays) - 1, dict(output)))
+
+    def _make_room(self, characters: int) -> bool:
+        fits = self._display_size + characters <= MOST_DISPLAY_CHARACTERS
+        self._display_size += characters * fits
+        self._cut_displays += not fits
+        return fits
+
+
+def _size(display: Output) -> int:
+    items = display["data"].values()
+    return sum(len(item if isinstance(item, str) else json.dumps(item)) for item in items)
+
+
+def _stream(name: str, text: str) -> Output:
+    return {"output_type": "stream", "name": name, "text": text}
+
+
+def _trimmed(data: dict[str, Any]) -> dict[str, Any]:
+    text = data.get("text/plain")
+    return data | {"text/plain": shortened(text)} if isinstance(text, str) else data
+
+
+def shortened(text: str) -> str:
+    if len(text) <= LONGEST_PLAIN_TEXT:
+        return text
+    half = LONGEST_PLAIN_TEXT // 2
+    notice = f"\n[... {len(text) - 2 * half:,} characters left out ...]\n"
+    return text[:half] + notice + text[-half:]
+
+
+def without_colours(text: str) -> str:
+    return _ESCAPE.sub("", text)
+
+
+def overwritten(text: str) -> str:
+    """Each line as its last carriage return left it, so a progress bar is there once."""
+    if "\r" not in text:
+        return text
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))

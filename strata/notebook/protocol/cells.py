@@ -1,0 +1,258 @@
+"""A cell and its results, as clients see them."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from strata.notebook.models import MountSpec
+from strata.notebook.protocol.base import (
+    CauseKind,
+    CellStatus,
+    StalenessReason,
+    Stream,
+    WireModel,
+    absent,
+)
+
+
+class Display(WireModel):
+    """One displayed value. `data` is its MIME bundle, less the large items in `data_urls`."""
+
+    content_type: str
+    bytes: int = 0
+    preview: Any = None
+    artifact_uri: str | None = None
+    type: str | None = absent()
+    rows: int | None = None
+    columns: list[str] | None = None
+    inline_data_url: str | None = None
+    markdown_text: str | None = None
+    width: int | None = None
+    height: int | None = None
+    data: dict[str, Any] = Field(default_factory=dict)
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    data_urls: dict[str, str] = Field(default_factory=dict)
+    display_id: str | None = None
+
+
+class ConsoleSpan(WireModel):
+    """The next `length` code points of a stream."""
+
+    kind: Stream
+    length: int
+
+
+class DisplaySpan(WireModel):
+    kind: Literal["display"] = "display"
+    index: int
+
+
+class CausalityDetail(WireModel):
+    type: CauseKind
+    message: str
+    cell_id: str | None = absent()
+    cell_name: str | None = absent()
+    package: str | None = absent()
+    variable: str | None = absent()
+    path: str | None = absent()
+
+
+class Causality(WireModel):
+    reason: Literal["self", "upstream", "env"]
+    details: list[CausalityDetail]
+
+
+class Staleness(WireModel):
+    status: CellStatus
+    reasons: list[StalenessReason]
+
+
+class CellDiagnostic(WireModel):
+    severity: Literal["error", "warn", "info"]
+    code: str
+    message: str
+    line: int | None = None
+
+
+class LoopAnnotation(WireModel):
+    max_iter: int | None = None
+    carry: str | None = None
+    until_expr: str | None = None
+    start_from_cell: str | None = None
+    start_from_iter: int | None = None
+
+
+class VariantAnnotation(WireModel):
+    group: str
+    name: str
+
+
+class CellAnnotations(WireModel):
+    name: str | None = None
+    worker: str | None = None
+    timeout: float | None = None
+    env: dict[str, str] = Field(default_factory=dict)
+    mounts: list[MountSpec] = Field(default_factory=list)
+    tables: list[Any] = Field(default_factory=list)
+    loop: LoopAnnotation | None = None
+    variant: VariantAnnotation | None = None
+    app_hidden: bool = False
+
+
+class ModuleExport(WireModel):
+    name: str
+    kind: str
+
+
+class TestCase(WireModel):
+    name: str
+    nodeid: str
+    outcome: Literal["passed", "failed", "error", "skipped"]
+    message: str = ""
+
+
+class Tests(WireModel):
+    passed: int = 0
+    failed: int = 0
+    errored: int = 0
+    skipped: int = 0
+    tests: list[TestCase] = []
+    pytest_unavailable: bool = False
+    ran_at: int = 0
+
+
+class TestResult(Tests):
+    stale: bool = False
+    auto_installed: list[str] = []
+
+
+class WidgetDescriptor(WireModel):
+    name: str
+    kind: Literal["slider", "number", "dropdown", "text", "checkbox"]
+    params: dict[str, Any] = {}
+    default: Any = None
+
+
+class Widget(WireModel):
+    descriptors: list[WidgetDescriptor]
+    values: dict[str, Any]
+
+
+class CellInput(WireModel):
+    kind: Literal["mount", "table", "fetch"]
+    name: str
+    uri: str
+    bytes: int | None = absent()
+    cached_bytes: int | None = absent()
+
+
+class MutationWarning(WireModel):
+    var_name: str
+    message: str
+    suggestion: str | None = None
+
+
+class CellOutline(WireModel):
+    """What a cell's source and its place in the graph say about it."""
+
+    id: str
+    source_hash: str
+    defines: list[str]
+    references: list[str]
+    upstream_ids: list[str]
+    downstream_ids: list[str]
+    is_leaf: bool
+    annotation_diagnostics: list[CellDiagnostic]
+    variant_group: str | None
+    variant_name: str | None
+    variant_active: bool
+    is_module_cell: bool
+    module_exports: list[ModuleExport] | None
+    created_by: str | None
+    updated_by: str | None
+
+
+class DagCell(CellOutline):
+    """These are set for an edited cell only, and `source` not in the editor's own copy."""
+
+    source: str | None = None
+    language: str | None = absent()
+    annotations: CellAnnotations | None = absent()
+    widget: Widget | None = absent()
+
+
+class CellView(CellOutline):
+    """All that a client needs to draw a cell."""
+
+    source: str
+    file: str
+    language: str
+    order: float
+    status: CellStatus
+    staleness_reasons: list[StalenessReason]
+    staleness: Staleness | None
+    causality: Causality | None = absent()
+    mutation_defines: list[str]
+    builtin_references: list[str]
+    shadow_warnings: list[str] | None = absent()
+    worker: str | None
+    timeout: float | None
+    env: dict[str, str]
+    mounts: list[MountSpec]
+    worker_override: str | None
+    timeout_override: float | None
+    env_overrides: dict[str, str]
+    mount_overrides: list[MountSpec]
+    annotations: CellAnnotations
+    artifact_uris: dict[str, str] = Field(default_factory=dict)
+    artifact_uri: str | None = None
+    display_outputs: list[Display] = Field(default_factory=list)
+    display_output: Display | None = None
+    console_stdout: str = ""
+    console_stderr: str = ""
+    output_order: list[ConsoleSpan | DisplaySpan] = Field(default_factory=list)
+    error: str | None = None
+    traceback: str | None = None
+    suggest_install: str | None = None
+    cache_hit: bool = False
+    execution_method: str | None = None
+    duration_ms: float | None = None
+    volatile: bool = False
+    last_provenance_hash: str | None = None
+    test_source: str = ""
+    test_result: TestResult | None = None
+    widget: Widget | None = absent()
+    remote_worker: str | None = None
+    remote_transport: str | None = None
+    remote_build_id: str | None = None
+    remote_build_state: str | None = None
+    remote_error_code: str | None = None
+    inputs_machine: str | None = None
+    inputs: list[CellInput] = Field(default_factory=list)
+
+
+class RemoteRun(WireModel):
+    """Where a cell ran, when that was not here."""
+
+    remote_worker: str | None = absent()
+    remote_transport: str | None = absent()
+    remote_build_id: str | None = absent()
+    remote_build_state: str | None = absent()
+    remote_error_code: str | None = absent()
+
+
+class RunReport(RemoteRun):
+    """What one cell's run gave. `stdout` and `stderr` are complete."""
+
+    cell_id: str
+    stdout: str
+    stderr: str
+    outputs: dict[str, Display]
+    output_order: list[ConsoleSpan | DisplaySpan]
+    cache_hit: bool
+    duration_ms: float
+    execution_method: str
+    volatile: bool
+    artifact_uri: str | None
+    artifact_uris: dict[str, str]
+    mutation_warnings: list[MutationWarning]

@@ -1,0 +1,335 @@
+"""What the REST routes answer."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
+from strata.notebook.protocol.base import CellStatus, WireModel, absent
+from strata.notebook.protocol.cells import CellView, Display, RunReport, Tests
+from strata.notebook.protocol.environment import Dependency, EnvInfo, OperationLog
+from strata.notebook.protocol.state import (
+    Catalog,
+    DagView,
+    EnvStatus,
+    Graph,
+    MalformedConnectionView,
+    Opened,
+    VariantGroupView,
+)
+
+
+class ErrorReply(WireModel):
+    """`detail` is text, an object with `message` and `code`, or for 422 a list of faults."""
+
+    detail: str | dict[str, Any] | list[dict[str, Any]]
+
+
+class Health(WireModel):
+    status: Literal["ok", "ready", "unavailable"]
+    checks: dict[str, bool] | None = absent()
+
+
+class DiscoveredNotebook(WireModel):
+    path: str
+    name: str | None = None
+    notebook_id: str | None = None
+    updated_at: datetime | None = None
+
+
+class DiscoverReply(WireModel):
+    root: str
+    notebooks: list[DiscoveredNotebook]
+
+
+class IpynbReport(WireModel):
+    markdown_cells: int
+    code_cells: int
+    suppressed_outputs: int
+    skipped_cells: list[str]
+    translated_magics: list[str]
+    dropped_magics: list[str]
+    dropped_shells: list[str]
+    captured_deps: list[str]
+    warnings: list[str]
+    report_path: str | None
+    report_text: str
+
+
+class ImportedIpynb(Opened):
+    import_report: IpynbReport
+
+
+class SnapshotReport(WireModel):
+    imported_artifacts: int
+    replaced_notebook_id: str | None
+    by_reference_cells: list[str]
+
+
+class ImportedSnapshot(Opened):
+    import_report: SnapshotReport
+
+
+class RecentsReply(WireModel):
+    valid: list[str]
+
+
+class SessionSummary(WireModel):
+    session_id: str
+    name: str
+    path: str
+    notebook_id: str
+    created_at: datetime | None
+    updated_at: datetime | None
+
+
+class SessionsReply(WireModel):
+    sessions: list[SessionSummary]
+
+
+class ClosedReply(WireModel):
+    closed: bool = True
+    session_id: str
+    path: str
+
+
+class DeletedReply(WireModel):
+    deleted: bool = True
+    path: str
+    session_id: str | None = absent()
+    name: str | None = absent()
+
+
+class QuiesceReply(WireModel):
+    path: str
+    notebooks: list[str]
+    cancelled_cells: dict[str, list[str]]
+    hold_expires_in_seconds: float
+
+
+class ReleaseReply(WireModel):
+    path: str
+    released: bool
+
+
+class WithCells(WireModel):
+    cells: list[CellView]
+
+
+class CellsReply(WithCells):
+    notebook_id: str
+
+
+class EditCellReply(WithCells):
+    cell: CellView
+    dag: DagView
+
+
+class GraphWithVariants(Graph):
+    variant_groups: list[VariantGroupView]
+
+
+class VariantsReply(WithCells):
+    variant_groups: list[VariantGroupView]
+
+
+class NewVariantReply(VariantsReply):
+    new_variant_name: str
+    new_cell_id: str
+
+
+class DeleteCellReply(VariantsReply):
+    message: str
+    cell_id: str
+    dag: GraphWithVariants
+
+
+class ExecuteReply(RunReport):
+    status: Literal["ready", "error"]
+    displays: list[Display]
+    display: Display | None
+    error: str | None
+    traceback: str | None
+    error_code: str | None = absent()
+    suggest_install: str | None = absent()
+    suggest_install_language: str | None = absent()
+
+
+class CancelReply(WireModel):
+    cell_id: str
+    cancelled: bool
+    status: CellStatus
+
+
+class TestsReply(Tests):
+    cell_id: str
+
+
+class SourceVersion(WireModel):
+    id: str
+    cell_id: str
+    file: str
+    saved_at: datetime
+    reason: str
+    source: str
+
+
+class HistoryReply(WireModel):
+    versions: list[SourceVersion]
+
+
+class Iteration(WireModel):
+    iteration: int
+    artifact_uri: str
+    artifact_id: str
+    version: int
+    content_type: str
+    byte_size: int
+    row_count: int | None
+    created_at: float
+
+
+class IterationsReply(WireModel):
+    cell_id: str
+    variable: str | None
+    iterations: list[Iteration]
+
+
+class TableReply(WireModel):
+    cell_id: str
+    artifact_uri: str
+    pageable: bool
+    total: int = 0
+
+
+class TablePage(TableReply):
+    columns: list[str] = []
+    rows: list[list[Any]] = []
+    offset: int = 0
+    limit: int = 0
+    sort_by: str | None = None
+    sort_dir: Literal["asc", "desc"] = "asc"
+
+
+class ColumnSummary(WireModel):
+    name: str
+    dtype: str
+    nulls: int
+    distinct: int | None
+    min: Any = None
+    max: Any = None
+
+
+class TableSummary(TableReply):
+    columns: list[ColumnSummary] = []
+
+
+class NameReply(WireModel):
+    notebook_id: str
+    name: str
+
+
+class EnvReply(EnvStatus, WithCells):
+    pass
+
+
+class TimeoutReply(WithCells):
+    timeout: float | None
+
+
+class RunOnSaveReply(WireModel):
+    run_on_save: bool
+
+
+class AiReply(WireModel):
+    ai: dict[str, Any]
+
+
+class MountsReply(WithCells):
+    mounts: list[MountSpec]
+
+
+class ConnectionsReply(WireModel):
+    connections: list[ConnectionSpec]
+
+
+class SavedConnectionsReply(ConnectionsReply, WithCells):
+    malformed_connections: list[MalformedConnectionView]
+
+
+class SchemaColumn(WireModel):
+    name: str
+    type: str
+    nullable: bool | None
+
+
+class SchemaTable(WireModel, serialize_by_alias=True, validate_by_name=True):
+    catalog: str | None
+    schema_name: str | None = Field(alias="schema")
+    name: str
+    columns: list[SchemaColumn]
+
+
+class SchemaReply(WireModel):
+    connection: str
+    driver: str
+    tables: list[SchemaTable]
+
+
+class WorkersReply(Catalog):
+    configured_workers: list[WorkerSpec]
+
+
+class WorkerReply(Catalog, WithCells):
+    worker: str | None
+
+
+class InstalledKernel(WireModel):
+    """A kernelspec. `support` says how its cells run, and `problem` why they cannot."""
+
+    name: str
+    display_name: str
+    language: str
+    support: Literal["python", "r", "other"]
+    path: str
+    problem: str | None
+
+
+class KernelsReply(WireModel):
+    kernels: list[InstalledKernel]
+
+
+class KernelReply(WithCells):
+    kernel: str | None
+
+
+class JobReply(EnvInfo, WithCells):
+    pass
+
+
+class JobAccepted(JobReply):
+    accepted: bool = True
+    reason: str | None = absent()
+
+
+class EnvChange(JobReply):
+    success: bool = True
+    lockfile_changed: bool
+    stale_cell_count: int
+    stale_cell_ids: list[str]
+    warm_pool_reset: bool
+    operation_log: OperationLog
+    package: str | None = absent()
+    imported_count: int | None = absent()
+    warnings: list[str] | None = absent()
+
+
+class ImportPreview(EnvInfo):
+    preview_dependencies: list[Dependency]
+    additions: list[Dependency]
+    removals: list[Dependency]
+    unchanged: list[Dependency]
+    normalized_requirements: list[str]
+    imported_count: int
+    warnings: list[str]

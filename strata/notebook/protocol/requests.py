@@ -1,0 +1,252 @@
+"""The bodies and queries that the REST routes take."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    Json,
+    StringConstraints,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+)
+
+from strata.notebook.errors import InvalidEdit
+from strata.notebook.models import ConnectionSpec, Language, MountSpec, WorkerSpec, describe
+from strata.notebook.protocol.base import (
+    Author,
+    Package,
+    Source,
+    VariantMode,
+    WireRequest,
+)
+
+PathText = Annotated[str, Field(max_length=4096)]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=255)]
+Identifier = Annotated[str, Field(pattern=r"^[a-zA-Z_][a-zA-Z0-9_]*$", max_length=255)]
+EnvValue = Annotated[str, Field(pattern=r"^[^\x00\r\n]*$", max_length=100_000)]
+PythonVersion = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", max_length=16)]
+RequirementsText = Annotated[str, Field(max_length=500_000)]
+ShortText = Annotated[str, Field(max_length=2048)]
+
+
+def _refuse_as_bad_value(
+    value: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo
+) -> Any:
+    try:
+        return check(value)
+    except ValidationError as error:
+        raise InvalidEdit(f"{info.field_name}: {describe(error)}") from None
+
+
+_OR_400 = WrapValidator(_refuse_as_bad_value)  # Where clients expect that rather than 422.
+
+
+class PathRequest(WireRequest):
+    path: PathText
+
+
+class CreateRequest(WireRequest):
+    parent_path: PathText
+    name: Name
+    python_version: PythonVersion | None = None
+    starter_cell: bool = False
+
+
+class UploadedFile(WireRequest):
+    filename: str
+    content: Any  # An open binary file.
+
+
+class ImportForm(WireRequest):
+    """A multipart form. `name` defaults to the file's stem, `parent_path` to the storage root."""
+
+    file: Annotated[UploadedFile, WithJsonSchema({"type": "string", "format": "binary"})]
+    name: Name | None = None
+    parent_path: PathText = "."
+
+
+class RecentsRequest(WireRequest):
+    paths: list[PathText] = Field(max_length=100)
+
+
+class QuiesceRequest(WireRequest):
+    timeout_seconds: float = Field(default=30, ge=0, le=3600)
+    max_hold_seconds: float = Field(default=600, gt=0, le=86400)
+
+
+class ExportQuery(WireRequest):
+    fmt: str = Field(default="zip", description="zip, markdown, html, snapshot or ipynb")
+    include_inactive_variants: bool = False
+    app_view: bool = False
+    include: str = Field(default="selected", description="For a snapshot: selected, all or none")
+    cells: str = Field(default="", description="For a snapshot: cell ids, separated by commas")
+
+
+class AddCellRequest(WireRequest):
+    """`file` adopts a file of `cells/` that the manifest does not list."""
+
+    after_cell_id: str | None = None
+    before_cell_id: str | None = None
+    language: Language | None = None
+    source: Source = ""
+    file: PathText | None = None
+    author: Author | None = None
+
+
+class EditCellRequest(WireRequest):
+    source: Source
+    author: Author | None = None
+    force: bool = False
+    base_hash: str | None = None
+
+
+class LanguageRequest(WireRequest):
+    language: Language
+
+
+class ReorderRequest(WireRequest):
+    cell_ids: list[str]
+
+
+class TestsRequest(WireRequest):
+    source: Source
+
+
+class ExecuteQuery(WireRequest):
+    mode: str = Field(default="normal", description="normal, rerun or force")
+
+
+class HistoryQuery(WireRequest):
+    cell_id: str | None = None
+
+
+class BlobQuery(WireRequest):
+    mime: str | None = Field(default=None, description="One item of the display's MIME bundle")
+
+
+class PictureQuery(WireRequest):
+    path: PathText = Field(description="As a Markdown cell writes it, without percent-encoding")
+
+
+class IterationsQuery(WireRequest):
+    variable: str | None = None
+
+
+class TableFilter(WireRequest):
+    col: str
+    op: Literal["eq", "ne", "gt", "ge", "lt", "le", "between", "contains", "is_null", "not_null"]
+    value: Any = None
+    value2: Any = None
+
+
+class ArtifactQuery(WireRequest):
+    artifact_uri: str
+
+
+class TableViewQuery(ArtifactQuery):
+    sort_by: str | None = None
+    sort_dir: Annotated[Literal["asc", "desc"], _OR_400] = "asc"
+    search: str | None = None
+    filters: Annotated[
+        Json[list[TableFilter]] | None, BeforeValidator(lambda text: text or None), _OR_400
+    ] = None
+
+
+class TablePageQuery(TableViewQuery):
+    offset: Annotated[int, AfterValidator(lambda rows: max(rows, 0))] = 0
+    limit: int = Field(default=100, description="Clamped to 1-500")
+
+
+class TableExportQuery(TableViewQuery):
+    fmt: Annotated[Literal["csv", "parquet"], _OR_400] = "csv"
+
+
+class NameRequest(WireRequest):
+    name: Name
+
+
+class EnvRequest(WireRequest):
+    env: dict[Identifier, EnvValue]
+
+
+class TimeoutRequest(WireRequest):
+    timeout: float | None = Field(default=None, gt=0, le=86400)
+
+
+class RunOnSaveRequest(WireRequest):
+    run_on_save: bool
+
+
+class AiRequest(WireRequest):
+    """A null or blank model means the server's default."""
+
+    model: ShortText | None = None
+
+
+class MountsRequest(WireRequest):
+    mounts: list[MountSpec]
+
+
+class ConnectionsRequest(WireRequest):
+    connections: list[ConnectionSpec]
+
+
+class WorkersQuery(WireRequest):
+    refresh: bool = False
+
+
+class WorkersRequest(WireRequest):
+    workers: list[WorkerSpec]
+
+
+class WorkerRequest(WireRequest):
+    worker: ShortText | None = None
+
+
+class KernelRequest(WireRequest):
+    kernel: ShortText | None = None
+
+
+class VariantGroupRequest(WireRequest):
+    active: str | None = None
+    mode: VariantMode | None = None
+
+
+class AuthorRequest(WireRequest):
+    author: Author | None = None
+
+
+class SecretManagerRequest(WireRequest):
+    provider: ShortText | None = None
+    project_id: ShortText | None = None
+    environment: ShortText | None = None
+    path: ShortText | None = None
+    base_url: ShortText | None = None
+
+
+class JobRequest(WireRequest):
+    action: Literal["add", "remove", "sync", "import"]
+    package: Package | None = None
+    requirements: RequirementsText | None = None
+    environment_yaml: RequirementsText | None = None
+
+
+class PythonVersionRequest(WireRequest):
+    python_version: PythonVersion
+
+
+class PackageRequest(WireRequest):
+    package: Package
+
+
+class RequirementsRequest(WireRequest):
+    requirements: RequirementsText
+
+
+class EnvironmentYamlRequest(WireRequest):
+    environment_yaml: RequirementsText

@@ -1,0 +1,144 @@
+"""A whole notebook and its graph, as clients see them."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
+from strata.notebook.protocol.base import VariantMode, WireModel, absent
+from strata.notebook.protocol.cells import CellView
+from strata.notebook.protocol.environment import EnvironmentStatus
+
+
+class Edge(WireModel):
+    """`variable` is empty for `# @after`."""
+
+    from_cell_id: str
+    to_cell_id: str
+    variable: str
+
+
+class Graph(WireModel):
+    edges: list[Edge]
+    roots: list[str]
+    leaves: list[str]
+    topological_order: list[str]
+
+
+class DagView(Graph):
+    variable_producer: dict[str, str]
+    error: str | None = absent()
+
+
+class VariantMember(WireModel):
+    cell_id: str
+    name: str
+    is_active: bool
+
+
+class VariantGroupView(WireModel):
+    group: str
+    active_name: str
+    active_cell_id: str
+    mode: VariantMode
+    members: list[VariantMember]
+
+
+class MalformedConnectionView(WireModel):
+    name: str
+    body: Any
+    error: str
+
+
+class FileDiagnostic(WireModel):
+    """Why a file on disk cannot be used. The last good state stays meanwhile."""
+
+    file: str
+    line: int | None
+    message: str
+
+
+class EnvStatus(WireModel):
+    """`env_session_only` names the secrets that this session holds but the manifest does not."""
+
+    env: dict[str, str]
+    env_sources: dict[str, str]
+    env_session_only: list[str]
+    env_fetch_error: str | None
+    env_fetched_at: str | None
+    secret_manager_config: dict[str, Any]
+
+
+class State(EnvStatus, EnvironmentStatus):
+    """The notebook's snapshot. `id` is the manifest's `notebook_id`, not the session's."""
+
+    id: str
+    name: str
+    worker: str | None
+    timeout: float | None
+    kernel: str | None
+    working_dir: str | None
+    run_on_save: bool
+    ai: dict[str, Any]
+    created_at: datetime | None
+    updated_at: datetime | None
+    workers: list[WorkerSpec]
+    mounts: list[MountSpec]
+    connections: list[ConnectionSpec]
+    malformed_connections: list[MalformedConnectionView]
+    catalogs: dict[str, Any]
+    r: dict[str, Any]
+    variant_groups: list[VariantGroupView]
+    variant_active_selections: dict[str, str]
+    variant_modes: dict[str, str]
+    diagnostics: list[FileDiagnostic]
+    unlisted_files: list[str]
+    running_cell_ids: list[str] | None
+    cells: list[CellView]
+
+
+class Config(WireModel):
+    """What this server offers the caller."""
+
+    deployment_mode: Literal["personal", "service"]
+    default_parent_path: str
+    available_python_versions: list[str]
+    default_python_version: str
+    python_selection_fixed: bool
+    registry_enabled: bool = False
+    team_store_configured: bool = False
+    workers_panel: Literal["shown", "hidden"]
+
+
+class Opened(State, Config):
+    session_id: str
+    path: str
+    dag: DagView
+
+
+class HealthCheck(WireModel):
+    checked_at: int
+    health: str
+    error: str | None = None
+    duration_ms: int | None = None
+
+
+class CatalogWorker(WireModel):
+    name: str
+    backend: str | None
+    runtime_id: str | None = None
+    config: dict[str, Any] = {}
+    source: Literal["builtin", "notebook", "server", "referenced"]
+    health: Literal["healthy", "unavailable", "unknown"]
+    allowed: bool = True
+    enabled: bool = True
+    transport: str | None = None
+    health_url: str | None = None
+    health_checked_at: int | None = None
+    last_error: str | None = None
+    health_history: list[HealthCheck] = []
+
+
+class Catalog(WireModel):
+    workers: list[CatalogWorker]
+    definitions_editable: bool
+    health_checked_at: int

@@ -1,1 +1,0 @@
-"""Environments, kernels and the runner."""

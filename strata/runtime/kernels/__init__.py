@@ -1,1 +1,0 @@
-"""Strata's own kernels: starting them, keeping spares, and giving them orders."""

@@ -1,1 +1,0 @@
-"""The local copies of buckets that cells mount."""

@@ -1,0 +1,1 @@
+"""Decides which cells must run, and runs them."""

@@ -1,1 +1,0 @@
-"""Results on disk: blobs by content and the index of traces."""
