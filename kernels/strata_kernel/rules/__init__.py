@@ -1,0 +1,1 @@
+"""The tables of names and patterns that decide what a cell may have done. Data only."""
