@@ -13,8 +13,14 @@ from IPython.core.formatters import DisplayFormatter
 
 from strata_kernel.common.records import Group
 from strata_kernel.common.variables import SHORTEST_SECRET, is_secret_name
-from strata_kernel.frames import distinct_names, flat_frame
-from strata_kernel.previews import JsonPreview, NotJson, is_a, table_cell
+from strata_kernel.previews import (
+    JsonPreview,
+    NotJson,
+    distinct_names,
+    flat_frame,
+    is_a,
+    table_cell,
+)
 
 VALUE_MIME = "application/vnd.strata.value+json"
 

@@ -11,7 +11,7 @@ import sys
 
 
 def main(directory: str, lifeline: str, log: str, *command: str) -> None:
-    reaper = runpy.run_path(os.path.join(os.path.dirname(__file__), "reaper.py"))
+    reaper = runpy.run_path(os.path.join(os.path.dirname(__file__), "kernel", "supervisor.py"))
     reaper["guard"](socket.socket(fileno=int(lifeline)), directory)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Nobody drains the reaper's pipes.
     os.dup2(int(log), 2)

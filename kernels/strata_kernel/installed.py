@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import site
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -37,6 +40,22 @@ def cache_bytecode() -> None:
 
     SourceFileLoader.set_data = set_data  # type: ignore[method-assign, assignment]
     sys.dont_write_bytecode = False
+
+
+@contextmanager
+def importing_without_gc() -> Iterator[None]:
+    """Spare what is imported from garbage collection, which would take a tenth of the time.
+
+    Only for a process that holds nothing of a notebook's yet, as none of it is ever collected.
+    """
+    threshold, *older = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if gc.get_threshold() == (0, *older):  # A library may have set its own.
+            gc.set_threshold(threshold)
 
 
 for _folder in (

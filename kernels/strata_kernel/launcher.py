@@ -31,7 +31,7 @@ def main() -> None:
     import json
     import socket
 
-    from strata_kernel import reaper
+    from strata_kernel.kernel import supervisor
 
     lifeline = socket.socket(fileno=int(sys.argv[2]))
     with lifeline.makefile("rb", buffering=0) as reader:
@@ -40,9 +40,9 @@ def main() -> None:
     for name in order["unset"]:
         del os.environ[name]
     requests = socket.socket(fileno=order["requests"]) if order["requests"] else None
-    ward = reaper.guard(lifeline, order["directory"], parent_of_kernels=requests)
+    ward = supervisor.guard(lifeline, order["directory"], parent_of_kernels=requests)
 
-    from strata_kernel import forkserver, startup
+    from strata_kernel.kernel import forkserver, startup
 
     kernel = startup.build_kernel(ward, order["directory"])
     if requests:

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+PACKED = b"strata.packed"  # Marks an Arrow field that is a dictionary only for the sake of speed.
+
 _PREVIEW_ITEMS = 1000
 _PREVIEW_DEPTH = 20
 _PREVIEW_CHARACTERS = 100_000
@@ -104,3 +106,35 @@ def table_text(value: Any) -> str:
     if is_a(value, "pandas", "Timedelta") and not value.nanoseconds:
         return str(value.to_pytimedelta())
     return str(value)
+
+
+def flat_frame(value: Any) -> Any:
+    """A frame or series as a new frame with distinct, textual column names.
+
+    Row labels that mean something, being named or not integers, become the leading columns.
+    """
+    frame = value
+    if value.ndim == 1:
+        frame = value.to_frame("value" if value.name is None else value.name)
+    frame = frame.set_axis([_column_name(label) for label in frame.columns], axis=1)
+    index = frame.index
+    if index.nlevels > 1 or index.name is not None or index.dtype.kind not in "iu":
+        labels = ["index" if label is None else _column_name(label) for label in index.names]
+        frame = frame.rename_axis(labels).reset_index(allow_duplicates=True)
+    return frame.set_axis(distinct_names(frame.columns), axis=1)
+
+
+def distinct_names(labels: Iterable[str]) -> list[str]:
+    names: dict[str, None] = {}
+    repeats: dict[str, int] = {}
+    for base in labels:
+        name = base
+        while name in names:
+            repeats[base] = repeats.get(base, 1) + 1
+            name = f"{base}_{repeats[base]}"
+        names[name] = None
+    return list(names)
+
+
+def _column_name(label: object) -> str:
+    return " ".join(map(str, label)).strip() if isinstance(label, tuple) else str(label)

@@ -44,7 +44,7 @@ class Process(ABC):
         return self._ended.is_set()
 
     async def kill(self) -> None:
-        self._ask_to_end()
+        self._request_shutdown()
         try:
             await self.ended(_EXIT_SECONDS)
         finally:
@@ -58,7 +58,7 @@ class Process(ABC):
         """Hang up, which ends the process, without waiting for that."""
 
     @abstractmethod
-    def _ask_to_end(self) -> None: ...
+    def _request_shutdown(self) -> None: ...
 
     def _died(self, how: str) -> None:
         self.death = how
@@ -69,7 +69,7 @@ class Process(ABC):
 
 
 class KernelProcess(Process):
-    """`strata_kernel.reaper` describes the other end."""
+    """`strata_kernel.kernel.supervisor` describes the other end."""
 
     def __init__(self, lifeline: socket.socket, directory: Path, key: str = "") -> None:
         super().__init__(directory, key)
@@ -99,7 +99,7 @@ class KernelProcess(Process):
         with suppress(OSError):
             self._lifeline.send(b"%d\n" % request)
 
-    def _ask_to_end(self) -> None:
+    def _request_shutdown(self) -> None:
         with suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from IPython.display import Markdown, display
 
-from strata_kernel import link
-from strata_kernel.frames import flat_frame
+from strata_kernel import cell_api
+from strata_kernel.previews import flat_frame
 
 _ROWS = 20
 _CHARACTERS = 8000  # About 2,000 tokens.
@@ -20,7 +20,7 @@ _CHARACTERS = 8000  # About 2,000 tokens.
 def complete(slots: Sequence[tuple[str, str]]) -> Any:
     """`slots` holds each one's variable, and its expression, which the server has vetted."""
     namespace = sys._getframe(1).f_globals
-    reply = link.ask("prompt", [_fill(*slot, namespace) for slot in slots])
+    reply = cell_api.ask("prompt", [_fill(*slot, namespace) for slot in slots])
     display(reply["value"] if reply["json"] else _Reply(reply["value"]))
     return reply["value"]
 
@@ -36,11 +36,13 @@ class _Reply(Markdown):
 
 def _fill(variable: str, expression: str, namespace: dict[str, Any]) -> str:
     if variable not in namespace:
-        raise link.CellError(f"{{{{ {expression} }}}}: no cell above defines {variable}.")
+        raise cell_api.CellError(f"{{{{ {expression} }}}}: no cell above defines {variable}.")
     try:
         text = render(eval(expression, namespace))
     except Exception as error:
-        raise link.CellError(f"{{{{ {expression} }}}}: {type(error).__name__}: {error}") from None
+        raise cell_api.CellError(
+            f"{{{{ {expression} }}}}: {type(error).__name__}: {error}"
+        ) from None
     if len(text) > _CHARACTERS:
         return f"{text[:_CHARACTERS]}\n[... cut at {_CHARACTERS:,} characters ...]"
     return text

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from strata_kernel.common.transfer import PIECE_BYTES
-from strata_kernel.mounts.s3 import s3_filesystem
+from strata_kernel.mounts.mirror import s3_filesystem
 
 _BLOCK_BYTES = 16 << 20  # S3 takes 10,000 of them in one object.
 _SIGNED_SECONDS = 3600

@@ -128,7 +128,9 @@ class EnvironmentJobs:
             await self._run([uv, *arguments])
             undo.restore_style()
         python, inputs = self._venv / "bin" / "python", sync_inputs(self._folder)
-        await self._run([str(python), "-I", str(KERNEL_PACKAGE / "adopt.py"), STAMP, inputs, uv])
+        await self._run(
+            [str(python), "-I", str(KERNEL_PACKAGE / "finish_sync.py"), STAMP, inputs, uv]
+        )
         if environment := last_environment(self._folder):
             return environment
         raise SyncError(f"uv made no usable environment in {self._venv}.")

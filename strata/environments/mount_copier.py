@@ -15,7 +15,7 @@ from typing import Any
 
 from strata.environments.sandbox import Command, Sandbox
 
-_ARGUMENTS = (sys.executable, "-I", "-m", "strata_kernel.mounts.courier")
+_ARGUMENTS = (sys.executable, "-I", "-m", "strata_kernel.mounts.sync")
 _ENDED = {"error": "the process that copies its files ended unexpectedly."}
 
 

@@ -24,7 +24,7 @@ from strata.environments.environment import (
     own_environment,
 )
 from strata.environments.pythons import uv_binary
-from strata_kernel.lent import FOLDER as LENT
+from strata_kernel.fallback_packages import FOLDER as LENT
 
 _REQUIREMENTS = ("ipykernel>=6.29,<8", "cloudpickle>=3", "xxhash")
 _UNUSED = {"debugpy"}

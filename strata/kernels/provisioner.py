@@ -87,7 +87,7 @@ class SpawnProvisioner:
 
 
 class ForkProvisioner:
-    """`strata_kernel.forkserver` describes the other end."""
+    """`strata_kernel.kernel.forkserver` describes the other end."""
 
     def __init__(self, spec: LaunchSpec, overlay: Path | None, modules: Sequence[str] = ()):
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

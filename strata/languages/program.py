@@ -58,7 +58,7 @@ class Call(Protocol):
 
 
 Service = Callable[[Call, Any], Awaitable[Any]]
-"""Answers `strata_kernel.link.ask`, JSON for JSON. The cell's own code may be the one asking.
+"""Answers `strata_kernel.cell_api.ask`, JSON for JSON. The cell's own code may be the one asking.
 
 It may raise `CellError`, and it is cancelled when the cell is stopped or times out.
 """
@@ -73,7 +73,7 @@ class Program(Confidential, frozen=True):
     refusal: str | None = None  # Why it cannot run at all.
 
     arguments: Mapping[str, Any] = {}
-    """JSON for `strata_kernel.link.arguments`. It is in neither the key nor the store."""
+    """JSON for `strata_kernel.cell_api.arguments`. It is in neither the key nor the store."""
 
     secrets: Sequence[str] = ()
     """A value, output or error that contains one of these is not stored."""

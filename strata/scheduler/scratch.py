@@ -132,7 +132,7 @@ class ScratchKernel:
         on_answer: Callable[[Any], None] | None = None,
         **arguments: Any,
     ) -> Any:
-        """Call `module.function` of `strata_kernel.inspection`. Its last answer is its result."""
+        """Call `module.function` of `strata_kernel`. Its last answer is its result."""
         last = None
 
         def take(kind: str, content: dict[str, Any], *_: object) -> None:

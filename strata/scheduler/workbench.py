@@ -161,7 +161,7 @@ class Workbench:
         return await host.carry_out(order.code, order.request, collector, timeout, on_input, serve)
 
     async def borrow(self, packages: Sequence[str], step: Step | None = None) -> list[str]:
-        """Folders for `strata_kernel.lent.borrowing`. Raises `CellError`."""
+        """Folders for `strata_kernel.fallback_packages.using_fallbacks`. Raises `CellError`."""
         environment = self.environment_of(step)
         if environment is None or environment.own:
             return []

@@ -134,7 +134,7 @@ class CellTests:
         session = self._session
         environment = session.environment.current
         ending = await scratch.call(
-            "testing.run",
+            "inspection.testing.run",
             session.notebook.settings(cell).timeout or session.options.default_timeout,
             report.take,
             folder=str(session.path),

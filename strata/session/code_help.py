@@ -96,7 +96,7 @@ class CodeHelp:
             async with self._asking(query, (asker, "signature")) as question:
                 # Inference first: IPython would take `frame.head().sum(` for the builtin.
                 text = await self._scratch.call(
-                    "code.signature", _SECONDS, code=question.code, cursor=question.cursor
+                    "inspection.signature", _SECONDS, code=question.code, cursor=question.cursor
                 )
                 if not text:
                     reply = await self._request("inspect_request", question)
@@ -155,7 +155,7 @@ class CodeHelp:
                 pending += (needed := (definers.keys() & state.references) - names)
                 names |= needed
         left_out = await self._scratch.arrange(query.cell_id, also=names, replay=False)
-        await self._scratch.call("code.prepare_for_help", _SECONDS)
+        await self._scratch.call("inspection.prepare_for_help", _SECONDS)
         unready.update(definers[name] for name in left_out if name in definers)
         context = "".join(
             f"{c.source}\n"

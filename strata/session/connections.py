@@ -38,7 +38,7 @@ async def schema(session: Session, name: str) -> SchemaReply:
             folders = await session.runner.borrow(sql.packages_for(dialect))
             connection = sql.connection_of(spec, notebook)
             tables = await scratch.call(
-                "databases.tables", _SECONDS, connection=connection, folders=folders
+                "sql.run.tables", _SECONDS, connection=connection, folders=folders
             )
         return SchemaReply(connection=name, driver=spec.driver, tables=tables)
     except (ScratchFailed, CellError, ValidationError) as error:

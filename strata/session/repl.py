@@ -150,7 +150,7 @@ class Repls:
             else:
                 printed.append(output.get("text") or (text and text + "\n"))
         if "result" in fields:
-            fields["type"] = await repl.scratch.call("code.result_type", seconds)
+            fields["type"] = await repl.scratch.call("inspection.result_type", seconds)
         return fields | {"stdout": "".join(printed)}
 
 

@@ -13,13 +13,13 @@ from strata.backends.remote.address import EXECUTE
 from strata.system import is_loopback
 from strata.tasks import BackgroundTasks
 from strata.worker.kernels import Kernels
-from strata_kernel.remote import PROTOCOL, machine
-from strata_kernel.remote.relay import Relay, Site
-from strata_kernel.remote.wire import LinkLost
+from strata_kernel.remote import PROTOCOL
+from strata_kernel.remote.relay import Relay, RelayConfig, describe_python
+from strata_kernel.remote.transport import ConnectionLost
 
 
 class Worker(Application):
-    def __init__(self, site: Site, kernels: Kernels, token: str | None) -> None:
+    def __init__(self, site: RelayConfig, kernels: Kernels, token: str | None) -> None:
         super().__init__([("/health", _Health), (EXECUTE, _Execute)])
         self.site, self.kernels, self.token = site, kernels, token
         self.links: set[_Execute] = set()
@@ -43,7 +43,7 @@ class _Health(RequestHandler):
                 "status": "healthy",
                 "protocol": PROTOCOL,
                 "runtime_id": worker.site.runtime_id,
-                "python_version": machine.describe_python()["python_version"],
+                "python_version": describe_python()["python_version"],
                 "kernels": worker.kernels.running,
                 "max_kernels": worker.kernels.most,
             }
@@ -94,11 +94,11 @@ class _Carrier:
 
     async def read(self) -> bytes:
         if (chunk := await self._socket.chunks.get()) is None:
-            raise LinkLost("the server has gone")
+            raise ConnectionLost("the server has gone")
         return chunk
 
     async def write(self, chunk: bytes) -> None:
         try:
             await self._socket.write_message(chunk, binary=True)
         except WebSocketClosedError:
-            raise LinkLost("the server has gone") from None
+            raise ConnectionLost("the server has gone") from None

@@ -16,9 +16,9 @@ from tornado.netutil import bind_sockets
 from strata.system import is_loopback
 from strata.worker.app import Worker
 from strata.worker.kernels import Kernels
+from strata_kernel.remote.blob_cache import DEFAULT_CAP_BYTES
 from strata_kernel.remote.bootstrap import default_home
-from strata_kernel.remote.relay import Site
-from strata_kernel.remote.shelf import DEFAULT_CAP_BYTES
+from strata_kernel.remote.relay import RelayConfig
 
 TOKEN = "STRATA_WORKER_TOKEN"
 
@@ -64,7 +64,7 @@ async def _serve(options: argparse.Namespace, token: str | None) -> None:
     home, inherited = options.dir.expanduser().resolve(), dict(os.environ)
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     kernels = Kernels(inherited, options.pool_size, options.max_kernels)
-    site = Site(home, inherited, kernels.launch, options.cache_mb << 20, options.runtime_id)
+    site = RelayConfig(home, inherited, kernels.launch, options.cache_mb << 20, options.runtime_id)
     worker = Worker(site, kernels, token)
     server, sockets = HTTPServer(worker, max_body_size=1), bind_sockets(options.port, options.host)
     server.add_sockets(sockets)

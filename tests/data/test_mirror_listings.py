@@ -3,7 +3,7 @@
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from strata_kernel.mounts.mirror import Mirror
+from strata_kernel.mounts.mirror import BucketMirror
 
 ACCOUNT = "@account.dfs.core.windows.net"
 
@@ -24,7 +24,7 @@ def test_a_single_blob_and_an_address_with_its_account(tmp_path, prefix, name):
     (tmp_path / "box/data").mkdir(parents=True)
     (tmp_path / "box/data/a.csv").write_text("1,2")
     root = tmp_path / "mirror/copy/data"
-    mirror = Mirror(LikeAzure(), f"{tmp_path}/{prefix}", root, lambda *_: None)
+    mirror = BucketMirror(LikeAzure(), f"{tmp_path}/{prefix}", root, lambda *_: None)
     assert mirror.fetch(pinned=False) == []
     assert (root / name).read_text() == "1,2"
     assert mirror.is_current()

@@ -11,7 +11,7 @@ from typing import Any
 
 from strata_kernel.exchange import rds
 from strata_kernel.exchange.rds import DOUBLE, INTEGER, LIST, LOGICAL, Vector, numbers, text
-from strata_kernel.frames import flat_frame
+from strata_kernel.previews import flat_frame
 
 NAIVE = "GMT"  # R has no time without a zone. This one is UTC, and comes back as none.
 EPOCH = date(1970, 1, 1)

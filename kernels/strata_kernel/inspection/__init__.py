@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import json
+import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 ANSWER_MIME = "application/vnd.strata.answer+json"
 
+_source_file = inspect.getsourcefile
+
 
 def call_code(function: str, arguments: dict[str, Any], tools: str | None) -> str:
-    """Code that calls `module.function` of this package, and binds no name."""
+    """Code that calls `module.function` of `strata_kernel`, and binds no name."""
     request = json.dumps([function, arguments, tools])
     return f"__import__({__name__!r}, fromlist=['serve']).serve({request!r})"
 
@@ -24,8 +29,8 @@ def serve(request: str) -> None:
         installed.add_root(tools)
         sys.path.append(tools)
         importlib.invalidate_caches()
-    module, _, name = function.partition(".")
-    answer(getattr(importlib.import_module(f"{__name__}.{module}"), name)(**arguments))
+    module, _, name = function.rpartition(".")
+    answer(getattr(importlib.import_module(f"strata_kernel.{module}"), name)(**arguments))
 
 
 def answer(value: Any) -> None:
@@ -37,3 +42,30 @@ def shell() -> Any:
     from IPython.core.getipython import get_ipython
 
     return get_ipython()
+
+
+def prepare_for_help() -> None:
+    """Jedi fails on functions whose file has a relative name, as cells' files do."""
+
+    def absolute_source_file(value: Any) -> str | None:
+        file = _source_file(value)
+        return os.path.abspath(file) if file and os.path.exists(file) else file
+
+    inspect.getsourcefile = absolute_source_file  # type: ignore[assignment]
+
+
+def result_type() -> str:
+    """Of the request before this one."""
+    return type(shell().last_execution_result.result).__name__
+
+
+def signature(code: str, cursor: int) -> str:
+    """Help on the call around the cursor, by inference, laid out as IPython lays out its own."""
+    import jedi
+
+    lines = code[:cursor].split("\n")
+    script = jedi.Interpreter(code, [shell().user_ns])
+    with suppress(Exception):  # Inference may fail where IPython's lookup does not.
+        for found in script.get_signatures(len(lines), len(lines[-1])):
+            return f"Signature: {found.to_string()}\nDocstring:\n{found.docstring(raw=True)}"
+    return ""

@@ -15,9 +15,8 @@ from typing import Any
 import pyarrow as pa
 
 from strata_kernel.common.blobs import Blobs
-from strata_kernel.frames import PACKED, distinct_names, flat_frame
 from strata_kernel.inspection import shell
-from strata_kernel.previews import is_a, is_missing, table_text
+from strata_kernel.previews import PACKED, distinct_names, flat_frame, is_a, is_missing, table_text
 from strata_kernel.tracing.storage import load_handle
 
 # What pandas calls the object columns that Arrow takes without changing a value.

@@ -7,15 +7,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from strata_kernel import link
+from strata_kernel import cell_api
+from strata_kernel.cell_api import CellError
 from strata_kernel.common import disk
 from strata_kernel.common.records import MountUse
-from strata_kernel.link import CellError
 from strata_kernel.tracing.outside import Activity, Outside
 
 
 def path_of(name: str) -> Path:
-    request = link.request()
+    request = cell_api.request()
     mount = next(each for each in request["mounts"] if each["name"] == name)
     path = Path(mount["path"])
     if request.get("observe", True) and not path.exists():
@@ -71,5 +71,5 @@ def _holds(folder: str, path: str) -> bool:
 
 def _is_a_cache(path: str, mount: str) -> bool:
     """Libraries must go on working when the home folder, say, is mounted."""
-    outside = link.outside()
+    outside = cell_api.outside()
     return outside.is_data(mount) and not outside.is_data(path)

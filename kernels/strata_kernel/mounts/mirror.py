@@ -18,6 +18,13 @@ _LONGEST_NAME = 255
 _SAVE_EVERY_SECONDS = 2
 _VERSION_KEYS = ("ETag", "etag", "generation")
 _TIME_KEYS = ("LastModified", "last_modified", "updated", "mtime")
+# s3fs retries only broken connections and throttling, and botocore also server errors. Their
+# counts multiply, so with the defaults a silent store would take many minutes to fail.
+_S3FS_ATTEMPTS = 2
+_S3_CONFIG = {
+    "retries": {"mode": "standard", "total_max_attempts": 3},
+    "signature_version": "s3v4",  # Else URLs are signed in a way that newer buckets refuse.
+}
 
 Entry = list[Any]  # An object's version, and the signature of its copy.
 Progress = Callable[[int, int, int, int], None]  # Files done and in all, then bytes likewise.
@@ -27,7 +34,7 @@ class MirrorError(Exception):
     pass
 
 
-class Mirror:
+class BucketMirror:
     """`root` stands for `prefix`. It is a file if the prefix is one object, whose name is ""."""
 
     def __init__(self, filesystem: Any, prefix: str, root: Path, progress: Progress) -> None:
@@ -179,6 +186,17 @@ class Mirror:
         draft = self._index_file.with_suffix(".draft")
         draft.write_text(json.dumps({"files": self._index, "complete": self._complete}))
         draft.replace(self._index_file)
+
+
+def s3_filesystem(**options: Any) -> Any:
+    """`options` and fsspec's own configuration beat our settings."""
+    import fsspec
+
+    configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+    options["config_kwargs"] = _S3_CONFIG | configured | options.get("config_kwargs", {})
+    system = fsspec.filesystem("s3", **options)
+    system.retries = _S3FS_ATTEMPTS
+    return system
 
 
 def _is_a_file_name(name: str) -> bool:

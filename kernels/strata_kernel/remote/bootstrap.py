@@ -15,7 +15,7 @@ class OtherPythonError(Exception):
     """Its text is this Python's version."""
 
 
-def move_in(kernel: object, archive: str, abi: str) -> None:
+def install_and_serve(kernel: object, archive: str, abi: str) -> None:
     """Unpack Strata's kernel from a zip in base64, and serve a link. Runs on any Python 3."""
     if sys.implementation.cache_tag + sys.abiflags != abi:
         raise OtherPythonError(sys.version.split()[0])
@@ -37,7 +37,7 @@ def move_in(kernel: object, archive: str, abi: str) -> None:
     except ImportError:
         problem = "its platform is not the server's, so the package xxhash must be installed there"
         raise RuntimeError(problem) from None
-    importlib.import_module("strata_kernel.remote.guest").serve(kernel, home, overlay)
+    importlib.import_module("strata_kernel.remote.gateway_relay").serve(kernel, home, overlay)
 
 
 def default_home() -> str:

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import os
+import platform
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +25,8 @@ from strata_kernel.common import transfer
 from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.records import digest
 from strata_kernel.process import KernelDied, KernelProcess
-from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL, machine, shelf
-from strata_kernel.remote.wire import Carrier, LinkLost, Wire
+from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL, blob_cache
+from strata_kernel.remote.transport import ConnectionLost, PacketStream, Transport
 
 CHANNELS = ("iopub", "shell", "stdin")  # What was printed goes before a reply or a prompt.
 _WINDOW_BYTES = 4 << 20  # Of output that the server has not taken yet. Then the cell waits.
@@ -33,7 +36,7 @@ _TRIM_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Site:
+class RelayConfig:
     """What the machine that a relay runs on provides."""
 
     home: Path  # For blobs and working folders.
@@ -41,15 +44,15 @@ class Site:
     launch: Callable[[Path, Mapping[str, str], list[str]], Awaitable[KernelProcess]]
     """Takes a working folder, further variables, and modules that are worth importing ahead."""
 
-    cap_bytes: int = shelf.DEFAULT_CAP_BYTES
+    cap_bytes: int = blob_cache.DEFAULT_CAP_BYTES
     runtime_id: str | None = None
 
 
 class Relay:
     """The server calls `enter` first, and then any of the others in `_calls`."""
 
-    def __init__(self, carrier: Carrier, site: Site) -> None:
-        self._wire, self._site = Wire(carrier), site
+    def __init__(self, carrier: Transport, site: RelayConfig) -> None:
+        self._wire, self._site = PacketStream(carrier), site
         self._process: KernelProcess | None = None
         self._sockets: dict[str, zmq.Socket[bytes]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -61,7 +64,7 @@ class Relay:
         """Until the server goes. Its kernel goes with it."""
         self._spawn(self._keep_within_cap())
         try:
-            with suppress(LinkLost):
+            with suppress(ConnectionLost):
                 await self._wire.run(self._on_packet)
         finally:
             for task in self._tasks:
@@ -73,7 +76,9 @@ class Relay:
 
     async def _keep_within_cap(self) -> None:
         while True:
-            await asyncio.to_thread(shelf.trim, self._site.home / "blobs", self._site.cap_bytes)
+            await asyncio.to_thread(
+                blob_cache.trim, self._site.home / "blobs", self._site.cap_bytes
+            )
             await asyncio.sleep(_TRIM_SECONDS)
 
     def _on_packet(self, kind: str, fields: dict[str, Any], frames: list[bytes]) -> None:
@@ -127,7 +132,7 @@ class Relay:
             folder = Path(working_dir).expanduser().resolve(strict=True)
         folder.mkdir(parents=True, exist_ok=True)
         self._disk = Fingerprinter(str(folder.resolve()))
-        self._shelf = own = shelf.Shelf(home / "blobs" / digest(scope))
+        self._shelf = own = blob_cache.WorkerBlobCache(home / "blobs" / digest(scope))
         self._calls = {
             "start": self._start,
             "look": self._look,
@@ -139,10 +144,10 @@ class Relay:
             "upload": own.upload,
         }
         places = {"folder": self._disk.root, "blobs": str(own.blobs.folder)}
-        return {**machine.describe_python(), **places}
+        return {**describe_python(), **places}
 
     def _packages(self) -> str:
-        return digest(machine.packages_fingerprint(), self._site.runtime_id)
+        return digest(packages_fingerprint(), self._site.runtime_id)
 
     def _lacking(self, names: list[str]) -> list[str]:
         return transfer.lacking(self._shelf.blobs, names)
@@ -210,3 +215,31 @@ class Relay:
         for socket in sockets.values():
             socket.close()
         self._wire.send("died", {"how": process.death})
+
+
+def describe_python() -> dict[str, str]:
+    abi = f"{sys.implementation.cache_tag}{sys.abiflags}"
+    return {"python_version": platform.python_version(), "abi": abi}
+
+
+def packages_fingerprint() -> str:
+    """Changes with the interpreter, and with any package that is installed for it."""
+    installed = []
+    for folder in dict.fromkeys(sys.path):
+        with suppress(OSError):
+            installed.append(_installed_in(folder, os.stat(folder).st_mtime_ns))
+    return digest(sys.version, sys.platform, platform.machine(), list(filter(None, installed)))
+
+
+@lru_cache(maxsize=64)  # This is asked before every run.
+def _installed_in(folder: str, changed: int) -> str:
+    names = sorted(each for each in os.listdir(folder) if each.endswith("-info"))
+    return digest([(name, _contents(Path(folder, name))) for name in names]) if names else ""
+
+
+def _contents(metadata: Path) -> bytes:
+    """The version of a package from a path or a URL says little about its code."""
+    with suppress(OSError):
+        if os.path.exists(f"{metadata}/direct_url.json"):
+            return (metadata / "RECORD").read_bytes()
+    return b""

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from strata_kernel.cell_api import CellError
 from strata_kernel.common.sql import Statement
-from strata_kernel.link import CellError
 
 Parameters = list[Any] | dict[str, Any]
 

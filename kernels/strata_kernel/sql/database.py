@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+from strata_kernel.cell_api import CellError
 from strata_kernel.common.sql import Connection, Statement, dialect_of
 from strata_kernel.common.variables import VARIABLE, UnsetVariable, filled, without
-from strata_kernel.link import CellError
 from strata_kernel.sql.binding import Parameters, bind
-from strata_kernel.sql.evidence import Evidence
+from strata_kernel.sql.dependencies import QueryDependencies
 from strata_kernel.sql.tables import Result, column_of
 
 SchemaRow = tuple[str | None, str | None, str, str, str, bool | None]
@@ -35,7 +35,7 @@ _SHOWN_CHARACTERS = 80
 class Settings:
     """A connection with each `${VAR}` filled in from the kernel's own environment."""
 
-    def __init__(self, connection: Connection, evidence: Evidence) -> None:
+    def __init__(self, connection: Connection, evidence: QueryDependencies) -> None:
         self.name, self.folder = connection["name"], connection["folder"]
         for name in VARIABLE.findall(repr(connection["keys"])):
             evidence.variable(name)
@@ -70,7 +70,7 @@ class Database(ABC):
     style = "qmark"
     over_frames = False  # Whether the notebook's data frames count as tables.
 
-    def __init__(self, settings: Settings, write: bool, evidence: Evidence) -> None:
+    def __init__(self, settings: Settings, write: bool, evidence: QueryDependencies) -> None:
         self.settings, self.writes, self.evidence = settings, write, evidence
         self.doing = "The query"
 

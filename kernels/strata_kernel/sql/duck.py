@@ -18,13 +18,13 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from strata_kernel.cell_api import CellError
 from strata_kernel.common import strings
 from strata_kernel.common.sql import Statement, words_in
-from strata_kernel.frames import flat_frame
-from strata_kernel.link import CellError
+from strata_kernel.previews import flat_frame
 from strata_kernel.sql.binding import Parameters
 from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, SchemaRow
-from strata_kernel.sql.evidence import texts_among, with_definitions
+from strata_kernel.sql.dependencies import texts_among, with_definitions
 from strata_kernel.sql.tables import Column, Result, column_of
 from strata_kernel.tracing.kinds import ancestry
 

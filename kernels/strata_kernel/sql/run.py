@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 from IPython import get_ipython
 from IPython.display import publish_display_data
 
-from strata_kernel import displays, link
+from strata_kernel import cell_api, displays
+from strata_kernel.cell_api import CellError
 from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.extras import install_advice
 from strata_kernel.common.sql import DRIVER_PACKAGES, Connection, Query
-from strata_kernel.lent import borrowing
-from strata_kernel.link import CellError
-from strata_kernel.sql.evidence import Evidence
+from strata_kernel.fallback_packages import using_fallbacks
+from strata_kernel.sql.dependencies import QueryDependencies
 
 if TYPE_CHECKING:
     from strata_kernel.sql.database import Database, Settings
@@ -40,11 +40,11 @@ _HARMLESS = ".,-+/%=;?'\""
 
 def query() -> Any:
     """Show and return the running cell's result."""
-    asked: Query = link.arguments()["sql"]
-    outside = link.outside()
-    evidence = Evidence(outside.activity, outside.disk, asked["probe"])
+    asked: Query = cell_api.arguments()["sql"]
+    outside = cell_api.outside()
+    evidence = QueryDependencies(outside.activity, outside.disk, asked["probe"])
     variables = get_ipython().user_ns
-    with link.unobserved(), borrowing(link.arguments().get("borrowed", ())):
+    with cell_api.unobserved(), using_fallbacks(cell_api.arguments().get("borrowed", ())):
         with _connected(asked["connection"], asked["write"], evidence) as database:
             database.over_frames = asked["over_frames"]
             run = database.write if asked["write"] else database.read
@@ -69,8 +69,8 @@ def _show(table: Any) -> None:
 
 def tables(connection: Connection, folders: Sequence[str]) -> list[dict[str, Any]]:
     """With their columns."""
-    evidence = Evidence(None, Fingerprinter(connection["folder"]), wanted=False)
-    with borrowing(folders), _connected(connection, False, evidence) as database:
+    evidence = QueryDependencies(None, Fingerprinter(connection["folder"]), wanted=False)
+    with using_fallbacks(folders), _connected(connection, False, evidence) as database:
         return [
             {
                 **dict(zip(("catalog", "schema", "name"), place, strict=True)),
@@ -81,7 +81,9 @@ def tables(connection: Connection, folders: Sequence[str]) -> list[dict[str, Any
 
 
 @contextlib.contextmanager
-def _connected(connection: Connection, write: bool, evidence: Evidence) -> Iterator[Database]:
+def _connected(
+    connection: Connection, write: bool, evidence: QueryDependencies
+) -> Iterator[Database]:
     """Any error comes out as a `CellError`: a driver's traceback could show a password."""
     from strata_kernel.sql.database import Settings
 

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 import sqlalchemy
 from sqlalchemy.engine import URL, ObjectKind
 
+from strata_kernel.cell_api import CellError
 from strata_kernel.common.sql import Statement
-from strata_kernel.link import CellError
 from strata_kernel.sql.binding import Parameters
 from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, SchemaRow
 from strata_kernel.sql.tables import Result

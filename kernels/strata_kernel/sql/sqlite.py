@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from strata_kernel.cell_api import CellError
 from strata_kernel.common import disk
 from strata_kernel.common.sql import Statement
-from strata_kernel.link import CellError
 from strata_kernel.sql.binding import Parameters
 from strata_kernel.sql.database import CHANGE_ROWS, Database, SchemaRow
-from strata_kernel.sql.evidence import texts_among, with_definitions
+from strata_kernel.sql.dependencies import texts_among, with_definitions
 from strata_kernel.sql.tables import Result
 
 _UNSTEADY = frozenset({"random", "randomblob"})

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from strata_kernel.lent import has_pandas
+from strata_kernel.fallback_packages import has_pandas
 
 _BATCH_ROWS = 2048  # Few enough that a batch is still in the processor's cache when it is turned.
 _ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.large_string(), bool: pa.bool_()}

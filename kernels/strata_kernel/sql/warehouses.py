@@ -13,7 +13,7 @@ import sqlalchemy
 from sqlalchemy.engine import URL
 
 from strata_kernel.common.sql import Statement
-from strata_kernel.lent import has_pandas
+from strata_kernel.fallback_packages import has_pandas
 from strata_kernel.sql.binding import Parameters, bind
 from strata_kernel.sql.database import CHANGE_ROWS, SchemaRow
 from strata_kernel.sql.servers import Server

@@ -14,7 +14,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from strata_kernel import lent
+from strata_kernel import fallback_packages
 from strata_kernel.common.blobs import Blobs, damaged_while_mapped
 from strata_kernel.common.records import (
     SETUP,
@@ -23,7 +23,7 @@ from strata_kernel.common.records import (
     Request,
     is_third_party,
 )
-from strata_kernel.preimport import loading_for_good
+from strata_kernel.installed import importing_without_gc
 from strata_kernel.tracing import logs
 from strata_kernel.tracing.outside import Activity
 from strata_kernel.tracing.residents import Resident
@@ -82,11 +82,11 @@ class Arrangement:
         ):
             return {"needs_restart": f"{package} is now found elsewhere"}
         if "pyarrow" in named:
-            lent.prepare_for_arrow_tables()
+            fallback_packages.prepare_for_arrow_tables()
         self.packages = space.modules.with_dependencies(named)
         if refusal := self._check_setups():
             return refusal
-        with nullcontext() if space.has_begun else loading_for_good():
+        with nullcontext() if space.has_begun else importing_without_gc():
             space.modules.preload(request.get("preload", ()), self.packages)
         space.has_begun = True
         self.read, missing = space.residents.obtain(wanted, self.blobs)

@@ -77,7 +77,7 @@ class _FileLine(KernelConnection):
     def abandon(self) -> None:
         self._end(HUNG_UP)
 
-    def _ask_to_end(self) -> None:
+    def _request_shutdown(self) -> None:
         self.abandon()
 
     def _end(self, how: str) -> None:

@@ -104,7 +104,7 @@ class _ServerLine(KernelConnection):
     def abandon(self) -> None:
         self._end(HUNG_UP)
 
-    def _ask_to_end(self) -> None:
+    def _request_shutdown(self) -> None:
         self.abandon()
 
     async def _read(self) -> None:

@@ -13,7 +13,7 @@ from tornado.simple_httpclient import SimpleAsyncHTTPClient
 from tornado.websocket import WebSocketClientConnection, WebSocketError, websocket_connect
 
 from strata.backends.remote.address import EXECUTE, Address
-from strata_kernel.remote.wire import LinkLost
+from strata_kernel.remote.transport import ConnectionLost
 
 _CONNECT_SECONDS = 10
 _LONGEST_REPLY = 1 << 20
@@ -28,7 +28,7 @@ class SocketCarrier:
     async def read(self) -> bytes:
         message = await self._receive()
         if isinstance(message, str):
-            raise LinkLost("it does not speak Strata's protocol")
+            raise ConnectionLost("it does not speak Strata's protocol")
         return message
 
     async def write(self, chunk: bytes) -> None:
@@ -40,14 +40,14 @@ class SocketCarrier:
     async def _receive(self) -> str | bytes:
         message = await self._socket.read_message()
         if message is None:
-            raise LinkLost(self._socket.close_reason or "the connection broke")
+            raise ConnectionLost(self._socket.close_reason or "the connection broke")
         return message
 
     async def _send(self, message: str | bytes) -> None:
         try:
             await self._socket.write_message(message, binary=isinstance(message, bytes))
         except WebSocketError:
-            raise LinkLost("the connection broke") from None
+            raise ConnectionLost("the connection broke") from None
 
 
 async def reach_executor(address: Address) -> SocketCarrier:

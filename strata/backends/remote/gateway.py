@@ -1,4 +1,4 @@
-"""A link through the Jupyter kernels API. `strata_kernel.remote.guest` is the other end."""
+"""A link through the Jupyter kernels API. `strata_kernel.remote.gateway_relay` is the other end."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from strata.environments.environment import Environment, SyncError, own_abi
 from strata.environments.overlay import ensure_overlay
 from strata.environments.sandbox import KERNEL_PACKAGE
 from strata_kernel.messages import LeanSession
-from strata_kernel.remote.wire import LinkLost
+from strata_kernel.remote.transport import ConnectionLost
 
 _START_SECONDS = 600  # A cluster may have to find a node and pull an image.
 _REPLY_SECONDS = 15
@@ -134,9 +134,9 @@ class GatewayCarrier(SocketCarrier):
             if kind == "execute_reply" and content.get("ename") == "OtherPythonError":
                 raise self._address.other_python(content["evalue"], self._python_version)
             if kind == "execute_reply":
-                raise LinkLost(_why_it_ended(content))
+                raise ConnectionLost(_why_it_ended(content))
             if kind == "status" and content["execution_state"] in ("restarting", "dead"):
-                raise LinkLost("its kernel died")
+                raise ConnectionLost("its kernel died")
 
     async def write(self, chunk: bytes) -> None:
         if program := self._program:
@@ -147,7 +147,7 @@ class GatewayCarrier(SocketCarrier):
         await self._send(struct.pack("!III", 2, 12, 12 + len(head)) + head + chunk)
 
     async def close(self) -> None:
-        with suppress(LinkLost, TimeoutError):  # The gateway would wait for a busy kernel.
+        with suppress(ConnectionLost, TimeoutError):  # The gateway would wait for a busy kernel.
             async with asyncio.timeout(_GOODBYE_SECONDS):
                 await self._send(self._message("stdin", "input_reply", {"value": ""}))
         await super().close()
@@ -199,4 +199,4 @@ def _program(abi: str, overlay: Path | None) -> str:
     source = (KERNEL_PACKAGE / "remote" / "bootstrap.py").read_text("utf-8")
     encoded = base64.b64encode(packed.getvalue()).decode()
     given = f"{{'kernel': get_ipython().kernel, 'archive': '{encoded}', 'abi': {abi!r}}}"
-    return f"exec({source + 'move_in(kernel, archive, abi)'!r}, {given})"
+    return f"exec({source + 'install_and_serve(kernel, archive, abi)'!r}, {given})"

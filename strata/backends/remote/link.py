@@ -16,7 +16,7 @@ from strata.kernels.client import KernelClient
 from strata_kernel.messages import LeanSession, Message
 from strata_kernel.process import Process
 from strata_kernel.remote import PROTOCOL
-from strata_kernel.remote.wire import LinkLost, Wire
+from strata_kernel.remote.transport import ConnectionLost, PacketStream
 
 
 class WorkerConnection:
@@ -27,7 +27,7 @@ class WorkerConnection:
         self.facts: dict[str, Any] = {}  # Its Python, and where it keeps files and blobs.
         self.lost: str | None = None
         self.process: RemoteProcess | None = None
-        self.wire = Wire(carrier)
+        self.wire = PacketStream(carrier)
         self._carrier = carrier
         self._refusal: WorkerError | None = None
         self._numbers = itertools.count()
@@ -102,7 +102,7 @@ class WorkerConnection:
         async def run() -> None:
             try:
                 await self.wire.run(self._on_packet)
-            except LinkLost as loss:
+            except ConnectionLost as loss:
                 self.hang_up(str(loss))
             except WorkerError as refusal:
                 self._refusal = refusal
@@ -147,7 +147,7 @@ class RemoteProcess(Process):
         if not self.death:
             self._died(how)
 
-    def _ask_to_end(self) -> None:
+    def _request_shutdown(self) -> None:
         if not self.death:  # Else the link may have another kernel by now.
             self.link.wire.send("kill")
 
@@ -165,7 +165,7 @@ class RemoteKernel(KernelClient):
 
 class _Channel:
     def __init__(
-        self, wire: Wire, name: str, session: LeanSession, handle: Callable[[Message], None]
+        self, wire: PacketStream, name: str, session: LeanSession, handle: Callable[[Message], None]
     ) -> None:
         self._wire, self._name, self._session, self._handle = wire, name, session, handle
         self._open = True

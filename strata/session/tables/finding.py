@@ -169,7 +169,7 @@ class Tables:
                 if trace and not await scratch.arrange_stored(stored.cell_id, trace, variable):
                     raise NotFound(_GONE)
                 return await scratch.call(
-                    "tables.convert",
+                    "inspection.tables.convert",
                     session.options.default_timeout,
                     folder=str(blobs.folder),
                     blob=stored.blob,

@@ -21,7 +21,7 @@ from strata.notebook.protocol.requests import TableViewQuery
 from strata.session.tables import exports, queries
 from strata.session.tables.columns import Column, cells_of
 from strata.session.tables.stretches import Stretch, stretch_around
-from strata_kernel.frames import PACKED
+from strata_kernel.previews import PACKED
 
 MAX_FILTERS = 100
 _KEPT_ROW_LISTS = 4

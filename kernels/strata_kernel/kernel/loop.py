@@ -15,6 +15,10 @@ from IPython.core.async_helpers import _asyncio_runner
 from traitlets import Type
 
 from strata_kernel.displays import describe_variables
+from strata_kernel.kernel.iopub import IOPubPublisher
+from strata_kernel.kernel.request_context import NOBODY, Request, owner, set_current_request
+from strata_kernel.kernel.shell import ZMQInteractiveShell
+from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import (
     NUMBER,
     PUBLISHED,
@@ -23,10 +27,6 @@ from strata_kernel.messages import (
     pack_content,
     send_frames,
 )
-from strata_kernel.outlet import Outlet
-from strata_kernel.owners import NOBODY, Request, owner, set_current_request
-from strata_kernel.reaper import Ward
-from strata_kernel.shell import ZMQInteractiveShell
 
 _USES_NAMESPACE = {"comm_open", "comm_msg", "comm_close", "complete_request", "inspect_request"}
 
@@ -37,7 +37,7 @@ class KernelSession(LeanSession):
     def send(
         self, stream: Any, msg_or_type: Any, content: Any = None, *args: Any, **kwargs: Any
     ) -> Message | None:
-        if not isinstance(stream, Outlet):
+        if not isinstance(stream, IOPubPublisher):
             return super().send(stream, msg_or_type, content, *args, **kwargs)
         message = msg_or_type
         if isinstance(message, str):
@@ -54,11 +54,11 @@ class StrataKernel(IPythonKernel):
     shell: Any
     session: Any
     app: Any
-    ward: Ward
+    ward: SupervisorHandle
     tracer: Any = None
 
     @property
-    def outlet(self) -> Outlet:
+    def outlet(self) -> IOPubPublisher:
         return self.iopub_socket
 
     def get_parent(self, channel: str | None = None) -> Message:

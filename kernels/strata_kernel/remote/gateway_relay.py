@@ -23,8 +23,8 @@ import zmq.asyncio
 
 import strata_kernel
 from strata_kernel.process import KernelProcess
-from strata_kernel.remote.relay import Relay, Site
-from strata_kernel.remote.wire import LinkLost
+from strata_kernel.remote.relay import Relay, RelayConfig
+from strata_kernel.remote.transport import ConnectionLost
 
 _START_SECONDS = 120
 _OF_THE_OUTER_KERNEL = ("JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
@@ -41,7 +41,7 @@ def serve(kernel: Any, home: str, overlay: str) -> None:
     """Block until the server goes. `overlay` holds the packages that the server sent."""
     hidden = (*_OF_THE_OUTER_KERNEL, *_TOKENS)
     inherited = {name: value for name, value in os.environ.items() if name not in hidden}
-    site = Site(Path(home), inherited, partial(_launch, inherited, overlay))
+    site = RelayConfig(Path(home), inherited, partial(_launch, inherited, overlay))
 
     async def relay() -> None:
         await Relay(_StdinCarrier(kernel), site).serve()
@@ -61,7 +61,7 @@ class _StdinCarrier:
         self._client, parts = self._session.feed_identities(await self._socket.recv_multipart())
         self._is_known.set()
         if not (buffers := self._session.deserialize(parts)["buffers"]):
-            raise LinkLost("the server has said goodbye")
+            raise ConnectionLost("the server has said goodbye")
         return b"".join(buffers)
 
     async def write(self, chunk: bytes) -> None:

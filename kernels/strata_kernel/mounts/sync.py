@@ -16,8 +16,7 @@ from typing import Any, TextIO
 
 from strata_kernel.common.extras import install_advice
 from strata_kernel.common.variables import UnsetVariable, filled, without
-from strata_kernel.mounts.mirror import Mirror, MirrorError
-from strata_kernel.mounts.s3 import s3_filesystem
+from strata_kernel.mounts.mirror import BucketMirror, MirrorError, s3_filesystem
 
 _PACKAGES = {"s3": ("s3fs", "s3"), "gcs": ("gcsfs", "gcs"), "abfs": ("adlfs", "azure")}
 _PROTOCOLS = {"gs": "gcs", "az": "abfs", "azure": "abfs"}
@@ -63,7 +62,7 @@ def _carry_out(job: dict[str, Any], channel: TextIO) -> dict[str, Any]:
         if protocol not in _PACKAGES:
             raise MirrorError("a uri starts with file://, s3://, gs:// or az://")
         _lock(job["root"])
-        mirror = Mirror(_filesystem(protocol, options), prefix, Path(job["root"]), progress)
+        mirror = BucketMirror(_filesystem(protocol, options), prefix, Path(job["root"]), progress)
         if job["action"] == "check":
             return {"same": mirror.is_current()}
         if job["action"] == "upload":

@@ -21,10 +21,10 @@ from typing import Any
 
 import zmq
 
+from strata_kernel.kernel.request_context import NOBODY, Request, current_request, owner
+from strata_kernel.kernel.supervisor import libc
+from strata_kernel.kernel.widgets import OutputWidgets
 from strata_kernel.messages import LeanSession, Message, pack_content, send_frames
-from strata_kernel.owners import NOBODY, Request, current_request, owner
-from strata_kernel.reaper import libc
-from strata_kernel.widgets import OutputWidgets
 
 _GATHER_SECONDS = 0.03
 _BURST_OF_FLUSHES = 20
@@ -34,7 +34,7 @@ _DISPLAYS = ("display_data", "update_display_data", "execute_result")
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
 
-class Outlet:
+class IOPubPublisher:
     """Until `connect`, and in a process that a cell forks, text goes to the real descriptors."""
 
     def __init__(self) -> None:
@@ -199,7 +199,7 @@ class OutputStream(io.TextIOBase):
 
     encoding = "UTF-8"
 
-    def __init__(self, outlet: Outlet, name: str) -> None:
+    def __init__(self, outlet: IOPubPublisher, name: str) -> None:
         self.name = name
         self._outlet = outlet
         self._direct = open(  # noqa: SIM115

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from typing import Any
 
-from strata_kernel.installed import is_installed
-from strata_kernel.reaper import Ward, libc
+from strata_kernel.installed import importing_without_gc, is_installed
+from strata_kernel.kernel.supervisor import SupervisorHandle, libc
 
 
 def is_candidate(module: str) -> bool:
@@ -27,23 +25,7 @@ def is_candidate(module: str) -> bool:
     return all(map(is_installed, places))
 
 
-@contextmanager
-def loading_for_good() -> Iterator[None]:
-    """Spare what is imported from garbage collection, which would take a tenth of the time.
-
-    Only for a process that holds nothing of a notebook's yet, as none of it is ever collected.
-    """
-    threshold, *older = gc.get_threshold()
-    gc.set_threshold(0)
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if gc.get_threshold() == (0, *older):  # A library may have set its own.
-            gc.set_threshold(threshold)
-
-
-def import_quietly(module: str, shell: Any, ward: Ward) -> bool:
+def import_quietly(module: str, shell: Any, ward: SupervisorHandle) -> bool:
     """Import a module. False means that this process is now unfit to run cells.
 
     A failure, a warning or printed text belongs in the cell that imports the module, and a local
@@ -52,7 +34,7 @@ def import_quietly(module: str, shell: Any, ward: Ward) -> bool:
     before = set(sys.modules)
     _take_output(ward)
     try:
-        with shell.builtin_trap, loading_for_good():
+        with shell.builtin_trap, importing_without_gc():
             importlib.import_module(module)
     except BaseException:
         return False
@@ -68,7 +50,7 @@ def _is_local(module: object) -> bool:
     return isinstance(path, str) and os.path.isabs(path) and not is_installed(path)
 
 
-def _take_output(ward: Ward) -> bool:
+def _take_output(ward: SupervisorHandle) -> bool:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         if stream:
             stream.flush()

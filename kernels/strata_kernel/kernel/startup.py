@@ -18,25 +18,25 @@ from jupyter_client.connect import write_connection_file
 from tornado.ioloop import IOLoop
 from traitlets.config import Application, Config
 
-from strata_kernel import preimport
+from strata_kernel.kernel import preimport
+from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream, start_hidden_thread
+from strata_kernel.kernel.request_context import follow_threads
+from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import PORTS, address, waiting_frames
-from strata_kernel.outlet import Outlet, OutputStream, start_hidden_thread
-from strata_kernel.owners import follow_threads
-from strata_kernel.reaper import Ward
 
 _QUEUED_MESSAGES = 64
 
 
-def build_kernel(ward: Ward, directory: str) -> Any:
+def build_kernel(ward: SupervisorHandle, directory: str) -> Any:
     """Make the kernel and its shell, which libraries such as pandas look for as they load."""
     gc.disable()  # Nearly all that start-up allocates stays.
     sys.modules["debugpy"] = None  # type: ignore[assignment]  # It is slow to import, and unused.
     from ipykernel.kernelapp import IPKernelApp
     from IPython.core.profiledir import ProfileDir
 
-    from strata_kernel.kernel import KernelSession, StrataKernel
+    from strata_kernel.kernel.loop import KernelSession, StrataKernel
 
-    outlet = Outlet()
+    outlet = IOPubPublisher()
     sys.stdout, sys.stderr = OutputStream(outlet, "stdout"), OutputStream(outlet, "stderr")
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
     config = Config()
@@ -65,7 +65,9 @@ def build_kernel(ward: Ward, directory: str) -> Any:
     return kernel
 
 
-def run_kernel(kernel: Any, ward: Ward, order: dict[str, Any], modules: Iterable[str]) -> NoReturn:
+def run_kernel(
+    kernel: Any, ward: SupervisorHandle, order: dict[str, Any], modules: Iterable[str]
+) -> NoReturn:
     """Import `modules`, listen in the order's directory and answer requests until told to stop."""
     signal.signal(signal.SIGINT, lambda *_: None)
     kernel.ward = ward

@@ -21,20 +21,20 @@ Handler = Callable[[str, dict[str, Any], list[bytes]], None]
 """Takes a packet's kind, its fields and its binary frames."""
 
 
-class LinkLost(Exception):
+class ConnectionLost(Exception):
     """The other end is gone. The message says how."""
 
 
-class Carrier(Protocol):
-    """Both methods raise `LinkLost`."""
+class Transport(Protocol):
+    """Both methods raise `ConnectionLost`."""
 
     async def read(self) -> bytes: ...
 
     async def write(self, chunk: bytes) -> None: ...
 
 
-class Wire:
-    def __init__(self, carrier: Carrier) -> None:
+class PacketStream:
+    def __init__(self, carrier: Transport) -> None:
         self._carrier = carrier
         self._outgoing: deque[memoryview] = deque()
         self._has_outgoing = asyncio.Event()
@@ -50,16 +50,16 @@ class Wire:
         self._has_outgoing.set()
 
     async def run(self, handle: Handler) -> NoReturn:
-        """Send and receive until the link is lost, and raise `LinkLost`."""
+        """Send and receive until the link is lost, and raise `ConnectionLost`."""
         tasks = [
             asyncio.create_task(job) for job in (self._read(handle), self._write(), self._beat())
         ]
         try:
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             errors = [task.exception() for task in ended]
-            raise errors[0] or LinkLost("the link was closed")
+            raise errors[0] or ConnectionLost("the link was closed")
         except (ValueError, TypeError, KeyError) as error:
-            raise LinkLost(f"it sent something unintelligible ({error!r})") from error
+            raise ConnectionLost(f"it sent something unintelligible ({error!r})") from error
         finally:
             for task in tasks:
                 task.cancel()
@@ -74,7 +74,7 @@ class Wire:
 
     async def _take(self, size: int) -> bytes:
         if not 0 <= size <= _LARGEST_PACKET:
-            raise LinkLost("it sent a message of more than 1 GiB")
+            raise ConnectionLost("it sent a message of more than 1 GiB")
         while len(self._incoming) < size:
             self._incoming += await self._carrier.read()
             self._heard = time.monotonic()
@@ -103,4 +103,4 @@ class Wire:
             await asyncio.sleep(_BEAT_SECONDS)
             self.send(_BEAT)
             silent = silent + 1 if heard == self._heard else 0
-        raise LinkLost(f"it has been silent for {_SILENT_BEATS * _BEAT_SECONDS} s")
+        raise ConnectionLost(f"it has been silent for {_SILENT_BEATS * _BEAT_SECONDS} s")

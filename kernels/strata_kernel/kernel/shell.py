@@ -14,8 +14,8 @@ from IPython.display import Markdown
 from traitlets import Type
 
 from strata_kernel.displays import DescribingFormatter
+from strata_kernel.kernel.request_context import owner
 from strata_kernel.messages import Message
-from strata_kernel.owners import owner
 from strata_kernel.tracing.shell import show_figures_inline
 
 _ESCAPE = re.compile(r"[%!?]|^\s*[,;/]")

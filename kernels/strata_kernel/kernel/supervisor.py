@@ -33,7 +33,7 @@ _LAST_WORDS_BYTES = 4000
 _RUNNING, _CANCELLED = 0, 1
 
 
-class Ward:
+class SupervisorHandle:
     """What a guarded process shares with its reaper."""
 
     def __init__(self, lifeline: socket.socket) -> None:
@@ -62,14 +62,14 @@ class Ward:
 
 def guard(
     lifeline: socket.socket, directory: str, parent_of_kernels: socket.socket | None = None
-) -> Ward:
+) -> SupervisorHandle:
     """Fork, and return in the child. This process stays as its reaper, and removes `directory`.
 
     The end of a kernel ends all that it started. The kernels of a parent, which is known by the
     socket that it takes requests from, live on after it.
     """
     lifeline.set_inheritable(False)
-    ward = Ward(lifeline)
+    ward = SupervisorHandle(lifeline)
     if _LINUX:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Adopt what leaves the process group.
     child = os.fork()
@@ -103,7 +103,7 @@ def _redirect(descriptor: int) -> int:
     return source
 
 
-def _watch(ward: Ward, child: int, ends_with_child: bool) -> int | None:
+def _watch(ward: SupervisorHandle, child: int, ends_with_child: bool) -> int | None:
     """Pass on interrupts until it is time to end. Returns the child's exit code, if it has one."""
     signals, wakeup = os.pipe()  # Never closed, since signals still come while it cleans up.
     os.set_blocking(wakeup, False)

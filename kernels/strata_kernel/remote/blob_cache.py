@@ -18,7 +18,7 @@ _IN_USE_SECONDS = 600  # A blob this fresh may be about to be loaded, or fetched
 _STALLED_SECONDS = 120
 
 
-class Shelf:
+class WorkerBlobCache:
     """Every method blocks, and raises OSError."""
 
     def __init__(self, folder: Path) -> None:

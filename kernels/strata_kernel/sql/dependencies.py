@@ -18,7 +18,7 @@ _CLOCK_WORDS = re.compile(
 )
 
 
-class Evidence:
+class QueryDependencies:
     """Adds to the trace of the running cell, whose own use of files is not being watched."""
 
     def __init__(self, activity: Activity | None, files: disk.Fingerprinter, wanted: bool) -> None:

@@ -18,7 +18,7 @@ import warnings
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from strata_kernel import preimport, reaper, startup
+from strata_kernel.kernel import preimport, startup, supervisor
 
 _PATIENCE_SECONDS = 1.5  # The cell that waits for a kernel probably wants this very import.
 _IMPORT_SECONDS = 120
@@ -72,7 +72,7 @@ class ForkServer:
             os.close(pipe)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            ward = reaper.guard(lifeline, order["directory"])
+            ward = supervisor.guard(lifeline, order["directory"])
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()  # Python's own `random` does this by itself.
         startup.run_kernel(self._kernel, ward, order, self._after_fork if order["spare"] else ())

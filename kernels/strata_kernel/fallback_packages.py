@@ -20,7 +20,7 @@ _put_away: dict[str, ModuleType] = {}
 
 
 @contextlib.contextmanager
-def borrowing(folders: Sequence[str]) -> Iterator[None]:
+def using_fallbacks(folders: Sequence[str]) -> Iterator[None]:
     if not (folders := list(filter(os.path.isdir, folders))):  # A worker has none of them.
         yield
         return
@@ -48,7 +48,7 @@ def prepare_for_arrow_tables() -> None:
     if "pyarrow" not in sys.modules and not has_pandas():
         places = (os.path.join(entry, FOLDER, "pyarrow") for entry in sys.path if entry)
         if folders := list(filter(os.path.isdir, places)):
-            with borrowing(folders):
+            with using_fallbacks(folders):
                 importlib.import_module("pyarrow")
 
 
