@@ -16,7 +16,7 @@ from strata_kernel.kernel.request_context import current_request
 
 if TYPE_CHECKING:
     from strata_kernel.tracer import Tracer
-    from strata_kernel.tracing.outside import Outside
+    from strata_kernel.tracing.files import IOTracer
 
 _POLL_MS = 50
 _ENDED = "This works only while its cell is running."
@@ -69,7 +69,7 @@ def ask(service: str, question: Any = None) -> Any:
     raise CellError(_ENDED)
 
 
-def outside() -> Outside:
+def outside() -> IOTracer:
     """What notes the cell's use of files, for code that knows better than the audit hooks."""
     return _tracer().outside
 

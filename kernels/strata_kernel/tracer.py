@@ -14,8 +14,8 @@ from strata_kernel.common.records import (
     Report,
     Request,
 )
-from strata_kernel.tracing.arrangement import Arrangement
-from strata_kernel.tracing.observation import Observation
+from strata_kernel.tracing.inputs import InputRestorer
+from strata_kernel.tracing.outputs import OutputRecorder
 from strata_kernel.tracing.passes import conclude_pass
 from strata_kernel.tracing.workspace import Workspace
 
@@ -52,8 +52,8 @@ class Tracer(Workspace):
 class CellRun:
     def __init__(self, tracer: Tracer, request: Request) -> None:
         self._tracer, self.request = tracer, request
-        self.arrangement = Arrangement(tracer, request)
-        self.observation = Observation(tracer, self.arrangement)
+        self.arrangement = InputRestorer(tracer, request)
+        self.observation = OutputRecorder(tracer, self.arrangement)
         self.refusal: Report | None = None
 
     def finish(self, succeeded: bool) -> Report:

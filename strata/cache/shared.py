@@ -24,7 +24,7 @@ from strata.cache.bucket import Bucket, MissingFileError
 from strata.cache.store import encode
 from strata.cache.trace import Trace
 from strata_kernel.common.blobs import Blobs, DamagedBlobError
-from strata_kernel.common.transfer import PIECE_BYTES, Arrival, lacking, open_blob
+from strata_kernel.common.transfer import PIECE_BYTES, IncomingBlob, missing_blobs, open_blob
 
 _FORMAT = "cache-1"
 _MOST_ENTRIES = 32  # Of one key: the same cell, with other inputs.
@@ -59,7 +59,7 @@ class SharedCache:
     def fetch(self, entry: Entry) -> bool:
         """Bring an entry's blobs into the local store. False if one is gone or damaged."""
         try:
-            for name in lacking(self._blobs, sorted(entry.trace.blobs)):
+            for name in missing_blobs(self._blobs, sorted(entry.trace.blobs)):
                 self._fetch_blob(name, entry.blobs[name])
         except (DamagedBlobError, MissingFileError) as error:
             log.warning("A result in the shared cache is incomplete or damaged: %s", error)
@@ -106,7 +106,7 @@ class SharedCache:
 
     def _fetch_blob(self, name: str, shared: str) -> None:
         hasher = hashlib.sha256()
-        with Arrival(self._blobs, name) as arrival:
+        with IncomingBlob(self._blobs, name) as arrival:
             for piece in self._bucket.pieces(f"blobs/{shared}"):
                 hasher.update(piece)
                 arrival.write(piece)

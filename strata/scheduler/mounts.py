@@ -18,7 +18,7 @@ from strata.languages.mounts import Mount
 from strata.languages.program import CellError
 from strata.notebook.secrets import passwords_in
 from strata.scheduler.steps import Step
-from strata_kernel.common.variables import without
+from strata_kernel.common.variables import redact
 
 if TYPE_CHECKING:
     from strata.environments.mount_copier import MountCopier
@@ -160,7 +160,7 @@ class Mirrors:
         answer = await self._courier.send(job, variables, show)
         if error := answer.get("error"):
             text = f"{_VERBS[action]} mount {spec.name} ({spec.uri}) failed: {error}"
-            raise CellError(without(text, passwords_in(spec.uri)))
+            raise CellError(redact(text, passwords_in(spec.uri)))
         return answer
 
     @cached_property

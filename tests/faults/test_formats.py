@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from strata.cache.store import Store
-from strata_kernel.tracing import storage
-from strata_kernel.tracing.definitions import Classes
-from strata_kernel.tracing.snapshot import Scope
+from strata_kernel.tracing import snapshot
+from strata_kernel.tracing.definitions import ClassRegistry
+from strata_kernel.tracing.snapshot import NotebookScope
 from tests.support.folders import contents
 from tests.support.server import by_id
 
@@ -50,13 +50,13 @@ def test_it_opens_whole_and_runs(original, start_server):
 
 
 def test_its_values_load(original, tmp_path):
-    values, classes = {}, Classes()
+    values, classes = {}, ClassRegistry()
     with closing(Store(unpack(original, tmp_path))) as store:
         shown = store.shown()
         groups = [group for each in shown.values() for group in each.last.groups]
         for group in (group for group in groups if "stored" in group):
-            scope = Scope({}, classes)
-            values |= storage.load(group["stored"], store.blobs, scope, classes.by_name.get)
+            scope = NotebookScope({}, classes)
+            values |= snapshot.load(group["stored"], store.blobs, scope, classes.by_name.get)
     expected = {"rate": 3, "prices": list(range(1000)), "total": 1498500}
     assert {name: values[name] for name in expected} == expected
     assert shown["broken"].last.failure["message"].startswith("IndexError")

@@ -8,7 +8,7 @@ import pytest
 
 from strata.environments.jobs import EnvironmentJobs
 from strata.environments.pythons import available_python_versions
-from strata_kernel.tracing import bulk
+from strata_kernel.tracing import trees
 from tests.support.packages import write_project
 
 ROWS = "rows = [{{'id': i, 'name': f'n{{i}}', 'more': {}}} for i in range(80_000)]"
@@ -60,21 +60,21 @@ def mutable_ids(value):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_trees(seed, monkeypatch):
-    monkeypatch.setattr(bulk, "_FEWEST_OBJECTS", 0)
-    monkeypatch.setattr(bulk, "_BATCH", 3)
+    monkeypatch.setattr(trees, "_FEWEST_OBJECTS", 0)
+    monkeypatch.setattr(trees, "_BATCH", 3)
     rng = random.Random(seed)
     value = [tree(rng) for _ in range(6)]
-    alone, held = bulk.survey(value)
+    alone, held = trees.hash_tree(value)
     assert list(held) == [id(value)]
-    assert repr(pickle.loads(bulk.pickled({"v": value}))["v"]) == repr(value)
+    assert repr(pickle.loads(trees.pickled({"v": value}))["v"]) == repr(value)
 
     del held
     taken = rng.choice(list(parts(value))[1:])
-    same, held = bulk.survey(value)
-    assert same == alone == bulk.survey(copy.deepcopy(value))[0]
+    same, held = trees.hash_tree(value)
+    assert same == alone == trees.hash_tree(copy.deepcopy(value))[0]
     assert held.keys().isdisjoint(mutable_ids(taken)) == (not mutable_ids(taken))
 
     value.append(taken)
     if mutable_ids(taken):
-        with pytest.raises(bulk.NotATreeError):
-            bulk.survey(value)
+        with pytest.raises(trees.NotATreeError):
+            trees.hash_tree(value)

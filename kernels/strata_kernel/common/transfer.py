@@ -31,7 +31,7 @@ def read_piece(blobs: Blobs, name: str, offset: int) -> bytes:
         return file.read(PIECE_BYTES)
 
 
-def lacking(blobs: Blobs, names: list[str]) -> list[str]:
+def missing_blobs(blobs: Blobs, names: list[str]) -> list[str]:
     """Those that are not there. The others count as just used."""
     absent = []
     for name in names:
@@ -42,7 +42,7 @@ def lacking(blobs: Blobs, names: list[str]) -> list[str]:
     return absent
 
 
-class Arrival:
+class IncomingBlob:
     """A blob that comes in pieces, and takes its name only if it has that hash."""
 
     def __init__(self, blobs: Blobs, name: str) -> None:
@@ -52,7 +52,7 @@ class Arrival:
         self._file, self._draft = os.fdopen(descriptor, "wb"), Path(draft)
         os.fchmod(descriptor, 0o644)  # Kernels may run as another user.
 
-    def __enter__(self) -> Arrival:
+    def __enter__(self) -> IncomingBlob:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -25,14 +25,14 @@ class UnsetVariable(Exception):
         )
 
 
-def filled(value: Any) -> Any:
+def fill_in_variables(value: Any) -> Any:
     """From this process's environment, which is all that the notebook may see."""
     if isinstance(value, dict):
-        return {key: filled(item) for key, item in value.items()}
+        return {key: fill_in_variables(item) for key, item in value.items()}
     return VARIABLE.sub(_look_up, value) if isinstance(value, str) else value
 
 
-def without(text: str, secrets: Iterable[str]) -> str:
+def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         for spelling in {secret, quote(secret, safe=""), quote_plus(secret)}:
             text = text.replace(spelling, "***")

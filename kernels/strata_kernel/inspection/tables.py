@@ -17,7 +17,7 @@ import pyarrow as pa
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.inspection import shell
 from strata_kernel.previews import PACKED, distinct_names, flat_frame, is_a, is_missing, table_text
-from strata_kernel.tracing.storage import load_handle
+from strata_kernel.tracing.snapshot import load_handle
 
 # What pandas calls the object columns that Arrow takes without changing a value.
 _UNIFORM = {"string", "bytes", "floating", "boolean", "decimal", "date", "empty", "integer"}

@@ -11,7 +11,7 @@ from strata_kernel import cell_api
 from strata_kernel.cell_api import CellError
 from strata_kernel.common import disk
 from strata_kernel.common.records import MountUse
-from strata_kernel.tracing.outside import Activity, Outside
+from strata_kernel.tracing.files import IOActivity, IOTracer
 
 
 def path_of(name: str) -> Path:
@@ -32,7 +32,7 @@ class Access:
         self._notebook = notebook
         self._mounts = sorted(mounts, key=lambda each: (-len(each["path"]), not each["writable"]))
 
-    def watch(self, outside: Outside, activity: Activity, native: bool) -> None:
+    def watch(self, outside: IOTracer, activity: IOActivity, native: bool) -> None:
         """`native` says whether the cell uses a library that may open files without Python."""
         activity.is_pinned, activity.check_write = self._is_pinned, self._check_write
         for mount in self._mounts:

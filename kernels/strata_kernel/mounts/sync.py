@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from strata_kernel.common.extras import install_advice
-from strata_kernel.common.variables import UnsetVariable, filled, without
+from strata_kernel.common.variables import UnsetVariable, fill_in_variables, redact
 from strata_kernel.mounts.mirror import BucketMirror, MirrorError, s3_filesystem
 
 _PACKAGES = {"s3": ("s3fs", "s3"), "gcs": ("gcsfs", "gcs"), "abfs": ("adlfs", "azure")}
@@ -58,7 +58,7 @@ def _carry_out(job: dict[str, Any], channel: TextIO) -> dict[str, Any]:
 
     options: dict[str, Any] = {}
     try:
-        options = filled(job["options"])
+        options = fill_in_variables(job["options"])
         if protocol not in _PACKAGES:
             raise MirrorError("a uri starts with file://, s3://, gs:// or az://")
         _lock(job["root"])
@@ -78,7 +78,7 @@ def _carry_out(job: dict[str, Any], channel: TextIO) -> dict[str, Any]:
         return {"error": f"{package} is not installed. {install_advice(package, extra)}"}
     except Exception as error:
         cause = f"{str(error).strip().rstrip('.')} ({type(error).__name__}). {_advice(error)}"
-        return {"error": without(cause, _secrets(options))}
+        return {"error": redact(cause, _secrets(options))}
 
 
 def _filesystem(protocol: str, options: dict[str, Any]) -> Any:

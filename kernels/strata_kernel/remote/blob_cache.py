@@ -11,7 +11,7 @@ from http.client import HTTPResponse
 from pathlib import Path
 
 from strata_kernel.common.blobs import Blobs
-from strata_kernel.common.transfer import PIECE_BYTES, Arrival, open_blob
+from strata_kernel.common.transfer import PIECE_BYTES, IncomingBlob, open_blob
 
 DEFAULT_CAP_BYTES = 20 << 30
 _IN_USE_SECONDS = 600  # A blob this fresh may be about to be loaded, or fetched.
@@ -23,14 +23,14 @@ class WorkerBlobCache:
 
     def __init__(self, folder: Path) -> None:
         self.blobs = Blobs(folder)
-        self._arrivals: dict[str, Arrival] = {}
+        self._arrivals: dict[str, IncomingBlob] = {}
         self._closed = threading.Event()
 
     def write_piece(self, name: str, offset: int, piece: bytes) -> None:
         if not offset:
             if abandoned := self._arrivals.get(name):
                 abandoned.close()
-            self._arrivals[name] = Arrival(self.blobs, name)
+            self._arrivals[name] = IncomingBlob(self.blobs, name)
         self._arrivals[name].write(piece)
         if len(piece) < PIECE_BYTES:
             with self._arrivals.pop(name) as arrival:
@@ -40,7 +40,7 @@ class WorkerBlobCache:
         return self.blobs.path(name).stat().st_size
 
     def download(self, name: str, url: str) -> None:
-        with _open(urllib.request.Request(url)) as body, Arrival(self.blobs, name) as arrival:
+        with _open(urllib.request.Request(url)) as body, IncomingBlob(self.blobs, name) as arrival:
             while not self._closed.is_set() and (piece := body.read(PIECE_BYTES)):
                 arrival.write(piece)
             arrival.finish()

@@ -150,7 +150,7 @@ class Relay:
         return digest(packages_fingerprint(), self._site.runtime_id)
 
     def _lacking(self, names: list[str]) -> list[str]:
-        return transfer.lacking(self._shelf.blobs, names)
+        return transfer.missing_blobs(self._shelf.blobs, names)
 
     def _look(self, views: list[str], variables: list[str], salt: str) -> list[str | None]:
         """The fingerprint of each view, and then of each variable."""

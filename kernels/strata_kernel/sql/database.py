@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from strata_kernel.cell_api import CellError
 from strata_kernel.common.sql import Connection, Statement, dialect_of
-from strata_kernel.common.variables import VARIABLE, UnsetVariable, filled, without
+from strata_kernel.common.variables import VARIABLE, UnsetVariable, fill_in_variables, redact
 from strata_kernel.sql.binding import Parameters, bind
 from strata_kernel.sql.dependencies import QueryDependencies
 from strata_kernel.sql.tables import Result, column_of
@@ -40,9 +40,11 @@ class Settings:
         for name in VARIABLE.findall(repr(connection["keys"])):
             evidence.variable(name)
         try:
-            self.keys: dict[str, Any] = filled(connection["keys"])
-            self.options: dict[str, Any] = filled(connection["options"])
-            self.auth: dict[str, str] = filled({k: v for k, v in connection["auth"].items() if v})
+            self.keys: dict[str, Any] = fill_in_variables(connection["keys"])
+            self.options: dict[str, Any] = fill_in_variables(connection["options"])
+            self.auth: dict[str, str] = fill_in_variables(
+                {k: v for k, v in connection["auth"].items() if v}
+            )
         except UnsetVariable as unset:
             raise CellError(f"Connection {self.name} needs {unset}") from None
         self.url = str(self.keys.get("uri") or self.keys.get("url") or "")
@@ -61,7 +63,7 @@ class Settings:
     def without_secrets(self, text: str) -> str:
         secrets = [value for key, value in self.auth.items() if key not in _NOT_SECRET]
         secrets += [unquote("".join(found)) for found in _PASSWORD_IN_URL.findall(self.url)]
-        return without(text, [*secrets, str(self.keys.get("password", ""))])
+        return redact(text, [*secrets, str(self.keys.get("password", ""))])
 
 
 class Database(ABC):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from strata_kernel.common import disk
 from strata_kernel.common.sql import words_in
-from strata_kernel.tracing.outside import Activity
+from strata_kernel.tracing.files import IOActivity
 
 _MOST_HASHED = 200
 _CALL = re.compile(r"(\w+)\"?\s*\(")
@@ -21,8 +21,10 @@ _CLOCK_WORDS = re.compile(
 class QueryDependencies:
     """Adds to the trace of the running cell, whose own use of files is not being watched."""
 
-    def __init__(self, activity: Activity | None, files: disk.Fingerprinter, wanted: bool) -> None:
-        self._activity, self._disk = activity or Activity(), files
+    def __init__(
+        self, activity: IOActivity | None, files: disk.Fingerprinter, wanted: bool
+    ) -> None:
+        self._activity, self._disk = activity or IOActivity(), files
         self.wanted = wanted
         if not wanted:
             self.doubt("it asks a database")

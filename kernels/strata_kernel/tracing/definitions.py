@@ -21,7 +21,7 @@ _MADE_WITH_THE_CLASS = frozenset(
 )
 
 
-class Classes:
+class ClassRegistry:
     """Gives each notebook class a name of its own, by which its instances refer to it.
 
     So a class is stored once, keeps its identity across loads, and can be changed by a later

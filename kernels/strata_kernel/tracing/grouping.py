@@ -11,10 +11,10 @@ from typing import Any
 from strata_kernel.common import strings
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import CLASS, STATE, Group, TraitName, digest
-from strata_kernel.tracing import definitions, kinds, pickling, storage
-from strata_kernel.tracing.modules import Modules
-from strata_kernel.tracing.residents import Resident, Residents, is_library_thing
-from strata_kernel.tracing.snapshot import Borrowed, Snapshot
+from strata_kernel.tracing import definitions, kinds, pickling, snapshot
+from strata_kernel.tracing.imports import ImportTracer
+from strata_kernel.tracing.live_values import LiveValue, LiveValues, is_library_thing
+from strata_kernel.tracing.snapshot import ImportedName, Snapshot
 
 _IN_EVERY_PICKLE = frozenset({"builtins", "__main__", "copyreg", "cloudpickle", "strata_kernel"})
 _MOST_STRINGS = 5000
@@ -23,7 +23,7 @@ _WORTH_SKIPPING_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class Context:
+class GroupContext:
     """What the groups that a cell writes take from the cell."""
 
     blobs: Blobs
@@ -31,7 +31,7 @@ class Context:
     patience: float  # Seconds that one value may take to pickle.
     secrets: Collection[bytes]
     paths: Collection[str]  # The files it used.
-    modules: Modules
+    modules: ImportTracer
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class _Unit:
     snapshot: Snapshot
     mutable: bool
     hashes: dict[str, str]
-    unchanged: Resident | None = None
+    unchanged: LiveValue | None = None
     pickled: dict[str, Any] = field(default_factory=dict)  # Where that differs from `values`.
 
 
@@ -53,17 +53,17 @@ class Outcome:
     regrouped: list[str] = field(default_factory=list)
 
 
-class Grouper:
+class GroupBuilder:
     """Collects one cell's reads and writes, then records the groups that come of them."""
 
-    def __init__(self, residents: Residents, context: Context) -> None:
+    def __init__(self, residents: LiveValues, context: GroupContext) -> None:
         self._residents, self._context = residents, context
         self._scope = residents.scope
         self._units: list[_Unit] = []
         self._snapshots: list[Snapshot] = []
         self._outcome = Outcome()
 
-    def read(self, resident: Resident, live: Collection[str]) -> None:
+    def read(self, resident: LiveValue, live: Collection[str]) -> None:
         """Note a mutable group that the cell had, of whose names `live` still stand."""
         values = {name: resident.values[name] for name in live}
         if not values:  # It may have changed, and nothing is left to see that by.
@@ -92,8 +92,8 @@ class Grouper:
         self,
         name: str,
         value: object,
-        borrowed: Borrowed | None = None,
-        before: Resident | None = None,
+        borrowed: ImportedName | None = None,
+        before: LiveValue | None = None,
         patience: float | None = None,
     ) -> None:
         """Note a binding. With `before`, it may turn out to be that very value, untouched."""
@@ -174,11 +174,11 @@ class Grouper:
         group["id"] = self._by_lineage(list(values), seen)
         if self._can_store(seen):
             try:
-                group["stored"] = storage.save(seen, self._context.blobs)
+                group["stored"] = snapshot.save(seen, self._context.blobs)
                 group["id"] = seen.digest
             except OSError:
                 pass  # A full disk costs a replay later, not this result.
-        resident = Resident(group, values, seen.digest, opaque=not seen.complete)
+        resident = LiveValue(group, values, seen.digest, opaque=not seen.complete)
         if any(unit.snapshot.frame_roots for unit in cluster) and len(values) > 1:
             resident.refresh_fingerprint(self._scope)
         resident.start_watch()

@@ -19,8 +19,8 @@ import cloudpickle
 from strata_kernel.common.blobs import hash_bytes
 from strata_kernel.common.code import code_facts
 from strata_kernel.common.records import CLASS, TraitName, digest
-from strata_kernel.tracing import arrays, bulk, definitions, kinds, logs, restore
-from strata_kernel.tracing.snapshot import Borrowed, GaveUpError, Scope, Snapshot
+from strata_kernel.tracing import arrays, definitions, kinds, logs, restore, trees
+from strata_kernel.tracing.snapshot import GaveUpError, ImportedName, NotebookScope, Snapshot
 
 _MOST_OPAQUE_OBJECTS = 2000  # Past this, a live object leads into a library's machinery.
 
@@ -31,7 +31,7 @@ class _UnstorableError(Exception):
 
 def take(
     values: Mapping[str, object],
-    scope: Scope,
+    scope: NotebookScope,
     seconds: float = math.inf,
     viewed: Collection[int] = (),
 ) -> Snapshot:
@@ -39,7 +39,7 @@ def take(
     if all(type(value) in kinds.ATOMS for value in values.values()):
         return _sealed(Snapshot(chunks=[pickle.dumps(dict(values), 5)]))
     if len(values) == 1:
-        with suppress(bulk.NotATreeError):
+        with suppress(trees.NotATreeError):
             return Snapshot.of_tree(values)
     deadline = time.thread_time() + seconds
     for pickler_class in (_Pickler, _Explorer):
@@ -72,7 +72,9 @@ def _sealed(snapshot: Snapshot) -> Snapshot:
 class _Pickler(cloudpickle.Pickler):
     """Pickles faithfully or not at all, and notes what it meets on the way."""
 
-    def __init__(self, file: Any, snapshot: Snapshot, scope: Scope, buffers: Any = None) -> None:
+    def __init__(
+        self, file: Any, snapshot: Snapshot, scope: NotebookScope, buffers: Any = None
+    ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers or snapshot.keep_in_band)
         self.snapshot, self.scope = snapshot, scope
         self.owned: set[str] = set()
@@ -92,7 +94,7 @@ class _Pickler(cloudpickle.Pickler):
             return self._function(thing)
         if kind is types.CellType:
             return definitions.reduce_cell(thing)
-        if kind is Borrowed:
+        if kind is ImportedName:
             return self._refer(thing, thing.module, restore.attribute, thing.module, thing.name)
         if issubclass(kind, types.ModuleType):
             name = thing.__name__

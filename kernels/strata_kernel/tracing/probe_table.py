@@ -13,8 +13,8 @@ from strata_kernel.tracing.probes import (
     REMOVED,
     GeneratorProbe,
     ListProbe,
-    Probe,
     Settings,
+    StateProbe,
     StyleProbe,
     same,
 )
@@ -80,7 +80,7 @@ def _write_style(matplotlib: Any, key: Any, value: Any) -> None:
         dict.__setitem__(matplotlib.rcParams, key, value)
 
 
-def all_probes() -> list[Probe]:
+def all_probes() -> list[StateProbe]:
     home = os.getcwd()
 
     def read_path(_: Any) -> list[Any]:
@@ -103,26 +103,28 @@ def all_probes() -> list[Probe]:
             return {"cwd": None}
 
     return [
-        Probe("environ", "os", lambda _: os.environ._data.copy(), _write_environ),  # type: ignore[attr-defined]
-        Probe("cwd", "os", read_folder, lambda _, __, path: os.chdir(os.path.join(home, path))),
+        StateProbe("environ", "os", lambda _: os.environ._data.copy(), _write_environ),  # type: ignore[attr-defined]
+        StateProbe(
+            "cwd", "os", read_folder, lambda _, __, path: os.chdir(os.path.join(home, path))
+        ),
         ListProbe("sys.path", "sys", read_path, write_path),
         ListProbe("warnings", "warnings", lambda module: list(module.filters), _write_filters),
-        Probe(
+        StateProbe(
             "recursion",
             "sys",
             lambda _: {"limit": sys.getrecursionlimit()},
             lambda _, __, limit: sys.setrecursionlimit(limit),
             lambda usage: True,
         ),
-        Probe(
+        StateProbe(
             "decimal",
             "decimal",
             _read_decimal,
             lambda decimal, key, value: setattr(decimal.getcontext(), key, value),
             lambda usage: usage.any("decimal", "_decimal"),
         ),
-        Probe("numpy", "numpy", _read_numpy, _write_numpy, lambda usage: usage.third_party),
-        Probe(
+        StateProbe("numpy", "numpy", _read_numpy, _write_numpy, lambda usage: usage.third_party),
+        StateProbe(
             "pandas",
             "pandas",
             lambda pandas: _flatten(pandas.options.d, {}),

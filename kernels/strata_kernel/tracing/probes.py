@@ -20,7 +20,7 @@ MATPLOTLIB_OWN = frozenset({"backend", "backend_fallback", "interactive"})  # Se
 
 
 @dataclass(frozen=True)
-class Usage:
+class CellUsage:
     """What a cell touched, from which a probe judges whether the cell could have noticed it."""
 
     packages: Collection[str]
@@ -38,7 +38,7 @@ class Usage:
         return bool(self.packages) or self.used_outside
 
 
-class Probe:
+class StateProbe:
     """Settings that `read` returns as a new dict and `write` changes one at a time."""
 
     depends_on_earlier_state = True  # When it changes; a generator can be seeded afresh.
@@ -49,7 +49,7 @@ class Probe:
         module: str,
         read: Callable[[Any], Any],
         write: Callable[..., object],
-        noticed: Callable[[Usage], bool] = lambda usage: usage.anything,
+        noticed: Callable[[CellUsage], bool] = lambda usage: usage.anything,
     ) -> None:
         self.name, self.module_name = STATE + name, module
         self._read, self._write, self._noticed = read, write, noticed
@@ -68,7 +68,7 @@ class Probe:
     def changed(self) -> bool:
         return not same(self._read(self.module), self._before)
 
-    def noticed(self, usage: Usage) -> bool:
+    def noticed(self, usage: CellUsage) -> bool:
         return self._noticed(usage)
 
     def difference(self) -> Any:
@@ -92,7 +92,7 @@ class Probe:
         return absorb
 
 
-class ListProbe(Probe):
+class ListProbe(StateProbe):
     """A search list, to whose ends cells and imports add entries."""
 
     def difference(self) -> Any:
@@ -130,7 +130,7 @@ class ListProbe(Probe):
         return absorb
 
 
-class GeneratorProbe(Probe):
+class GeneratorProbe(StateProbe):
     """A global random generator. Until a cell seeds it, its state is the one value "unseeded"."""
 
     depends_on_earlier_state = False
@@ -156,7 +156,7 @@ class GeneratorProbe(Probe):
         @functools.wraps(original)
         def seed(*arguments: Any, **options: Any) -> Any:
             if not self._reseeded:
-                self._drew_first = Probe.changed(self)
+                self._drew_first = StateProbe.changed(self)
             self._reseeded = self._seeded = True
             return original(*arguments, **options)
 
@@ -169,7 +169,7 @@ class GeneratorProbe(Probe):
     def changed(self) -> bool:
         return self._reseeded or (self._seeded and super().changed())
 
-    def noticed(self, usage: Usage) -> bool:
+    def noticed(self, usage: CellUsage) -> bool:
         return self._drew_first if self._reseeded else super().changed()
 
     def difference(self) -> Any:
@@ -197,7 +197,7 @@ class GeneratorProbe(Probe):
         return undo
 
 
-class StyleProbe(Probe):
+class StyleProbe(StateProbe):
     """Matplotlib's settings, which only a cell that looks one up can notice."""
 
     def start(self, module: Any) -> None:
@@ -219,7 +219,7 @@ class StyleProbe(Probe):
         self._looked_up = False
         self.module.RcParams.__getitem__ = first_lookup
 
-    def noticed(self, usage: Usage) -> bool:
+    def noticed(self, usage: CellUsage) -> bool:
         return self._looked_up or usage.any("matplotlib", "seaborn", "pylab")
 
 

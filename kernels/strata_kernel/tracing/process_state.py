@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from strata_kernel.tracing.probe_table import all_probes
-from strata_kernel.tracing.probes import Probe, Usage
+from strata_kernel.tracing.probes import CellUsage, StateProbe
 
 
 class ProcessState:
@@ -17,7 +17,7 @@ class ProcessState:
 
     def __init__(self) -> None:
         self._waiting = all_probes()
-        self._active: list[Probe] = []
+        self._active: list[StateProbe] = []
         self._wanted: dict[str, tuple[str, Any]] = {}
         self._start_imported()
 
@@ -33,10 +33,10 @@ class ProcessState:
         for probe in self._active:
             probe.mark()
 
-    def changed(self) -> list[Probe]:
+    def changed(self) -> list[StateProbe]:
         return [probe for probe in self._active if probe.changed()]
 
-    def noticed(self, usage: Usage) -> list[str]:
+    def noticed(self, usage: CellUsage) -> list[str]:
         return [probe.name for probe in self._active if probe.noticed(usage)]
 
     @contextmanager
@@ -50,7 +50,7 @@ class ProcessState:
                 absorb()
             self._start_imported()
 
-    def _apply(self, probe: Probe) -> None:
+    def _apply(self, probe: StateProbe) -> None:
         group_id, difference = self._wanted.get(probe.name, (None, None))
         if probe.applied != group_id:
             probe.apply(difference)

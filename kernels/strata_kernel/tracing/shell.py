@@ -14,7 +14,7 @@ _BOOKKEEPING = frozenset({"__doc__", "__annotations__", "__warningregistry__", "
 _NOTHING = object()
 
 
-class ShellView:
+class ShellState:
     def __init__(self, shell: Any) -> None:
         self.ipython = shell
         self._namespace: dict[str, Any] = shell.user_ns

@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
+import base64
 import gc
 import io
+import json
+import linecache
 import math
 import pickle
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import compress, filterfalse
 from typing import Any
 
-from strata_kernel.common.blobs import Bytes, hash_bytes
-from strata_kernel.common.records import TraitName, digest
-from strata_kernel.tracing import arrays, bulk, definitions, kinds
+from strata_kernel.common.blobs import Blobs, Bytes, hash_bytes
+from strata_kernel.common.records import Stored, TraitName, digest
+from strata_kernel.tracing import arrays, definitions, kinds, restore, trees
 
 _OWN_BLOB_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class Scope:
+class NotebookScope:
     """The notebook that values belong to."""
 
     namespace: dict[str, Any]
-    classes: definitions.Classes
+    classes: definitions.ClassRegistry
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class ImportedName:
     """Stands for a module's attribute, which is imported again rather than stored."""
 
     module: str
@@ -64,7 +67,7 @@ class Snapshot:
     digest: str = ""
     pickler: pickle.Pickler | None = None
     deadline: float = math.inf
-    tree: Mapping[str, object] | None = None  # The values, if `bulk` has yet to pickle them.
+    tree: Mapping[str, object] | None = None  # The values, if `trees` has yet to pickle them.
     apparatus: list[object] = field(default_factory=list)  # What the pickler holds for itself.
     _mutables: dict[int, object] | None = None
     _memo: dict[int, tuple[int, object]] | None = None
@@ -105,12 +108,12 @@ class Snapshot:
     @classmethod
     def of_tree(cls, values: Mapping[str, object]) -> Snapshot:
         """Of one value, with only the parts that others may hold. Raises `bulk.NotATreeError`."""
-        content, held = bulk.survey(*values.values())
+        content, held = trees.hash_tree(*values.values())
         return cls(plain=True, digest=digest(*values, content), tree=values, _mutables=held)
 
     def pickled(self) -> list[Bytes]:
         if self.tree:
-            self.chunks, self.tree = [bulk.pickled(self.tree)], None
+            self.chunks, self.tree = [trees.pickled(self.tree)], None
             self.pickle_hash = hash_bytes(*self.chunks)
         return self.chunks
 
@@ -164,3 +167,48 @@ def _collector_sees_memo() -> bool:
     pickler, probe = pickle.Pickler(io.BytesIO()), [0]
     pickler.dump(probe)
     return any(each is probe for each in gc.get_referents(pickler))
+
+
+_INLINE_BYTES = 1024  # Most values are this small, and a file costs more than the cell did.
+
+
+def save(snapshot: Snapshot, blobs: Blobs) -> Stored:
+    """Raises OSError when the disk will not take it."""
+    stored: Stored = {}
+    if snapshot.size() <= _INLINE_BYTES:
+        stored["inline"] = base64.b64encode(b"".join(snapshot.chunks)).decode()
+    else:
+        stored["pickle"] = blobs.put_hashed(snapshot.pickle_hash, snapshot.chunks)
+    if snapshot.buffers:
+        pairs = zip(snapshot.buffer_hashes, snapshot.buffers, strict=True)
+        stored["buffers"] = [blobs.put_hashed(name, [buffer]) for name, buffer in pairs]
+    if snapshot.places:
+        sources = {file: linecache.getlines(file) for file, _ in snapshot.places}
+        stored["code"] = blobs.put(json.dumps([snapshot.places, sources]).encode())
+    return stored
+
+
+def load(
+    stored: Stored, blobs: Blobs, scope: NotebookScope, find_class: Callable[[str], type]
+) -> dict[str, Any]:
+    """Raises whatever a damaged blob or a value's own `__setstate__` does."""
+    inline = stored.get("inline")
+    pickled = base64.b64decode(inline) if inline else blobs.read(stored["pickle"])
+    buffers = [blobs.map(name) for name in stored.get("buffers", ())]
+    places, sources = json.loads(blobs.read(stored["code"])) if "code" in stored else ([], {})
+    context = restore.Loading(scope.namespace, places, find_class, scope.classes.adopt)
+    with restore.loading(context, sources):
+        return pickle.loads(pickled, buffers=buffers)
+
+
+def save_handle(stored: Stored, blobs: Blobs) -> str:
+    """One name for a stored value that belongs to no variable."""
+    return blobs.put(json.dumps(stored).encode())
+
+
+def load_handle(handle: str, blobs: Blobs) -> Any:
+    """The value behind a handle. It holds no notebook code."""
+    stored = json.loads(blobs.read(handle))
+    classes = definitions.ClassRegistry()
+    (value,) = load(stored, blobs, NotebookScope({}, classes), classes.by_name.__getitem__).values()
+    return value

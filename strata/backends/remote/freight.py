@@ -11,7 +11,7 @@ from strata.backends.remote.link import WorkerConnection
 from strata.cache.bucket import Bucket, BucketError
 from strata_kernel.common import transfer
 from strata_kernel.common.blobs import Blobs
-from strata_kernel.common.transfer import PIECE_BYTES, Arrival
+from strata_kernel.common.transfer import PIECE_BYTES, IncomingBlob
 
 _AT_ONCE = 4
 _LARGEST_SIGNED_UPLOAD = 5 * 10**9  # S3's limit for one request.
@@ -33,7 +33,7 @@ class BlobTransfer:
             await self._move(self._send_one, await self._link.call("lacking", names))
 
     async def fetch(self, names: Iterable[str]) -> None:
-        await self._move(self._fetch_one, transfer.lacking(self._blobs, sorted(set(names))))
+        await self._move(self._fetch_one, transfer.missing_blobs(self._blobs, sorted(set(names))))
 
     async def _move(self, move_one: Callable[[str], Awaitable[None]], names: list[str]) -> None:
         pending = iter(names)
@@ -79,7 +79,7 @@ class BlobTransfer:
                 await link.call("upload", name, url)
             await asyncio.to_thread(self._collect, bucket, name)
             return
-        with Arrival(self._blobs, name) as arrival:
+        with IncomingBlob(self._blobs, name) as arrival:
             offset, is_whole = 0, True
             while is_whole:
                 piece = await link.call("read", name, offset)
@@ -88,7 +88,7 @@ class BlobTransfer:
             arrival.finish()
 
     def _collect(self, bucket: Bucket, name: str) -> None:
-        with Arrival(self._blobs, name) as arrival:
+        with IncomingBlob(self._blobs, name) as arrival:
             for piece in bucket.pieces(name):
                 arrival.write(piece)
             arrival.finish()

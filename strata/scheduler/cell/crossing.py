@@ -16,7 +16,7 @@ from strata.scheduler.cell.orders import Order
 from strata.scheduler.steps import Step
 from strata.scheduler.workbench import Workbench
 from strata_kernel.common.records import RESULT, blobs_of
-from strata_kernel.common.transfer import lacking
+from strata_kernel.common.transfer import missing_blobs
 
 _LONGEST_REPEAT_MS = 10_000  # A slower cell was put on its worker for a reason.
 _MOST_REPEATS = 3
@@ -70,7 +70,7 @@ class Crossing:
         request = order.request
         group = request["groups"].get(request["values"].get(name, ""), {})
         if "stored" in group:  # Either it was evicted, or it would not load there.
-            return not lacking(self._bench.store.blobs, blobs_of(group))
+            return not missing_blobs(self._bench.store.blobs, blobs_of(group))
         return not name.startswith(RESULT)
 
     async def _repeat(self, cell: str, name: str) -> Failure | None:

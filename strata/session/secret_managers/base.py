@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from msgspec import field
 
 from strata.notebook.secrets import Confidential
-from strata_kernel.common.variables import without
+from strata_kernel.common.variables import redact
 
 PATIENCE_SECONDS = 15
 _LONGEST_REASON = 300
@@ -39,7 +39,7 @@ class Request(Confidential, frozen=True):
         return credential
 
     def without_credentials(self, text: str) -> str:
-        return without(text, self._used)
+        return redact(text, self._used)
 
     def missing(self, what: str) -> FetchError:
         place = "among the notebook's environment variables" if self.confined else "for the server"

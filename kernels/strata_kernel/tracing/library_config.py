@@ -11,8 +11,8 @@ from strata_kernel.common import effects
 from strata_kernel.common.records import LOCAL, SETUP, observes_setup
 from strata_kernel.tracing import kinds, logs, pickling
 from strata_kernel.tracing.definitions import own_attributes
-from strata_kernel.tracing.modules import Modules
-from strata_kernel.tracing.snapshot import Scope
+from strata_kernel.tracing.imports import ImportTracer
+from strata_kernel.tracing.snapshot import NotebookScope
 
 # These fill themselves in on first use, or belong to IPython.
 _NOT_SETTINGS = frozenset({"tempdir", "inited", "last_type", "last_value", "last_traceback"})
@@ -21,10 +21,10 @@ _PLOTTERS = frozenset({"matplotlib", "pylab", "seaborn"})
 _CONFIGURE_IPYTHON = frozenset({"init_printing", "init_session", "output_notebook"})
 
 
-class Setups:
+class LibraryConfig:
     """Knows which setup this kernel has had, and notices more of it."""
 
-    def __init__(self, modules: Modules, scope: Scope) -> None:
+    def __init__(self, modules: ImportTracer, scope: NotebookScope) -> None:
         self._modules, self._scope = modules, scope
         self.applied: dict[str, str] = {}
         self._watched: dict[str, tuple[str, Callable[[], object], object]] = {}

@@ -20,12 +20,12 @@ from strata_kernel.common.records import (
     observes_setup,
     variant_name,
 )
-from strata_kernel.tracing import kinds, logs, pickling, storage
-from strata_kernel.tracing.arrangement import Arrangement, opens_files_natively
-from strata_kernel.tracing.grouping import Context, Grouper
-from strata_kernel.tracing.probes import Probe, Usage
-from strata_kernel.tracing.residents import is_library_thing
-from strata_kernel.tracing.snapshot import Borrowed
+from strata_kernel.tracing import kinds, logs, pickling, snapshot
+from strata_kernel.tracing.grouping import GroupBuilder, GroupContext
+from strata_kernel.tracing.inputs import InputRestorer, opens_files_natively
+from strata_kernel.tracing.live_values import is_library_thing
+from strata_kernel.tracing.probes import CellUsage, StateProbe
+from strata_kernel.tracing.snapshot import ImportedName
 from strata_kernel.tracing.workspace import Workspace, workers
 
 _PATIENCE_SECONDS = 1.0  # Storing may take this long, or a few times what computing took.
@@ -43,8 +43,8 @@ _READING_BUILTINS = {
 }
 
 
-class Observation:
-    def __init__(self, space: Workspace, cell: Arrangement) -> None:
+class OutputRecorder:
+    def __init__(self, space: Workspace, cell: InputRestorer) -> None:
         self._space, self._cell = space, cell
 
     def keep(self, value: object) -> str | None:
@@ -53,8 +53,8 @@ class Observation:
             try:
                 if not seen.storable or seen.needs or seen.contains(self._cell.secrets):
                     return None
-                stored = storage.save(seen, self._cell.blobs)
-                handle = storage.save_handle(stored, self._cell.blobs)
+                stored = snapshot.save(seen, self._cell.blobs)
+                handle = snapshot.save_handle(stored, self._cell.blobs)
             except OSError:
                 return None
             finally:
@@ -68,7 +68,7 @@ class Observation:
         packages = space.modules.with_dependencies(self._cell.packages | space.modules.imported)
         native = opens_files_natively(packages)
         read, written = space.outside.conclude(self._cell.activity, native)
-        usage = Usage(packages, bool(read or written or self._cell.activity.volatile))
+        usage = CellUsage(packages, bool(read or written or self._cell.activity.volatile))
         observed = space.state.noticed(usage)
         changed = space.state.changed()
         groups = self._cell.request.get("groups", {}).values()
@@ -99,7 +99,7 @@ class Observation:
         files += [disk.path_of(view) for view in read if view.startswith((disk.GLOB, disk.TREE))]
         for group in groups:  # Such as an open file.
             files += group.get("paths", ()) if "hidden" in group.get("traits", ()) else ()
-        context = Context(
+        context = GroupContext(
             self._cell.blobs,
             digest(lineage, nonce),
             max(_PATIENCE_SECONDS, _PATIENCE_FACTOR * seconds),
@@ -126,7 +126,7 @@ class Observation:
     def _lookup(self, name: str) -> Any:
         return self._space.scope.namespace.get(name, self._cell.before.get(name))
 
-    def _discard(self, changed: list[Probe], configured: Collection[str]) -> list[str]:
+    def _discard(self, changed: list[StateProbe], configured: Collection[str]) -> list[str]:
         """A failed cell leaves nothing behind. Returns the names of what it had changed."""
         space = self._space
         names = [*space.shell.bindings(self._cell.before), *self._cell.handed_over]
@@ -143,14 +143,14 @@ class Observation:
         return [*names, *setups, *(probe.name for probe in changed)]
 
     def _record(
-        self, context: Context, lineage: str, changed: list[Probe], configured: set[str]
+        self, context: GroupContext, lineage: str, changed: list[StateProbe], configured: set[str]
     ) -> Report:
         space, request = self._space, self._cell.request
         namespace = space.scope.namespace
         written = space.shell.bindings(self._cell.before)
         had = (*self._cell.read, *self._cell.handed_over)
         deleted = [name for name in had if name[0] != "@" and name not in namespace]
-        grouper = Grouper(space.residents, context)
+        grouper = GroupBuilder(space.residents, context)
         at_risk = () if self._only_looked(written) else self._cell.read.values()
         for resident in dict.fromkeys(at_risk):
             if resident.has("mutable"):
@@ -204,7 +204,9 @@ class Observation:
             and cell.read.keys().isdisjoint(written)
         )
 
-    def _record_apart(self, context: Context, changed: list[Probe], configured: set[str]) -> Report:
+    def _record_apart(
+        self, context: GroupContext, changed: list[StateProbe], configured: set[str]
+    ) -> Report:
         """Record a variant's variables under names of its own, and undo all else that it did."""
         space, request = self._space, self._cell.request
         namespace = space.scope.namespace
@@ -214,7 +216,7 @@ class Observation:
         others = {*mutated, *request["kept"]} - hidden - self._cell.provided.keys()
         names = bound | {n for n in others if not is_library_thing(namespace.get(n))}
         names &= namespace.keys()
-        grouper = Grouper(space.residents, context)
+        grouper = GroupBuilder(space.residents, context)
         for name in sorted(names):
             private = variant_name(request["cell"], request["variant"], name)
             grouper.wrote(private, namespace[name], self._borrowed(name, namespace[name]))
@@ -233,7 +235,7 @@ class Observation:
             n for n, late in handed if late or kinds.package_of(self._lookup(n)) == "__main__"
         )
 
-    def _borrowed(self, name: str, value: object) -> Borrowed | None:
+    def _borrowed(self, name: str, value: object) -> ImportedName | None:
         """The import that bound this value, if one did."""
         if type(value) in kinds.ATOMS:
             return None
@@ -242,7 +244,7 @@ class Observation:
             places.append(place.partition(":")[::2])
         for module, attribute in reversed(places):
             if getattr(sys.modules.get(module), attribute, None) is value:
-                return Borrowed(module, attribute)
+                return ImportedName(module, attribute)
         return None
 
     def _keep_globals_for_workers(self, written: list[Group]) -> None:

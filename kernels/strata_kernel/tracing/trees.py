@@ -30,7 +30,7 @@ class NotATreeError(Exception):
     pass
 
 
-def survey(value: Any) -> tuple[str, dict[int, object]]:
+def hash_tree(value: Any) -> tuple[str, dict[int, object]]:
     """A hash of a tree's content, and by id the mutable parts that something else may hold too.
 
     Raises NotATreeError for all that is small, holds other types, or holds a mutable part twice.

@@ -17,7 +17,7 @@ from strata_kernel.common.code import CodeFacts, code_facts
 from strata_kernel.common.records import LOCAL, is_third_party
 from strata_kernel.installed import is_installed
 from strata_kernel.tracing import kinds
-from strata_kernel.tracing.outside import Activity, Outside
+from strata_kernel.tracing.files import IOActivity, IOTracer
 from strata_kernel.tracing.process_state import ProcessState
 
 # Slow to import, and known to leave `_SELF_SUFFICIENT` as they are. To other libraries they may
@@ -46,10 +46,10 @@ class _SourceLoader(importlib.machinery.SourceFileLoader):
         return code
 
 
-class Modules:
+class ImportTracer:
     """Stands in the import system, just where a module's code is run."""
 
-    def __init__(self, outside: Outside, state: ProcessState) -> None:
+    def __init__(self, outside: IOTracer, state: ProcessState) -> None:
         self._outside, self._state = outside, state
         self._local: dict[str, LocalPackage] = {}
         self._failed: set[str] = set()
@@ -178,7 +178,7 @@ class Modules:
         package = self._local.setdefault(name, LocalPackage())
         if type(spec.loader) is importlib.machinery.SourceFileLoader:
             spec.loader = _SourceLoader(spec.loader.name, spec.loader.path)
-        activity, changed = Activity(), self._state.changed()
+        activity, changed = IOActivity(), self._state.changed()
         with self._outside.recording(None):
             view = self._outside.disk.relative(spec.origin or "")
             package.files[view] = self._outside.disk.fingerprint(view)

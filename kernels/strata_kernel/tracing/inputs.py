@@ -25,8 +25,8 @@ from strata_kernel.common.records import (
 )
 from strata_kernel.installed import importing_without_gc
 from strata_kernel.tracing import logs
-from strata_kernel.tracing.outside import Activity
-from strata_kernel.tracing.residents import Resident
+from strata_kernel.tracing.files import IOActivity
+from strata_kernel.tracing.live_values import LiveValue
 from strata_kernel.tracing.shell import show_figures_inline
 from strata_kernel.tracing.workspace import Workspace, workers
 
@@ -37,16 +37,16 @@ def opens_files_natively(packages: Collection[str]) -> bool:
     return any(is_third_party(p) or p in _OPEN_FILES_NATIVELY for p in packages)
 
 
-class Arrangement:
+class InputRestorer:
     def __init__(self, space: Workspace, request: Request) -> None:
         self._space, self.request = space, request
         self.hints = request.get("hints", {})
         self.blobs = Blobs(Path(request["blobs"]))
         self.secrets = [secret.encode() for secret in request.get("secrets", ())]
-        self.activity = Activity()
+        self.activity = IOActivity()
         self.kept: list[str] = []
-        self.read: dict[str, Resident] = {}
-        self.handed_over: dict[str, Resident] = {}
+        self.read: dict[str, LiveValue] = {}
+        self.handed_over: dict[str, LiveValue] = {}
         self.before: dict[str, Any] = {}
         self.shadowed: dict[str, str | None] = {}
         self.packages: set[str] = set()

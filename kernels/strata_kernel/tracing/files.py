@@ -38,7 +38,7 @@ _MOST_HASHED = 200  # Files that were only named are judged by size and time pas
 
 
 @dataclass
-class Activity:
+class IOActivity:
     """By absolute path, except `read`, which is by view."""
 
     read: dict[str, str | None] = field(default_factory=dict)
@@ -52,12 +52,12 @@ class Activity:
     check_write: Callable[[str], None] | None = None  # Raises to keep a path from being changed.
 
 
-class Outside:
+class IOTracer:
     """Watches through audit hooks. Native code raises no events, so named paths count too."""
 
     def __init__(self) -> None:
         self.disk = Fingerprinter(os.getcwd())
-        self.activity: Activity | None = None
+        self.activity: IOActivity | None = None
         self._busy = threading.local()
         self._folder = self.disk.root + os.sep
         self._not_data = _as_prefixes([*_SYSTEM, *_cache_folders()])
@@ -67,14 +67,14 @@ class Outside:
         self._folder = folder + os.sep
 
     @contextmanager
-    def recording(self, activity: Activity | None) -> Iterator[None]:
+    def recording(self, activity: IOActivity | None) -> Iterator[None]:
         outer, self.activity = self.activity, activity
         try:
             yield
         finally:
             self.activity = outer
 
-    def name(self, activity: Activity, candidates: Iterable[str]) -> None:
+    def name(self, activity: IOActivity, candidates: Iterable[str]) -> None:
         """Note paths that the cell could pass to native code, before it runs."""
         candidates = list(candidates)
         folders = [each for each in candidates[:_MOST_HASHED] if "*" not in each]
@@ -85,12 +85,12 @@ class Outside:
             if self.is_data(path) and not activity.is_pinned(path):
                 activity.named.setdefault(path, disk.signature(path))
 
-    def watch_open(self, activity: Activity, paths: Iterable[str]) -> None:
+    def watch_open(self, activity: IOActivity, paths: Iterable[str]) -> None:
         """Note files that are open already, so that adding to them raises no event."""
         activity.held_open = {path: disk.signature(path) for path in paths if self.is_data(path)}
 
     def conclude(
-        self, activity: Activity, native: bool
+        self, activity: IOActivity, native: bool
     ) -> tuple[dict[str, str | None], dict[str, str | None]]:
         """The views that were read and the files that were written, each with its fingerprint.
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import CLASS, Group
-from strata_kernel.tracing import pickling, storage, variants
+from strata_kernel.tracing import pickling, snapshot, variants
 from strata_kernel.tracing.arrays import FrameWatch
-from strata_kernel.tracing.snapshot import Scope, Snapshot
+from strata_kernel.tracing.snapshot import NotebookScope, Snapshot
 
 
 class UnavailableError(Exception):
@@ -19,7 +19,7 @@ class UnavailableError(Exception):
 
 
 @dataclass(eq=False)
-class Resident:
+class LiveValue:
     """A group's live objects, as they were when the group was recorded."""
 
     group: Group
@@ -36,7 +36,7 @@ class Resident:
         if len(self.values) == 1:
             self.watch = FrameWatch.of(*self.values.values())
 
-    def look(self, scope: Scope) -> Snapshot:
+    def look(self, scope: NotebookScope) -> Snapshot:
         """A snapshot whose digest equals `fingerprint` if nothing has changed."""
         if self.opaque:
             traits = set(self.group.get("traits", ()))
@@ -48,7 +48,7 @@ class Resident:
             self.watch = None
         return pickling.take(self.values, scope)
 
-    def refresh_fingerprint(self, scope: Scope) -> bool:
+    def refresh_fingerprint(self, scope: NotebookScope) -> bool:
         """Take the fingerprint now, and say whether it is what it was."""
         seen = self.look(scope)
         seen.release()
@@ -56,20 +56,20 @@ class Resident:
         return before == seen.digest
 
 
-class Residents:
+class LiveValues:
     """Holds the latest value of each name, as a plain kernel would, and loads the others."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: NotebookScope) -> None:
         self.scope = scope
-        self._by_name: dict[str, Resident] = {}
-        self._by_id: dict[str, Resident] = {}
+        self._by_name: dict[str, LiveValue] = {}
+        self._by_id: dict[str, LiveValue] = {}
         self._unstored: set[str] = set()
 
     @property
     def unstored_ids(self) -> list[str]:
         return list(self._unstored)
 
-    def admit(self, resident: Resident, names: Iterable[str]) -> None:
+    def admit(self, resident: LiveValue, names: Iterable[str]) -> None:
         group_id = resident.group["id"]
         twin = self._by_id.get(group_id)
         if twin is not None and twin is not resident:
@@ -88,7 +88,7 @@ class Residents:
         if resident and not any(self._by_name.get(n) is resident for n in resident.group["hashes"]):
             self.drop(resident)
 
-    def drop(self, resident: Resident) -> None:
+    def drop(self, resident: LiveValue) -> None:
         group_id = resident.group["id"]
         if self._by_id.get(group_id) is resident:
             del self._by_id[group_id]
@@ -121,7 +121,7 @@ class Residents:
 
     def obtain(
         self, wanted: Mapping[str, Group], blobs: Blobs
-    ) -> tuple[dict[str, Resident], list[str]]:
+    ) -> tuple[dict[str, LiveValue], list[str]]:
         """The resident of each name, and the names that need a replay."""
         for group in wanted.values():
             self._recheck(self._by_id.get(group["id"]))
@@ -145,7 +145,7 @@ class Residents:
             self.admit(resident, [name])
         return found, missing
 
-    def _recheck(self, resident: Resident | None) -> None:
+    def _recheck(self, resident: LiveValue | None) -> None:
         if resident is None or not resident.exposed:
             return
         resident.exposed = False
@@ -158,7 +158,11 @@ class _Loader:
     """Loads groups on demand, since a pickle asks for its classes as it goes."""
 
     def __init__(
-        self, scope: Scope, blobs: Blobs, wanted: Mapping[str, Group], held: dict[str, Resident]
+        self,
+        scope: NotebookScope,
+        blobs: Blobs,
+        wanted: Mapping[str, Group],
+        held: dict[str, LiveValue],
     ) -> None:
         self._scope, self._blobs, self._wanted, self._held = scope, blobs, wanted, held
         self._begun: set[str] = set()
@@ -166,7 +170,7 @@ class _Loader:
             if name.startswith(CLASS) and group["id"] not in held:
                 scope.classes.by_name.pop(name, None)
 
-    def resident(self, name: str) -> Resident:
+    def resident(self, name: str) -> LiveValue:
         group = self._wanted[name]
         if group["id"] not in self._held:
             if group["id"] in self._begun:
@@ -175,8 +179,8 @@ class _Loader:
             if _is_gathered(group):
                 values = {name: variants.gathered(group["stored"], self._value)}
             else:
-                values = storage.load(group["stored"], self._blobs, self._scope, self._find_class)
-            self._held[group["id"]] = Resident(group, values)
+                values = snapshot.load(group["stored"], self._blobs, self._scope, self._find_class)
+            self._held[group["id"]] = LiveValue(group, values)
         return self._held[group["id"]]
 
     def _value(self, name: str) -> Any:
