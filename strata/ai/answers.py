@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from strata.ai import schemas
-from strata.ai.chat import Chat, Message, ModelError, Reply, RequestRejected
+from strata.ai.chat import Chat, ChatReply, Message, ModelError, RequestRejected
 from strata.ai.client import converse
 from strata.ai.endpoints import Endpoint
 
@@ -59,7 +59,7 @@ class _Exchange:
         count = "1 attempt" if attempts == 1 else f"{attempts} attempts"
         raise ModelError(f"The reply was not valid after {count}: {faults}")
 
-    async def _reply(self, attempt: int) -> Reply:
+    async def _reply(self, attempt: int) -> ChatReply:
         """What the user did not insist on is left out if the provider rejects it."""
         while True:
             chat = self._chat
@@ -78,7 +78,7 @@ class _Exchange:
                 else:
                     raise
 
-    def _whole(self, reply: Reply) -> str:
+    def _whole(self, reply: ChatReply) -> str:
         if reply.reason == "model_context_window_exceeded":
             raise ModelError("The reply was cut off by the model's context. Shorten the prompt.")
         if reply.ending == "cut_off":

@@ -9,7 +9,7 @@ from typing import Any
 
 import anthropic as sdk
 
-from strata.ai.chat import Chat, Ending, Message, OnText, Reply, ToolCall
+from strata.ai.chat import Chat, ChatReply, Ending, Message, OnText, ToolCall
 from strata.ai.endpoints import Endpoint
 
 _ENDINGS: dict[str, Ending] = {
@@ -37,7 +37,7 @@ def connect(**options: Any) -> sdk.AsyncAnthropic:
 
 async def converse(
     client: sdk.AsyncAnthropic, endpoint: Endpoint, chat: Chat, on_text: OnText
-) -> Reply:
+) -> ChatReply:
     blocks: dict[int, dict[str, Any]] = {}
     stop = explanation = ""
     async with await client.messages.create(stream=True, **_body(endpoint, chat)) as stream:
@@ -55,7 +55,7 @@ async def converse(
     text = "".join(block.get("text", "") for block in blocks.values())
     ending = _ENDINGS.get(stop, "broken")
     calls = [] if ending == "off_schema" else list(_calls(blocks.values()))
-    return Reply(text, ending, explanation or stop, calls)
+    return ChatReply(text, ending, explanation or stop, calls)
 
 
 def _calls(blocks: Iterable[dict[str, Any]]) -> Iterator[ToolCall]:

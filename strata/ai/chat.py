@@ -24,7 +24,7 @@ class RequestRejected(ModelError):
         self.detail = detail
 
 
-class Tool(Struct, frozen=True):
+class ToolSpec(Struct, frozen=True):
     name: str
     description: str
     parameters: Schema
@@ -52,10 +52,10 @@ class Chat(Struct, frozen=True):
     temperature: float | None = None
     json: bool = False
     schema: Schema | None = None  # Used as far as the provider can enforce it.
-    tools: Sequence[Tool] = ()
+    tools: Sequence[ToolSpec] = ()
 
 
-class Reply(Struct, frozen=True):
+class ChatReply(Struct, frozen=True):
     text: str
     ending: Ending
     reason: str = ""  # The provider's own word for the ending, or its refusal.

@@ -10,7 +10,7 @@ from email.utils import parsedate_to_datetime
 from types import ModuleType
 from typing import Any
 
-from strata.ai.chat import Chat, ModelError, OnText, Reply, RequestRejected
+from strata.ai.chat import Chat, ChatReply, ModelError, OnText, RequestRejected
 from strata.ai.endpoints import Endpoint
 
 _NO_KEY = "none"  # Given no key at all, an SDK would go looking for one.
@@ -18,7 +18,7 @@ _PLAIN_HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-
 _LONGEST_DETAIL = 1000
 
 
-async def converse(endpoint: Endpoint, chat: Chat, on_text: OnText) -> Reply:
+async def converse(endpoint: Endpoint, chat: Chat, on_text: OnText) -> ChatReply:
     """Raises `ModelError`. A reply that is cut off or refused says so in its `ending`."""
     endpoint.check_key()
     adapter, client = await asyncio.to_thread(_connect, endpoint)  # Importing takes a second.

@@ -6,7 +6,7 @@ from typing import Any
 
 import openai as sdk
 
-from strata.ai.chat import Chat, Ending, Message, OnText, Reply, ToolCall
+from strata.ai.chat import Chat, ChatReply, Ending, Message, OnText, ToolCall
 from strata.ai.endpoints import OPENAI, Endpoint
 
 _ENDINGS: dict[str, Ending] = {
@@ -27,7 +27,7 @@ def connect(**options: Any) -> sdk.AsyncOpenAI:
 
 async def converse(
     client: sdk.AsyncOpenAI, endpoint: Endpoint, chat: Chat, on_text: OnText
-) -> Reply:
+) -> ChatReply:
     pieces: list[str] = []
     calls: _Calls = {}
     refusal = finish = ""
@@ -44,7 +44,7 @@ async def converse(
                 for part in delta.tool_calls or ():
                     _take_part(calls, part)
     ending = "refused" if refusal else _ENDINGS.get(finish, "broken")
-    return Reply("".join(pieces), ending, refusal or finish, list(calls.values()))
+    return ChatReply("".join(pieces), ending, refusal or finish, list(calls.values()))
 
 
 def _take_part(calls: _Calls, part: Any) -> None:

@@ -11,7 +11,7 @@ from strata.cli.progress import display_text
 from strata.cli.targets import target
 from strata.cli.user_files import output_file, read_source
 from strata.notebook.protocol.base import RunMode
-from strata.notebook.protocol.cells import Tests
+from strata.notebook.protocol.cells import TestReport
 from strata.notebook.protocol.replies import ExecuteReply
 
 
@@ -51,7 +51,7 @@ def test(args: Namespace) -> int:
     return SETUP if unavailable else FAILED if tests.failed or tests.errored else OK
 
 
-def _test_lines(tests: Tests) -> Iterator[str]:
+def _test_lines(tests: TestReport) -> Iterator[str]:
     if tests.pytest_unavailable:
         yield "pytest could not be provided; add it with `strata dep add`."
     for case in tests.tests:

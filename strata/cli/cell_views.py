@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from strata.notebook.protocol.cells import CellView, Tests
+from strata.notebook.protocol.cells import CellView, TestReport
 from strata.notebook.protocol.replies import ExecuteReply
 
 _BRIEF = ("language", "status", "staleness_reasons", "defines")
@@ -45,6 +45,6 @@ def run_view(reply: ExecuteReply) -> dict[str, Any]:
     return reply.model_dump(include=_RUN) | {"status": status, "error_code": reply.error_code}
 
 
-def tests_view(tests: Tests) -> dict[str, Any]:
+def tests_view(tests: TestReport) -> dict[str, Any]:
     cases = [case.model_dump(include={"name", "outcome", "message"}) for case in tests.tests]
     return tests.model_dump(include={"passed", "failed", "errored", "skipped"}) | {"cases": cases}

@@ -12,7 +12,7 @@ from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.cli.outcome import SetupError, describe, shortest
 from strata.notebook import files
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
-from strata.notebook.manifest import fault_at
+from strata.notebook.manifest import error_at
 from strata.notebook.secrets import is_secret_name
 from strata.session.events import Event, JobStarted
 from strata.session.session import Session, SessionOptions
@@ -49,7 +49,7 @@ async def prepare_to_run(session: Session, sync: bool = True) -> None:
     if not (folder := session.notebook.working_dir).is_dir():
         path, message = session.path / files.MANIFEST, f"working_dir: {folder} is not a folder"
         text = files.decode(session.notebook.manifest_bytes, path)
-        raise SetupError(describe(fault_at(text, path, ["working_dir"], message)))
+        raise SetupError(describe(error_at(text, path, ["working_dir"], message)))
     unsubscribe = session.subscribe(_announce_sync)
     try:
         await session.open(sync)

@@ -19,7 +19,7 @@ from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata.notebook.history import SourceHistory
 from strata.notebook.protocol.base import RunMode
-from strata.notebook.protocol.cells import CellView, Tests
+from strata.notebook.protocol.cells import CellView, TestReport
 from strata.notebook.protocol.replies import CancelReply, ExecuteReply, SourceVersion
 from strata.notebook.protocol.state import DagView
 from strata.session.cell_tests import CellTests
@@ -128,7 +128,7 @@ class Local:
         results = self._run(self._session.runs.run_cell(cell_id, mode))
         return self._views.results.execution(cell_id, results)
 
-    def run_tests(self, cell_id: str) -> Tests:
+    def run_tests(self, cell_id: str) -> TestReport:
         self._run(prepare_to_run(self._session, self._sync))
         return self._run(self._session.feature(CellTests).run(cell_id))
 

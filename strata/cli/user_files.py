@@ -12,13 +12,12 @@ from typing import BinaryIO
 from strata.notebook import files
 from strata.notebook.errors import TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
-from strata.notebook.manifest import read_manifest_bytes
 
 
 def notebook_folder(directory: str) -> Path:
     """For commands that need only .strata/, and so work while the notebook cannot be loaded."""
     folder = Path(os.path.realpath(directory))
-    read_manifest_bytes(folder)  # It raises for what is no notebook.
+    files.read_manifest_bytes(folder)  # It raises for what is no notebook.
     return folder
 
 

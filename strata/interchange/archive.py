@@ -12,7 +12,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 from strata.interchange.shown import Exported
 from strata.notebook import files
 from strata.notebook.document import Notebook, tests_file
-from strata.notebook.saving import Draft
+from strata.notebook.saving import ManifestDraft
 
 PROJECT_FILES = ("pyproject.toml", "uv.lock", ".gitignore")
 
@@ -20,7 +20,7 @@ PROJECT_FILES = ("pyproject.toml", "uv.lock", ".gitignore")
 def write_archive(exported: Exported, out: BinaryIO, *, with_results: bool) -> None:
     notebook = exported.notebook
     with ZipFile(out, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
-        archive.writestr(files.MANIFEST, Draft(notebook.path).shareable())
+        archive.writestr(files.MANIFEST, ManifestDraft(notebook.path).shareable())
         for name in _file_names(notebook):
             with suppress(FileNotFoundError):
                 archive.writestr(name, files.read_bytes(files.inside(notebook.path, name)))

@@ -14,7 +14,7 @@ from msgspec import Struct, field
 
 from strata.kernels.outputs import CommReceived, Failure, OutputCollector, OutputListener, shortened
 from strata.kernels.pool import KernelDied, KernelPool
-from strata.languages.program import CellError
+from strata.notebook.errors import CellError
 from strata.tasks import BackgroundTasks
 from strata_kernel.common.records import QUESTION, Report, Request
 

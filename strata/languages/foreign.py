@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from strata.analysis.results import StaticAnalysis
 from strata.languages import python
-from strata.languages.program import Given, Program
+from strata.languages.program import CompileContext, Program
 from strata.notebook.annotations import without_annotations
 from strata.notebook.document import Cell, Notebook
 from strata_kernel.common.records import KERNEL, digest
@@ -15,7 +15,9 @@ _UNSEEN = "Strata cannot see what its kernel reads"
 _NOT_OURS = "it ran in a kernel that somebody else started"
 
 
-def prepare(cell: Cell, notebook: Notebook, given: Given, kind: str, kernel: str) -> Program:
+def prepare(
+    cell: Cell, notebook: Notebook, context: CompileContext, kind: str, kernel: str
+) -> Program:
     """`kind` is "r", "running" or "other"."""
     code = without_annotations(cell.source)  # Not every language takes them for comments.
     if kind == "r":
@@ -23,7 +25,7 @@ def prepare(cell: Cell, notebook: Notebook, given: Given, kind: str, kernel: str
 
         program = r.prepare(code)
     elif kind == "running":
-        program = Program(code, digest(code), _as_python(cell, notebook, given), always_runs=True)
+        program = Program(code, digest(code), _as_python(cell, notebook, context), always_runs=True)
     else:
         program = Program(code, digest(code), StaticAnalysis(volatile=_UNSEEN))
     if not code.strip():
@@ -37,11 +39,11 @@ def prepare(cell: Cell, notebook: Notebook, given: Given, kind: str, kernel: str
     )
 
 
-def _as_python(cell: Cell, notebook: Notebook, given: Given) -> StaticAnalysis:
+def _as_python(cell: Cell, notebook: Notebook, context: CompileContext) -> StaticAnalysis:
     """Its variables, if it is Python. What it does to its own process is nothing to other cells."""
     if cell.language != "python":
         return StaticAnalysis(volatile=_NOT_OURS)
-    found = python.prepare(cell, notebook, given).analysis
+    found = python.prepare(cell, notebook, context).analysis
     called_later = (name for each in found.definitions.values() for name in each.reads)
     later = dict.fromkeys(sorted(set(called_later) - found.binds - found.reads.keys()), 0)
     return StaticAnalysis(

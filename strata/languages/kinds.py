@@ -1,18 +1,22 @@
-"""The table of cell kinds. A kind's module is imported when a notebook first uses it."""
+"""Compiling a cell of any kind. A kind's module is imported when a notebook first uses it."""
 
 from __future__ import annotations
 
 import importlib
 
-from strata.languages.loop import as_loop
-from strata.languages.mounts import with_mounts
-from strata.languages.program import Given, Language, Program
+from msgspec.structs import replace
+
+from strata.analysis.analyser import analyse
+from strata.languages.mounts import locate
+from strata.languages.program import CellKind, CompileContext, Program
 from strata.notebook.annotations import Diagnostic
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.limits import MAX_SOURCE_CHARACTERS
+from strata_kernel.common.records import digest
 
 PROSE = "markdown"  # It runs nothing, and so is always ready.
 _TOO_LONG = f"A cell may have at most {MAX_SOURCE_CHARACTERS:,} characters. Move data to a file."
+_MOUNT_PROVIDER = "strata_kernel.mounts.access:path_of"
 _MODULES = {
     "python": "strata.languages.python",
     "sql": "strata.languages.sql",
@@ -21,18 +25,58 @@ _MODULES = {
 }
 
 
-def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
+def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
     if cell.language not in _MODULES:
         return Program("", cell.source, refusal=f"{cell.language} cells cannot be run.")
-    if len(cell.source) > MAX_SOURCE_CHARACTERS:  # Parsing may take 500 bytes for each.
-        fault = Diagnostic("error", "source_too_long", _TOO_LONG)
-        return Program("pass", cell.source_hash, diagnostics=[fault], refusal=_TOO_LONG)
-    language: Language = importlib.import_module(_MODULES[cell.language])
-    return language.prepare(cell, notebook, given)
+    if len(cell.source) > MAX_SOURCE_CHARACTERS:  # Parsing may take 500 bytes a character.
+        error = Diagnostic("error", "source_too_long", _TOO_LONG)
+        return Program("pass", cell.source_hash, diagnostics=[error], refusal=_TOO_LONG)
+    kind: CellKind = importlib.import_module(_MODULES[cell.language])
+    return kind.prepare(cell, notebook, context)
 
 
-def extend(program: Program, cell: Cell, notebook: Notebook, given: Given) -> Program:
-    """Add what a cell of any kind may ask for."""
+def extend(program: Program, cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
+    """Apply the settings that a cell of any kind may have: a loop and mounts."""
     if not cell.annotations.lines.keys().isdisjoint(("loop", "loop_until")):
-        program = as_loop(program, cell)
-    return with_mounts(program, cell, notebook, given)
+        program = _as_loop(program, cell)
+    return _with_mounts(program, cell, notebook, context)
+
+
+def _as_loop(program: Program, cell: Cell) -> Program:
+    """Add the reads of `@loop`'s carried variable and of `@loop_until`. The scheduler iterates."""
+    annotations, analysis = cell.annotations, program.analysis
+    if (loop := annotations.loop) is None:  # Running the body just once would give a wrong result.
+        errors = (each.message for each in annotations.diagnostics if each.code.startswith("loop_"))
+        return replace(program, refusal=program.refusal or f"{next(errors, '@loop is unclear')}.")
+    until = analyse(loop.until_expr or "").facts
+    read_after_body = {
+        name: len(analysis.sure) for name in until.reads if name not in analysis.sure
+    }
+    analysis = replace(
+        analysis,
+        reads={**read_after_body, loop.carry: 0, **analysis.reads},
+        mentions=analysis.mentions - {loop.carry, *until.reads},
+        reads_anything=analysis.reads_anything or until.reads_anything,
+        volatile=analysis.volatile or until.volatile,
+        branches=True,
+    )
+    return replace(program, analysis=analysis)
+
+
+def _with_mounts(
+    program: Program, cell: Cell, notebook: Notebook, context: CompileContext
+) -> Program:
+    if not (notebook.manifest.mounts or cell.entry.mounts or cell.annotations.mounts):
+        return program
+    mounts = [locate(m, notebook.path, context.confined) for m in notebook.settings(cell).mounts]
+    own = {spec.name for spec in (*cell.entry.mounts, *cell.annotations.mounts)}
+    named = own.union(program.analysis.reads)
+    places = sorted((m.spec.name, m.path, m.spec.mode, m.spec.pin) for m in mounts)
+    return replace(
+        program,
+        mounts=mounts,
+        context={**program.context, "mounts": digest(places)},
+        provides={**program.provides, **{mount.spec.name: _MOUNT_PROVIDER for mount in mounts}},
+        always_runs=program.always_runs
+        or any(mount.spec.mode == "rw" and mount.spec.name in named for mount in mounts),
+    )

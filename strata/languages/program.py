@@ -1,4 +1,4 @@
-"""The one thing that every kind of cell comes down to: IPython source for a kernel."""
+"""What every kind of cell compiles to: a `Program` of source for a kernel."""
 
 from __future__ import annotations
 
@@ -10,70 +10,69 @@ from msgspec import field
 
 from strata.ai.settings import ModelSettings
 from strata.analysis.results import StaticAnalysis
+from strata.languages.mounts import Mount
 from strata.notebook.annotations import CachePolicy, Diagnostic
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.secrets import Confidential
 
 if TYPE_CHECKING:
-    from strata.languages.mounts import Mount
     from strata.notebook.protocol.base import WireModel
 
 Memo = Callable[[str, Callable[[], str]], str]
-"""Takes a key and a slow way to work out its text, and keeps the text in the store."""
+"""Takes a key and a slow function, and returns the function's text, cached in the store."""
 
 
-class CellError(Exception):
-    """Fails the running cell with this message and no traceback."""
-
-
-class Given(Confidential, frozen=True):
-    """What a kind may use besides the notebook. A cell is prepared again when any of it changes."""
+class CompileContext(Confidential, frozen=True):
+    """The inputs to compiling a cell, besides the notebook. A change to any recompiles the cell."""
 
     memo: Memo
-    variables: Mapping[str, str]  # The cell's own `env`, secrets filled in.
-    inherited: Mapping[str, str]  # What it may see of the server's.
-    salted: Callable[[str], str]  # A digest of a secret that is fit for a key.
+    variables: Mapping[str, str]  # The cell's own `env`, with secrets filled in.
+    inherited: Mapping[str, str]  # The server's environment variables that the cell may see.
+    salted: Callable[[str], str]  # Digests a secret so that it is safe in a cache key.
     models: ModelSettings
-    confined: bool  # Kernels are sandboxed, so the server must not act on a notebook's word.
-    chosen: Mapping[str, Any]  # The values that a user has given the cell's controls.
+    confined: bool  # Kernels are sandboxed, so the server must not trust a notebook's settings.
+    control_values: Mapping[str, Any]  # What the user has set a widget cell's controls to.
 
     def variable(self, name: str) -> str | None:
         """An environment variable as the cell would see it."""
         return self.variables.get(name) or self.inherited.get(name) or None
 
 
-class Call(Protocol):
-    """One run of a cell, as the server-side code of its kind sees it."""
+class ServiceContext(Protocol):
+    """The interface that a `Service` has to the run of the cell that called it."""
 
     cell_id: str
 
     def emit(self, frame: WireModel) -> None:
-        """Tell clients of progress."""
+        """Send a progress frame to clients."""
 
     def recall(self, key: str) -> Any:
-        """What `keep` stored, or None. A rerun and the cell's cache policy both make it None."""
+        """The value that `keep` stored. None on a rerun, or if the cell's cache policy says so."""
 
     def keep(self, key: str, value: Any) -> None:
-        """Store JSON, unless it holds a secret. It may be evicted."""
+        """Cache a JSON value, unless it holds a secret. It may be evicted."""
 
 
-Service = Callable[[Call, Any], Awaitable[Any]]
-"""Answers `strata_kernel.cell_api.ask`, JSON for JSON. The cell's own code may be the one asking.
+Service = Callable[[ServiceContext, Any], Awaitable[Any]]
+"""A server-side function that the kernel calls during a cell, with JSON in and out.
 
-It may raise `CellError`, and it is cancelled when the cell is stopped or times out.
+The caller may be the user's own code. A service may raise `CellError`, and it is cancelled when
+the cell is stopped or times out.
 """
 
 
 class Program(Confidential, frozen=True):
+    """A cell of any kind, compiled to source for a kernel plus what is needed to run it."""
+
     code: str
-    identity: str  # Changes whenever the cell's own results may.
+    identity: str  # Stands for the source in the cache key. Changes whenever the results may.
     analysis: StaticAnalysis = field(default_factory=StaticAnalysis)
-    context: Mapping[str, str] = {}  # More parts of its environment.
+    context: Mapping[str, str] = {}  # More parts of the cache key, such as the model or database.
     diagnostics: Sequence[Diagnostic] = ()
-    refusal: str | None = None  # Why it cannot run at all.
+    refusal: str | None = None  # Why the cell cannot run at all.
 
     arguments: Mapping[str, Any] = {}
-    """JSON for `strata_kernel.cell_api.arguments`. It is in neither the key nor the store."""
+    """JSON that the code can read in the kernel. It is in neither the cache key nor the store."""
 
     secrets: Sequence[str] = ()
     """A value, output or error that contains one of these is not stored."""
@@ -81,29 +80,29 @@ class Program(Confidential, frozen=True):
     services: Mapping[str, Service] = {}
 
     provides: Mapping[str, str] = {}
-    """Variables that it starts with but does not write, each made by "module:function"(name)."""
+    """Variables bound before the code runs, each to the result of "module:function"(name)."""
 
-    borrows: Sequence[str] = ()
-    """Packages that the server lends if the environment lacks them, as `arguments["borrowed"]`."""
+    lent_packages: Sequence[str] = ()
+    """Packages that the server supplies if the notebook's environment lacks them."""
 
     mounts: Sequence[Mount] = ()
 
     always_runs: bool = False  # As with `@nocache`.
     cache: CachePolicy | None = None  # Applies unless the cell has a `@cache` line.
 
-    afterwards: Callable[[Call], Awaitable[None]] | None = None
-    """Runs once the code has succeeded, before its trace is kept. It may raise `CellError`."""
+    after_success: Callable[[ServiceContext], Awaitable[None]] | None = None
+    """Runs once the code has succeeded, before its trace is stored. It may raise `CellError`."""
 
 
-class Language(Protocol):
-    """A module of this package."""
+class CellKind(Protocol):
+    """The interface of a cell kind's module."""
 
-    def prepare(self, cell: Cell, notebook: Notebook, given: Given) -> Program:
-        """Never raises, and runs none of the cell."""
+    def prepare(self, cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
+        """Compile `cell`. Never raises, and runs none of the cell."""
 
 
 def kernel_call(module: str, function: str, *literals: object) -> str:
-    """An expression that calls a function of `strata_kernel` and binds no name to do so."""
+    """An expression that calls a function of `strata_kernel` without binding any name."""
     found = f"__import__('strata_kernel.{module}', fromlist=['*']).{function}"
     return f"{found}({', '.join(map(ascii, literals))})"
 

@@ -12,9 +12,16 @@ from msgspec import Struct
 from strata.ai.chat import Chat, Message, ModelError
 from strata.ai.endpoints import Endpoint, choose_endpoint
 from strata.analysis.results import StaticAnalysis
-from strata.languages.program import Call, CellError, Given, Program, is_variable, kernel_call
+from strata.languages.program import (
+    CompileContext,
+    Program,
+    ServiceContext,
+    is_variable,
+    kernel_call,
+)
 from strata.notebook.annotations import Annotations, Diagnostic, without_annotations
 from strata.notebook.document import Cell, Notebook
+from strata.notebook.errors import CellError
 from strata_kernel.common.records import digest
 
 _SLOT = re.compile(r"\{\{((?:(?!\{\{).){0,1000}?)\}\}", re.DOTALL)
@@ -23,7 +30,7 @@ _ATTEMPTS, _MOST_ATTEMPTS = 3, 20
 _SHAPING = ("model", "temperature", "max_tokens", "output", "output_schema")
 
 
-def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
+def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
     notes = cell.annotations
     body = without_annotations(cell.source, "prompt")
     if not body.strip():
@@ -46,7 +53,12 @@ def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
     try:
         table = notebook.manifest.ai
         endpoint = choose_endpoint(
-            given.models, given.inherited, given.variables, table, notes.model, given.confined
+            context.models,
+            context.inherited,
+            context.variables,
+            table,
+            notes.model,
+            context.confined,
         )
     except ModelError as error:
         faults.append(str(error))
@@ -73,7 +85,7 @@ class _Prompt(Struct, frozen=True):
     def max_tokens(self) -> int:
         return self.notes.max_tokens or self.endpoint.max_tokens
 
-    async def complete(self, call: Call, rendered: list[str]) -> dict[str, Any]:
+    async def complete(self, call: ServiceContext, rendered: list[str]) -> dict[str, Any]:
         from strata.ai.answers import answer
         from strata.notebook.ws_payloads import CellOutputDeltaPayload
 

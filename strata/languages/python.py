@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from strata.analysis.analyser import analyse
 from strata.analysis.syntax import transform_ipython
-from strata.languages.program import Given, Program
+from strata.languages.program import CompileContext, Program
 from strata.notebook.annotations import Diagnostic, without_annotations
 from strata.notebook.document import Cell, Notebook
 
 
-def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
+def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
     # A cell magic must come first, so the annotations above one make way.
     code = without_annotations(cell.source) if "%%" in cell.source else cell.source
-    analysis = analyse(code, lambda source: given.memo(source, lambda: transform_ipython(source)))
+    analysis = analyse(code, lambda source: context.memo(source, lambda: transform_ipython(source)))
     error = analysis.error
     diagnostics = [Diagnostic("error", "syntax_error", error.msg, error.lineno)] if error else []
     return Program(code, analysis.identity, analysis.facts, diagnostics=diagnostics)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from strata.analysis.results import StaticAnalysis
-from strata.languages.program import Given, Program, is_variable, kernel_call
+from strata.languages.program import CompileContext, Program, is_variable, kernel_call
 from strata.languages.sql_text import SqlSyntaxError, split, table_names
 from strata.notebook.annotations import CachePolicy, Diagnostic
 from strata.notebook.diagnostics import sql_diagnostics
@@ -21,11 +21,11 @@ _FRAMES = ConnectionSpec.model_validate({"name": "frames", "driver": "duckdb", "
 _NOT_A_FAULT = "connection_auth_literal_secret"
 
 
-def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
+def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
     notes = cell.annotations
     named = notes.sql.connection if notes.sql else None
     spec = (notebook.manifest.connection(named) if named else None) or _FRAMES
-    dialect = dialect_for(spec, given.variable)
+    dialect = dialect_for(spec, context.variable)
     name = notes.name if notes.name and is_variable(notes.name) else "result"
     faults = [d.message for d in sql_diagnostics(notebook, cell) if d.code != _NOT_A_FAULT]
     # Going on without these could write where the cell meant to read, or keep an old answer.
@@ -59,11 +59,11 @@ def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
         code,
         digest(name, statements, write, query["probe"]),
         _facts(name, statements, tables),
-        {"connection": _identity(spec, given)},
+        {"connection": _identity(spec, context)},
         diagnostics,
         refusal=f"{faults[0][0].upper()}{faults[0][1:]}." if faults else None,
         arguments={"sql": query},
-        borrows=packages_for(dialect),
+        lent_packages=packages_for(dialect),
         cache=policy,
     )
 
@@ -114,9 +114,9 @@ def _facts(name: str, statements: Sequence[Statement], tables: Sequence[str]) ->
     )
 
 
-def _identity(spec: ConnectionSpec, given: Given) -> str:
+def _identity(spec: ConnectionSpec, context: CompileContext) -> str:
     """What decides which data the connection sees. Of `auth` and `options`, only DuckDB's do."""
     keys = {k: v for k, v in (spec.model_extra or {}).items() if k != "password"}
     options = spec.options if spec.driver == "duckdb" else {}
     text = without_password(repr((sorted(keys.items()), options)))
-    return digest(spec.driver, given.salted(text) if options or "://" in text else text)
+    return digest(spec.driver, context.salted(text) if options or "://" in text else text)

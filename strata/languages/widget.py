@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from strata.analysis.results import StaticAnalysis
-from strata.languages.program import Given, Program
+from strata.languages.program import CompileContext, Program
 from strata.notebook.annotations import Diagnostic
 from strata.notebook.document import Cell, Notebook
 from strata_kernel.common.records import digest
@@ -58,9 +58,9 @@ class Control(Struct, frozen=True):
             return self.accept(self.default)
 
 
-def prepare(cell: Cell, notebook: Notebook, given: Given) -> Program:
+def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
     controls, faults = read_controls(cell.source)
-    values = current_values(controls, given.chosen)
+    values = current_values(controls, context.control_values)
     code = "\n".join(f"{name} = {value!a}" for name, value in values.items())
     facts = StaticAnalysis(binds=frozenset(values), sure=tuple(values))
     if faults:
@@ -95,9 +95,9 @@ def read_controls(source: str) -> tuple[dict[str, Control], list[Diagnostic]]:
 
 def _control(statement: ast.stmt) -> tuple[str, Control]:
     match statement:
-        case ast.Assign([ast.Name(name)], ast.Call(ast.Name(kind), given, named)) if kind in _KINDS:
+        case ast.Assign([ast.Name(name)], ast.Call(ast.Name(kind), args, named)) if kind in _KINDS:
             try:
-                arguments = [ast.literal_eval(each) for each in given]
+                arguments = [ast.literal_eval(each) for each in args]
                 keywords = {each.arg or "**": ast.literal_eval(each.value) for each in named}
                 inspect.signature(_KINDS[kind]).bind(*arguments, **keywords)
             except (TypeError, ValueError):

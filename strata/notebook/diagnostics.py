@@ -10,7 +10,7 @@ from strata.notebook.annotation_values import is_supported_mount
 from strata.notebook.annotations import Diagnostic
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import NotebookError
-from strata.notebook.manifest import fault_at
+from strata.notebook.manifest import error_at
 from strata.notebook.models import DRIVERS, VARIANT_MODES, ConnectionSpec
 from strata.notebook.secrets import indirection, is_secret_name, without_password
 
@@ -52,7 +52,7 @@ def notebook_warnings(notebook: Notebook) -> list[NotebookError]:
     ]
     path = notebook.path / files.MANIFEST
     text = files.decode(notebook.manifest_bytes, path) if faults else ""
-    return [fault_at(text, path, keys, message) for keys, message in faults[:20]]
+    return [error_at(text, path, keys, message) for keys, message in faults[:20]]
 
 
 def _worker(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:

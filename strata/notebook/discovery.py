@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
-from strata.notebook.manifest import parse_manifest, read_manifest_bytes
+from strata.notebook.manifest import parse_manifest
 
 _SKIPPED = {"node_modules", "venv", "__pycache__", "site-packages", "build", "dist", "target"}
 
@@ -55,7 +55,7 @@ def notebook_folders(root: Path, depth: int = 4) -> Iterator[Path]:
 def _describe(folder: Path) -> Found:
     path = folder / files.MANIFEST
     with suppress(NotebookError):
-        text = files.decode(read_manifest_bytes(folder), path)
+        text = files.decode(files.read_manifest_bytes(folder), path)
         # Only the top-level keys matter, and skipping the cells saves most of the time.
         for part in (re.split(r"^\[\[cells\]\]", text, maxsplit=1, flags=re.MULTILINE)[0], text):
             with suppress(NotebookError):

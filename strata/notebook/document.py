@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from strata.notebook import files
 from strata.notebook.annotations import Annotations, parse_annotations
 from strata.notebook.errors import NotebookError, NotFound
-from strata.notebook.manifest import fault_at, parse_manifest, read_manifest_bytes
+from strata.notebook.manifest import error_at, parse_manifest
 from strata.notebook.models import EXTENSIONS, CellEntry, MountSpec, NotebookToml
 from strata.notebook.secrets import Confidential
 from strata_kernel.common.disk import version
@@ -184,7 +184,7 @@ def load_notebook(path: Path | str, previous: Notebook | None = None) -> Noteboo
     """
     real = os.path.realpath(path)
     folder = previous.path if previous and str(previous.path) == real else Path(real)
-    raw = read_manifest_bytes(folder)
+    raw = files.read_manifest_bytes(folder)
     if previous and previous.manifest_bytes == raw:
         manifest = previous.manifest
     else:
@@ -231,7 +231,7 @@ class _CellReader:
             path = self._folder / files.MANIFEST
             text = files.decode(self._manifest_bytes, path)
             message = f"cell {entry.id}: {verb}{file} {reason}"
-            raise fault_at(text, path, ("cells", index, "file"), message) from None
+            raise error_at(text, path, ("cells", index, "file"), message) from None
         if old and (old.source, old.test_source, old.entry) == (source, test_source, entry):
             return old
         if line := conflict_line(source, entry.language):

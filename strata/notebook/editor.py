@@ -30,8 +30,8 @@ from strata.notebook.models import (
     WorkerSpec,
     named_blocks,
 )
-from strata.notebook.ordering import rising
-from strata.notebook.saving import Data, Draft, Saved, editing, set_malformed_aside
+from strata.notebook.ordering import assign_orders
+from strata.notebook.saving import Data, ManifestDraft, SaveResult, editing, set_malformed_aside
 from strata.notebook.scaffold import check_name, is_plain_id, new_cell_id
 from strata.notebook.secrets import indirection
 from strata.notebook.sources import CellFile, Keep, checked_source
@@ -80,7 +80,7 @@ class NotebookEditor:
         before: str | None = None,
         file: str | None = None,
         author: str | None = None,
-    ) -> Saved:
+    ) -> SaveResult:
         """Add a cell, by default last. With `file`, adopt that file of cells/ where it is."""
         with editing(self.path) as draft:
             position = _position(draft, after, before)
@@ -88,7 +88,7 @@ class NotebookEditor:
                 return self._create(draft, position, source, language or "python", author)
             return self._adopt(draft, position, posixpath.normpath(file), language, author)
 
-    def remove_cell(self, notebook: Notebook, cell_id: str) -> Saved:
+    def remove_cell(self, notebook: Notebook, cell_id: str) -> SaveResult:
         with editing(self.path) as draft:
             index = draft.index_of(cell_id)
             owned = {draft.manifest.cells[index].file, tests_file(cell_id)}
@@ -101,7 +101,7 @@ class NotebookEditor:
                 file.delete()
             return saved
 
-    def reorder(self, cell_ids: Iterable[str]) -> Saved:
+    def reorder(self, cell_ids: Iterable[str]) -> SaveResult:
         """Unknown ids are ignored, and the cells not named follow in their old order."""
         with editing(self.path) as draft:
             old = _sequence(draft)
@@ -111,7 +111,7 @@ class NotebookEditor:
                 _number(draft.data["cells"], new, [draft.manifest.cells[i].order for i in new])
             return draft.save()
 
-    def set_language(self, cell_id: str, language: str) -> Saved:
+    def set_language(self, cell_id: str, language: str) -> SaveResult:
         """A file that we named gets the new language's extension; any other keeps its name."""
         _check_language(language)
         with editing(self.path) as draft:
@@ -135,7 +135,9 @@ class NotebookEditor:
 
     # Variants
 
-    def set_variant(self, group: str, active: str | None = None, mode: str | None = None) -> Saved:
+    def set_variant(
+        self, group: str, active: str | None = None, mode: str | None = None
+    ) -> SaveResult:
         if active is None and mode is None:
             raise InvalidEdit("give the active variant, the mode, or both")
         if mode not in (None, *VARIANT_MODES):
@@ -144,7 +146,7 @@ class NotebookEditor:
             _choose(draft, group, active, mode)
             return draft.save()
 
-    def add_variant(self, notebook: Notebook, group: str, author: str | None = None) -> Saved:
+    def add_variant(self, notebook: Notebook, group: str, author: str | None = None) -> SaveResult:
         """Copy the active variant below the group's last one, and activate the copy."""
         if group not in notebook.variants:
             raise NotFound(f"no variant group is named {group!r}")
@@ -161,28 +163,28 @@ class NotebookEditor:
 
     # Settings. Each replaces the whole setting; None or an empty value removes it.
 
-    def set_name(self, name: str) -> Saved:
+    def set_name(self, name: str) -> SaveResult:
         return self._set("name", check_name(name))
 
-    def set_timeout(self, seconds: float | None) -> Saved:
+    def set_timeout(self, seconds: float | None) -> SaveResult:
         return self._set("timeout", int(seconds) if seconds and seconds % 1 == 0 else seconds)
 
-    def set_worker(self, name: str | None) -> Saved:
+    def set_worker(self, name: str | None) -> SaveResult:
         return self._set("worker", (name or "").strip() or None)
 
-    def set_kernel(self, name: str | None) -> Saved:
+    def set_kernel(self, name: str | None) -> SaveResult:
         return self._set("kernel", (name or "").strip() or None)
 
-    def set_run_on_save(self, enabled: bool) -> Saved:
+    def set_run_on_save(self, enabled: bool) -> SaveResult:
         return self._set("run_on_save", enabled or None)
 
-    def set_secret_manager(self, routing: Mapping[str, Any]) -> Saved:
+    def set_secret_manager(self, routing: Mapping[str, Any]) -> SaveResult:
         return self._set("secret_manager", _plain(routing) or None)
 
-    def set_ai(self, table: Mapping[str, Any]) -> Saved:
+    def set_ai(self, table: Mapping[str, Any]) -> SaveResult:
         return self._set("ai", _plain(table) or None)
 
-    def set_env(self, env: Mapping[str, str]) -> Saved:
+    def set_env(self, env: Mapping[str, str]) -> SaveResult:
         """The values of secrets come back in `Saved.blanked`, and are not written."""
         with editing(self.path) as draft:
             draft.data["env"] = {
@@ -191,19 +193,19 @@ class NotebookEditor:
             }
             return draft.save()
 
-    def set_mounts(self, mounts: Sequence[MountSpec]) -> Saved:
+    def set_mounts(self, mounts: Sequence[MountSpec]) -> SaveResult:
         with editing(self.path) as draft:
             _put(draft.data, "mounts", _tables(draft.data, "mount", mounts) or None)
             return draft.save()
 
-    def set_workers(self, workers: Sequence[WorkerSpec]) -> Saved:
+    def set_workers(self, workers: Sequence[WorkerSpec]) -> SaveResult:
         if any(worker.name == "local" for worker in workers):
             raise InvalidEdit("the name 'local' belongs to the built-in worker")
         with editing(self.path) as draft:
             _put(draft.data, "workers", _tables(draft.data, "worker", workers) or None)
             return draft.save()
 
-    def set_connections(self, connections: Sequence[ConnectionSpec]) -> Saved:
+    def set_connections(self, connections: Sequence[ConnectionSpec]) -> SaveResult:
         """An `auth` value that is not `${VAR}` is saved as ""."""
         with editing(self.path) as draft:
             tables = {t.pop("name"): t for t in _tables(draft.data, "connection", connections)}
@@ -213,7 +215,7 @@ class NotebookEditor:
             _put(draft.data, "connections", tables or None)
             return draft.save()
 
-    def _set(self, key: str, value: object) -> Saved:
+    def _set(self, key: str, value: object) -> SaveResult:
         with editing(self.path) as draft:
             _put(draft.data, key, value)
             return draft.save()
@@ -223,13 +225,13 @@ class NotebookEditor:
 
     def _create(
         self,
-        draft: Draft,
+        draft: ManifestDraft,
         position: int,
         source: str,
         language: str,
         author: str | None,
         overrides: Data | None = None,
-    ) -> Saved:
+    ) -> SaveResult:
         _check_language(language)
         cell_id = new_cell_id({entry.id for entry in draft.manifest.cells})
         name = cell_id + EXTENSIONS[language]
@@ -244,8 +246,13 @@ class NotebookEditor:
             raise
 
     def _adopt(
-        self, draft: Draft, position: int, file: str, language: str | None, author: str | None
-    ) -> Saved:
+        self,
+        draft: ManifestDraft,
+        position: int,
+        file: str,
+        language: str | None,
+        author: str | None,
+    ) -> SaveResult:
         if not is_under_cells(file) or not file.isprintable():
             raise InvalidEdit(f"{file!r} is not a file in cells/")
         for entry in draft.manifest.cells:
@@ -273,13 +280,13 @@ def _check_language(language: str) -> str:
     return language
 
 
-def _sequence(draft: Draft) -> list[int]:
+def _sequence(draft: ManifestDraft) -> list[int]:
     """The indexes of the manifest's cells, in notebook order."""
     cells = draft.manifest.cells
     return sorted(range(len(cells)), key=lambda index: cells[index].order)
 
 
-def _position(draft: Draft, after: str | None, before: str | None) -> int:
+def _position(draft: ManifestDraft, after: str | None, before: str | None) -> int:
     if after is not None and before is not None:
         raise InvalidEdit("a new cell goes after one cell or before one, not both")
     neighbour = before if after is None else after
@@ -291,7 +298,7 @@ def _position(draft: Draft, after: str | None, before: str | None) -> int:
         raise InvalidEdit(error.message) from None
 
 
-def _insert(draft: Draft, position: int, table: Data, author: str | None) -> Saved:
+def _insert(draft: ManifestDraft, position: int, table: Data, author: str | None) -> SaveResult:
     if author:
         table |= {"created_by": author, "updated_by": author}
     cells = draft.data.setdefault("cells", [])
@@ -306,12 +313,12 @@ def _insert(draft: Draft, position: int, table: Data, author: str | None) -> Sav
 
 
 def _number(cells: list[Data], sequence: list[int], orders: Sequence[float | None]) -> None:
-    for index, old, new in zip(sequence, orders, rising(orders), strict=True):
+    for index, old, new in zip(sequence, orders, assign_orders(orders), strict=True):
         if new != old:
             cells[index]["order"] = new
 
 
-def _choose(draft: Draft, group: str, active: str | None, mode: str | None) -> None:
+def _choose(draft: ManifestDraft, group: str, active: str | None, mode: str | None) -> None:
     tables = draft.data.setdefault("variant_group", [])
     table = next((t for t in reversed(tables) if str(t["group"]) == group), None)
     if table is None:
@@ -322,7 +329,7 @@ def _choose(draft: Draft, group: str, active: str | None, mode: str | None) -> N
         _put(table, "mode", None if mode == "switch" else mode)
 
 
-def _leave_group(draft: Draft, notebook: Notebook, cell_id: str) -> None:
+def _leave_group(draft: ManifestDraft, notebook: Notebook, cell_id: str) -> None:
     """Keep a variant group's pointer valid when one of its cells goes."""
     for group in notebook.variants.values():
         chosen = [c.active for c in draft.manifest.variant_groups if c.group == group.group]

@@ -1,4 +1,4 @@
-"""What can be wrong with a notebook's files, or with an edit to them."""
+"""Errors in a notebook's files, in an edit to them, or in running a cell."""
 
 from __future__ import annotations
 
@@ -49,3 +49,7 @@ class SourceConflict(NotebookError):
         self.cell_id = cell_id
         self.source = source
         self.source_hash = source_hash
+
+
+class CellError(Exception):
+    """An error that fails the running cell with its message and no traceback."""

@@ -75,6 +75,27 @@ def read_bytes(path: Path | str, flags: int = 0) -> bytes:
         os.close(descriptor)
 
 
+def read_manifest_bytes(folder: Path) -> bytes:
+    path = os.path.join(folder, MANIFEST)
+    try:
+        is_link = os.path.islink(path)
+        return read_bytes(inside(folder, MANIFEST) if is_link else path)
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotANotebook(_why_no_notebook(folder), folder) from None
+    except OSError as error:
+        raise NotebookError(f"cannot read it: {error.strerror}", path) from None
+
+
+def _why_no_notebook(path: Path) -> str:
+    if path.is_dir():
+        return f"not a notebook: it has no {MANIFEST}"
+    if not path.exists():
+        return "no such folder"
+    if path.suffix.lower() == ".ipynb":
+        return "not a notebook folder; make one from this file with `strata import`"
+    return f"not a notebook: give the folder that holds {MANIFEST}"
+
+
 def names_in(folder: Path | str) -> set[str]:
     try:
         return set(os.listdir(folder))
@@ -246,3 +267,8 @@ def make_runtime_folder(folder: Path, relative: str = "") -> Path:
     (folder / RUNTIME).mkdir(exist_ok=True)
     path.mkdir(exist_ok=True)
     return path
+
+
+def artifact_uri(artifact_id: str) -> str:
+    """The URI of a stored value. Ids are digests of content, so each has only one version."""
+    return f"strata://artifact/{artifact_id}@v=1"

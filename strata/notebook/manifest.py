@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import posixpath
 import re
 import tomllib
@@ -17,7 +16,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from strata.notebook import files
-from strata.notebook.errors import NotANotebook, NotebookError, TooLarge
+from strata.notebook.errors import NotebookError, TooLarge
 from strata.notebook.limits import MAX_CELLS
 from strata.notebook.models import NotebookToml, describe
 
@@ -28,27 +27,6 @@ _DEEP_KEY = re.compile(
     r"""(?:^|[\n{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}"""
 )
 _LONGEST_SECOND_READING = 2**20  # tomlkit takes seconds for this many characters.
-
-
-def read_manifest_bytes(folder: Path) -> bytes:
-    path = os.path.join(folder, files.MANIFEST)
-    try:
-        is_link = os.path.islink(path)
-        return files.read_bytes(files.inside(folder, files.MANIFEST) if is_link else path)
-    except (FileNotFoundError, NotADirectoryError):
-        raise NotANotebook(_why_no_notebook(folder), folder) from None
-    except OSError as error:
-        raise NotebookError(f"cannot read it: {error.strerror}", path) from None
-
-
-def _why_no_notebook(path: Path) -> str:
-    if path.is_dir():
-        return f"not a notebook: it has no {files.MANIFEST}"
-    if not path.exists():
-        return "no such folder"
-    if path.suffix.lower() == ".ipynb":
-        return "not a notebook folder; make one from this file with `strata import`"
-    return f"not a notebook: give the folder that holds {files.MANIFEST}"
 
 
 @lru_cache(maxsize=2)  # A save reads the text that was last loaded, and writes the next one.
@@ -94,19 +72,19 @@ def validate_manifest(data: dict[str, Any], text: str, path: Path) -> NotebookTo
     try:
         manifest = NotebookToml.model_validate(data)
     except ValidationError as error:
-        raise fault_at(text, path, error.errors()[0]["loc"], describe(error)) from None
+        raise error_at(text, path, error.errors()[0]["loc"], describe(error)) from None
     ids: set[str] = set()
     owners: dict[str, str] = {}
     for index, entry in enumerate(manifest.cells):
         file = posixpath.normpath(entry.file)
         if entry.id in ids:
-            raise fault_at(text, path, ("cells", index, "id"), f"duplicate cell id {entry.id!r}")
+            raise error_at(text, path, ("cells", index, "id"), f"duplicate cell id {entry.id!r}")
         if not is_under_cells(file):
             message = f"cell {entry.id}: file {entry.file!r} leads outside cells/"
-            raise fault_at(text, path, ("cells", index, "file"), message)
+            raise error_at(text, path, ("cells", index, "file"), message)
         if file in owners:
             message = f"cells {owners[file]} and {entry.id} have the same file, {entry.file!r}"
-            raise fault_at(text, path, ("cells", index, "file"), message)
+            raise error_at(text, path, ("cells", index, "file"), message)
         ids.add(entry.id)
         owners[file] = entry.id
     return manifest
@@ -116,7 +94,7 @@ def is_under_cells(normalized: str) -> bool:
     return normalized.partition("/")[0] not in ("", ".", "..")
 
 
-def fault_at(text: str, path: Path, keys: Sequence[str | int], message: str) -> NotebookError:
+def error_at(text: str, path: Path, keys: Sequence[str | int], message: str) -> NotebookError:
     from strata.notebook.toml_layout import line_of  # Only a fault needs it.
 
     return NotebookError(message, path, line_of(text, keys))

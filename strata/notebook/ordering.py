@@ -9,7 +9,7 @@ from itertools import pairwise
 STEP = 100
 
 
-def rising(orders: Sequence[float | None]) -> list[float]:
+def assign_orders(orders: Sequence[float | None]) -> list[float]:
     """Strictly rising values for cells in their new sequence, given their old ones (None: new)."""
     kept = [-1, *_longest_rising(orders), len(orders)]
     result: list[float] = []

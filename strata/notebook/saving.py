@@ -14,7 +14,7 @@ from msgspec import Struct
 from strata.notebook import files
 from strata.notebook.errors import InvalidEdit, NotebookError, NotFound, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
-from strata.notebook.manifest import parse_toml, read_manifest_bytes, validate_manifest
+from strata.notebook.manifest import parse_toml, validate_manifest
 from strata.notebook.models import (
     SECRET_MANAGER_KEYS,
     ConnectionSpec,
@@ -35,7 +35,7 @@ _MAY_HOLD_CREDENTIALS = (
 )
 
 
-class Blanked(Confidential, frozen=True):
+class BlankedSecret(Confidential, frozen=True):
     """A secret's value that a save kept off the disk. It is now only the caller's to remember."""
 
     name: str
@@ -43,19 +43,19 @@ class Blanked(Confidential, frozen=True):
     cell_id: str | None = None
 
 
-class Saved(Struct, frozen=True):
+class SaveResult(Struct, frozen=True):
     changed: bool
     cell_id: str | None = None  # The cell that was added, if any.
-    blanked: tuple[Blanked, ...] = ()
+    blanked: tuple[BlankedSecret, ...] = ()
 
 
-class Draft:
+class ManifestDraft:
     """The manifest as it is on disk now. Change `data`, which is plain TOML data, then `save`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._path = folder / files.MANIFEST
-        self._raw = read_manifest_bytes(folder)
+        self._raw = files.read_manifest_bytes(folder)
         self._text = files.decode(self._raw, self._path)
         self._old = parse_toml(self._text, self._path)
         self.style = files.TextStyle.of(self._raw)
@@ -73,23 +73,23 @@ class Draft:
                 return index
         raise NotFound(f"no cell has the id {cell_id!r}")
 
-    def save(self) -> Saved:
+    def save(self) -> SaveResult:
         """Write `data`, unless it means the same as the file does already."""
         if self._checked() == self.manifest:
-            return Saved(changed=False)
+            return SaveResult(changed=False)
         blanked = clean(self.data)
         if self._checked() == self.manifest:
-            return Saved(changed=False, blanked=blanked)
+            return SaveResult(changed=False, blanked=blanked)
         self.data["updated_at"] = now()
         content = self.style.encode(self._rewritten())
         if len(content) > MAX_FILE_BYTES:
             raise TooLarge(f"it would be over the limit of {MAX_FILE_BYTES >> 20} MiB", self._path)
         path = files.structural_path(self._folder, files.MANIFEST)
         with files.reporting("save", path), files.staged(path, content, durable=True) as temporary:
-            if read_manifest_bytes(self._folder) != self._raw:  # Text editors take no lock.
+            if files.read_manifest_bytes(self._folder) != self._raw:  # Text editors take no lock.
                 raise NotebookError("it changed while being saved; try again", self._path)
             temporary.replace(path)
-        return Saved(changed=True, blanked=blanked)
+        return SaveResult(changed=True, blanked=blanked)
 
     def shareable(self) -> bytes:
         """The manifest for other people's eyes: without any secret that was written by hand."""
@@ -121,17 +121,17 @@ class Draft:
 
 
 @contextmanager
-def editing(folder: Path) -> Iterator[Draft]:
+def editing(folder: Path) -> Iterator[ManifestDraft]:
     """Hold the notebook's lock over a draft. An invalid manifest raises, and so is left alone."""
     with files.locked(folder, patience=30):  # Unlike a source edit, this is off the event loop.
-        yield Draft(folder)
+        yield ManifestDraft(folder)
 
 
 def now() -> datetime:
     return datetime.now(UTC)
 
 
-def clean(data: Data) -> tuple[Blanked, ...]:
+def clean(data: Data) -> tuple[BlankedSecret, ...]:
     """Apply the rules of every save to a valid manifest's data."""
     blanked = list(_blank_secrets(data, None))
     for entry in data.get("cells", []):
@@ -145,12 +145,12 @@ def clean(data: Data) -> tuple[Blanked, ...]:
     return tuple(blanked)
 
 
-def _blank_secrets(table: Data, cell_id: str | None) -> Iterator[Blanked]:
+def _blank_secrets(table: Data, cell_id: str | None) -> Iterator[BlankedSecret]:
     if "env" not in table:
         return
     for name, value in table["env"].items():
         if value != "" and is_secret_name(name):
-            yield Blanked(name, str(value), cell_id)
+            yield BlankedSecret(name, str(value), cell_id)
             table["env"][name] = ""
     if all(value == "" for value in table["env"].values()):
         del table["env"]

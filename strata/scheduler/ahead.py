@@ -115,7 +115,7 @@ class Ahead:
         step, verdict = bench.steps.by_id[variant], bench.survey.verdict(variant)
         # Variants are alternatives, so one does not wait for what another may put on the disk.
         awaited = verdict.blockers.keys() - set(step.node.sweep.cells if step.node.sweep else ())
-        if verdict.trace or awaited or step.refusal or step.program.afterwards:
+        if verdict.trace or awaited or step.refusal or step.program.after_success:
             return False
         last = bench.ledger.last_success(variant)
         if may_write_files(bench, step) or (last and not all(map(_travels, last.groups))):
@@ -131,9 +131,9 @@ class Ahead:
         program = bench.steps.by_id[cell].program
         if bench.steps.by_id[cell].place:
             return False  # A further kernel there may be a machine to pay for.
-        if any(mount.spec.mode == "rw" for mount in program.mounts) or program.borrows:
+        if any(mount.spec.mode == "rw" for mount in program.mounts) or program.lent_packages:
             return False
-        if program.services or program.afterwards or bench.steps.by_id[cell].node.sweep:
+        if program.services or program.after_success or bench.steps.by_id[cell].node.sweep:
             return False  # A lost bet would cost more than time.
         last, verdict = bench.ledger.last_success(cell), bench.survey.verdict(cell)
         if last is None or last.duration_ms < _SLOW_MS or last.source != verdict.node.source:

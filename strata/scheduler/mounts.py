@@ -15,7 +15,7 @@ from strata.cache.trace import Trace
 from strata.kernels.executor import CANCELLED
 from strata.kernels.outputs import OutputCollector
 from strata.languages.mounts import Mount
-from strata.languages.program import CellError
+from strata.notebook.errors import CellError
 from strata.notebook.secrets import passwords_in
 from strata.scheduler.steps import Step
 from strata_kernel.common.variables import redact

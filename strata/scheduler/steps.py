@@ -20,7 +20,7 @@ from strata.environments.environment import Environment
 from strata.kernels.choices import KernelChoice, KernelChoices
 from strata.languages import foreign, kinds
 from strata.languages.mounts import Mount
-from strata.languages.program import Given, Program
+from strata.languages.program import CompileContext, Program
 from strata.notebook.annotations import CachePolicy, Diagnostic, Loop
 from strata.notebook.document import Cell, CellSettings, Notebook
 from strata.notebook.secrets import Confidential, is_secret_name
@@ -159,7 +159,7 @@ class Steps:
         blanked = {n: secrets[key] for n in settings.env if (key := f"{cell.id}/{n}") in secrets}
         variables = self.variables | _resolved(settings.env, {**secrets, **blanked})
         ledger, around, chosen = self._ledger, self._surroundings, self.chosen.get(cell.id, _NONE)
-        given = Given(
+        given = CompileContext(
             ledger.memo,
             variables,
             around.inherited,

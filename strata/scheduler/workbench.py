@@ -24,8 +24,8 @@ from strata.environments.environment import Environment, SyncError
 from strata.kernels.executor import Attempt, BackgroundTasks, KernelExecutor, OnInput
 from strata.kernels.outputs import OutputCollector
 from strata.kernels.pool import KernelDied, KernelPool, LaunchSpec, StartLimiter
-from strata.languages.program import CellError
 from strata.notebook.document import Notebook
+from strata.notebook.errors import CellError
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.scheduler.cell.calls import CellCall
 from strata.scheduler.cell.orders import Order
@@ -149,11 +149,11 @@ class Workbench:
     ) -> Attempt:
         step, timeout = order.step, self.timeout_of(order.step)
         serve = CellCall(self, step, collector, fresh).serve if step.program.services else None
-        if order.code and step.program.borrows:
+        if order.code and step.program.lent_packages:
 
             async def borrow() -> None:
                 order.request["arguments"]["borrowed"] = await self.borrow(
-                    step.program.borrows, step
+                    step.program.lent_packages, step
                 )
 
             if failure := await host.supervise(borrow(), timeout):

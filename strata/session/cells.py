@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import SourceConflict
-from strata.notebook.saving import Saved
+from strata.notebook.saving import SaveResult
 from strata.session.errors import CellBusy
 from strata.session.events import GraphChanged, NotebookChanged
 from strata.session.presence import Seat, SoftLocks
@@ -96,9 +96,9 @@ class Cells:
     async def set_tests(self, cell_id: str, source: str) -> None:
         """A blank source deletes the file."""
 
-        def write(editor: NotebookEditor) -> Saved:
+        def write(editor: NotebookEditor) -> SaveResult:
             editor.write_tests(self._session.notebook.cell(cell_id), source)
-            return Saved(changed=True)
+            return SaveResult(changed=True)
 
         await self._session.disk.save(write, NotebookChanged())
 

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from strata.languages.program import CellError
-from strata.notebook.errors import InvalidEdit, NotFound
+from strata.notebook.errors import CellError, InvalidEdit, NotFound
 from strata.notebook.models import DRIVERS
 from strata.notebook.protocol.replies import SchemaReply
 from strata.scheduler.scratch import ScratchFailed

@@ -14,7 +14,7 @@ from strata.notebook.document import Cell, Notebook, conflict_line, tests_file
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotANotebook, NotebookError
 from strata.notebook.history import SourceHistory
-from strata.notebook.saving import Saved
+from strata.notebook.saving import SaveResult
 from strata.session.displaced import Displaced
 from strata.session.events import (
     DiagnosticsChanged,
@@ -83,8 +83,8 @@ class Disk:
         self._session.options.holds.check_writable(self._session.path)
 
     async def save(
-        self, edit: Callable[[NotebookEditor], Saved], announcement: Event | None = None
-    ) -> Saved:
+        self, edit: Callable[[NotebookEditor], SaveResult], announcement: Event | None = None
+    ) -> SaveResult:
         """Make one structural edit on top of what is on disk now.
 
         It runs in a thread, since rewriting a long manifest with its comments takes a while.

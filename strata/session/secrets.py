@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from strata.notebook.models import NotebookToml
-from strata.notebook.saving import Blanked
+from strata.notebook.saving import BlankedSecret
 from strata.notebook.secrets import MASK, is_secret_name
 
 
@@ -21,7 +21,7 @@ class Secrets:
         self.fetch_error: str | None = None
         self.fetched_at: str | None = None
 
-    def remember(self, blanked: Iterable[Blanked]) -> None:
+    def remember(self, blanked: Iterable[BlankedSecret]) -> None:
         for secret in blanked:
             if secret.cell_id is None:
                 self.typed[secret.name] = secret.value

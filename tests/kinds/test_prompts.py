@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from strata.ai.chat import Chat, Message, ModelError, Tool, ToolCall
+from strata.ai.chat import Chat, Message, ModelError, ToolCall, ToolSpec
 from strata.ai.client import converse
 from strata.ai.endpoints import choose_endpoint
 from strata.ai.settings import ModelSettings
@@ -186,7 +186,7 @@ async def test_a_reasoning_model_behind_a_proxy_gets_the_limit_by_its_newer_name
 async def test_thinking_goes_back_with_its_call_for_the_rest_of_the_turn(models):
     endpoint = choose_endpoint(ModelSettings(), models.variables, {}, {}, "claude-x")
     messages = [Message("user", "Run it.")]
-    chat = Chat(messages, 99, tools=[Tool("run", "Runs a cell.", SCHEMA)])
+    chat = Chat(messages, 99, tools=[ToolSpec("run", "Runs a cell.", SCHEMA)])
     models.script = [Says("On it.", "tool_calls", ("run", '{"n": 3}'), thought="Which one?")]
     reply = await converse(endpoint, chat, lambda text: None)
     messages.append(Message("assistant", reply.text, reply.calls))
@@ -297,7 +297,7 @@ def test_bad_settings_are_refused(table, advice):
 @BOTH
 async def test_tool_calls_go_both_ways(models, model):
     endpoint = choose_endpoint(ModelSettings(), models.variables, {}, {}, model)
-    tools, asked = [Tool("run", "Runs a cell.", SCHEMA)], Message("user", "Run it.")
+    tools, asked = [ToolSpec("run", "Runs a cell.", SCHEMA)], Message("user", "Run it.")
     models.script = [Says("On it.", "tool_calls", ("run", '{"n": 3}'))]
     reply = await converse(endpoint, Chat([asked], 99, tools=tools), lambda text: None)
     assert (reply.ending, reply.calls) == ("tools", [ToolCall("call_1", "run", '{"n": 3}')])

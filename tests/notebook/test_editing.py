@@ -12,7 +12,7 @@ from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import AlreadyExists, InvalidEdit, NotebookError, SourceConflict
 from strata.notebook.history import SourceHistory
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
-from strata.notebook.ordering import rising
+from strata.notebook.ordering import assign_orders
 from strata.notebook.runtime_state import RuntimeState
 from tests.support.folders import contents, write_folder
 
@@ -207,7 +207,7 @@ def test_cells_without_an_order_can_be_added_between(make):
 def test_orders_never_run_out_of_room():
     orders = [1, 2]
     for _ in range(200):
-        orders = rising([orders[0], None, *orders[1:]])
+        orders = assign_orders([orders[0], None, *orders[1:]])
         assert orders == sorted(set(orders))
     assert len(orders) == 202
 

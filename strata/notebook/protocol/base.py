@@ -26,11 +26,6 @@ def absent() -> Any:
     return Field(default=None, exclude_if=partial(is_, None))
 
 
-def artifact_uri(artifact_id: str) -> str:
-    """Ids are digests of content, so there is only ever one version of each."""
-    return f"strata://artifact/{artifact_id}@v=1"
-
-
 def _printable(author: str) -> str:
     return "".join(filter(str.isprintable, author)).strip()[:128]
 

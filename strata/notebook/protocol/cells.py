@@ -111,7 +111,7 @@ class TestCase(WireModel):
     message: str = ""
 
 
-class Tests(WireModel):
+class TestReport(WireModel):
     passed: int = 0
     failed: int = 0
     errored: int = 0
@@ -121,7 +121,7 @@ class Tests(WireModel):
     ran_at: int = 0
 
 
-class TestResult(Tests):
+class TestResult(TestReport):
     stale: bool = False
     auto_installed: list[str] = []
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.notebook.protocol.base import CellStatus, WireModel, absent
-from strata.notebook.protocol.cells import CellView, Display, RunReport, Tests
+from strata.notebook.protocol.cells import CellView, Display, RunReport, TestReport
 from strata.notebook.protocol.environment import Dependency, EnvInfo, OperationLog
 from strata.notebook.protocol.state import (
     Catalog,
@@ -162,7 +162,7 @@ class CancelReply(WireModel):
     status: CellStatus
 
 
-class TestsReply(Tests):
+class TestsReply(TestReport):
     cell_id: str
 
 

@@ -24,7 +24,7 @@ from strata.notebook.protocol.cells import (
     TestResult,
 )
 from strata.notebook.protocol.environment import Dependency, EnvironmentView, Job, REnvironment
-from strata.notebook.protocol.state import FileDiagnostic, Graph, State, VariantGroupView
+from strata.notebook.protocol.state import FileDiagnostic, Graph, NotebookView, VariantGroupView
 
 
 class PresenceEntry(WireModel):
@@ -38,7 +38,7 @@ class PresencePayload(WireModel):
     you: str
 
 
-class NotebookStatePayload(State):
+class NotebookStatePayload(NotebookView):
     dag: Graph
 
 

@@ -68,7 +68,7 @@ class EnvStatus(WireModel):
     secret_manager_config: dict[str, Any]
 
 
-class State(EnvStatus, EnvironmentStatus):
+class NotebookView(EnvStatus, EnvironmentStatus):
     """The notebook's snapshot. `id` is the manifest's `notebook_id`, not the session's."""
 
     id: str
@@ -109,7 +109,7 @@ class Config(WireModel):
     workers_panel: Literal["shown", "hidden"]
 
 
-class Opened(State, Config):
+class Opened(NotebookView, Config):
     session_id: str
     path: str
     dag: DagView

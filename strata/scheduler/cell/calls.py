@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class CellCall:
-    """A program's `Call`."""
+    """A program's `ServiceContext`."""
 
     def __init__(
         self, bench: Workbench, step: Step, collector: OutputCollector, fresh: bool

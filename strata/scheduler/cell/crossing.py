@@ -102,7 +102,7 @@ class Crossing:
             return "it finds other files or variables there"
         if trace.reaches_outside:
             return trace.volatile or "it writes files"
-        if step.loop or step.program.afterwards or step.cell.language != "python":
+        if step.loop or step.program.after_success or step.cell.language != "python":
             return "it is more than one run of Python code"
         if step.place not in ("", self._reader.place) and trace.duration_ms > _LONGEST_REPEAT_MS:
             return f"it took {trace.duration_ms / 1000:.0f} s where it belongs"

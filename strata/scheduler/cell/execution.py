@@ -62,11 +62,11 @@ class Execution(Struct, frozen=True):
 
     async def conclude(self, trace: Trace) -> Trace:
         """Do what the program leaves until after success."""
-        afterwards = self.step.program.afterwards
-        if afterwards is None or trace.failure:
+        after_success = self.step.program.after_success
+        if after_success is None or trace.failure:
             return trace
         call = CellCall(self.bench, self.step, self.collector, self.fresh)
-        failure = await self.host.supervise(afterwards(call), self.bench.timeout_of(self.step))
+        failure = await self.host.supervise(after_success(call), self.bench.timeout_of(self.step))
         return trace.failed(asdict(failure)) if failure else trace
 
     @property

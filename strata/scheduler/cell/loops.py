@@ -194,7 +194,7 @@ class _LoopRun:
                 self._collector.take(kind, output, {}, ())
 
     def _report(self, trace: Trace) -> None:
-        from strata.notebook.protocol.base import artifact_uri
+        from strata.notebook.files import artifact_uri
         from strata.notebook.ws_payloads import CellIterationProgressPayload
 
         stored = trace.notes.get("table") or trace.writes.get(self._loop.carry)

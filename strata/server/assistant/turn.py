@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from strata.ai import chat
-from strata.ai.chat import Chat, Message, ModelError, Reply, ToolCall
+from strata.ai.chat import Chat, ChatReply, Message, ModelError, ToolCall
 from strata.ai.client import converse
 from strata.ai.endpoints import Endpoint
 from strata.notebook.ws_payloads import AssistantEntry
@@ -80,7 +80,7 @@ class Turn:
         self._uses.append(use := Use(self._call, author, "agent", self._consent.note_written))
         return use
 
-    async def _reply(self, endpoint: Endpoint, asked: Chat) -> Reply:
+    async def _reply(self, endpoint: Endpoint, asked: Chat) -> ChatReply:
         entry: AssistantEntry | None = None
 
         def show(text: str) -> None:
@@ -140,13 +140,13 @@ class Turn:
 
 
 @cache
-def _offered(tool: Tool) -> chat.Tool:
+def _offered(tool: Tool) -> chat.ToolSpec:
     """Without `session_id`: the assistant has one notebook, and can reach no other."""
     schema: Mapping[str, Any] = tool.schema | {
         "properties": {k: v for k, v in tool.schema["properties"].items() if k != "session_id"},
         "required": [name for name in tool.schema["required"] if name != "session_id"],
     }
-    return chat.Tool(tool.name, tool.description, schema)
+    return chat.ToolSpec(tool.name, tool.description, schema)
 
 
 def _arguments(call: ToolCall) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from strata.kernels.outputs import overwritten, without_colours
-from strata.notebook.protocol.cells import CellView, Tests
+from strata.notebook.protocol.cells import CellView, TestReport
 from strata.notebook.protocol.environment import Job
 from strata.scheduler.statuses import CellResult
 from strata.server.tools.tool import Data, Picture, Use
@@ -75,7 +75,7 @@ def output(use: Use, result: CellResult | None, offset: int = 0, first_picture: 
     return report
 
 
-def tests(use: Use, result: Tests) -> Data:
+def tests(use: Use, result: TestReport) -> Data:
     failed = [case for case in result.tests if case.outcome in ("failed", "error")]
     failures = [
         {"name": case.name, "message": shortened(use, case.message)}

@@ -18,7 +18,7 @@ from strata.cache.store import Store
 from strata.cache.trace import Trace
 from strata.kernels.outputs import Output
 from strata.notebook.errors import InvalidEdit, NotFound
-from strata.notebook.protocol.base import artifact_uri
+from strata.notebook.files import artifact_uri
 from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import SessionError
 from strata.session.views.displays import VALUE_MIME, display_view

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from strata.kernels.outputs import Output
 from strata.notebook.document import source_hash
 from strata.notebook.errors import NotFound
-from strata.notebook.protocol.base import artifact_uri
+from strata.notebook.files import artifact_uri
 from strata.notebook.protocol.cells import Display
 
 VALUE_MIME = "application/vnd.strata.value+json"

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from strata.languages import widget
 from strata.notebook.document import Cell
-from strata.notebook.protocol.base import artifact_uri
+from strata.notebook.files import artifact_uri
 from strata.notebook.protocol.cells import Widget, WidgetDescriptor
 from strata.notebook.protocol.replies import Iteration, IterationsReply
 from strata.session.controls import LANGUAGE

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from strata.kernels.outputs import Failure, Output, without_colours
-from strata.notebook.protocol.base import artifact_uri
+from strata.notebook.files import artifact_uri
 from strata.notebook.protocol.cells import ConsoleSpan, Display, DisplaySpan, MutationWarning
 from strata.notebook.protocol.replies import ExecuteReply
 from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload
