@@ -1,9 +1,166 @@
-"""Which addresses only this machine can reach."""
+"""The server's calls that differ by operating system, so that a port changes only this file.
 
-import ipaddress
+Every command imports this module, so imports that only some callers need are made where used.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork.
+PRIVATE_TRANSPORT = "ipc"  # ZeroMQ over socket files, which other users cannot connect to.
+SCRIPTS = "bin"  # The folder of a Python installation or virtual environment that has `python`.
+
+# Flags for `os.open`.
+READ = os.O_RDONLY | os.O_NONBLOCK  # Opening a named pipe must not wait for a writer.
+FOLDER = os.O_RDONLY | os.O_DIRECTORY
+NO_FOLLOW = os.O_NOFOLLOW
+
+# Operations for `lock(descriptor, operation)`. A lock that is taken raises BlockingIOError.
+lock = fcntl.flock
+SHARED = fcntl.LOCK_SH | fcntl.LOCK_NB
+EXCLUSIVE = fcntl.LOCK_EX | fcntl.LOCK_NB
+UNLOCK = fcntl.LOCK_UN
+
+read_at = os.pread
+
+_LONGEST_TEMP_DIR = 60  # A socket's whole path has about 100 bytes.
+
+
+@contextmanager
+def open_without_links(root: Path, path: Path) -> Iterator[int]:
+    """A descriptor for reading `path`. Raises OSError if any part from `root` down is a link."""
+    with ExitStack() as stack:
+        descriptor = None
+        for part in (str(root), *path.relative_to(root).parts):
+            descriptor = os.open(part, READ | NO_FOLLOW, dir_fd=descriptor)
+            stack.callback(os.close, descriptor)
+        assert descriptor is not None
+        yield descriptor
+
+
+def write_new_file(folder: int, name: str, content: bytes) -> None:
+    """Create a file in an open folder. Raises OSError if the name exists, even as a link."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | NO_FOLLOW
+    with open(os.open(name, flags, 0o644, dir_fd=folder), "wb") as file:
+        file.write(content)
+
+
+def take_file(folder: int, name: str) -> bytes | None:
+    """Read and delete a file in an open folder, or return None if it is no plain file.
+
+    A symbolic link raises OSError. A hard link is no plain file, as it may be someone else's.
+    """
+    with open(os.open(name, READ | NO_FOLLOW, dir_fd=folder), "rb") as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+            return None
+        os.unlink(name, dir_fd=folder)
+        return file.read()
+
+
+def start_writeback(path: Path | str) -> None:
+    """Have a new file written out without waiting for it, so that a power cut finds it whole."""
+    with suppress(OSError, AttributeError):  # macOS has no such advice.
+        descriptor = os.open(path, READ)
+        try:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(descriptor)
+
+
+@cache
+def file_exchanger() -> Callable[[Path, Path], bool] | None:
+    """A function that swaps two files in one step and says if it did. Only Linux has one."""
+    import ctypes
+
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return None
+    cwd, rename_exchange = -100, 2
+    return lambda a, b: renameat2(cwd, bytes(a), cwd, bytes(b), rename_exchange) == 0
+
+
+def make_socket_folder() -> Path:
+    """A new private folder, whose path is short enough for socket files."""
+    import tempfile
+
+    parent = tempfile.gettempdir()
+    if len(os.fsencode(parent)) > _LONGEST_TEMP_DIR:
+        parent = "/tmp"
+    return Path(tempfile.mkdtemp(prefix="strata-", dir=parent))
+
+
+def raise_descriptor_limit(wanted: int) -> None:
+    """The usual soft limits, 1,024 on Linux and 256 on macOS, are too few for many sessions."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def on_interrupt(callback: Callable[[], object], *, or_terminate: bool = False) -> None:
+    """Have the running event loop call back on Ctrl-C, and optionally on SIGTERM as well."""
+    import asyncio
+    import signal
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, callback)
+    if or_terminate:
+        loop.add_signal_handler(signal.SIGTERM, callback)
+
+
+def process_group_options(descriptors: Sequence[int]) -> dict[str, Any]:
+    """`Popen` options for a child that leads a new process group and inherits `descriptors`."""
+    return {"pass_fds": descriptors, "start_new_session": True}
+
+
+def kill_process_group(leader: int) -> None:
+    import signal
+
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def user_ids(name: str) -> tuple[int, int]:
+    """An account's user id and group id. Raises KeyError."""
+    import pwd
+
+    account = pwd.getpwnam(name)
+    return account.pw_uid, account.pw_gid
+
+
+def switch_user_options(uid: int, gid: int, folders: Sequence[Path]) -> dict[str, Any]:
+    """Give `folders` to an account, and return the `Popen` options that run a child as it."""
+    if uid == os.geteuid():
+        return {}
+    for folder in folders:
+        os.chown(folder, uid, gid)
+    return {"user": uid, "group": gid, "extra_groups": []}
 
 
 def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach the address."""
+    import ipaddress
+
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from strata import system
 from strata.cli.outcome import FAILED, OK, Failed, SetupError, answer, columns
 from strata.cli.sessions import opened, prepare_to_run
 from strata.kernels.pool import KernelDied
@@ -66,7 +66,7 @@ def _chosen(notebook: Notebook, cell_id: str | None) -> str:
 
 
 async def _converse(kernel: KernelClient) -> int:
-    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, kernel.interrupt)
+    system.on_interrupt(kernel.interrupt)
     process = await asyncio.create_subprocess_exec(
         sys.executable, *_CONSOLE, "--existing", str(kernel.connection_file)
     )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import signal
 import time
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
+from strata import system
 from strata.cli.outcome import FAILED, INTERRUPTED, OK, SetupError, print_json
 from strata.cli.progress import Progress
 from strata.cli.sessions import opened, prepare_to_run
@@ -57,8 +57,7 @@ def _stop_on_signals(session: Session) -> asyncio.Event:
         stop.set()
         session.spawn(session.runs.cancel())
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, cancel)
+    system.on_interrupt(cancel, or_terminate=True)
     return stop
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from strata import system
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.disk import version_at
@@ -109,7 +110,7 @@ def _stamp(path: str, _version: Hashable) -> tuple[str, str, str] | None:
 
 @_remembered
 def _venv_of(notebook_dir: Path) -> tuple[Path, Path]:
-    return notebook_dir / VENV, notebook_dir / VENV / "bin" / "python"
+    return notebook_dir / VENV, notebook_dir / VENV / system.SCRIPTS / "python"
 
 
 def sync_inputs(notebook_dir: Path) -> str:

@@ -8,12 +8,12 @@ import os
 import re
 import shlex
 import shutil
-import signal
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from strata import system
 from strata.environments import pythons
 from strata.environments.environment import (
     STAMP,
@@ -127,7 +127,7 @@ class EnvironmentJobs:
         else:
             await self._run([uv, *arguments])
             undo.restore_style()
-        python, inputs = self._venv / "bin" / "python", sync_inputs(self._folder)
+        python, inputs = self._venv / system.SCRIPTS / "python", sync_inputs(self._folder)
         await self._run(
             [str(python), "-I", str(KERNEL_PACKAGE / "finish_sync.py"), STAMP, inputs, uv]
         )
@@ -143,7 +143,7 @@ class EnvironmentJobs:
             found = await self._run([uv, "python", "find"], show=False)
         except SyncError:
             return False
-        return Path(found.strip()).parent.resolve() == (self._venv / "bin").resolve()
+        return Path(found.strip()).parent.resolve() == (self._venv / system.SCRIPTS).resolve()
 
     async def _run(self, arguments: list[str], show: bool = True) -> str:
         """Run a program to its end, and return the end of its standard output."""
@@ -163,8 +163,7 @@ class EnvironmentJobs:
                 process.wait(),
             )
         except BaseException:
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
+            system.kill_process_group(process.pid)
             await process.wait()
             raise
         if code:
@@ -197,7 +196,7 @@ class EnvironmentJobs:
 
     def _project_text(self) -> str:
         path = self._path(_PROJECT)
-        return files.decode(files.read_bytes(path, os.O_NOFOLLOW), path)
+        return files.decode(files.read_bytes(path, system.NO_FOLLOW), path)
 
     def _make_project(self) -> None:
         if not self._path(_PROJECT).exists():
@@ -272,7 +271,7 @@ class _Undo:
 
 def _content(path: Path) -> bytes | None:
     try:
-        return files.read_bytes(path, os.O_NOFOLLOW)
+        return files.read_bytes(path, system.NO_FOLLOW)
     except FileNotFoundError:
         return None
 

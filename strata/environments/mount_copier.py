@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import json
-import os
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from strata import system
 from strata.environments.sandbox import Command, Sandbox
 
 _ARGUMENTS = (sys.executable, "-I", "-m", "strata_kernel.mounts.sync")
@@ -57,8 +55,7 @@ class MountCopier:
     async def close(self) -> None:
         process, self._process = self._process, None
         if process and process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            system.kill_process_group(process.pid)
             await process.communicate()
 
     async def _started(self, variables: Mapping[str, str]) -> asyncio.subprocess.Process:

@@ -63,7 +63,7 @@ def ensure_tool(environment: Environment, package: str) -> Path | None:
     return _build(overlay / LENT / normalize(package.partition("[")[0]), environment, [package])
 
 
-def lend(environment: Environment, packages: Sequence[str]) -> list[str]:
+def ensure_tools(environment: Environment, packages: Sequence[str]) -> list[str]:
     """Folders with those of the server's packages that the environment lacks. Blocks."""
     have = own_environment().packages
     folders = (ensure_tool(environment, p) for p in packages if p.partition("[")[0] in have)

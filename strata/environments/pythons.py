@@ -10,6 +10,8 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from strata import system
+
 OLDEST = (3, 10)
 _LISTING_SECONDS = 30
 
@@ -29,7 +31,7 @@ def search_path() -> list[str]:
     versions = [path for path in pyenv.glob("versions/*/bin") if _numbers(path.parent.name)]
     versions.sort(key=lambda path: _numbers(path.parent.name), reverse=True)
     folders = [
-        Path(sys.base_prefix, "bin"),
+        Path(sys.base_prefix, system.SCRIPTS),
         *(path for path in versions if _numbers(path.parent.name) >= OLDEST),
         *(Path(folder) for folder in os.get_exec_path() if not Path(folder).is_relative_to(pyenv)),
     ]

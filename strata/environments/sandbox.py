@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pwd
 import shutil
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from typing import Any
 from msgspec import Struct
 
 import strata_kernel
+from strata import system
 from strata.environments.pythons import installed_pythons, uv_binary
 
 KERNEL_PACKAGE = Path(strata_kernel.__file__).parent
@@ -68,15 +68,8 @@ class Command(Struct, frozen=True):
         """How to start it, within the block, as the leader of a new process group."""
         if sandbox:
             return sandbox.confine(self)
-        return nullcontext(
-            {
-                "args": list(self.arguments),
-                "cwd": self.cwd,
-                "env": self.variables,
-                "pass_fds": self.descriptors,
-                "start_new_session": True,
-            }
-        )
+        options = {"args": list(self.arguments), "cwd": self.cwd, "env": self.variables}
+        return nullcontext(options | system.process_group_options(self.descriptors))
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,11 +133,7 @@ class OtherUser(Sandbox):
     @contextmanager
     def confine(self, command: Command) -> Iterator[Options]:
         with command.options(None) as options:
-            if self.uid != os.geteuid():
-                for path in command.writes:
-                    os.chown(path, self.uid, self.gid)
-                options |= {"user": self.uid, "group": self.gid, "extra_groups": []}
-            yield options
+            yield options | system.switch_user_options(self.uid, self.gid, command.writes)
 
 
 def choose_sandbox(
@@ -161,10 +150,10 @@ def choose_sandbox(
 
 def _as_user(root: Path, user: str) -> Sandbox:
     try:
-        account = pwd.getpwnam(user)
+        uid, gid = system.user_ids(user)
     except KeyError:
         raise SandboxUnavailable(f"STRATA_NOTEBOOK_HARNESS_USER: no user is {user!r}.") from None
-    sandbox = OtherUser(root, account.pw_uid, account.pw_gid)
+    sandbox = OtherUser(root, uid, gid)
     if problem := _try_out(sandbox):
         raise SandboxUnavailable(
             f"Cells cannot run as {user}: {problem}. The server must be allowed to switch users, "
@@ -194,7 +183,7 @@ def _in_bubblewrap(root: Path, private: list[Path]) -> Sandbox:
     return sandbox
 
 
-def parts_of(prefix: Path) -> list[Path]:
+def runtime_folders(prefix: Path) -> list[Path]:
     """Where an installation keeps its programs and libraries, which is never its whole folder."""
     return [prefix / part for part in (*_PREFIX_PARTS, "pyvenv.cfg")]
 
@@ -204,7 +193,7 @@ def _runtime() -> tuple[Path, ...]:
     """The system's programs and libraries, each Python on offer, and what a kernel imports."""
     pythons = [python.parent.parent for python in installed_pythons().values()]
     prefixes = [*map(Path, ("/", "/usr", "/usr/local", sys.base_prefix, sys.prefix)), *pythons]
-    paths = [part for prefix in prefixes for part in parts_of(prefix)]
+    paths = [part for prefix in prefixes for part in runtime_folders(prefix)]
     paths += [Path("/etc", name) for name in _SYSTEM_FILES]
     paths += [KERNEL_PACKAGE, Path(uv_binary())]
     found = {path for path in paths if path.exists()}

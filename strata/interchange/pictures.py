@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from strata import system
 from strata.notebook import files
 from strata.notebook.document import Notebook
 from strata.notebook.errors import NotebookError
@@ -34,5 +35,5 @@ def local_picture(notebook: Notebook, relative: str) -> tuple[bytes, str] | None
             path = files.inside(folder, os.path.join(start, relative))
             is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
             if (mime := PICTURE_TYPES.get(path.suffix.lower())) and not is_hidden:
-                return files.read_bytes(path, os.O_NOFOLLOW), mime
+                return files.read_bytes(path, system.NO_FOLLOW), mime
     return None

@@ -8,11 +8,20 @@ from typing import Literal
 from strata.environments.environment import Environment
 from strata.kernels import specs
 from strata.kernels.interpreters import Interpreter, interpreter_of, is_own_python
-from strata.kernels.specs import Kernelspec
+from strata.kernels.specs import InstalledKernelspec
 from strata.notebook.document import Cell
+from strata.notebook.models import WorkerSpec
 from strata.notebook.secrets import Confidential
 from strata_kernel.common.records import digest
 
+EXECUTE_ROUTE = "/v1/execute"  # Of a `strata-worker`.
+TRANSPORTS = {  # Each accepted spelling of a worker's transport, and what it means.
+    "http": "http",
+    "direct": "http",
+    "signed": "signed",
+    "manifest": "signed",
+    "build": "signed",
+}
 EXISTING = "existing:"
 _RUNNING = (EXISTING, "http://", "https://")
 _ANY_R = ""  # Stands for whichever R kernel there is.
@@ -25,14 +34,14 @@ Kind = Literal["python", "r", "other", "running"]
 class KernelChoice(Confidential, frozen=True):
     kind: Kind
     name: str  # It holds no token.
-    spec: Kernelspec | None = None
+    spec: InstalledKernelspec | None = None
     interpreter: Interpreter | None = None
     environment: Environment | None = None
     target: str = ""  # A running kernel's connection file or URL.
     problem: str | None = None
 
     @property
-    def place(self) -> str:
+    def backend(self) -> str:
         return f"kernel:{self.name}" if self.kind == "python" else f"{self.kind}-kernel:{self.name}"
 
     def refusal(self, has_own_variables: bool) -> str | None:
@@ -48,21 +57,21 @@ class KernelChoice(Confidential, frozen=True):
         return digest(self.name, () if self.environment else self.spec.argv, env)
 
 
-def kind_of(spec: Kernelspec) -> Literal["python", "r", "other"]:
+def kind_of(spec: InstalledKernelspec) -> Literal["python", "r", "other"]:
     if not spec.problem and (is_own_python(spec) or interpreter_of(spec)):
         return "python"
     return "r" if spec.language == "r" else "other"
 
 
-class KernelChoices:
+class KernelResolver:
     """Looks at the disk only for a notebook that names a kernel or has R cells."""
 
     def __init__(self, confined: bool) -> None:
         self._confined = confined
         self._known: dict[str, KernelChoice | None] = {}
-        self.version = 0  # Counts the changes that `look_again` has found.
+        self.version = 0  # Counts the changes that `refresh` has found.
 
-    def of(self, cell: Cell, setting: str | None) -> KernelChoice | None:
+    def for_cell(self, cell: Cell, setting: str | None) -> KernelChoice | None:
         """None is the notebook's own Python.
 
         The notebook's setting holds only for the cells that its kernel can run.
@@ -85,7 +94,7 @@ class KernelChoices:
         return self._named(_ANY_R)
 
     def get(self, name: str) -> KernelChoice | None:
-        """One that `of` has given, as it is now."""
+        """One that `for_cell` has given, as it is now."""
         known = filter(None, reversed(self._known.values()))
         return next((each for each in known if each.name == name and not each.problem), None)
 
@@ -95,7 +104,7 @@ class KernelChoices:
             used = {_ANY_R, *settings}
             self._known = {name: each for name, each in self._known.items() if name in used}
 
-    def look_again(self) -> bool:
+    def refresh(self) -> bool:
         """Whether a kernel in use has been installed, removed or given other packages."""
         before, self._known = self._known, {name: self._resolve(name) for name in self._known}
         self.version += (changed := before != self._known)
@@ -128,6 +137,24 @@ class KernelChoices:
         return KernelChoice(kind_of(spec), spec.name, spec, interpreter, environment)
 
 
-def _r_kernel() -> Kernelspec | None:
+def _r_kernel() -> InstalledKernelspec | None:
     found = [spec for spec in specs.kernelspecs() if spec.language == "r"]
     return min(found, key=lambda spec: spec.name != "ir", default=None)
+
+
+def worker_identity(worker: WorkerSpec) -> str:
+    """A digest of all in a worker's entry that can change a cell's result."""
+    extra = worker.config.model_extra or {}
+    chosen = [extra.get(key) for key in ("kernel", "env", "working_dir")]
+    url = base_url(worker.config.url)
+    return digest(worker.name, worker.backend, url, worker.runtime_id, chosen)
+
+
+def worker_transport(worker: WorkerSpec) -> str:
+    given = worker.config.transport or "http"
+    return TRANSPORTS.get(given, given)
+
+
+def base_url(url: str | None) -> str:
+    """A worker's URL with no route and no final slash."""
+    return (url or "").strip().rstrip("/").removesuffix(EXECUTE_ROUTE)

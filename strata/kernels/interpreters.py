@@ -13,7 +13,7 @@ from string import Template
 
 from strata.environments.environment import Environment, describe, own_environment
 from strata.environments.pythons import OLDEST
-from strata.kernels.specs import Kernelspec
+from strata.kernels.specs import InstalledKernelspec
 from strata.notebook.secrets import Confidential
 
 _PROBE_SECONDS = 20
@@ -51,12 +51,12 @@ class Interpreter(Confidential, frozen=True):
 _probed: dict[str, tuple[object, Interpreter | None]] = {}
 
 
-def is_own_python(spec: Kernelspec) -> bool:
+def is_own_python(spec: InstalledKernelspec) -> bool:
     """Whether it is the spec that ipykernel ships, which names no environment."""
     return bool(command := _command(spec)) and command[0] in _BARE and not spec.env
 
 
-def interpreter_of(spec: Kernelspec) -> Interpreter | None:
+def interpreter_of(spec: InstalledKernelspec) -> Interpreter | None:
     """None unless it runs ipykernel in a Python on this machine that is new enough for us.
 
     Asking takes a process, so the answer is kept until the spec or its program changes.
@@ -73,7 +73,7 @@ def interpreter_of(spec: Kernelspec) -> Interpreter | None:
     return interpreter
 
 
-def _command(spec: Kernelspec) -> list[str]:
+def _command(spec: InstalledKernelspec) -> list[str]:
     """What comes before `-m ipykernel`: an interpreter, perhaps behind `conda run` or the like."""
     for index, word in enumerate(spec.argv[2:], 2):
         if word in _LAUNCHERS and spec.argv[index - 1] == "-m":

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from strata import system
 from strata.environments.environment import SyncError
 from strata.environments.overlay import ensure_overlay, overlay_path
 from strata.kernels.provisioner import (
@@ -45,7 +46,7 @@ class StartLimiter:
         self._queue: deque[tuple[object, asyncio.Future[None]]] = deque()
         self._timer: asyncio.TimerHandle | None = None
 
-    async def take_turn(self, run: object) -> None:
+    async def acquire(self, run: object) -> None:
         """Give up the run's place if it has one, and wait behind the others for the next."""
         self._inside.pop(run, None)
         if not self._queue and len(self._inside) < _PLACES:
@@ -56,7 +57,7 @@ class StartLimiter:
         self._let_in()
         await turn
 
-    def leave(self, run: object) -> None:
+    def release(self, run: object) -> None:
         self._inside.pop(run, None)
         self._let_in()
 
@@ -84,7 +85,7 @@ class KernelPool:
         size: int,
         limiter: StartLimiter | None = None,
         *,
-        fork: bool = sys.platform == "linux",
+        fork: bool = system.CAN_FORK,
     ):
         self._limiter = limiter or StartLimiter()
         self.spec, self.size = spec, size
@@ -200,10 +201,10 @@ class KernelPool:
             await provisioner.preimport(self._modules)
             while len(self._spares) < self.size:
                 try:
-                    await self._limiter.take_turn(self)
+                    await self._limiter.acquire(self)
                     self._spares.append(await provisioner.launch(spare=True))
                 finally:
-                    self._limiter.leave(self)
+                    self._limiter.release(self)
 
 
 async def _load_client() -> None:

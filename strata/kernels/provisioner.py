@@ -9,7 +9,6 @@ import os
 import shutil
 import socket
 import subprocess
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,12 +17,12 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from strata import system
 from strata.environments.environment import Environment
 from strata.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
 from strata_kernel.process import KernelDied, KernelProcess
 
 _START_SECONDS = 120
-_LONGEST_TEMP_DIR = 60  # A socket's whole path has about 100 bytes.
 
 
 class LaunchSpec(Struct, frozen=True):
@@ -187,7 +186,7 @@ class _Launcher:
         modules: Sequence[str],
         requests: socket.socket | None = None,
     ) -> None:
-        self.directory = private_directory()
+        self.directory = system.make_socket_folder()
         self.modules = list(modules)
         self._key = _new_key()
         self._process: KernelProcess | None = None
@@ -227,13 +226,6 @@ class _Launcher:
         )
         reads = [*filter(None, [overlay]), *spec.reads]
         return Command([*arguments], spec.cwd, variables, descriptors, reads, [self.directory])
-
-
-def private_directory() -> Path:
-    """A new folder for a kernel's sockets."""
-    temp = tempfile.gettempdir()
-    short = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_DIR else "/tmp"
-    return Path(tempfile.mkdtemp(prefix="strata-", dir=short))
 
 
 def start_guarded(

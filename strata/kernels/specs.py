@@ -14,7 +14,7 @@ from strata.notebook.secrets import Confidential
 _NAME = re.compile(r"[a-z0-9._-]+")
 
 
-class Kernelspec(Confidential, frozen=True):
+class InstalledKernelspec(Confidential, frozen=True):
     name: str
     folder: Path
     display_name: str = ""
@@ -25,11 +25,11 @@ class Kernelspec(Confidential, frozen=True):
     problem: str | None = None  # Why it cannot be started.
 
 
-def kernelspecs() -> list[Kernelspec]:
+def kernelspecs() -> list[InstalledKernelspec]:
     return [_read(name, folder) for name, folder in sorted(_folders().items())]
 
 
-def find(name: str) -> Kernelspec | None:
+def find(name: str) -> InstalledKernelspec | None:
     folder = _folders().get(name.lower())
     return _read(name.lower(), folder) if folder else None
 
@@ -48,7 +48,7 @@ def _folders() -> dict[str, Path]:
     return found
 
 
-def _read(name: str, folder: Path) -> Kernelspec:
+def _read(name: str, folder: Path) -> InstalledKernelspec:
     path = folder / "kernel.json"
     try:
         fields = json.loads(path.read_bytes())
@@ -60,12 +60,14 @@ def _read(name: str, folder: Path) -> Kernelspec:
         provisioner = fields.get("metadata", {}).get("kernel_provisioner", {})
         launcher = provisioner.get("provisioner_name", "local-provisioner")
     except KeyError:
-        return Kernelspec(name, folder, name, problem=f"{path} has no argv")
+        return InstalledKernelspec(name, folder, name, problem=f"{path} has no argv")
     except (OSError, ValueError, TypeError, AttributeError) as error:
-        return Kernelspec(name, folder, name, problem=f"{path} cannot be read: {error}")
+        return InstalledKernelspec(name, folder, name, problem=f"{path} cannot be read: {error}")
     problem = None
     if launcher != "local-provisioner":
         problem = f"it needs the provisioner {launcher}; reach it through a gateway worker"
     shown, language = str(fields.get("display_name") or name), str(fields.get("language") or "")
     by_message = str(fields.get("interrupt_mode")).lower() == "message"
-    return Kernelspec(name, folder, shown, language.lower(), tuple(argv), env, by_message, problem)
+    return InstalledKernelspec(
+        name, folder, shown, language.lower(), tuple(argv), env, by_message, problem
+    )

@@ -18,6 +18,7 @@ import xxhash
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from strata import system
 from strata.notebook import files
 from strata.notebook.annotations import Annotations, parse_annotations
 from strata.notebook.errors import NotebookError, NotFound
@@ -246,7 +247,7 @@ class _CellReader:
         now = version(status)
         if (known := self._texts.get(file)) and known[0] == now:
             return known[1]
-        text = files.decode(files.read_bytes(path, os.O_NOFOLLOW), path)
+        text = files.decode(files.read_bytes(path, system.NO_FOLLOW), path)
         self._texts[file] = now, text
         return text
 

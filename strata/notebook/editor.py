@@ -16,6 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 from pydantic import BaseModel
 
+from strata import system
 from strata.notebook import files
 from strata.notebook.annotations import annotate
 from strata.notebook.document import Cell, Notebook, language_of, tests_file
@@ -66,7 +67,7 @@ class NotebookEditor:
             file = self._file(cell.id, tests_file(cell.id))
             if text.strip():
                 file.write(text, "python", cell.test_source)
-                files.start_writeback(self.path / files.CELLS / tests_file(cell.id))
+                system.start_writeback(self.path / files.CELLS / tests_file(cell.id))
             else:
                 file.delete()
 

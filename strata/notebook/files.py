@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import codecs
-import fcntl
 import os
 import re
 import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
 
+from strata import system
 from strata.notebook.errors import InvalidEdit, NotANotebook, NotebookError, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
 
@@ -63,7 +62,7 @@ def decode(raw: bytes, path: Path | str) -> str:
 
 def read_bytes(path: Path | str, flags: int = 0) -> bytes:
     """A regular file's content. It never waits on a pipe, or reads past the size limit."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags)
+    descriptor = os.open(path, system.READ | flags)
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
@@ -138,18 +137,8 @@ def _is_within(path: str, folder: str) -> bool:
 def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
     """Replace `path` in one step, keeping its permissions. `durable` waits for the disk."""
     with staged(path, content, durable=durable) as temporary:
-        start_writeback(temporary)
+        system.start_writeback(temporary)
         os.replace(temporary, path)
-
-
-def start_writeback(path: Path | str) -> None:
-    """Have a new file written out without waiting for it, so that a power cut finds it whole."""
-    with suppress(OSError, AttributeError):  # macOS has no such advice.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        finally:
-            os.close(descriptor)
 
 
 def swap(path: Path, content: bytes, on_displaced: OnDisplaced | None = None) -> bytes:
@@ -157,10 +146,10 @@ def swap(path: Path, content: bytes, on_displaced: OnDisplaced | None = None) ->
 
     An editor may save between our last look and the replacement. On Linux the two files trade
     places in one step, so that save is in what we return. Elsewhere a tiny window remains.
-    The caller sees to `start_writeback`, which takes longer than the rest.
+    The caller sees to `system.start_writeback`, which takes longer than the rest.
     """
     with staged(path, content) as temporary:
-        exchange = _exchange()
+        exchange = system.file_exchanger()
         for _ in range(2):  # An editor may move it away, then make it anew.
             if exchange and exchange(temporary, path):
                 return _last_look(temporary, on_displaced)
@@ -176,17 +165,6 @@ def _last_look(path: Path, on_displaced: OnDisplaced | None) -> bytes:
     if on_displaced:
         on_displaced(path)
     return read_bytes(path)
-
-
-@cache
-def _exchange() -> Callable[[Path, Path], bool] | None:
-    import ctypes
-
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    if renameat2 is None:
-        return None
-    cwd, rename_exchange = -100, 2
-    return lambda a, b: renameat2(cwd, bytes(a), cwd, bytes(b), rename_exchange) == 0
 
 
 @contextmanager
@@ -214,7 +192,7 @@ def locked(folder: Path, patience: float = 2) -> Iterator[None]:
     Any program can take it, a cell included, so the wait ends after `patience` seconds.
     """
     try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        descriptor = os.open(folder, system.FOLDER)
     except (FileNotFoundError, NotADirectoryError):
         raise NotANotebook("no such folder", folder) from None
     try:
@@ -223,14 +201,14 @@ def locked(folder: Path, patience: float = 2) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):  # A process forked meanwhile shares the lock, so closing won't do.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            system.lock(descriptor, system.UNLOCK)
         os.close(descriptor)
 
 
 def _acquire(descriptor: int, folder: Path, deadline: float) -> None:
     while True:
         with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return system.lock(descriptor, system.EXCLUSIVE)
         if time.monotonic() > deadline:
             raise NotebookError("another program holds this folder's lock; try again", folder)
         time.sleep(0.002)

@@ -92,7 +92,7 @@ class Run:
         return verdict.node.key != key or not blockers.issuperset(verdict.blockers)
 
     async def close(self) -> None:
-        self._bench.options.limiter.leave(self)
+        self._bench.options.limiter.release(self)
         await self._ahead.close()
 
     async def bring_all(self, cells: Sequence[str], fresh: bool, continue_on_error: bool) -> None:
@@ -115,7 +115,7 @@ class Run:
         """Make a cell ready, running first whatever it needs unless `force`."""
         errand, survey = _Errand(target, fresh, force, [target]), self._bench.survey
         while True:
-            await self._bench.options.limiter.take_turn(self)
+            await self._bench.options.limiter.acquire(self)
             is_wanted = not self.cancelled and all(g in survey.positions for g in errand.goals)
             if not (is_wanted and await self._advance(errand)):
                 return

@@ -11,13 +11,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.ai.settings import ModelSettings
-from strata.backends.remote.address import identity, transport_of
 from strata.cache.caches import Ledger
 from strata.cache.dag import in_running_order
 from strata.cache.explain import PACKAGES
 from strata.cache.node import Node, Sweep
 from strata.environments.environment import Environment
-from strata.kernels.choices import KernelChoice, KernelChoices
+from strata.kernels.choices import KernelChoice, KernelResolver, worker_identity, worker_transport
 from strata.languages import foreign, kinds
 from strata.languages.mounts import Mount
 from strata.languages.program import CompileContext, Program
@@ -86,7 +85,7 @@ class Steps:
         self.error: str | None = None
         self.variables: dict[str, str] = {}  # The notebook's own environment variables.
         self.secrets: list[str] = []
-        self.kernels = KernelChoices(surroundings.confined)
+        self.kernels = KernelResolver(surroundings.confined)
         self._basis: object = None
 
     def update(
@@ -173,7 +172,7 @@ class Steps:
         }
         worker = next((w for w in notebook.manifest.workers if w.name == settings.worker), None)
         is_remote = worker and worker.backend != "local" and cell.language == "python"
-        kernel = None if is_remote else self.kernels.of(cell, settings.kernel)
+        kernel = None if is_remote else self.kernels.for_cell(cell, settings.kernel)
         if kernel and kernel.kind != "python":
             plain = program = foreign.prepare(cell, notebook, given, kernel.kind, kernel.name)
             if kernel.problem:
@@ -204,7 +203,7 @@ class Steps:
             refusal = f"No worker is named {settings.worker!r}. Declare it under [[workers]]."
         place, remote = "", tuple[str, ...]()
         if kernel:
-            place, context["kernel"] = kernel.place, kernel.identity(ledger.salted)
+            place, context["kernel"] = kernel.backend, kernel.identity(ledger.salted)
             refusal = kernel.refusal(has_own_variables=bool(own)) or refusal
             if kernel.environment:
                 context[PACKAGES] = kernel.environment.fingerprint
@@ -215,7 +214,10 @@ class Steps:
                 f"worker:{worker.name}",
                 environment.abi if environment else "",
             )
-            context["worker"], remote = identity(worker), (worker.name, transport_of(worker))
+            context["worker"], remote = (
+                worker_identity(worker),
+                (worker.name, worker_transport(worker)),
+            )
         after, loop = cell.annotations.after, cell.annotations.loop
         if loop and loop.start_from_cell not in (None, cell.id):
             after = (*after, loop.start_from_cell or "")

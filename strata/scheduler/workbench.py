@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from strata.ai.settings import API_KEY, ModelSettings
 from strata.backends.backends import Places
-from strata.backends.remote.options import RemoteOptions
+from strata.backends.remote.config import RemoteOptions
 from strata.cache import plan
 from strata.cache.caches import Ledger
 from strata.cache.store import DEFAULT_CAP_BYTES, Store
@@ -113,7 +113,7 @@ class Workbench:
         """Take in what has changed outside: files, and results that other processes stored."""
         if self.spec and self.spec.cwd_inode != (inode := _inode(self.spec.cwd)):
             self.spec = replace(self.spec, cwd_inode=inode)
-        if self.steps.kernels.look_again():
+        if self.steps.kernels.refresh():
             self.update()
         if self.ledger.catch_up():
             self.survey.reconsider_all()
@@ -165,10 +165,10 @@ class Workbench:
         environment = self.environment_of(step)
         if environment is None or environment.own:
             return []
-        from strata.environments.overlay import lend
+        from strata.environments.overlay import ensure_tools
 
         try:
-            return await asyncio.to_thread(lend, environment, packages)
+            return await asyncio.to_thread(ensure_tools, environment, packages)
         except SyncError as error:
             raise CellError(str(error)) from None
 

@@ -6,12 +6,9 @@ import argparse
 import asyncio
 import gc
 import logging
-import resource
-import signal
 import socket
 import sys
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +16,7 @@ from pydantic import ValidationError
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
+from strata import system
 from strata.notebook.errors import NotebookError
 from strata.server.logs import configure_logging
 from strata.server.settings import Settings
@@ -65,7 +63,7 @@ def run(settings: Settings, work: Work | None = None, listen: bool = True) -> in
     if settings.mcp_enabled and not has_sdk():
         return _fail(MISSING_SDK)
     configure_logging(settings)
-    _allow_descriptors(settings.notebook_max_sessions * _DESCRIPTORS_PER_SESSION)
+    system.raise_descriptor_limit(settings.notebook_max_sessions * _DESCRIPTORS_PER_SESSION)
     try:
         sockets = bind_sockets(settings.port, settings.host) if listen else []
     except OSError as error:
@@ -78,22 +76,11 @@ def run(settings: Settings, work: Work | None = None, listen: bool = True) -> in
     return 0
 
 
-def _allow_descriptors(wanted: int) -> None:
-    """The usual soft limits, 1,024 on Linux and 256 on macOS, are too few for many sessions."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY:
-        wanted = min(wanted, hard)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 async def _serve(settings: Settings, sockets: list[socket.socket], work: Work | None) -> None:
     from strata.server.app import make_app
 
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    system.on_interrupt(stop.set, or_terminate=True)
     app = make_app(settings)
     hub = app.settings["hub"]
     server = HTTPServer(app, idle_connection_timeout=600)

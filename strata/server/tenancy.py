@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from strata.ai.settings import ModelSettings
-from strata.backends.remote.options import Grant, RemoteOptions
+from strata.backends.remote.config import AllowlistEntry, RemoteOptions
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.server.settings import Settings
 from strata.session.holds import Holds
@@ -55,7 +55,7 @@ async def session_options(settings: Settings, notebook: Path, holds: Holds) -> S
 def _remote_options(settings: Settings, notebook: Path) -> RemoteOptions:
     tenant = _permitted_folder(settings, notebook).name if settings.multi_tenant_enabled else ""
     allowlist = settings.notebook_worker_allowlist
-    grants = tuple(Grant.parse(entry, tenant, os.environ) for entry in allowlist)
+    grants = tuple(AllowlistEntry.parse(entry, tenant, os.environ) for entry in allowlist)
     return RemoteOptions(
         tenant,
         grants if grants or settings.is_service else None,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from strata.backends.remote.address import TRANSPORTS, is_allowed
+from strata.backends.remote.config import is_allowed
+from strata.kernels.choices import TRANSPORTS
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.session.errors import Forbidden

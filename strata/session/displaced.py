@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from strata import system
 from strata.notebook import files
 from strata.notebook.document import Cell
 from strata.notebook.errors import NotebookError
@@ -43,7 +44,7 @@ class Displaced:
         if len(self._held) >= _MOST_HELD:
             self._release()
         with suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            descriptor = os.open(path, system.READ | system.NO_FOLLOW)
             timer = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._release)
             self._held.append(_Held(cell, descriptor, _text(descriptor), timer))
 
@@ -54,7 +55,7 @@ class Displaced:
 
     def _write_back(self) -> None:
         while self._unwritten:
-            files.start_writeback(self._session.path / files.CELLS / self._unwritten.pop())
+            system.start_writeback(self._session.path / files.CELLS / self._unwritten.pop())
 
     async def close(self) -> None:
         self._write_back()
@@ -72,6 +73,6 @@ class Displaced:
 
 def _text(descriptor: int) -> str:
     with suppress(OSError):
-        raw = os.pread(descriptor, min(os.fstat(descriptor).st_size, MAX_FILE_BYTES), 0)
+        raw = system.read_at(descriptor, min(os.fstat(descriptor).st_size, MAX_FILE_BYTES), 0)
         return files.normalize(raw.decode(errors="backslashreplace"))
     return ""

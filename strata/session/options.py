@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import field
 
 from strata.ai.settings import ModelSettings
-from strata.backends.remote.options import RemoteOptions
+from strata.backends.remote.config import RemoteOptions
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.kernels.pool import StartLimiter
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS

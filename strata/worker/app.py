@@ -9,7 +9,7 @@ from typing import Any
 from tornado.web import Application, HTTPError, RequestHandler
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
-from strata.backends.remote.address import EXECUTE
+from strata.kernels.choices import EXECUTE_ROUTE
 from strata.system import is_loopback
 from strata.tasks import BackgroundTasks
 from strata.worker.kernels import Kernels
@@ -20,7 +20,7 @@ from strata_kernel.remote.transport import ConnectionLost
 
 class Worker(Application):
     def __init__(self, site: RelayConfig, kernels: Kernels, token: str | None) -> None:
-        super().__init__([("/health", _Health), (EXECUTE, _Execute)])
+        super().__init__([("/health", _Health), (EXECUTE_ROUTE, _Execute)])
         self.site, self.kernels, self.token = site, kernels, token
         self.links: set[_Execute] = set()
         self.relays = BackgroundTasks()

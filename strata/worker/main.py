@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import asyncio
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
-from strata.system import is_loopback
+from strata import system
 from strata.worker.app import Worker
 from strata.worker.kernels import Kernels
 from strata_kernel.remote.blob_cache import DEFAULT_CAP_BYTES
@@ -27,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
     token = os.environ.pop(TOKEN, "").strip() or None  # Cells do not inherit it.
-    if token is None and not is_loopback(options.host):
+    if token is None and not system.is_loopback(options.host):
         parser.error(f"a worker runs any code that it is sent, so {options.host!r} needs {TOKEN}")
     try:
         asyncio.run(_serve(options, token))
@@ -69,8 +68,7 @@ async def _serve(options: argparse.Namespace, token: str | None) -> None:
     server, sockets = HTTPServer(worker, max_body_size=1), bind_sockets(options.port, options.host)
     server.add_sockets(sockets)
     stopping = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    system.on_interrupt(stopping.set, or_terminate=True)
     print(f"Listening on http://{options.host}:{sockets[0].getsockname()[1]}", flush=True)
     await stopping.wait()
     server.stop()

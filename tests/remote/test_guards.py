@@ -9,8 +9,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from strata.backends.remote.address import WorkerError, resolve
-from strata.backends.remote.options import Grant, RemoteOptions
+from strata.backends.remote.config import AllowlistEntry, RemoteOptions, WorkerError, resolve
 from strata.environments.environment import own_environment
 from strata.notebook.document import load_notebook
 from strata.notebook.models import WorkerSpec
@@ -71,7 +70,9 @@ def test_a_bad_entry_says_what_is_wrong(config, problem):
 def test_an_allowlist_pairs_each_token_with_one_worker():
     variables = {"T_acme": "one", "OTHER": "two"}
     entries = [f"T_{{tenant}}={URL}/{{tenant}}", f"OTHER={URL}/other", f"{URL}/open"]
-    options = RemoteOptions(grants=tuple(Grant.parse(e, "acme", variables) for e in entries))
+    options = RemoteOptions(
+        grants=tuple(AllowlistEntry.parse(e, "acme", variables) for e in entries)
+    )
     granted = spec(url=f"{URL}/acme/v1/execute", token_env="T_acme")
     assert resolve(granted, options, {}).token == "one"
     assert resolve(spec(url=f"{URL}/open/"), options, variables).token is None

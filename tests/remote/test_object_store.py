@@ -7,7 +7,7 @@ import uuid
 import fsspec
 import pytest
 
-from strata.backends.remote.options import RemoteOptions
+from strata.backends.remote.config import RemoteOptions
 from strata.cache.bucket import Bucket
 from strata.cache.shared import SharedCache
 from strata.environments.environment import own_environment

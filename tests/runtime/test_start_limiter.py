@@ -6,26 +6,26 @@ from strata.kernels.pool import StartLimiter
 
 async def test_quick_runs_go_a_few_at_a_time_and_in_turn(monkeypatch):
     monkeypatch.setattr(pool, "_HELD_SECONDS", 3600)
-    gate, inside, most, steps = StartLimiter(), set(), 0, []
+    limiter, inside, most, steps = StartLimiter(), set(), 0, []
 
     async def run(name):
         nonlocal most
         for step in range(3):
-            await gate.take_turn(name)
+            await limiter.acquire(name)
             inside.add(name)
             most = max(most, len(inside))
             steps.append(step)
             await asyncio.sleep(0)
             inside.remove(name)
-        gate.leave(name)
+        limiter.release(name)
 
     await asyncio.gather(*map(run, range(10)))
     assert most == 3 and steps == sorted(steps) and len(steps) == 30
 
 
 async def test_slow_and_cancelled_runs_hold_nobody_up():
-    gate = StartLimiter()
-    waiting = [asyncio.create_task(gate.take_turn(name)) for name in range(8)]
+    limiter = StartLimiter()
+    waiting = [asyncio.create_task(limiter.acquire(name)) for name in range(8)]
     await asyncio.sleep(0)
     assert not waiting[4].done()
     waiting.pop(4).cancel()

@@ -40,23 +40,23 @@ class KernelConnection(Process):
 
 
 class JupyterKernel(KernelClient):
-    def __init__(self, line: KernelConnection) -> None:
+    def __init__(self, connection: KernelConnection) -> None:
         self.language = ""
-        self.line = line
+        self.connection = connection
         self._heard = asyncio.Event()
         self._busy: set[str] = set()  # Our requests that the kernel has begun,
         self._idle: set[str] = set()  # and those whose output is all here.
         self._stopping: asyncio.Task[None] | None = None
-        super().__init__(line)
+        super().__init__(connection)
         self._numbers = itertools.repeat(0)  # So that a kernel of Strata's behaves like any other.
 
     @classmethod
     async def wait_for_ready(
-        cls, line: KernelConnection, seconds: float, silence: str
+        cls, connection: KernelConnection, seconds: float, silence: str
     ) -> JupyterKernel:
         """Ask until iopub is heard too, as it drops what comes before our subscription."""
-        kernel = cls(line)
-        async with answering(line, seconds, silence):
+        kernel = cls(connection)
+        async with answering(connection, seconds, silence):
             while not (kernel.language and kernel._heard.is_set()):
                 info = await kernel.request("kernel_info_request", {})
                 kernel.language = str(info.get("language_info", {}).get("name") or "?").lower()
@@ -109,19 +109,19 @@ class JupyterKernel(KernelClient):
             try:
                 await asyncio.wait_for(self._heard.wait(), deadline - self._loop.time())
             except TimeoutError:
-                return await self.line.kill()
+                return await self.connection.kill()
         return await super().stop_running(grace)
 
     async def close(self) -> None:
         is_idle, self._closing = self.is_idle, True
         try:
             if is_idle:
-                await self.line.take_leave()
+                await self.connection.take_leave()
         finally:
-            await self.line.kill()
+            await self.connection.kill()
 
     def _open(self, channel: str, kind: int, handle: Handle) -> Channel:
-        return self.line.open(channel, self._session, handle)
+        return self.connection.open(channel, self._session, handle)
 
     def _on_output(self, message: Message) -> None:
         self._heard.set()

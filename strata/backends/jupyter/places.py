@@ -15,7 +15,7 @@ from strata.backends.jupyter.chain import ChainHost
 from strata.backends.jupyter.guest_host import GuestHost
 from strata.backends.jupyter.r_host import RHost
 from strata.cache.trace import Trace
-from strata.environments.sandbox import Sandbox, parts_of
+from strata.environments.sandbox import Sandbox, runtime_folders
 from strata.kernels.choices import KernelChoice
 from strata.kernels.executor import KernelExecutor
 from strata.kernels.pool import KernelDied, KernelPool
@@ -64,7 +64,7 @@ class PythonPlace(_KernelPlace):
             own,
             environment=choice.environment,
             variables={**own.variables, **choice.interpreter.variables, **bench.steps.variables},
-            reads=[part for each in choice.interpreter.prefixes for part in parts_of(each)],
+            reads=[part for each in choice.interpreter.prefixes for part in runtime_folders(each)],
         )
         if self._pool is None or self._pool.spec != spec:
             old, self._pool = self._pool, KernelPool(spec, bench.options.pool_size)
@@ -93,12 +93,12 @@ class _Source(Struct, frozen=True):
         if (choice := self.choice) is None:
             raise KernelDied("The cell's kernel cannot be used.")
         if choice.spec:
-            start = (await _load("started")).start_kernel
+            start = (await _load("launch")).start_kernel
             return await start(choice.spec, self.cwd, self.variables, self.sandbox)
         if choice.target.startswith(("http://", "https://")):
-            served = await _load("served")
+            served = await _load("attach_url")
             return await served.attach_by_url(choice.target, self.variables.get(served.TOKEN))
-        return await (await _load("running")).attach_by_file(choice.target, self.notebook)
+        return await (await _load("attach_file")).attach_by_file(choice.target, self.notebook)
 
 
 async def _load(module: str) -> Any:

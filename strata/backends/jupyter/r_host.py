@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import json
-import os
-import stat
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
+from strata import system
 from strata.backends.jupyter import values
 from strata.backends.jupyter.chain import ChainHost
 from strata.backends.jupyter.r_outside import outside_of
@@ -26,7 +25,7 @@ from strata_kernel.exchange.from_r import from_r
 
 if TYPE_CHECKING:
     from strata.backends.jupyter.client import JupyterKernel
-    from strata.backends.jupyter.started import StartedKernel
+    from strata.backends.jupyter.launch import KernelspecProcess
 
 _BRIDGE = 'base::getOption("strata.bridge")'
 
@@ -154,27 +153,21 @@ def _traits(shape: str, content: bytes) -> Group:
 
 
 def _folder(kernel: JupyterKernel) -> _Folder:
-    return _Folder(cast("StartedKernel", kernel.line))
+    return _Folder(cast("KernelspecProcess", kernel.connection))
 
 
 class _Folder:
     """The kernel's own folder. A tenant can write there, so no link in it is followed."""
 
-    def __init__(self, process: StartedKernel) -> None:
+    def __init__(self, process: KernelspecProcess) -> None:
         self.path, self._process = str(process.directory), process
 
     def write(self, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
-            with open(self._open(f"in-{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
-                file.write(content)
+            system.write_new_file(self._process.folder_descriptor, f"in-{name}", content)
 
     def take(self, name: str) -> bytes:
-        with open(self._open(f"out-{name}", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
-                raise ValueError(f"{name} is no plain file")
-            os.unlink(f"out-{name}", dir_fd=self._process.folder)
-            return file.read()
-
-    def _open(self, name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_NOFOLLOW, 0o644, dir_fd=self._process.folder)
+        content = system.take_file(self._process.folder_descriptor, f"out-{name}")
+        if content is None:
+            raise ValueError(f"{name} is no plain file")
+        return content

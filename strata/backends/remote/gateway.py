@@ -20,8 +20,8 @@ from urllib.parse import quote
 from tornado.httpclient import HTTPClientError
 from tornado.websocket import WebSocketClientConnection
 
-from strata.backends.remote.address import Address, WorkerError
-from strata.backends.remote.carriers import SocketCarrier, ask, open_socket, reason
+from strata.backends.remote.config import WorkerAddress, WorkerError
+from strata.backends.remote.transport import SocketCarrier, ask, open_socket, reason
 from strata.environments.environment import Environment, SyncError, own_abi
 from strata.environments.overlay import ensure_overlay
 from strata.environments.sandbox import KERNEL_PACKAGE
@@ -38,7 +38,7 @@ _KERNELS = "/api/kernels"
 _orphans: set[asyncio.Task[None]] = set()
 
 
-async def reach_gateway(address: Address, environment: Environment) -> GatewayCarrier:
+async def reach_gateway(address: WorkerAddress, environment: Environment) -> GatewayCarrier:
     """Start a kernel there, and Strata's relay in it. Raises `WorkerError`."""
     try:
         overlay = await asyncio.to_thread(_overlay_for, environment)
@@ -61,7 +61,7 @@ async def reach_gateway(address: Address, environment: Environment) -> GatewayCa
     return GatewayCarrier(socket, address, route, session, program, environment.python_version)
 
 
-async def _start_kernel(address: Address) -> str:
+async def _start_kernel(address: WorkerAddress) -> str:
     wish = {"name": address.kernel, "env": dict(address.kernel_env)}
     body = {key: value for key, value in wish.items() if value}
     try:
@@ -74,7 +74,7 @@ async def _start_kernel(address: Address) -> str:
     raise address.error("does not serve the Jupyter kernels API.", "unreachable")
 
 
-async def _why_not_started(address: Address, error: WorkerError) -> WorkerError:
+async def _why_not_started(address: WorkerAddress, error: WorkerError) -> WorkerError:
     """A gateway answers an unknown name with a bare 500, and one kernel too many with 403."""
     refusal = error.__cause__
     if address.kernel or refusal:
@@ -90,12 +90,12 @@ async def _why_not_started(address: Address, error: WorkerError) -> WorkerError:
     return error
 
 
-async def _give_back(address: Address, starting: asyncio.Task[str]) -> None:
+async def _give_back(address: WorkerAddress, starting: asyncio.Task[str]) -> None:
     with suppress(WorkerError):
         await _delete(address, await starting)
 
 
-async def _delete(address: Address, route: str) -> None:
+async def _delete(address: WorkerAddress, route: str) -> None:
     """A gateway fails to delete a dead kernel while it is starting that kernel again."""
     with suppress(WorkerError):
         for _ in range(_DELETE_TRIES):
@@ -112,7 +112,7 @@ class GatewayCarrier(SocketCarrier):
     def __init__(
         self,
         socket: WebSocketClientConnection,
-        address: Address,
+        address: WorkerAddress,
         route: str,
         session: LeanSession,
         program: str,

@@ -10,8 +10,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from strata.backends.remote.address import WorkerError, permitted_url
-from strata.backends.remote.options import RemoteOptions
+from strata.backends.remote.config import RemoteOptions, WorkerError, permitted_url
 from strata.notebook.models import WorkerSpec
 
 _PROBE_SECONDS = 3
@@ -20,23 +19,23 @@ _REMEMBERED = 10
 _MOST_PROBES = 32
 
 
-class Probe(Struct, frozen=True):
+class ProbeResult(Struct, frozen=True):
     checked_at: float
     seconds: float
     error: str | None
 
 
-class Health:
+class WorkerHealth:
     def __init__(self, options: RemoteOptions) -> None:
         self._options = options
-        self._history: dict[str, deque[Probe]] = {}
+        self._history: dict[str, deque[ProbeResult]] = {}
 
     def url_of(self, spec: WorkerSpec) -> str:
         """Raises `WorkerError` for a worker that is not to be contacted."""
         route = "/api" if spec.backend == "gateway" else "/health"
         return permitted_url(spec, self._options) + route
 
-    def history(self, url: str) -> list[Probe]:
+    def history(self, url: str) -> list[ProbeResult]:
         """Newest first."""
         return list(self._history.get(url, ()))
 
@@ -59,10 +58,10 @@ class Health:
             history.appendleft(probe)
 
 
-async def _probe(url: str, backend: str) -> Probe:
+async def _probe(url: str, backend: str) -> ProbeResult:
     from tornado.httpclient import HTTPClientError
 
-    from strata.backends.remote.carriers import fetch, reason
+    from strata.backends.remote.transport import fetch, reason
 
     began, problem = time.time(), None
     try:
@@ -77,4 +76,4 @@ async def _probe(url: str, backend: str) -> Probe:
         problem = reason(error)
     except ValueError:
         problem = "something else answers there"
-    return Probe(began, time.time() - began, problem)
+    return ProbeResult(began, time.time() - began, problem)

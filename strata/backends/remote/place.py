@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from strata.backends.remote.address import WorkerError, resolve
-from strata.backends.remote.freight import BlobTransfer
-from strata.backends.remote.link import RemoteKernel
+from strata.backends.remote.blob_transfer import BlobTransfer
+from strata.backends.remote.config import WorkerError, resolve
+from strata.backends.remote.connection import RemoteKernel, WorkerInfo
 from strata.backends.remote.pool import RemotePool, RemoteSpec
 from strata.backends.remote.sight import Sight, Sightings
 from strata.cache.trace import Trace
@@ -82,15 +82,17 @@ class WorkerPlace:
             pool = self.pool()
             if not is_needed and time.monotonic() - self._failed_at < _RETRY_SECONDS:
                 return
-            pool.trouble = None
-            if views and (pool.is_linked or not self._is_vouched_for(views)):
+            pool.connect_error = None
+            if views and (pool.is_connected or not self._is_vouched_for(views)):
                 self.note(await self.look(pool, views))
         except KernelDied as error:
             self._failed_at = time.monotonic()
             log.info("Stored results stand unchecked: %s", error)
 
     async def look(self, pool: RemotePool, views: Collection[str]) -> Sightings:
-        return await self.sight.look(await pool.first_link(), views, self.bench.ledger.salted(""))
+        return await self.sight.look(
+            await pool.primary_connection(), views, self.bench.ledger.salted("")
+        )
 
     def note(self, seen: Sightings) -> None:
         known, kernel = self.bench.ledger.afar, self.host.kernel
@@ -138,9 +140,9 @@ class WorkerHost(KernelExecutor):
         assert isinstance(kernel, RemoteKernel)
         if request.get("mounts"):
             return Attempt(failure=Failure(_NO_MOUNTS, code="refused"))
-        link, bench = kernel.process.link, self._place.bench
+        link, bench = kernel.process.connection, self._place.bench
         freight = BlobTransfer(link, bench.store.blobs, bench.options.remote.tenant)
-        request, given = self._for_there(request, link.facts)
+        request, given = self._for_there(request, link.info)
         try:
             inputs = [blob for group in request["groups"].values() for blob in blobs_of(group)]
             if inputs:
@@ -149,7 +151,7 @@ class WorkerHost(KernelExecutor):
             if "files_read" in attempt.report:
                 await self._unless_stopped(self._take_in(attempt.report, kernel, freight, given))
         except KernelDied:
-            link.check()
+            link.raise_if_lost()
             raise
         if attempt.failure and attempt.failure.missing_module:  # Installing it here is no cure.
             where = f" on worker {self._place.name!r}, which has its own packages and files"
@@ -157,14 +159,14 @@ class WorkerHost(KernelExecutor):
             attempt.failure = replace(attempt.failure, message=message, missing_module=None)
         return attempt
 
-    def _for_there(self, request: Request, facts: dict[str, Any]) -> tuple[Request, set[str]]:
+    def _for_there(self, request: Request, info: WorkerInfo) -> tuple[Request, set[str]]:
         """The request with the worker's folders, and no secret that its cell is not given."""
         tokens = self._place.token_names()
         own = {name: value for name, value in request["variables"].items() if name not in tokens}
         given = {**self._place.pool().spec.variables, **own}
         there: Request = {
-            "folder": facts["folder"],
-            "blobs": facts["blobs"],
+            "folder": info.folder,
+            "blobs": info.blobs,
             "variables": own,
             "secrets": [each for each in request["secrets"] if each in given.values()],
         }
@@ -173,7 +175,7 @@ class WorkerHost(KernelExecutor):
     async def _take_in(
         self, report: Report, kernel: RemoteKernel, freight: BlobTransfer, given: set[str]
     ) -> None:
-        place, link = self._place, kernel.process.link
+        place, link = self._place, kernel.process.connection
         made = [blob for group in report.get("groups", ()) for blob in blobs_of(group)]
         await freight.fetch([*made, *report.get("blobs", ())])
         salt = place.bench.ledger.salted("")

@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from strata.backends.remote.address import Address, WorkerError
-from strata.backends.remote.link import RemoteKernel, WorkerConnection
+from strata.backends.remote.config import WorkerAddress, WorkerError
+from strata.backends.remote.connection import RemoteKernel, WorkerConnection
 from strata.environments.environment import Environment
 from strata.tasks import BackgroundTasks
 
@@ -16,7 +16,7 @@ _EXIT_SECONDS = 15
 
 @dataclass(frozen=True, slots=True)
 class RemoteSpec:
-    address: Address
+    address: WorkerAddress
     tenant: str
     notebook: str  # Names its working folder there.
     variables: Mapping[str, str] = field(repr=False)
@@ -29,66 +29,66 @@ class RemotePool:
 
     def __init__(self, spec: RemoteSpec, imports: Callable[[], Sequence[str]]) -> None:
         self.spec = spec
-        self.trouble: WorkerError | None = None  # While set, nothing waits to meet it again.
+        self.connect_error: WorkerError | None = None  # While set, nothing waits to meet it again.
         self._imports = imports
-        self._links: dict[WorkerConnection, RemoteKernel | None] = {}
+        self._connections: dict[WorkerConnection, RemoteKernel | None] = {}
         self._starting: set[WorkerConnection] = set()
         self._tasks = BackgroundTasks()
 
     @property
-    def is_linked(self) -> bool:
-        return any(not link.lost for link in self._links)
+    def is_connected(self) -> bool:
+        return any(not connection.lost for connection in self._connections)
 
-    async def first_link(self) -> WorkerConnection:
+    async def primary_connection(self) -> WorkerConnection:
         self._forget_lost()
-        return next(iter(self._links), None) or await self._open()
+        return next(iter(self._connections), None) or await self._open()
 
     async def acquire(self) -> RemoteKernel:
         self._forget_lost()
-        link = next(filter(self._is_free, self._links), None) or await self._open()
-        self._starting.add(link)
+        connection = next(filter(self._is_free, self._connections), None) or await self._open()
+        self._starting.add(connection)
         try:
-            if link.process and not await link.process.ended(_EXIT_SECONDS):
-                link.hang_up("its last kernel would not end")
-            kernel = self._links[link] = await link.start_kernel(
+            if connection.process and not await connection.process.ended(_EXIT_SECONDS):
+                connection.hang_up("its last kernel would not end")
+            kernel = self._connections[connection] = await connection.start_kernel(
                 self.spec.variables, self._imports()
             )
         except BaseException:
-            link.hang_up()
+            connection.hang_up()
             raise
         finally:
-            self._starting.discard(link)
-        kernel.process.on_death(lambda: self._tasks.start(self._release(link)))
+            self._starting.discard(connection)
+        kernel.process.on_death(lambda: self._tasks.start(self._release(connection)))
         return kernel
 
     async def close(self) -> None:
-        links, self._links = self._links, {}
-        await asyncio.gather(*(link.close() for link in links))
+        connections, self._connections = self._connections, {}
+        await asyncio.gather(*(connection.close() for connection in connections))
         await self._tasks.wait()
 
-    def _is_free(self, link: WorkerConnection) -> bool:
-        kernel = self._links[link]
-        return link not in self._starting and not (kernel and kernel.alive)
+    def _is_free(self, connection: WorkerConnection) -> bool:
+        kernel = self._connections[connection]
+        return connection not in self._starting and not (kernel and kernel.alive)
 
     def _forget_lost(self) -> None:
-        for link in [link for link in self._links if link.lost]:
-            del self._links[link]
-            self._tasks.start(link.close())
+        for connection in [connection for connection in self._connections if connection.lost]:
+            del self._connections[connection]
+            self._tasks.start(connection.close())
 
-    async def _release(self, link: WorkerConnection) -> None:
-        if link in list(self._links)[1:] and self._is_free(link):
-            await link.close()
+    async def _release(self, connection: WorkerConnection) -> None:
+        if connection in list(self._connections)[1:] and self._is_free(connection):
+            await connection.close()
 
     async def _open(self) -> WorkerConnection:
         spec = self.spec
-        if self.trouble:
-            raise self.trouble
+        if self.connect_error:
+            raise self.connect_error
         try:
-            link = await WorkerConnection.open(
+            connection = await WorkerConnection.open(
                 spec.address, spec.environment, spec.tenant, spec.notebook
             )
         except WorkerError as error:
-            self.trouble = None if self.is_linked else error  # A full cluster may soon have room.
+            self.connect_error = None if self.is_connected else error
             raise
-        self._links[link] = None
-        return link
+        self._connections[connection] = None
+        return connection

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from strata.backends.remote.link import WorkerConnection
+from strata.backends.remote.connection import WorkerConnection
 from strata.cache.trace import AFAR, VARIABLE
 from strata_kernel.common import disk
 from strata_kernel.common.records import Report

@@ -6,7 +6,6 @@ import mmap
 import os
 import stat
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
@@ -15,6 +14,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from strata import system
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol.replies import ColumnSummary
 from strata.notebook.protocol.requests import TableViewQuery
@@ -30,13 +30,7 @@ _EXPORT_CELLS = 500_000
 
 def read_table(notebook: Path, path: Path, mapped: bool) -> Table:
     """Raises OSError unless `path` is a sound Arrow file that no link leads to."""
-    with ExitStack() as stack:
-        descriptor = None
-        for part in (str(notebook), *path.relative_to(notebook).parts):
-            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-            descriptor = os.open(part, flags, dir_fd=descriptor)
-            stack.callback(os.close, descriptor)
-        assert descriptor is not None
+    with system.open_without_links(notebook, path) as descriptor:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise OSError("the stored table is not a file")
         try:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any
 
-from strata.backends.remote.address import WorkerError, transport_of
-from strata.backends.remote.health import Health
+from strata.backends.remote.config import WorkerError
+from strata.backends.remote.health import WorkerHealth
+from strata.kernels.choices import worker_transport
 from strata.notebook.models import WorkerSpec
 from strata.notebook.protocol.state import CatalogWorker, HealthCheck
 from strata.session.masking import mask_specs
@@ -56,14 +57,14 @@ def catalog_fields(session: Session) -> dict[str, Any]:
     }
 
 
-def _health(session: Session) -> Health:
-    return Health(session.options.remote)
+def _health(session: Session) -> WorkerHealth:
+    return WorkerHealth(session.options.remote)
 
 
-def _health_fields(spec: WorkerSpec, health: Health) -> dict[str, Any]:
+def _health_fields(spec: WorkerSpec, health: WorkerHealth) -> dict[str, Any]:
     if spec.backend == "local":
         return {"health": "healthy"}
-    fields: dict[str, Any] = {"health": "unknown", "transport": transport_of(spec)}
+    fields: dict[str, Any] = {"health": "unknown", "transport": worker_transport(spec)}
     try:
         fields["health_url"] = url = health.url_of(spec)
     except WorkerError as error:

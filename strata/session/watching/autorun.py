@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import fcntl
 import logging
 import os
 import time
@@ -12,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
+from strata import system
 from strata.cache.caches import FileUse
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
@@ -68,7 +68,7 @@ class Autorun:
     @contextmanager
     def forced(self) -> Iterator[None]:
         """Run on save whatever the manifest says, and keep servers from doing so as well."""
-        with self._lock(fcntl.LOCK_SH):
+        with self._lock(system.SHARED):
             self._forced = True
             try:
                 yield
@@ -82,7 +82,7 @@ class Autorun:
     def is_done_elsewhere(self) -> bool:
         if self._forced or not (self._session.path / files.RUNTIME / _LOCK).exists():
             return False
-        with self._lock(fcntl.LOCK_EX) as is_ours:
+        with self._lock(system.EXCLUSIVE) as is_ours:
             return not is_ours and self._run is None
 
     def after_files(self, paths: Collection[str]) -> None:
@@ -178,7 +178,7 @@ class Autorun:
         if not due:
             session.emit(AutorunPassed())
             return
-        with self._lock(fcntl.LOCK_SH if self._forced else fcntl.LOCK_EX) as is_ours:
+        with self._lock(system.SHARED if self._forced else system.EXCLUSIVE) as is_ours:
             if is_ours or self._forced:
                 self._run = run = session.runs.start_all(only=due, interactive=not self._forced)
                 await asyncio.shield(run.task)
@@ -221,10 +221,10 @@ class Autorun:
             with suppress(OSError, NotebookError):  # Without locks, everyone runs it.
                 files.make_runtime_folder(self._session.path)
                 path = files.runtime_path(self._session.path, _LOCK)
-                descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o644)
+                descriptor = os.open(path, system.READ | os.O_CREAT, 0o644)
                 stack.callback(os.close, descriptor)
                 try:
-                    fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+                    system.lock(descriptor, kind)
                 except BlockingIOError:
                     is_ours = False
             yield is_ours

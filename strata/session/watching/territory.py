@@ -51,7 +51,7 @@ class Territory:
             sorted(self._data - document),
         )
 
-    def parts_of(self, path: str) -> Iterator[Part]:
+    def runtime_folders(self, path: str) -> Iterator[Part]:
         """None for swap files, backups and the like, unless a cell lists their folder."""
         folder, name = os.path.split(path)
         looks_like_cell = folder == self._cells and language_of(name) and name[0] not in ".#"

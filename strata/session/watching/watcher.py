@@ -110,7 +110,7 @@ class Watcher:
 
     def _notice(self, paths: Collection[str]) -> None:
         for path in paths:
-            for part in self._territory.parts_of(path) if self._territory else ():
+            for part in self._territory.runtime_folders(path) if self._territory else ():
                 self._inboxes[part].put(path)
 
     def _hear(self, event: Event) -> None:

@@ -12,7 +12,8 @@ from tornado.iostream import StreamClosedError
 from tornado.simple_httpclient import SimpleAsyncHTTPClient
 from tornado.websocket import WebSocketClientConnection, WebSocketError, websocket_connect
 
-from strata.backends.remote.address import EXECUTE, Address
+from strata.backends.remote.config import WorkerAddress
+from strata.kernels.choices import EXECUTE_ROUTE
 from strata_kernel.remote.transport import ConnectionLost
 
 _CONNECT_SECONDS = 10
@@ -50,11 +51,13 @@ class SocketCarrier:
             raise ConnectionLost("the connection broke") from None
 
 
-async def reach_executor(address: Address) -> SocketCarrier:
-    return SocketCarrier(await open_socket(address, EXECUTE, _CONNECT_SECONDS))
+async def reach_executor(address: WorkerAddress) -> SocketCarrier:
+    return SocketCarrier(await open_socket(address, EXECUTE_ROUTE, _CONNECT_SECONDS))
 
 
-async def open_socket(address: Address, route: str, seconds: float) -> WebSocketClientConnection:
+async def open_socket(
+    address: WorkerAddress, route: str, seconds: float
+) -> WebSocketClientConnection:
     url = "ws" + address.url[len("http") :] + route
     with _explained(address):
         socket = await websocket_connect(_request(url, address.headers, seconds))
@@ -63,7 +66,7 @@ async def open_socket(address: Address, route: str, seconds: float) -> WebSocket
     return socket
 
 
-async def ask(address: Address, method: str, route: str, body: Any, seconds: float) -> Any:
+async def ask(address: WorkerAddress, method: str, route: str, body: Any, seconds: float) -> Any:
     """The JSON that the worker answers with. Raises `WorkerError`."""
     with _explained(address):
         reply = await fetch(address.url + route, address.headers, seconds, method, body)
@@ -107,7 +110,7 @@ def _request(url: str, headers: dict[str, str], seconds: float) -> HTTPRequest:
 
 
 @contextmanager
-def _explained(address: Address) -> Iterator[None]:
+def _explained(address: WorkerAddress) -> Iterator[None]:
     try:
         yield
     except (HTTPClientError, OSError, WebSocketError, ValueError) as error:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from strata.backends.remote.address import Address, WorkerError
-from strata.backends.remote.carriers import SocketCarrier, reach_executor
+from msgspec import Struct, convert
+
+from strata.backends.remote.config import WorkerAddress, WorkerError
 from strata.backends.remote.gateway import reach_gateway
+from strata.backends.remote.transport import SocketCarrier, reach_executor
 from strata.environments.environment import Environment
 from strata.kernels.client import KernelClient
 from strata_kernel.messages import LeanSession, Message
@@ -19,12 +21,21 @@ from strata_kernel.remote import PROTOCOL
 from strata_kernel.remote.transport import ConnectionLost, PacketStream
 
 
+class WorkerInfo(Struct, frozen=True):
+    """What a worker reports in the handshake: its Python, and where it keeps files and blobs."""
+
+    abi: str = ""
+    python_version: str = ""
+    folder: str = ""
+    blobs: str = ""
+
+
 class WorkerConnection:
     """`strata_kernel.remote.relay` describes the other end. Calls raise `WorkerError`."""
 
-    def __init__(self, address: Address, carrier: SocketCarrier) -> None:
+    def __init__(self, address: WorkerAddress, carrier: SocketCarrier) -> None:
         self.address = address
-        self.facts: dict[str, Any] = {}  # Its Python, and where it keeps files and blobs.
+        self.info = WorkerInfo()  # Empty until the handshake.
         self.lost: str | None = None
         self.process: RemoteProcess | None = None
         self.wire = PacketStream(carrier)
@@ -37,23 +48,26 @@ class WorkerConnection:
 
     @classmethod
     async def open(
-        cls, address: Address, environment: Environment, scope: str, notebook: str
+        cls, address: WorkerAddress, environment: Environment, scope: str, notebook: str
     ) -> WorkerConnection:
         if address.backend == "gateway":
-            link = cls(address, await reach_gateway(address, environment))
+            connection = cls(address, await reach_gateway(address, environment))
         else:
-            link = cls(address, await reach_executor(address))
+            connection = cls(address, await reach_executor(address))
         try:
-            link.facts = await link.call("enter", PROTOCOL, scope, notebook, address.working_dir)
-            if link.facts["abi"] != environment.abi:
-                raise address.other_python(link.facts["python_version"], environment.python_version)
+            reply = await connection.call("enter", PROTOCOL, scope, notebook, address.working_dir)
+            connection.info = convert(reply, WorkerInfo)
+            if connection.info.abi != environment.abi:
+                raise address.other_python(
+                    connection.info.python_version, environment.python_version
+                )
         except BaseException:
-            await link.close()
+            await connection.close()
             raise
-        return link
+        return connection
 
     async def call(self, method: str, *arguments: Any, piece: bytes | None = None) -> Any:
-        self.check()
+        self.raise_if_lost()
         number = next(self._numbers)
         self._answers[number] = answer = asyncio.get_running_loop().create_future()
         fields = {"id": number, "method": method, "arguments": arguments}
@@ -62,16 +76,16 @@ class WorkerConnection:
             result, error = await answer
         finally:
             del self._answers[number]
-        self.check()
+        self.raise_if_lost()
         if error is not None:
             raise self.address.error(f"failed: {error}", "failed")
         return result
 
-    def check(self) -> None:
+    def raise_if_lost(self) -> None:
         if self._refusal:
             raise self._refusal
         if self.lost:
-            problem = "was lost" if self.facts else "cannot be used"
+            problem = "was lost" if self.info.abi else "cannot be used"
             raise self.address.error(f"{problem}: {self.lost}.", "lost")
 
     async def start_kernel(
@@ -130,18 +144,18 @@ class WorkerConnection:
 
 
 class RemoteProcess(Process):
-    def __init__(self, link: WorkerConnection, key: str, packages: str) -> None:
+    def __init__(self, connection: WorkerConnection, key: str, packages: str) -> None:
         super().__init__(Path(), key)
-        self.link = link
+        self.connection = connection
         self.packages = packages  # The fingerprint of what was installed when it started.
         self.channels: dict[str, _Channel] = {}
 
     def interrupt(self, request: int) -> None:
-        self.link.wire.send("interrupt", {"request": request})
+        self.connection.wire.send("interrupt", {"request": request})
 
     def abandon(self) -> None:
         if not self.death:
-            self.link.hang_up()
+            self.connection.hang_up()
 
     def died(self, how: str) -> None:
         if not self.death:
@@ -149,17 +163,17 @@ class RemoteProcess(Process):
 
     def _request_shutdown(self) -> None:
         if not self.death:  # Else the link may have another kernel by now.
-            self.link.wire.send("kill")
+            self.connection.wire.send("kill")
 
 
 class RemoteKernel(KernelClient):
     def __init__(self, process: RemoteProcess) -> None:
         self.process = process
         super().__init__(process)
-        process.link.wire.send("connect", {"identity": self._session.session})
+        process.connection.wire.send("connect", {"identity": self._session.session})
 
     def _open(self, channel: str, kind: int, handle: Callable[[Message], None]) -> Any:
-        opened = _Channel(self.process.link.wire, channel, self._session, handle)
+        opened = _Channel(self.process.connection.wire, channel, self._session, handle)
         return self.process.channels.setdefault(channel, opened)
 
 

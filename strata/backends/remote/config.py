@@ -2,22 +2,51 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from strata.backends.remote.options import Grant, RemoteOptions
+from msgspec import Struct
+
+from strata.kernels.choices import TRANSPORTS, base_url, worker_transport
 from strata.notebook.models import WorkerSpec
 from strata.notebook.secrets import Confidential
-from strata_kernel.common.records import digest
 from strata_kernel.process import KernelDied
 
-EXECUTE = "/v1/execute"
-TRANSPORTS = {"http": "http", "direct": "http"} | dict.fromkeys(
-    ("signed", "manifest", "build"), "signed"
-)
 _DEFAULT_KERNELS = 4
 _MOST_KERNELS = 256
+
+
+class AllowlistEntry(Confidential, frozen=True):
+    """A worker that notebooks may use, and the one token that may go to it."""
+
+    url: str
+    token_env: str | None = None
+    token: str | None = None
+
+    @classmethod
+    def parse(cls, entry: str, tenant: str, variables: Mapping[str, str]) -> AllowlistEntry:
+        """From `URL` or `VARIABLE=URL`, where `{tenant}` stands for the tenant."""
+        name, found, url = entry.replace("{tenant}", tenant).partition("=")
+        return cls(url, name, variables.get(name)) if found else cls(name)
+
+
+class RemoteOptions(Struct, frozen=True):
+    tenant: str = ""
+    grants: tuple[AllowlistEntry, ...] | None = None  # None lets a notebook name any worker.
+    signed_store: str | None = None
+    shared_cache: str | None = None
+    shared_cache_mode: str = "write"
+
+    @classmethod
+    def from_environment(cls) -> RemoteOptions:
+        """For the command line, which has no time to import the server's settings."""
+        return cls(
+            signed_store=os.environ.get("STRATA_NOTEBOOK_WORKER_STORE") or None,
+            shared_cache=os.environ.get("STRATA_NOTEBOOK_SHARED_CACHE") or None,
+            shared_cache_mode=os.environ.get("STRATA_NOTEBOOK_SHARED_CACHE_MODE") or "write",
+        )
 
 
 class WorkerError(KernelDied):
@@ -28,7 +57,7 @@ class WorkerError(KernelDied):
         self.code = f"worker_{code}"
 
 
-class Address(Confidential, frozen=True):
+class WorkerAddress(Confidential, frozen=True):
     name: str
     backend: str
     url: str  # With no route and no final slash.
@@ -52,26 +81,14 @@ class Address(Confidential, frozen=True):
         return self.error(f"{versions}. Values cannot travel between the two.", "python_mismatch")
 
 
-def identity(spec: WorkerSpec) -> str:
-    """All in a worker's entry that can change a cell's result."""
-    extra = spec.config.model_extra or {}
-    chosen = [extra.get(key) for key in ("kernel", "env", "working_dir")]
-    return digest(spec.name, spec.backend, _bare(spec.config.url or ""), spec.runtime_id, chosen)
-
-
-def transport_of(spec: WorkerSpec) -> str:
-    given = spec.config.transport or "http"
-    return TRANSPORTS.get(given, given)
-
-
 def is_allowed(spec: WorkerSpec, options: RemoteOptions) -> bool:
     is_free = spec.backend == "local" or options.grants is None
-    return is_free or bool(_grants(_bare(spec.config.url or ""), options))
+    return is_free or bool(_grants(base_url(spec.config.url), options))
 
 
 def permitted_url(spec: WorkerSpec, options: RemoteOptions) -> str:
     """Raises `WorkerError`."""
-    url = _bare(spec.config.url or "")
+    url = base_url(spec.config.url)
     try:
         parts = urlsplit(url)
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -87,9 +104,11 @@ def permitted_url(spec: WorkerSpec, options: RemoteOptions) -> str:
     return url
 
 
-def resolve(spec: WorkerSpec, options: RemoteOptions, variables: Mapping[str, str]) -> Address:
+def resolve(
+    spec: WorkerSpec, options: RemoteOptions, variables: Mapping[str, str]
+) -> WorkerAddress:
     """`variables` is where `token_env` is looked up without an allowlist. Raises `WorkerError`."""
-    url, transport = permitted_url(spec, options), transport_of(spec)
+    url, transport = permitted_url(spec, options), worker_transport(spec)
     if transport not in TRANSPORTS:
         raise _invalid(spec, f"has the transport {transport!r}, which is neither http nor signed.")
     if transport == "signed" and not options.signed_store:
@@ -100,7 +119,7 @@ def resolve(spec: WorkerSpec, options: RemoteOptions, variables: Mapping[str, st
     max_kernels = _setting(spec, "max_kernels", int)
     if max_kernels is not None and not 1 <= max_kernels <= _MOST_KERNELS:
         raise _invalid(spec, f"needs a config.max_kernels from 1 to {_MOST_KERNELS}.")
-    return Address(
+    return WorkerAddress(
         spec.name,
         spec.backend,
         url,
@@ -133,12 +152,8 @@ def _token(
     return token or None
 
 
-def _grants(url: str, options: RemoteOptions) -> list[Grant]:
-    return [grant for grant in options.grants or () if _bare(grant.url) == url]
-
-
-def _bare(url: str) -> str:
-    return url.strip().rstrip("/").removesuffix(EXECUTE)
+def _grants(url: str, options: RemoteOptions) -> list[AllowlistEntry]:
+    return [grant for grant in options.grants or () if base_url(grant.url) == url]
 
 
 def _setting(spec: WorkerSpec, key: str, kind: type) -> Any:

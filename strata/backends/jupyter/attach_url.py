@@ -14,11 +14,11 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from tornado.websocket import WebSocketClientConnection, WebSocketError
 
+from strata.backends.jupyter.attach_file import GREETING_SECONDS, HUNG_UP
 from strata.backends.jupyter.client import Handle, JupyterKernel, KernelConnection
-from strata.backends.jupyter.running import GREETING_SECONDS, HUNG_UP
-from strata.backends.remote.address import Address, WorkerError
-from strata.backends.remote.carriers import ask, open_socket
+from strata.backends.remote.config import WorkerAddress, WorkerError
 from strata.backends.remote.gateway import split_binary
+from strata.backends.remote.transport import ask, open_socket
 from strata.kernels.client import Channel
 from strata_kernel.messages import LeanSession
 from strata_kernel.process import KernelDied
@@ -50,7 +50,7 @@ async def attach_by_url(url: str, token: str | None) -> JupyterKernel:
     )
 
 
-def _parse(url: str, token: str | None) -> tuple[Address, str | None, str]:
+def _parse(url: str, token: str | None) -> tuple[WorkerAddress, str | None, str]:
     try:
         parts = urlsplit(url)
         is_valid = parts.hostname and parts.port != 0 and "@" not in parts.netloc
@@ -64,11 +64,11 @@ def _parse(url: str, token: str | None) -> tuple[Address, str | None, str]:
     if not (token.isascii() and token.isprintable()):
         raise KernelDied(f"{TOKEN} has characters that a header cannot hold.")
     base = f"{parts.scheme}://{parts.netloc}{route['base']}"
-    address = Address("", "gateway", base, token or None, None, None, {}, None, 1)
+    address = WorkerAddress("", "gateway", base, token or None, None, None, {}, None, 1)
     return address, route["id"], unquote(route["path"] or "")
 
 
-async def _kernel_of(address: Address, path: str) -> str:
+async def _kernel_of(address: WorkerAddress, path: str) -> str:
     sessions = await ask(address, "GET", "/api/sessions", None, _ASK_SECONDS)
     try:
         running = {each["path"]: each["kernel"]["id"] for each in sessions}
@@ -82,7 +82,9 @@ async def _kernel_of(address: Address, path: str) -> str:
 
 
 class _ServerLine(KernelConnection):
-    def __init__(self, address: Address, route: str, socket: WebSocketClientConnection) -> None:
+    def __init__(
+        self, address: WorkerAddress, route: str, socket: WebSocketClientConnection
+    ) -> None:
         super().__init__(Path(), "")
         self._address, self._route, self._socket = address, route, socket
         cast(Any, socket.protocol).params.max_message_size = _LARGEST_MESSAGE

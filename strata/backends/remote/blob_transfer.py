@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
-from strata.backends.remote.link import WorkerConnection
+from strata.backends.remote.connection import WorkerConnection
 from strata.cache.bucket import Bucket, BucketError
 from strata_kernel.common import transfer
 from strata_kernel.common.blobs import Blobs
@@ -20,17 +20,17 @@ _LARGEST_SIGNED_UPLOAD = 5 * 10**9  # S3's limit for one request.
 class BlobTransfer:
     """Holds a few pieces in memory, whatever the blobs' sizes. Raises `WorkerError`."""
 
-    def __init__(self, link: WorkerConnection, blobs: Blobs, tenant: str) -> None:
-        self._link, self._blobs = link, blobs
-        store = link.address.signed_store
+    def __init__(self, connection: WorkerConnection, blobs: Blobs, tenant: str) -> None:
+        self._connection, self._blobs = connection, blobs
+        store = connection.address.signed_store
         # A worker's uploads are taken on its word until they are read, so no other gets them.
-        route = hashlib.sha256(link.address.url.encode()).hexdigest()[:32]
+        route = hashlib.sha256(connection.address.url.encode()).hexdigest()[:32]
         self._bucket = Bucket(store, tenant, f"transit/{route}") if store else None
 
     async def send(self, names: Iterable[str]) -> None:
         """One that is not here either is left out, and the kernel then asks for a replay."""
         if names := sorted(set(names)):
-            await self._move(self._send_one, await self._link.call("lacking", names))
+            await self._move(self._send_one, await self._connection.call("lacking", names))
 
     async def fetch(self, names: Iterable[str]) -> None:
         await self._move(self._fetch_one, transfer.missing_blobs(self._blobs, sorted(set(names))))
@@ -46,7 +46,7 @@ class BlobTransfer:
         try:
             await asyncio.gather(*tasks)
         except (OSError, BucketError) as error:
-            raise self._link.address.error(
+            raise self._connection.address.error(
                 f"could not exchange a value: {error}", "failed"
             ) from None
         finally:
@@ -57,12 +57,12 @@ class BlobTransfer:
         with suppress(FileNotFoundError):
             if self._bucket:
                 url = await asyncio.to_thread(self._offer, self._bucket, name)
-                await self._link.call("download", name, url)
+                await self._connection.call("download", name, url)
                 return
             offset, is_whole = 0, True
             while is_whole:
                 piece = await asyncio.to_thread(transfer.read_piece, self._blobs, name, offset)
-                await self._link.call("write", name, offset, piece=piece)
+                await self._connection.call("write", name, offset, piece=piece)
                 offset, is_whole = offset + len(piece), len(piece) == PIECE_BYTES
 
     def _offer(self, bucket: Bucket, name: str) -> str:
@@ -72,17 +72,17 @@ class BlobTransfer:
         return bucket.sign(name, "get_object")
 
     async def _fetch_one(self, name: str) -> None:
-        link, bucket = self._link, self._bucket
-        if bucket and await link.call("size", name) <= _LARGEST_SIGNED_UPLOAD:
+        connection, bucket = self._connection, self._bucket
+        if bucket and await connection.call("size", name) <= _LARGEST_SIGNED_UPLOAD:
             if not await asyncio.to_thread(bucket.has, name):
                 url = await asyncio.to_thread(bucket.sign, name, "put_object")
-                await link.call("upload", name, url)
+                await connection.call("upload", name, url)
             await asyncio.to_thread(self._collect, bucket, name)
             return
         with IncomingBlob(self._blobs, name) as arrival:
             offset, is_whole = 0, True
             while is_whole:
-                piece = await link.call("read", name, offset)
+                piece = await connection.call("read", name, offset)
                 await asyncio.to_thread(arrival.write, piece)
                 offset, is_whole = offset + len(piece), len(piece) == PIECE_BYTES
             arrival.finish()

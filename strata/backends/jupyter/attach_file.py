@@ -38,13 +38,13 @@ async def attach_by_file(name: str, folder: Path) -> JupyterKernel:
             raise KernelDied(f"There is no connection file {name!r}. Has its kernel ended?")
         with path.open("rb") as file:
             info = json.loads(file.read(_LARGEST_FILE))
-        line = _FileLine(path, info)
+        connection = _FileLine(path, info)
     except KeyError as error:
         raise KernelDied(f"{name} is no connection file: it lacks {error}.") from None
     except (OSError, ValueError, TypeError, AttributeError, RuntimeError, zmq.ZMQError) as error:
         raise KernelDied(f"{name} is no connection file: {error}.") from None
     silence = f"The kernel of {name} does not answer. It is busy, or the file has an old key."
-    return await JupyterKernel.wait_for_ready(line, GREETING_SECONDS, silence)
+    return await JupyterKernel.wait_for_ready(connection, GREETING_SECONDS, silence)
 
 
 class _FileLine(KernelConnection):
