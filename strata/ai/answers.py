@@ -1,4 +1,4 @@
-"""One whole answer to one prompt: text, or JSON that is asked for again until it is valid."""
+"""Getting a prompt's answer: text, or JSON that is requested again until it is valid."""
 
 from __future__ import annotations
 
@@ -15,70 +15,74 @@ from strata.ai.chat import Chat, ChatReply, Message, ModelError, RequestRejected
 from strata.ai.client import converse
 from strata.ai.endpoints import Endpoint
 
-Tell = Callable[[int, Literal["delta", "retry", "notice"], str], None]
-"""Takes the attempt's number, from 1, and a piece of its reply or a word on how it goes."""
+OnProgress = Callable[[int, Literal["delta", "retry", "notice"], str], None]
+"""Takes the attempt's number, from 1, and a piece of its reply or a status message."""
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
-_ABOUT_FORMAT = re.compile(r"response_format|output_config|schema|structured|json", re.IGNORECASE)
+_FORMAT_ERROR = re.compile(r"response_format|output_config|schema|structured|json", re.IGNORECASE)
 
 
-async def answer(endpoint: Endpoint, chat: Chat, attempts: int, tell: Tell) -> Any:
-    """Raises `ModelError`. With no `chat.temperature`, it is 0 if the model allows that."""
+async def answer(endpoint: Endpoint, chat: Chat, attempts: int, on_progress: OnProgress) -> Any:
+    """Raises `ModelError`. The temperature defaults to 0, if the model allows that."""
     try:
         if chat.schema is not None:
-            await schemas.faults(chat.schema)  # Before any tokens are spent.
-        return await _Exchange(endpoint, chat, tell).answer(attempts)
-    except schemas.BadSchema as error:
+            await schemas.violations(chat.schema)  # Check the schema before spending tokens.
+        return await _Conversation(endpoint, chat, on_progress).answer(attempts)
+    except schemas.InvalidSchema as error:
         raise ModelError(f"@output_schema cannot be used: {error}") from None
 
 
-class _Exchange:
-    def __init__(self, endpoint: Endpoint, chat: Chat, tell: Tell) -> None:
-        self._endpoint, self._asked, self._tell = endpoint, chat, tell
+class _Conversation:
+    """The attempts at one answer. Each invalid reply is sent back with what is wrong with it."""
+
+    def __init__(self, endpoint: Endpoint, chat: Chat, on_progress: OnProgress) -> None:
+        self._endpoint, self._original, self._on_progress = endpoint, chat, on_progress
         system = "\n\n".join(filter(None, (chat.system, _instruction(chat))))
         self._chat = replace(chat, system=system, temperature=chat.temperature or 0)
 
     async def answer(self, attempts: int) -> Any:
-        faults = ""
+        problems = ""
         for attempt in range(1, attempts + 1):
-            if faults:
-                self._tell(attempt, "retry", faults)
-            reply = await self._reply(attempt)
-            if reply.ending == "off_schema":  # The provider says to discard it.
-                faults = "the provider could not hold it to the schema"
+            if problems:
+                self._on_progress(attempt, "retry", problems)
+            reply = await self._request(attempt)
+            if reply.ending == "off_schema":  # The provider says to discard this reply.
+                problems = "the provider could not hold it to the schema"
                 continue
-            text = self._whole(reply)
-            if not self._asked.json:
+            text = self._complete_text(reply)
+            if not self._original.json:
                 return text
-            value, faults = await self._parsed(text)
-            if not faults:
+            value, problems = await self._parse_json(text)
+            if not problems:
                 return value
-            again = f"That reply is not valid: {faults}\nReply again, with only the corrected JSON."
-            more = (Message("assistant", text), Message("user", again))
+            correction = (
+                f"That reply is not valid: {problems}\nReply again, with only the corrected JSON."
+            )
+            more = (Message("assistant", text), Message("user", correction))
             self._chat = replace(self._chat, messages=[*self._chat.messages, *more])
         count = "1 attempt" if attempts == 1 else f"{attempts} attempts"
-        raise ModelError(f"The reply was not valid after {count}: {faults}")
+        raise ModelError(f"The reply was not valid after {count}: {problems}")
 
-    async def _reply(self, attempt: int) -> ChatReply:
-        """What the user did not insist on is left out if the provider rejects it."""
+    async def _request(self, attempt: int) -> ChatReply:
+        """Send the chat, dropping the default temperature or the format if either is rejected."""
         while True:
             chat = self._chat
             try:
                 return await converse(
-                    self._endpoint, chat, lambda text: self._tell(attempt, "delta", text)
+                    self._endpoint, chat, lambda text: self._on_progress(attempt, "delta", text)
                 )
             except RequestRejected as error:
-                is_default = self._asked.temperature is None and chat.temperature is not None
+                is_default = self._original.temperature is None and chat.temperature is not None
                 if is_default and "temperature" in error.detail.lower():
                     self._chat = replace(chat, temperature=None)
-                    self._tell(attempt, "notice", "This model sets its own temperature.")
-                elif chat.json and _ABOUT_FORMAT.search(error.detail):
+                    self._on_progress(attempt, "notice", "This model sets its own temperature.")
+                elif chat.json and _FORMAT_ERROR.search(error.detail):
                     self._chat = replace(chat, json=False, schema=None)
-                    self._tell(attempt, "notice", "The provider cannot enforce this format.")
+                    self._on_progress(attempt, "notice", "The provider cannot enforce this format.")
                 else:
                     raise
 
-    def _whole(self, reply: ChatReply) -> str:
+    def _complete_text(self, reply: ChatReply) -> str:
         if reply.reason == "model_context_window_exceeded":
             raise ModelError("The reply was cut off by the model's context. Shorten the prompt.")
         if reply.ending == "cut_off":
@@ -95,7 +99,8 @@ class _Exchange:
             raise ModelError("The model's reply was empty.")
         return reply.text
 
-    async def _parsed(self, text: str) -> tuple[Any, str]:
+    async def _parse_json(self, text: str) -> tuple[Any, str]:
+        """The reply's value, and what is wrong with it ("" if nothing is)."""
         fenced = _FENCED.fullmatch(text.strip())
         try:
             value = json.loads(
@@ -103,8 +108,8 @@ class _Exchange:
             )
         except (ValueError, RecursionError) as error:
             return None, f"it is not JSON ({error})"
-        schema = self._asked.schema
-        return value, "" if schema is None else "; ".join(await schemas.faults(schema, value))
+        schema = self._original.schema
+        return value, "" if schema is None else "; ".join(await schemas.violations(schema, value))
 
 
 def _instruction(chat: Chat) -> str:

@@ -21,7 +21,7 @@ _ENDINGS: dict[str, Ending] = {
     "refusal": "refused",
     "schema_enforcement_failed": "off_schema",
 }
-_GROWS = {  # The field of a block that each kind of delta adds to.
+_DELTA_FIELDS = {  # The field of a block that each kind of delta adds to.
     "text_delta": "text",
     "input_json_delta": "partial_json",
     "thinking_delta": "thinking",
@@ -44,7 +44,9 @@ async def converse(
         async for event in stream:
             if event.type == "content_block_start":
                 blocks[event.index] = event.content_block.to_dict()
-            elif event.type == "content_block_delta" and (key := _GROWS.get(event.delta.type)):
+            elif event.type == "content_block_delta" and (
+                key := _DELTA_FIELDS.get(event.delta.type)
+            ):
                 block, piece = blocks[event.index], getattr(event.delta, key)
                 block[key] = (block.get(key) or "") + piece
                 if key == "text":
@@ -54,11 +56,11 @@ async def converse(
                 explanation = getattr(event.delta.stop_details, "explanation", None) or explanation
     text = "".join(block.get("text", "") for block in blocks.values())
     ending = _ENDINGS.get(stop, "broken")
-    calls = [] if ending == "off_schema" else list(_calls(blocks.values()))
+    calls = [] if ending == "off_schema" else list(_tool_calls(blocks.values()))
     return ChatReply(text, ending, explanation or stop, calls)
 
 
-def _calls(blocks: Iterable[dict[str, Any]]) -> Iterator[ToolCall]:
+def _tool_calls(blocks: Iterable[dict[str, Any]]) -> Iterator[ToolCall]:
     thoughts = []
     for block in blocks:
         if block["type"] in ("thinking", "redacted_thinking"):
@@ -70,18 +72,18 @@ def _calls(blocks: Iterable[dict[str, Any]]) -> Iterator[ToolCall]:
 
 
 def _body(endpoint: Endpoint, chat: Chat) -> dict[str, Any]:
-    asked = max((n for n, each in enumerate(chat.messages) if each.role == "user"), default=0)
+    last_user = max((n for n, each in enumerate(chat.messages) if each.role == "user"), default=0)
     body: dict[str, Any] = {
         "model": endpoint.model,
         "max_tokens": chat.max_tokens,
-        "messages": [_message(each, n > asked) for n, each in enumerate(chat.messages)],
+        "messages": [_message(each, n > last_user) for n, each in enumerate(chat.messages)],
     }
     if chat.system:
         body["system"] = chat.system
-    if chat.temperature is not None:  # The SDK has dropped the parameter; older models take it.
+    if chat.temperature is not None:  # Older models take it, but the SDK no longer does.
         body["extra_body"] = {"temperature": chat.temperature}
     if chat.schema is not None and not _has_free_keys(chat.schema):
-        with suppress(ValueError, TypeError):  # It is beyond what the API can enforce.
+        with suppress(ValueError, TypeError):  # The API cannot enforce every schema.
             schema = sdk.transform_schema(dict(chat.schema))
             body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
     if chat.tools:
@@ -93,7 +95,7 @@ def _body(endpoint: Endpoint, chat: Chat) -> dict[str, Any]:
 
 
 def _message(message: Message, is_this_turn: bool) -> dict[str, Any]:
-    """The API needs back the thinking behind this turn's calls. An earlier turn's may be stale."""
+    """The API needs this turn's thinking blocks back. Earlier turns' blocks may be stale."""
     if message.role == "tool":
         result = {"type": "tool_result", "tool_use_id": message.answers, "content": message.text}
         return {"role": "user", "content": [result]}
@@ -101,7 +103,8 @@ def _message(message: Message, is_this_turn: bool) -> dict[str, Any]:
         return {"role": message.role, "content": message.text}
     content: list[Any] = []
     for call in message.calls:
-        content += call.thoughts if is_this_turn else ()
+        if is_this_turn:
+            content += call.thoughts
         if call is message.calls[0] and message.text:
             content.append({"type": "text", "text": message.text})
         arguments = json.loads(call.arguments)
@@ -110,7 +113,7 @@ def _message(message: Message, is_this_turn: bool) -> dict[str, Any]:
 
 
 def _has_free_keys(part: Any) -> bool:
-    """The API closes every object, so it would force a mapping of free keys to be empty."""
+    """Whether a schema has an object with arbitrary keys, which the API would force to be empty."""
     if isinstance(part, list):
         return any(map(_has_free_keys, part))
     if not isinstance(part, dict):

@@ -1,4 +1,4 @@
-"""One streamed exchange through a provider's SDK, which also retries what is worth retrying."""
+"""One streamed request through a provider's SDK, which also retries transient failures."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from strata.ai.endpoints import Endpoint
 
 _NO_KEY = "none"  # Given no key at all, an SDK would go looking for one.
 _PLAIN_HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-length"}
-_LONGEST_DETAIL = 1000
+_MAX_DETAIL_CHARACTERS = 1000
 
 
 async def converse(endpoint: Endpoint, chat: Chat, on_text: OnText) -> ChatReply:
@@ -25,8 +25,8 @@ async def converse(endpoint: Endpoint, chat: Chat, on_text: OnText) -> ChatReply
     try:
         async with client:
             return await adapter.converse(client, endpoint, chat, on_text)
-    except Exception as error:  # A server that garbles its stream can cause any.
-        raise _explained(error, adapter.sdk, endpoint) from None
+    except Exception as error:  # A server that garbles its stream can cause any exception.
+        raise _to_model_error(error, adapter.sdk, endpoint) from None
 
 
 def _connect(endpoint: Endpoint) -> tuple[ModuleType, Any]:
@@ -40,10 +40,10 @@ def _connect(endpoint: Endpoint) -> tuple[ModuleType, Any]:
 
     async def limit_wait(response: Any) -> None:
         """An SDK would wait in silence for as long as it is told to, which can be hours."""
-        if _asked_wait(response) > endpoint.timeout:
+        if _retry_after(response) > endpoint.timeout:
             response.headers["x-should-retry"] = "false"
 
-    # A redirect would take a key along, and an SDK adds headers from the server's environment.
+    # A redirect would leak the key, and an SDK adds headers from the server's environment.
     hooks = {"request": [] if endpoint.trusted else [_strip_headers], "response": [limit_wait]}
     http = adapter.sdk.DefaultAsyncHttpxClient(follow_redirects=False, event_hooks=hooks)
     return adapter, adapter.connect(
@@ -59,23 +59,23 @@ async def _strip_headers(request: Any) -> None:
         del request.headers[name]
 
 
-def _asked_wait(response: Any) -> float:
-    """In seconds. `Retry-After` is a number of them, or a date."""
-    given = response.headers.get("retry-after", "")
+def _retry_after(response: Any) -> float:
+    """The seconds to wait before a retry. The header holds a number or a date."""
+    header = response.headers.get("retry-after", "")
     with suppress(KeyError, ValueError):
         return float(response.headers["retry-after-ms"]) / 1000
     with suppress(ValueError):
-        return float(given)
+        return float(header)
     with suppress(ValueError, OverflowError):
-        return parsedate_to_datetime(given).timestamp() - time.time()
+        return parsedate_to_datetime(header).timestamp() - time.time()
     return 0
 
 
-def _explained(error: Exception, sdk: ModuleType, endpoint: Endpoint) -> ModelError:
+def _to_model_error(error: Exception, sdk: ModuleType, endpoint: Endpoint) -> ModelError:
     host, detail = endpoint.host, _detail(error)
     if endpoint.key:
         detail = detail.replace(endpoint.key, "***")
-    detail = detail[:_LONGEST_DETAIL]
+    detail = detail[:_MAX_DETAIL_CHARACTERS]
     status = error.status_code if isinstance(error, sdk.APIStatusError) else 200
     if isinstance(error, sdk.APITimeoutError):
         return ModelError(
@@ -88,7 +88,7 @@ def _explained(error: Exception, sdk: ModuleType, endpoint: Endpoint) -> ModelEr
             f"{host} wants a key, and none is sent to a host that only a notebook names. "
             "Set STRATA_AI_BASE_URL and STRATA_AI_API_KEY where Strata starts."
         )
-    if status == 401:  # Its own words quote a part of the key.
+    if status == 401:  # The provider's message quotes part of the key.
         return ModelError(f"{host} did not accept the key. Check {endpoint.key_variable}.")
     if status == 404:
         return ModelError(f"{host} has no model {endpoint.model}, or the URL is wrong: {detail}")
@@ -96,7 +96,7 @@ def _explained(error: Exception, sdk: ModuleType, endpoint: Endpoint) -> ModelEr
         return RequestRejected(f"{host} rejected the request: {detail}", detail)
     if status == 200:
         return ModelError(f"The reply from {host} broke off: {detail}")
-    if isinstance(error, sdk.APIStatusError) and (wait := _asked_wait(error.response)) >= 1:
+    if isinstance(error, sdk.APIStatusError) and (wait := _retry_after(error.response)) >= 1:
         detail = f"{detail.rstrip('.')}. Try again in {wait:,.0f} s."
     return ModelError(f"{host} answered {status}: {detail}")
 

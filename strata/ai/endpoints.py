@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -21,8 +22,10 @@ Api = Literal["openai", "anthropic"]
 
 
 class Provider(Struct, frozen=True):
+    """A well-known host of models, with its defaults."""
+
     api: Api
-    prefix: str  # Of its models' names.
+    prefix: str  # How its models' names begin.
     key_variable: str
     url_variable: str
     url: str
@@ -52,6 +55,8 @@ _PROVIDERS = (_ANTHROPIC, OPENAI, _GEMINI)
 
 
 class Endpoint(Confidential, frozen=True):
+    """A resolved model: its API, URL, key and limits."""
+
     api: Api
     url: str
     model: str
@@ -77,83 +82,82 @@ class Endpoint(Confidential, frozen=True):
 
 
 def choose_endpoint(
-    operator: ModelSettings,
+    server: ModelSettings,
     inherited: Mapping[str, str],
     variables: Mapping[str, str],
     table: Mapping[str, Any],
     model: str | None = None,
     confined: bool = False,
 ) -> Endpoint:
-    """`variables` and `table`, its `[ai]`, are the notebook's. Raises `ModelError`."""
+    """Combine the server's settings with the notebook's `variables` and `[ai]` table.
 
-    def key_in(name: str) -> str:
+    `inherited` is the part of the server's environment that cells see. Raises `ModelError`.
+    """
+
+    def read_key(name: str) -> str:
         return (variables.get(name) or inherited.get(name) or "").strip()
 
-    def setting(key: str, name: str, operators: str) -> Any:
-        return table.get(key) or variables.get(name) or operators
+    def setting(key: str, name: str, default: str) -> Any:
+        return table.get(key) or variables.get(name) or default
 
-    model = model or str(setting("model", settings.MODEL, operator.model))
-    named = str(setting("base_url", settings.BASE_URL, "")).strip().rstrip("/")
-    own = operator.base_url.rstrip("/")
-    url = named or own
-    at_url = next((p for p in _PROVIDERS if url in (p.url, f"{p.url}/v1")), None)
-    provider = at_url or _provider_of(model, key_in)
-    if not model and url and not at_url:
+    model = model or str(setting("model", settings.MODEL, server.model))
+    notebook_url = str(setting("base_url", settings.BASE_URL, "")).strip().rstrip("/")
+    server_url = server.base_url.rstrip("/")
+    url = notebook_url or server_url
+    url_provider = next((p for p in _PROVIDERS if url in (p.url, f"{p.url}/v1")), None)
+    provider = url_provider or _provider_of(model, read_key)
+    if not model and url and not url_provider:
         raise ModelError(f"No model is chosen. Add `# @model NAME`, or set {settings.MODEL}.")
-    trusted = bool(at_url) or url in (own, "")
+    trusted = bool(url_provider) or url in (server_url, "")
     if not trusted and confined:
         raise ModelError(
             f"This server calls only the providers and its own {settings.BASE_URL}. "
             "Remove the base URL from the notebook."
         )
-    if at_url or not url:
+    is_provider_host = bool(url_provider) or not url
+    if is_provider_host:
         url = (inherited.get(provider.url_variable) or provider.url).rstrip("/")
-        is_providers = True
-    else:
-        is_providers = False
     _check_url(url)
-    # The operator's key is for the operator's host if there is one, and else for the provider.
-    operators_key = operator.api_key if not own or named in ("", own) else ""
-    general = variables.get(settings.API_KEY, "").strip() or operators_key
-    keys = [(provider.key_variable, key_in(provider.key_variable)), (settings.API_KEY, general)]
-    keys = keys if is_providers and not (own and general) else keys[::-1]
-    variable, key = next(((name, key) for name, key in keys if key and trusted), (keys[0][0], ""))
-    tokens = setting("max_output_tokens", settings.MAX_OUTPUT_TOKENS, operator.max_output_tokens)
-    seconds = setting("timeout_seconds", settings.TIMEOUT_SECONDS, operator.timeout_seconds)
+    # The server's key is for the server's base URL if it has one, and otherwise for the provider.
+    server_key = server.api_key if not server_url or notebook_url in ("", server_url) else ""
+    general_key = variables.get(settings.API_KEY, "").strip() or server_key
+    keys = {provider.key_variable: read_key(provider.key_variable), settings.API_KEY: general_key}
+    candidates = list(keys)  # In order of preference.
+    if not is_provider_host or (server_url and general_key):
+        candidates.reverse()
+    variable = next((name for name in candidates if trusted and keys[name]), candidates[0])
+    tokens = setting("max_output_tokens", settings.MAX_OUTPUT_TOKENS, server.max_output_tokens)
+    seconds = setting("timeout_seconds", settings.TIMEOUT_SECONDS, server.timeout_seconds)
     return Endpoint(
-        provider.api if is_providers else "openai",
+        provider.api if is_provider_host else "openai",
         url,
         model or provider.model,
         math.ceil(_positive(tokens or 4096, "max_output_tokens")),
         _positive(seconds or 60, "timeout_seconds"),
-        key,
+        keys[variable] if trusted else "",
         variable,
-        is_providers,
+        is_provider_host,
         trusted,
     )
 
 
-def _provider_of(model: str, key_in: Callable[[str], str]) -> Provider:
+def _provider_of(model: str, read_key: Callable[[str], str]) -> Provider:
     if model:
         return next((p for p in _PROVIDERS if model.lower().startswith(p.prefix)), OPENAI)
-    return next((p for p in _PROVIDERS if key_in(p.key_variable)), _ANTHROPIC)
+    return next((p for p in _PROVIDERS if read_key(p.key_variable)), _ANTHROPIC)
 
 
 def _check_url(url: str) -> None:
-    try:
+    with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return
-    except ValueError:
-        pass
     raise ModelError("The models' base URL must look like https://host/v1.")
 
 
 def _positive(value: Any, name: str) -> float:
-    try:
+    with suppress(TypeError, ValueError):
         if 0 < float(value) < math.inf:
             return float(value)
-    except (TypeError, ValueError):
-        pass
     places = f"{name} in [ai] and STRATA_AI_{name.upper()}"
     raise ModelError(f"{places} take a number above 0, not {value!r}.")

@@ -15,7 +15,7 @@ _ENDINGS: dict[str, Ending] = {
     "length": "cut_off",
     "content_filter": "refused",
 }
-_REASONERS = ("gpt-5", "gpt-6", "o1", "o3", "o4")
+_REASONING_MODELS = ("gpt-5", "gpt-6", "o1", "o3", "o4")
 _Calls = dict[tuple[int | None, str | None], ToolCall]  # By index and id.
 
 
@@ -42,12 +42,12 @@ async def converse(
                     pieces.append(delta.content)
                     on_text(delta.content)
                 for part in delta.tool_calls or ():
-                    _take_part(calls, part)
+                    _merge_delta(calls, part)
     ending = "refused" if refusal else _ENDINGS.get(finish, "broken")
     return ChatReply("".join(pieces), ending, refusal or finish, list(calls.values()))
 
 
-def _take_part(calls: _Calls, part: Any) -> None:
+def _merge_delta(calls: _Calls, part: Any) -> None:
     """Gemini gives no index and Ollama may repeat one, so a name with a new id starts a call."""
     key, function = (part.index, part.id), part.function
     if key not in calls and not (part.id and function and function.name):
@@ -63,8 +63,8 @@ def _take_part(calls: _Calls, part: Any) -> None:
 
 def _body(endpoint: Endpoint, chat: Chat) -> dict[str, Any]:
     system = [{"role": "system", "content": chat.system}] if chat.system else []
-    # OpenAI's reasoning models refuse the older name, and other servers ignore the newer one.
-    is_openai = endpoint.url == OPENAI.url or endpoint.model.startswith(_REASONERS)
+    # OpenAI's reasoning models refuse `max_tokens`, and other servers ignore the newer name.
+    is_openai = endpoint.url == OPENAI.url or endpoint.model.startswith(_REASONING_MODELS)
     body: dict[str, Any] = {
         "model": endpoint.model,
         "messages": [*system, *map(_message, chat.messages)],
@@ -91,12 +91,14 @@ def _message(message: Message) -> dict[str, Any]:
     if message.answers:
         fields["tool_call_id"] = message.answers
     if message.calls:
-        fields["tool_calls"] = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            | ({"extra_content": c.extra} if c.extra else {})
-            for c in message.calls
-        ]
+        fields["tool_calls"] = [_tool_call(call) for call in message.calls]
     return fields
+
+
+def _tool_call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    fields = {"id": call.id, "type": "function", "function": function}
+    return {**fields, "extra_content": call.extra} if call.extra else fields
 
 
 def _is_strict(part: Any) -> bool:

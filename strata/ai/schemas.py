@@ -9,54 +9,56 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-_MOST_FAULTS = 10
-_LONGEST_FAULT = 300
-_SECONDS = 20
+_MAX_VIOLATIONS = 10
+_MAX_CHARACTERS = 300
+_TIMEOUT_SECONDS = 20
 
 
-class BadSchema(Exception):
-    pass
+class InvalidSchema(Exception):
+    """A schema that is malformed, or too slow to check against."""
 
 
-async def faults(schema: Any, *values: Any) -> list[str]:
-    """Where `values` depart from the schema. Raises `BadSchema`, also when given none."""
+async def violations(schema: Any, *values: Any) -> list[str]:
+    """How `values` violate the schema. Raises `InvalidSchema`, even when there are no values."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", __file__, stdin=pipe, stdout=pipe, stderr=pipe
     )
     try:
-        async with asyncio.timeout(_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             found, error = await process.communicate(json.dumps([schema, values]).encode())
     except TimeoutError:
-        raise BadSchema(f"checking a reply against it took over {_SECONDS} s") from None
+        raise InvalidSchema(f"checking a reply against it took over {_TIMEOUT_SECONDS} s") from None
     finally:
         with suppress(ProcessLookupError):
             process.kill()
         await process.wait()
     if process.returncode:
-        raise BadSchema(error.decode(errors="replace").strip().rpartition("\n")[2][:_LONGEST_FAULT])
+        raise InvalidSchema(
+            error.decode(errors="replace").strip().rpartition("\n")[2][:_MAX_CHARACTERS]
+        )
     return json.loads(found)
 
 
 def _check(schema: Any, values: list[Any]) -> list[str]:
-    # Only for formats, which are not checked; where it is installed, it takes a second to import.
+    # jsonschema takes a second to import this, and uses it only for formats, which are not checked.
     sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
     import jsonschema
     from referencing import Registry
 
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    validator_class = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
-        kind.check_schema(schema)
+        validator_class.check_schema(schema)
     except jsonschema.SchemaError as error:
         sys.exit(f"{error.json_path}: {error.message}")
-    validator = kind(schema, registry=Registry())  # An empty one, so no `$ref` is fetched.
+    validator = validator_class(schema, registry=Registry())  # Empty, so no `$ref` is fetched.
     errors = (error for value in values for error in validator.iter_errors(value))
-    found = itertools.islice(errors, _MOST_FAULTS)
-    return [f"{error.json_path}: {error.message}"[:_LONGEST_FAULT] for error in found]
+    found = itertools.islice(errors, _MAX_VIOLATIONS)
+    return [f"{error.json_path}: {error.message}"[:_MAX_CHARACTERS] for error in found]
 
 
 if __name__ == "__main__":
     import signal
 
-    signal.alarm(2 * _SECONDS)  # In case the server is no longer there to end it.
+    signal.alarm(2 * _TIMEOUT_SECONDS)  # In case the server has died and cannot kill this process.
     json.dump(_check(*json.load(sys.stdin)), sys.stdout)

@@ -1,4 +1,4 @@
-"""What the operator has set for language models."""
+"""The server's settings for language models."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ TIMEOUT_SECONDS = "STRATA_AI_TIMEOUT_SECONDS"
 
 
 class ModelSettings(Confidential, frozen=True):
-    """As written. A number that makes no sense fails the cells that need it, and nothing else."""
+    """The `STRATA_AI_*` variables, unparsed, so that a bad one fails only cells that need it."""
 
     api_key: str = ""
     base_url: str = ""

@@ -25,8 +25,8 @@ from strata.notebook.errors import NotebookError
 _PROVIDED = {"IPython", "ipykernel", "traitlets", "jupyter_client", "jupyter_core", "zmq", "comm"}
 _PROVIDED |= {"tornado", "matplotlib_inline", "autoreload", "storemagic", "__main__"}
 
-# What libraries import only when a feature is used: (library, a sign of the feature, package).
-_OPTIONAL_NEEDS = (
+# What libraries import only when a feature is used: (library, pattern of the use, package).
+_OPTIONAL_DEPENDENCIES = (
     (None, r"(?m)^\s*%(matplotlib|pylab)\b", "matplotlib"),
     (None, r"(?m)^\s*%matplotlib\s+(widget|ipympl)", "ipympl"),
     ("pandas", r"\.(plot|plotting|hist|boxplot|background_gradient)\b", "matplotlib"),
@@ -60,7 +60,7 @@ _OPTIONAL_NEEDS = (
     ("beautifulsoup4", r"['\"]html5lib['\"]", "html5lib"),
 )
 
-# What old notebooks use and libraries have since removed: (library, a sign of the feature, the
+# What old notebooks use and libraries have since removed: (library, pattern of the use, the
 # releases that have it, the last minor version of Python that those have wheels for).
 _REMOVED_FEATURES = (
     ("matplotlib", r"style\.\w+\(\[?['\"]seaborn(?!-v0)[\w-]*.\)?", "<3.8", 12),
@@ -78,105 +78,112 @@ _INSTALL = re.compile(
 _TAKES_A_VALUE = {"-c", "--constraint", "--channel", "-t", "--target", "--prefix", "-p", "-n"}
 _TAKES_A_VALUE |= {"--name", "--no-binary", "--only-binary", "--progress-bar", "--python"}
 _TAKES_A_VALUE |= {"--upgrade-strategy", "--trusted-host", "--timeout", "--root-user-action"}
-_OTHER_SOURCE = {"-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--index"}
+_INDEX_OPTIONS = {"-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--index"}
 _CELL_MAGICS_OVER_PYTHON = ("%%time", "%%capture", "%%prun", "%%memit", "%%debug")
 
 
-class Dependencies(Struct, frozen=True):
+class FoundDependencies(Struct, frozen=True):
+    """The requirements found in a notebook's code, and warnings about any left out."""
+
     requirements: list[str]
     warnings: list[str]
 
 
 def find_dependencies(
     sources: Sequence[str], origin: Path | None = None, python_version: str | None = None
-) -> Dependencies:
+) -> FoundDependencies:
     """`origin` is the folder where the code ran, whose modules are followed, not installed."""
-    scan = _Scan(origin)
+    scanner = _DependencyScanner(origin)
     for source in sources:
-        scan.install_lines(source)
-    code = scan.imports(sources)
+        scanner.scan_install_lines(source)
+    code = scanner.scan_imports(sources)
     minor = int(python_version.split(".")[1]) if python_version else sys.version_info.minor
-    scan.features(code, minor)
-    return Dependencies(sorted(map(str, scan.found.values()), key=str.lower), scan.warnings)
+    scanner.scan_features(code, minor)
+    return FoundDependencies(
+        sorted(map(str, scanner.found.values()), key=str.lower), scanner.warnings
+    )
 
 
-class _Scan:
+class _DependencyScanner:
+    """A collector of requirements from install lines, imports and uses of optional features."""
+
     def __init__(self, origin: Path | None) -> None:
         self._origin = origin
         self.found: dict[str, Requirement] = {}
         self.warnings: list[str] = []
 
-    def install_lines(self, source: str) -> None:
+    def scan_install_lines(self, source: str) -> None:
         # A bare `pip install` is a command only in a shell cell, or alone as an automagic.
         is_shell = source.lstrip().startswith(("%%bash", "%%sh")) or "\n" not in source.strip()
         for match in _INSTALL.finditer(source.replace("\\\n", " ")):
             if not is_shell and not match[0].lstrip().startswith(("%", "!")):
                 continue
             try:
-                words = shlex.split(
-                    re.split(r"\s(?:&&|\|\|?|[12&]?>)|;\s", match["arguments"])[0], True
-                )
+                command = re.split(r"\s(?:&&|\|\|?|[12&]?>)|;\s", match["arguments"])[0]
+                words = shlex.split(command, comments=True)
             except ValueError:
-                self._leave(match[0].strip(), "it cannot be read")
+                self._skip(match[0].strip(), "it cannot be read")
                 continue
             if match["tool"].startswith("pip"):
                 self._add("pip")  # Without it, the line would install into some other Python.
-            if any(word.partition("=")[0] in _OTHER_SOURCE for word in words):
-                self._leave(match[0].strip(), "it uses another package index")
+            if any(word.partition("=")[0] in _INDEX_OPTIONS for word in words):
+                self._skip(match[0].strip(), "it uses another package index")
             else:
-                self._arguments(iter(words), from_conda=match["tool"] in ("conda", "mamba"))
+                self._add_arguments(iter(words), from_conda=match["tool"] in ("conda", "mamba"))
 
-    def _arguments(self, words: Iterator[str], *, from_conda: bool) -> None:
+    def _add_arguments(self, words: Iterator[str], *, from_conda: bool) -> None:
         for word in words:
             if word in _TAKES_A_VALUE:
                 next(words, None)
             elif word in ("-r", "--requirement", "--file"):
-                self._requirements_file(next(words, ""))
+                self._add_requirements_file(next(words, ""))
             elif word.startswith("-"):
                 continue
             elif not from_conda:
-                self._requirement(word)
+                self._add_requirement(word)
             elif is_well_known(name := canonicalize_name(re.split("[=<>]", word)[0])):
                 self._add(name)
             else:
-                self._leave(word, "a conda package may have another name here")
+                self._skip(word, "a conda package may have another name here")
 
-    def _requirements_file(self, name: str) -> None:
+    def _add_requirements_file(self, name: str) -> None:
         text = self._local_text(name)
         if text is None:
-            self._leave(f"-r {name}", "that file was not found")
+            self._skip(f"-r {name}", "that file was not found")
         lines = [line.strip() for line in (text or "").replace("\\\n", " ").splitlines()]
-        if any(re.split(r"[=\s]", line)[0] in _OTHER_SOURCE for line in lines):
-            self._leave(f"-r {name}", "it uses another package index")
+        if any(re.split(r"[=\s]", line)[0] in _INDEX_OPTIONS for line in lines):
+            self._skip(f"-r {name}", "it uses another package index")
             return
         for line in lines:  # One at a time, so that a line such as `-e .` costs only itself.
             try:
                 for requirement in read_requirements(line).requirements:
-                    self._requirement(str(requirement))
+                    self._add_requirement(str(requirement))
             except SyncError:
-                self._leave(line, "it is not a named requirement")
+                self._skip(line, "it is not a named requirement")
 
-    def _requirement(self, text: str) -> None:
+    def _add_requirement(self, text: str) -> None:
         if egg := re.fullmatch(r"(\S+://\S+)#egg=([\w.-]+)", text):
             text = f"{egg[2]} @ {egg[1]}"
         try:
             if "@" not in text and text.endswith((".whl", ".zip", ".tar.gz")):
                 raise InvalidRequirement(text)
-            self._add("scikit-learn" if text == "sklearn" else text)  # The old name now refuses.
+            self._add(
+                "scikit-learn" if text == "sklearn" else text
+            )  # The old name fails to install.
         except InvalidRequirement:
-            self._leave(text, "it is not a named requirement")
+            self._skip(text, "it is not a named requirement")
 
-    def imports(self, sources: Sequence[str]) -> str:
-        """Returns all the code that was read, that of local modules included."""
+    def scan_imports(self, sources: Sequence[str]) -> str:
+        """Add each import's package. Returns all the code read, including local modules'."""
         code = list(sources)
         written = re.findall(r"(?m)^%%(?:write)?file\s+(?:-\S+\s+)*(\w+)", "\n".join(sources))
         seen = {*written}
-        unplaced: dict[str, None] = {}
+        unknown: dict[str, None] = {}
         for source in code:  # It grows as local modules are found.
             for script in set(re.findall(r"(?m)^\s*%run\s+(?:-\S+\s+)*(\S+\.py)", source)) - seen:
                 seen.add(script)
                 code.append(self._local_text(script) or "")
-            for module, optional in _imported(source):
+            for module, optional in _imported_modules(source):
                 top = module.partition(".")[0]
                 if top in sys.stdlib_module_names or top in _PROVIDED or top in seen:
                     continue
@@ -186,18 +193,18 @@ class _Scan:
                 elif requirement := distribution_for(module):
                     self._add(requirement)
                 elif not optional and canonicalize_name(top) not in self.found:
-                    unplaced[top] = None
+                    unknown[top] = None
         self.warnings += [
-            f"no package is known for `import {name}`, so none was added" for name in unplaced
+            f"no package is known for `import {name}`, so none was added" for name in unknown
         ]
         return "\n".join(code)
 
-    def features(self, code: str, python_minor: int) -> None:
-        for library, sign, package in _OPTIONAL_NEEDS:
-            if (library is None or library in self.found) and re.search(sign, code):
+    def scan_features(self, code: str, python_minor: int) -> None:
+        for library, pattern, package in _OPTIONAL_DEPENDENCIES:
+            if (library is None or library in self.found) and re.search(pattern, code):
                 self._add(package)
-        for library, sign, releases, last_python in _REMOVED_FEATURES:
-            requirement, use = self.found.get(library), re.search(sign, code)
+        for library, pattern, releases, last_python in _REMOVED_FEATURES:
+            requirement, use = self.found.get(library), re.search(pattern, code)
             if not requirement or not use or requirement.specifier or requirement.url:
                 continue
             need = f"`{use[0]}` needs {library}{releases}"
@@ -208,17 +215,17 @@ class _Scan:
                 self.warnings.append(f"{need}, which needs Python 3.{last_python} or earlier")
 
     def _add(self, text: str) -> None:
-        """A version that an install line asked for is kept; the last one wins, as it did then."""
+        """Merge in a requirement. The last version asked for wins, as it would with pip."""
         new = Requirement(text)
         name = canonicalize_name(new.name)
         if name.startswith("opencv-") and any(key.startswith("opencv-") for key in self.found):
-            return  # Its several distributions overwrite one another.
+            return  # OpenCV's distributions overwrite one another.
         old = self.found.setdefault(name, new)
         old.extras |= new.extras
         if new.specifier or new.url:
             old.specifier, old.url = new.specifier, new.url
 
-    def _leave(self, what: str, why: str) -> None:
+    def _skip(self, what: str, why: str) -> None:
         self.warnings.append(f"`{what}` was not added as a dependency: {why}")
 
     def _local_module(self, name: str) -> list[str] | None:
@@ -239,25 +246,24 @@ class _Scan:
         return None
 
 
-def _imported(source: str) -> Iterator[tuple[str, bool]]:
-    """Each module that a cell imports, and whether the cell can do without it."""
+def _imported_modules(source: str) -> Iterator[tuple[str, bool]]:
+    """Each module that a cell imports, and whether the import is guarded by `try`."""
     start = source.lstrip()
     writes_python = re.match(r"%%(write)?file\s.*\.py\b", start)
     if start.startswith("%%") and not (start.startswith(_CELL_MAGICS_OVER_PYTHON) or writes_python):
         return
-    yield from (
-        (name, False) for name in re.findall(r"(?m)^\s*%(?:re)?load_ext\s+([\w.]+)", source)
-    )
+    for name in re.findall(r"(?m)^\s*%(?:re)?load_ext\s+([\w.]+)", source):
+        yield name, False
     python = re.sub(r"(?m)^([ \t]*)(?:%time\s+|[%!].*|\w+\s*=\s*[%!].*)", r"\1pass;", source)
-    if (tree := _parsed(python)) is not None:
+    if (tree := _try_parse(python)) is not None:
         yield from _imports_in(tree)
         return
-    for line in re.findall(r"(?m)^\s*((?:import|from)\s.*)", python):  # Say, Python 2.
-        if tree := _parsed(line) or _parsed(re.sub(r"\(.*", "_", line)):
+    for line in re.findall(r"(?m)^\s*((?:import|from)\s.*)", python):  # As for Python 2 code.
+        if tree := _try_parse(line) or _try_parse(re.sub(r"\(.*", "_", line)):
             yield from _imports_in(tree)
 
 
-def _parsed(python: str) -> ast.Module | None:
+def _try_parse(python: str) -> ast.Module | None:
     with warnings.catch_warnings(action="ignore"):
         try:
             return ast.parse(python)

@@ -7,25 +7,27 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
-from strata.interchange.shown import Exported, ExportOptions
+from strata.interchange.export_model import ExportOptions, NotebookExport
 from strata.notebook.document import Notebook
 from strata.notebook.errors import InvalidEdit
 from strata.scheduler.statuses import CellResult
 
-__all__ = ["FORMATS", "ExportOptions", "Format", "export"]
+__all__ = ["FORMATS", "ExportFormat", "ExportOptions", "export"]
 
 
-class Format(Struct, frozen=True):
+class ExportFormat(Struct, frozen=True):
+    """The file suffix and content type of an export format."""
+
     suffix: str
     content_type: str
 
 
 FORMATS = {
-    "markdown": Format(".md", "text/markdown; charset=utf-8"),
-    "html": Format(".html", "text/html; charset=utf-8"),
-    "ipynb": Format(".ipynb", "application/x-ipynb+json"),
-    "zip": Format(".zip", "application/zip"),
-    "snapshot": Format(".snapshot.zip", "application/zip"),
+    "markdown": ExportFormat(".md", "text/markdown; charset=utf-8"),
+    "html": ExportFormat(".html", "text/html; charset=utf-8"),
+    "ipynb": ExportFormat(".ipynb", "application/x-ipynb+json"),
+    "zip": ExportFormat(".zip", "application/zip"),
+    "snapshot": ExportFormat(".snapshot.zip", "application/zip"),
 }
 
 
@@ -37,16 +39,16 @@ def export(
     options: ExportOptions | None = None,
     statuses: Mapping[str, str] | None = None,
 ) -> None:
-    """Write `notebook` to `out`. By `statuses`, outputs from before a change are told apart.
+    """Write `notebook` to `out`. `statuses` tells which cells' outputs are out of date.
 
     It runs nothing. Each writer is imported on use, as some of their libraries are slow to load.
     """
-    exported = Exported(notebook, results, statuses or {}, options or ExportOptions())
+    exported = NotebookExport(notebook, results, statuses or {}, options or ExportOptions())
     if unknown := [c for c in exported.options.cells if c not in notebook.positions]:
         raise InvalidEdit(f"no cell has the id {unknown[0]!r}")
     match fmt:
         case "zip" | "snapshot":
-            from strata.interchange.archive import write_archive
+            from strata.interchange.snapshot import write_archive
 
             write_archive(exported, out, with_results=fmt == "snapshot")
             return

@@ -22,27 +22,27 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
+from strata.interchange.export_model import ExportedCell, NotebookExport, terminal_text
 from strata.interchange.safe_html import PICTURES, is_blank, picture_url, sanitize
-from strata.interchange.shown import Exported, Shown, terminal_text
 from strata.kernels.outputs import Output
 
 # A second defence, should anything get past the sanitizer.
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; img-src data: https:; media-src data: https:; "
     "base-uri 'none'; form-action 'none'"
 )
 
 
-def to_html(exported: Exported) -> str:
-    name = escape(exported.notebook.manifest.name)
-    cells = [_cell(exported, shown) for shown in exported.cells()]
+def to_html(export: NotebookExport) -> str:
+    name = escape(export.notebook.manifest.name)
+    cells = [_cell(export, item) for item in export.cells()]
     has_title = any(re.search("<h1[ >]", cell) for cell in cells[:3])
     dark = HtmlFormatter(style="github-dark").get_token_style_defs(".source")
     light = HtmlFormatter(style="xcode").get_token_style_defs(".source")
     return "\n".join(
         [
             '<!doctype html>\n<html>\n<head>\n<meta charset="utf-8">',
-            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{name}</title>\n<style>\n{_style_sheet('page')}{_style_sheet('tables')}",
             *("@media not (prefers-color-scheme: dark) {", *light, "}"),
@@ -55,52 +55,52 @@ def to_html(exported: Exported) -> str:
     )
 
 
-def _cell(exported: Exported, shown: Shown) -> str:
-    cell = shown.cell
+def _cell(export: NotebookExport, item: ExportedCell) -> str:
+    cell = item.cell
     if cell.language == "markdown":
-        return f'<section class="prose">{_prose(exported, cell.source)}</section>'
+        return f'<section class="prose">{_prose(export, cell.source)}</section>'
     parts = []
-    if cell.source.strip() and not exported.options.app_view:
+    if cell.source.strip() and not export.options.app_view:
         if cell.language != "python" or not cell.active:
-            label = cell.language + ("" if cell.active else ", inactive variant")
+            label = cell.language if cell.active else f"{cell.language}, inactive variant"
             parts.append(f'<p class="label">{label}</p>')
         parts.append(_code(cell.source, "python" if cell.language == "widget" else cell.language))
-    if shown.outputs and not shown.current:
+    if item.outputs and not item.is_current:
         parts.append('<p class="label outdated">Out of date: this ran before a change.</p>')
-    parts += (f'<div class="output">{_output(exported, each)}</div>' for each in shown.outputs)
+    parts += (f'<div class="output">{_output(export, each)}</div>' for each in item.outputs)
     return f'<section class="cell">{"".join(parts)}</section>' if parts else ""
 
 
-def _output(exported: Exported, output: Output) -> str:
+def _output(export: NotebookExport, output: Output) -> str:
     if "data" not in output:
-        kind = "stdout" if output.get("name") == "stdout" else output.get("name") and "stderr"
-        return (
-            f'<pre class="{kind or "error"}">{_coloured(exported.cut(terminal_text(output)))}</pre>'
-        )
-    forms, text = exported.fitting(output)
-    picture = next((mime for mime in PICTURES if mime in forms), None)
-    html = forms.get("text/html", "")
+        style = "error"
+        if stream := output.get("name"):
+            style = "stdout" if stream == "stdout" else "stderr"
+        return f'<pre class="{style}">{_coloured(export.truncate(terminal_text(output)))}</pre>'
+    bundle, text = export.within_limit(output)
+    picture = next((mime for mime in PICTURES if mime in bundle), None)
+    html = bundle.get("text/html", "")
     scripted = "<script" in html.lower()
     # A scikit-learn diagram folds with form controls, which the sanitizer removes.
     usable = html and not (picture and scripted) and "sk-top-container" not in html
-    if usable and (shown := _rich_html(exported, html)):
-        return shown
+    if usable and (safe := _rich_html(export, html)):
+        return safe
     if picture:
         sizes = output["metadata"].get(picture)
         width = sizes.get("width") if isinstance(sizes, dict) else None
         size = f' width="{int(width)}"' if isinstance(width, int) else ""
-        url = picture_url(picture, forms[picture])
+        url = picture_url(picture, bundle[picture])
         return f'<img class="figure" alt="{escape(text[:200])}"{size} src="{url}">'
     for mime in ("text/markdown", "text/latex"):
-        if mime in forms:
-            return f'<div class="prose">{_prose(exported, forms[mime])}</div>'
+        if mime in bundle:
+            return f'<div class="prose">{_prose(export, bundle[mime])}</div>'
     return f"<pre>{_coloured(text or '[an interactive output]')}</pre>"
 
 
-def _rich_html(exported: Exported, html: str) -> str | None:
+def _rich_html(export: NotebookExport, html: str) -> str | None:
     html = re.sub(r"<style scoped>.*?</style>", "", html, flags=re.DOTALL)  # pandas' defaults.
     styled = "<style" in html.lower()
-    safe = sanitize(html, exported.notebook, styles=styled)
+    safe = sanitize(html, export.notebook, styles=styled)
     if is_blank(safe):
         return None
     if not styled:
@@ -110,8 +110,8 @@ def _rich_html(exported: Exported, html: str) -> str | None:
     return f'<div class="styled"><template shadowrootmode="open">{tables}{safe}</template></div>'
 
 
-def _prose(exported: Exported, markdown: str) -> str:
-    return sanitize(_markdown().render(markdown), exported.notebook)
+def _prose(export: NotebookExport, markdown: str) -> str:
+    return sanitize(_markdown().render(markdown), export.notebook)
 
 
 @cache
@@ -153,7 +153,7 @@ def _coloured(text: str) -> str:
 
 
 def _span(html: str, style: Style) -> str:
-    """A traceback's colours are chosen for one background, and the page may have the other."""
+    """Colours are blended with the page's, since a traceback's may suit the other theme."""
     if style.bgcolor and not style.bgcolor.is_default:
         return f"<mark>{html}</mark>"
     if style.color and not style.color.is_default:

@@ -7,8 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from strata.interchange.dependencies import find_dependencies
-from strata.interchange.foreign import Foreign
-from strata.interchange.ipynb_reader import read_ipynb
+from strata.interchange.ipynb_reader import ParsedNotebook, read_ipynb
 from strata.interchange.percent import SUFFIXES, read_percent
 from strata.notebook import files, scaffold
 from strata.notebook.document import conflict_line
@@ -34,36 +33,36 @@ def import_notebook(
     `origin` is the folder that the file came from. Cells will run there, so that relative paths
     and local modules still work.
     """
-    foreign = _read(content, file_name)
-    _check_cells(foreign, file_name)
+    parsed = _read(content, file_name)
+    _check_cells(parsed, file_name)
     target = Path(os.path.realpath(target.parent)) / target.name
     origin = origin and Path(os.path.realpath(origin))
     name = name or name_from_file(file_name)
     settings: dict[str, Any] = {"owner": owner}
     if origin and origin != target:
         settings["working_dir"] = os.path.relpath(origin, target)
-    if foreign.language not in ("python", "r"):
-        settings["kernel"] = foreign.kernel or foreign.language
-        foreign.warnings.append(f"its cells need the Jupyter kernel {settings['kernel']!r}")
+    if parsed.language not in ("python", "r"):
+        settings["kernel"] = parsed.kernel or parsed.language
+        parsed.warnings.append(f"its cells need the Jupyter kernel {settings['kernel']!r}")
     requirements: list[str] = []
     with scaffold.new_folder(target) as folder:
-        scaffold.write_manifest(folder, name, foreign.cells, settings)
-        if foreign.language == "python":
-            code = [cell.source for cell in foreign.cells if cell.language == "python"]
-            needs = find_dependencies(code, origin, python_version)
-            requirements = needs.requirements
-            foreign.warnings += needs.warnings
+        scaffold.write_manifest(folder, name, parsed.cells, settings)
+        if parsed.language == "python":
+            code = [cell.source for cell in parsed.cells if cell.language == "python"]
+            found = find_dependencies(code, origin, python_version)
+            requirements = found.requirements
+            parsed.warnings += found.warnings
             scaffold.write_project(folder, name, python_version, requirements)
-    return _report(foreign, requirements)
+    return _report(parsed, requirements)
 
 
 def name_from_file(file_name: str) -> str:
-    """The file's stem, less what a notebook's name cannot hold."""
+    """The file's stem, without the characters that a notebook's name cannot hold."""
     stem = PurePath(file_name.replace("\\", "/")).stem
     return ".".join(part for part in stem.split(".") if part).strip() or "Untitled Notebook"
 
 
-def _read(content: bytes, file_name: str) -> Foreign:
+def _read(content: bytes, file_name: str) -> ParsedNotebook:
     if len(content) > MAX_IMPORT_BYTES:
         limit = f"the limit of {MAX_IMPORT_BYTES >> 20} MiB"
         raise TooLarge(f"this file is over {limit}; clear its outputs in Jupyter", file_name)
@@ -77,38 +76,38 @@ def _read(content: bytes, file_name: str) -> Foreign:
     return (read_percent if is_script else read_ipynb)(text, file_name)
 
 
-def _check_cells(foreign: Foreign, file_name: str) -> None:
+def _check_cells(parsed: ParsedNotebook, file_name: str) -> None:
     """Refuse what could be written but not loaded again."""
-    for number, cell in enumerate(foreign.cells, 1):
+    for number, cell in enumerate(parsed.cells, 1):
         if line := conflict_line(cell.source, cell.language):
             raise InvalidEdit(f"cell {number}, line {line}: unresolved merge conflict", file_name)
         if len(cell.source.encode(errors="replace")) > MAX_FILE_BYTES:
             raise TooLarge(f"cell {number} is over {MAX_FILE_BYTES >> 20} MiB", file_name)
         if len(cell.source) > MAX_SOURCE_CHARACTERS:
-            foreign.warnings.append(f"cell {number} is so long that only its file can be edited")
+            parsed.warnings.append(f"cell {number} is so long that only its file can be edited")
 
 
-def _report(foreign: Foreign, requirements: list[str]) -> IpynbReport:
-    markdown = sum(cell.language == "markdown" for cell in foreign.cells)
-    code = len(foreign.cells) - markdown
+def _report(parsed: ParsedNotebook, requirements: list[str]) -> IpynbReport:
+    markdown = sum(cell.language == "markdown" for cell in parsed.cells)
+    code = len(parsed.cells) - markdown
     lines = [f"Cells: {code} code, {markdown} Markdown."]
-    if foreign.output_count:
-        lines.append(f"Saved outputs left behind: {foreign.output_count}. A run makes them again.")
-    if foreign.language == "python":
+    if parsed.output_count:
+        lines.append(f"Saved outputs left behind: {parsed.output_count}. A run makes them again.")
+    if parsed.language == "python":
         lines.append(f"Dependencies: {', '.join(requirements) or 'none'}.")
-    lines += [f"Skipped: {what}." for what in foreign.skipped]
-    lines += [f"Warning: {warning}." for warning in foreign.warnings]
+    lines += [f"Skipped: {what}." for what in parsed.skipped]
+    lines += [f"Warning: {warning}." for warning in parsed.warnings]
     return IpynbReport(
         markdown_cells=markdown,
         code_cells=code,
-        suppressed_outputs=foreign.output_count,
-        skipped_cells=foreign.skipped,
+        suppressed_outputs=parsed.output_count,
+        skipped_cells=parsed.skipped,
         # Magics and shell lines run as they are, so these three are always empty.
         translated_magics=[],
         dropped_magics=[],
         dropped_shells=[],
         captured_deps=requirements,
-        warnings=foreign.warnings,
+        warnings=parsed.warnings,
         report_path=None,
         report_text="\n".join(lines),
     )

@@ -1,7 +1,7 @@
 """Reading a percent script: code split by `# %%` lines, as jupytext, VS Code and Spyder write it.
 
 The jupytext library also turns comments such as `# rm old rows` into commands, which is right for
-files that it wrote and harmful for others. Here only `%` and `!` lines come back to life.
+files that it wrote and harmful for others. Here only `%` and `!` lines are uncommented.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from strata.interchange.foreign import Foreign
+from strata.interchange.ipynb_reader import ParsedNotebook
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.scaffold import NewCell
 
@@ -19,31 +19,27 @@ SUFFIXES = {".py": "python", ".r": "r", ".jl": "julia", ".sh": "bash"}
 
 _MARKER = re.compile(r"\s*#\s*(?:%%+(?:\s|$|(?=\[))|In\[[\d ]*\]:?|<codecell>)(.*)")
 _FRONT_MATTER = re.compile(r"\A\s*(?:#!.*\n|#.*coding.*\n)*# ---\s*\n((?:#.*\n)*?)# ---\s*\n")
-_MAGIC = re.compile(  # Not a remark that starts with `%s`, nor with `! Note`.
+_MAGIC = re.compile(  # Not a comment that starts with `%s`, nor with `! Note`.
     r"(\s*)# ?((?:[A-Za-z_]\w* ?= ?)?(?:%%?(?:R|[a-z]\w+)(?:\s.*)?|![a-z./{$].*|! (?:pip|ls) .*))"
 )
 _QUOTES = re.compile(r"""\\.|"{3}|'{3}|["'#]""")
 
 
-def is_percent_script(text: str) -> bool:
-    return any(_MARKER.fullmatch(line) for line in text.split("\n"))
-
-
-def read_percent(text: str, file_name: str) -> Foreign:
-    if not is_percent_script(text):
+def read_percent(text: str, file_name: str) -> ParsedNotebook:
+    if not any(_MARKER.fullmatch(line) for line in text.split("\n")):
         raise InvalidEdit(
             "not a notebook: it has no `# %%` lines to split it into cells", file_name
         )
     suffix = "." + file_name.rpartition(".")[2].lower()
-    foreign = Foreign(SUFFIXES.get(suffix, "python"), extension=suffix)
+    parsed = ParsedNotebook(SUFFIXES.get(suffix, "python"), extension=suffix)
     if (header := _FRONT_MATTER.match(text)) and "jupyter:" in header[1]:
         text = text[header.end() :]
         kernel = re.search(r"kernelspec:.*?^#\s+name:\s*(\S+)", header[1], re.DOTALL | re.MULTILINE)
-        foreign.kernel = kernel[1].strip("'\"") if kernel else None
-    for options, lines in _cells(text, foreign.language == "python"):
+        parsed.kernel = kernel[1].strip("'\"") if kernel else None
+    for options, lines in _cells(text, parsed.language == "python"):
         if options is not None or any(line.strip() for line, _ in lines):
-            _add(foreign, options or "", lines)
-    return foreign
+            _add_cell(parsed, options or "", lines)
+    return parsed
 
 
 def _cells(text: str, python: bool) -> Iterator[tuple[str | None, list[tuple[str, bool]]]]:
@@ -72,25 +68,28 @@ def _open_quote(line: str, quote: str) -> str:
     return quote if len(quote) == 3 else ""
 
 
-def _add(foreign: Foreign, options: str, lines: list[tuple[str, bool]]) -> None:
+def _add_cell(parsed: ParsedNotebook, options: str, lines: list[tuple[str, bool]]) -> None:
     kind = re.search(r"\[(markdown|md|raw)\]", options, re.IGNORECASE)
     magic = _option(options, "language")
     if kind or magic:
-        text = _uncommented(_trimmed("\n".join(line for line, _ in lines)))
+        text = _uncomment_text(_trimmed("\n".join(line for line, _ in lines)))
         if not kind:
             first = f"%%{magic} {_option(options, 'magic_args')}".rstrip()
-            foreign.add_code(f"{first}\n{text}")
+            parsed.add_code(f"{first}\n{text}")
         elif kind[1].lower() == "raw":
-            foreign.add_raw(text)
+            parsed.add_raw(text)
         else:
-            foreign.cells.append(NewCell("markdown", text))
+            parsed.cells.append(NewCell("markdown", text))
         return
-    python = foreign.language == "python"
-    code = _trimmed("\n".join(s if quoted or not python else _revived(s) for s, quoted in lines))
+    if parsed.language == "python":
+        texts = [line if in_string else _uncomment_magic(line) for line, in_string in lines]
+    else:
+        texts = [line for line, _ in lines]
+    code = _trimmed("\n".join(texts))
     title = re.sub(r"(^|\s)[\w.-]+=.*|\{.*", "", options).strip()
     if title and not code.startswith("%%"):
         code = f"# @name {title}\n{code}"
-    foreign.add_code(code)
+    parsed.add_code(code)
 
 
 def _option(options: str, key: str) -> str:
@@ -100,13 +99,13 @@ def _option(options: str, key: str) -> str:
     return ""
 
 
-def _revived(line: str) -> str:
-    """A magic or shell line that was commented out so that the script would be valid Python."""
+def _uncomment_magic(line: str) -> str:
+    """Restore a magic or shell line that was commented out to make the script valid Python."""
     match = _MAGIC.fullmatch(line)
     return match[1] + match[2] if match else line
 
 
-def _uncommented(text: str) -> str:
+def _uncomment_text(text: str) -> str:
     if quoted := re.fullmatch(r"[rR]?(\"{3}|'{3})(.*)\1", text, re.DOTALL):
         return _trimmed(quoted[2])
     return re.sub(r"(?m)^# ?", "", text)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import nh3
 
-from strata.interchange.pictures import PICTURE_TYPES, local_picture
+from strata.interchange.markdown import PICTURE_TYPES, local_picture
 from strata.notebook.document import Notebook
 
 PICTURES = tuple(PICTURE_TYPES.values())
@@ -24,7 +24,7 @@ _ATTRIBUTES += " lspace mathvariant maxsize minsize movablelimits notation rspac
 
 
 def sanitize(html: str, notebook: Notebook, *, styles: bool = False) -> str:
-    """With `styles`, style sheets stay, and the caller must keep them from the rest of the page."""
+    """With `styles`, style sheets stay, and the caller must isolate them from the page."""
     return nh3.clean(
         html,
         # Never both: browsers read a <style> inside <math> differently from one outside.
@@ -49,7 +49,7 @@ def picture_url(mime: str, data: str) -> str:
 
 
 def _attribute_filter(notebook: Notebook) -> Callable[[str, str, str], str | None]:
-    def keep(tag: str, attribute: str, value: str) -> str | None:
+    def filter_attribute(tag: str, attribute: str, value: str) -> str | None:
         has_scheme = re.match(r"[^/?#]*:|//", value)
         if attribute == "href":
             return None if has_scheme and not re.match("(?i)https?:|mailto:", value) else value
@@ -58,4 +58,4 @@ def _attribute_filter(notebook: Notebook) -> Callable[[str, str, str], str | Non
             return f"data:{found[1]};base64,{b64encode(found[0]).decode()}" if found else value
         return value
 
-    return keep
+    return filter_attribute

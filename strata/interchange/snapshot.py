@@ -1,35 +1,70 @@
-"""Turning a snapshot, or a plain zip export, back into a notebook folder."""
+"""Export and import of a notebook's files as a zip. A snapshot is such a zip, plus results."""
 
 from __future__ import annotations
 
+import json
 import os
+import posixpath
 import uuid
 import zipfile
 import zlib
-from collections.abc import Collection
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
-from strata.interchange.archive import PROJECT_FILES
-from strata.interchange.stored_results import restore_results
+from strata.interchange.export_model import NotebookExport
+from strata.interchange.stored_results import add_results, restore_results
 from strata.notebook import files, scaffold
-from strata.notebook.document import load_notebook
+from strata.notebook.document import Notebook, load_notebook, tests_file
 from strata.notebook.errors import InvalidEdit, NotebookError, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.protocol.replies import SnapshotReport
-from strata.notebook.saving import editing
+from strata.notebook.saving import ManifestDraft, editing
 
 MAX_UNPACKED_BYTES = 16 * 2**30
 MAX_MEMBERS = 500_000
 
-_MAX_LISTING_BYTES = 128 * MAX_MEMBERS
+_PROJECT_FILES = ("pyproject.toml", "uv.lock", ".gitignore")
+_MAX_DIRECTORY_BYTES = 128 * MAX_MEMBERS
 _TOO_LARGE = (
     f"a snapshot may unpack to at most {MAX_MEMBERS:,} files and {MAX_UNPACKED_BYTES >> 30} GiB"
 )
 _UNREADABLE = (BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError)
 _ENCRYPTED = 1
+
+
+def write_archive(export: NotebookExport, out: BinaryIO, *, with_results: bool) -> None:
+    notebook = export.notebook
+    with ZipFile(out, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
+        archive.writestr(files.MANIFEST, ManifestDraft(notebook.path).shareable())
+        for name in _file_names(notebook):
+            with suppress(FileNotFoundError):
+                archive.writestr(name, files.read_bytes(files.inside(notebook.path, name)))
+        archive.writestr("provenance.json", json.dumps(_provenance(export), indent=1))
+        if with_results:
+            add_results(archive, notebook, export.options)
+
+
+def _file_names(notebook: Notebook) -> Iterator[str]:
+    yield from _PROJECT_FILES
+    names = {cell.file for cell in notebook.cells}
+    names |= {tests_file(cell.id) for cell in notebook.cells if cell.test_source}
+    yield from sorted(posixpath.normpath(f"{files.CELLS}/{name}") for name in names)
+
+
+def _provenance(export: NotebookExport) -> dict[str, object]:
+    cells = {}
+    for cell in export.notebook.cells:
+        result = export.results.get(cell.id) if export.is_current(cell.id) else None
+        cells[cell.id] = {
+            "source_hash": cell.source_hash,
+            "status": export.statuses.get(cell.id),
+            "provenance_hash": result and result.provenance,
+            "values": dict(result.values) if result else {},
+        }
+    return {"notebook_id": export.notebook.manifest.notebook_id, "cells": cells}
 
 
 def import_snapshot(
@@ -46,7 +81,7 @@ def import_snapshot(
     """
     target = Path(os.path.realpath(target.parent)) / target.name
     try:
-        if _listing_bytes(archive) > _MAX_LISTING_BYTES:
+        if _directory_bytes(archive) > _MAX_DIRECTORY_BYTES:
             raise TooLarge(_TOO_LARGE)
         with ZipFile(archive) as zipped:
             members = _notebook_files(zipped)
@@ -60,8 +95,8 @@ def import_snapshot(
     )
 
 
-def _listing_bytes(archive: Path | BinaryIO) -> int:
-    """`ZipFile` makes an object of each entry before they can be counted, and has no limit."""
+def _directory_bytes(archive: Path | BinaryIO) -> int:
+    """The size of the zip's index, which `ZipFile` would load whole, however large."""
     with archive.open("rb") if isinstance(archive, Path) else nullcontext(archive) as file:
         end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
     return end[zipfile._ECD_SIZE] if end else 0  # type: ignore[attr-defined]
@@ -82,7 +117,7 @@ def _notebook_files(zipped: ZipFile) -> list[ZipInfo]:
         if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # Others expand unchecked.
             raise InvalidEdit("not a snapshot: it is compressed with something other than deflate")
         in_cells = member.filename.startswith(f"{files.CELLS}/") and not member.is_dir()
-        if in_cells or member.filename in (files.MANIFEST, *PROJECT_FILES):
+        if in_cells or member.filename in (files.MANIFEST, *_PROJECT_FILES):
             if member.file_size > MAX_FILE_BYTES:
                 raise TooLarge(f"this is over {MAX_FILE_BYTES >> 20} MiB", member.filename)
             wanted.append(member)
@@ -105,7 +140,7 @@ def _unpack(
         for member in members:
             path = files.structural_path(folder, member.filename)
             path.parent.mkdir(parents=True, exist_ok=True)
-            with zipped.open(member) as source:  # With no size, `read` expands past the stated.
+            with zipped.open(member) as source:  # An unbounded `read` could pass the stated size.
                 path.write_bytes(source.read(member.file_size + 1))
         old_id = load_notebook(folder).manifest.notebook_id
     except (FileExistsError, NotADirectoryError, IsADirectoryError):
@@ -115,11 +150,11 @@ def _unpack(
         raise InvalidEdit(f"in the snapshot: {error.message}", file, error.line) from None
     with editing(folder) as draft:
         draft.data.pop("owner", None)
-        changes = {
-            "notebook_id": old_id in taken_ids and str(uuid.uuid4()),
-            "name": name and scaffold.check_name(name),
-            "owner": owner,
-        }
-        draft.data.update({key: value for key, value in changes.items() if value})
+        if old_id in taken_ids:
+            draft.data["notebook_id"] = str(uuid.uuid4())
+        if name:
+            draft.data["name"] = scaffold.check_name(name)
+        if owner:
+            draft.data["owner"] = owner
         draft.save()
     return old_id if old_id in taken_ids else None

@@ -22,7 +22,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from strata.cache.index import FORMAT
 from strata.cache.store import Shown, Store, encode
 from strata.cache.trace import VARIABLE, Trace
-from strata.interchange.shown import ExportOptions
+from strata.interchange.export_model import ExportOptions
 from strata.kernels.outputs import Failure
 from strata.notebook import files
 from strata.notebook.document import Notebook

@@ -1,4 +1,4 @@
-"""Compiling a cell of any kind. A kind's module is imported when a notebook first uses it."""
+"""Compiling a cell. Each kind but Python has a module, which is imported on first use."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import importlib
 from msgspec.structs import replace
 
 from strata.analysis.analyser import analyse
+from strata.analysis.syntax import transform_ipython
 from strata.languages.mounts import locate
 from strata.languages.program import CellKind, CompileContext, Program
-from strata.notebook.annotations import Diagnostic
+from strata.notebook.annotations import Diagnostic, without_annotations
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.limits import MAX_SOURCE_CHARACTERS
 from strata_kernel.common.records import digest
@@ -18,7 +19,6 @@ PROSE = "markdown"  # It runs nothing, and so is always ready.
 _TOO_LONG = f"A cell may have at most {MAX_SOURCE_CHARACTERS:,} characters. Move data to a file."
 _MOUNT_PROVIDER = "strata_kernel.mounts.access:path_of"
 _MODULES = {
-    "python": "strata.languages.python",
     "sql": "strata.languages.sql",
     "prompt": "strata.languages.prompt",
     "widget": "strata.languages.widget",
@@ -26,13 +26,24 @@ _MODULES = {
 
 
 def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
-    if cell.language not in _MODULES:
+    if cell.language not in ("python", *_MODULES):
         return Program("", cell.source, refusal=f"{cell.language} cells cannot be run.")
     if len(cell.source) > MAX_SOURCE_CHARACTERS:  # Parsing may take 500 bytes a character.
         error = Diagnostic("error", "source_too_long", _TOO_LONG)
         return Program("pass", cell.source_hash, diagnostics=[error], refusal=_TOO_LONG)
+    if cell.language == "python":
+        return prepare_python(cell, context)
     kind: CellKind = importlib.import_module(_MODULES[cell.language])
     return kind.prepare(cell, notebook, context)
+
+
+def prepare_python(cell: Cell, context: CompileContext) -> Program:
+    # A cell magic must be the first line, so blank the annotations above it.
+    code = without_annotations(cell.source) if "%%" in cell.source else cell.source
+    analysis = analyse(code, lambda source: context.memo(source, lambda: transform_ipython(source)))
+    error = analysis.error
+    diagnostics = [Diagnostic("error", "syntax_error", error.msg, error.lineno)] if error else []
+    return Program(code, analysis.identity, analysis.facts, diagnostics=diagnostics)
 
 
 def extend(program: Program, cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
@@ -70,13 +81,13 @@ def _with_mounts(
         return program
     mounts = [locate(m, notebook.path, context.confined) for m in notebook.settings(cell).mounts]
     own = {spec.name for spec in (*cell.entry.mounts, *cell.annotations.mounts)}
-    named = own.union(program.analysis.reads)
-    places = sorted((m.spec.name, m.path, m.spec.mode, m.spec.pin) for m in mounts)
+    used = own.union(program.analysis.reads)
+    may_write = any(mount.spec.mode == "rw" and mount.spec.name in used for mount in mounts)
+    locations = sorted((m.spec.name, m.path, m.spec.mode, m.spec.pin) for m in mounts)
     return replace(
         program,
         mounts=mounts,
-        context={**program.context, "mounts": digest(places)},
+        context={**program.context, "mounts": digest(locations)},
         provides={**program.provides, **{mount.spec.name: _MOUNT_PROVIDER for mount in mounts}},
-        always_runs=program.always_runs
-        or any(mount.spec.mode == "rw" and mount.spec.name in named for mount in mounts),
+        always_runs=program.always_runs or may_write,
     )

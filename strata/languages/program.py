@@ -109,3 +109,12 @@ def kernel_call(module: str, function: str, *literals: object) -> str:
 
 def is_variable(name: str) -> bool:
     return name.isidentifier() and not keyword.iskeyword(name)
+
+
+def result_variable(cell: Cell, code: str, noun: str) -> tuple[str, list[Diagnostic]]:
+    """The variable for a prompt's or query's result, with a diagnostic if `@name` is unusable."""
+    name = cell.annotations.name or "result"
+    if is_variable(name):
+        return name, []
+    message = f"{name!r} is no variable name, so the {noun} is in `result`"
+    return "result", [Diagnostic("info", code, message, cell.annotations.lines["name"])]

@@ -16,8 +16,8 @@ from strata.languages.program import (
     CompileContext,
     Program,
     ServiceContext,
-    is_variable,
     kernel_call,
+    result_variable,
 )
 from strata.notebook.annotations import Annotations, Diagnostic, without_annotations
 from strata.notebook.document import Cell, Notebook
@@ -25,99 +25,101 @@ from strata.notebook.errors import CellError
 from strata_kernel.common.records import digest
 
 _SLOT = re.compile(r"\{\{((?:(?!\{\{).){0,1000}?)\}\}", re.DOTALL)
-_CALLS = ("head", "tail", "describe")
-_ATTEMPTS, _MOST_ATTEMPTS = 3, 20
-_SHAPING = ("model", "temperature", "max_tokens", "output", "output_schema")
+_ALLOWED_METHODS = ("head", "tail", "describe")
+_DEFAULT_ATTEMPTS, _MAX_ATTEMPTS = 3, 20
+_REQUEST_ANNOTATIONS = ("model", "temperature", "max_tokens", "output", "output_schema")
 
 
 def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
-    notes = cell.annotations
+    settings = cell.annotations
     body = without_annotations(cell.source, "prompt")
     if not body.strip():
         return Program("", "")
-    name = notes.name if notes.name and is_variable(notes.name) else "result"
+    name, name_diagnostics = result_variable(cell, "prompt_name_invalid", "reply")
     slots, diagnostics = _slots(body)
     texts = _SLOT.split(body.strip())[::2]
     reads = dict.fromkeys((variable for variable, _ in slots), 0)
-    facts = StaticAnalysis(reads=reads, binds=frozenset({name}), sure=(name,))
-    faults = [f"Line {each.line}: {each.message}" for each in diagnostics]
-    # Going on without a setting that cannot be read would give an answer to another question.
-    shaping = {notes.lines[key] for key in _SHAPING if key in notes.lines}
-    faults += [f"Line {d.line}: {d.message}" for d in notes.diagnostics if d.line in shaping]
-    if notes.name and name != notes.name:
-        message = f"{notes.name!r} is no variable name, so the reply is in `result`"
-        diagnostics.append(Diagnostic("info", "prompt_name_invalid", message, notes.lines["name"]))
+    analysis = StaticAnalysis(reads=reads, binds=frozenset({name}), sure=(name,))
+    # Ignoring a malformed setting would send a different request from the one that was meant.
+    request_lines = {settings.lines.get(key) for key in _REQUEST_ANNOTATIONS}
+    malformed = [each for each in settings.diagnostics if each.line in request_lines]
+    errors = [f"Line {each.line}: {each.message}" for each in (*diagnostics, *malformed)]
+    diagnostics += name_diagnostics
     code = f"{name} = {kernel_call('prompts', 'complete', slots)}"
-    wants_json = notes.output == "json" or notes.output_schema is not None
-    identity = digest(code, texts, notes.system, notes.temperature, wants_json, notes.output_schema)
+    wants_json = settings.output == "json" or settings.output_schema is not None
+    identity = digest(
+        code, texts, settings.system, settings.temperature, wants_json, settings.output_schema
+    )
     try:
-        table = notebook.manifest.ai
         endpoint = choose_endpoint(
             context.models,
             context.inherited,
             context.variables,
-            table,
-            notes.model,
+            notebook.manifest.ai,
+            settings.model,
             context.confined,
         )
     except ModelError as error:
-        faults.append(str(error))
-    if faults:
-        return Program(code, identity, facts, diagnostics=diagnostics, refusal=faults[0])
-    prompt = _Prompt(texts, notes, wants_json, endpoint)
+        errors.append(str(error))
+    if errors:
+        return Program(code, identity, analysis, diagnostics=diagnostics, refusal=errors[0])
+    prompt = _PromptService(texts, settings, wants_json, endpoint)
     return Program(
         code,
         identity,
-        facts,
+        analysis,
         {"model": digest(endpoint.url, endpoint.model, prompt.max_tokens)},
         diagnostics,
         services={"prompt": prompt.complete},
     )
 
 
-class _Prompt(Struct, frozen=True):
-    texts: Sequence[str]  # What stands around the slots.
-    notes: Annotations
+class _PromptService(Struct, frozen=True):
+    """The server-side half of a prompt cell, which sends the rendered prompt to the model."""
+
+    texts: Sequence[str]  # The literal text between the slots.
+    settings: Annotations
     wants_json: bool
     endpoint: Endpoint
 
     @property
     def max_tokens(self) -> int:
-        return self.notes.max_tokens or self.endpoint.max_tokens
+        return self.settings.max_tokens or self.endpoint.max_tokens
 
-    async def complete(self, call: ServiceContext, rendered: list[str]) -> dict[str, Any]:
+    async def complete(self, run: ServiceContext, rendered: list[str]) -> dict[str, Any]:
         from strata.ai.answers import answer
         from strata.notebook.ws_payloads import CellOutputDeltaPayload
 
-        def tell(attempt: int, kind: Any, text: str) -> None:
-            call.emit(
-                CellOutputDeltaPayload(cell_id=call.cell_id, attempt=attempt, kind=kind, text=text)
+        def on_progress(attempt: int, kind: Any, text: str) -> None:
+            run.emit(
+                CellOutputDeltaPayload(cell_id=run.cell_id, attempt=attempt, kind=kind, text=text)
             )
 
-        notes, endpoint = self.notes, self.endpoint
+        settings, endpoint = self.settings, self.endpoint
         pairs = zip(self.texts, [*rendered, ""], strict=True)
         chat = Chat(
             [Message("user", "".join(text + slot for text, slot in pairs))],
             self.max_tokens,
-            notes.system or "",
-            notes.temperature,
+            settings.system or "",
+            settings.temperature,
             self.wants_json,
-            notes.output_schema,
+            settings.output_schema,
         )
         key = digest(endpoint.url, endpoint.model, chat)
-        if (known := call.recall(key)) is not None:
-            return known
-        attempts = min(notes.validate_retries or _ATTEMPTS, _MOST_ATTEMPTS)
+        if (cached := run.recall(key)) is not None:
+            return cached
+        attempts = min(settings.validate_retries or _DEFAULT_ATTEMPTS, _MAX_ATTEMPTS)
         try:
-            reply = {"value": await answer(endpoint, chat, attempts, tell), "json": chat.json}
+            value = await answer(endpoint, chat, attempts, on_progress)
         except ModelError as error:
             raise CellError(str(error)) from None
-        call.keep(key, reply)
+        reply = {"value": value, "json": chat.json}
+        run.keep(key, reply)
         return reply
 
 
 def _slots(body: str) -> tuple[list[tuple[str, str]], list[Diagnostic]]:
-    """Each slot's variable and expression, and what is wrong with the others."""
+    """Each valid `{{ slot }}` as (variable, expression), and a diagnostic for each invalid one."""
     slots, diagnostics = [], []
     for match in _SLOT.finditer(body):
         try:
@@ -134,7 +136,7 @@ def _slots(body: str) -> tuple[list[tuple[str, str]], list[Diagnostic]]:
 
 
 def _variable_of(node: ast.expr) -> str:
-    """Raises ValueError for an expression that could run anything else."""
+    """The variable that a slot reads. Raises ValueError if the slot could run arbitrary code."""
     match node:
         case ast.Name(name):
             return name
@@ -143,6 +145,6 @@ def _variable_of(node: ast.expr) -> str:
         case ast.Subscript(owner, ast.Constant() | ast.UnaryOp(ast.USub(), ast.Constant())):
             return _variable_of(owner)
         case ast.Call(ast.Attribute(owner, method), [] | [ast.Constant(int())], []):
-            if method in _CALLS:
+            if method in _ALLOWED_METHODS:
                 return _variable_of(owner)
     raise ValueError

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from strata.analysis.results import StaticAnalysis
-from strata.languages.program import CompileContext, Program, is_variable, kernel_call
+from strata.languages.program import CompileContext, Program, kernel_call, result_variable
 from strata.languages.sql_text import SqlSyntaxError, split, table_names
 from strata.notebook.annotations import CachePolicy, Diagnostic
 from strata.notebook.diagnostics import sql_diagnostics
@@ -17,35 +17,33 @@ from strata_kernel.common.records import digest
 from strata_kernel.common.sql import DRIVER_PACKAGES, Connection, Query, Statement, dialect_of
 from strata_kernel.common.variables import VARIABLE
 
+# A cell with no connection queries the notebook's data frames in DuckDB.
 _FRAMES = ConnectionSpec.model_validate({"name": "frames", "driver": "duckdb", "path": ":memory:"})
-_NOT_A_FAULT = "connection_auth_literal_secret"
+_ONLY_A_WARNING = "connection_auth_literal_secret"
 
 
 def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
-    notes = cell.annotations
-    named = notes.sql.connection if notes.sql else None
-    spec = (notebook.manifest.connection(named) if named else None) or _FRAMES
+    settings = cell.annotations
+    connection = settings.sql.connection if settings.sql else None
+    spec = (notebook.manifest.connection(connection) if connection else None) or _FRAMES
     dialect = dialect_for(spec, context.variable)
-    name = notes.name if notes.name and is_variable(notes.name) else "result"
-    faults = [d.message for d in sql_diagnostics(notebook, cell) if d.code != _NOT_A_FAULT]
-    # Going on without these could write where the cell meant to read, or keep an old answer.
-    lines = {notes.lines.get("sql"), notes.lines.get("cache")}
-    faults[:0] = [each.message for each in notes.diagnostics if each.line in lines]
-    diagnostics, text = [], _without_heading(cell.source)
-    if notes.name and name != notes.name:
-        message = f"{notes.name!r} is no variable name, so the table is in `result`"
-        diagnostics.append(Diagnostic("info", "sql_name_invalid", message, notes.lines["name"]))
+    name, diagnostics = result_variable(cell, "sql_name_invalid", "table")
+    # Ignoring a malformed `@sql` or `@cache` could write by mistake, or keep an old answer.
+    lines = {settings.lines.get("sql"), settings.lines.get("cache")}
+    errors = [each.message for each in settings.diagnostics if each.line in lines]
+    errors += [d.message for d in sql_diagnostics(notebook, cell) if d.code != _ONLY_A_WARNING]
+    text = _without_heading(cell.source)
     try:
         statements = split(text, dialect)
     except SqlSyntaxError as error:
         statements = []
         diagnostics.append(Diagnostic("warn", "sql_parse_error", str(error), error.line))
-        faults.append(str(error))
-    if not statements and not faults:
+        errors.append(str(error))
+    if not statements and not errors:
         return Program("", "")
 
-    write = bool(notes.sql and notes.sql.write)
-    policy = notes.cache or CachePolicy("session" if write else "fingerprint")
+    write = bool(settings.sql and settings.sql.write)
+    policy = settings.cache or CachePolicy("session" if write else "fingerprint")
     query: Query = {
         "connection": connection_of(spec, notebook),
         "statements": statements,
@@ -58,10 +56,10 @@ def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
     return Program(
         code,
         digest(name, statements, write, query["probe"]),
-        _facts(name, statements, tables),
+        _analysis(name, statements, tables),
         {"connection": _identity(spec, context)},
         diagnostics,
-        refusal=f"{faults[0][0].upper()}{faults[0][1:]}." if faults else None,
+        refusal=f"{errors[0][0].upper()}{errors[0][1:]}." if errors else None,
         arguments={"sql": query},
         lent_packages=packages_for(dialect),
         cache=policy,
@@ -87,14 +85,14 @@ def dialect_for(spec: ConnectionSpec, variable: Callable[[str], str | None]) -> 
 
 
 def packages_for(dialect: str) -> tuple[str, ...]:
-    """What a kernel needs in order to query such a database."""
+    """The packages that a kernel needs to query a database of this dialect."""
     if dialect in ("sqlite", "duckdb"):
         return ("pyarrow", "duckdb") if dialect == "duckdb" else ("pyarrow",)
     return ("pyarrow", "sqlalchemy", *filter(None, [DRIVER_PACKAGES.get(dialect)]))
 
 
 def _without_heading(source: str) -> str:
-    """Blank the `#` lines at the top, which few databases take for comments."""
+    """Blank the `#` lines at the top, since few databases treat them as comments."""
     lines = source.split("\n")
     for index, line in enumerate(map(str.strip, lines)):
         if line and not line.startswith(("#", "--")):
@@ -103,7 +101,7 @@ def _without_heading(source: str) -> str:
     return "\n".join(lines)
 
 
-def _facts(name: str, statements: Sequence[Statement], tables: Sequence[str]) -> StaticAnalysis:
+def _analysis(name: str, statements: Sequence[Statement], tables: Sequence[str]) -> StaticAnalysis:
     parameters = [each for statement in statements for each in statement["pieces"][1::2]]
     lowered = {table.lower() for table in tables} - {*tables, *parameters}  # SQL ignores case.
     return StaticAnalysis(
@@ -115,7 +113,7 @@ def _facts(name: str, statements: Sequence[Statement], tables: Sequence[str]) ->
 
 
 def _identity(spec: ConnectionSpec, context: CompileContext) -> str:
-    """What decides which data the connection sees. Of `auth` and `options`, only DuckDB's do."""
+    """A digest of what decides which data the connection sees. Only DuckDB's `options` do."""
     keys = {k: v for k, v in (spec.model_extra or {}).items() if k != "password"}
     options = spec.options if spec.driver == "duckdb" else {}
     text = without_password(repr((sorted(keys.items()), options)))

@@ -26,8 +26,8 @@ _QUOTES = {
 _LINE_COMMENTS = {"mysql": r"--(?!\S)|#", "bigquery": "--|#", "snowflake": "--|//"}
 _NESTED_COMMENTS = ("postgresql", "duckdb")
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
-_HAVE_BODIES = frozenset({"trigger", "procedure", "function", "event"})
-_END_NO_BLOCK = frozenset({"if", "loop", "while", "repeat", "for"})
+_ROUTINES = frozenset({"trigger", "procedure", "function", "event"})
+_UNCOUNTED_BLOCKS = frozenset({"if", "loop", "while", "repeat", "for"})
 _BEFORE_A_TABLE = frozenset(
     {"from", "join", "table", "pivot", "unpivot", "describe", "summarize", "show"}
 )
@@ -36,21 +36,25 @@ _AFTER_WITH = frozenset({"select", "insert", "update", "delete", "merge", "repla
 
 
 class SqlSyntaxError(Exception):
+    """A quotation or comment that is never closed."""
+
     def __init__(self, message: str, line: int) -> None:
         super().__init__(message)
         self.line = line
 
 
-class _Token(Struct, frozen=True):
+class _SqlToken(Struct, frozen=True):
+    """A token of SQL text."""
+
     kind: str  # "space", "comment", "quoted", "parameter", "word" or "sign".
     text: str
 
 
 def split(text: str, dialect: str) -> list[Statement]:
     """Raises `SqlSyntaxError` for a quotation or comment that never ends."""
-    statements: list[list[_Token]] = [[]]
+    statements: list[list[_SqlToken]] = [[]]
     words: list[str] = []
-    depth = 0  # Of blocks in a routine's body, whose semicolons end nothing.
+    depth = 0  # Inside a routine's BEGIN ... END, a semicolon does not end the statement.
     for token in _tokens(text, dialect):
         if token.text == ";" and depth <= 0:
             statements.append([])
@@ -59,7 +63,7 @@ def split(text: str, dialect: str) -> list[Statement]:
         statements[-1].append(token)
         if token.kind == "word" or token.text == ";":
             words.append(token.text.lower())
-            if words[0] == "create" and _has_a_body(words):
+            if words[0] == "create" and _creates_routine(words):
                 depth += _depth_change(words)
     return [_statement(each) for each in statements if any(map(_is_code, each))]
 
@@ -70,37 +74,36 @@ def table_names(text: str) -> list[str]:
     in_list = [False]  # For each open bracket: whether a comma there leads to another table.
     for token in filter(_is_code, _tokens(text, "duckdb")):
         word, name = token.text.lower(), token.text.strip('"')
-        is_place = previous in _BEFORE_A_TABLE or (previous in ("(", ",") and in_list[-1])
+        expects_table = previous in _BEFORE_A_TABLE or (previous in ("(", ",") and in_list[-1])
         if word in ("(", "["):
-            in_list.append(is_place)
+            in_list.append(expects_table)
         elif word in (")", "]"):
             in_list = in_list[:-1] or [False]
         elif word in ("from", *_AFTER_THE_TABLES):
             in_list[-1] = word == "from"
-        elif is_place and name.isidentifier():
+        elif expects_table and name.isidentifier():
             names.append(name)
         previous = word
     return list(dict.fromkeys(names))
 
 
-def _has_a_body(words: list[str]) -> bool:
-    kinds = (
-        word for word in words[:8] if word in _HAVE_BODIES or word in ("table", "view", "index")
-    )
-    return next(kinds, "") in _HAVE_BODIES
+def _creates_routine(words: list[str]) -> bool:
+    kinds = (word for word in words[:8] if word in _ROUTINES or word in ("table", "view", "index"))
+    return next(kinds, "") in _ROUTINES
 
 
 def _depth_change(words: list[str]) -> int:
+    """How the last word changes the depth of BEGIN and CASE blocks. `END IF` undoes its END."""
     if words[-2] == "end" and words[-1] != "end":
-        return int(words[-1] in _END_NO_BLOCK)
+        return 1 if words[-1] in _UNCOUNTED_BLOCKS else 0
     return {"begin": 1, "case": 1, "end": -1}.get(words[-1], 0)
 
 
-def _is_code(token: _Token) -> bool:
+def _is_code(token: _SqlToken) -> bool:
     return token.kind not in ("space", "comment")
 
 
-def _statement(tokens: list[_Token]) -> Statement:
+def _statement(tokens: list[_SqlToken]) -> Statement:
     parts: list[list[str]] = [[]]
     for token in tokens:
         if token.kind == "parameter":
@@ -110,49 +113,56 @@ def _statement(tokens: list[_Token]) -> Statement:
     pieces = ["".join(part) for part in parts]
     pieces[0] = pieces[0].lstrip()
     pieces[-1] = pieces[-1].rstrip()
-    return {"kind": _kind(tokens).upper(), "pieces": pieces}
+    return {"kind": _verb(tokens).upper(), "pieces": pieces}
 
 
-def _kind(tokens: list[_Token]) -> str:
-    """Its verb, looking past common table expressions."""
+def _verb(tokens: list[_SqlToken]) -> str:
+    """A statement's verb, looking past common table expressions."""
     first = next((token.text.lower() for token in tokens if token.kind == "word"), "")
+    if first != "with":
+        return first
     depth = 0
-    for token in tokens if first == "with" else ():
+    for token in tokens:
         depth += {"(": 1, ")": -1}.get(token.text, 0)
         if not depth and token.text.lower() in _AFTER_WITH:
             return token.text
     return first
 
 
-def _tokens(text: str, dialect: str) -> Iterator[_Token]:
+def _tokens(text: str, dialect: str) -> Iterator[_SqlToken]:
     pattern, position = _pattern(dialect), 0
     while match := pattern.match(text, position):
-        kind, end = match.lastgroup or "", match.end()
+        kind = match.lastgroup or ""
+        end: int | None = match.end()
         if kind == "block":
-            kind, end = "comment", _comment_end(text, end, dialect in _NESTED_COMMENTS)
-        if kind == "unclosed" or not end:
+            kind, end = "comment", _comment_end(text, match.end(), dialect in _NESTED_COMMENTS)
+        if kind == "unclosed" or end is None:
             line = text.count("\n", 0, position) + 1
             raise SqlSyntaxError(f"the {match[0]} on line {line} is never closed", line)
-        yield _Token(kind, text[position:end])
+        yield _SqlToken(kind, text[position:end])
         position = end
 
 
-def _comment_end(text: str, position: int, nests: bool) -> int:
+def _comment_end(text: str, position: int, nests: bool) -> int | None:
+    """Where the block comment that is open at `position` ends. None if it never does."""
     if not nests:
-        return found + 2 if (found := text.find("*/", position)) >= 0 else 0
+        return found + 2 if (found := text.find("*/", position)) >= 0 else None
     depth = 1
     for edge in _COMMENT_EDGE.finditer(text, position):
         depth += 1 if edge[0] == "/*" else -1
         if not depth:
             return edge.end()
-    return 0
+    return None
 
 
 @cache
 def _pattern(dialect: str) -> re.Pattern[str]:
     quotes = _QUOTES.get(dialect, _PLAIN)
-    openers = [r"['\"]", *(r"\$(?:[^\W\d]\w*+)?\$" for each in quotes if each == _DOLLARS)]
-    openers += {"sqlite": [r"[`\[]"]}.get(dialect, [])
+    openers = [r"['\"]"]
+    if _DOLLARS in quotes:
+        openers.append(r"\$(?:[^\W\d]\w*+)?\$")
+    if dialect == "sqlite":
+        openers.append(r"[`\[]")
     kinds = {
         "space": r"\s+",
         "comment": rf"(?:{_LINE_COMMENTS.get(dialect, '--')})[^\n]*",

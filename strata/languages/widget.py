@@ -1,4 +1,4 @@
-"""Widget cells: lines of `name = control(literals)`, which come down to plain assignments."""
+"""Widget cells: lines of `name = control(literals)`, which compile to plain assignments."""
 
 from __future__ import annotations
 
@@ -16,23 +16,25 @@ from strata.notebook.annotations import Diagnostic
 from strata.notebook.document import Cell, Notebook
 from strata_kernel.common.records import digest
 
-LONGEST_TEXT = 100_000
-_LARGEST_NUMBER = 1e300
+MAX_TEXT_CHARACTERS = 100_000
+_MAX_NUMBER = 1e300
 
 
 class Control(Struct, frozen=True):
+    """One input of a widget cell, such as a slider."""
+
     kind: Literal["slider", "number", "dropdown", "text", "checkbox"]
     params: dict[str, Any]
     default: Any
 
     def accept(self, value: Any) -> Any:
-        """A value from a client, as cells get it. Raises ValueError if the control lacks it."""
+        """Convert a client's value to the one that cells get. Raises ValueError if invalid."""
         match self.kind:
             case "checkbox":
                 _require(type(value) is bool, "true or false")
             case "text":
-                fits = type(value) is str and len(value) <= LONGEST_TEXT
-                _require(fits, f"text of up to {LONGEST_TEXT:,} characters")
+                fits = type(value) is str and len(value) <= MAX_TEXT_CHARACTERS
+                _require(fits, f"text of up to {MAX_TEXT_CHARACTERS:,} characters")
             case "dropdown":
                 options = self.params["options"]
                 same = [o for o in options if o == value and _is_number(o) == _is_number(value)]
@@ -51,7 +53,7 @@ class Control(Struct, frozen=True):
         return int(value) if value == int(value) else value
 
     def value(self, chosen: Any) -> Any:
-        """What was chosen, unless an edit has since ruled that out."""
+        """The user's choice, or the default if an edit has since made that choice invalid."""
         try:
             return self.accept(chosen)
         except ValueError:
@@ -59,14 +61,14 @@ class Control(Struct, frozen=True):
 
 
 def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
-    controls, faults = read_controls(cell.source)
+    controls, errors = read_controls(cell.source)
     values = current_values(controls, context.control_values)
     code = "\n".join(f"{name} = {value!a}" for name, value in values.items())
-    facts = StaticAnalysis(binds=frozenset(values), sure=tuple(values))
-    if faults:
-        refusal = f"Line {faults[0].line}: {faults[0].message}"
-        return Program(code or "pass", cell.source, facts, diagnostics=faults, refusal=refusal)
-    return Program(code, digest(list(values)), facts, {"controls": digest(code)})
+    analysis = StaticAnalysis(binds=frozenset(values), sure=tuple(values))
+    if errors:
+        refusal = f"Line {errors[0].line}: {errors[0].message}"
+        return Program(code or "pass", cell.source, analysis, diagnostics=errors, refusal=refusal)
+    return Program(code, digest(list(values)), analysis, {"controls": digest(code)})
 
 
 def current_values(controls: Mapping[str, Control], chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,9 +76,9 @@ def current_values(controls: Mapping[str, Control], chosen: Mapping[str, Any]) -
 
 
 def read_controls(source: str) -> tuple[dict[str, Control], list[Diagnostic]]:
-    """The controls that make sense, and what is wrong with the other lines."""
+    """The valid controls by name, and a diagnostic for each other line."""
     controls: dict[str, Control] = {}
-    faults = []
+    errors = []
     try:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -84,32 +86,34 @@ def read_controls(source: str) -> tuple[dict[str, Control], list[Diagnostic]]:
         return {}, [Diagnostic("error", "syntax_error", message, line or 1)]
     for statement in statements:
         try:
-            name, control = _control(statement)
+            name, control = _parse_control(statement)
             if name in controls:
                 raise ValueError(f"{name} has a control already")
             controls[name] = control
         except ValueError as error:
-            faults.append(Diagnostic("error", "widget_invalid", str(error), statement.lineno))
-    return controls, faults
+            errors.append(Diagnostic("error", "widget_invalid", str(error), statement.lineno))
+    return controls, errors
 
 
-def _control(statement: ast.stmt) -> tuple[str, Control]:
+def _parse_control(statement: ast.stmt) -> tuple[str, Control]:
     match statement:
-        case ast.Assign([ast.Name(name)], ast.Call(ast.Name(kind), args, named)) if kind in _KINDS:
+        case ast.Assign([ast.Name(name)], ast.Call(ast.Name(kind), args, kwargs)) if (
+            kind in _CONTROLS
+        ):
             try:
                 arguments = [ast.literal_eval(each) for each in args]
-                keywords = {each.arg or "**": ast.literal_eval(each.value) for each in named}
-                inspect.signature(_KINDS[kind]).bind(*arguments, **keywords)
+                keywords = {each.arg or "**": ast.literal_eval(each.value) for each in kwargs}
+                inspect.signature(_CONTROLS[kind]).bind(*arguments, **keywords)
             except (TypeError, ValueError):
-                names = ", ".join(inspect.signature(_KINDS[kind]).parameters)
+                names = ", ".join(inspect.signature(_CONTROLS[kind]).parameters)
                 raise ValueError(f"{kind} takes literals for {names}") from None
             try:
-                control = _KINDS[kind](*arguments, **keywords)
+                control = _CONTROLS[kind](*arguments, **keywords)
                 control.accept(control.default)
             except ValueError as error:
                 raise ValueError(f"{kind} {name} {error}") from None
             return name, control
-    raise ValueError(f"each line is NAME = CONTROL(...), with one of {', '.join(_KINDS)}")
+    raise ValueError(f"each line is NAME = CONTROL(...), with one of {', '.join(_CONTROLS)}")
 
 
 def _slider(min: Any, max: Any, step: Any = None, default: Any = None) -> Control:
@@ -141,7 +145,7 @@ def _dropdown(options: Sequence[Any], default: Any = ...) -> Control:
     )
 
 
-_KINDS: dict[str, Callable[..., Control]] = {
+_CONTROLS: dict[str, Callable[..., Control]] = {
     "slider": _slider,
     "number": _number,
     "dropdown": _dropdown,
@@ -151,9 +155,9 @@ _KINDS: dict[str, Callable[..., Control]] = {
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < _LARGEST_NUMBER
+    return type(value) in (int, float) and abs(value) < _MAX_NUMBER
 
 
-def _require(holds: bool, what: str) -> None:
-    if not holds:
+def _require(condition: bool, what: str) -> None:
+    if not condition:
         raise ValueError(f"takes {what}")

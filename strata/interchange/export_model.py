@@ -1,4 +1,4 @@
-"""What an export shows of a notebook, whatever its format."""
+"""The cells and outputs that an export contains, whatever its format."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from strata.kernels.outputs import Failure, Output, overwritten
 from strata.notebook.document import Cell, Notebook
 from strata.scheduler.statuses import CellResult
 
-_OUR_MIME = "application/vnd.strata."
+_PRIVATE_MIME_PREFIX = "application/vnd.strata."
 
 
 class ExportOptions(Struct, frozen=True):
+    """What the user chose to have in an export."""
+
     include_inactive_variants: bool = False
     app_view: bool = False  # No code, and no cell marked `@app hide`.
     console: bool = True
@@ -24,13 +26,17 @@ class ExportOptions(Struct, frozen=True):
     cells: Sequence[str] = ()  # The selected ones; none means all.
 
 
-class Shown(Struct, frozen=True):
+class ExportedCell(Struct, frozen=True):
+    """A cell with its outputs."""
+
     cell: Cell
     outputs: list[Output]
-    current: bool  # False when the outputs are from before a change.
+    is_current: bool  # False when the outputs are from before a change.
 
 
-class Exported(Struct, frozen=True):
+class NotebookExport(Struct, frozen=True):
+    """A notebook with its results and the export's options: the input of every writer."""
+
     notebook: Notebook
     results: Mapping[str, CellResult | None]
     statuses: Mapping[str, str]
@@ -39,21 +45,21 @@ class Exported(Struct, frozen=True):
     def is_current(self, cell_id: str) -> bool:
         return self.statuses.get(cell_id, "ready") in ("ready", "error")
 
-    def cells(self) -> Iterator[Shown]:
+    def cells(self) -> Iterator[ExportedCell]:
         for cell in self.notebook.cells:
             hidden = self.options.app_view and cell.annotations.app_hidden
             if not hidden and (cell.active or self.options.include_inactive_variants):
-                yield Shown(cell, self.outputs(cell.id), self.is_current(cell.id))
+                yield ExportedCell(cell, self.outputs(cell.id), self.is_current(cell.id))
 
     def outputs(self, cell_id: str) -> list[Output]:
-        """In nbformat's shape exactly, with a failure as the last one."""
+        """A cell's outputs in nbformat's shape, with its failure, if any, as the last."""
         result = self.results.get(cell_id)
         if result is None:
             return []
         outputs: list[Output] = []
         for output in result.outputs:
             if output["output_type"] != "stream":
-                outputs.append(_plain(output))
+                outputs.append(_as_nbformat(output))
             elif not self.options.console:
                 continue
             elif outputs and outputs[-1].get("name") == output["name"]:
@@ -62,14 +68,14 @@ class Exported(Struct, frozen=True):
                 outputs.append(dict(output))
         reported = any(output["output_type"] == "error" for output in outputs)
         if result.outcome == "error" and result.failure and not reported:
-            outputs.append(_error(result.failure))
+            outputs.append(_error_output(result.failure))
         return outputs
 
     def too_large(self, content: Any) -> bool:
         return 0 < self.options.max_output_bytes < len(as_text(content).encode(errors="replace"))
 
-    def cut(self, text: str) -> str:
-        """`text` within the cap: its start and its end, and a line that says what is missing."""
+    def truncate(self, text: str) -> str:
+        """`text` within the size limit: its start and end, and a line on what is missing."""
         if not self.too_large(text):
             return text
         raw = text.encode(errors="replace")
@@ -77,14 +83,14 @@ class Exported(Struct, frozen=True):
         start, end = (part.decode(errors="ignore") for part in (raw[:half], raw[len(raw) - half :]))
         return f"{start}\n[{len(raw) - 2 * half:,} bytes left out]\n{end}"
 
-    def fitting(self, output: Output) -> tuple[dict[str, str], str]:
-        """A display's forms within the cap, and its plain text, which says if any is left out."""
-        forms = {mime: as_text(data) for mime, data in output["data"].items()}
-        text = self.cut(forms.pop("text/plain", "") or forms.get("application/json", ""))
-        over = [mime for mime, data in forms.items() if self.too_large(data)]
-        if over:
-            text += f"\n[{over[0]} left out: over {self.options.max_output_bytes:,} bytes]"
-        return {mime: data for mime, data in forms.items() if mime not in over}, text
+    def within_limit(self, output: Output) -> tuple[dict[str, str], str]:
+        """A display's MIME items that fit the limit, and its plain text, noting any left out."""
+        bundle = {mime: as_text(data) for mime, data in output["data"].items()}
+        text = self.truncate(bundle.pop("text/plain", "") or bundle.get("application/json", ""))
+        too_big = [mime for mime, data in bundle.items() if self.too_large(data)]
+        if too_big:
+            text += f"\n[{too_big[0]} left out: over {self.options.max_output_bytes:,} bytes]"
+        return {mime: data for mime, data in bundle.items() if mime not in too_big}, text
 
 
 def as_text(data: Any) -> str:
@@ -98,15 +104,17 @@ def terminal_text(output: Output) -> str:
     return overwritten(output["text"])
 
 
-def _plain(output: Output) -> Output:
+def _as_nbformat(output: Output) -> Output:
     plain = {key: value for key, value in output.items() if key != "transient"}
     if "data" in plain:
-        plain["data"] = {m: d for m, d in plain["data"].items() if not m.startswith(_OUR_MIME)}
+        plain["data"] = {
+            m: d for m, d in plain["data"].items() if not m.startswith(_PRIVATE_MIME_PREFIX)
+        }
         plain.setdefault("metadata", {})
     return plain
 
 
-def _error(failure: Failure) -> Output:
+def _error_output(failure: Failure) -> Output:
     return {
         "output_type": "error",
         "ename": failure.code or "Error",

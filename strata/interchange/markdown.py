@@ -1,0 +1,81 @@
+"""The parts of Markdown that imports and exports handle: pictures and code blocks."""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.parse import quote, unquote
+
+from strata import system
+from strata.notebook import files
+from strata.notebook.document import Notebook
+from strata.notebook.errors import NotebookError
+
+# By suffix. An export shows the first of these types that an output has.
+PICTURE_TYPES = {
+    ".svg": "image/svg+xml",
+    ".png": "image/png",
+    ".jpg": "image/jpeg",
+    ".jpeg": "image/jpeg",
+    ".gif": "image/gif",
+    ".webp": "image/webp",
+}
+_ATTACHMENT = re.compile(r"\n+\[attachment:([^\]]+)\]: data:([\w.+/-]+);base64,([\w+/=]+)")
+
+
+def local_picture(notebook: Notebook, relative: str) -> tuple[bytes, str] | None:
+    """A picture's bytes and type, if it is in the working folder or the notebook and not hidden.
+
+    Symlinks are resolved first, so that a link cannot pass off another file as a picture.
+    """
+    for folder, start in (
+        (notebook.working_dir, ""),
+        (notebook.path, ""),
+        (notebook.path, files.CELLS),
+    ):
+        with suppress(OSError, ValueError, NotebookError):
+            path = files.inside(folder, os.path.join(start, relative))
+            is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+            if (mime := PICTURE_TYPES.get(path.suffix.lower())) and not is_hidden:
+                return files.read_bytes(path, system.NO_FOLLOW), mime
+    return None
+
+
+def embed_attachments(source: str, attachments: Mapping[str, Mapping[str, str]]) -> str:
+    """Move a Jupyter cell's attachments into its source, in a form that any viewer shows.
+
+    `![alt](attachment:a.png)` becomes `![alt][attachment:a.png]`, defined at the cell's end as a
+    data URL, so that the prose stays readable.
+    """
+    definitions = ""
+    for name, bundle in attachments.items():
+        for mime, data in list(bundle.items())[:1]:
+            if data.lstrip().startswith("<"):  # An SVG may be stored as plain text.
+                data = base64.b64encode(data.encode(errors="replace")).decode()
+            url = f"data:{mime};base64,{''.join(data.split())}"
+            label = f"attachment:{quote(name)}"
+            for spelling in {f"attachment:{name}", label}:
+                source = source.replace(f"]({spelling})", f"][{label}]")
+                for opening, closing in ('""', "''", "( "):  # In HTML, or before a title.
+                    source = source.replace(opening + spelling + closing, opening + url + closing)
+            if url not in source or f"[{label}]" in source:
+                definitions += f"\n\n[{label}]: {url}"
+    return source + definitions
+
+
+def extract_attachments(source: str) -> tuple[str, dict[str, dict[str, str]]]:
+    """The reverse of `embed_attachments`."""
+    attachments = {name: {mime: data} for name, mime, data in _ATTACHMENT.findall(source)}
+    source = _ATTACHMENT.sub("", source)
+    for name in attachments:
+        source = source.replace(f"][attachment:{name}]", f"](attachment:{name})")
+    return source, {unquote(name): bundle for name, bundle in attachments.items()}
+
+
+def fenced(text: str, language: str = "") -> str:
+    """A Markdown code block that nothing in `text` can end."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text.removesuffix(chr(10))}\n{fence}"
