@@ -1,23 +1,25 @@
-"""The `# @key value` lines in a cell's leading comment block."""
+"""Parsing and editing the `# @key value` lines in a cell's leading comment block."""
 
 from __future__ import annotations
 
+import ast
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from strata.notebook import annotation_values as values
-from strata.notebook.annotation_values import CachePolicy as CachePolicy
-from strata.notebook.annotation_values import Sql as Sql
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.models import MountSpec
+from strata.notebook.limits import MAX_TIMEOUT_SECONDS
+from strata.notebook.models import IDENTIFIER, MOUNT_SCHEMES, MountSpec
 
 Severity = Literal["error", "warn", "info"]
 
 
 class Diagnostic(Struct, frozen=True):
+    """A problem in a cell, shown beside it."""
+
     severity: Severity
     code: str
     message: str
@@ -25,6 +27,8 @@ class Diagnostic(Struct, frozen=True):
 
 
 class Loop(Struct, frozen=True):
+    """The settings of `@loop` and `@loop_until`. Its repr is part of stored cache keys."""
+
     max_iter: int
     carry: str
     until_expr: str | None = None
@@ -32,8 +36,22 @@ class Loop(Struct, frozen=True):
     start_from_iter: int | None = None
 
 
+class CachePolicy(Struct, frozen=True):
+    """The value of `@cache`: how long a stored result stays valid."""
+
+    kind: Literal["fingerprint", "forever", "session", "ttl", "snapshot"]
+    ttl: float | None = None
+
+
+class SqlSettings(Struct, frozen=True):
+    """The value of `@sql`."""
+
+    connection: str | None = None
+    write: bool = False
+
+
 class Annotations(Struct, frozen=True):
-    """What a cell says about itself. A line that makes no sense is only in `diagnostics`."""
+    """A cell's parsed annotations. A malformed line appears only in `diagnostics`."""
 
     name: str | None = None
     worker: str | None = None
@@ -47,7 +65,7 @@ class Annotations(Struct, frozen=True):
     per_variant: bool = False
     per_variant_group: str | None = None
     loop: Loop | None = None
-    sql: Sql | None = None
+    sql: SqlSettings | None = None
     model: str | None = None
     temperature: float | None = None
     max_tokens: int | None = None
@@ -60,11 +78,12 @@ class Annotations(Struct, frozen=True):
     kernel: str | None = None
     tables: tuple[str, ...] = ()
     diagnostics: tuple[Diagnostic, ...] = ()
-    lines: Mapping[str, int] = {}  # Where each key is last written.
+    lines: Mapping[str, int] = {}  # The last line number of each key.
 
 
 NO_ANNOTATIONS = Annotations()
 
+_SWITCH = {"": True, "on": True, "true": True, "off": False, "false": False}
 _HASH_LINE = re.compile(r"\s*#\s*@(\w+)(?:\s+(.*))?")
 _SQL_LINE = re.compile(r"\s*(?:#|--)\s*@(\w+)(?:\s+(.*))?")
 
@@ -73,11 +92,11 @@ def parse_annotations(source: str, language: str = "python") -> Annotations:
     found = list(_annotation_lines(source, language)) if "@" in source else []
     if not found:
         return NO_ANNOTATIONS
-    reader = _Reader()
+    parser = _AnnotationParser()
     for line, key, value in found:
-        if key in _READERS or language != "markdown":  # There, `# @someone` is a heading.
-            reader.read(line, key, value)
-    return reader.finish()
+        if key in _READERS or language != "markdown":  # Else it is a Markdown heading.
+            parser.read(line, key, value)
+    return parser.finish()
 
 
 def without_annotations(source: str, language: str = "python") -> str:
@@ -106,10 +125,15 @@ def annotate(
         key, value = key.removeprefix("@"), value.strip()
         _check(key, value)
         present = list(_annotation_lines("\n".join(lines), language))
-        same = [line for line, k, v in present if k == key and _slot(k, v) == _slot(key, value)]
+        same = [
+            line
+            for line, k, v in present
+            if k == key and _entry_name(k, v) == _entry_name(key, value)
+        ]
         for line in reversed(same):
             del lines[line - 1]
-        position = same[0] - 1 if same else present[-1][0] if present else 0
+        last_line = present[-1][0] if present else 0
+        position = same[0] - 1 if same else last_line
         lines.insert(position, f"# @{key} {value}".rstrip())
     return "\n".join(lines)
 
@@ -117,14 +141,14 @@ def annotate(
 def _check(key: str, value: str) -> None:
     if "\n" in value or "\r" in value or "\0" in value:
         raise InvalidEdit(f"the value of @{key} must be one line of text")
-    reader = _Reader()
-    reader.read(1, key, value)
-    if reader.diagnostics:
-        raise InvalidEdit(reader.diagnostics[0].message)
+    parser = _AnnotationParser()
+    parser.read(1, key, value)
+    if parser.diagnostics:
+        raise InvalidEdit(parser.diagnostics[0].message)
 
 
-def _slot(key: str, value: str) -> str:
-    """What tells apart the lines of a key that repeats."""
+def _entry_name(key: str, value: str) -> str:
+    """The name that tells apart the lines of a repeatable key. "" for other keys."""
     return re.split(r"[=\s]", value)[0] if key in ("env", "mount", "after") else ""
 
 
@@ -139,8 +163,8 @@ def _annotation_lines(source: str, language: str) -> Iterator[tuple[int, str, st
             yield number, match[1].lower(), match[2] or ""
 
 
-class _Reader:
-    """Gathers the fields of one cell's `Annotations`, a line at a time."""
+class _AnnotationParser:
+    """A builder of one cell's `Annotations`, fed one line at a time."""
 
     def __init__(self) -> None:
         self.fields: dict[str, Any] = {}
@@ -150,14 +174,14 @@ class _Reader:
 
     def read(self, line: int, key: str, value: str) -> None:
         if key not in _READERS:
-            self.diagnostics.append(_unknown(key, line))
+            self.diagnostics.append(_unknown_key(key, line))
             return
         self.lines[key] = line
         try:
             _READERS[key](self, value)
-        except values.Bad as bad:
-            message = f"@{key} takes {bad.expected}" + (f", not {value!r}" if value else "")
-            self.diagnostics.append(Diagnostic("warn", bad.code, message, line))
+        except _InvalidValue as error:
+            message = f"@{key} takes {error.expected}" + (f", not {value!r}" if value else "")
+            self.diagnostics.append(Diagnostic("warn", error.code, message, line))
 
     def extend(self, name: str, *items: object) -> None:
         self.fields[name] = (*self.fields.get(name, ()), *items)
@@ -168,31 +192,30 @@ class _Reader:
         return Annotations(**self.fields, diagnostics=tuple(self.diagnostics), lines=self.lines)
 
     def _finish_loop(self) -> Loop | None:
-        """A loop's keys may span lines, so they are judged together."""
+        """A loop's keys may span lines, so they are checked together."""
         line = self.lines.get("loop") or self.lines["loop_until"]
-        faults = []
-        max_iter = values.whole_number(self.loop.get("max_iter", ""))
+        errors = []
+        max_iter = _whole_number(self.loop.get("max_iter", ""))
         if not max_iter:
-            faults.append(("loop_missing_max_iter", "@loop needs max_iter=N, at least 1", line))
+            errors.append(("loop_missing_max_iter", "@loop needs max_iter=N, at least 1", line))
         carry = self.loop.get("carry", "")
         if not carry.isidentifier():
-            faults.append(("loop_missing_carry", "@loop needs carry=VARIABLE", line))
+            errors.append(("loop_missing_carry", "@loop needs carry=VARIABLE", line))
         start_cell, _, start_iter = self.loop.get("start_from", "").rpartition("@iter=")
-        if "start_from" in self.loop and (
-            not start_cell or values.whole_number(start_iter) is None
-        ):
-            faults.append(("loop_start_from_unknown", "start_from takes CELL_ID@iter=K", line))
+        iteration = _whole_number(start_iter)
+        if "start_from" in self.loop and (not start_cell or iteration is None):
+            errors.append(("loop_start_from_unknown", "start_from takes CELL_ID@iter=K", line))
         until = self.loop.get("until")
-        if until is not None and not values.is_expression(until):
+        if until is not None and not _is_expression(until):
             message = "@loop_until takes one Python expression"
-            faults.append(("loop_until_syntax_error", message, self.lines["loop_until"]))
-        self.diagnostics += [Diagnostic("error", *fault) for fault in faults]
-        if faults or not max_iter:
+            errors.append(("loop_until_syntax_error", message, self.lines["loop_until"]))
+        self.diagnostics += [Diagnostic("error", *error) for error in errors]
+        if errors or not max_iter:
             return None
-        return Loop(max_iter, carry, until, start_cell or None, values.whole_number(start_iter))
+        return Loop(max_iter, carry, until, start_cell or None, iteration)
 
 
-def _unknown(key: str, line: int) -> Diagnostic:
+def _unknown_key(key: str, line: int) -> Diagnostic:
     """Other tools write `# @title` and the like, so only a near miss is worth a warning."""
     import difflib
 
@@ -202,52 +225,179 @@ def _unknown(key: str, line: int) -> Diagnostic:
     return Diagnostic("info", "annotation_unknown", message, line)
 
 
-def _read_env(reader: _Reader, value: str) -> None:
-    name, text = values.variable(value)
-    reader.fields.setdefault("env", {})[name] = text
+class _InvalidValue(Exception):
+    """A malformed annotation value. `expected` describes a valid one."""
+
+    def __init__(self, expected: str, code: str = "annotation_malformed") -> None:
+        self.expected = expected
+        self.code = code
 
 
-def _read_loop(reader: _Reader, value: str) -> None:
+def _is_expression(text: str) -> bool:
+    try:
+        ast.parse(text, mode="eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True
+
+
+def _whole_number(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
+
+
+def _number(text: str) -> float:
+    """NaN if `text` is not a number, so that every range check fails."""
+    try:
+        return float(text)
+    except ValueError:
+        return float("nan")
+
+
+def _key_values(value: str, keys: Sequence[str], expected: str) -> dict[str, str]:
+    parts = [part.partition("=") for part in re.sub(r" ?= ?", "=", value).split()]
+    if any(key not in keys or not equals for key, equals, _ in parts):
+        raise _InvalidValue(expected)
+    return {key: text for key, _, text in parts}
+
+
+def _nonblank(value: str) -> str:
+    if not value:
+        raise _InvalidValue("a value")
+    return value
+
+
+def _switch(value: str) -> bool:
+    if value.lower() not in _SWITCH:
+        raise _InvalidValue("on, off or nothing")
+    return _SWITCH[value.lower()]
+
+
+def _positive(value: str) -> int:
+    if not (count := _whole_number(value)):
+        raise _InvalidValue("a whole number, at least 1")
+    return count
+
+
+def _timeout(value: str) -> float:
+    if not 0 < _number(value) <= MAX_TIMEOUT_SECONDS:
+        raise _InvalidValue(
+            f"seconds, above 0 and up to {MAX_TIMEOUT_SECONDS:.0f}", "timeout_not_numeric"
+        )
+    return float(value)
+
+
+def _temperature(value: str) -> float:
+    if not 0 <= _number(value) <= 2:
+        raise _InvalidValue("a number from 0 to 2")
+    return float(value)
+
+
+def _cache(value: str) -> CachePolicy:
+    kind, equals, seconds = (part.strip() for part in value.lower().partition("="))
+    if kind == "ttl":
+        if not 0 < _number(seconds) < float("inf"):
+            raise _InvalidValue("ttl=SECONDS, above 0", "cache_ttl_invalid")
+        return CachePolicy("ttl", float(seconds))
+    for known in ("fingerprint", "forever", "session", "snapshot"):
+        if kind == known and not equals:
+            return CachePolicy(known)
+    raise _InvalidValue(
+        "fingerprint, forever, session, snapshot or ttl=SECONDS", "cache_policy_unknown"
+    )
+
+
+def _variant(value: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([\w.-]+)\s+([\w.-]+)", value)):
+        raise _InvalidValue("GROUP NAME", "variant_malformed")
+    return match[1], match[2]
+
+
+def _sql(value: str) -> SqlSettings:
+    pairs = _key_values(value, ("connection", "write"), "connection=NAME [write=true]")
+    return SqlSettings(pairs.get("connection") or None, _switch(pairs.get("write") or "false"))
+
+
+def _one_of(value: str, *choices: str) -> str:
+    if value.lower() not in choices:
+        raise _InvalidValue(" or ".join(choices))
+    return value.lower()
+
+
+def _json_object(value: str) -> dict[str, Any]:
+    try:
+        schema = json.loads(value)
+    except (ValueError, RecursionError):
+        schema = None
+    if not isinstance(schema, dict):
+        raise _InvalidValue("a JSON object on one line")
+    return schema
+
+
+def _mount(value: str) -> MountSpec:
+    name, *rest = value.split() or [""]
+    mode = rest.pop().lower() if rest and rest[-1].lower() in ("ro", "rw") else "ro"
+    if not rest or not re.match(IDENTIFIER, name):
+        raise _InvalidValue("NAME URI [ro|rw]")
+    uri = " ".join(rest)
+    if not is_supported_mount(uri):
+        raise _InvalidValue(f"a URI in one of {', '.join(MOUNT_SCHEMES)}", "mount_uri_unsupported")
+    return MountSpec.model_validate({"name": name, "uri": uri, "mode": mode})
+
+
+def is_supported_mount(uri: str) -> bool:
+    """Whether `uri` has a scheme that we can mount. A bare path is a local folder."""
+    scheme, separator, _ = uri.partition("://")
+    return not separator or scheme.lower() in MOUNT_SCHEMES
+
+
+def _read_env(parser: _AnnotationParser, value: str) -> None:
+    name, equals, content = (part.strip() for part in value.partition("="))
+    if not equals or not re.match(IDENTIFIER, name) or "\0" in content:
+        raise _InvalidValue("NAME=VALUE", "env_malformed")
+    parser.fields.setdefault("env", {})[name] = content
+
+
+def _read_loop(parser: _AnnotationParser, value: str) -> None:
     expected = "max_iter=N carry=VARIABLE [start_from=CELL_ID@iter=K]"
-    reader.loop |= values.settings(value, ("max_iter", "carry", "start_from"), expected)
+    parser.loop |= _key_values(value, ("max_iter", "carry", "start_from"), expected)
 
 
-def _read_system(reader: _Reader, value: str) -> None:
-    earlier = reader.fields.get("system")
-    reader.fields["system"] = value if earlier is None else f"{earlier}\n{value}"
+def _read_system(parser: _AnnotationParser, value: str) -> None:
+    earlier = parser.fields.get("system")
+    parser.fields["system"] = value if earlier is None else f"{earlier}\n{value}"
 
 
-def _sets(name: str, convert: Callable[[str], object]) -> Callable[[_Reader, str], None]:
-    return lambda reader, value: reader.fields.update({name: convert(value)})
+def _sets(name: str, convert: Callable[[str], object]) -> Callable[[_AnnotationParser, str], None]:
+    return lambda parser, value: parser.fields.update({name: convert(value)})
 
 
-_READERS: dict[str, Callable[[_Reader, str], None]] = {
-    "name": _sets("name", values.nonblank),
-    "worker": _sets("worker", values.nonblank),
-    "timeout": _sets("timeout", values.timeout),
+_READERS: dict[str, Callable[[_AnnotationParser, str], None]] = {
+    "name": _sets("name", _nonblank),
+    "worker": _sets("worker", _nonblank),
+    "timeout": _sets("timeout", _timeout),
     "env": _read_env,
-    "mount": lambda reader, value: reader.extend("mounts", values.mount(value)),
-    "after": lambda reader, value: reader.extend(
-        "after", *values.nonblank(value).replace(",", " ").split()
+    "mount": lambda parser, value: parser.extend("mounts", _mount(value)),
+    "after": lambda parser, value: parser.extend(
+        "after", *_nonblank(value).replace(",", " ").split()
     ),
-    "nocache": _sets("nocache", values.switch),
-    "cache": _sets("cache", values.cache),
-    "variant": _sets("variant", values.variant),
-    "per_variant": lambda reader, value: reader.fields.update(
+    "nocache": _sets("nocache", _switch),
+    "cache": _sets("cache", _cache),
+    "variant": _sets("variant", _variant),
+    "per_variant": lambda parser, value: parser.fields.update(
         per_variant=True, per_variant_group=value or None
     ),
     "loop": _read_loop,
-    "loop_until": lambda reader, value: reader.loop.update(until=value),
-    "sql": _sets("sql", values.sql),
-    "model": _sets("model", values.nonblank),
-    "temperature": _sets("temperature", values.temperature),
-    "max_tokens": _sets("max_tokens", values.positive),
+    "loop_until": lambda parser, value: parser.loop.update(until=value),
+    "sql": _sets("sql", _sql),
+    "model": _sets("model", _nonblank),
+    "temperature": _sets("temperature", _temperature),
+    "max_tokens": _sets("max_tokens", _positive),
     "system": _read_system,
-    "output": _sets("output", values.output),
-    "output_schema": _sets("output_schema", values.json_object),
-    "validate_retries": _sets("validate_retries", values.positive),
-    "live": _sets("live", values.switch),
-    "app": _sets("app_hidden", values.is_hidden),
-    "kernel": _sets("kernel", values.nonblank),
-    "table": lambda reader, value: reader.extend("tables", values.nonblank(value)),
+    "output": _sets("output", lambda value: _one_of(value, "text", "json")),
+    "output_schema": _sets("output_schema", _json_object),
+    "validate_retries": _sets("validate_retries", _positive),
+    "live": _sets("live", _switch),
+    "app": _sets("app_hidden", lambda value: _one_of(value, "hide", "show") == "hide"),
+    "kernel": _sets("kernel", _nonblank),
+    "table": lambda parser, value: parser.extend("tables", _nonblank(value)),
 }

@@ -1,4 +1,4 @@
-"""What is wrong with a cell's annotations, seen against the rest of its notebook. No I/O."""
+"""Checks of a cell's annotations against the rest of its notebook. They do no I/O."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 
 from strata.notebook import files
-from strata.notebook.annotation_values import is_supported_mount
-from strata.notebook.annotations import Diagnostic
+from strata.notebook.annotations import Diagnostic, is_supported_mount
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import NotebookError
 from strata.notebook.manifest import error_at
@@ -15,47 +14,48 @@ from strata.notebook.models import DRIVERS, VARIANT_MODES, ConnectionSpec
 from strata.notebook.secrets import indirection, is_secret_name, without_password
 
 Defines = Callable[[str], Collection[str]]
-"""The names that the cell with this id binds."""
+"""Takes a cell's id, and returns the names that the cell binds."""
 
 
 def cell_diagnostics(
     notebook: Notebook, cell: Cell, defines: Defines | None = None
 ) -> list[Diagnostic]:
-    """All of them, by line. The checks that need the names in code run only with `defines`."""
+    """A cell's diagnostics, by line. The checks that need its code's names require `defines`."""
     found = list(cell.annotations.diagnostics)
     if cell.language != "markdown":
-        for check in (_worker, _mounts, _env, _after, sql_diagnostics, _not_built):
+        for check in (_check_worker, _check_mounts, _check_env, _check_after, sql_diagnostics):
             found += check(notebook, cell)
-        found += _loop(notebook, cell, defines)
-        found += _variant(notebook, cell, defines)
+        found += _check_not_built(notebook, cell)
+        found += _check_loop(notebook, cell, defines)
+        found += _check_variant(notebook, cell, defines)
     return sorted(found, key=lambda diagnostic: diagnostic.line or 0)
 
 
 def notebook_warnings(notebook: Notebook) -> list[NotebookError]:
-    """Faults in the manifest that do not stop it from loading."""
+    """Problems in the manifest that do not stop it from loading."""
     manifest = notebook.manifest
-    faults: list[tuple[tuple[str | int, ...], str]] = []
+    problems: list[tuple[tuple[str | int, ...], str]] = []
     for kind, blocks in (
         ("connection", manifest.malformed_connections),
         ("worker", manifest.malformed_workers),
     ):
-        aside = f"[[malformed_{kind}]]".encode() in notebook.manifest_bytes
+        is_set_aside = f"[[malformed_{kind}]]".encode() in notebook.manifest_bytes
         for block in blocks:
-            keys = (f"malformed_{kind}",) if aside else (f"{kind}s", block.name)
-            faults.append((keys, f"{kind} {block.name!r} is malformed: {block.error}"))
+            keys = (f"malformed_{kind}",) if is_set_aside else (f"{kind}s", block.name)
+            problems.append((keys, f"{kind} {block.name!r} is malformed: {block.error}"))
     tables = [((), manifest.env)] + [(("cells", i), c.env) for i, c in enumerate(manifest.cells)]
-    faults += [
-        ((*place, "env", name), f"{name} looks like a secret, so the next save will blank it")
-        for place, env in tables
+    problems += [
+        ((*location, "env", name), f"{name} looks like a secret, so the next save will blank it")
+        for location, env in tables
         for name, value in env.items()
         if value and is_secret_name(name)
     ]
     path = notebook.path / files.MANIFEST
-    text = files.decode(notebook.manifest_bytes, path) if faults else ""
-    return [error_at(text, path, keys, message) for keys, message in faults[:20]]
+    text = files.decode(notebook.manifest_bytes, path) if problems else ""
+    return [error_at(text, path, keys, message) for keys, message in problems[:20]]
 
 
-def _worker(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
+def _check_worker(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     manifest = notebook.manifest
     name = cell.annotations.worker or cell.entry.worker or manifest.worker
     if name in (None, "local"):
@@ -71,7 +71,7 @@ def _worker(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
         yield Diagnostic("warn", "worker_unknown", f"worker {name!r} {reason}", line)
 
 
-def _mounts(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
+def _check_mounts(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     for mount in (*notebook.manifest.mounts, *cell.entry.mounts):
         if not is_supported_mount(mount.uri):
             message = f"mount {mount.name}: {mount.uri.partition(':')[0]}:// is not supported"
@@ -83,14 +83,14 @@ def _mounts(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
             yield Diagnostic("info", "mount_shadows_notebook", message, line)
 
 
-def _env(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
+def _check_env(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     for name, value in cell.annotations.env.items():
         if value and is_secret_name(name):
             message = f"{name} looks like a secret, and a cell's source is saved as written"
             yield Diagnostic("info", "env_literal_secret", message, cell.annotations.lines["env"])
 
 
-def _after(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
+def _check_after(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     for other in cell.annotations.after:
         if other not in notebook.positions:
             message = f"@after takes cell ids, and no cell has the id {other!r}"
@@ -112,7 +112,7 @@ def sql_diagnostics(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     if name is None:
         yield Diagnostic("error", "sql_connection_missing", "@sql needs connection=NAME", line)
     elif connection:
-        yield from _connection(connection, line)
+        yield from _check_connection(connection, line)
     elif malformed:
         message = f"connection {name!r} is malformed: {malformed[0].error}"
         yield Diagnostic("error", "connection_malformed", message, line)
@@ -121,7 +121,7 @@ def sql_diagnostics(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
         yield Diagnostic("warn", "sql_connection_unknown", message, line)
 
 
-def _connection(connection: ConnectionSpec, line: int) -> Iterator[Diagnostic]:
+def _check_connection(connection: ConnectionSpec, line: int) -> Iterator[Diagnostic]:
     if connection.driver not in DRIVERS:
         message = f"driver {connection.driver!r} is not one of {', '.join(DRIVERS)}"
         yield Diagnostic("error", "connection_driver_unknown", message, line)
@@ -133,7 +133,7 @@ def _connection(connection: ConnectionSpec, line: int) -> Iterator[Diagnostic]:
         yield Diagnostic("warn", "connection_auth_literal_secret", message, line)
 
 
-def _not_built(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
+def _check_not_built(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     if cell.annotations.tables:
         message = "@table and Iceberg scans are not built yet"
         yield Diagnostic("error", "not_built", message, cell.annotations.lines["table"])
@@ -150,12 +150,11 @@ def _not_built(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
         use = re.search(r"^[^#\n'\"]*?(?<![\w.])strata\.(\w+)\(", cell.source, re.MULTILINE)
         if use and use[1] in ("materialize", "put", "fetch", "artifact", "set_alias", "promote"):
             message = "the artifact registry and its `strata` client are not built yet"
-            yield Diagnostic(
-                "warn", "not_built", message, cell.source.count("\n", 0, use.end()) + 1
-            )
+            line = cell.source.count("\n", 0, use.end()) + 1
+            yield Diagnostic("warn", "not_built", message, line)
 
 
-def _loop(notebook: Notebook, cell: Cell, defines: Defines | None) -> Iterator[Diagnostic]:
+def _check_loop(notebook: Notebook, cell: Cell, defines: Defines | None) -> Iterator[Diagnostic]:
     if (loop := cell.annotations.loop) is None:
         return
     line = cell.annotations.lines["loop"]
@@ -170,7 +169,7 @@ def _loop(notebook: Notebook, cell: Cell, defines: Defines | None) -> Iterator[D
             yield Diagnostic("warn", "loop_carry_unknown", message, line)
 
 
-def _variant(notebook: Notebook, cell: Cell, defines: Defines | None) -> Iterator[Diagnostic]:
+def _check_variant(notebook: Notebook, cell: Cell, defines: Defines | None) -> Iterator[Diagnostic]:
     if cell.annotations.per_variant:
         wanted = cell.annotations.per_variant_group
         sweeps = [name for name, group in notebook.variants.items() if group.mode == "sweep"]
@@ -195,15 +194,15 @@ def _variant(notebook: Notebook, cell: Cell, defines: Defines | None) -> Iterato
             message = f"group {name} has no variant {choice.active!r}; {group.active_name} is used"
             yield Diagnostic("warn", "variant_active_unknown", message, line)
     if defines and cell.id != group.active_cell_id:
-        own, active = (_results(notebook, c, defines) for c in (cell.id, group.active_cell_id))
+        own, active = (_public_names(notebook, c, defines) for c in (cell.id, group.active_cell_id))
         if own != active:
             names = ", ".join(sorted(own ^ active))
             message = f"variants {member} and {group.active_name} do not both define: {names}"
             yield Diagnostic("warn", "variant_contract_mismatch", message, line)
 
 
-def _results(notebook: Notebook, cell_id: str, defines: Defines) -> set[str]:
-    """What a variant must share with the others: not its imports, nor its private names."""
+def _public_names(notebook: Notebook, cell_id: str, defines: Defines) -> set[str]:
+    """The names that all variants of a group must define: not imports, nor private names."""
     pattern = r"^\s*(?:from\s+\S+\s+)?import\s+(\([^)]*\)|.*)"
     imports = " ".join(re.findall(pattern, notebook.cell(cell_id).source, re.MULTILINE))
     imported = set(re.findall(r"\w+", imports))

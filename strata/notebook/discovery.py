@@ -20,8 +20,8 @@ from strata.notebook.manifest import parse_manifest
 _SKIPPED = {"node_modules", "venv", "__pycache__", "site-packages", "build", "dist", "target"}
 
 
-class Found(Struct, frozen=True):
-    """A notebook's folder. The rest is None if its manifest cannot be read."""
+class NotebookSummary(Struct, frozen=True):
+    """A notebook that was found. Only `path` is set if its manifest cannot be read."""
 
     path: Path
     name: str | None = None
@@ -33,14 +33,14 @@ def is_notebook(path: Path) -> bool:
     return os.path.isfile(path / files.MANIFEST)
 
 
-def discover(root: Path, depth: int = 4, limit: int = 500) -> list[Found]:
+def discover(root: Path, depth: int = 4, limit: int = 500) -> list[NotebookSummary]:
     """The notebooks under `root`, newest first."""
-    found = map(_describe, islice(notebook_folders(root, depth), limit))
+    found = map(_summarize, islice(notebook_folders(root, depth), limit))
     return sorted(found, key=lambda n: (-n.updated_at.timestamp() if n.updated_at else 0, n.path))
 
 
 def notebook_folders(root: Path, depth: int = 4) -> Iterator[Path]:
-    """Nearest first. It follows no symlink, and looks inside no notebook."""
+    """Nearest first. Symlinks are not followed, and notebooks are not searched."""
     queue = deque([(Path(os.path.realpath(root)), 0)])
     while queue:
         folder, level = queue.popleft()
@@ -52,7 +52,7 @@ def notebook_folders(root: Path, depth: int = 4) -> Iterator[Path]:
                 queue += ((folder / n, level + 1) for n in sorted(names) if not n.startswith("."))
 
 
-def _describe(folder: Path) -> Found:
+def _summarize(folder: Path) -> NotebookSummary:
     path = folder / files.MANIFEST
     with suppress(NotebookError):
         text = files.decode(files.read_manifest_bytes(folder), path)
@@ -60,5 +60,7 @@ def _describe(folder: Path) -> Found:
         for part in (re.split(r"^\[\[cells\]\]", text, maxsplit=1, flags=re.MULTILINE)[0], text):
             with suppress(NotebookError):
                 manifest = parse_manifest(part, path)
-                return Found(folder, manifest.name, manifest.notebook_id, manifest.updated_at)
-    return Found(folder)
+                return NotebookSummary(
+                    folder, manifest.name, manifest.notebook_id, manifest.updated_at
+                )
+    return NotebookSummary(folder)

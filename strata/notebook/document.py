@@ -1,4 +1,4 @@
-"""A notebook as it is on disk at one moment."""
+"""The in-memory notebook, and loading it from its folder."""
 
 from __future__ import annotations
 
@@ -28,12 +28,14 @@ from strata.notebook.secrets import Confidential
 from strata_kernel.common.disk import version
 
 TEST_SUFFIX = ".test.py"
-_Texts = dict[str, tuple[Hashable, str]]
-"""By file, its version and the text that it had then."""
+_TextCache = dict[str, tuple[Hashable, str]]
+"""By file name, the file's signature when it was last read, and its text."""
 _LANGUAGE_OF_SUFFIX = {suffix.lower(): name for name, suffix in reversed(EXTENSIONS.items())}
 
 
 class Cell(Struct, frozen=True):
+    """One cell: its manifest entry, its source and its annotations."""
+
     id: str
     file: str  # Relative to cells/.
     language: str
@@ -47,7 +49,7 @@ class Cell(Struct, frozen=True):
 
 
 class CellSettings(Struct, frozen=True):
-    """What applies to a cell, once annotation has beaten cell and cell has beaten notebook."""
+    """A cell's effective settings. Annotations override its entry, which overrides the notebook."""
 
     worker: str | None
     timeout: float | None
@@ -56,8 +58,8 @@ class CellSettings(Struct, frozen=True):
     kernel: str | None
 
 
-class Variants(Struct, frozen=True):
-    """The cells of one variant group. In a sweep all of them run, whichever is `active`."""
+class VariantCells(Struct, frozen=True):
+    """The cells of one variant group. In sweep mode all of them run, not just the active one."""
 
     group: str
     mode: str
@@ -70,11 +72,13 @@ class Variants(Struct, frozen=True):
 
 
 class Notebook(Confidential, frozen=True, eq=False, dict=True):
+    """An immutable snapshot of a notebook's manifest and cells."""
+
     path: Path  # Absolute, with symlinks resolved.
     manifest: NotebookToml
     cells: tuple[Cell, ...]  # By order.
     manifest_bytes: bytes = b""
-    texts: _Texts = field(default_factory=dict)
+    texts: _TextCache = field(default_factory=dict)
 
     @cached_property
     def positions(self) -> Mapping[str, int]:
@@ -82,8 +86,8 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
         return {cell.id: index for index, cell in enumerate(self.cells)}
 
     @cached_property
-    def variants(self) -> Mapping[str, Variants]:
-        return _variants(self.manifest, self.cells)
+    def variants(self) -> Mapping[str, VariantCells]:
+        return _group_variants(self.manifest, self.cells)
 
     @cached_property
     def working_dir(self) -> Path:
@@ -100,7 +104,7 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
         return self.path / files.CELLS / cell.file
 
     def settings(self, cell: Cell, *, annotations: bool = True) -> CellSettings:
-        """Without `annotations`, only the manifest's two levels are merged."""
+        """The cell's effective settings. Without `annotations`, only the manifest's count."""
         levels: list[NotebookToml | CellEntry | Annotations] = [self.manifest, cell.entry]
         if annotations:
             levels.append(cell.annotations)
@@ -121,11 +125,11 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
         text = files.normalize(text)
         if text == old.source:
             return self
-        new = _cell(old.entry, text, old.test_source, old.active)
+        new = _make_cell(old.entry, text, old.test_source, old.active)
         index = self.positions[cell_id]
         cells = (*self.cells[:index], new, *self.cells[index + 1 :])
         if new.annotations.variant != old.annotations.variant:
-            return replace(self, cells=_activated(self.manifest, cells))
+            return replace(self, cells=_with_active_flags(self.manifest, cells))
         edited = replace(self, cells=cells)
         # Nothing that the cached properties depend on has changed.
         edited.__dict__.update(
@@ -168,7 +172,8 @@ def conflict_line(source: str, language: str) -> int | None:
         return None
     if language in ("markdown", "prompt"):
         above = source.split("\n")[:line]
-        return None if sum(bool(re.match(" *(```|~~~)", text)) for text in above) % 2 else line
+        fences = [text for text in above if re.match(" *(```|~~~)", text)]
+        return None if len(fences) % 2 else line
     try:
         ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -179,9 +184,9 @@ def conflict_line(source: str, language: str) -> int | None:
 def load_notebook(path: Path | str, previous: Notebook | None = None) -> Notebook:
     """Read a notebook's folder. Raises `NotebookError`, with the file and line at fault.
 
-    What is unchanged since `previous`, judged by content, is the very same object: each cell,
-    the manifest, and the notebook itself if nothing changed at all. A cell's file is read again
-    unless its size, inode and times are the same, and were settled at the last reading.
+    Whatever is equal to its counterpart in `previous` is reused, so callers can compare with `is`:
+    each cell, the manifest, and the whole notebook. A cell's file is read again unless its size,
+    inode and times are unchanged, and were already old enough to trust at the last reading.
     """
     real = os.path.realpath(path)
     folder = previous.path if previous and str(previous.path) == real else Path(real)
@@ -200,16 +205,16 @@ def load_notebook(path: Path | str, previous: Notebook | None = None) -> Noteboo
     is_same = previous and (folder, raw) == (previous.path, previous.manifest_bytes)
     if previous and is_same and all(cell is known[cell.id] for cell in found):
         return previous
-    cells = _activated(manifest, sorted(found, key=attrgetter("order")))
+    cells = _with_active_flags(manifest, sorted(found, key=attrgetter("order")))
     if previous and len(cells) == len(previous.cells) and all(map(is_, cells, previous.cells)):
         cells = previous.cells
     return Notebook(folder, manifest, cells, raw, texts)
 
 
 class _CellReader:
-    """Reads cell files with few system calls, as it does so before every run."""
+    """A reader of cell files. It runs before every run, so it makes few system calls."""
 
-    def __init__(self, folder: Path, manifest_bytes: bytes, texts: _Texts) -> None:
+    def __init__(self, folder: Path, manifest_bytes: bytes, texts: _TextCache) -> None:
         self._folder = folder
         self._manifest_bytes = manifest_bytes
         self._cells = files.inside(folder, files.CELLS)
@@ -222,24 +227,25 @@ class _CellReader:
 
     def read(self, index: int, entry: CellEntry, old: Cell | None) -> Cell:
         try:
-            source = self._text(entry.file)
+            source = self._read_text(entry.file)
             has_tests = self._has_tests and tests_file(entry.id) in self._names
-            test_source = self._text(tests_file(entry.id)) if has_tests else ""
+            test_source = self._read_text(tests_file(entry.id)) if has_tests else ""
         except OSError as error:
             file = os.path.relpath(error.filename or entry.file, self._folder)
-            reason = "is missing" if error.errno == errno.ENOENT else f"({error.strerror})"
-            verb = "" if error.errno == errno.ENOENT else "cannot read "
+            problem = f"cannot read {file} ({error.strerror})"
+            if error.errno == errno.ENOENT:
+                problem = f"{file} is missing"
             path = self._folder / files.MANIFEST
             text = files.decode(self._manifest_bytes, path)
-            message = f"cell {entry.id}: {verb}{file} {reason}"
+            message = f"cell {entry.id}: {problem}"
             raise error_at(text, path, ("cells", index, "file"), message) from None
         if old and (old.source, old.test_source, old.entry) == (source, test_source, entry):
             return old
         if line := conflict_line(source, entry.language):
             raise NotebookError("unresolved merge conflict", self._cells / entry.file, line)
-        return _cell(entry, source, test_source, old.active if old else True)
+        return _make_cell(entry, source, test_source, old.active if old else True)
 
-    def _text(self, file: str) -> str:
+    def _read_text(self, file: str) -> str:
         path = self._prefix + file
         if "/" in file or stat.S_ISLNK((status := os.lstat(path)).st_mode):
             real = files.inside(self._folder, f"{files.CELLS}/{file}")
@@ -252,8 +258,7 @@ class _CellReader:
         return text
 
 
-def _cell(entry: CellEntry, source: str, test_source: str, active: bool) -> Cell:
-    annotations = parse_annotations(source, entry.language)
+def _make_cell(entry: CellEntry, source: str, test_source: str, active: bool) -> Cell:
     return Cell(
         entry.id,
         entry.file,
@@ -263,12 +268,12 @@ def _cell(entry: CellEntry, source: str, test_source: str, active: bool) -> Cell
         source_hash(source),
         test_source,
         entry,
-        annotations,
+        parse_annotations(source, entry.language),
         active,
     )
 
 
-def _variants(manifest: NotebookToml, cells: Sequence[Cell]) -> dict[str, Variants]:
+def _group_variants(manifest: NotebookToml, cells: Sequence[Cell]) -> dict[str, VariantCells]:
     groups: dict[str, dict[str, str]] = {}
     for cell in cells:
         if variant := cell.annotations.variant:
@@ -279,19 +284,19 @@ def _variants(manifest: NotebookToml, cells: Sequence[Cell]) -> dict[str, Varian
         choice = chosen.get(group)
         named = [cell_id for cell_id, name in members.items() if choice and name == choice.active]
         mode = "sweep" if choice and choice.mode == "sweep" else "switch"
-        found[group] = Variants(group, mode, members, (named or list(members))[0])
+        found[group] = VariantCells(group, mode, members, (named or list(members))[0])
     return found
 
 
-def _activated(manifest: NotebookToml, cells: Sequence[Cell]) -> tuple[Cell, ...]:
-    off = {
+def _with_active_flags(manifest: NotebookToml, cells: Sequence[Cell]) -> tuple[Cell, ...]:
+    inactive = {
         cell_id
-        for group in _variants(manifest, cells).values()
+        for group in _group_variants(manifest, cells).values()
         if group.mode == "switch"
         for cell_id in group.members
         if cell_id != group.active_cell_id
     }
     return tuple(
-        replace(cell, active=not cell.active) if cell.active == (cell.id in off) else cell
+        replace(cell, active=not cell.active) if cell.active == (cell.id in inactive) else cell
         for cell in cells
     )

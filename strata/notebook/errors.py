@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class NotebookError(Exception):
-    """A fault in a notebook. As text it reads `file:line: message`."""
+    """An error in a notebook or in an edit to it. It prints as `file:line: message`."""
 
     def __init__(
         self, message: str, file: Path | str | None = None, line: int | None = None
@@ -17,32 +17,32 @@ class NotebookError(Exception):
         self.line = line
 
     def __str__(self) -> str:
-        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
-        return f"{place}: {self.message}" if place else self.message
+        location = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        return f"{location}: {self.message}" if location else self.message
 
 
 class NotANotebook(NotebookError):
-    """There is no such folder, or no notebook.toml in it."""
+    """A path that is not a folder with a notebook.toml in it."""
 
 
 class NotFound(NotebookError):
-    """The cell, variant group or stored version that was named does not exist."""
+    """A reference to a cell, variant group or stored version that does not exist."""
 
 
 class AlreadyExists(NotebookError):
-    """Going ahead would write over something."""
+    """A refusal to overwrite a file or folder."""
 
 
 class InvalidEdit(NotebookError):
-    """The caller's value is at fault. Nothing was written."""
+    """An invalid value from the caller. Nothing was written."""
 
 
 class TooLarge(NotebookError):
-    """An input is past one of the stated limits."""
+    """An input that is over one of the documented limits."""
 
 
 class SourceConflict(NotebookError):
-    """The cell changed since the version that an edit was based on."""
+    """An edit based on a version of a cell that has since changed."""
 
     def __init__(self, cell_id: str, source: str, source_hash: str) -> None:
         super().__init__(f"cell {cell_id} changed since this edit began")

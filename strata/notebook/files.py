@@ -1,8 +1,9 @@
-"""Text files as people save them, and the careful ways to replace one."""
+"""A notebook's files: where they are, and how to read, lock and replace them safely."""
 
 from __future__ import annotations
 
 import codecs
+import json
 import os
 import re
 import stat
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -21,15 +23,16 @@ MANIFEST = "notebook.toml"
 CELLS = "cells"
 RUNTIME = ".strata"
 TEMPORARY_SUFFIX = ".strata-tmp"
+_STATE_FILE = "runtime.json"
 
 OnDisplaced = Callable[[Path], None]
-"""Takes a file that is about to lose its last name."""
+"""Called with a replaced file just before it is unlinked, when it can still be opened."""
 
-_MARKERS = tuple(re.compile(rf"^{m}", re.MULTILINE) for m in ("<{7} ", "={7}$", ">{7} "))
+_CONFLICT_MARKERS = tuple(re.compile(rf"^{m}", re.MULTILINE) for m in ("<{7} ", "={7}$", ">{7} "))
 
 
 class TextStyle(Struct, frozen=True):
-    """What decoding takes out of a file, and a save puts back."""
+    """A file's BOM and line ending, which reading strips and saving restores."""
 
     bom: bool = False
     newline: str = "\n"
@@ -107,7 +110,7 @@ def merge_conflict_line(text: str) -> int | None:
     if "<<<<<<< " not in text:
         return None
     starts = [0]
-    for marker in _MARKERS:
+    for marker in _CONFLICT_MARKERS:
         if not (match := marker.search(text, starts[-1])):
             return None
         starts.append(match.start())
@@ -126,7 +129,7 @@ def inside(folder: Path, relative: str) -> Path:
 
 
 def _resolve(folder: Path, relative: str) -> str:
-    """With text, since pathlib would take a tenth of an edit's time."""
+    """Uses strings, because pathlib would cost a tenth of an edit's time."""
     return os.path.realpath(os.path.join(folder, relative))
 
 
@@ -142,26 +145,26 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> No
 
 
 def swap(path: Path, content: bytes, on_displaced: OnDisplaced | None = None) -> bytes:
-    """Write the file `path`, and return what it held at that very moment.
+    """Write `content` to `path`, and return the content that it replaced.
 
-    An editor may save between our last look and the replacement. On Linux the two files trade
-    places in one step, so that save is in what we return. Elsewhere a tiny window remains.
-    The caller sees to `system.start_writeback`, which takes longer than the rest.
+    An editor may save between our last read and the replacement. On Linux the two files are
+    exchanged atomically, so that save is what we return. Elsewhere a tiny window remains.
+    `system.start_writeback` is slow, so it is left to the caller.
     """
     with staged(path, content) as temporary:
         exchange = system.file_exchanger()
-        for _ in range(2):  # An editor may move it away, then make it anew.
+        for _ in range(2):  # An editor may rename the file away, then recreate it.
             if exchange and exchange(temporary, path):
-                return _last_look(temporary, on_displaced)
+                return _read_displaced(temporary, on_displaced)
             with suppress(OSError):
                 os.link(temporary, path)  # Unlike a rename, this never replaces anything.
                 return b""
-        displaced = _last_look(path, on_displaced) if os.path.lexists(path) else b""
+        displaced = _read_displaced(path, on_displaced) if os.path.lexists(path) else b""
         os.replace(temporary, path)
         return displaced
 
 
-def _last_look(path: Path, on_displaced: OnDisplaced | None) -> bytes:
+def _read_displaced(path: Path, on_displaced: OnDisplaced | None) -> bytes:
     if on_displaced:
         on_displaced(path)
     return read_bytes(path)
@@ -186,10 +189,10 @@ def staged(path: Path, content: bytes, *, durable: bool = False) -> Iterator[Pat
 
 
 @contextmanager
-def locked(folder: Path, patience: float = 2) -> Iterator[None]:
+def locked(folder: Path, timeout: float = 2) -> Iterator[None]:
     """Keep other threads and processes out. The lock is on the folder, so it leaves no file.
 
-    Any program can take it, a cell included, so the wait ends after `patience` seconds.
+    Any program can take it, a cell included, so the wait ends after `timeout` seconds.
     """
     try:
         descriptor = os.open(folder, system.FOLDER)
@@ -197,7 +200,7 @@ def locked(folder: Path, patience: float = 2) -> Iterator[None]:
         raise NotANotebook("no such folder", folder) from None
     try:
         with suppress(OSError):  # Some network file systems have no locks; writes stay atomic.
-            _acquire(descriptor, folder, time.monotonic() + patience)
+            _acquire(descriptor, folder, time.monotonic() + timeout)
         yield
     finally:
         with suppress(OSError):  # A process forked meanwhile shares the lock, so closing won't do.
@@ -216,7 +219,7 @@ def _acquire(descriptor: int, folder: Path, deadline: float) -> None:
 
 @contextmanager
 def reporting(action: str, path: Path) -> Iterator[None]:
-    """Turn the system's refusals (a full disk, no permission) into `NotebookError`."""
+    """Turn an `OSError`, such as a full disk, into a `NotebookError` that names the action."""
     try:
         yield
     except OSError as error:
@@ -224,7 +227,7 @@ def reporting(action: str, path: Path) -> Iterator[None]:
 
 
 def structural_path(folder: Path, relative: str) -> Path:
-    """Where a structural writer may write `relative`: in the notebook, never in .strata/."""
+    """The real path for writing a user's file: in the notebook, and never in .strata/."""
     real = inside(folder, relative)
     if _is_within(str(real), os.path.join(folder, RUNTIME)):
         raise NotebookError(f"this path leads into {RUNTIME}/", folder / relative)
@@ -232,7 +235,7 @@ def structural_path(folder: Path, relative: str) -> Path:
 
 
 def runtime_path(folder: Path, relative: str) -> Path:
-    """Where a runtime writer may write `relative`: in .strata/, and nowhere else."""
+    """The real path of `relative` in .strata/. Raises if it leads anywhere else."""
     real = _resolve(folder, os.path.join(RUNTIME, relative))
     if not _is_within(real, os.path.join(folder, RUNTIME)):
         raise NotebookError(f"this path leads outside {RUNTIME}/", folder / RUNTIME / relative)
@@ -240,7 +243,7 @@ def runtime_path(folder: Path, relative: str) -> Path:
 
 
 def make_runtime_folder(folder: Path, relative: str = "") -> Path:
-    """Make a folder in .strata/. A notebook that was moved or deleted is not brought back."""
+    """Make a folder in .strata/, without recreating a notebook that was moved or deleted."""
     path = runtime_path(folder, relative)
     (folder / RUNTIME).mkdir(exist_ok=True)
     path.mkdir(exist_ok=True)
@@ -250,3 +253,26 @@ def make_runtime_folder(folder: Path, relative: str = "") -> Path:
 def artifact_uri(artifact_id: str) -> str:
     """The URI of a stored value. Ids are digests of content, so each has only one version."""
     return f"strata://artifact/{artifact_id}@v=1"
+
+
+class RuntimeState:
+    """`.strata/runtime.json`: the small part of a notebook's state that outlives a session."""
+
+    def __init__(self, path: Path) -> None:
+        self._notebook = Path(os.path.realpath(path))
+
+    def read(self) -> dict[str, Any]:
+        """The file can be deleted at any time, so a missing or damaged one reads as empty."""
+        try:
+            state = json.loads(read_bytes(runtime_path(self._notebook, _STATE_FILE)))
+        except (OSError, ValueError, RecursionError, NotebookError):
+            return {}
+        return state if isinstance(state, dict) else {}
+
+    def update(self, **keys: Any) -> None:
+        """Replace these top-level keys, and keep the others, whoever wrote them."""
+        path = runtime_path(self._notebook, _STATE_FILE)
+        with reporting("save", path), locked(make_runtime_folder(self._notebook)):
+            old = self.read()
+            if old | keys != old or not path.exists():
+                write_atomically(path, json.dumps(old | keys).encode())

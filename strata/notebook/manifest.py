@@ -20,13 +20,13 @@ from strata.notebook.errors import NotebookError, TooLarge
 from strata.notebook.limits import MAX_CELLS
 from strata.notebook.models import NotebookToml, describe
 
-# What text from a web page or a word processor brings along, looking like TOML's own characters.
+# Characters that come with text pasted from a web page, and look like spaces or quotes.
 _PASTED = re.compile("[\u00a0\u200b\u2018\u2019\u201c\u201d\u202f\u3000]")
 # tomllib's memory grows with the square of a dotted key's length.
 _DEEP_KEY = re.compile(
     r"""(?:^|[\n{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}"""
 )
-_LONGEST_SECOND_READING = 2**20  # tomlkit takes seconds for this many characters.
+_MAX_TOMLKIT_CHARACTERS = 2**20  # tomlkit takes seconds for this many characters.
 
 
 @lru_cache(maxsize=2)  # A save reads the text that was last loaded, and writes the next one.
@@ -39,18 +39,18 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
     except RecursionError:
         raise NotebookError("invalid TOML: it is nested too deeply", path) from None
     except ValueError as error:
-        fault = str(error)
+        message = str(error)
     if line := files.merge_conflict_line(text):
         raise NotebookError("unresolved merge conflict", path, line)
 
     import tomlkit  # Slow, but it also takes TOML 1.1, which tomllib does not.
 
-    if len(text) <= _LONGEST_SECOND_READING:
+    if len(text) <= _MAX_TOMLKIT_CHARACTERS:
         with suppress(ValueError, RecursionError, tomlkit.exceptions.TOMLKitError):
             return tomlkit.parse(text).unwrap()
-    place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", fault)
-    line = int(place[1]) if place and place[1] else text.rstrip().count("\n") + 1
-    reason = fault[: place.start()] if place else fault
+    position = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", message)
+    line = int(position[1]) if position and position[1] else text.rstrip().count("\n") + 1
+    reason = message[: position.start()] if position else message
     if pasted := _PASTED.search("".join(text.split("\n")[line - 1 : line])):
         reason += f" (this line has a {unicodedata.name(pasted[0]).lower()})"
     raise NotebookError(f"invalid TOML: {reason}", path, line)
@@ -95,6 +95,7 @@ def is_under_cells(normalized: str) -> bool:
 
 
 def error_at(text: str, path: Path, keys: Sequence[str | int], message: str) -> NotebookError:
-    from strata.notebook.toml_layout import line_of  # Only a fault needs it.
+    """An error that points at the line of `keys` in the manifest's `text`."""
+    from strata.notebook.toml_layout import line_of  # Only needed for errors.
 
     return NotebookError(message, path, line_of(text, keys))

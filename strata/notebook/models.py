@@ -34,6 +34,7 @@ DRIVERS = ("duckdb", "sqlite", "postgresql", "snowflake", "bigquery", "mysql", "
 MOUNT_SCHEMES = ("file", "s3", "gs", "gcs", "az", "azure", "abfs")
 SECRET_MANAGER_KEYS = ("provider", "project_id", "environment", "path", "base_url")
 VARIANT_MODES = ("switch", "sweep")
+ORDER_STEP = 100  # The usual gap between the `order` values of neighbouring cells.
 
 IDENTIFIER = r"^[a-zA-Z_][a-zA-Z0-9_]*$"
 WORKER_NAME = r"^[a-zA-Z0-9][a-zA-Z0-9._-]*$"
@@ -50,26 +51,28 @@ def _as_text(value: object) -> object:
     return str(value) if isinstance(value, int | float | date) else value
 
 
-def _in_utc(moment: datetime) -> datetime:
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+def _in_utc(timestamp: datetime) -> datetime:
+    return timestamp if timestamp.tzinfo else timestamp.replace(tzinfo=UTC)
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$"), BeforeValidator(_as_text)]
 Identifier = Annotated[str, Field(pattern=IDENTIFIER)]
 Timeout = Annotated[float, Field(gt=0, le=MAX_TIMEOUT_SECONDS)]
-Moment = Annotated[datetime, AfterValidator(_in_utc)]
+Timestamp = Annotated[datetime, AfterValidator(_in_utc)]
 Env = dict[
     Annotated[str, Field(pattern=r"^[^=\x00]+$")],
     Annotated[str, Field(pattern=r"^[^\x00]*$"), BeforeValidator(_as_text)],
 ]
 
 
-class _Table(BaseModel):
+class _ManifestTable(BaseModel):
+    """The base of notebook.toml's tables."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class MountSpec(_Table):
+class MountSpec(_ManifestTable):
     """A folder, local or remote, that cells see as a `Path` variable."""
 
     name: Identifier
@@ -80,7 +83,9 @@ class MountSpec(_Table):
     credential: str | None = None
 
 
-class WorkerConfig(_Table):
+class WorkerConfig(_ManifestTable):
+    """How to reach a worker. A backend's own keys are allowed too."""
+
     model_config = ConfigDict(extra="allow")
 
     url: str | None = None
@@ -89,7 +94,7 @@ class WorkerConfig(_Table):
     token: str | None = None
 
 
-class WorkerSpec(_Table):
+class WorkerSpec(_ManifestTable):
     """A place where cells can run."""
 
     name: str = Field(pattern=WORKER_NAME)
@@ -98,7 +103,7 @@ class WorkerSpec(_Table):
     config: WorkerConfig = Field(default_factory=WorkerConfig)
 
 
-class ConnectionSpec(_Table):
+class ConnectionSpec(_ManifestTable):
     """A database that SQL cells can name. The driver's own keys are in `model_extra`."""
 
     model_config = ConfigDict(extra="allow")
@@ -110,7 +115,7 @@ class ConnectionSpec(_Table):
     credential: str | None = None
 
 
-class MalformedBlock(_Table):
+class MalformedBlock(_ManifestTable):
     """A connection or worker that failed validation, as it was written."""
 
     name: str
@@ -118,16 +123,16 @@ class MalformedBlock(_Table):
     error: str
 
 
-class VariantGroup(_Table):
-    """Which variant of a group is active. A mode that is not known acts as "switch"."""
+class VariantGroup(_ManifestTable):
+    """The manifest's choice of a group's active variant. An unknown mode acts as "switch"."""
 
     group: Text
     active: Text = ""
     mode: str = "switch"
 
 
-class CellEntry(_Table):
-    """One cell's place in the manifest. Its source is in `cells/<file>`."""
+class CellEntry(_ManifestTable):
+    """One cell's entry in the manifest. Its source is in `cells/<file>`."""
 
     id: Line
     file: Line
@@ -142,14 +147,14 @@ class CellEntry(_Table):
     updated_by: str | None = None
 
 
-class NotebookToml(_Table):
+class NotebookToml(_ManifestTable):
     """The whole manifest. Bad connections and workers are set aside, not refused."""
 
     notebook_id: Line
     name: Text = "Untitled Notebook"
     owner: str | None = None
-    created_at: Moment | None = None
-    updated_at: Moment | None = None
+    created_at: Timestamp | None = None
+    updated_at: Timestamp | None = None
     worker: str | None = None
     timeout: Timeout | None = None
     kernel: str | None = None
@@ -170,7 +175,7 @@ class NotebookToml(_Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _sort_blocks(cls, data: Any) -> Any:
+    def _separate_malformed(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         data = dict(data)
@@ -182,7 +187,7 @@ class NotebookToml(_Table):
             data[f"{kind}s"] = [block for block in checked if isinstance(block, spec)]
             data[f"malformed_{kind}s"] = [
                 *(block for block in checked if isinstance(block, MalformedBlock)),
-                *_set_aside(kind, spec, data.get(f"malformed_{kind}", [])),
+                *_read_malformed(kind, spec, data.get(f"malformed_{kind}", [])),
             ]
         if isinstance(routing := data.get("secret_manager"), dict):
             data["secret_manager"] = {k: v for k, v in routing.items() if k in SECRET_MANAGER_KEYS}
@@ -214,7 +219,7 @@ def check_block(
         return MalformedBlock(name=name, body=body, error=describe(error))
 
 
-def _set_aside(
+def _read_malformed(
     kind: str, spec: type[ConnectionSpec] | type[WorkerSpec], entries: object
 ) -> list[MalformedBlock]:
     """The blocks that an earlier save moved under `[[malformed_<kind>]]`."""
@@ -230,9 +235,9 @@ def _set_aside(
 
 
 def describe(error: ValidationError) -> str:
-    """The first fault of a validation, as `key: what is wrong`."""
-    fault = error.errors()[0]
-    key = ".".join(part for part in fault["loc"] if isinstance(part, str) and part != "[key]")
-    if fault["type"] == "missing":
+    """The first error of a validation, as `key: what is wrong`."""
+    first = error.errors()[0]
+    key = ".".join(part for part in first["loc"] if isinstance(part, str) and part != "[key]")
+    if first["type"] == "missing":
         return f"{key} is missing"
-    return f"{key}: {fault['msg']}" if key else fault["msg"]
+    return f"{key}: {first['msg']}" if key else first["msg"]

@@ -36,7 +36,7 @@ _MAY_HOLD_CREDENTIALS = (
 
 
 class BlankedSecret(Confidential, frozen=True):
-    """A secret's value that a save kept off the disk. It is now only the caller's to remember."""
+    """A secret that a save kept off the disk. Only the caller has its value now."""
 
     name: str
     value: str
@@ -44,13 +44,15 @@ class BlankedSecret(Confidential, frozen=True):
 
 
 class SaveResult(Struct, frozen=True):
+    """What a save of the manifest did."""
+
     changed: bool
     cell_id: str | None = None  # The cell that was added, if any.
     blanked: tuple[BlankedSecret, ...] = ()
 
 
 class ManifestDraft:
-    """The manifest as it is on disk now. Change `data`, which is plain TOML data, then `save`."""
+    """An editable copy of the manifest on disk. Change `data`, plain TOML data, then `save`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -67,7 +69,7 @@ class ManifestDraft:
         return isinstance(read_layout(self._text)[0].children.get("cells"), list)
 
     def index_of(self, cell_id: str) -> int:
-        """A cell's place in both `manifest.cells` and, until it is changed, `data["cells"]`."""
+        """A cell's index in `manifest.cells`, and in `data["cells"]` until that is changed."""
         for index, entry in enumerate(self.manifest.cells):
             if entry.id == cell_id:
                 return index
@@ -75,12 +77,12 @@ class ManifestDraft:
 
     def save(self) -> SaveResult:
         """Write `data`, unless it means the same as the file does already."""
-        if self._checked() == self.manifest:
+        if self._validated() == self.manifest:
             return SaveResult(changed=False)
-        blanked = clean(self.data)
-        if self._checked() == self.manifest:
+        blanked = _clean(self.data)
+        if self._validated() == self.manifest:
             return SaveResult(changed=False, blanked=blanked)
-        self.data["updated_at"] = now()
+        self.data["updated_at"] = datetime.now(UTC)
         content = self.style.encode(self._rewritten())
         if len(content) > MAX_FILE_BYTES:
             raise TooLarge(f"it would be over the limit of {MAX_FILE_BYTES >> 20} MiB", self._path)
@@ -92,7 +94,7 @@ class ManifestDraft:
         return SaveResult(changed=True, blanked=blanked)
 
     def shareable(self) -> bytes:
-        """The manifest for other people's eyes: without any secret that was written by hand."""
+        """The manifest's bytes for an export, without any secret that was written by hand."""
         for table in (self.data, *self.data.get("cells", [])):
             for name, value in table.get("env", {}).items():
                 if is_secret_name(name):
@@ -103,7 +105,7 @@ class ManifestDraft:
                 table[key] = hide_credentials(table[key], "")
         return self._raw if self.data == self._old else self.style.encode(self._rewritten())
 
-    def _checked(self) -> NotebookToml:
+    def _validated(self) -> NotebookToml:
         try:
             return validate_manifest(self.data, "", self._path)
         except NotebookError as error:
@@ -122,23 +124,19 @@ class ManifestDraft:
 
 @contextmanager
 def editing(folder: Path) -> Iterator[ManifestDraft]:
-    """Hold the notebook's lock over a draft. An invalid manifest raises, and so is left alone."""
-    with files.locked(folder, patience=30):  # Unlike a source edit, this is off the event loop.
+    """Lock the notebook and yield a draft. An invalid manifest raises, so it is never rewritten."""
+    with files.locked(folder, timeout=30):  # Unlike a source edit, this is off the event loop.
         yield ManifestDraft(folder)
 
 
-def now() -> datetime:
-    return datetime.now(UTC)
-
-
-def clean(data: Data) -> tuple[BlankedSecret, ...]:
-    """Apply the rules of every save to a valid manifest's data."""
+def _clean(data: Data) -> tuple[BlankedSecret, ...]:
+    """Blank secrets, drop unknown `secret_manager` keys, and set malformed blocks aside."""
     blanked = list(_blank_secrets(data, None))
     for entry in data.get("cells", []):
         blanked += _blank_secrets(entry, str(entry["id"]))
     if "secret_manager" in data:
-        routing = data["secret_manager"]
-        data["secret_manager"] = {k: v for k, v in routing.items() if k in SECRET_MANAGER_KEYS}
+        table = data["secret_manager"]
+        data["secret_manager"] = {k: v for k, v in table.items() if k in SECRET_MANAGER_KEYS}
         if not data["secret_manager"]:
             del data["secret_manager"]
     set_malformed_aside(data)

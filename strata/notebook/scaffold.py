@@ -10,6 +10,7 @@ import unicodedata
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,14 @@ from msgspec import Struct
 from strata.notebook import files
 from strata.notebook.errors import AlreadyExists, InvalidEdit, TooLarge
 from strata.notebook.limits import MAX_CELLS, MAX_NAME_CHARACTERS
-from strata.notebook.models import EXTENSIONS
-from strata.notebook.ordering import STEP
-from strata.notebook.saving import now
+from strata.notebook.models import EXTENSIONS, ORDER_STEP
 
 STARTING_DEPENDENCIES = ("pyarrow",)  # Clients expect a new notebook to be able to make tables.
 GITIGNORE = f".strata/\n.venv/\n__pycache__/\n*{files.TEMPORARY_SUFFIX}\n"
 
 
 class NewCell(Struct, frozen=True):
-    """A cell of a notebook that is yet to be written. By default its id is made up."""
+    """A cell of a notebook that is yet to be written. By default it gets a random id."""
 
     language: str
     source: str
@@ -36,7 +35,7 @@ class NewCell(Struct, frozen=True):
 
 
 def is_plain_id(cell_id: str) -> bool:
-    """Whether an id is fit to name a file, and to stand in a URL beside the `reorder` route."""
+    """Whether an id is safe as a file name, and in a URL, where `reorder` is a route."""
     return re.fullmatch(r"\w[\w-]{0,63}", cell_id, re.ASCII) is not None and cell_id != "reorder"
 
 
@@ -121,12 +120,12 @@ def write_manifest(
 
     if len(cells) > MAX_CELLS:
         raise TooLarge(f"a notebook may have at most {MAX_CELLS:,} cells")
-    created = now()
+    created = datetime.now(UTC)
     data: dict[str, Any] = {"notebook_id": str(uuid.uuid4()), "name": check_name(name)}
     data |= {"created_at": created, "updated_at": created, **settings}
     parts = [tomlkit.dumps({key: value for key, value in data.items() if value is not None})]
     (folder / files.CELLS).mkdir()
-    taken: set[str] = set()  # In lower case, as some file systems ignore it.
+    taken: set[str] = set()  # In lower case, as some file systems ignore case.
     for number, cell in enumerate(cells, 1):
         usable = cell.id and is_plain_id(cell.id) and cell.id.lower() not in taken
         cell_id = cell.id if cell.id and usable else new_cell_id(taken)
@@ -135,7 +134,7 @@ def write_manifest(
         (folder / files.CELLS / file).write_bytes(files.TextStyle().encode(cell.source))
         parts.append(
             f'[[cells]]\nid = "{cell_id}"\nfile = "{file}"\n'
-            f'language = "{cell.language}"\norder = {number * STEP}\n'
+            f'language = "{cell.language}"\norder = {number * ORDER_STEP}\n'
         )
     (folder / files.MANIFEST).write_bytes(files.TextStyle().encode("\n".join(parts)))
     (folder / ".gitignore").write_text(GITIGNORE, "utf-8")
@@ -151,7 +150,8 @@ def write_project(
         raise InvalidEdit(f"a Python version is 3.10 or later, written like 3.12, not {version!r}")
     requirements = tomlkit.array()
     requirements.extend(dependencies)
-    words = re.findall("[a-z0-9]+", re.sub("[\u0300-\u036f]", "", _decomposed(name)))
+    unaccented = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name).lower())
+    words = re.findall("[a-z0-9]+", unaccented)
     project = {
         # With the suffix, a notebook called "pandas" can still depend on pandas.
         "name": "-".join([*words, "notebook"]),
@@ -160,7 +160,3 @@ def write_project(
         "dependencies": requirements.multiline(bool(dependencies)),
     }
     (folder / "pyproject.toml").write_text(tomlkit.dumps({"project": project}), "utf-8")
-
-
-def _decomposed(name: str) -> str:
-    return unicodedata.normalize("NFKD", name).lower()

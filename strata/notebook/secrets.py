@@ -16,7 +16,7 @@ MASK = "__strata_masked__"
 _CREDENTIAL_KEY = re.compile(
     r"(?:.*[_-])?(?:pass|passwd|passphrase|pwd|authorization)", re.IGNORECASE
 )
-_POINTER = re.compile(r"credential|.*_(env|path|file)")  # These only say where a secret is kept.
+_REFERENCE_KEY = re.compile(r"credential|.*_(env|path|file)")  # Say only where a secret is.
 _ACCOUNT_KEYS = ("user", "username")
 _CREDENTIAL_IN_TEXT = re.compile(
     r"""(?P<login>://[^/@:]*):(?!\$\{|\d+[/?])(?P<password>[^@\s]+(?:@[^@/?\s]+)*|[^/@]+)(?=@)
@@ -41,13 +41,15 @@ def indirection(value: object) -> str | None:
 
 
 def passwords_in(text: str) -> list[str]:
-    """Those of a URI's login, and of settings such as `?token=` or `;Pwd=`."""
+    """The passwords in a URI's login, and in settings such as `?token=` or `;Pwd=`."""
     return [match["password"] or match["value"] for match in _CREDENTIAL_IN_TEXT.finditer(text)]
 
 
-def without_password(text: str, stand_in: str = "") -> str:
+def without_password(text: str, placeholder: str = "") -> str:
     def replace(match: re.Match[str]) -> str:
-        return (match["setting"] or match["login"] + ":" * bool(stand_in)) + stand_in
+        if match["setting"]:
+            return match["setting"] + placeholder
+        return f"{match['login']}:{placeholder}" if placeholder else match["login"]
 
     return _CREDENTIAL_IN_TEXT.sub(replace, text)
 
@@ -57,7 +59,7 @@ def map_credentials(
 ) -> Any:
     """A copy of manifest data, with `change` applied to each text that may hold a credential.
 
-    Its second argument says whether the whole text is one, going by its key.
+    `change` is also told whether the whole text is a credential, judging by its key.
     """
     if isinstance(value, dict):
         return {name: map_credentials(item, change, name, key) for name, item in value.items()}
@@ -67,12 +69,12 @@ def map_credentials(
         return value
     is_login = table == "auth" and key not in _ACCOUNT_KEYS
     is_secret = is_login or is_secret_name(key) or bool(_CREDENTIAL_KEY.fullmatch(key))
-    return change(value, is_secret and not _POINTER.fullmatch(key))
+    return change(value, is_secret and not _REFERENCE_KEY.fullmatch(key))
 
 
-def hide_credentials(value: Any, stand_in: str) -> Any:
+def hide_credentials(value: Any, placeholder: str) -> Any:
     def hide(text: str, is_whole: bool) -> str:
-        return stand_in if is_whole else without_password(text, stand_in)
+        return placeholder if is_whole else without_password(text, placeholder)
 
     return map_credentials(value, hide)
 

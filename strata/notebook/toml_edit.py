@@ -14,7 +14,7 @@ from typing import Any
 import tomlkit
 from tomlkit.items import AoT
 
-from strata.notebook.toml_layout import Section, Table, comments_in, read_layout
+from strata.notebook.toml_layout import Section, TableNode, comments_in, read_layout
 
 Data = dict[str, Any]
 Keys = tuple[str, ...]
@@ -23,23 +23,25 @@ _IDENTITY_KEYS = ("id", "name", "group")
 
 
 def rewrites(text: str, old: Data, new: Data, moved: Collection[str] = ()) -> Iterator[str]:
-    """Texts meant to hold `new`, the best first; the caller takes one that parses to it.
+    """Candidate texts for `new`, the best first. The caller takes one that parses back to `new`.
 
-    `text` holds `old`. Under the top-level keys in `moved`, a section that goes away lives on
-    elsewhere, so the comments beside its keys are kept too.
+    `text` holds `old`. A section removed under a top-level key in `moved` is being moved elsewhere,
+    so the comments beside its keys are kept too.
     """
-    rewrite = _Rewrite(text if text.endswith("\n") or not text else text + "\n", moved)
-    rewrite.table(rewrite.root, (), old, new)
-    yield rewrite.render()
+    editor = _SectionEditor(text if text.endswith("\n") or not text else text + "\n", moved)
+    editor.update_table(editor.root, (), old, new)
+    yield editor.render()
     yield _edit_keys(text, old, new)  # For a table defined by both dotted keys and headers.
 
 
-class _Rewrite:
+class _SectionEditor:
+    """A TOML text as a list of sections, which can be edited, added and removed."""
+
     def __init__(self, text: str, moved: Collection[str]) -> None:
         self.root, self._sections = read_layout(text)
         self._moved = moved
         self._position = {section: index for index, section in enumerate(self._sections)}
-        self._added: defaultdict[int, list[str]] = defaultdict(list)  # After that section.
+        self._added: defaultdict[int, list[str]] = defaultdict(list)  # By preceding section.
 
     def render(self) -> str:
         parts = []
@@ -52,7 +54,7 @@ class _Rewrite:
             parts += ("\n" + added.strip("\n") + "\n" for added in self._added.get(index, ()))
         return "".join(parts)
 
-    def table(self, table: Table, keys: Keys, old: Data, new: Data) -> None:
+    def update_table(self, table: TableNode, keys: Keys, old: Data, new: Data) -> None:
         own_old = {key: value for key, value in old.items() if key not in table.children}
         own_new = {}
         for key in table.children.keys() - new.keys():
@@ -66,10 +68,10 @@ class _Rewrite:
                     own_new[key] = value
             elif value == old[key]:
                 continue
-            elif isinstance(child, Table) and isinstance(value, dict) and value:
-                self.table(child, (*keys, key), old[key], value)
+            elif isinstance(child, TableNode) and isinstance(value, dict) and value:
+                self.update_table(child, (*keys, key), old[key], value)
             elif isinstance(child, list) and isinstance(value, list) and _has_headers(value):
-                self._array(child, (*keys, key), old[key], value)
+                self._update_array(child, (*keys, key), old[key], value)
             else:
                 self._remove(child, (*keys, key))
                 own_new[key] = value
@@ -80,11 +82,13 @@ class _Rewrite:
         else:
             self._add(self._end_of(table), keys, own_new)
 
-    def _array(self, tables: list[Table], keys: Keys, old: list[Data], new: list[Data]) -> None:
+    def _update_array(
+        self, tables: list[TableNode], keys: Keys, old: list[Data], new: list[Data]
+    ) -> None:
         matches = _matches(old, new)
         for index in set(range(len(old))).difference(matches):
             self._remove(tables[index], keys)
-        last: Table | None = None
+        last: TableNode | None = None
         for item, match in zip(new, matches, strict=True):
             if match is None:
                 first = self._position[next(tables[0].sections())]
@@ -92,9 +96,9 @@ class _Rewrite:
             else:
                 last = tables[match]
                 if item != old[match]:
-                    self.table(last, keys, old[match], item)
+                    self.update_table(last, keys, old[match], item)
 
-    def _end_of(self, table: Table, key: str | None = None) -> int:
+    def _end_of(self, table: TableNode, key: str | None = None) -> int:
         """The section after which `table` takes a new child. Settings go above the cells."""
         if table is self.root and key != "cells":
             cells = table.children.get("cells")
@@ -109,14 +113,14 @@ class _Rewrite:
         above_cells = keys[0] != "cells" and added and added[-1].startswith("[[cells]]")
         added.insert(0 if above_cells else len(added), tomlkit.dumps(value))
 
-    def _remove(self, child: Table | list[Table], keys: Keys) -> None:
+    def _remove(self, child: TableNode | list[TableNode], keys: Keys) -> None:
         for table in child if isinstance(child, list) else [child]:
             for section in table.sections():
-                _empty(section, moved=keys[0] in self._moved)
+                _clear_section(section, moved=keys[0] in self._moved)
 
 
-def _empty(section: Section, *, moved: bool) -> None:
-    """Take out a section. A comment on its own line may be about more than it, so that stays."""
+def _clear_section(section: Section, *, moved: bool) -> None:
+    """Remove a section. Comments on lines of their own stay, as they may be about other things."""
     comments = comments_in(section.header + section.body, beside_keys=moved)
     section.lead += "".join(f"{comment}\n" for comment in comments)
     section.lead = section.lead if section.lead.strip() else ""
@@ -137,7 +141,7 @@ def _identity(item: object) -> str:
 
 
 def _matches(old: Iterable[object], new: Iterable[object]) -> list[int | None]:
-    """For each new item, the index of the old one that it continues, in rising order."""
+    """For each new item, the index of the old item with the same identity, in rising order."""
     places: defaultdict[str, list[int]] = defaultdict(list)
     for index, item in enumerate(old):
         places[_identity(item)].append(index)
@@ -159,12 +163,12 @@ def _merge_table(table: Any, old: Data, new: Data) -> None:
     for key in old.keys() - new.keys():
         del table[key]
     for key, value in new.items():
-        if key not in old or not _merged(table[key], old[key], value):
+        if key not in old or not _merge_in_place(table[key], old[key], value):
             table[key] = _inline(value)
 
 
-def _merged(item: Any, old: Any, new: Any) -> bool:
-    """Bring `item` up to date in place, if it is the kind of value that allows it."""
+def _merge_in_place(item: Any, old: Any, new: Any) -> bool:
+    """Update a tomlkit `item` in place. Returns False if it must be replaced instead."""
     if old == new:
         return True
     if isinstance(old, dict) and isinstance(new, dict):
@@ -177,7 +181,7 @@ def _merged(item: Any, old: Any, new: Any) -> bool:
             if match is None:
                 item.insert(index, value if isinstance(item, AoT) else _inline(value))
             else:
-                _merged(item[index], old[match], value)
+                _merge_in_place(item[index], old[match], value)
     else:
         return False
     return True

@@ -29,11 +29,11 @@ class Section(Struct, eq=False):
     line: int = 1
 
 
-class Table(Struct, eq=False):
+class TableNode(Struct, eq=False):
     """A table, and those inside it that have headers of their own."""
 
     section: Section | None = None  # None when only a deeper header implies it.
-    children: dict[str, Table | list[Table]] = {}
+    children: dict[str, TableNode | list[TableNode]] = {}
 
     def sections(self) -> Iterator[Section]:
         if self.section:
@@ -43,10 +43,10 @@ class Table(Struct, eq=False):
                 yield from table.sections()
 
 
-def read_layout(text: str) -> tuple[Table, list[Section]]:
+def read_layout(text: str) -> tuple[TableNode, list[Section]]:
     """The tree of tables, and its sections in order. Their parts add up to `text`."""
     sections = [Section("", "", "")]
-    root = Table(sections[0])
+    root = TableNode(sections[0])
     position, line = 0, 1
     for start, end, last_value in _headers(text):
         above = text[position:start]
@@ -70,12 +70,12 @@ def comments_in(text: str, *, beside_keys: bool) -> Iterator[str]:
 
 def line_of(text: str, keys: Sequence[str | int]) -> int:
     """The line of the value at `keys`, or of the nearest thing that holds it."""
-    node: Table | list[Table] = read_layout(text)[0]
+    node: TableNode | list[TableNode] = read_layout(text)[0]
     rest = list(keys)
     while rest:
         if isinstance(node, list) and isinstance(rest[0], int) and rest[0] < len(node):
             node = node[rest[0]]
-        elif isinstance(node, Table) and isinstance(rest[0], str) and rest[0] in node.children:
+        elif isinstance(node, TableNode) and isinstance(rest[0], str) and rest[0] in node.children:
             node = node.children[rest[0]]
         else:
             break
@@ -84,7 +84,8 @@ def line_of(text: str, keys: Sequence[str | int]) -> int:
     offset = _find(section.body, rest)
     if offset is None:
         return section.line
-    return section.line + bool(section.header) + section.body.count("\n", 0, offset)
+    body_line = section.line + 1 if section.header else section.line
+    return body_line + section.body.count("\n", 0, offset)
 
 
 def _find(body: str, keys: Sequence[str | int]) -> int | None:
@@ -131,26 +132,27 @@ def _headers(text: str) -> Iterator[tuple[int, int, int]]:
 
 
 def _lead_start(above: str, floor: int) -> int:
-    """Where the text above a header stops belonging to the section before.
+    """The offset in `above` where the previous section ends and the next header's lead begins.
 
     Comments belong to the header below, unless they touch the keys above and a blank line follows.
     """
     lines = above[floor:].split("\n")[:-1]
+    earliest = 1 if floor else 0  # The first line is the rest of the last value's line.
     first = len(lines)
-    while first > bool(floor) and lines[first - 1].strip()[:1] in ("", "#"):
+    while first > earliest and lines[first - 1].strip()[:1] in ("", "#"):
         first -= 1
     first = next((i for i in range(first, len(lines)) if not lines[i].strip()), first)
     return floor + sum(len(line) + 1 for line in lines[:first])
 
 
-def _attach(table: Table, section: Section) -> None:
+def _attach(table: TableNode, section: Section) -> None:
     (*parents, last), in_array = _header_keys(section.header)
     for key in parents:
-        child = table.children.setdefault(key, Table())
+        child = table.children.setdefault(key, TableNode())
         table = child[-1] if isinstance(child, list) else child
-    child = table.children.setdefault(last, [] if in_array else Table())
+    child = table.children.setdefault(last, [] if in_array else TableNode())
     if isinstance(child, list):
-        child.append(Table(section))
+        child.append(TableNode(section))
     else:
         child.section = section
 

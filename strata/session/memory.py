@@ -7,7 +7,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from strata.notebook.errors import NotebookError
-from strata.notebook.runtime_state import RuntimeState
+from strata.notebook.files import RuntimeState
 
 if TYPE_CHECKING:
     from strata.session.session import Session

@@ -3,7 +3,7 @@ import pytest
 from strata.notebook.annotations import (
     CachePolicy,
     Loop,
-    Sql,
+    SqlSettings,
     annotate,
     parse_annotations,
     without_annotations,
@@ -34,7 +34,7 @@ from tests.support.folders import write_folder
             "loop",
             Loop(3, "x", "x > 1", "a", 0),
         ),
-        ("# @sql connection=db write=true", "sql", Sql("db", True)),
+        ("# @sql connection=db write=true", "sql", SqlSettings("db", True)),
         ("# @system One.\n# @system Two.", "system", "One.\nTwo."),
         ("# @temperature 0", "temperature", 0),
         ('# @output_schema {"type": "object"}', "output_schema", {"type": "object"}),

@@ -8,12 +8,11 @@ import pytest
 
 from strata.notebook import files
 from strata.notebook.document import load_notebook
-from strata.notebook.editor import NotebookEditor
+from strata.notebook.editor import NotebookEditor, assign_orders
 from strata.notebook.errors import AlreadyExists, InvalidEdit, NotebookError, SourceConflict
+from strata.notebook.files import RuntimeState
 from strata.notebook.history import SourceHistory
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
-from strata.notebook.ordering import assign_orders
-from strata.notebook.runtime_state import RuntimeState
 from tests.support.folders import contents, write_folder
 
 TOP = '''# top 1

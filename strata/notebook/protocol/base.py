@@ -10,13 +10,13 @@ from strata.notebook.limits import MAX_SOURCE_CHARACTERS
 
 
 class WireRequest(BaseModel):
-    """What a client sends. Unknown fields are ignored."""
+    """The base of every model that a client sends. Unknown fields are ignored."""
 
     model_config = ConfigDict(defer_build=True)
 
 
 class WireModel(BaseModel):
-    """What the server sends. Every field is present unless its default is `absent()`."""
+    """The base of every model that the server sends. Only `absent()` fields may be left out."""
 
     model_config = ConfigDict(defer_build=True, json_schema_serialization_defaults_required=True)
 

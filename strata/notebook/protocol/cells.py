@@ -36,13 +36,15 @@ class Display(WireModel):
 
 
 class ConsoleSpan(WireModel):
-    """The next `length` code points of a stream."""
+    """A run of console text in a cell's output: the next `length` code points of a stream."""
 
     kind: Stream
     length: int
 
 
 class DisplaySpan(WireModel):
+    """The place of a display in a cell's output."""
+
     kind: Literal["display"] = "display"
     index: int
 
@@ -58,6 +60,8 @@ class CausalityDetail(WireModel):
 
 
 class Causality(WireModel):
+    """Why a cell is stale."""
+
     reason: Literal["self", "upstream", "env"]
     details: list[CausalityDetail]
 
@@ -112,6 +116,8 @@ class TestCase(WireModel):
 
 
 class TestReport(WireModel):
+    """The counts and cases of one run of a cell's tests."""
+
     passed: int = 0
     failed: int = 0
     errored: int = 0
@@ -122,6 +128,8 @@ class TestReport(WireModel):
 
 
 class TestResult(TestReport):
+    """A cell's latest test report, and whether the cell has changed since."""
+
     stale: bool = False
     auto_installed: list[str] = []
 
@@ -139,6 +147,8 @@ class Widget(WireModel):
 
 
 class CellInput(WireModel):
+    """A mount or other outside source that a cell reads."""
+
     kind: Literal["mount", "table", "fetch"]
     name: str
     uri: str
@@ -153,7 +163,7 @@ class MutationWarning(WireModel):
 
 
 class CellOutline(WireModel):
-    """What a cell's source and its place in the graph say about it."""
+    """The fields of a cell that follow from its source and its place in the graph."""
 
     id: str
     source_hash: str
@@ -173,7 +183,7 @@ class CellOutline(WireModel):
 
 
 class DagCell(CellOutline):
-    """These are set for an edited cell only, and `source` not in the editor's own copy."""
+    """A cell in a graph update. Only an edited cell has these; its editor gets no `source`."""
 
     source: str | None = None
     language: str | None = absent()
@@ -182,7 +192,7 @@ class DagCell(CellOutline):
 
 
 class CellView(CellOutline):
-    """All that a client needs to draw a cell."""
+    """A cell, with all that a client needs to draw it."""
 
     source: str
     file: str
@@ -232,7 +242,7 @@ class CellView(CellOutline):
 
 
 class RemoteRun(WireModel):
-    """Where a cell ran, when that was not here."""
+    """The fields that say where a cell ran, if it ran on a worker."""
 
     remote_worker: str | None = absent()
     remote_transport: str | None = absent()
@@ -242,7 +252,7 @@ class RemoteRun(WireModel):
 
 
 class RunReport(RemoteRun):
-    """What one cell's run gave. `stdout` and `stderr` are complete."""
+    """The result of one run of a cell. `stdout` and `stderr` are complete."""
 
     cell_id: str
     stdout: str

@@ -62,7 +62,7 @@ class WidgetUpdatePayload(CellPayload):
 
 
 class CodeQueryPayload(CellPayload):
-    """`cursor_pos` counts code points."""
+    """A request for completions or a signature. `cursor_pos` counts code points."""
 
     request_id: str | int
     code: Source
@@ -74,7 +74,7 @@ class InputReplyPayload(CellPayload):
 
 
 class CommSendPayload(WireRequest):
-    """`buffers` are base64."""
+    """A Jupyter comm message for the kernel. `buffers` are base64."""
 
     msg_type: Literal["comm_open", "comm_msg", "comm_close"]
     content: dict[str, Any]
@@ -83,7 +83,7 @@ class CommSendPayload(WireRequest):
 
 
 class AssistantAskPayload(WireRequest):
-    """`cell_id` is the cell that the user is on."""
+    """A question for the assistant. `cell_id` is the cell that the user is on."""
 
     text: str = Field(pattern=r"\S", max_length=100_000)
     cell_id: str | None = Field(default=None, max_length=500)

@@ -57,7 +57,7 @@ class Dependency(WireModel):
 
 
 class REnvironment(WireModel):
-    """Strata does not manage renv, so this always reads as absent."""
+    """The state of renv. Strata does not manage renv, so it always reads as absent."""
 
     has_lockfile: bool = False
     current_lock_hash: str = ""
@@ -73,7 +73,7 @@ class REnvironment(WireModel):
 
 
 class EnvironmentStatus(WireModel):
-    """`environment_job` is the running job, else the latest finished one."""
+    """The environment and its jobs. `environment_job` is the running one, or else the latest."""
 
     environment: EnvironmentView
     environment_job: Job | None
@@ -82,5 +82,7 @@ class EnvironmentStatus(WireModel):
 
 
 class EnvInfo(EnvironmentStatus):
+    """The environment's status, with its packages."""
+
     dependencies: list[Dependency]
     resolved_dependencies: list[Dependency]

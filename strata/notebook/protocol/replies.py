@@ -1,4 +1,4 @@
-"""What the REST routes answer."""
+"""The replies of the REST routes."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from strata.notebook.protocol.state import (
 
 
 class ErrorReply(WireModel):
-    """`detail` is text, an object with `message` and `code`, or for 422 a list of faults."""
+    """An error. `detail` is text, an object with `message` and `code`, or for 422 a list."""
 
     detail: str | dict[str, Any] | list[dict[str, Any]]
 
@@ -314,6 +314,8 @@ class JobAccepted(JobReply):
 
 
 class EnvChange(JobReply):
+    """The result of a finished change to the environment."""
+
     success: bool = True
     lockfile_changed: bool
     stale_cell_count: int

@@ -17,13 +17,7 @@ from pydantic import (
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import ConnectionSpec, Language, MountSpec, WorkerSpec, describe
-from strata.notebook.protocol.base import (
-    Author,
-    Package,
-    Source,
-    VariantMode,
-    WireRequest,
-)
+from strata.notebook.protocol.base import Author, Package, Source, VariantMode, WireRequest
 
 PathText = Annotated[str, Field(max_length=4096)]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=255)]
@@ -43,7 +37,7 @@ def _refuse_as_bad_value(
         raise InvalidEdit(f"{info.field_name}: {describe(error)}") from None
 
 
-_OR_400 = WrapValidator(_refuse_as_bad_value)  # Where clients expect that rather than 422.
+_OR_400 = WrapValidator(_refuse_as_bad_value)  # For fields where clients expect 400, not 422.
 
 
 class PathRequest(WireRequest):
@@ -88,7 +82,7 @@ class ExportQuery(WireRequest):
 
 
 class AddCellRequest(WireRequest):
-    """`file` adopts a file of `cells/` that the manifest does not list."""
+    """A new cell. `file` adopts a file of `cells/` that the manifest does not list."""
 
     after_cell_id: str | None = None
     before_cell_id: str | None = None
@@ -183,7 +177,7 @@ class RunOnSaveRequest(WireRequest):
 
 
 class AiRequest(WireRequest):
-    """A null or blank model means the server's default."""
+    """The notebook's model. Null or blank means the server's default."""
 
     model: ShortText | None = None
 

@@ -53,7 +53,7 @@ class DagUpdatePayload(Graph):
 
 
 class RunStartedPayload(WireModel):
-    """The cells as planned now. A run plans again after each cell."""
+    """The start of a run, with its cells as first planned. It plans again after each cell."""
 
     cell_ids: list[str]
 
@@ -100,7 +100,7 @@ class CellOutputPayload(RunReport):
 
 
 class CellErrorPayload(RemoteRun):
-    """`traceback` keeps IPython's colours. `displays` are those made before the failure."""
+    """A cell's failure. `traceback` keeps IPython's colours; `displays` came before the error."""
 
     cell_id: str
     error: str
@@ -116,7 +116,7 @@ class CellErrorPayload(RemoteRun):
 
 
 class CellRestoredPayload(WireModel):
-    """Another stored result became the cell's own without a run, as when an edit is undone."""
+    """A cell that took on another stored result without running, as when an edit is undone."""
 
     cell: CellView
 
@@ -258,7 +258,7 @@ class InputRequestPayload(WireModel):
 
 
 class CommMessagePayload(WireModel):
-    """`buffers` are base64."""
+    """A Jupyter comm message from the kernel. `buffers` are base64."""
 
     msg_type: str
     content: dict[str, Any]
@@ -318,7 +318,7 @@ class AssistantEntry(WireModel):
 
 
 class AssistantStatePayload(WireModel):
-    """`problem` says why asking would fail."""
+    """The assistant's conversation. `problem` says why a question would fail."""
 
     entries: list[AssistantEntry] = []
     busy: bool = False
@@ -344,7 +344,7 @@ class SessionClosedPayload(WireModel):
 
 
 class ErrorPayload(WireModel):
-    """Branch on `code`, never on the text. `source` and `source_hash` come with a conflict."""
+    """A refused request. Branch on `code`, not the text. A conflict also gives the `source`."""
 
     error: str
     code: ErrorCode | None = absent()

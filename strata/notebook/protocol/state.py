@@ -10,7 +10,7 @@ from strata.notebook.protocol.environment import EnvironmentStatus
 
 
 class Edge(WireModel):
-    """`variable` is empty for `# @after`."""
+    """A dependency between two cells. `variable` is empty for `# @after`."""
 
     from_cell_id: str
     to_cell_id: str
@@ -50,7 +50,7 @@ class MalformedConnectionView(WireModel):
 
 
 class FileDiagnostic(WireModel):
-    """Why a file on disk cannot be used. The last good state stays meanwhile."""
+    """A reason why a file cannot be loaded. The session keeps the last good state meanwhile."""
 
     file: str
     line: int | None
@@ -58,7 +58,7 @@ class FileDiagnostic(WireModel):
 
 
 class EnvStatus(WireModel):
-    """`env_session_only` names the secrets that this session holds but the manifest does not."""
+    """A notebook's environment variables. `env_session_only` names secrets not in the manifest."""
 
     env: dict[str, str]
     env_sources: dict[str, str]
@@ -97,7 +97,7 @@ class NotebookView(EnvStatus, EnvironmentStatus):
 
 
 class Config(WireModel):
-    """What this server offers the caller."""
+    """The options that this server offers the caller."""
 
     deployment_mode: Literal["personal", "service"]
     default_parent_path: str
@@ -110,6 +110,8 @@ class Config(WireModel):
 
 
 class Opened(NotebookView, Config):
+    """The reply to opening a notebook: its state, the session and the server's options."""
+
     session_id: str
     path: str
     dag: DagView
@@ -139,6 +141,8 @@ class CatalogWorker(WireModel):
 
 
 class Catalog(WireModel):
+    """The workers that a notebook can use."""
+
     workers: list[CatalogWorker]
     definitions_editable: bool
     health_checked_at: int
