@@ -60,12 +60,10 @@ def _as_loop(program: Program, cell: Cell) -> Program:
         errors = (each.message for each in annotations.diagnostics if each.code.startswith("loop_"))
         return replace(program, refusal=program.refusal or f"{next(errors, '@loop is unclear')}.")
     until = analyse(loop.until_expr or "").facts
-    read_after_body = {
-        name: len(analysis.sure) for name in until.reads if name not in analysis.sure
-    }
+    after_body = {name: len(analysis.sure) for name in until.reads if name not in analysis.sure}
     analysis = replace(
         analysis,
-        reads={**read_after_body, loop.carry: 0, **analysis.reads},
+        reads={**after_body, loop.carry: 0, **analysis.reads},
         mentions=analysis.mentions - {loop.carry, *until.reads},
         reads_anything=analysis.reads_anything or until.reads_anything,
         volatile=analysis.volatile or until.volatile,

@@ -10,6 +10,7 @@ from strata.analysis.results import StaticAnalysis
 from strata.languages.program import Program, is_variable
 from strata_kernel.common import strings
 from strata_kernel.common.records import digest
+from strata_kernel.rules import r as rules
 
 _TOKEN = re.compile(
     r"""[^\S\n]+ | \#[^\n]*
@@ -24,21 +25,6 @@ _LEFTWARD, _RIGHTWARD = ("<-", "<<-", ":=", "%<>%"), ("->", "->>")
 _NO_READ_AFTER, _NO_READ_BEFORE = ("$", "@", "::", ":::", "->"), ("<-", "=", "::", ":::")
 _OPENING, _CLOSING = ("(", "[", "{"), (")", "]", "}")
 _CONTROL = frozenset({"if", "else", "for", "while", "repeat", "function", "\\"})
-_LAZY = frozenset({"function", "\\", "~", "quote", "expression", "aes"})  # Code that runs later.
-_BIND_THEIR_ARGUMENTS = frozenset(
-    {"rm", "remove", "data", "set", "setDT", "setDF", "setnames", "setorder", "setkey", "setattr"}
-)
-_BIND_ANYTHING = frozenset({"assign", "load", "source", "sys.source", "list2env", "eval", "ls"})
-_READ_ANYTHING = _BIND_ANYTHING | {"get", "get0", "mget", "exists", "globalenv", ".GlobalEnv"}
-_VOLATILE = {
-    **dict.fromkeys(("Sys.Date", "Sys.time", "today", "now"), "it asked for today's date"),
-    **dict.fromkeys(("dbConnect", "dbGetQuery", "dbReadTable"), "it used a database or a service"),
-    **dict.fromkeys(
-        ("download.file", "install.packages", "GET", "POST", "req_perform", "curl", "read_html"),
-        "it used the network",
-    ),
-}
-_URL = re.compile(r"(?:https?|ftps?|s3|gs)://")
 
 
 class _RToken(NamedTuple):
@@ -66,11 +52,11 @@ def prepare(code: str) -> Program:
     for tokens in _statements(code):
         names, calls = set(_read_in(tokens)), set(_called_in(tokens))
         literals = [token.text for token in tokens if token.kind == "string"]
-        if _LAZY.intersection(token.text for token in tokens if token.kind != "string"):
+        if rules.DELAYS_CODE.intersection(token.text for token in tokens if token.kind != "string"):
             needs |= names
             if _volatile_reason(calls, literals):
                 traits.add("volatile")
-            if calls & _READ_ANYTHING:
+            if calls & rules.READ_ANYTHING:
                 traits.add("dynamic")
         target = _surely_bound(tokens)
         bound = set(_bound_in(tokens, calls))
@@ -87,10 +73,10 @@ def prepare(code: str) -> Program:
         mentions=frozenset(variables),  # Most are R's built-ins, or column names.
         binds=frozenset(filter(is_variable, binds)),
         sure=tuple(filter(is_variable, sure)),
-        reads_anything=bool(called & _READ_ANYTHING),
-        binds_anything=bool(called & _BIND_ANYTHING),
+        reads_anything=bool(called & rules.READ_ANYTHING),
+        binds_anything=bool(called & rules.BIND_ANYTHING),
         paths=tuple(dict.fromkeys(path for text in texts for path in strings.paths_in(text))),
-        writes_files=any(re.search(r"write|save|png|pdf|svg|sink", name) for name in called),
+        writes_files=any(map(rules.WRITES_FILES.search, called)),
         volatile=_volatile_reason(called, texts),
     )
     later = {"needs": sorted(filter(is_variable, needs)), "traits": sorted(traits)}
@@ -98,9 +84,9 @@ def prepare(code: str) -> Program:
 
 
 def _volatile_reason(called: set[str], texts: Sequence[str]) -> str:
-    if any(map(_URL.match, texts)):
+    if any(map(rules.URL.match, texts)):
         return "it used the network"
-    return next(filter(None, map(_VOLATILE.get, sorted(called))), "")
+    return next(filter(None, map(rules.VOLATILE.get, sorted(called))), "")
 
 
 def _tokens(code: str) -> Iterator[_RToken]:
@@ -172,7 +158,7 @@ def _bound_in(tokens: list[_RToken], calls: set[str]) -> Iterator[str]:
     """Every variable to the left of an assignment: `names(x)[i] <- y` gives both x and i."""
     left: list[str] = []
     brackets: list[str] = []
-    binds_all, is_loop_variable, previous = bool(calls & _BIND_THEIR_ARGUMENTS), False, ""
+    binds_all, is_loop_variable, previous = bool(calls & rules.BIND_THEIR_ARGUMENTS), False, ""
     for before, token, after in _with_adjacent_marks(tokens):
         mark = token.mark
         if mark in _OPENING:

@@ -280,9 +280,8 @@ def _positive(value: str) -> int:
 
 def _timeout(value: str) -> float:
     if not 0 < _number(value) <= MAX_TIMEOUT_SECONDS:
-        raise _InvalidValue(
-            f"seconds, above 0 and up to {MAX_TIMEOUT_SECONDS:.0f}", "timeout_not_numeric"
-        )
+        expected = f"seconds, above 0 and up to {MAX_TIMEOUT_SECONDS:.0f}"
+        raise _InvalidValue(expected, "timeout_not_numeric")
     return float(value)
 
 
@@ -301,9 +300,8 @@ def _cache(value: str) -> CachePolicy:
     for known in ("fingerprint", "forever", "session", "snapshot"):
         if kind == known and not equals:
             return CachePolicy(known)
-    raise _InvalidValue(
-        "fingerprint, forever, session, snapshot or ttl=SECONDS", "cache_policy_unknown"
-    )
+    expected = "fingerprint, forever, session, snapshot or ttl=SECONDS"
+    raise _InvalidValue(expected, "cache_policy_unknown")
 
 
 def _variant(value: str) -> tuple[str, str]:

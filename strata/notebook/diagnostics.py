@@ -11,7 +11,7 @@ from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import NotebookError
 from strata.notebook.manifest import error_at
 from strata.notebook.models import DRIVERS, VARIANT_MODES, ConnectionSpec
-from strata.notebook.secrets import indirection, is_secret_name, without_password
+from strata.notebook.secrets import is_secret_name, referenced_variable, without_password
 
 Defines = Callable[[str], Collection[str]]
 """Takes a cell's id, and returns the names that the cell binds."""
@@ -125,7 +125,7 @@ def _check_connection(connection: ConnectionSpec, line: int) -> Iterator[Diagnos
     if connection.driver not in DRIVERS:
         message = f"driver {connection.driver!r} is not one of {', '.join(DRIVERS)}"
         yield Diagnostic("error", "connection_driver_unknown", message, line)
-    literal = [f"auth.{k}" for k, v in connection.auth.items() if v and not indirection(v)]
+    literal = [f"auth.{k}" for k, v in connection.auth.items() if v and not referenced_variable(v)]
     extra = connection.model_extra or {}
     literal += [key for key, value in extra.items() if without_password(str(value)) != str(value)]
     for key in literal:

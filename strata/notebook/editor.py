@@ -35,7 +35,7 @@ from strata.notebook.models import (
 )
 from strata.notebook.saving import Data, ManifestDraft, SaveResult, editing, set_malformed_aside
 from strata.notebook.scaffold import check_name, is_plain_id, new_cell_id
-from strata.notebook.secrets import indirection
+from strata.notebook.secrets import referenced_variable
 from strata.notebook.sources import CellFile, SaveToHistory, checked_source
 
 _NOT_COPIED = ("id", "file", "language", "order", "created_by", "updated_by")
@@ -215,7 +215,7 @@ class NotebookEditor:
             tables = {t.pop("name"): t for t in _spec_tables(draft.data, "connection", connections)}
             for table in tables.values():
                 for key, value in table.get("auth", {}).items():
-                    table["auth"][key] = value if indirection(value) else ""
+                    table["auth"][key] = value if referenced_variable(value) else ""
             _put(draft.data, "connections", tables or None)
             return draft.save()
 

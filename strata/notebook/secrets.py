@@ -34,7 +34,7 @@ class Confidential(Struct, frozen=True):
         return f"<{type(self).__name__}>"
 
 
-def indirection(value: object) -> str | None:
+def referenced_variable(value: object) -> str | None:
     """The variable that a `${VAR}` value names; None for any other value."""
     match = VARIABLE.fullmatch(value) if isinstance(value, str) else None
     return match[1] if match else None
@@ -65,7 +65,7 @@ def map_credentials(
         return {name: map_credentials(item, change, name, key) for name, item in value.items()}
     if isinstance(value, list):
         return [map_credentials(item, change, key, table) for item in value]
-    if not isinstance(value, str) or not value or indirection(value):
+    if not isinstance(value, str) or not value or referenced_variable(value):
         return value
     is_login = table == "auth" and key not in _ACCOUNT_KEYS
     is_secret = is_login or is_secret_name(key) or bool(_CREDENTIAL_KEY.fullmatch(key))
