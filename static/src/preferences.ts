@@ -1,4 +1,17 @@
-import { stored } from "./ui/stored";
+import { signal, type Signal } from "@preact/signals";
+
+/** A preference that this browser remembers, unless it denies storage to an embedded page. */
+function stored<T>(name: string, initial: T): Signal<T> {
+  const key = `strata.${name}`;
+  const value = signal(initial);
+  try {
+    value.value = JSON.parse(localStorage.getItem(key) ?? "null") ?? initial;
+    value.subscribe((current) => localStorage.setItem(key, JSON.stringify(current)));
+  } catch {
+    // The preference then lasts as long as the page.
+  }
+  return value;
+}
 
 export const theme = stored<"system" | "light" | "dark">("theme", "system");
 export const wide = stored("wide", false);
@@ -11,5 +24,6 @@ theme.subscribe((name) => (document.documentElement.dataset.theme = name));
 export function toggleTheme(): void {
   const systemIsDark = matchMedia("(prefers-color-scheme: dark)").matches;
   const wantDark = theme.value === "system" ? !systemIsDark : theme.value === "light";
-  theme.value = wantDark === systemIsDark ? "system" : wantDark ? "dark" : "light";
+  if (wantDark === systemIsDark) theme.value = "system";
+  else theme.value = wantDark ? "dark" : "light";
 }

@@ -12,7 +12,7 @@ function parse(): NotebookRoute | null {
   const query = new URLSearchParams(rest.join("?"));
   const path = query.get("path");
   if (!path || (page !== "notebook" && page !== "app")) return null;
-  // A session's id lets its holder in, so an editor's does not stay in the address bar.
+  // A session id grants access, so the editing page removes it from the address bar.
   if (page === "notebook") history.replaceState(null, "", linkTo(page, path));
   return { page, path, session: query.get("session") };
 }
@@ -23,7 +23,7 @@ addEventListener("hashchange", () => (route.value = parse()));
 
 export const HOME = "#/";
 
-/** By path, since a session's id does not outlive the server. */
+/** A link to a notebook. It names the path, since a session id does not outlive the server. */
 export function linkTo(page: NotebookRoute["page"], path: string, session?: string): string {
   const link = `#/${page}?path=${encodeURIComponent(path).replaceAll("%2F", "/")}`;
   return session ? `${link}&session=${session}` : link;

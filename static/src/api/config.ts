@@ -1,8 +1,8 @@
 import type { Config } from "../protocol.generated";
-import { useLoaded } from "../ui/hooks";
+import { useAsync } from "../ui/hooks";
 import { api } from "./http";
 
-/** What this server offers, once it has said. */
+/** The server's configuration, or undefined while it loads. */
 export function useConfig(): Config | undefined {
-  return useLoaded(() => api.get<Config>("/config"), []).value;
+  return useAsync(() => api.get<Config>("/config"), []).value;
 }

@@ -1,6 +1,8 @@
+import type { Opened } from "../protocol.generated";
+
 type Query = Record<string, string | number | boolean | null | undefined>;
 
-/** The server refused a request, or with status 0, could not be reached. */
+/** A failed request. Status 0 means that the server could not be reached. */
 export class ApiError extends Error {
   constructor(
     readonly status: number,
@@ -51,8 +53,8 @@ async function request<T>(method: string, url: string, body?: object): Promise<T
   return (await fetchOk(url, { method, ...content })).json() as Promise<T>;
 }
 
-/** Requests under `/v1/notebooks` and then `prefix()`. */
-export function client(prefix: () => string) {
+/** A REST client whose paths are relative to `/v1/notebooks` followed by `prefix()`. */
+export function restClient(prefix: () => string) {
   const url = (path: string, query?: Query) => apiUrl(prefix() + path, query);
   return {
     url,
@@ -63,4 +65,19 @@ export function client(prefix: () => string) {
   };
 }
 
-export const api = client(() => "");
+export const api = restClient(() => "");
+
+const prefetched = new Map<string, Promise<Opened>>();
+
+export function openNotebook(path: string): Promise<Opened> {
+  const reply = prefetched.get(path) ?? api.post<Opened>("/open", { path });
+  prefetched.delete(path);
+  return reply;
+}
+
+/** Start the request early. The next `openNotebook(path)` takes its reply, or its failure. */
+export function prefetchNotebook(path: string): void {
+  const reply = openNotebook(path);
+  reply.catch(() => {});
+  prefetched.set(path, reply);
+}

@@ -6,7 +6,7 @@ export type FrameHandlers = {
   [Type in keyof WsServerPayloadMap]?: (payload: WsServerPayloadMap[Type]) => void;
 };
 
-/** Typed frames over one WebSocket at a time. Listeners outlive reconnects. */
+/** A WebSocket that carries typed frames. Its listeners stay registered across reconnects. */
 export class Socket {
   private current: WebSocket | null = null;
   private readonly listeners = new Set<FrameHandlers>();
@@ -28,7 +28,7 @@ export class Socket {
     this.current = null;
   }
 
-  /** False when there is no connection. Nothing is queued. */
+  /** Returns false when there is no connection. Nothing is queued. */
   send<Type extends keyof WsClientPayloadMap>(
     type: Type,
     payload: WsClientPayloadMap[Type],

@@ -3,10 +3,10 @@ import type { AssistantEntry } from "../protocol.generated";
 import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { Notice } from "../ui/Notice";
-import { report } from "../ui/toasts";
+import { toastOnError } from "../ui/toasts";
 import { Conversation } from "./conversation";
 import { Reply } from "./Reply";
-import { Step } from "./Step";
+import { ToolCall } from "./ToolCall";
 import "./assistant.css";
 
 export function AssistantPanel() {
@@ -27,7 +27,7 @@ export function AssistantPanel() {
     if (atEnd.current) log.current!.scrollTop = log.current!.scrollHeight;
   }, [entries]);
 
-  const choose = (model: string | null) => report(notebook.configure("/ai", { model }));
+  const choose = (model: string | null) => toastOnError(notebook.configure("/ai", { model }));
   const ask = () => {
     atEnd.current = true;
     conversation.ask();
@@ -70,7 +70,7 @@ export function AssistantPanel() {
           </p>
         )}
         {entries.map((entry) => (
-          <Entry key={entry.id} entry={entry} />
+          <ChatEntry key={entry.id} entry={entry} />
         ))}
         {state?.busy && entries.at(-1)?.status !== "waiting" && <progress />}
       </div>
@@ -104,7 +104,7 @@ export function AssistantPanel() {
   );
 }
 
-function Entry({ entry }: { entry: AssistantEntry }) {
+function ChatEntry({ entry }: { entry: AssistantEntry }) {
   switch (entry.kind) {
     case "user":
       return (
@@ -115,7 +115,7 @@ function Entry({ entry }: { entry: AssistantEntry }) {
     case "assistant":
       return <Reply text={entry.text} />;
     case "tool":
-      return <Step entry={entry} />;
+      return <ToolCall entry={entry} />;
     default:
       return <Notice tone={entry.kind === "error" ? "error" : "info"}>{entry.text}</Notice>;
   }

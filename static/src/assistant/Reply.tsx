@@ -3,12 +3,12 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { sanitize } from "../outputs/sanitize";
 import "../outputs/prose.css";
 
-const asText = (textContent: string) =>
+const escapeHtml = (textContent: string) =>
   Object.assign(document.createElement("span"), { textContent }).outerHTML;
 
-// A model can be talked into putting data in a picture's address, so a reply loads nothing.
+// Prompt injection can make a model leak data through an image URL, so a reply loads nothing.
 const parser = new Marked({
-  renderer: { html: ({ text }) => asText(text), image: ({ raw }) => asText(raw) },
+  renderer: { html: ({ text }) => escapeHtml(text), image: ({ raw }) => escapeHtml(raw) },
 });
 
 export function Reply({ text }: { text: string }) {

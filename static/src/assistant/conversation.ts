@@ -3,9 +3,9 @@ import type { AssistantEntry, AssistantStatePayload } from "../protocol.generate
 import type { Notebook } from "../state/notebook";
 import { toast } from "../ui/toasts";
 
-export const PANEL = "assistant";
+const PANEL_ID = "assistant";
 
-/** The session's conversation. It outlives the panel, so that no approval goes unnoticed. */
+/** The chat with the assistant. It outlives the panel, so that no approval request is missed. */
 export class Conversation {
   private static readonly all = new WeakMap<Notebook, Conversation>();
 
@@ -25,31 +25,31 @@ export class Conversation {
         this.state.value = state;
         this.entries.value = entries;
       },
-      assistant_entry: ({ entry }) => this.take(entry),
+      assistant_entry: ({ entry }) => this.upsert(entry),
       assistant_delta: ({ entry_id, text }) => {
         const entry = this.entries.peek().find(({ id }) => id === entry_id);
-        if (entry) this.take({ ...entry, text: entry.text + text });
+        if (entry) this.upsert({ ...entry, text: entry.text + text });
       },
     });
   }
 
   ask(): void {
-    const { socket, selected } = this.notebook;
+    const { socket, cells } = this.notebook;
     const text = this.draft.peek().trim();
     if (!text || this.state.peek()?.busy) return;
-    this.notebook.saveAll(); // It is asked about what is on the screen.
-    socket.send("assistant_ask", { text, cell_id: selected.peek()?.id ?? null });
+    this.notebook.cells.saveAll(); // The assistant must see the text that is on the screen.
+    socket.send("assistant_ask", { text, cell_id: cells.selected.peek()?.id ?? null });
   }
 
-  private take(entry: AssistantEntry): void {
+  private upsert(entry: AssistantEntry): void {
     const entries = this.entries.peek();
     const at = entries.findIndex(({ id }) => id === entry.id);
     this.entries.value = at < 0 ? [...entries, entry] : entries.with(at, entry);
-    // Only now, so that a question which was refused or lost is still there to send.
+    // Clear the input only when the server echoes it, so that a lost question can be sent again.
     if (entry.kind === "user" && entry.text === this.draft.peek().trim()) this.draft.value = "";
     const { panel } = this.notebook;
-    if (entry.status === "waiting" && panel.peek() !== PANEL) {
-      const action = { label: "Review", run: () => (panel.value = PANEL) };
+    if (entry.status === "waiting" && panel.peek() !== PANEL_ID) {
+      const action = { label: "Review", run: () => (panel.value = PANEL_ID) };
       toast("The assistant waits for your approval.", { action });
     }
   }

@@ -5,33 +5,34 @@ import { kindOf } from "../editor/languages";
 import { CellOutputs } from "../outputs/CellOutputs";
 import { Markdown } from "../outputs/Markdown";
 import type { Cell } from "../state/cell";
+import { useNotebook } from "../state/notebook";
 import { IconButton } from "../ui/Button";
 import { classes } from "../ui/format";
 import { useNearViewport } from "../ui/hooks";
-import { report } from "../ui/toasts";
+import { toastOnError } from "../ui/toasts";
 import { CellHeader, RunButton } from "./CellHeader";
 import { CellNotices } from "./CellNotices";
 import { CellTests } from "./CellTests";
 import { Controls } from "./Controls";
 import { dropTarget } from "./dragging";
-import { Obstacle } from "./Obstacle";
+import { SaveErrorNotice } from "./SaveErrorNotice";
 
 /**
- * A cell in the column. Until it has come near the screen it is only its text, which the browser's
- * search still finds. Its outputs then stay, but its editor exists only while it is near.
+ * One cell on the page. Until it first nears the viewport it is plain text, which the browser's
+ * search still finds. After that its outputs stay mounted, but its editor only while it is near.
  */
 export function CellBlock({ cell, eager }: { cell: Cell; eager: boolean }) {
-  const { notebook } = cell;
+  const notebook = useNotebook();
   const element = useRef<HTMLElement>(null);
   const selected = cell.selected.value;
   const near = useNearViewport(element, eager) || selected;
   const seen = useRef(false);
   seen.current ||= near;
 
-  const caret = cell.caret.value;
+  const target = cell.focusRequest.value;
   useLayoutEffect(() => {
-    if (caret !== "cell") return;
-    cell.caret.value = null;
+    if (target !== "cell") return;
+    cell.focusRequest.value = null;
     const block = element.current!;
     block.focus({ preventScroll: true });
     const fits = block.offsetHeight < innerHeight - 120;
@@ -39,11 +40,11 @@ export function CellBlock({ cell, eager }: { cell: Cell; eager: boolean }) {
     if (fits || top < 0 || top > innerHeight - 120) {
       block.scrollIntoView({ block: fits ? "nearest" : "start" });
     }
-  }, [caret]);
+  }, [target]);
 
   const language = cell.language.value;
   const insertAbove = () =>
-    report(notebook.structure.add({ language: "python" }, { before: cell }));
+    toastOnError(notebook.structure.add({ language: "python" }, { before: cell }));
   return (
     <section
       ref={element}
@@ -53,8 +54,8 @@ export function CellBlock({ cell, eager }: { cell: Cell; eager: boolean }) {
       data-status={cell.status}
       aria-label={`${kindOf(language).name} cell`}
       tabIndex={seen.current ? 0 : -1}
-      onFocusIn={() => (notebook.selected.value = cell)}
-      {...dropTarget(cell)}
+      onFocusIn={() => (notebook.cells.selected.value = cell)}
+      {...dropTarget(cell, notebook.structure)}
     >
       {seen.current ? (
         <>
@@ -96,7 +97,7 @@ function Source({ cell, near }: Props) {
       <div class="cell-source">
         {near ? <CellEditor cell={cell} /> : <SourceText cell={cell} />}
       </div>
-      <Obstacle cell={cell} />
+      <SaveErrorNotice cell={cell} />
     </>
   );
 }
@@ -115,13 +116,14 @@ function Code({ cell, near }: Props) {
 
 /** Rendered Markdown, which is also the preview while its source is open. */
 function Prose({ cell, near }: Props) {
+  const notebook = useNotebook();
   const text = cell.draft.text.value;
-  const editing = cell.editingProse.value || cell.draft.obstacle.value !== null;
+  const editing = cell.editingProse.value || cell.draft.saveError.value !== null;
   return (
     <div class={editing ? "cell-card" : "cell-plain"}>
       {editing && <Source cell={cell} near={near} />}
       {(text.trim() || !editing) && (
-        <div class="cell-prose" onDblClick={() => cell.notebook.focus(cell, "editor")}>
+        <div class="cell-prose" onDblClick={() => notebook.cells.focus(cell, "editor")}>
           {text.trim() ? <Markdown text={text} /> : <p class="muted">Double-click to write.</p>}
         </div>
       )}

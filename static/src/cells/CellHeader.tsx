@@ -1,9 +1,10 @@
 import { Ellipsis, FlaskConical, GripVertical, Pencil, Play, Square } from "lucide-preact";
-import { CELL_COMMANDS, LANGUAGE_COMMANDS } from "../commands/cellCommands";
+import { CELL_COMMANDS, LANGUAGE_COMMANDS, type CellTarget } from "../commands/cellCommands";
 import { bind } from "../commands/command";
 import { kindOf } from "../editor/languages";
-import { Person } from "../notebook/Presence";
+import { Avatar } from "../notebook/Presence";
 import type { Cell } from "../state/cell";
+import { useNotebook } from "../state/notebook";
 import { IconButton } from "../ui/Button";
 import { Menu } from "../ui/Menu";
 import { CellStatus } from "./CellStatus";
@@ -12,24 +13,26 @@ import { dragHandle } from "./dragging";
 import { StaleCause } from "./StaleCause";
 import { VariantTabs } from "./VariantTabs";
 
-function menuOf(cell: Cell) {
+function menuOf(target: CellTarget) {
   const { rerun, force, inspect, tests, history, toggleOutput } = CELL_COMMANDS;
   const { addBelow, moveUp, moveDown, duplicate, remove } = CELL_COMMANDS;
   return [
-    bind([rerun, force], cell),
-    bind([inspect, tests, history, toggleOutput], cell),
-    bind([addBelow, moveUp, moveDown, duplicate], cell),
-    bind(LANGUAGE_COMMANDS, cell),
-    bind([remove], cell),
+    bind([rerun, force], target),
+    bind([inspect, tests, history, toggleOutput], target),
+    bind([addBelow, moveUp, moveDown, duplicate], target),
+    bind(LANGUAGE_COMMANDS, target),
+    bind([remove], target),
   ];
 }
 
-/** The quiet line above a cell: what it is, who is on it, and how its last run went. */
+/** The line above a cell: its name and language, who has it selected, and its status. */
 export function CellHeader({ cell }: { cell: Cell }) {
-  const { notebook } = cell;
+  const notebook = useNotebook();
   const { language, annotations, variant_group, test_source, test_result } = cell.view.value;
   const isProse = language === "markdown";
-  const here = notebook.others.value.filter(({ focused_cell_id }) => focused_cell_id === cell.id);
+  const present = notebook.collaborators.value.filter(
+    ({ focused_cell_id }) => focused_cell_id === cell.id,
+  );
   return (
     <div class="cell-header">
       {!isProse && language !== "python" && <span class="cell-kind">{kindOf(language).name}</span>}
@@ -44,22 +47,22 @@ export function CellHeader({ cell }: { cell: Cell }) {
             icon={Pencil}
             size={13}
             label="Edit"
-            onClick={() => notebook.focus(cell, "editor")}
+            onClick={() => notebook.cells.focus(cell, "editor")}
           />
         )}
         <span class="icon-button grip" title="Drag to move" {...dragHandle(cell)}>
           <GripVertical size={14} />
         </span>
-        <Menu icon={Ellipsis} label="Cell actions" groups={() => menuOf(cell)} />
+        <Menu icon={Ellipsis} label="Cell actions" groups={() => menuOf({ cell, notebook })} />
       </span>
-      {here.map(({ principal }) => (
-        <Person name={principal} named />
+      {present.map(({ principal }) => (
+        <Avatar name={principal} named />
       ))}
       {test_source && (
         <button
           class={`cell-badge ${testSummary(test_result).tone}`}
           aria-expanded={cell.testsOpen.value}
-          onClick={() => CELL_COMMANDS.tests.run(cell)}
+          onClick={() => CELL_COMMANDS.tests.run({ cell, notebook })}
         >
           <FlaskConical size={12} />
           {testSummary(test_result).text}
@@ -72,7 +75,7 @@ export function CellHeader({ cell }: { cell: Cell }) {
 }
 
 export function RunButton({ cell }: { cell: Cell }) {
-  const { runs } = cell.notebook;
+  const { runs } = useNotebook();
   return (
     <div class="cell-run">
       {cell.status.value === "running" ? (

@@ -2,7 +2,7 @@ import { Plus } from "lucide-preact";
 import { KINDS } from "../editor/languages";
 import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
-import { report } from "../ui/toasts";
+import { toastOnError } from "../ui/toasts";
 import { CellBlock } from "./CellBlock";
 import "./cells.css";
 
@@ -11,7 +11,7 @@ const FIRST_SCREEN = 8;
 
 export function CellList() {
   const notebook = useNotebook();
-  const cells = notebook.activeCells.value;
+  const cells = notebook.cells.active.value;
   return (
     <>
       {!cells.length && (
@@ -32,7 +32,7 @@ export function CellList() {
           <Button
             icon={Plus}
             tone="quiet"
-            onClick={() => report(notebook.structure.add({ language }))}
+            onClick={() => toastOnError(notebook.structure.add({ language }))}
           >
             {name}
           </Button>

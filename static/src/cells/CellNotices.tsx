@@ -1,16 +1,18 @@
 import type { Cell } from "../state/cell";
-import { useSettled } from "../ui/hooks";
+import { useNotebook } from "../state/notebook";
+import { useDebounced } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 
 /** Half-typed code is seldom valid, and a notice that comes and goes makes the page jump. */
-const TYPING_REST_MS = 1200;
+const TYPING_PAUSE_MS = 1200;
 
-/** What is wrong with a cell's text. */
+/** A cell's diagnostics. A syntax error is shown only after a pause in typing. */
 export function CellNotices({ cell }: { cell: Cell }) {
+  const notebook = useNotebook();
   const { annotation_diagnostics, status, source_hash } = cell.view.value;
-  const atRest = useSettled(source_hash, TYPING_REST_MS) === source_hash;
+  const typingPaused = useDebounced(source_hash, TYPING_PAUSE_MS) === source_hash;
   const diagnostics = annotation_diagnostics.filter(
-    ({ code }) => code !== "syntax_error" || (atRest && status !== "error"),
+    ({ code }) => code !== "syntax_error" || (typingPaused && status !== "error"),
   );
   return (
     <>
@@ -18,7 +20,7 @@ export function CellNotices({ cell }: { cell: Cell }) {
         <Notice tone={severity}>
           {line !== null && (
             <>
-              <button class="link" onClick={() => cell.notebook.focus(cell, { line })}>
+              <button class="link" onClick={() => notebook.cells.focus(cell, { line })}>
                 Line {line}
               </button>
               {": "}

@@ -7,10 +7,11 @@ import { kindOf } from "../editor/languages";
 import { PlainText } from "../outputs/PlainText";
 import type { TestResult } from "../protocol.generated";
 import type { Cell } from "../state/cell";
+import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { Notice } from "../ui/Notice";
-import { report } from "../ui/toasts";
-import { when } from "../ui/when";
+import { toastOnError } from "../ui/toasts";
+import { waitFor } from "../state/waitFor";
 import "./tests.css";
 
 const ICONS = { passed: Check, failed: X, error: X, skipped: Minus };
@@ -26,7 +27,7 @@ export function testSummary(result: TestResult | null): { text: string; tone: st
 
 /** A cell's pytest file, and how its last run went. */
 export function CellTests({ cell }: { cell: Cell }) {
-  const { notebook } = cell;
+  const notebook = useNotebook();
   const { test_source, test_result: result } = cell.view.value;
   const text = useSignal(test_source);
   const unsaved = useRef({ pending: false, timer: 0 }).current;
@@ -45,12 +46,12 @@ export function CellTests({ cell }: { cell: Cell }) {
     text.value = typed;
     clearTimeout(unsaved.timer);
     unsaved.pending = true;
-    unsaved.timer = window.setTimeout(() => report(save()), TYPING_PAUSE_MS);
+    unsaved.timer = window.setTimeout(() => toastOnError(save()), TYPING_PAUSE_MS);
   }
   async function run() {
     cell.draft.save();
     await save();
-    await when(() => !cell.draft.dirty.value);
+    await waitFor(() => !cell.draft.dirty.value);
     notebook.socket.send("cell_run_tests", { cell_id: cell.id, test_source: text.peek() });
   }
 
@@ -59,7 +60,9 @@ export function CellTests({ cell }: { cell: Cell }) {
       kindOf("python").grammar!,
       placeholder("def test_total(cell):\n    assert cell.total > 0"),
       EditorView.contentAttributes.of({ "aria-label": "Tests" }),
-      keymap.of(["Mod-Enter", "Shift-Enter"].map((key) => ({ key, run: () => !!report(run()) }))),
+      keymap.of(
+        ["Mod-Enter", "Shift-Enter"].map((key) => ({ key, run: () => !!toastOnError(run()) })),
+      ),
     ],
     [cell],
   );
@@ -67,7 +70,7 @@ export function CellTests({ cell }: { cell: Cell }) {
     <div class="tests">
       <header>
         <h3>Tests</h3>
-        <Button icon={Play} aria-busy={cell.testsRunning.value} onClick={() => report(run())}>
+        <Button icon={Play} aria-busy={cell.testsRunning.value} onClick={() => toastOnError(run())}>
           Run tests
         </Button>
       </header>

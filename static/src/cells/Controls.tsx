@@ -2,25 +2,26 @@ import { useEffect, useState } from "preact/hooks";
 import { Traceback } from "../outputs/Traceback";
 import type { WidgetDescriptor } from "../protocol.generated";
 import type { Cell } from "../state/cell";
+import { useNotebook } from "../state/notebook";
 import { asText } from "../ui/format";
 import "./controls.css";
 
 /** The controls that a widget cell declares. */
 export function Controls({ cell }: { cell: Cell }) {
   const { widget, error } = cell.view.value;
-  const { runs } = cell.notebook;
-  const [held, setHeld] = useState<Record<string, unknown>>({});
-  // A change stands in for the server's value until the runs that carry it have ended.
+  const { runs } = useNotebook();
+  const [editing, setEditing] = useState<Record<string, unknown>>({});
+  // Sent values are shown in place of the server's until the runs that they started have ended.
   const [sent, setSent] = useState<Record<string, unknown>>({});
   const idle = runs.idle.value;
   useEffect(() => {
     if (idle) setSent({});
   }, [idle]);
 
-  const values = { ...widget?.values, ...sent, ...held };
-  function choose(name: string, value: unknown, released: boolean) {
-    setHeld(released ? {} : { [name]: value });
-    if (!released) return;
+  const values = { ...widget?.values, ...sent, ...editing };
+  function choose(name: string, value: unknown, committed: boolean) {
+    setEditing(committed ? {} : { [name]: value });
+    if (!committed) return;
     setSent({ ...sent, [name]: value });
     runs.updateWidget(cell, { [name]: value });
   }
@@ -35,7 +36,7 @@ export function Controls({ cell }: { cell: Cell }) {
             <Control
               {...control}
               value={values[control.name] ?? control.default}
-              choose={(value, released = true) => choose(control.name, value, released)}
+              choose={(value, committed = true) => choose(control.name, value, committed)}
             />
           </label>
         ))}
@@ -47,7 +48,7 @@ export function Controls({ cell }: { cell: Cell }) {
 
 type Props = WidgetDescriptor & {
   value: unknown;
-  choose: (value: unknown, released?: boolean) => void;
+  choose: (value: unknown, committed?: boolean) => void;
 };
 
 function Control({ name, kind, params, value, choose }: Props) {

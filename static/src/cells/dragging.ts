@@ -1,6 +1,7 @@
 import type { TargetedDragEvent } from "preact";
 import type { Cell } from "../state/cell";
-import { report } from "../ui/toasts";
+import type { StructureEditor } from "../state/structure";
+import { toastOnError } from "../ui/toasts";
 
 type Drag = TargetedDragEvent<HTMLElement>;
 
@@ -25,7 +26,7 @@ function sideOf({ currentTarget, clientY }: Drag): "before" | "after" {
 }
 
 /** Attributes that let a dragged cell be dropped above or below `cell`. */
-export function dropTarget(cell: Cell) {
+export function dropTarget(cell: Cell, structure: StructureEditor) {
   return {
     onDragOver(event: Drag) {
       if (!dragged) return;
@@ -35,7 +36,7 @@ export function dropTarget(cell: Cell) {
     onDragLeave: (event: Drag) => delete event.currentTarget.dataset.drop,
     onDrop(event: Drag) {
       delete event.currentTarget.dataset.drop;
-      if (dragged) void report(cell.notebook.structure.move(dragged, cell, sideOf(event)));
+      if (dragged) void toastOnError(structure.move(dragged, cell, sideOf(event)));
     },
   };
 }

@@ -6,7 +6,7 @@ import "./commands.css";
 
 const MAX_CELLS = 30;
 
-/** Commands by their words, then the cells whose source has the text. */
+/** The command palette: commands that match the query, then cells whose source contains it. */
 export function Palette({ notebook, commands }: { notebook: Notebook; commands: MenuItem[] }) {
   const [query, setQuery] = useState("");
   const [index, setIndex] = useState(0);
@@ -68,11 +68,11 @@ export function Palette({ notebook, commands }: { notebook: Notebook; commands: 
 }
 
 function cellsWith(notebook: Notebook, wanted: string): MenuItem[] {
-  const found = notebook.activeCells.peek().flatMap((cell) => {
+  const found = notebook.cells.active.peek().flatMap((cell) => {
     const lines = cell.draft.text.peek().split("\n");
     const at = lines.findIndex((line) => line.toLowerCase().includes(wanted));
     if (at < 0) return [];
-    const run = () => notebook.focus(cell, { line: at + 1 });
+    const run = () => notebook.cells.focus(cell, { line: at + 1 });
     return { label: lines[at]!.trim().slice(0, 200), hint: cell.label.peek(), run };
   });
   return found.slice(0, MAX_CELLS);

@@ -1,10 +1,10 @@
 import { Dialog } from "../ui/dialogs";
-import { keyLabel } from "./keys";
+import { keyLabel } from "./command";
 import "./commands.css";
 
-type Entry = { label: string; keys?: string[] };
+type Shortcut = { label: string; keys?: string[] };
 
-const IN_THE_EDITOR: Entry[] = [
+const EDITOR_SHORTCUTS: Shortcut[] = [
   { label: "Complete, or indent", keys: ["Tab"] },
   { label: "Show help, or unindent", keys: ["Shift-Tab"] },
   { label: "Comment or uncomment", keys: ["Mod-/"] },
@@ -12,12 +12,12 @@ const IN_THE_EDITOR: Entry[] = [
   { label: "Select the next occurrence", keys: ["Mod-d"] },
 ];
 
-export function Shortcuts({ commands }: { commands: Entry[] }) {
+export function Shortcuts({ commands }: { commands: Shortcut[] }) {
   return (
     <Dialog title="Keyboard shortcuts" variant="wide">
       <p class="muted">Single keys work on a selected cell. Esc leaves its editor.</p>
       <dl class="shortcuts">
-        {[...commands, ...IN_THE_EDITOR].map(
+        {[...commands, ...EDITOR_SHORTCUTS].map(
           ({ label, keys }) =>
             keys && (
               <div>

@@ -1,11 +1,8 @@
-import type { Cell } from "../state/cell";
-import type { Notebook } from "../state/notebook";
 import type { MenuItem } from "../ui/Menu";
-import { report } from "../ui/toasts";
-import { keyLabel } from "./keys";
+import { toastOnError } from "../ui/toasts";
 
 /** One thing a user can do. The keyboard, the palette, the menus and the help all read these. */
-export interface Command<Target extends Cell | Notebook> {
+export interface Command<Target> {
   label: string;
   /** A key with Mod, Alt or Shift-Enter also works in an editor. "d d" is two presses. */
   keys?: string[];
@@ -14,15 +11,13 @@ export interface Command<Target extends Cell | Notebook> {
   run: (target: Target) => unknown;
 }
 
+/** A command tied to its target, ready to run. */
 export interface BoundCommand extends MenuItem {
   keys: string[];
 }
 
-/** Those of `commands` that apply to `target` now, ready to run. */
-export function bind<Target extends Cell | Notebook>(
-  commands: Command<Target>[],
-  target: Target,
-): BoundCommand[] {
+/** The commands that apply to `target` now, bound to it. */
+export function bind<Target>(commands: Command<Target>[], target: Target): BoundCommand[] {
   return commands
     .filter(({ when }) => when?.(target) ?? true)
     .map(({ label, keys = [], danger, run }) => ({
@@ -32,7 +27,36 @@ export function bind<Target extends Cell | Notebook>(
       hint: keys[0] && keyLabel(keys[0]),
       run() {
         const outcome = run(target);
-        return outcome instanceof Promise ? report(outcome) : outcome;
+        return outcome instanceof Promise ? toastOnError(outcome) : outcome;
       },
     }));
+}
+
+const IS_APPLE = /Mac|iP/.test(navigator.userAgent);
+
+/** A key press as the command table spells it: "Mod-Shift-Enter", "Shift-m", "?". */
+export function keyName(event: KeyboardEvent): string {
+  const isSymbol = event.key.length === 1 && !/\p{L}/u.test(event.key);
+  return [
+    (event.ctrlKey || event.metaKey) && "Mod",
+    event.altKey && "Alt",
+    event.shiftKey && !isSymbol && "Shift",
+    event.key.length === 1 ? event.key.toLowerCase() : event.key,
+  ]
+    .filter(Boolean)
+    .join("-");
+}
+
+const LABELS: Record<string, string> = {
+  Mod: IS_APPLE ? "⌘" : "Ctrl",
+  Alt: IS_APPLE ? "⌥" : "Alt",
+  Escape: "Esc",
+  ArrowUp: "↑",
+  ArrowDown: "↓",
+  _: "Shift -",
+};
+
+export function keyLabel(name: string): string {
+  const label = (key: string) => LABELS[key] ?? (key.length === 1 ? key.toUpperCase() : key);
+  return name.split(/[- ]/).map(label).join(" ");
 }

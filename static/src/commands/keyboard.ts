@@ -1,22 +1,22 @@
 import { focusedEditor } from "../editor/CodeEditor";
 import type { Notebook } from "../state/notebook";
-import { keyName } from "./keys";
+import { keyName } from "./command";
 import { commandsFor } from "./notebookCommands";
 
 const SEQUENCE_MS = 1000;
-const LONGEST_HOLD_MS = 2000;
+const MAX_BUFFER_MS = 2000;
 const CHORD = /^(Mod|Alt)-|^Shift-Enter$/;
-const ANYWHERE = ["Mod-k", "Mod-s"];
+const GLOBAL_KEYS = ["Mod-k", "Mod-s"];
 const IN_A_CELL = "body, .cell, .cell button, .cell-source .cm-content";
 const BUTTON_KEYS = /^(Enter|Arrow.*)$/;
 
-const pause = (ms: number) => new Promise((resume) => setTimeout(resume, ms));
+const sleep = (ms: number) => new Promise((resume) => setTimeout(resume, ms));
 
 /** Jupyter's two modes: a focused cell takes single keys, and its editor takes chords only. */
 export function listenToKeyboard(notebook: Notebook): () => void {
   let previous = { key: "", at: 0 };
-  /** Keys pressed while a command waits for the server, which are meant for the cell it brings. */
-  let held: KeyboardEvent[] | null = null;
+  /** Keys typed while a command waits for the server. They are replayed, as in a cell that it adds. */
+  let buffered: KeyboardEvent[] | null = null;
 
   function run(event: KeyboardEvent, names: string[]): boolean {
     const command = commandsFor(notebook).find(({ keys }) => keys.some((k) => names.includes(k)));
@@ -24,21 +24,22 @@ export function listenToKeyboard(notebook: Notebook): () => void {
     event.preventDefault();
     event.stopPropagation();
     const pending = command.run();
-    if (pending instanceof Promise) void holdKeysDuring(pending);
+    if (pending instanceof Promise) void bufferKeysDuring(pending);
     return true;
   }
 
-  async function holdKeysDuring(work: Promise<unknown>): Promise<void> {
-    const keys: KeyboardEvent[] = (held = []);
-    await Promise.race([work, pause(LONGEST_HOLD_MS)]);
-    // Each key goes to whatever has the focus once the one before it has been drawn.
-    for (await pause(0); held === keys && keys.length; await pause(0)) {
-      held = null;
+  async function bufferKeysDuring(work: Promise<unknown>): Promise<void> {
+    const keys: KeyboardEvent[] = (buffered = []);
+    await Promise.race([work, sleep(MAX_BUFFER_MS)]);
+    // Yield between keys, so that each goes to the element that the previous one left focused.
+    for (await sleep(0); buffered === keys && keys.length; await sleep(0)) {
+      buffered = null;
       replay(keys.shift()!);
-      if (held) (held as KeyboardEvent[]).push(...keys);
-      else held = keys;
+      // If the replayed key started another slow command, that one takes over the remaining keys.
+      if (buffered) (buffered as KeyboardEvent[]).push(...keys);
+      else buffered = keys;
     }
-    if (held === keys) held = null;
+    if (buffered === keys) buffered = null;
   }
 
   function replay(event: KeyboardEvent): void {
@@ -50,31 +51,31 @@ export function listenToKeyboard(notebook: Notebook): () => void {
     }
   }
 
-  /** Before CodeMirror, which has uses of its own for some chords. */
+  /** Runs in the capture phase, before CodeMirror, which binds some of the same chords. */
   function onChord(event: KeyboardEvent): void {
     const target = event.target as Element;
     const key = keyName(event);
     if (event.isComposing || target.closest("dialog")) return;
     const isTyping = !CHORD.test(key) || key.endsWith("Enter");
-    if (held && isTyping && target.matches(IN_A_CELL)) {
+    if (buffered && isTyping && target.matches(IN_A_CELL)) {
       event.preventDefault();
       event.stopPropagation();
-      held.push(event);
-    } else if (ANYWHERE.includes(key) || (CHORD.test(key) && target.matches(IN_A_CELL))) {
+      buffered.push(event);
+    } else if (GLOBAL_KEYS.includes(key) || (CHORD.test(key) && target.matches(IN_A_CELL))) {
       run(event, [key]);
     }
   }
 
-  /** After the editor and the controls, which have first call on single keys. */
+  /** Runs in the bubble phase, so that editors and controls get single keys first. */
   function onKey(event: KeyboardEvent): void {
     const target = event.target as Element;
     const key = keyName(event);
     if (event.defaultPrevented || CHORD.test(key)) return;
     if (key === "Escape" && target.closest(".cell")) run(event, [key]);
-    const takers = BUTTON_KEYS.test(key) ? "body, .cell" : "body, .cell, .cell button";
-    if (key === "Escape" || !target.matches(takers)) return;
-    if (!notebook.selected.peek() && ["j", "k", "Enter"].includes(key)) {
-      return notebook.focus(notebook.activeCells.peek()[0]);
+    const handledIn = BUTTON_KEYS.test(key) ? "body, .cell" : "body, .cell, .cell button";
+    if (key === "Escape" || !target.matches(handledIn)) return;
+    if (!notebook.cells.selected.peek() && ["j", "k", "Enter"].includes(key)) {
+      return notebook.cells.focus(notebook.cells.active.peek()[0]);
     }
     const sequence = event.timeStamp - previous.at < SEQUENCE_MS && !event.repeat;
     const used = run(event, sequence ? [key, `${previous.key} ${key}`] : [key]);

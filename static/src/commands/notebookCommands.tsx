@@ -3,7 +3,7 @@ import { PANELS } from "../panels/registry";
 import { author, lineNumbers, toggleTheme, wide } from "../preferences";
 import { HOME, linkTo } from "../router";
 import type { Notebook } from "../state/notebook";
-import { askText, showDialog } from "../ui/dialogs";
+import { showNameDialog, showDialog } from "../ui/dialogs";
 import { toast } from "../ui/toasts";
 import { CELL_COMMANDS, LANGUAGE_COMMANDS } from "./cellCommands";
 import { bind, type BoundCommand, type Command } from "./command";
@@ -27,14 +27,14 @@ export const NOTEBOOK_COMMANDS = {
     label: "Save now",
     keys: ["Mod-s"],
     run(notebook) {
-      notebook.saveAll();
+      notebook.cells.saveAll();
       toast("Cells are saved as you type");
     },
   },
   rename: {
     label: "Rename notebook",
     run: (notebook) =>
-      askText("Rename notebook", notebook.settings.name, (name) =>
+      showNameDialog("Rename notebook", notebook.settings.name, (name) =>
         notebook.configure("/name", { name }),
       ),
   },
@@ -45,7 +45,7 @@ export const NOTEBOOK_COMMANDS = {
   close: {
     label: "Close and stop its kernels",
     async run(notebook) {
-      notebook.saveAll();
+      notebook.cells.saveAll();
       await notebook.rest.post("/close");
       location.hash = HOME;
     },
@@ -60,7 +60,7 @@ export const NOTEBOOK_COMMANDS = {
   author: {
     label: "Set your name",
     run: () =>
-      askText("The name others see", author.peek(), (name) => (author.value = name.trim())),
+      showNameDialog("The name others see", author.peek(), (name) => (author.value = name.trim())),
   },
   palette: {
     label: "Find a command or cell",
@@ -80,7 +80,7 @@ export const NOTEBOOK_COMMANDS = {
 
 /** Everything that can be done now, to the notebook and its selected cell. */
 export function commandsFor(notebook: Notebook): BoundCommand[] {
-  const cell = notebook.selected.peek();
+  const cell = notebook.cells.selected.peek();
   const adding = Object.entries(KINDS).map(([language, { name }]) => ({
     label: `Add ${name} cell`,
     run: () => notebook.structure.add({ language }, { after: cell }),
@@ -91,6 +91,8 @@ export function commandsFor(notebook: Notebook): BoundCommand[] {
   }));
   return [
     ...bind([...Object.values(NOTEBOOK_COMMANDS), ...adding, ...panels], notebook),
-    ...(cell ? bind([...Object.values(CELL_COMMANDS), ...LANGUAGE_COMMANDS], cell) : []),
+    ...(cell
+      ? bind([...Object.values(CELL_COMMANDS), ...LANGUAGE_COMMANDS], { cell, notebook })
+      : []),
   ];
 }

@@ -19,38 +19,40 @@ interface Props {
   /** A new value reconfigures the editor, so memoise it. */
   extensions: Extension;
   /** Holds the state between one mounting and the next. */
-  parked?: { state?: EditorState };
-  /** Called with each new view. May return a function to call before it goes. */
+  saved?: { state?: EditorState };
+  /** Called with each new view. May return a function to call before the view is destroyed. */
   onView?: (view: EditorView) => (() => void) | void;
 }
 
-/** A CodeMirror that follows `text`, leaving the cursor on the words it was on. */
-export function CodeEditor({ text, onEdit, extensions, parked = {}, onView }: Props) {
+/** A CodeMirror editor bound to `text`. An outside change leaves the cursor on the same words. */
+export function CodeEditor({ text, onEdit, extensions, saved = {}, onView }: Props) {
   const host = useRef<HTMLDivElement>(null);
   const editor = useRef<EditorView | null>(null);
 
   useLayoutEffect(() => {
     const view = new EditorView({
       parent: host.current!,
-      state: parked.state ?? EditorState.create({ doc: text.peek() }),
+      state: saved.state ?? EditorState.create({ doc: text.peek() }),
     });
     editor.current = view;
     const unsubscribe = text.subscribe((wanted) => {
       const shown = view.state.doc.toString();
-      if (wanted !== shown) view.dispatch(outsideEdit(shown, wanted));
+      if (wanted !== shown) view.dispatch(externalEdit(shown, wanted));
     });
     return () => {
       unsubscribe();
-      parked.state = view.state;
+      saved.state = view.state;
       view.destroy();
     };
   }, [text]);
 
   useLayoutEffect(() => {
-    const report = EditorView.updateListener.of(({ docChanged, state }) => {
+    const listener = EditorView.updateListener.of(({ docChanged, state }) => {
       if (docChanged && state.doc.toString() !== text.peek()) onEdit(state.doc.toString());
     });
-    editor.current!.dispatch({ effects: StateEffect.reconfigure.of([extensions, basics, report]) });
+    editor.current!.dispatch({
+      effects: StateEffect.reconfigure.of([extensions, basics, listener]),
+    });
   }, [text, extensions]);
 
   useLayoutEffect(() => onView?.(editor.current!), [text]);
@@ -59,7 +61,7 @@ export function CodeEditor({ text, onEdit, extensions, parked = {}, onView }: Pr
 }
 
 /** The smallest changes that turn `shown` into `wanted`, as one step of the undo history. */
-function outsideEdit(shown: string, wanted: string): TransactionSpec {
+function externalEdit(shown: string, wanted: string): TransactionSpec {
   const annotations = isolateHistory.of("full");
   const parts = diffWordsWithSpace(shown, wanted, { timeout: 50 });
   if (!parts) return { changes: { from: 0, to: shown.length, insert: wanted }, annotations };

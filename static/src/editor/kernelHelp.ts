@@ -6,9 +6,10 @@ import { EditorView, keymap, showTooltip, type Tooltip } from "@codemirror/view"
 import Anser from "anser";
 import type { WsServerPayloadMap } from "../protocol.generated";
 import type { Cell } from "../state/cell";
+import type { Notebook } from "../state/notebook";
 import { followsCode } from "./basics";
 
-const PATIENCE_MS = 3000;
+const REPLY_TIMEOUT_MS = 3000;
 const REPLIES = {
   complete_request: "complete_reply",
   signature_request: "signature_reply",
@@ -16,13 +17,13 @@ const REPLIES = {
 let nextRequestId = 0;
 
 /** The kernel's answer about the code at `position`, or null when none comes in time. */
-function ask<Type extends keyof typeof REPLIES>(
+function askKernel<Type extends keyof typeof REPLIES>(
+  { socket }: Notebook,
   cell: Cell,
   type: Type,
   state: EditorState,
   position: number,
 ): Promise<WsServerPayloadMap[(typeof REPLIES)[Type]] | null> {
-  const { socket } = cell.notebook;
   const request_id = nextRequestId++;
   const cursor_pos = [...state.sliceDoc(0, position)].length;
   const query = { request_id, cell_id: cell.id, code: state.doc.toString(), cursor_pos };
@@ -36,7 +37,7 @@ function ask<Type extends keyof typeof REPLIES>(
       resolve(reply as never);
     };
     const stop = socket.listen({ [REPLIES[type]]: finish });
-    setTimeout(finish, PATIENCE_MS, null);
+    setTimeout(finish, REPLY_TIMEOUT_MS, null);
   });
 }
 
@@ -49,13 +50,13 @@ const ICONS: Record<string, string> = {
   param: "property",
 };
 
-function completions(cell: Cell): CompletionSource {
+function completions(notebook: Notebook, cell: Cell): CompletionSource {
   return async (context) => {
     const { state, pos, explicit } = context;
     const inText = /String|Comment|Number/.test(syntaxTree(state).resolveInner(pos, -1).name);
     if (!explicit && (inText || !context.matchBefore(/[\p{L}\w.]$/u))) return null;
-    const reply = await ask(cell, "complete_request", state, pos);
-    if (!reply?.matches.length) return namesInScope(cell)(context);
+    const reply = await askKernel(notebook, cell, "complete_request", state, pos);
+    if (!reply?.matches.length) return namesInScope(notebook)(context);
     return {
       from: [...state.doc.toString()].slice(0, reply.cursor_start).join("").length,
       options: reply.matches.map(({ text, type }) => ({
@@ -68,11 +69,11 @@ function completions(cell: Cell): CompletionSource {
 }
 
 /** What can be offered without a kernel: the notebook's names, the cell's own, and builtins. */
-function namesInScope(cell: Cell): CompletionSource {
+function namesInScope(notebook: Notebook): CompletionSource {
   return async (context) => {
     const word = context.matchBefore(/\w*/)!;
     if (context.state.sliceDoc(word.from - 1, word.from) === ".") return null;
-    const defined = cell.notebook.activeCells.peek().flatMap((one) => one.view.peek().defines);
+    const defined = notebook.cells.active.peek().flatMap((one) => one.view.peek().defines);
     const known = [localCompletionSource(context), await globalCompletion(context)];
     const options = [
       ...[...new Set(defined)].map((label) => ({ label, type: "variable" })),
@@ -99,19 +100,24 @@ const signature = StateField.define<Tooltip | null>({
   provide: (field) => showTooltip.from(field),
 });
 
-async function showSignature(cell: Cell, view: EditorView, whole: boolean): Promise<void> {
+async function showSignature(
+  notebook: Notebook,
+  cell: Cell,
+  view: EditorView,
+  fullHelp: boolean,
+): Promise<void> {
   const { state } = view;
   const pos = state.selection.main.head;
-  const reply = await ask(cell, "signature_request", state, pos);
+  const reply = await askKernel(notebook, cell, "signature_request", state, pos);
   const cursorLeft = !view.hasFocus || view.state.doc !== state.doc;
   if (!reply?.found || cursorLeft) return;
   const text = Anser.ansiToText(reply.text);
   const brief = /^(?:Init |Call )?signature:\s*(.*?)(?=^\w[\w ]*:|(?![^]))/ims.exec(text)?.[1];
-  if (!whole && !brief) return;
+  if (!fullHelp && !brief) return;
   const dom = document.createElement("pre");
   dom.className = "signature";
-  dom.textContent = whole ? text : brief!.trim().replace(/\n\s*/g, " ");
-  view.dispatch({ effects: setSignature.of({ pos, above: !whole, create: () => ({ dom }) }) });
+  dom.textContent = fullHelp ? text : brief!.trim().replace(/\n\s*/g, " ");
+  view.dispatch({ effects: setSignature.of({ pos, above: !fullHelp, create: () => ({ dom }) }) });
 }
 
 function hideSignature(view: EditorView): boolean {
@@ -123,21 +129,22 @@ function hideSignature(view: EditorView): boolean {
 export const COMPLETION_OPTIONS = { selectOnOpen: false, interactionDelay: 0 };
 
 /** Completion as one types, the signature after an opening bracket, and help on Shift-Tab. */
-export function kernelHelp(cell: Cell): Extension {
+export function kernelHelp(notebook: Notebook, cell: Cell): Extension {
   return [
-    autocompletion({ ...COMPLETION_OPTIONS, override: [completions(cell)] }),
+    autocompletion({ ...COMPLETION_OPTIONS, override: [completions(notebook, cell)] }),
     signature,
     EditorView.focusChangeEffect.of((_, focused) => (focused ? null : setSignature.of(null))),
     EditorView.updateListener.of(({ view, state, transactions }) => {
       const { head } = state.selection.main;
       const typed = transactions.some((transaction) => transaction.isUserEvent("input.type"));
-      if (typed && state.sliceDoc(head - 1, head) === "(") void showSignature(cell, view, false);
+      if (typed && state.sliceDoc(head - 1, head) === "(")
+        void showSignature(notebook, cell, view, false);
     }),
     keymap.of([
       { key: "Escape", run: hideSignature },
       {
         key: "Shift-Tab",
-        run: (view) => followsCode(view) && Boolean(showSignature(cell, view, true)),
+        run: (view) => followsCode(view) && Boolean(showSignature(notebook, cell, view, true)),
       },
     ]),
   ];

@@ -35,6 +35,7 @@ const annotations = mark(/^(#|--) ?@\w+.*/g, "tok-annotation");
 const slots = mark(/\{\{.*?\}\}/g, "tok-slot");
 const pythonSupport = python();
 
+/** How the editor presents one cell language. */
 interface Kind {
   name: string;
   placeholder: string;

@@ -6,11 +6,11 @@ import { toggleTheme } from "../preferences";
 import type { DiscoverReply } from "../protocol.generated";
 import { Button, IconButton } from "../ui/Button";
 import { classes } from "../ui/format";
-import { useLoaded } from "../ui/hooks";
+import { useAsync } from "../ui/hooks";
 import { Logo } from "../ui/Logo";
 import { Notice } from "../ui/Notice";
-import { report } from "../ui/toasts";
-import { askToCreate, importFile } from "./adding";
+import { toastOnError } from "../ui/toasts";
+import { showCreateDialog, importFile } from "./adding";
 import { NotebookRow } from "./NotebookRow";
 import "./home.css";
 
@@ -20,12 +20,12 @@ export function Home() {
   const [query, setQuery] = useState("");
   const [dropping, setDropping] = useState(false);
   const picker = useRef<HTMLInputElement>(null);
-  const { value: found, error } = useLoaded(() => api.get<DiscoverReply>("/discover"), [changes]);
+  const { value: found, error } = useAsync(() => api.get<DiscoverReply>("/discover"), [changes]);
   const refresh = () => setChanges((count) => count + 1);
   useEffect(() => void (document.title = "Strata"), []);
 
   async function importAll(files: File[]) {
-    for (const file of files) await report(importFile(file, files.length === 1));
+    for (const file of files) await toastOnError(importFile(file, files.length === 1));
     refresh();
   }
 
@@ -61,7 +61,7 @@ export function Home() {
           <Button icon={FileUp} onClick={() => picker.current!.click()}>
             Import
           </Button>
-          <Button icon={Plus} tone="primary" onClick={() => askToCreate()}>
+          <Button icon={Plus} tone="primary" onClick={() => showCreateDialog()}>
             New notebook
           </Button>
           <input

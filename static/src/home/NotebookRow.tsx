@@ -1,9 +1,8 @@
 import { Ellipsis } from "lucide-preact";
-import { api } from "../api/http";
-import { openNotebook } from "../api/opening";
+import { api, openNotebook } from "../api/http";
 import type { DiscoveredNotebook } from "../protocol.generated";
 import { linkTo } from "../router";
-import { askText, FormDialog, showDialog } from "../ui/dialogs";
+import { showNameDialog, FormDialog, showDialog } from "../ui/dialogs";
 import { ago } from "../ui/format";
 import { Menu } from "../ui/Menu";
 
@@ -39,7 +38,7 @@ export function NotebookRow({ path, name, updated_at, root, canDelete, onChange 
   const menu = () => [
     [
       { label: "Open the app view", run: () => (location.hash = linkTo("app", path)) },
-      { label: "Rename", run: () => askText("Rename notebook", title, rename) },
+      { label: "Rename", run: () => showNameDialog("Rename notebook", title, rename) },
     ],
     canDelete ? [{ label: "Delete", danger: true, run: confirmDeletion }] : [],
   ];

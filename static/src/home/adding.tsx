@@ -8,11 +8,11 @@ import { Notice } from "../ui/Notice";
 import { toast } from "../ui/toasts";
 
 /** Joining the new session shows the cells at once, where opening would wait for its packages. */
-function enter({ path, session_id }: Opened): void {
+function goToSession({ path, session_id }: Opened): void {
   location.hash = linkTo("notebook", path, session_id);
 }
 
-export function askToCreate(): void {
+export function showCreateDialog(): void {
   showDialog(<CreateDialog />);
 }
 
@@ -20,7 +20,7 @@ function CreateDialog() {
   const config = useConfig();
   async function create(values: Record<string, string>) {
     const { default_parent_path: parent_path } = config ?? (await api.get<Config>("/config"));
-    enter(await api.post<Opened>("/create", { ...values, parent_path, starter_cell: true }));
+    goToSession(await api.post<Opened>("/create", { ...values, parent_path, starter_cell: true }));
   }
   return (
     <FormDialog title="New notebook" action="Create" submit={create}>
@@ -38,15 +38,19 @@ export async function importFile(file: File, thenOpen: boolean): Promise<void> {
   const path = /\.zip$/i.test(file.name) ? "/import-snapshot" : "/import";
   const imported = await api.post<ImportedIpynb | ImportedSnapshot>(path, form);
   const report = imported.import_report;
-  const remarks = "warnings" in report ? report.warnings : [];
-  if (remarks.length) {
+  const warnings = "warnings" in report ? report.warnings : [];
+  if (warnings.length) {
     showDialog(
-      <FormDialog title={`Imported ${imported.name}`} action="Open" submit={() => enter(imported)}>
-        {remarks.map((remark) => (
-          <Notice tone="warn">{remark}</Notice>
+      <FormDialog
+        title={`Imported ${imported.name}`}
+        action="Open"
+        submit={() => goToSession(imported)}
+      >
+        {warnings.map((warning) => (
+          <Notice tone="warn">{warning}</Notice>
         ))}
       </FormDialog>,
     );
-  } else if (thenOpen) enter(imported);
+  } else if (thenOpen) goToSession(imported);
   else toast(`Imported ${imported.name}`);
 }

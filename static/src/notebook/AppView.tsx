@@ -1,5 +1,5 @@
 import { SunMoon } from "lucide-preact";
-import { shade } from "../cells/CellStatus";
+import { displayStatus } from "../cells/CellStatus";
 import { Controls } from "../cells/Controls";
 import { CellOutputs } from "../outputs/CellOutputs";
 import { Markdown } from "../outputs/Markdown";
@@ -7,7 +7,7 @@ import { toggleTheme } from "../preferences";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import { IconButton } from "../ui/Button";
-import { LinkBanner } from "./Banners";
+import { ConnectionBanner } from "./Banners";
 
 /** The notebook for its readers: prose, controls and outputs, without code. */
 export function AppView() {
@@ -19,21 +19,21 @@ export function AppView() {
         <IconButton icon={SunMoon} label="Switch light and dark" onClick={toggleTheme} />
       </header>
       <div class="banners">
-        <LinkBanner />
+        <ConnectionBanner />
       </div>
-      {notebook.activeCells.value.map((cell) => (
-        <Part key={cell.id} cell={cell} />
+      {notebook.cells.active.value.map((cell) => (
+        <AppCell key={cell.id} cell={cell} />
       ))}
     </main>
   );
 }
 
-function Part({ cell }: { cell: Cell }) {
+function AppCell({ cell }: { cell: Cell }) {
   const view = cell.view.value;
   if (view.annotations.app_hidden) return null;
   if (view.language === "markdown") return <Markdown text={cell.draft.text.value} />;
   if (view.language === "widget") return <Controls cell={cell} />;
-  const outdated = shade(view) === "stale" && cell.output.shown.value.blocks.length > 0;
+  const outdated = displayStatus(view) === "stale" && cell.output.shown.value.blocks.length > 0;
   return (
     <>
       <CellOutputs cell={cell} />

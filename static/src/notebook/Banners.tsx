@@ -1,15 +1,15 @@
 import { X } from "lucide-preact";
 import { useState } from "preact/hooks";
 import { useNotebook } from "../state/notebook";
-import type { Typing } from "../state/unsent";
+import type { UnsentEdit } from "../state/unsent";
 import { Button, IconButton } from "../ui/Button";
 import { plural } from "../ui/format";
 import { Notice } from "../ui/Notice";
-import { report } from "../ui/toasts";
+import { toastOnError } from "../ui/toasts";
 
-const MAX_OFFERS = 3;
+const MAX_UNLISTED_FILES = 3;
 
-/** What concerns the whole notebook. What is urgent stays in view while the cells scroll. */
+/** Notices about the whole notebook. The urgent ones stay in view while the cells scroll. */
 export function Banners() {
   const notebook = useNotebook();
   const { diagnostics, environment } = notebook.settings;
@@ -17,7 +17,7 @@ export function Banners() {
   return (
     <>
       <div class="banners pinned">
-        <LinkBanner />
+        <ConnectionBanner />
         {diagnostics.map(({ file, line, message }) => (
           <Notice tone="error">
             <code>{line === null ? file : `${file}:${line}`}</code> {message}
@@ -54,29 +54,29 @@ export function Banners() {
   );
 }
 
-export function LinkBanner() {
+export function ConnectionBanner() {
   const { connection } = useNotebook();
-  const link = connection.link.value;
-  if (link.phase === "reconnecting") {
+  const state = connection.state.value;
+  if (state.phase === "reconnecting") {
     return <Notice tone="warn">Reconnecting to the server. What you type is kept.</Notice>;
   }
-  if (link.phase !== "closed") return null;
-  const reopen = link.canReopen && <Button onClick={() => connection.reopen()}>Reopen</Button>;
+  if (state.phase !== "closed") return null;
+  const reopen = state.canReopen && <Button onClick={() => connection.reopen()}>Reopen</Button>;
   return (
     <Notice tone="warn" actions={reopen}>
-      {link.message}
+      {state.message}
     </Notice>
   );
 }
 
-function Orphan({ orphan }: { orphan: Typing }) {
+function Orphan({ orphan }: { orphan: UnsentEdit }) {
   const { structure, unsent } = useNotebook();
   const { language, source } = orphan;
-  const restore = () => structure.add({ language, source }).then(() => unsent.forget(orphan));
+  const restore = () => structure.add({ language, source }).then(() => unsent.discard(orphan));
   const actions = (
     <>
-      <Button onClick={() => report(restore())}>Restore my text</Button>
-      <Button onClick={() => unsent.forget(orphan)}>Discard it</Button>
+      <Button onClick={() => toastOnError(restore())}>Restore my text</Button>
+      <Button onClick={() => unsent.discard(orphan)}>Discard it</Button>
     </>
   );
   return (
@@ -92,13 +92,13 @@ function UnlistedFiles() {
   const files = notebook.settings.unlisted_files.filter((file) => !dismissed.includes(file));
   return (
     <>
-      {files.slice(0, MAX_OFFERS).map((file) => (
+      {files.slice(0, MAX_UNLISTED_FILES).map((file) => (
         <Notice
           key={file}
           tone="info"
           actions={
             <>
-              <Button onClick={() => report(notebook.structure.add({ file }, {}, "cell"))}>
+              <Button onClick={() => toastOnError(notebook.structure.add({ file }, {}, "cell"))}>
                 Add as a cell
               </Button>
               <IconButton
@@ -112,14 +112,14 @@ function UnlistedFiles() {
           <code>cells/{file}</code> is not part of the notebook.
         </Notice>
       ))}
-      {files.length > MAX_OFFERS && (
+      {files.length > MAX_UNLISTED_FILES && (
         <Notice
           tone="info"
           actions={
             <Button onClick={() => setDismissed([...dismissed, ...files])}>Dismiss all</Button>
           }
         >
-          And {plural(files.length - MAX_OFFERS, "more file")}.
+          And {plural(files.length - MAX_UNLISTED_FILES, "more file")}.
         </Notice>
       )}
     </>

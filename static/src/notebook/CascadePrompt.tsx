@@ -4,8 +4,8 @@ import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { duration, plural } from "../ui/format";
 
-/** After this long the user may be typing something else, and keeps the keyboard. */
-const STILL_WAITING_MS = 1000;
+/** A prompt that comes later than this does not take the focus: the user may be typing again. */
+const TAKE_FOCUS_WITHIN_MS = 1000;
 
 /** Names the cells that must run before the one asked for. */
 export function CascadePrompt() {
@@ -14,7 +14,7 @@ export function CascadePrompt() {
   const element = useRef<HTMLDivElement>(null);
 
   useLayoutEffect(() => {
-    if (!prompt || Date.now() - prompt.askedAt > STILL_WAITING_MS) return;
+    if (!prompt || Date.now() - prompt.requestedAt > TAKE_FOCUS_WITHIN_MS) return;
     const before = document.activeElement as HTMLElement;
     element.current!.querySelector<HTMLElement>(".primary")!.focus();
     return () => {

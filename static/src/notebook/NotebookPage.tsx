@@ -8,7 +8,7 @@ import { HOME, type NotebookRoute } from "../router";
 import { Notebook, NotebookContext, useNotebook } from "../state/notebook";
 import { classes } from "../ui/format";
 import { AppView } from "./AppView";
-import { Banners, LinkBanner } from "./Banners";
+import { Banners, ConnectionBanner } from "./Banners";
 import { CascadePrompt } from "./CascadePrompt";
 import { TopBar } from "./TopBar";
 import "./notebook.css";
@@ -20,10 +20,10 @@ export function NotebookPage({ route }: { route: NotebookRoute }) {
     const name = notebook.snapshot.value?.name;
     document.title = `${notebook.runs.busy.value ? "● " : ""}${name ? `${name} · ` : ""}Strata`;
   });
-  const Content = notebook.loaded.value ? (notebook.readOnly ? AppView : Workspace) : Opening;
+  const Loaded = notebook.readOnly ? AppView : Workspace;
   return (
     <NotebookContext.Provider value={notebook}>
-      <Content />
+      {notebook.loaded.value ? <Loaded /> : <Opening />}
     </NotebookContext.Provider>
   );
 }
@@ -48,14 +48,14 @@ function Opening() {
   const notebook = useNotebook();
   return (
     <main class="column opening">
-      {notebook.connection.link.value.phase === "opening" ? (
+      {notebook.connection.state.value.phase === "opening" ? (
         <div class="empty" role="status">
           <progress />
           <p>Opening {notebook.path}</p>
           <p>The first time, its packages are installed, which can take a while.</p>
         </div>
       ) : (
-        <LinkBanner />
+        <ConnectionBanner />
       )}
       <a href={HOME}>All notebooks</a>
     </main>

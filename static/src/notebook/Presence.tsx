@@ -1,7 +1,7 @@
 import { useNotebook } from "../state/notebook";
 
-/** Each name has its own colour, the same in every tab. */
-export function Person({ name, named }: { name: string; named?: boolean }) {
+/** A collaborator's initial or name. The colour comes from the name, so every tab agrees. */
+export function Avatar({ name, named }: { name: string; named?: boolean }) {
   const hue = [...name].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)!) % 360, 7);
   return (
     <span class={named ? "person named" : "person"} style={{ "--hue": hue }}>
@@ -10,19 +10,19 @@ export function Person({ name, named }: { name: string; named?: boolean }) {
   );
 }
 
-/** The others in this notebook. Choosing one goes to their cell. */
+/** The other people in this notebook. Clicking one goes to their cell. */
 export function Presence() {
   const notebook = useNotebook();
   return (
     <span class="presence">
-      {notebook.others.value.map(({ principal, focused_cell_id }) => (
+      {notebook.collaborators.value.map(({ principal, focused_cell_id }) => (
         <button
           key={principal}
           title={principal}
           aria-label={`Go to ${principal}`}
-          onClick={() => notebook.focus(notebook.cell(focused_cell_id))}
+          onClick={() => notebook.cells.focus(notebook.cells.get(focused_cell_id))}
         >
-          <Person name={principal} />
+          <Avatar name={principal} />
         </button>
       ))}
     </span>

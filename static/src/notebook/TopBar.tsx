@@ -1,9 +1,8 @@
 import { useComputed } from "@preact/signals";
 import { Ellipsis, FastForward, Play, Search, Square } from "lucide-preact";
-import { bind } from "../commands/command";
-import { keyLabel } from "../commands/keys";
+import { bind, keyLabel } from "../commands/command";
 import { NOTEBOOK_COMMANDS as COMMANDS } from "../commands/notebookCommands";
-import { shade } from "../cells/CellStatus";
+import { displayStatus } from "../cells/CellStatus";
 import { HOME } from "../router";
 import { useNotebook, type Notebook } from "../state/notebook";
 import { Button, IconButton } from "../ui/Button";
@@ -54,13 +53,13 @@ function Activity() {
     if (!connection.live.value) return "Offline";
     if (notebook.environmentBusy.value) return "Installing packages";
     const plan = runs.plan.value;
-    if (!plan) return cells.value.some(({ draft }) => draft.dirty.value) ? "Unsaved" : "Saved";
+    if (!plan) return cells.all.value.some(({ draft }) => draft.dirty.value) ? "Unsaved" : "Saved";
     const position = Math.min(runs.finished.value.size + 1, plan.length);
     return plan.length > 1 ? `Running ${position} of ${plan.length}` : "Running";
   }).value;
   const show = () => {
     if (notebook.environmentBusy.peek()) notebook.panel.value = "environment";
-    else notebook.focus(cells.peek().find(({ status }) => status.peek() === "running"));
+    else notebook.cells.focus(cells.all.peek().find(({ status }) => status.peek() === "running"));
   };
   return (
     <span class="activity clipped">
@@ -79,12 +78,12 @@ function Activity() {
 function RunButtons() {
   const notebook = useNotebook();
   const stale = useComputed(() => {
-    const cells = notebook.activeCells.value;
+    const cells = notebook.cells.active.value;
     // "Run stale" takes every cell that is not ready, so those are the ones counted.
     const due = cells.filter(
       ({ status, draft }) => status.value !== "ready" && draft.base.value.source.trim(),
     );
-    return due.some(({ view }) => shade(view.value) === "stale") ? due.length : 0;
+    return due.some(({ view }) => displayStatus(view.value) === "stale") ? due.length : 0;
   }).value;
   if (notebook.runs.busy.value) {
     return (

@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { useEffect, useErrorBoundary } from "preact/hooks";
 import { fetchOk } from "../api/http";
 import type { Display } from "../protocol.generated";
-import { useLoaded } from "../ui/hooks";
+import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { WidgetOutput } from "../widgets/WidgetOutput";
 import { Html } from "./Html";
@@ -14,15 +14,19 @@ import { needsSandbox } from "./sanitize";
 
 export type MimeBundle = Pick<Display, "data" | "metadata"> & Partial<Pick<Display, "data_urls">>;
 
-type Draw = (content: never, bundle: MimeBundle) => VNode;
+type Renderer = (content: never, bundle: MimeBundle) => VNode;
 const IMAGE = /^image\/(svg\+xml|png|jpeg|gif|webp)$/;
 
-/** Richest first. Images are drawn by `Picture`, which needs no download of ours. */
-const RENDERERS: [RegExp, Draw | null][] = [
+/** Richest first. Images are drawn by `Picture`, and the browser fetches them itself. */
+const RENDERERS: [RegExp, Renderer | null][] = [
   [
     /^application\/vnd\.jupyter\.widget-view\+json$/,
     ({ model_id }: { model_id: string }, { data }) => (
-      <WidgetOutput id={model_id} fallback={String(data["text/plain"] ?? "")} />
+      <WidgetOutput
+        id={model_id}
+        fallback={String(data["text/plain"] ?? "")}
+        renderBundle={(bundle) => <Bundle bundle={bundle} />}
+      />
     ),
   ],
   [
@@ -53,7 +57,7 @@ const RENDERERS: [RegExp, Draw | null][] = [
   [/^text\/plain$/, (text) => <PlainText text={text} />],
 ];
 
-/** A Jupyter MIME bundle. A cell can publish any data, and a fault in it stops here. */
+/** A Jupyter MIME bundle. A cell can publish any data, so this is an error boundary. */
 export function Bundle({ bundle }: { bundle: MimeBundle }) {
   const [fault, retry] = useErrorBoundary();
   useEffect(() => retry, [bundle.data]);
@@ -68,14 +72,14 @@ function RichestItem({ bundle }: { bundle: MimeBundle }) {
     if (!mime) continue;
     if (!draw) return <Picture mime={mime} bundle={bundle} />;
     if (mime in bundle.data) return draw(bundle.data[mime] as never, bundle);
-    return <Fetched key={mime} mime={mime} bundle={bundle} draw={draw} />;
+    return <RemoteItem key={mime} mime={mime} bundle={bundle} draw={draw} />;
   }
   return offered.length ? <p class="output-note">Cannot show {offered.join(", ")}.</p> : null;
 }
 
-function Fetched({ mime, bundle, draw }: { mime: string; bundle: MimeBundle; draw: Draw }) {
+function RemoteItem({ mime, bundle, draw }: { mime: string; bundle: MimeBundle; draw: Renderer }) {
   const url = bundle.data_urls![mime]!;
-  const { value, error } = useLoaded(async () => {
+  const { value, error } = useAsync(async () => {
     const response = await fetchOk(url);
     return mime.endsWith("json") ? response.json() : response.text();
   }, [url]);

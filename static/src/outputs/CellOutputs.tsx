@@ -2,6 +2,7 @@ import { Download } from "lucide-preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import type { Display } from "../protocol.generated";
 import type { Cell } from "../state/cell";
+import { useNotebook } from "../state/notebook";
 import type { Block } from "../state/output";
 import { TableViewer } from "../table/TableViewer";
 import { Button } from "../ui/Button";
@@ -15,15 +16,16 @@ import { Markdown } from "./Markdown";
 import { Traceback } from "./Traceback";
 import "./outputs.css";
 
-/** Everything under a cell's source: its console and displays, its failure, its question. */
+/** Everything under a cell's source: console text, displays, an error, an `input()` prompt. */
 export function CellOutputs({ cell }: { cell: Cell }) {
+  const notebook = useNotebook();
   const { blocks, dropped } = cell.output.shown.value;
   const { status, error } = cell.view.value;
   const streamed = cell.streamed.value;
-  const question = cell.inputRequest.value;
-  if (!blocks.length && !error && !streamed && !question) return null;
+  const inputRequest = cell.inputRequest.value;
+  if (!blocks.length && !error && !streamed && !inputRequest) return null;
 
-  if (cell.outputHidden.value && !question) {
+  if (cell.outputHidden.value && !inputRequest) {
     return (
       <button class="outputs-hidden" onClick={() => (cell.outputHidden.value = false)}>
         Output hidden
@@ -33,7 +35,7 @@ export function CellOutputs({ cell }: { cell: Cell }) {
   const outdated = cell.output.superseded.value || status === "stale" || status === "idle";
   return (
     <CellContext.Provider value={cell}>
-      <div class={classes("outputs", outdated && !streamed && !question && "outdated")}>
+      <div class={classes("outputs", outdated && !streamed && !inputRequest && "outdated")}>
         {dropped > 0 && <p class="output-note">{plural(dropped, "earlier output")} not shown.</p>}
         {streamed?.notice && <Notice tone="info">{streamed.notice}</Notice>}
         {streamed ? (
@@ -42,7 +44,7 @@ export function CellOutputs({ cell }: { cell: Cell }) {
           blocks.map((block, index) => drawBlock(cell, block, dropped + index))
         )}
         {error && <Failure cell={cell} />}
-        {question && !cell.notebook.readOnly && <Question cell={cell} {...question} />}
+        {inputRequest && !notebook.readOnly && <InputPrompt cell={cell} {...inputRequest} />}
       </div>
     </CellContext.Provider>
   );
@@ -50,18 +52,25 @@ export function CellOutputs({ cell }: { cell: Cell }) {
 
 function drawBlock(cell: Cell, block: Block, position: number) {
   if (block.kind === "display") {
-    return <Shown key={`display ${block.index}`} cell={cell} display={block.display} />;
+    return <DisplayOutput key={`display ${block.index}`} cell={cell} display={block.display} />;
   }
   const text = cell.output.result?.[block.kind];
-  const whole = text && (
+  const downloadLink = text && (
     <button class="link" onClick={() => download(new Blob([text]), `${block.kind}.txt`)}>
       Download all
     </button>
   );
-  return <Console key={position} terminal={block.terminal} stream={block.kind} whole={whole} />;
+  return (
+    <Console
+      key={position}
+      terminal={block.terminal}
+      stream={block.kind}
+      downloadLink={downloadLink}
+    />
+  );
 }
 
-function Shown({ cell, display }: { cell: Cell; display: Display }) {
+function DisplayOutput({ cell, display }: { cell: Cell; display: Display }) {
   const { columns, artifact_uri } = display;
   if (!columns || !artifact_uri) return <Bundle bundle={display} />;
   return <TableViewer key={artifact_uri} cell={cell} uri={artifact_uri} display={display} />;
@@ -69,7 +78,7 @@ function Shown({ cell, display }: { cell: Cell; display: Display }) {
 
 function Failure({ cell }: { cell: Cell }) {
   const { error, traceback, suggest_install: missing } = cell.view.value;
-  const { notebook } = cell;
+  const notebook = useNotebook();
   const install = () => {
     notebook.socket.send("dependency_add", { package: missing! });
     notebook.panel.value = "environment";
@@ -86,16 +95,25 @@ function Failure({ cell }: { cell: Cell }) {
   );
 }
 
-/** The answer to a call of `input()`. */
-function Question({ cell, prompt, password }: { cell: Cell; prompt: string; password: boolean }) {
+/** The field that answers a call of `input()`. */
+function InputPrompt({
+  cell,
+  prompt,
+  password,
+}: {
+  cell: Cell;
+  prompt: string;
+  password: boolean;
+}) {
+  const notebook = useNotebook();
   const field = useRef<HTMLInputElement>(null);
   useLayoutEffect(() => field.current!.focus(), [prompt]);
   const answer = ({ key, isComposing }: KeyboardEvent) => {
     if (key !== "Enter" || isComposing) return;
     const value = field.current!.value;
-    if (!cell.notebook.socket.send("input_reply", { cell_id: cell.id, value })) return;
+    if (!notebook.socket.send("input_reply", { cell_id: cell.id, value })) return;
     cell.inputRequest.value = null;
-    cell.notebook.focus(cell);
+    notebook.cells.focus(cell);
   };
   const shared = { ref: field, onKeyDown: answer, autocomplete: "off" };
   return (

@@ -11,11 +11,11 @@ interface Props {
   terminal: Terminal;
   stream?: string;
   /** Offered when some of the text is not shown. */
-  whole?: ComponentChildren;
+  downloadLink?: ComponentChildren;
 }
 
 /** The end of a console. It follows new lines until the reader scrolls up. */
-export function Console({ terminal, stream = "stdout", whole }: Props) {
+export function Console({ terminal, stream = "stdout", downloadLink }: Props) {
   const [expanded, setExpanded] = useState(false);
   const box = useRef<HTMLPreElement>(null);
   const following = useRef(true);
@@ -36,7 +36,7 @@ export function Console({ terminal, stream = "stdout", whole }: Props) {
               Show more
             </button>
           )}
-          {whole}
+          {downloadLink}
         </p>
       )}
       <pre

@@ -1,7 +1,7 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { useNotebook } from "../state/notebook";
 import defaults from "./html.css?inline";
-import { locatePictures } from "./pictures";
+import { resolveImageUrls } from "./pictures";
 import { sanitize } from "./sanitize";
 
 const sheet = new CSSStyleSheet();
@@ -15,10 +15,10 @@ export function Html({ markup }: { markup: string }) {
     const root = host.current!.shadowRoot ?? host.current!.attachShadow({ mode: "open" });
     root.adoptedStyleSheets = [sheet];
     const content = sanitize(markup, { styleSheets: true });
-    locatePictures(content, notebook);
+    resolveImageUrls(content, notebook);
     root.replaceChildren(content);
   }, [markup, notebook]);
-  // The content can restyle its host, but not the box around that, which it cannot paint outside.
+  // The content can restyle its shadow host, so an outer box that it cannot style contains it.
   return (
     <div class="contained">
       <div ref={host} />

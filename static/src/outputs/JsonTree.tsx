@@ -6,12 +6,12 @@ const PAGE = 100;
 export function JsonTree({ value }: { value: unknown }) {
   return (
     <div class="json">
-      <Node value={value} depth={0} />
+      <JsonNode value={value} depth={0} />
     </div>
   );
 }
 
-function Node({ name, value, depth }: { name?: string; value: unknown; depth: number }) {
+function JsonNode({ name, value, depth }: { name?: string; value: unknown; depth: number }) {
   const [open, setOpen] = useState(depth < 2);
   const [limit, setLimit] = useState(PAGE);
   const label = name !== undefined && <span class="tok-call">{name}: </span>;
@@ -34,7 +34,7 @@ function Node({ name, value, depth }: { name?: string; value: unknown; depth: nu
       {open &&
         entries
           .slice(0, limit)
-          .map(([key, item]) => <Node key={key} name={key} value={item} depth={depth + 1} />)}
+          .map(([key, item]) => <JsonNode key={key} name={key} value={item} depth={depth + 1} />)}
       {entries.length > limit && (
         <button class="link" onClick={() => setLimit(limit + PAGE)}>
           Show more

@@ -3,7 +3,7 @@ import { Marked, type TokenizerAndRendererExtension } from "marked";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { highlighter, KINDS } from "../editor/languages";
 import { useNotebook } from "../state/notebook";
-import { locatePictures } from "./pictures";
+import { resolveImageUrls } from "./pictures";
 import { sanitize } from "./sanitize";
 import "./prose.css";
 
@@ -58,7 +58,7 @@ export function Markdown({ text }: { text: string }) {
   const host = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
     const content = sanitize(parser.parse(text, { async: false }));
-    locatePictures(content, notebook);
+    resolveImageUrls(content, notebook);
     content.querySelectorAll<HTMLElement>("[data-language]").forEach(highlight);
     const formulas = content.querySelectorAll<HTMLElement>("[data-maths]");
     if (formulas.length) void import("./maths").then(({ typeset }) => formulas.forEach(typeset));
@@ -67,7 +67,7 @@ export function Markdown({ text }: { text: string }) {
   return <div class="prose contained" ref={host} onClick={followHeadingLink} />;
 }
 
-/** The page's own hash is its route, so a link to a heading scrolls there by hand. */
+/** The page's own hash is its route, so a link to a heading is followed here, not by the browser. */
 function followHeadingLink(event: MouseEvent): void {
   const href = (event.target as Element).closest("a")?.getAttribute("href");
   if (!href?.startsWith("#")) return;

@@ -12,12 +12,15 @@ export function Traceback({ text }: { text: string }) {
     <pre class="console traceback">
       {lines.map((line) => {
         const [, lead, file, number, rest] = FRAME.exec(Anser.ansiToText(line)) ?? [];
-        const cell = file && notebook.cells.value.find((one) => one.view.peek().file === file);
+        const cell = file && notebook.cells.all.value.find((one) => one.view.peek().file === file);
         if (!cell || notebook.readOnly) return <Ansi text={`${line}\n`} />;
         return (
           <>
             {lead}
-            <button class="link" onClick={() => notebook.focus(cell, { line: Number(number) })}>
+            <button
+              class="link"
+              onClick={() => notebook.cells.focus(cell, { line: Number(number) })}
+            >
               cells/{file}:{number}
             </button>
             {`${rest}\n`}

@@ -1,7 +1,7 @@
 import type { Notebook } from "../state/notebook";
 
 /** Points the pictures that are named by a relative path at the notebook's own files. */
-export function locatePictures(content: DocumentFragment, notebook: Notebook): void {
+export function resolveImageUrls(content: DocumentFragment, notebook: Notebook): void {
   for (const picture of content.querySelectorAll("img")) {
     const address = picture.getAttribute("src") ?? "";
     if (/^([^/?#]*:|[/?#]|$)/.test(address)) continue;

@@ -9,7 +9,7 @@ DOMPurify.addHook("afterSanitizeAttributes", (node) => {
 });
 
 /**
- * Markup from a notebook, without anything that runs, submits, or rises above the page. Style
+ * Markup from a notebook, without anything that runs, submits, or opens over the page. Style
  * sheets are only safe in a shadow root, where they cannot restyle the app.
  */
 export function sanitize(markup: string, { styleSheets = false } = {}): DocumentFragment {
@@ -22,7 +22,7 @@ export function sanitize(markup: string, { styleSheets = false } = {}): Document
   })!;
 }
 
-/** Whether sanitising would take out what the markup is for. */
+/** Whether the markup relies on scripts or embedded pages, which sanitising would remove. */
 export function needsSandbox(markup: string): boolean {
   return /<(script|iframe|object|embed)\b/i.test(markup);
 }

@@ -2,7 +2,7 @@ import { useState } from "preact/hooks";
 import type { ConnectionSpec as Connection } from "../protocol.generated";
 import { FormDialog } from "../ui/dialogs";
 import { Field } from "../ui/Form";
-import { filled, IDENTIFIER, readTable, writeTable } from "./parts";
+import { omitBlank, IDENTIFIER, parseOptions, formatOptions } from "./parts";
 
 const DRIVER_KEYS: Record<string, string[]> = {
   sqlite: ["path"],
@@ -13,7 +13,7 @@ const DRIVER_KEYS: Record<string, string[]> = {
   bigquery: ["project_id", "dataset_id", "credentials_path", "write_credentials_path"],
   sqlalchemy: ["uri"],
 };
-const SIGNS_IN = ["postgresql", "mysql", "snowflake", "sqlalchemy"];
+const DRIVERS_WITH_LOGIN = ["postgresql", "mysql", "snowflake", "sqlalchemy"];
 const REFERENCE = "\\$\\{\\w+\\}";
 
 interface Props {
@@ -27,10 +27,16 @@ export function ConnectionDialog({ old, save }: Props) {
   const kept: Partial<Connection> = old?.driver === driver ? old : {};
 
   function submit({ user, password, options, port, ...fields }: Record<string, string>) {
-    const auth = filled({ ...kept.auth, ...(user !== undefined && { user, password }) });
+    const auth = omitBlank({ ...kept.auth, ...(user !== undefined && { user, password }) });
     const number = port !== undefined && { port: Number(port) || port };
     return save(
-      filled({ ...kept, ...fields, ...number, auth, options: readTable(options) }) as Connection,
+      omitBlank({
+        ...kept,
+        ...fields,
+        ...number,
+        auth,
+        options: parseOptions(options),
+      }) as Connection,
     );
   }
 
@@ -49,7 +55,7 @@ export function ConnectionDialog({ old, save }: Props) {
           <Field label={key} name={key} defaultValue={String(kept[key] ?? "")} />
         ))}
       </div>
-      {SIGNS_IN.includes(driver) && (
+      {DRIVERS_WITH_LOGIN.includes(driver) && (
         <>
           <div class="form-pairs">
             {["user", "password"].map((key) => (
@@ -71,7 +77,7 @@ export function ConnectionDialog({ old, save }: Props) {
         label="Options"
         name="options"
         rows={2}
-        defaultValue={writeTable(old?.options)}
+        defaultValue={formatOptions(old?.options)}
         placeholder="JSON"
       />
     </FormDialog>

@@ -4,11 +4,11 @@ import type { ConnectionSpec as Connection, SchemaReply, SchemaTable } from "../
 import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { showDialog } from "../ui/dialogs";
-import { useLoaded } from "../ui/hooks";
+import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
-import { report } from "../ui/toasts";
+import { toastOnError } from "../ui/toasts";
 import { ConnectionDialog } from "./ConnectionDialog";
-import { Entry, replacing, without } from "./parts";
+import { SettingRow, upsertByName, removeByName } from "./parts";
 
 export function ConnectionsPanel() {
   const notebook = useNotebook();
@@ -16,7 +16,7 @@ export function ConnectionsPanel() {
   const save = (connections: Connection[]) => notebook.configure("/connections", { connections });
   const edit = (old?: Connection) =>
     showDialog(
-      <ConnectionDialog old={old} save={(now) => save(replacing(current(), now, old?.name))} />,
+      <ConnectionDialog old={old} save={(now) => save(upsertByName(current(), now, old?.name))} />,
     );
 
   return (
@@ -31,15 +31,15 @@ export function ConnectionsPanel() {
       ))}
       <ul>
         {current().map((connection) => (
-          <Entry
+          <SettingRow
             key={connection.name}
             name={connection.name}
             detail={connection.driver}
             onEdit={() => edit(connection)}
-            onRemove={() => save(without(current(), connection.name))}
+            onRemove={() => save(removeByName(current(), connection.name))}
           >
             <Schema connection={connection} />
-          </Entry>
+          </SettingRow>
         ))}
       </ul>
       <div class="actions start">
@@ -55,14 +55,17 @@ function Schema({ connection }: { connection: Connection }) {
   const notebook = useNotebook();
   const [open, setOpen] = useState(false);
   const path = `/connections/${encodeURIComponent(connection.name)}/schema`;
-  const { value, error, loading } = useLoaded(
+  const { value, error, loading } = useAsync(
     () => (open ? notebook.rest.get<SchemaReply>(path) : undefined),
     [open, JSON.stringify(connection)],
   );
 
   function query(table: SchemaTable) {
     const source = `-- @sql connection=${connection.name}\nSELECT * FROM ${sqlName(table, connection.driver)} LIMIT 100`;
-    return notebook.structure.add({ language: "sql", source }, { after: notebook.selected.peek() });
+    return notebook.structure.add(
+      { language: "sql", source },
+      { after: notebook.cells.selected.peek() },
+    );
   }
 
   return (
@@ -85,7 +88,7 @@ function Schema({ connection }: { connection: Connection }) {
               </span>
             </div>
           ))}
-          <Button icon={Play} tone="quiet" onClick={() => report(query(table))}>
+          <Button icon={Play} tone="quiet" onClick={() => toastOnError(query(table))}>
             Query {table.name}
           </Button>
         </details>

@@ -6,11 +6,11 @@ import { useNotebook } from "../state/notebook";
 import { Button, IconButton } from "../ui/Button";
 import { FormDialog, showDialog } from "../ui/dialogs";
 import { download } from "../ui/download";
-import { Field, Prompt } from "../ui/Form";
+import { Field, EnterInput } from "../ui/Form";
 import { ago, duration, plural } from "../ui/format";
-import { useLoaded } from "../ui/hooks";
+import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
-import { report } from "../ui/toasts";
+import { toastOnError } from "../ui/toasts";
 import { ImportPackages } from "./ImportPackages";
 import { Section } from "./parts";
 
@@ -19,7 +19,7 @@ export function EnvironmentPanel() {
   const { rest } = notebook;
   const { environment, environment_job: job, environment_job_history: history } = notebook.settings;
   const busy = notebook.environmentBusy.value;
-  const info = useLoaded(() => rest.get<EnvInfo>("/environment"), [job?.id, job?.status]).value;
+  const info = useAsync(() => rest.get<EnvInfo>("/environment"), [job?.id, job?.status]).value;
   const versions = useConfig()?.available_python_versions ?? [];
   const start = (request: JobRequest) => rest.post("/environment/jobs", request);
 
@@ -52,7 +52,7 @@ export function EnvironmentPanel() {
           size={13}
           label={`Remove ${name}`}
           disabled={busy}
-          onClick={() => report(start({ action: "remove", package: name }))}
+          onClick={() => toastOnError(start({ action: "remove", package: name }))}
         />
       )}
     </li>
@@ -71,11 +71,11 @@ export function EnvironmentPanel() {
       </p>
       {environment.sync_notice && <Notice tone="info">{environment.sync_notice}</Notice>}
       {environment.sync_error && <Notice tone="error">{environment.sync_error}</Notice>}
-      <Prompt
+      <EnterInput
         label="Add a package"
         placeholder="Add a package, such as pandas>=2"
         disabled={busy}
-        onEnter={(requirement) => report(start({ action: "add", package: requirement }))}
+        onEnter={(requirement) => toastOnError(start({ action: "add", package: requirement }))}
       />
       <ul>{info?.dependencies.map((dependency) => row(dependency, true))}</ul>
       {resolved.length > 0 && (
@@ -85,7 +85,11 @@ export function EnvironmentPanel() {
         </details>
       )}
       <div class="actions start">
-        <Button icon={RefreshCw} disabled={busy} onClick={() => report(start({ action: "sync" }))}>
+        <Button
+          icon={RefreshCw}
+          disabled={busy}
+          onClick={() => toastOnError(start({ action: "sync" }))}
+        >
           Sync
         </Button>
         <Button
@@ -110,11 +114,11 @@ export function EnvironmentPanel() {
   );
 }
 
-const SHADES = { running: "running", completed: "ready", failed: "error" };
+const DOT_STATUS = { running: "running", completed: "ready", failed: "error" };
 
 function JobLog({ job, open }: { job: Job; open: boolean }) {
   return (
-    <details class="job" open={open} data-status={SHADES[job.status]}>
+    <details class="job" open={open} data-status={DOT_STATUS[job.status]}>
       <summary>
         <i class="dot" role="img" aria-label={job.status} /> {job.action.replace("_", " ")}{" "}
         {job.package}{" "}

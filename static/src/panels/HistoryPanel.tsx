@@ -4,29 +4,29 @@ import { useNotebook } from "../state/notebook";
 import { Comparison } from "../ui/Comparison";
 import { FormDialog, showDialog } from "../ui/dialogs";
 import { ago } from "../ui/format";
-import { useLoaded } from "../ui/hooks";
+import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { Tabs } from "../ui/Tabs";
 
 const MAX_VERSIONS = 100;
 const LANGUAGES: Record<string, string> = { md: "markdown", sql: "sql", prompt: "prompt", r: "r" };
 
-/** Sources that were overwritten or deleted, and the way back to them. */
+/** Sources that were overwritten or deleted, each of which can be restored. */
 export function HistoryPanel() {
   const notebook = useNotebook();
   const [tab, setTab] = useState(0);
-  const cell = tab === 0 ? notebook.selected.value : null;
-  const { value, error } = useLoaded(
+  const cell = tab === 0 ? notebook.cells.selected.value : null;
+  const { value, error } = useAsync(
     () => notebook.rest.get<HistoryReply>("/history", { cell_id: cell?.id }),
-    [cell, cell?.draft.base.value, notebook.cells.value],
+    [cell, cell?.draft.base.value, notebook.cells.all.value],
   );
   const versions = (value?.versions ?? []).filter(({ cell_id }) =>
-    tab === 0 ? cell_id === cell?.id : !notebook.cell(cell_id),
+    tab === 0 ? cell_id === cell?.id : !notebook.cells.get(cell_id),
   );
 
   function review(version: SourceVersion) {
     const { cell_id, file, source, saved_at } = version;
-    const owner = notebook.cell(cell_id);
+    const owner = notebook.cells.get(cell_id);
     const isTests = file.endsWith(".test.py");
     const now = isTests ? owner?.view.peek().test_source : owner?.draft.text.peek();
     function restore() {

@@ -7,7 +7,7 @@ import { useNotebook } from "../state/notebook";
 import { Notice } from "../ui/Notice";
 
 export function InspectPanel() {
-  const cell = useNotebook().selected.value;
+  const cell = useNotebook().cells.selected.value;
   if (cell?.language.value !== "python") {
     return <p class="empty">Select a Python cell to try expressions on its inputs.</p>;
   }
@@ -15,7 +15,7 @@ export function InspectPanel() {
 }
 
 function Repl({ cell }: { cell: Cell }) {
-  const { socket, connection } = cell.notebook;
+  const { socket, connection } = useNotebook();
   const cell_id = cell.id;
   const [answers, setAnswers] = useState<InspectResultPayload[]>([]);
   const [pending, setPending] = useState(false);

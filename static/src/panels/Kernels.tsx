@@ -1,9 +1,9 @@
 import type { KernelsReply } from "../protocol.generated";
 import { useNotebook } from "../state/notebook";
-import { useLoaded } from "../ui/hooks";
+import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
-import { report } from "../ui/toasts";
-import { Entry, Section } from "./parts";
+import { toastOnError } from "../ui/toasts";
+import { SettingRow, Section } from "./parts";
 
 const SUPPORT = { python: "traced", r: "in order, sharing data", other: "in order" };
 
@@ -11,7 +11,7 @@ const SUPPORT = { python: "traced", r: "in order, sharing data", other: "in orde
 export function Kernels() {
   const notebook = useNotebook();
   const { kernel, working_dir, environment } = notebook.settings;
-  const { value, error } = useLoaded(() => notebook.rest.get<KernelsReply>("/kernels"), []);
+  const { value, error } = useAsync(() => notebook.rest.get<KernelsReply>("/kernels"), []);
   const installed = value?.kernels ?? [];
   const isListed = !kernel || installed.some(({ name }) => name === kernel);
   return (
@@ -19,16 +19,16 @@ export function Kernels() {
       {error && <Notice tone="error">{error}</Notice>}
       <ul>
         {installed.map(({ name, display_name, support, problem }) => (
-          <Entry key={name} name={name} detail={`${display_name}, ${SUPPORT[support]}`}>
+          <SettingRow key={name} name={name} detail={`${display_name}, ${SUPPORT[support]}`}>
             {problem && <small>{problem}</small>}
-          </Entry>
+          </SettingRow>
         ))}
       </ul>
       <label class="setting">
         Default kernel
         <select
           onChange={({ currentTarget }) =>
-            report(notebook.configure("/kernel", { kernel: currentTarget.value || null }))
+            toastOnError(notebook.configure("/kernel", { kernel: currentTarget.value || null }))
           }
         >
           <option value="" selected={!kernel}>

@@ -4,7 +4,14 @@ import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { FormDialog, showDialog } from "../ui/dialogs";
 import { Field } from "../ui/Form";
-import { Entry, IDENTIFIER, readTable, replacing, without, writeTable } from "./parts";
+import {
+  SettingRow,
+  IDENTIFIER,
+  parseOptions,
+  upsertByName,
+  removeByName,
+  formatOptions,
+} from "./parts";
 
 export function MountsPanel() {
   const notebook = useNotebook();
@@ -15,10 +22,10 @@ export function MountsPanel() {
       const changes = {
         mode: mode as MountSpec["mode"],
         pin: pin || null,
-        options: readTable(options),
+        options: parseOptions(options),
       };
       return save(
-        replacing(notebook.settings.mounts, { ...old, name, uri, ...changes }, old?.name),
+        upsertByName(notebook.settings.mounts, { ...old, name, uri, ...changes }, old?.name),
       );
     }
     showDialog(
@@ -42,7 +49,7 @@ export function MountsPanel() {
           label="Options"
           name="options"
           rows={3}
-          defaultValue={writeTable(old?.options)}
+          defaultValue={formatOptions(old?.options)}
           placeholder='{"anon": true}'
         />
       </FormDialog>,
@@ -54,15 +61,15 @@ export function MountsPanel() {
       <p class="muted">A mount gives every cell a Path to a folder or a bucket.</p>
       <ul>
         {notebook.settings.mounts.map((mount) => (
-          <Entry
+          <SettingRow
             key={mount.name}
             name={mount.name}
             detail={`${mount.mode === "rw" ? "read and write" : "read only"}${mount.pin ? ", pinned" : ""}`}
             onEdit={() => edit(mount)}
-            onRemove={() => save(without(notebook.settings.mounts, mount.name))}
+            onRemove={() => save(removeByName(notebook.settings.mounts, mount.name))}
           >
             <small>{mount.uri}</small>
-          </Entry>
+          </SettingRow>
         ))}
       </ul>
       <div class="actions start">

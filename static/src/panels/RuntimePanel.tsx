@@ -1,7 +1,7 @@
 import { useConfig } from "../api/config";
 import { useNotebook } from "../state/notebook";
 import { Switch } from "../ui/Form";
-import { report } from "../ui/toasts";
+import { toastOnError } from "../ui/toasts";
 import { Kernels } from "./Kernels";
 import { Workers } from "./Workers";
 
@@ -9,7 +9,7 @@ import { Workers } from "./Workers";
 export function RuntimePanel() {
   const notebook = useNotebook();
   const { run_on_save, timeout, ai } = notebook.settings;
-  const configure = (path: string, body: object) => report(notebook.configure(path, body));
+  const configure = (path: string, body: object) => toastOnError(notebook.configure(path, body));
   return (
     <>
       <Switch

@@ -5,8 +5,8 @@ import { FormDialog, showDialog } from "../ui/dialogs";
 import { Field } from "../ui/Form";
 import { ago } from "../ui/format";
 import { Notice } from "../ui/Notice";
-import { report } from "../ui/toasts";
-import { Entry, filled, IDENTIFIER, replacing, Section, without } from "./parts";
+import { toastOnError } from "../ui/toasts";
+import { SettingRow, omitBlank, IDENTIFIER, upsertByName, Section, removeByName } from "./parts";
 
 const MASK = "__strata_masked__";
 const PROVIDERS = ["infisical", "doppler", "aws"];
@@ -28,7 +28,7 @@ function editVariable(notebook: Notebook, old?: Variable): void {
     if (masked && !value && name !== old.name)
       throw new Error("Enter the value again to rename it.");
     const variable = { name, value: masked && !value ? MASK : value };
-    return saveVariables(notebook, replacing(variablesOf(notebook), variable, old?.name));
+    return saveVariables(notebook, upsertByName(variablesOf(notebook), variable, old?.name));
   }
   showDialog(
     <FormDialog title="Environment variable" action="Save" submit={submit}>
@@ -48,7 +48,7 @@ function editVariable(notebook: Notebook, old?: Variable): void {
 function editManager(notebook: Notebook): void {
   const config = notebook.settings.secret_manager_config as Record<string, string>;
   const submit = (values: Record<string, string>) =>
-    notebook.configure("/secret-manager/config", filled(values));
+    notebook.configure("/secret-manager/config", omitBlank(values));
   const providers = [...new Set([...PROVIDERS, config.provider ?? PROVIDERS[0]!])];
   showDialog(
     <FormDialog title="Secret manager" action="Save and fetch" submit={submit}>
@@ -75,7 +75,8 @@ export function SecretsPanel() {
     string
   >;
   const variables = variablesOf(notebook);
-  const refresh = () => notebook.rest.post("/secret-manager/refresh").then(() => notebook.sync());
+  const refresh = () =>
+    notebook.rest.post("/secret-manager/refresh").then(() => notebook.requestSnapshot());
 
   function describe({ name, value }: Variable): string {
     const source = env_sources[name] ?? "manual";
@@ -94,13 +95,13 @@ export function SecretsPanel() {
         {!variables.length && <p class="muted">Cells read these from os.environ.</p>}
         <ul>
           {variables.map((variable) => (
-            <Entry
+            <SettingRow
               key={variable.name}
               name={variable.name}
               detail={describe(variable)}
               onEdit={() => editVariable(notebook, variable)}
               onRemove={() =>
-                saveVariables(notebook, without(variablesOf(notebook), variable.name))
+                saveVariables(notebook, removeByName(variablesOf(notebook), variable.name))
               }
             />
           ))}
@@ -114,7 +115,7 @@ export function SecretsPanel() {
       <Section title="Secret manager">
         {provider && (
           <ul>
-            <Entry
+            <SettingRow
               name={provider}
               detail={[environment, env_fetched_at && `fetched ${ago(env_fetched_at)}`]
                 .filter(Boolean)
@@ -127,7 +128,7 @@ export function SecretsPanel() {
         {env_fetch_error && <Notice tone="error">{env_fetch_error}</Notice>}
         <div class="actions start">
           {provider ? (
-            <Button icon={RefreshCw} onClick={() => report(refresh())}>
+            <Button icon={RefreshCw} onClick={() => toastOnError(refresh())}>
               Fetch again
             </Button>
           ) : (

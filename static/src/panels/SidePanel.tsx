@@ -41,7 +41,7 @@ function OpenPanel({ title, Content }: Panel) {
   );
   const close = () => {
     notebook.panel.value = null;
-    notebook.focus(notebook.selected.peek() ?? undefined);
+    notebook.cells.focus(notebook.cells.selected.peek() ?? undefined);
   };
   return (
     <aside

@@ -1,7 +1,7 @@
 import { Search } from "lucide-preact";
 import { useState } from "preact/hooks";
 import { CellLink } from "../cells/CellLink";
-import { shade } from "../cells/CellStatus";
+import { displayStatus } from "../cells/CellStatus";
 import type { Display } from "../protocol.generated";
 import type { Cell } from "../state/cell";
 import { NotebookContext, useNotebook } from "../state/notebook";
@@ -16,7 +16,7 @@ const MAX_ROWS = 300;
 export function VariablesPanel() {
   const notebook = useNotebook();
   const [query, setQuery] = useState("");
-  const all = notebook.activeCells.value.flatMap((cell) =>
+  const all = notebook.cells.active.value.flatMap((cell) =>
     cell.names.value.map((name) => ({ cell, name })),
   );
   const found = all.filter(({ name }) => name.toLowerCase().includes(query.toLowerCase()));
@@ -45,7 +45,7 @@ function describe({ rows, columns, preview, type }: Display): string {
 }
 
 function Row({ cell, name }: { cell: Cell; name: string }) {
-  const { notebook } = cell;
+  const notebook = useNotebook();
   const view = cell.view.value;
   const value = cell.variables.value[name];
   const uri = view.artifact_uris[name];
@@ -61,9 +61,9 @@ function Row({ cell, name }: { cell: Cell; name: string }) {
       </NotebookContext.Provider>,
     );
   return (
-    <li class="entry" data-status={shade(view)}>
+    <li class="entry" data-status={displayStatus(view)}>
       <div class="entry-line">
-        <i class="dot" role="img" aria-label={shade(view)} />
+        <i class="dot" role="img" aria-label={displayStatus(view)} />
         <code class="entry-name">
           <CellLink id={cell.id}>{name}</CellLink>
         </code>

@@ -5,18 +5,18 @@ import { useNotebook } from "../state/notebook";
 import { Button, IconButton } from "../ui/Button";
 import { FormDialog, showDialog } from "../ui/dialogs";
 import { Field } from "../ui/Form";
-import { useLoaded } from "../ui/hooks";
+import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
-import { report } from "../ui/toasts";
-import { Entry, replacing, Section, without } from "./parts";
+import { toastOnError } from "../ui/toasts";
+import { SettingRow, upsertByName, Section, removeByName } from "./parts";
 
-const SHADES = { healthy: "ready", unavailable: "error", unknown: "idle" };
+const DOT_STATUS = { healthy: "ready", unavailable: "error", unknown: "idle" };
 
 export function Workers() {
   const notebook = useNotebook();
   const { workers: declared, worker } = notebook.settings;
   const [probes, setProbes] = useState(0);
-  const { value: catalog, error } = useLoaded(
+  const { value: catalog, error } = useAsync(
     () => notebook.rest.get<Catalog>("/workers", { refresh: probes > 0 }),
     [JSON.stringify(declared), worker, probes],
   );
@@ -33,7 +33,7 @@ export function Workers() {
     }: Record<string, string>) {
       const config = { ...old?.config, url, transport, token_env: token_env || null };
       const spec = { name, backend, runtime_id: runtime_id || null, config } as WorkerSpec;
-      return save(replacing(notebook.settings.workers, spec, old?.name));
+      return save(upsertByName(notebook.settings.workers, spec, old?.name));
     }
     const { url, transport, token_env } = old?.config ?? {};
     showDialog(
@@ -84,20 +84,22 @@ export function Workers() {
         {catalog?.workers.map(({ name, backend, health, last_error }) => {
           const spec = catalog.definitions_editable && declared.find((one) => one.name === name);
           const detail = (
-            <span data-status={SHADES[health]}>
+            <span data-status={DOT_STATUS[health]}>
               {backend ?? "not declared"} <i class="dot" role="img" aria-label={health} />
             </span>
           );
           return (
-            <Entry
+            <SettingRow
               key={name}
               name={name}
               detail={detail}
               onEdit={spec ? () => edit(spec) : undefined}
-              onRemove={spec ? () => save(without(notebook.settings.workers, name)) : undefined}
+              onRemove={
+                spec ? () => save(removeByName(notebook.settings.workers, name)) : undefined
+              }
             >
               {last_error && <small>{last_error}</small>}
-            </Entry>
+            </SettingRow>
           );
         })}
       </ul>
@@ -105,7 +107,9 @@ export function Workers() {
         Default worker
         <select
           onChange={({ currentTarget: { value } }) =>
-            report(notebook.configure("/worker", { worker: value === "local" ? null : value }))
+            toastOnError(
+              notebook.configure("/worker", { worker: value === "local" ? null : value }),
+            )
           }
         >
           {catalog?.workers.map(({ name, allowed }) => (

@@ -21,7 +21,7 @@ export function Section(props: {
   );
 }
 
-interface EntryProps {
+interface SettingRowProps {
   name: string;
   detail?: ComponentChildren;
   onEdit?: () => void;
@@ -30,7 +30,7 @@ interface EntryProps {
 }
 
 /** One named setting in a list. */
-export function Entry({ name, detail, onEdit, onRemove, children }: EntryProps) {
+export function SettingRow({ name, detail, onEdit, onRemove, children }: SettingRowProps) {
   const confirm = () =>
     showDialog(
       <FormDialog title={`Remove ${name}?`} action="Remove" danger submit={onRemove!}>
@@ -53,7 +53,7 @@ export function Entry({ name, detail, onEdit, onRemove, children }: EntryProps) 
 }
 
 /** `items` with `item` in place of the one called `oldName`, or at the end. */
-export function replacing<Item extends { name: string }>(
+export function upsertByName<Item extends { name: string }>(
   items: Item[],
   item: Item,
   oldName?: string,
@@ -65,16 +65,16 @@ export function replacing<Item extends { name: string }>(
   return at < 0 ? [...items, item] : items.with(at, item);
 }
 
-export function without<Item extends { name: string }>(items: Item[], name: string): Item[] {
+export function removeByName<Item extends { name: string }>(items: Item[], name: string): Item[] {
   return items.filter((item) => item.name !== name);
 }
 
-/** For an options table, as a form shows it. */
-export function writeTable(table: object | undefined): string {
+/** An options table as the JSON text that a form shows. */
+export function formatOptions(table: object | undefined): string {
   return table && Object.keys(table).length ? JSON.stringify(table, null, 2) : "";
 }
 
-export function readTable(text = ""): Record<string, unknown> {
+export function parseOptions(text = ""): Record<string, unknown> {
   try {
     return JSON.parse(text.trim() || "{}");
   } catch (cause) {
@@ -83,6 +83,6 @@ export function readTable(text = ""): Record<string, unknown> {
 }
 
 /** Form fields that were left blank mean "unset". */
-export function filled(values: Record<string, unknown>): Record<string, unknown> {
+export function omitBlank(values: Record<string, unknown>): Record<string, unknown> {
   return Object.fromEntries(Object.entries(values).filter(([, value]) => value !== ""));
 }

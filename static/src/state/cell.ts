@@ -1,15 +1,16 @@
 import type { EditorState } from "@codemirror/state";
-import { computed, signal, type Signal } from "@preact/signals";
+import { computed, signal, type ReadonlySignal, type Signal } from "@preact/signals";
 import { dequal } from "dequal";
 import { author } from "../preferences";
 import type { CellView, Display, InputRequestPayload } from "../protocol.generated";
+import type { Connection } from "./connection";
 import { Draft } from "./draft";
-import type { Notebook } from "./notebook";
 import { CellOutput } from "./output";
 
-/** Where the keyboard should go: the cell itself, or a place in its editor. */
-export type Caret = "cell" | "editor" | "start" | "end" | { line: number };
+/** Where to put the keyboard focus: on the cell itself, or at a position in its editor. */
+export type FocusTarget = "cell" | "editor" | "start" | "end" | { line: number };
 
+/** How far a loop or a sweep of variants has got. */
 export interface Progress {
   label: string;
   done: number;
@@ -18,7 +19,7 @@ export interface Progress {
 
 const IMPORT = /^\s*(from \S+ )?import (\([^)]*|[^#;\n]*)/gm;
 
-/** One cell: what the server says of it, its draft and output, and how this tab shows it. */
+/** One cell: the server's view of it, its draft and output, and its display state in this tab. */
 export class Cell {
   readonly id: string;
   readonly view: Signal<CellView>;
@@ -27,9 +28,8 @@ export class Cell {
 
   readonly status = computed(() => this.view.value.status);
   readonly language = computed(() => this.view.value.language);
-  readonly selected = computed(() => this.notebook.selected.value === this);
-  readonly queued = computed(() => this.notebook.runs.waiting.value.has(this.id));
-  /** The names it defines, less those it only imports, which say little about a cell. */
+  readonly selected = computed(() => this.selection.value === this);
+  /** The names that the cell defines, without imports, which say little about it. */
   readonly names = computed(() => {
     const imports = this.draft.base.value.source
       .match(IMPORT)
@@ -37,7 +37,7 @@ export class Cell {
       .split(/[\s,().;]+/);
     return this.view.value.defines.filter((name) => name !== "_" && !imports?.includes(name));
   });
-  /** What to call it: its `@name`, what it defines, or else how its code starts. */
+  /** A short title: the cell's `@name`, else the names it defines, else the start of its code. */
   readonly label = computed(() => {
     const names = this.names.value;
     const defined = names.slice(0, 3).join(", ") + (names.length > 3 ? ", …" : "");
@@ -46,31 +46,34 @@ export class Cell {
   });
 
   readonly progress = signal<Progress | null>(null);
+  /** A prompt cell's reply while it is arriving. */
   readonly streamed = signal<{ text: string; notice: string | null } | null>(null);
   readonly inputRequest = signal<InputRequestPayload | null>(null);
   readonly variables = signal<Record<string, Display>>({});
   readonly testsRunning = signal(false);
   startedAt = Date.now();
 
-  readonly caret = signal<Caret | null>(null);
+  /** Set to move the focus here. The component that moves it resets this to null. */
+  readonly focusRequest = signal<FocusTarget | null>(null);
   readonly editingProse = signal(false);
   readonly outputHidden = signal(false);
   readonly testsOpen = signal(false);
   /** Undo history and the cursor, kept while the editor is off screen. */
-  readonly parkedEditor: { state?: EditorState } = {};
+  readonly savedEditor: { state?: EditorState } = {};
 
   constructor(
-    readonly notebook: Notebook,
     view: CellView,
+    connection: Connection,
+    private readonly selection: ReadonlySignal<Cell | null>,
   ) {
     this.id = view.id;
     this.view = signal(view);
     this.draft = new Draft(
       { source: view.source, hash: view.source_hash },
       (source, base_hash, force) =>
-        notebook.connection.live.peek() &&
+        connection.live.peek() &&
         this.status.peek() !== "running" &&
-        notebook.socket.send("cell_source_update", {
+        connection.socket.send("cell_source_update", {
           cell_id: this.id,
           source,
           base_hash,

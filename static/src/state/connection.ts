@@ -1,24 +1,24 @@
 import { computed, signal } from "@preact/signals";
-import { ApiError, client } from "../api/http";
-import { openNotebook } from "../api/opening";
+import { ApiError, openNotebook, restClient } from "../api/http";
 import { Socket } from "../api/socket";
 import type { Opened } from "../protocol.generated";
 import type { NotebookRoute } from "../router";
 
-export type Link =
+/** Where a `Connection` is in its life cycle. */
+export type ConnectionState =
   | { phase: "opening" | "live" | "reconnecting" }
   | { phase: "closed"; message: string; canReopen: boolean };
 
 const MAX_RETRY_MS = 3000;
 
-/** Keeps a session and its socket going through dropped connections and server restarts. */
+/** A notebook's session and socket, reopened after dropped connections and server restarts. */
 export class Connection {
   readonly socket = new Socket();
-  readonly link = signal<Link>({ phase: "opening" });
+  readonly state = signal<ConnectionState>({ phase: "opening" });
   /** Connected, and holding a snapshot from this connection. */
-  readonly live = computed(() => this.link.value.phase === "live");
+  readonly live = computed(() => this.state.value.phase === "live");
   readonly sessionId = signal<string | null>(null);
-  readonly rest = client(() => `/${this.sessionId.peek()}`);
+  readonly rest = restClient(() => `/${this.sessionId.peek()}`);
   private attempts = 0;
   private timer = 0;
   private stopped = false;
@@ -31,20 +31,20 @@ export class Connection {
     this.socket.listen({
       notebook_state: () => {
         this.attempts = 0;
-        if (!this.live.peek()) this.link.value = { phase: "live" };
+        if (!this.live.peek()) this.state.value = { phase: "live" };
       },
       session_closed: ({ reason, message }) => {
         this.socket.close();
         this.sessionId.value = null;
         if (reason === "shutdown") this.retry();
-        else this.link.value = { phase: "closed", message, canReopen: reason !== "deleted" };
+        else this.state.value = { phase: "closed", message, canReopen: reason !== "deleted" };
       },
     });
   }
 
   async start(): Promise<void> {
     try {
-      if (!(await this.sessionSurvives())) {
+      if (!(await this.sessionExists())) {
         const opened = await openNotebook(this.route.path);
         if (this.stopped) return;
         this.sessionId.value = opened.session_id;
@@ -52,9 +52,9 @@ export class Connection {
       }
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
-      // A proxy answers 502 to 504 while the server behind it is away.
+      // A proxy answers 502 to 504 while the server behind it is down.
       if (error.status === 0 || error.status >= 502) this.retry();
-      else this.link.value = { phase: "closed", message: error.message, canReopen: true };
+      else this.state.value = { phase: "closed", message: error.message, canReopen: true };
       return;
     }
     if (this.stopped) return;
@@ -67,7 +67,7 @@ export class Connection {
   }
 
   reopen(): void {
-    this.link.value = { phase: "opening" };
+    this.state.value = { phase: "opening" };
     void this.start();
   }
 
@@ -77,8 +77,8 @@ export class Connection {
     this.socket.close();
   }
 
-  /** A browser cannot see why an upgrade was refused, so the question goes over REST. */
-  private async sessionSurvives(): Promise<boolean> {
+  /** Asks over REST, because a browser cannot see why a WebSocket upgrade was refused. */
+  private async sessionExists(): Promise<boolean> {
     if (this.sessionId.value === null) return false;
     try {
       await this.rest.get("/dag");
@@ -91,7 +91,7 @@ export class Connection {
 
   private retry(): void {
     if (this.stopped) return;
-    this.link.value = { phase: "reconnecting" };
+    this.state.value = { phase: "reconnecting" };
     const delay = Math.min(MAX_RETRY_MS, 200 * 1.5 ** this.attempts++);
     this.timer = window.setTimeout(() => void this.start(), delay);
   }

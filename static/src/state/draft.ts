@@ -1,43 +1,44 @@
 import { batch, computed, signal, type Signal } from "@preact/signals";
 import type { ErrorPayload } from "../protocol.generated";
 
+/** A cell's source as the server saved it. */
 export interface Version {
   source: string;
   hash: string;
 }
 
-/** Why typing cannot be saved until the user or someone else acts. */
-export type Obstacle =
+/** Why an edit cannot be saved until the user or someone else acts. */
+export type SaveError =
   | { kind: "conflict"; theirs: Version }
   | { kind: "locked"; by: string }
   | { kind: "refused"; message: string };
 
-/** Sends an edit, or answers false when none can be sent now. */
-type Send = (source: string, baseHash: string, force: boolean) => boolean;
+/** Sends an edit, or returns false when none can be sent now. */
+type SendEdit = (source: string, baseHash: string, force: boolean) => boolean;
 
 const TYPING_PAUSE_MS = 300;
 const RETRY_MS = 2000;
 
 /**
- * One cell's text in this tab, against what the server has. One edit is in flight at a time, and
- * each names the version it was based on, so that neither side's typing is overwritten unseen.
+ * One cell's text in this tab, with the saved version that it is based on. One edit is in flight at
+ * a time, and each names its base, so that a concurrent change is a conflict and is not overwritten.
  */
 export class Draft {
   readonly text: Signal<string>;
   readonly base: Signal<Version>;
-  readonly obstacle = signal<Obstacle | null>(null);
+  readonly saveError = signal<SaveError | null>(null);
   private readonly inFlight = signal<string | null>(null);
   readonly dirty = computed(
     () => this.text.value !== this.base.value.source || this.inFlight.value !== null,
   );
   private timer = 0;
-  /** What was last sent. It may have arrived even though no answer did. */
-  private sent: string | null = null;
+  /** The text last sent. The server may have saved it even if no reply came. */
+  private lastSent: string | null = null;
   private forcing = false;
 
   constructor(
     version: Version,
-    private readonly send: Send,
+    private readonly send: SendEdit,
   ) {
     this.text = signal(version.source);
     this.base = signal(version);
@@ -52,39 +53,42 @@ export class Draft {
   save(force = false): void {
     clearTimeout(this.timer);
     this.forcing ||= force;
-    if (this.inFlight.peek() !== null || this.obstacle.peek()?.kind === "conflict") return;
+    if (this.inFlight.peek() !== null || this.saveError.peek()?.kind === "conflict") return;
     const [text, base] = [this.text.peek(), this.base.peek()];
-    if (text === base.source) this.obstacle.value = null;
-    else if (this.send(text, base.hash, this.forcing)) this.inFlight.value = this.sent = text;
-    else return;
+    if (text === base.source) {
+      this.saveError.value = null;
+    } else {
+      if (!this.send(text, base.hash, this.forcing)) return;
+      this.inFlight.value = this.lastSent = text;
+    }
     this.forcing = false;
   }
 
-  /** The server has a new hash and no text for us: the edit in flight, if any, is saved. */
+  /** Take a new hash without text as confirming the edit in flight. Returns false if none is. */
   acknowledge(hash: string): boolean {
     const source = this.inFlight.peek();
     if (source !== null) this.receive({ source, hash });
     return source !== null;
   }
 
-  /** The server says that this is the cell's text now. */
+  /** Take the server's current version, or report a conflict if it would overwrite an edit. */
   receive(version: Version): void {
     const { source } = version;
     const unchanged = version.hash === this.base.peek().hash;
-    if (unchanged && this.obstacle.peek()?.kind !== "conflict") return;
+    if (unchanged && this.saveError.peek()?.kind !== "conflict") return;
     batch(() => {
-      const known = [this.text.peek(), this.sent, this.base.peek().source];
+      const known = [this.text.peek(), this.lastSent, this.base.peek().source];
       const conflicts = this.dirty.peek() && !known.includes(source);
       if (!this.dirty.peek()) this.text.value = source;
       if (!conflicts) this.base.value = version;
-      this.obstacle.value = conflicts ? { kind: "conflict", theirs: version } : null;
-      this.inFlight.value = this.sent = null;
+      this.saveError.value = conflicts ? { kind: "conflict", theirs: version } : null;
+      this.inFlight.value = this.lastSent = null;
     });
     if (this.dirty.peek()) this.saveAfter(TYPING_PAUSE_MS);
   }
 
-  /** Answers false when the error cannot be about an edit of ours. */
-  refuse({ code, error, held_by, source, source_hash }: ErrorPayload): boolean {
+  /** Returns false when the error cannot be about this draft. */
+  handleError({ code, error, held_by, source, source_hash }: ErrorPayload): boolean {
     if (code === "cell_conflict") {
       this.inFlight.value = null;
       this.receive({ source: source ?? "", hash: source_hash ?? "" });
@@ -92,32 +96,32 @@ export class Draft {
     }
     if (this.inFlight.peek() === null) return false;
     this.inFlight.value = null;
-    if (code === "cell_locked") this.obstacle.value = { kind: "locked", by: held_by ?? "Someone" };
-    else if (code !== "cell_busy") this.obstacle.value = { kind: "refused", message: error };
-    // These pass with time.
+    if (code === "cell_locked") this.saveError.value = { kind: "locked", by: held_by ?? "Someone" };
+    else if (code !== "cell_busy") this.saveError.value = { kind: "refused", message: error };
+    // Locks and busy cells are temporary. A missing scope, or an error with no code, is not.
     if (code && code !== "insufficient_scope") this.saveAfter(this.forcing ? 0 : RETRY_MS);
     return true;
   }
 
-  /** After a snapshot from a new connection, an edit still in flight never arrived. */
-  resume(): void {
+  /** Call after a new connection's snapshot: an edit that is still in flight then was lost. */
+  resend(): void {
     this.inFlight.value = null;
     this.save();
   }
 
   /** End a conflict with `text` as the cell's source. */
-  resolve(text: string): void {
-    const obstacle = this.obstacle.peek();
-    if (obstacle?.kind !== "conflict") return;
+  resolveConflict(text: string): void {
+    const saveError = this.saveError.peek();
+    if (saveError?.kind !== "conflict") return;
     batch(() => {
-      this.base.value = obstacle.theirs;
+      this.base.value = saveError.theirs;
       this.text.value = text;
-      this.obstacle.value = null;
+      this.saveError.value = null;
     });
     this.save(true);
   }
 
-  /** Take up typing that an earlier page load could not send. */
+  /** Restore an edit that an earlier page load could not send. */
   restore(text: string, base: Version): void {
     const current = this.base.peek();
     this.base.value = base;
@@ -125,7 +129,7 @@ export class Draft {
     this.receive(current);
   }
 
-  discard(): void {
+  cancelSave(): void {
     clearTimeout(this.timer);
   }
 

@@ -1,40 +1,18 @@
-import { dequal } from "dequal";
-import type { DagCell, ErrorPayload } from "../protocol.generated";
-import { toast } from "../ui/toasts";
+import type { FrameHandlers } from "../api/socket";
+import type { DagCell } from "../protocol.generated";
 import type { Cell } from "./cell";
-import type { Notebook } from "./notebook";
+import type { CellStore } from "./cellStore";
 
-const MAX_NOTES = 20;
-
-/** What each frame from the server does to the notebook's state. */
-export function followFrames(notebook: Notebook): void {
+/** The handlers of the server's frames that concern one cell. */
+export function cellFrameHandlers(cells: CellStore): FrameHandlers {
   const forCell =
     <Payload extends { cell_id: string }>(apply: (cell: Cell, payload: Payload) => void) =>
     (payload: Payload) => {
-      const cell = notebook.cell(payload.cell_id);
+      const cell = cells.get(payload.cell_id);
       if (cell) apply(cell, payload);
     };
 
-  notebook.socket.listen({
-    notebook_state: (state) => notebook.load(state),
-    notebook_diagnostics: (found) => notebook.merge(found),
-    presence: ({ principals, you }) => {
-      const others = principals.filter(({ principal }) => principal !== you);
-      if (!dequal(others, notebook.others.peek())) notebook.others.value = others;
-    },
-    agent_note: (note) => {
-      notebook.notes.value = [...notebook.notes.peek(), note].slice(-MAX_NOTES);
-    },
-    error: (error) => routeError(notebook, error),
-
-    dag_update: ({ edges, variant_groups, cells }) => {
-      if (!dequal(edges, notebook.edges.peek())) notebook.edges.value = edges;
-      if (!dequal(variant_groups, notebook.snapshot.peek()?.variant_groups)) {
-        notebook.merge({ variant_groups });
-      }
-      if (!cells.map((outline) => applyOutline(notebook, outline)).every(Boolean)) notebook.sync();
-    },
-
+  return {
     cell_status: forCell((cell, { status, staleness_reasons, causality, remote_worker }) => {
       if (status !== "running") cell.endRun();
       else if (cell.status.peek() !== "running") cell.beginRun();
@@ -44,7 +22,7 @@ export function followFrames(notebook: Notebook): void {
       }
       cell.patch({ status, staleness_reasons, causality, ...(remote_worker && { remote_worker }) });
     }),
-    cell_restored: ({ cell: view }) => notebook.cell(view.id)?.replace(view),
+    cell_restored: ({ cell: view }) => cells.get(view.id)?.replace(view),
     cell_console: forCell((cell, { stream, text }) => cell.output.write(stream, text)),
     cell_display: forCell((cell, { index, display }) => cell.output.display(index, display)),
     cell_clear: forCell((cell) => cell.output.clear()),
@@ -84,37 +62,17 @@ export function followFrames(notebook: Notebook): void {
       cell.testsRunning.value = status === "running";
     }),
     cell_test_results: forCell((cell, test_result) => cell.patch({ test_result })),
-
-    environment_job_started: (job) => notebook.merge(job),
-    environment_job_progress: (job) => notebook.merge(job),
-    environment_job_finished: ({
-      environment,
-      environment_job,
-      environment_job_history,
-      cells,
-    }) => {
-      notebook.merge({ environment, environment_job, environment_job_history, cells });
-    },
-  });
+  };
 }
 
-/** Answers false when the frame leaves something out that only a snapshot has. */
-function applyOutline(notebook: Notebook, entry: DagCell): boolean {
+/** Apply one entry of a `dag_update`. Returns false if the cell or its new source is unknown here. */
+export function applyOutline(cells: CellStore, entry: DagCell): boolean {
   const { source, language, annotations, ...outline } = entry;
-  const cell = notebook.cell(outline.id);
+  const cell = cells.get(outline.id);
   if (!cell) return false;
   const edited = outline.source_hash !== cell.view.peek().source_hash;
   cell.patch({ ...outline, ...(language && { language }), ...(annotations && { annotations }) });
   if (source !== null) cell.draft.receive({ source, hash: outline.source_hash });
   else if (edited) return cell.draft.acknowledge(outline.source_hash);
   return true;
-}
-
-function routeError(notebook: Notebook, error: ErrorPayload): void {
-  if (notebook.runs.requeue(error)) return;
-  // A refusal such as a missing scope names no cell, and holds for every edit in flight.
-  const concerned = error.cell_id ? [notebook.cell(error.cell_id)] : notebook.cells.peek();
-  if (concerned.filter((cell) => cell?.draft.refuse(error)).length) return;
-  notebook.runs.abandon();
-  toast(error.error, { failed: true });
 }

@@ -4,10 +4,12 @@ import type { CellView, Display } from "../protocol.generated";
 import { Terminal } from "./terminal";
 
 type Stream = "stdout" | "stderr";
+/** A stretch of one console stream, or one display. */
 export type Block =
   { kind: Stream; terminal: Terminal } | { kind: "display"; index: number; display: Display };
 
-export interface Result {
+/** The whole output of a finished run. */
+export interface RunOutput {
   stdout: string;
   stderr: string;
   displays: Display[];
@@ -19,11 +21,12 @@ const REDRAW_MS = 60;
 
 /** A cell's output in the order it was made. A flood of frames costs one redraw per interval. */
 export class CellOutput {
+  /** What components draw: a copy of the blocks, taken at most once per interval. */
   readonly shown = signal<{ blocks: Block[]; dropped: number }>({ blocks: [], dropped: 0 });
-  /** The last run's output stays until the next has some, so that the page does not jump. */
+  /** Whether `shown` is the previous run's. It stays until new output comes, so the page is still. */
   readonly superseded = signal(false);
   /** The complete text, which is known only between runs. */
-  result: Result | null = null;
+  result: RunOutput | null = null;
   private blocks: Block[] = [];
   private dropped = 0;
   private timer = 0;
@@ -53,15 +56,15 @@ export class CellOutput {
   }
 
   /** Show a whole result in place of what was streamed. */
-  replace(result: Result): void {
+  replace(result: RunOutput): void {
     if (dequal(result, this.result)) return;
     const drawn = displaysOf([...this.shown.peek().blocks, ...this.blocks]);
-    const take = { stdout: reader(result.stdout), stderr: reader(result.stderr) };
+    const take = { stdout: sliceReader(result.stdout), stderr: sliceReader(result.stderr) };
     this.reset();
     for (const span of result.order) {
       if (span.kind !== "display") this.append(span.kind, take[span.kind](span.length));
       else if (span.index < result.displays.length) {
-        const display = keepContent(result.displays[span.index]!, drawn.get(span.index));
+        const display = reuseEqualData(result.displays[span.index]!, drawn.get(span.index));
         this.push({ ...span, display });
       }
     }
@@ -106,12 +109,12 @@ function displaysOf(blocks: Block[]): Map<number, Display> {
 }
 
 /** Renderers redraw when `data` is a new object, which would reset a chart's zoom for nothing. */
-function keepContent(display: Display, drawn: Display | undefined): Display {
+function reuseEqualData(display: Display, drawn: Display | undefined): Display {
   return drawn && dequal(drawn.data, display.data) ? { ...display, data: drawn.data } : display;
 }
 
 /** Successive slices of `text`, measured in code points as the server measures them. */
-function reader(text: string): (length: number) => string {
+function sliceReader(text: string): (length: number) => string {
   let end = 0;
   return (length) => {
     const start = end;

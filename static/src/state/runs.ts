@@ -1,38 +1,46 @@
-import { batch, computed, effect, signal, untracked } from "@preact/signals";
+import { batch, computed, effect, signal, untracked, type ReadonlySignal } from "@preact/signals";
 import type { CascadePromptPayload, ClientFrame, ErrorPayload } from "../protocol.generated";
 import { toast } from "../ui/toasts";
 import type { Cell } from "./cell";
-import type { Notebook } from "./notebook";
+import type { CellStore } from "./cellStore";
+import type { Connection } from "./connection";
 
 type CellRun = "cell_execute" | "cell_execute_rerun" | "cell_execute_force";
 type NotebookRun = "notebook_run_all" | "notebook_rerun_all" | "notebook_run_stale";
 
-interface Request {
+/** A run that the user asked for, as the frame that will start it. */
+interface RunRequest {
   frame: ClientFrame;
   cell?: Cell;
-  madeAt: number;
+  requestedAt: number;
 }
 
-/** The server takes one run at a time and queues nothing, so the queue is here. */
-export class Runs {
+/** The queue of this tab's run requests. The server takes one run at a time and queues nothing. */
+export class RunQueue {
   /** The cells of the run in progress, whoever started it. */
   readonly plan = signal<string[] | null>(null);
+  /** The cells of `plan` that have ended. */
   readonly finished = signal(new Set<string>());
-  readonly cascade = signal<(CascadePromptPayload & { askedAt: number }) | null>(null);
-  private readonly queue = signal<Request[]>([]);
-  private readonly awaitingAnswer = signal(false);
-  private last: Request | null = null;
+  /** The server's open question: whether to run a cell's stale upstream cells first. */
+  readonly cascade = signal<(CascadePromptPayload & { requestedAt: number }) | null>(null);
+  private readonly queue = signal<RunRequest[]>([]);
+  private readonly awaitingReply = signal(false);
+  private lastSent: RunRequest | null = null;
 
   readonly busy = computed(() => this.plan.value !== null || this.queue.value.length > 0);
-  readonly idle = computed(() => !this.busy.value && !this.awaitingAnswer.value);
+  readonly idle = computed(() => !this.busy.value && !this.awaitingReply.value);
   /** Ids of the cells whose turn is still to come. */
   readonly waiting = computed(() => {
     const planned = (this.plan.value ?? []).filter((id) => !this.finished.value.has(id));
     return new Set([...planned, ...this.queue.value.flatMap(({ cell }) => cell?.id ?? [])]);
   });
 
-  constructor(private readonly notebook: Notebook) {
-    notebook.socket.listen({
+  constructor(
+    private readonly connection: Connection,
+    private readonly cells: CellStore,
+    private readonly environmentBusy: ReadonlySignal<boolean>,
+  ) {
+    connection.socket.listen({
       notebook_state: ({ running_cell_ids: plan, cells }) => {
         const running = cells.find(({ status }) => status === "running");
         this.plan.value = plan;
@@ -44,7 +52,7 @@ export class Runs {
         this.plan.value = cell_ids;
         this.finished.value = new Set();
         this.cascade.value = null;
-        this.awaitingAnswer.value = false;
+        this.awaitingReply.value = false;
       },
       cell_output: ({ cell_id }) => this.markFinished(cell_id),
       cell_error: ({ cell_id }) => this.markFinished(cell_id),
@@ -52,11 +60,11 @@ export class Runs {
         this.plan.value = null;
         // As in Jupyter, cells queued behind a failure do not run.
         if (!success) this.queue.value = [];
-        notebook.saveAll();
+        this.cells.saveAll();
       },
       cascade_prompt: (prompt) => {
-        this.cascade.value = { ...prompt, askedAt: this.last?.madeAt ?? 0 };
-        this.awaitingAnswer.value = false;
+        this.cascade.value = { ...prompt, requestedAt: this.lastSent?.requestedAt ?? 0 };
+        this.awaitingReply.value = false;
       },
     });
   }
@@ -76,7 +84,7 @@ export class Runs {
     this.enqueue({ type, payload: {} });
   }
 
-  /** Changes that pile up behind a run go as one. */
+  /** Queue new values for a widget cell, merged with any that are still queued for it. */
   updateWidget(cell: Cell, changes: Record<string, unknown>): void {
     const queued = this.queue.peek().find((request) => request.cell === cell)?.frame;
     const values = { ...(queued?.type === "widget_update" && queued.payload.values), ...changes };
@@ -91,7 +99,7 @@ export class Runs {
       answer === "all"
         ? { type: "cell_execute_cascade", payload: { cell_id, plan_id } }
         : { type: "cell_execute_force", payload: { cell_id } };
-    const request = { frame, cell: this.notebook.cell(cell_id), madeAt: Date.now() };
+    const request = { frame, cell: this.cells.get(cell_id), requestedAt: Date.now() };
     batch(() => {
       this.queue.value = answer === "cancel" ? [] : [request, ...this.queue.peek()];
       this.cascade.value = null;
@@ -99,58 +107,63 @@ export class Runs {
   }
 
   stop(): void {
-    this.abandon();
-    this.notebook.socket.send("notebook_cancel", {});
+    this.clear();
+    this.connection.socket.send("notebook_cancel", {});
   }
 
-  abandon(): void {
+  /** Drop every request that has not started. */
+  clear(): void {
     batch(() => {
       this.queue.value = [];
       this.cascade.value = null;
-      this.awaitingAnswer.value = false;
+      this.awaitingReply.value = false;
     });
   }
 
-  /** A request that lost a race with another run or a job waits its turn again. */
-  requeue({ code }: ErrorPayload): boolean {
+  /** Queue the last request again if another run or a job started first. Returns whether it did. */
+  requeueIfBusy({ code }: ErrorPayload): boolean {
     const lostRace =
       (code === "notebook_busy" && this.plan.peek() !== null) ||
-      (code === "ENVIRONMENT_BUSY" && this.notebook.environmentBusy.peek());
-    if (!lostRace || !this.last) return false;
-    this.queue.value = [this.last, ...this.queue.peek()];
-    this.last = null;
-    this.awaitingAnswer.value = false;
+      (code === "ENVIRONMENT_BUSY" && this.environmentBusy.peek());
+    if (!lostRace || !this.lastSent) return false;
+    this.queue.value = [this.lastSent, ...this.queue.peek()];
+    this.lastSent = null;
+    this.awaitingReply.value = false;
     return true;
   }
 
-  /** Sends the next request whenever the session is free and all typing has been saved. */
-  keepDraining(): () => void {
-    const { connection, environmentBusy, cells } = this.notebook;
+  /** Send each request once the session is free and edits are saved. Returns a stop function. */
+  start(): () => void {
     return effect(() => {
-      if (!connection.live.value) return void (this.awaitingAnswer.value = false);
+      if (!this.connection.live.value) {
+        this.awaitingReply.value = false;
+        return;
+      }
       const next = this.queue.value[0];
-      if (!next || this.plan.value || this.cascade.value || this.awaitingAnswer.value) return;
-      if (environmentBusy.value) return;
-      const saving = cells.value.some(({ draft }) => draft.dirty.value && !draft.obstacle.value);
-      untracked(() => (saving ? this.notebook.saveAll() : this.send(next)));
+      if (!next || this.plan.value || this.cascade.value || this.awaitingReply.value) return;
+      if (this.environmentBusy.value) return;
+      const saving = this.cells.all.value.some(
+        ({ draft }) => draft.dirty.value && !draft.saveError.value,
+      );
+      untracked(() => (saving ? this.cells.saveAll() : this.send(next)));
     });
   }
 
-  private send(request: Request): void {
+  private send(request: RunRequest): void {
     const { frame, cell } = request;
     if (cell?.draft.dirty.peek()) {
-      this.abandon();
+      this.clear();
       toast("Not run, because the cell's text could not be saved.", { failed: true });
-    } else if (this.notebook.socket.send(frame.type, frame.payload)) {
-      this.last = request;
+    } else if (this.connection.socket.send(frame.type, frame.payload)) {
+      this.lastSent = request;
       this.queue.value = this.queue.peek().slice(1);
-      this.awaitingAnswer.value = true;
+      this.awaitingReply.value = true;
     }
   }
 
   private enqueue(frame: ClientFrame, cell?: Cell): void {
     const others = this.queue.peek().filter((old) => old.cell !== cell);
-    this.queue.value = [...others, { frame, cell, madeAt: Date.now() }];
+    this.queue.value = [...others, { frame, cell, requestedAt: Date.now() }];
   }
 
   private markFinished(cellId: string): void {

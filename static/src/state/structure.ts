@@ -1,75 +1,91 @@
-import { when } from "../ui/when";
 import { author } from "../preferences";
 import type { AddCellRequest, CellView } from "../protocol.generated";
-import { toast, report } from "../ui/toasts";
-import type { Caret, Cell } from "./cell";
-import type { Notebook } from "./notebook";
+import { toast, toastOnError } from "../ui/toasts";
+import type { FocusTarget, Cell } from "./cell";
+import type { CellStore } from "./cellStore";
+import type { Connection } from "./connection";
+import type { UnsentEdits } from "./unsent";
+import { waitFor } from "./waitFor";
 
 export type Language = NonNullable<AddCellRequest["language"]>;
 
 /** All that is needed to make a cell again. */
-export interface Content {
+export interface CellContent {
   language: string;
   source?: string;
   tests?: string;
   file?: string;
 }
 
-/** Last, when neither is given. */
-export interface Place {
+/** Where to add a cell. With neither field, it goes at the end. */
+export interface InsertPosition {
   after?: Cell | null;
   before?: Cell | null;
 }
 
-let clipboard: Content | null = null;
+let clipboard: CellContent | null = null;
 
-export function contentOf(cell: Cell): Content {
+export function contentOf(cell: Cell): CellContent {
   const { language, test_source } = cell.view.peek();
   return { language, source: cell.draft.text.peek(), tests: test_source };
 }
 
-/** Adding, moving and deleting cells. The server's snapshot, not a guess here, shows the result. */
-export class Structure {
+/**
+ * The operations that add, move and delete cells, and their undo stack. Each asks the server and
+ * waits for its snapshot: the list of cells is never changed optimistically.
+ */
+export class StructureEditor {
   private readonly undoSteps: (() => Promise<unknown>)[] = [];
 
-  constructor(private readonly notebook: Notebook) {}
+  constructor(
+    private readonly rest: Connection["rest"],
+    private readonly cells: CellStore,
+    private readonly unsent: UnsentEdits,
+  ) {}
 
-  async add(content: Partial<Content>, place: Place = {}, caret: Caret = "editor"): Promise<Cell> {
-    const { notebook } = this;
+  async add(
+    content: Partial<CellContent>,
+    position: InsertPosition = {},
+    focus: FocusTarget = "editor",
+  ): Promise<Cell> {
     const { tests, ...fields } = content;
-    // A neighbour may have been deleted since the place was noted.
-    const after_cell_id = notebook.cell(place.after?.id)?.id;
-    const before_cell_id = after_cell_id ? undefined : notebook.cell(place.before?.id)?.id;
+    // A neighbour may have been deleted since the position was chosen.
+    const after_cell_id = this.cells.get(position.after?.id)?.id;
+    const before_cell_id = after_cell_id ? undefined : this.cells.get(position.before?.id)?.id;
     const body = { ...fields, after_cell_id, before_cell_id, author: author.peek() || null };
-    const { id } = await notebook.rest.post<CellView>("/cells", body);
-    const cell = await when(() => notebook.cells.value.find((one) => one.id === id));
-    notebook.focus(cell, caret);
-    if (tests) await notebook.rest.put(`${cell.path}/tests`, { source: tests });
+    const { id } = await this.rest.post<CellView>("/cells", body);
+    const cell = await waitFor(() => this.cells.all.value.find((one) => one.id === id));
+    this.cells.focus(cell, focus);
+    if (tests) await this.rest.put(`${cell.path}/tests`, { source: tests });
     return cell;
   }
 
-  async remove(cell: Cell, announce = true): Promise<void> {
-    const { notebook } = this;
+  async remove(cell: Cell, offerUndo = true): Promise<void> {
     const content = contentOf(cell);
-    const place = { after: notebook.neighbour(cell, -1), before: notebook.neighbour(cell, 1) };
-    notebook.unsent.expectDeletion(cell);
-    await notebook.rest.delete(cell.path);
-    await when(() => !notebook.cells.value.includes(cell));
-    notebook.focus(place.before ?? place.after);
-    const restore = () => this.add(content, place, "cell");
+    const position = {
+      after: this.cells.neighbour(cell, -1),
+      before: this.cells.neighbour(cell, 1),
+    };
+    this.unsent.expectDeletion(cell);
+    await this.rest.delete(cell.path);
+    await waitFor(() => !this.cells.all.value.includes(cell));
+    this.cells.focus(position.before ?? position.after);
+    const restore = () => this.add(content, position, "cell");
     this.undoSteps.push(restore);
-    if (announce) {
-      toast("Cell deleted", { action: { label: "Undo", run: () => report(this.undo(restore)) } });
+    if (offerUndo) {
+      toast("Cell deleted", {
+        action: { label: "Undo", run: () => toastOnError(this.undo(restore)) },
+      });
     }
   }
 
   /** Put `cell` on one side of `target`. */
   async move(cell: Cell, target: Cell | undefined, side: "before" | "after"): Promise<void> {
     if (!target || target === cell) return;
-    const cells = this.notebook.cells.peek();
-    const rest = cells.filter((other) => other !== cell);
-    const index = rest.indexOf(target) + (side === "after" ? 1 : 0);
-    await this.reorder(rest.toSpliced(index, 0, cell), cell);
+    const cells = this.cells.all.peek();
+    const others = cells.filter((other) => other !== cell);
+    const index = others.indexOf(target) + (side === "after" ? 1 : 0);
+    await this.reorder(others.toSpliced(index, 0, cell), cell);
     this.undoSteps.push(() => this.reorder(cells, cell));
   }
 
@@ -81,8 +97,8 @@ export class Structure {
 
   async setLanguage(cell: Cell, language: Language): Promise<void> {
     cell.draft.save();
-    await this.notebook.rest.put(`${cell.path}/language`, { language });
-    await when(() => cell.language.value === language);
+    await this.rest.put(`${cell.path}/language`, { language });
+    await waitFor(() => cell.language.value === language);
   }
 
   copy(cell: Cell): void {
@@ -102,23 +118,22 @@ export class Structure {
   }
 
   async mergeWithNext(cell: Cell): Promise<void> {
-    const next = this.notebook.neighbour(cell, 1);
+    const next = this.cells.neighbour(cell, 1);
     if (!next) return;
     cell.draft.edit(`${cell.draft.text.peek().trimEnd()}\n\n${next.draft.text.peek()}`);
     await this.remove(next, false);
-    this.notebook.focus(cell);
+    this.cells.focus(cell);
   }
 
   private async reorder(cells: Cell[], moved: Cell): Promise<void> {
-    const { notebook } = this;
-    const before = notebook.cells.peek();
+    const before = this.cells.all.peek();
     const editing = document.activeElement?.matches(".cm-content");
-    const { cells: now } = await notebook.rest.put<{ cells: CellView[] }>("/cells/reorder", {
+    const { cells: now } = await this.rest.put<{ cells: CellView[] }>("/cells/reorder", {
       cell_ids: cells.map((cell) => cell.id),
     });
     if (now.some(({ id }, index) => id !== before[index]?.id)) {
-      await when(() => notebook.cells.value !== before);
+      await waitFor(() => this.cells.all.value !== before);
     }
-    notebook.focus(moved, editing ? "editor" : "cell");
+    this.cells.focus(moved, editing ? "editor" : "cell");
   }
 }

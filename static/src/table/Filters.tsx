@@ -22,7 +22,7 @@ interface Props {
   onChange: (filters: TableFilter[]) => void;
 }
 
-/** Values go as typed: the server knows each column's type. */
+/** A table's row filters. Values are sent as text, since the server knows each column's type. */
 export function Filters({ columns, filters, onChange }: Props) {
   const [op, setOp] = useState<TableFilter["op"]>("eq");
   return (

@@ -1,7 +1,7 @@
 import { ArrowDown, ArrowUp } from "lucide-preact";
 import type { ColumnSummary } from "../protocol.generated";
 import { classes } from "../ui/format";
-import { exactly, writerFor } from "./values";
+import { fullText, columnFormatter } from "./values";
 
 export interface Sort {
   column: string;
@@ -17,12 +17,19 @@ interface Props {
 }
 
 const MAX_COLUMNS = 200;
+const ARIA_SORT = { asc: "ascending", desc: "descending" } as const;
+
+/** Clicks on a heading go from unsorted to ascending, to descending, and back. */
+function nextSort(column: string, direction: Sort["direction"] | null): Sort | null {
+  if (direction === "desc") return null;
+  return { column, direction: direction === "asc" ? "desc" : "asc" };
+}
 
 export function Grid({ columns, rows, summary, sort, onSort }: Props) {
   const shown = columns.slice(0, MAX_COLUMNS).map((name, index) => ({
     name,
     align: rows.some((row) => typeof row[index] === "number") ? "numeric" : undefined,
-    write: writerFor(rows.map((row) => row[index])),
+    format: columnFormatter(rows.map((row) => row[index])),
     direction: sort?.column === name ? sort.direction : null,
   }));
   return (
@@ -31,23 +38,11 @@ export function Grid({ columns, rows, summary, sort, onSort }: Props) {
         <thead>
           <tr>
             {shown.map(({ name, align, direction }) => (
-              <th
-                scope="col"
-                class={align}
-                aria-sort={direction ? (direction === "asc" ? "ascending" : "descending") : "none"}
-              >
-                <button
-                  onClick={() =>
-                    onSort(
-                      direction === "desc"
-                        ? null
-                        : { column: name, direction: direction ? "desc" : "asc" },
-                    )
-                  }
-                >
+              <th scope="col" class={align} aria-sort={direction ? ARIA_SORT[direction] : "none"}>
+                <button onClick={() => onSort(nextSort(name, direction))}>
                   {name}
-                  {direction &&
-                    (direction === "asc" ? <ArrowUp size={12} /> : <ArrowDown size={12} />)}
+                  {direction === "asc" && <ArrowUp size={12} />}
+                  {direction === "desc" && <ArrowDown size={12} />}
                 </button>
               </th>
             ))}
@@ -64,12 +59,12 @@ export function Grid({ columns, rows, summary, sort, onSort }: Props) {
         <tbody>
           {rows.map((row) => (
             <tr>
-              {shown.map(({ align, write }, index) => (
+              {shown.map(({ align, format }, index) => (
                 <td
                   class={classes(align, row[index] == null && "null")}
-                  title={exactly(row[index])}
+                  title={fullText(row[index])}
                 >
-                  {write(row[index])}
+                  {format(row[index])}
                 </td>
               ))}
             </tr>
@@ -84,7 +79,7 @@ function Summary({ dtype, nulls, distinct, min, max }: ColumnSummary) {
   return (
     <>
       <code>{dtype}</code>
-      {min != null && <div>{[min, max].map(writerFor([min, max])).join(" to ")}</div>}
+      {min != null && <div>{[min, max].map(columnFormatter([min, max])).join(" to ")}</div>}
       {distinct !== null && <div>{distinct.toLocaleString()} distinct</div>}
       <div>{nulls.toLocaleString()} null</div>
     </>

@@ -11,10 +11,11 @@ import { useState } from "preact/hooks";
 import { Bundle } from "../outputs/Bundle";
 import type { Display, TableFilter, TablePage, TableSummary } from "../protocol.generated";
 import type { Cell } from "../state/cell";
+import { useNotebook } from "../state/notebook";
 import { IconButton } from "../ui/Button";
 import { download } from "../ui/download";
 import { plural } from "../ui/format";
-import { useLoaded, useSettled } from "../ui/hooks";
+import { useAsync, useDebounced } from "../ui/hooks";
 import { Menu } from "../ui/Menu";
 import { Notice } from "../ui/Notice";
 import { Filters } from "./Filters";
@@ -26,13 +27,13 @@ type Page = Pick<TablePage, "columns" | "rows" | "total" | "offset"> & { pageabl
 interface Props {
   cell: Cell;
   uri: string;
-  /** Brings the first rows, so that a table costs no request until someone explores it. */
+  /** Holds the first rows, so that no request is made until the user pages, sorts or filters. */
   display?: Display;
 }
 
 /** A stored table, paged, sorted and filtered by the server. */
 export function TableViewer({ cell, uri, display }: Props) {
-  const { rest } = cell.notebook;
+  const { rest } = useNotebook();
   const [size, setSize] = useState(10);
   const [sort, setSort] = useState<Sort | null>(null);
   const [typed, setTyped] = useState("");
@@ -40,7 +41,7 @@ export function TableViewer({ cell, uri, display }: Props) {
   const [shows, setShows] = useState({ filters: false, summary: false, original: false });
   const toggle = (part: keyof typeof shows) => setShows({ ...shows, [part]: !shows[part] });
 
-  const search = useSettled(typed, 200);
+  const search = useDebounced(typed, 200);
   const view = {
     artifact_uri: uri,
     sort_by: sort?.column,
@@ -48,7 +49,7 @@ export function TableViewer({ cell, uri, display }: Props) {
     search,
     filters: filters.length ? JSON.stringify(filters) : null,
   };
-  // A position belongs to one view: any other starts from the top.
+  // Changing the sort, the filters or the page size goes back to the first page.
   const viewKey = JSON.stringify([view, size]);
   const [position, setPosition] = useState({ viewKey, offset: 0 });
   const offset = position.viewKey === viewKey ? position.offset : 0;
@@ -57,11 +58,11 @@ export function TableViewer({ cell, uri, display }: Props) {
   const preview = display && previewPage(display, plain ? offset : 0, size);
   const complete = preview && preview.rows.length === Math.min(size, preview.total - offset);
   const local = plain && complete ? preview : undefined;
-  const loaded = useLoaded<Page>(
+  const loaded = useAsync<Page>(
     async () => local ?? rest.get(`${cell.path}/data`, { ...view, offset, limit: size }),
     [viewKey, offset],
   );
-  const summary = useLoaded(
+  const summary = useAsync(
     () =>
       shows.summary
         ? rest.get<TableSummary>(`${cell.path}/data/summary`, { artifact_uri: uri })

@@ -4,12 +4,12 @@ const MAX_CHARACTERS = 500;
 const MAX_DECIMALS = 6;
 const TIMESTAMP = /^\d{4}-\d\d-\d\dT\d\d:\d\d/;
 
-export function exactly(value: unknown): string {
+export function fullText(value: unknown): string {
   return asText(value ?? null).slice(0, MAX_CHARACTERS);
 }
 
 /** How to write the values of one column so that they line up. */
-export function writerFor(values: unknown[]): (value: unknown) => string {
+export function columnFormatter(values: unknown[]): (value: unknown) => string {
   const numbers = values.filter((value) => typeof value === "number");
   const fixed = (value: number) => String(Number(value.toFixed(MAX_DECIMALS)));
   const decimals = Math.max(0, ...numbers.map((value) => fixed(value).split(".")[1]?.length ?? 0));
@@ -22,7 +22,7 @@ export function writerFor(values: unknown[]): (value: unknown) => string {
     if (typeof value === "number") {
       return needsExponent ? value.toExponential(4) : value.toFixed(decimals);
     }
-    if (typeof value !== "string" || !TIMESTAMP.test(value)) return exactly(value);
-    return wholeDays ? value.slice(0, 10) : exactly(value).replace("T", " ");
+    if (typeof value !== "string" || !TIMESTAMP.test(value)) return fullText(value);
+    return wholeDays ? value.slice(0, 10) : fullText(value).replace("T", " ");
   };
 }

@@ -13,7 +13,7 @@ interface FormProps {
   children: ComponentChildren;
 }
 
-/** Submits its named fields. A failure is shown in place and keeps what was typed. */
+/** A form that submits its named fields. A failure is shown in place and keeps what was typed. */
 export function Form({ action, danger, submit, extra, children }: FormProps) {
   const pending = useSignal(false);
   const failure = useSignal<string | null>(null);
@@ -73,27 +73,28 @@ export function Field({ label, hint, options, rows, secret, onChange, ...input }
     setChosen(option);
     onChange?.(option);
   };
+  function control() {
+    if (options) {
+      return (
+        <select
+          name={input.name}
+          value={chosen}
+          onChange={(event) => choose(event.currentTarget.value)}
+        >
+          {options.map((option) => (
+            <option value={option}>{option}</option>
+          ))}
+        </select>
+      );
+    }
+    if (rows) return <textarea rows={rows} {...plain} />;
+    return secret ? <input type="password" {...plain} /> : <input {...plain} />;
+  }
   return (
     <div class="field">
       <label>
         <span>{label}</span>
-        {options ? (
-          <select
-            name={input.name}
-            value={chosen}
-            onChange={(event) => choose(event.currentTarget.value)}
-          >
-            {options.map((option) => (
-              <option value={option}>{option}</option>
-            ))}
-          </select>
-        ) : rows ? (
-          <textarea rows={rows} {...plain} />
-        ) : secret ? (
-          <input type="password" {...plain} />
-        ) : (
-          <input {...plain} />
-        )}
+        {control()}
       </label>
       {hint && <small>{hint}</small>}
     </div>
@@ -118,8 +119,8 @@ export function Switch(props: {
   );
 }
 
-/** One input that hands over its text on Enter. */
-export function Prompt(props: {
+/** A text input that submits its text and clears on Enter. */
+export function EnterInput(props: {
   label: string;
   placeholder?: string;
   disabled?: boolean;

@@ -81,7 +81,11 @@ export function FormDialog(props: {
   );
 }
 
-export function askText(title: string, value: string, submit: (text: string) => unknown): void {
+export function showNameDialog(
+  title: string,
+  value: string,
+  submit: (text: string) => unknown,
+): void {
   showDialog(
     <FormDialog title={title} action="Save" submit={({ name = "" }) => submit(name)}>
       <Field label="Name" name="name" defaultValue={value} required />

@@ -6,8 +6,3 @@ export function moveFocus(event: KeyboardEvent, back: string, forward: string): 
   const index = buttons.findIndex((button) => button === document.activeElement);
   buttons.at((index + (event.key === back ? -1 : 1)) % buttons.length)?.focus();
 }
-
-/** For `ref`: the `autofocus` attribute only works once a page. */
-export function focusOnMount(element: HTMLElement | null): void {
-  element?.focus();
-}

@@ -1,15 +1,15 @@
 import type { RefObject } from "preact";
 import { useEffect, useLayoutEffect, useState } from "preact/hooks";
 
-interface Loaded<T> {
+interface AsyncState<T> {
   value?: T;
   error?: string;
   loading: boolean;
 }
 
-/** The latest answer of `load`. The one before it stays in view meanwhile; late ones are dropped. */
-export function useLoaded<T>(load: () => Promise<T> | undefined, inputs: unknown[]): Loaded<T> {
-  const [state, setState] = useState<Loaded<T>>({ loading: true });
+/** The result of `load`, called again when `inputs` change. The old value stays while it loads. */
+export function useAsync<T>(load: () => Promise<T> | undefined, inputs: unknown[]): AsyncState<T> {
+  const [state, setState] = useState<AsyncState<T>>({ loading: true });
   useEffect(() => {
     let current = true;
     setState(({ value }) => ({ value, loading: true }));
@@ -24,18 +24,18 @@ export function useLoaded<T>(load: () => Promise<T> | undefined, inputs: unknown
 }
 
 /** `value`, once it has stopped changing for `ms`. */
-export function useSettled<T>(value: T, ms: number): T {
-  const [settled, setSettled] = useState(value);
+export function useDebounced<T>(value: T, ms: number): T {
+  const [debounced, setDebounced] = useState(value);
   useEffect(() => {
-    const timer = setTimeout(() => setSettled(value), ms);
+    const timer = setTimeout(() => setDebounced(value), ms);
     return () => clearTimeout(timer);
   }, [value, ms]);
-  return settled;
+  return debounced;
 }
 
-const watchers = new WeakMap<Element, (near: boolean) => void>();
+const listeners = new WeakMap<Element, (near: boolean) => void>();
 const viewport = new IntersectionObserver(
-  (entries) => entries.forEach((entry) => watchers.get(entry.target)?.(entry.isIntersecting)),
+  (entries) => entries.forEach((entry) => listeners.get(entry.target)?.(entry.isIntersecting)),
   { rootMargin: "800px 0px" },
 );
 
@@ -44,7 +44,7 @@ export function useNearViewport(element: RefObject<Element | null>, initial: boo
   const [near, setNear] = useState(initial);
   useLayoutEffect(() => {
     const target = element.current!;
-    watchers.set(target, setNear);
+    listeners.set(target, setNear);
     viewport.observe(target);
     return () => viewport.unobserve(target);
   }, [element]);

@@ -21,8 +21,8 @@ export function toast(text: string, options: Omit<Toast, "text"> = {}): void {
   setTimeout(() => dismiss(added), options.failed || options.action ? 8000 : 3500);
 }
 
-/** For work that nobody waits on: its failure becomes a toast. */
-export function report(work: unknown): Promise<unknown> {
+/** Show a failure of `work` as a toast. For promises that no caller awaits. */
+export function toastOnError(work: unknown): Promise<unknown> {
   return Promise.resolve(work).catch((error: Error) => toast(error.message, { failed: true }));
 }
 

@@ -1,4 +1,3 @@
-import type { FunctionComponent } from "preact";
 import { Html } from "../outputs/Html";
 import { useNotebook } from "../state/notebook";
 import { classes } from "../ui/format";
@@ -6,28 +5,19 @@ import { CHOICES } from "./choices";
 import { CONTAINERS } from "./containers";
 import { DISPLAYS } from "./displays";
 import { INPUTS } from "./inputs";
-import type { Traits, WidgetModel } from "./models";
+import type { Traits } from "./models";
 import { SLIDERS } from "./sliders";
+import type { RenderBundle, Views } from "./view";
 import "./widgets.css";
-
-export interface ViewProps {
-  model: WidgetModel;
-  traits: Traits;
-  /** The traits of its Style model. */
-  look: Traits;
-}
-
-/** Views by the name of their model, less its "Model". */
-export type Views = Record<string, FunctionComponent<ViewProps>>;
 
 const VIEWS: Views = { ...SLIDERS, ...INPUTS, ...CHOICES, ...DISPLAYS, ...CONTAINERS };
 const SELF_LABELLED = new Set(["Button", "ToggleButton", "Checkbox", "FileUpload"]);
 
 /**
- * ipywidgets' own controls, drawn by us. The stock views run HTML unsanitised, so each output would
+ * A standard ipywidgets control, in our own view. The stock views run HTML unsanitised, so each output would
  * need a sandboxed frame with megabytes of script in it, even for one progress bar.
  */
-export function Widget({ id }: { id: string }) {
+export function Widget({ id, renderBundle }: { id: string; renderBundle: RenderBundle }) {
   const { widgets, readOnly } = useNotebook();
   const model = widgets.get(id);
   if (!model) return null;
@@ -41,7 +31,7 @@ export function Widget({ id }: { id: string }) {
       </p>
     );
   }
-  const look = widgets.get(traits.style)?.traits.value ?? {};
+  const styleTraits = widgets.get(traits.style)?.traits.value ?? {};
   const isContainer = name in CONTAINERS;
   const description = !SELF_LABELLED.has(name) && traits.description;
   return (
@@ -53,11 +43,20 @@ export function Widget({ id }: { id: string }) {
       disabled={!isContainer && (traits.disabled || readOnly)}
     >
       {description && (
-        <div class="widget-description" style={{ width: look.description_width || undefined }}>
+        <div
+          class="widget-description"
+          style={{ width: styleTraits.description_width || undefined }}
+        >
           {traits.description_allow_html ? <Html markup={description} /> : description}
         </div>
       )}
-      <View model={model} traits={traits} look={look} />
+      <View
+        model={model}
+        traits={traits}
+        styleTraits={styleTraits}
+        renderChild={(child) => <Widget key={child} id={child} renderBundle={renderBundle} />}
+        renderBundle={renderBundle}
+      />
     </fieldset>
   );
 }

@@ -1,6 +1,6 @@
 import { useId } from "preact/hooks";
 import { Button } from "../ui/Button";
-import type { ViewProps, Views } from "./Widget";
+import type { ViewProps, Views } from "./view";
 
 /** A dropdown, or a list of `rows` lines. With a list of indexes it takes several choices. */
 function Select({ model, traits }: ViewProps) {

@@ -1,17 +1,16 @@
-import { Bundle } from "../outputs/Bundle";
 import { Log } from "../outputs/Console";
 import { Traceback } from "../outputs/Traceback";
 import { Tabs } from "../ui/Tabs";
 import type { Traits } from "./models";
-import { Widget, type ViewProps, type Views } from "./Widget";
+import type { ViewProps, Views } from "./view";
 
-function Box({ traits }: ViewProps) {
-  return traits.children.map((id: string) => <Widget key={id} id={id} />);
+function Box({ traits, renderChild }: ViewProps) {
+  return traits.children.map((id: string) => renderChild(id));
 }
 
-function Stack({ traits }: ViewProps) {
+function Stack({ traits, renderChild }: ViewProps) {
   const id = traits.children[traits.selected_index];
-  return id ? <Widget key={id} id={id} /> : null;
+  return id ? renderChild(id) : null;
 }
 
 function Tab(props: ViewProps) {
@@ -29,7 +28,7 @@ function Tab(props: ViewProps) {
   );
 }
 
-function Accordion({ model, traits }: ViewProps) {
+function Accordion({ model, traits, renderChild }: ViewProps) {
   return traits.children.map((id: string, index: number) => {
     const open = index === traits.selected_index;
     return (
@@ -42,18 +41,18 @@ function Accordion({ model, traits }: ViewProps) {
         >
           {traits.titles[index] || index}
         </summary>
-        {open && <Widget id={id} />}
+        {open && renderChild(id)}
       </details>
     );
   });
 }
 
 /** Holds nbformat outputs. */
-function Output({ traits }: ViewProps) {
+function Output({ traits, renderBundle }: ViewProps) {
   return traits.outputs.map(({ output_type, name, text, traceback, data, metadata }: Traits) => {
     if (output_type === "stream") return <Log text={text} stream={name} />;
     if (output_type === "error") return <Traceback text={traceback.join("\n")} />;
-    return <Bundle bundle={{ data, metadata: metadata ?? {} }} />;
+    return renderBundle({ data, metadata: metadata ?? {} });
   });
 }
 

@@ -2,14 +2,14 @@ import { Check, X } from "lucide-preact";
 import { useMemo } from "preact/hooks";
 import { Html } from "../outputs/Html";
 import { Markdown } from "../outputs/Markdown";
-import { toBase64 } from "./buffers";
-import type { ViewProps, Views } from "./Widget";
+import { toBase64 } from "./models";
+import type { ViewProps, Views } from "./view";
 
-function Progress({ traits: { value, min, max, bar_style }, look }: ViewProps) {
+function Progress({ traits: { value, min, max, bar_style }, styleTraits }: ViewProps) {
   return (
     <progress
       class={bar_style}
-      style={{ "--bar": look.bar_color }}
+      style={{ "--bar": styleTraits.bar_color }}
       value={value - min}
       max={max - min || 1}
     />

@@ -4,12 +4,12 @@ import { useEffect, useId, useRef, useState } from "preact/hooks";
 import { Button, IconButton } from "../ui/Button";
 import { toast } from "../ui/toasts";
 import type { Traits } from "./models";
-import type { ViewProps, Views } from "./Widget";
+import type { ViewProps, Views } from "./view";
 
 // Base64 adds a third, and the server takes frames of up to 16 MiB.
 const MAX_UPLOAD_BYTES = 10_000_000;
 
-/** How a trait is written in an input. `read` answers undefined for text that is not a value. */
+/** How a trait is written in an input. `read` returns undefined for text that is not a value. */
 interface Codec {
   write: (value: never) => string;
   read: (text: string) => unknown;
@@ -99,13 +99,13 @@ function Checkbox({ model, traits }: ViewProps) {
   );
 }
 
-function PushButton({ model, traits, look }: ViewProps) {
+function PushButton({ model, traits, styleTraits }: ViewProps) {
   const toggles = "value" in traits;
-  const style = traits.button_style;
+  const tone = traits.button_style === "danger" ? "danger" : "primary";
   return (
     <Button
-      tone={style ? (style === "danger" ? "danger" : "primary") : undefined}
-      style={{ backgroundColor: look.button_color, color: look.text_color }}
+      tone={traits.button_style ? tone : undefined}
+      style={{ backgroundColor: styleTraits.button_color, color: styleTraits.text_color }}
       aria-pressed={toggles ? traits.value : undefined}
       onClick={() =>
         toggles ? model.set({ value: !traits.value }) : model.emit({ event: "click" })

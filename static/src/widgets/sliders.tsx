@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
 import type { Traits } from "./models";
-import type { ViewProps, Views } from "./Widget";
+import type { ViewProps, Views } from "./view";
 
 /** How a slider's positions stand for its trait. */
 interface Scale {
@@ -40,7 +40,7 @@ function options({ _options_labels: labels }: Traits): Scale {
   return { trait: "index", min: 0, max: labels.length - 1, step: 1, readout: (at) => labels[at] };
 }
 
-/** A range slider is the same with two handles. */
+/** Makes a slider view. A range slider has two values, and so two handles. */
 function slider(scaleOf: (traits: Traits) => Scale) {
   return function Slider({ model, traits }: ViewProps) {
     const { trait, toPosition = Number, toValue = Number, readout, ...limits } = scaleOf(traits);

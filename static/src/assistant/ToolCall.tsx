@@ -4,7 +4,7 @@ import type { AssistantCode, AssistantEntry } from "../protocol.generated";
 import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 
-const MARKS = {
+const STATUS_ICONS = {
   running: [LoaderCircle, "in progress"],
   done: [Check, "done"],
   failed: [CircleAlert, "failed"],
@@ -12,18 +12,18 @@ const MARKS = {
   lapsed: [TimerOff, "not approved in time"],
 } as const;
 
-const PARTS: Record<AssistantCode["part"], string> = {
+const PART_LABELS: Record<AssistantCode["part"], string> = {
   source: "Cell",
   tests: "Tests of",
   expression: "On the inputs of",
 };
 
 /** One use of a tool. */
-export function Step({ entry }: { entry: AssistantEntry }) {
+export function ToolCall({ entry }: { entry: AssistantEntry }) {
   const { text, status, result } = entry;
   const name = text.charAt(0).toUpperCase() + text.slice(1).replaceAll("_", " ");
   if (status === "waiting") return <Approval entry={entry} name={name} />;
-  const [Icon, outcome] = MARKS[status ?? "running"];
+  const [Icon, outcome] = STATUS_ICONS[status ?? "running"];
   return (
     <details class={`step ${status}`}>
       <summary>
@@ -52,7 +52,7 @@ function Approval({ entry, name }: { entry: AssistantEntry; name: string }) {
       {entry.code.map(({ cell_id, part, text }) => (
         <figure>
           <figcaption>
-            {PARTS[part]} <Named id={cell_id} />
+            {PART_LABELS[part]} <CellName id={cell_id} />
           </figcaption>
           <pre>{text}</pre>
         </figure>
@@ -70,9 +70,9 @@ function Approval({ entry, name }: { entry: AssistantEntry; name: string }) {
 
 function Subject({ entry }: { entry: AssistantEntry }) {
   if (entry.package) return <code>{entry.package}</code>;
-  return entry.cell_id ? <Named id={entry.cell_id} /> : null;
+  return entry.cell_id ? <CellName id={entry.cell_id} /> : null;
 }
 
-function Named({ id }: { id: string }) {
-  return useNotebook().cell(id) ? <CellLink id={id} /> : <code>{id}</code>;
+function CellName({ id }: { id: string }) {
+  return useNotebook().cells.get(id) ? <CellLink id={id} /> : <code>{id}</code>;
 }

@@ -1,47 +1,50 @@
 import type { Cell } from "../state/cell";
+import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { Comparison } from "../ui/Comparison";
 import { Notice } from "../ui/Notice";
-import { report, toast } from "../ui/toasts";
+import { toast, toastOnError } from "../ui/toasts";
 
-/** Why the typing in a cell is not saved, and the ways out. */
-export function Obstacle({ cell }: { cell: Cell }) {
+/** Why a cell's edit is not saved, with the actions that resolve it. */
+export function SaveErrorNotice({ cell }: { cell: Cell }) {
   const { draft } = cell;
-  const obstacle = draft.obstacle.value;
-  if (!obstacle) return null;
-  if (obstacle.kind === "conflict") return <Conflict cell={cell} theirs={obstacle.theirs.source} />;
-  if (obstacle.kind === "locked") {
+  const saveError = draft.saveError.value;
+  if (!saveError) return null;
+  if (saveError.kind === "conflict")
+    return <Conflict cell={cell} theirs={saveError.theirs.source} />;
+  if (saveError.kind === "locked") {
     return (
       <Notice tone="warn" actions={<Button onClick={() => draft.save(true)}>Take over</Button>}>
-        {obstacle.by} is editing this cell, so your change is waiting.
+        {saveError.by} is editing this cell, so your change is waiting.
       </Notice>
     );
   }
   return (
     <Notice tone="error" actions={<Button onClick={() => draft.save()}>Try again</Button>}>
-      Not saved: {obstacle.message}
+      Not saved: {saveError.message}
     </Notice>
   );
 }
 
 function Conflict({ cell, theirs }: { cell: Cell; theirs: string }) {
-  const { draft, notebook } = cell;
+  const notebook = useNotebook();
+  const { draft } = cell;
   const mine = draft.text.value;
 
   function takeTheirs() {
-    draft.resolve(theirs);
+    draft.resolveConflict(theirs);
     toast("Your version was set aside", { action: { label: "Undo", run: () => draft.edit(mine) } });
   }
   async function keepBoth() {
     await notebook.structure.add({ language: cell.language.peek(), source: mine }, { after: cell });
-    draft.resolve(theirs);
+    draft.resolveConflict(theirs);
   }
 
   const actions = (
     <>
-      <Button onClick={() => draft.resolve(mine)}>Keep mine</Button>
+      <Button onClick={() => draft.resolveConflict(mine)}>Keep mine</Button>
       <Button onClick={takeTheirs}>Use theirs</Button>
-      <Button onClick={() => report(keepBoth())}>Keep both</Button>
+      <Button onClick={() => toastOnError(keepBoth())}>Keep both</Button>
     </>
   );
   return (
