@@ -10,7 +10,7 @@ from argparse import Namespace
 from pathlib import Path
 from urllib.parse import quote
 
-from strata.cli.outcome import OK, SetupError, shortest, write_now
+from strata.cli.outcome import OK, SetupError, short_path, write_flushed
 from strata.cli.remote import client_of, credentials
 from strata.notebook.document import load_notebook
 from strata.server.errors import HttpError
@@ -21,10 +21,10 @@ from strata.server.routing import Call
 
 
 def agent(args: Namespace) -> int:
-    """The notebook is the server's whole storage, so the tools can open no other."""
+    """The server's storage folder is the notebook's own, so the tools can open no other."""
     path = load_notebook(Path(args.directory)).path
 
-    async def introduce(hub: Hub, url: str) -> None:
+    async def print_configuration(hub: Hub, url: str) -> None:
         if hub.settings.is_service:
             raise SetupError("this starts a personal server; a service sets STRATA_MCP_ENABLED")
         session = (await hub.attach(path, hub.authenticator.authenticate({}))).session
@@ -32,15 +32,15 @@ def agent(args: Namespace) -> int:
         server = {"type": "http", "url": f"{url}mcp"}
         configuration = json.dumps({"mcpServers": {"strata": server}}, indent=2)
         if args.format == "human":
-            write_now(
+            write_flushed(
                 f"In a browser:   {url}#/notebook?path={quote(str(path))}\n"
-                f"In a terminal:  strata watch {shlex.quote(shortest(path))} --server {url}\n\n"
+                f"In a terminal:  strata watch {shlex.quote(short_path(path))} --server {url}\n\n"
                 "Put this in your agent's MCP configuration, and leave this command running:\n"
             )
-        write_now(configuration + "\n")
+        write_flushed(configuration + "\n")
         await asyncio.Event().wait()
 
-    return start(introduce, notebook_storage_dir=path, port=args.port, mcp_enabled=True)
+    return start(print_configuration, notebook_storage_dir=path, port=args.port, mcp_enabled=True)
 
 
 def mcp(args: Namespace) -> int:
@@ -54,14 +54,16 @@ def mcp(args: Namespace) -> int:
         raise SetupError(f"{args.directory} is not a folder")
     from strata.server.mcp import over_stdio, service
 
-    async def talk(hub: Hub, url: str) -> None:
+    async def serve_stdio(hub: Hub, url: str) -> None:
         try:
             caller = hub.authenticator.authenticate(credentials())
         except HttpError as error:
             raise SetupError(f"{error}; set STRATA_API_KEY") from None
         await over_stdio.serve(service.server_for(Call(hub, caller, {}, None)))
 
-    return start(talk, args.port is not None, notebook_storage_dir=args.directory, port=args.port)
+    return start(
+        serve_stdio, args.port is not None, notebook_storage_dir=args.directory, port=args.port
+    )
 
 
 def _relay(url: str) -> int:

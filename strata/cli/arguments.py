@@ -19,37 +19,39 @@ def parse(arguments: Sequence[str]) -> Namespace:
     if unknown := [word for word in extra if word.startswith("-") or "words" not in args]:
         command.error(f"unrecognized arguments: {' '.join(unknown)}")
     if "words" in args:
-        _name_words(command, args, args.words + extra)
+        _assign_positionals(command, args, args.words + extra)
     return args
 
 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="strata", description="Run, edit and convert Strata notebooks.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
+    parser.add_argument("--version", action=_VersionAction, nargs=0, help="show the version")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     commands.add_parser("serve", help="start the server, as strata-notebook does")
-    _whole_notebooks(commands)
-    _transfer(commands)
-    _targeted(commands, "status", "overview.status", "show each cell's status, and its cause")
-    _targeted(commands, "dag", "overview.dag", "show which cells depend on which")
-    _cells(_group(commands, "cell", "list, edit and run single cells"))
+    _notebook_commands(commands)
+    _transfer_commands(commands)
+    _on_target(commands, "status", "cells.status", "show each cell's status, and its cause")
+    _on_target(commands, "dag", "cells.dag", "show which cells depend on which")
+    _cell_commands(_group(commands, "cell", "list, edit and run single cells"))
     dep = _group(commands, "dep", "add or remove a package")
-    _targeted(dep, "add", "dependencies.add", "add a requirement", "package")
-    _targeted(dep, "rm", "dependencies.remove", "remove a package", "package")
+    _on_target(dep, "add", "cells.add_dependency", "add a requirement", "package")
+    _on_target(dep, "rm", "cells.remove_dependency", "remove a package", "package")
     history = _group(commands, "history", "get back an overwritten or deleted source")
-    _targeted(history, "list", "history.versions", "list kept versions, newest first", "cell?")
-    _targeted(history, "restore", "history.restore", "bring a version back", "version")
+    _on_target(history, "list", "cells.list_versions", "list kept versions, newest first", "cell?")
+    _on_target(history, "restore", "cells.restore_version", "bring a version back", "version")
     cache = _group(commands, "cache", "show or clear a notebook's stored results")
-    _on_folder(cache, "show", "cache.show", "show the size of the stored results")
-    _on_folder(cache, "clear", "cache.clear", "delete the stored results, but not the history")
-    _kernels(commands)
-    _other_clients(commands)
-    _api_keys(_group(commands, "apikey", "manage a service's API keys"))
+    _on_folder(cache, "show", "stores.show_cache", "show the size of the stored results")
+    _on_folder(
+        cache, "clear", "stores.clear_cache", "delete the stored results, but not the history"
+    )
+    _kernel_commands(commands)
+    _client_commands(commands)
+    _api_key_commands(_group(commands, "apikey", "manage a service's API keys"))
     return parser
 
 
-def _whole_notebooks(commands: Any) -> None:
-    new = _command(commands, "new", "create.new", "make an empty notebook", "human")
+def _notebook_commands(commands: Any) -> None:
+    new = _command(commands, "new", "notebooks.new", "make an empty notebook", "human")
     new.add_argument("name", metavar="NAME")
     new.add_argument("--parent", default=".", metavar="DIR", help="where to put its folder")
     new.add_argument("--python", metavar="X.Y", help="default: the version that runs Strata")
@@ -68,14 +70,14 @@ def _whole_notebooks(commands: Any) -> None:
     run.add_argument("--timeout", type=_seconds, metavar="S", help="replace the default of 300")
     run.add_argument("--quiet", action="store_true", help="show only failures and the summary")
     run.add_argument("--watch", action="store_true", help="stay, and run what each save changes")
-    _on_folder(commands, "validate", "validate.validate", "check a notebook without running it")
+    _on_folder(commands, "validate", "notebooks.validate", "check a notebook without running it")
 
 
-def _transfer(commands: Any) -> None:
-    bring = _command(commands, "import", "transfer.import_", "make a notebook from a file")
-    bring.add_argument("file", metavar="FILE", help="an .ipynb, a percent script or a snapshot")
-    bring.add_argument("--out", metavar="DIR", help="default: beside FILE, named after it")
-    bring.add_argument("--check-deps", action="store_true", help="install its packages now")
+def _transfer_commands(commands: Any) -> None:
+    import_ = _command(commands, "import", "transfer.import_", "make a notebook from a file")
+    import_.add_argument("file", metavar="FILE", help="an .ipynb, a percent script or a snapshot")
+    import_.add_argument("--out", metavar="DIR", help="default: beside FILE, named after it")
+    import_.add_argument("--check-deps", action="store_true", help="install its packages now")
     export = _command(commands, "export", "transfer.export", "write a notebook and its outputs")
     export.add_argument("directory", nargs="?", default=".", metavar="DIR")
     formats = ("markdown", "html", "ipynb", "zip", "snapshot")
@@ -97,41 +99,43 @@ def _transfer(commands: Any) -> None:
     export.add_argument("--cells", default="", metavar="A,B", help="the selected cells")
 
 
-def _cells(cell: Any) -> None:
-    _targeted(cell, "list", "cells.list_", "show every cell")
-    show = _targeted(cell, "show", "cells.show", "show one cell", "cell?")
+def _cell_commands(cell: Any) -> None:
+    _on_target(cell, "list", "cells.list_cells", "show every cell")
+    show = _on_target(cell, "show", "cells.show", "show one cell", "cell?")
     show.add_argument("--var", metavar="NAME", help="show the cell that defines this instead")
-    add = _targeted(cell, "add", "cells.add", "add a cell, by default last")
+    add = _on_target(cell, "add", "cells.add", "add a cell, by default last")
     source = add.add_mutually_exclusive_group(required=True)
     source.add_argument("-c", "--code")
     source.add_argument("--file", help="- is standard input; a file in cells/ is adopted in place")
     add.add_argument("--after", metavar="ID")
     add.add_argument("--language", metavar="L", help="default: as --file ends, else python")
     add.add_argument("--run", action="store_true")
-    edit = _targeted(cell, "edit", "cells.edit", "replace a cell's source", "cell")
+    edit = _on_target(cell, "edit", "cells.edit", "replace a cell's source", "cell")
     edit.add_argument("--file", required=True, help="- is standard input")
-    annotate = _targeted(cell, "annotate", "cells.annotate", "change its annotations", "cell")
+    annotate = _on_target(cell, "annotate", "cells.annotate", "change its annotations", "cell")
     annotate.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     annotate.add_argument("--unset", action="append", default=[], metavar="KEY")
-    _targeted(cell, "rm", "cells.remove", "delete a cell", "cell")
-    move = _targeted(cell, "mv", "cells.move", "move a cell", "cell")
+    _on_target(cell, "rm", "cells.remove", "delete a cell", "cell")
+    move = _on_target(cell, "mv", "cells.move", "move a cell", "cell")
     move.add_argument("--to", type=_count, required=True, metavar="INDEX", help="counted from 0")
-    run = _targeted(cell, "run", "cell_runs.run", "run a cell and what it needs", "cell")
+    run = _on_target(cell, "run", "cells.run", "run a cell and what it needs", "cell")
     mode = run.add_mutually_exclusive_group()
     mode.add_argument("--rerun", action="store_true", help="ignore this cell's cache")
     mode.add_argument("--force", action="store_true", help="run only it, on the stored inputs")
-    _targeted(cell, "cancel", "cell_runs.cancel", "stop a cell that a server is running", "cell")
-    test = _targeted(cell, "test", "cell_runs.test", "run a cell's tests", "cell")
+    _on_target(cell, "cancel", "cells.cancel", "stop a cell that a server is running", "cell")
+    test = _on_target(cell, "test", "cells.test", "run a cell's tests", "cell")
     test.add_argument("--file", help="save this as its tests first")
-    output = _targeted(cell, "output", "cell_runs.output", "save a cell's output", "cell")
+    output = _on_target(cell, "output", "cells.output", "save a cell's output", "cell")
     output.add_argument("--out", required=True, metavar="FILE")
     output.add_argument("--index", type=int, default=-1, metavar="N", help="default: the last")
     for command in (add, run, test):
         command.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
 
 
-def _kernels(commands: Any) -> None:
-    _command(commands, "kernels", "kernels.list_", "list the installed Jupyter kernels", "human")
+def _kernel_commands(commands: Any) -> None:
+    _command(
+        commands, "kernels", "kernels.list_kernels", "list the installed Jupyter kernels", "human"
+    )
     summary = "open a Jupyter console on a copy of the state after a cell"
     console = _command(commands, "console", "kernels.console", summary)
     console.add_argument("directory", nargs="?", default=".", metavar="DIR")
@@ -142,7 +146,7 @@ def _kernels(commands: Any) -> None:
     )
 
 
-def _other_clients(commands: Any) -> None:
+def _client_commands(commands: Any) -> None:
     summary = "serve a notebook to a coding agent, and print the agent's configuration"
     agent = _command(commands, "agent", "agents.agent", summary, "human")
     agent.add_argument("directory", nargs="?", default=".", metavar="DIR")
@@ -152,7 +156,7 @@ def _other_clients(commands: Any) -> None:
     mcp.add_argument("--port", type=_count, help="also serve the web UI and the viewer there")
     mcp.add_argument("--server", metavar="URL", help="act through a running server instead")
     watch = _command(
-        commands, "watch", "viewer.watch", "follow a server's notebook in the terminal"
+        commands, "watch", "remote.watch", "follow a server's notebook in the terminal"
     )
     watch.add_argument("directory", nargs="?", metavar="DIR", help="default: the current folder")
     watch.add_argument("--server", metavar="URL", help="default: this machine, at STRATA_PORT")
@@ -160,16 +164,16 @@ def _other_clients(commands: Any) -> None:
     watch.add_argument("--author", metavar="NAME", help="your name, as others see it")
 
 
-def _api_keys(keys: Any) -> None:
-    create = _command(keys, "create", "apikeys.create", "make a key, and show it this once")
+def _api_key_commands(keys: Any) -> None:
+    create = _command(keys, "create", "stores.create_key", "make a key, and show it this once")
     create.add_argument("principal", metavar="PRINCIPAL")
     create.add_argument("--tenant")
     create.add_argument("--scope", action="append", default=[])
     create.add_argument("--description")
     create.add_argument("--expires-in-days", type=float, metavar="N")
-    listing = _command(keys, "list", "apikeys.list_", "list the keys", "human")
+    listing = _command(keys, "list", "stores.list_keys", "list the keys", "human")
     listing.add_argument("--principal")
-    revoke = _command(keys, "revoke", "apikeys.revoke", "stop a key from working")
+    revoke = _command(keys, "revoke", "stores.revoke_key", "stop a key from working")
     revoke.add_argument("key_id", metavar="KEY_ID")
     for command in (create, listing, revoke):
         command.add_argument("--artifact-dir", metavar="DIR", help="default: STRATA_ARTIFACT_DIR")
@@ -197,8 +201,8 @@ def _on_folder(commands: Any, name: str, handler: str, summary: str) -> Argument
     return command
 
 
-def _targeted(commands: Any, name: str, handler: str, summary: str, word: str = "") -> Any:
-    """A command on a folder or a server's session. It takes `word`, or with `?` it may."""
+def _on_target(commands: Any, name: str, handler: str, summary: str, word: str = "") -> Any:
+    """A command on a folder or a server's session. `word` is its argument, optional with `?`."""
     command = _command(commands, name, handler, summary, "json")
     shown = f"[{word[:-1].upper()}]" if word.endswith("?") else word.upper()
     command.usage = f"%(prog)s [DIR | --server URL --session ID] {shown}".rstrip() + " [options]"
@@ -210,8 +214,8 @@ def _targeted(commands: Any, name: str, handler: str, summary: str, word: str = 
     return command
 
 
-def _name_words(command: ArgumentParser, args: Namespace, words: list[str]) -> None:
-    """Tell the folder from the word after it, as either may be absent."""
+def _assign_positionals(command: ArgumentParser, args: Namespace, words: list[str]) -> None:
+    """Split the positional words into the folder and the argument. Either may be absent."""
     if bool(args.server) != bool(args.session):
         command.error("--server and --session go together")
     name = args.word.rstrip("?")
@@ -240,7 +244,9 @@ def _count(text: str) -> int:
     return int(text)
 
 
-class _Version(Action):
+class _VersionAction(Action):
+    """The `--version` option."""
+
     def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
         from importlib.metadata import version  # Too slow to import for every command.
 

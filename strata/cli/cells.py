@@ -1,58 +1,68 @@
-"""`strata cell`: the commands that show and change cells."""
+"""Commands on a folder or a server's session: `cell`, `status`, `dag`, `dep` and `history`."""
 
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
-from strata.cli.cell_runs import run_lines
-from strata.cli.cell_views import run_view, view
-from strata.cli.outcome import FAILED, OK, Failed, SetupError, answer
-from strata.cli.overview import status_lines
-from strata.cli.progress import display_text
-from strata.cli.targets import find_cell, target
-from strata.cli.user_files import read_source
+from strata.cli import views
+from strata.cli.outcome import FAILED, OK, SETUP, CommandFailed, SetupError, columns, finish, plural
+from strata.cli.targets import find_cell, kept_versions, open_target
+from strata.cli.user_files import notebook_folder, output_file, read_source
 from strata.notebook.annotations import annotate as annotated
-from strata.notebook.document import language_of
+from strata.notebook.document import language_of, tests_file
 from strata.notebook.errors import InvalidEdit
+from strata.notebook.protocol.base import RunMode
 from strata.notebook.protocol.cells import CellView
+from strata.notebook.protocol.replies import SourceVersion
 
 
-def list_(args: Namespace) -> int:
-    with target(args) as notebook:
+def status(args: Namespace) -> int:
+    with open_target(args) as notebook:
         cells = notebook.cells()
-    answer(args, list(map(view, cells)), lambda: status_lines(cells))
-    return OK
+        notebook_id, name = notebook.identity()
+    summaries = list(map(views.summary_json, cells))
+    document = {"notebook_id": notebook_id, "name": name, "cells": summaries}
+    return finish(args, document, [name, *views.status_lines(cells)])
+
+
+def dag(args: Namespace) -> int:
+    with open_target(args) as notebook:
+        graph = notebook.dag()
+    return finish(args, graph.model_dump() | {"error": graph.error}, views.dag_lines(graph))
+
+
+def list_cells(args: Namespace) -> int:
+    with open_target(args) as notebook:
+        cells = notebook.cells()
+    return finish(args, list(map(views.cell_json, cells)), views.status_lines(cells))
 
 
 def show(args: Namespace) -> int:
     if (args.cell is None) == (args.var is None):
         raise SetupError("after the notebook, give a cell's id or --var NAME")
-    with target(args) as notebook:
+    with open_target(args) as notebook:
         cells = notebook.cells()
         producers = notebook.dag().variable_producer if args.var else {}
     if args.var is None:
         return _show(args, find_cell(cells, args.cell))
     document: dict[str, Any] = {"variable": args.var, "defined": args.var in producers}
-    lines = [f"No cell defines {args.var}. Defined: {', '.join(sorted(producers)) or 'nothing'}"]
     if args.var not in producers:
-        document["available"] = sorted(producers)
-    else:
-        document["defined_in"] = producers[args.var]
-        lines = [f"{args.var} comes from {producers[args.var]}"]
-        for cell in cells:
-            if cell.id == producers[args.var]:
-                document["cell"] = view(cell)
-                lines += _cell_lines(cell)
-    answer(args, document, lambda: lines)
-    return OK
+        line = f"No cell defines {args.var}. Defined: {', '.join(sorted(producers)) or 'nothing'}"
+        return finish(args, document | {"available": sorted(producers)}, [line])
+    document["defined_in"] = producers[args.var]
+    lines = [f"{args.var} comes from {producers[args.var]}"]
+    for cell in cells:
+        if cell.id == producers[args.var]:
+            document["cell"] = views.cell_json(cell)
+            lines += views.cell_lines(cell)
+    return finish(args, document, lines)
 
 
 def add(args: Namespace) -> int:
     source = args.code if args.file is None else read_source(args.file)
     language = args.language or language_of(args.file or "")
-    with target(args) as notebook:
+    with open_target(args) as notebook:
         in_place = None if args.file in (None, "-") else notebook.name_in_cells(args.file)
         cell = notebook.add_cell(
             "" if in_place else source, language, after=args.after, file=in_place
@@ -61,14 +71,14 @@ def add(args: Namespace) -> int:
             return _show(args, cell)
         reply = notebook.execute(cell.id)
         cell = find_cell(notebook.cells(), cell.id)
-    document = view(cell) | {"run": run_view(reply)}
-    answer(args, document, lambda: [f"Added {cell.id} as cells/{cell.file}.", *run_lines(reply)])
-    return OK if reply.status == "ready" else FAILED
+    document = views.cell_json(cell) | {"run": views.run_json(reply)}
+    lines = [f"Added {cell.id} as cells/{cell.file}.", *views.run_lines(reply)]
+    return finish(args, document, lines, OK if reply.status == "ready" else FAILED)
 
 
 def edit(args: Namespace) -> int:
     source = read_source(args.file)
-    with target(args) as notebook:
+    with open_target(args) as notebook:
         return _show(args, notebook.edit_cell(args.cell, source))
 
 
@@ -76,44 +86,126 @@ def annotate(args: Namespace) -> int:
     if not args.set and not args.unset:
         raise SetupError("give --set KEY=VALUE or --unset KEY")
     pairs = [(key, value) for key, _, value in (text.partition("=") for text in args.set)]
-    with target(args) as notebook:
+    with open_target(args) as notebook:
         cell = find_cell(notebook.cells(), args.cell)
         try:
             source = annotated(cell.source, cell.language, pairs, args.unset)
         except InvalidEdit as error:
-            raise Failed(error.message) from None
+            raise CommandFailed(error.message) from None
         return _show(args, notebook.edit_cell(cell.id, source, base_hash=cell.source_hash))
 
 
 def remove(args: Namespace) -> int:
-    with target(args) as notebook:
+    with open_target(args) as notebook:
         notebook.delete_cell(args.cell)
     lines = [f"Removed {args.cell}. `strata history` still has its source."]
-    answer(args, {"removed": args.cell}, lambda: lines)
-    return OK
+    return finish(args, {"removed": args.cell}, lines)
 
 
 def move(args: Namespace) -> int:
-    with target(args) as notebook:
+    with open_target(args) as notebook:
         cells = notebook.cells()
         moved = find_cell(cells, args.cell)
         ids = [cell.id for cell in cells if cell is not moved]
         ids.insert(min(args.to, len(ids)), moved.id)
         cells = notebook.reorder(ids)
-    answer(args, list(map(view, cells)), lambda: status_lines(cells))
-    return OK
+    return finish(args, list(map(views.cell_json, cells)), views.status_lines(cells))
 
 
 def _show(args: Namespace, cell: CellView) -> int:
-    answer(args, view(cell), lambda: _cell_lines(cell))
-    return OK
+    return finish(args, views.cell_json(cell), views.cell_lines(cell))
 
 
-def _cell_lines(cell: CellView) -> Iterator[str]:
-    yield from status_lines([cell])
-    yield f"--- cells/{cell.file}"
-    yield cell.source.rstrip("\n")
-    displays = (display_text(each.data) for each in cell.display_outputs)
-    if output := cell.console_stdout + cell.console_stderr + "".join(displays):
-        yield "--- output"
-        yield output.rstrip("\n")
+def run(args: Namespace) -> int:
+    mode: RunMode = "rerun" if args.rerun else "normal"
+    with open_target(args) as notebook:
+        reply = notebook.execute(args.cell, "force" if args.force else mode)
+    outcome = OK if reply.status == "ready" else FAILED
+    return finish(args, views.run_json(reply), views.run_lines(reply), outcome)
+
+
+def cancel(args: Namespace) -> int:
+    with open_target(args) as notebook:
+        reply = notebook.cancel(args.cell)
+    line = f"Cancelled {args.cell}." if reply.cancelled else f"{args.cell} is not running."
+    return finish(args, reply.model_dump(), [line], OK if reply.cancelled else FAILED)
+
+
+def test(args: Namespace) -> int:
+    source = args.file and read_source(args.file)
+    with open_target(args) as notebook:
+        if source is not None:
+            notebook.set_tests(args.cell, source)
+        tests = notebook.run_tests(args.cell)
+    unavailable = tests.pytest_unavailable
+    document = {"cell_id": args.cell, **views.tests_json(tests), "pytest_unavailable": unavailable}
+    outcome = FAILED if tests.failed or tests.errored else OK
+    return finish(args, document, views.test_lines(tests), SETUP if unavailable else outcome)
+
+
+def output(args: Namespace) -> int:
+    with open_target(args) as notebook:
+        content, content_type, index = notebook.output(args.cell, args.index)
+    with output_file(args.out) as file:
+        file.write(content)
+    content_type = content_type.partition(";")[0]
+    document = {"cell_id": args.cell, "index": index, "path": args.out}
+    document |= {"content_type": content_type, "bytes": len(content)}
+    line = f"Wrote {plural(len(content), 'byte')} of {content_type} to {args.out}."
+    return finish(args, document, [line])
+
+
+def add_dependency(args: Namespace) -> int:
+    return _change_dependency(args, "add", "Added")
+
+
+def remove_dependency(args: Namespace) -> int:
+    return _change_dependency(args, "remove", "Removed")
+
+
+def _change_dependency(args: Namespace, action: Literal["add", "remove"], done: str) -> int:
+    changed, error = False, None
+    try:
+        with open_target(args) as notebook:
+            changed = notebook.change_dependency(action, args.package)
+    except CommandFailed as failure:
+        if args.format == "human":
+            raise
+        error = str(failure)
+    document = {"package": args.package, "action": action, "success": error is None}
+    document |= {"lockfile_changed": changed, "error": error}
+    return finish(args, document, [f"{done} {args.package}."], OK if error is None else FAILED)
+
+
+def list_versions(args: Namespace) -> int:
+    if args.server:
+        with open_target(args) as notebook:
+            found = notebook.history(args.cell)
+    else:  # Without a session, since a notebook whose cell file is missing does not load.
+        found = kept_versions(notebook_folder(args.directory), args.cell)
+    document = [version.model_dump(mode="json") for version in found]
+    lines = columns(map(_version_row, found)) or ["No versions have been kept."]
+    return finish(args, document, lines)
+
+
+def _version_row(version: SourceVersion) -> tuple[str, ...]:
+    when = f"{version.saved_at.astimezone():%F %T}"
+    return version.id, when, version.reason, version.file, " ".join(version.source.split())[:50]
+
+
+def restore_version(args: Namespace) -> int:
+    """The replaced source goes into the history too. A deleted cell comes back as a new cell."""
+    with open_target(args) as notebook:
+        version = next((each for each in notebook.history() if each.id == args.version), None)
+        if version is None:
+            raise CommandFailed(f"no kept version has the id {args.version!r}")
+        exists = any(cell.id == version.cell_id for cell in notebook.cells())
+        if version.file == tests_file(version.cell_id):
+            if not exists:
+                raise CommandFailed(f"these are tests of {version.cell_id}, which has been deleted")
+            cell = notebook.set_tests(version.cell_id, version.source)
+        elif exists:
+            cell = notebook.edit_cell(version.cell_id, version.source)
+        else:
+            cell = notebook.add_cell(version.source, language_of(version.file))
+    return finish(args, views.cell_json(cell), [f"Restored {args.version} into cell {cell.id}."])

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from strata import system
-from strata.cli.outcome import FAILED, OK, Failed, SetupError, answer, columns
-from strata.cli.sessions import opened, prepare_to_run
+from strata.cli.outcome import FAILED, OK, CommandFailed, SetupError, columns, finish
+from strata.cli.sessions import open_session, prepare_to_run
 from strata.kernels.pool import KernelDied
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
@@ -25,10 +25,9 @@ _SUPPORT = {"python": "traced", "r": "in order, sharing data", "other": "in orde
 _CONSOLE = ("-P", "-m", "strata.cli.console_app", "--no-confirm-exit")
 
 
-def list_(args: Namespace) -> int:
+def list_kernels(args: Namespace) -> int:
     kernels = installed_kernels()
-    answer(args, {"kernels": [each.model_dump() for each in kernels]}, lambda: _table(kernels))
-    return OK
+    return finish(args, {"kernels": [each.model_dump() for each in kernels]}, _table(kernels))
 
 
 def _table(kernels: Sequence[InstalledKernel]) -> list[str]:
@@ -44,19 +43,19 @@ def console(args: Namespace) -> int:
 
 
 async def _console(args: Namespace) -> int:
-    async with opened(args.directory) as session:
-        cell = _chosen(session.notebook, args.cell)
+    async with open_session(args.directory) as session:
+        cell = _console_cell(session.notebook, args.cell)
         await prepare_to_run(session, sync=not args.no_sync)
         try:
             async with session.runner.copy_of(cell, args.replay) as copy:
                 heading = f"A copy of the state after cell {cell}. The notebook does not see it."
                 print(heading, *copy.notes, sep="\n", file=sys.stderr)
-                return await _converse(copy.kernel)
+                return await _attach_console(copy.kernel)
         except (ScratchFailed, KernelDied) as error:
-            raise Failed(str(error)) from None
+            raise CommandFailed(str(error)) from None
 
 
-def _chosen(notebook: Notebook, cell_id: str | None) -> str:
+def _console_cell(notebook: Notebook, cell_id: str | None) -> str:
     runnable = [cell.id for cell in notebook.cells if cell.active and cell.language != PROSE]
     if cell_id is not None and notebook.cell(cell_id).id not in runnable:
         raise SetupError(f"cell {cell_id} does not run, so it has no state")
@@ -65,7 +64,7 @@ def _chosen(notebook: Notebook, cell_id: str | None) -> str:
     return cell_id or runnable[-1]
 
 
-async def _converse(kernel: KernelClient) -> int:
+async def _attach_console(kernel: KernelClient) -> int:
     system.on_interrupt(kernel.interrupt)
     process = await asyncio.create_subprocess_exec(
         sys.executable, *_CONSOLE, "--existing", str(kernel.connection_file)

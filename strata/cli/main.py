@@ -14,7 +14,7 @@ from strata.cli.outcome import (
     FAILED,
     INTERRUPTED,
     SETUP,
-    Failed,
+    CommandFailed,
     SetupError,
     describe,
     discard_output,
@@ -49,7 +49,7 @@ def _dispatch(args: Namespace) -> int:
         return _handler(args.handler)(args)
     except BrokenPipeError:
         raise
-    except Failed as error:
+    except CommandFailed as error:
         if getattr(args, "format", None) == "json":
             print_json({"error": str(error)})
         else:
@@ -61,7 +61,7 @@ def _dispatch(args: Namespace) -> int:
 
 
 def _handler(name: str) -> Callable[[Namespace], int]:
-    """Importing is most of a cached run, and looking for garbage in modules is a tenth of that."""
+    """Import a command's function. Pausing the garbage collector saves a tenth of the time."""
     module, _, function = name.partition(".")
     gc.disable()
     try:

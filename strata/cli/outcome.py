@@ -1,4 +1,4 @@
-"""How a command ends: its exit status, its errors, and the two forms of its answer."""
+"""How a command ends: its exit status, its errors, and its result as JSON or as text."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,40 +18,42 @@ _COLOURS = {"red": 31, "green": 32, "yellow": 33, "dim": 2}
 
 
 class SetupError(Exception):
-    """Bad usage, or something that the command needs is not in place."""
+    """Bad usage, or something missing that the command needs: exit status 2."""
 
 
-class Failed(Exception):
-    """The operation was tried, and did not succeed."""
+class CommandFailed(Exception):
+    """An operation that was tried and did not succeed: exit status 1."""
 
 
 def describe(error: Exception) -> str:
     """The error's text, with paths that are short to read and that an editor can open."""
     if isinstance(error, NotebookError) and error.file:
-        return str(NotebookError(error.message, shortest(error.file), error.line))
+        return str(NotebookError(error.message, short_path(error.file), error.line))
     if isinstance(error, OSError) and error.filename and error.strerror:
-        return f"{shortest(Path(error.filename))}: {error.strerror}"
+        return f"{short_path(Path(error.filename))}: {error.strerror}"
     return str(error)
 
 
-def shortest(path: Path) -> str:
+def short_path(path: Path) -> str:
     """`path` from the current folder, unless the absolute one is shorter."""
     return min(os.path.relpath(path), str(path), key=len)
 
 
-def answer(args: Namespace, document: Any, for_people: Callable[[], Iterable[str]]) -> None:
+def finish(args: Namespace, document: Any, lines: Iterable[str], status: int = OK) -> int:
+    """Print `document` or `lines`, as `--format` asks, and return the exit status."""
     if args.format == "json":
         print_json(document)
     else:
-        sys.stdout.writelines(f"{line}\n" for line in for_people())
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+    return status
 
 
 def print_json(document: Any) -> None:
-    write_now(json.dumps(document, indent=2) + "\n")
+    write_flushed(json.dumps(document, indent=2) + "\n")
 
 
-def write_now(text: str) -> None:
-    """Report on a run, which goes on to its end even if nobody reads any more."""
+def write_flushed(text: str) -> None:
+    """Print and flush. A closed pipe is ignored, so that a run goes on to its end."""
     try:
         print(text, end="", flush=True)
     except BrokenPipeError:
@@ -59,7 +61,7 @@ def write_now(text: str) -> None:
 
 
 def discard_output() -> None:
-    """For when the reader has gone, as with `| head`. Even exiting would complain otherwise."""
+    """Redirect stdout once its pipe has closed, as with `| head`, or the flush at exit fails."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -70,7 +72,7 @@ def columns(rows: Iterable[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def counted(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -86,5 +88,5 @@ def has_colour() -> bool:
     return is_terminal() and not os.environ.get("NO_COLOR")
 
 
-def tinted(text: str, colour: str) -> str:
+def coloured(text: str, colour: str) -> str:
     return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if has_colour() else text

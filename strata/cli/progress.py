@@ -1,4 +1,4 @@
-"""A run as a person follows it: a line for each cell, its output below, and errors by file."""
+"""The text of `strata run`: a line for each cell, its output below, and errors by file."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from strata.cli.outcome import (
-    counted,
+    coloured,
     duration,
     has_colour,
     is_terminal,
-    shortest,
-    tinted,
-    write_now,
+    plural,
+    short_path,
+    write_flushed,
 )
 from strata.kernels.outputs import (
     ConsoleWritten,
@@ -36,7 +36,7 @@ from strata.session.session import Session
 if TYPE_CHECKING:
     from rich.live import Live
 
-_PATIENCE_SECONDS = 0.4  # A quicker cell is shown once, when it ends.
+_STREAM_AFTER_SECONDS = 0.4  # A quicker cell is printed once, when it ends.
 _TICK_SECONDS = 0.1
 _MAX_DISPLAY_LINES = 40
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -44,14 +44,14 @@ _ESCAPED = re.compile(r"\\([!-/:-@\[-`{-~])")
 _FRAME = re.compile(r"File (cells/.+?)(?::|, line )(\d+)")
 
 
-class Progress:
-    """A session's subscriber. With `quiet` it shows only failures and the summary."""
+class ProgressReporter:
+    """A subscriber that prints a run as it goes. With `quiet`, only failures and the summary."""
 
     def __init__(self, session: Session, quiet: bool) -> None:
         self._session = session
         self._quiet = quiet
-        self._cells: dict[str, _Running] = {}
-        self._speaker: str | None = None  # Whose heading the last output was under.
+        self._cells: dict[str, _PendingOutput] = {}
+        self._streaming_cell: str | None = None  # The cell whose output was printed last.
         self._started = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._live: Live | None = None
@@ -62,7 +62,7 @@ class Progress:
                 self._started = time.monotonic()
                 self._tick()
             case CellStarted() if not self._quiet:
-                self._cells[event.cell_id] = _Running(f"{event.done + 1}/{event.total}")
+                self._cells[event.cell_id] = _PendingOutput(f"{event.done + 1}/{event.total}")
             case ConsoleWritten() if event.cell_id in self._cells:
                 self._cells[event.cell_id].add(event.text)
             case Displayed() if event.cell_id in self._cells:
@@ -79,17 +79,17 @@ class Progress:
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
         for cell_id, cell in self._cells.items():
-            if time.monotonic() - cell.started < _PATIENCE_SECONDS:
+            if time.monotonic() - cell.started < _STREAM_AFTER_SECONDS:
                 continue
             if text := cell.take_lines():
-                if self._speaker != cell_id:
-                    self._write(f"{tinted('…', 'dim')} {self._title(cell_id)}\n")
+                if self._streaming_cell != cell_id:
+                    self._write(f"{coloured('…', 'dim')} {self._title(cell_id)}\n")
                 self._write(_indented(text))
-                self._speaker, cell.streamed = cell_id, True
+                self._streaming_cell, cell.streamed = cell_id, True
             if is_terminal():
-                self._spin(cell_id, cell)
+                self._show_spinner(cell_id, cell)
 
-    def _spin(self, cell_id: str, cell: _Running) -> None:
+    def _show_spinner(self, cell_id: str, cell: _PendingOutput) -> None:
         from rich.live import Live
         from rich.text import Text
 
@@ -111,11 +111,11 @@ class Progress:
             return
         text = cell.text if cell and cell.streamed else _whole_output(result)
         line = f"{_mark(result)} {self._title(result.cell_id)}  {_note(result)}\n"
-        follows_on = self._speaker == result.cell_id
-        self._write(_indented(text) + line if follows_on else line + _indented(text))
-        self._speaker = None
+        was_streaming = self._streaming_cell == result.cell_id
+        self._write(_indented(text) + line if was_streaming else line + _indented(text))
+        self._streaming_cell = None
         if result.outcome == "error" and result.failure:
-            self._write(explain_failure(self._session.notebook, result.cell_id, result.failure))
+            self._write(_failure_text(self._session.notebook, result.cell_id, result.failure))
 
     def _summarize(self, run: RunFinished) -> None:
         if self._timer:
@@ -125,26 +125,28 @@ class Progress:
         names = {"ok": "ran", "cached": "cached", "error": "failed", "skipped": "skipped"}
         tally = ", ".join(f"{kinds[kind]} {name}" for kind, name in names.items() if kinds[kind])
         took = duration((time.monotonic() - self._started) * 1000)
-        start = "Cancelled after" if run.cancelled else f"{counted(len(run.results), 'cell')} in"
+        start = "Cancelled after" if run.cancelled else f"{plural(len(run.results), 'cell')} in"
         summary = f"{start} {took}: {tally}".removesuffix(": ")
-        self._write(tinted(summary, "green" if run.success else "red") + "\n")
+        self._write(coloured(summary, "green" if run.success else "red") + "\n")
 
     def _title(self, cell_id: str) -> str:
         notebook = self._session.notebook
         if cell_id not in notebook.positions:
             return cell_id  # It was deleted while it ran.
         cell = notebook.cell(cell_id)
-        path = shortest(notebook.cell_path(cell))
-        return f"{cell.annotations.name}  {tinted(path, 'dim')}" if cell.annotations.name else path
+        path = short_path(notebook.cell_path(cell))
+        return (
+            f"{cell.annotations.name}  {coloured(path, 'dim')}" if cell.annotations.name else path
+        )
 
     def _write(self, text: str) -> None:
         if self._live:
             self._live.stop()
             self._live = None
-        write_now(text if has_colour() else without_colours(text))
+        write_flushed(text if has_colour() else without_colours(text))
 
 
-class _Running:
+class _PendingOutput:
     """The output of a running cell that has not been shown yet."""
 
     def __init__(self, position: str) -> None:
@@ -163,7 +165,7 @@ class _Running:
         self._pieces.append(text)
 
     def display(self, index: int, output: Output) -> None:
-        if index >= self._displays:  # An update would repeat it, perhaps many times a second.
+        if index >= self._displays:  # Updates are skipped: they may come many times a second.
             self._displays = index + 1
             self.add(display_text(output.get("data", {})))
 
@@ -182,25 +184,27 @@ def display_text(bundle: dict[str, str]) -> str:
         text = _ESCAPED.sub(r"\1", text)
     lines = str(text).split("\n")
     if (extra := len(lines) - _MAX_DISPLAY_LINES) > 0:
-        lines[_MAX_DISPLAY_LINES:] = [f"[{counted(extra, 'more line')}]"]
+        lines[_MAX_DISPLAY_LINES:] = [f"[{plural(extra, 'more line')}]"]
     return "".join(f"{line[:2000]}\n" for line in lines)
 
 
-def explain_failure(notebook: Notebook, cell_id: str, failure: Failure) -> str:
+def _failure_text(notebook: Notebook, cell_id: str, failure: Failure) -> str:
     """The traceback, then `path:line: message` for the last frame that is in a cell."""
     traceback = failure.traceback or ""
-    place = cell_id
+    location = cell_id
     if frames := _FRAME.findall(without_colours(traceback)):
         file, line = frames[-1]
-        place = f"{shortest(notebook.path / file)}:{line}"
+        location = f"{short_path(notebook.path / file)}:{line}"
     elif cell_id in notebook.positions:
-        place = f"{shortest(notebook.cell_path(notebook.cell(cell_id)))}:1"
-    text = f"{_indented(traceback)}{tinted(f'{place}: {failure.message}', 'red')}\n"
+        location = f"{short_path(notebook.cell_path(notebook.cell(cell_id)))}:1"
+    text = f"{_indented(traceback)}{coloured(f'{location}: {failure.message}', 'red')}\n"
     if failure.missing_module:
         from strata.interchange.packages import distribution_for
 
         package = distribution_for(failure.missing_module) or "PACKAGE"
-        text += f"To install it: strata dep add {shlex.join([shortest(notebook.path), package])}\n"
+        text += (
+            f"To install it: strata dep add {shlex.join([short_path(notebook.path), package])}\n"
+        )
     return text
 
 
@@ -230,12 +234,12 @@ def _indented(text: str) -> str:
 
 def _mark(result: CellResult) -> str:
     marks = {"ok": ("✓", "green"), "error": ("✗", "red")}
-    return tinted(*marks.get(result.outcome, ("-", "yellow")))
+    return coloured(*marks.get(result.outcome, ("-", "yellow")))
 
 
 def _note(result: CellResult) -> str:
     if result.outcome == "skipped":
-        return tinted("skipped: a cell that it needs failed", "dim")
+        return coloured("skipped: a cell that it needs failed", "dim")
     if result.outcome == "cancelled":
-        return tinted("cancelled", "yellow")
-    return tinted("cached" if result.cache_hit else duration(result.duration_ms), "dim")
+        return coloured("cancelled", "yellow")
+    return coloured("cached" if result.cache_hit else duration(result.duration_ms), "dim")

@@ -1,20 +1,23 @@
-"""A session on a running server, for commands given `--server` and `--session`."""
+"""A running server, for `strata watch` and the commands that are given `--server`."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from strata.cli.outcome import Failed, SetupError
+from strata.cli.outcome import OK, CommandFailed, SetupError, is_terminal
 from strata.client import Client, RemoteSession, ServerError
 from strata.notebook import files
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import NotebookError
+from strata.notebook.protocol.state import Opened
 from strata.notebook.ws_payloads import NotebookStatePayload
 
 
@@ -24,30 +27,26 @@ def credentials() -> dict[str, str]:
 
 
 @contextmanager
-def connected(args: Namespace) -> Iterator[Remote]:
-    with client_of(args.server) as client:
-        yield Remote(client, args.session, args.author)
-
-
-@contextmanager
 def client_of(url: str) -> Iterator[Client]:
-    """The server's refusals become the command's errors."""
+    """A client whose `ServerError`s are raised as the command's own errors."""
     with Client(url, credentials()) as client:
         try:
             yield client
         except ServerError as error:
             if error.status == 401:
                 raise SetupError(f"{error}; set STRATA_API_KEY to a key of this server") from None
-            raise (Failed if error.status else SetupError)(str(error)) from None
+            raise (CommandFailed if error.status else SetupError)(str(error)) from None
 
 
-class Remote(RemoteSession, frozen=True):
+class RemoteTarget(RemoteSession, frozen=True):
+    """A session on a server, with the extra methods that commands need."""
+
     def identity(self) -> tuple[str, str]:
         state = self._state()
         return state.id, state.name
 
     def name_in_cells(self, file: str) -> str | None:
-        """The name of `file`, if it is in cells/ of the very notebook that the server has open."""
+        """The name of `file`, if it is in cells/ of the notebook that the server has open."""
         path = Path(os.path.realpath(file))
         if path.parent.name != files.CELLS:
             return None
@@ -63,7 +62,7 @@ class Remote(RemoteSession, frozen=True):
         return change(package).lockfile_changed
 
     def _state(self) -> NotebookStatePayload:
-        """Over the socket, since in service mode no route gives it by session id."""
+        """Asked over the socket, since in service mode no route gives the state by session id."""
 
         async def ask() -> NotebookStatePayload:
             socket = await self.connect()
@@ -74,3 +73,40 @@ class Remote(RemoteSession, frozen=True):
                 socket.close()
 
         return asyncio.run(ask())
+
+
+def watch(args: Namespace) -> int:
+    """Start the terminal viewer."""
+    if not find_spec("textual"):
+        raise SetupError("the viewer needs Textual. Install Strata with its `terminal` extra.")
+    url = args.server or f"http://127.0.0.1:{os.environ.get('STRATA_PORT') or 8765}"
+    with client_of(url) as client:
+        try:
+            session_id, path = _find_session(client, args)
+        except ServerError as error:
+            if error.status is None:
+                raise SetupError(f"{error}; start a server, or name one with --server") from None
+            raise
+        if not (is_terminal() and sys.stdin.isatty()):
+            raise SetupError("the viewer needs a terminal; `strata run --watch` prints plain text")
+        from strata.viewer.app import Viewer
+        from strata.viewer.connection import SessionConnection
+
+        viewer = Viewer(SessionConnection(client.session(session_id, args.author), path))
+        viewer.run()
+    return viewer.return_code or OK
+
+
+def _find_session(client: Client, args: Namespace) -> tuple[str, str | None]:
+    """A session's id, and the path by which to open its notebook again, if that is known."""
+    path = args.directory or "."
+    if os.path.isdir(path):  # Otherwise it is a path in the server's storage.
+        path = os.path.realpath(path)
+    if not args.session:
+        opened = client.open(path)
+        return opened.session_id, opened.path
+    client.session(args.session).dag()
+    try:
+        return args.session, client.call(Opened, "GET", f"/sessions/{args.session}").path
+    except ServerError:  # In service mode, no route gives a session's path.
+        return args.session, path if args.directory else None

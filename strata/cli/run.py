@@ -4,19 +4,39 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import shlex
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
 from strata import system
-from strata.cli.outcome import FAILED, INTERRUPTED, OK, SetupError, print_json
-from strata.cli.progress import Progress
-from strata.cli.sessions import opened, prepare_to_run
+from strata.cli.outcome import (
+    FAILED,
+    INTERRUPTED,
+    OK,
+    SetupError,
+    coloured,
+    describe,
+    print_json,
+    short_path,
+)
+from strata.cli.progress import ProgressReporter
+from strata.cli.sessions import open_session, prepare_to_run
 from strata.kernels.outputs import without_colours
+from strata.notebook import files
 from strata.scheduler.statuses import CellResult
 from strata.session.errors import SessionError
-from strata.session.events import Event, RunFinished, RunStarted
+from strata.session.events import (
+    AutorunPassed,
+    DiagnosticsChanged,
+    Event,
+    JobFinished,
+    JobStarted,
+    RunFinished,
+    RunStarted,
+)
 from strata.session.session import Session
 
 MAX_CONSOLE_CHARACTERS = 10_000
@@ -30,18 +50,18 @@ def run(args: Namespace) -> int:
 
 
 async def _run(args: Namespace) -> int:
-    async with opened(args.directory, timeout=args.timeout, lasting=args.watch) as session:
+    async with open_session(args.directory, timeout=args.timeout, long_lived=args.watch) as session:
         await prepare_to_run(session, sync=not args.no_sync)
         if error := session.runner.dag().error:
             raise SetupError(error)
         session.subscribe(
-            Progress(session, args.quiet) if args.format == "human" else _Json(session)
+            ProgressReporter(session, args.quiet)
+            if args.format == "human"
+            else _JsonReporter(session)
         )
         stop = _stop_on_signals(session)
         if args.watch:
-            from strata.cli.watch import run_on_every_save
-
-            await run_on_every_save(session, stop, args.force)
+            await _run_on_every_save(session, stop, args.force)
             return OK
         results = await session.runs.run_all(rerun=args.force)
         if stop.is_set():
@@ -61,8 +81,8 @@ def _stop_on_signals(session: Session) -> asyncio.Event:
     return stop
 
 
-class _Json:
-    """Prints one document when a run ends."""
+class _JsonReporter:
+    """A subscriber that prints one JSON document when a run ends."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -97,7 +117,7 @@ class _Json:
             return report | {"reason": "cancelled" if run.cancelled else "not part of this run"}
         if result.outcome == "skipped":
             return report | {"reason": "upstream failed"}
-        report |= {stream: _cut(result.console(stream)) for stream in ("stdout", "stderr")}
+        report |= {stream: _truncate(result.console(stream)) for stream in ("stdout", "stderr")}
         if failure := result.failure:
             traceback = failure.traceback and without_colours(failure.traceback)
             report |= {"error": failure.message, "traceback": traceback, "error_code": failure.code}
@@ -106,13 +126,13 @@ class _Json:
         return report
 
 
-def _cut(text: str) -> str:
+def _truncate(text: str) -> str:
     extra = len(text) - MAX_CONSOLE_CHARACTERS
     return text if extra <= 0 else f"{text[:MAX_CONSOLE_CHARACTERS]}\n[{extra:,} more characters]"
 
 
 def _values(values: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The SHA-256 is of the store's own hash: as good for comparing runs, and no value is read."""
+    """`content_sha256` hashes the stored digest: that compares as well, and reads no value."""
     return [
         {
             "name": name,
@@ -122,3 +142,61 @@ def _values(values: Mapping[str, str]) -> list[dict[str, Any]]:
         }
         for name, digest in values.items()
     ]
+
+
+async def _run_on_every_save(session: Session, stop: asyncio.Event, rerun: bool) -> None:
+    from strata.session.watching.watcher import Watcher  # Too slow to import for a cached run.
+
+    autorun = session.feature(Watcher).autorun
+    with autorun.forced():
+        autorun.supervise(first := session.runs.start_all(rerun))
+        session.subscribe(_WatchReporter(session))
+        await asyncio.shield(first.task)
+        if not stop.is_set():
+            _log(coloured("Watching for saves. Ctrl-C stops.", "dim"))
+        await stop.wait()
+
+
+class _WatchReporter:
+    """A subscriber that reports events between runs on stderr, so that stdout holds only runs."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._last_error: str | None = None
+        self._unlisted = set(session.disk.unlisted_files)
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case RunStarted():
+                _log(_timestamped(""))
+            case AutorunPassed():
+                _log(_timestamped("nothing to run"))
+            case DiagnosticsChanged():
+                self._report_files()
+            case JobStarted():
+                _log(_timestamped("syncing the environment"))
+            case JobFinished(job) if job.error:
+                folder = self._session.path
+                problem = job.error.replace(str(folder), short_path(folder), 1)
+                _log(coloured(f"error: {problem}", "red"))
+
+    def _report_files(self) -> None:
+        disk, folder = self._session.disk, self._session.path
+        fault = describe(disk.fault) if disk.fault else None
+        if fault and fault != self._last_error:
+            _log(coloured(f"error: {fault}", "red"))
+        elif self._last_error and not fault:
+            _log(_timestamped("the notebook is valid again"))
+        for name in sorted(set(disk.unlisted_files) - self._unlisted):
+            path = short_path(folder / files.CELLS / name)
+            command = shlex.join(["strata", "cell", "add", short_path(folder), "--file", path])
+            _log(f"{path} is not a cell yet. To add it: {command}")
+        self._last_error, self._unlisted = fault, set(disk.unlisted_files)
+
+
+def _timestamped(text: str) -> str:
+    return coloured(f"\n[{time.strftime('%X')}] {text}".rstrip(), "dim")
+
+
+def _log(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

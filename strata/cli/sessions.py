@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator
@@ -9,7 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from strata.cache.store import DEFAULT_CAP_BYTES
-from strata.cli.outcome import SetupError, describe, shortest
+from strata.cli.outcome import SetupError, describe, short_path
 from strata.notebook import files
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.notebook.manifest import error_at
@@ -19,13 +20,13 @@ from strata.session.session import Session, SessionOptions
 
 
 @asynccontextmanager
-async def opened(
-    directory: Path | str, *, timeout: float | None = None, lasting: bool = False
+async def open_session(
+    directory: Path | str, *, timeout: float | None = None, long_lived: bool = False
 ) -> AsyncIterator[Session]:
-    """A session that has synced nothing. Only a `lasting` one keeps spare kernels."""
+    """Open a session without syncing packages. Only a `long_lived` one keeps spare kernels."""
     options = SessionOptions(
-        pool_size=1 if lasting else 0,
-        warm=lasting,
+        pool_size=1 if long_lived else 0,
+        warm=long_lived,
         default_timeout=timeout or DEFAULT_TIMEOUT_SECONDS,
         store_cap_bytes=_store_cap_bytes(),
     )
@@ -36,7 +37,7 @@ async def opened(
         yield session
     finally:
         await session.close()
-        if not lasting and (blanked := sorted(secrets_on_disk - _literal_secrets(session))):
+        if not long_lived and (blanked := sorted(secrets_on_disk - _literal_secrets(session))):
             advice = "set secrets in the environment instead"
             print(
                 f"note: saving notebook.toml blanked {', '.join(blanked)}; {advice}",
@@ -58,9 +59,9 @@ async def prepare_to_run(session: Session, sync: bool = True) -> None:
     if error := session.secrets.fetch_error:
         print(f"warning: secrets were not fetched. {error}", file=sys.stderr)
     if problem := session.environment.problem:
-        raise SetupError(problem.replace(str(session.path), shortest(session.path), 1))
+        raise SetupError(problem.replace(str(session.path), short_path(session.path), 1))
     if session.environment.current is None:
-        raise SetupError(f"{shortest(session.path)} has no environment yet; leave out --no-sync")
+        raise SetupError(f"{short_path(session.path)} has no environment yet; leave out --no-sync")
 
 
 def _literal_secrets(session: Session) -> set[str]:
@@ -80,3 +81,11 @@ def _store_cap_bytes() -> int:
     if megabytes and not (megabytes.isdecimal() and int(megabytes)):
         raise SetupError("STRATA_NOTEBOOK_STORE_CAP_MB must be a whole number above 0")
     return int(megabytes) * 2**20 if megabytes else DEFAULT_CAP_BYTES
+
+
+def sync_environment(path: Path) -> None:
+    async def sync() -> None:
+        async with open_session(path) as session:
+            await prepare_to_run(session)
+
+    asyncio.run(sync())

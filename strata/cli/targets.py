@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import asdict
 
-from strata.cli.outcome import Failed, SetupError, describe
-from strata.cli.sessions import opened, prepare_to_run
+from strata.cli.outcome import CommandFailed, SetupError, describe
+from strata.cli.sessions import open_session, prepare_to_run
 from strata.environments.environment import SyncError
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
@@ -30,25 +30,25 @@ from strata.session.tables.finding import Tables
 from strata.session.views import Views
 
 if TYPE_CHECKING:
-    from strata.cli.remote import Remote
+    from strata.cli.remote import RemoteTarget
 
 
 @contextmanager
-def target(args: Namespace) -> Iterator[Local | Remote]:
-    """A notebook that cannot be opened is a setup error. What fails after that is `Failed`."""
+def open_target(args: Namespace) -> Iterator[LocalTarget | RemoteTarget]:
+    """Failing to open the notebook raises `SetupError`, and any later failure `CommandFailed`."""
     if args.server:
-        from strata.cli.remote import connected
+        from strata.cli.remote import RemoteTarget, client_of
 
-        with connected(args) as remote:
-            yield remote
+        with client_of(args.server) as client:
+            yield RemoteTarget(client, args.session, args.author)
         return
     with asyncio.Runner() as loop:
         stack = AsyncExitStack()
-        session = loop.run(stack.enter_async_context(opened(args.directory)))
+        session = loop.run(stack.enter_async_context(open_session(args.directory)))
         try:
-            yield Local(loop, session, args.author, sync=not getattr(args, "no_sync", False))
+            yield LocalTarget(loop, session, args.author, sync=not getattr(args, "no_sync", False))
         except (NotebookError, SessionError, SyncError) as error:
-            raise Failed(describe(error)) from None
+            raise CommandFailed(describe(error)) from None
         finally:
             loop.run(stack.aclose())
 
@@ -59,14 +59,14 @@ def find_cell(cells: Sequence[CellView], cell_id: str) -> CellView:
             return cell
     named = [cell.id for cell in cells if cell_id in (cell.annotations.name, cell.file)]
     hint = f"did you mean {named[0]}?" if named else "`strata status` lists them"
-    raise Failed(f"no cell has the id {cell_id!r}; {hint}")
+    raise CommandFailed(f"no cell has the id {cell_id!r}; {hint}")
 
 
 def kept_versions(folder: Path, cell_id: str | None) -> list[SourceVersion]:
     return [SourceVersion(**asdict(each)) for each in SourceHistory(folder).versions(cell_id)]
 
 
-class Local:
+class LocalTarget:
     """A session in this process, with the methods of the client's `RemoteSession`."""
 
     def __init__(
@@ -106,7 +106,7 @@ class Local:
         return self._views.cell(self._run(add).id)
 
     def edit_cell(self, cell_id: str, source: str, *, base_hash: str | None = None) -> CellView:
-        async def edit() -> None:  # The session's timers need its loop.
+        async def edit() -> None:  # Async only so that it runs on the loop, for the timers.
             self._session.cells.edit(cell_id, source, self._author or "local", base_hash=base_hash)
 
         self._run(edit())

@@ -10,9 +10,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
-from strata.cli.create import sync_environment
-from strata.cli.outcome import OK, Failed, SetupError, counted, shortest
-from strata.cli.sessions import opened
+from strata.cli.outcome import OK, CommandFailed, SetupError, plural, short_path
+from strata.cli.sessions import open_session, sync_environment
 from strata.cli.user_files import output_file
 from strata.interchange import exporting
 from strata.notebook.discovery import discover
@@ -34,16 +33,16 @@ def import_(args: Namespace) -> int:
             report = (_import_snapshot if is_archive else _import_document)(source, file, target)
     except AlreadyExists as error:
         raise SetupError(
-            f"{shortest(target)}: {error.message}; choose another with --out"
+            f"{short_path(target)}: {error.message}; choose another with --out"
         ) from None
-    print(f"Imported {args.file} into {shortest(target)}.\n{report}")
+    print(f"Imported {args.file} into {short_path(target)}.\n{report}")
     if args.check_deps:
         try:
             sync_environment(target)
         except SetupError as error:
-            raise Failed(f"its packages could not be installed: {error}") from None
+            raise CommandFailed(f"its packages could not be installed: {error}") from None
         print("Its packages are installed.")
-    print(f"Run it with: strata run {shlex.quote(shortest(target))}")
+    print(f"Run it with: strata run {shlex.quote(short_path(target))}")
     return OK
 
 
@@ -69,7 +68,7 @@ def export(args: Namespace) -> int:
     fmt = args.to or _format_of(args.out or "")
     if fmt in _ARCHIVES and not args.out:
         raise SetupError(f"a {fmt} needs --out FILE")
-    # The others are reports. An .ipynb may well be the original that was imported.
+    # HTML and Markdown are disposable, but an .ipynb may be the original that was imported.
     if args.out and fmt in (*_ARCHIVES, "ipynb") and Path(args.out).is_file() and not args.force:
         raise SetupError(f"{args.out} exists; --force overwrites it")
     asyncio.run(_export(args, fmt))
@@ -85,21 +84,22 @@ async def _export(args: Namespace, fmt: str) -> None:
         include=args.include,
         cells=tuple(filter(None, map(str.strip, args.cells.split(",")))),
     )
-    async with opened(args.directory) as session:
+    async with open_session(args.directory) as session:
         notebook = session.notebook
         if unknown := [cell_id for cell_id in options.cells if cell_id not in notebook.positions]:
-            raise Failed(f"no cell has the id {unknown[0]!r}")
+            raise CommandFailed(f"no cell has the id {unknown[0]!r}")
         states = {cell.id: session.runner.state(cell.id) for cell in notebook.cells}
         results = {cell_id: state.result for cell_id, state in states.items()}
         statuses = {cell_id: state.status for cell_id, state in states.items()}
         with output_file(args.out) if args.out else nullcontext(sys.stdout.buffer) as out:
             exporting.export(notebook, results, fmt, out, options, statuses)
     runnable = (cell.id for cell in notebook.cells if cell.active and cell.source.strip())
-    behind = [cell_id for cell_id in runnable if statuses[cell_id] in ("idle", "stale")]
-    if behind and fmt != "zip":
+    outdated = [cell_id for cell_id in runnable if statuses[cell_id] in ("idle", "stale")]
+    if outdated and fmt != "zip":
         advice = "`strata run` brings them up to date"
         print(
-            f"note: {counted(len(behind), 'cell')} had no current result; {advice}", file=sys.stderr
+            f"note: {plural(len(outdated), 'cell')} had no current result; {advice}",
+            file=sys.stderr,
         )
 
 

@@ -17,7 +17,7 @@ from strata.notebook.limits import MAX_FILE_BYTES
 def notebook_folder(directory: str) -> Path:
     """For commands that need only .strata/, and so work while the notebook cannot be loaded."""
     folder = Path(os.path.realpath(directory))
-    files.read_manifest_bytes(folder)  # It raises for what is no notebook.
+    files.read_manifest_bytes(folder)  # Raises if this is not a notebook.
     return folder
 
 
@@ -35,7 +35,7 @@ def read_source(name: str) -> str:
 
 @contextmanager
 def output_file(name: str) -> Iterator[BinaryIO]:
-    """A file that takes the place of `name` only once it is whole."""
+    """A file that replaces `name` only once it is completely written."""
     path = Path(os.path.realpath(name))
     with files.reporting("write it", Path(name)):
         if os.path.exists(name) and not os.path.isfile(name):  # A pipe or a device.

@@ -14,10 +14,10 @@ from rich.text import Text
 from strata.kernels.outputs import overwritten
 from strata.notebook.annotations import without_annotations
 from strata.notebook.protocol.cells import CellView, Display
-from strata.viewer.mirror import Cell, Printed
+from strata.viewer.state import StreamText, ViewerCell
 
-_MOST_LINES = 500
-_MOST_CHARACTERS = 40_000
+_MAX_LINES = 500
+_MAX_CHARACTERS = 40_000
 _MARKS = {
     "idle": ("○", "dim"),
     "running": ("▶", "bold blue"),
@@ -27,19 +27,19 @@ _MARKS = {
 }
 _LEXERS = {"prompt": "markdown", "widget": "python"}
 _BANNER = re.compile(r"\A.*-{40}.*\n")  # IPython's, which is wider than the pane.
-_COMMAND = re.compile(
+_CONTROL_CODE = re.compile(
     r"(\x1b\[[0-9;]*m)|\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
 )
 
 
 def plain(text: str) -> str:
-    return _COMMAND.sub("", text)
+    return _CONTROL_CODE.sub("", text)
 
 
 def coloured(text: str) -> Text:
-    """Colours are the one terminal command that is kept."""
-    return Text.from_ansi(_COMMAND.sub(r"\1", overwritten(text)).rstrip("\n"))
+    """Rich text that keeps ANSI colours, and drops every other control code."""
+    return Text.from_ansi(_CONTROL_CODE.sub(r"\1", overwritten(text)).rstrip("\n"))
 
 
 def title(view: CellView) -> str:
@@ -47,24 +47,24 @@ def title(view: CellView) -> str:
     return plain(view.annotations.name or code.partition("\n")[0][:100] or "(empty)")
 
 
-def row(view: CellView, visitors: Sequence[str]) -> Text:
+def row(view: CellView, collaborators: Sequence[str]) -> Text:
     is_prose = view.language == "markdown"
     mark, style = ("¶", "dim") if is_prose else _MARKS[view.status]
-    who = plain("".join(f"[{name}] " for name in visitors))
+    who = plain("".join(f"[{name}] " for name in collaborators))
     name = (title(view), "" if view.variant_active else "dim strike")
     return Text.assemble((mark, style), " ", (who, "magenta"), name)
 
 
 def source(view: CellView) -> RenderableType:
-    text = plain(view.source[:_MOST_CHARACTERS]).rstrip("\n")
+    text = plain(view.source[:_MAX_CHARACTERS]).rstrip("\n")
     lexer = _LEXERS.get(view.language, view.language)
     code = Syntax(text, lexer, theme="ansi_dark", line_numbers=True, word_wrap=True)
-    is_cut = len(view.source) > _MOST_CHARACTERS
+    is_cut = len(view.source) > _MAX_CHARACTERS
     return Group(code, Text("The rest is not shown; e opens it all.", "dim")) if is_cut else code
 
 
-def standing(cell: Cell) -> Text:
-    """Its file and status, and whatever explains the status."""
+def status(cell: ViewerCell) -> Text:
+    """The cell's file and status, with the causes of staleness and any diagnostics."""
     view = cell.view
     text = Text(plain(f"cells/{view.file}  "), "bold")
     if view.language != "markdown":
@@ -74,40 +74,40 @@ def standing(cell: Cell) -> Text:
     text.append(f"  {plain(cell.progress)}", "dim")
     for detail in view.causality.details if view.causality else ():
         text.append(f"\n{plain(detail.message)}", "not bold yellow")
-    for fault in view.annotation_diagnostics:
-        place = f"Line {fault.line}: " if fault.line else ""
-        colour = "red" if fault.severity == "error" else "yellow"
-        text.append(f"\n{place}{plain(fault.message)}", f"not bold {colour}")
+    for diagnostic in view.annotation_diagnostics:
+        place = f"Line {diagnostic.line}: " if diagnostic.line else ""
+        colour = "red" if diagnostic.severity == "error" else "yellow"
+        text.append(f"\n{place}{plain(diagnostic.message)}", f"not bold {colour}")
     return text
 
 
-def output(cell: Cell) -> RenderableType:
+def output(cell: ViewerCell) -> RenderableType:
     parts = list(_newest_first(cell))
     return Group(Rule(style="dim"), *reversed(parts)) if parts else ""
 
 
-def _newest_first(cell: Cell) -> Iterator[RenderableType]:
-    view, room = cell.view, _MOST_LINES
+def _newest_first(cell: ViewerCell) -> Iterator[RenderableType]:
+    view, lines_left = cell.view, _MAX_LINES
     failure = view.error and _BANNER.sub("", view.traceback or view.error, count=1)
-    items = [*cell.output, Printed("error", failure)] if failure else cell.output
+    items = [*cell.output, StreamText("error", failure)] if failure else cell.output
     for item in reversed(items):
-        text = item.text if isinstance(item, Printed) else _described(item)
-        lines = text[-_MOST_CHARACTERS:].split("\n")
-        shown = "\n".join(lines[-room:])
+        text = item.text if isinstance(item, StreamText) else _display_text(item)
+        lines = text[-_MAX_CHARACTERS:].split("\n")
+        shown = "\n".join(lines[-lines_left:])
         if isinstance(item, Display) and item.markdown_text:
             yield Markdown(plain(shown), hyperlinks=False)
         else:
             part = coloured(shown)
-            if isinstance(item, Printed) and item.stream != "stdout" and "\x1b" not in shown:
+            if isinstance(item, StreamText) and item.stream != "stdout" and "\x1b" not in shown:
                 part.style = "red"
             yield part
-        room -= len(lines)
-        if len(shown) < len(text) or (room <= 0 and item is not items[0]):
+        lines_left -= len(lines)
+        if len(shown) < len(text) or (lines_left <= 0 and item is not items[0]):
             yield Text("Earlier output is not shown.", "dim")
             return
 
 
-def _described(display: Display) -> str:
+def _display_text(display: Display) -> str:
     if display.content_type == "image/png":
         return f"[a picture, {display.width} by {display.height}]"
     text = display.markdown_text or display.data.get("text/plain")

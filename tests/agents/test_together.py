@@ -94,7 +94,7 @@ async def test_a_read_only_key_runs_nothing_through_any_of_them(service, bearer,
 
 def test_a_server_starts_without_the_heavy_packages():
     code = (
-        "import sys, strata.server.app, strata.cli.viewer, strata.cli.agents; print(*sys.modules)"
+        "import sys, strata.server.app, strata.cli.remote, strata.cli.agents; print(*sys.modules)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"mcp", "textual", "starlette", "openai", "anthropic"}

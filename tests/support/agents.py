@@ -10,7 +10,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from strata.client import Client
 from strata.viewer.app import Viewer
-from strata.viewer.link import Link
+from strata.viewer.connection import SessionConnection
 from tests.support.server import PATIENCE
 
 
@@ -87,7 +87,7 @@ class Screen:
 @asynccontextmanager
 async def viewer_of(url, session_id, path=None, headers=None):
     with Client(url, headers) as client:
-        viewer = Viewer(Link(client.session(session_id), path and str(path)))
+        viewer = Viewer(SessionConnection(client.session(session_id), path and str(path)))
         async with viewer.run_test(size=(120, 36), notifications=True) as pilot:
             screen = Screen(pilot)
             await screen.shows("live")

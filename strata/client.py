@@ -1,36 +1,140 @@
-"""The REST routes as methods. Replies are the models that the server itself sends."""
+"""A small typed client for a running server. Replies and frames are the server's own models."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+import json
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 from msgspec import Struct
 from pydantic import BaseModel, ValidationError
 
-from strata.client.errors import ServerError
-from strata.client.socket import Socket
 from strata.notebook.models import describe
-from strata.notebook.protocol import replies
-from strata.notebook.protocol.base import RunMode
+from strata.notebook.protocol import MessageType, replies
+from strata.notebook.protocol.base import RunMode, WireModel
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.protocol.state import DagView, Opened
+from strata.notebook.ws_payloads import CLIENT_PAYLOADS, SERVER_PAYLOADS, ErrorPayload
+
+if TYPE_CHECKING:
+    from tornado.websocket import WebSocketClientConnection
 
 Model = TypeVar("Model", bound=BaseModel)
+Payload = TypeVar("Payload", bound=WireModel)
 
-_TIMEOUT = httpx.Timeout(None, connect=10)  # A run or a sync takes as long as it takes.
+_MAX_FRAME_BYTES = 2**30
+_TIMEOUT = httpx.Timeout(None, connect=10)  # No read timeout: a run or a sync may be long.
+
+
+class ServerError(Exception):
+    """A failed request. `status` is None if the server could not be reached."""
+
+    def __init__(self, message: str, status: int | None = None, detail: Any = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.detail = detail
+
+    @property
+    def code(self) -> str | None:
+        return self.detail.get("code") if isinstance(self.detail, dict) else None
+
+    @classmethod
+    def from_reply(cls, status: int, body: str) -> ServerError:
+        try:
+            detail = json.loads(body)["detail"]
+        except (ValueError, KeyError, TypeError):
+            return cls(f"the server answered {status}: {body[:200].strip()}", status)
+        match detail:
+            case {"message": message}:
+                return cls(str(message), status, detail)
+            case [{"loc": [*_, field], "msg": message}, *_]:
+                return cls(f"{field}: {message}", status, detail)
+        return cls(str(detail), status, detail)
+
+
+class Frame(Struct, frozen=True):
+    """One message from the server."""
+
+    type: MessageType
+    seq: int
+    payload: WireModel
+
+
+class Socket:
+    """An open WebSocket to a session. Iterating over it gives frames until it closes."""
+
+    def __init__(self, connection: WebSocketClientConnection) -> None:
+        self._connection = connection
+        self._ended = False
+
+    @classmethod
+    async def connect(cls, url: str, headers: Mapping[str, str]) -> Socket:
+        """Raises `ServerError`, with status 403 for a session that is gone or is not ours."""
+        from tornado.httpclient import HTTPClientError, HTTPRequest
+        from tornado.websocket import WebSocketError, websocket_connect
+
+        request = HTTPRequest(url, headers=dict(headers))
+        try:
+            connection = await websocket_connect(request, max_message_size=_MAX_FRAME_BYTES)
+        except HTTPClientError as error:
+            raise ServerError(f"the socket was refused: {error}", error.code) from None
+        except (OSError, WebSocketError) as error:
+            raise ServerError(f"cannot reach {url}: {error}") from None
+        if connection.protocol:
+            connection.protocol.set_nodelay(True)
+        return cls(connection)
+
+    @property
+    def close_code(self) -> int | None:
+        return self._connection.close_code
+
+    async def send(self, kind: MessageType | str, /, **fields: Any) -> None:
+        from tornado.websocket import WebSocketClosedError
+
+        payload = CLIENT_PAYLOADS[MessageType(kind)](**fields).model_dump(exclude_unset=True)
+        try:
+            await self._connection.write_message(json.dumps({"type": kind, "payload": payload}))
+        except WebSocketClosedError:
+            raise ServerError("the socket has closed") from None
+
+    async def receive(self) -> Frame | None:
+        """The next frame of a type that we know, or None once the socket has closed."""
+        while not self._ended and (text := await self._connection.read_message()) is not None:
+            frame = json.loads(text)
+            if model := SERVER_PAYLOADS.get(frame["type"]):
+                payload = model.model_validate(frame["payload"])
+                return Frame(MessageType(frame["type"]), frame["seq"], payload)
+        self._ended = True
+        return None
+
+    async def expect(self, kind: type[Payload], /, **fields: Any) -> Payload:
+        """Read on to the next payload of this kind with these fields. An `error` frame raises."""
+        while frame := await self.receive():
+            payload = frame.payload
+            if isinstance(payload, kind) and fields.items() <= vars(payload).items():
+                return payload
+            if isinstance(payload, ErrorPayload):
+                raise ServerError(payload.error, detail=payload.model_dump())
+        raise ServerError("the socket has closed")
+
+    async def __aiter__(self) -> AsyncIterator[Frame]:
+        while frame := await self.receive():
+            yield frame
+
+    def close(self) -> None:
+        self._connection.close()
 
 
 class Client:
-    """Every method raises `ServerError`. `headers` carry the credentials in service mode."""
+    """An HTTP client of one server. Failures raise `ServerError`; `headers` carry credentials."""
 
     def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
         base = (url if "://" in url else f"http://{url}").rstrip("/")
         self.url, self.mcp_url = f"{base}/v1/notebooks", f"{base}/mcp"
         self.headers = dict(headers or {})
-        # A proxy that is set for the internet would be sent the notebook and the credentials.
+        # Ignore HTTP_PROXY, or that proxy would be sent the notebook and the credentials.
         self._http = httpx.Client(headers=self.headers, timeout=_TIMEOUT, trust_env=False)
 
     def __enter__(self) -> Self:
@@ -171,5 +275,5 @@ def _cell(cell_id: str) -> str:
 
 
 def _segment(text: str) -> str:
-    """Dots too, or an id of `..` would name another route."""
+    """Quote a path segment, dots included, or an id of `..` would name another route."""
     return quote(text, safe="").replace(".", "%2E")

@@ -1,4 +1,4 @@
-"""A session as its frames tell it."""
+"""The viewer's copy of a session's state, kept up to date from its frames."""
 
 from __future__ import annotations
 
@@ -11,30 +11,36 @@ from strata.notebook import ws_payloads as frames
 from strata.notebook.protocol.base import WireModel
 from strata.notebook.protocol.cells import CellView, ConsoleSpan, Display, DisplaySpan
 
-_MOST_NOTES = 3
-_LONGEST_STREAM = 200_000  # The end of it is kept.
+_MAX_NOTES = 3
+_MAX_STREAM_CHARACTERS = 200_000  # The end of it is kept.
 
 
-class Printed(Struct, frozen=True):
+class StreamText(Struct, frozen=True):
+    """Consecutive text that a cell wrote to one stream."""
+
     stream: str
     text: str
 
 
-class Cell(Struct, eq=False):
+class ViewerCell(Struct, eq=False):
+    """One cell: the server's view of it, and its output in order."""
+
     view: CellView
-    output: list[Printed | Display] = []
+    output: list[StreamText | Display] = []
     progress: str = ""
 
     @classmethod
-    def of(cls, view: CellView) -> Cell:
+    def of(cls, view: CellView) -> ViewerCell:
         cell = cls(view)
-        cell.show(view.console_stdout, view.console_stderr, view.display_outputs, view.output_order)
+        cell.set_output(
+            view.console_stdout, view.console_stderr, view.display_outputs, view.output_order
+        )
         return cell
 
     def patch(self, source: WireModel, *names: str) -> None:
         self.view = self.view.model_copy(update={name: getattr(source, name) for name in names})
 
-    def show(
+    def set_output(
         self,
         stdout: str,
         stderr: str,
@@ -53,40 +59,43 @@ class Cell(Struct, eq=False):
 
     def write(self, stream: str, text: str) -> None:
         last = self.output[-1] if self.output else None
-        if isinstance(last, Printed) and last.stream == stream:
+        if isinstance(last, StreamText) and last.stream == stream:
             text = last.text + text
             self.output.pop()
-        self.output.append(Printed(stream, text[-_LONGEST_STREAM:]))
+        self.output.append(StreamText(stream, text[-_MAX_STREAM_CHARACTERS:]))
 
     def display(self, index: int, display: Display) -> None:
-        places = [at for at, item in enumerate(self.output) if isinstance(item, Display)]
-        if index < len(places):
-            self.output[places[index]] = display
+        positions = [at for at, item in enumerate(self.output) if isinstance(item, Display)]
+        if index < len(positions):
+            self.output[positions[index]] = display
         else:
             self.output.append(display)
 
-    def hear(self, frame: WireModel) -> None:
+    def apply(self, frame: WireModel) -> None:
         match frame:
             case frames.CellStatusPayload():
-                if frame.status == "running" != self.view.status:
+                if frame.status == "running" and self.view.status != "running":
                     self.output, self.view.error, self.view.traceback = [], None, None
                 self.progress = ""
                 self.patch(frame, "status", "causality")
             case frames.CellConsolePayload():
                 self.write(frame.stream, frame.text)
+            case frames.CellOutputDeltaPayload(kind="delta"):
+                self.write("stdout", frame.text)
             case frames.CellOutputDeltaPayload():
-                is_reply = frame.kind == "delta"
-                self.write(*("stdout", frame.text) if is_reply else ("stderr", frame.text + "\n"))
+                self.write("stderr", frame.text + "\n")
             case frames.CellDisplayPayload():
                 self.display(frame.index, frame.display)
             case frames.CellClearPayload():
                 self.output = []
             case frames.CellOutputPayload():
-                self.show(frame.stdout, frame.stderr, frame.displays or (), frame.output_order)
+                self.set_output(
+                    frame.stdout, frame.stderr, frame.displays or (), frame.output_order
+                )
                 self.patch(frame, "cache_hit", "duration_ms")
                 self.view.error = self.view.traceback = None
             case frames.CellErrorPayload():
-                self.show(frame.stdout, frame.stderr, frame.displays, frame.output_order)
+                self.set_output(frame.stdout, frame.stderr, frame.displays, frame.output_order)
                 self.patch(frame, "error", "traceback", "duration_ms")
             case frames.CellIterationProgressPayload():
                 self.progress = f"pass {frame.iteration + 1} of {frame.max_iter}"
@@ -94,44 +103,50 @@ class Cell(Struct, eq=False):
                 self.progress = f"variant {frame.variant} has ended"
 
 
-class Mirror:
+class ViewerState:
+    """A notebook's cells, and the facts that the top bar shows."""
+
     def __init__(self) -> None:
         self.name = ""
-        self.cells: dict[str, Cell] = {}
-        self.notes: deque[frames.AgentNotePayload] = deque(maxlen=_MOST_NOTES)
-        self.others: list[frames.PresenceEntry] = []
-        self.faults: list[str] = []
+        self.cells: dict[str, ViewerCell] = {}
+        self.notes: deque[frames.AgentNotePayload] = deque(maxlen=_MAX_NOTES)
+        self.collaborators: list[frames.PresenceEntry] = []
+        self.file_errors: list[str] = []
         self.is_running = False
         self.job = ""
 
-    def hear(self, frame: WireModel) -> None:
+    def apply(self, frame: WireModel) -> None:
         match frame:
             case frames.NotebookStatePayload():
                 self.name, self.is_running = frame.name, frame.running_cell_ids is not None
-                self.cells = {view.id: Cell.of(view) for view in frame.cells}
+                self.cells = {view.id: ViewerCell.of(view) for view in frame.cells}
             case frames.EnvironmentJobFinishedPayload():
-                self.cells = {view.id: Cell.of(view) for view in frame.cells}
+                self.cells = {view.id: ViewerCell.of(view) for view in frame.cells}
             case frames.CellRestoredPayload(cell=view) if view.id in self.cells:
-                self.cells[view.id] = Cell.of(view)
+                self.cells[view.id] = ViewerCell.of(view)
             case frames.DagUpdatePayload():
-                self._outline(frame)
+                self._apply_dag(frame)
             case frames.RunStartedPayload() | frames.RunFinishedPayload():
                 self.is_running = isinstance(frame, frames.RunStartedPayload)
             case frames.AgentNotePayload():
                 self.notes.append(frame)
             case frames.PresencePayload():
-                self.others = [each for each in frame.principals if each.principal != frame.you]
+                self.collaborators = [
+                    each for each in frame.principals if each.principal != frame.you
+                ]
             case _ if cell := self.cells.get(getattr(frame, "cell_id", "")):
-                cell.hear(frame)
+                cell.apply(frame)
         if hasattr(frame, "diagnostics"):
-            self.faults = [
+            self.file_errors = [
                 f"{each.file}{f':{each.line}' if each.line else ''}: {each.message}"
                 for each in frame.diagnostics
             ]
         if job := getattr(frame, "environment_job", None):
-            self.job = f"{job.action} {job.package or ''}".strip() * (job.status == "running")
+            self.job = (
+                f"{job.action} {job.package or ''}".strip() if job.status == "running" else ""
+            )
 
-    def _outline(self, update: frames.DagUpdatePayload) -> None:
+    def _apply_dag(self, update: frames.DagUpdatePayload) -> None:
         for outline in update.cells:
             if cell := self.cells.get(outline.id):
                 edited = [n for n in ("source", "annotations") if getattr(outline, n) is not None]
