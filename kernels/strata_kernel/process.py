@@ -28,10 +28,10 @@ class Process(ABC):
     def __init__(self, directory: Path, key: str) -> None:
         self.directory, self.key = directory, key
         self.death: str | None = None
-        self._callbacks: list[Callable[[], None]] = []
+        self._callbacks: list[Callable[[], object]] = []
         self._ended = asyncio.Event()
 
-    def on_death(self, callback: Callable[[], None]) -> None:
+    def on_death(self, callback: Callable[[], object]) -> None:
         if self.death:
             callback()
         else:

@@ -13,24 +13,24 @@ from urllib.parse import quote
 from strata.cli.outcome import OK, SetupError, short_path, write_flushed
 from strata.cli.remote import client_of, credentials
 from strata.notebook.document import load_notebook
+from strata.server.context import ServerContext
 from strata.server.errors import HttpError
-from strata.server.hub import Hub
 from strata.server.main import start
 from strata.server.mcp.route import MISSING_SDK, has_sdk
-from strata.server.routing import Call
+from strata.server.routing import RouteRequest
 
 
 def agent(args: Namespace) -> int:
     """The server's storage folder is the notebook's own, so the tools can open no other."""
     path = load_notebook(Path(args.directory)).path
 
-    async def print_configuration(hub: Hub, url: str) -> None:
-        if hub.settings.is_service:
+    async def print_configuration(server: ServerContext, url: str) -> None:
+        if server.settings.is_service:
             raise SetupError("this starts a personal server; a service sets STRATA_MCP_ENABLED")
-        session = (await hub.attach(path, hub.authenticator.authenticate({}))).session
-        session.spawn(session.open())
-        server = {"type": "http", "url": f"{url}mcp"}
-        configuration = json.dumps({"mcpServers": {"strata": server}}, indent=2)
+        session = (await server.open_session(path, server.authenticator.authenticate({}))).session
+        session.tasks.start(session.open())
+        entry = {"type": "http", "url": f"{url}mcp"}
+        configuration = json.dumps({"mcpServers": {"strata": entry}}, indent=2)
         if args.format == "human":
             write_flushed(
                 f"In a browser:   {url}#/notebook?path={quote(str(path))}\n"
@@ -54,12 +54,12 @@ def mcp(args: Namespace) -> int:
         raise SetupError(f"{args.directory} is not a folder")
     from strata.server.mcp import over_stdio, service
 
-    async def serve_stdio(hub: Hub, url: str) -> None:
+    async def serve_stdio(server: ServerContext, url: str) -> None:
         try:
-            caller = hub.authenticator.authenticate(credentials())
+            caller = server.authenticator.authenticate(credentials())
         except HttpError as error:
             raise SetupError(f"{error}; set STRATA_API_KEY") from None
-        await over_stdio.serve(service.server_for(Call(hub, caller, {}, None)))
+        await over_stdio.serve(service.server_for(RouteRequest(server, caller, {}, None)))
 
     return start(
         serve_stdio, args.port is not None, notebook_storage_dir=args.directory, port=args.port

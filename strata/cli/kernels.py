@@ -16,7 +16,7 @@ from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
 from strata.notebook.protocol.replies import InstalledKernel
 from strata.scheduler.scratch import ScratchFailed
-from strata.session.kernels import installed_kernels
+from strata.session.listings import installed_kernels
 
 if TYPE_CHECKING:
     from strata.kernels.client import KernelClient

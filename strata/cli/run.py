@@ -29,11 +29,11 @@ from strata.notebook import files
 from strata.scheduler.statuses import CellResult
 from strata.session.errors import SessionError
 from strata.session.events import (
-    AutorunPassed,
     DiagnosticsChanged,
     Event,
     JobFinished,
     JobStarted,
+    NothingToRun,
     RunFinished,
     RunStarted,
 )
@@ -54,7 +54,7 @@ async def _run(args: Namespace) -> int:
         await prepare_to_run(session, sync=not args.no_sync)
         if error := session.runner.dag().error:
             raise SetupError(error)
-        session.subscribe(
+        session.events.subscribe(
             ProgressReporter(session, args.quiet)
             if args.format == "human"
             else _JsonReporter(session)
@@ -75,7 +75,7 @@ def _stop_on_signals(session: Session) -> asyncio.Event:
 
     def cancel() -> None:
         stop.set()
-        session.spawn(session.runs.cancel())
+        session.tasks.start(session.runs.cancel())
 
     system.on_interrupt(cancel, or_terminate=True)
     return stop
@@ -145,12 +145,14 @@ def _values(values: Mapping[str, str]) -> list[dict[str, Any]]:
 
 
 async def _run_on_every_save(session: Session, stop: asyncio.Event, rerun: bool) -> None:
-    from strata.session.watching.watcher import Watcher  # Too slow to import for a cached run.
+    from strata.session.watching.watcher import (
+        SessionWatcher,  # Too slow to import for a cached run.
+    )
 
-    autorun = session.feature(Watcher).autorun
+    autorun = session.feature(SessionWatcher).autorun
     with autorun.forced():
         autorun.supervise(first := session.runs.start_all(rerun))
-        session.subscribe(_WatchReporter(session))
+        session.events.subscribe(_WatchReporter(session))
         await asyncio.shield(first.task)
         if not stop.is_set():
             _log(coloured("Watching for saves. Ctrl-C stops.", "dim"))
@@ -163,13 +165,13 @@ class _WatchReporter:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._last_error: str | None = None
-        self._unlisted = set(session.disk.unlisted_files)
+        self._unlisted = set(session.document.unlisted_files)
 
     def __call__(self, event: Event) -> None:
         match event:
             case RunStarted():
                 _log(_timestamped(""))
-            case AutorunPassed():
+            case NothingToRun():
                 _log(_timestamped("nothing to run"))
             case DiagnosticsChanged():
                 self._report_files()
@@ -181,7 +183,7 @@ class _WatchReporter:
                 _log(coloured(f"error: {problem}", "red"))
 
     def _report_files(self) -> None:
-        disk, folder = self._session.disk, self._session.path
+        disk, folder = self._session.document, self._session.path
         fault = describe(disk.fault) if disk.fault else None
         if fault and fault != self._last_error:
             _log(coloured(f"error: {fault}", "red"))

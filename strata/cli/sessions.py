@@ -51,7 +51,7 @@ async def prepare_to_run(session: Session, sync: bool = True) -> None:
         path, message = session.path / files.MANIFEST, f"working_dir: {folder} is not a folder"
         text = files.decode(session.notebook.manifest_bytes, path)
         raise SetupError(describe(error_at(text, path, ["working_dir"], message)))
-    unsubscribe = session.subscribe(_announce_sync)
+    unsubscribe = session.events.subscribe(_announce_sync)
     try:
         await session.open(sync)
     finally:

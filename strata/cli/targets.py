@@ -26,7 +26,7 @@ from strata.session.cell_tests import CellTests
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError
 from strata.session.session import Session
-from strata.session.tables.finding import Tables
+from strata.session.tables.lookup import TableLookup
 from strata.session.views import Views
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ class LocalTarget:
         raise SetupError("only a server's run can be cancelled: give --server and --session")
 
     def output(self, cell_id: str, index: int = -1) -> tuple[bytes, str, int]:
-        if table := self._run(self._session.feature(Tables).arrow_stream(cell_id, index)):
+        if table := self._run(self._session.feature(TableLookup).arrow_stream(cell_id, index)):
             return table[0].read(), table[1], table[2]
         return self._views.output_item(cell_id, index)
 

@@ -1,9 +1,12 @@
-"""Who is calling, and what they may do."""
+"""Who is calling, from where and how often, and what they may do."""
 
 from __future__ import annotations
 
 import hmac
-from collections.abc import Mapping
+import ipaddress
+import time
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
 
 from msgspec import Struct
 
@@ -14,6 +17,7 @@ from strata.server.settings import Settings
 
 DEFAULT_TENANT = "_default"
 LOCAL_IDENTITY = "local"
+_MAX_CLIENTS = 10_000
 
 
 class Caller(Struct, frozen=True):
@@ -80,3 +84,41 @@ class Authenticator:
         if tenant and not TENANT.fullmatch(tenant):
             raise HttpError(400, f"a tenant must match {TENANT.pattern}")
         return tenant or DEFAULT_TENANT
+
+
+def host_allowed(settings: Settings, host_name: str) -> bool:
+    """A page that rebinds its own DNS name to this machine still sends that name as `Host`."""
+    if settings.is_service and not settings.allowed_hosts:
+        return True
+    names = ("localhost", settings.host, *settings.allowed_hosts)
+    if host_name.lower() in (name.lower() for name in names):
+        return True
+    try:
+        ipaddress.ip_address(host_name.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        return False
+    return True
+
+
+def origin_allowed(settings: Settings, origin: str, host: str) -> bool:
+    allowed = (f"http://{host}", f"https://{host}", *settings.cors_allow_origins)
+    return origin.lower() in (entry.lower().rstrip("/") for entry in allowed)
+
+
+class RateLimiter:
+    """A token bucket for each client."""
+
+    def __init__(self, per_second: float, burst: float) -> None:
+        self._per_second = per_second
+        self._burst = burst
+        self._buckets: OrderedDict[Hashable, tuple[float, float]] = OrderedDict()
+
+    def delay(self, client: Hashable) -> float:
+        """0 if the request may go ahead, else the seconds until one may."""
+        now = time.monotonic()
+        tokens, then = self._buckets.pop(client, (self._burst, now))
+        tokens = min(self._burst, tokens + (now - then) * self._per_second)
+        self._buckets[client] = (tokens - 1 if tokens >= 1 else tokens, now)
+        if len(self._buckets) > _MAX_CLIENTS:
+            self._buckets.popitem(last=False)
+        return max(0, (1 - tokens) / self._per_second)

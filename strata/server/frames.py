@@ -6,60 +6,64 @@ A frame's payload model is in `CLIENT_PAYLOADS`.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.errors import NotFound
 from strata.notebook.protocol import MessageType, Scope
 from strata.notebook.protocol.base import WireModel
-from strata.server.assistant import frames as assistant
-from strata.server.channel import input_request
-from strata.server.routing import Frame
-from strata.server.socket import Connection
+from strata.server.broadcaster import input_request
+from strata.server.routing import RouteRequest
+from strata.server.socket import ClientSocket, FrameRoute
 from strata.session.cell_tests import CellTests
 from strata.session.code_help import CodeHelp
-from strata.session.comms import send_comm
 from strata.session.environment import EnvironmentChange
 from strata.session.repl import Repls
-from strata.session.runs import Plan
-from strata.session.views import insight
+from strata.session.runs import CascadePlan
+from strata.session.views import runs as run_views
+
+if TYPE_CHECKING:
+    from strata.server.assistant.assistant import Assistant
 
 
-def sync(client: Connection, _: payloads.EmptyPayload) -> None:
-    client.session.reload()
+def sync(client: ClientSocket, _: payloads.EmptyPayload) -> None:
+    client.session.document.reload()
     client.reply(client.views.state())
-    if question := client.session.runs.question:
+    if question := client.session.runs.pending_input:
         client.reply(input_request(question))
 
 
-def focus(client: Connection, frame: payloads.CellFocusPayload) -> None:
+def focus(client: ClientSocket, frame: payloads.CellFocusPayload) -> None:
     if frame.cell_id is not None:
-        client.session.cells.find(frame.cell_id)
-    client.session.touch()
-    client.session.presence.focus(client.seat, frame.cell_id, _identity(client, frame.author))
+        client.session.document.find_cell(frame.cell_id)
+    client.session.document.touch()
+    client.session.presence.focus(
+        client.participant, frame.cell_id, _identity(client, frame.author)
+    )
 
 
 def preview_impact(
-    client: Connection, frame: payloads.CellPayload
+    client: ClientSocket, frame: payloads.CellPayload
 ) -> payloads.ImpactPreviewPayload:
-    return insight.impact_preview(client.session, client.views, frame.cell_id)
+    return run_views.impact_preview(client.session, client.views, frame.cell_id)
 
 
-def profile(client: Connection, _: payloads.EmptyPayload) -> payloads.ProfilingSummaryPayload:
-    return insight.profiling_summary(client.session, client.views)
+def profile(client: ClientSocket, _: payloads.EmptyPayload) -> payloads.ProfilingSummaryPayload:
+    return run_views.profiling_summary(client.session, client.views)
 
 
-def edit(client: Connection, frame: payloads.CellSourceUpdatePayload) -> None:
+def edit(client: ClientSocket, frame: payloads.CellSourceUpdatePayload) -> None:
     client.session.cells.edit(
         frame.cell_id,
         frame.source,
         _identity(client, frame.author),
         force=frame.force,
         base_hash=frame.base_hash,
-        seat=client.seat,
+        participant=client.participant,
     )
 
 
-async def choose_variant(client: Connection, frame: payloads.VariantSetActivePayload) -> None:
+async def choose_variant(client: ClientSocket, frame: payloads.VariantSetActivePayload) -> None:
     group = client.session.notebook.variants.get(frame.group)
     if group is None or frame.name not in group.members.values():
         raise NotFound(f"there is no variant {frame.name!r} in a group {frame.group!r}")
@@ -67,144 +71,186 @@ async def choose_variant(client: Connection, frame: payloads.VariantSetActivePay
         await client.session.cells.choose_variant(frame.group, frame.name)
 
 
-async def add_variant(client: Connection, frame: payloads.VariantAddPayload) -> None:
+async def add_variant(client: ClientSocket, frame: payloads.VariantAddPayload) -> None:
     await client.session.cells.add_variant(frame.group, _identity(client, frame.author))
 
 
 def execute(
-    client: Connection, frame: payloads.CellPayload
+    client: ClientSocket, frame: payloads.CellPayload
 ) -> payloads.CascadePromptPayload | None:
     outcome = client.session.runs.start_or_propose(frame.cell_id)
-    if not isinstance(outcome, Plan):
-        client.watch(outcome.task)
+    if not isinstance(outcome, CascadePlan):
+        client.report_failure_of(outcome.task)
         return None
     return payloads.CascadePromptPayload(
         cell_id=frame.cell_id,
         plan_id=outcome.id,
         cells_to_run=list(outcome.cell_ids),
-        estimated_duration_ms=insight.estimate_ms(client.session, outcome.cell_ids),
+        estimated_duration_ms=run_views.estimate_ms(client.session, outcome.cell_ids),
     )
 
 
-def execute_cascade(client: Connection, frame: payloads.CellExecuteCascadePayload) -> None:
-    client.watch(client.session.runs.start_proposed(frame.cell_id, frame.plan_id).task)
+def execute_cascade(client: ClientSocket, frame: payloads.CellExecuteCascadePayload) -> None:
+    client.report_failure_of(client.session.runs.start_proposed(frame.cell_id, frame.plan_id).task)
 
 
-def execute_force(client: Connection, frame: payloads.CellPayload) -> None:
-    client.watch(client.session.runs.start_cell(frame.cell_id, "force", interactive=True).task)
+def execute_force(client: ClientSocket, frame: payloads.CellPayload) -> None:
+    client.report_failure_of(
+        client.session.runs.start_cell(frame.cell_id, "force", interactive=True).task
+    )
 
 
-def execute_rerun(client: Connection, frame: payloads.CellPayload) -> None:
-    client.watch(client.session.runs.start_cell(frame.cell_id, "rerun", interactive=True).task)
+def execute_rerun(client: ClientSocket, frame: payloads.CellPayload) -> None:
+    client.report_failure_of(
+        client.session.runs.start_cell(frame.cell_id, "rerun", interactive=True).task
+    )
 
 
-def update_widget(client: Connection, frame: payloads.WidgetUpdatePayload) -> None:
-    client.watch(client.session.controls.update(frame.cell_id, frame.values).task)
+def update_widget(client: ClientSocket, frame: payloads.WidgetUpdatePayload) -> None:
+    client.report_failure_of(client.session.controls.update(frame.cell_id, frame.values).task)
 
 
-def run_all(client: Connection, frame: payloads.RunAllPayload) -> None:
-    client.watch(
+def run_all(client: ClientSocket, frame: payloads.RunAllPayload) -> None:
+    client.report_failure_of(
         client.session.runs.start_all(False, frame.continue_on_error, interactive=True).task
     )
 
 
-def rerun_all(client: Connection, frame: payloads.RunAllPayload) -> None:
-    client.watch(
+def rerun_all(client: ClientSocket, frame: payloads.RunAllPayload) -> None:
+    client.report_failure_of(
         client.session.runs.start_all(True, frame.continue_on_error, interactive=True).task
     )
 
 
-def run_stale(client: Connection, frame: payloads.RunAllPayload) -> None:
-    client.watch(client.session.runs.start_stale(frame.continue_on_error, interactive=True).task)
+def run_stale(client: ClientSocket, frame: payloads.RunAllPayload) -> None:
+    client.report_failure_of(
+        client.session.runs.start_stale(frame.continue_on_error, interactive=True).task
+    )
 
 
-async def cancel_cell(client: Connection, frame: payloads.CellPayload) -> None:
+async def cancel_cell(client: ClientSocket, frame: payloads.CellPayload) -> None:
     await client.session.runs.cancel(frame.cell_id)
 
 
-async def cancel_run(client: Connection, _: payloads.EmptyPayload) -> None:
+async def cancel_run(client: ClientSocket, _: payloads.EmptyPayload) -> None:
     await client.session.runs.cancel()
 
 
-def answer_input(client: Connection, frame: payloads.InputReplyPayload) -> None:
-    client.session.runs.answer(frame.cell_id, frame.value)
+def answer_input(client: ClientSocket, frame: payloads.InputReplyPayload) -> None:
+    client.session.runs.reply_to_input(frame.cell_id, frame.value)
 
 
-def add_dependency(client: Connection, frame: payloads.DependencyPayload) -> None:
-    client.watch(client.session.environment.start(EnvironmentChange("add", frame.package)))
+def add_dependency(client: ClientSocket, frame: payloads.DependencyPayload) -> None:
+    client.report_failure_of(
+        client.session.environment.start(EnvironmentChange("add", frame.package))
+    )
 
 
-def remove_dependency(client: Connection, frame: payloads.DependencyPayload) -> None:
-    client.watch(client.session.environment.start(EnvironmentChange("remove", frame.package)))
+def remove_dependency(client: ClientSocket, frame: payloads.DependencyPayload) -> None:
+    client.report_failure_of(
+        client.session.environment.start(EnvironmentChange("remove", frame.package))
+    )
 
 
-async def run_tests(client: Connection, frame: payloads.CellRunTestsPayload) -> None:
+async def run_tests(client: ClientSocket, frame: payloads.CellRunTestsPayload) -> None:
     session = client.session
-    if frame.test_source != session.cells.find(frame.cell_id).test_source:
+    if frame.test_source != session.document.find_cell(frame.cell_id).test_source:
         await session.cells.set_tests(frame.cell_id, frame.test_source)
-    client.watch(session.feature(CellTests).start(frame.cell_id))
+    client.report_failure_of(session.feature(CellTests).start(frame.cell_id))
 
 
-async def open_repl(client: Connection, frame: payloads.CellPayload) -> WireModel:
+async def open_repl(client: ClientSocket, frame: payloads.CellPayload) -> WireModel:
     return await client.session.feature(Repls).open(frame.cell_id)
 
 
-async def evaluate(client: Connection, frame: payloads.InspectEvalPayload) -> WireModel:
+async def evaluate(client: ClientSocket, frame: payloads.InspectEvalPayload) -> WireModel:
     return await client.session.feature(Repls).evaluate(frame.cell_id, frame.expr)
 
 
-async def close_repl(client: Connection, frame: payloads.CellPayload) -> WireModel:
+async def close_repl(client: ClientSocket, frame: payloads.CellPayload) -> WireModel:
     return await client.session.feature(Repls).close_one(frame.cell_id)
 
 
-async def complete(client: Connection, frame: payloads.CodeQueryPayload) -> WireModel:
+async def complete(client: ClientSocket, frame: payloads.CodeQueryPayload) -> WireModel:
     return await client.session.feature(CodeHelp).complete(frame, client)
 
 
-async def signature(client: Connection, frame: payloads.CodeQueryPayload) -> WireModel:
+async def signature(client: ClientSocket, frame: payloads.CodeQueryPayload) -> WireModel:
     return await client.session.feature(CodeHelp).signature(frame, client)
 
 
-def tell_widget(client: Connection, frame: payloads.CommSendPayload) -> None:
-    send_comm(client.session, frame)
+def send_comm(client: ClientSocket, frame: payloads.CommSendPayload) -> None:
+    client.session.controls.send_comm(frame)
 
 
-def _identity(client: Connection, author: str | None) -> str:
+def _identity(client: ClientSocket, author: str | None) -> str:
     """A connection that has named itself keeps that name."""
-    return client.caller.identity(author or client.seat.identity)
+    return client.caller.identity(author or client.participant.identity)
 
 
-FRAMES: Mapping[MessageType, Frame] = {
-    MessageType.NOTEBOOK_SYNC: Frame(sync, Scope.READ, for_viewers=True),
-    MessageType.CELL_FOCUS: Frame(focus, Scope.READ),
-    MessageType.IMPACT_PREVIEW_REQUEST: Frame(preview_impact, Scope.READ),
-    MessageType.PROFILING_REQUEST: Frame(profile, Scope.READ),
-    MessageType.CELL_SOURCE_UPDATE: Frame(edit, Scope.WRITE),
-    MessageType.VARIANT_SET_ACTIVE: Frame(choose_variant, Scope.WRITE),
-    MessageType.VARIANT_ADD: Frame(add_variant, Scope.WRITE),
-    MessageType.CELL_EXECUTE: Frame(execute),
-    MessageType.CELL_EXECUTE_CASCADE: Frame(execute_cascade),
-    MessageType.CELL_EXECUTE_FORCE: Frame(execute_force),
-    MessageType.CELL_EXECUTE_RERUN: Frame(execute_rerun),
-    MessageType.WIDGET_UPDATE: Frame(update_widget, for_viewers=True),
-    MessageType.NOTEBOOK_RUN_ALL: Frame(run_all),
-    MessageType.NOTEBOOK_RERUN_ALL: Frame(rerun_all),
-    MessageType.NOTEBOOK_RUN_STALE: Frame(run_stale),
-    MessageType.CELL_CANCEL: Frame(cancel_cell),
-    MessageType.NOTEBOOK_CANCEL: Frame(cancel_run),
-    MessageType.INPUT_REPLY: Frame(answer_input),
-    MessageType.DEPENDENCY_ADD: Frame(add_dependency),
-    MessageType.DEPENDENCY_REMOVE: Frame(remove_dependency),
-    MessageType.CELL_RUN_TESTS: Frame(run_tests),
-    MessageType.INSPECT_OPEN: Frame(open_repl, concurrent=True),
-    MessageType.INSPECT_EVAL: Frame(evaluate, concurrent=True),
-    MessageType.INSPECT_CLOSE: Frame(close_repl, concurrent=True),
-    MessageType.COMPLETE_REQUEST: Frame(complete, concurrent=True),
-    MessageType.SIGNATURE_REQUEST: Frame(signature, concurrent=True),
-    MessageType.COMM_SEND: Frame(tell_widget),
-    MessageType.ASSISTANT_SYNC: Frame(assistant.sync, Scope.READ),
-    MessageType.ASSISTANT_ASK: Frame(assistant.ask),
-    MessageType.ASSISTANT_DECIDE: Frame(assistant.decide),
-    MessageType.ASSISTANT_STOP: Frame(assistant.stop, concurrent=True),
-    MessageType.ASSISTANT_CLEAR: Frame(assistant.clear),
+def assistant_sync(
+    client: ClientSocket, _: payloads.EmptyPayload
+) -> payloads.AssistantStatePayload:
+    if not client.caller.has(Scope.EXECUTE):
+        return payloads.AssistantStatePayload(problem=f"This needs the {Scope.EXECUTE} scope.")
+    return _assistant(client).state()
+
+
+def assistant_ask(client: ClientSocket, frame: payloads.AssistantAskPayload) -> None:
+    request = RouteRequest(client.server, client.caller, {}, client.session.id)
+    _assistant(client).ask(request, client.participant.identity, frame.text, frame.cell_id)
+
+
+def assistant_decide(client: ClientSocket, frame: payloads.AssistantDecidePayload) -> None:
+    _assistant(client).decide(client.caller, frame.entry_id, frame.approved)
+
+
+async def assistant_stop(client: ClientSocket, _: payloads.EmptyPayload) -> None:
+    await _assistant(client).stop()
+
+
+async def assistant_clear(client: ClientSocket, _: payloads.EmptyPayload) -> None:
+    await _assistant(client).clear()
+
+
+def _assistant(client: ClientSocket) -> Assistant:
+    """Its tools take a while to import, and most servers never use them."""
+    from strata.server.assistant.assistant import Assistant
+
+    return client.session.feature(Assistant)
+
+
+FRAMES: Mapping[MessageType, FrameRoute] = {
+    MessageType.NOTEBOOK_SYNC: FrameRoute(sync, Scope.READ, for_viewers=True),
+    MessageType.CELL_FOCUS: FrameRoute(focus, Scope.READ),
+    MessageType.IMPACT_PREVIEW_REQUEST: FrameRoute(preview_impact, Scope.READ),
+    MessageType.PROFILING_REQUEST: FrameRoute(profile, Scope.READ),
+    MessageType.CELL_SOURCE_UPDATE: FrameRoute(edit, Scope.WRITE),
+    MessageType.VARIANT_SET_ACTIVE: FrameRoute(choose_variant, Scope.WRITE),
+    MessageType.VARIANT_ADD: FrameRoute(add_variant, Scope.WRITE),
+    MessageType.CELL_EXECUTE: FrameRoute(execute),
+    MessageType.CELL_EXECUTE_CASCADE: FrameRoute(execute_cascade),
+    MessageType.CELL_EXECUTE_FORCE: FrameRoute(execute_force),
+    MessageType.CELL_EXECUTE_RERUN: FrameRoute(execute_rerun),
+    MessageType.WIDGET_UPDATE: FrameRoute(update_widget, for_viewers=True),
+    MessageType.NOTEBOOK_RUN_ALL: FrameRoute(run_all),
+    MessageType.NOTEBOOK_RERUN_ALL: FrameRoute(rerun_all),
+    MessageType.NOTEBOOK_RUN_STALE: FrameRoute(run_stale),
+    MessageType.CELL_CANCEL: FrameRoute(cancel_cell),
+    MessageType.NOTEBOOK_CANCEL: FrameRoute(cancel_run),
+    MessageType.INPUT_REPLY: FrameRoute(answer_input),
+    MessageType.DEPENDENCY_ADD: FrameRoute(add_dependency),
+    MessageType.DEPENDENCY_REMOVE: FrameRoute(remove_dependency),
+    MessageType.CELL_RUN_TESTS: FrameRoute(run_tests),
+    MessageType.INSPECT_OPEN: FrameRoute(open_repl, concurrent=True),
+    MessageType.INSPECT_EVAL: FrameRoute(evaluate, concurrent=True),
+    MessageType.INSPECT_CLOSE: FrameRoute(close_repl, concurrent=True),
+    MessageType.COMPLETE_REQUEST: FrameRoute(complete, concurrent=True),
+    MessageType.SIGNATURE_REQUEST: FrameRoute(signature, concurrent=True),
+    MessageType.COMM_SEND: FrameRoute(send_comm),
+    MessageType.ASSISTANT_SYNC: FrameRoute(assistant_sync, Scope.READ),
+    MessageType.ASSISTANT_ASK: FrameRoute(assistant_ask),
+    MessageType.ASSISTANT_DECIDE: FrameRoute(assistant_decide),
+    MessageType.ASSISTANT_STOP: FrameRoute(assistant_stop, concurrent=True),
+    MessageType.ASSISTANT_CLEAR: FrameRoute(assistant_clear),
 }

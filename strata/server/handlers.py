@@ -8,6 +8,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
@@ -17,29 +18,28 @@ from tornado.http1connection import HTTP1Connection
 from tornado.iostream import StreamClosedError
 from tornado.web import HTTPError, RequestHandler, stream_request_body
 
-from strata.server.auth import Caller
+from strata.server.auth import Caller, host_allowed, origin_allowed
 from strata.server.bodies import JsonBody, MultipartBody
-from strata.server.encoding import to_json
+from strata.server.broadcaster import to_json
+from strata.server.context import ServerContext
 from strata.server.errors import EXPECTED, HttpError, error_reply
-from strata.server.guards import host_allowed, origin_allowed
-from strata.server.hub import Hub
-from strata.server.routing import SESSION, Call, Download, Reply, Route, WithStatus
+from strata.server.routing import SESSION, Download, Reply, Route, RouteRequest, WithStatus
 
 log = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 2**20
 # What a cell made is served from our origin, so it must not be able to run there.
-_INERT = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_SANDBOX_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-class Handler(RequestHandler):
+class BaseHandler(RequestHandler):
     """What every response and every check shares."""
 
     route_label = "other"  # For logs and metrics, which must not hold the path itself.
 
-    @property
-    def hub(self) -> Hub:
-        return self.settings["hub"]
+    @cached_property
+    def server(self) -> ServerContext:
+        return self.settings["server"]
 
     def set_default_headers(self) -> None:
         self.clear_header("Server")
@@ -52,17 +52,17 @@ class Handler(RequestHandler):
 
     def origin_is_allowed(self) -> bool:
         origin = self.request.headers.get("Origin")
-        return origin is None or origin_allowed(self.hub.settings, origin, self.request.host)
+        return origin is None or origin_allowed(self.server.settings, origin, self.request.host)
 
     def check_host(self) -> None:
-        if not host_allowed(self.hub.settings, self.request.host_name):
+        if not host_allowed(self.server.settings, self.request.host_name):
             raise HttpError(400, "this Host is not allowed; see STRATA_ALLOWED_HOSTS")
 
     def identify(self, rate_limited: bool = True) -> Caller:
         """Wrong credentials count against the address that they came from."""
         client: object = self.request.remote_ip
         try:
-            caller = self.hub.authenticator.authenticate(self.request.headers)
+            caller = self.server.authenticator.authenticate(self.request.headers)
             client = (caller.tenant, caller.principal) if caller.principal else client
         except HttpError:
             self._check_rate(client)
@@ -72,7 +72,7 @@ class Handler(RequestHandler):
         return caller
 
     def _check_rate(self, client: Any) -> None:
-        if self.hub.limiter and (delay := self.hub.limiter.delay(client)):
+        if self.server.limiter and (delay := self.server.limiter.delay(client)):
             self.set_header("Retry-After", math.ceil(delay))
             raise HttpError(429, "Too many requests")
 
@@ -95,7 +95,7 @@ class Handler(RequestHandler):
 
 
 @stream_request_body
-class RouteHandler(Handler):
+class RouteHandler(BaseHandler):
     """Admits a request by its headers alone, so a refused caller's body is never kept."""
 
     def initialize(self, routes: Mapping[str, Route]) -> None:
@@ -132,9 +132,11 @@ class RouteHandler(Handler):
             raise HttpError(*(405, "Method Not Allowed") if self._routes else (404, "Not Found"))
         caller = Caller() if route.public else self.identify(route.rate_limited)
         caller.require(*route.scopes)
-        if route.personal_only and self.hub.settings.is_service:
+        if route.personal_only and self.server.settings.is_service:
             raise HttpError(403, "this route is for personal mode only")
-        self._call = Call(self.hub, caller, self.request.headers, self.path_kwargs.get(SESSION))
+        self._route_request = RouteRequest(
+            self.server, caller, self.request.headers, self.path_kwargs.get(SESSION)
+        )
         if route.form:
             self._body = MultipartBody(self.request.headers.get("Content-Type", ""))
 
@@ -171,11 +173,13 @@ class RouteHandler(Handler):
 
     async def _serve(self, route: Route, parameters: dict[str, str]) -> Reply:
         if parameters.pop(SESSION, None) is not None:
-            session = self._call.session  # An unknown session is a 404 whatever the body holds.
-            if route.is_use:
-                session.touch()
-            await session.disk.settle()
-        reply = route.call(self._call, *self._arguments(route), **parameters)
+            session = (
+                self._route_request.session
+            )  # An unknown session is a 404 whatever the body holds.
+            if route.keeps_session_alive:
+                session.document.touch()
+            await session.document.wait_for_saves()
+        reply = route.handler(self._route_request, *self._arguments(route), **parameters)
         return await reply if inspect.isawaitable(reply) else reply
 
     def _arguments(self, route: Route) -> list[BaseModel | bytes]:
@@ -209,7 +213,7 @@ class RouteHandler(Handler):
         content = download.content
         content = content.open("rb") if isinstance(content, Path) else content
         self.set_header("Content-Type", download.media_type)
-        self.set_header("Content-Security-Policy", _INERT)
+        self.set_header("Content-Security-Policy", _SANDBOX_POLICY)
         if download.filename:
             self.set_header("Content-Disposition", _attachment(download.filename))
         for name, value in (download.headers or {}).items():
@@ -233,12 +237,12 @@ def _attachment(filename: str) -> str:
 
 def log_request(handler: RequestHandler) -> None:
     """The application's `log_function`."""
-    assert isinstance(handler, Handler)
+    assert isinstance(handler, BaseHandler)
     request, status, route = handler.request, handler.get_status(), handler.route_label
     method = request.method if request.method in handler.SUPPORTED_METHODS else "other"
     seconds = request.request_time()
-    handler.hub.metrics.record_request(str(method), route, status, seconds)
+    handler.server.metrics.record_request(str(method), route, status, seconds)
     fields = {"method": method, "route": route, "status": status, "ms": round(seconds * 1000, 1)}
     # One person's terminal needs no access log.
-    is_routine = status < 400 and not handler.hub.settings.is_service
+    is_routine = status < 400 and not handler.server.settings.is_service
     log.log(logging.DEBUG if is_routine else logging.INFO, "request", extra=fields)

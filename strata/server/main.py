@@ -5,10 +5,13 @@ from __future__ import annotations
 import argparse
 import asyncio
 import gc
+import json
 import logging
 import socket
 import sys
+import traceback
 from collections.abc import Callable, Coroutine, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,21 +20,21 @@ from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from strata import system
+from strata.http_server.settings import Settings
 from strata.notebook.errors import NotebookError
-from strata.server.logs import configure_logging
-from strata.server.settings import Settings
 
 if TYPE_CHECKING:
-    from strata.server.hub import Hub
+    from strata.http_server.context import ServerContext
 
 log = logging.getLogger(__name__)
 
-Work = Callable[["Hub", str], Coroutine[Any, Any, None]]
+Work = Callable[["ServerContext", str], Coroutine[Any, Any, None]]
 """Runs beside the server, given its URL. The server stops when it ends."""
 
-_GOODBYE_SECONDS = 0.05
+_CLOSING_SECONDS = 0.05
 _DESCRIPTORS_PER_SESSION = 100  # An idle one has 17; sweeps, REPLs and tabs add more.
 _OBJECTS_PER_COLLECTION = 20_000  # At Python 3.11's 700, a large notebook's edits often stall.
+_STANDARD = {*vars(logging.makeLogRecord({})), "message"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,7 +61,7 @@ def start(work: Work | None = None, listen: bool = True, **given: Any) -> int:
 def run(settings: Settings, work: Work | None = None, listen: bool = True) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status."""
     gc.disable()  # Until all is loaded: looking for garbage in modules is a tenth of starting.
-    from strata.server.mcp.route import MISSING_SDK, has_sdk
+    from strata.http_server.mcp.route import MISSING_SDK, has_sdk
 
     if settings.mcp_enabled and not has_sdk():
         return _fail(MISSING_SDK)
@@ -77,14 +80,14 @@ def run(settings: Settings, work: Work | None = None, listen: bool = True) -> in
 
 
 async def _serve(settings: Settings, sockets: list[socket.socket], work: Work | None) -> None:
-    from strata.server.app import make_app
+    from strata.http_server.app import make_app
 
     stop = asyncio.Event()
     system.on_interrupt(stop.set, or_terminate=True)
     app = make_app(settings)
-    hub = app.settings["hub"]
-    server = HTTPServer(app, idle_connection_timeout=600)
-    server.add_sockets(sockets)
+    server = app.settings["server"]
+    http_server = HTTPServer(app, idle_connection_timeout=600)
+    http_server.add_sockets(sockets)
     gc.freeze()  # What is loaded by now stays, so collections need not walk it.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     gc.enable()
@@ -93,15 +96,15 @@ async def _serve(settings: Settings, sockets: list[socket.socket], work: Work | 
         host, port = sockets[0].getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}{settings.public_base_path}/"
         log.info("serving %s at %s", settings.notebook_storage_dir, url)
-    if task := work and asyncio.create_task(work(hub, url)):
+    if task := work and asyncio.create_task(work(server, url)):
         task.add_done_callback(lambda _: stop.set())
-    await hub.python_versions()
+    await server.python_versions()
     await stop.wait()
     log.info("shutting down")
-    server.stop()
-    await hub.registry.shut_down()
-    await asyncio.sleep(_GOODBYE_SECONDS)  # For the last replies and closing handshakes.
-    await server.close_all_connections()
+    http_server.stop()
+    await server.registry.shut_down()
+    await asyncio.sleep(_CLOSING_SECONDS)  # For the last replies and closing handshakes.
+    await http_server.close_all_connections()
     if task and task.done():
         task.result()
 
@@ -117,3 +120,35 @@ def _explain(error: Exception) -> str:
 def _fail(message: str) -> int:
     print(f"error: {message}", file=sys.stderr)
     return 2
+
+
+class LogFormatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {key: value for key, value in vars(record).items() if key not in _STANDARD}
+        if record.exc_info and (error := record.exc_info[1]):
+            # An exception's text may quote what a user sent, so only its type and place are kept.
+            stack = "".join(traceback.format_tb(error.__traceback__))
+            fields |= {"exception": type(error).__name__, "stack": stack}
+        moment = datetime.fromtimestamp(record.created, UTC)
+        if self._as_json:
+            head = {"ts": moment.isoformat(), "level": record.levelname, "logger": record.name}
+            return json.dumps(head | {"message": record.getMessage()} | fields, default=str)
+        stack = fields.pop("stack", "")
+        details = "".join(f" {key}={value}" for key, value in fields.items())
+        line = f"{moment.astimezone():%X} {record.levelname:7} {record.getMessage()}{details}"
+        return f"{line}\n{stack}".rstrip()
+
+
+def configure_logging(settings: Settings) -> None:
+    choice = settings.log_format
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        LogFormatter(not sys.stderr.isatty() if choice == "auto" else choice == "json")
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    # Other libraries stay quiet: at DEBUG they print the messages that they carry.
+    logging.getLogger("strata").setLevel(settings.log_level)

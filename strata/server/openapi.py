@@ -14,7 +14,7 @@ from strata.server.routing import SESSION, Route
 from strata.server.settings import Settings
 
 Schema = dict[str, Any]
-Use = tuple[type[BaseModel], JsonSchemaMode]
+ModelRef = tuple[type[BaseModel], JsonSchemaMode]
 
 _SESSION_NOTE = "The `session_id` that opening the notebook returned, not the manifest's id."
 
@@ -22,9 +22,9 @@ _SESSION_NOTE = "The `session_id` that opening the notebook returned, not the ma
 def describe_api(routes: Sequence[Route], settings: Settings) -> Schema:
     from importlib.metadata import version
 
-    uses = [(ErrorReply, "serialization"), *(use for route in routes for use in _uses(route))]
+    refs = [(ErrorReply, "serialization"), *(ref for route in routes for ref in _model_refs(route))]
     references, schemas = models_json_schema(
-        list(dict.fromkeys(uses)),  # type: ignore[arg-type]
+        list(dict.fromkeys(refs)),  # type: ignore[arg-type]
         ref_template="#/components/schemas/{model}",
     )
     paths: dict[str, Schema] = {}
@@ -42,23 +42,23 @@ def describe_api(routes: Sequence[Route], settings: Settings) -> Schema:
     }
 
 
-def _uses(route: Route) -> Iterator[Use]:
+def _model_refs(route: Route) -> Iterator[ModelRef]:
     if route.reply:
         yield route.reply, "serialization"
     if model := route.body or route.form:
         yield model, "validation"
 
 
-def _operation(route: Route, refer: Callable[[Use], Schema]) -> Schema:
+def _operation(route: Route, refer: Callable[[ModelRef], Schema]) -> Schema:
     def json(model: type[BaseModel]) -> Schema:
         return {"application/json": {"schema": refer((model, "serialization"))}}
 
-    summary, _, description = (inspect.getdoc(route.call) or "").partition("\n")
+    summary, _, description = (inspect.getdoc(route.handler) or "").partition("\n")
     operation: Schema = {
         "operationId": f"{route.method} {route.path}",
-        "summary": summary or route.call.__name__.replace("_", " ").capitalize(),
+        "summary": summary or route.handler.__name__.replace("_", " ").capitalize(),
         "description": description.strip(),
-        "tags": [route.call.__module__.rpartition(".")[2]],
+        "tags": [route.handler.__module__.rpartition(".")[2]],
         "parameters": list(_parameters(route)),
         "responses": {
             str(route.status): {

@@ -6,20 +6,17 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO
 
 from msgspec import Struct
 from pydantic import BaseModel
 
 from strata.notebook.protocol import Scope
 from strata.server.auth import Caller
-
-if TYPE_CHECKING:
-    from strata.server.channel import Channel
-    from strata.server.hub import Hub
-    from strata.session.library import Library
-    from strata.session.session import Session
-    from strata.session.views import Views
+from strata.server.broadcaster import Broadcaster
+from strata.server.context import ServerContext, StorageRoot
+from strata.session.session import Session
+from strata.session.views import Views
 
 MAX_BODY_BYTES = 16 * 2**20
 SESSION = "notebook_id"  # The path parameter that holds a session's id, as the protocol spells it.
@@ -46,47 +43,48 @@ class WithStatus(Struct, frozen=True):
 Reply = BaseModel | Download | WithStatus
 
 
-class Call(Struct, frozen=True, dict=True):
+class RouteRequest(Struct, frozen=True, dict=True):
     """One request, as a route's function sees it."""
 
-    hub: Hub
+    server: ServerContext
     caller: Caller
     headers: Mapping[str, str]
     session_id: str | None
 
     @cached_property
-    def channel(self) -> Channel:
-        return self.hub.channel(self.session_id or "", self.caller)
+    def broadcaster(self) -> Broadcaster:
+        return self.server.broadcaster(self.session_id or "", self.caller)
 
     @property
     def session(self) -> Session:
-        return self.channel.session
+        return self.broadcaster.session
 
     @property
     def views(self) -> Views:
-        return self.channel.views
+        return self.broadcaster.views
 
     @property
-    def library(self) -> Library:
+    def storage(self) -> StorageRoot:
         """The folder that this caller may use."""
-        return self.hub.library(self.caller)
+        return self.server.storage(self.caller)
 
 
 class Route(Struct, frozen=True):
-    """`call` gets the `Call`, the validated body, form or query, then path parameters by name.
+    """An entry of the route table.
 
-    In `path`, `{name}` is one segment and `{name*}` may hold slashes.
+    `handler` gets the `RouteRequest`, the validated body, form or query, then path parameters by
+    name. In `path`, `{name}` is one segment and `{name*}` may hold slashes.
     """
 
     method: str
     path: str
-    call: Callable[..., Reply | Awaitable[Reply]]
+    handler: Callable[..., Reply | Awaitable[Reply]]
     reply: type[BaseModel] | None  # None for a `Download`.
     scopes: tuple[Scope, ...] = (Scope.EXECUTE,)  # Forgetting to classify must not open it up.
     body: type[BaseModel] | None = None
     form: type[BaseModel] | None = None
     query: type[BaseModel] | None = None
-    raw: bool = False  # `call` gets the body's bytes.
+    raw: bool = False  # `handler` gets the body's bytes.
     status: int = 200
     max_bytes: int = MAX_BODY_BYTES
     public: bool = False  # Needs no credentials.
@@ -109,19 +107,6 @@ class Route(Struct, frozen=True):
         return [name for name, _ in _PARAMETER.findall(self.path)]
 
     @property
-    def is_use(self) -> bool:
+    def keeps_session_alive(self) -> bool:
         """Whether calling it keeps a session from being closed as idle."""
         return any(scope is not Scope.READ for scope in self.scopes)
-
-
-class Frame(Struct, frozen=True):
-    """A frame that clients may send. `call` gets the sender's `Connection` and the payload.
-
-    What it returns goes to the sender alone. A client's frames are served in order, so an async
-    one that may take long is marked `concurrent`.
-    """
-
-    call: Callable[..., Any]
-    scope: Scope = Scope.EXECUTE
-    for_viewers: bool = False
-    concurrent: bool = False

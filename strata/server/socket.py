@@ -6,9 +6,10 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from msgspec import Struct
 from pydantic import BaseModel, ValidationError
 from tornado.iostream import IOStream, StreamClosedError
 from tornado.websocket import WebSocketHandler
@@ -16,10 +17,10 @@ from tornado.websocket import WebSocketHandler
 from strata.notebook.protocol import ErrorCode, MessageType, Scope
 from strata.notebook.ws_payloads import CLIENT_PAYLOADS, ErrorPayload
 from strata.server.errors import EXPECTED, HttpError, error_frame
-from strata.server.handlers import Handler
-from strata.server.routing import Frame
+from strata.server.handlers import BaseHandler
 from strata.session.session import Session
 from strata.session.views import Views
+from strata.tasks import BackgroundTasks
 
 log = logging.getLogger(__name__)
 
@@ -30,30 +31,45 @@ _MAX_CONCURRENT_FRAMES = 64
 _KEY_CHECK_SECONDS = 5.0
 
 
+class FrameRoute(Struct, frozen=True):
+    """An entry of the frame table. `handler` gets the sender's `ClientSocket` and the payload.
+
+    What it returns goes to the sender alone. A client's frames are served in order, so an async
+    one that may take long is marked `concurrent`.
+    """
+
+    handler: Callable[..., Any]
+    scope: Scope = Scope.EXECUTE
+    for_viewers: bool = False
+    concurrent: bool = False
+
+
 class _Envelope(BaseModel):
     type: str
     payload: dict[str, Any] | None = None
 
 
-class Connection(Handler, WebSocketHandler):
+class ClientSocket(BaseHandler, WebSocketHandler):
     route_label = "/v1/notebooks/ws/{notebook_id}"
 
-    def initialize(self, frames: Mapping[MessageType, Frame]) -> None:
+    def initialize(self, frames: Mapping[MessageType, FrameRoute]) -> None:
         self._frames = frames
         self._queued: list[bytes] = []
         self._unsent = 0
-        self.missed = 0  # Characters of the running cell's console that it was too far behind for.
+        self.skipped_characters = (
+            0  # Characters of the running cell's console that it was too far behind for.
+        )
         self._key_checked_at = time.monotonic()
-        self._concurrent: set[asyncio.Future[None]] = set()
+        self._concurrent = BackgroundTasks()
         self._stream: IOStream | None = None
 
     @property
     def session(self) -> Session:
-        return self.channel.session
+        return self.broadcaster.session
 
     @property
     def views(self) -> Views:
-        return self.channel.views
+        return self.broadcaster.views
 
     @property
     def is_behind(self) -> bool:
@@ -66,7 +82,7 @@ class Connection(Handler, WebSocketHandler):
             self.caller = self.identify()
             if not self.origin_is_allowed():
                 raise HttpError(403, "Forbidden")
-            self.channel = self.hub.channel(self.path_kwargs["session_id"], self.caller)
+            self.broadcaster = self.server.broadcaster(self.path_kwargs["session_id"], self.caller)
         except EXPECTED as error:
             too_often = isinstance(error, HttpError) and error.status == 429
             self.refuse(error if too_often else HttpError(403, "Forbidden"))
@@ -75,32 +91,32 @@ class Connection(Handler, WebSocketHandler):
         return self.origin_is_allowed()
 
     def open(self, *args: str, **kwargs: str) -> None:
-        if self.session.closed:
+        if self.session.document.closed:
             return self.close(1000, "Session closed")
         self.set_nodelay(True)
         self._stream = self.ws_connection.stream if self.ws_connection else None
         self.is_viewer = self.get_query_argument("role", "") == "viewer"
         self.may_listen = any(map(self.caller.has, (Scope.READ, Scope.WRITE, Scope.EXECUTE)))
-        self.seat = self.session.presence.join(self.caller.identity())
-        return self.channel.admit(self)
+        self.participant = self.session.presence.join(self.caller.identity())
+        return self.broadcaster.add(self)
 
     def on_close(self) -> None:
         if self._stream:
             self._stream = None
             self._queued.clear()
-            self.channel.connections.remove(self)
-            self.session.presence.leave(self.seat)
+            self.broadcaster.connections.remove(self)
+            self.session.presence.leave(self.participant)
 
     def on_message(self, message: str | bytes) -> Awaitable[None] | None:
         """Tornado reads no further frame until what this returns is done."""
         if self._stream is None:
             return None
-        if self.session.disk.is_saving:
+        if self.session.document.is_saving:
             return self._handle_after_saves(message)
         return self._handle(message)
 
     async def _handle_after_saves(self, message: str | bytes) -> None:
-        await self.session.disk.settle()
+        await self.session.document.wait_for_saves()
         if self._stream and (rest := self._handle(message)):
             await rest
 
@@ -116,24 +132,24 @@ class Connection(Handler, WebSocketHandler):
             raise HttpError(400, f"unknown frame type {envelope.type[:100]!r}")
         kind = MessageType(envelope.type)
         frame = self._frames[kind]
-        self.hub.metrics.frames[kind] += 1
+        self.server.metrics.frames[kind] += 1
         if not self._key_is_valid(check_now=frame.scope is not Scope.READ):
             return None
         self.caller.require(frame.scope)
         if self.is_viewer and not frame.for_viewers:
             raise HttpError(403, "the app view is read-only", ErrorCode.READ_ONLY)
         if frame.scope is not Scope.READ:
-            self.session.touch()
-        answer = frame.call(self, CLIENT_PAYLOADS[kind].model_validate(envelope.payload or {}))
+            self.session.document.touch()
+        answer = frame.handler(self, CLIENT_PAYLOADS[kind].model_validate(envelope.payload or {}))
         if not inspect.isawaitable(answer):
             self.reply(answer)
         elif frame.concurrent and len(self._concurrent) < _MAX_CONCURRENT_FRAMES:
-            self._follow(answer)
+            self._concurrent.start(self._reply_when_done(answer))
         else:
             return self._reply_when_done(answer)
         return None
 
-    def watch(self, task: asyncio.Task[Any]) -> None:
+    def report_failure_of(self, task: asyncio.Task[Any]) -> None:
         """Tell this client if work that it started fails. Results reach everyone as events."""
 
         def check(_: object) -> None:
@@ -141,12 +157,6 @@ class Connection(Handler, WebSocketHandler):
                 self.report(error)
 
         task.add_done_callback(check)
-
-    def _follow(self, work: Awaitable[BaseModel | None]) -> None:
-        """Let `work` go on beside later frames. This client hears its reply or its failure."""
-        task = asyncio.ensure_future(self._reply_when_done(work))
-        self._concurrent.add(task)
-        task.add_done_callback(self._concurrent.discard)
 
     async def _reply_when_done(self, work: Awaitable[BaseModel | None]) -> None:
         try:
@@ -156,7 +166,7 @@ class Connection(Handler, WebSocketHandler):
 
     def reply(self, payload: BaseModel | None) -> None:
         if payload is not None:
-            self.channel.send(payload, [self])
+            self.broadcaster.send(payload, [self])
 
     def report(self, error: Exception) -> None:
         if isinstance(error, (*EXPECTED, ValidationError)):
@@ -186,7 +196,7 @@ class Connection(Handler, WebSocketHandler):
             return
         if self._unsent > MAX_UNSENT_BYTES:
             # It can reconnect and sync, which is cheaper for both than catching up.
-            self.hub.metrics.sockets_dropped += 1
+            self.server.metrics.sockets_dropped += 1
             log.warning("dropped a socket that stopped reading")
             stream.close()
             return
@@ -208,7 +218,7 @@ class Connection(Handler, WebSocketHandler):
         if not check_now and now - self._key_checked_at < _KEY_CHECK_SECONDS:
             return True
         self._key_checked_at = now
-        if self.hub.authenticator.still_valid(self.caller):
+        if self.server.authenticator.still_valid(self.caller):
             return True
         self._queued.clear()
         self.end(1008, "Unauthorized")

@@ -11,16 +11,28 @@ from msgspec.structs import replace
 from strata.ai.settings import ModelSettings
 from strata.backends.remote.config import AllowlistEntry, RemoteOptions
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
+from strata.kernels.pool import StartLimiter
 from strata.server.settings import Settings
-from strata.session.holds import Holds
 from strata.session.options import SessionOptions
+from strata.session.state import QuiesceHolds
 
 # What programs need to work at all. None of them says anything of the server's secrets.
-_PLUMBING = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "SSL_CERT_FILE", "SSL_CERT_DIR")
+_ESSENTIAL_VARIABLES = (
+    "PATH",
+    "HOME",
+    "LANG",
+    "LC_ALL",
+    "TZ",
+    "TMPDIR",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+)
 _SANDBOX_SETS = ("PATH", "HOME", "TMPDIR")
 
 
-async def session_options(settings: Settings, notebook: Path, holds: Holds) -> SessionOptions:
+async def session_options(
+    settings: Settings, notebook: Path, holds: QuiesceHolds, limiter: StartLimiter
+) -> SessionOptions:
     options = SessionOptions(
         pool_size=settings.notebook_warm_pool_size,
         warm=settings.notebook_warm_pool_size > 0,
@@ -33,6 +45,7 @@ async def session_options(settings: Settings, notebook: Path, holds: Holds) -> S
         may_run_on_save=not settings.is_service,
         remote=_remote_options(settings, notebook),
         holds=holds,
+        limiter=limiter,
         models=replace(
             ModelSettings.from_environment(),
             model=settings.ai_model,
@@ -78,7 +91,7 @@ def _permitted_folder(settings: Settings, notebook: Path) -> Path:
 
 def _inherited(settings: Settings) -> dict[str, str]:
     allowlist = settings.notebook_harness_env_allowlist
-    names = set(_PLUMBING if settings.is_service or allowlist else os.environ)
+    names = set(_ESSENTIAL_VARIABLES if settings.is_service or allowlist else os.environ)
     if _is_confined(settings):
         names -= set(_SANDBOX_SETS)
     names = (names | set(allowlist)) - {"STRATA_PROXY_TOKEN"}

@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections import Counter
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from pydantic import ValidationError
@@ -20,11 +20,9 @@ from strata.notebook.secrets import MASK
 from strata.notebook.ws_payloads import CellTestResultsPayload, CellTestStatusPayload
 from strata.scheduler.scratch import ScratchFailed, ScratchKernel
 from strata.scheduler.statuses import CellState
-from strata.session.events import Announced
-
-if TYPE_CHECKING:
-    from strata.session.runs import Results, Run
-    from strata.session.session import Session
+from strata.session.events import Broadcast
+from strata.session.runs import Results, Run
+from strata.session.session import Session
 
 _TABLE = "tests"
 _MAX_MESSAGE_CHARACTERS = 200_000  # Of all messages of a run together.
@@ -81,16 +79,16 @@ class CellTests:
     def start(self, cell_id: str) -> asyncio.Task[TestResult]:
         """The cell runs first unless it is ready."""
         session = self._session
-        session.reload()
-        cell = session.cells.find(cell_id)
+        session.document.reload()
+        cell = session.document.find_cell(cell_id)
         if cell.language != "python":
             raise InvalidEdit(f"only Python cells have tests, and {cell_id} is {cell.language}")
         if not cell.test_source.strip():
             raise InvalidEdit(f"cell {cell_id} has no tests")
         report = _Report(f"{CELLS}/{tests_file(cell_id)}")
-        run = session.runs.start_then(cell_id, lambda *ran: self._test(cell, report, *ran))
+        run = session.runs.start_with_followup(cell_id, lambda *ran: self._test(cell, report, *ran))
         self._announce(cell_id, "running")
-        return session.spawn(self._conclude(cell, report, run))
+        return session.tasks.start(self._conclude(cell, report, run))
 
     async def run(self, cell_id: str) -> TestResult:
         return await asyncio.shield(self.start(cell_id))
@@ -156,14 +154,16 @@ class CellTests:
             if cell.id in self._session.notebook.positions:
                 now = self._session.notebook.cell(cell.id), self._session.runner.state(cell.id)
                 result = self.last_result(*now) or result
-            self._session.emit(Announced(CellTestResultsPayload(cell_id=cell.id, **vars(result))))
+            self._session.events.emit(
+                Broadcast(CellTestResultsPayload(cell_id=cell.id, **vars(result)))
+            )
             status = "error" if result.failed or result.errored else "ready"
             return result
         finally:
             self._announce(cell.id, status)
 
     def _announce(self, cell_id: str, status: Literal["running", "ready", "error"]) -> None:
-        self._session.emit(Announced(CellTestStatusPayload(cell_id=cell_id, status=status)))
+        self._session.events.emit(Broadcast(CellTestStatusPayload(cell_id=cell_id, status=status)))
 
     def _remember(self, cell_id: str, basis: str, result: TestResult) -> None:
         self._known[cell_id] = basis, result
@@ -176,10 +176,10 @@ class CellTests:
             # pytest shortens and splits values, so a secret in a message cannot be looked for.
             if secrets and case["message"]:
                 case["message"] = "Not kept, as it might show a secret. Run the tests again."
-        self._session.memory.note(_TABLE, cell_id, {"basis": basis, "result": saved})
+        self._session.notes.set(_TABLE, cell_id, {"basis": basis, "result": saved})
 
     def _recall(self, cell_id: str) -> tuple[str, TestResult] | None:
-        note = self._session.memory.recall(_TABLE, cell_id)
+        note = self._session.notes.get(_TABLE, cell_id)
         if isinstance(note, dict):
             with suppress(ValidationError):
                 return str(note.get("basis")), TestResult.model_validate(note.get("result"))

@@ -2,29 +2,52 @@
 
 from __future__ import annotations
 
+import asyncio
+import os
+from collections import deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
+from strata import system
+from strata.notebook import files
 from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
-from strata.notebook.errors import SourceConflict
+from strata.notebook.errors import NotebookError, SourceConflict
+from strata.notebook.history import SourceHistory
+from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.saving import SaveResult
+from strata.scheduler.runner import Runner
 from strata.session.errors import CellBusy
 from strata.session.events import GraphChanged, NotebookChanged
-from strata.session.presence import Seat, SoftLocks
+from strata.session.presence import Participant, Presence, SoftLocks
+from strata.session.state import OpenDocument, RuntimeNotes
 
-if TYPE_CHECKING:
-    from strata.session.session import Session
+_WRITEBACK_SECONDS = 0.02  # A run that follows the save does not wait for the write-back.
+_HOLD_SECONDS = 1.0
+_MOST_HELD = 16
 
 
-class Cells:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.locks = SoftLocks(session.options.lock_seconds)
+class CellEditor:
+    def __init__(
+        self,
+        document: OpenDocument,
+        runner: Runner,
+        notes: RuntimeNotes,
+        presence: Presence,
+        lock_seconds: float,
+    ) -> None:
+        self._document, self._runner, self._notes = document, runner, notes
+        self._presence = presence
+        self._replaced_files = ReplacedFileGuard(document.history)
+        self._unflushed: set[str] = set()
+        self.locks = SoftLocks(lock_seconds)
 
     def updated_by(self, cell: Cell) -> str | None:
         """A source edit leaves the manifest alone, so its author is runtime state."""
-        noted = self._session.memory.recall("updated_by", cell.id)
+        noted = self._notes.get("updated_by", cell.id)
         return noted if isinstance(noted, str) else cell.entry.updated_by
 
     def edit(
@@ -35,30 +58,31 @@ class Cells:
         *,
         force: bool = False,
         base_hash: str | None = None,
-        seat: Seat | None = None,
+        participant: Participant | None = None,
     ) -> Cell:
         """Save a cell's source. `force` overrides a soft lock, but never a stale `base_hash`."""
-        session = self._session
-        session.disk.check_writable()
+        self._document.check_writable()
         cell = self._idle_cell(cell_id)
         if not force:
             self.locks.check(cell_id, author)
         try:
-            session.disk.write_source(cell, source, base_hash)
+            guard = partial(self._replaced_files.guard, cell)
+            if self._document.editor.write_source(cell, source, base_hash, guard):
+                self._schedule_writeback(cell)
         except SourceConflict:
-            session.reload()
+            self._document.reload()
             raise
         self.locks.take(cell_id, author)
-        session.memory.note("updated_by", cell_id, author)
-        edited = session.notebook.with_source(cell_id, source)
-        if seat:
-            session.presence.focus(seat, cell_id, author)
-            session.adopt(edited, GraphChanged([cell_id], seat))
+        self._notes.set("updated_by", cell_id, author)
+        edited = self._document.notebook.with_source(cell_id, source)
+        if participant:
+            self._presence.focus(participant, cell_id, author)
+            self._document.adopt(edited, GraphChanged([cell_id], participant))
         else:
-            session.adopt(edited, NotebookChanged())
-            session.presence.visit(author, cell_id)
-        if session.disk.fault:
-            session.reload()  # This may have been the file that was missing.
+            self._document.adopt(edited, NotebookChanged())
+            self._presence.visit(author, cell_id)
+        if self._document.fault:
+            self._document.reload()  # This may have been the file that was missing.
         return edited.cell(cell_id)
 
     async def add(
@@ -72,24 +96,24 @@ class Cells:
         author: str | None = None,
     ) -> Cell:
         """Add a cell, by default last. `file` adopts an unlisted file of cells/ where it is."""
-        saved = await self._session.disk.save(
+        saved = await self._document.save(
             lambda editor: editor.add_cell(source, language, after, before, file, author),
             NotebookChanged(),
         )
-        return self._session.notebook.cell(saved.cell_id or "")
+        return self._document.notebook.cell(saved.cell_id or "")
 
     async def delete(self, cell_id: str) -> None:
         self._idle_cell(cell_id)
-        await self._session.disk.save(
-            lambda editor: editor.remove_cell(self._session.notebook, cell_id), NotebookChanged()
+        await self._document.save(
+            lambda editor: editor.remove_cell(self._document.notebook, cell_id), NotebookChanged()
         )
 
     async def reorder(self, cell_ids: Iterable[str]) -> None:
-        await self._session.disk.save(lambda editor: editor.reorder(cell_ids), NotebookChanged())
+        await self._document.save(lambda editor: editor.reorder(cell_ids), NotebookChanged())
 
     async def set_language(self, cell_id: str, language: str) -> None:
         self._idle_cell(cell_id)
-        await self._session.disk.save(
+        await self._document.save(
             lambda editor: editor.set_language(cell_id, language), NotebookChanged()
         )
 
@@ -97,41 +121,95 @@ class Cells:
         """A blank source deletes the file."""
 
         def write(editor: NotebookEditor) -> SaveResult:
-            editor.write_tests(self._session.notebook.cell(cell_id), source)
+            editor.write_tests(self._document.notebook.cell(cell_id), source)
             return SaveResult(changed=True)
 
-        await self._session.disk.save(write, NotebookChanged())
+        await self._document.save(write, NotebookChanged())
 
     async def choose_variant(
         self, group: str, active: str | None = None, mode: str | None = None
     ) -> None:
         """A name that no cell has yet is saved too. The group's cells then have a diagnostic."""
-        await self._session.disk.save(
+        await self._document.save(
             lambda editor: editor.set_variant(group, active, mode), GraphChanged()
         )
-        self._restate_variants(group)
+        self._announce_variants(group)
 
     async def add_variant(self, group: str, author: str | None = None) -> Cell:
         """Copy the group's active variant, and activate the copy."""
-        saved = await self._session.disk.save(
-            lambda editor: editor.add_variant(self._session.notebook, group, author),
+        saved = await self._document.save(
+            lambda editor: editor.add_variant(self._document.notebook, group, author),
             NotebookChanged(),
         )
-        self._restate_variants(group)
-        return self._session.notebook.cell(saved.cell_id or "")
+        self._announce_variants(group)
+        return self._document.notebook.cell(saved.cell_id or "")
 
-    def find(self, cell_id: str) -> Cell:
-        """A cell by id, even one that was added on disk a moment ago. Raises `NotFound`."""
-        if cell_id not in self._session.notebook.positions:
-            self._session.reload()
-        return self._session.notebook.cell(cell_id)
+    def close(self) -> None:
+        self._start_writeback()
+        self._replaced_files.close()
 
-    def _restate_variants(self, group: str) -> None:
-        if variants := self._session.notebook.variants.get(group):
-            self._session.restate(variants.members)
+    def _schedule_writeback(self, cell: Cell) -> None:
+        if not self._unflushed:
+            asyncio.get_running_loop().call_later(_WRITEBACK_SECONDS, self._start_writeback)
+        self._unflushed.add(cell.file)
+
+    def _start_writeback(self) -> None:
+        """Have the system start writing the saved files to the disk."""
+        while self._unflushed:
+            system.start_writeback(self._document.path / files.CELLS / self._unflushed.pop())
+
+    def _announce_variants(self, group: str) -> None:
+        if variants := self._document.notebook.variants.get(group):
+            self._document.announce_statuses(variants.members)
 
     def _idle_cell(self, cell_id: str) -> Cell:
-        cell = self.find(cell_id)
-        if self._session.runner.running == cell_id:
+        cell = self._document.find_cell(cell_id)
+        if self._runner.running == cell_id:
             raise CellBusy("this cell is running; stop it or wait for it first", cell_id)
         return cell
+
+
+class _ReplacedFile(NamedTuple):
+    cell: Cell
+    descriptor: int
+    text: str
+    timer: asyncio.TimerHandle
+
+
+class ReplacedFileGuard:
+    """A guard that keeps each cell file that a save replaced open, to catch late writes to it.
+
+    An editor that saves in place opens the file, then writes. If our save comes between the two,
+    its text goes into a file that no longer has a name. That text is put in the history.
+    """
+
+    def __init__(self, history: SourceHistory) -> None:
+        self._history = history
+        self._held: deque[_ReplacedFile] = deque()
+
+    def guard(self, cell: Cell, path: Path) -> None:
+        if len(self._held) >= _MOST_HELD:
+            self._release()
+        with suppress(OSError):
+            descriptor = os.open(path, system.READ | system.NO_FOLLOW)
+            timer = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._release)
+            self._held.append(_ReplacedFile(cell, descriptor, _read_text(descriptor), timer))
+
+    def close(self) -> None:
+        while self._held:
+            self._release()
+
+    def _release(self) -> None:
+        cell, descriptor, before, timer = self._held.popleft()
+        timer.cancel()
+        with suppress(NotebookError):
+            if (text := _read_text(descriptor)) not in ("", before):
+                self._history.keep(cell.id, cell.file, text, "external")
+        os.close(descriptor)
+
+
+def _read_text(descriptor: int) -> str:
+    with suppress(OSError):
+        raw = system.read_at(descriptor, min(os.fstat(descriptor).st_size, MAX_FILE_BYTES), 0)
+        return files.normalize(raw.decode(errors="backslashreplace"))
+    return ""

@@ -10,7 +10,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
@@ -23,10 +23,8 @@ from strata.notebook.ws_payloads import (
 )
 from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import SessionError
-from strata.session.events import Abandoned, Event
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
+from strata.session.events import Abandoned
+from strata.session.session import Session
 
 _SECONDS = 30.0
 _IDLE_SECONDS = 600.0
@@ -56,10 +54,10 @@ class CodeHelp:
         self._turn = asyncio.Lock()
         self._latest: dict[Hashable, CodeQueryPayload] = {}
         self._idle: asyncio.TimerHandle | None = None
-        session.subscribe(self._hear)
+        session.events.subscribe(self._on_abandoned, Abandoned)
 
     async def complete(self, query: CodeQueryPayload, asker: Hashable) -> CompleteReplyPayload:
-        self._session.cells.find(query.cell_id)
+        self._session.document.find_cell(query.cell_id)
         start = end = _cursor(query)
         matches: dict[str, str | None] = {}
         if self._session.runner.other_kernel(query.cell_id):
@@ -87,7 +85,7 @@ class CodeHelp:
         )
 
     async def signature(self, query: CodeQueryPayload, asker: Hashable) -> SignatureReplyPayload:
-        self._session.cells.find(query.cell_id)
+        self._session.document.find_cell(query.cell_id)
         text = ""
         if self._session.runner.other_kernel(query.cell_id):
             reply = await self._ask_its_kernel("inspect_request", query)
@@ -110,13 +108,12 @@ class CodeHelp:
         await self._scratch.cancel()
         await self._scratch.close()
 
-    def _hear(self, event: Event) -> None:
-        if isinstance(event, Abandoned):
-            self._rest()
+    def _on_abandoned(self, _: Abandoned) -> None:
+        self._rest()
 
     def _rest(self) -> None:
         if not self._turn.locked():
-            self._session.spawn(self._scratch.close())
+            self._session.tasks.start(self._scratch.close())
 
     @asynccontextmanager
     async def _asking(self, query: CodeQueryPayload, key: Hashable) -> AsyncIterator[_Question]:
@@ -139,7 +136,7 @@ class CodeHelp:
             finally:
                 if self._idle:
                     self._idle.cancel()
-                if not session.closed:
+                if not session.document.closed:
                     self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._rest)
 
     async def _prepare(self, query: CodeQueryPayload) -> _Question:
@@ -190,7 +187,7 @@ class CodeHelp:
     def _definers(self, cell_id: str) -> dict[str, str]:
         """Each variable of the cells above, and the last of them that defines it."""
         session = self._session
-        session.cells.find(cell_id)
+        session.document.find_cell(cell_id)
         above = session.notebook.cells[: session.notebook.positions[cell_id]]
         return {name: c.id for c in above for name in session.runner.state(c.id).defines}
 

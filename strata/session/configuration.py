@@ -1,25 +1,96 @@
-"""A notebook's settings. Each change replaces a whole setting and is told to no other client."""
+"""Changing a notebook's settings, and fetching the secrets that they name."""
 
 from __future__ import annotations
 
+import asyncio
+import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from datetime import UTC, datetime
+from typing import Any
 
 from strata.backends.remote.config import is_allowed
 from strata.kernels.choices import TRANSPORTS
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.session.errors import Forbidden
-from strata.session.masking import unmask_specs, unmasked
+from strata.session.events import NotebookChanged, SecretManagerChanged
+from strata.session.options import SessionOptions
+from strata.session.secrets import Secrets, unmask_specs, unmasked
+from strata.session.state import EventBus, OpenDocument
+from strata.tasks import BackgroundTasks
 
-if TYPE_CHECKING:
-    from strata.session.session import Session
+
+class SecretSync:
+    def __init__(
+        self,
+        document: OpenDocument,
+        events: EventBus,
+        secrets: Secrets,
+        tasks: BackgroundTasks,
+        options: SessionOptions,
+    ) -> None:
+        self._document, self._events, self._secrets = document, events, secrets
+        self._tasks, self._options = tasks, options
+        self._routing: Mapping[str, Any] = {}  # What the secrets in hand were fetched for.
+        self._lock = asyncio.Lock()
+        events.subscribe(self._on_manifest_changed, SecretManagerChanged)
+
+    @property
+    def _is_outdated(self) -> bool:
+        return self._routing != self._document.notebook.manifest.secret_manager
+
+    async def refresh_if_outdated(self) -> None:
+        """Fetch if the manifest names another place than it did."""
+        async with self._lock:
+            if self._is_outdated:
+                await self._fetch()
+
+    async def refresh(self) -> None:
+        """A failure is left in `secrets.fetch_error`, and the secrets from the same place stay."""
+        async with self._lock:
+            await self._fetch()
+
+    def _on_manifest_changed(self, _: SecretManagerChanged) -> None:
+        async def refresh_and_announce() -> None:
+            await self.refresh_if_outdated()
+            self._events.emit(NotebookChanged())
+
+        if self._is_outdated:
+            self._tasks.start(refresh_and_announce())
+
+    async def _fetch(self) -> None:
+        from strata.session.secret_managers import FetchError, FetchRequest, fetch
+
+        secrets = self._secrets
+        routing = self._document.notebook.manifest.secret_manager
+        confined = self._options.root is not None
+        given = (*self._document.notebook.manifest.env.items(), *secrets.typed.items())
+        typed = {name: value for name, value in given if value}
+        variables = {**(self._options.inherited if confined else os.environ), **typed}
+        try:
+            request = FetchRequest(routing, variables, confined)
+            secrets.fetched = await asyncio.to_thread(fetch, request) if routing else {}
+            secrets.fetched_at = datetime.now(UTC).isoformat() if routing else None
+            secrets.fetch_error = None
+        except FetchError as error:
+            secrets.fetch_error = str(error)
+            if routing != self._routing:
+                secrets.fetched, secrets.fetched_at = {}, None
+        self._routing, secrets.provider = routing, str(routing.get("provider", ""))
+        self._secrets.update_runner(self._document.notebook.manifest)
 
 
 class Configuration:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._save = session.disk.save
+    def __init__(
+        self,
+        document: OpenDocument,
+        secrets: Secrets,
+        secret_sync: SecretSync,
+        options: SessionOptions,
+    ) -> None:
+        self._document, self._secrets, self._secret_sync = document, secrets, secret_sync
+        self._options = options
+        self._save = self._document.save
 
     async def set_name(self, name: str) -> None:
         await self._save(lambda editor: editor.set_name(name))
@@ -33,44 +104,42 @@ class Configuration:
     async def set_ai_model(self, model: str | None) -> None:
         """None or a blank means the server's default. The table's other keys stay."""
         change = {"model": (model or "").strip() or None}
-        await self._save(lambda editor: editor.set_ai(self._session.notebook.manifest.ai | change))
+        await self._save(lambda editor: editor.set_ai(self._document.notebook.manifest.ai | change))
 
     async def set_env(self, env: Mapping[str, str]) -> None:
         """Secrets stay in this session's memory. The mask keeps a variable's current value."""
-        session = self._session
-        values = session.secrets.unmasked(env, session.notebook.manifest)
+        values = self._secrets.unmasked(env, self._document.notebook.manifest)
         await self._save(lambda editor: editor.set_env(values))
-        session.secrets.replace_typed(values)
-        session.share_secrets()
+        self._secrets.replace_typed(values)
+        self._secrets.update_runner(self._document.notebook.manifest)
 
     async def set_mounts(self, mounts: Sequence[MountSpec]) -> None:
-        mounts = unmask_specs(mounts, self._session.notebook.manifest.mounts)
+        mounts = unmask_specs(mounts, self._document.notebook.manifest.mounts)
         await self._save(lambda editor: editor.set_mounts(mounts))
 
     async def set_connections(self, connections: Sequence[ConnectionSpec]) -> None:
-        connections = unmask_specs(connections, self._session.notebook.manifest.connections)
+        connections = unmask_specs(connections, self._document.notebook.manifest.connections)
         await self._save(lambda editor: editor.set_connections(connections))
 
     async def set_workers(self, workers: Sequence[WorkerSpec]) -> None:
-        if not self._session.options.workers_editable:
+        if not self._options.workers_editable:
             raise Forbidden("this server does not let notebooks define workers")
         for worker in workers:
             if worker.config.transport not in (None, *TRANSPORTS):
                 raise InvalidEdit(f"worker {worker.name}: the transport is http or signed")
-        workers = unmask_specs(workers, self._session.notebook.manifest.workers)
+        workers = unmask_specs(workers, self._document.notebook.manifest.workers)
         await self._save(lambda editor: editor.set_workers(workers))
 
     async def set_worker(self, name: str | None) -> None:
-        session = self._session
-        for worker in session.notebook.manifest.workers:
-            if worker.name == name and not is_allowed(worker, session.options.remote):
+        for worker in self._document.notebook.manifest.workers:
+            if worker.name == name and not is_allowed(worker, self._options.remote):
                 raise Forbidden(f"this server does not allow the worker {name!r}")
         await self._save(lambda editor: editor.set_worker(name))
 
     async def set_kernel(self, name: str | None) -> None:
-        name = unmasked(name, self._session.notebook.manifest.kernel)
+        name = unmasked(name, self._document.notebook.manifest.kernel)
         await self._save(lambda editor: editor.set_kernel(name))
 
     async def set_secret_manager(self, routing: Mapping[str, Any]) -> None:
         await self._save(lambda editor: editor.set_secret_manager(routing))
-        await self._session.secret_sync.refresh()
+        await self._secret_sync.refresh()

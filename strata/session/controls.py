@@ -2,52 +2,74 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from strata.languages import widget
 from strata.notebook.document import Cell
+from strata.scheduler.runner import Runner
 from strata.session.errors import SessionError
 from strata.session.events import GraphChanged
+from strata.session.runs import Results, Run, RunManager
+from strata.session.state import EventBus, OpenDocument, RuntimeNotes
 
 if TYPE_CHECKING:
-    from strata.session.runs import Results, Run
-    from strata.session.session import Session
+    from strata.notebook.ws_payloads import CommSendPayload
 
 LANGUAGE = "widget"
 _TABLE = "widget_values"
 _CHEAP_MS = 2000
 
 
-class Controls:
+class WidgetControls:
     """The values are runtime state, so they last over a reopen and `strata run` uses them."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        noted = session.memory.table(_TABLE).items()
+    def __init__(
+        self,
+        document: OpenDocument,
+        runner: Runner,
+        events: EventBus,
+        notes: RuntimeNotes,
+        runs: RunManager,
+    ) -> None:
+        self._document, self._runner, self._events, self._notes = document, runner, events, notes
+        self._runs = runs
+        noted = self._notes.table(_TABLE).items()
         if chosen := {cell_id: values for cell_id, values in noted if isinstance(values, dict)}:
-            session.runner.choose(chosen)
+            self._runner.choose(chosen)
 
     def chosen(self, cell: Cell) -> Mapping[str, Any]:
-        values = self._session.memory.recall(_TABLE, cell.id)
+        values = self._notes.get(_TABLE, cell.id)
         return values if isinstance(values, dict) else {}
 
     def update(self, cell_id: str, values: Mapping[str, Any]) -> Run:
         """Store values and run the cell, and if it is `@live` its cheap dependants too."""
-        session = self._session
-        session.runs.admit(cell_id)
-        cell = session.notebook.cell(cell_id)
+        self._runs.prepare(cell_id)
+        cell = self._document.notebook.cell(cell_id)
         chosen = {**self.chosen(cell), **_accepted(cell, values)}
-        session.memory.note(_TABLE, cell_id, chosen)
-        session.runner.choose({cell_id: chosen})
-        session.emit(GraphChanged([cell_id]))
+        self._notes.set(_TABLE, cell_id, chosen)
+        self._runner.choose({cell_id: chosen})
+        self._events.emit(GraphChanged([cell_id]))
         if not cell.annotations.live:
-            return session.runs.start_cell(cell_id)
-        return session.runs.start_with(cell_id, lambda: self._run_live(cell_id))
+            return self._runs.start_cell(cell_id)
+        return self._runs.start_custom(cell_id, lambda: self._run_live(cell_id))
+
+    def send_comm(self, message: CommSendPayload) -> None:
+        """Pass a message from a page's ipywidget to the kernel. Without a kernel it is dropped."""
+        if not isinstance(message.content.get("comm_id"), str):
+            raise SessionError("a comm message needs content.comm_id")
+        try:
+            buffers = [base64.b64decode(each, validate=True) for each in message.buffers]
+        except ValueError:
+            raise SessionError("buffers must be base64") from None
+        for kernel in self._runner.kernels:  # Each ignores the widgets that it does not know.
+            self._runs.check_allowed()  # A widget's callbacks are the notebook's code.
+            kernel.send_comm(message.msg_type, message.content, message.metadata, buffers)
 
     async def _run_live(self, cell_id: str) -> Results:
         """Each round may show a costly cell to be unaffected, which frees those below it."""
-        runner, run = self._session.runner, self._session.runs.current
+        runner, run = self._runner, self._runs.current
         results = await runner.run(cell_id)
         while run and not run.cancelled and (due := self._due(cell_id, results)):
             results |= await runner.run_all(only=due)
@@ -57,7 +79,7 @@ class Controls:
 
     def _due(self, cell_id: str, done: Results) -> set[str]:
         """The dependants that are not ready, and that no costly or failed cell must run for."""
-        runner = self._session.runner
+        runner = self._runner
         failed = {other for other, result in done.items() if result.outcome != "ok"}
         return {
             other
@@ -69,11 +91,8 @@ class Controls:
 
     def _is_cheap(self, cell_id: str) -> bool:
         """Python that has not run yet gets the benefit of the doubt. A model's time is paid for."""
-        cell, last = (
-            self._session.notebook.cell(cell_id),
-            self._session.runner.last_success(cell_id),
-        )
-        notes, mounts = cell.annotations, self._session.notebook.settings(cell).mounts
+        cell, last = self._document.notebook.cell(cell_id), self._runner.last_success(cell_id)
+        notes, mounts = cell.annotations, self._document.notebook.settings(cell).mounts
         writes_outside = (notes.sql and notes.sql.write) or any(m.mode == "rw" for m in mounts)
         if cell.language == "prompt" or writes_outside:
             return False

@@ -21,12 +21,14 @@ from strata.environments.environment import (
     sync_inputs,
 )
 from strata.notebook.protocol.environment import Job, JobAction
+from strata.scheduler.runner import Runner
 from strata.session.errors import EnvironmentBusy, Forbidden, JobFailed, SessionError
 from strata.session.events import JobFinished, JobProgressed, JobStarted
+from strata.session.options import SessionOptions
+from strata.session.state import EventBus, OpenDocument, RuntimeNotes
 
 if TYPE_CHECKING:
     from strata.environments.jobs import EnvironmentJobs
-    from strata.session.session import Session
 
 HISTORY_LENGTH = 8
 _MAX_LOG_CHARACTERS = 32_000
@@ -53,18 +55,28 @@ class EnvironmentChange(Struct, frozen=True):
         return actions[self.action]()
 
 
-class Environments:
+class EnvironmentManager:
     """`job` and `task` are those running now. `problem` is why the last needed sync failed."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(
+        self,
+        document: OpenDocument,
+        runner: Runner,
+        events: EventBus,
+        notes: RuntimeNotes,
+        options: SessionOptions,
+        current: Environment | None,
+    ) -> None:
+        self._document, self._runner, self._events, self._notes = document, runner, events, notes
+        self._options = options
         self._may_sync = True
         self._failed_inputs: str | None = None
         self._progress: asyncio.TimerHandle | None = None
         self._warmed: Environment | None = None
-        self.current = current_environment(session.path)
+        self.current = current
+        self.is_run_active = False  # Set by `RunManager`, since a run and a job exclude each other.
         self.needs_sync = False
-        self.problem: str | None = session.options.refusal
+        self.problem: str | None = self._options.refusal
         self.job: Job | None = None
         self.task: asyncio.Task[Job] | None = None
 
@@ -72,7 +84,7 @@ class Environments:
     def history(self) -> list[Job]:
         """Finished jobs, newest first, this session's and earlier ones'."""
         with suppress(ValidationError, TypeError):
-            return [Job(**job) for job in self._session.memory.recall("environment", "jobs") or ()]
+            return [Job(**job) for job in self._notes.get("environment", "jobs") or ()]
         return []
 
     async def prepare(self, sync: bool) -> None:
@@ -80,7 +92,7 @@ class Environments:
         self._may_sync = sync
         if not self.task:
             self.refresh()
-            if self.needs_sync and not self._session.runs.current:
+            if self.needs_sync and not self.is_run_active:
                 with suppress(EnvironmentBusy, Forbidden):
                     self.start(EnvironmentChange("sync"))
         if self.task and self.job and (self.job.action == "sync" or self.needs_sync):
@@ -88,9 +100,9 @@ class Environments:
 
     def refresh(self) -> None:
         """Notice what changed behind our back: an edited pyproject.toml, a `%pip install`."""
-        path = self._session.path
+        path = self._document.path
         if environment := current_environment(path):
-            self.needs_sync, self.problem = False, self._session.options.refusal
+            self.needs_sync, self.problem = False, self._options.refusal
         else:
             # A sync that failed is not tried before every run while an older environment works.
             environment = last_environment(path)
@@ -98,11 +110,11 @@ class Environments:
             self.needs_sync = self._may_sync and not has_failed
         previous, self.current = self.current, environment
         if environment and environment != previous:
-            self._session.runner.update(environment=environment)
+            self._runner.update(environment=environment)
         if environment and environment != self._warmed:
             self._warmed = environment
-            if self._session.options.warm and not self._session.options.refusal:
-                self._session.runner.warm()
+            if self._options.warm and not self._options.refusal:
+                self._runner.warm()
 
     def check_usable(self) -> None:
         if self.current is None:
@@ -110,14 +122,15 @@ class Environments:
 
     def start(self, change: EnvironmentChange) -> asyncio.Task[Job]:
         """Start a job, whose task ends with the finished `Job`, failed or not."""
-        session = self._session
-        session.check_open()
-        if self.job or session.runs.current or session.options.holds.covering(session.path):
-            blocker = "another job" if self.job else "a run" if session.runs.current else "a hold"
+        self._document.check_open()
+        if self.job or self.is_run_active or self._options.holds.is_held(self._document.path):
+            blocker = "a run" if self.is_run_active else "a hold"
+            if self.job:
+                blocker = "another job"
             raise EnvironmentBusy(f"{blocker} has the notebook; retry when it ends", self.job)
-        if session.options.refusal:
-            raise Forbidden(session.options.refusal)
-        session.check_confined()
+        if self._options.refusal:
+            raise Forbidden(self._options.refusal)
+        self._document.check_confined()
         if change.action in ("add", "remove"):
             from strata.environments.requirements import check_requirement
 
@@ -144,8 +157,8 @@ class Environments:
     def _launch(self, change: EnvironmentChange) -> asyncio.Task[Job]:
         job_id = os.urandom(8).hex()
         self.job = Job(id=job_id, action=change.action, package=change.package, started_at=_now())
-        self.task = self._session.spawn(self._perform(self.job, change))
-        self._session.emit(JobStarted(self.job))
+        self.task = asyncio.create_task(self._perform(self.job, change))
+        self._events.emit(JobStarted(self.job))
         return self.task
 
     async def _perform(self, job: Job, change: EnvironmentChange) -> Job:
@@ -156,7 +169,7 @@ class Environments:
             job.command = jobs.command
             self._log(job, stream, text)
 
-        path, options = self._session.path, self._session.options
+        path, options = self._document.path, self._options
         jobs = EnvironmentJobs(path, on_output, options.inherited, options.sandbox)
         lock_before = lockfile_hash(path)
         failure: str | None = "the job stopped unexpectedly"
@@ -184,10 +197,9 @@ class Environments:
 
     def _report(self, job: Job) -> None:
         self._progress = None
-        self._session.emit(JobProgressed(job))
+        self._events.emit(JobProgressed(job))
 
     def _finish(self, job: Job, change: EnvironmentChange) -> None:
-        session = self._session
         if self._progress:
             self._progress.cancel()
             self._report(job)
@@ -196,21 +208,21 @@ class Environments:
         job.finished_at = _now()
         job.duration_ms = job.finished_at - job.started_at
         if job.error and job.action == "sync":
-            self.problem, self._failed_inputs = job.error, sync_inputs(session.path)
-        if not session.closed:
+            self.problem, self._failed_inputs = job.error, sync_inputs(self._document.path)
+        if not self._document.closed:
             self.refresh()
-        cells, state = session.notebook.cells, session.runner.state
+        cells, state = self._document.notebook.cells, self._runner.state
         job.stale_cell_ids = [cell.id for cell in cells if state(cell.id).status != "ready"]
         job.stale_cell_count = len(job.stale_cell_ids)
         self.history = [job, *self.history][:HISTORY_LENGTH]
-        session.memory.note("environment", "jobs", [job.model_dump() for job in self.history])
-        session.touch()
+        self._notes.set("environment", "jobs", [job.model_dump() for job in self.history])
+        self._document.touch()
         if change.action == "import":
-            session.emit(JobFinished(job, change.warnings, len(change.requirements)))
+            self._events.emit(JobFinished(job, change.warnings, len(change.requirements)))
         else:
-            session.emit(JobFinished(job))
+            self._events.emit(JobFinished(job))
         if change.action in ("add", "remove"):
-            session.restate(job.stale_cell_ids)
+            self._document.announce_statuses(job.stale_cell_ids)
 
 
 def _now() -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -12,7 +12,6 @@ from strata.scheduler.statuses import CellResult, RunEvent
 if TYPE_CHECKING:
     from strata.notebook.protocol.base import CloseReason, WireModel
     from strata.notebook.protocol.environment import Job
-    from strata.session.presence import Seat
 
 
 class NotebookChanged(Struct, frozen=True):
@@ -22,11 +21,11 @@ class NotebookChanged(Struct, frozen=True):
 class GraphChanged(Struct, frozen=True):
     """The sources of `edited` changed, or a variant was switched.
 
-    `editor` is the connection that made the change, and so has the text already.
+    `editor` is the `Participant` who made the change, and so has the text already.
     """
 
     edited: Sequence[str] = ()
-    editor: Seat | None = None
+    editor: object = None
 
 
 class DiagnosticsChanged(Struct, frozen=True):
@@ -42,7 +41,15 @@ class SavedOutside(Struct, frozen=True):
     cell_ids: Sequence[str]
 
 
-class AutorunPassed(Struct, frozen=True):
+class SecretManagerChanged(Struct, frozen=True):
+    """Another program changed the manifest's `[secret_manager]`."""
+
+
+class FilesUsed(Struct, frozen=True):
+    """A run is ending in a notebook whose cells use files, so which files may have changed."""
+
+
+class NothingToRun(Struct, frozen=True):
     """A save left nothing to run."""
 
 
@@ -95,11 +102,11 @@ class JobFinished(Struct, frozen=True):
     imported_count: int | None = None
 
 
-class Announced(Struct, frozen=True):
+class Broadcast(Struct, frozen=True):
     """A frame for every client, from a feature that needs no event of its own."""
 
     payload: WireModel
-    for_runners: bool = False  # Only for those who may run code.
+    needs_execute_scope: bool = False  # Only for those who may run code.
 
 
 class SessionClosed(Struct, frozen=True):
@@ -112,7 +119,9 @@ Event = (
     | GraphChanged
     | DiagnosticsChanged
     | SavedOutside
-    | AutorunPassed
+    | SecretManagerChanged
+    | FilesUsed
+    | NothingToRun
     | PresenceChanged
     | Abandoned
     | RunStarted
@@ -122,7 +131,6 @@ Event = (
     | JobStarted
     | JobProgressed
     | JobFinished
-    | Announced
+    | Broadcast
     | SessionClosed
 )
-Subscriber = Callable[[Event], None]

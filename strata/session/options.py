@@ -15,7 +15,8 @@ from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.kernels.pool import StartLimiter
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.notebook.secrets import Confidential
-from strata.session.holds import Holds
+from strata.scheduler.runner import RunnerOptions
+from strata.session.state import QuiesceHolds
 
 if TYPE_CHECKING:
     from strata.environments.sandbox import Sandbox
@@ -33,7 +34,7 @@ class SessionOptions(Confidential, frozen=True):
     may_run_on_save: bool = True
     workers_editable: bool = True
     remote: RemoteOptions = field(default_factory=RemoteOptions.from_environment)
-    holds: Holds = field(default_factory=Holds)
+    holds: QuiesceHolds = field(default_factory=QuiesceHolds)
     limiter: StartLimiter = field(default_factory=StartLimiter)  # Like `holds`, one for a server.
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)
 
@@ -46,3 +47,16 @@ class SessionOptions(Confidential, frozen=True):
     sandbox: Sandbox | None = None
     refusal: str | None = None
     """If set, why no code may run, be it a cell or a package's build."""
+
+    def for_runner(self) -> RunnerOptions:
+        return RunnerOptions(
+            pool_size=self.pool_size,
+            default_timeout=self.default_timeout,
+            inherited=self.inherited,
+            sandbox=self.sandbox,
+            remote=self.remote,
+            limiter=self.limiter,
+            models=self.models,
+            store_cap_bytes=self.store_cap_bytes,
+            keep_superseded=self.keep_superseded,
+        )

@@ -5,20 +5,20 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
 from strata.session.errors import CellLocked
 from strata.session.events import Abandoned, PresenceChanged
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
+from strata.session.options import SessionOptions
+from strata.session.runs import RunManager
+from strata.session.state import EventBus, OpenDocument
+from strata.tasks import BackgroundTasks
 
 VISIT_SECONDS = 60.0
 
 
-class Seat(Struct, eq=False):
+class Participant(Struct, eq=False):
     """One connection, or one editor who has none."""
 
     identity: str
@@ -27,38 +27,53 @@ class Seat(Struct, eq=False):
 
 
 class Presence:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._seats: list[Seat] = []
-        self._visits: dict[str, tuple[Seat, asyncio.TimerHandle]] = {}
+    def __init__(
+        self,
+        document: OpenDocument,
+        events: EventBus,
+        runs: RunManager,
+        tasks: BackgroundTasks,
+        options: SessionOptions,
+    ) -> None:
+        self._document, self._events, self._runs = document, events, runs
+        self._tasks, self._options = tasks, options
+        self._participants: list[Participant] = []
+        self._visits: dict[str, tuple[Participant, asyncio.TimerHandle]] = {}
         self._grace: asyncio.TimerHandle | None = None
 
-    def everyone(self) -> list[Seat]:
+    def participants(self) -> list[Participant]:
         """Each identity's latest focus, by name."""
-        seats = [*self._seats, *(seat for seat, _ in self._visits.values())]
-        seats.sort(key=lambda seat: (seat.identity, seat.since))
-        return list({seat.identity: seat for seat in seats}.values())
+        participants = [
+            *self._participants,
+            *(participant for participant, _ in self._visits.values()),
+        ]
+        participants.sort(key=lambda participant: (participant.identity, participant.since))
+        return list({participant.identity: participant for participant in participants}.values())
 
-    def join(self, identity: str) -> Seat:
+    def join(self, identity: str) -> Participant:
         """The caller announces it, once it can hear the announcement itself."""
         if self._grace:
             self._grace.cancel()
-        self._seats.append(seat := Seat(identity))
-        return seat
+        self._participants.append(participant := Participant(identity))
+        return participant
 
-    def leave(self, seat: Seat) -> None:
-        self._seats.remove(seat)
+    def leave(self, participant: Participant) -> None:
+        self._participants.remove(participant)
         self.announce()
-        if not self._seats and not self._session.closed:
-            run = self._session.runs.current
-            self._grace = _later(self._session.options.grace_seconds, lambda: self._abandon(run))
+        if not self._participants and not self._document.closed:
+            run = self._runs.current
+            self._grace = _later(self._options.grace_seconds, lambda: self._abandon(run))
 
-    def focus(self, seat: Seat, cell_id: str | None, identity: str) -> None:
+    def focus(self, participant: Participant, cell_id: str | None, identity: str) -> None:
         shown = self._shown()
-        renamed = seat.identity != identity
-        if not renamed and shown.get(identity) == seat.cell_id == cell_id:
+        renamed = participant.identity != identity
+        if not renamed and shown.get(identity) == participant.cell_id == cell_id:
             return
-        seat.identity, seat.cell_id, seat.since = identity, cell_id, time.time()
+        participant.identity, participant.cell_id, participant.since = (
+            identity,
+            cell_id,
+            time.time(),
+        )
         if renamed or shown != self._shown():
             self.announce()
 
@@ -67,11 +82,11 @@ class Presence:
         if identity in self._visits:
             self._visits[identity][1].cancel()
         timer = _later(VISIT_SECONDS, lambda: self._end_visit(identity))
-        self._visits[identity] = (Seat(identity, cell_id), timer)
+        self._visits[identity] = (Participant(identity, cell_id), timer)
         self.announce()
 
     def announce(self) -> None:
-        self._session.emit(PresenceChanged())
+        self._events.emit(PresenceChanged())
 
     def close(self) -> None:
         for timer in (self._grace, *(timer for _, timer in self._visits.values())):
@@ -79,7 +94,7 @@ class Presence:
                 timer.cancel()
 
     def _shown(self) -> dict[str, str | None]:
-        return {seat.identity: seat.cell_id for seat in self.everyone()}
+        return {participant.identity: participant.cell_id for participant in self.participants()}
 
     def _end_visit(self, identity: str) -> None:
         del self._visits[identity]
@@ -87,10 +102,9 @@ class Presence:
 
     def _abandon(self, run: object) -> None:
         """Only the run that was going when the last connection left is stopped."""
-        runs = self._session.runs
-        if run is runs.current and not self._session.options.finish_abandoned_runs:
-            self._session.spawn(runs.cancel())
-        self._session.emit(Abandoned())
+        if run is self._runs.current and not self._options.finish_abandoned_runs:
+            self._tasks.start(self._runs.cancel())
+        self._events.emit(Abandoned())
 
 
 class SoftLocks:

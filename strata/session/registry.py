@@ -15,11 +15,12 @@ from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit, NotANotebook
 from strata.notebook.protocol.base import CloseReason
 from strata.session.errors import Quiesced
-from strata.session.holds import Holds
 from strata.session.session import Session
+from strata.session.state import QuiesceHolds
+from strata.tasks import BackgroundTasks
 
 
-class Limits(Struct, frozen=True):
+class SessionLimits(Struct, frozen=True):
     idle_seconds: float = 14400
     max_sessions: int = 50
     min_available_mb: int | None = None
@@ -29,21 +30,21 @@ class Limits(Struct, frozen=True):
         return min(60.0, self.idle_seconds / 4)
 
 
-class Registry:
+class SessionRegistry:
     """An owner has at most one session on a folder."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SessionLimits) -> None:
         self._limits = limits
         self._sessions: dict[tuple[Path, Hashable], Session] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = BackgroundTasks()
         self._sweeper: asyncio.Task[None] | None = None
         self._deleting: set[Path] = set()
         self._turns: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
-        self.holds = Holds()
+        self.holds = QuiesceHolds()
 
-    def under(self, folder: Path | None = None) -> list[Session]:
+    def sessions(self, folder: Path | None = None) -> list[Session]:
         """The open sessions, or those on `folder` and below it."""
-        sessions = [session for session in self._sessions.values() if not session.closed]
+        sessions = [session for session in self._sessions.values() if not session.document.closed]
         return [s for s in sessions if folder is None or s.path.is_relative_to(folder)]
 
     def owned_by(self, owner: Hashable) -> list[Session]:
@@ -67,9 +68,9 @@ class Registry:
         if path in self._deleting:
             raise NotANotebook("it is being deleted", path)
         if session := self._sessions.get((path, owner)):
-            if isinstance(fault := session.reload(), NotANotebook):
+            if isinstance(fault := session.document.reload(), NotANotebook):
                 raise fault
-            session.touch()
+            session.document.touch()
             return session
         session = await make()
         self._sessions[path, owner] = session
@@ -79,7 +80,7 @@ class Registry:
 
     async def close(self, session: Session) -> None:
         """Raises while a cell runs or the environment is changing."""
-        session.runs.check_free()
+        session.runs.check_idle()
         await asyncio.shield(self._end(session, "closed"))
 
     async def delete(self, path: Path) -> None:
@@ -88,13 +89,13 @@ class Registry:
             pass  # A session that is being made must be among those closed.
         if not is_notebook(path):
             raise NotANotebook("there is no notebook here", path)
-        if self.holds.overlapping(path):
+        if self.holds.overlaps(path):
             raise Quiesced("the notebook is quiesced, so it cannot be deleted until it is released")
         if path in self._deleting:
             raise InvalidEdit("it is being deleted already", path)
-        sessions = self.under(path)
+        sessions = self.sessions(path)
         for session in sessions:
-            session.runs.check_free()
+            session.runs.check_idle()
         self._deleting.add(path)
         try:
             await asyncio.gather(*(self._end(session, "deleted") for session in sessions))
@@ -106,13 +107,13 @@ class Registry:
         """Bring every notebook under `path` to rest, and return the cells that were stopped."""
         hold = self.holds.take(path)
         try:
-            sessions = self.under(path)
+            sessions = self.sessions(path)
             stopped = await asyncio.gather(*(_drain(session, timeout) for session in sessions))
         finally:
-            hold.is_still, hold.expires_at = True, time.monotonic() + max_hold
+            hold.forbids_writes, hold.expires_at = True, time.monotonic() + max_hold
         cancelled: dict[Path, list[str]] = {}
         for session, cell_id in zip(sessions, stopped, strict=True):
-            await session.disk.settle()
+            await session.document.wait_for_saves()
             if cell_id:
                 cancelled.setdefault(session.path, []).append(cell_id)
         return cancelled
@@ -121,7 +122,7 @@ class Registry:
         """Close the sessions that are idle, too many, or short of memory."""
         deadline = time.monotonic() - self._limits.idle_seconds
         for session in self._evictable():
-            if session.last_used < deadline:
+            if session.document.last_used < deadline:
                 self._end(session, "idle")
         self._trim()
         await self._relieve_memory()
@@ -129,9 +130,9 @@ class Registry:
     async def shut_down(self) -> None:
         if self._sweeper:
             self._sweeper.cancel()
-        for session in self.under():
+        for session in self.sessions():
             self._end(session, "shutdown")
-        await asyncio.gather(*self._closing, return_exceptions=True)
+        await self._closing.wait()
 
     async def _sweep_forever(self) -> None:
         while True:
@@ -140,7 +141,9 @@ class Registry:
 
     def _evictable(self) -> list[Session]:
         """Least recently used first."""
-        return sorted((s for s in self.under() if s.is_evictable), key=lambda s: s.last_used)
+        return sorted(
+            (s for s in self.sessions() if s.is_evictable), key=lambda s: s.document.last_used
+        )
 
     def _trim(self, keep: Session | None = None) -> None:
         excess = max(0, len(self._sessions) - self._limits.max_sessions)
@@ -158,10 +161,7 @@ class Registry:
     def _end(self, session: Session, reason: CloseReason) -> asyncio.Task[None]:
         self._sessions = {key: s for key, s in self._sessions.items() if s is not session}
         session.end(reason)
-        task = asyncio.create_task(session.close())
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
-        return task
+        return self._closing.start(session.close())
 
 
 async def _drain(session: Session, timeout: float) -> str | None:
@@ -172,5 +172,5 @@ async def _drain(session: Session, timeout: float) -> str | None:
     stopped = session.runner.running
     await session.runs.cancel()
     await session.environment.cancel()
-    session.memory.flush()
+    session.notes.flush()
     return stopped

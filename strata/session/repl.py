@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -11,10 +11,8 @@ from strata.kernels.outputs import Failure, OutputCollector
 from strata.notebook.ws_payloads import InspectResultPayload
 from strata.scheduler.scratch import ScratchFailed, ScratchKernel
 from strata.session.errors import SessionError
-from strata.session.events import Abandoned, Event
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
+from strata.session.events import Abandoned
+from strata.session.session import Session
 
 MAX_KERNELS = 4
 _DEFAULT_SECONDS = 60.0
@@ -36,11 +34,11 @@ class Repls:
         self._session = session
         self._open: dict[str, _Repl] = {}  # The least recently used first.
         self._all: set[_Repl] = set()  # Including those that are closed but still finishing.
-        session.subscribe(self._hear)
+        session.events.subscribe(self._on_abandoned, Abandoned)
 
     async def open(self, cell_id: str) -> InspectResultPayload:
         """One that is open already keeps its variables."""
-        language = self._session.cells.find(cell_id).language
+        language = self._session.document.find_cell(cell_id).language
         try:
             if language != "python":
                 raise SessionError(f"only Python cells can be inspected, and this is {language}")
@@ -55,7 +53,7 @@ class Repls:
         return InspectResultPayload(cell_id=cell_id, action="open", ok=True, result="ready")
 
     async def evaluate(self, cell_id: str, code: str) -> InspectResultPayload:
-        self._session.cells.find(cell_id)
+        self._session.document.find_cell(cell_id)
         fields: dict[str, Any]
         try:
             if cell_id not in self._open:
@@ -75,7 +73,7 @@ class Repls:
             await self._rest(repl)
             self._all.discard(repl)
         else:
-            self._session.cells.find(cell_id)
+            self._session.document.find_cell(cell_id)
         return InspectResultPayload(cell_id=cell_id, action="close", ok=True, result="closed")
 
     async def abort(self, cell_id: str) -> None:
@@ -89,9 +87,8 @@ class Repls:
         await asyncio.gather(*(repl.scratch.cancel() for repl in repls))
         await asyncio.gather(*map(self._rest, repls))
 
-    def _hear(self, event: Event) -> None:
-        if isinstance(event, Abandoned):
-            self._session.spawn(self.close())
+    def _on_abandoned(self, _: Abandoned) -> None:
+        self._session.tasks.start(self.close())
 
     def _take(self, cell_id: str) -> _Repl:
         repl = self._open.pop(cell_id, None) or _Repl(self._session.runner.scratch(cell_id))
@@ -99,7 +96,7 @@ class Repls:
             each for each in self._open.values() if each.scratch.is_alive or each.turn.locked()
         ]
         for each in others[: max(len(others) + 1 - MAX_KERNELS, 0)]:
-            self._session.spawn(self._rest(each))
+            self._session.tasks.start(self._rest(each))
         self._open[cell_id] = repl
         self._all.add(repl)
         return repl
@@ -113,7 +110,7 @@ class Repls:
         session.runs.check_allowed(cell_id)
         session.environment.check_usable()
         if not session.runs.current:  # A run has looked already, and must not be disturbed.
-            session.reload()
+            session.document.reload()
             session.runner.update()
         version = scratch.inputs_version(cell_id)
         if scratch.is_alive and version == repl.version:

@@ -1,19 +1,25 @@
-"""The variables that a session holds in memory because the manifest must not."""
+"""A session's secrets: those that it keeps in memory, and masking those in the manifest."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from strata.notebook.models import NotebookToml
+from strata.notebook.errors import InvalidEdit
+from strata.notebook.models import ConnectionSpec, MountSpec, NotebookToml, WorkerSpec
 from strata.notebook.saving import BlankedSecret
-from strata.notebook.secrets import MASK, is_secret_name
+from strata.notebook.secrets import MASK, hide_credentials, is_secret_name
+from strata.scheduler.runner import Runner
+
+Spec = TypeVar("Spec", MountSpec, WorkerSpec, ConnectionSpec)
 
 
 class Secrets:
     """A typed value beats a fetched one, which beats the server's environment."""
 
-    def __init__(self, inherited: Mapping[str, str]) -> None:
-        self._inherited = inherited
+    def __init__(self, inherited: Mapping[str, str], runner: Runner) -> None:
+        self._inherited, self._runner = inherited, runner
+        self._given_to_runner: dict[str, str] = {}
         self.typed: dict[str, str] = {}  # With the blanks of an `[env]` that was left out.
         self.of_cells: dict[tuple[str, str], str] = {}  # By (cell id, name).
         self.fetched: dict[str, str] = {}
@@ -59,8 +65,8 @@ class Secrets:
         typed = {name for name, value in self.typed.items() if value and not manifest.env.get(name)}
         return sorted(typed | {name for _, name in self.of_cells})
 
-    def for_runner(self, manifest: NotebookToml) -> dict[str, str]:
-        """The value of every variable that the manifest leaves blank or leaves out.
+    def update_runner(self, manifest: NotebookToml) -> None:
+        """Give the runner every variable that the manifest leaves blank or leaves out.
 
         One that belongs to a single cell has the key `<cell id>/<name>`.
         """
@@ -73,4 +79,38 @@ class Secrets:
         }
         values |= self.fetched
         values |= {f"{cell}/{name}": value for (cell, name), value in self.of_cells.items()}
-        return values | {name: value for name, value in self.typed.items() if value}
+        values |= {name: value for name, value in self.typed.items() if value}
+        if values != self._given_to_runner:
+            self._given_to_runner = values
+            self._runner.update(secrets=values)
+
+
+def mask_table(value: Any) -> Any:
+    return hide_credentials(value, MASK)
+
+
+def mask_specs(specs: Sequence[Spec]) -> list[Spec]:
+    return [spec.model_validate(mask_table(spec.model_dump())) for spec in specs]
+
+
+def unmask_specs(specs: Sequence[Spec], current: Sequence[Spec]) -> list[Spec]:
+    """`specs` from a client, with what it sent back masked restored from `current`."""
+    saved = {spec.name: spec.model_dump() for spec in current}
+    return [
+        spec.model_validate(unmasked(spec.model_dump(), saved.get(spec.name))) for spec in specs
+    ]
+
+
+def unmasked(value: Any, saved: Any) -> Any:
+    return _restored(value, saved, mask_table(saved), "this")
+
+
+def _restored(value: Any, saved: Any, shown: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        saved, shown = (saved, shown) if isinstance(saved, dict) else ({}, {})
+        return {k: _restored(item, saved.get(k), shown.get(k), k) for k, item in value.items()}
+    if MASK not in str(value):
+        return value
+    if value != shown:
+        raise InvalidEdit(f"{key} holds a masked secret that is not saved there; type it again")
+    return saved

@@ -47,19 +47,19 @@ async def test_it_reconnects_by_itself_and_reopens_on_r(serve):
     api = serve()
     notebook = await api.notebook({"a": "x = 1"})
     async with viewer_of(api.url, notebook.id, notebook.path) as screen:
-        [connection] = api.hub.channels[notebook.id].connections
+        [connection] = api.context.broadcasters[notebook.id].connections
         connection.end(1001, "")
         await notebook.put("/cells/a", source="x = 2")
         await screen.shows("live", "x = 2")
 
         await notebook.post("/close")
         await screen.shows("This notebook was closed. Press r")
-        assert api.hub.channels == {}
+        assert api.context.broadcasters == {}
         (notebook.path / "cells" / "a.py").write_text("x = 3")
         await screen.press("r")
         await screen.shows("live", "x = 3", but_not=["Press r"])
 
-        await api.hub.registry.shut_down()  # As a restart does.
+        await api.context.registry.shut_down()  # As a restart does.
         (notebook.path / "cells" / "a.py").write_text("x = 4")
         await screen.shows("live", "x = 4")
 

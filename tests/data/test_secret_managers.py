@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from strata.notebook.secrets import MASK
-from strata.session.secret_managers import FetchError, Request, fetch
+from strata.session.secret_managers import FetchError, FetchRequest, fetch
 from tests.support.cli import Cli
 from tests.support.clouds import AWS_KEY, AWS_SECRET, NO_REAL_CLOUDS, REGION, json_service
 from tests.support.server import eventually, free_port, proxy_headers, write_notebook
@@ -53,7 +53,7 @@ def manager(monkeypatch):
 
 
 def fetched(routing, confined=False, **variables):
-    return fetch(Request(routing, variables, confined))
+    return fetch(FetchRequest(routing, variables, confined))
 
 
 def refusal(routing, **variables):

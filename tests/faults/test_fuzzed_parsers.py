@@ -14,7 +14,7 @@ from strata.notebook.annotations import _READERS, annotate, parse_annotations, w
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import LANGUAGES
 from strata.notebook.ws_payloads import CLIENT_PAYLOADS
-from strata.server.encoding import encode_frame
+from strata.server.broadcaster import encode_frame
 from strata.server.errors import error_frame
 
 QUICK = settings(max_examples=200, deadline=None, derandomize=True, database=None)

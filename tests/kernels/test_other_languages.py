@@ -62,7 +62,7 @@ async def test_output_streams_and_a_cancel_interrupts(study, install, mode):
     install("bash", BASH, "bash", interrupt_mode=mode)
     nb = await study({"a": "echo started; sleep 600"}, IN_BASH)
     heard = asyncio.Event()
-    nb.session.subscribe(lambda event: isinstance(event, ConsoleWritten) and heard.set())
+    nb.session.events.subscribe(lambda event: isinstance(event, ConsoleWritten) and heard.set())
     running = asyncio.ensure_future(nb.run("a"))
     await heard.wait()
     (kernel,) = nb.session.runner.kernels

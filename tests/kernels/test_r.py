@@ -110,7 +110,7 @@ async def test_plots_errors_variables_and_an_interrupt(study, r):
 
     added = await nb.session.cells.add('message("begun")\nSys.sleep(600)', "r")
     heard = asyncio.Event()
-    nb.session.subscribe(lambda event: isinstance(event, ConsoleWritten) and heard.set())
+    nb.session.events.subscribe(lambda event: isinstance(event, ConsoleWritten) and heard.set())
     running = asyncio.ensure_future(nb.run(added.id))
     await heard.wait()
     await nb.session.runs.cancel()

@@ -77,7 +77,7 @@ def by_url(tmp_path, monkeypatch):
 
 async def cancel_once_it_prints(nb, cell):
     heard = asyncio.Event()
-    nb.session.subscribe(lambda event: isinstance(event, ConsoleWritten) and heard.set())
+    nb.session.events.subscribe(lambda event: isinstance(event, ConsoleWritten) and heard.set())
     run = asyncio.ensure_future(nb.run(cell))
     await heard.wait()
     await nb.session.runs.cancel()

@@ -7,7 +7,7 @@ import pytest
 from tornado.httpclient import HTTPClientError
 from tornado.tcpclient import TCPClient
 
-from strata.server.logs import Formatter
+from strata.server.main import LogFormatter
 from tests.support.server import ok
 
 
@@ -93,7 +93,7 @@ async def test_logs_are_json_and_hold_no_secret_or_session_id(serve, caplog):
     await nb.put("/env", env={"API_KEY": "hunter2"})
     await nb.request("PUT", "/env", {"env": {"API_KEY": "hunter2\n"}}, params={"q": "hunter2"})
     ours = [record for record in caplog.records if record.name.startswith("strata")]
-    lines = [Formatter(as_json=True).format(record) for record in ours]
+    lines = [LogFormatter(as_json=True).format(record) for record in ours]
     assert [json.loads(line).get("status") for line in lines[-2:]] == [200, 422]
     assert not any("hunter2" in line or nb.id in line for line in lines)
 

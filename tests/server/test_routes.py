@@ -197,7 +197,7 @@ async def test_quiesce_stops_a_run_at_its_timeout_and_the_hold_expires(serve, ga
         assert (reply.status_code, reply.json()["detail"]["code"]) == (409, "NOTEBOOK_QUIESCED")
     assert ok(await api.http.post("/v1/projects/team/release"))["released"]
     await nb.post("/quiesce", max_hold_seconds=0.01)
-    await until(lambda: not api.hub.registry.holds.covering(nb.path))
+    await until(lambda: not api.context.registry.holds.is_held(nb.path))
     await nb.put("/timeout", timeout=5)
 
 

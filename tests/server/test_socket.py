@@ -152,7 +152,7 @@ async def test_a_setting_lets_an_abandoned_run_finish(serve, gate, finishes):
     api = serve(notebook_grace_seconds=0, notebook_finish_abandoned_runs=finishes)
     nb = await api.notebook({"a": "print('in', flush=True)\n" + gate.source})
     heard = []
-    nb.session.subscribe(lambda event: heard.append(type(event).__name__))
+    nb.session.events.subscribe(lambda event: heard.append(type(event).__name__))
     ws = await nb.connect()
     ws.send("cell_execute", cell_id="a")
     await ws.expect("cell_console")
@@ -174,7 +174,7 @@ async def test_a_client_that_stops_reading_is_dropped_and_slows_nobody(serve, mo
         f"Sec-WebSocket-Key: {base64.b64encode(os.urandom(16)).decode()}\r\n\r\n".encode()
     )
     await stalled.read_until(b"\r\n\r\n")
-    connections = nb.api.hub.channels[nb.id].connections
+    connections = nb.api.context.broadcasters[nb.id].connections
     stalled.io_loop.remove_handler(stalled.socket)  # So that not even Tornado reads ahead.
     ws = await nb.connect()
     assert len(connections) == 2
@@ -183,7 +183,7 @@ async def test_a_client_that_stops_reading_is_dropped_and_slows_nobody(serve, mo
         await ws.expect("dag_update")
         if len(connections) == 1:
             break
-    assert (len(connections), nb.api.hub.metrics.sockets_dropped) == (1, 1)
+    assert (len(connections), nb.api.context.metrics.sockets_dropped) == (1, 1)
     stalled.close()
 
 

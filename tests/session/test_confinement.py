@@ -4,7 +4,7 @@ import pytest
 
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import NotebookError
-from strata.session.confinement import check_confined
+from strata.session.state import check_confined
 from tests.support.folders import write_folder
 
 

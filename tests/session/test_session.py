@@ -25,7 +25,7 @@ def open_session(io_loop, tmp_path):
         sessions.append(session := Session(tmp_path / "study", SessionOptions(pool_size=0)))
         await session.open()
         session.heard = []
-        session.subscribe(session.heard.append)
+        session.events.subscribe(session.heard.append)
         return session
 
     yield open_
@@ -50,7 +50,7 @@ async def test_every_text_survives_edits_from_two_sides(open_session):
     session.cells.edit("a", "typed")
     (session.path / "cells" / "a.py").write_text("saved in an editor")
     session.cells.edit("a", "typed again")
-    kept = [version.source for version in session.disk.history.versions("a")]
+    kept = [version.source for version in session.document.history.versions("a")]
     assert sorted(kept) == ["first", "saved in an editor", "typed"]
 
 
@@ -74,7 +74,7 @@ async def test_our_own_writes_do_not_echo(open_session):
     session.cells.edit("a", "x = 1\r\n")
     await session.cells.add("y = 2")
     session.heard.clear()
-    assert session.reload() is None
+    assert session.document.reload() is None
     assert session.heard == []
 
 
@@ -105,7 +105,7 @@ async def test_a_cell_saved_while_it_runs_is_not_ready_afterwards(open_session, 
     with pytest.raises(NotebookBusy):
         session.runs.start_all()
     (session.path / "cells" / "a.py").write_text("print('newer')")
-    session.reload()
+    session.document.reload()
     gate.release()
     await run.task
     assert session.runner.state("a").status != "ready"

@@ -31,8 +31,8 @@ class Api:
             "rate_limit_enabled": False,
         }
         app = make_app(Settings(**defaults | settings))
-        self.hub = app.settings["hub"]
-        self.storage = self.hub.settings.notebook_storage_dir
+        self.context = app.settings["server"]
+        self.storage = self.context.settings.notebook_storage_dir
         listener, self.port = bind_unused_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.AsyncClient(base_url=self.url, timeout=PATIENCE, trust_env=False)
@@ -41,7 +41,7 @@ class Api:
         self._sockets = []
 
     async def stop(self):
-        await self.hub.registry.shut_down()
+        await self.context.registry.shut_down()
         for socket in self._sockets:
             socket.close()
         await self.http.aclose()
@@ -68,7 +68,7 @@ class OpenNotebook:
     def __init__(self, api, path, opened, headers):
         self.api, self.path, self.opened, self.headers = api, path, opened, headers
         self.id = opened["session_id"]
-        self.session = api.hub.channels[self.id].session
+        self.session = api.context.broadcasters[self.id].session
 
     async def request(self, method, route, body=None, **options):
         route = f"/{self.id}{route}"

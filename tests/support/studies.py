@@ -16,7 +16,7 @@ class Study:
     async def reopen(self, **options):
         await self.close()
         self.session = Session(self.path, SessionOptions(pool_size=0, **options))
-        self.session.subscribe(self._hear)
+        self.session.events.subscribe(self._hear)
         await self.session.open()
         return self
 

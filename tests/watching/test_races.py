@@ -10,7 +10,7 @@ import pytest
 
 from strata.notebook.errors import SourceConflict
 from strata.session.session import Session, SessionOptions
-from strata.session.watching.watcher import Watcher
+from strata.session.watching.watcher import SessionWatcher
 from tests.support import editors
 from tests.support.api import until
 from tests.support.folders import write_folder
@@ -26,7 +26,7 @@ async def test_no_version_is_lost(tmp_path, seed):
     rng = random.Random(seed)
     session = Session(write_folder(tmp_path / "nb", {"a": "first"}), SessionOptions(pool_size=0))
     await session.open()
-    session.feature(Watcher)
+    session.feature(SessionWatcher)
     path, loop, written = session.path / "cells/a.py", asyncio.get_running_loop(), {"first"}
     try:
         for turn in range(80):
@@ -50,5 +50,5 @@ async def test_no_version_is_lost(tmp_path, seed):
             await until(lambda: session.notebook.cell("a").source == path.read_text())
     finally:
         await session.close()
-    recoverable = {version.source for version in session.disk.history.versions("a")}
+    recoverable = {version.source for version in session.document.history.versions("a")}
     assert written - recoverable - {path.read_text()} == set()

@@ -92,6 +92,6 @@ async def _launch(
     lifeline.sendall(json.dumps(order).encode() + b"\n")
     process = KernelProcess(lifeline, Path(directory), key)
     loop = asyncio.get_running_loop()
-    process.on_death(lambda: loop.run_in_executor(None, child.wait))  # type: ignore[arg-type]
+    process.on_death(lambda: loop.run_in_executor(None, child.wait))
     await process.started(_START_SECONDS)
     return process

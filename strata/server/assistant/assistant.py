@@ -13,9 +13,9 @@ from strata.server.assistant.transcript import Transcript
 from strata.server.assistant.turn import Turn
 from strata.server.auth import Caller
 from strata.server.errors import EXPECTED
-from strata.server.routing import Call
+from strata.server.routing import RouteRequest
 from strata.session.errors import SessionError
-from strata.session.events import Abandoned, Event
+from strata.session.events import Abandoned
 from strata.session.session import Session
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Assistant:
         self._consent = Consent(session)
         self._turn: Turn | None = None
         self._task: asyncio.Task[None] | None = None
-        session.subscribe(self._hear)
+        session.events.subscribe(self._on_abandoned, Abandoned)
 
     def state(self) -> AssistantStatePayload:
         state = AssistantStatePayload(entries=list(self._transcript.entries), busy=bool(self._turn))
@@ -40,13 +40,13 @@ class Assistant:
             state.problem = str(error)
         return state
 
-    def ask(self, call: Call, author: str, text: str, cell_id: str | None) -> None:
-        """The turn has the scopes of `call`'s caller. `cell_id` is the cell that they are on."""
+    def ask(self, request: RouteRequest, author: str, text: str, cell_id: str | None) -> None:
+        """The turn has the scopes of `request`'s caller. `cell_id` is the cell that they are on."""
         if self._turn:
             raise SessionError("the assistant is still answering; stop it or wait for it first")
         self._transcript.add("user", text, author=author)
-        self._turn = turn = Turn(call, self._transcript, self._consent)
-        self._task = self._session.spawn(self._answer(turn, text, cell_id))
+        self._turn = turn = Turn(request, self._transcript, self._consent)
+        self._task = self._session.tasks.start(self._answer(turn, text, cell_id))
         self._task.add_done_callback(self._end_turn)
         self._transcript.tell(self.state())
 
@@ -77,7 +77,7 @@ class Assistant:
 
     def _end_turn(self, task: asyncio.Task[None]) -> None:
         self._turn = self._task = None
-        self._session.touch()
+        self._session.document.touch()
         if task.cancelled():
             self._transcript.add("notice", "Stopped.")
         self._transcript.tell(self.state())
@@ -92,6 +92,6 @@ class Assistant:
             options.models, options.inherited, variables, manifest.ai, confined=confined
         )
 
-    def _hear(self, event: Event) -> None:
-        if isinstance(event, Abandoned) and not self._session.options.finish_abandoned_runs:
-            self._session.spawn(self.stop())
+    def _on_abandoned(self, _: Abandoned) -> None:
+        if not self._session.options.finish_abandoned_runs:
+            self._session.tasks.start(self.stop())

@@ -13,12 +13,11 @@ from strata.notebook.ws_payloads import AssistantCode
 from strata.scheduler.statuses import CellFinished
 from strata.server.auth import Caller
 from strata.server.tools.running import Evaluate
-from strata.server.tools.tool import Arguments, OnCell, Tool
+from strata.server.tools.tool import Arguments, NotebookTool, OnCell
 from strata.session.errors import NotebookBusy, SessionError
-from strata.session.events import Event
 from strata.session.session import Session
 
-CellValidity = Literal["approved", "declined", "lapsed"]
+Decision = Literal["approved", "declined", "lapsed"]
 
 _DEFAULT_SECONDS = 120.0
 _UNAPPROVED = "unapproved_"  # And the part. Kept on disk, since the code outlives the session.
@@ -34,7 +33,7 @@ class Consent:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._pending: _Pending | None = None
-        session.subscribe(self._hear)
+        session.events.subscribe(self._on_cell_finished, CellFinished)
 
     @property
     def seconds(self) -> float:
@@ -48,9 +47,11 @@ class Consent:
         return given
 
     def note_written(self, cell_id: str, part: str) -> None:
-        self._session.memory.note(_UNAPPROVED + part, cell_id, True)
+        self._session.notes.set(_UNAPPROVED + part, cell_id, True)
 
-    def question(self, tool: Tool, given: Arguments, trusted: bool) -> list[AssistantCode] | None:
+    def question(
+        self, tool: NotebookTool, given: Arguments, trusted: bool
+    ) -> list[AssistantCode] | None:
         """The code to show a person first, or None if this step needs no approval.
 
         A run plans again after each cell, so any code that nobody has approved may come to run.
@@ -73,7 +74,7 @@ class Consent:
             code.insert(0, AssistantCode(cell_id=given.cell_id, part="expression", text=given.code))
         return code if code or not trusted else None
 
-    async def wait(self, entry_id: int, tool: Tool, code: list[AssistantCode]) -> CellValidity:
+    async def wait(self, entry_id: int, tool: NotebookTool, code: list[AssistantCode]) -> Decision:
         answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._pending = _Pending(entry_id, tool.scope, answer)
         try:
@@ -96,8 +97,8 @@ class Consent:
         caller.require(pending.scope)
         pending.answer.set_result(approved)
 
-    def _unapproved(self, target: str | None, tool: Tool) -> list[AssistantCode]:
-        recall, code = self._session.memory.recall, []
+    def _unapproved(self, target: str | None, tool: NotebookTool) -> list[AssistantCode]:
+        recall, code = self._session.notes.get, []
         for cell in self._session.notebook.cells:
             if cell.language != "markdown" and recall(_UNAPPROVED + "source", cell.id):
                 code.append(AssistantCode(cell_id=cell.id, part="source", text=cell.source))
@@ -107,10 +108,10 @@ class Consent:
         return code
 
     def _approve(self, cell_id: str, part: str) -> None:
-        if self._session.memory.recall(_UNAPPROVED + part, cell_id):
-            self._session.memory.note(_UNAPPROVED + part, cell_id, False)
+        if self._session.notes.get(_UNAPPROVED + part, cell_id):
+            self._session.notes.set(_UNAPPROVED + part, cell_id, False)
 
-    def _hear(self, event: Event) -> None:
+    def _on_cell_finished(self, event: CellFinished) -> None:
         """Whoever runs a cell has approved it. Its source cannot be edited while it runs."""
-        if isinstance(event, CellFinished) and event.result.outcome == "ok":
+        if event.result.outcome == "ok":
             self._approve(event.result.cell_id, "source")

@@ -10,7 +10,7 @@ from strata.ai.chat import Message
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.protocol.base import WireModel
 from strata.notebook.ws_payloads import AssistantEntry
-from strata.session.events import Announced
+from strata.session.events import Broadcast
 from strata.session.session import Session
 
 _MOST_ENTRIES = 500
@@ -41,7 +41,7 @@ class Transcript:
 
     def tell(self, payload: WireModel) -> None:
         """It holds what `evaluate` gave, which a reader has no other way to see."""
-        self._session.emit(Announced(payload, for_runners=True))
+        self._session.events.emit(Broadcast(payload, needs_execute_scope=True))
 
     def clear(self) -> None:
         self.entries.clear()
@@ -64,4 +64,4 @@ class Transcript:
 
 
 def _size(message: Message) -> int:
-    return len(message.text) + sum(len(call.arguments) for call in message.calls)
+    return len(message.text) + sum(len(each.arguments) for each in message.calls)

@@ -17,10 +17,10 @@ from strata.notebook.ws_payloads import AssistantEntry
 from strata.server.assistant.consent import Consent
 from strata.server.assistant.transcript import Transcript
 from strata.server.errors import EXPECTED, HttpError
-from strata.server.routing import Call
+from strata.server.routing import RouteRequest
 from strata.server.tools import GUIDE, TOOLS
 from strata.server.tools.reading import overview
-from strata.server.tools.tool import Answer, Tool, Use, refusal
+from strata.server.tools.tool import NotebookTool, ToolContext, ToolResult, refusal
 
 MOST_STEPS = 40
 
@@ -28,33 +28,33 @@ _ROLE = """\
 You are the assistant in a Strata notebook. Do what the user asks with the tools, check your work \
 by running it, and answer briefly in Markdown. Some steps wait for the user's approval; if one is \
 declined, do not look for another way to do it. You cannot see pictures."""
-_NOT_DONE = Answer({"refused": "The turn ended before this step did. It may be partly done."})
+_NOT_DONE = ToolResult({"refused": "The turn ended before this step did. It may be partly done."})
 _VERDICTS = {
-    "declined": Answer({"refused": "The user declined this step."}),
-    "lapsed": Answer({"refused": "Nobody approved this step in time, so it was not done."}),
+    "declined": ToolResult({"refused": "The user declined this step."}),
+    "lapsed": ToolResult({"refused": "Nobody approved this step in time, so it was not done."}),
 }
 _OWN_TOOLS = {name: tool for name, tool in TOOLS.items() if tool.needs_session}
 
 
 class Turn:
-    def __init__(self, call: Call, transcript: Transcript, consent: Consent) -> None:
-        self._call = call
+    def __init__(self, request: RouteRequest, transcript: Transcript, consent: Consent) -> None:
+        self._request = request
         self._transcript = transcript
         self._consent = consent
-        self._uses: list[Use] = []
+        self._contexts: list[ToolContext] = []
 
     async def take(self, endpoint: Endpoint, text: str, cell_id: str | None) -> None:
         """Raises `ModelError`. However it ends, every call in the transcript has its answer."""
-        call, messages, use = self._call, self._transcript.messages, self._use()
-        call.session.reload()
-        notebook = Answer(use.redactor.data(overview(use) | {"selected_cell": cell_id}))
+        request, messages, ctx = self._request, self._transcript.messages, self._new_context()
+        request.session.document.reload()
+        notebook = ToolResult(ctx.redactor.data(overview(ctx) | {"selected_cell": cell_id}))
         system = f"{_ROLE}\n\n{GUIDE}\n\nThe notebook, as of the latest request:\n{notebook.text}"
-        tools = [_offered(tool) for tool in _OWN_TOOLS.values() if call.caller.has(tool.scope)]
-        messages.append(Message("user", use.redactor.text(text)))
+        tools = [_offered(tool) for tool in _OWN_TOOLS.values() if request.caller.has(tool.scope)]
+        messages.append(Message("user", ctx.redactor.text(text)))
         for _ in range(MOST_STEPS):
-            if not call.hub.authenticator.still_valid(call.caller):
+            if not request.server.authenticator.still_valid(request.caller):
                 raise HttpError(401, "The API key that asked has been revoked or has expired.")
-            call.session.touch()
+            request.session.document.touch()
             asked = Chat(self._transcript.trimmed(), endpoint.max_tokens, system, tools=tools)
             reply = await self._reply(endpoint, asked)
             if reply.text.strip() or reply.calls:
@@ -71,14 +71,16 @@ class Turn:
         self._transcript.add("notice", f"Paused after {MOST_STEPS} steps. Ask it to go on.")
 
     async def stop_work(self) -> None:
-        for use in self._uses:
-            for stop in use.stoppers:
+        for ctx in self._contexts:
+            for stop in ctx.cancellers:
                 await stop()
 
-    def _use(self) -> Use:
-        author = self._call.caller.identity("assistant")
-        self._uses.append(use := Use(self._call, author, "agent", self._consent.note_written))
-        return use
+    def _new_context(self) -> ToolContext:
+        author = self._request.caller.identity("assistant")
+        self._contexts.append(
+            ctx := ToolContext(self._request, author, "agent", self._consent.note_written)
+        )
+        return ctx
 
     async def _reply(self, endpoint: Endpoint, asked: Chat) -> ChatReply:
         entry: AssistantEntry | None = None
@@ -97,7 +99,7 @@ class Turn:
             raise ModelError(f"The reply broke off ({reply.reason or 'its stream ended early'}).")
         return reply
 
-    async def _step(self, asked: ToolCall, endpoint: Endpoint) -> Answer:
+    async def _step(self, asked: ToolCall, endpoint: Endpoint) -> ToolResult:
         given = _arguments(asked)
         about = {key: str(given[key]) for key in ("cell_id", "package") if given and given.get(key)}
         entry = self._transcript.add("tool", asked.name, status="running", **about)
@@ -114,20 +116,20 @@ class Turn:
 
     async def _attempt(
         self, name: str, given: dict[str, Any] | None, entry: AssistantEntry, endpoint: Endpoint
-    ) -> Answer:
+    ) -> ToolResult:
         if (tool := _OWN_TOOLS.get(name)) is None:
-            return Answer({"refused": f"No such tool. The tools are: {', '.join(_OWN_TOOLS)}"})
+            return ToolResult({"refused": f"No such tool. The tools are: {', '.join(_OWN_TOOLS)}"})
         if given is None:
-            return Answer({"refused": "The arguments must be one JSON object."})
-        use, consent, given = (
-            self._use(),
+            return ToolResult({"refused": "The arguments must be one JSON object."})
+        ctx, consent, given = (
+            self._new_context(),
             self._consent,
-            given | {"session_id": self._call.session_id},
+            given | {"session_id": self._request.session_id},
         )
         try:
-            code = consent.question(tool, tool.admit(use, given), endpoint.trusted)
+            code = consent.question(tool, tool.admit(ctx, given), endpoint.trusted)
         except EXPECTED as error:
-            return refusal(use, error)
+            return refusal(ctx, error)
         if code is not None:
             self._transcript.change(
                 entry, status="waiting", code=code, wait_seconds=consent.seconds
@@ -136,11 +138,11 @@ class Turn:
                 entry.status = verdict
                 return _VERDICTS[verdict]
             self._transcript.change(entry, status="running")
-        return await tool.invoke(use, given)
+        return await tool.invoke(ctx, given)
 
 
 @cache
-def _offered(tool: Tool) -> chat.ToolSpec:
+def _offered(tool: NotebookTool) -> chat.ToolSpec:
     """Without `session_id`: the assistant has one notebook, and can reach no other."""
     schema: Mapping[str, Any] = tool.schema | {
         "properties": {k: v for k, v in tool.schema["properties"].items() if k != "session_id"},
@@ -149,14 +151,14 @@ def _offered(tool: Tool) -> chat.ToolSpec:
     return chat.ToolSpec(tool.name, tool.description, schema)
 
 
-def _arguments(call: ToolCall) -> dict[str, Any] | None:
+def _arguments(tool_call: ToolCall) -> dict[str, Any] | None:
     try:
-        given = json.loads(call.arguments or "{}")
+        given = json.loads(tool_call.arguments or "{}")
     except (ValueError, RecursionError):
         return None
     return given if isinstance(given, dict) else None
 
 
-def _replayable(call: ToolCall) -> ToolCall:
+def _replayable(tool_call: ToolCall) -> ToolCall:
     """Providers reject a conversation that holds a call whose arguments are not JSON."""
-    return call if _arguments(call) else replace(call, arguments="{}")
+    return tool_call if _arguments(tool_call) else replace(tool_call, arguments="{}")

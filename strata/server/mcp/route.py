@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from strata.server.errors import HttpError
-from strata.server.routing import Call, Route, WithStatus
+from strata.server.routing import Route, RouteRequest, WithStatus
 
 MISSING_SDK = "MCP needs the mcp package. Install Strata with its `mcp` extra."
 
@@ -16,12 +16,12 @@ def has_sdk() -> bool:
     return find_spec("mcp") is not None
 
 
-async def serve(call: Call, body: bytes) -> WithStatus:
-    if not call.hub.settings.mcp_enabled:
+async def serve(request: RouteRequest, body: bytes) -> WithStatus:
+    if not request.server.settings.mcp_enabled:
         raise HttpError(404, "MCP is off; start the server with STRATA_MCP_ENABLED=true")
     # Importing the SDK takes a second.
-    transport = await asyncio.to_thread(import_module, "strata.server.mcp.over_http")
-    return await transport.exchange(call, body)
+    transport = await asyncio.to_thread(import_module, "strata.server.mcp.service")
+    return await transport.exchange(request, body)
 
 
 # It needs no scope, since each tool names its own.

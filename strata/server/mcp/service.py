@@ -1,37 +1,40 @@
-"""The tool table as an MCP server."""
+"""The tool table as an MCP server, and its transport over HTTP."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, MutableMapping
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 from mcp import types
 from mcp.server import Server, ServerRequestContext
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from pydantic import TypeAdapter
 
 from strata.notebook.protocol import Scope
 from strata.notebook.protocol.base import Author
-from strata.server.routing import Call
+from strata.server.routing import MAX_BODY_BYTES, Download, RouteRequest, WithStatus
 from strata.server.tools import GUIDE, TOOLS
-from strata.server.tools.tool import Answer, Tool, Use
+from strata.server.tools.tool import NotebookTool, ToolContext, ToolResult
 
 AUTHOR_HEADER = "X-Strata-Author"
 
 _VERSION = version("strata-jupyter")
 _AUTHOR = TypeAdapter(Author)
+Message = MutableMapping[str, Any]
 
 
 def make_server(**handlers: Callable[..., Any]) -> Server[Any]:
     return Server("strata", version=_VERSION, instructions=GUIDE, **handlers)  # type: ignore[call-overload]
 
 
-def server_for(call: Call) -> Server[Any]:
+def server_for(request: RouteRequest) -> Server[Any]:
     """It lists the tools that this caller's scopes allow."""
 
     async def list_tools(*_: object) -> types.ListToolsResult:
-        allowed = [tool for tool in TOOLS.values() if call.caller.has(tool.scope)]
+        allowed = [tool for tool in TOOLS.values() if request.caller.has(tool.scope)]
         return types.ListToolsResult(tools=list(map(_listed, allowed)))
 
     async def call_tool(
@@ -41,10 +44,12 @@ def server_for(call: Call) -> Server[Any]:
             known = ", ".join(TOOLS)
             return failure(f"there is no tool {asked.name[:100]!r}. The tools are: {known}")
         client = client_of(context)
-        named = call.headers.get(AUTHOR_HEADER) or (client.name if client else "")
-        use = Use(call, call.caller.identity(_AUTHOR.validate_python(named) or "agent"), "mcp")
-        answer = await TOOLS[asked.name].invoke(use, asked.arguments or {})
-        pictures = [types.ImageContent(data=p.base64, mime_type=p.media_type) for p in use.pictures]
+        named = request.headers.get(AUTHOR_HEADER) or (client.name if client else "")
+        ctx = ToolContext(
+            request, request.caller.identity(_AUTHOR.validate_python(named) or "agent"), "mcp"
+        )
+        answer = await TOOLS[asked.name].invoke(ctx, asked.arguments or {})
+        pictures = [types.ImageContent(data=p.base64, mime_type=p.media_type) for p in ctx.pictures]
         content: list[types.ContentBlock] = [types.TextContent(text=answer.text), *pictures]
         return types.CallToolResult(content=content, is_error=answer.failed)
 
@@ -58,12 +63,12 @@ def client_of(context: ServerRequestContext[Any]) -> types.Implementation | None
 
 
 def failure(message: str) -> types.CallToolResult:
-    text = Answer({"refused": message}).text
+    text = ToolResult({"refused": message}).text
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
 
 
 @cache
-def _listed(tool: Tool) -> types.Tool:
+def _listed(tool: NotebookTool) -> types.Tool:
     hints = types.ToolAnnotations(
         read_only_hint=tool.scope is Scope.READ,
         destructive_hint=tool.risk is not None,
@@ -72,3 +77,29 @@ def _listed(tool: Tool) -> types.Tool:
     return types.Tool(
         name=tool.name, description=tool.description, input_schema=tool.schema, annotations=hints
     )
+
+
+async def exchange(request: RouteRequest, body: bytes) -> WithStatus:
+    incoming: asyncio.Queue[Message] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body, "more_body": False})
+    sent: list[Message] = []
+
+    async def send(message: Message) -> None:
+        sent.append(message)
+
+    headers = [
+        (k.lower().encode(), v.encode("latin-1", "replace")) for k, v in request.headers.items()
+    ]
+    scope = {"type": "http", "method": "POST", "path": "/mcp", "query_string": b""}
+    manager = StreamableHTTPSessionManager(
+        server_for(request),
+        json_response=True,
+        stateless=True,
+        max_request_body_size=MAX_BODY_BYTES,
+    )
+    async with manager.run():
+        await manager.handle_request(scope | {"headers": headers}, incoming.get, send)
+    start, *parts = sent
+    media_type = dict(start["headers"]).get(b"content-type", b"application/json").decode()
+    content = b"".join(part.get("body", b"") for part in parts)
+    return WithStatus(start["status"], Download(content, media_type))

@@ -15,130 +15,141 @@ from strata.notebook.protocol.base import CellStatus, RunMode
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.protocol.state import DagView
 from strata.server.errors import HttpError
-from strata.server.routing import Call, Download
-from strata.session.tables.finding import ARROW_STREAM, Tables
-from strata.session.views import kinds
+from strata.server.routing import Download, RouteRequest
+from strata.session.tables.lookup import ARROW_STREAM, TableLookup
+from strata.session.views import runs as run_views
 
 _MAX_VERSIONS = 500
 
 
-def list_cells(call: Call) -> replies.CellsReply:
+def list_cells(request: RouteRequest) -> replies.CellsReply:
     """Every cell, in order"""
-    call.session.reload()
-    notebook_id = call.session.notebook.manifest.notebook_id
-    return replies.CellsReply(notebook_id=notebook_id, cells=call.views.cells())
+    request.session.document.reload()
+    notebook_id = request.session.notebook.manifest.notebook_id
+    return replies.CellsReply(notebook_id=notebook_id, cells=request.views.cells())
 
 
-def dag(call: Call) -> DagView:
+def dag(request: RouteRequest) -> DagView:
     """Which cells need which"""
-    call.session.reload()
-    return call.views.dag()
+    request.session.document.reload()
+    return request.views.dag()
 
 
-async def add(call: Call, body: requests.AddCellRequest) -> CellView:
+async def add(request: RouteRequest, body: requests.AddCellRequest) -> CellView:
     """Add a cell, by default last"""
-    cell = await call.session.cells.add(
+    cell = await request.session.cells.add(
         body.source,
         body.language,
         after=body.after_cell_id,
         before=body.before_cell_id,
         file=body.file,
-        author=call.caller.identity(body.author),
+        author=request.caller.identity(body.author),
     )
-    return call.views.cell(cell.id)
+    return request.views.cell(cell.id)
 
 
-def edit(call: Call, body: requests.EditCellRequest, cell_id: str) -> replies.EditCellReply:
+def edit(
+    request: RouteRequest, body: requests.EditCellRequest, cell_id: str
+) -> replies.EditCellReply:
     """Save a cell's source"""
-    author = call.caller.identity(body.author)
-    call.session.cells.edit(
+    author = request.caller.identity(body.author)
+    request.session.cells.edit(
         cell_id, body.source, author, force=body.force, base_hash=body.base_hash
     )
-    cells = call.views.cells()
-    cell = cells[call.session.notebook.positions[cell_id]]
-    return replies.EditCellReply(cell=cell, dag=call.views.dag(), cells=cells)
+    cells = request.views.cells()
+    cell = cells[request.session.notebook.positions[cell_id]]
+    return replies.EditCellReply(cell=cell, dag=request.views.dag(), cells=cells)
 
 
-async def delete(call: Call, cell_id: str) -> replies.DeleteCellReply:
+async def delete(request: RouteRequest, cell_id: str) -> replies.DeleteCellReply:
     """Delete a cell. Its source stays in the history"""
-    await call.session.cells.delete(cell_id)
-    groups = call.views.variant_groups()
+    await request.session.cells.delete(cell_id)
+    groups = request.views.variant_groups()
     return replies.DeleteCellReply(
         message="Cell deleted",
         cell_id=cell_id,
-        cells=call.views.cells(),
+        cells=request.views.cells(),
         variant_groups=groups,
-        dag=replies.GraphWithVariants(**call.views.graph.fields, variant_groups=groups),
+        dag=replies.GraphWithVariants(**request.views.graph.fields, variant_groups=groups),
     )
 
 
-async def reorder(call: Call, body: requests.ReorderRequest) -> replies.CellsReply:
+async def reorder(request: RouteRequest, body: requests.ReorderRequest) -> replies.CellsReply:
     """Put these cells first, in this order"""
-    await call.session.cells.reorder(body.cell_ids)
-    return list_cells(call)
+    await request.session.cells.reorder(body.cell_ids)
+    return list_cells(request)
 
 
-async def set_language(call: Call, body: requests.LanguageRequest, cell_id: str) -> CellView:
+async def set_language(
+    request: RouteRequest, body: requests.LanguageRequest, cell_id: str
+) -> CellView:
     """Change a cell's kind"""
-    await call.session.cells.set_language(cell_id, body.language)
-    return call.views.cell(cell_id)
+    await request.session.cells.set_language(cell_id, body.language)
+    return request.views.cell(cell_id)
 
 
-async def set_tests(call: Call, body: requests.TestsRequest, cell_id: str) -> CellView:
+async def set_tests(request: RouteRequest, body: requests.TestsRequest, cell_id: str) -> CellView:
     """Save a cell's tests. A blank source deletes them"""
-    await call.session.cells.set_tests(cell_id, body.source)
-    return call.views.cell(cell_id)
+    await request.session.cells.set_tests(cell_id, body.source)
+    return request.views.cell(cell_id)
 
 
-async def history(call: Call, query: requests.HistoryQuery) -> replies.HistoryReply:
+async def history(request: RouteRequest, query: requests.HistoryQuery) -> replies.HistoryReply:
     """Sources that were overwritten or deleted, newest first"""
     versions = await asyncio.to_thread(
-        call.session.disk.history.versions, query.cell_id, _MAX_VERSIONS
+        request.session.document.history.versions, query.cell_id, _MAX_VERSIONS
     )
     return replies.HistoryReply(versions=[replies.SourceVersion(**asdict(v)) for v in versions])
 
 
-async def execute(call: Call, query: requests.ExecuteQuery, cell_id: str) -> replies.ExecuteReply:
+async def execute(
+    request: RouteRequest, query: requests.ExecuteQuery, cell_id: str
+) -> replies.ExecuteReply:
     """Run a cell and what it needs, and answer when the run ends
 
     The answer is 200 even if the cell failed.
     """
     if query.mode not in get_args(RunMode):
         raise InvalidEdit("the mode is normal, rerun or force")
-    results = await call.session.runs.run_cell(cell_id, cast(RunMode, query.mode))
-    return call.views.results.execution(cell_id, results)
+    results = await request.session.runs.run_cell(cell_id, cast(RunMode, query.mode))
+    return request.views.results.execution(cell_id, results)
 
 
-async def cancel(call: Call, cell_id: str) -> replies.CancelReply:
+async def cancel(request: RouteRequest, cell_id: str) -> replies.CancelReply:
     """Stop the run that this cell is the target or the current cell of"""
-    cancelled = await call.session.runs.cancel(cell_id)
-    exists = cell_id in call.session.notebook.positions
-    status: CellStatus = call.session.runner.state(cell_id).status if exists else "idle"
+    cancelled = await request.session.runs.cancel(cell_id)
+    exists = cell_id in request.session.notebook.positions
+    status: CellStatus = request.session.runner.state(cell_id).status if exists else "idle"
     return replies.CancelReply(cell_id=cell_id, cancelled=cancelled, status=status)
 
 
 def iterations(
-    call: Call, query: requests.IterationsQuery, cell_id: str
+    request: RouteRequest, query: requests.IterationsQuery, cell_id: str
 ) -> replies.IterationsReply:
     """The stored passes of a loop's last run"""
-    return kinds.iterations(call.session, cell_id, query.variable)
+    return run_views.iterations(request.session, cell_id, query.variable)
 
 
-async def output_blob(call: Call, query: requests.BlobQuery, cell_id: str, index: str) -> Download:
+async def output_blob(
+    request: RouteRequest, query: requests.BlobQuery, cell_id: str, index: str
+) -> Download:
     """The bytes of one display. A negative index counts from the end"""
     if not re.fullmatch(r"-?[0-9]{1,9}", index):
         fault = {"type": "int_parsing", "loc": ["path", "index"], "msg": "It must be an integer"}
         raise HttpError(422, [fault | {"input": index[:100]}])
     table = None
     if query.mime in (None, ARROW_STREAM):
-        table = await call.session.feature(Tables).arrow_stream(cell_id, int(index))
-    content, media_type, position = table or call.views.output_item(cell_id, int(index), query.mime)
+        table = await request.session.feature(TableLookup).arrow_stream(cell_id, int(index))
+    content, media_type, position = table or request.views.output_item(
+        cell_id, int(index), query.mime
+    )
     return Download(content, media_type, headers={"X-Strata-Output-Index": str(position)})
 
 
-async def picture(call: Call, query: requests.PictureQuery) -> Download:
+async def picture(request: RouteRequest, query: requests.PictureQuery) -> Download:
     """A picture file in the notebook's folder or its working folder"""
-    call.session.check_confined()  # The working folder may have become a link since the last load.
-    if found := await asyncio.to_thread(local_picture, call.session.notebook, query.path):
+    # The working folder may have become a link since the last load.
+    request.session.document.check_confined()
+    if found := await asyncio.to_thread(local_picture, request.session.notebook, query.path):
         return Download(*found)
     raise NotFound("this notebook has no such picture")

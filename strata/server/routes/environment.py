@@ -9,24 +9,24 @@ from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.environment import EnvInfo, OperationLog
 from strata.server.errors import HttpError
 from strata.server.routes.lifecycle import offered_python
-from strata.server.routing import Call, Download, WithStatus
+from strata.server.routing import Download, RouteRequest, WithStatus
 from strata.session.environment import EnvironmentChange
 from strata.session.views.environment import dependency_views
 
 ImportRequest = requests.JobRequest | requests.RequirementsRequest | requests.EnvironmentYamlRequest
 
 
-def info(call: Call) -> EnvInfo:
+def info(request: RouteRequest) -> EnvInfo:
     """The environment, its jobs, and its declared and locked packages"""
-    return EnvInfo(**call.views.environment.info())
+    return EnvInfo(**request.views.environment.info())
 
 
-def current_job(call: Call) -> replies.JobReply:
+def current_job(request: RouteRequest) -> replies.JobReply:
     """The running job, else the latest finished one"""
-    return replies.JobReply(**call.views.environment.info(), cells=call.views.cells())
+    return replies.JobReply(**request.views.environment.info(), cells=request.views.cells())
 
 
-def start_job(call: Call, body: requests.JobRequest) -> replies.JobAccepted:
+def start_job(request: RouteRequest, body: requests.JobRequest) -> replies.JobAccepted:
     """Start a job. Its outcome arrives as frames"""
     sources = (body.requirements is not None) + (body.environment_yaml is not None)
     if (body.package is not None) != (body.action in ("add", "remove")):
@@ -36,48 +36,49 @@ def start_job(call: Call, body: requests.JobRequest) -> replies.JobAccepted:
     _check_package(body.package)
     is_import = body.action == "import"
     return _start(
-        call, _import(call, body) if is_import else EnvironmentChange(body.action, body.package)
+        request,
+        _import(request, body) if is_import else EnvironmentChange(body.action, body.package),
     )
 
 
 async def set_python(
-    call: Call, body: requests.PythonVersionRequest
+    request: RouteRequest, body: requests.PythonVersionRequest
 ) -> replies.JobAccepted | WithStatus:
     """Start a job that moves the notebook to another Python"""
-    version = await offered_python(call, body.python_version)
-    now = current_job(call)
+    version = await offered_python(request, body.python_version)
+    now = current_job(request)
     if version != now.environment.requested_python_version:
-        return _start(call, EnvironmentChange("change_python", python_version=version))
+        return _start(request, EnvironmentChange("change_python", python_version=version))
     reason = "already_at_requested_version"
     return WithStatus(200, replies.JobAccepted(**vars(now), accepted=False, reason=reason))
 
 
-async def add_dependency(call: Call, body: requests.PackageRequest) -> replies.EnvChange:
+async def add_dependency(request: RouteRequest, body: requests.PackageRequest) -> replies.EnvChange:
     """Add a package, and wait"""
     _check_package(body.package)
-    return await _apply(call, EnvironmentChange("add", body.package))
+    return await _apply(request, EnvironmentChange("add", body.package))
 
 
-async def remove_dependency(call: Call, package: str) -> replies.EnvChange:
+async def remove_dependency(request: RouteRequest, package: str) -> replies.EnvChange:
     """Remove a package, and wait"""
-    return await _apply(call, EnvironmentChange("remove", package))
+    return await _apply(request, EnvironmentChange("remove", package))
 
 
-async def sync(call: Call) -> replies.EnvChange:
+async def sync(request: RouteRequest) -> replies.EnvChange:
     """Bring the environment in line with pyproject.toml, and wait"""
-    return await _apply(call, EnvironmentChange("sync"))
+    return await _apply(request, EnvironmentChange("sync"))
 
 
-async def import_dependencies(call: Call, body: ImportRequest) -> replies.EnvChange:
+async def import_dependencies(request: RouteRequest, body: ImportRequest) -> replies.EnvChange:
     """Replace the declared packages with this file's, and wait"""
-    return await _apply(call, _import(call, body))
+    return await _apply(request, _import(request, body))
 
 
-def preview_import(call: Call, body: ImportRequest) -> replies.ImportPreview:
+def preview_import(request: RouteRequest, body: ImportRequest) -> replies.ImportPreview:
     """What importing this file would change"""
-    preview = _preview(call, body)
+    preview = _preview(request, body)
     return replies.ImportPreview(
-        **call.views.environment.info(),
+        **request.views.environment.info(),
         preview_dependencies=dependency_views(preview.dependencies),
         additions=dependency_views(preview.additions),
         removals=dependency_views(preview.removals),
@@ -88,9 +89,9 @@ def preview_import(call: Call, body: ImportRequest) -> replies.ImportPreview:
     )
 
 
-def export_requirements(call: Call) -> Download:
+def export_requirements(request: RouteRequest) -> Download:
     """The declared packages, as requirements.txt"""
-    text = dependencies.export_requirements(call.session.path)
+    text = dependencies.export_requirements(request.session.path)
     return Download(text.encode(), "text/plain; charset=utf-8", "requirements.txt")
 
 
@@ -103,29 +104,31 @@ def _check_package(package: str | None) -> None:
         raise HttpError(422, [fault | {"input": package}]) from None
 
 
-def _preview(call: Call, body: ImportRequest) -> dependencies.ImportPreview:
+def _preview(request: RouteRequest, body: ImportRequest) -> dependencies.ImportPreview:
     if (text := getattr(body, "requirements", None)) is not None:
-        return dependencies.preview_requirements(call.session.path, text)
-    return dependencies.preview_environment_yaml(call.session.path, dict(body)["environment_yaml"])
+        return dependencies.preview_requirements(request.session.path, text)
+    return dependencies.preview_environment_yaml(
+        request.session.path, dict(body)["environment_yaml"]
+    )
 
 
-def _import(call: Call, body: ImportRequest) -> EnvironmentChange:
-    preview = _preview(call, body)
+def _import(request: RouteRequest, body: ImportRequest) -> EnvironmentChange:
+    preview = _preview(request, body)
     return EnvironmentChange("import", requirements=preview.requirements, warnings=preview.warnings)
 
 
-def _start(call: Call, change: EnvironmentChange) -> replies.JobAccepted:
-    call.session.environment.start(change)
-    return replies.JobAccepted(**vars(current_job(call)))
+def _start(request: RouteRequest, change: EnvironmentChange) -> replies.JobAccepted:
+    request.session.environment.start(change)
+    return replies.JobAccepted(**vars(current_job(request)))
 
 
-async def _apply(call: Call, change: EnvironmentChange) -> replies.EnvChange:
-    environment = call.session.environment
+async def _apply(request: RouteRequest, change: EnvironmentChange) -> replies.EnvChange:
+    environment = request.session.environment
     before = environment.current
     job = await environment.run(change)
     is_import = change.action == "import"
     return replies.EnvChange(
-        **vars(current_job(call)),
+        **vars(current_job(request)),
         lockfile_changed=job.lockfile_changed,
         stale_cell_count=job.stale_cell_count,
         stale_cell_ids=job.stale_cell_ids,

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol import replies, requests
-from strata.server.routing import Call, Download
+from strata.server.routing import Download, RouteRequest
 from strata.session.cell_tests import CellTests
-from strata.session.tables.finding import Tables, in_thread
+from strata.session.tables.lookup import TableLookup, in_thread
 
 _MAX_PAGE_ROWS = 500
 _MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "parquet": "application/vnd.apache.parquet"}
 
 
-async def page(call: Call, query: requests.TablePageQuery, cell_id: str) -> replies.TablePage:
+async def page(
+    request: RouteRequest, query: requests.TablePageQuery, cell_id: str
+) -> replies.TablePage:
     """Rows of a displayed table or a stored variable"""
-    table = await call.session.feature(Tables).find(cell_id, query.artifact_uri)
+    table = await request.session.feature(TableLookup).find(cell_id, query.artifact_uri)
     reply = replies.TablePage(
         cell_id=cell_id,
         artifact_uri=query.artifact_uri,
@@ -30,9 +32,11 @@ async def page(call: Call, query: requests.TablePageQuery, cell_id: str) -> repl
     return reply
 
 
-async def summary(call: Call, query: requests.ArtifactQuery, cell_id: str) -> replies.TableSummary:
+async def summary(
+    request: RouteRequest, query: requests.ArtifactQuery, cell_id: str
+) -> replies.TableSummary:
     """Each column's type, nulls, distinct values and range"""
-    table = await call.session.feature(Tables).find(cell_id, query.artifact_uri)
+    table = await request.session.feature(TableLookup).find(cell_id, query.artifact_uri)
     reply = replies.TableSummary(
         cell_id=cell_id, artifact_uri=query.artifact_uri, pageable=table is not None
     )
@@ -41,16 +45,16 @@ async def summary(call: Call, query: requests.ArtifactQuery, cell_id: str) -> re
     return reply
 
 
-async def export(call: Call, query: requests.TableExportQuery, cell_id: str) -> Download:
+async def export(request: RouteRequest, query: requests.TableExportQuery, cell_id: str) -> Download:
     """Every row of a view, as CSV or Parquet"""
-    table = await call.session.feature(Tables).find(cell_id, query.artifact_uri)
+    table = await request.session.feature(TableLookup).find(cell_id, query.artifact_uri)
     if table is None:
         raise InvalidEdit("this artifact is not a table")
     content = await in_thread(table.export, query.fmt, query)
     return Download(content, _MEDIA_TYPES[query.fmt], f"{cell_id}.{query.fmt}")
 
 
-async def run_tests(call: Call, cell_id: str) -> replies.TestsReply:
+async def run_tests(request: RouteRequest, cell_id: str) -> replies.TestsReply:
     """Run a cell's tests, and the cell first unless it is ready"""
-    result = await call.session.feature(CellTests).run(cell_id)
+    result = await request.session.feature(CellTests).run(cell_id)
     return replies.TestsReply(cell_id=cell_id, **vars(result))

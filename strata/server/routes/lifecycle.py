@@ -13,20 +13,20 @@ from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Config, Opened
 from strata.notebook.scaffold import create_notebook
-from strata.server.channel import Channel
-from strata.server.routing import Call
+from strata.server.broadcaster import Broadcaster
+from strata.server.routing import RouteRequest
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import EnvironmentBusy, Forbidden
 
 
-async def config(call: Call) -> Config:
+async def config(request: RouteRequest) -> Config:
     """What this server offers the caller"""
-    return await call.hub.config(call.caller)
+    return await request.server.config(request.caller)
 
 
-async def discover(call: Call) -> replies.DiscoverReply:
+async def discover(request: RouteRequest) -> replies.DiscoverReply:
     """List the notebooks in the caller's folder, newest first"""
-    root = call.library.root
+    root = request.storage.root
     notebooks = [
         replies.DiscoveredNotebook(
             path=str(found.path),
@@ -39,30 +39,32 @@ async def discover(call: Call) -> replies.DiscoverReply:
     return replies.DiscoverReply(root=str(root), notebooks=notebooks)
 
 
-def validate_recents(call: Call, body: requests.RecentsRequest) -> replies.RecentsReply:
+def validate_recents(request: RouteRequest, body: requests.RecentsRequest) -> replies.RecentsReply:
     """Keep the paths that are still notebooks"""
-    return replies.RecentsReply(valid=call.library.notebooks_among(body.paths))
+    return replies.RecentsReply(valid=request.storage.notebooks_among(body.paths))
 
 
-async def open_notebook(call: Call, body: requests.PathRequest) -> Opened:
+async def open_notebook(request: RouteRequest, body: requests.PathRequest) -> Opened:
     """Open a notebook, and wait for its environment
 
     A notebook that the caller has open already gives the same session, read from disk again.
     """
-    channel = await call.hub.attach(call.library.resolve(body.path), call.caller)
-    await channel.session.open()
-    return Opened(**await opened_fields(call, channel))
+    broadcaster = await request.server.open_session(
+        request.storage.resolve(body.path), request.caller
+    )
+    await broadcaster.session.open()
+    return Opened(**await opened_fields(request, broadcaster))
 
 
-async def create(call: Call, body: requests.CreateRequest) -> Opened:
+async def create(request: RouteRequest, body: requests.CreateRequest) -> Opened:
     """Create a notebook and open it, while its environment is still being made"""
-    target = call.library.place_for(body.parent_path, body.name)
-    version = await offered_python(call, body.python_version)
-    create_notebook(target.parent, body.name, version, owner(call), body.starter_cell)
-    return Opened(**await open_new(call, target))
+    target = request.storage.path_for_new(body.parent_path, body.name)
+    version = await offered_python(request, body.python_version)
+    create_notebook(target.parent, body.name, version, owner(request), body.starter_cell)
+    return Opened(**await open_new(request, target))
 
 
-def list_sessions(call: Call) -> replies.SessionsReply:
+def list_sessions(request: RouteRequest) -> replies.SessionsReply:
     """List the open sessions"""
     sessions = [
         replies.SessionSummary(
@@ -73,101 +75,105 @@ def list_sessions(call: Call) -> replies.SessionsReply:
             created_at=session.notebook.manifest.created_at,
             updated_at=session.notebook.manifest.updated_at,
         )
-        for session in call.hub.registry.under()
+        for session in request.server.registry.sessions()
     ]
     return replies.SessionsReply(sessions=sessions)
 
 
-async def find_session(call: Call) -> Opened:
+async def find_session(request: RouteRequest) -> Opened:
     """What opening this session's notebook returned, as it is now"""
-    call.session.reload()
-    return Opened(**await opened_fields(call, call.channel))
+    request.session.document.reload()
+    return Opened(**await opened_fields(request, request.broadcaster))
 
 
-async def close(call: Call) -> replies.ClosedReply:
+async def close(request: RouteRequest) -> replies.ClosedReply:
     """Close a session. Its results stay in the store"""
-    await call.hub.registry.close(call.session)
-    return replies.ClosedReply(session_id=call.session.id, path=str(call.session.path))
+    await request.server.registry.close(request.session)
+    return replies.ClosedReply(session_id=request.session.id, path=str(request.session.path))
 
 
-async def delete(call: Call) -> replies.DeletedReply:
+async def delete(request: RouteRequest) -> replies.DeletedReply:
     """Close a session and remove its notebook's folder"""
-    session = call.session
-    await _delete(call, session.path)
+    session = request.session
+    await _delete(request, session.path)
     name = session.notebook.manifest.name
     return replies.DeletedReply(path=str(session.path), session_id=session.id, name=name)
 
 
-async def delete_by_path(call: Call, body: requests.PathRequest) -> replies.DeletedReply:
+async def delete_by_path(request: RouteRequest, body: requests.PathRequest) -> replies.DeletedReply:
     """Remove a notebook's folder, open or not"""
-    path = call.library.resolve(body.path)
-    await _delete(call, path)
+    path = request.storage.resolve(body.path)
+    await _delete(request, path)
     return replies.DeletedReply(path=str(path))
 
 
-async def quiesce(call: Call, body: requests.QuiesceRequest) -> replies.QuiesceReply:
+async def quiesce(request: RouteRequest, body: requests.QuiesceRequest) -> replies.QuiesceReply:
     """Bring a notebook to rest, and refuse writes until it is released"""
-    return await _quiesce(call, call.session.path, body)
+    return await _quiesce(request, request.session.path, body)
 
 
-def release(call: Call) -> replies.ReleaseReply:
+def release(request: RouteRequest) -> replies.ReleaseReply:
     """End a notebook's quiesce hold"""
-    return _release(call, call.session.path)
+    return _release(request, request.session.path)
 
 
 async def quiesce_project(
-    call: Call, body: requests.QuiesceRequest, path: str
+    request: RouteRequest, body: requests.QuiesceRequest, path: str
 ) -> replies.QuiesceReply:
     """Bring every notebook under a folder to rest, open or not"""
-    return await _quiesce(call, call.library.resolve(path), body)
+    return await _quiesce(request, request.storage.resolve(path), body)
 
 
-def release_project(call: Call, path: str) -> replies.ReleaseReply:
+def release_project(request: RouteRequest, path: str) -> replies.ReleaseReply:
     """End a folder's quiesce hold"""
-    return _release(call, call.library.resolve(path))
+    return _release(request, request.storage.resolve(path))
 
 
-async def offered_python(call: Call, version: str | None) -> str:
-    offered = await call.hub.python_versions()
+async def offered_python(request: RouteRequest, version: str | None) -> str:
+    offered = await request.server.python_versions()
     if version and version not in offered:
         raise InvalidEdit(f"this server offers Python {', '.join(offered)}, not {version!r}")
     return version or offered[0]
 
 
-def owner(call: Call) -> str | None:
-    settings = call.hub.settings
+def owner(request: RouteRequest) -> str | None:
+    settings = request.server.settings
     if settings.is_service or not settings.personal_mode_user_header:
         return None
-    return call.headers.get(settings.personal_mode_user_header, "").strip() or None
+    return request.headers.get(settings.personal_mode_user_header, "").strip() or None
 
 
-async def open_new(call: Call, path: Path) -> dict[str, Any]:
+async def open_new(request: RouteRequest, path: Path) -> dict[str, Any]:
     """Open a notebook that was just made, without waiting for its first sync."""
-    channel = await call.hub.attach(path, call.caller)
-    environment = channel.session.environment
+    broadcaster = await request.server.open_session(path, request.caller)
+    environment = broadcaster.session.environment
     environment.refresh()
     if environment.needs_sync:
         with suppress(EnvironmentBusy, Forbidden):  # The snapshot says why there is none.
             environment.start(EnvironmentChange("sync"))
-    return await opened_fields(call, channel)
+    return await opened_fields(request, broadcaster)
 
 
-async def opened_fields(call: Call, channel: Channel) -> dict[str, Any]:
-    offer = await call.hub.config(call.caller)
-    session, views = channel.session, channel.views
-    session.check_open()
+async def opened_fields(request: RouteRequest, broadcaster: Broadcaster) -> dict[str, Any]:
+    offer = await request.server.config(request.caller)
+    session, views = broadcaster.session, broadcaster.views
+    session.document.check_open()
     place = {"session_id": session.id, "path": str(session.path), "dag": views.dag()}
     return vars(offer) | views.state_fields() | place
 
 
-async def _delete(call: Call, path: Path) -> None:
-    if path == call.library.root:
+async def _delete(request: RouteRequest, path: Path) -> None:
+    if path == request.storage.root:
         raise InvalidEdit("the storage folder itself cannot be deleted")
-    await call.hub.registry.delete(path)
+    await request.server.registry.delete(path)
 
 
-async def _quiesce(call: Call, path: Path, body: requests.QuiesceRequest) -> replies.QuiesceReply:
-    cancelled = await call.hub.registry.quiesce(path, body.timeout_seconds, body.max_hold_seconds)
+async def _quiesce(
+    request: RouteRequest, path: Path, body: requests.QuiesceRequest
+) -> replies.QuiesceReply:
+    cancelled = await request.server.registry.quiesce(
+        path, body.timeout_seconds, body.max_hold_seconds
+    )
     return replies.QuiesceReply(
         path=str(path),
         notebooks=await asyncio.to_thread(lambda: list(map(str, notebook_folders(path)))),
@@ -176,5 +182,7 @@ async def _quiesce(call: Call, path: Path, body: requests.QuiesceRequest) -> rep
     )
 
 
-def _release(call: Call, path: Path) -> replies.ReleaseReply:
-    return replies.ReleaseReply(path=str(path), released=call.hub.registry.holds.release(path))
+def _release(request: RouteRequest, path: Path) -> replies.ReleaseReply:
+    return replies.ReleaseReply(
+        path=str(path), released=request.server.registry.holds.release(path)
+    )

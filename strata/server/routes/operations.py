@@ -7,38 +7,40 @@ import json
 import os
 
 from strata.notebook.protocol.replies import Health
-from strata.server.routing import Call, Download, WithStatus
+from strata.server.routing import Download, RouteRequest, WithStatus
 
 
-def health(call: Call) -> Health:
+def health(request: RouteRequest) -> Health:
     """Whether the server answers"""
     return Health(status="ok")
 
 
-def readiness(call: Call) -> Health | WithStatus:
+def readiness(request: RouteRequest) -> Health | WithStatus:
     """Whether the server can open notebooks"""
-    storage = call.hub.settings.notebook_storage_dir
+    storage = request.server.settings.notebook_storage_dir
     checks = {"storage": os.access(storage, os.R_OK | os.X_OK)}
     if all(checks.values()):
         return Health(status="ready", checks=checks)
     return WithStatus(503, Health(status="unavailable", checks=checks))
 
 
-def metrics(call: Call) -> Download:
+def metrics(request: RouteRequest) -> Download:
     """Counts in Prometheus's text format"""
-    channels = call.hub.channels.values()
+    broadcasters = request.server.broadcasters.values()
     gauges = {
-        "strata_sessions": ("Open sessions", len(channels)),
-        "strata_sockets": ("Open sockets", sum(len(each.connections) for each in channels)),
+        "strata_sessions": ("Open sessions", len(broadcasters)),
+        "strata_sockets": ("Open sockets", sum(len(each.connections) for each in broadcasters)),
         "strata_runs": (
             "Runs in progress",
-            sum(bool(each.session.runs.current) for each in channels),
+            sum(bool(each.session.runs.current) for each in broadcasters),
         ),
     }
-    return Download(call.hub.metrics.exposition(gauges), "text/plain; version=0.0.4; charset=utf-8")
+    return Download(
+        request.server.metrics.exposition(gauges), "text/plain; version=0.0.4; charset=utf-8"
+    )
 
 
-async def openapi(call: Call) -> Download:
+async def openapi(request: RouteRequest) -> Download:
     """This description of the API"""
-    description = await asyncio.shield(call.hub.description)
+    description = await asyncio.shield(request.server.description)
     return Download(json.dumps(description).encode(), "application/json")

@@ -11,7 +11,7 @@ from strata.notebook.discovery import discover
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol import replies, requests
 from strata.server.routes.lifecycle import offered_python, open_new, owner
-from strata.server.routing import Call, Download
+from strata.server.routing import Download, RouteRequest
 
 Included = Literal["selected", "all", "none"]
 
@@ -20,43 +20,45 @@ MAX_IPYNB_BYTES = 50 * 2**20 + _FORM_BYTES
 MAX_SNAPSHOT_BYTES = 2 * 2**30 + _FORM_BYTES
 
 
-async def import_ipynb(call: Call, form: requests.ImportForm) -> replies.ImportedIpynb:
+async def import_ipynb(request: RouteRequest, form: requests.ImportForm) -> replies.ImportedIpynb:
     """Make a notebook from an .ipynb file, and open it
 
     Its cells run in `parent_path`, as if the file had been there, so relative paths still work.
     """
     from strata.interchange.importing import import_notebook
 
-    name, target = _destination(call, form)
-    version = await offered_python(call, None)
+    name, target = _destination(request, form)
+    version = await offered_python(request, None)
     report = await asyncio.to_thread(
         lambda: import_notebook(
             form.file.content.read(),
             form.file.filename,
             target,
             name=name,
-            owner=owner(call),
+            owner=owner(request),
             python_version=version,
             origin=target.parent,
         )
     )
-    return replies.ImportedIpynb(**await open_new(call, target), import_report=report)
+    return replies.ImportedIpynb(**await open_new(request, target), import_report=report)
 
 
-async def import_snapshot(call: Call, form: requests.ImportForm) -> replies.ImportedSnapshot:
+async def import_snapshot(
+    request: RouteRequest, form: requests.ImportForm
+) -> replies.ImportedSnapshot:
     """Make a notebook from a snapshot, results included, and open it"""
     from strata.interchange.snapshot import import_snapshot
 
-    name, target = _destination(call, form)
-    neighbours = await asyncio.to_thread(discover, call.library.root)
+    name, target = _destination(request, form)
+    neighbours = await asyncio.to_thread(discover, request.storage.root)
     taken = {found.notebook_id for found in neighbours if found.notebook_id}
     report = await asyncio.to_thread(
-        import_snapshot, form.file.content, target, name=name, owner=owner(call), taken_ids=taken
+        import_snapshot, form.file.content, target, name=name, owner=owner(request), taken_ids=taken
     )
-    return replies.ImportedSnapshot(**await open_new(call, target), import_report=report)
+    return replies.ImportedSnapshot(**await open_new(request, target), import_report=report)
 
 
-async def export(call: Call, query: requests.ExportQuery) -> Download:
+async def export(request: RouteRequest, query: requests.ExportQuery) -> Download:
     """Download the notebook"""
     from strata.interchange import exporting
 
@@ -64,8 +66,8 @@ async def export(call: Call, query: requests.ExportQuery) -> Download:
         raise InvalidEdit(f"fmt is one of {', '.join(exporting.FORMATS)}")
     if query.include not in get_args(Included):
         raise InvalidEdit("include is selected, all or none")
-    session = call.session
-    if fault := session.reload():
+    session = request.session
+    if fault := session.document.reload():
         raise fault
     states = {cell.id: session.runner.state(cell.id) for cell in session.notebook.cells}
     options = exporting.ExportOptions(
@@ -93,8 +95,8 @@ async def export(call: Call, query: requests.ExportQuery) -> Download:
     return Download(file, kind.content_type, session.path.name + kind.suffix)
 
 
-def _destination(call: Call, form: requests.ImportForm) -> tuple[str, Path]:
+def _destination(request: RouteRequest, form: requests.ImportForm) -> tuple[str, Path]:
     from strata.interchange.importing import name_from_file
 
     name = form.name or name_from_file(form.file.filename).removesuffix(".snapshot")
-    return name, call.library.place_for(form.parent_path, name)
+    return name, request.storage.path_for_new(form.parent_path, name)

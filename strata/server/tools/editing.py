@@ -10,8 +10,8 @@ from strata.notebook.protocol.base import Source
 from strata.notebook.secrets import MASK
 from strata.notebook.ws_payloads import AgentNotePayload
 from strata.server.tools import reports
-from strata.server.tools.tool import Data, InSession, OnCell, Use
-from strata.session.events import Announced
+from strata.server.tools.tool import Data, InSession, OnCell, ToolContext
+from strata.session.events import Broadcast
 
 
 class Add(InSession):
@@ -41,65 +41,65 @@ class Note(InSession):
     text: str = Field(min_length=1, max_length=4000)
 
 
-async def add_cell(use: Use, given: Add) -> Data:
+async def add_cell(ctx: ToolContext, args: Add) -> Data:
     """Add a cell, without running it.
 
     Leading comments set options, such as `# @name load` and `# @timeout 600`.
     """
-    for neighbour in filter(None, (given.after, given.before)):
-        use.cell(neighbour)
-    cell = await use.session.cells.add(
-        _unmasked(given.source),
-        given.language,
-        after=given.after or None,
-        before=given.before or None,
-        author=use.author,
+    for neighbour in filter(None, (args.after, args.before)):
+        ctx.cell(neighbour)
+    cell = await ctx.session.cells.add(
+        _unmasked(args.source),
+        args.language,
+        after=args.after or None,
+        before=args.before or None,
+        author=ctx.author,
     )
-    use.on_write(cell.id, "source")
-    use.session.presence.visit(use.author, cell.id)
-    return reports.outline(use, use.cell(cell.id))
+    ctx.on_write(cell.id, "source")
+    ctx.session.presence.visit(ctx.author, cell.id)
+    return reports.outline(ctx, ctx.cell(cell.id))
 
 
-def edit_cell(use: Use, given: Edit) -> Data:
+def edit_cell(ctx: ToolContext, args: Edit) -> Data:
     """Replace a cell's source, or one piece of it, without running it."""
-    cell, source = use.cell(given.cell_id), _unmasked(given.source)
-    if given.replace:
-        if (count := cell.source.count(_unmasked(given.replace))) != 1:
+    cell, source = ctx.cell(args.cell_id), _unmasked(args.source)
+    if args.replace:
+        if (count := cell.source.count(_unmasked(args.replace))) != 1:
             raise InvalidEdit(f"the cell has the text of `replace` {count} times, and not once")
-        source = cell.source.replace(given.replace, source)
-    use.session.cells.edit(cell.id, source, use.author, base_hash=given.base_hash or None)
-    use.on_write(cell.id, "source")
-    stale = [each.id for each in use.call.views.cells() if each.status == "stale"]
-    return reports.outline(use, use.cell(cell.id)) | {"stale_cells": stale}
+        source = cell.source.replace(args.replace, source)
+    ctx.session.cells.edit(cell.id, source, ctx.author, base_hash=args.base_hash or None)
+    ctx.on_write(cell.id, "source")
+    stale = [each.id for each in ctx.request.views.cells() if each.status == "stale"]
+    return reports.outline(ctx, ctx.cell(cell.id)) | {"stale_cells": stale}
 
 
-async def move_cell(use: Use, given: Move) -> Data:
+async def move_cell(ctx: ToolContext, args: Move) -> Data:
     """Move a cell. A cell sees only what the cells above it define."""
-    ids = [cell.id for cell in use.session.notebook.cells if cell.id != given.cell_id]
-    ids.insert(min(given.index, len(ids)), given.cell_id)
-    await use.session.cells.reorder(ids)
-    return {"cell_ids": [cell.id for cell in use.session.notebook.cells]}
+    ids = [cell.id for cell in ctx.session.notebook.cells if cell.id != args.cell_id]
+    ids.insert(min(args.index, len(ids)), args.cell_id)
+    await ctx.session.cells.reorder(ids)
+    return {"cell_ids": [cell.id for cell in ctx.session.notebook.cells]}
 
 
-async def delete_cell(use: Use, given: OnCell) -> Data:
+async def delete_cell(ctx: ToolContext, args: OnCell) -> Data:
     """Delete a cell. Its source stays in the notebook's history."""
-    needed_by = use.cell(given.cell_id).downstream_ids
-    await use.session.cells.delete(given.cell_id)
-    return {"deleted": given.cell_id, "was_needed_by": needed_by}
+    needed_by = ctx.cell(args.cell_id).downstream_ids
+    await ctx.session.cells.delete(args.cell_id)
+    return {"deleted": args.cell_id, "was_needed_by": needed_by}
 
 
-async def set_tests(use: Use, given: Tests) -> Data:
+async def set_tests(ctx: ToolContext, args: Tests) -> Data:
     """Save a Python cell's tests. Their `cell` fixture has its variables, as `cell.total`."""
-    await use.session.cells.set_tests(given.cell_id, _unmasked(given.source))
-    use.on_write(given.cell_id, "tests")
-    return {"cell_id": given.cell_id, "has_tests": bool(given.source.strip())}
+    await ctx.session.cells.set_tests(args.cell_id, _unmasked(args.source))
+    ctx.on_write(args.cell_id, "tests")
+    return {"cell_id": args.cell_id, "has_tests": bool(args.source.strip())}
 
 
-def agent_note(use: Use, given: Note) -> Data:
+def agent_note(ctx: ToolContext, args: Note) -> Data:
     """Show a short message to those who are watching the notebook now. It is not saved."""
-    note = AgentNotePayload(source=use.source, text=use.redactor.text(given.text))
-    use.session.emit(Announced(note))
-    return {"viewers": len(use.call.channel.connections)}
+    note = AgentNotePayload(source=ctx.source, text=ctx.redactor.text(args.text))
+    ctx.session.events.emit(Broadcast(note))
+    return {"viewers": len(ctx.request.broadcaster.connections)}
 
 
 def _unmasked(text: str) -> str:

@@ -9,7 +9,7 @@ from strata.kernels.outputs import overwritten, without_colours
 from strata.notebook.protocol.cells import CellView, TestReport
 from strata.notebook.protocol.environment import Job
 from strata.scheduler.statuses import CellResult
-from strata.server.tools.tool import Data, Picture, Use
+from strata.server.tools.tool import Data, Picture, ToolContext
 
 PAGE_CHARACTERS = 8000
 
@@ -21,9 +21,9 @@ _LONGEST_ERROR = 2000
 _MOST_FAILED_TESTS = 20
 
 
-def page(use: Use, text: str, offset: int = 0, size: int = PAGE_CHARACTERS) -> Data:
+def page(ctx: ToolContext, text: str, offset: int = 0, size: int = PAGE_CHARACTERS) -> Data:
     """Secrets go first, or a cut would leave half of one that nothing could recognise."""
-    text = use.redactor.text(text)
+    text = ctx.redactor.text(text)
     part: Data = {"text": text[offset : offset + size]}
     if offset or len(text) > size:
         part["total_characters"] = len(text)
@@ -32,28 +32,28 @@ def page(use: Use, text: str, offset: int = 0, size: int = PAGE_CHARACTERS) -> D
     return part
 
 
-def shortened(use: Use, text: str, size: int = _LONGEST_ERROR) -> str:
+def shortened(ctx: ToolContext, text: str, size: int = _LONGEST_ERROR) -> str:
     """Its start and end, for text that has no pages."""
-    text = use.redactor.text(without_colours(text))
+    text = ctx.redactor.text(without_colours(text))
     if len(text) <= size:
         return text
     half = size // 2
     return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
 
 
-def standing(use: Use, cell: CellView) -> Data:
+def status_report(ctx: ToolContext, cell: CellView) -> Data:
     """A cell's status, and whatever explains it."""
     details = cell.causality.details if cell.causality else ()
     return {"cell_id": cell.id, "status": cell.status} | without_blanks(
         causes=[detail.message for detail in details],
-        error=cell.error and shortened(use, cell.error),
+        error=cell.error and shortened(ctx, cell.error),
         missing_package=cell.suggest_install,
         diagnostics=[each.model_dump(exclude_none=True) for each in cell.annotation_diagnostics],
     )
 
 
-def outline(use: Use, cell: CellView) -> Data:
-    return standing(use, cell) | without_blanks(
+def outline(ctx: ToolContext, cell: CellView) -> Data:
+    return status_report(ctx, cell) | without_blanks(
         name=cell.annotations.name,
         language=cell.language,
         defines=cell.defines,
@@ -63,31 +63,33 @@ def outline(use: Use, cell: CellView) -> Data:
     )
 
 
-def output(use: Use, result: CellResult | None, offset: int = 0, first_picture: int = 0) -> Data:
+def output(
+    ctx: ToolContext, result: CellResult | None, offset: int = 0, first_picture: int = 0
+) -> Data:
     """A page of what a cell printed and displayed, in order. Pictures go to `use.pictures`."""
     pictures: list[Picture] = []
     text = "".join(_pieces(result, pictures)) if result else ""
-    report = page(use, overwritten(without_colours(text)), offset)
+    report = page(ctx, overwritten(without_colours(text)), offset)
     if first_picture or not offset:
-        use.pictures += pictures[first_picture : first_picture + _MOST_PICTURES]
+        ctx.pictures += pictures[first_picture : first_picture + _MOST_PICTURES]
         if first_picture + _MOST_PICTURES < len(pictures):
             report["next_picture"] = first_picture + _MOST_PICTURES
     return report
 
 
-def tests(use: Use, result: TestReport) -> Data:
+def tests(ctx: ToolContext, result: TestReport) -> Data:
     failed = [case for case in result.tests if case.outcome in ("failed", "error")]
     failures = [
-        {"name": case.name, "message": shortened(use, case.message)}
+        {"name": case.name, "message": shortened(ctx, case.message)}
         for case in failed[:_MOST_FAILED_TESTS]
     ]
     counts = result.model_dump(include={"passed", "failed", "errored", "skipped"})
     return counts | {"failures": failures}
 
 
-def job(use: Use, ended: Job) -> Data:
+def job(ctx: ToolContext, ended: Job) -> Data:
     report = ended.model_dump(include={"action", "package", "status"})
-    error = ended.error and shortened(use, ended.error)
+    error = ended.error and shortened(ctx, ended.error)
     return report | without_blanks(error=error, stale_cells=ended.stale_cell_ids)
 
 

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from strata.notebook.protocol.base import RunMode, Source
 from strata.server.tools import reports
-from strata.server.tools.tool import Data, InSession, OnCell, Use
+from strata.server.tools.tool import Data, InSession, OnCell, ToolContext
 from strata.session.cell_tests import CellTests
 from strata.session.errors import SessionError
 from strata.session.repl import Repls
@@ -47,103 +47,105 @@ class Evaluate(OnCell):
     code: Source = Field(description="Python statements; the last expression's value is given")
 
 
-async def run_cell(use: Use, given: RunCell) -> Data:
+async def run_cell(ctx: ToolContext, args: RunCell) -> Data:
     """Run a cell and the cells that it needs, and see its output."""
-    run = _own(use, use.session.runs.start_cell(given.cell_id, given.mode))
-    if not await has_ended(run.task, given):
-        return unfinished(use)
-    return _ended(use, run)
+    run = _own(ctx, ctx.session.runs.start_cell(args.cell_id, args.mode))
+    if not await has_ended(run.task, args):
+        return unfinished(ctx)
+    return _ended(ctx, run)
 
 
-async def run_notebook(use: Use, given: RunNotebook) -> Data:
+async def run_notebook(ctx: ToolContext, args: RunNotebook) -> Data:
     """Run every cell, or those that are not ready. A failure skips only the cells that need it."""
-    runs = use.session.runs
-    run = runs.start_stale() if given.cells == "stale" else runs.start_all(given.cells == "rerun")
-    if not await has_ended(_own(use, run).task, given):
-        return unfinished(use)
-    return _ended(use, run)
+    runs = ctx.session.runs
+    run = runs.start_stale() if args.cells == "stale" else runs.start_all(args.cells == "rerun")
+    if not await has_ended(_own(ctx, run).task, args):
+        return unfinished(ctx)
+    return _ended(ctx, run)
 
 
-async def run_tests(use: Use, given: WaitsOnCell) -> Data:
+async def run_tests(ctx: ToolContext, args: WaitsOnCell) -> Data:
     """Run a cell's tests, and the cell first unless it is ready."""
-    task = use.session.feature(CellTests).start(given.cell_id)
-    if run := use.session.runs.current:
-        _own(use, run)
-    if not await has_ended(task, given):
-        return unfinished(use)
-    return reports.tests(use, task.result())
+    task = ctx.session.feature(CellTests).start(args.cell_id)
+    if run := ctx.session.runs.current:
+        _own(ctx, run)
+    if not await has_ended(task, args):
+        return unfinished(ctx)
+    return reports.tests(ctx, task.result())
 
 
-async def evaluate(use: Use, given: Evaluate) -> Data:
+async def evaluate(ctx: ToolContext, args: Evaluate) -> Data:
     """Run Python on a copy of a cell's inputs: the variables above it, and not its own.
 
     The notebook's values are not changed. What you define stays for your next call on that cell.
     """
-    repls = use.session.feature(Repls)
-    use.stoppers.append(partial(repls.abort, given.cell_id))
-    if not (opened := await repls.open(given.cell_id)).ok:
+    repls = ctx.session.feature(Repls)
+    ctx.cancellers.append(partial(repls.abort, args.cell_id))
+    if not (opened := await repls.open(args.cell_id)).ok:
         raise SessionError(opened.error or "")
-    answer = await repls.evaluate(given.cell_id, given.code)
+    answer = await repls.evaluate(args.cell_id, args.code)
     texts = answer.model_dump(include={"result", "type", "stdout", "error"})
-    return {name: reports.shortened(use, t, reports.PAGE_CHARACTERS) for name, t in texts.items()}
+    return {name: reports.shortened(ctx, t, reports.PAGE_CHARACTERS) for name, t in texts.items()}
 
 
-async def cancel_run(use: Use, given: InSession) -> Data:
+async def cancel_run(ctx: ToolContext, args: InSession) -> Data:
     """Stop the run in progress. The cells that it has finished keep their results."""
-    return {"cancelled": await use.session.runs.cancel()}
+    return {"cancelled": await ctx.session.runs.cancel()}
 
 
-async def wait_for_run(use: Use, given: Waits) -> Data:
+async def wait_for_run(ctx: ToolContext, args: Waits) -> Data:
     """Wait for the run or the change of dependencies that is in progress."""
-    session = use.session
+    session = ctx.session
     if run := session.runs.current:
-        return _ended(use, run) if await has_ended(run.task, given) else unfinished(use)
-    if (task := session.environment.task) and not await has_ended(task, given):
-        return unfinished(use)
-    job = task and reports.job(use, task.result())
+        return _ended(ctx, run) if await has_ended(run.task, args) else unfinished(ctx)
+    if (task := session.environment.task) and not await has_ended(task, args):
+        return unfinished(ctx)
+    job = task and reports.job(ctx, task.result())
     return {"finished": True, "not_ready": session.runs.not_ready()} | (job or {})
 
 
-async def has_ended(task: asyncio.Task[Any], given: Waits) -> bool:
-    await asyncio.wait([task], timeout=given.wait_seconds)
+async def has_ended(task: asyncio.Task[Any], args: Waits) -> bool:
+    await asyncio.wait([task], timeout=args.wait_seconds)
     if task.cancelled():
         raise SessionError("the session was closed meanwhile")
     return task.done()
 
 
-def unfinished(use: Use) -> Data:
+def unfinished(ctx: ToolContext) -> Data:
     advice = "It goes on. Call wait_for_run; get_output has a cell's output so far."
-    running = reports.without_blanks(running=use.session.runner.running)
+    running = reports.without_blanks(running=ctx.session.runner.running)
     return {"finished": False, "advice": advice} | running
 
 
-def _own(use: Use, run: Run) -> Run:
-    runs = use.session.runs
+def _own(ctx: ToolContext, run: Run) -> Run:
+    runs = ctx.session.runs
 
     async def stop() -> None:
         if runs.current is run:
             await runs.cancel()
 
-    use.stoppers.append(stop)
+    ctx.cancellers.append(stop)
     return run
 
 
-def _ended(use: Use, run: Run) -> Data:
+def _ended(ctx: ToolContext, run: Run) -> Data:
     results: Results = run.task.result()
     outcomes = {c: "cached" if each.cache_hit else each.outcome for c, each in results.items()}
-    present = use.session.notebook.positions
+    present = ctx.session.notebook.positions
     failed = [c for c, outcome in outcomes.items() if outcome == "error" and c in present]
     report: Data = {"finished": True} | reports.without_blanks(
         cancelled=run.cancelled,
         outcomes=dict(Counter(outcomes.values())),
         failures=[
-            reports.standing(use, use.cell(c)) for c in failed[:_MOST_FAILURES] if c != run.target
+            reports.status_report(ctx, ctx.cell(c))
+            for c in failed[:_MOST_FAILURES]
+            if c != run.target
         ],
     )
     if run.target and run.target in present:
-        cell = use.cell(run.target)
-        report |= reports.standing(use, cell)
-        report["output"] = reports.output(use, results.get(cell.id))
+        cell = ctx.cell(run.target)
+        report |= reports.status_report(ctx, cell)
+        report["output"] = reports.output(ctx, results.get(cell.id))
         if cell.test_result and not cell.test_result.stale:
-            report["tests"] = reports.tests(use, cell.test_result)
+            report["tests"] = reports.tests(ctx, cell.test_result)
     return report

@@ -19,9 +19,9 @@ from strata.notebook.models import describe
 from strata.notebook.protocol import ErrorCode, Scope
 from strata.notebook.protocol.cells import CellView
 from strata.server.errors import EXPECTED, HttpError, error_frame
-from strata.server.routing import Call
+from strata.server.routing import RouteRequest
+from strata.server.tools.redaction import Redactor
 from strata.session.errors import SessionGone
-from strata.session.redaction import Redactor
 from strata.session.session import Session
 
 log = logging.getLogger(__name__)
@@ -58,19 +58,19 @@ class Picture(Struct, frozen=True):
     base64: str
 
 
-class Use(Struct, eq=False, dict=True):
-    """One use of a tool. `stoppers` end the work that it started, which otherwise outlives it."""
+class ToolContext(Struct, eq=False, dict=True):
+    """One use of a tool. `cancellers` end the work that it started, which otherwise outlives it."""
 
-    call: Call
+    request: RouteRequest
     author: str
     source: Literal["mcp", "agent"]
     on_write: Callable[[str, Literal["source", "tests"]], None] = lambda cell_id, part: None
     pictures: list[Picture] = []
-    stoppers: list[Callable[[], Awaitable[object]]] = []
+    cancellers: list[Callable[[], Awaitable[object]]] = []
 
     @property
     def session(self) -> Session:
-        return self.call.session
+        return self.request.session
 
     @cached_property
     def redactor(self) -> Redactor:
@@ -79,7 +79,7 @@ class Use(Struct, eq=False, dict=True):
     def cell(self, cell_id: str) -> CellView:
         """Raises `NotFound`, with the ids that do exist."""
         try:
-            return self.call.views.cell(self.session.cells.find(cell_id).id)
+            return self.request.views.cell(self.session.document.find_cell(cell_id).id)
         except NotFound as error:
             ids = list(self.session.notebook.positions)
             more = ", and more in get_notebook" * (len(ids) > _MOST_IDS_LISTED)
@@ -88,7 +88,7 @@ class Use(Struct, eq=False, dict=True):
             raise NotFound(f"{error}. {hint}") from None
 
 
-class Answer(Struct, frozen=True):
+class ToolResult(Struct, frozen=True):
     data: Data
 
     @property
@@ -102,10 +102,10 @@ class Answer(Struct, frozen=True):
         return json.dumps(self.data, ensure_ascii=False).encode(errors="replace").decode()
 
 
-class Tool(Struct, frozen=True, dict=True):
+class NotebookTool(Struct, frozen=True, dict=True):
     """`function` gives the name, the description and, by its annotation, the arguments."""
 
-    function: Callable[[Use, Any], Data | Awaitable[Data]]
+    function: Callable[[ToolContext, Any], Data | Awaitable[Data]]
     scope: Scope = Scope.EXECUTE  # Forgetting to classify must not open it up.
     risk: Literal["writes", "deletes", "installs", "runs", "evaluates"] | None = None
 
@@ -119,7 +119,7 @@ class Tool(Struct, frozen=True, dict=True):
 
     @cached_property
     def arguments(self) -> type[Arguments]:
-        return get_type_hints(self.function)["given"]
+        return get_type_hints(self.function)["args"]
 
     @property
     def needs_session(self) -> bool:
@@ -132,49 +132,49 @@ class Tool(Struct, frozen=True, dict=True):
             part.pop("title", None)
         return schema
 
-    def admit(self, use: Use, given: Mapping[str, Any]) -> Arguments:
+    def admit(self, ctx: ToolContext, args: Mapping[str, Any]) -> Arguments:
         """Scope first, so that a refused caller learns nothing from validation."""
-        caller = use.call.caller
-        if not use.call.hub.authenticator.still_valid(caller):
+        caller = ctx.request.caller
+        if not ctx.request.server.authenticator.still_valid(caller):
             raise HttpError(401, "this API key has been revoked or has expired")
         caller.require(self.scope)
         try:
-            arguments = self.arguments.model_validate(given)
+            arguments = self.arguments.model_validate(args)
         except ValidationError as error:
             takes = ", ".join(self.arguments.model_fields) or "no arguments"
             raise HttpError(422, f"{describe(error)}. {self.name} takes {takes}") from None
         if isinstance(arguments, InSession):
-            use.call = replace(use.call, session_id=arguments.session_id)
-            use.session.check_open()
-            use.session.touch()
+            ctx.request = replace(ctx.request, session_id=arguments.session_id)
+            ctx.session.document.check_open()
+            ctx.session.document.touch()
         if isinstance(arguments, OnCell):
-            use.cell(arguments.cell_id)
+            ctx.cell(arguments.cell_id)
         return arguments
 
-    async def invoke(self, use: Use, given: Mapping[str, Any]) -> Answer:
+    async def invoke(self, ctx: ToolContext, args: Mapping[str, Any]) -> ToolResult:
         """Never raises. If the caller gives up, the tool still ends what it began."""
-        return await asyncio.shield(self._invoke(use, given))
+        return await asyncio.shield(self._invoke(ctx, args))
 
-    async def _invoke(self, use: Use, given: Mapping[str, Any]) -> Answer:
+    async def _invoke(self, ctx: ToolContext, args: Mapping[str, Any]) -> ToolResult:
         try:
-            arguments = self.admit(use, given)
+            arguments = self.admit(ctx, args)
             if self.needs_session:
-                await use.session.disk.settle()
-                use.session.reload()
-            result = self.function(use, arguments)
+                await ctx.session.document.wait_for_saves()
+                ctx.session.document.reload()
+            result = self.function(ctx, arguments)
             data = await result if inspect.isawaitable(result) else result
-            return Answer(use.redactor.data(data) if use.call.session_id else data)
+            return ToolResult(ctx.redactor.data(data) if ctx.request.session_id else data)
         except EXPECTED as error:
-            return refusal(use, error)
+            return refusal(ctx, error)
         except Exception:
             log.exception("tool failed", extra={"tool": self.name})
-            return Answer({"refused": "the server failed on this call; see its log"})
+            return ToolResult({"refused": "the server failed on this call; see its log"})
 
 
-def refusal(use: Use, error: Exception) -> Answer:
+def refusal(ctx: ToolContext, error: Exception) -> ToolResult:
     """What went wrong, and what to do about it."""
     if isinstance(error, SessionGone):
-        return Answer({"refused": f"{error}. Call list_notebooks, then open_notebook."})
+        return ToolResult({"refused": f"{error}. Call list_notebooks, then open_notebook."})
     frame = error_frame(error)
     data: Data = {"refused": frame.error}
     if frame.code:
@@ -184,6 +184,6 @@ def refusal(use: Use, error: Exception) -> Answer:
     if isinstance(error, SourceConflict):
         data["source_hash"] = error.source_hash
     try:
-        return Answer(use.redactor.data(data))
+        return ToolResult(ctx.redactor.data(data))
     except SessionGone:  # It was refused before it reached any.
-        return Answer(data)
+        return ToolResult(data)

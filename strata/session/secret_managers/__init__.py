@@ -1,27 +1,26 @@
-"""Secret managers. Each module has `fetch`, as `base.Manager` describes it."""
+"""Fetching a notebook's variables from a secret manager."""
 
 from __future__ import annotations
 
-import importlib
 import re
 
-from strata.session.secret_managers.base import FetchError, Manager, Request
+from strata.session.secret_managers import aws, rest
+from strata.session.secret_managers.base import FetchError, FetchRequest
 
-__all__ = ["FetchError", "Request", "fetch"]
+__all__ = ["FetchError", "FetchRequest", "fetch"]
 
-_MODULES = {"infisical": "infisical", "doppler": "doppler", "aws": "aws"}
-_MODULES |= dict.fromkeys(("aws_secrets_manager", "aws-secrets-manager"), "aws")
+_PROVIDERS = {"infisical": rest.fetch_infisical, "doppler": rest.fetch_doppler}
+_PROVIDERS |= dict.fromkeys(("aws", "aws_secrets_manager", "aws-secrets-manager"), aws.fetch)
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
-def fetch(request: Request) -> dict[str, str]:
+def fetch(request: FetchRequest) -> dict[str, str]:
     """The secrets that can be environment variables. Blocks. Raises `FetchError`."""
     provider = request.setting("provider").lower()
-    if provider not in _MODULES:
+    if provider not in _PROVIDERS:
         raise FetchError(f"The provider is infisical, doppler or aws, not {provider!r}.")
-    manager: Manager = importlib.import_module(f"{__name__}.{_MODULES[provider]}")
     try:
-        found = manager.fetch(request)
+        found = _PROVIDERS[provider](request)
         return {k: v for k, v in found.items() if _NAME.fullmatch(k) and v and "\0" not in v}
     except FetchError as error:
         raise FetchError(request.without_credentials(str(error))) from None

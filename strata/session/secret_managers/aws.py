@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from strata.session.secret_managers.base import PATIENCE_SECONDS, FetchError, Request
+from strata.session.secret_managers.base import TIMEOUT_SECONDS, FetchError, FetchRequest
 from strata_kernel.common.extras import install_advice
 
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 _REGION = re.compile(r"[a-z]+(-[a-z]+)+-\d+")
 
 
-def fetch(request: Request) -> dict[str, str]:
+def fetch(request: FetchRequest) -> dict[str, str]:
     try:
         from botocore.exceptions import BotoCoreError, ClientError
 
@@ -29,7 +29,7 @@ def fetch(request: Request) -> dict[str, str]:
     return {name: value for secret in secrets for name, value in _variables(secret)}
 
 
-def _client(request: Request) -> Any:
+def _client(request: FetchRequest) -> Any:
     import boto3
     from botocore.config import Config
 
@@ -44,13 +44,13 @@ def _client(request: Request) -> Any:
         raise request.missing(_KEYS)
     token = request.credential("AWS_SESSION_TOKEN")
     session = boto3.Session(key or None, secret or None, token or None, region or None)
-    patience = Config(
-        connect_timeout=PATIENCE_SECONDS, read_timeout=PATIENCE_SECONDS, retries={"max_attempts": 1}
+    config = Config(
+        connect_timeout=TIMEOUT_SECONDS, read_timeout=TIMEOUT_SECONDS, retries={"max_attempts": 1}
     )
-    return session.client("secretsmanager", endpoint_url=endpoint, config=patience)
+    return session.client("secretsmanager", endpoint_url=endpoint, config=config)
 
 
-def _region(request: Request) -> str:
+def _region(request: FetchRequest) -> str:
     """A secret is found only in its own region, which an ARN names."""
     match request.setting("path").split(":"):
         case ["arn", _, "secretsmanager", region, *_]:

@@ -20,7 +20,7 @@ from strata.notebook.protocol.replies import ColumnSummary
 from strata.notebook.protocol.requests import TableViewQuery
 from strata.session.tables import exports, queries
 from strata.session.tables.columns import Column, cells_of
-from strata.session.tables.stretches import Stretch, stretch_around
+from strata.session.tables.queries import SortedRange, sorted_range
 from strata_kernel.previews import PACKED
 
 MAX_FILTERS = 100
@@ -59,7 +59,7 @@ class Table:
         self._kept: dict[Hashable, pa.Array] = {}  # The least recently used first.
         self._lock = Lock()
         self._last_search: tuple[str, str, pa.Array] = "", "", pa.nulls(0)
-        self._last_stretch: tuple[Hashable, Stretch] | None = None
+        self._last_range: tuple[Hashable, SortedRange] | None = None
         self._summary: list[ColumnSummary] = []
 
     def page(self, view: TableViewQuery, offset: int, limit: int) -> tuple[list[list[Any]], int]:
@@ -72,7 +72,7 @@ class Table:
         if view.sort_by not in self.columns:
             chosen = pa.arange(start, end) if rows is None else rows[start:end]
         else:
-            chosen = self._stretch(view, start, end).between(start, end)
+            chosen = self._sorted_range(view, start, end).between(start, end)
             chosen = chosen if rows is None else rows.take(chosen)
         cells = (cells_of(column.array.take(chosen)) for column in self.columns.values())
         return [list(row) for row in zip(*cells, strict=True)], total
@@ -132,13 +132,13 @@ class Table:
         key, rows = self.columns[view.sort_by or ""].sort_key, self._matching(view)
         return key if rows is None else key.take(rows)
 
-    def _stretch(self, view: TableViewQuery, start: int, end: int) -> Stretch:
+    def _sorted_range(self, view: TableViewQuery, start: int, end: int) -> SortedRange:
         """The last one is kept, since the next page is most likely in it too."""
-        order, last = (_selection(view), view.sort_by, view.sort_dir), self._last_stretch
+        order, last = (_selection(view), view.sort_by, view.sort_dir), self._last_range
         if last and last[0] == order and last[1].covers(start, end):
             return last[1]
-        found = stretch_around(self._sort_key(view), view.sort_dir == "desc", start, end)
-        self._last_stretch = order, found
+        found = sorted_range(self._sort_key(view), view.sort_dir == "desc", start, end)
+        self._last_range = order, found
         return found
 
     def _keep(self, key: Hashable, find: Callable[[], pa.Array]) -> pa.Array:

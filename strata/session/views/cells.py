@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from strata.cache.causes import Cause, Status
+from strata.cache.dag import Dag
 from strata.kernels.outputs import Failure
+from strata.languages import widget
 from strata.notebook.diagnostics import cell_diagnostics
 from strata.notebook.document import Cell, Notebook
-from strata.notebook.protocol.base import StalenessReason
 from strata.notebook.protocol.cells import (
-    Causality,
-    CausalityDetail,
     CellAnnotations,
     CellDiagnostic,
     CellOutline,
@@ -25,21 +24,52 @@ from strata.notebook.protocol.cells import (
     ModuleExport,
     Staleness,
     VariantAnnotation,
+    Widget,
+    WidgetDescriptor,
 )
+from strata.notebook.protocol.state import DagView, Edge
 from strata.notebook.secrets import masked
-from strata.notebook.ws_payloads import CellStatusPayload
 from strata.scheduler.statuses import CellState
 from strata.session.cell_tests import CellTests
-from strata.session.masking import mask_specs
-from strata.session.views.graph import GraphView
-from strata.session.views.kinds import widget_view
-from strata.session.views.results import ResultViews, worker_fields
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
+from strata.session.controls import LANGUAGE
+from strata.session.secrets import mask_specs
+from strata.session.session import Session
+from strata.session.views.results import ResultViews, staleness_reasons
 
 Key = tuple[Any, ...]
 """All that a view was made from. Comparing tuples tries identity first, so a hit is quick."""
+
+
+class GraphView:
+    """Made again only when the DAG changes, which most edits leave alone."""
+
+    def __init__(self, dag: Dag) -> None:
+        self.dag = dag
+        upstream: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        downstream: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        for start, end, _ in dag.edges:
+            upstream[end][start] = downstream[start][end] = None
+        leaves = set(dag.leaves)
+        self._links = {
+            cell_id: (tuple(upstream[cell_id]), tuple(downstream[cell_id]), cell_id in leaves)
+            for cell_id in dag.topological_order
+        }
+        self.fields: dict[str, Any] = {
+            "edges": [
+                Edge(from_cell_id=a, to_cell_id=b, variable=name) for a, b, name in dag.edges
+            ],
+            "roots": dag.roots,
+            "leaves": dag.leaves,
+            "topological_order": dag.topological_order,
+        }
+
+    def links(self, cell_id: str) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
+        """The cells directly above and below, and whether it is a leaf."""
+        return self._links.get(cell_id, ((), (), False))
+
+    def view(self) -> DagView:
+        producers = dict(self.dag.variable_producer)
+        return DagView(**self.fields, variable_producer=producers, error=self.dag.error)
 
 
 class _Known(Struct):
@@ -77,21 +107,6 @@ class CellViews:
 
     def view(self, cell: Cell, graph: GraphView) -> CellView:
         return self._current([cell], graph)[0]
-
-    def status(self, cell_id: str, status: Status, causes: Sequence[Cause]) -> CellStatusPayload:
-        worker = self._session.runner.worker_of(cell_id) if status == "running" else ()
-        return CellStatusPayload(
-            **worker_fields(worker, "building"),
-            cell_id=cell_id,
-            status=status,
-            staleness_reasons=_reasons(status, causes),
-            causality=self._causality(causes),
-        )
-
-    def name(self, cell_id: str) -> str:
-        """Its first defined name, else its id."""
-        known = cell_id in self._session.notebook.positions
-        return next(iter(self._session.runner.state(cell_id).defines if known else ()), cell_id)
 
     def _current(self, cells: Sequence[Cell], graph: GraphView) -> list[CellView]:
         self._forget_old_manifest()
@@ -197,7 +212,7 @@ class CellViews:
     ) -> CellView:
         settings = self._session.notebook.settings(cell, annotations=False)
         fetched = self._session.secrets.fetched_in_use(self._session.notebook.manifest)
-        reasons = _reasons(state.status, state.causes)
+        reasons = staleness_reasons(state.status, state.causes)
         result = state.result
         return CellView(
             **{name: getattr(outline, name) for name in CellOutline.model_fields},
@@ -209,7 +224,7 @@ class CellViews:
             status=state.status,
             staleness_reasons=reasons,
             staleness=Staleness(status=state.status, reasons=reasons),
-            causality=self._causality(state.causes),
+            causality=self._results.causality(state.causes),
             mutation_defines=list(state.mutates),
             builtin_references=list(state.builtins),
             shadow_warnings=shadowed or None,
@@ -226,30 +241,6 @@ class CellViews:
             test_source=cell.test_source,
         )
 
-    def _causality(self, causes: Sequence[Cause]) -> Causality | None:
-        if not causes:
-            return None
-        details = [
-            CausalityDetail(
-                type=cause.kind,
-                message=cause.message,
-                cell_id=cause.cell_id,
-                cell_name=cause.cell_id and self.name(cause.cell_id),
-                package=cause.package,
-                variable=cause.variable,
-                path=cause.path,
-            )
-            for cause in causes
-        ]
-        return Causality(reason=causes[0].reason, details=details)
-
-
-def _reasons(status: str, causes: Sequence[Cause]) -> list[StalenessReason]:
-    """Only a stale cell has any: an edited one is idle, and its causality says why."""
-    if status != "stale":
-        return []
-    return list(dict.fromkeys(cause.reason for cause in causes)) or ["upstream"]
-
 
 def _shown_failure(state: CellState) -> Failure | None:
     """The last failure, until the source changes or a run succeeds."""
@@ -257,6 +248,16 @@ def _shown_failure(state: CellState) -> Failure | None:
         return None
     edited = any(cause.kind == "source_changed" for cause in state.causes)
     return None if edited or state.status == "running" else state.result.failure
+
+
+def widget_view(session: Session, cell: Cell) -> Widget | None:
+    if cell.language != LANGUAGE:
+        return None
+    controls = widget.read_controls(cell.source)[0]
+    return Widget(
+        descriptors=[WidgetDescriptor(name=name, **asdict(c)) for name, c in controls.items()],
+        values=widget.current_values(controls, session.controls.chosen(cell)),
+    )
 
 
 def annotations_view(cell: Cell) -> CellAnnotations:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import asdict
 
 from strata.environments import dependencies
 from strata.environments.environment import sync_inputs
 from strata.notebook.protocol.environment import Dependency, EnvironmentView, REnvironment
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
+from strata.session.session import Session
 
 Value = TypeVar("Value")
 

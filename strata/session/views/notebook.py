@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from strata.notebook import files
 from strata.notebook.diagnostics import notebook_warnings
@@ -20,16 +20,11 @@ from strata.notebook.protocol.state import (
 )
 from strata.notebook.secrets import masked
 from strata.notebook.ws_payloads import DagUpdatePayload, NotebookStatePayload
-from strata.session.masking import mask_specs, mask_table
-from strata.session.views.cells import CellViews, annotations_view
-from strata.session.views.displays import item_bytes
+from strata.session.secrets import mask_specs, mask_table
+from strata.session.session import Session
+from strata.session.views.cells import CellViews, GraphView, annotations_view, widget_view
 from strata.session.views.environment import EnvironmentViews
-from strata.session.views.graph import GraphView
-from strata.session.views.kinds import widget_view
-from strata.session.views.results import OutputUrl, ResultViews
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
+from strata.session.views.results import OutputUrl, ResultViews, item_bytes
 
 
 class Views:
@@ -38,8 +33,8 @@ class Views:
     def __init__(self, session: Session, output_url: OutputUrl | None = None) -> None:
         self._session = session
         self._graph: GraphView | None = None
-        self.results = ResultViews(output_url)
-        self.of_cells = CellViews(session, self.results)
+        self.results = ResultViews(session.document, session.runner, output_url)
+        self._cells = CellViews(session, self.results)
         self.environment = EnvironmentViews(session)
 
     @property
@@ -53,17 +48,17 @@ class Views:
         return self.graph.view()
 
     def cells(self) -> list[CellView]:
-        return self.of_cells.views(self.graph)
+        return self._cells.views(self.graph)
 
     def cell(self, cell_id: str) -> CellView:
-        return self.of_cells.view(self._session.notebook.cell(cell_id), self.graph)
+        return self._cells.view(self._session.notebook.cell(cell_id), self.graph)
 
     def state(self) -> NotebookStatePayload:
         return NotebookStatePayload(**self.state_fields(), dag=Graph(**self.graph.fields))
 
     def dag_update(self, edited: Sequence[str] = (), with_source: bool = False) -> DagUpdatePayload:
         notebook, graph = self._session.notebook, self.graph
-        cells = self.of_cells.outlines(graph, edited)
+        cells = self._cells.outlines(graph, edited)
         for index in map(notebook.positions.__getitem__, edited):
             cell = notebook.cells[index]
             details: dict[str, Any] = {
@@ -79,7 +74,7 @@ class Views:
         self, cell_id: str, index: int, mime: str | None = None
     ) -> tuple[bytes, str, int]:
         """A display's bytes, their type, and its index counted from the start."""
-        result = self._session.runner.state(self._session.cells.find(cell_id).id).result
+        result = self._session.runner.state(self._session.document.find_cell(cell_id).id).result
         displays = result.displays if result else []
         if not -len(displays) <= index < len(displays):
             raise NotFound(f"cell {cell_id} has {len(displays)} outputs")
@@ -125,7 +120,7 @@ class Views:
 
     def diagnostic_fields(self) -> dict[str, Any]:
         session = self._session
-        faults = [session.disk.fault] if session.disk.fault else []
+        faults = [session.document.fault] if session.document.fault else []
         faults += notebook_warnings(session.notebook)
         if error := self.graph.dag.error:
             faults.append(NotebookError(error))
@@ -140,7 +135,7 @@ class Views:
                 )
                 for fault in faults
             ],
-            "unlisted_files": session.disk.unlisted_files,
+            "unlisted_files": session.document.unlisted_files,
         }
 
     def state_fields(self) -> dict[str, Any]:

@@ -1,18 +1,36 @@
-"""A cell's result, in each of the shapes that the protocol gives it."""
+"""A cell's status, result and displays, in each of the shapes that the protocol gives them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import base64
+import json
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from pydantic import ValidationError
+
+from strata.cache.causes import Cause, Status
 from strata.kernels.outputs import Failure, Output, without_colours
+from strata.notebook.document import source_hash
+from strata.notebook.errors import NotFound
 from strata.notebook.files import artifact_uri
-from strata.notebook.protocol.cells import ConsoleSpan, Display, DisplaySpan, MutationWarning
+from strata.notebook.protocol.base import StalenessReason
+from strata.notebook.protocol.cells import (
+    Causality,
+    CausalityDetail,
+    ConsoleSpan,
+    Display,
+    DisplaySpan,
+    MutationWarning,
+)
 from strata.notebook.protocol.replies import ExecuteReply
-from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload
+from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload, CellStatusPayload
+from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellResult
-from strata.session.views.displays import described_value, display_view
+from strata.session.state import OpenDocument
 
 OutputUrl = Callable[[str, int, str, str], str]
 """Where to fetch a large item, given the cell's id, the display's index, its type and digest."""
@@ -21,11 +39,53 @@ _CANCELLED = Failure("the run was cancelled", code="cancelled")
 _SKIPPED = Failure("a cell that this one needs failed", code="upstream_failed")
 _VALUE_FIELDS = ("content_type", "bytes", "preview", "type", "rows", "columns", "width", "height")
 _MUTATED = "{} was changed in place, and the cells below see it as changed"
+VALUE_MIME = "application/vnd.strata.value+json"
+MAX_INLINE_CHARACTERS = 256 * 2**10
+
+_MAX_DATA_URL_CHARACTERS = 8 * 2**20
+_MAX_PREVIEW_CHARACTERS = 10_000
+_DESCRIBED = ("content_type", "preview", "type", "rows", "columns")
+
+ItemUrl = Callable[[str, str], str]
+"""Where to fetch an item, given its MIME type and a digest that tells its versions apart."""
 
 
 class ResultViews:
-    def __init__(self, output_url: OutputUrl | None) -> None:
-        self._output_url = output_url
+    def __init__(self, document: OpenDocument, runner: Runner, url: OutputUrl | None) -> None:
+        self._document, self._runner, self._output_url = document, runner, url
+
+    def status(self, cell_id: str, status: Status, causes: Sequence[Cause]) -> CellStatusPayload:
+        worker = self._runner.worker_of(cell_id) if status == "running" else ()
+        return CellStatusPayload(
+            **worker_fields(worker, "building"),
+            cell_id=cell_id,
+            status=status,
+            staleness_reasons=staleness_reasons(status, causes),
+            causality=self.causality(causes),
+        )
+
+    def causality(self, causes: Sequence[Cause]) -> Causality | None:
+        if not causes:
+            return None
+        details = [
+            CausalityDetail(
+                type=cause.kind,
+                message=cause.message,
+                cell_id=cause.cell_id,
+                cell_name=cause.cell_id and self.cell_name(cause.cell_id),
+                package=cause.package,
+                variable=cause.variable,
+                path=cause.path,
+            )
+            for cause in causes
+        ]
+        return Causality(reason=causes[0].reason, details=details)
+
+    def cell_name(self, cell_id: str) -> str:
+        """The first name that a cell defines, else its id."""
+        if cell_id not in self._document.notebook.positions:
+            return cell_id
+        return next(iter(self._runner.state(cell_id).defines), cell_id)
 
     def display(self, cell_id: str, index: int, output: Output) -> Display:
         url = self._output_url and partial(self._output_url, cell_id, index)
@@ -93,6 +153,13 @@ class ResultViews:
             "last_provenance_hash": result.provenance,
             **_remote_fields(result),
         }
+
+
+def staleness_reasons(status: Status, causes: Sequence[Cause]) -> list[StalenessReason]:
+    """Only a stale cell has any: an edited one is idle, and its causality says why."""
+    if status != "stale":
+        return []
+    return list(dict.fromkeys(cause.reason for cause in causes)) or ["upstream"]
 
 
 def output_order(result: CellResult, with_displays: bool = True) -> list[ConsoleSpan | DisplaySpan]:
@@ -187,3 +254,77 @@ def _suggestion(failure: Failure) -> str | None:
     from strata.interchange.packages import distribution_for
 
     return distribution_for(failure.missing_module)
+
+
+def display_view(output: Output, item_url: ItemUrl | None) -> Display:
+    """Without `item_url`, every item is inline however large."""
+    bundle = dict(output["data"])
+    described = bundle.pop(VALUE_MIME, None)
+    display = described_value(described) or _described_by_bundle(bundle)
+    texts = {mime: _text(item) for mime, item in bundle.items()}
+    digests = {mime: source_hash(text) for mime, text in texts.items()}
+    for mime, text in texts.items():
+        if item_url and len(text) > MAX_INLINE_CHARACTERS:
+            display.data_urls[mime] = item_url(mime, digests[mime])
+            del bundle[mime]
+    display.data = bundle
+    display.metadata = output.get("metadata") or {}
+    display.display_id = (output.get("transient") or {}).get("display_id")
+    table = described.get("table") if isinstance(described, dict) else None
+    display.artifact_uri = artifact_uri(str(table or source_hash("".join(digests.values()))))
+    display.bytes = sum(map(len, texts.values()))
+    if display.content_type == "text/markdown":
+        display.markdown_text = texts.get("text/markdown")
+    elif display.content_type == "image/png":
+        _add_picture(display, texts.get("image/png", ""))
+    return display
+
+
+def item_bytes(output: Output, mime: str | None) -> tuple[bytes, str]:
+    """One item of a display, by default the one that stands for the value, and its type."""
+    bundle = output["data"]
+    display = described_value(bundle.get(VALUE_MIME)) or _described_by_bundle(bundle)
+    if mime is None and display.content_type == "json/object":
+        return json.dumps(display.preview).encode(), "application/json"
+    mime = mime or next((m for m in (display.content_type, *bundle) if m in bundle), "")
+    if mime not in bundle or not (mime.isascii() and mime.isprintable()):
+        raise NotFound(f"this output has no {mime!r} item")
+    text = _text(bundle[mime])
+    if mime.startswith("text/") or mime.endswith(("json", "xml", "javascript")):
+        return text.encode(errors="replace"), f"{mime}; charset=utf-8"
+    try:
+        return base64.b64decode(text), mime
+    except ValueError:
+        return text.encode(errors="replace"), mime
+
+
+def _text(item: Any) -> str:
+    return item if isinstance(item, str) else json.dumps(item)
+
+
+def described_value(description: object) -> Display | None:
+    """A cell can publish any bundle, so even our own item is checked."""
+    if isinstance(description, dict):
+        with suppress(ValidationError):
+            return Display(**{key: description[key] for key in _DESCRIBED if key in description})
+    return None
+
+
+def _described_by_bundle(bundle: Mapping[str, Any]) -> Display:
+    """For other kernels' outputs, and for bundles that were published raw."""
+    for content_type in ("image/png", "text/markdown"):
+        if content_type in bundle:
+            return Display(content_type=content_type)
+    if "application/json" in bundle:
+        return Display(content_type="json/object", preview=bundle["application/json"])
+    text = _text(bundle.get("text/plain", ""))
+    return Display(content_type="pickle/object", preview=text[:_MAX_PREVIEW_CHARACTERS])
+
+
+def _add_picture(display: Display, encoded: str) -> None:
+    encoded = encoded.replace("\n", "")
+    display.bytes = len(encoded.rstrip("=")) * 3 // 4
+    if len(encoded) <= _MAX_DATA_URL_CHARACTERS:
+        display.inline_data_url = f"data:image/png;base64,{encoded}"
+    with suppress(ValueError, struct.error):
+        display.width, display.height = struct.unpack(">16xII", base64.b64decode(encoded[:32]))

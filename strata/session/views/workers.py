@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from strata.backends.remote.config import WorkerError
 from strata.backends.remote.health import WorkerHealth
 from strata.kernels.choices import worker_transport
 from strata.notebook.models import WorkerSpec
 from strata.notebook.protocol.state import CatalogWorker, HealthCheck
-from strata.session.masking import mask_specs
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
+from strata.session.secrets import mask_specs
+from strata.session.session import Session
 
 
 async def probe_workers(session: Session, again: bool) -> None:

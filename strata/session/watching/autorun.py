@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 from strata import system
 from strata.cache.caches import FileUse
@@ -18,44 +17,43 @@ from strata.notebook.errors import NotebookError
 from strata.scheduler.statuses import CellStarted
 from strata.session.errors import SessionError
 from strata.session.events import (
-    AutorunPassed,
     DiagnosticsChanged,
     Event,
     JobFinished,
+    NothingToRun,
     RunFinished,
     SavedOutside,
 )
-
-if TYPE_CHECKING:
-    from strata.session.runs import Run
-    from strata.session.session import Session
+from strata.session.runs import Run
+from strata.session.session import Session
 
 log = logging.getLogger(__name__)
 
 _COALESCE_SECONDS = 0.02
-_PATIENCE_SECONDS = 0.3  # A superseded cell that ends within this is not interrupted.
+_SUPERSEDED_GRACE_SECONDS = 0.3  # A superseded cell that ends within this is not interrupted.
 _HOLD_CHECK_SECONDS = 0.25
 _LOCK = "autorun.lock"
 
 
 class Autorun:
-    """`is_settling` says that a save has begun which the session has not read yet."""
+    """`has_unread_saves` says that a save has begun which the session has not read yet."""
 
-    def __init__(self, session: Session, is_settling: Callable[[], bool]) -> None:
+    def __init__(self, session: Session, has_unread_saves: Callable[[], bool]) -> None:
         self._session = session
-        self._is_settling = is_settling
+        self._has_unread_saves = has_unread_saves
         self._forced = False
         self._since = time.time()
         self._saved: set[str] = set()  # These run with their dependants,
-        self._exposed: set[str] = set()  # and these if the saves leave them out of date.
+        self._maybe_stale: set[str] = set()  # and these if the saves leave them out of date.
         self._failed: set[str] = set()  # These run if the saves make their failures out of date.
         self._started: set[str] = set()  # Since the last save.
-        self._answered: dict[FileUse, str | None] = {}  # So that a change is run only once.
+        self._handled: dict[FileUse, str | None] = {}  # So that a change is run only once.
         self._is_due = False
         self._task: asyncio.Task[None] | None = None
         self._run: Run | None = None
         self._is_superseded = False
-        session.subscribe(self._hear)
+        self._follows_runs = False
+        session.events.subscribe(self._on_event, SavedOutside, DiagnosticsChanged, JobFinished)
 
     @property
     def enabled(self) -> bool:
@@ -78,8 +76,9 @@ class Autorun:
     def supervise(self, run: Run) -> None:
         """Let a save stop `run` when the cell that it is running no longer matters."""
         self._run = run
+        self._follow_runs()
 
-    def is_done_elsewhere(self) -> bool:
+    def is_run_elsewhere(self) -> bool:
         if self._forced or not (self._session.path / files.RUNTIME / _LOCK).exists():
             return False
         with self._lock(system.EXCLUSIVE) as is_ours:
@@ -93,76 +92,83 @@ class Autorun:
         runner = self._session.runner
         uses = runner.file_uses()
         changed = _last_changes(set(paths) - {use.path for use in uses if use.is_written})
-        self._answered = {use: self._answered[use] for use in uses if use in self._answered}
+        self._handled = {use: self._handled[use] for use in uses if use in self._handled}
         readers = set()
         for use in uses:
             if changed.get(use.path, 0) >= max(self._since, use.may_have_written_until):
                 now = runner.fingerprint_now(use)
-                if now != self._answered.get(use, use.fingerprint):
-                    self._answered[use] = now
+                if now != self._handled.get(use, use.fingerprint):
+                    self._handled[use] = now
                     readers.add(use.cell_id)
         if readers:
-            self._ask(readers)
+            self._schedule(readers)
 
     def after_sync(self) -> None:
         """Call when a saved project file has started a job."""
         if self.enabled:
-            self._exposed |= self._with_status("ready", "error")
-            self._ask(())
+            self._maybe_stale |= self._with_status("ready", "error")
+            self._schedule(())
 
-    async def until_free(self) -> None:
+    async def wait_until_idle(self) -> None:
         session = self._session
         while True:
             run = session.runs.current
             if work := run.task if run else session.environment.task:
                 await asyncio.wait([work])
-            elif session.options.holds.covering(session.path):
+            elif session.options.holds.is_held(session.path):
                 await asyncio.sleep(_HOLD_CHECK_SECONDS)
             else:
                 return
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         match event:
             case SavedOutside(cell_ids) if self.enabled:
-                self._exposed |= self._with_status("ready", "running")
+                self._maybe_stale |= self._with_status("ready", "running")
                 self._failed |= self._with_status("error")
                 if not cell_ids:  # It may have raised the limit, which is no part of a result.
-                    self._exposed.update(filter(self._timed_out, self._failed))
-                self._ask(cell_ids)
+                    self._maybe_stale.update(filter(self._timed_out, self._failed))
+                self._schedule(cell_ids)
             case CellStarted(cell_id) if self._is_due:
                 self._started.add(cell_id)
             case RunFinished(results, _, cancelled) if self._run:
                 if cancelled and self._is_superseded:
                     ended = {c for c, result in results.items() if result.outcome != "cancelled"}
-                    self._exposed |= set(self._run.cell_ids) - ended
+                    self._maybe_stale |= set(self._run.cell_ids) - ended
                     self._started &= ended
                 self._run, self._is_superseded = None, False
             case DiagnosticsChanged() | JobFinished() if self._is_due:
-                self._wake()
+                self._ensure_worker()
 
-    def _ask(self, cell_ids: Collection[str]) -> None:
+    def _follow_runs(self) -> None:
+        """Only from the first save on, so that notebooks without run-on-save pay nothing."""
+        if not self._follows_runs:
+            self._follows_runs = True
+            self._session.events.subscribe(self._on_event, CellStarted, RunFinished)
+
+    def _schedule(self, cell_ids: Collection[str]) -> None:
+        self._follow_runs()
         self._saved.update(cell_ids)
         self._started.clear()
         self._is_due = True
-        self._wake()
+        self._ensure_worker()
         if self._run:
-            self._session.spawn(self._stop_if_superseded(self._run))
+            self._session.tasks.start(self._stop_if_superseded(self._run))
 
-    def _wake(self) -> None:
+    def _ensure_worker(self) -> None:
         if self._task is None or self._task.done():
-            self._task = self._session.spawn(self._work())
+            self._task = self._session.tasks.start(self._work())
 
     async def _work(self) -> None:
         while self._is_due:
             await asyncio.sleep(_COALESCE_SECONDS)
-            await self.until_free()
-            if self._is_settling():
+            await self.wait_until_idle()
+            if self._has_unread_saves():
                 continue
             try:
                 await self._run_due()
             except (NotebookError, SessionError) as error:
                 # If the files are at fault, the saves stay due until they make sense again.
-                if not self._session.disk.fault and not self._session.closed:
+                if not self._session.document.fault and not self._session.document.closed:
                     log.warning("cannot run what was saved: %s", error)
                 return
             except Exception:
@@ -171,12 +177,12 @@ class Autorun:
 
     async def _run_due(self) -> None:
         session = self._session
-        session.runs.admit()
+        session.runs.prepare()
         due = self._take_due()
         if not self.enabled:
             return
         if not due:
-            session.emit(AutorunPassed())
+            session.events.emit(NothingToRun())
             return
         with self._lock(system.SHARED if self._forced else system.EXCLUSIVE) as is_ours:
             if is_ours or self._forced:
@@ -186,14 +192,13 @@ class Autorun:
     def _take_due(self) -> set[str]:
         runner = self._session.runner
         below: set[str] = set()
-        for (
-            cell_id
-        ) in self._session.notebook.positions:  # In order, so that a long chain is walked once.
+        # In notebook order, so that a long chain is walked once.
+        for cell_id in self._session.notebook.positions:
             if cell_id in self._saved and cell_id not in below:
                 below.update((cell_id, *runner.descendants(cell_id)))
         failing = self._with_status("error")
-        due = (below | self._exposed | (self._failed - failing)) - (self._started & failing)
-        for cells in (self._saved, self._exposed, self._failed, self._started):
+        due = (below | self._maybe_stale | (self._failed - failing)) - (self._started & failing)
+        for cells in (self._saved, self._maybe_stale, self._failed, self._started):
             cells.clear()
         self._is_due = False
         return due.intersection(self._session.runs.not_ready())
@@ -204,7 +209,7 @@ class Autorun:
         return bool(result and result.failure and result.failure.code == "timeout")
 
     async def _stop_if_superseded(self, run: Run) -> None:
-        await asyncio.sleep(_PATIENCE_SECONDS)
+        await asyncio.sleep(_SUPERSEDED_GRACE_SECONDS)
         if run is self._run and not run.cancelled and self._session.runner.is_superseded():
             self._is_superseded = True
             await self._session.runs.cancel()

@@ -16,6 +16,7 @@ OnArmed = Callable[[Exception | None], None]
 _GATHER_SECONDS = 0.001
 _UNFINISHED_SECONDS = 0.02  # A writer that keeps its file open is not waited for any longer.
 _STEP_MS = 3  # watchfiles hands events over after one to two steps. Each step is a wake-up.
+_ARMED_MS = 50
 _JOIN_SECONDS = 1.5
 
 
@@ -25,17 +26,17 @@ class Notifier(Protocol):
     Either may be called from any thread. Its own methods belong to the event loop.
     """
 
-    def aim(self, folders: Collection[str]) -> None:
+    def set_paths(self, folders: Collection[str]) -> None:
         """Watch the folders that now have these names, and their entries."""
 
     def close(self) -> None: ...
 
 
 def make_notifier(on_change: OnChange, on_armed: OnArmed) -> Notifier:
-    return (Inotify if sys.platform == "linux" else Watchfiles)(on_change, on_armed)
+    return (InotifyNotifier if sys.platform == "linux" else WatchfilesNotifier)(on_change, on_armed)
 
 
-class Inotify:
+class InotifyNotifier:
     """It needs no thread and no idle wake-ups, and knows when a writer has closed its file."""
 
     def __init__(self, on_change: OnChange, on_armed: OnArmed) -> None:
@@ -51,8 +52,8 @@ class Inotify:
         self._events = INotify(nonblocking=True)
         self._loop.add_reader(self._events, self._gather)
 
-    def aim(self, folders: Collection[str]) -> None:
-        old, self._folders, trouble = self._folders, {}, None
+    def set_paths(self, folders: Collection[str]) -> None:
+        old, self._folders, failure = self._folders, {}, None
         for folder in folders:
             try:
                 watch = self._events.add_watch(folder, self._mask)
@@ -60,11 +61,11 @@ class Inotify:
             except (FileNotFoundError, PermissionError):
                 continue
             except OSError as error:
-                trouble = error
+                failure = error
         for watch in old.keys() - self._folders.keys():
             with suppress(OSError):  # It ended with its folder.
                 self._events.rm_watch(watch)
-        self._on_armed(trouble)
+        self._on_armed(failure)
 
     def close(self) -> None:
         if not self._loop.is_closed():
@@ -97,17 +98,18 @@ class Inotify:
         self._on_change(paths)
 
 
-class Watchfiles:
+class WatchfilesNotifier:
     """Through its lower level, since `watch()` does not say when its watches are in place."""
 
     def __init__(self, on_change: OnChange, on_armed: OnArmed) -> None:
         self._on_change, self._on_armed = on_change, on_armed
         self._folders: Collection[str] = ()
         self._rearm, self._closed = threading.Event(), False
-        self._thread = threading.Thread(target=self._relay, name="lookout", daemon=True)
+        self._is_retrying = False
+        self._thread = threading.Thread(target=self._relay, name="file-monitor", daemon=True)
         self._thread.start()
 
-    def aim(self, folders: Collection[str]) -> None:
+    def set_paths(self, folders: Collection[str]) -> None:
         self._folders = list(folders)
         self._rearm.set()
 
@@ -123,21 +125,35 @@ class Watchfiles:
             if self._closed:
                 return
             try:
-                self._pass_on([each for each in self._folders if _can_watch(each)])
+                self._watch([each for each in self._folders if _can_watch(each)])
             except FileNotFoundError:
-                continue  # A folder went just now.
+                continue  # A folder was removed just now.
             except (OSError, RuntimeError) as error:
-                self._on_armed(error)
-                self._rearm.wait()
+                # A file name that is not UTF-8 ends a watch with RuntimeError; a new one works.
+                if isinstance(error, OSError) or self._is_retrying:
+                    self._on_armed(error)
+                    self._rearm.wait()
+                self._is_retrying = True
 
-    def _pass_on(self, folders: list[str]) -> None:
-        from watchfiles._rust_notify import RustNotify
+    def _watch(self, folders: list[str]) -> None:
+        from watchfiles import watch
 
-        # Such as for a file name that is not UTF-8. The notifier is then spent.
-        with RustNotify(folders, False, False, 0, False, False) as notifier, suppress(RuntimeError):
-            self._on_armed(None)
-            while not isinstance(changes := notifier.watch(0, _STEP_MS, 0, self._rearm), str):
-                self._on_change({path for _, path in changes})
+        batches = watch(
+            *folders,
+            watch_filter=None,
+            debounce=0,
+            step=_STEP_MS,
+            stop_event=self._rearm,
+            rust_timeout=_ARMED_MS,
+            yield_on_timeout=True,  # So that a first batch, even if empty, shows that it is armed.
+            force_polling=False,
+            recursive=False,
+        )
+        for number, changes in enumerate(batches):
+            if number == 0:
+                self._is_retrying = False
+                self._on_armed(None)
+            self._on_change({path for _, path in changes})
 
 
 def _can_watch(folder: str) -> bool:

@@ -8,40 +8,41 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from strata.environments.environment import sync_inputs
-from strata.scheduler.statuses import CellChanged
+from strata.notebook import files
+from strata.notebook.errors import NotANotebook, NotebookError
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError
 from strata.session.events import (
     DiagnosticsChanged,
-    Event,
+    FilesUsed,
     GraphChanged,
+    JobFinished,
     NotebookChanged,
-    RunFinished,
     SavedOutside,
 )
-from strata.session.watching import git
+from strata.session.session import Session
 from strata.session.watching.autorun import Autorun
-from strata.session.watching.lookout import POLL_SECONDS, shared_lookout
-from strata.session.watching.territory import Part, Territory
+from strata.session.watching.monitor import POLL_SECONDS, shared_monitor
+from strata.session.watching.paths import PathRole, WatchedPaths
 from strata_kernel.common.disk import signature
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
 
 log = logging.getLogger(__name__)
 
-_SETTLE_SECONDS = 0.05
-_LONGEST_SETTLE_SECONDS = 1.0  # Files that never rest are still read.
+_DEBOUNCE_SECONDS = 0.05
+_LONGEST_DEBOUNCE_SECONDS = 1.0  # Files that never rest are still read.
 _LONGEST_GIT_SECONDS = 10.0
-_PROJECT_SETTLE_SECONDS = 0.3
-_SURVEY_EVERY_SECONDS = 0.25
+_PROJECT_DEBOUNCE_SECONDS = 0.3
+_PATH_UPDATE_SECONDS = 0.25
 _EXPECT_RESULTS_SECONDS = 10.0
+# How many seconds after its last change each sign counts. A lock outlives a crash, and a rebase
+# that has stopped is waiting for the user's edits.
+_GIT_MARKERS = {"index.lock": 5.0, "rebase-merge": 0.4, "rebase-apply": 0.4}
 
 
-class Inbox:
+class PathQueue:
     """Paths that wait for one task's attention."""
 
     def __init__(self) -> None:
@@ -57,9 +58,9 @@ class Inbox:
         paths, self.paths = self.paths, set()
         return paths
 
-    async def settle(self, quiet: float = _SETTLE_SECONDS) -> None:
+    async def debounce(self, quiet: float = _DEBOUNCE_SECONDS) -> None:
         """Wait until nothing has arrived for `quiet` seconds."""
-        deadline = time.monotonic() + _LONGEST_SETTLE_SECONDS
+        deadline = time.monotonic() + _LONGEST_DEBOUNCE_SECONDS
         with suppress(TimeoutError):
             while time.monotonic() < deadline:
                 self.arrived.clear()
@@ -67,121 +68,121 @@ class Inbox:
                     await self.arrived.wait()
 
 
-class Watcher:
+class SessionWatcher:
     """A session's feature: `session.feature(Watcher)` starts it, and it ends with the session."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.autorun = Autorun(session, self._is_settling)
-        self._territory: Territory | None = None
-        self._basis: object = None  # What the territory was made from.
-        self._git = git.git_folder(session.path)
+        self.autorun = Autorun(session, self._has_unread_saves)
+        self._paths: WatchedPaths | None = None
+        self._paths_key: object = None  # What the territory was made from.
+        self._git = _git_folder(session.path)
         self._last_read: tuple[set[str], float] = (set(), 0.0)
         self._tried_inputs = sync_inputs(session.path)
         self._expected_until = 0.0
-        self._inboxes: dict[Part, Inbox] = {
-            "document": self._serve(self._take_up_document),
-            "environment": self._serve(self._take_up_project),
-            "data": self._serve(self._take_up_data),
-            "results": self._serve(self._take_up_results),
+        self._queues: dict[PathRole, PathQueue] = {
+            "document": self._start_worker(self._on_document_changed),
+            "environment": self._start_worker(self._on_project_changed),
+            "data": self._start_worker(self._on_data_changed),
+            "results": self._start_worker(self._on_results_changed),
         }
-        self._surveys = self._serve(self._survey)
-        self._retries = self._serve(self._retry_while_broken)
-        self._expectations = self._serve(self._expect_results)
-        self._watch = shared_lookout().add(self._notice)
-        session.subscribe(self._hear)
-        self._surveys.put()
+        self._path_updates = self._start_worker(self._update_paths)
+        self._retries = self._start_worker(self._retry_while_broken)
+        self._result_polls = self._start_worker(self._poll_results)
+        self._watch = shared_monitor().add(self._on_paths_changed)
+        subscribe = session.events.subscribe
+        affect_paths = (NotebookChanged, GraphChanged, FilesUsed, JobFinished)
+        subscribe(lambda _: self._path_updates.put(), *affect_paths)
+        subscribe(lambda _: self._retries.put(), DiagnosticsChanged)
+        subscribe(self._on_saved_outside, SavedOutside)
+        self._path_updates.put()
 
     async def close(self) -> None:
-        shared_lookout().remove(self._watch)
+        shared_monitor().remove(self._watch)
 
-    def _serve(self, work: Callable[[Inbox], Awaitable[None]]) -> Inbox:
+    def _start_worker(self, work: Callable[[PathQueue], Awaitable[None]]) -> PathQueue:
         async def serve() -> None:
-            while await inbox.arrived.wait() and not self._session.closed:
+            while await queue.arrived.wait() and not self._session.document.closed:
                 try:
-                    await work(inbox)
+                    await work(queue)
                 except Exception:  # The next save must still be seen.
                     log.exception("cannot take up a change on disk")
-                    inbox.take()
+                    queue.take()
 
-        inbox = Inbox()
-        self._session.spawn(serve())
-        return inbox
+        queue = PathQueue()
+        self._session.tasks.start(serve())
+        return queue
 
-    def _notice(self, paths: Collection[str]) -> None:
+    def _on_paths_changed(self, paths: Collection[str]) -> None:
         for path in paths:
-            for part in self._territory.runtime_folders(path) if self._territory else ():
-                self._inboxes[part].put(path)
+            for part in self._paths.roles_of(path) if self._paths else ():
+                self._queues[part].put(path)
 
-    def _hear(self, event: Event) -> None:
-        if isinstance(event, NotebookChanged | GraphChanged | RunFinished | CellChanged):
-            self._surveys.put()
-        elif isinstance(event, DiagnosticsChanged):
-            self._retries.put()
-        elif isinstance(event, SavedOutside):
-            self._session.touch()
-            self._expect()
+    def _on_saved_outside(self, _: SavedOutside) -> None:
+        self._session.document.touch()
+        self._start_expecting_results()
 
-    async def _survey(self, inbox: Inbox) -> None:
-        """Find out again which paths matter. `inbox` has any that may have gained subfolders."""
+    async def _update_paths(self, queue: PathQueue) -> None:
+        """Find out again which paths matter. `queue` has any that may have gained subfolders."""
         session = self._session
         notebook, uses = session.notebook, session.runner.file_uses()
-        basis = (
+        key = (
             [(cell.id, cell.file, bool(cell.test_source)) for cell in notebook.cells],
             {(use.path, use.is_deep) for use in uses},
         )
-        if inbox.take() or basis != self._basis:
-            index, self._basis = session.runner.store.index.path, basis
-            self._territory = await asyncio.to_thread(
-                Territory, notebook, uses, index, session.options.root
+        if queue.take() or key != self._paths_key:
+            index, self._paths_key = session.runner.store.index.path, key
+            self._paths = await asyncio.to_thread(
+                WatchedPaths, notebook, uses, index, session.options.root
             )
-            shared_lookout().aim(self._watch, self._territory.targets)
-        await asyncio.sleep(_SURVEY_EVERY_SECONDS)
+            shared_monitor().set_paths(self._watch, self._paths.targets)
+        await asyncio.sleep(_PATH_UPDATE_SECONDS)
 
-    async def _retry_while_broken(self, inbox: Inbox) -> None:
+    async def _retry_while_broken(self, queue: PathQueue) -> None:
         """The cure may be in a file that the last good state knows nothing of."""
-        inbox.take()
+        queue.take()
         spent = 0.0
-        while self._session.disk.fault:
+        while self._session.document.fault:
             await asyncio.sleep(max(POLL_SECONDS, spent * 100))
-            if not self._is_settling():
+            if not self._has_unread_saves():
                 started = time.thread_time()
-                self._session.disk.reload()
+                self._session.document.reload()
                 spent = time.thread_time() - started
 
-    def _is_settling(self) -> bool:
-        return bool(self._inboxes["document"].paths)
+    def _has_unread_saves(self) -> bool:
+        return bool(self._queues["document"].paths)
 
-    async def _take_up_document(self, inbox: Inbox) -> None:
-        if not self._is_one_whole_save(inbox.paths):
+    async def _on_document_changed(self, queue: PathQueue) -> None:
+        if not self._is_one_whole_save(queue.paths):
             deadline = time.monotonic() + _LONGEST_GIT_SECONDS
-            await inbox.settle()
-            while git.is_at_work(self._git) and time.monotonic() < deadline:
-                await inbox.settle()
-        await self._session.disk.settle()
-        before, paths = self._session.notebook, inbox.take()
+            await queue.debounce()
+            while _is_git_busy(self._git) and time.monotonic() < deadline:
+                await queue.debounce()
+        await self._session.document.wait_for_saves()
+        before, paths = self._session.notebook, queue.take()
         if len(paths) == 1:
-            self._session.disk.reload_file(*paths)
+            self._session.document.reload_file(*paths)
         else:
-            self._session.disk.reload()
+            self._session.document.reload()
         if self._session.notebook is not before:
             self._last_read = paths, time.monotonic()
+        self._path_updates.put()  # A changed setting can bring back a result that used other files.
 
     def _is_one_whole_save(self, paths: set[str]) -> bool:
         last_paths, last_time = self._last_read
-        follows_another = paths != last_paths and time.monotonic() - last_time < _SETTLE_SECONDS
-        if len(paths) > 1 or follows_another or git.is_at_work(self._git):
+        follows_another = paths != last_paths and time.monotonic() - last_time < _DEBOUNCE_SECONDS
+        if len(paths) > 1 or follows_another or _is_git_busy(self._git):
             return False
         # An editor moves the file away, or empties it, before it writes.
         return all(os.path.isfile(path) and (signature(path) or (0,))[0] for path in paths)
 
-    async def _take_up_project(self, inbox: Inbox) -> None:
+    async def _on_project_changed(self, queue: PathQueue) -> None:
         session = self._session
-        await inbox.settle(_PROJECT_SETTLE_SECONDS)
-        await self.autorun.until_free()
-        inbox.take()
+        await queue.debounce(_PROJECT_DEBOUNCE_SECONDS)
+        await self.autorun.wait_until_idle()
+        queue.take()
         inputs, tried = sync_inputs(session.path), self._tried_inputs
-        if inputs == tried or session.disk.is_gone:
+        if inputs == tried or isinstance(session.document.fault, NotANotebook):
             return
         self._tried_inputs = inputs
         session.environment.refresh()
@@ -190,41 +191,60 @@ class Watcher:
                 session.environment.start(EnvironmentChange("sync"))
                 self.autorun.after_sync()
 
-    async def _take_up_data(self, inbox: Inbox) -> None:
-        await inbox.settle()
-        paths = inbox.take()
+    async def _on_data_changed(self, queue: PathQueue) -> None:
+        await queue.debounce()
+        paths = queue.take()
         started = time.monotonic()
         await self._session.runner.hash_files()
         spent = time.monotonic() - started
         if run := self._session.runs.current:
-            inbox.put(*paths)
+            queue.put(*paths)
             await asyncio.wait([run.task])  # Its cells may be halfway through writing these.
-        elif inbox.paths and spent > _SETTLE_SECONDS:
-            inbox.put(*paths)  # Something big is still being written, and the loop would read it.
+        elif queue.paths and spent > _DEBOUNCE_SECONDS:
+            queue.put(*paths)  # Something big is still being written, and the loop would read it.
         else:
             self._session.runner.update()
             self.autorun.after_files(paths)
-            self._surveys.put(*paths)
-            self._expect()
+            self._path_updates.put(*paths)
+            self._start_expecting_results()
         await asyncio.sleep(spent * 4)  # A file that keeps growing must not take a whole core.
 
-    async def _take_up_results(self, inbox: Inbox) -> None:
+    async def _on_results_changed(self, queue: PathQueue) -> None:
         """Show what another process, such as `strata run --watch`, has stored."""
         if run := self._session.runs.current:
             await asyncio.wait([run.task])
             return
-        inbox.take()
+        queue.take()
         self._session.runner.take_in_stored()
+        self._path_updates.put()
 
-    def _expect(self) -> None:
+    def _start_expecting_results(self) -> None:
         self._expected_until = time.monotonic() + _EXPECT_RESULTS_SECONDS
-        self._expectations.put()
+        self._result_polls.put()
 
-    async def _expect_results(self, inbox: Inbox) -> None:
+    async def _poll_results(self, queue: PathQueue) -> None:
         """.strata has no watch, so it is polled faster while a terminal may be running a save."""
-        inbox.take()
-        await asyncio.sleep(_SETTLE_SECONDS)
-        if self.autorun.is_done_elsewhere():
+        queue.take()
+        await asyncio.sleep(_DEBOUNCE_SECONDS)
+        if self.autorun.is_run_elsewhere():
             while time.monotonic() < self._expected_until:
-                self._inboxes["results"].put()
-                await asyncio.sleep(_SETTLE_SECONDS)
+                self._queues["results"].put()
+                await asyncio.sleep(_DEBOUNCE_SECONDS)
+
+
+def _git_folder(notebook: Path) -> Path | None:
+    for folder in (notebook, *notebook.parents):
+        if os.path.isdir(marker := folder / ".git"):
+            return marker
+        with suppress(OSError, NotebookError):  # In a work tree or submodule it is a pointer.
+            pointer = os.fsdecode(files.read_bytes(marker))
+            return folder / pointer.removeprefix("gitdir:").strip()
+    return None
+
+
+def _is_git_busy(folder: Path | None) -> bool:
+    for name, seconds in _GIT_MARKERS.items() if folder else ():
+        with suppress(OSError, ValueError):
+            if abs(time.time() - os.stat(f"{folder}/{name}").st_mtime) < seconds:
+                return True
+    return False

@@ -1,27 +1,25 @@
-"""Browsing a database connection. A kernel does it, with what the notebook's cells may use."""
+"""Listings of what cells can use: a database's tables, and the installed Jupyter kernels."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pydantic import ValidationError
 
+from strata.kernels.choices import kind_of
+from strata.kernels.specs import kernelspecs
 from strata.notebook.errors import CellError, InvalidEdit, NotFound
 from strata.notebook.models import DRIVERS
-from strata.notebook.protocol.replies import SchemaReply
+from strata.notebook.protocol.replies import InstalledKernel, SchemaReply
 from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import DatabaseFailed
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
+from strata.session.session import Session
 
 _SECONDS = 120
 
 
-async def schema(session: Session, name: str) -> SchemaReply:
+async def database_schema(session: Session, name: str) -> SchemaReply:
     from strata.languages import sql
 
-    session.reload()
+    session.document.reload()
     notebook = session.notebook
     if (spec := notebook.manifest.connection(name)) is None:
         raise NotFound(f"no connection is named {name!r}")
@@ -42,3 +40,18 @@ async def schema(session: Session, name: str) -> SchemaReply:
         return SchemaReply(connection=name, driver=spec.driver, tables=tables)
     except (ScratchFailed, CellError, ValidationError) as error:
         raise DatabaseFailed(str(error)) from None
+
+
+def installed_kernels() -> list[InstalledKernel]:
+    """Blocks, since each Python is asked about itself the first time."""
+    return [
+        InstalledKernel(
+            name=spec.name,
+            display_name=spec.display_name,
+            language=spec.language,
+            support=kind_of(spec),
+            path=str(spec.folder),
+            problem=spec.problem,
+        )
+        for spec in kernelspecs()
+    ]

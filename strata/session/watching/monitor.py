@@ -12,66 +12,59 @@ import logging
 import os
 import stat
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 
 from msgspec import Struct
 
 from strata.session.watching.notifiers import Notifier, make_notifier
-from strata_kernel.common.disk import is_settled
+from strata_kernel.common.disk import version_at
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.5
 _DATA_PATHS_PER_POLL = 500
-_UNSETTLED: tuple[int, ...] = ()
-
-Signature = tuple[int, ...] | None
+_UNSEEN = object()
 
 
-class Targets(Struct, frozen=True):
+class WatchTargets(Struct, frozen=True):
     """Nothing is recursive, which is what keeps watches out of .venv and .strata."""
 
     folders: frozenset[str] = frozenset()  # Events come for these and their entries.
     polled: Sequence[str] = ()
-    polled_in_turns: Sequence[str] = ()  # There may be very many.
+    polled_in_batches: Sequence[str] = ()  # There may be very many.
 
 
 class Watch(Struct, eq=False):
-    """`notice` is called on `loop`. A path that is new in `targets` is reported once."""
+    """`on_change` is called on `loop`. A path that is new in `targets` is reported once."""
 
-    notice: Callable[[Collection[str]], None]
+    on_change: Callable[[Collection[str]], None]
     loop: asyncio.AbstractEventLoop
-    targets: Targets = Targets()
-    _signatures: dict[str, Signature] = {}
-    _turn: int = 0
+    targets: WatchTargets = WatchTargets()
+    _versions: dict[str, Hashable] = {}
+    _next_batch: int = 0
 
     def report(self, paths: Collection[str]) -> None:
         if paths:
             with suppress(RuntimeError):  # The loop has closed.
-                self.loop.call_soon_threadsafe(self.notice, paths)
+                self.loop.call_soon_threadsafe(self.on_change, paths)
 
     def poll(self) -> None:
-        always, rest = self.targets.polled, self.targets.polled_in_turns
-        if len(self._signatures) > len(always) + len(rest):
-            kept = self._signatures.keys() & {*always, *rest}
-            self._signatures = {path: self._signatures[path] for path in kept}
-        start = self._turn if self._turn < len(rest) else 0
-        self._turn = start + _DATA_PATHS_PER_POLL
-        self.report([*filter(self._has_changed, (*always, *rest[start : self._turn]))])
+        always, rest = self.targets.polled, self.targets.polled_in_batches
+        if len(self._versions) > len(always) + len(rest):
+            kept = self._versions.keys() & {*always, *rest}
+            self._versions = {path: self._versions[path] for path in kept}
+        start = self._next_batch if self._next_batch < len(rest) else 0
+        self._next_batch = start + _DATA_PATHS_PER_POLL
+        self.report([*filter(self._has_changed, (*always, *rest[start : self._next_batch]))])
 
     def _has_changed(self, path: str) -> bool:
-        signature = _signature(path)
-        if signature == self._signatures.get(path, _UNSETTLED):
-            return False
-        self._signatures[path] = (
-            signature if not signature or is_settled(signature[1]) else _UNSETTLED
-        )
-        return True
+        before, self._versions[path] = self._versions.get(path, _UNSEEN), version_at(path)
+        return before != self._versions[path]
 
 
-class Lookout:
+class FileMonitor:
     """It has a notifier and a thread only while it has watches."""
 
     def __init__(self) -> None:
@@ -82,19 +75,21 @@ class Lookout:
         self._notifier: Notifier | None = None
         self._armed: dict[str, int] = {}
 
-    def add(self, notice: Callable[[Collection[str]], None]) -> Watch:
-        watch = Watch(notice, asyncio.get_running_loop())
+    def add(self, on_change: Callable[[Collection[str]], None]) -> Watch:
+        watch = Watch(on_change, asyncio.get_running_loop())
         self._watches += (watch,)
         if len(self._watches) == 1:
             self._stop = stop = threading.Event()
-            threading.Thread(target=self._poll, args=[stop], name="lookout", daemon=True).start()
+            threading.Thread(
+                target=self._poll, args=[stop], name="file-monitor", daemon=True
+            ).start()
             try:
-                self._notifier = make_notifier(self._pass_on, self._on_armed)
+                self._notifier = make_notifier(self._dispatch, self._on_armed)
             except OSError as error:
                 self._on_armed(error)
         return watch
 
-    def aim(self, watch: Watch, targets: Targets) -> None:
+    def set_paths(self, watch: Watch, targets: WatchTargets) -> None:
         before, watch.targets = watch.targets, targets
         if targets.folders != before.folders:
             self._rearm()
@@ -118,17 +113,17 @@ class Lookout:
     def _rearm(self) -> None:
         self._armed = _inodes(self._folders())
         if self._notifier:
-            self._notifier.aim(self._armed)
+            self._notifier.set_paths(self._armed)
 
     def _rearm_soon(self) -> None:
         for watch in self._watches[:1]:
             with suppress(RuntimeError):  # The loop has closed.
                 watch.loop.call_soon_threadsafe(self._rearm)
 
-    def _on_armed(self, trouble: Exception | None) -> None:
-        if trouble and not self._has_warned:
+    def _on_armed(self, failure: Exception | None) -> None:
+        if failure and not self._has_warned:
             self._has_warned = True
-            log.warning("cannot watch files (%s); polling them instead", trouble)
+            log.warning("cannot watch files (%s); polling them instead", failure)
         self._poll_now.set()  # For what happened while nothing was watching.
 
     def _poll(self, stop: threading.Event) -> None:
@@ -140,7 +135,7 @@ class Lookout:
             if _inodes(self._folders()) != self._armed:
                 self._rearm_soon()
 
-    def _pass_on(self, paths: Collection[str]) -> None:
+    def _dispatch(self, paths: Collection[str]) -> None:
         by_folder: dict[str, set[str]] = {}
         for path in paths:
             by_folder.setdefault(os.path.dirname(path), set()).add(path)
@@ -156,10 +151,10 @@ class Lookout:
 
 
 @cache
-def shared_lookout() -> Lookout:
-    lookout = Lookout()
-    atexit.register(lookout.stop)
-    return lookout
+def shared_monitor() -> FileMonitor:
+    monitor = FileMonitor()
+    atexit.register(monitor.stop)
+    return monitor
 
 
 def _inodes(folders: Iterable[str]) -> dict[str, int]:
@@ -169,11 +164,3 @@ def _inodes(folders: Iterable[str]) -> dict[str, int]:
             if stat.S_ISDIR((status := os.stat(folder)).st_mode):
                 found[folder] = status.st_ino
     return found
-
-
-def _signature(path: str) -> Signature:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino

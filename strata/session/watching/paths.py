@@ -12,17 +12,17 @@ from strata.cache.caches import FileUse
 from strata.environments.environment import SYNC_INPUTS
 from strata.notebook import files
 from strata.notebook.document import Notebook, language_of, tests_file
-from strata.session.watching.lookout import Targets
+from strata.session.watching.monitor import WatchTargets
 from strata_kernel.common.disk import MIRRORS, OUR_OWN, is_our_own
 
-Part = Literal["document", "environment", "data", "results"]
+PathRole = Literal["document", "environment", "data", "results"]
 
 _MOST_DATA_FOLDERS = 100  # With a watch each. The rest are only polled.
 _MOST_TREE_ENTRIES = 2000
 _NOT_ENTERED = OUR_OWN | {".git"}
 
 
-class Territory:
+class WatchedPaths:
     """Making one looks at the disk, so it belongs in a thread. Data outside `root` is left out."""
 
     def __init__(
@@ -33,8 +33,8 @@ class Territory:
         sources = {os.path.normpath(os.path.join(cells, cell.file)) for cell in notebook.cells}
         sources |= {os.path.realpath(path) for path in sources if os.path.islink(path)}
         tests = (os.path.join(cells, tests_file(c.id)) for c in notebook.cells if c.test_source)
-        homes = {cells, *(home for path in sources for home in _between(top, path))}
-        document = {os.path.join(top, files.MANIFEST), *sources, *tests, *homes}
+        folders = {cells, *(folder for path in sources for folder in _between(top, path))}
+        document = {os.path.join(top, files.MANIFEST), *sources, *tests, *folders}
         self._document = document | {top}
         self._environment = {os.path.join(top, name) for name in SYNC_INPUTS}
         self._results = {str(index), f"{index}-wal"}
@@ -43,15 +43,19 @@ class Territory:
         self._data = {path for path, _ in used}
         for path in {path for path, is_deep in used if is_deep}:
             self._data.update(islice(_below(path), _MOST_TREE_ENTRIES))
-        data_homes = {path if os.path.isdir(path) else os.path.dirname(path) for path in self._data}
-        nearest = sorted(data_homes, key=lambda home: (not home.startswith(top), len(home), home))
-        self.targets = Targets(
-            frozenset({top, *homes, *nearest[:_MOST_DATA_FOLDERS]}),
+        data_folders = {
+            path if os.path.isdir(path) else os.path.dirname(path) for path in self._data
+        }
+        nearest = sorted(
+            data_folders, key=lambda folder: (not folder.startswith(top), len(folder), folder)
+        )
+        self.targets = WatchTargets(
+            frozenset({top, *folders, *nearest[:_MOST_DATA_FOLDERS]}),
             sorted(document | self._environment | self._results),
             sorted(self._data - document),
         )
 
-    def runtime_folders(self, path: str) -> Iterator[Part]:
+    def roles_of(self, path: str) -> Iterator[PathRole]:
         """None for swap files, backups and the like, unless a cell lists their folder."""
         folder, name = os.path.split(path)
         looks_like_cell = folder == self._cells and language_of(name) and name[0] not in ".#"

@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import json
 import logging
+import struct
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from functools import cache, lru_cache
+from typing import Protocol
 from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from strata.kernels import outputs
 from strata.notebook import ws_payloads as frames
-from strata.notebook.protocol import Scope
+from strata.notebook.protocol import MessageType, Scope
+from strata.notebook.protocol.cells import ConsoleSpan, Display, DisplaySpan
+from strata.notebook.ws_payloads import CLIENT_PAYLOADS, SERVER_PAYLOADS
 from strata.scheduler import statuses as run
-from strata.server.encoding import encode_frame, rehearse
+from strata.server.auth import Caller
 from strata.server.metrics import Metrics
 from strata.server.settings import Settings
 from strata.session import events
+from strata.session.presence import Participant
 from strata.session.session import Session
 from strata.session.views import Views
 
-if TYPE_CHECKING:
-    from strata.server.socket import Connection
-
 log = logging.getLogger(__name__)
 
-_FAREWELLS = {
+_CLOSE_MESSAGES = {
     "idle": "This notebook was closed after a period without activity.",
     "session_limit": "This notebook was closed to make room for another.",
     "memory": "This notebook was closed because the server is short of memory.",
@@ -39,15 +43,37 @@ _FAREWELLS = {
 _LONG_BACKLOG = 50
 _PAUSE_SECONDS = 0.004  # Between writes during a run, each of which wakes every client.
 # Their frames can be made later, while the kernel is already at work on the next cell.
-_SELF_CONTAINED = (run.CellStarted, run.CellChanged, run.CellFinished, events.RunStarted)
+_DEFERRABLE = (run.CellStarted, run.CellChanged, run.CellFinished, events.RunStarted)
+_TYPE_OF: dict[type, bytes] = {model: kind.encode() for kind, model in SERVER_PAYLOADS.items()}
+_FINAL_TEXT = 0x81
+_OF_EVERY_RUN = (
+    *(MessageType.CELL_SOURCE_UPDATE, MessageType.CELL_EXECUTE, MessageType.NOTEBOOK_RUN_ALL),
+    *(MessageType.DAG_UPDATE, MessageType.RUN_STARTED, MessageType.RUN_FINISHED),
+    *(MessageType.CELL_STATUS, MessageType.CELL_OUTPUT, MessageType.CELL_DISPLAY),
+)
 
 
-class Channel:
+class Recipient(Protocol):
+    """A client's socket, as the broadcaster uses it."""
+
+    caller: Caller
+    participant: Participant
+    may_listen: bool
+    skipped_characters: int
+
+    @property
+    def is_behind(self) -> bool: ...
+    def enqueue(self, frame: bytes) -> None: ...
+    def drain(self) -> None: ...
+    def end(self, code: int, reason: str) -> None: ...
+
+
+class Broadcaster:
     def __init__(self, session: Session, tenant: str, settings: Settings, metrics: Metrics) -> None:
         self.session = session
         self.tenant = tenant
         self.views = Views(session, self._output_url)
-        self.connections: list[Connection] = []
+        self.connections: list[Recipient] = []
         self._metrics = metrics
         self._base_url = f"{settings.public_base_path}/v1/notebooks/{session.id}"
         self._seq = 0
@@ -59,31 +85,31 @@ class Channel:
         self._backlog: list[events.Event] = []
         self._statuses: dict[str, tuple[str, object]] = {}  # Those sent since the last flush.
         self._shown: dict[str, object] = {}  # Which result of each cell the clients have.
-        session.subscribe(self._hear)
+        session.events.subscribe(self._on_event)
 
-    def send(self, payload: BaseModel, to: Iterable[Connection]) -> None:
+    def send(self, payload: BaseModel, to: Iterable[Recipient]) -> None:
         """Frames sent at about the same time reach each socket in one write."""
-        self._catch_up()
+        self._send_backlog()
         self._seq += 1
         frame = encode_frame(payload, self._seq)
         for connection in to:
             connection.enqueue(frame)
         self._flush_soon()
 
-    def admit(self, connection: Connection) -> None:
-        self._catch_up()
+    def add(self, connection: Recipient) -> None:
+        self._send_backlog()
         self._dag_error = self.views.graph.dag.error
         self.connections.append(connection)
         self.session.presence.announce()
-        asyncio.get_running_loop().call_later(_PAUSE_SECONDS, rehearse)
+        asyncio.get_running_loop().call_later(_PAUSE_SECONDS, prebuild_models)
 
     def broadcast(self, payload: BaseModel) -> None:
-        self.send(payload, self._audience())
+        self.send(payload, self._listeners())
 
-    def _audience(self) -> list[Connection]:
+    def _listeners(self) -> list[Recipient]:
         return [connection for connection in self.connections if connection.may_listen]
 
-    def _runners(self) -> list[Connection]:
+    def _with_execute_scope(self) -> list[Recipient]:
         return [each for each in self.connections if each.caller.has(Scope.EXECUTE)]
 
     def _flush_soon(self) -> None:
@@ -103,7 +129,7 @@ class Channel:
         self._pause, self._flush_is_due, self._flushed_at = None, True, time.monotonic()
         if len(self._backlog) > _LONG_BACKLOG:
             self._drain()  # An edit's answer does not wait for all the statuses that it changed.
-        self._catch_up()
+        self._send_backlog()
         self._flush_is_due = False
         self._statuses.clear()
         self._drain()
@@ -112,24 +138,24 @@ class Channel:
         for connection in tuple(self.connections):
             connection.drain()
 
-    def _catch_up(self) -> None:
+    def _send_backlog(self) -> None:
         if backlog := self._backlog:
             self._backlog = []
             for event in backlog:
                 try:
-                    self._translate(event)
+                    self._send_event(event)
                 except Exception:  # As in `Session.emit`: one event must not cost the others.
                     log.exception("a frame failed", extra={"event": type(event).__name__})
 
-    def _hear(self, event: events.Event) -> None:
-        if self.connections and isinstance(event, _SELF_CONTAINED):
+    def _on_event(self, event: events.Event) -> None:
+        if self.connections and isinstance(event, _DEFERRABLE):
             self._backlog.append(event)
             self._flush_soon()
         else:
-            self._catch_up()
-            self._translate(event)
+            self._send_backlog()
+            self._send_event(event)
 
-    def _translate(self, event: events.Event) -> None:
+    def _send_event(self, event: events.Event) -> None:
         if isinstance(event, run.CellFinished):
             result = event.result
             self._metrics.cells["hit" if result.cache_hit else result.outcome] += 1
@@ -143,7 +169,7 @@ class Channel:
             case run.CellStarted():
                 self._chunks = 0
                 for connection in self.connections:
-                    connection.missed = 0
+                    connection.skipped_characters = 0
             case outputs.ConsoleWritten():
                 self._send_console(event)
             case events.GraphChanged():
@@ -154,13 +180,13 @@ class Channel:
                 self.broadcast(self.views.state())
             case outputs.CommReceived():
                 self._send_comm(event)
-            case events.Announced(frame, for_runners=True):
-                self.send(frame, self._runners())
+            case events.Broadcast(frame, needs_execute_scope=True):
+                self.send(frame, self._with_execute_scope())
             case events.PresenceChanged():
                 self._send_presence()
             case events.SessionClosed(reason):
-                farewell = frames.SessionClosedPayload(reason=reason, message=_FAREWELLS[reason])
-                self.send(farewell, self.connections)
+                closed = frames.SessionClosedPayload(reason=reason, message=_CLOSE_MESSAGES[reason])
+                self.send(closed, self.connections)
                 for connection in tuple(self.connections):
                     connection.end(1000, "Session closed")
             case _:
@@ -206,7 +232,7 @@ class Channel:
             case events.JobFinished():
                 self._statuses.clear()
                 return self._job_finished(event)
-            case events.Announced(payload):
+            case events.Broadcast(payload):
                 return payload
         return None
 
@@ -230,28 +256,31 @@ class Channel:
             chunk_seq=self._chunks,
         )
         self._chunks += 1
-        abreast = []
-        for connection in self._audience():
+        keeping_up = []
+        for connection in self._listeners():
             if connection.is_behind:
-                connection.missed += len(written.text)
-            elif missed := connection.missed:
-                connection.missed = 0
-                text = f"\n[... {missed:,} characters left out ...]\n{written.text}"
+                connection.skipped_characters += len(written.text)
+            elif skipped := connection.skipped_characters:
+                connection.skipped_characters = 0
+                text = f"\n[... {skipped:,} characters left out ...]\n{written.text}"
                 self.send(payload.model_copy(update={"text": text}), [connection])
             else:
-                abreast.append(connection)
-        self.send(payload, abreast)
+                keeping_up.append(connection)
+        self.send(payload, keeping_up)
 
     def _send_status(self, change: run.CellChanged) -> None:
         self._send_restored(change)
         status = (change.status, tuple(change.causes))
         if self._statuses.get(change.cell_id) != status:
             self._statuses[change.cell_id] = status
-            self.broadcast(self.views.of_cells.status(change.cell_id, change.status, change.causes))
+            self.broadcast(self.views.results.status(change.cell_id, change.status, change.causes))
 
     def _send_restored(self, change: run.CellChanged) -> None:
         """Clients know of a result from its run, so one that comes back without a run is sent."""
-        if change.status == "running" or change.cell_id not in self.session.notebook.positions:
+        if (
+            change.status == "running"
+            or change.cell_id not in self.session.document.notebook.positions
+        ):
             return
         if (result := change.result) is None:
             return
@@ -262,17 +291,17 @@ class Channel:
             self.broadcast(frames.CellRestoredPayload(cell=self.views.cell(change.cell_id)))
 
     def _send_graph(self, change: events.GraphChanged) -> None:
-        audience = self._audience()
-        if editor := [each for each in audience if each.seat is change.editor]:
+        audience = self._listeners()
+        if editor := [each for each in audience if each.participant is change.editor]:
             self.send(self.views.dag_update(change.edited), editor)
-        if others := [each for each in audience if each.seat is not change.editor]:
+        if others := [each for each in audience if each.participant is not change.editor]:
             self.send(self.views.dag_update(change.edited, with_source=True), others)
         self._statuses.clear()
-        self.session.restate(change.edited)
+        self.session.document.announce_statuses(change.edited)
         error, before = self.views.graph.dag.error, self._dag_error
         self._dag_error = error
         if error != before:
-            self._hear(events.DiagnosticsChanged())
+            self._on_event(events.DiagnosticsChanged())
 
     def _send_comm(self, comm: outputs.CommReceived) -> None:
         """A widget's state holds what people type into it, so readers do not get it."""
@@ -282,18 +311,20 @@ class Channel:
             metadata=comm.metadata,
             buffers=[base64.b64encode(buffer).decode() for buffer in comm.buffers],
         )
-        self.send(payload, self._runners())
+        self.send(payload, self._with_execute_scope())
 
     def _send_presence(self) -> None:
         principals = [
             frames.PresenceEntry(
-                principal=seat.identity, focused_cell_id=seat.cell_id, since=seat.since
+                principal=participant.identity,
+                focused_cell_id=participant.cell_id,
+                since=participant.since,
             )
-            for seat in self.session.presence.everyone()
+            for participant in self.session.presence.participants()
         ]
-        by_identity: dict[str, list[Connection]] = {}
+        by_identity: dict[str, list[Recipient]] = {}
         for connection in self.connections:
-            by_identity.setdefault(connection.seat.identity, []).append(connection)
+            by_identity.setdefault(connection.participant.identity, []).append(connection)
         for identity, connections in by_identity.items():
             self.send(frames.PresencePayload(principals=principals, you=identity), connections)
 
@@ -310,3 +341,40 @@ def input_request(question: events.InputRequested) -> frames.InputRequestPayload
     return frames.InputRequestPayload(
         cell_id=question.cell_id, prompt=question.prompt, password=question.password
     )
+
+
+def to_json(model: BaseModel) -> bytes:
+    try:
+        return model.__pydantic_serializer__.to_json(model)
+    except PydanticSerializationError:
+        # A cell can print half of a surrogate pair, which only an escape can carry.
+        return json.dumps(model.model_dump(), default=to_jsonable_python).encode()
+
+
+@cache
+def prebuild_models() -> None:
+    """Build the models that the first run would otherwise wait for."""
+    for kind in _OF_EVERY_RUN:
+        (CLIENT_PAYLOADS.get(kind) or SERVER_PAYLOADS[kind]).model_rebuild()
+    for model in (Display, DisplaySpan, ConsoleSpan):
+        model.model_rebuild()
+
+
+@lru_cache(maxsize=1)
+def _iso(second: int) -> bytes:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)).encode()
+
+
+def encode_frame(payload: BaseModel, seq: int) -> bytes:
+    """A whole WebSocket text frame (RFC 6455, 5.2), whose `type` follows from the payload's.
+
+    Tornado would build it again for each socket, and write each with its own task and system call.
+    """
+    second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+    parts = (_TYPE_OF[type(payload)], seq, _iso(second), millisecond, to_json(payload))
+    text = b'{"type":"%b","seq":%d,"ts":"%b.%03dZ","payload":%b}' % parts
+    if len(text) < 126:
+        return struct.pack("BB", _FINAL_TEXT, len(text)) + text
+    if len(text) < 2**16:
+        return struct.pack("!BBH", _FINAL_TEXT, 126, len(text)) + text
+    return struct.pack("!BBQ", _FINAL_TEXT, 127, len(text)) + text

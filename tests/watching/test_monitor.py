@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from strata.session.session import Session, SessionOptions
-from strata.session.watching import lookout, notifiers
-from strata.session.watching.watcher import Watcher
+from strata.session.watching import monitor, notifiers
+from strata.session.watching.watcher import SessionWatcher
 from tests.support.api import until
 from tests.support.editors import rename_over
 from tests.support.folders import write_folder
@@ -26,7 +26,7 @@ def watched(io_loop, tmp_path):
         folder = write_folder(tmp_path / name, {"a": source})
         sessions.append(session := Session(folder, SessionOptions(pool_size=0)))
         await session.open()
-        session.feature(Watcher)
+        session.feature(SessionWatcher)
         return session
 
     yield open_
@@ -35,10 +35,10 @@ def watched(io_loop, tmp_path):
 
 
 @pytest.fixture(autouse=True, params=["this system's", "portable"])
-def own_lookout(request, monkeypatch):
+def own_monitor(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(lookout, "make_notifier", notifiers.Watchfiles)
-    lookout.shared_lookout.cache_clear()
+        monkeypatch.setattr(monitor, "make_notifier", notifiers.WatchfilesNotifier)
+    monitor.shared_monitor.cache_clear()
 
 
 async def seen(session, source, save=rename_over):
@@ -77,19 +77,19 @@ async def test_fifty_notebooks_share_one_instance_and_leave_venv_and_strata_out(
     for session in sessions:
         await session.close()
     await until(lambda: not inotify_watches())
-    await until(lambda: not [t for t in threading.enumerate() if t.name == "lookout"])
+    await until(lambda: not [t for t in threading.enumerate() if t.name == "file-monitor"])
 
 
 @on_linux
 async def test_events_alone_follow_replaced_folders_and_odd_names(watched, monkeypatch):
-    monkeypatch.setattr(lookout, "POLL_SECONDS", 3600)
+    monkeypatch.setattr(monitor, "POLL_SECONDS", 3600)
     session = await watched()
     cells = session.path / "cells"
     await seen(session, "x = 2")
     (cells / os.fsdecode(b"caf\xe9.txt")).touch()
     await seen(session, "x = 3")
     cells.rename(session.path / "old")
-    await until(lambda: session.disk.fault)
+    await until(lambda: session.document.fault)
     cells.mkdir()
     await seen(session, "x = 4")
     await until(lambda: inotify_watches() == [inodes(session.path, cells)])
@@ -116,7 +116,7 @@ async def test_running_out_of_watches_is_said_once_and_polling_takes_over(
     def refuse(*arguments):
         raise OSError("OS file watch limit reached.")
 
-    monkeypatch.setattr("watchfiles._rust_notify.RustNotify", refuse)
+    monkeypatch.setattr("watchfiles.main.RustNotify", refuse)
     if sys.platform == "linux":
         monkeypatch.setattr("inotify_simple.INotify.add_watch", refuse)
     for name in ("one", "two"):

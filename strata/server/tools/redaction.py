@@ -5,13 +5,11 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from strata.notebook.secrets import MASK, is_secret_name, map_credentials, passwords_in
+from strata.session.session import Session
 from strata_kernel.common.variables import SHORTEST_SECRET
-
-if TYPE_CHECKING:
-    from strata.session.session import Session
 
 
 class Redactor:

@@ -21,11 +21,11 @@ from strata.notebook.errors import InvalidEdit, NotFound
 from strata.notebook.files import artifact_uri
 from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import SessionError
-from strata.session.views.displays import VALUE_MIME, display_view
+from strata.session.session import Session
+from strata.session.views.results import VALUE_MIME, display_view
 from strata_kernel.common.records import digest
 
 if TYPE_CHECKING:
-    from strata.session.session import Session
     from strata.session.tables.table import Table
 
 ARROW_STREAM = "application/vnd.apache.arrow.stream"
@@ -60,7 +60,7 @@ class _Stored(Struct, frozen=True):
         return digest("table", _FORMAT, self.id)
 
 
-class Tables:
+class TableLookup:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._open: dict[str, asyncio.Task[Table | None]] = {}  # The least recently used first.
@@ -69,7 +69,7 @@ class Tables:
 
     async def find(self, cell_id: str, uri: str) -> Table | None:
         """None if the artifact is not a table."""
-        self._session.cells.find(cell_id)
+        self._session.document.find_cell(cell_id)
         if not (match := _URI.fullmatch(uri)):
             raise InvalidEdit("artifact_uri must look like strata://artifact/ID@v=1")
         others = (cell.id for cell in self._session.notebook.cells if cell.id != cell_id)
@@ -94,7 +94,7 @@ class Tables:
 
     async def arrow_stream(self, cell_id: str, index: int) -> tuple[IO[bytes], str, int] | None:
         """If a display is a stored table: its bytes, their type, and its index from the start."""
-        self._session.cells.find(cell_id)
+        self._session.document.find_cell(cell_id)
         displays = self._displays(cell_id)
         handle = -len(displays) <= index < len(displays) and _handle(displays[index])
         if not handle or not (table := await self.find(cell_id, artifact_uri(handle))):
@@ -123,7 +123,7 @@ class Tables:
     async def _table(self, stored: _Stored) -> Table | None:
         task = self._open.pop(stored.id, None)
         if task is None or (task.done() and (task.cancelled() or task.exception())):
-            task = self._session.spawn(self._load(stored))
+            task = self._session.tasks.start(self._load(stored))
         self._open[stored.id] = task
         for old in list(self._open)[:-_OPEN_TABLES]:
             del self._open[old]
@@ -131,7 +131,7 @@ class Tables:
             self._idle.cancel()
         self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._open.clear)
         await asyncio.wait([task])
-        self._session.check_open()
+        self._session.document.check_open()
         return task.result()
 
     async def _load(self, stored: _Stored) -> Table | None:
@@ -144,7 +144,7 @@ class Tables:
         with suppress(OSError):
             table = await in_thread(read)
         if self._session.options.warm:  # Queries will follow, and need not wait for this.
-            self._session.spawn(in_thread(module.warm_up))
+            self._session.tasks.start(in_thread(module.warm_up))
         if table is None:
             async with self._converting:
                 if not await self._convert(stored):

@@ -1,0 +1,173 @@
+"""What the handlers of one server share: its settings, callers and sessions."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any
+
+from msgspec import Struct
+
+from strata.environments.pythons import available_python_versions
+from strata.kernels.pool import StartLimiter
+from strata.notebook.discovery import is_notebook
+from strata.notebook.errors import InvalidEdit
+from strata.notebook.protocol import Scope
+from strata.notebook.protocol.state import Config
+from strata.notebook.scaffold import folder_name
+from strata.server.auth import Authenticator, Caller, RateLimiter
+from strata.server.broadcaster import Broadcaster
+from strata.server.metrics import Metrics
+from strata.server.settings import Settings
+from strata.server.tenancy import session_options
+from strata.session.errors import SessionGone
+from strata.session.events import SessionClosed
+from strata.session.registry import SessionLimits, SessionRegistry
+from strata.session.session import Session
+from strata.session.state import QuiesceHolds
+from strata.session.watching.watcher import SessionWatcher
+
+log = logging.getLogger(__name__)
+
+
+class StorageRoot(Struct, frozen=True):
+    """`root` is a real path. No method accepts a path that leads outside it."""
+
+    root: Path
+    holds: QuiesceHolds
+
+    def resolve(self, path: str) -> Path:
+        """The real path. A relative one starts at the root."""
+        if ".." in PurePath(path).parts:
+            raise InvalidEdit("a path cannot have a `..` part")
+        try:
+            real = Path(os.path.realpath(self.root / path))
+        except ValueError:
+            raise InvalidEdit("this path holds a character that no path can") from None
+        if not real.is_relative_to(self.root):
+            raise InvalidEdit(f"a path must be inside {self.root}")
+        return real
+
+    def path_for_new(self, parent: str, name: str) -> Path:
+        """Where a new notebook with this name goes."""
+        target = self.resolve(parent) / folder_name(name)
+        self.holds.check_writable(target)
+        return target
+
+    def notebooks_among(self, paths: Iterable[str]) -> list[str]:
+        found = []
+        for path in paths:
+            with suppress(InvalidEdit):
+                if is_notebook(self.resolve(path)):
+                    found.append(path)
+        return found
+
+
+class ServerContext:
+    def __init__(self, settings: Settings, describe_api: Callable[[], dict[str, Any]]) -> None:
+        settings.notebook_storage_dir.mkdir(parents=True, exist_ok=True)
+        self.settings = settings
+        self.authenticator = Authenticator(settings)
+        self.metrics = Metrics()
+        self.limiter = (
+            RateLimiter(settings.rate_limit_client_rps, settings.rate_limit_client_burst)
+            if settings.rate_limit_enabled
+            else None
+        )
+        self.registry = SessionRegistry(
+            SessionLimits(
+                settings.notebook_session_ttl_seconds,
+                settings.notebook_max_sessions,
+                settings.notebook_session_min_available_mb,
+            )
+        )
+        self.broadcasters: dict[str, Broadcaster] = {}
+        self._describe_api = describe_api
+        self._start_limiter = StartLimiter()
+
+    def storage(self, caller: Caller) -> StorageRoot:
+        root = self.settings.notebook_storage_dir
+        if self.settings.multi_tenant_enabled and not caller.has(Scope.ADMIN):
+            root = root / caller.tenant
+            root.mkdir(exist_ok=True)
+        return StorageRoot(root, self.registry.holds)
+
+    def broadcaster(self, session_id: str, caller: Caller) -> Broadcaster:
+        """Another tenant's session looks exactly like a missing one."""
+        broadcaster = self.broadcasters.get(session_id)
+        if broadcaster is None or not (
+            broadcaster.tenant == caller.tenant or caller.has(Scope.ADMIN)
+        ):
+            raise SessionGone("there is no such session; open the notebook by its path")
+        return broadcaster
+
+    def sessions_of(self, caller: Caller) -> list[Session]:
+        return self.registry.owned_by(_owner(caller))
+
+    async def open_session(self, path: Path, caller: Caller) -> Broadcaster:
+        """The caller's session on `path`, made if need be. Its environment may not be ready."""
+        options = await session_options(
+            self.settings, path, self.registry.holds, self._start_limiter
+        )
+
+        def read() -> Broadcaster:
+            """All that takes long in a large notebook, so that the event loop need not wait."""
+            broadcaster = Broadcaster(
+                Session(path, options), caller.tenant, self.settings, self.metrics
+            )
+            broadcaster.session.runner.update()
+            broadcaster.views.cells()
+            return broadcaster
+
+        async def make() -> Session:
+            broadcaster = await asyncio.to_thread(read)
+            session = broadcaster.session
+            self.broadcasters[session.id] = broadcaster
+            session.events.subscribe(lambda event: self._forget(session, event), SessionClosed)
+            session.feature(SessionWatcher)
+            log.info("session opened", extra={"notebook": str(path), "principal": caller.principal})
+            return session
+
+        session = await self.registry.session_for(path, _owner(caller), make)
+        return self.broadcasters[session.id]
+
+    async def python_versions(self) -> list[str]:
+        if self.settings.notebook_python_versions:
+            return self.settings.notebook_python_versions
+        return await asyncio.shield(self.installed_pythons)
+
+    @cached_property
+    def installed_pythons(self) -> asyncio.Future[list[str]]:
+        """Asking uv takes a moment, so the server asks as it starts."""
+        return asyncio.get_running_loop().run_in_executor(None, available_python_versions)
+
+    @cached_property
+    def description(self) -> asyncio.Future[dict[str, Any]]:
+        """The OpenAPI document."""
+        return asyncio.get_running_loop().run_in_executor(None, self._describe_api)
+
+    async def config(self, caller: Caller) -> Config:
+        versions = await self.python_versions()
+        return Config(
+            deployment_mode=self.settings.deployment_mode,
+            default_parent_path=str(self.storage(caller).root),
+            available_python_versions=versions,
+            default_python_version=versions[0],
+            python_selection_fixed=len(versions) == 1,
+            team_store_configured=self.settings.notebook_shared_cache is not None,
+            workers_panel=self.settings.notebook_workers_panel,
+        )
+
+    def _forget(self, session: Session, event: SessionClosed) -> None:
+        del self.broadcasters[session.id]
+        self.metrics.sessions_closed[event.reason] += 1
+        log.info("session closed", extra={"notebook": str(session.path), "reason": event.reason})
+
+
+def _owner(caller: Caller) -> tuple[str, str | None]:
+    return caller.tenant, caller.principal

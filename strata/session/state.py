@@ -1,0 +1,381 @@
+"""The state that a session's parts share: its subscribers, its notebook and its runtime notes.
+
+The files on disk are the truth. They are written only while no quiesce hold forbids it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from strata.notebook import files
+from strata.notebook.document import Cell, Notebook, conflict_line, load_notebook, tests_file
+from strata.notebook.editor import NotebookEditor
+from strata.notebook.errors import NotANotebook, NotebookError
+from strata.notebook.files import RuntimeState
+from strata.notebook.history import SourceHistory
+from strata.notebook.saving import SaveResult
+from strata.scheduler.runner import Runner
+from strata.scheduler.statuses import CellChanged
+from strata.session.errors import Quiesced, SessionGone
+from strata.session.events import (
+    DiagnosticsChanged,
+    Event,
+    GraphChanged,
+    NotebookChanged,
+    SavedOutside,
+    SecretManagerChanged,
+)
+from strata.session.secrets import Secrets
+
+log = logging.getLogger(__name__)
+
+_NOTES_DELAY_SECONDS = 1.0
+_OPENED_BY_SERVER = (files.RUNTIME, ".venv", "pyproject.toml", "uv.lock", ".python-version")
+_PACKAGES = ".venv/lib/*/site-packages"  # The server lists it, and names what changed there.
+_RUNTIME_DEPTH = 2  # Not each blob: there are too many, and each is checked as it is read.
+
+
+class EventBus:
+    """The subscribers to one session's events, called in the order in which they subscribed."""
+
+    def __init__(self) -> None:
+        self._subscribers: list[tuple[Callable[[Any], object], tuple[type, ...]]] = []
+        self._delayed: list[Event] | None = None
+
+    def subscribe(self, subscriber: Callable[[Any], object], *types: type) -> Callable[[], None]:
+        """Subscribe to events of `types`, by default all. Calling the result unsubscribes."""
+        self._subscribers.append(entry := (subscriber, types))
+        return lambda: self._subscribers.remove(entry)
+
+    def emit(self, event: Event) -> None:
+        if self._delayed is not None:
+            self._delayed.append(event)
+            return
+        for subscriber, types in tuple(self._subscribers):
+            try:
+                if not types or isinstance(event, types):
+                    subscriber(event)
+            except Exception:  # One client's trouble must not stop a run.
+                log.exception("a subscriber failed", extra={"event": type(event).__name__})
+
+    @contextmanager
+    def preceded_by(self, first: Event | None) -> Iterator[None]:
+        """Delay the events of the block until it ends, and emit `first` before them."""
+        self._delayed = delayed = [first] if first else []
+        try:
+            yield
+        finally:
+            self._delayed = None
+        for event in delayed:
+            self.emit(event)
+
+
+class QuiesceHold(Struct, eq=False):
+    """A hold that keeps a folder unchanged while something else copies it.
+
+    It refuses new runs at once, and writes too once the runs in progress have ended.
+    """
+
+    path: Path
+    forbids_writes: bool = False
+    expires_at: float = math.inf
+
+
+class QuiesceHolds:
+    """The quiesce holds of one server. No two overlap."""
+
+    def __init__(self) -> None:
+        self._holds: dict[Path, QuiesceHold] = {}
+
+    def take(self, path: Path) -> QuiesceHold:
+        if self.overlaps(path):
+            raise Quiesced(f"{path} overlaps a quiesce hold")
+        self._holds = {hold.path: hold for hold in (*self._unexpired(), QuiesceHold(path))}
+        return self._holds[path]
+
+    def release(self, path: Path) -> bool:
+        """False if there was no such hold, or it had expired."""
+        hold = self._holds.pop(path, None)
+        return hold is not None and hold.expires_at > time.monotonic()
+
+    def is_held(self, path: Path) -> bool:
+        return any(path.is_relative_to(hold.path) for hold in self._unexpired())
+
+    def overlaps(self, path: Path) -> bool:
+        return self.is_held(path) or any(h.path.is_relative_to(path) for h in self._unexpired())
+
+    def forbids_writes(self, path: Path) -> bool:
+        return any(h.forbids_writes and path.is_relative_to(h.path) for h in self._unexpired())
+
+    def check_writable(self, path: Path) -> None:
+        if self.forbids_writes(path):
+            raise Quiesced("the notebook is quiesced, so it takes no writes until it is released")
+
+    def _unexpired(self) -> list[QuiesceHold]:
+        return [hold for hold in self._holds.values() if hold.expires_at > time.monotonic()]
+
+
+class OpenDocument:
+    """A session's notebook, kept in step with its files and passed on to the runner.
+
+    While the files cannot be used, `notebook` is their last good state and `fault` says why.
+    With `root`, no path of the notebook's may lead outside that folder.
+    """
+
+    def __init__(
+        self,
+        notebook: Notebook,
+        runner: Runner,
+        events: EventBus,
+        secrets: Secrets,
+        holds: QuiesceHolds,
+        root: Path | None,
+    ) -> None:
+        self._runner, self._events, self._secrets = runner, events, secrets
+        self._holds, self._root = holds, root
+        self._saving = asyncio.Lock()
+        self.notebook, self.path = notebook, notebook.path
+        self.history = SourceHistory(self.path)
+        self.editor = NotebookEditor(self.path, self.history.keep)
+        self.fault: NotebookError | None = None
+        self.closed = False
+        self.last_used = time.monotonic()
+
+    @cached_property
+    def unlisted_files(self) -> list[str]:
+        return self.notebook.unlisted_files()
+
+    @property
+    def is_saving(self) -> bool:
+        return self._saving.locked()
+
+    def touch(self) -> None:
+        """Keep the session from being closed as idle."""
+        self.last_used = time.monotonic()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SessionGone("this session has been closed")
+
+    def check_writable(self) -> None:
+        self.check_open()
+        self._holds.check_writable(self.path)
+
+    def check_confined(self) -> None:
+        """Call before reading a file of the notebook's on a client's behalf."""
+        if self._root:
+            check_confined(self.notebook, self._root)
+
+    def find_cell(self, cell_id: str) -> Cell:
+        """A cell by id, even one that was added on disk a moment ago. Raises `NotFound`."""
+        if cell_id not in self.notebook.positions:
+            self.reload()
+        return self.notebook.cell(cell_id)
+
+    def reload(self) -> NotebookError | None:
+        """Read the files again, and return `fault`. Our own writes do not count as changes."""
+        if self.is_saving:
+            return self.fault  # The files are mid-change, and the save ends by reading them.
+        return self._read(self._adopt_external)
+
+    def reload_file(self, path: str) -> None:
+        """`reload`, when only `path` may have changed. For a cell's file, no other is read."""
+        file = os.path.relpath(path, self.path / files.CELLS)
+        cell = next((cell for cell in self.notebook.cells if cell.file == file), None)
+        if cell and not self.fault and not self.is_saving:
+            with suppress(OSError, NotebookError):
+                text = files.decode(files.read_bytes(files.inside(self.path, path)), path)
+                if text == cell.source:
+                    return
+                if not conflict_line(text, cell.language):
+                    self._adopt_external(self.notebook.with_source(cell.id, text))
+                    return
+        self.reload()
+
+    async def save(
+        self, edit: Callable[[NotebookEditor], SaveResult], announcement: Event | None = None
+    ) -> SaveResult:
+        """Make one structural edit on top of what is on disk now.
+
+        It runs in a thread, since rewriting a long manifest with its comments takes a while.
+        """
+        async with self._saving:
+            self.check_writable()
+            if fault := self._read(self._adopt_external):
+                raise fault
+            saved = await asyncio.to_thread(edit, self.editor)
+            self.check_open()
+            self._secrets.remember(saved.blanked)
+            before = self.notebook
+            if fault := self._read(lambda new: self._adopt_own_save(new, announcement)):
+                raise fault
+            if announcement and self.notebook is before:
+                self._events.emit(announcement)  # Nothing changed, but the client waits for this.
+        self._secrets.update_runner(self.notebook.manifest)
+        return saved
+
+    async def wait_for_saves(self) -> None:
+        async with self._saving:
+            pass
+
+    def adopt(self, notebook: Notebook, announcement: Event | None) -> None:
+        """Make `notebook` current. `announcement` is emitted before the statuses that change."""
+        previous, self.notebook = self.notebook, notebook
+        with self._events.preceded_by(announcement):
+            self._runner.update(notebook=notebook)
+            if notebook.manifest is not previous.manifest:
+                self._secrets.update_runner(notebook.manifest)
+
+    def announce_statuses(self, cell_ids: Iterable[str]) -> None:
+        """Emit these cells' statuses, changed or not, where the protocol promises them."""
+        for cell_id in cell_ids:
+            state = self._runner.state(cell_id)
+            self._events.emit(CellChanged(cell_id, state.status, state.causes, state.result))
+
+    def _read(self, adopt: Callable[[Notebook], None]) -> NotebookError | None:
+        """Load the files, and call `adopt` if they hold a usable notebook that has changed."""
+        before = (str(self.fault), self.unlisted_files)
+        try:
+            notebook = load_confined(self.path, self._root, self.notebook)
+        except NotebookError as error:
+            self.fault = error
+        else:
+            self.fault = None
+            self.unlisted_files = notebook.unlisted_files()
+            if notebook is not self.notebook:
+                adopt(notebook)
+        if before != (str(self.fault), self.unlisted_files):
+            self._events.emit(DiagnosticsChanged())
+        return self.fault
+
+    def _adopt_own_save(self, new: Notebook, announcement: Event | None) -> None:
+        # No structural edit changes a source, so another program saved these cells meanwhile.
+        if rewritten := _rewritten(self.notebook, new):
+            for cell in map(self.notebook.cell, rewritten):
+                self._keep_in_history(cell.id, cell.file, cell.source)
+            self._events.emit(SavedOutside(rewritten))
+            announcement = NotebookChanged()
+        self.adopt(new, announcement)
+
+    def _adopt_external(self, new: Notebook) -> None:
+        old = self.notebook
+        tests_changed = False
+        for cell in old.cells:
+            now = new.cell(cell.id) if cell.id in new.positions else None
+            if now is None or now.source != cell.source:
+                self._keep_in_history(cell.id, cell.file, cell.source)
+            if now is None or now.test_source != cell.test_source:
+                self._keep_in_history(cell.id, tests_file(cell.id), cell.test_source)
+                tests_changed = True
+        rewritten = _rewritten(old, new)
+        announcement: Event | None = GraphChanged(rewritten) if rewritten else None
+        if old.manifest is not new.manifest or tests_changed:
+            announcement = NotebookChanged()
+        if rewritten or old.manifest is not new.manifest:
+            was_active = {cell.id for cell in old.cells if cell.active}
+            activated = (cell.id for cell in new.cells if cell.active and cell.id not in was_active)
+            self._events.emit(SavedOutside([*rewritten, *activated]))
+        self.adopt(new, announcement)
+        if old.manifest.secret_manager != new.manifest.secret_manager:
+            self._events.emit(SecretManagerChanged())
+
+    def _keep_in_history(self, cell_id: str, file: str, text: str) -> None:
+        if text and not self._holds.forbids_writes(self.path):
+            with suppress(NotebookError):  # A read-only folder must still reload.
+                self.history.keep(cell_id, file, text, "reload")
+
+
+class RuntimeNotes:
+    """The tables of `.strata/runtime.json`, written together a moment after they change.
+
+    Only changed entries are written, so two sessions on one folder keep each other's.
+    """
+
+    def __init__(self, document: OpenDocument, holds: QuiesceHolds) -> None:
+        self._document, self._holds = document, holds
+        self._file = RuntimeState(document.path)
+        self._tables = self._read()
+        self._unsaved: dict[str, dict[str, Any]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def get(self, table: str, key: str) -> Any:
+        """None if there is no such note. Anyone may have edited the file, so check the type."""
+        return self._tables[table].get(key) if table in self._tables else None
+
+    def table(self, table: str) -> dict[str, Any]:
+        return dict(self._tables.get(table, {}))
+
+    def set(self, table: str, key: str, value: Any) -> None:
+        if self.get(table, key) != value:
+            self._tables.setdefault(table, {})[key] = value
+            self._unsaved.setdefault(table, {})[key] = value
+            self._timer = self._timer or self._flush_later()
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if not self._unsaved:
+            return
+        if self._holds.forbids_writes(self._document.path):
+            self._timer = None if self._document.closed else self._flush_later()
+            return
+        unsaved, self._unsaved, saved = self._unsaved, {}, self._read()
+        try:
+            self._file.update(**{name: saved.get(name, {}) | unsaved[name] for name in unsaved})
+        except NotebookError as error:  # A read-only or deleted folder costs only these notes.
+            log.warning("cannot save runtime.json", extra={"reason": error.message})
+
+    def _read(self) -> dict[str, dict[str, Any]]:
+        return {name: table for name, table in self._file.read().items() if isinstance(table, dict)}
+
+    def _flush_later(self) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(_NOTES_DELAY_SECONDS, self.flush)
+
+
+def load_confined(path: Path, root: Path | None, previous: Notebook | None = None) -> Notebook:
+    """The notebook at the real path `path`, which must not lead outside `root`."""
+    notebook = load_notebook(path, previous)
+    if notebook.path != path:
+        raise NotANotebook("the folder has been replaced by a link", path)
+    if root:
+        check_confined(notebook, root)
+    return notebook
+
+
+def check_confined(notebook: Notebook, root: Path) -> None:
+    """Raise if a path leads outside `root`. Loading has checked the cells' files already."""
+    if not notebook.working_dir.is_relative_to(root):
+        manifest = notebook.path / files.MANIFEST
+        raise NotebookError("working_dir leads outside the permitted folder", manifest)
+    opened = (notebook.path / name for name in _OPENED_BY_SERVER)
+    links = _links(str(notebook.path / files.RUNTIME), _RUNTIME_DEPTH)
+    for path in chain(opened, notebook.path.glob(_PACKAGES), links):
+        if not Path(os.path.realpath(path)).is_relative_to(root):
+            raise NotebookError("this leads outside the permitted folder", path)
+
+
+def _links(folder: str, depth: int) -> Iterator[Path]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink():
+                yield Path(entry.path)
+            elif depth > 1 and entry.is_dir():
+                yield from _links(entry.path, depth - 1)
+
+
+def _rewritten(old: Notebook, new: Notebook) -> list[str]:
+    """The cells that both notebooks have, with different sources."""
+    return [c.id for c in new.cells if c.id in old.positions and old.cell(c.id).source != c.source]
