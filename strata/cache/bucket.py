@@ -17,15 +17,15 @@ _SIGNED_SECONDS = 3600
 
 
 class BucketError(Exception):
-    """Stands for whatever the file system's own library raised."""
+    """Any failure of the store, whichever library raised it."""
 
 
 class MissingFileError(BucketError):
-    pass
+    """The store has no such file."""
 
 
 class Bucket:
-    """Every method blocks, and raises `BucketError`."""
+    """A tenant's folder in a store. Every method blocks, and raises `BucketError`."""
 
     def __init__(self, url: str, tenant: str, folder: str) -> None:
         self._url = url
@@ -33,14 +33,14 @@ class Bucket:
         self._folder = f"{owner}/{folder}"
 
     def has(self, name: str) -> bool:
-        with self._at(name) as (system, path):
-            return bool(system.isfile(path))
+        with self._locate(name) as (fs, path):
+            return bool(fs.isfile(path))
 
     def newest_first(self, folder: str, largest: int) -> list[str]:
-        """The names of the files in a folder, of those that are no larger than so many bytes."""
-        with self._at(folder) as (system, path):
+        """The names of the files in a folder, leaving out any over `largest` bytes."""
+        with self._locate(folder) as (fs, path):
             try:
-                found = system.ls(path, detail=True)
+                found = fs.ls(path, detail=True)
             except FileNotFoundError:
                 return []
             fitting = [each for each in found if each["type"] == "file" and each["size"] <= largest]
@@ -48,18 +48,18 @@ class Bucket:
             return [each["name"].rpartition("/")[2] for each in fitting]
 
     def pieces(self, name: str) -> Iterator[bytes]:
-        with self._at(name) as (system, path), system.open(path, cache_type="none") as file:
+        with self._locate(name) as (fs, path), fs.open(path, cache_type="none") as file:
             while piece := file.read(PIECE_BYTES * 4):
                 yield piece
 
     def upload(self, name: str, source: BinaryIO) -> None:
         """Nobody sees the file until it is whole."""
-        with self._at(name) as (system, path):
-            is_object_store = system.async_impl and not getattr(system, "local_file", False)
+        with self._locate(name) as (fs, path):
+            is_object_store = fs.async_impl and not getattr(fs, "local_file", False)
             draft = path if is_object_store else f"{path}.{os.urandom(8).hex()}"
             if not is_object_store:
-                system.makedirs(path.rpartition("/")[0], exist_ok=True)
-            target = system.open(draft, "wb", block_size=_BLOCK_BYTES)
+                fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            target = fs.open(draft, "wb", block_size=_BLOCK_BYTES)
             try:
                 shutil.copyfileobj(source, target, PIECE_BYTES)
             except BaseException:
@@ -69,25 +69,26 @@ class Bucket:
                 raise
             target.close()
             if not is_object_store:
-                system.mv(draft, path)
+                fs.mv(draft, path)
 
     def sign(self, name: str, operation: str) -> str:
         """A URL for one of S3's operations on this file alone."""
-        with self._at(name) as (system, path):
-            if "s3" not in system.protocol:
+        with self._locate(name) as (fs, path):
+            if "s3" not in fs.protocol:
                 raise BucketError("signed URLs need an s3:// store")
-            return str(system.url(path, _SIGNED_SECONDS, client_method=operation))
+            return str(fs.url(path, _SIGNED_SECONDS, client_method=operation))
 
     @contextmanager
-    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+    def _locate(self, name: str) -> Iterator[tuple[Any, str]]:
+        """The file system and path of a name. Any error in the block becomes a `BucketError`."""
         try:
             from fsspec.core import url_to_fs
 
             if self._url.startswith("s3://"):
-                system, root = s3_filesystem(use_listings_cache=False), self._url[len("s3://") :]
+                fs, root = s3_filesystem(use_listings_cache=False), self._url[len("s3://") :]
             else:
-                system, root = url_to_fs(self._url, use_listings_cache=False)
-            yield system, f"{root.rstrip('/')}/{self._folder}/{name}"
+                fs, root = url_to_fs(self._url, use_listings_cache=False)
+            yield fs, f"{root.rstrip('/')}/{self._folder}/{name}"
         except Exception as error:
             kind = MissingFileError if isinstance(error, FileNotFoundError) else BucketError
             raise kind(str(error) or type(error).__name__) from error

@@ -17,36 +17,24 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from strata.environments.environment import normalize
 from strata.environments.requirements import (
-    Imported,
-    check_requirement,
+    ParsedRequirements,
     read_environment_yaml,
     read_requirements,
 )
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 
-__all__ = [
-    "Dependency",
-    "ImportPreview",
-    "check_requirement",
-    "declared",
-    "export_requirements",
-    "lockfile_hash",
-    "preview_environment_yaml",
-    "preview_requirements",
-    "requested_python",
-    "resolved",
-]
-
 
 class Dependency(Struct, frozen=True):
+    """A package that a project declares or locks."""
+
     name: str
     version: str | None = None
     specifier: str | None = None
 
 
 class ImportPreview(Struct, frozen=True):
-    """`requirements` would replace the declared ones. A changed specifier is in both lists."""
+    """What importing a file would change. A changed specifier is an addition and a removal."""
 
     requirements: list[str]
     dependencies: list[Dependency]
@@ -57,7 +45,7 @@ class ImportPreview(Struct, frozen=True):
 
 
 def declared(notebook_dir: Path) -> list[Dependency]:
-    """Like the other readers here, it finds nothing in a broken file: a sync reports that."""
+    """The project's dependencies. A broken file counts as empty here: a sync reports it."""
     versions = {each.name: each.version for each in resolved(notebook_dir)}
     return [
         Dependency(each.name, versions.get(normalize(each.name)), str(each.specifier) or None)
@@ -66,7 +54,7 @@ def declared(notebook_dir: Path) -> list[Dependency]:
 
 
 def resolved(notebook_dir: Path) -> list[Dependency]:
-    """All that the lock holds but the project itself."""
+    """Every package in the lock, except the project itself."""
     packages = _list(_table(notebook_dir, "uv.lock").get("package"), dict)
     return [
         Dependency(str(package.get("name")), package.get("version") and str(package["version"]))
@@ -91,12 +79,13 @@ def lockfile_hash(notebook_dir: Path) -> str:
 
 
 def export_requirements(notebook_dir: Path) -> str:
-    """The declared requirements, with the places that uv keeps apart from them put back."""
+    """The declared requirements, with the URLs from `[tool.uv.sources]` put back."""
     uv = _dict(_dict(_table(notebook_dir, "pyproject.toml").get("tool")).get("uv"))
-    sources = {normalize(name): places for name, places in _dict(uv.get("sources")).items()}
+    sources = {normalize(name): source for name, source in _dict(uv.get("sources")).items()}
     lines = []
     for requirement in _requirements(notebook_dir):
-        if url := _source_url(notebook_dir, _source_here(sources.get(normalize(requirement.name)))):
+        source = _applicable_source(sources.get(normalize(requirement.name)))
+        if url := _source_url(notebook_dir, source):
             requirement.url = url
             requirement.specifier = type(requirement.specifier)()
         lines.append(f"{requirement}\n")
@@ -113,29 +102,29 @@ def preview_environment_yaml(notebook_dir: Path, text: str) -> ImportPreview:
     return _preview(notebook_dir, read_environment_yaml(text))
 
 
-def _preview(notebook_dir: Path, imported: Imported) -> ImportPreview:
+def _preview(notebook_dir: Path, parsed: ParsedRequirements) -> ImportPreview:
     def keyed(dependencies: Sequence[Dependency]) -> dict[tuple[str, str | None], Dependency]:
         return {(normalize(each.name), each.specifier): each for each in dependencies}
 
-    wanted = [Dependency(r.name, None, str(r.specifier) or None) for r in imported.requirements]
+    wanted = [Dependency(r.name, None, str(r.specifier) or None) for r in parsed.requirements]
     old, new = keyed(declared(notebook_dir)), keyed(wanted)
     return ImportPreview(
-        requirements=[str(each) for each in imported.requirements],
+        requirements=[str(each) for each in parsed.requirements],
         dependencies=wanted,
         additions=[each for key, each in new.items() if key not in old],
         removals=[each for key, each in old.items() if key not in new],
         unchanged=[each for key, each in old.items() if key in new],
-        warnings=imported.warnings,
+        warnings=parsed.warnings,
     )
 
 
-def _source_here(places: Any) -> dict[str, Any]:
+def _applicable_source(sources: Any) -> dict[str, Any]:
     """A package has one source, or a list of them among which markers choose."""
-    for place in _list(places, dict):
+    for source in _list(sources, dict):
         with suppress(ValueError):
-            if "marker" not in place or Marker(str(place["marker"])).evaluate():
-                return place
-    return _dict(places)
+            if "marker" not in source or Marker(str(source["marker"])).evaluate():
+                return source
+    return _dict(sources)
 
 
 def _source_url(notebook_dir: Path, source: dict[str, Any]) -> str | None:
@@ -148,10 +137,9 @@ def _source_url(notebook_dir: Path, source: dict[str, Any]) -> str | None:
 
 
 def _requirements(notebook_dir: Path) -> list[Requirement]:
+    lines = _list(_project(notebook_dir).get("dependencies"), str)
     try:
-        return [
-            Requirement(line) for line in _list(_project(notebook_dir).get("dependencies"), str)
-        ]
+        return [Requirement(line) for line in lines]
     except InvalidRequirement:
         return []
 

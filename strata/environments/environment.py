@@ -24,20 +24,23 @@ STAMP = "strata-sync.json"
 """Written in a virtual environment after a sync: what it was synced from, and its Python."""
 
 SYNC_INPUTS = ("pyproject.toml", "uv.lock", "uv.toml", ".python-version")
-_remembered = lru_cache(maxsize=256)  # For what is asked before every run, by a file's version.
+# Every run calls these functions. Each takes its files' versions, so a change is a cache miss.
+_cached = lru_cache(maxsize=256)
 
 
 class SyncError(Exception):
     """An environment could not be read, made or changed."""
 
     def __init__(self, message: str, file: Path | str | None = None, line: int | None = None):
-        place = f"{file}:{line}: " if file and line else f"{file}: " if file else ""
-        super().__init__(place + message)
+        location = f"{file}:{line}" if line else file
+        super().__init__(f"{location}: {message}" if file else message)
         self.message, self.file, self.line = message, file, line
 
 
 @dataclass(frozen=True, slots=True)
 class Environment:
+    """A Python interpreter, and the packages that it has at one moment."""
+
     python: Path
     python_version: str  # "3.13.0"
     packages: Mapping[str, str] = field(compare=False)  # Normalised name to version.
@@ -71,7 +74,7 @@ def has_project(notebook_dir: Path) -> bool:
     return _is_project(path, version_at(path))
 
 
-@_remembered
+@_cached
 def _is_project(path: str, _version: Hashable) -> bool:
     content = _read(path)
     if not content or re.search(rb"(?m)^\[project\]", content):
@@ -87,17 +90,20 @@ def _is_project(path: str, _version: Hashable) -> bool:
 
 
 def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environment | None:
-    """The environment that the last sync left, if it was from `inputs` or those do not matter."""
+    """The environment that the last sync left. Given `inputs`, only if it was synced from those."""
     venv, python = _venv_of(notebook_dir.absolute())
-    stamp = _stamp(path := f"{venv}/{STAMP}", version_at(path))
-    if stamp is None or inputs not in (None, stamp[0]) or not python.exists():
+    path = f"{venv}/{STAMP}"
+    stamp = _stamp(path, version_at(path))
+    if stamp is None or not python.exists():
         return None
-    _, version, abi = stamp
+    synced_from, version, abi = stamp
+    if inputs not in (None, synced_from):
+        return None
     folder = f"python{version.rpartition('.')[0]}{'t' if abi.endswith('t') else ''}"
     return describe(python, version, abi, [f"{venv}/lib/{folder}/site-packages"])
 
 
-@_remembered
+@_cached
 def _stamp(path: str, _version: Hashable) -> tuple[str, str, str] | None:
     with suppress(ValueError, KeyError, TypeError):
         stamp = json.loads(_read(path))
@@ -108,18 +114,18 @@ def _stamp(path: str, _version: Hashable) -> tuple[str, str, str] | None:
     return None
 
 
-@_remembered
+@_cached
 def _venv_of(notebook_dir: Path) -> tuple[Path, Path]:
     return notebook_dir / VENV, notebook_dir / VENV / system.SCRIPTS / "python"
 
 
 def sync_inputs(notebook_dir: Path) -> str:
-    """A digest of all that decides a sync. A moved folder needs one, as scripts hold its path."""
+    """A digest of all that decides a sync, including the folder's path, which scripts hold."""
     versions = tuple(version_at(f"{notebook_dir}/{name}") for name in SYNC_INPUTS)
     return _digest_of_inputs(notebook_dir.absolute(), versions)
 
 
-@_remembered
+@_cached
 def _digest_of_inputs(notebook_dir: Path, _versions: Hashable) -> str:
     digest = hashlib.sha256(os.fsencode(os.path.realpath(notebook_dir)))
     for name in SYNC_INPUTS:
@@ -142,11 +148,12 @@ def _read(path: Path | str) -> bytes:
 def describe(
     python: Path, version: str, abi: str, folders: Iterable[str], own: bool = False
 ) -> Environment:
+    """The environment of a Python whose packages are in `folders`."""
     versions = tuple((folder, version_at(folder)) for folder in folders)
     return _from_folders(python, version, abi, own, versions)
 
 
-@_remembered
+@_cached
 def _from_folders(
     python: Path, version: str, abi: str, own: bool, folders: tuple[tuple[str, Hashable], ...]
 ) -> Environment:
@@ -158,12 +165,12 @@ def _from_folders(
             match = re.fullmatch(r"([^-]+)-?([^-]*).*\.(dist|egg)-info", entry)
             if match and (name := normalize(match[1])) not in packages:
                 packages[name] = match[2]
-                lines.append(f"{name}=={match[2]} {_contents(os.path.join(folder, entry))}")
+                lines.append(f"{name}=={match[2]} {_content_digest(os.path.join(folder, entry))}")
     digest = hashlib.sha256("\n".join([abi, version, *sorted(lines)]).encode())
     return Environment(python, version, packages, digest.hexdigest()[:32], own, abi)
 
 
-def _contents(metadata: str) -> str:
+def _content_digest(metadata: str) -> str:
     """A digest of a package from a path or URL, whose version says little about its code.
 
     An editable package has only a pointer here; its files are traced as local modules.

@@ -8,9 +8,11 @@ import os
 import re
 import shlex
 import shutil
+import tomllib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from strata import system
@@ -22,18 +24,19 @@ from strata.environments.environment import (
     SyncError,
     has_project,
     last_environment,
+    normalize,
     own_environment,
     sync_inputs,
 )
-from strata.environments.requirements import check_requirement
+from strata.environments.requirements import check_requirement, parse_requirement
 from strata.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
-from strata.environments.uv_errors import check_project, explain_failure
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata.notebook.scaffold import write_project
 
 _PROJECT, _LOCK, _PIN = "pyproject.toml", "uv.lock", ".python-version"
 _KEPT_CHARACTERS = 20_000
+_LONGEST_MESSAGE = 4000
 # These are set for the server's own project. They would point uv away from the notebook's, stop
 # it from changing the lock, or have a job succeed and not install what was asked for.
 _NOT_INHERITED = re.compile(
@@ -43,7 +46,7 @@ _NOT_INHERITED = re.compile(
 
 
 class EnvironmentJobs:
-    """Each job returns the new environment or raises SyncError. Run one at a time."""
+    """A notebook's uv jobs, run one at a time. Each returns the environment or raises SyncError."""
 
     def __init__(
         self,
@@ -61,72 +64,75 @@ class EnvironmentJobs:
         """Install exactly what the project declares, which removes what `%pip` added."""
         if not has_project(self._folder):
             return own_environment()
-        async with self._transaction() as undo:
-            return await self._install(undo, "sync")
+        async with self._transaction() as checkpoint:
+            return await self._install(checkpoint, "sync")
 
     async def add(self, requirement: str) -> Environment:
         requirement = check_requirement(requirement)
-        async with self._transaction() as undo:
+        async with self._transaction() as checkpoint:
             self._make_project()
-            return await self._install(undo, "add", "--no-workspace", "--", requirement)
+            return await self._install(checkpoint, "add", "--no-workspace", "--", requirement)
 
     async def remove(self, name: str) -> Environment:
         name = check_requirement(name)
         if not has_project(self._folder):
             raise SyncError(f"{name} cannot be removed, as this notebook declares no packages.")
-        async with self._transaction() as undo:
-            return await self._install(undo, "remove", "--", name)
+        async with self._transaction() as checkpoint:
+            return await self._install(checkpoint, "remove", "--", name)
 
     async def replace_dependencies(self, requirements: Sequence[str]) -> Environment:
         import tomlkit
 
         array = tomlkit.array()
         array.extend(map(check_requirement, requirements))
-        async with self._transaction() as undo:
+        async with self._transaction() as checkpoint:
             self._set("dependencies", array.multiline(bool(requirements)))
-            return await self._install(undo, "sync")
+            return await self._install(checkpoint, "sync")
 
     async def change_python(self, version: str) -> Environment:
         if not re.fullmatch(r"3\.[1-9][0-9]", version):
             raise SyncError(f"A Python version is 3.10 or later, written like 3.12: {version!r}")
-        async with self._transaction() as undo:
+        async with self._transaction() as checkpoint:
             self._set("requires-python", f"=={version}.*")
             if (pin := self._path(_PIN)).exists():
                 files.write_atomically(pin, f"{version}\n".encode())
-            return await self._install(undo, "sync")
+            return await self._install(checkpoint, "sync")
 
     @asynccontextmanager
-    async def _transaction(self) -> AsyncIterator[_Undo]:
+    async def _transaction(self) -> AsyncIterator[_Checkpoint]:
         try:
-            undo = _Undo([self._path(name) for name in (_PROJECT, _LOCK, _PIN)], self._venv)
+            checkpoint = _Checkpoint(
+                [self._path(name) for name in (_PROJECT, _LOCK, _PIN)], self._venv
+            )
             try:
-                yield undo
+                yield checkpoint
             except BaseException:
-                await _to_the_end(asyncio.ensure_future(self._roll_back(undo)))
+                await _wait_uncancelled(asyncio.ensure_future(self._roll_back(checkpoint)))
                 raise
-            await asyncio.to_thread(undo.forget)
+            await asyncio.to_thread(checkpoint.discard)
         except NotebookError as error:
             raise SyncError(error.message, error.file, error.line) from error
         except (OSError, ValueError) as error:
             raise SyncError(f"The environment could not be changed: {error}") from error
 
-    async def _roll_back(self, undo: _Undo) -> None:
-        if await asyncio.to_thread(undo.restore):
+    async def _roll_back(self, checkpoint: _Checkpoint) -> None:
+        if await asyncio.to_thread(checkpoint.restore):
             with suppress(SyncError):
                 await self._run([pythons.uv_binary(), "sync", "--frozen", "--reinstall"])
 
-    async def _install(self, undo: _Undo, *arguments: str) -> Environment:
+    async def _install(self, checkpoint: _Checkpoint, *arguments: str) -> Environment:
         self.command = shlex.join(["uv", *arguments])
         uv = pythons.uv_binary()
-        check_project(self._folder / _PROJECT, self._project_text())
+        _check_project(self._folder / _PROJECT, self._project_text())
         if self._venv.exists() and not await self._keeps_python(uv):
-            undo.set_aside()  # uv would delete it before it knows that the new one can be made.
+            # uv would delete it before it knows that the new one can be made.
+            checkpoint.move_venv_aside()
         if arguments[0] == "sync":
-            while undo.note_project():  # Once more if it is saved meanwhile.
+            while checkpoint.accept_user_edits():  # Once more if it is saved meanwhile.
                 await self._run([uv, *arguments])
         else:
             await self._run([uv, *arguments])
-            undo.restore_style()
+            checkpoint.restore_style()
         python, inputs = self._venv / system.SCRIPTS / "python", sync_inputs(self._folder)
         await self._run(
             [str(python), "-I", str(KERNEL_PACKAGE / "finish_sync.py"), STAMP, inputs, uv]
@@ -148,18 +154,11 @@ class EnvironmentJobs:
     async def _run(self, arguments: list[str], show: bool = True) -> str:
         """Run a program to its end, and return the end of its standard output."""
         command = Command(arguments, self._folder, self._uv_variables())
-        with command.options(self._sandbox) as options:
-            process = await asyncio.create_subprocess_exec(
-                *options.pop("args"),
-                **options,
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-            )
+        process = await command.start(self._sandbox, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
         try:
             output, errors, code = await asyncio.gather(
-                self._relay("stdout", process.stdout, show),
-                self._relay("stderr", process.stderr, show),
+                self._read_stream("stdout", process.stdout, show),
+                self._read_stream("stderr", process.stderr, show),
                 process.wait(),
             )
         except BaseException:
@@ -167,10 +166,10 @@ class EnvironmentJobs:
             await process.wait()
             raise
         if code:
-            raise explain_failure(errors, self._folder / _PROJECT, self._project_text())
+            raise _explain_failure(errors, self._folder / _PROJECT, self._project_text())
         return output
 
-    async def _relay(self, name: str, stream: Any, show: bool) -> str:
+    async def _read_stream(self, name: str, stream: Any, show: bool) -> str:
         decoder, tail = codecs.getincrementaldecoder("utf-8")("replace"), ""
         while data := await stream.read(1 << 16):
             text = decoder.decode(data)
@@ -190,9 +189,9 @@ class EnvironmentJobs:
 
     def _path(self, name: str) -> Path:
         """Where a project file really is. A tenant's link must not make the server read for it."""
-        return (
-            files.inside(self._folder, name) if self._sandbox else (self._folder / name).resolve()
-        )
+        if self._sandbox:
+            return files.inside(self._folder, name)
+        return (self._folder / name).resolve()
 
     def _project_text(self) -> str:
         path = self._path(_PROJECT)
@@ -219,25 +218,26 @@ class EnvironmentJobs:
         files.write_atomically(path, style.encode(tomlkit.dumps(document)))
 
 
-class _Undo:
-    """The project's files and environment as a job found them."""
+class _Checkpoint:
+    """The project's files and environment as a job found them, to restore if it fails."""
 
     def __init__(self, paths: Sequence[Path], venv: Path) -> None:
         self._project, self._venv = paths[0], venv
         self._contents = {path: _content(path) for path in paths}
-        self._aside: Path | None = None
-        self._noted: bytes | None = None
-        self._touched = self._last_touched()
+        self._old_venv: Path | None = None
+        self._last_seen: bytes | None = None
+        self._times_before = self._package_times()
 
-    def note_project(self) -> bool:
-        """Take any later change to pyproject.toml for the user's. True if there has been one."""
-        before, self._noted = self._noted, _content(self._project)
-        if before not in (None, self._noted):
-            self._contents[self._project] = self._noted
-        return before != self._noted
+    def accept_user_edits(self) -> bool:
+        """Keep edits to pyproject.toml since the last call. True if any, or on the first call."""
+        before, self._last_seen = self._last_seen, _content(self._project)
+        if before not in (None, self._last_seen):
+            self._contents[self._project] = self._last_seen
+        return before != self._last_seen
 
-    def set_aside(self) -> None:
-        self._aside = self._venv.rename(self._venv.with_name(f"{VENV}-{os.urandom(4).hex()}"))
+    def move_venv_aside(self) -> None:
+        name = f"{VENV}-{os.urandom(4).hex()}"
+        self._old_venv = self._venv.rename(self._venv.with_name(name))
 
     def restore_style(self) -> None:
         """Give pyproject.toml back its line ends and byte order mark, which uv drops."""
@@ -248,25 +248,66 @@ class _Undo:
                 files.write_atomically(self._project, styled)
 
     def restore(self) -> bool:
-        """Put everything back. True means that the job had begun on the packages, too."""
-        if self._noted is not None:
-            self.note_project()
+        """Put everything back. True if packages were changed too, and must be reinstalled."""
+        if self._last_seen is not None:
+            self.accept_user_edits()
         for path, content in self._contents.items():
             if content is None:
                 path.unlink(missing_ok=True)
             elif _content(path) != content:
                 files.write_atomically(path, content)
-        if self._aside:
+        if self._old_venv:
             _remove(self._venv)
-            self._aside.rename(self._venv)
-        return bool(self._touched) and self._touched != self._last_touched()
+            self._old_venv.rename(self._venv)
+        return bool(self._times_before) and self._times_before != self._package_times()
 
-    def forget(self) -> None:
-        if self._aside:
-            _remove(self._aside)
+    def discard(self) -> None:
+        if self._old_venv:
+            _remove(self._old_venv)
 
-    def _last_touched(self) -> list[int]:
+    def _package_times(self) -> list[int]:
         return [folder.stat().st_mtime_ns for folder in self._venv.glob("lib/*/site-packages")]
+
+
+def _check_project(project: Path, project_text: str) -> None:
+    """Refuse what uv would pass over in silence, or hand to a build backend to complain about."""
+    try:
+        tables = tomllib.loads(project_text)
+        by_poetry = "project" not in tables and "poetry" in tables.get("tool", ())
+        listed = list(tables.get("project", {}).get("dependencies", ()))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return  # uv explains these well.
+    if by_poetry:
+        raise SyncError("uv does not read [tool.poetry]; add a [project] table", project)
+    for text in listed:
+        if isinstance(text, str):
+            before, found, _ = project_text.partition(text)
+            parse_requirement(text, project, before.count("\n") + 1 if found else None)
+
+
+def _explain_failure(stderr: str, project: Path, project_text: str) -> SyncError:
+    """uv's error output as one message, with the file and line that it is about."""
+    start = re.search(r"^(error:|\s*\u00d7) ", stderr, re.MULTILINE)
+    message = (stderr[start.end() :] if start else stderr).strip()[:_LONGEST_MESSAGE]
+    message = re.sub(r"\s*(hint|help): .*--frozen.*", "", message)
+    if parse := re.search(r"TOML parse error at line (\d+).*\n(?:.*\|.*\n)*\s*(.*)", message):
+        file = project.with_name(_LOCK) if _LOCK in message[: parse.start()] else project
+        return SyncError(parse[2], file, int(parse[1]))
+    message = re.sub(r"\n\s*(?:cause|Caused by): ", ": ", message) or "uv failed without a message."
+    return SyncError(message, project, _blamed_line(message, project_text))
+
+
+def _blamed_line(message: str, project_text: str) -> int | None:
+    """The line of the first requirement that the message names."""
+    lines: dict[str, int] = {}
+    for number, line in enumerate(project_text.split("\n"), 1):
+        if re.match(r"\s*requires-python\b", line):
+            lines["interpreter"] = number
+        elif re.match(r"""\s*(["']|[\w-]+\s*=\s*\[)""", line):
+            for name in re.findall(r"""(?:^|[\[,])\s*["']([A-Za-z0-9][\w.-]*)""", line):
+                lines.setdefault(normalize(name), number)
+    words = map(normalize, re.findall(r"[A-Za-z0-9](?:[\w.-]*[A-Za-z0-9])?", message))
+    return next((lines[word] for word in words if word in lines), None)
 
 
 def _content(path: Path) -> bytes | None:
@@ -282,7 +323,7 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-async def _to_the_end(task: asyncio.Future[None]) -> None:
+async def _wait_uncancelled(task: asyncio.Future[None]) -> None:
     """Wait for a task, however often this one is cancelled."""
     while not task.done():
         with suppress(asyncio.CancelledError):

@@ -1,13 +1,13 @@
-"""The server's end of the process that fills and uploads mirrors."""
+"""The server's end of the process that copies remote mounts to and from local folders."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from strata import system
@@ -18,13 +18,13 @@ _ENDED = {"error": "the process that copies its files ended unexpectedly."}
 
 
 class MountCopier:
-    """Does one job at a time. Cancelling a job kills the process, and the next starts another."""
+    """A handle on the copying process, for one job at a time. Cancelling a job kills it."""
 
     def __init__(self, folder: Path, sandbox: Sandbox | None) -> None:
         self._folder, self._sandbox = folder, sandbox
         self._process: asyncio.subprocess.Process | None = None
         self._variables: Mapping[str, str] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def send(
         self,
@@ -32,9 +32,9 @@ class MountCopier:
         variables: Mapping[str, str],
         on_progress: Callable[[Sequence[int]], None],
     ) -> Mapping[str, Any]:
-        async with self._turn:
+        async with self._lock:
             try:
-                process = await self._started(variables)
+                process = await self._ensure_started(variables)
                 assert process.stdin and process.stdout
                 process.stdin.write(json.dumps(job).encode() + b"\n")
                 while "progress" in (answer := json.loads(await process.stdout.readline())):
@@ -48,7 +48,7 @@ class MountCopier:
                 raise
 
     def post(self, job: Mapping[str, Any]) -> None:
-        """Send a job that has no answer, and that a process which has ended need not hear."""
+        """Send a job that has no answer, and that does not matter if the process has ended."""
         if self._process and self._process.stdin:
             self._process.stdin.write(json.dumps(job).encode() + b"\n")
 
@@ -58,19 +58,12 @@ class MountCopier:
             system.kill_process_group(process.pid)
             await process.communicate()
 
-    async def _started(self, variables: Mapping[str, str]) -> asyncio.subprocess.Process:
+    async def _ensure_started(self, variables: Mapping[str, str]) -> asyncio.subprocess.Process:
         if self._process and self._process.returncode is None and variables == self._variables:
             return self._process
         await self.close()
         self._variables = variables
         basics = self._sandbox.variables if self._sandbox else {}
         command = Command(_ARGUMENTS, self._folder, {**basics, **variables})
-        with command.options(self._sandbox) as options:
-            self._process = await asyncio.create_subprocess_exec(
-                *options.pop("args"),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                **options,
-            )
+        self._process = await command.start(self._sandbox, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
         return self._process

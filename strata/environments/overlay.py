@@ -24,7 +24,7 @@ from strata.environments.environment import (
     own_environment,
 )
 from strata.environments.pythons import uv_binary
-from strata_kernel.fallback_packages import FOLDER as LENT
+from strata_kernel.fallback_packages import FOLDER as FALLBACK_FOLDER
 
 _REQUIREMENTS = ("ipykernel>=6.29,<8", "cloudpickle>=3", "xxhash")
 _UNUSED = {"debugpy"}
@@ -36,7 +36,7 @@ def overlay_path(environment: Environment) -> Path | None:
     if environment.own:
         return None
     recipe = [*_REQUIREMENTS, sysconfig.get_platform()]
-    if environment.abi == own_abi():  # Links, which hold only until the server's packages change.
+    if environment.abi == own_abi():  # It links to the server's packages, which may change.
         packages = sysconfig.get_path("purelib")
         recipe += [packages, str(os.stat(packages).st_mtime_ns)]
     digest = hashlib.sha256(os.fsencode(" ".join(recipe))).hexdigest()[:12]
@@ -55,19 +55,23 @@ def ensure_tool(environment: Environment, package: str) -> Path | None:
 
     It lies inside the overlay, where a sandbox can read it and no import finds it. Blocks.
     """
-    if (
-        package.partition("[")[0] in environment.packages
-        or (overlay := ensure_overlay(environment)) is None
-    ):
+    if _name(package) in environment.packages:
         return None
-    return _build(overlay / LENT / normalize(package.partition("[")[0]), environment, [package])
+    overlay = ensure_overlay(environment)
+    return overlay and _build(
+        overlay / FALLBACK_FOLDER / normalize(_name(package)), environment, [package]
+    )
 
 
 def ensure_tools(environment: Environment, packages: Sequence[str]) -> list[str]:
     """Folders with those of the server's packages that the environment lacks. Blocks."""
     have = own_environment().packages
-    folders = (ensure_tool(environment, p) for p in packages if p.partition("[")[0] in have)
+    folders = (ensure_tool(environment, each) for each in packages if _name(each) in have)
     return [str(folder) for folder in folders if folder]
+
+
+def _name(package: str) -> str:
+    return package.partition("[")[0]  # Without its extras.
 
 
 def _build(path: Path, environment: Environment, requirements: Sequence[str]) -> Path:
@@ -105,9 +109,9 @@ def _link(target: Path, requirements: Sequence[str]) -> None:
         seen.add(name)
         distribution = metadata.distribution(name)
         extras = [{"extra": extra} for extra in ("", *requirement.extras)]
-        lines = (
-            line for line in distribution.requires or () if extras[1:] or "extra ==" not in line
-        )
+        lines = distribution.requires or []
+        if not requirement.extras:  # Most lines are for extras, and parsing them is slow.
+            lines = [line for line in lines if "extra ==" not in line]
         needs = map(Requirement, lines)
         wanted += [r for r in needs if not r.marker or any(map(r.marker.evaluate, extras))]
         record = (distribution.read_text("RECORD") or "").splitlines()
@@ -117,7 +121,7 @@ def _link(target: Path, requirements: Sequence[str]) -> None:
 
 
 def _install(target: Path, python_version: str, requirements: Sequence[str]) -> None:
-    # By version: the notebook's interpreter may be a tenant's file, never to be run unconfined.
+    # uv gets only the version: the interpreter may be a tenant's file, not to be run unconfined.
     command = [uv_binary(), "pip", "install", "--quiet", "--only-binary=:all:"]
     command += [f"--python={sys.executable}", f"--python-version={python_version}"]
     done = subprocess.run(

@@ -28,11 +28,11 @@ def search_path() -> list[str]:
     pyenv's shims are slow and hide every version but the active one, so look behind them.
     """
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    versions = [path for path in pyenv.glob("versions/*/bin") if _numbers(path.parent.name)]
-    versions.sort(key=lambda path: _numbers(path.parent.name), reverse=True)
+    versions = [path for path in pyenv.glob("versions/*/bin") if _version_tuple(path.parent.name)]
+    versions.sort(key=lambda path: _version_tuple(path.parent.name), reverse=True)
     folders = [
         Path(sys.base_prefix, system.SCRIPTS),
-        *(path for path in versions if _numbers(path.parent.name) >= OLDEST),
+        *(path for path in versions if _version_tuple(path.parent.name) >= OLDEST),
         *(Path(folder) for folder in os.get_exec_path() if not Path(folder).is_relative_to(pyenv)),
     ]
     return [str(folder) for folder in dict.fromkeys(folders) if folder.is_absolute()]
@@ -55,7 +55,7 @@ def installed_pythons() -> dict[str, Path]:
     except (OSError, subprocess.SubprocessError):
         return found
     for entry in json.loads(listing.stdout):
-        version = _numbers(entry["version"])[:2]
+        version = _version_tuple(entry["version"])[:2]
         usual = (entry["implementation"], entry["variant"]) == ("cpython", "default")
         if usual and version >= OLDEST:
             found.setdefault("{}.{}".format(*version), Path(entry["path"]).resolve())
@@ -63,10 +63,10 @@ def installed_pythons() -> dict[str, Path]:
 
 
 def available_python_versions() -> list[str]:
-    """Blocks the first time."""
+    """Versions such as "3.13". The first call blocks."""
     return list(installed_pythons())
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def _version_tuple(version: str) -> tuple[int, ...]:
     match = re.match(r"(\d+)\.(\d+)\.(\d+)", version)
     return tuple(map(int, match.groups())) if match else ()

@@ -41,7 +41,9 @@ _NOT_PYTHON = re.compile(
 )
 
 
-class Imported(Struct, frozen=True):
+class ParsedRequirements(Struct, frozen=True):
+    """The requirements that were read from a file, and warnings about what was skipped."""
+
     requirements: list[Requirement] = []
     warnings: list[str] = []
 
@@ -54,14 +56,14 @@ def check_requirement(text: str) -> str:
     return text
 
 
-def read_requirements(text: str) -> Imported:
-    imported = Imported()
+def read_requirements(text: str) -> ParsedRequirements:
+    parsed = ParsedRequirements()
     for number, line in _logical_lines(text):
-        _add_pip_line(imported, line, "requirements.txt", number)
-    return _without_repeats(imported)
+        _add_pip_line(parsed, line, "requirements.txt", number)
+    return _without_repeats(parsed)
 
 
-def read_environment_yaml(text: str) -> Imported:
+def read_environment_yaml(text: str) -> ParsedRequirements:
     import yaml
 
     name = "environment.yaml"
@@ -71,15 +73,14 @@ def read_environment_yaml(text: str) -> Imported:
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or "it cannot be read"
-        raise SyncError(
-            f"this is not valid YAML: {problem}", name, mark and mark.line + 1
-        ) from None
+        line = mark and mark.line + 1
+        raise SyncError(f"this is not valid YAML: {problem}", name, line) from None
     entries = _yaml_list(root, "dependencies")
     if entries is None:
         raise SyncError("it has no `dependencies` list", name)
-    imported = Imported()
+    parsed = ParsedRequirements()
     if _yaml_list(root, "channels"):
-        imported.warnings.append("Conda channels are ignored: packages come from uv's index.")
+        parsed.warnings.append("Conda channels are ignored: packages come from uv's index.")
     for entry in dict.fromkeys(entries):  # An alias can repeat a node any number of times.
         lines = _yaml_list(entry, "pip")
         for node in [entry] if lines is None else lines:
@@ -87,8 +88,8 @@ def read_environment_yaml(text: str) -> Imported:
             if node.id != "scalar":
                 raise SyncError("expected a package or a `pip` list", name, number)
             add = _add_conda_spec if lines is None else _add_pip_line
-            add(imported, node.value.strip(), name, number)
-    return _without_repeats(imported)
+            add(parsed, node.value.strip(), name, number)
+    return _without_repeats(parsed)
 
 
 def _yaml_list(node: Any, key: str) -> list[Any] | None:
@@ -107,10 +108,10 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
             start, parts = number + 1, []
 
 
-def _add_pip_line(imported: Imported, line: str, file: str, number: int) -> None:
+def _add_pip_line(parsed: ParsedRequirements, line: str, file: str, number: int) -> None:
     if option := _INDEX_OPTION.match(line):
         # Not the whole line: an index's URL may hold a password.
-        imported.warnings.append(f"Line {number} is ignored: set {option[0]} under [tool.uv].")
+        parsed.warnings.append(f"Line {number} is ignored: set {option[0]} under [tool.uv].")
         return
     line = re.sub(r"^(-e|--editable)[ =]+(?=git\+)", "", line.partition(" --hash")[0].strip())
     if line.startswith("-"):
@@ -118,34 +119,34 @@ def _add_pip_line(imported: Imported, line: str, file: str, number: int) -> None
         raise SyncError(f"{option_name} cannot be imported; list the packages", file, number)
     if _LOCATION.fullmatch(line) and (egg := re.search(r"[#&]egg=([\w.-]+)", line)):
         line = f"{egg[1]} @ {line}"
-    _add(imported, line, file, number)
+    _add(parsed, line, file, number)
 
 
-def _add_conda_spec(imported: Imported, spec: str, file: str, number: int) -> None:
+def _add_conda_spec(parsed: ParsedRequirements, spec: str, file: str, number: int) -> None:
     match = _CONDA_SPEC.fullmatch(spec) if len(spec) <= _LONGEST_REQUIREMENT else None
     if not match:
         raise SyncError(f"{spec[:80]!r} is not a conda package", file, number)
     name, operator, version = match[1].lower(), match[2] or "=", match[3] or ""
     if name == "python":
-        imported.warnings.append(f"{spec} is ignored: change the notebook's Python separately.")
+        parsed.warnings.append(f"{spec} is ignored: change the notebook's Python separately.")
     elif _NOT_PYTHON.fullmatch(name):
-        imported.warnings.append(f"{spec} is ignored: it is not a Python package.")
+        parsed.warnings.append(f"{spec} is ignored: it is not a Python package.")
     elif name != "pip":
-        version = re.sub(r"(?<=[\d*a-z])(=|\s+)[\w*]+$", "", version)  # Less its build string.
+        version = re.sub(r"(?<=[\d*a-z])(=|\s+)[\w*]+$", "", version)  # Drop its build string.
         if version in ("", "*"):
             operator = version = ""
         elif "|" in version:
-            imported.warnings.append(f"{spec}: the choice of versions is ignored.")
+            parsed.warnings.append(f"{spec}: the choice of versions is ignored.")
             operator = version = ""
         elif operator == "=":  # To conda, 1.2 means any 1.2.x.
             operator, version = "==", f"{version.rstrip('.*')}.*"
-        _add(imported, _CONDA_NAMES.get(name, name) + operator + version, file, number)
+        _add(parsed, _CONDA_NAMES.get(name, name) + operator + version, file, number)
 
 
-def _add(imported: Imported, text: str, file: str, number: int) -> None:
-    if len(imported.requirements) >= _MOST_REQUIREMENTS:
+def _add(parsed: ParsedRequirements, text: str, file: str, number: int) -> None:
+    if len(parsed.requirements) >= _MOST_REQUIREMENTS:
         raise SyncError(f"a file may list at most {_MOST_REQUIREMENTS:,} packages", file)
-    imported.requirements.append(parse_requirement(text, file, number))
+    parsed.requirements.append(parse_requirement(text, file, number))
 
 
 def parse_requirement(
@@ -160,5 +161,5 @@ def parse_requirement(
     raise SyncError(f"{text[:80]!r} is not a requirement such as {examples}", file, line)
 
 
-def _without_repeats(imported: Imported) -> Imported:
-    return Imported(list(dict.fromkeys(imported.requirements)), imported.warnings)
+def _without_repeats(parsed: ParsedRequirements) -> ParsedRequirements:
+    return ParsedRequirements(list(dict.fromkeys(parsed.requirements)), parsed.warnings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -48,7 +49,7 @@ _SYSTEM_FILES = (
     "ssl/openssl.cnf",
 )
 
-Options = dict[str, Any]
+PopenOptions = dict[str, Any]
 """Keyword arguments for `subprocess.Popen`, `args` included."""
 
 
@@ -57,6 +58,8 @@ class SandboxUnavailable(Exception):
 
 
 class Command(Struct, frozen=True):
+    """A program to start, with what it needs to reach from inside a sandbox."""
+
     arguments: Sequence[str]
     cwd: Path
     variables: Mapping[str, str]
@@ -64,16 +67,23 @@ class Command(Struct, frozen=True):
     reads: Sequence[Path] = ()  # Folders of the server's that it needs.
     writes: Sequence[Path] = ()
 
-    def options(self, sandbox: Sandbox | None) -> AbstractContextManager[Options]:
-        """How to start it, within the block, as the leader of a new process group."""
+    def options(self, sandbox: Sandbox | None) -> AbstractContextManager[PopenOptions]:
+        """Options that start it in a new process group. They are valid only within the block."""
         if sandbox:
             return sandbox.confine(self)
         options = {"args": list(self.arguments), "cwd": self.cwd, "env": self.variables}
         return nullcontext(options | system.process_group_options(self.descriptors))
 
+    async def start(self, sandbox: Sandbox | None, **streams: Any) -> asyncio.subprocess.Process:
+        with self.options(sandbox) as options:
+            program, *arguments = options.pop("args")
+            return await asyncio.create_subprocess_exec(program, *arguments, **options, **streams)
+
 
 @dataclass(frozen=True, slots=True)
 class Sandbox(ABC):
+    """A way to keep one tenant's programs from the server's and other tenants' files."""
+
     root: Path  # The tenant's folder.
 
     @property
@@ -83,30 +93,31 @@ class Sandbox(ABC):
         return {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": home, "LANG": "C.UTF-8"}
 
     @abstractmethod
-    def confine(self, command: Command) -> AbstractContextManager[Options]: ...
+    def confine(self, command: Command) -> AbstractContextManager[PopenOptions]: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Bubblewrap(Sandbox):
-    """New user, mount, process and IPC namespaces. The network is the host's."""
+    """A sandbox of new user, mount, process and IPC namespaces. The network is the host's."""
 
     program: str
     runtime: tuple[Path, ...] = field(repr=False)  # Visible, and read-only.
     hidden: tuple[Path, ...] = ()  # Never visible, even if they lie within the runtime.
 
     @contextmanager
-    def confine(self, command: Command) -> Iterator[Options]:
+    def confine(self, command: Command) -> Iterator[PopenOptions]:
         settings = ["--unshare-all", "--share-net", "--unshare-user", "--cap-drop", "ALL"]
         settings += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-        for path in (*self.runtime, *self._unseen(command.reads)):
+        for path in (*self.runtime, *self._outside_runtime(command.reads)):
             settings += ["--ro-bind-try", str(path), str(path)]
         for path in self.hidden:
-            settings += ["--tmpfs", str(path)] if path.is_dir() else []
+            if path.is_dir():
+                settings += ["--tmpfs", str(path)]
         for path in (self.root, *command.writes):
             settings += ["--bind", str(path), str(path)]
         settings += ["--chdir", str(command.cwd)]
-        # Not as bubblewrap's own environment, where LD_PRELOAD would act outside the sandbox, nor
-        # on its command line, where anyone on the machine could read a secret.
+        # Variables go in a file. In bubblewrap's own environment LD_PRELOAD would act outside the
+        # sandbox, and on its command line anyone on the machine could read a secret.
         for name, value in command.variables.items():
             settings += ["--setenv", name, value]
         if any("\0" in setting for setting in settings):
@@ -119,19 +130,19 @@ class Bubblewrap(Sandbox):
             with outer.options(None) as options:
                 yield options
 
-    def _unseen(self, paths: Iterable[Path]) -> list[Path]:
+    def _outside_runtime(self, paths: Iterable[Path]) -> list[Path]:
         return [path for path in paths if not any(map(path.is_relative_to, self.runtime))]
 
 
 @dataclass(frozen=True, slots=True)
 class OtherUser(Sandbox):
-    """An account of the operator's choice. Its file permissions are all that confine it."""
+    """A sandbox that is only an OS account of the operator's choice, and its file permissions."""
 
     uid: int
     gid: int
 
     @contextmanager
-    def confine(self, command: Command) -> Iterator[Options]:
+    def confine(self, command: Command) -> Iterator[PopenOptions]:
         with command.options(None) as options:
             yield options | system.switch_user_options(self.uid, self.gid, command.writes)
 
@@ -154,7 +165,7 @@ def _as_user(root: Path, user: str) -> Sandbox:
     except KeyError:
         raise SandboxUnavailable(f"STRATA_NOTEBOOK_HARNESS_USER: no user is {user!r}.") from None
     sandbox = OtherUser(root, uid, gid)
-    if problem := _try_out(sandbox):
+    if problem := _problem_with(sandbox):
         raise SandboxUnavailable(
             f"Cells cannot run as {user}: {problem}. The server must be allowed to switch users, "
             "and that user must be able to read Strata's installation and write to the notebooks."
@@ -178,7 +189,7 @@ def _in_bubblewrap(root: Path, private: list[Path]) -> Sandbox:
         if secret.is_relative_to(real)
     }
     sandbox = Bubblewrap(root, program, runtime, tuple(sorted(hidden)))
-    if problem := _try_out(sandbox):
+    if problem := _problem_with(sandbox):
         raise SandboxUnavailable(f"{remedy}, and bubblewrap does not work here: {problem}.")
     return sandbox
 
@@ -201,17 +212,17 @@ def _runtime() -> tuple[Path, ...]:
 
 
 @cache
-def _works(sandbox: Sandbox) -> None:
-    """Raises unless it does, so that only success is remembered."""
+def _check_works(sandbox: Sandbox) -> None:
+    """Run a small program in the sandbox. A failure raises, so that only success is cached."""
     code = "import os, sys; os.listdir(sys.argv[1]); os.makedirs(os.environ['HOME'], exist_ok=True)"
     arguments = [sys.executable, "-I", "-S", "-c", code, str(KERNEL_PACKAGE)]
     with Command(arguments, sandbox.root, sandbox.variables).options(sandbox) as options:
         subprocess.run(**options, capture_output=True, check=True, timeout=_PROBE_SECONDS)
 
 
-def _try_out(sandbox: Sandbox) -> str | None:
+def _problem_with(sandbox: Sandbox) -> str | None:
     try:
-        _works(sandbox)
+        _check_works(sandbox)
     except subprocess.CalledProcessError as error:
         return error.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it failed"
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -1,4 +1,4 @@
-"""From a cell's `kernel` setting to the kernel that it runs in."""
+"""From a cell's `kernel` and `worker` settings to where it runs, and their part in its key."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ TRANSPORTS = {  # Each accepted spelling of a worker's transport, and what it me
     "manifest": "signed",
     "build": "signed",
 }
-EXISTING = "existing:"
-_RUNNING = (EXISTING, "http://", "https://")
+_EXISTING = "existing:"
+_RUNNING_PREFIXES = (_EXISTING, "http://", "https://")
 _ANY_R = ""  # Stands for whichever R kernel there is.
 _NO_R = 'R cells need IRkernel. In R, run install.packages("IRkernel"); IRkernel::installspec().'
 _PERSONAL_ONLY = "Only a personal server attaches to running kernels, and this one is a service."
@@ -32,8 +32,10 @@ Kind = Literal["python", "r", "other", "running"]
 
 
 class KernelChoice(Confidential, frozen=True):
+    """The kernel that a `kernel` setting names, or the reason why it cannot be used."""
+
     kind: Kind
-    name: str  # It holds no token.
+    name: str  # Safe to show: a URL has lost its query, which may hold a token.
     spec: InstalledKernelspec | None = None
     interpreter: Interpreter | None = None
     environment: Environment | None = None
@@ -42,6 +44,7 @@ class KernelChoice(Confidential, frozen=True):
 
     @property
     def backend(self) -> str:
+        """The name of the backend that runs this kernel's cells."""
         return f"kernel:{self.name}" if self.kind == "python" else f"{self.kind}-kernel:{self.name}"
 
     def refusal(self, has_own_variables: bool) -> str | None:
@@ -50,7 +53,7 @@ class KernelChoice(Confidential, frozen=True):
         return self.problem
 
     def identity(self, salted: Callable[[str], str]) -> str:
-        """What can change a result, besides packages."""
+        """A digest of what can change a result in this kernel, besides packages."""
         if self.spec is None:
             return digest(self.name)
         env = self.spec.env and salted(repr(sorted(self.spec.env.items())))
@@ -64,7 +67,7 @@ def kind_of(spec: InstalledKernelspec) -> Literal["python", "r", "other"]:
 
 
 class KernelResolver:
-    """Looks at the disk only for a notebook that names a kernel or has R cells."""
+    """A cache of kernel choices by setting. With no setting and no R cell, it reads no file."""
 
     def __init__(self, confined: bool) -> None:
         self._confined = confined
@@ -72,42 +75,48 @@ class KernelResolver:
         self.version = 0  # Counts the changes that `refresh` has found.
 
     def for_cell(self, cell: Cell, setting: str | None) -> KernelChoice | None:
-        """None is the notebook's own Python.
+        """The cell's kernel, or None for the notebook's own Python.
 
-        The notebook's setting holds only for the cells that its kernel can run.
+        A setting that is the notebook's applies only to the cells that its kernel can run.
         """
         choice = self._named(setting) if setting and setting.strip() else None
-        is_own = bool(cell.annotations.kernel or cell.entry.kernel)
         if cell.language == "python":
             return choice
-        if cell.language != "r":  # These kinds come down to Python.
-            is_unknown = choice and choice.kind == "other" and choice.problem  # It may be a Python.
-            return choice if is_unknown or (choice and choice.kind == "python") else None
+        if cell.language == "r":
+            return self._for_r_cell(cell, setting, choice)
+        # The other languages compile to Python, and a kernel that is missing may be a Python.
+        if choice and (choice.kind == "python" or (choice.kind == "other" and choice.problem)):
+            return choice
+        return None
+
+    def _for_r_cell(
+        self, cell: Cell, setting: str | None, choice: KernelChoice | None
+    ) -> KernelChoice | None:
         if choice and choice.kind == "r":
             return choice
-        if choice and is_own and (choice.problem or choice.kind == "running"):
+        if not (cell.annotations.kernel or cell.entry.kernel):  # The setting is the notebook's.
+            return self._named(_ANY_R)
+        if choice and (choice.problem or choice.kind == "running"):
             return choice
-        if is_own:
-            return KernelChoice(
-                "r", "r", problem=f"This is an R cell, and {setting} is no R kernel."
-            )
-        return self._named(_ANY_R)
+        return KernelChoice("r", "r", problem=f"This is an R cell, and {setting} is no R kernel.")
 
     def get(self, name: str) -> KernelChoice | None:
-        """One that `for_cell` has given, as it is now."""
+        """The latest state of a usable choice that `for_cell` has returned."""
         known = filter(None, reversed(self._known.values()))
         return next((each for each in known if each.name == name and not each.problem), None)
 
     def keep_only(self, settings: Iterable[str | None]) -> None:
-        """Forget the others, such as each beginning of a name that was being typed."""
+        """Forget unused settings, such as each prefix of a name that was being typed."""
         if self._known:
             used = {_ANY_R, *settings}
             self._known = {name: each for name, each in self._known.items() if name in used}
 
     def refresh(self) -> bool:
-        """Whether a kernel in use has been installed, removed or given other packages."""
+        """Resolve the settings again, and say if a kernel came, went or got other packages."""
         before, self._known = self._known, {name: self._resolve(name) for name in self._known}
-        self.version += (changed := before != self._known)
+        changed = before != self._known
+        if changed:
+            self.version += 1
         return changed
 
     def _named(self, setting: str) -> KernelChoice | None:
@@ -116,8 +125,8 @@ class KernelResolver:
         return self._known[setting]
 
     def _resolve(self, setting: str) -> KernelChoice | None:
-        if (setting := setting.strip()).startswith(_RUNNING):
-            target = setting.removeprefix(EXISTING).strip()
+        if (setting := setting.strip()).startswith(_RUNNING_PREFIXES):
+            target = setting.removeprefix(_EXISTING).strip()
             problem = _PERSONAL_ONLY if self._confined else None
             return KernelChoice("running", target.partition("?")[0], target=target, problem=problem)
         spec = specs.find(setting) if setting else _r_kernel()

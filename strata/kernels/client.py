@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -18,12 +19,12 @@ from strata_kernel import messages
 from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message
 from strata_kernel.process import KernelDied, Process
 
-__all__ = ["KernelClient", "KernelDied", "OnInput", "OnMessage", "Reply"]
-
 OnMessage = Callable[[str, dict[str, Any], dict[str, Any], Sequence[bytes]], None]
 """Takes an iopub message's type, content, metadata and buffers."""
 OnInput = Callable[[str, bool], Awaitable[str | None]]
 """Takes a prompt and whether it is for a password. None is the end of input."""
+Handler = Callable[[Message], None]
+"""Takes each message that arrives on one channel."""
 
 _HANDSHAKE_SECONDS = 30
 _SHUTDOWN_SECONDS = 2
@@ -35,57 +36,60 @@ log = logging.getLogger(__name__)
 
 
 class Reply(Struct, frozen=True):
+    """A kernel's reply to one request."""
+
     content: dict[str, Any]
     metadata: dict[str, Any]
 
 
-class Pending(Struct):
-    """A request stays here until the kernel has answered, even if its caller stops waiting."""
+class PendingRequest(Struct):
+    """A request that the kernel has yet to answer. It is kept even if its caller stops waiting."""
 
     number: int
     result: asyncio.Future[Reply]
     on_message: OnMessage | None = None
     on_input: OnInput | None = None
     reply: Reply | None = None
-    received: int = 0
-    asking: asyncio.Task[None] | None = None
+    received: int = 0  # How many iopub messages it has caused so far.
+    input_task: asyncio.Task[None] | None = None
     ended: asyncio.Event | None = None
 
 
 @asynccontextmanager
-async def answering(process: Process, seconds: float, silence: str) -> AsyncIterator[None]:
-    """Around a first exchange. If that is late or cancelled, the process is given up."""
+async def handshake_timeout(process: Process, seconds: float, message: str) -> AsyncIterator[None]:
+    """End the process if the block is cancelled or late. Lateness raises KernelDied(message)."""
     try:
         async with asyncio.timeout(seconds):
             yield
     except TimeoutError:
         await process.kill()
-        raise KernelDied(silence) from None
+        raise KernelDied(message) from None
     except asyncio.CancelledError:
         process.abandon()
         raise
 
 
 class KernelClient:
+    """A client of one of Strata's kernels. Subclasses reach kernels by other channels."""
+
     def __init__(self, process: Process) -> None:
         self.on_unclaimed: OnMessage | None = None  # For output of no running request.
         self._process = process
         self._loop = asyncio.get_running_loop()
         self._session = LeanSession(key=process.key.encode())
         self._numbers: Iterator[int] = itertools.count(1)
-        self._requests: dict[str, Pending] = {}
+        self._requests: dict[str, PendingRequest] = {}
         self._closing = False
-        self._stdin = self._open("stdin", zmq.DEALER, self._on_stdin)
-        self._shell = self._open("shell", zmq.DEALER, self._on_reply)
-        self._iopub = self._open("iopub", zmq.SUB, self._on_output)
+        self._stdin = self._open("stdin", self._on_stdin)
+        self._shell = self._open("shell", self._on_reply)
+        self._iopub = self._open("iopub", self._on_output)
         process.on_death(self._on_death)
 
     @classmethod
     async def connect(cls, process: Process) -> KernelClient:
         kernel = cls(process)
-        async with answering(
-            process, _HANDSHAKE_SECONDS, "The kernel started but does not answer."
-        ):
+        message = "The kernel started but does not answer."
+        async with handshake_timeout(process, _HANDSHAKE_SECONDS, message):
             await kernel.request("comm_info_request", {})
         return kernel
 
@@ -114,11 +118,11 @@ class KernelClient:
             "allow_stdin": on_input is not None,
             "stop_on_error": False,
         }
-        return await self._ask("execute_request", content, metadata, on_message, on_input)
+        return await self._submit("execute_request", content, metadata, on_message, on_input)
 
     async def request(self, msg_type: str, content: dict[str, Any]) -> dict[str, Any]:
         """The reply's content. A kernel answers in order, so this waits for a running cell."""
-        return (await self._ask(msg_type, content)).content
+        return (await self._submit(msg_type, content)).content
 
     def send_comm(
         self,
@@ -135,7 +139,7 @@ class KernelClient:
             self._send(self._shell, header, content, metadata, buffers)
 
     def interrupt(self) -> None:
-        """Interrupt whatever it runs, for whichever client."""
+        """Interrupt whatever the kernel is running, even for another client."""
         self._process.interrupt(0)
 
     async def stop_running(self, grace: float = 2.0) -> None:
@@ -163,7 +167,8 @@ class KernelClient:
             self._closing = True
             await self._process.kill()
 
-    def _open(self, channel: str, kind: int, handle: Callable[[Message], None]) -> Channel:
+    def _open(self, channel: str, handler: Handler) -> KernelChannel:
+        kind = zmq.SUB if channel == "iopub" else zmq.DEALER
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         socket.linger = 0
         socket.reconnect_ivl = -1
@@ -172,11 +177,12 @@ class KernelClient:
             socket.subscribe(b"")
         else:
             socket.sndhwm = 0  # Sending must never block the event loop.
-            socket.identity = self._session.bsession  # Input requests find us by the shell's.
+            # The kernel routes an input request to the identity of the shell socket.
+            socket.identity = self._session.bsession
         socket.connect(messages.address(str(self._process.directory), channel))
-        return Channel(socket, self._session, handle)
+        return ZmqChannel(socket, self._session, handler)
 
-    def _ask(
+    def _submit(
         self,
         msg_type: str,
         content: Message,
@@ -186,7 +192,9 @@ class KernelClient:
     ) -> asyncio.Future[Reply]:
         if not self.alive:
             raise KernelDied(self._process.death or "The kernel was closed.")
-        request = Pending(next(self._numbers), self._loop.create_future(), on_message, on_input)
+        request = PendingRequest(
+            next(self._numbers), self._loop.create_future(), on_message, on_input
+        )
         header = self._session.msg_header(msg_type)
         header[NUMBER] = request.number
         self._send(self._shell, header, content, metadata)
@@ -195,7 +203,7 @@ class KernelClient:
 
     def _send(
         self,
-        channel: Channel,
+        channel: KernelChannel,
         header: Message,
         content: Message,
         metadata: Message | None = None,
@@ -208,7 +216,7 @@ class KernelClient:
         request_id = message["parent_header"].get("msg_id")
         if request := self._requests.get(request_id):
             request.reply = Reply(message["content"], message["metadata"])
-            self._settle(request_id, request)
+            self._finish_if_complete(request_id, request)
 
     def _on_output(self, message: Message) -> None:
         msg_type, request_id = message["msg_type"], message["parent_header"].get("msg_id")
@@ -221,7 +229,7 @@ class KernelClient:
                     request.on_message(*parts)
             except Exception as error:
                 request.result.set_exception(error)
-            self._settle(request_id, request)
+            self._finish_if_complete(request_id, request)
         elif self.on_unclaimed and msg_type not in ("status", "execute_input", "shutdown_reply"):
             self.on_unclaimed(*parts)
 
@@ -229,9 +237,11 @@ class KernelClient:
         request = self._requests.get(message["parent_header"].get("msg_id"))
         if request and request.on_input:
             self._iopub.read()  # What was printed before the prompt comes before it.
-            request.asking = self._loop.create_task(self._answer(request.on_input, message))
+            request.input_task = self._loop.create_task(
+                self._answer_prompt(request.on_input, message)
+            )
 
-    async def _answer(self, on_input: OnInput, message: Message) -> None:
+    async def _answer_prompt(self, on_input: OnInput, message: Message) -> None:
         value = None
         try:
             value = await on_input(message["content"]["prompt"], message["content"]["password"])
@@ -240,17 +250,18 @@ class KernelClient:
         reply = {"value": _END_OF_INPUT if value is None else value}
         self._send(self._stdin, self._session.msg_header("input_reply"), reply)
 
-    def _settle(self, request_id: str, request: Pending) -> None:
+    def _finish_if_complete(self, request_id: str, request: PendingRequest) -> None:
+        """Resolve a request once its reply, and all the output that this counts, are here."""
         if request.reply and request.received >= request.reply.metadata.get(PUBLISHED, 0):
             request.reply.metadata.pop(PUBLISHED, None)
             if not request.result.done():
                 request.result.set_result(request.reply)
-            self._end(request_id)
+            self._forget(request_id)
 
-    def _end(self, request_id: str) -> None:
+    def _forget(self, request_id: str) -> None:
         request = self._requests.pop(request_id)
-        if request.asking:
-            request.asking.cancel()
+        if request.input_task:
+            request.input_task.cancel()
         if request.ended:
             request.ended.set()
 
@@ -260,16 +271,27 @@ class KernelClient:
         for request_id, request in list(self._requests.items()):
             if not request.result.done():
                 request.result.set_exception(KernelDied(self._process.death))
-            self._end(request_id)
+            self._forget(request_id)
 
 
-class Channel:
-    """A socket whose messages go to a callback. `zmq.asyncio` costs several futures for each."""
+class KernelChannel(ABC):
+    """One of a kernel's channels, which passes each incoming message to a `Handler`."""
 
-    def __init__(
-        self, socket: zmq.Socket[bytes], session: LeanSession, handle: Callable[[Message], None]
-    ) -> None:
-        self._socket, self._session, self._handle = socket, session, handle
+    @abstractmethod
+    def send(self, frames: Sequence[bytes]) -> None: ...
+
+    def read(self) -> None:  # noqa: B027
+        """Handle the messages that are waiting, if this kind of channel queues any."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the channel has to itself."""
+
+
+class ZmqChannel(KernelChannel):
+    """A channel on a ZeroMQ socket. `zmq.asyncio` would cost several futures for each message."""
+
+    def __init__(self, socket: zmq.Socket[bytes], session: LeanSession, handler: Handler) -> None:
+        self._socket, self._session, self._handler = socket, session, handler
         self._open = True
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(socket.fileno(), self.read)
@@ -277,7 +299,7 @@ class Channel:
 
     def send(self, frames: Sequence[bytes]) -> None:
         if self._open:
-            with suppress(zmq.Again):  # The kernel has gone, as its reaper is about to say.
+            with suppress(zmq.Again):  # The kernel has gone, which its supervisor will report.
                 messages.send_frames(self._socket, frames, wait=False)
             # The descriptor signals only changes, and sending may have swallowed one.
             self._loop.call_soon(self.read)
@@ -286,7 +308,7 @@ class Channel:
         deadline = time.monotonic() + _READ_SECONDS
         while self._open and (frames := messages.waiting_frames(self._socket)):
             try:
-                self._handle(self._session.deserialize(self._session.feed_identities(frames)[1]))
+                self._handler(self._session.deserialize(self._session.feed_identities(frames)[1]))
             except Exception:
                 log.exception("Dropped a message from a kernel.")
             if time.monotonic() > deadline:

@@ -28,12 +28,14 @@ print("\\n{_MARK}" + json.dumps([
 ]))
 """
 _LAUNCHERS = ("ipykernel_launcher", "ipykernel")
-# Jupyter takes these for the Python that it runs in itself.
-_BARE = ("python", "python3", "python{}.{}".format(*sys.version_info))
-_OF_ONE_PROCESS = frozenset({"_", "PWD", "OLDPWD", "SHLVL", "LC_CTYPE"})
+# Jupyter replaces these with the Python that it is running in.
+_GENERIC_PYTHONS = ("python", "python3", "python{}.{}".format(*sys.version_info))
+_INCIDENTAL = frozenset({"_", "PWD", "OLDPWD", "SHLVL", "LC_CTYPE"})  # Set by any shell or Python.
 
 
 class Interpreter(Confidential, frozen=True):
+    """The Python that a kernelspec runs, as it describes itself."""
+
     python: Path
     version: str
     abi: str
@@ -42,7 +44,7 @@ class Interpreter(Confidential, frozen=True):
     variables: Mapping[str, str]  # From the spec, and from any wrapper in it.
 
     def environment(self) -> Environment:
-        """As it is now."""
+        """Its environment, with the packages that are installed now."""
         if self.prefixes[0] == Path(sys.prefix):
             return own_environment()
         return describe(self.python, self.version, self.abi, self.site_folders)
@@ -52,24 +54,24 @@ _probed: dict[str, tuple[object, Interpreter | None]] = {}
 
 
 def is_own_python(spec: InstalledKernelspec) -> bool:
-    """Whether it is the spec that ipykernel ships, which names no environment."""
-    return bool(command := _command(spec)) and command[0] in _BARE and not spec.env
+    """Whether this is the spec that ipykernel ships, which names no environment."""
+    return bool(command := _command(spec)) and command[0] in _GENERIC_PYTHONS and not spec.env
 
 
 def interpreter_of(spec: InstalledKernelspec) -> Interpreter | None:
-    """None unless it runs ipykernel in a Python on this machine that is new enough for us.
+    """None unless the spec runs ipykernel in a Python on this machine that is new enough for us.
 
-    Asking takes a process, so the answer is kept until the spec or its program changes.
+    Probing starts a process, so the answer is kept until the spec or its program changes.
     """
     if not (command := _command(spec)):
         return None
-    if command[0] in _BARE:
+    if command[0] in _GENERIC_PYTHONS:
         command[0] = sys.executable
     key = repr((command, spec.env))
-    version, interpreter = _probed.get(key, (..., None))
-    if version != _version(command, interpreter):
+    signature, interpreter = _probed.get(key, (..., None))
+    if signature != _signature(command, interpreter):
         interpreter = _probe(command, spec.env)
-        _probed[key] = _version(command, interpreter), interpreter
+        _probed[key] = _signature(command, interpreter), interpreter
     return interpreter
 
 
@@ -85,10 +87,12 @@ def _command(spec: InstalledKernelspec) -> list[str]:
     return []
 
 
-def _version(command: list[str], interpreter: Interpreter | None) -> object:
+def _signature(command: list[str], interpreter: Interpreter | None) -> object:
+    """A value that changes when the command's program, or the Python behind it, is replaced."""
+    programs = [shutil.which(command[0]) or ""]
+    if interpreter:
+        programs.append(str(interpreter.python))
     try:
-        programs = [shutil.which(command[0]) or ""]
-        programs += [str(interpreter.python)] if interpreter else []
         return [(os.stat(each).st_ino, os.lstat(each).st_mtime_ns) for each in programs]
     except OSError:
         return None
@@ -112,9 +116,8 @@ def _probe(command: list[str], env: Mapping[str, str]) -> Interpreter | None:
             return None  # A container or another machine may have the same path.
     except (OSError, ValueError, TypeError, subprocess.TimeoutExpired):
         return None
-    added = {
-        n: v for n, v in variables.items() if inherited.get(n) != v and n not in _OF_ONE_PROCESS
-    }
+    for name, value in variables.items():
+        if inherited.get(name) != value and name not in _INCIDENTAL:
+            own[name] = value
     number = ".".join(map(str, version))
-    places = tuple(map(Path, prefixes))
-    return Interpreter(Path(python), number, abi, tuple(folders), places, own | added)
+    return Interpreter(Path(python), number, abi, tuple(folders), tuple(map(Path, prefixes)), own)

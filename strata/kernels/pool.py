@@ -15,12 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 from strata import system
 from strata.environments.environment import SyncError
 from strata.environments.overlay import ensure_overlay, overlay_path
-from strata.kernels.provisioner import (
-    ForkProvisioner,
-    LaunchSpec,
-    Provisioner,
-    SpawnProvisioner,
-)
+from strata.kernels.provisioner import ForkProvisioner, LaunchSpec, Provisioner, SpawnProvisioner
 from strata_kernel.process import KernelDied, KernelProcess
 
 if TYPE_CHECKING:
@@ -30,54 +25,54 @@ __all__ = ["KernelDied", "KernelPool", "LaunchSpec"]
 
 _T = TypeVar("_T")
 _REFILL_SECONDS = 0.4  # The first cells need the cores more than the next spare does.
-_PLACES = 3
-_HELD_SECONDS = 0.06  # A cell that takes longer goes on without its place.
+_SLOTS = 3
+_HELD_SECONDS = 0.06  # A cell that takes longer goes on without its slot.
 
 
 class StartLimiter:
-    """Lets cells and spare kernels start a few at a time, so that a burst cannot starve the server.
+    """A semaphore with slots that expire, so that cells and spare kernels start a few at a time.
 
     Without it, each turn of the event loop would take a step of every run, and the server would
     wait for a core behind every kernel. A run that is alone never waits.
     """
 
     def __init__(self) -> None:
-        self._inside: dict[object, float] = {}  # With when each came in.
+        self._holders: dict[object, float] = {}  # With the time at which each got its slot.
         self._queue: deque[tuple[object, asyncio.Future[None]]] = deque()
         self._timer: asyncio.TimerHandle | None = None
 
-    async def acquire(self, run: object) -> None:
-        """Give up the run's place if it has one, and wait behind the others for the next."""
-        self._inside.pop(run, None)
-        if not self._queue and len(self._inside) < _PLACES:
-            self._inside[run] = time.monotonic()
+    async def acquire(self, holder: object) -> None:
+        """Give up the holder's slot if it has one, and queue for the next."""
+        self._holders.pop(holder, None)
+        if not self._queue and len(self._holders) < _SLOTS:
+            self._holders[holder] = time.monotonic()
             return
-        turn = asyncio.get_running_loop().create_future()
-        self._queue.append((run, turn))
-        self._let_in()
-        await turn
+        granted = asyncio.get_running_loop().create_future()
+        self._queue.append((holder, granted))
+        self._grant_slots()
+        await granted
 
-    def release(self, run: object) -> None:
-        self._inside.pop(run, None)
-        self._let_in()
+    def release(self, holder: object) -> None:
+        self._holders.pop(holder, None)
+        self._grant_slots()
 
-    def _let_in(self) -> None:
+    def _grant_slots(self) -> None:
         now = time.monotonic()
-        self._inside = {run: at for run, at in self._inside.items() if now - at < _HELD_SECONDS}
-        while self._queue and len(self._inside) < _PLACES:
-            run, turn = self._queue.popleft()
-            if not turn.cancelled():
-                self._inside[run] = now
-                turn.set_result(None)
+        self._holders = {each: at for each, at in self._holders.items() if now - at < _HELD_SECONDS}
+        while self._queue and len(self._holders) < _SLOTS:
+            holder, granted = self._queue.popleft()
+            if not granted.cancelled():
+                self._holders[holder] = now
+                granted.set_result(None)
         if self._timer:
             self._timer.cancel()
         if self._queue:
-            wait = min(self._inside.values()) + _HELD_SECONDS - now
-            self._timer = asyncio.get_running_loop().call_later(wait, self._let_in)
+            wait = min(self._holders.values()) + _HELD_SECONDS - now
+            self._timer = asyncio.get_running_loop().call_later(wait, self._grant_slots)
 
 
 class KernelPool:
-    """Keeps `size` spares once it is warmed or used. With a size of 0 it keeps no process."""
+    """A source of fresh kernels, which keeps `size` spares from when it is warmed or used."""
 
     def __init__(
         self,
@@ -89,7 +84,7 @@ class KernelPool:
     ):
         self._limiter = limiter or StartLimiter()
         self.spec, self.size = spec, size
-        self._kind = ForkProvisioner if fork and size else SpawnProvisioner
+        self._provisioner_class = ForkProvisioner if fork and size else SpawnProvisioner
         self._provisioner: Provisioner | None = None
         self._modules: tuple[str, ...] = ()
         self._imported: set[str] = set()  # All that the provisioner has been asked for.
@@ -113,7 +108,7 @@ class KernelPool:
         """Start the first process now, whatever the size, for a caller about to need a kernel."""
         overlay = overlay_path(self.spec.environment)
         if not (self._provisioner or self._closed) and (overlay is None or overlay.exists()):
-            with suppress(KernelDied):  # Whoever acquires a kernel is told.
+            with suppress(KernelDied):  # `acquire` tries again, and reports it.
                 self._start(overlay)
 
     async def ready(self) -> None:
@@ -126,7 +121,7 @@ class KernelPool:
         return await self._take(_connect)
 
     async def acquire_process(self) -> KernelProcess:
-        """The same, for a caller that makes its own connection."""
+        """Like `acquire`, for a caller that makes its own connection."""
         return await self._take(_if_alive)
 
     async def _take(self, use: Callable[[KernelProcess], Awaitable[_T]]) -> _T:
@@ -141,7 +136,7 @@ class KernelPool:
             except KernelDied:
                 if self._closed or provisioner is self._provisioner:
                     raise
-                return await self._take(use)  # It was replaced meanwhile.
+                return await self._take(use)  # The provisioner was replaced meanwhile.
         finally:
             self._refill(delay=_REFILL_SECONDS)
 
@@ -158,7 +153,7 @@ class KernelPool:
     async def _provision(self) -> Provisioner:
         async with self._starting:
             old = self._provisioner
-            # An import cannot be undone, so a parent that has one too many is replaced.
+            # An import cannot be undone, so a fork server with an unwanted module is replaced.
             if old and not (old.usable and self._imported <= set(self._modules)):
                 self._provisioner = None
                 await old.close()
@@ -173,7 +168,7 @@ class KernelPool:
             return self._provisioner or self._start(overlay)
 
     def _start(self, overlay: Path | None) -> Provisioner:
-        self._provisioner = self._kind(self.spec, overlay, self._modules)
+        self._provisioner = self._provisioner_class(self.spec, overlay, self._modules)
         self._imported = set(self._modules)
         return self._provisioner
 
@@ -185,16 +180,15 @@ class KernelPool:
 
     def _refill(self, delay: float = 0) -> None:
         previous = self._filling
-        if self.size and not self._closed:
-            loop = asyncio.get_running_loop()
-            if not previous or previous.done() or previous.cancelling():
-                self._filling = loop.create_task(self._fill(previous, delay))
+        is_filling = previous and not previous.done() and not previous.cancelling()
+        if self.size and not self._closed and not is_filling:
+            self._filling = asyncio.get_running_loop().create_task(self._fill(previous, delay))
 
     async def _fill(self, previous: asyncio.Task[None] | None, delay: float) -> None:
         if previous:
             await asyncio.wait([previous])
         await asyncio.sleep(delay)
-        with suppress(KernelDied):  # Whoever acquires a kernel is told.
+        with suppress(KernelDied):  # `acquire` tries again, and reports it.
             provisioner = await self._provision()
             await _load_client()
             self._imported |= set(self._modules)

@@ -1,4 +1,4 @@
-"""How kernel processes come to be: forked from a warm parent on Linux, and spawned elsewhere."""
+"""Starting kernel processes: forked from a warm fork server on Linux, and spawned elsewhere."""
 
 from __future__ import annotations
 
@@ -26,16 +26,18 @@ _START_SECONDS = 120
 
 
 class LaunchSpec(Struct, frozen=True):
+    """The settings that one of Strata's own kernels starts with. A change needs a new pool."""
+
     environment: Environment
     cwd: Path
     variables: Mapping[str, str]  # Its `os.environ` at start-up.
     sandbox: Sandbox | None = None
-    cwd_inode: int | None = None  # A process stays in a folder that has been replaced.
-    reads: Sequence[Path] = ()  # What a sandbox must show of an environment outside it.
+    cwd_inode: int | None = None  # Tells a replaced folder from the one that kernels are in.
+    reads: Sequence[Path] = ()  # An environment's folders, for the sandbox to show.
 
 
 class Provisioner(Protocol):
-    """Making one starts its first process at once, and needs no event loop."""
+    """A way to start kernels. Its constructor starts the first process, and needs no event loop."""
 
     @property
     def usable(self) -> bool: ...
@@ -44,19 +46,21 @@ class Provisioner(Protocol):
         """Have later kernels start with these modules imported, where that is harmless."""
 
     async def launch(self, spare: bool) -> KernelProcess:
-        """A process that is listening. Only a spare may take its time. Raises KernelDied."""
+        """A listening process. Only a spare waits for the pre-imports. Raises KernelDied."""
 
     async def close(self) -> None:
         """Launch no more. Kernels already launched live on."""
 
 
 class SpawnProvisioner:
+    """A provisioner that starts a new interpreter for each kernel."""
+
     usable = True
 
     def __init__(self, spec: LaunchSpec, overlay: Path | None, modules: Sequence[str] = ()):
         self._spec, self._overlay = spec, overlay
         self._modules = list(modules)
-        self._unfit: set[str] = set()
+        self._crashing: set[str] = set()  # Modules whose import has killed a kernel.
         self._first: _Launcher | None = _Launcher(spec, overlay, modules)
 
     async def preimport(self, modules: Sequence[str]) -> None:
@@ -64,73 +68,73 @@ class SpawnProvisioner:
 
     async def launch(self, spare: bool) -> KernelProcess:
         while True:
-            modules = [name for name in self._modules if spare and name not in self._unfit]
+            modules = [name for name in self._modules if spare and name not in self._crashing]
             if self._first and (spare or not self._first.modules):
                 launcher, self._first = self._first, None
             else:
                 launcher = _Launcher(self._spec, self._overlay, modules)
-            process = launcher.watch()
+            process = launcher.process()
             try:
                 await process.started(_START_SECONDS)
             except KernelDied:
                 if process.importing is None or process.importing not in launcher.modules:
                     raise
-                self._unfit.add(process.importing)
+                self._crashing.add(process.importing)
             else:
                 return process
 
     async def close(self) -> None:
         if launcher := self._first:
             self._first = None
-            await launcher.watch().kill()
+            await launcher.process().kill()
 
 
 class ForkProvisioner:
-    """`strata_kernel.kernel.forkserver` describes the other end."""
+    """A provisioner that asks `strata_kernel.kernel.forkserver` to fork each kernel."""
 
     def __init__(self, spec: LaunchSpec, overlay: Path | None, modules: Sequence[str] = ()):
-        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
+        self._requests, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with child_end:
             try:
-                self._launcher = _Launcher(spec, overlay, (), requests=theirs)
+                self._launcher = _Launcher(spec, overlay, (), requests=child_end)
             except KernelDied:
                 self._requests.close()
                 raise
         self._requests.setblocking(False)
-        self._names = itertools.count()
+        self._numbers = itertools.count()
         self._kernels: set[KernelProcess] = set()
-        self._asked: list[str] = []
-        self._idle = asyncio.Event()  # The parent has imported all that it was asked to.
-        self._closed = self._gone = False
-        self._ask_for(modules)
+        self._requested_modules: list[str] = []
+        self._idle = asyncio.Event()  # The fork server has imported all those modules.
+        self._closed = self._exited = False
+        self._request_imports(modules)
 
     @property
     def usable(self) -> bool:
         self._listen()
-        return not self._closed and not self._gone
+        return not self._closed and not self._exited
 
     async def preimport(self, modules: Sequence[str]) -> None:
-        await self._answered()
-        new = [module for module in modules if module not in self._asked]
+        await self._wait_until_idle()
+        new = [module for module in modules if module not in self._requested_modules]
         if new and self.usable:
-            self._ask_for(new)
-            await self._answered()
+            self._request_imports(new)
+            await self._wait_until_idle()
 
     async def launch(self, spare: bool) -> KernelProcess:
-        parent = self._launcher.watch()
-        lifeline, theirs = socket.socketpair()
-        directory = self._launcher.directory / str(next(self._names))
+        server = self._launcher.process()
+        lifeline, child_end = socket.socketpair()
+        directory = self._launcher.directory / str(next(self._numbers))
         process = KernelProcess(lifeline, directory, _new_key())
         self._kernels.add(process)
         process.on_death(lambda: self._forget(process))
-        with theirs, suppress(OSError):  # If the parent has gone, so does the lifeline.
-            order = json.dumps({"directory": str(directory), "key": process.key, "spare": spare})
-            socket.send_fds(self._requests, [order.encode()], [theirs.fileno()])
+        with child_end, suppress(OSError):  # With no fork server, the lifeline just closes.
+            request = json.dumps({"directory": str(directory), "key": process.key, "spare": spare})
+            socket.send_fds(self._requests, [request.encode()], [child_end.fileno()])
         try:
             await process.started(_START_SECONDS)
         except KernelDied:
-            if not self.usable and not self._closed and await parent.ended(1):
-                raise KernelDied(parent.death) from None  # It knows the reason.
+            if not self.usable and not self._closed and await server.ended(1):
+                raise KernelDied(server.death) from None  # The fork server's exit says why.
             raise
         return process
 
@@ -141,37 +145,37 @@ class ForkProvisioner:
         self._requests.close()
         self._idle.set()
         if not self._kernels:
-            await self._launcher.watch().kill()
+            await self._launcher.process().kill()
 
     def _forget(self, process: KernelProcess) -> None:
         self._kernels.discard(process)
         if self._closed and not self._kernels:
-            self._launcher.watch().abandon()
+            self._launcher.process().abandon()
 
-    def _ask_for(self, modules: Sequence[str]) -> None:
-        self._asked += modules
+    def _request_imports(self, modules: Sequence[str]) -> None:
+        self._requested_modules += modules
         with suppress(OSError):
             self._requests.send(json.dumps({"modules": list(modules)}).encode())
             self._idle.clear()
 
-    async def _answered(self) -> None:
+    async def _wait_until_idle(self) -> None:
         self._listen()
         await self._idle.wait()
 
     def _listen(self) -> None:
-        """Take the parent's answers from now on. There may have been no loop at first."""
-        if not (self._closed or self._gone):
+        """Read the fork server's answers from now on. `__init__` may have had no event loop."""
+        if not (self._closed or self._exited):
             asyncio.get_running_loop().add_reader(self._requests, self._read)
             self._read()
 
     def _read(self) -> None:
         try:
-            self._gone = not self._requests.recv(64)
+            self._exited = not self._requests.recv(64)
         except BlockingIOError:
             return
         except OSError:
-            self._gone = True
-        if self._gone:
+            self._exited = True
+        if self._exited:
             asyncio.get_running_loop().remove_reader(self._requests)
         self._idle.set()
 
@@ -190,26 +194,27 @@ class _Launcher:
         self.modules = list(modules)
         self._key = _new_key()
         self._process: KernelProcess | None = None
-        self._lifeline, theirs = socket.socketpair()
-        order: dict[str, Any] = {
+        self._lifeline, child_end = socket.socketpair()
+        settings: dict[str, Any] = {
             "directory": str(self.directory),
             "key": self._key,
             "modules": self.modules,
             "requests": requests and requests.fileno(),
             "unset": [] if spec.variables.get("PYTHONHASHSEED") else ["PYTHONHASHSEED"],
         }
-        with theirs:
-            descriptors = [each.fileno() for each in (theirs, requests) if each]
+        with child_end:
+            descriptors = [each.fileno() for each in (child_end, requests) if each]
             try:
                 command = self._command(spec, overlay, descriptors)
-                start_guarded(command, spec.sandbox, theirs, self.directory)
+                start_supervised(command, spec.sandbox, child_end, self.directory)
             except (OSError, ValueError) as error:
                 self._lifeline.close()
                 shutil.rmtree(self.directory, ignore_errors=True)
                 raise KernelDied(f"The kernel could not start: {error}") from error
-            self._lifeline.sendall(json.dumps(order).encode() + b"\n")
+            self._lifeline.sendall(json.dumps(settings).encode() + b"\n")
 
-    def watch(self) -> KernelProcess:
+    def process(self) -> KernelProcess:
+        """Made on first use, since it needs an event loop."""
         self._process = self._process or KernelProcess(self._lifeline, self.directory, self._key)
         return self._process
 
@@ -221,32 +226,31 @@ class _Launcher:
         variables["PATH"] = f"{python.parent}{os.pathsep}{variables.get('PATH', os.defpath)}"
         if (python.parent.parent / "pyvenv.cfg").exists():
             variables["VIRTUAL_ENV"] = str(python.parent.parent)
-        arguments = map(
-            str, [python, KERNEL_PACKAGE / "launcher.py", overlay or "", descriptors[0]]
-        )
-        reads = [*filter(None, [overlay]), *spec.reads]
-        return Command([*arguments], spec.cwd, variables, descriptors, reads, [self.directory])
+        launcher = KERNEL_PACKAGE / "launcher.py"
+        arguments = [str(python), str(launcher), str(overlay or ""), str(descriptors[0])]
+        reads = [overlay, *spec.reads] if overlay else spec.reads
+        return Command(arguments, spec.cwd, variables, descriptors, reads, [self.directory])
 
 
-def start_guarded(
+def start_supervised(
     command: Command, sandbox: Sandbox | None, lifeline: socket.socket, directory: Path
 ) -> None:
-    """Start a process that makes itself a reaper. The caller closes its end, `lifeline`."""
+    """Start a process that becomes a supervisor. The caller closes `lifeline`, the child's end."""
     with command.options(sandbox) as options:
         child = subprocess.Popen(
             **options, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
         )
-    threading.Thread(target=_bury, args=(child, lifeline.dup(), directory), daemon=True).start()
+    threading.Thread(target=_reap, args=(child, lifeline.dup(), directory), daemon=True).start()
 
 
-def _bury(child: subprocess.Popen[bytes], epitaph: socket.socket, directory: Path) -> None:
-    """Reap the launcher, and report for it if it failed before it had a reaper."""
-    with epitaph, suppress(OSError):
+def _reap(child: subprocess.Popen[bytes], lifeline: socket.socket, directory: Path) -> None:
+    """Wait for the child, and report its exit if it failed before it had a supervisor."""
+    with lifeline, suppress(OSError):
         _, errors = child.communicate()
         shutil.rmtree(directory, ignore_errors=True)
         report = {"exit": child.returncode, "output": errors[-4000:].decode(errors="replace")}
         if child.returncode:
-            epitaph.sendall(json.dumps(report).encode() + b"\n")
+            lifeline.sendall(json.dumps(report).encode() + b"\n")
 
 
 def _new_key() -> str:

@@ -1,9 +1,8 @@
-"""The kernelspecs on this machine, read without importing jupyter_client, which is slow."""
+"""The Jupyter kernelspecs on this machine. jupyter_client is slow to import, so that is put off."""
 
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +14,8 @@ _NAME = re.compile(r"[a-z0-9._-]+")
 
 
 class InstalledKernelspec(Confidential, frozen=True):
+    """A `kernel.json` on this machine. Unlike jupyter_client's class, it can be compared."""
+
     name: str
     folder: Path
     display_name: str = ""
@@ -35,39 +36,39 @@ def find(name: str) -> InstalledKernelspec | None:
 
 
 def _folders() -> dict[str, Path]:
-    """As in Jupyter, names have no case and the first folder on its path wins."""
+    from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_core.paths import jupyter_path
 
-    found: dict[str, Path] = {}
-    for parent in jupyter_path("kernels"):
+    found: dict[str, str] = {}
+    for parent in jupyter_path("kernels"):  # One by one, so an unreadable folder hides no other.
         with suppress(OSError):
-            for entry in sorted(os.listdir(parent)):
-                is_spec = os.path.isfile(os.path.join(parent, entry, "kernel.json"))
-                if is_spec and _NAME.fullmatch(entry.lower()):
-                    found.setdefault(entry.lower(), Path(parent, entry).absolute())
-    return found
+            manager = KernelSpecManager(kernel_dirs=[parent], ensure_native_kernel=False)
+            found = manager.find_kernel_specs() | found
+    return {name: Path(path).absolute() for name, path in found.items() if _NAME.fullmatch(name)}
 
 
 def _read(name: str, folder: Path) -> InstalledKernelspec:
+    """`get_kernel_spec` would refuse a BOM, and take an unknown provisioner for no kernel."""
+    from jupyter_client.kernelspec import KernelSpec
+    from traitlets import TraitError
+
     path = folder / "kernel.json"
     try:
         fields = json.loads(path.read_bytes())
-        argv, env = fields["argv"], dict(fields.get("env") or {})
-        if not (isinstance(argv, list) and argv):
+        spec = KernelSpec(**{key: value for key, value in fields.items() if value is not None})
+        if "argv" not in fields:
+            return InstalledKernelspec(name, folder, name, problem=f"{path} has no argv")
+        if not spec.argv:
             raise ValueError("argv must be a list that names a program")
-        if not all(isinstance(word, str) for word in (*argv, *env.values())):
+        if not all(isinstance(word, str) for word in (*spec.argv, *spec.env.values())):
             raise ValueError("argv and env must hold only strings")
-        provisioner = fields.get("metadata", {}).get("kernel_provisioner", {})
-        launcher = provisioner.get("provisioner_name", "local-provisioner")
-    except KeyError:
-        return InstalledKernelspec(name, folder, name, problem=f"{path} has no argv")
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+        settings = spec.metadata.get("kernel_provisioner", {})
+        provisioner = settings.get("provisioner_name", "local-provisioner")
+    except (OSError, ValueError, TypeError, AttributeError, TraitError) as error:
         return InstalledKernelspec(name, folder, name, problem=f"{path} cannot be read: {error}")
     problem = None
-    if launcher != "local-provisioner":
-        problem = f"it needs the provisioner {launcher}; reach it through a gateway worker"
-    shown, language = str(fields.get("display_name") or name), str(fields.get("language") or "")
-    by_message = str(fields.get("interrupt_mode")).lower() == "message"
-    return InstalledKernelspec(
-        name, folder, shown, language.lower(), tuple(argv), env, by_message, problem
-    )
+    if provisioner != "local-provisioner":
+        problem = f"it needs the provisioner {provisioner}; reach it through a gateway worker"
+    shown, language = spec.display_name or name, spec.language.lower()
+    argv, by_message = tuple(spec.argv), spec.interrupt_mode == "message"
+    return InstalledKernelspec(name, folder, shown, language, argv, spec.env, by_message, problem)

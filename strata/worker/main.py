@@ -13,8 +13,7 @@ from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from strata import system
-from strata.worker.app import Worker
-from strata.worker.kernels import Kernels
+from strata.worker.app import WorkerApp, WorkerKernels
 from strata_kernel.remote.blob_cache import DEFAULT_CAP_BYTES
 from strata_kernel.remote.bootstrap import default_home
 from strata_kernel.remote.relay import RelayConfig
@@ -62,9 +61,11 @@ def _count(text: str) -> int:
 async def _serve(options: argparse.Namespace, token: str | None) -> None:
     home, inherited = options.dir.expanduser().resolve(), dict(os.environ)
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    kernels = Kernels(inherited, options.pool_size, options.max_kernels)
-    site = RelayConfig(home, inherited, kernels.launch, options.cache_mb << 20, options.runtime_id)
-    worker = Worker(site, kernels, token)
+    kernels = WorkerKernels(inherited, options.pool_size, options.max_kernels)
+    config = RelayConfig(
+        home, inherited, kernels.launch, options.cache_mb << 20, options.runtime_id
+    )
+    worker = WorkerApp(config, kernels, token)
     server, sockets = HTTPServer(worker, max_body_size=1), bind_sockets(options.port, options.host)
     server.add_sockets(sockets)
     stopping = asyncio.Event()

@@ -43,10 +43,10 @@ SERVER = """
 import asyncio, os, sys
 from pathlib import Path
 from strata.environments.environment import own_environment
-from strata.kernels.pool import KernelPool, KernelSpec
+from strata.kernels.pool import KernelPool, LaunchSpec
 
 async def main():
-    spec = KernelSpec(own_environment(), Path.cwd(), os.environ)
+    spec = LaunchSpec(own_environment(), Path.cwd(), os.environ)
     pool = KernelPool(spec, 1, fork=sys.argv[1] == "True")
     kernel = await pool.acquire()
     await pool.ready()

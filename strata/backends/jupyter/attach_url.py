@@ -1,8 +1,7 @@
-"""Reaching a kernel of a running Jupyter Server, over its WebSocket."""
+"""Attaching to a kernel of a running Jupyter Server, over its WebSocket."""
 
 from __future__ import annotations
 
-import asyncio
 import json
 import re
 import uuid
@@ -14,17 +13,16 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from tornado.websocket import WebSocketClientConnection, WebSocketError
 
-from strata.backends.jupyter.attach_file import GREETING_SECONDS, HUNG_UP
-from strata.backends.jupyter.client import Handle, JupyterKernel, KernelConnection
+from strata.backends.jupyter.client import ATTACH_SECONDS, AttachedConnection, JupyterKernel
 from strata.backends.remote.config import WorkerAddress, WorkerError
-from strata.backends.remote.gateway import split_binary
-from strata.backends.remote.transport import ask, open_socket
-from strata.kernels.client import Channel
+from strata.backends.remote.transport import decode_jupyter_message, open_socket, request_json
+from strata.kernels.client import Handler, KernelChannel
+from strata.tasks import BackgroundTasks
 from strata_kernel.messages import LeanSession
 from strata_kernel.process import KernelDied
 
 TOKEN = "JUPYTER_TOKEN"
-_ASK_SECONDS = 15
+_REPLY_SECONDS = 15
 _LARGEST_MESSAGE = 1 << 30
 _ROUTE = re.compile(
     r"(?P<base>.*?)(?:/api/kernels/(?P<id>[^/]+)"
@@ -38,19 +36,19 @@ async def attach_by_url(url: str, token: str | None) -> JupyterKernel:
     address, kernel_id, path = _parse(url, token)
     try:
         route = f"/api/kernels/{quote(kernel_id or await _kernel_of(address, path), safe='')}"
-        await ask(address, "GET", route, None, _ASK_SECONDS)
+        await request_json(address, "GET", route, None, _REPLY_SECONDS)
         channels = f"{route}/channels?session_id={uuid.uuid4().hex}"
-        socket = await open_socket(address, channels, GREETING_SECONDS)
+        socket = await open_socket(address, channels, ATTACH_SECONDS)
     except WorkerError as error:
         problem = str(error).removeprefix("Worker '' ").replace("its token_env", TOKEN)
         raise KernelDied(f"The Jupyter Server {problem}") from None
-    silence = f"The kernel at {address.url}{route} does not answer. It may be busy."
-    return await JupyterKernel.wait_for_ready(
-        _ServerLine(address, route, socket), GREETING_SECONDS, silence
-    )
+    connection = _ServerConnection(address, route, socket)
+    message = f"The kernel at {address.url}{route} does not answer. It may be busy."
+    return await JupyterKernel.wait_for_ready(connection, ATTACH_SECONDS, message)
 
 
 def _parse(url: str, token: str | None) -> tuple[WorkerAddress, str | None, str]:
+    """The server, and the kernel's id or else the path of a notebook there."""
     try:
         parts = urlsplit(url)
         is_valid = parts.hostname and parts.port != 0 and "@" not in parts.netloc
@@ -64,12 +62,12 @@ def _parse(url: str, token: str | None) -> tuple[WorkerAddress, str | None, str]
     if not (token.isascii() and token.isprintable()):
         raise KernelDied(f"{TOKEN} has characters that a header cannot hold.")
     base = f"{parts.scheme}://{parts.netloc}{route['base']}"
-    address = WorkerAddress("", "gateway", base, token or None, None, None, {}, None, 1)
+    address = WorkerAddress("", "gateway", base, token or None)
     return address, route["id"], unquote(route["path"] or "")
 
 
 async def _kernel_of(address: WorkerAddress, path: str) -> str:
-    sessions = await ask(address, "GET", "/api/sessions", None, _ASK_SECONDS)
+    sessions = await request_json(address, "GET", "/api/sessions", None, _REPLY_SECONDS)
     try:
         running = {each["path"]: each["kernel"]["id"] for each in sessions}
     except (TypeError, KeyError):
@@ -81,75 +79,62 @@ async def _kernel_of(address: WorkerAddress, path: str) -> str:
     raise KernelDied(f"{problem}. Open notebooks have these: {', '.join(listed) or 'none'}.")
 
 
-class _ServerLine(KernelConnection):
+class _ServerConnection(AttachedConnection):
+    """A WebSocket to a Jupyter Server, which carries all the channels of one kernel."""
+
     def __init__(
         self, address: WorkerAddress, route: str, socket: WebSocketClientConnection
     ) -> None:
         super().__init__(Path(), "")
         self._address, self._route, self._socket = address, route, socket
         cast(Any, socket.protocol).params.max_message_size = _LARGEST_MESSAGE
-        self._handles: dict[str, Handle] = {}
-        self._interrupting: asyncio.Task[None] | None = None
-        self._reading = asyncio.create_task(self._read())
+        self._handlers: dict[str, Handler] = {}
+        self._tasks = BackgroundTasks()
+        self._tasks.start(self._read())
 
-    def open(self, channel: str, session: LeanSession, handle: Handle) -> Channel:
-        self._handles[channel] = handle
-        return cast(Channel, _SharedChannel(channel, self._socket))
+    def open(self, channel: str, session: LeanSession, handler: Handler) -> KernelChannel:
+        self._handlers[channel] = handler
+        return _WebSocketChannel(channel, self._socket)
 
     def interrupt(self, request: int) -> None:
-        async def post() -> None:
-            with suppress(WorkerError):  # The cell is let go of all the same.
-                await ask(self._address, "POST", f"{self._route}/interrupt", {}, _ASK_SECONDS)
+        self._tasks.start(self._post_interrupt())
 
-        self._interrupting = asyncio.create_task(post())
-
-    def abandon(self) -> None:
-        self._end(HUNG_UP)
-
-    def _request_shutdown(self) -> None:
-        self.abandon()
+    async def _post_interrupt(self) -> None:
+        with suppress(WorkerError):  # We then disconnect, as from any cell that will not stop.
+            route = f"{self._route}/interrupt"
+            await request_json(self._address, "POST", route, {}, _REPLY_SECONDS)
 
     async def _read(self) -> None:
-        how = "The Jupyter Server closed the connection."
+        reason = "The Jupyter Server closed the connection."
         try:
             while (raw := await self._socket.read_message()) is not None:
-                text, *buffers = [raw] if isinstance(raw, str) else split_binary(raw)
-                message = json.loads(text)
-                message |= {"msg_type": message["header"]["msg_type"], "buffers": buffers}
+                message = decode_jupyter_message(raw)
                 if message["content"].get("execution_state") in ("restarting", "dead"):
-                    how = "The kernel on the Jupyter Server has died."
+                    reason = "The kernel on the Jupyter Server has died."
                     break
-                # Only the kernel says so, when its owner restarts it or shuts it down.
+                # The server sends no status when the owner restarts the kernel or shuts it down.
                 if message["msg_type"] == "shutdown_reply":
-                    how = "The kernel on the Jupyter Server was restarted or shut down."
+                    reason = "The kernel on the Jupyter Server was restarted or shut down."
                     break
-                if handle := self._handles.get(message["channel"]):
-                    handle(message)
+                if handler := self._handlers.get(message["channel"]):
+                    handler(message)
         except (ValueError, KeyError, TypeError, AttributeError):
-            how = "The Jupyter Server sent something unintelligible."
+            reason = "The Jupyter Server sent something unintelligible."
         finally:
-            self._end(how)
+            self._disconnect(reason)
 
-    def _end(self, how: str) -> None:
-        if not self.death:
-            self._socket.close()
-            self._died(how)
+    def _close_sockets(self) -> None:
+        self._socket.close()
 
 
-class _SharedChannel:
-    """One of the channels that share the WebSocket."""
+class _WebSocketChannel(KernelChannel):
+    """One of the channels that share a `_ServerConnection`."""
 
     def __init__(self, name: str, socket: WebSocketClientConnection) -> None:
         self._name, self._socket = name, socket
 
     def send(self, frames: Sequence[bytes]) -> None:
         message = dict(zip(_PARTS, map(json.loads, frames[2:6]), strict=True))
-        with suppress(WebSocketError):  # The reader is about to say so.
+        with suppress(WebSocketError):  # `_read` is about to report the closed socket.
             writing = self._socket.write_message(json.dumps(message | {"channel": self._name}))
             writing.add_done_callback(lambda done: done.cancelled() or done.exception())
-
-    def read(self) -> None:
-        """Its messages come in order by themselves."""
-
-    def close(self) -> None:
-        """The line closes the socket."""

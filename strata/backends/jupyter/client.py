@@ -5,63 +5,85 @@ from __future__ import annotations
 import asyncio
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import zmq
 
 from strata.kernels.client import (
-    Channel,
+    Handler,
+    KernelChannel,
     KernelClient,
     OnInput,
     OnMessage,
-    Pending,
+    PendingRequest,
     Reply,
-    answering,
+    ZmqChannel,
+    handshake_timeout,
 )
 from strata_kernel.messages import LeanSession, Message
 from strata_kernel.process import KernelDied, Process
 
 _IDLE_SECONDS = 5  # A kernel may drop its "idle", so this much silence after a reply ends a cell.
-_GREETING_SECONDS = 0.05
-
-Handle = Callable[[Message], None]
+_RETRY_SECONDS = 0.05
+ATTACH_SECONDS = 60
 
 
 class KernelConnection(Process):
-    """A kernel's life, and the way to its channels."""
+    """A kernel's process, together with a way to open its channels."""
 
     @abstractmethod
-    def open(self, channel: str, session: LeanSession, handle: Handle) -> Channel: ...
+    def open(self, channel: str, session: LeanSession, handler: Handler) -> KernelChannel: ...
 
-    async def take_leave(self) -> None:
-        """What an idle kernel is owed before `kill`."""
+    async def shut_down(self) -> None:
+        """Let an idle kernel exit by itself, before `kill`."""
+
+
+class AttachedConnection(KernelConnection):
+    """A connection to a kernel that somebody else started. Killing it only disconnects."""
+
+    def abandon(self) -> None:
+        self._disconnect("Strata has let go of the kernel, which is still running.")
+
+    def _request_shutdown(self) -> None:
+        self.abandon()
+
+    def _disconnect(self, reason: str) -> None:
+        if not self.death:
+            self._close_sockets()
+            self._died(reason)
+
+    @abstractmethod
+    def _close_sockets(self) -> None: ...
 
 
 class JupyterKernel(KernelClient):
+    """A client of any Jupyter kernel. It relies on status messages, which ours leave out."""
+
     def __init__(self, connection: KernelConnection) -> None:
         self.language = ""
         self.connection = connection
-        self._heard = asyncio.Event()
-        self._busy: set[str] = set()  # Our requests that the kernel has begun,
-        self._idle: set[str] = set()  # and those whose output is all here.
-        self._stopping: asyncio.Task[None] | None = None
+        self._activity = asyncio.Event()  # Set by any output, and when a request ends.
+        self._busy: set[str] = set()  # Our requests that the kernel has begun.
+        self._idle: set[str] = set()  # Those whose output has all arrived.
+        # Stops a cell that asks for input when nobody can answer.
+        self._refusing_input: asyncio.Task[None] | None = None
         super().__init__(connection)
         self._numbers = itertools.repeat(0)  # So that a kernel of Strata's behaves like any other.
 
     @classmethod
     async def wait_for_ready(
-        cls, connection: KernelConnection, seconds: float, silence: str
+        cls, connection: KernelConnection, seconds: float, timeout_message: str
     ) -> JupyterKernel:
-        """Ask until iopub is heard too, as it drops what comes before our subscription."""
+        """Repeat a request until iopub delivers too: it drops all until we have subscribed."""
         kernel = cls(connection)
-        async with answering(connection, seconds, silence):
-            while not (kernel.language and kernel._heard.is_set()):
+        async with handshake_timeout(connection, seconds, timeout_message):
+            while not (kernel.language and kernel._activity.is_set()):
                 info = await kernel.request("kernel_info_request", {})
                 kernel.language = str(info.get("language_info", {}).get("name") or "?").lower()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(kernel._heard.wait(), _GREETING_SECONDS)
+                    await asyncio.wait_for(kernel._activity.wait(), _RETRY_SECONDS)
         return kernel
 
     @property
@@ -76,13 +98,13 @@ class JupyterKernel(KernelClient):
         on_input: OnInput | None = None,
     ) -> Reply:
         """`metadata` is for our own kernels, and is not sent."""
-        self._stopping = None
+        self._refusing_input = None
         try:
             content = (await super().execute(code, {}, on_message, on_input)).content
         except KernelDied:
-            if not self._stopping:
+            if not self._refusing_input:
                 raise
-        if self._stopping:
+        if self._refusing_input:
             content = {"status": "error", "ename": "StdinNotImplementedError"}
         for payload in content.get("payload") or ():
             if payload.get("source") == "page":  # Help, for which there is no pager.
@@ -93,21 +115,24 @@ class JupyterKernel(KernelClient):
 
     async def execute_silent(self, code: str, expression: str | None = None) -> dict[str, Any]:
         """Run code of our own, which leaves no output or history. Returns the reply's content."""
-        content = {"code": code, "silent": True, "store_history": False, "allow_stdin": False}
-        wanted = {"user_expressions": {"value": expression} if expression else {}}
-        asking = self._ask(
-            "execute_request", content | wanted | {"stop_on_error": False}, None, lambda *_: None
-        )
-        return (await asking).content
+        content = {
+            "code": code,
+            "silent": True,
+            "store_history": False,
+            "allow_stdin": False,
+            "user_expressions": {"value": expression} if expression else {},
+            "stop_on_error": False,
+        }
+        return (await self._submit("execute_request", content, None, lambda *_: None)).content
 
     async def stop_running(self, grace: float = 2.0) -> None:
         """An interrupt hits whatever runs, so it is sent only once that is a request of ours."""
         waiting = {key for key, request in self._requests.items() if request.on_message}
         deadline = self._loop.time() + grace
         while waiting & self._requests.keys() and waiting.isdisjoint(self._busy):
-            self._heard.clear()
+            self._activity.clear()
             try:
-                await asyncio.wait_for(self._heard.wait(), deadline - self._loop.time())
+                await asyncio.wait_for(self._activity.wait(), deadline - self._loop.time())
             except TimeoutError:
                 return await self.connection.kill()
         return await super().stop_running(grace)
@@ -116,53 +141,57 @@ class JupyterKernel(KernelClient):
         is_idle, self._closing = self.is_idle, True
         try:
             if is_idle:
-                await self.connection.take_leave()
+                await self.connection.shut_down()
         finally:
             await self.connection.kill()
 
-    def _open(self, channel: str, kind: int, handle: Handle) -> Channel:
-        return self.connection.open(channel, self._session, handle)
+    def _open(self, channel: str, handler: Handler) -> KernelChannel:
+        return self.connection.open(channel, self._session, handler)
 
     def _on_output(self, message: Message) -> None:
-        self._heard.set()
+        self._activity.set()
         request_id, content = message["parent_header"].get("msg_id"), message["content"]
         if message["msg_type"] == "error":
             message["content"] = _as_error(content)
         if request_id not in self._requests:
-            return  # Other clients' business, or nobody's.
+            return  # It answers another client's request, or none.
         if message["msg_type"] == "status":
-            is_idle = content.get("execution_state") == "idle"
-            (self._idle if is_idle else self._busy).add(request_id)
+            if content.get("execution_state") == "idle":
+                self._idle.add(request_id)
+            else:
+                self._busy.add(request_id)
         super()._on_output(message)
 
     def _on_stdin(self, message: Message) -> None:
         request = self._requests.get(message["parent_header"].get("msg_id"))
         if request and not request.on_input:  # IRkernel asks even when told that nobody is there.
-            self._stopping = self._loop.create_task(self.stop_running())
+            self._refusing_input = self._loop.create_task(self.stop_running())
         super()._on_stdin(message)
 
-    def _settle(self, request_id: str, request: Pending) -> None:
+    def _finish_if_complete(self, request_id: str, request: PendingRequest) -> None:
         if request_id in self._idle or not request.on_message:
-            super()._settle(request_id, request)
+            super()._finish_if_complete(request_id, request)
 
     def _on_reply(self, message: Message) -> None:
         super()._on_reply(message)
         if (request_id := message["parent_header"].get("msg_id")) in self._requests:
-            self._end_if_silent(request_id, -1)
+            self._finish_if_silent(request_id, -1)
 
-    def _end_if_silent(self, request_id: str, received: int) -> None:
+    def _finish_if_silent(self, request_id: str, received: int) -> None:
         if (request := self._requests.get(request_id)) is None:
             return
         if request.received == received:
-            super()._settle(request_id, request)
+            super()._finish_if_complete(request_id, request)
         else:
-            self._loop.call_later(_IDLE_SECONDS, self._end_if_silent, request_id, request.received)
+            self._loop.call_later(
+                _IDLE_SECONDS, self._finish_if_silent, request_id, request.received
+            )
 
-    def _end(self, request_id: str) -> None:
+    def _forget(self, request_id: str) -> None:
         self._busy.discard(request_id)
         self._idle.discard(request_id)
-        self._heard.set()
-        super()._end(request_id)
+        self._activity.set()
+        super()._forget(request_id)
 
 
 def open_socket(info: Mapping[str, Any], channel: str, identity: bytes) -> zmq.Socket[bytes]:
@@ -188,15 +217,15 @@ def address_of(info: Mapping[str, Any], channel: str) -> str:
 
 
 def open_channel(
-    info: Mapping[str, Any], channel: str, session: LeanSession, handle: Handle
-) -> Channel:
+    info: Mapping[str, Any], channel: str, session: LeanSession, handler: Handler
+) -> KernelChannel:
     socket = open_socket(info, channel, session.bsession)
     socket.connect(address_of(info, channel))
-    return Channel(socket, session, handle)
+    return ZmqChannel(socket, session, handler)
 
 
 def _as_error(content: dict[str, Any]) -> dict[str, Any]:
-    """Kernels leave out what they have no use for: bash_kernel gives only an exit status."""
+    """An error with every field. Kernels omit some: bash_kernel gives only an exit status."""
     name, value = content.get("ename") or "Error", str(content.get("evalue") or "").strip()
     if content.get("status") in ("abort", "aborted"):
         name, value = "Aborted", value or "the kernel stopped the cell"

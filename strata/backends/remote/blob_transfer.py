@@ -18,17 +18,17 @@ _LARGEST_SIGNED_UPLOAD = 5 * 10**9  # S3's limit for one request.
 
 
 class BlobTransfer:
-    """Holds a few pieces in memory, whatever the blobs' sizes. Raises `WorkerError`."""
+    """A copier of blobs over one connection, a few pieces at a time. Raises `WorkerError`."""
 
     def __init__(self, connection: WorkerConnection, blobs: Blobs, tenant: str) -> None:
         self._connection, self._blobs = connection, blobs
         store = connection.address.signed_store
-        # A worker's uploads are taken on its word until they are read, so no other gets them.
+        # An upload is not verified until we read it, so each worker has a folder of its own.
         route = hashlib.sha256(connection.address.url.encode()).hexdigest()[:32]
         self._bucket = Bucket(store, tenant, f"transit/{route}") if store else None
 
     async def send(self, names: Iterable[str]) -> None:
-        """One that is not here either is left out, and the kernel then asks for a replay."""
+        """Skips a blob that our store lacks too. The kernel then asks for a replay."""
         if names := sorted(set(names)):
             await self._move(self._send_one, await self._connection.call("lacking", names))
 
@@ -46,9 +46,8 @@ class BlobTransfer:
         try:
             await asyncio.gather(*tasks)
         except (OSError, BucketError) as error:
-            raise self._connection.address.error(
-                f"could not exchange a value: {error}", "failed"
-            ) from None
+            problem = f"could not exchange a value: {error}"
+            raise self._connection.address.error(problem, "failed") from None
         finally:
             for task in tasks:
                 task.cancel()
@@ -56,16 +55,16 @@ class BlobTransfer:
     async def _send_one(self, name: str) -> None:
         with suppress(FileNotFoundError):
             if self._bucket:
-                url = await asyncio.to_thread(self._offer, self._bucket, name)
+                url = await asyncio.to_thread(self._download_url, self._bucket, name)
                 await self._connection.call("download", name, url)
                 return
-            offset, is_whole = 0, True
-            while is_whole:
+            offset, has_more = 0, True
+            while has_more:
                 piece = await asyncio.to_thread(transfer.read_piece, self._blobs, name, offset)
                 await self._connection.call("write", name, offset, piece=piece)
-                offset, is_whole = offset + len(piece), len(piece) == PIECE_BYTES
+                offset, has_more = offset + len(piece), len(piece) == PIECE_BYTES
 
-    def _offer(self, bucket: Bucket, name: str) -> str:
+    def _download_url(self, bucket: Bucket, name: str) -> str:
         if not bucket.has(name):
             with transfer.open_blob(self._blobs, name) as file:
                 bucket.upload(name, file)
@@ -77,17 +76,17 @@ class BlobTransfer:
             if not await asyncio.to_thread(bucket.has, name):
                 url = await asyncio.to_thread(bucket.sign, name, "put_object")
                 await connection.call("upload", name, url)
-            await asyncio.to_thread(self._collect, bucket, name)
+            await asyncio.to_thread(self._download, bucket, name)
             return
         with IncomingBlob(self._blobs, name) as arrival:
-            offset, is_whole = 0, True
-            while is_whole:
+            offset, has_more = 0, True
+            while has_more:
                 piece = await connection.call("read", name, offset)
                 await asyncio.to_thread(arrival.write, piece)
-                offset, is_whole = offset + len(piece), len(piece) == PIECE_BYTES
+                offset, has_more = offset + len(piece), len(piece) == PIECE_BYTES
             arrival.finish()
 
-    def _collect(self, bucket: Bucket, name: str) -> None:
+    def _download(self, bucket: Bucket, name: str) -> None:
         with IncomingBlob(self._blobs, name) as arrival:
             for piece in bucket.pieces(name):
                 arrival.write(piece)

@@ -1,4 +1,4 @@
-"""From a worker's entry in the manifest to where and how it may be reached."""
+"""Where and how a worker may be reached, from its manifest entry and the operator's options."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ class AllowlistEntry(Confidential, frozen=True):
 
 
 class RemoteOptions(Struct, frozen=True):
+    """The operator's settings for workers and the shared cache. A notebook cannot change them."""
+
     tenant: str = ""
     grants: tuple[AllowlistEntry, ...] | None = None  # None lets a notebook name any worker.
     signed_store: str | None = None
@@ -58,15 +60,17 @@ class WorkerError(KernelDied):
 
 
 class WorkerAddress(Confidential, frozen=True):
+    """A worker's validated settings, with the token to send it."""
+
     name: str
     backend: str
     url: str  # With no route and no final slash.
     token: str | None
-    signed_store: str | None
-    kernel: str | None
-    kernel_env: Mapping[str, str]
-    working_dir: str | None
-    max_kernels: int
+    signed_store: str | None = None
+    kernel: str | None = None
+    kernel_env: Mapping[str, str] = {}
+    working_dir: str | None = None
+    max_kernels: int = 1
 
     @property
     def headers(self) -> dict[str, str]:
@@ -76,18 +80,19 @@ class WorkerAddress(Confidential, frozen=True):
     def error(self, problem: str, code: str) -> WorkerError:
         return WorkerError(self.name, problem, code)
 
-    def other_python(self, theirs: str, ours: str) -> WorkerError:
+    def python_mismatch(self, theirs: str, ours: str) -> WorkerError:
         versions = f"runs Python {theirs}, and this notebook runs {ours}"
         return self.error(f"{versions}. Values cannot travel between the two.", "python_mismatch")
 
 
 def is_allowed(spec: WorkerSpec, options: RemoteOptions) -> bool:
-    is_free = spec.backend == "local" or options.grants is None
-    return is_free or bool(_grants(base_url(spec.config.url), options))
+    if spec.backend == "local" or options.grants is None:
+        return True
+    return bool(_grants(base_url(spec.config.url), options))
 
 
 def permitted_url(spec: WorkerSpec, options: RemoteOptions) -> str:
-    """Raises `WorkerError`."""
+    """The worker's base URL. Raises `WorkerError` if it is malformed or not allowed."""
     url = base_url(spec.config.url)
     try:
         parts = urlsplit(url)
@@ -107,14 +112,14 @@ def permitted_url(spec: WorkerSpec, options: RemoteOptions) -> str:
 def resolve(
     spec: WorkerSpec, options: RemoteOptions, variables: Mapping[str, str]
 ) -> WorkerAddress:
-    """`variables` is where `token_env` is looked up without an allowlist. Raises `WorkerError`."""
+    """With no allowlist, `token_env` is looked up in `variables`. Raises `WorkerError`."""
     url, transport = permitted_url(spec, options), worker_transport(spec)
     if transport not in TRANSPORTS:
         raise _invalid(spec, f"has the transport {transport!r}, which is neither http nor signed.")
     if transport == "signed" and not options.signed_store:
         raise _invalid(spec, "has the transport signed, which needs STRATA_NOTEBOOK_WORKER_STORE.")
     kernel_env = _setting(spec, "env", dict) or {}
-    if kernel_env and options.grants is not None:  # It chooses a pod's user and image.
+    if kernel_env and options.grants is not None:  # It could set a pod's user and image.
         raise WorkerError(spec.name, "has a config.env, which this server forbids.", "not_allowed")
     max_kernels = _setting(spec, "max_kernels", int)
     if max_kernels is not None and not 1 <= max_kernels <= _MOST_KERNELS:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, convert
 
 from strata.backends.remote.config import WorkerAddress, WorkerError
-from strata.backends.remote.gateway import reach_gateway
-from strata.backends.remote.transport import SocketCarrier, reach_executor
+from strata.backends.remote.gateway import connect_gateway
+from strata.backends.remote.transport import WebSocketTransport, open_socket
 from strata.environments.environment import Environment
-from strata.kernels.client import KernelClient
-from strata_kernel.messages import LeanSession, Message
+from strata.kernels.choices import EXECUTE_ROUTE
+from strata.kernels.client import Handler, KernelChannel, KernelClient
+from strata_kernel.messages import LeanSession
 from strata_kernel.process import Process
 from strata_kernel.remote import PROTOCOL
 from strata_kernel.remote.transport import ConnectionLost, PacketStream
@@ -31,19 +32,19 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class WorkerConnection:
-    """`strata_kernel.remote.relay` describes the other end. Calls raise `WorkerError`."""
+    """A connection to `strata_kernel.remote.relay` on a worker. Calls raise `WorkerError`."""
 
-    def __init__(self, address: WorkerAddress, carrier: SocketCarrier) -> None:
+    def __init__(self, address: WorkerAddress, transport: WebSocketTransport) -> None:
         self.address = address
         self.info = WorkerInfo()  # Empty until the handshake.
-        self.lost: str | None = None
+        self.lost: str | None = None  # Why the connection has ended.
         self.process: RemoteProcess | None = None
-        self.wire = PacketStream(carrier)
-        self._carrier = carrier
-        self._refusal: WorkerError | None = None
+        self.packets = PacketStream(transport)
+        self._transport = transport
+        self._error: WorkerError | None = None
         self._numbers = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
-        self._hung_up = asyncio.Event()
+        self._disconnected = asyncio.Event()
         self._serving = asyncio.create_task(self._serve())
 
     @classmethod
@@ -51,16 +52,14 @@ class WorkerConnection:
         cls, address: WorkerAddress, environment: Environment, scope: str, notebook: str
     ) -> WorkerConnection:
         if address.backend == "gateway":
-            connection = cls(address, await reach_gateway(address, environment))
+            connection = cls(address, await connect_gateway(address, environment))
         else:
-            connection = cls(address, await reach_executor(address))
+            connection = cls(address, WebSocketTransport(await open_socket(address, EXECUTE_ROUTE)))
         try:
             reply = await connection.call("enter", PROTOCOL, scope, notebook, address.working_dir)
-            connection.info = convert(reply, WorkerInfo)
-            if connection.info.abi != environment.abi:
-                raise address.other_python(
-                    connection.info.python_version, environment.python_version
-                )
+            connection.info = info = convert(reply, WorkerInfo)
+            if info.abi != environment.abi:
+                raise address.python_mismatch(info.python_version, environment.python_version)
         except BaseException:
             await connection.close()
             raise
@@ -71,7 +70,7 @@ class WorkerConnection:
         number = next(self._numbers)
         self._answers[number] = answer = asyncio.get_running_loop().create_future()
         fields = {"id": number, "method": method, "arguments": arguments}
-        self.wire.send("call", fields, [] if piece is None else [piece])
+        self.packets.send("call", fields, [] if piece is None else [piece])
         try:
             result, error = await answer
         finally:
@@ -82,8 +81,8 @@ class WorkerConnection:
         return result
 
     def raise_if_lost(self) -> None:
-        if self._refusal:
-            raise self._refusal
+        if self._error:
+            raise self._error
         if self.lost:
             problem = "was lost" if self.info.abi else "cannot be used"
             raise self.address.error(f"{problem}: {self.lost}.", "lost")
@@ -97,11 +96,11 @@ class WorkerConnection:
         assert isinstance(kernel, RemoteKernel)
         return kernel
 
-    def hang_up(self, why: str = "the link was closed") -> None:
+    def disconnect(self, why: str = "the link was closed") -> None:
         if self.lost:
             return
         self.lost = why
-        self._hung_up.set()
+        self._disconnected.set()
         for answer in self._answers.values():
             if not answer.done():
                 answer.set_result((None, why))
@@ -109,90 +108,86 @@ class WorkerConnection:
             self.process.died(why)
 
     async def close(self) -> None:
-        self.hang_up()
+        self.disconnect()
         await asyncio.shield(self._serving)
 
     async def _serve(self) -> None:
         async def run() -> None:
             try:
-                await self.wire.run(self._on_packet)
+                await self.packets.run(self._on_packet)
             except ConnectionLost as loss:
-                self.hang_up(str(loss))
-            except WorkerError as refusal:
-                self._refusal = refusal
+                self.disconnect(str(loss))
+            except WorkerError as error:
+                self._error = error
 
         running = asyncio.create_task(run())
-        running.add_done_callback(lambda _: self.hang_up())
+        running.add_done_callback(lambda _: self.disconnect())
         try:
-            await self._hung_up.wait()
+            await self._disconnected.wait()
         finally:
             running.cancel()
-            await self._carrier.close()
+            await self._transport.close()
 
     def _on_packet(self, kind: str, fields: dict[str, Any], frames: list[bytes]) -> None:
         if kind == "answer":
             if (answer := self._answers.get(fields["id"])) and not answer.done():
-                answer.set_result(
-                    (frames[0] if frames else fields.get("result"), fields.get("error"))
-                )
-        elif kind == "full":
-            self.wire.send("taken")
+                result = frames[0] if frames else fields.get("result")
+                answer.set_result((result, fields.get("error")))
+        elif kind == "full":  # Flow control: the relay waits until we have caught up.
+            self.packets.send("taken")
         elif self.process and kind == "died":
             self.process.died(str(fields["how"]))
         elif self.process and not self.process.death:
-            self.process.channels[kind].take(frames)
+            self.process.channels[kind].receive(frames)
 
 
 class RemoteProcess(Process):
+    """A kernel's process on a worker, controlled through the relay."""
+
     def __init__(self, connection: WorkerConnection, key: str, packages: str) -> None:
         super().__init__(Path(), key)
         self.connection = connection
         self.packages = packages  # The fingerprint of what was installed when it started.
-        self.channels: dict[str, _Channel] = {}
+        self.channels: dict[str, _RelayChannel] = {}
 
     def interrupt(self, request: int) -> None:
-        self.connection.wire.send("interrupt", {"request": request})
+        self.connection.packets.send("interrupt", {"request": request})
 
     def abandon(self) -> None:
         if not self.death:
-            self.connection.hang_up()
+            self.connection.disconnect()
 
     def died(self, how: str) -> None:
         if not self.death:
             self._died(how)
 
     def _request_shutdown(self) -> None:
-        if not self.death:  # Else the link may have another kernel by now.
-            self.connection.wire.send("kill")
+        if not self.death:  # Else the connection may have another kernel by now.
+            self.connection.packets.send("kill")
 
 
 class RemoteKernel(KernelClient):
+    """A client of one of Strata's kernels on a worker."""
+
     def __init__(self, process: RemoteProcess) -> None:
         self.process = process
         super().__init__(process)
-        process.connection.wire.send("connect", {"identity": self._session.session})
+        process.connection.packets.send("connect", {"identity": self._session.session})
 
-    def _open(self, channel: str, kind: int, handle: Callable[[Message], None]) -> Any:
-        opened = _Channel(self.process.connection.wire, channel, self._session, handle)
+    def _open(self, channel: str, handler: Handler) -> KernelChannel:
+        opened = _RelayChannel(self.process, channel, self._session, handler)
         return self.process.channels.setdefault(channel, opened)
 
 
-class _Channel:
-    def __init__(
-        self, wire: PacketStream, name: str, session: LeanSession, handle: Callable[[Message], None]
-    ) -> None:
-        self._wire, self._name, self._session, self._handle = wire, name, session, handle
-        self._open = True
+class _RelayChannel(KernelChannel):
+    """A channel whose messages travel as packets of a `WorkerConnection`."""
+
+    def __init__(self, process: RemoteProcess, name: str, session: LeanSession, handler: Handler):
+        self._process, self._name, self._session, self._handler = process, name, session, handler
 
     def send(self, frames: Sequence[bytes]) -> None:
-        if self._open:
-            self._wire.send(self._name, None, frames)
+        if not self._process.death:
+            self._process.connection.packets.send(self._name, None, frames)
 
-    def take(self, frames: list[bytes]) -> None:
-        self._handle(self._session.deserialize(self._session.feed_identities(frames)[1]))
-
-    def read(self) -> None:
-        """Messages come in order and are handled as they do, so none is ever waiting."""
-
-    def close(self) -> None:
-        self._open = False
+    def receive(self, frames: list[bytes]) -> None:
+        self._handler(self._session.deserialize(self._session.feed_identities(frames)[1]))

@@ -1,4 +1,4 @@
-"""A link through the Jupyter kernels API. `strata_kernel.remote.gateway_relay` is the other end."""
+"""A transport through the Jupyter kernels API, to `strata_kernel.remote.gateway_relay`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import asyncio
 import base64
 import importlib.util
 import io
-import itertools
 import json
-import struct
 import uuid
 import zipfile
 from contextlib import suppress
@@ -21,27 +19,37 @@ from tornado.httpclient import HTTPClientError
 from tornado.websocket import WebSocketClientConnection
 
 from strata.backends.remote.config import WorkerAddress, WorkerError
-from strata.backends.remote.transport import SocketCarrier, ask, open_socket, reason
+from strata.backends.remote.transport import (
+    WebSocketTransport,
+    decode_jupyter_message,
+    describe_error,
+    encode_jupyter_message,
+    open_socket,
+    request_json,
+)
 from strata.environments.environment import Environment, SyncError, own_abi
 from strata.environments.overlay import ensure_overlay
 from strata.environments.sandbox import KERNEL_PACKAGE
+from strata.tasks import BackgroundTasks
 from strata_kernel.messages import LeanSession
 from strata_kernel.remote.transport import ConnectionLost
 
 _START_SECONDS = 600  # A cluster may have to find a node and pull an image.
 _REPLY_SECONDS = 15
-_GOODBYE_SECONDS = 1
+_CLOSE_SECONDS = 1
 _DELETE_TRIES = 5
-_SENT_ALONG = ("cloudpickle", "xxhash")  # All that our kernel needs beyond ipykernel's own.
+_BUNDLED = ("cloudpickle", "xxhash")  # All that our kernel needs beyond ipykernel's own.
 _KERNELS = "/api/kernels"
 
-_orphans: set[asyncio.Task[None]] = set()
+_cleanups = BackgroundTasks()  # They outlive the cancelled calls that start them.
 
 
-async def reach_gateway(address: WorkerAddress, environment: Environment) -> GatewayCarrier:
+async def connect_gateway(address: WorkerAddress, environment: Environment) -> GatewayTransport:
     """Start a kernel there, and Strata's relay in it. Raises `WorkerError`."""
     try:
-        overlay = await asyncio.to_thread(_overlay_for, environment)
+        overlay = None  # The server's own packages will do if they are built for the same Python.
+        if environment.abi != own_abi():
+            overlay = await asyncio.to_thread(ensure_overlay, environment)
     except SyncError as error:
         raise address.error(f"cannot be set up: {error}", "failed") from None
     starting = asyncio.create_task(_start_kernel(address))
@@ -52,20 +60,19 @@ async def reach_gateway(address: WorkerAddress, environment: Environment) -> Gat
         channels = f"{route}/channels?session_id={session.session}"
         socket = await open_socket(address, channels, _START_SECONDS)
     except asyncio.CancelledError:
-        _orphans.add(task := asyncio.create_task(_give_back(address, starting)))
-        task.add_done_callback(_orphans.discard)
+        _cleanups.start(_delete_once_started(address, starting))
         raise
     except WorkerError:
-        await _give_back(address, starting)
+        await _delete_once_started(address, starting)
         raise
-    return GatewayCarrier(socket, address, route, session, program, environment.python_version)
+    return GatewayTransport(socket, address, route, session, program, environment.python_version)
 
 
 async def _start_kernel(address: WorkerAddress) -> str:
-    wish = {"name": address.kernel, "env": dict(address.kernel_env)}
-    body = {key: value for key, value in wish.items() if value}
+    settings = {"name": address.kernel, "env": dict(address.kernel_env)}
+    body = {key: value for key, value in settings.items() if value}
     try:
-        started = await ask(address, "POST", _KERNELS, body, _START_SECONDS)
+        started = await request_json(address, "POST", _KERNELS, body, _START_SECONDS)
     except WorkerError as error:
         raise await _why_not_started(address, error) from None
     match started:
@@ -79,18 +86,18 @@ async def _why_not_started(address: WorkerAddress, error: WorkerError) -> Worker
     refusal = error.__cause__
     if address.kernel or refusal:
         with suppress(WorkerError):
-            match await ask(address, "GET", "/api/kernelspecs", None, _REPLY_SECONDS):
+            match await request_json(address, "GET", "/api/kernelspecs", None, _REPLY_SECONDS):
                 case {"kernelspecs": dict(known)} if address.kernel not in (None, "", *known):
-                    problem = (
-                        f"has no kernel {address.kernel!r}. It has: {', '.join(sorted(known))}."
-                    )
+                    names = ", ".join(sorted(known))
+                    problem = f"has no kernel {address.kernel!r}. It has: {names}."
                     return address.error(problem, "misconfigured")
                 case {"kernelspecs": _} if isinstance(refusal, HTTPClientError):  # The token works.
-                    return address.error(f"will not start a kernel ({reason(refusal)}).", "failed")
+                    problem = f"will not start a kernel ({describe_error(refusal)})."
+                    return address.error(problem, "failed")
     return error
 
 
-async def _give_back(address: WorkerAddress, starting: asyncio.Task[str]) -> None:
+async def _delete_once_started(address: WorkerAddress, starting: asyncio.Task[str]) -> None:
     with suppress(WorkerError):
         await _delete(address, await starting)
 
@@ -100,14 +107,16 @@ async def _delete(address: WorkerAddress, route: str) -> None:
     with suppress(WorkerError):
         for _ in range(_DELETE_TRIES):
             with suppress(WorkerError):
-                await ask(address, "DELETE", route, None, _REPLY_SECONDS)
+                await request_json(address, "DELETE", route, None, _REPLY_SECONDS)
                 return
-            await ask(address, "GET", route, None, _REPLY_SECONDS)  # Raises if it has gone.
-            await asyncio.sleep(_GOODBYE_SECONDS)
+            await request_json(
+                address, "GET", route, None, _REPLY_SECONDS
+            )  # Raises if it has gone.
+            await asyncio.sleep(_CLOSE_SECONDS)
 
 
-class GatewayCarrier(SocketCarrier):
-    """A link's bytes go as buffers of stdin messages, during one request that never ends."""
+class GatewayTransport(WebSocketTransport):
+    """A byte stream carried in the buffers of stdin messages, during one endless request."""
 
     def __init__(
         self,
@@ -125,14 +134,12 @@ class GatewayCarrier(SocketCarrier):
 
     async def read(self) -> bytes:
         while True:
-            raw = await self._receive()
-            text, *buffers = [raw] if isinstance(raw, str) else split_binary(raw)
-            message = json.loads(text)
-            kind, content = message["header"]["msg_type"], message["content"]
-            if kind == "input_request" and buffers:
-                return b"".join(buffers)  # type: ignore[arg-type]
+            message = decode_jupyter_message(await self._receive())
+            kind, content = message["msg_type"], message["content"]
+            if kind == "input_request" and message["buffers"]:
+                return b"".join(message["buffers"])
             if kind == "execute_reply" and content.get("ename") == "OtherPythonError":
-                raise self._address.other_python(content["evalue"], self._python_version)
+                raise self._address.python_mismatch(content["evalue"], self._python_version)
             if kind == "execute_reply":
                 raise ConnectionLost(_why_it_ended(content))
             if kind == "status" and content["execution_state"] in ("restarting", "dead"):
@@ -143,12 +150,13 @@ class GatewayCarrier(SocketCarrier):
             self._program = None
             request = {"code": program, "silent": True, "store_history": False, "allow_stdin": True}
             await self._send(self._message("shell", "execute_request", request))
-        head = self._message("stdin", "input_reply", {"value": ""}).encode()
-        await self._send(struct.pack("!III", 2, 12, 12 + len(head)) + head + chunk)
+        message = self._message("stdin", "input_reply", {"value": ""})
+        await self._send(encode_jupyter_message(message, chunk))
 
     async def close(self) -> None:
-        with suppress(ConnectionLost, TimeoutError):  # The gateway would wait for a busy kernel.
-            async with asyncio.timeout(_GOODBYE_SECONDS):
+        # A reply with no buffer ends the relay. The gateway is slow to delete a busy kernel.
+        with suppress(ConnectionLost, TimeoutError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
                 await self._send(self._message("stdin", "input_reply", {"value": ""}))
         await super().close()
         await _delete(self._address, self._route)
@@ -157,13 +165,6 @@ class GatewayCarrier(SocketCarrier):
         header = self._session.msg_header(kind) | {"msg_id": uuid.uuid4().hex}
         parts = {"header": header, "parent_header": {}, "metadata": {}, "content": content}
         return json.dumps(parts | {"channel": channel})
-
-
-def split_binary(raw: bytes) -> list[bytes]:
-    """Jupyter's binary form: a count, that many offsets, the message and then its buffers."""
-    count = int.from_bytes(raw[:4], "big")
-    offsets = [int.from_bytes(raw[at : at + 4], "big") for at in range(4, 4 * count + 4, 4)[:64]]
-    return [raw[start:end] for start, end in itertools.pairwise([*offsets, len(raw)])]
 
 
 def _why_it_ended(reply: dict[str, Any]) -> str:
@@ -175,17 +176,12 @@ def _why_it_ended(reply: dict[str, Any]) -> str:
     return f"Strata needs an IPython kernel there, and this one failed with {error}"
 
 
-def _overlay_for(environment: Environment) -> Path | None:
-    """Where packages for the notebook's Python are, if the server's own will not do."""
-    return None if environment.abi == own_abi() else ensure_overlay(environment)
-
-
 @cache
 def _program(abi: str, overlay: Path | None) -> str:
-    """Python that installs Strata's kernel and serves a link, and binds no name to do so."""
+    """Source that installs Strata's kernel and runs the relay, without binding any name."""
     packed = io.BytesIO()
     folders = {"strata_kernel": KERNEL_PACKAGE}
-    for name in _SENT_ALONG:
+    for name in _BUNDLED:
         spec = importlib.util.find_spec(name)
         assert spec is not None and spec.origin is not None
         folders[f"overlay/{name}"] = overlay / name if overlay else Path(spec.origin).parent

@@ -7,6 +7,7 @@ import json
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -20,12 +21,16 @@ _MOST_PROBES = 32
 
 
 class ProbeResult(Struct, frozen=True):
+    """The outcome of one request to a worker's health route."""
+
     checked_at: float
     seconds: float
     error: str | None
 
 
 class WorkerHealth:
+    """The recent probes of a notebook's workers."""
+
     def __init__(self, options: RemoteOptions) -> None:
         self._options = options
         self._history: dict[str, deque[ProbeResult]] = {}
@@ -39,19 +44,18 @@ class WorkerHealth:
         """Newest first."""
         return list(self._history.get(url, ()))
 
-    async def check(self, workers: Iterable[WorkerSpec], again: bool) -> None:
+    async def check(self, workers: Iterable[WorkerSpec], force: bool) -> None:
+        """Probe the workers that have no recent result, or with `force` all of them."""
         urls = {}
         for spec in workers:
-            try:
+            with suppress(WorkerError):
                 if spec.backend != "local":
                     urls[self.url_of(spec)] = spec.backend
-            except WorkerError:
-                continue
         self._history = {url: self._history.get(url) or deque(maxlen=_REMEMBERED) for url in urls}
         due = [
             (url, history)
             for url, history in self._history.items()
-            if again or not history or time.time() - history[0].checked_at > _FRESH_SECONDS
+            if force or not history or time.time() - history[0].checked_at > _FRESH_SECONDS
         ][:_MOST_PROBES]
         probes = await asyncio.gather(*(_probe(url, urls[url]) for url, _ in due))
         for (_, history), probe in zip(due, probes, strict=True):
@@ -61,7 +65,7 @@ class WorkerHealth:
 async def _probe(url: str, backend: str) -> ProbeResult:
     from tornado.httpclient import HTTPClientError
 
-    from strata.backends.remote.transport import fetch, reason
+    from strata.backends.remote.transport import describe_error, fetch
 
     began, problem = time.time(), None
     try:
@@ -71,9 +75,9 @@ async def _probe(url: str, backend: str) -> ProbeResult:
             problem = "something else answers there"
     except HTTPClientError as error:
         wants_token = backend == "gateway" and error.code in (401, 403)
-        problem = None if wants_token else reason(error)
+        problem = None if wants_token else describe_error(error)
     except OSError as error:
-        problem = reason(error)
+        problem = describe_error(error)
     except ValueError:
         problem = "something else answers there"
     return ProbeResult(began, time.time() - began, problem)

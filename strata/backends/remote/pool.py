@@ -16,6 +16,8 @@ _EXIT_SECONDS = 15
 
 @dataclass(frozen=True, slots=True)
 class RemoteSpec:
+    """The settings that kernels on a worker start with. A change needs a new pool."""
+
     address: WorkerAddress
     tenant: str
     notebook: str  # Names its working folder there.
@@ -25,11 +27,14 @@ class RemoteSpec:
 
 
 class RemotePool:
-    """Its first link outlives kernels, so that the machine and its files stay the same."""
+    """A source of kernels on one worker, each with a connection of its own.
+
+    The first connection outlives its kernels, so that the machine and its files stay the same.
+    """
 
     def __init__(self, spec: RemoteSpec, imports: Callable[[], Sequence[str]]) -> None:
         self.spec = spec
-        self.connect_error: WorkerError | None = None  # While set, nothing waits to meet it again.
+        self.connect_error: WorkerError | None = None  # While set, connecting fails at once.
         self._imports = imports
         self._connections: dict[WorkerConnection, RemoteKernel | None] = {}
         self._starting: set[WorkerConnection] = set()
@@ -49,12 +54,11 @@ class RemotePool:
         self._starting.add(connection)
         try:
             if connection.process and not await connection.process.ended(_EXIT_SECONDS):
-                connection.hang_up("its last kernel would not end")
-            kernel = self._connections[connection] = await connection.start_kernel(
-                self.spec.variables, self._imports()
-            )
+                connection.disconnect("its last kernel would not end")
+            kernel = await connection.start_kernel(self.spec.variables, self._imports())
+            self._connections[connection] = kernel
         except BaseException:
-            connection.hang_up()
+            connection.disconnect()
             raise
         finally:
             self._starting.discard(connection)
@@ -71,7 +75,7 @@ class RemotePool:
         return connection not in self._starting and not (kernel and kernel.alive)
 
     def _forget_lost(self) -> None:
-        for connection in [connection for connection in self._connections if connection.lost]:
+        for connection in [each for each in self._connections if each.lost]:
             del self._connections[connection]
             self._tasks.start(connection.close())
 

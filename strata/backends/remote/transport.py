@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,15 +15,15 @@ from tornado.simple_httpclient import SimpleAsyncHTTPClient
 from tornado.websocket import WebSocketClientConnection, WebSocketError, websocket_connect
 
 from strata.backends.remote.config import WorkerAddress
-from strata.kernels.choices import EXECUTE_ROUTE
 from strata_kernel.remote.transport import ConnectionLost
 
 _CONNECT_SECONDS = 10
 _LONGEST_REPLY = 1 << 20
+_MOST_PARTS = 64
 
 
-class SocketCarrier:
-    """To a `strata-worker`, whose socket carries a link's bytes as they are."""
+class WebSocketTransport:
+    """A byte stream to a `strata-worker`, as binary WebSocket messages."""
 
     def __init__(self, socket: WebSocketClientConnection) -> None:
         self._socket = socket
@@ -51,24 +53,22 @@ class SocketCarrier:
             raise ConnectionLost("the connection broke") from None
 
 
-async def reach_executor(address: WorkerAddress) -> SocketCarrier:
-    return SocketCarrier(await open_socket(address, EXECUTE_ROUTE, _CONNECT_SECONDS))
-
-
 async def open_socket(
-    address: WorkerAddress, route: str, seconds: float
+    address: WorkerAddress, route: str, seconds: float = _CONNECT_SECONDS
 ) -> WebSocketClientConnection:
     url = "ws" + address.url[len("http") :] + route
-    with _explained(address):
+    with _as_worker_error(address):
         socket = await websocket_connect(_request(url, address.headers, seconds))
     assert socket.protocol is not None
     socket.protocol.set_nodelay(True)
     return socket
 
 
-async def ask(address: WorkerAddress, method: str, route: str, body: Any, seconds: float) -> Any:
+async def request_json(
+    address: WorkerAddress, method: str, route: str, body: Any, seconds: float
+) -> Any:
     """The JSON that the worker answers with. Raises `WorkerError`."""
-    with _explained(address):
+    with _as_worker_error(address):
         reply = await fetch(address.url + route, address.headers, seconds, method, body)
         return json.loads(reply or "null")
 
@@ -87,16 +87,34 @@ async def fetch(
         client.close()
 
 
-def reason(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     if isinstance(error, HTTPClientError) and error.response is not None:
         detail = error.message
         with suppress(ValueError, TypeError, AttributeError):
-            said = json.loads(error.response.body)
-            detail = said.get("message") or said.get("reason") or detail
+            body = json.loads(error.response.body)
+            detail = body.get("message") or body.get("reason") or detail
         return f"HTTP {error.code}, {str(detail)[:500]}"
     if isinstance(error, StreamClosedError) and error.real_error:
         return str(error.real_error)
     return str(error) or type(error).__name__
+
+
+# Only jupyter_server has these two functions, and we do not depend on it. Jupyter's binary form is
+# a count, that many offsets, the message and then its buffers.
+def encode_jupyter_message(message: str, buffer: bytes) -> bytes:
+    encoded = message.encode()
+    return struct.pack("!III", 2, 12, 12 + len(encoded)) + encoded + buffer
+
+
+def decode_jupyter_message(raw: str | bytes) -> dict[str, Any]:
+    """A message from a kernel's WebSocket, with `msg_type` and `buffers` filled in."""
+    buffers: list[bytes] = []
+    if isinstance(raw, bytes):
+        count = min(int.from_bytes(raw[:4]), _MOST_PARTS)
+        offsets = [int.from_bytes(raw[at : at + 4]) for at in range(4, 4 * count + 4, 4)]
+        raw, *buffers = [raw[start:end] for start, end in itertools.pairwise([*offsets, len(raw)])]
+    message = json.loads(raw)
+    return message | {"msg_type": message["header"]["msg_type"], "buffers": buffers}
 
 
 def _request(url: str, headers: dict[str, str], seconds: float) -> HTTPRequest:
@@ -110,13 +128,13 @@ def _request(url: str, headers: dict[str, str], seconds: float) -> HTTPRequest:
 
 
 @contextmanager
-def _explained(address: WorkerAddress) -> Iterator[None]:
+def _as_worker_error(address: WorkerAddress) -> Iterator[None]:
     try:
         yield
     except (HTTPClientError, OSError, WebSocketError, ValueError) as error:
         if isinstance(error, HTTPClientError) and error.code in (401, 403):
             problem = "refused the token" if address.token else "needs a token"
-            advice = f"({reason(error)}). Check its token_env."
+            advice = f"({describe_error(error)}). Check its token_env."
             raise address.error(f"{problem} {advice}", "unauthorized") from error
-        problem = f"cannot be used at {address.url}: {reason(error)}"
+        problem = f"cannot be used at {address.url}: {describe_error(error)}"
         raise address.error(problem, "unreachable") from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from strata.environments import dependencies
 from strata.environments.environment import SyncError
+from strata.environments.requirements import check_requirement
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.environment import EnvInfo, OperationLog
@@ -98,7 +99,7 @@ def export_requirements(request: RouteRequest) -> Download:
 def _check_package(package: str | None) -> None:
     try:
         if package is not None:
-            dependencies.check_requirement(package)
+            check_requirement(package)
     except SyncError as error:
         fault = {"type": "value_error", "loc": ["body", "package"], "msg": str(error)}
         raise HttpError(422, [fault | {"input": package}]) from None
