@@ -30,7 +30,7 @@ CREATE TABLE IF NOT EXISTS api_keys (
 
 
 class KeyRecord(Struct, frozen=True):
-    """All that is known of a key but its secret. Times are seconds since the Unix epoch."""
+    """An API key's record, without its secret. Times are seconds since the Unix epoch."""
 
     key_id: str
     principal_id: str
@@ -45,6 +45,8 @@ class KeyRecord(Struct, frozen=True):
 
 
 class KeyStore:
+    """The SQLite file of API keys."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = folder / "api_keys.sqlite"

@@ -64,7 +64,7 @@ def _by_pattern(routes: Sequence[Route]) -> dict[str, dict[str, Route]]:
 
 
 class PageHandler(BaseHandler, StaticFileHandler):
-    """Pages are the same for everyone, so they need no credentials."""
+    """The handler of the web UI's static files, which need no credentials."""
 
     route_label = "static"
 

@@ -21,7 +21,7 @@ _MAX_CLIENTS = 10_000
 
 
 class Caller(Struct, frozen=True):
-    """The default is a caller who may do nothing."""
+    """An authenticated identity and its scopes. The default may do nothing."""
 
     principal: str | None = None
     tenant: str = DEFAULT_TENANT
@@ -45,6 +45,8 @@ _PERSONAL_USER = Caller(scopes=frozenset({Scope.ADMIN}))
 
 
 class Authenticator:
+    """The checker of credentials: an API key, a trusted proxy's headers, or none."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         folder = settings.artifact_dir if settings.auth_mode == "api_key" else None

@@ -42,7 +42,8 @@ _CLOSE_MESSAGES = {
 }
 _LONG_BACKLOG = 50
 _PAUSE_SECONDS = 0.004  # Between writes during a run, each of which wakes every client.
-# Their frames can be made later, while the kernel is already at work on the next cell.
+# These events hold all that their frames need, so the frames can be made later, while the kernel
+# is already at work on the next cell.
 _DEFERRABLE = (run.CellStarted, run.CellChanged, run.CellFinished, events.RunStarted)
 _TYPE_OF: dict[type, bytes] = {model: kind.encode() for kind, model in SERVER_PAYLOADS.items()}
 _FINAL_TEXT = 0x81
@@ -69,6 +70,8 @@ class Recipient(Protocol):
 
 
 class Broadcaster:
+    """The sender of one session's events to its sockets, as frames made once for them all."""
+
     def __init__(self, session: Session, tenant: str, settings: Settings, metrics: Metrics) -> None:
         self.session = session
         self.tenant = tenant
@@ -83,7 +86,7 @@ class Broadcaster:
         self._flushed_at = 0.0
         self._pause: asyncio.TimerHandle | None = None
         self._backlog: list[events.Event] = []
-        self._statuses: dict[str, tuple[str, object]] = {}  # Those sent since the last flush.
+        self._statuses: dict[str, tuple[str, object]] = {}  # Statuses sent since the last flush.
         self._shown: dict[str, object] = {}  # Which result of each cell the clients have.
         session.events.subscribe(self._on_event)
 
@@ -113,7 +116,7 @@ class Broadcaster:
         return [each for each in self.connections if each.caller.has(Scope.EXECUTE)]
 
     def _flush_soon(self) -> None:
-        """After a turn of the loop, in which a run that was just started reaches its kernel."""
+        """Flush after a turn of the loop, in which a new run reaches its kernel."""
         if self._flush_is_due:
             return
         loop = asyncio.get_running_loop()
@@ -144,7 +147,7 @@ class Broadcaster:
             for event in backlog:
                 try:
                     self._send_event(event)
-                except Exception:  # As in `Session.emit`: one event must not cost the others.
+                except Exception:  # As in `EventBus.emit`: one event must not cost the others.
                     log.exception("a frame failed", extra={"event": type(event).__name__})
 
     def _on_event(self, event: events.Event) -> None:
@@ -190,10 +193,10 @@ class Broadcaster:
                 for connection in tuple(self.connections):
                     connection.end(1000, "Session closed")
             case _:
-                if payload := self._run_frame(event) or self._session_frame(event):
+                if payload := self._payload_for(event):
                     self.broadcast(payload)
 
-    def _run_frame(self, event: events.Event) -> BaseModel | None:
+    def _payload_for(self, event: events.Event) -> BaseModel | None:
         results = self.views.results
         match event:
             case run.CellFinished(result) if result.outcome == "ok":
@@ -203,19 +206,15 @@ class Broadcaster:
             case outputs.Displayed(cell_id, index, output):
                 display = results.display(cell_id, index, output)
                 return frames.CellDisplayPayload(cell_id=cell_id, index=index, display=display)
-            case outputs.Progressed(frame):
+            case outputs.Progressed(frame) | events.Broadcast(frame):
                 return frame
             case outputs.OutputCleared(cell_id):
                 return frames.CellClearPayload(cell_id=cell_id)
-        return None
-
-    def _session_frame(self, event: events.Event) -> BaseModel | None:
-        match event:
             case events.RunStarted(cell_ids):
                 return frames.RunStartedPayload(cell_ids=list(cell_ids))
-            case events.RunFinished(results, success, cancelled):
+            case events.RunFinished(finished, success, cancelled):
                 return frames.RunFinishedPayload(
-                    success=success, cancelled=cancelled, cell_ids=list(results)
+                    success=success, cancelled=cancelled, cell_ids=list(finished)
                 )
             case events.CascadeProgressed(plan_id, cell_id, completed, total):
                 return frames.CascadeProgressPayload(
@@ -232,8 +231,6 @@ class Broadcaster:
             case events.JobFinished():
                 self._statuses.clear()
                 return self._job_finished(event)
-            case events.Broadcast(payload):
-                return payload
         return None
 
     def _job_finished(self, event: events.JobFinished) -> BaseModel:
@@ -248,7 +245,7 @@ class Broadcaster:
         )
 
     def _send_console(self, written: outputs.ConsoleWritten) -> None:
-        """A client that falls behind a flood skips some, so that it hears of the end in time."""
+        """A client that falls behind skips some text, so that it learns of the end in time."""
         payload = frames.CellConsolePayload(
             cell_id=written.cell_id,
             stream="stderr" if written.stream == "stderr" else "stdout",
@@ -276,7 +273,7 @@ class Broadcaster:
             self.broadcast(self.views.results.status(change.cell_id, change.status, change.causes))
 
     def _send_restored(self, change: run.CellChanged) -> None:
-        """Clients know of a result from its run, so one that comes back without a run is sent."""
+        """Send a result that came back from the cache without a run, which clients lack."""
         if (
             change.status == "running"
             or change.cell_id not in self.session.document.notebook.positions
@@ -368,7 +365,8 @@ def _iso(second: int) -> bytes:
 def encode_frame(payload: BaseModel, seq: int) -> bytes:
     """A whole WebSocket text frame (RFC 6455, 5.2), whose `type` follows from the payload's.
 
-    Tornado would build it again for each socket, and write each with its own task and system call.
+    The edit and chain benchmarks need this. `write_message` builds a frame again for each socket,
+    with a task and a system call for each: about 25 µs more a frame, or 5% of the chain's time.
     """
     second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
     parts = (_TYPE_OF[type(payload)], seq, _iso(second), millisecond, to_json(payload))

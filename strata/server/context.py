@@ -1,4 +1,4 @@
-"""What the handlers of one server share: its settings, callers and sessions."""
+"""The state of one server, and the folders that it serves."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ log = logging.getLogger(__name__)
 
 
 class StorageRoot(Struct, frozen=True):
-    """`root` is a real path. No method accepts a path that leads outside it."""
+    """The folder of notebooks that a caller may use. No method accepts a path outside it."""
 
-    root: Path
+    root: Path  # A real path.
     holds: QuiesceHolds
 
     def resolve(self, path: str) -> Path:
@@ -69,6 +69,8 @@ class StorageRoot(Struct, frozen=True):
 
 
 class ServerContext:
+    """The state that one server's handlers share: its settings, callers and sessions."""
+
     def __init__(self, settings: Settings, describe_api: Callable[[], dict[str, Any]]) -> None:
         settings.notebook_storage_dir.mkdir(parents=True, exist_ok=True)
         self.settings = settings
@@ -116,7 +118,7 @@ class ServerContext:
         )
 
         def read() -> Broadcaster:
-            """All that takes long in a large notebook, so that the event loop need not wait."""
+            """The steps that are slow in a large notebook, so they run in a thread."""
             broadcaster = Broadcaster(
                 Session(path, options), caller.tenant, self.settings, self.metrics
             )

@@ -1,4 +1,4 @@
-"""How each refusal reads over REST and over the socket."""
+"""Turns exceptions into REST replies and error frames."""
 
 from __future__ import annotations
 

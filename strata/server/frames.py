@@ -19,7 +19,7 @@ from strata.session.cell_tests import CellTests
 from strata.session.code_help import CodeHelp
 from strata.session.environment import EnvironmentChange
 from strata.session.repl import Repls
-from strata.session.runs import CascadePlan
+from strata.session.runs import CascadePlan, Run
 from strata.session.views import runs as run_views
 
 if TYPE_CHECKING:
@@ -42,13 +42,11 @@ def focus(client: ClientSocket, frame: payloads.CellFocusPayload) -> None:
     )
 
 
-def preview_impact(
-    client: ClientSocket, frame: payloads.CellPayload
-) -> payloads.ImpactPreviewPayload:
+def preview_impact(client: ClientSocket, frame: payloads.CellPayload) -> WireModel:
     return run_views.impact_preview(client.session, client.views, frame.cell_id)
 
 
-def profile(client: ClientSocket, _: payloads.EmptyPayload) -> payloads.ProfilingSummaryPayload:
+def profile(client: ClientSocket, _: payloads.EmptyPayload) -> WireModel:
     return run_views.profiling_summary(client.session, client.views)
 
 
@@ -75,13 +73,10 @@ async def add_variant(client: ClientSocket, frame: payloads.VariantAddPayload) -
     await client.session.cells.add_variant(frame.group, _identity(client, frame.author))
 
 
-def execute(
-    client: ClientSocket, frame: payloads.CellPayload
-) -> payloads.CascadePromptPayload | None:
+def execute(client: ClientSocket, frame: payloads.CellPayload) -> Run | WireModel:
     outcome = client.session.runs.start_or_propose(frame.cell_id)
     if not isinstance(outcome, CascadePlan):
-        client.report_failure_of(outcome.task)
-        return None
+        return outcome
     return payloads.CascadePromptPayload(
         cell_id=frame.cell_id,
         plan_id=outcome.id,
@@ -90,42 +85,32 @@ def execute(
     )
 
 
-def execute_cascade(client: ClientSocket, frame: payloads.CellExecuteCascadePayload) -> None:
-    client.report_failure_of(client.session.runs.start_proposed(frame.cell_id, frame.plan_id).task)
+def execute_cascade(client: ClientSocket, frame: payloads.CellExecuteCascadePayload) -> Run:
+    return client.session.runs.start_proposed(frame.cell_id, frame.plan_id)
 
 
-def execute_force(client: ClientSocket, frame: payloads.CellPayload) -> None:
-    client.report_failure_of(
-        client.session.runs.start_cell(frame.cell_id, "force", interactive=True).task
-    )
+def execute_force(client: ClientSocket, frame: payloads.CellPayload) -> Run:
+    return client.session.runs.start_cell(frame.cell_id, "force", interactive=True)
 
 
-def execute_rerun(client: ClientSocket, frame: payloads.CellPayload) -> None:
-    client.report_failure_of(
-        client.session.runs.start_cell(frame.cell_id, "rerun", interactive=True).task
-    )
+def execute_rerun(client: ClientSocket, frame: payloads.CellPayload) -> Run:
+    return client.session.runs.start_cell(frame.cell_id, "rerun", interactive=True)
 
 
-def update_widget(client: ClientSocket, frame: payloads.WidgetUpdatePayload) -> None:
-    client.report_failure_of(client.session.controls.update(frame.cell_id, frame.values).task)
+def update_widget(client: ClientSocket, frame: payloads.WidgetUpdatePayload) -> Run:
+    return client.session.controls.update(frame.cell_id, frame.values)
 
 
-def run_all(client: ClientSocket, frame: payloads.RunAllPayload) -> None:
-    client.report_failure_of(
-        client.session.runs.start_all(False, frame.continue_on_error, interactive=True).task
-    )
+def run_all(client: ClientSocket, frame: payloads.RunAllPayload) -> Run:
+    return client.session.runs.start_all(False, frame.continue_on_error, interactive=True)
 
 
-def rerun_all(client: ClientSocket, frame: payloads.RunAllPayload) -> None:
-    client.report_failure_of(
-        client.session.runs.start_all(True, frame.continue_on_error, interactive=True).task
-    )
+def rerun_all(client: ClientSocket, frame: payloads.RunAllPayload) -> Run:
+    return client.session.runs.start_all(True, frame.continue_on_error, interactive=True)
 
 
-def run_stale(client: ClientSocket, frame: payloads.RunAllPayload) -> None:
-    client.report_failure_of(
-        client.session.runs.start_stale(frame.continue_on_error, interactive=True).task
-    )
+def run_stale(client: ClientSocket, frame: payloads.RunAllPayload) -> Run:
+    return client.session.runs.start_stale(frame.continue_on_error, interactive=True)
 
 
 async def cancel_cell(client: ClientSocket, frame: payloads.CellPayload) -> None:
@@ -188,9 +173,7 @@ def _identity(client: ClientSocket, author: str | None) -> str:
     return client.caller.identity(author or client.participant.identity)
 
 
-def assistant_sync(
-    client: ClientSocket, _: payloads.EmptyPayload
-) -> payloads.AssistantStatePayload:
+def assistant_sync(client: ClientSocket, _: payloads.EmptyPayload) -> WireModel:
     if not client.caller.has(Scope.EXECUTE):
         return payloads.AssistantStatePayload(problem=f"This needs the {Scope.EXECUTE} scope.")
     return _assistant(client).state()
@@ -214,7 +197,7 @@ async def assistant_clear(client: ClientSocket, _: payloads.EmptyPayload) -> Non
 
 
 def _assistant(client: ClientSocket) -> Assistant:
-    """Its tools take a while to import, and most servers never use them."""
+    """Imported late: the tools take a while to import, and most servers never use them."""
     from strata.server.assistant.assistant import Assistant
 
     return client.session.feature(Assistant)

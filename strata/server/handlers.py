@@ -1,4 +1,4 @@
-"""Serves the route table over HTTP."""
+"""Serves the route table over HTTP, taking in request bodies as they arrive."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
@@ -19,12 +19,16 @@ from tornado.iostream import StreamClosedError
 from tornado.web import HTTPError, RequestHandler, stream_request_body
 
 from strata.server.auth import Caller, host_allowed, origin_allowed
-from strata.server.bodies import JsonBody, MultipartBody
 from strata.server.broadcaster import to_json
 from strata.server.context import ServerContext
 from strata.server.errors import EXPECTED, HttpError, error_reply
 from strata.server.routing import SESSION, Download, Reply, Route, RouteRequest, WithStatus
 
+if TYPE_CHECKING:
+    from python_multipart.multipart import Field, File
+
+_MAX_PARTS = 16
+_MAX_FIELD_BYTES = 2**16
 log = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 2**20
@@ -32,8 +36,74 @@ _CHUNK_BYTES = 2**20
 _SANDBOX_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
+class JsonBody:
+    """A request body that is kept in memory."""
+
+    def __init__(self) -> None:
+        self._content = bytearray()
+
+    def write(self, chunk: bytes) -> None:
+        self._content += chunk
+
+    def __bytes__(self) -> bytes:
+        return bytes(self._content)
+
+    def parse(self, model: type[BaseModel]) -> BaseModel:
+        return model.model_validate_json(self._content.strip() or b"{}")
+
+    def close(self) -> None:
+        self._content.clear()
+
+
+class MultipartBody:
+    """A form's body. Its files go to temporary files, so a large upload takes no memory."""
+
+    def __init__(self, content_type: str) -> None:
+        from python_multipart import create_form_parser
+
+        self._values: dict[str, Any] = {}
+        self._files: list[File] = []
+        headers = {"Content-Type": content_type.encode("latin-1", "replace")}
+        try:
+            self._parser = create_form_parser(headers, self._on_field, self._on_file)
+        except ValueError:
+            raise HttpError(400, "the body must be multipart/form-data") from None
+
+    def write(self, chunk: bytes) -> None:
+        try:
+            self._parser.write(chunk)
+        except ValueError:
+            raise HttpError(400, "the form is malformed") from None
+
+    def parse(self, model: type[BaseModel]) -> BaseModel:
+        self._parser.finalize()
+        return model.model_validate(self._values)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def _on_field(self, field: Field) -> None:
+        if len(field.value or b"") > _MAX_FIELD_BYTES:
+            raise HttpError(413, "a form field is too long; send the file with a file name")
+        if field.value:
+            self._keep(field.field_name, field.value.decode())
+
+    def _on_file(self, file: File) -> None:
+        self._files.append(file)
+        content: IO[bytes] = file.file_object
+        content.seek(0)
+        name = (file.file_name or b"").decode(errors="replace")
+        self._keep(file.field_name, {"filename": name, "content": content})
+
+    def _keep(self, name: bytes | None, value: object) -> None:
+        if max(len(self._values), len(self._files)) > _MAX_PARTS:
+            raise HttpError(400, "the form has too many parts")
+        self._values[(name or b"").decode()] = value
+
+
 class BaseHandler(RequestHandler):
-    """What every response and every check shares."""
+    """The base of all handlers: common headers, host and origin checks, and authentication."""
 
     route_label = "other"  # For logs and metrics, which must not hold the path itself.
 
@@ -96,7 +166,7 @@ class BaseHandler(RequestHandler):
 
 @stream_request_body
 class RouteHandler(BaseHandler):
-    """Admits a request by its headers alone, so a refused caller's body is never kept."""
+    """The handler of REST routes. It admits by headers, so a refused body is never kept."""
 
     def initialize(self, routes: Mapping[str, Route]) -> None:
         self._routes = routes

@@ -123,6 +123,11 @@ def _fail(message: str) -> int:
 
 
 class LogFormatter(logging.Formatter):
+    """A formatter of one JSON object a line, or of plain text for a terminal.
+
+    Call sites log names, ids and counts, never a header, query, body, source or output.
+    """
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

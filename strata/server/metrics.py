@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 
 class Metrics:
-    """Plain numbers, so that counting costs nothing and Prometheus loads only when scraped."""
+    """A server's counters. They are plain numbers, so Prometheus loads only when scraped."""
 
     def __init__(self) -> None:
         self.requests: Counter[tuple[str, str, str]] = Counter()
@@ -55,6 +55,8 @@ class Metrics:
                 family.add_metric([value], count)
 
         class Snapshot(Collector):
+            """A collector of the families above."""
+
             def collect(self) -> list[Metric]:
                 return families
 

@@ -88,7 +88,10 @@ def _parameters(route: Route) -> Iterator[Schema]:
     for name, schema in query.get("properties", {}).items():
         given = schema.get("anyOf", [schema])[0]  # A query has no null.
         given.pop("contentSchema", None)
-        yield {"name": name, "in": "query", "required": name in query.get("required", ())} | {
+        yield {
+            "name": name,
+            "in": "query",
+            "required": name in query.get("required", ()),
             "schema": schema if "anyOf" not in schema else given,
             "description": schema.get("description", ""),
         }

@@ -44,7 +44,7 @@ LogLevel = Annotated[
 
 
 class Settings(BaseSettings):
-    """docs/settings.md describes each one."""
+    """The server's settings. docs/settings.md describes each one."""
 
     model_config = SettingsConfigDict(
         env_prefix="STRATA_",

@@ -18,6 +18,7 @@ from strata.notebook.protocol import ErrorCode, MessageType, Scope
 from strata.notebook.ws_payloads import CLIENT_PAYLOADS, ErrorPayload
 from strata.server.errors import EXPECTED, HttpError, error_frame
 from strata.server.handlers import BaseHandler
+from strata.session.runs import Run
 from strata.session.session import Session
 from strata.session.views import Views
 from strata.tasks import BackgroundTasks
@@ -34,8 +35,8 @@ _KEY_CHECK_SECONDS = 5.0
 class FrameRoute(Struct, frozen=True):
     """An entry of the frame table. `handler` gets the sender's `ClientSocket` and the payload.
 
-    What it returns goes to the sender alone. A client's frames are served in order, so an async
-    one that may take long is marked `concurrent`.
+    A payload that it returns goes to the sender alone, as does the failure of a `Run` that it
+    returns. A client's frames are served in order, so one that may take long is `concurrent`.
     """
 
     handler: Callable[..., Any]
@@ -45,20 +46,22 @@ class FrameRoute(Struct, frozen=True):
 
 
 class _Envelope(BaseModel):
+    """The outer object of a frame from a client."""
+
     type: str
     payload: dict[str, Any] | None = None
 
 
 class ClientSocket(BaseHandler, WebSocketHandler):
+    """One client's WebSocket: a dispatcher of its frames, and a queue of those for it."""
+
     route_label = "/v1/notebooks/ws/{notebook_id}"
 
     def initialize(self, frames: Mapping[MessageType, FrameRoute]) -> None:
         self._frames = frames
         self._queued: list[bytes] = []
         self._unsent = 0
-        self.skipped_characters = (
-            0  # Characters of the running cell's console that it was too far behind for.
-        )
+        self.skipped_characters = 0  # Console text that it was too far behind to be sent.
         self._key_checked_at = time.monotonic()
         self._concurrent = BackgroundTasks()
         self._stream: IOStream | None = None
@@ -141,7 +144,9 @@ class ClientSocket(BaseHandler, WebSocketHandler):
         if frame.scope is not Scope.READ:
             self.session.document.touch()
         answer = frame.handler(self, CLIENT_PAYLOADS[kind].model_validate(envelope.payload or {}))
-        if not inspect.isawaitable(answer):
+        if isinstance(answer, Run):
+            self.report_failure_of(answer.task)
+        elif not inspect.isawaitable(answer):
             self.reply(answer)
         elif frame.concurrent and len(self._concurrent) < _MAX_CONCURRENT_FRAMES:
             self._concurrent.start(self._reply_when_done(answer))
@@ -213,7 +218,7 @@ class ClientSocket(BaseHandler, WebSocketHandler):
         self._unsent -= size
 
     def _key_is_valid(self, check_now: bool = False) -> bool:
-        """Closes the socket if not."""
+        """Whether the caller's API key is still valid. If not, this closes the socket."""
         now = time.monotonic()
         if not check_now and now - self._key_checked_at < _KEY_CHECK_SECONDS:
             return True

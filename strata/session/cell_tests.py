@@ -29,28 +29,31 @@ _MAX_MESSAGE_CHARACTERS = 200_000  # Of all messages of a run together.
 
 
 class _Report(Struct):
-    """One run's tests so far."""
+    """The results of one test run so far."""
 
     file: str
     cases: list[TestCase] = []
     current: str | None = None
-    basis: str = ""
+    fingerprint: str = ""
     unavailable: bool = False
-    provided: list[str] = []
-    room: int = _MAX_MESSAGE_CHARACTERS
+    installed: list[str] = []
+    characters_left: int = _MAX_MESSAGE_CHARACTERS
 
-    def take(self, answer: dict[str, Any]) -> None:
+    def on_message(self, answer: dict[str, Any]) -> None:
         if "outcome" in answer:
             self.add(answer["nodeid"], answer["outcome"], answer["message"])
         elif "nodeid" in answer:
             self.current = answer["nodeid"]
 
     def fail(self, message: str) -> None:
-        """Blames the test that was running, or else the file."""
+        """Record an error against the test that was running, or else the file."""
         self.add(self.current or self.file, "error", message)
 
     def add(self, nodeid: str, outcome: Any, message: str) -> None:
-        message, self.room = message[: max(self.room, 200)], self.room - len(message)
+        message, self.characters_left = (
+            message[: max(self.characters_left, 200)],
+            self.characters_left - len(message),
+        )
         name = nodeid.partition("::")[2] or nodeid
         self.cases.append(TestCase(name=name, nodeid=nodeid, outcome=outcome, message=message))
         self.current = None
@@ -64,20 +67,20 @@ class _Report(Struct):
             skipped=counts["skipped"],
             tests=self.cases,
             pytest_unavailable=self.unavailable,
-            auto_installed=self.provided,
+            auto_installed=self.installed,
             ran_at=int(time.time() * 1000),
         )
 
 
 class CellTests:
-    """A test run holds the session as any run does, and is cancelled in the same ways."""
+    """A session's runner of cell tests. A test run holds the session as any run does."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._known: dict[str, tuple[str, TestResult] | None] = {}
+        self._last_results: dict[str, tuple[str, TestResult] | None] = {}
 
     def start(self, cell_id: str) -> asyncio.Task[TestResult]:
-        """The cell runs first unless it is ready."""
+        """Start a cell's tests. The cell runs first unless it is ready."""
         session = self._session
         session.document.reload()
         cell = session.document.find_cell(cell_id)
@@ -88,24 +91,24 @@ class CellTests:
         report = _Report(f"{CELLS}/{tests_file(cell_id)}")
         run = session.runs.start_with_followup(cell_id, lambda *ran: self._test(cell, report, *ran))
         self._announce(cell_id, "running")
-        return session.tasks.start(self._conclude(cell, report, run))
+        return session.tasks.start(self._finish(cell, report, run))
 
     async def run(self, cell_id: str) -> TestResult:
         return await asyncio.shield(self.start(cell_id))
 
     def last_result(self, cell: Cell, state: CellState) -> TestResult | None:
-        """It is stale unless the tests, the cell and its inputs are what they were."""
-        if cell.id not in self._known:
-            self._known[cell.id] = self._recall(cell.id)
-        known = self._known[cell.id]
-        if known is None or not cell.test_source.strip():
+        """The last result, marked stale if the tests, the cell or its inputs have changed."""
+        if cell.id not in self._last_results:
+            self._last_results[cell.id] = self._load(cell.id)
+        last = self._last_results[cell.id]
+        if last is None or not cell.test_source.strip():
             return None
-        return known[1].model_copy(update={"stale": known[0] != _basis(cell, state)})
+        return last[1].model_copy(update={"stale": last[0] != _fingerprint(cell, state)})
 
     async def _test(self, cell: Cell, report: _Report, run: Run, results: Results) -> None:
         session = self._session
         state = session.runner.state(session.notebook.cell(cell.id).id)
-        report.basis = _basis(cell, state)
+        report.fingerprint = _fingerprint(cell, state)
         if run.cancelled:
             return
         if state.status != "ready":
@@ -118,7 +121,8 @@ class CellTests:
         async with session.runner.scratch(cell.id) as scratch:
             run.interrupt = scratch.cancel
             try:
-                report.provided += ["pytest"] * await scratch.provide("pytest")
+                if await scratch.provide("pytest"):
+                    report.installed.append("pytest")
                 await self._run_pytest(cell, report, scratch)
             except SyncError as error:
                 report.unavailable = True
@@ -134,23 +138,23 @@ class CellTests:
         ending = await scratch.call(
             "inspection.testing.run",
             session.notebook.settings(cell).timeout or session.options.default_timeout,
-            report.take,
+            report.on_message,
             folder=str(session.path),
             file=report.file,
             unavailable=await scratch.arrange(cell.id, after=True),
-            plugins=not (environment and environment.own),  # The server's are not the notebook's.
+            plugins=not (environment and environment.own),  # Skip the server's own plugins.
         )
         if "problem" in ending:
             report.fail(ending["problem"])
 
-    async def _conclude(self, cell: Cell, report: _Report, run: Run) -> TestResult:
+    async def _finish(self, cell: Cell, report: _Report, run: Run) -> TestResult:
         status: Literal["ready", "error"] = "error"
         try:
             await asyncio.shield(run.task)
             if run.cancelled:
                 report.fail("The run was cancelled.")
             result = report.result()
-            self._remember(cell.id, report.basis, result)
+            self._save(cell.id, report.fingerprint, result)
             if cell.id in self._session.notebook.positions:
                 now = self._session.notebook.cell(cell.id), self._session.runner.state(cell.id)
                 result = self.last_result(*now) or result
@@ -165,8 +169,8 @@ class CellTests:
     def _announce(self, cell_id: str, status: Literal["running", "ready", "error"]) -> None:
         self._session.events.emit(Broadcast(CellTestStatusPayload(cell_id=cell_id, status=status)))
 
-    def _remember(self, cell_id: str, basis: str, result: TestResult) -> None:
-        self._known[cell_id] = basis, result
+    def _save(self, cell_id: str, fingerprint: str, result: TestResult) -> None:
+        self._last_results[cell_id] = fingerprint, result
         saved = result.model_dump()
         secrets = self._session.runner.secrets
         for case in saved["tests"]:
@@ -176,9 +180,9 @@ class CellTests:
             # pytest shortens and splits values, so a secret in a message cannot be looked for.
             if secrets and case["message"]:
                 case["message"] = "Not kept, as it might show a secret. Run the tests again."
-        self._session.notes.set(_TABLE, cell_id, {"basis": basis, "result": saved})
+        self._session.notes.set(_TABLE, cell_id, {"basis": fingerprint, "result": saved})
 
-    def _recall(self, cell_id: str) -> tuple[str, TestResult] | None:
+    def _load(self, cell_id: str) -> tuple[str, TestResult] | None:
         note = self._session.notes.get(_TABLE, cell_id)
         if isinstance(note, dict):
             with suppress(ValidationError):
@@ -186,6 +190,6 @@ class CellTests:
         return None
 
 
-def _basis(cell: Cell, state: CellState) -> str:
+def _fingerprint(cell: Cell, state: CellState) -> str:
     outcome = state.result.provenance if state.result and state.status == "ready" else cell.source
     return source_hash(f"{cell.test_source}\0{state.status}\0{outcome}")

@@ -27,10 +27,12 @@ from strata.session.state import OpenDocument, RuntimeNotes
 
 _WRITEBACK_SECONDS = 0.02  # A run that follows the save does not wait for the write-back.
 _HOLD_SECONDS = 1.0
-_MOST_HELD = 16
+_MAX_HELD = 16
 
 
 class CellEditor:
+    """The operations that edit a session's cells."""
+
     def __init__(
         self,
         document: OpenDocument,
@@ -170,6 +172,8 @@ class CellEditor:
 
 
 class _ReplacedFile(NamedTuple):
+    """An open descriptor of a replaced file, and the text that the file had then."""
+
     cell: Cell
     descriptor: int
     text: str
@@ -188,7 +192,7 @@ class ReplacedFileGuard:
         self._held: deque[_ReplacedFile] = deque()
 
     def guard(self, cell: Cell, path: Path) -> None:
-        if len(self._held) >= _MOST_HELD:
+        if len(self._held) >= _MAX_HELD:
             self._release()
         with suppress(OSError):
             descriptor = os.open(path, system.READ | system.NO_FOLLOW)

@@ -1,7 +1,7 @@
 """Completion and signature help, from a scratch kernel.
 
-Completing evaluates properties and keys, so the kernel that cells use is never asked. This one
-loads the stored values that the code names. Cells that have none are read as source instead.
+Completing evaluates properties and keys, so the kernel that cells use is never asked. The
+scratch kernel loads the stored values that the code names, or else reads their cells as source.
 """
 
 from __future__ import annotations
@@ -34,11 +34,11 @@ _MAX_CONTEXT_CHARACTERS = 50_000
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _NAME_AT_END = re.compile(_NAME.pattern + r"\Z")
 _OVERSTRUCK = re.compile(".\x08")  # How manual pages underline.
-_NO_HELP = (SessionError, ScratchFailed, KernelDied, TimeoutError)
+_UNANSWERABLE = (SessionError, ScratchFailed, KernelDied, TimeoutError)
 
 
-class _Question(Struct, frozen=True):
-    """The cell's code, after `start` characters from the cells above."""
+class _KernelQuery(Struct, frozen=True):
+    """The code to ask the kernel about: `start` characters from cells above, then the cell's."""
 
     code: str
     start: int
@@ -46,31 +46,34 @@ class _Question(Struct, frozen=True):
 
 
 class CodeHelp:
-    """What cannot be answered gets an empty answer, as does a question that its asker replaced."""
+    """A session's source of completions and signatures.
+
+    A query that cannot be answered, or that a later one has replaced, gets an empty answer.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._scratch = session.runner.scratch()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._latest: dict[Hashable, CodeQueryPayload] = {}
         self._idle: asyncio.TimerHandle | None = None
         session.events.subscribe(self._on_abandoned, Abandoned)
 
-    async def complete(self, query: CodeQueryPayload, asker: Hashable) -> CompleteReplyPayload:
+    async def complete(self, query: CodeQueryPayload, client: Hashable) -> CompleteReplyPayload:
         self._session.document.find_cell(query.cell_id)
         start = end = _cursor(query)
         matches: dict[str, str | None] = {}
         if self._session.runner.other_kernel(query.cell_id):
-            reply = await self._ask_its_kernel("complete_request", query)
+            reply = await self._ask_other_kernel("complete_request", query)
             if found := reply.get("matches"):
                 start, end = reply.get("cursor_start", start), reply.get("cursor_end", end)
                 matches = dict.fromkeys(sorted(map(str, found)))
-        with suppress(*_NO_HELP):
-            async with self._asking(query, (asker, "complete")) as question:
-                reply = await self._request("complete_request", question)
-                if reply.get("matches") and reply["cursor_start"] >= question.start:
-                    start = reply["cursor_start"] - question.start
-                    end = reply["cursor_end"] - question.start
+        with suppress(*_UNANSWERABLE):
+            async with self._querying(query, (client, "complete")) as kernel_query:
+                reply = await self._request("complete_request", kernel_query)
+                if reply.get("matches") and reply["cursor_start"] >= kernel_query.start:
+                    start = reply["cursor_start"] - kernel_query.start
+                    end = reply["cursor_end"] - kernel_query.start
                     typed = reply["metadata"].get("_jupyter_types_experimental", ())
                     kinds = {each["text"]: each["type"] for each in typed}
                     matches = {text: kinds.get(text) for text in reply["matches"]}
@@ -84,20 +87,23 @@ class CodeHelp:
             cursor_end=end,
         )
 
-    async def signature(self, query: CodeQueryPayload, asker: Hashable) -> SignatureReplyPayload:
+    async def signature(self, query: CodeQueryPayload, client: Hashable) -> SignatureReplyPayload:
         self._session.document.find_cell(query.cell_id)
         text = ""
         if self._session.runner.other_kernel(query.cell_id):
-            reply = await self._ask_its_kernel("inspect_request", query)
+            reply = await self._ask_other_kernel("inspect_request", query)
             text = _OVERSTRUCK.sub("", str((reply.get("data") or {}).get("text/plain", "")))
-        with suppress(*_NO_HELP):
-            async with self._asking(query, (asker, "signature")) as question:
+        with suppress(*_UNANSWERABLE):
+            async with self._querying(query, (client, "signature")) as kernel_query:
                 # Inference first: IPython would take `frame.head().sum(` for the builtin.
                 text = await self._scratch.call(
-                    "inspection.signature", _SECONDS, code=question.code, cursor=question.cursor
+                    "inspection.signature",
+                    _SECONDS,
+                    code=kernel_query.code,
+                    cursor=kernel_query.cursor,
                 )
                 if not text:
-                    reply = await self._request("inspect_request", question)
+                    reply = await self._request("inspect_request", kernel_query)
                     text = reply.get("data", {}).get("text/plain", "")
         text = text[:_MAX_HELP_CHARACTERS]
         return SignatureReplyPayload(request_id=query.request_id, found=bool(text), text=text)
@@ -109,17 +115,19 @@ class CodeHelp:
         await self._scratch.close()
 
     def _on_abandoned(self, _: Abandoned) -> None:
-        self._rest()
+        self._close_if_unused()
 
-    def _rest(self) -> None:
-        if not self._turn.locked():
+    def _close_if_unused(self) -> None:
+        if not self._lock.locked():
             self._session.tasks.start(self._scratch.close())
 
     @asynccontextmanager
-    async def _asking(self, query: CodeQueryPayload, key: Hashable) -> AsyncIterator[_Question]:
+    async def _querying(
+        self, query: CodeQueryPayload, key: Hashable
+    ) -> AsyncIterator[_KernelQuery]:
         session = self._session
         self._latest[key] = query
-        async with self._turn:
+        async with self._lock:
             if self._latest.get(key) is not query:
                 raise SessionError("a later question has replaced this one")
             del self._latest[key]
@@ -137,9 +145,11 @@ class CodeHelp:
                 if self._idle:
                     self._idle.cancel()
                 if not session.document.closed:
-                    self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._rest)
+                    self._idle = asyncio.get_running_loop().call_later(
+                        _IDLE_SECONDS, self._close_if_unused
+                    )
 
-    async def _prepare(self, query: CodeQueryPayload) -> _Question:
+    async def _prepare(self, query: CodeQueryPayload) -> _KernelQuery:
         session, definers = self._session, self._definers(query.cell_id)
         names = definers.keys() & _NAME.findall(query.code)
         unready: set[str] = set()
@@ -162,26 +172,26 @@ class CodeHelp:
         context = context if len(context) <= _MAX_CONTEXT_CHARACTERS else ""
         cursor = _cursor(query)
         if word := _NAME_AT_END.search(query.code, max(cursor - 200, 0), cursor):
-            # Offering a name takes no loading.
-            begun = (name for name in definers.keys() - names if name.startswith(word[0]))
-            context = "".join(f"{name} = ...\n" for name in begun) + context
+            # A placeholder is enough to complete a name, so its value is not loaded.
+            prefixed = (name for name in definers.keys() - names if name.startswith(word[0]))
+            context = "".join(f"{name} = ...\n" for name in prefixed) + context
         # A cell magic is one only on the first line, where it is being typed.
         if query.code.startswith("%%") and "\n" not in query.code[:cursor]:
             context = ""
-        return _Question(context + query.code, len(context), len(context) + cursor)
+        return _KernelQuery(context + query.code, len(context), len(context) + cursor)
 
-    async def _ask_its_kernel(self, kind: str, query: CodeQueryPayload) -> dict[str, Any]:
+    async def _ask_other_kernel(self, kind: str, query: CodeQueryPayload) -> dict[str, Any]:
         """Only the kernel that a cell runs in knows another language, and it cannot be copied."""
         content = {"code": query.code, "cursor_pos": _cursor(query), "detail_level": 0}
-        with suppress(*_NO_HELP):
+        with suppress(*_UNANSWERABLE):
             self._session.runs.check_allowed(query.cell_id)
             async with asyncio.timeout(_SECONDS):
                 return await self._session.runner.ask_other_kernel(query.cell_id, kind, content)
         return {}
 
-    async def _request(self, kind: str, question: _Question) -> dict[str, Any]:
+    async def _request(self, kind: str, kernel_query: _KernelQuery) -> dict[str, Any]:
         kernel = await self._scratch.kernel()
-        content = {"code": question.code, "cursor_pos": question.cursor, "detail_level": 0}
+        content = {"code": kernel_query.code, "cursor_pos": kernel_query.cursor, "detail_level": 0}
         return await kernel.request(kind, content)
 
     def _definers(self, cell_id: str) -> dict[str, str]:

@@ -21,6 +21,8 @@ from strata.tasks import BackgroundTasks
 
 
 class SecretSync:
+    """The fetcher of the secrets that the manifest's `[secret_manager]` names."""
+
     def __init__(
         self,
         document: OpenDocument,
@@ -31,7 +33,7 @@ class SecretSync:
     ) -> None:
         self._document, self._events, self._secrets = document, events, secrets
         self._tasks, self._options = tasks, options
-        self._routing: Mapping[str, Any] = {}  # What the secrets in hand were fetched for.
+        self._routing: Mapping[str, Any] = {}  # The table that the last fetch used.
         self._lock = asyncio.Lock()
         events.subscribe(self._on_manifest_changed, SecretManagerChanged)
 
@@ -40,13 +42,13 @@ class SecretSync:
         return self._routing != self._document.notebook.manifest.secret_manager
 
     async def refresh_if_outdated(self) -> None:
-        """Fetch if the manifest names another place than it did."""
+        """Fetch if `[secret_manager]` has changed since the last fetch."""
         async with self._lock:
             if self._is_outdated:
                 await self._fetch()
 
     async def refresh(self) -> None:
-        """A failure is left in `secrets.fetch_error`, and the secrets from the same place stay."""
+        """Fetch again. A failure sets `secrets.fetch_error` and keeps the same source's values."""
         async with self._lock:
             await self._fetch()
 
@@ -81,6 +83,8 @@ class SecretSync:
 
 
 class Configuration:
+    """The operations that replace a notebook's settings. Other clients are not told of them."""
+
     def __init__(
         self,
         document: OpenDocument,

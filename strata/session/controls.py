@@ -23,7 +23,7 @@ _CHEAP_MS = 2000
 
 
 class WidgetControls:
-    """The values are runtime state, so they last over a reopen and `strata run` uses them."""
+    """The values of widget cells' controls. They survive a reopen, and `strata run` uses them."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class WidgetControls:
             kernel.send_comm(message.msg_type, message.content, message.metadata, buffers)
 
     async def _run_live(self, cell_id: str) -> Results:
-        """Each round may show a costly cell to be unaffected, which frees those below it."""
+        """Run in rounds: each may show a costly cell to be unaffected, unblocking those below."""
         runner, run = self._runner, self._runs.current
         results = await runner.run(cell_id)
         while run and not run.cancelled and (due := self._due(cell_id, results)):
@@ -90,7 +90,7 @@ class WidgetControls:
         }
 
     def _is_cheap(self, cell_id: str) -> bool:
-        """Python that has not run yet gets the benefit of the doubt. A model's time is paid for."""
+        """A cell that has never run counts as cheap. A prompt never does, as it costs money."""
         cell, last = self._document.notebook.cell(cell_id), self._runner.last_success(cell_id)
         notes, mounts = cell.annotations, self._document.notebook.settings(cell).mounts
         writes_outside = (notes.sql and notes.sql.write) or any(m.mode == "rw" for m in mounts)

@@ -36,7 +36,7 @@ _PROGRESS_SECONDS = 0.1
 
 
 class EnvironmentChange(Struct, frozen=True):
-    """`package` goes with add and remove, `requirements` and `warnings` with import."""
+    """A request for a job. `package` is for add and remove, `requirements` for import."""
 
     action: JobAction
     package: str | None = None
@@ -56,7 +56,10 @@ class EnvironmentChange(Struct, frozen=True):
 
 
 class EnvironmentManager:
-    """`job` and `task` are those running now. `problem` is why the last needed sync failed."""
+    """A session's Python environment, and the jobs that change it.
+
+    `job` and `task` are those running now. `problem` is why the last needed sync failed.
+    """
 
     def __init__(
         self,
@@ -99,7 +102,7 @@ class EnvironmentManager:
             await asyncio.wait([self.task])
 
     def refresh(self) -> None:
-        """Notice what changed behind our back: an edited pyproject.toml, a `%pip install`."""
+        """Notice changes made outside a job: an edited pyproject.toml, a `%pip install`."""
         path = self._document.path
         if environment := current_environment(path):
             self.needs_sync, self.problem = False, self._options.refusal
@@ -145,7 +148,7 @@ class EnvironmentManager:
         return job
 
     async def sync_for_run(self) -> None:
-        """The sync that a run, which holds the session already, turns out to need."""
+        """Sync as the first step of a run, which `start` would refuse because a run is active."""
         await asyncio.wait([self._launch(EnvironmentChange("sync"))])
 
     async def cancel(self) -> None:
@@ -157,17 +160,17 @@ class EnvironmentManager:
     def _launch(self, change: EnvironmentChange) -> asyncio.Task[Job]:
         job_id = os.urandom(8).hex()
         self.job = Job(id=job_id, action=change.action, package=change.package, started_at=_now())
-        self.task = asyncio.create_task(self._perform(self.job, change))
+        self.task = asyncio.create_task(self._run_job(self.job, change))
         self._events.emit(JobStarted(self.job))
         return self.task
 
-    async def _perform(self, job: Job, change: EnvironmentChange) -> Job:
+    async def _run_job(self, job: Job, change: EnvironmentChange) -> Job:
         from strata.environments.dependencies import lockfile_hash
         from strata.environments.jobs import EnvironmentJobs
 
         def on_output(stream: str, text: str) -> None:
             job.command = jobs.command
-            self._log(job, stream, text)
+            self._append_log(job, stream, text)
 
         path, options = self._document.path, self._options
         jobs = EnvironmentJobs(path, on_output, options.inherited, options.sandbox)
@@ -186,23 +189,23 @@ class EnvironmentManager:
             self._finish(job, change)
         return job
 
-    def _log(self, job: Job, stream: str, text: str) -> None:
+    def _append_log(self, job: Job, stream: str, text: str) -> None:
         log = getattr(job, stream) + text
         setattr(job, stream, log[-_MAX_LOG_CHARACTERS:])
         if len(log) > _MAX_LOG_CHARACTERS:
             setattr(job, f"{stream}_truncated", True)
         if self._progress is None:  # Each report holds the whole log, so they are spaced out.
             loop = asyncio.get_running_loop()
-            self._progress = loop.call_later(_PROGRESS_SECONDS, self._report, job)
+            self._progress = loop.call_later(_PROGRESS_SECONDS, self._emit_progress, job)
 
-    def _report(self, job: Job) -> None:
+    def _emit_progress(self, job: Job) -> None:
         self._progress = None
         self._events.emit(JobProgressed(job))
 
     def _finish(self, job: Job, change: EnvironmentChange) -> None:
         if self._progress:
             self._progress.cancel()
-            self._report(job)
+            self._emit_progress(job)
         self.job = self.task = None
         job.phase = job.status = "failed" if job.error else "completed"
         job.finished_at = _now()

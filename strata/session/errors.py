@@ -21,30 +21,38 @@ class SessionError(Exception):
 
 
 class Forbidden(SessionError):
-    """The server's operator does not allow it."""
+    """An operation that the server's operator does not allow."""
 
 
 class DatabaseFailed(SessionError):
-    """A connection's database could not be asked."""
+    """A failure to query a connection's database."""
 
 
 class SessionGone(SessionError):
-    """There is no such session, or it has been closed."""
+    """A session that does not exist, or has been closed."""
 
 
 class NotebookBusy(SessionError):
+    """A refusal because another run is in progress."""
+
     code = ErrorCode.NOTEBOOK_BUSY
 
 
 class CellBusy(SessionError):
+    """A refusal to change a cell that is running."""
+
     code = ErrorCode.CELL_BUSY
 
 
 class Quiesced(SessionError):
+    """A refusal because of a quiesce hold."""
+
     code = ErrorCode.NOTEBOOK_QUIESCED
 
 
 class CellLocked(SessionError):
+    """A refusal to edit a cell that someone else has just changed."""
+
     code = ErrorCode.CELL_LOCKED
 
     def __init__(self, cell_id: str, held_by: str) -> None:
@@ -53,6 +61,8 @@ class CellLocked(SessionError):
 
 
 class EnvironmentBusy(SessionError):
+    """A refusal because a job, a run or a hold is using the environment."""
+
     code = ErrorCode.ENVIRONMENT_BUSY
 
     def __init__(self, message: str, job: Job | None = None) -> None:
@@ -61,7 +71,7 @@ class EnvironmentBusy(SessionError):
 
 
 class JobFailed(SessionError):
-    """An environment job failed. The environment before it still works."""
+    """A failed environment job. The previous environment still works."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job.error or "the environment job failed")

@@ -35,7 +35,7 @@ class DiagnosticsChanged(Struct, frozen=True):
 class SavedOutside(Struct, frozen=True):
     """Another program changed the notebook, and gave these cells new code.
 
-    This is heard just before the session takes the change up.
+    This is emitted just before the session adopts the change.
     """
 
     cell_ids: Sequence[str]
@@ -46,15 +46,15 @@ class SecretManagerChanged(Struct, frozen=True):
 
 
 class FilesUsed(Struct, frozen=True):
-    """A run is ending in a notebook whose cells use files, so which files may have changed."""
+    """A run is ending, and the set of files that cells use may have changed."""
 
 
 class NothingToRun(Struct, frozen=True):
-    """A save left nothing to run."""
+    """A save left nothing for run-on-save to run."""
 
 
 class PresenceChanged(Struct, frozen=True):
-    pass
+    """Someone joined, left or moved to another cell."""
 
 
 class Abandoned(Struct, frozen=True):
@@ -62,10 +62,14 @@ class Abandoned(Struct, frozen=True):
 
 
 class RunStarted(Struct, frozen=True):
+    """A run began, and is expected to involve these cells."""
+
     cell_ids: Sequence[str]
 
 
 class CascadeProgressed(Struct, frozen=True):
+    """A run of a cell and its ancestors reached another cell."""
+
     plan_id: str
     cell_id: str
     completed: int
@@ -73,7 +77,7 @@ class CascadeProgressed(Struct, frozen=True):
 
 
 class RunFinished(Struct, frozen=True):
-    """The session is free for the next run by the time this is heard."""
+    """A run ended. The session is already free for the next one."""
 
     results: Mapping[str, CellResult]
     success: bool
@@ -81,21 +85,27 @@ class RunFinished(Struct, frozen=True):
 
 
 class InputRequested(Struct, frozen=True):
+    """A cell is waiting in `input()`."""
+
     cell_id: str
     prompt: str
     password: bool
 
 
 class JobStarted(Struct, frozen=True):
+    """An environment job began."""
+
     job: Job
 
 
 class JobProgressed(Struct, frozen=True):
+    """An environment job's log grew."""
+
     job: Job
 
 
 class JobFinished(Struct, frozen=True):
-    """`warnings` and `imported_count` come with an import."""
+    """An environment job ended. `warnings` and `imported_count` come with an import."""
 
     job: Job
     warnings: Sequence[str] | None = None
@@ -106,10 +116,12 @@ class Broadcast(Struct, frozen=True):
     """A frame for every client, from a feature that needs no event of its own."""
 
     payload: WireModel
-    needs_execute_scope: bool = False  # Only for those who may run code.
+    needs_execute_scope: bool = False
 
 
 class SessionClosed(Struct, frozen=True):
+    """The session takes no more work."""
+
     reason: CloseReason
 
 

@@ -1,4 +1,4 @@
-"""What whoever opens a session decides for it."""
+"""A session's options."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class SessionOptions(Confidential, frozen=True):
+    """The settings of one session, chosen by the server or command that opens it."""
+
     pool_size: int = 2
     warm: bool = False  # Start kernels ahead of the first run.
     default_timeout: float = DEFAULT_TIMEOUT_SECONDS

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from strata.session.errors import CellLocked
 from strata.session.events import Abandoned, PresenceChanged
 from strata.session.options import SessionOptions
-from strata.session.runs import RunManager
+from strata.session.runs import Run, RunManager
 from strata.session.state import EventBus, OpenDocument
 from strata.tasks import BackgroundTasks
 
@@ -19,7 +19,7 @@ VISIT_SECONDS = 60.0
 
 
 class Participant(Struct, eq=False):
-    """One connection, or one editor who has none."""
+    """One connection, or one editor who has none, such as a REST client."""
 
     identity: str
     cell_id: str | None = None
@@ -27,6 +27,8 @@ class Participant(Struct, eq=False):
 
 
 class Presence:
+    """The participants of a session. When the last connection leaves, a grace window starts."""
+
     def __init__(
         self,
         document: OpenDocument,
@@ -51,7 +53,7 @@ class Presence:
         return list({participant.identity: participant for participant in participants}.values())
 
     def join(self, identity: str) -> Participant:
-        """The caller announces it, once it can hear the announcement itself."""
+        """Add a connection. The caller calls `announce` once that connection can receive it."""
         if self._grace:
             self._grace.cancel()
         self._participants.append(participant := Participant(identity))
@@ -100,7 +102,7 @@ class Presence:
         del self._visits[identity]
         self.announce()
 
-    def _abandon(self, run: object) -> None:
+    def _abandon(self, run: Run | None) -> None:
         """Only the run that was going when the last connection left is stopped."""
         if run is self._runs.current and not self._options.finish_abandoned_runs:
             self._tasks.start(self._runs.cancel())
@@ -108,7 +110,7 @@ class Presence:
 
 
 class SoftLocks:
-    """Whoever last changed a cell holds it for a moment, so that two typists notice each other."""
+    """Brief locks on cells for whoever last changed them, so two typists notice each other."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

@@ -21,6 +21,8 @@ from strata.tasks import BackgroundTasks
 
 
 class SessionLimits(Struct, frozen=True):
+    """The limits beyond which unused sessions are closed."""
+
     idle_seconds: float = 14400
     max_sessions: int = 50
     min_available_mb: int | None = None
@@ -31,7 +33,7 @@ class SessionLimits(Struct, frozen=True):
 
 
 class SessionRegistry:
-    """An owner has at most one session on a folder."""
+    """The open sessions of a server. An owner has at most one on each folder."""
 
     def __init__(self, limits: SessionLimits) -> None:
         self._limits = limits
@@ -39,7 +41,7 @@ class SessionRegistry:
         self._closing = BackgroundTasks()
         self._sweeper: asyncio.Task[None] | None = None
         self._deleting: set[Path] = set()
-        self._turns: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
         self.holds = QuiesceHolds()
 
     def sessions(self, folder: Path | None = None) -> list[Session]:
@@ -48,7 +50,9 @@ class SessionRegistry:
         return [s for s in sessions if folder is None or s.path.is_relative_to(folder)]
 
     def owned_by(self, owner: Hashable) -> list[Session]:
-        return [session for (_, whose), session in self._sessions.items() if whose == owner]
+        return [
+            session for (_, each_owner), session in self._sessions.items() if each_owner == owner
+        ]
 
     async def session_for(
         self, path: Path, owner: Hashable, make: Callable[[], Awaitable[Session]]
@@ -56,27 +60,18 @@ class SessionRegistry:
         """The owner's session on `path`, read from disk again, or else a new one from `make`."""
         if (path, owner) not in self._sessions:
             await self._relieve_memory()
-        async with self._turn_at(path):
-            return await self._session_for(path, owner, make)
-
-    def _turn_at(self, path: Path) -> asyncio.Lock:
-        return self._turns.setdefault(path, asyncio.Lock())
-
-    async def _session_for(
-        self, path: Path, owner: Hashable, make: Callable[[], Awaitable[Session]]
-    ) -> Session:
-        if path in self._deleting:
-            raise NotANotebook("it is being deleted", path)
-        if session := self._sessions.get((path, owner)):
-            if isinstance(fault := session.document.reload(), NotANotebook):
-                raise fault
-            session.document.touch()
+        async with self._lock_for(path):
+            if path in self._deleting:
+                raise NotANotebook("it is being deleted", path)
+            if session := self._sessions.get((path, owner)):
+                if isinstance(fault := session.document.reload(), NotANotebook):
+                    raise fault
+                session.document.touch()
+                return session
+            session = self._sessions[path, owner] = await make()
+            self._sweeper = self._sweeper or asyncio.create_task(self._sweep_forever())
+            self._trim(keep=session)
             return session
-        session = await make()
-        self._sessions[path, owner] = session
-        self._sweeper = self._sweeper or asyncio.create_task(self._sweep_forever())
-        self._trim(keep=session)
-        return session
 
     async def close(self, session: Session) -> None:
         """Raises while a cell runs or the environment is changing."""
@@ -85,7 +80,7 @@ class SessionRegistry:
 
     async def delete(self, path: Path) -> None:
         """Close every session on a notebook, and remove its folder."""
-        async with self._turn_at(path):
+        async with self._lock_for(path):
             pass  # A session that is being made must be among those closed.
         if not is_notebook(path):
             raise NotANotebook("there is no notebook here", path)
@@ -133,6 +128,9 @@ class SessionRegistry:
         for session in self.sessions():
             self._end(session, "shutdown")
         await self._closing.wait()
+
+    def _lock_for(self, path: Path) -> asyncio.Lock:
+        return self._locks.setdefault(path, asyncio.Lock())
 
     async def _sweep_forever(self) -> None:
         while True:

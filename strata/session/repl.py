@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from strata.kernels.outputs import Failure, OutputCollector
+from strata.kernels.outputs import OutputCollector
 from strata.notebook.ws_payloads import InspectResultPayload
 from strata.scheduler.scratch import ScratchFailed, ScratchKernel
 from strata.session.errors import SessionError
@@ -20,15 +20,17 @@ _NO_INPUT = "input() does not work here."
 
 
 class _Repl(Struct, eq=False):
+    """One cell's REPL and its scratch kernel."""
+
     scratch: ScratchKernel
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # Fair, so requests keep their order.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # Fair, so requests keep their order.
     version: str | None = None  # Of the inputs that its kernel was given.
     was_used: bool = False
     notes: list[str] = []  # To go before the next answer.
 
 
 class Repls:
-    """A session's clients share them, so that one that reconnects finds its variables."""
+    """A session's REPLs. Clients share them, so one that reconnects finds its variables."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -37,7 +39,7 @@ class Repls:
         session.events.subscribe(self._on_abandoned, Abandoned)
 
     async def open(self, cell_id: str) -> InspectResultPayload:
-        """One that is open already keeps its variables."""
+        """Open a cell's REPL. One that is open already keeps its variables."""
         language = self._session.document.find_cell(cell_id).language
         try:
             if language != "python":
@@ -45,8 +47,8 @@ class Repls:
             if kernel := self._session.runner.other_kernel(cell_id):
                 raise SessionError(f"this cell runs in {kernel}; use `strata console` for it")
             self._session.runs.check_allowed(cell_id)
-            repl = self._take(cell_id)
-            async with repl.turn:
+            repl = self._use(cell_id)
+            async with repl.lock:
                 await self._bring_up_to_date(cell_id, repl)
         except (SessionError, ScratchFailed) as error:
             return InspectResultPayload(cell_id=cell_id, action="open", ok=False, error=str(error))
@@ -58,8 +60,8 @@ class Repls:
         try:
             if cell_id not in self._open:
                 raise SessionError("this cell is not being inspected; send inspect_open first")
-            repl = self._take(cell_id)
-            async with repl.turn:
+            repl = self._use(cell_id)
+            async with repl.lock:
                 await self._bring_up_to_date(cell_id, repl)
                 fields = await self._evaluate(cell_id, repl, code)
         except (SessionError, ScratchFailed) as error:
@@ -68,9 +70,9 @@ class Repls:
         return InspectResultPayload(cell_id=cell_id, action="eval", ok=ok, expr=code, **fields)
 
     async def close_one(self, cell_id: str) -> InspectResultPayload:
-        """What was sent before is still answered."""
+        """Close a cell's REPL, after answering the requests that were sent before."""
         if repl := self._open.pop(cell_id, None):
-            await self._rest(repl)
+            await self._stop_kernel(repl)
             self._all.discard(repl)
         else:
             self._session.document.find_cell(cell_id)
@@ -78,38 +80,38 @@ class Repls:
 
     async def abort(self, cell_id: str) -> None:
         """Stop what is being evaluated, if anything is. The kernel's variables go with it."""
-        if (repl := self._open.get(cell_id)) and repl.turn.locked():
+        if (repl := self._open.get(cell_id)) and repl.lock.locked():
             await repl.scratch.cancel()
             await self.close_one(cell_id)
 
     async def close(self) -> None:
         repls, self._all, self._open = self._all, set(), {}
         await asyncio.gather(*(repl.scratch.cancel() for repl in repls))
-        await asyncio.gather(*map(self._rest, repls))
+        await asyncio.gather(*map(self._stop_kernel, repls))
 
     def _on_abandoned(self, _: Abandoned) -> None:
         self._session.tasks.start(self.close())
 
-    def _take(self, cell_id: str) -> _Repl:
+    def _use(self, cell_id: str) -> _Repl:
         repl = self._open.pop(cell_id, None) or _Repl(self._session.runner.scratch(cell_id))
         others = [
-            each for each in self._open.values() if each.scratch.is_alive or each.turn.locked()
+            each for each in self._open.values() if each.scratch.is_alive or each.lock.locked()
         ]
         for each in others[: max(len(others) + 1 - MAX_KERNELS, 0)]:
-            self._session.tasks.start(self._rest(each))
+            self._session.tasks.start(self._stop_kernel(each))
         self._open[cell_id] = repl
         self._all.add(repl)
         return repl
 
-    async def _rest(self, repl: _Repl) -> None:
-        async with repl.turn:
+    async def _stop_kernel(self, repl: _Repl) -> None:
+        async with repl.lock:
             await repl.scratch.close()
 
     async def _bring_up_to_date(self, cell_id: str, repl: _Repl) -> None:
         session, scratch = self._session, repl.scratch
         session.runs.check_allowed(cell_id)
         session.environment.check_usable()
-        if not session.runs.current:  # A run has looked already, and must not be disturbed.
+        if not session.runs.current:  # A run has reloaded, and must not be disturbed.
             session.document.reload()
             session.runner.update()
         version = scratch.inputs_version(cell_id)
@@ -138,7 +140,8 @@ class Repls:
         try:
             await repl.scratch.execute(code, collector.take, seconds)
         except ScratchFailed as error:
-            fields["error"] = _explained(error.failure)
+            failure = error.failure
+            fields["error"] = _NO_INPUT if failure.code == "no_input" else failure.message
         printed = [f"[{note}]\n" for note in notes]
         for output in collector.outputs:
             text = str(output.get("data", {}).get("text/plain", ""))
@@ -149,7 +152,3 @@ class Repls:
         if "result" in fields:
             fields["type"] = await repl.scratch.call("inspection.result_type", seconds)
         return fields | {"stdout": "".join(printed)}
-
-
-def _explained(failure: Failure) -> str:
-    return _NO_INPUT if failure.code == "no_input" else failure.message

@@ -38,6 +38,8 @@ class CascadePlan(Struct, frozen=True):
 
 
 class Run:
+    """A run in progress. `cell_ids` are those expected, and `target` the one asked for."""
+
     task: asyncio.Task[Results]  # It ends with each cell's result.
 
     def __init__(
@@ -49,7 +51,7 @@ class Run:
 
 
 class RunStats(Struct):
-    """What this session's runs have cost and saved."""
+    """Totals of what a session's runs have cost and saved."""
 
     executions: Counter[str] = field(default_factory=Counter)
     hits: int = 0
@@ -59,7 +61,10 @@ class RunStats(Struct):
 
 
 class RunManager:
-    """The `start_` methods return at once. With `interactive`, a client may answer `input()`."""
+    """The starter of a session's runs, which admits one at a time.
+
+    The `start_` methods return at once. With `interactive`, a client may answer `input()`.
+    """
 
     def __init__(
         self,
@@ -171,7 +176,7 @@ class RunManager:
         self._runner.update()  # Files that cells read, and results that others have stored.
 
     def check_allowed(self, cell_id: str | None = None) -> None:
-        """Raise unless code may run at all, be it beside a run."""
+        """Raise if no code may run at all, even in a scratch kernel beside a run."""
         self._document.check_open()
         if self._options.holds.is_held(self._document.path):
             raise EnvironmentBusy("the notebook is quiesced, so nothing runs until it is released")

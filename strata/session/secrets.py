@@ -15,12 +15,15 @@ Spec = TypeVar("Spec", MountSpec, WorkerSpec, ConnectionSpec)
 
 
 class Secrets:
-    """A typed value beats a fetched one, which beats the server's environment."""
+    """The variables that a session keeps in memory because the manifest must not hold them.
+
+    A typed value overrides a fetched one, which overrides the server's environment.
+    """
 
     def __init__(self, inherited: Mapping[str, str], runner: Runner) -> None:
         self._inherited, self._runner = inherited, runner
         self._given_to_runner: dict[str, str] = {}
-        self.typed: dict[str, str] = {}  # With the blanks of an `[env]` that was left out.
+        self.typed: dict[str, str] = {}  # Also blank entries that were not saved in `[env]`.
         self.of_cells: dict[tuple[str, str], str] = {}  # By (cell id, name).
         self.fetched: dict[str, str] = {}
         self.provider = ""

@@ -1,1 +1,1 @@
-"""The web UI's assistant: a model that uses the tool table, under the eyes of whoever asked."""
+"""The web UI's assistant: a model that uses the tool table, with the user's approval."""

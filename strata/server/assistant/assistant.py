@@ -9,8 +9,7 @@ from strata.ai.chat import ModelError
 from strata.ai.endpoints import Endpoint, choose_endpoint
 from strata.notebook.ws_payloads import AssistantStatePayload
 from strata.server.assistant.consent import Consent
-from strata.server.assistant.transcript import Transcript
-from strata.server.assistant.turn import Turn
+from strata.server.assistant.turn import Transcript, Turn
 from strata.server.auth import Caller
 from strata.server.errors import EXPECTED
 from strata.server.routing import RouteRequest
@@ -22,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Assistant:
+    """A session's assistant: its one conversation, and the turn in progress."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._transcript = Transcript(session)
@@ -41,14 +42,14 @@ class Assistant:
         return state
 
     def ask(self, request: RouteRequest, author: str, text: str, cell_id: str | None) -> None:
-        """The turn has the scopes of `request`'s caller. `cell_id` is the cell that they are on."""
+        """Start a turn, with the scopes of `request`'s caller. `cell_id` is their selected cell."""
         if self._turn:
             raise SessionError("the assistant is still answering; stop it or wait for it first")
         self._transcript.add("user", text, author=author)
         self._turn = turn = Turn(request, self._transcript, self._consent)
         self._task = self._session.tasks.start(self._answer(turn, text, cell_id))
         self._task.add_done_callback(self._end_turn)
-        self._transcript.tell(self.state())
+        self._transcript.broadcast(self.state())
 
     def decide(self, caller: Caller, entry_id: int, approved: bool) -> None:
         self._consent.decide(caller, entry_id, approved)
@@ -64,11 +65,11 @@ class Assistant:
         await self.stop()
         if not self._turn:
             self._transcript.clear()
-            self._transcript.tell(self.state())
+            self._transcript.broadcast(self.state())
 
     async def _answer(self, turn: Turn, text: str, cell_id: str | None) -> None:
         try:
-            await turn.take(self._endpoint(), text, cell_id)
+            await turn.run(self._endpoint(), text, cell_id)
         except (ModelError, *EXPECTED) as error:
             self._transcript.add("error", str(error))
         except Exception:
@@ -80,10 +81,10 @@ class Assistant:
         self._session.document.touch()
         if task.cancelled():
             self._transcript.add("notice", "Stopped.")
-        self._transcript.tell(self.state())
+        self._transcript.broadcast(self.state())
 
     def _endpoint(self) -> Endpoint:
-        """The one that a prompt cell without `@model` would use."""
+        """The endpoint that a prompt cell without `@model` would use."""
         session = self._session
         manifest, options = session.notebook.manifest, session.options
         variables = session.secrets.env(manifest)

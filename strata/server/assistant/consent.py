@@ -12,7 +12,7 @@ from strata.notebook.protocol import Scope
 from strata.notebook.ws_payloads import AssistantCode
 from strata.scheduler.statuses import CellFinished
 from strata.server.auth import Caller
-from strata.server.tools.running import Evaluate
+from strata.server.tools.running import EvaluateArguments
 from strata.server.tools.tool import Arguments, NotebookTool, OnCell
 from strata.session.errors import NotebookBusy, SessionError
 from strata.session.session import Session
@@ -20,16 +20,20 @@ from strata.session.session import Session
 Decision = Literal["approved", "declined", "lapsed"]
 
 _DEFAULT_SECONDS = 120.0
-_UNAPPROVED = "unapproved_"  # And the part. Kept on disk, since the code outlives the session.
+_UNAPPROVED = "unapproved_"  # + "source" or "tests". On disk, as code outlives the session.
 
 
 class _Pending(Struct, frozen=True):
+    """A step that is waiting for approval."""
+
     entry_id: int
     scope: Scope
     answer: asyncio.Future[bool]
 
 
 class Consent:
+    """The gate that makes the assistant's risky steps wait for a person's approval."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._pending: _Pending | None = None
@@ -49,7 +53,7 @@ class Consent:
     def note_written(self, cell_id: str, part: str) -> None:
         self._session.notes.set(_UNAPPROVED + part, cell_id, True)
 
-    def question(
+    def code_to_approve(
         self, tool: NotebookTool, given: Arguments, trusted: bool
     ) -> list[AssistantCode] | None:
         """The code to show a person first, or None if this step needs no approval.
@@ -70,7 +74,7 @@ class Consent:
             source = self._session.notebook.cell(given.cell_id).source
             return [AssistantCode(cell_id=given.cell_id, part="source", text=source)]
         code = self._unapproved(given.cell_id if isinstance(given, OnCell) else None, tool)
-        if isinstance(given, Evaluate):
+        if isinstance(given, EvaluateArguments):
             code.insert(0, AssistantCode(cell_id=given.cell_id, part="expression", text=given.code))
         return code if code or not trusted else None
 
@@ -112,6 +116,6 @@ class Consent:
             self._session.notes.set(_UNAPPROVED + part, cell_id, False)
 
     def _on_cell_finished(self, event: CellFinished) -> None:
-        """Whoever runs a cell has approved it. Its source cannot be edited while it runs."""
+        """Running a cell counts as approving it. Its source cannot be edited while it runs."""
         if event.result.outcome == "ok":
             self._approve(event.result.cell_id, "source")

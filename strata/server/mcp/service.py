@@ -23,7 +23,7 @@ AUTHOR_HEADER = "X-Strata-Author"
 
 _VERSION = version("strata-jupyter")
 _AUTHOR = TypeAdapter(Author)
-Message = MutableMapping[str, Any]
+AsgiMessage = MutableMapping[str, Any]
 
 
 def make_server(**handlers: Callable[..., Any]) -> Server[Any]:
@@ -31,7 +31,7 @@ def make_server(**handlers: Callable[..., Any]) -> Server[Any]:
 
 
 def server_for(request: RouteRequest) -> Server[Any]:
-    """It lists the tools that this caller's scopes allow."""
+    """An MCP server that lists the tools that this caller's scopes allow."""
 
     async def list_tools(*_: object) -> types.ListToolsResult:
         allowed = [tool for tool in TOOLS.values() if request.caller.has(tool.scope)]
@@ -80,11 +80,15 @@ def _listed(tool: NotebookTool) -> types.Tool:
 
 
 async def exchange(request: RouteRequest, body: bytes) -> WithStatus:
-    incoming: asyncio.Queue[Message] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": body, "more_body": False})
-    sent: list[Message] = []
+    """Hand one of Tornado's requests to the SDK, which speaks ASGI.
 
-    async def send(message: Message) -> None:
+    No MCP session is kept, so every request stands on its own credentials and survives a restart.
+    """
+    incoming: asyncio.Queue[AsgiMessage] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": body, "more_body": False})
+    sent: list[AsgiMessage] = []
+
+    async def send(message: AsgiMessage) -> None:
         sent.append(message)
 
     headers = [

@@ -29,17 +29,16 @@ def current_job(request: RouteRequest) -> replies.JobReply:
 
 def start_job(request: RouteRequest, body: requests.JobRequest) -> replies.JobAccepted:
     """Start a job. Its outcome arrives as frames"""
-    sources = (body.requirements is not None) + (body.environment_yaml is not None)
+    is_import = body.action == "import"
+    sources = [text for text in (body.requirements, body.environment_yaml) if text is not None]
     if (body.package is not None) != (body.action in ("add", "remove")):
         raise InvalidEdit("add and remove take a package, and the other actions take none")
-    if sources != (body.action == "import"):
+    if len(sources) != (1 if is_import else 0):
         raise InvalidEdit("only import takes requirements or environment_yaml, and exactly one")
     _check_package(body.package)
-    is_import = body.action == "import"
-    return _start(
-        request,
-        _import(request, body) if is_import else EnvironmentChange(body.action, body.package),
-    )
+    if is_import:
+        return _start(request, _import(request, body))
+    return _start(request, EnvironmentChange(body.action, body.package))
 
 
 async def set_python(

@@ -27,13 +27,11 @@ def readiness(request: RouteRequest) -> Health | WithStatus:
 def metrics(request: RouteRequest) -> Download:
     """Counts in Prometheus's text format"""
     broadcasters = request.server.broadcasters.values()
+    running = sum(bool(each.session.runs.current) for each in broadcasters)
     gauges = {
         "strata_sessions": ("Open sessions", len(broadcasters)),
         "strata_sockets": ("Open sockets", sum(len(each.connections) for each in broadcasters)),
-        "strata_runs": (
-            "Runs in progress",
-            sum(bool(each.session.runs.current) for each in broadcasters),
-        ),
+        "strata_runs": ("Runs in progress", running),
     }
     return Download(
         request.server.metrics.exposition(gauges), "text/plain; version=0.0.4; charset=utf-8"

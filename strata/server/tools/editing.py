@@ -14,14 +14,14 @@ from strata.server.tools.tool import Data, InSession, OnCell, ToolContext
 from strata.session.events import Broadcast
 
 
-class Add(InSession):
+class AddArguments(InSession):
     source: Source
     language: Language = "python"
     after: str | None = Field(default=None, description="A cell's id. By default it goes last")
     before: str | None = Field(default=None, description="A cell's id")
 
 
-class Edit(OnCell):
+class EditArguments(OnCell):
     source: Source = Field(description="The whole new source, or what takes the place of `replace`")
     replace: Source | None = Field(default=None, description="Text that the cell has exactly once")
     base_hash: str | None = Field(
@@ -29,19 +29,19 @@ class Edit(OnCell):
     )
 
 
-class Move(OnCell):
+class MoveArguments(OnCell):
     index: int = Field(ge=0, description="Its new position, counted from 0")
 
 
-class Tests(OnCell):
+class TestsArguments(OnCell):
     source: Source = Field(description="A pytest file. Blank deletes it")
 
 
-class Note(InSession):
+class NoteArguments(InSession):
     text: str = Field(min_length=1, max_length=4000)
 
 
-async def add_cell(ctx: ToolContext, args: Add) -> Data:
+async def add_cell(ctx: ToolContext, args: AddArguments) -> Data:
     """Add a cell, without running it.
 
     Leading comments set options, such as `# @name load` and `# @timeout 600`.
@@ -60,7 +60,7 @@ async def add_cell(ctx: ToolContext, args: Add) -> Data:
     return reports.outline(ctx, ctx.cell(cell.id))
 
 
-def edit_cell(ctx: ToolContext, args: Edit) -> Data:
+def edit_cell(ctx: ToolContext, args: EditArguments) -> Data:
     """Replace a cell's source, or one piece of it, without running it."""
     cell, source = ctx.cell(args.cell_id), _unmasked(args.source)
     if args.replace:
@@ -73,7 +73,7 @@ def edit_cell(ctx: ToolContext, args: Edit) -> Data:
     return reports.outline(ctx, ctx.cell(cell.id)) | {"stale_cells": stale}
 
 
-async def move_cell(ctx: ToolContext, args: Move) -> Data:
+async def move_cell(ctx: ToolContext, args: MoveArguments) -> Data:
     """Move a cell. A cell sees only what the cells above it define."""
     ids = [cell.id for cell in ctx.session.notebook.cells if cell.id != args.cell_id]
     ids.insert(min(args.index, len(ids)), args.cell_id)
@@ -88,14 +88,14 @@ async def delete_cell(ctx: ToolContext, args: OnCell) -> Data:
     return {"deleted": args.cell_id, "was_needed_by": needed_by}
 
 
-async def set_tests(ctx: ToolContext, args: Tests) -> Data:
+async def set_tests(ctx: ToolContext, args: TestsArguments) -> Data:
     """Save a Python cell's tests. Their `cell` fixture has its variables, as `cell.total`."""
     await ctx.session.cells.set_tests(args.cell_id, _unmasked(args.source))
     ctx.on_write(args.cell_id, "tests")
     return {"cell_id": args.cell_id, "has_tests": bool(args.source.strip())}
 
 
-def agent_note(ctx: ToolContext, args: Note) -> Data:
+def agent_note(ctx: ToolContext, args: NoteArguments) -> Data:
     """Show a short message to those who are watching the notebook now. It is not saved."""
     note = AgentNotePayload(source=ctx.source, text=ctx.redactor.text(args.text))
     ctx.session.events.emit(Broadcast(note))

@@ -10,17 +10,17 @@ from strata.notebook.protocol.requests import CreateRequest, Name, PathText, Pyt
 from strata.server.routes import environment, lifecycle
 from strata.server.tools import reports
 from strata.server.tools.reading import overview
-from strata.server.tools.running import Waits, has_ended, unfinished
+from strata.server.tools.running import WithWait, unfinished, wait_until_done
 from strata.server.tools.tool import Arguments, Data, InSession, ToolContext
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError
 
 
-class Open(Arguments):
+class OpenArguments(Arguments):
     path: PathText = Field(description="The notebook's folder, as list_notebooks gives it")
 
 
-class Create(Arguments):
+class CreateArguments(Arguments):
     name: Name
     parent_path: PathText = "."
     python_version: PythonVersion | None = Field(default=None, description="Such as 3.12")
@@ -40,7 +40,7 @@ async def list_notebooks(ctx: ToolContext, args: Arguments) -> Data:
     return {"root": found.root, "notebooks": notebooks}
 
 
-async def open_notebook(ctx: ToolContext, args: Open) -> Data:
+async def open_notebook(ctx: ToolContext, args: OpenArguments) -> Data:
     """Open a notebook, or join the session that you have on it.
 
     Gives the session_id that the other tools take, and the cells.
@@ -52,20 +52,20 @@ async def open_notebook(ctx: ToolContext, args: Open) -> Data:
     ctx.request = replace(request, session_id=session.id)
     opening = session.tasks.start(session.open())  # It may have an environment to make.
     report: Data = {"session_id": session.id, "path": str(session.path)}
-    if await has_ended(opening, Waits(session_id=session.id)):
+    if await wait_until_done(opening, WithWait(session_id=session.id)):
         opening.result()
     else:
         report |= unfinished(ctx)
     return report | overview(ctx)
 
 
-async def create_notebook(ctx: ToolContext, args: Create) -> Data:
+async def create_notebook(ctx: ToolContext, args: CreateArguments) -> Data:
     """Create an empty notebook with an environment of its own, and open it."""
     created = await lifecycle.create(ctx.request, CreateRequest(**vars(args)))
-    return await open_notebook(ctx, Open(path=created.path))
+    return await open_notebook(ctx, OpenArguments(path=created.path))
 
 
-class OnPackage(Waits):
+class OnPackage(WithWait):
     package: Package = Field(description="Such as pandas, or to add one, pandas>=2")
 
 
@@ -90,7 +90,7 @@ async def remove_dependency(ctx: ToolContext, args: OnPackage) -> Data:
     return await _change(ctx, EnvironmentChange("remove", args.package), args)
 
 
-async def _change(ctx: ToolContext, change: EnvironmentChange, args: Waits) -> Data:
+async def _change(ctx: ToolContext, change: EnvironmentChange, args: WithWait) -> Data:
     environments = ctx.session.environment
     task = environments.start(change)
 
@@ -99,7 +99,7 @@ async def _change(ctx: ToolContext, change: EnvironmentChange, args: Waits) -> D
             await environments.cancel()
 
     ctx.cancellers.append(stop)
-    if not await has_ended(task, args):
+    if not await wait_until_done(task, args):
         return unfinished(ctx)
     report = reports.job(ctx, task.result())
     if report["status"] == "failed":

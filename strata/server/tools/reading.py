@@ -1,4 +1,4 @@
-"""Tools that only look."""
+"""Tools that change nothing."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from strata_kernel.common.variables import SHORTEST_SECRET
 
 
 class Redactor:
-    """It knows each value as it is and as Python or JSON quotes it, but not otherwise encoded."""
+    """A masker of secrets, as they are or as Python or JSON quotes them, but not encoded."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         values = {secret.strip() for secret in secrets}

@@ -13,16 +13,16 @@ from strata.server.tools.tool import Data, Picture, ToolContext
 
 PAGE_CHARACTERS = 8000
 
-_MOST_PICTURES = 4
+_MAX_PICTURES = 4
 _LARGEST_PICTURE = 5 * 10**6  # In base64; the providers refuse more.
 _PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _TEXT_TYPES = ("text/markdown", "text/plain", "text/html", "application/json")
 _LONGEST_ERROR = 2000
-_MOST_FAILED_TESTS = 20
+_MAX_FAILED_TESTS = 20
 
 
 def page(ctx: ToolContext, text: str, offset: int = 0, size: int = PAGE_CHARACTERS) -> Data:
-    """Secrets go first, or a cut would leave half of one that nothing could recognise."""
+    """One page of `text`. Secrets are masked first, or a cut could leave half of one showing."""
     text = ctx.redactor.text(text)
     part: Data = {"text": text[offset : offset + size]}
     if offset or len(text) > size:
@@ -33,7 +33,7 @@ def page(ctx: ToolContext, text: str, offset: int = 0, size: int = PAGE_CHARACTE
 
 
 def shortened(ctx: ToolContext, text: str, size: int = _LONGEST_ERROR) -> str:
-    """Its start and end, for text that has no pages."""
+    """The start and end of text that has no pages."""
     text = ctx.redactor.text(without_colours(text))
     if len(text) <= size:
         return text
@@ -71,9 +71,9 @@ def output(
     text = "".join(_pieces(result, pictures)) if result else ""
     report = page(ctx, overwritten(without_colours(text)), offset)
     if first_picture or not offset:
-        ctx.pictures += pictures[first_picture : first_picture + _MOST_PICTURES]
-        if first_picture + _MOST_PICTURES < len(pictures):
-            report["next_picture"] = first_picture + _MOST_PICTURES
+        ctx.pictures += pictures[first_picture : first_picture + _MAX_PICTURES]
+        if first_picture + _MAX_PICTURES < len(pictures):
+            report["next_picture"] = first_picture + _MAX_PICTURES
     return report
 
 
@@ -81,7 +81,7 @@ def tests(ctx: ToolContext, result: TestReport) -> Data:
     failed = [case for case in result.tests if case.outcome in ("failed", "error")]
     failures = [
         {"name": case.name, "message": shortened(ctx, case.message)}
-        for case in failed[:_MOST_FAILED_TESTS]
+        for case in failed[:_MAX_FAILED_TESTS]
     ]
     counts = result.model_dump(include={"passed", "failed", "errored", "skipped"})
     return counts | {"failures": failures}

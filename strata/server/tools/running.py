@@ -17,64 +17,64 @@ from strata.session.errors import SessionError
 from strata.session.repl import Repls
 from strata.session.runs import Results, Run
 
-_MOST_FAILURES = 20
+_MAX_FAILURES = 20
 
 
-class Waits(InSession):
+class WithWait(InSession):
     wait_seconds: float = Field(
         default=45, ge=0, le=3600, description="After this the call returns, and the work goes on"
     )
 
 
-class WaitsOnCell(Waits, OnCell):
+class WithWaitOnCell(WithWait, OnCell):
     pass
 
 
-class RunCell(WaitsOnCell):
+class RunCellArguments(WithWaitOnCell):
     mode: RunMode = Field(
         default="normal",
         description="rerun ignores its stored result; force runs it alone, on outdated inputs",
     )
 
 
-class RunNotebook(Waits):
+class RunNotebookArguments(WithWait):
     cells: Literal["all", "stale", "rerun"] = Field(
         default="all", description="all uses stored results, and rerun ignores them"
     )
 
 
-class Evaluate(OnCell):
+class EvaluateArguments(OnCell):
     code: Source = Field(description="Python statements; the last expression's value is given")
 
 
-async def run_cell(ctx: ToolContext, args: RunCell) -> Data:
+async def run_cell(ctx: ToolContext, args: RunCellArguments) -> Data:
     """Run a cell and the cells that it needs, and see its output."""
-    run = _own(ctx, ctx.session.runs.start_cell(args.cell_id, args.mode))
-    if not await has_ended(run.task, args):
+    run = _cancel_with(ctx, ctx.session.runs.start_cell(args.cell_id, args.mode))
+    if not await wait_until_done(run.task, args):
         return unfinished(ctx)
-    return _ended(ctx, run)
+    return _run_report(ctx, run)
 
 
-async def run_notebook(ctx: ToolContext, args: RunNotebook) -> Data:
+async def run_notebook(ctx: ToolContext, args: RunNotebookArguments) -> Data:
     """Run every cell, or those that are not ready. A failure skips only the cells that need it."""
     runs = ctx.session.runs
     run = runs.start_stale() if args.cells == "stale" else runs.start_all(args.cells == "rerun")
-    if not await has_ended(_own(ctx, run).task, args):
+    if not await wait_until_done(_cancel_with(ctx, run).task, args):
         return unfinished(ctx)
-    return _ended(ctx, run)
+    return _run_report(ctx, run)
 
 
-async def run_tests(ctx: ToolContext, args: WaitsOnCell) -> Data:
+async def run_tests(ctx: ToolContext, args: WithWaitOnCell) -> Data:
     """Run a cell's tests, and the cell first unless it is ready."""
     task = ctx.session.feature(CellTests).start(args.cell_id)
     if run := ctx.session.runs.current:
-        _own(ctx, run)
-    if not await has_ended(task, args):
+        _cancel_with(ctx, run)
+    if not await wait_until_done(task, args):
         return unfinished(ctx)
     return reports.tests(ctx, task.result())
 
 
-async def evaluate(ctx: ToolContext, args: Evaluate) -> Data:
+async def evaluate(ctx: ToolContext, args: EvaluateArguments) -> Data:
     """Run Python on a copy of a cell's inputs: the variables above it, and not its own.
 
     The notebook's values are not changed. What you define stays for your next call on that cell.
@@ -93,18 +93,18 @@ async def cancel_run(ctx: ToolContext, args: InSession) -> Data:
     return {"cancelled": await ctx.session.runs.cancel()}
 
 
-async def wait_for_run(ctx: ToolContext, args: Waits) -> Data:
+async def wait_for_run(ctx: ToolContext, args: WithWait) -> Data:
     """Wait for the run or the change of dependencies that is in progress."""
     session = ctx.session
     if run := session.runs.current:
-        return _ended(ctx, run) if await has_ended(run.task, args) else unfinished(ctx)
-    if (task := session.environment.task) and not await has_ended(task, args):
+        return _run_report(ctx, run) if await wait_until_done(run.task, args) else unfinished(ctx)
+    if (task := session.environment.task) and not await wait_until_done(task, args):
         return unfinished(ctx)
     job = task and reports.job(ctx, task.result())
     return {"finished": True, "not_ready": session.runs.not_ready()} | (job or {})
 
 
-async def has_ended(task: asyncio.Task[Any], args: Waits) -> bool:
+async def wait_until_done(task: asyncio.Task[Any], args: WithWait) -> bool:
     await asyncio.wait([task], timeout=args.wait_seconds)
     if task.cancelled():
         raise SessionError("the session was closed meanwhile")
@@ -117,7 +117,7 @@ def unfinished(ctx: ToolContext) -> Data:
     return {"finished": False, "advice": advice} | running
 
 
-def _own(ctx: ToolContext, run: Run) -> Run:
+def _cancel_with(ctx: ToolContext, run: Run) -> Run:
     runs = ctx.session.runs
 
     async def stop() -> None:
@@ -128,7 +128,7 @@ def _own(ctx: ToolContext, run: Run) -> Run:
     return run
 
 
-def _ended(ctx: ToolContext, run: Run) -> Data:
+def _run_report(ctx: ToolContext, run: Run) -> Data:
     results: Results = run.task.result()
     outcomes = {c: "cached" if each.cache_hit else each.outcome for c, each in results.items()}
     present = ctx.session.notebook.positions
@@ -138,7 +138,7 @@ def _ended(ctx: ToolContext, run: Run) -> Data:
         outcomes=dict(Counter(outcomes.values())),
         failures=[
             reports.status_report(ctx, ctx.cell(c))
-            for c in failed[:_MOST_FAILURES]
+            for c in failed[:_MAX_FAILURES]
             if c != run.target
         ],
     )

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 Data = dict[str, Any]
 
-_MOST_IDS_LISTED = 100
+_MAX_IDS_LISTED = 100
 _ADVICE = {
     ErrorCode.NOTEBOOK_BUSY: "Call wait_for_run, or cancel_run.",
     ErrorCode.CELL_BUSY: "Call wait_for_run, or cancel_run.",
@@ -38,6 +38,7 @@ _ADVICE = {
 }
 
 
+# These models have no docstrings, since pydantic would put them in the tools' schemas.
 class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
@@ -54,12 +55,14 @@ Offset = Annotated[int, Field(ge=0, description="The next_offset of the page bef
 
 
 class Picture(Struct, frozen=True):
+    """An image that goes to the model with a tool's result."""
+
     media_type: str
     base64: str
 
 
 class ToolContext(Struct, eq=False, dict=True):
-    """One use of a tool. `cancellers` end the work that it started, which otherwise outlives it."""
+    """The context of one tool call. `cancellers` stop the work that would outlive the call."""
 
     request: RouteRequest
     author: str
@@ -82,13 +85,16 @@ class ToolContext(Struct, eq=False, dict=True):
             return self.request.views.cell(self.session.document.find_cell(cell_id).id)
         except NotFound as error:
             ids = list(self.session.notebook.positions)
-            more = ", and more in get_notebook" * (len(ids) > _MOST_IDS_LISTED)
-            known = ", ".join(ids[:_MOST_IDS_LISTED]) + more
+            known = ", ".join(ids[:_MAX_IDS_LISTED])
+            if len(ids) > _MAX_IDS_LISTED:
+                known += ", and more in get_notebook"
             hint = f"The cells are: {known}" if ids else "The notebook has no cells"
             raise NotFound(f"{error}. {hint}") from None
 
 
 class ToolResult(Struct, frozen=True):
+    """What a tool returns to the model."""
+
     data: Data
 
     @property
@@ -103,7 +109,7 @@ class ToolResult(Struct, frozen=True):
 
 
 class NotebookTool(Struct, frozen=True, dict=True):
-    """`function` gives the name, the description and, by its annotation, the arguments."""
+    """An entry of the tool table. `function` gives its name, description and arguments."""
 
     function: Callable[[ToolContext, Any], Data | Awaitable[Data]]
     scope: Scope = Scope.EXECUTE  # Forgetting to classify must not open it up.
@@ -185,5 +191,5 @@ def refusal(ctx: ToolContext, error: Exception) -> ToolResult:
         data["source_hash"] = error.source_hash
     try:
         return ToolResult(ctx.redactor.data(data))
-    except SessionGone:  # It was refused before it reached any.
+    except SessionGone:  # The call was refused before it reached a session.
         return ToolResult(data)

@@ -1,1 +1,1 @@
-"""The data viewer. Only `finding` is light: the other modules import pyarrow and DuckDB."""
+"""The data viewer. Only `lookup` is light: the other modules import pyarrow and DuckDB."""

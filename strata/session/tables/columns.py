@@ -21,6 +21,8 @@ _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 class Column:
+    """One column of a table, with the forms of it that queries need, each made on first use."""
+
     def __init__(self, name: str, array: pa.Array) -> None:
         self.name, self.array = name, array
         kind = array.type

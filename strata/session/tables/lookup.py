@@ -42,12 +42,12 @@ Result = TypeVar("Result")
 
 
 async def in_thread(work: Callable[..., Result], *arguments: object) -> Result:
-    """Not in the loop's own threads, where slow queries would hold up saves and downloads."""
+    """Run in a pool of its own, so that slow queries do not hold up saves and downloads."""
     return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
 
 
 class _Stored(Struct, frozen=True):
-    """A variable, or else a displayed table, whose handle is its `id`."""
+    """A stored value: a variable, or else a displayed table whose handle is `id`."""
 
     id: str
     cell_id: str
@@ -56,11 +56,13 @@ class _Stored(Struct, frozen=True):
 
     @property
     def blob(self) -> str:
-        """Named after the value that it stands for, so that any session finds it."""
+        """The Arrow file's name. It follows from the value's, so that any session finds it."""
         return digest("table", _FORMAT, self.id)
 
 
 class TableLookup:
+    """A session's finder of stored tables, which keeps the last few open."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._open: dict[str, asyncio.Task[Table | None]] = {}  # The least recently used first.

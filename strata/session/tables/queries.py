@@ -68,7 +68,7 @@ class _Query:
 def matching(
     columns: Mapping[str, Column], rows: pa.Array, filters: Sequence[TableFilter], search: str
 ) -> pa.Array:
-    """Those of `rows`, the numbers of all, that pass every filter and contain the search text."""
+    """The row numbers in `rows` that pass every filter and contain the search text."""
     query = _Query()
     conditions = [
         condition
@@ -126,7 +126,7 @@ def _operand(column: Column, value: object) -> object:
 
 
 def _contains(query: _Query, column: Column, needle: str) -> str:
-    """Whatever the case."""
+    """A condition that the column's text contains `needle`, ignoring case."""
     spelled = column.spelling(needle.encode(errors="replace").decode().lower())
     if spelled is None:
         return "false"
@@ -147,7 +147,7 @@ def _joined(conditions: Sequence[str], word: str) -> str:
 
 
 class SortedRange(Struct, frozen=True):
-    """Positions in a key, as they are sorted from the place `first` on."""
+    """A part of a sorted order: the row positions from rank `first` onwards."""
 
     first: int
     positions: pa.Array
@@ -160,7 +160,11 @@ class SortedRange(Struct, frozen=True):
 
 
 def sorted_range(key: pa.Array, descending: bool, start: int, end: int) -> SortedRange:
-    """One that covers the places from `start` to `end`, in the order that `ordered` gives."""
+    """A part of `ordered`'s order that covers ranks `start` to `end`, without sorting the rest.
+
+    A sorted sample gives a row a little before the range and one a little after it. Only the rows
+    between those two are sorted.
+    """
     sample = pa.arange(0, len(key), _SAMPLE_STEP)
     sample = ordered(key.take(sample), sample, descending)
     # Four standard deviations of a row's place in the sample, and some for the very ends.
@@ -181,7 +185,7 @@ def sorted_range(key: pa.Array, descending: bool, start: int, end: int) -> Sorte
 
 
 def _before(key: pa.Array, descending: bool, position: int) -> pa.Array:
-    """Whether each row is sorted before the one at `position`. Those above it win ties."""
+    """Whether each row is sorted before the one at `position`. Earlier rows win ties."""
     bound, above, below = key[position], key[:position], key[position:]
     if not bound.is_valid:
         return pa.concat_arrays([pa.repeat(True, position), below.is_valid()])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import itertools
 import mmap
 import os
 import stat
@@ -13,19 +15,28 @@ from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
 
 from strata import system
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol.replies import ColumnSummary
 from strata.notebook.protocol.requests import TableViewQuery
-from strata.session.tables import exports, queries
-from strata.session.tables.columns import Column, cells_of
+from strata.session.tables import queries
+from strata.session.tables.columns import Column, cells_of, texts_of
 from strata.session.tables.queries import SortedRange, sorted_range
 from strata_kernel.previews import PACKED
 
 MAX_FILTERS = 100
 _KEPT_ROW_LISTS = 4
 _EXPORT_CELLS = 500_000
+# Spreadsheets skip leading blanks, and some take the full-width signs for the plain ones.
+_FORMULA = r"^([\t\r]|[\s\pZ\pC]*[-=+@\x{FF0D}\x{FF1D}\x{FF0B}\x{FF20}])"
+_WRITERS = {
+    "csv": pyarrow.csv.CSVWriter,
+    "parquet": pyarrow.parquet.ParquetWriter,
+    "arrow": pa.ipc.new_stream,
+}
 
 
 def read_table(notebook: Path, path: Path, mapped: bool) -> Table:
@@ -49,6 +60,8 @@ def warm_up() -> None:
 
 
 class Table:
+    """An Arrow table that can be paged, filtered, sorted, summarised and exported."""
+
     def __init__(self, table: pa.Table) -> None:
         self.total = table.num_rows
         self.columns = {
@@ -56,7 +69,7 @@ class Table:
             for name, data in zip(table.schema.names, table.columns, strict=True)
         }
         self._packed = {field.name for field in table.schema if PACKED in (field.metadata or ())}
-        self._kept: dict[Hashable, pa.Array] = {}  # The least recently used first.
+        self._row_cache: dict[Hashable, pa.Array] = {}  # The least recently used first.
         self._lock = Lock()
         self._last_search: tuple[str, str, pa.Array] = "", "", pa.nulls(0)
         self._last_range: tuple[Hashable, SortedRange] | None = None
@@ -87,7 +100,7 @@ class Table:
         if view and view.sort_by in self.columns:
             rows = self._all_rows if rows is None else rows
             rows = queries.ordered(self._sort_key(view), rows, view.sort_dir == "desc")
-        return exports.stream(fmt, self._batches(rows))
+        return _export_stream(fmt, self._batches(rows))
 
     def _batches(self, rows: pa.Array | None) -> Iterator[pa.RecordBatch]:
         """At least one, so that an empty export still has its columns."""
@@ -115,7 +128,7 @@ class Table:
         def find() -> pa.Array:
             columns, rows = self.columns, self._all_rows
             earlier_filters, earlier_search, found = self._last_search
-            # Whoever types a search narrows the one before it.
+            # A search that is being typed extends the last one, so only those rows can match.
             narrows = (
                 earlier_search and earlier_search in search and earlier_filters == repr(filters)
             )
@@ -126,14 +139,14 @@ class Table:
             self._last_search = repr(filters), search, found
             return found
 
-        return self._keep(_selection(view), find)
+        return self._cached_rows(_selection(view), find)
 
     def _sort_key(self, view: TableViewQuery) -> pa.Array:
         key, rows = self.columns[view.sort_by or ""].sort_key, self._matching(view)
         return key if rows is None else key.take(rows)
 
     def _sorted_range(self, view: TableViewQuery, start: int, end: int) -> SortedRange:
-        """The last one is kept, since the next page is most likely in it too."""
+        """The last range is kept, since the next page is most likely in it too."""
         order, last = (_selection(view), view.sort_by, view.sort_dir), self._last_range
         if last and last[0] == order and last[1].covers(start, end):
             return last[1]
@@ -141,14 +154,14 @@ class Table:
         self._last_range = order, found
         return found
 
-    def _keep(self, key: Hashable, find: Callable[[], pa.Array]) -> pa.Array:
-        rows = self._kept.get(key)
+    def _cached_rows(self, key: Hashable, find: Callable[[], pa.Array]) -> pa.Array:
+        rows = self._row_cache.get(key)
         rows = find() if rows is None else rows
         with self._lock:
-            self._kept.pop(key, None)
-            self._kept[key] = rows
-            for old in list(self._kept)[:-_KEPT_ROW_LISTS]:
-                del self._kept[old]
+            self._row_cache.pop(key, None)
+            self._row_cache[key] = rows
+            for old in list(self._row_cache)[:-_KEPT_ROW_LISTS]:
+                del self._row_cache[old]
         return rows
 
 
@@ -171,3 +184,57 @@ def _summary(column: Column) -> ColumnSummary:
         min=least,
         max=most,
     )
+
+
+def _export_stream(fmt: str, batches: Iterator[pa.RecordBatch]) -> IO[bytes]:
+    return io.BufferedReader(
+        _ChunkReader(_chunks(fmt, map(_for_csv, batches) if fmt == "csv" else batches))
+    )
+
+
+def _chunks(fmt: str, batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
+    first, sink = next(batches), io.BytesIO()
+    with _WRITERS[fmt](pa.PythonFile(sink, mode="w"), first.schema) as writer:
+        for batch in itertools.chain([first], batches):
+            writer.write_batch(batch)
+            yield sink.getvalue()
+            sink.seek(0)  # Arrow counts for itself how much it has written.
+            sink.truncate()
+    yield sink.getvalue()
+
+
+def _for_csv(batch: pa.RecordBatch) -> pa.RecordBatch:
+    names = _escape_formulas(pa.array(batch.schema.names, pa.large_string())).to_pylist()
+    return pa.record_batch([_csv_column(array) for array in batch.columns], names=names)
+
+
+def _csv_column(array: pa.Array) -> pa.Array:
+    column = Column("", array)
+    kind = column.type
+    if column.is_text:
+        return _escape_formulas(array.cast(kind))
+    if (column.has_order and not pa.types.is_duration(kind)) or pa.types.is_boolean(kind):
+        return column.values
+    return _escape_formulas(texts_of(array))
+
+
+def _escape_formulas(texts: pa.Array) -> pa.Array:
+    """An apostrophe goes before whatever a spreadsheet would take for a formula."""
+    return pc.replace_substring_regex(texts, _FORMULA, r"'\1", max_replacements=1)
+
+
+class _ChunkReader(io.RawIOBase):
+    """A file over an iterator of chunks, so an export is made only as fast as it is read."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        return size

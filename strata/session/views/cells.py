@@ -41,7 +41,7 @@ Key = tuple[Any, ...]
 
 
 class GraphView:
-    """Made again only when the DAG changes, which most edits leave alone."""
+    """The runner's DAG in the protocol's terms, with each cell's neighbours."""
 
     def __init__(self, dag: Dag) -> None:
         self.dag = dag
@@ -72,7 +72,9 @@ class GraphView:
         return DagView(**self.fields, variable_producer=producers, error=self.dag.error)
 
 
-class _Known(Struct):
+class _CachedOutline(Struct):
+    """A cached outline, and what it was made from."""
+
     key: Key
     outline: DagCell
     cell: Cell | None  # None if the outline depends on other cells.
@@ -81,10 +83,12 @@ class _Known(Struct):
 
 
 class CellViews:
+    """A cache of each cell's view and outline."""
+
     def __init__(self, session: Session, results: ResultViews) -> None:
         self._session = session
         self._results = results
-        self._outlines: dict[str, _Known] = {}
+        self._outlines: dict[str, _CachedOutline] = {}
         self._views: dict[str, tuple[Key, CellView]] = {}
         self._manifest = session.notebook.manifest
         self._shadows: tuple[Notebook | None, dict[str, list[str]]] = None, {}
@@ -95,9 +99,9 @@ class CellViews:
         cells, states = self._session.notebook.cells, self._session.runner.states()
         outlines = []
         for cell, state in zip(cells, states, strict=True):
-            known = None if cell.id in edited else self._outlines.get(cell.id)
-            if known and known.cell is cell and known.state is state and known.graph is graph:
-                outlines.append(known.outline)
+            cached = None if cell.id in edited else self._outlines.get(cell.id)
+            if cached and cached.cell is cell and cached.state is state and cached.graph is graph:
+                outlines.append(cached.outline)
             else:
                 outlines.append(self._outline(cell, state, graph))
         return outlines
@@ -119,12 +123,12 @@ class CellViews:
             state = session.runner.state(cell.id)
             outline, shadowed = self._outline(cell, state, graph), shadows.get(cell.id, [])
             key = (outline, cell, state, shadowed, env, tested := tests.last_result(cell, state))
-            known = self._views.get(cell.id)
-            changes_unseen = state.status == "running" or cell.language == "widget"
-            if known is None or changes_unseen or known[0] != key:
-                known = self._views[cell.id] = key, self._view(cell, state, outline, shadowed, env)
-                known[1].test_result = tested
-            views.append(known[1])
+            cached = self._views.get(cell.id)
+            is_uncacheable = state.status == "running" or cell.language == "widget"
+            if cached is None or is_uncacheable or cached[0] != key:
+                cached = self._views[cell.id] = key, self._view(cell, state, outline, shadowed, env)
+                cached[1].test_result = tested
+            views.append(cached[1])
         return views
 
     def _shadow_warnings(self) -> dict[str, list[str]]:
@@ -159,9 +163,9 @@ class CellViews:
             self._views = {key: each for key, each in self._views.items() if key in kept}
 
     def _outline(self, cell: Cell, state: CellState, graph: GraphView) -> DagCell:
-        notes = cell.annotations
+        declared = cell.annotations
         # These annotations' diagnostics depend on other cells.
-        is_relative = notes.after or notes.loop or notes.variant or notes.per_variant
+        is_relative = declared.after or declared.loop or declared.variant or declared.per_variant
         links, author = graph.links(cell.id), self._session.cells.updated_by(cell)
         key = (
             cell,
@@ -172,14 +176,14 @@ class CellViews:
             links,
             author,
         )
-        known = self._outlines.get(cell.id)
-        if known and not is_relative and known.key == key:
-            known.cell, known.state, known.graph = cell, state, graph
-            return known.outline
+        cached = self._outlines.get(cell.id)
+        if cached and not is_relative and cached.key == key:
+            cached.cell, cached.state, cached.graph = cell, state, graph
+            return cached.outline
         runner, notebook = self._session.runner, self._session.notebook
         diagnostics = cell_diagnostics(notebook, cell, lambda other: runner.state(other).defines)
         exports = [ModuleExport(name=name, kind=kind) for name, kind in state.exports.items()]
-        group, variant = notes.variant or (None, None)
+        group, variant = declared.variant or (None, None)
         outline = DagCell(
             id=cell.id,
             source_hash=cell.source_hash,
@@ -199,7 +203,9 @@ class CellViews:
             created_by=cell.entry.created_by,
             updated_by=author,
         )
-        self._outlines[cell.id] = _Known(key, outline, None if is_relative else cell, state, graph)
+        self._outlines[cell.id] = _CachedOutline(
+            key, outline, None if is_relative else cell, state, graph
+        )
         return outline
 
     def _view(
@@ -261,15 +267,15 @@ def widget_view(session: Session, cell: Cell) -> Widget | None:
 
 
 def annotations_view(cell: Cell) -> CellAnnotations:
-    notes = cell.annotations
-    variant = notes.variant
+    declared = cell.annotations
+    variant = declared.variant
     return CellAnnotations(
-        name=notes.name,
-        worker=notes.worker,
-        timeout=notes.timeout,
-        env=masked(notes.env),
-        mounts=list(notes.mounts),
-        loop=LoopAnnotation(**asdict(notes.loop)) if notes.loop else None,
+        name=declared.name,
+        worker=declared.worker,
+        timeout=declared.timeout,
+        env=masked(declared.env),
+        mounts=list(declared.mounts),
+        loop=LoopAnnotation(**asdict(declared.loop)) if declared.loop else None,
         variant=VariantAnnotation(group=variant[0], name=variant[1]) if variant else None,
-        app_hidden=notes.app_hidden,
+        app_hidden=declared.app_hidden,
     )

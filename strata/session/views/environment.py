@@ -17,6 +17,8 @@ Value = TypeVar("Value")
 
 
 class EnvironmentViews:
+    """The views of a session's environment, with a cache of its parsed project files."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._inputs = ""
@@ -24,11 +26,11 @@ class EnvironmentViews:
 
     def status(self) -> dict[str, Any]:
         """The fields of `EnvironmentStatus`."""
-        keeper = self._session.environment
+        manager = self._session.environment
         return {
             "environment": self._environment(),
-            "environment_job": keeper.job or next(iter(keeper.history), None),
-            "environment_job_history": keeper.history,
+            "environment_job": manager.job or next(iter(manager.history), None),
+            "environment_job_history": manager.history,
             "r_environment": REnvironment(),
         }
 
@@ -40,12 +42,12 @@ class EnvironmentViews:
         }
 
     def _environment(self) -> EnvironmentView:
-        keeper = self._session.environment
+        manager = self._session.environment
         if (inputs := sync_inputs(self._session.path)) != self._inputs:
             self._inputs, self._read = inputs, {}
         declared = len(self._project(dependencies.declared))
         lock = self._project(dependencies.lockfile_hash)
-        synced = next((job for job in keeper.history if job.status == "completed"), None)
+        synced = next((job for job in manager.history if job.status == "completed"), None)
         view = EnvironmentView(
             requested_python_version=self._project(dependencies.requested_python) or "",
             lockfile_hash=lock,
@@ -53,20 +55,20 @@ class EnvironmentViews:
             package_count=declared,
             declared_package_count=declared,
             resolved_package_count=len(self._project(dependencies.resolved)),
-            sync_error=keeper.problem,
+            sync_error=manager.problem,
             last_synced_at=synced.finished_at if synced else None,
             last_sync_duration_ms=synced.duration_ms if synced else None,
         )
-        if current := keeper.current:
+        if current := manager.current:
             view.python_version = view.runtime_python_version = current.python_version
             view.venv_python = str(current.python)
             view.interpreter_source = "path" if current.own else "venv"
             view.sync_state = "ready"
             if current.own:
                 view.sync_notice = "There is no pyproject.toml, so cells use the server's Python."
-        if keeper.job and (keeper.job.action == "sync" or not current):
+        if manager.job and (manager.job.action == "sync" or not current):
             view.sync_state = "pending"
-        elif keeper.problem:
+        elif manager.problem:
             view.sync_state = "fallback" if current else "failed"
         return view
 

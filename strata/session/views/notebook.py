@@ -28,7 +28,10 @@ from strata.session.views.results import OutputUrl, ResultViews, item_bytes
 
 
 class Views:
-    """Keep one for a session, since it caches. Methods named `_fields` are spliced into replies."""
+    """A session in the protocol's terms. Keep one for each session, since it caches.
+
+    The `..._fields` methods return keyword arguments for the replies that share them.
+    """
 
     def __init__(self, session: Session, output_url: OutputUrl | None = None) -> None:
         self._session = session
@@ -61,13 +64,13 @@ class Views:
         cells = self._cells.outlines(graph, edited)
         for index in map(notebook.positions.__getitem__, edited):
             cell = notebook.cells[index]
-            details: dict[str, Any] = {
+            details = {
                 "language": cell.language,
                 "annotations": annotations_view(cell),
+                "widget": widget_view(self._session, cell),
+                "source": cell.source if with_source else None,
             }
-            details["widget"] = widget_view(self._session, cell)
-            source = cell.source if with_source else None
-            cells[index] = cells[index].model_copy(update=details | {"source": source})
+            cells[index] = cells[index].model_copy(update=details)
         return DagUpdatePayload(**graph.fields, variant_groups=self.variant_groups(), cells=cells)
 
     def output_item(

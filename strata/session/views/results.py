@@ -51,6 +51,8 @@ ItemUrl = Callable[[str, str], str]
 
 
 class ResultViews:
+    """The payloads that describe cells' statuses and results."""
+
     def __init__(self, document: OpenDocument, runner: Runner, url: OutputUrl | None) -> None:
         self._document, self._runner, self._output_url = document, runner, url
 
@@ -222,7 +224,9 @@ def _artifact_uris(result: CellResult) -> dict[str, str]:
 
 
 def _method(result: CellResult) -> str:
-    return "error" if result.outcome != "ok" else "cached" if result.cache_hit else result.method
+    if result.outcome != "ok":
+        return "error"
+    return "cached" if result.cache_hit else result.method
 
 
 def _why_not(result: CellResult, results: dict[str, CellResult]) -> Failure:
@@ -303,7 +307,7 @@ def _text(item: Any) -> str:
 
 
 def described_value(description: object) -> Display | None:
-    """A cell can publish any bundle, so even our own item is checked."""
+    """The kernel's description of a value, validated since a cell can publish any bundle."""
     if isinstance(description, dict):
         with suppress(ValidationError):
             return Display(**{key: description[key] for key in _DESCRIBED if key in description})

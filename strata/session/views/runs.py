@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Literal
 
 from strata.notebook.files import artifact_uri
 from strata.notebook.protocol.replies import Iteration, IterationsReply
@@ -28,19 +29,15 @@ def estimate_ms(session: Session, cell_ids: Iterable[str]) -> int:
 def impact_preview(session: Session, views: Views, cell_id: str) -> ImpactPreviewPayload:
     runner, name = session.runner, views.results.cell_name
     plan = runner.plan(session.document.find_cell(cell_id).id)
-    upstream = [
-        UpstreamImpact(
-            cell_id=step,
-            cell_name=name(step),
-            reason="target"
-            if step == cell_id
-            else "stale"
-            if runner.state(step).result
-            else "missing",
-            estimated_ms=estimate_ms(session, [step]),
+    upstream = []
+    for step in plan:
+        reason: Literal["target", "stale", "missing"] = "target"
+        if step != cell_id:
+            reason = "stale" if runner.state(step).result else "missing"
+        ms = estimate_ms(session, [step])
+        upstream.append(
+            UpstreamImpact(cell_id=step, cell_name=name(step), reason=reason, estimated_ms=ms)
         )
-        for step in plan
-    ]
     return ImpactPreviewPayload(
         target_cell_id=cell_id,
         estimated_ms=estimate_ms(session, plan),

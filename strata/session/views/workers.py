@@ -15,7 +15,7 @@ from strata.session.session import Session
 
 
 async def probe_workers(session: Session, again: bool) -> None:
-    """Those not asked lately, or with `again` all of them."""
+    """Check the workers that were not checked lately, or with `again` all of them."""
     await session.feature(_health).check(session.notebook.manifest.workers, again)
 
 

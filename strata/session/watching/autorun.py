@@ -36,17 +36,20 @@ _LOCK = "autorun.lock"
 
 
 class Autorun:
-    """`has_unread_saves` says that a save has begun which the session has not read yet."""
+    """The scheduler of run-on-save for one session.
+
+    `has_unread_saves` tells whether a save has begun that the session has not read yet.
+    """
 
     def __init__(self, session: Session, has_unread_saves: Callable[[], bool]) -> None:
         self._session = session
         self._has_unread_saves = has_unread_saves
         self._forced = False
         self._since = time.time()
-        self._saved: set[str] = set()  # These run with their dependants,
-        self._maybe_stale: set[str] = set()  # and these if the saves leave them out of date.
+        self._saved: set[str] = set()  # These run, with their dependants.
+        self._maybe_stale: set[str] = set()  # These run if the saves left them out of date.
         self._failed: set[str] = set()  # These run if the saves make their failures out of date.
-        self._started: set[str] = set()  # Since the last save.
+        self._started: set[str] = set()  # Cells that have started since the last save.
         self._handled: dict[FileUse, str | None] = {}  # So that a change is run only once.
         self._is_due = False
         self._task: asyncio.Task[None] | None = None
@@ -57,7 +60,7 @@ class Autorun:
 
     @property
     def enabled(self) -> bool:
-        """Never in a shared server, where one user's edit would run as whoever else has it open."""
+        """Always false in service mode, where one user's edit would run as another user."""
         session = self._session
         return self._forced or (
             session.notebook.manifest.run_on_save and session.options.may_run_on_save
@@ -125,7 +128,7 @@ class Autorun:
             case SavedOutside(cell_ids) if self.enabled:
                 self._maybe_stale |= self._with_status("ready", "running")
                 self._failed |= self._with_status("error")
-                if not cell_ids:  # It may have raised the limit, which is no part of a result.
+                if not cell_ids:  # The save may have raised the timeout, which no cache key holds.
                     self._maybe_stale.update(filter(self._timed_out, self._failed))
                 self._schedule(cell_ids)
             case CellStarted(cell_id) if self._is_due:
@@ -220,7 +223,7 @@ class Autorun:
 
     @contextmanager
     def _lock(self, kind: int) -> Iterator[bool]:
-        """Whether this session may run a save that others on the folder have seen too."""
+        """Lock the folder, so only one session runs each save. Yields whether this one may."""
         with ExitStack() as stack:
             is_ours = True
             with suppress(OSError, NotebookError):  # Without locks, everyone runs it.

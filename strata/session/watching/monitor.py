@@ -1,7 +1,7 @@
-"""Says which paths may have changed. These are only hints: what did change is decided by content.
+"""Reports paths that may have changed. These are only hints: readers compare the contents.
 
-A process has one lookout, so any number of notebooks share one notifier and one thread. That
-thread polls, always, since a disk that sends no events does not say so.
+A process has one monitor, so any number of notebooks share one notifier and one thread. That
+thread always polls, since there is no way to tell that a file system sends no events.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _UNSEEN = object()
 
 
 class WatchTargets(Struct, frozen=True):
-    """Nothing is recursive, which is what keeps watches out of .venv and .strata."""
+    """The paths to watch. None is recursive, which keeps watches out of .venv and .strata."""
 
     folders: frozenset[str] = frozenset()  # Events come for these and their entries.
     polled: Sequence[str] = ()
@@ -37,7 +37,10 @@ class WatchTargets(Struct, frozen=True):
 
 
 class Watch(Struct, eq=False):
-    """`on_change` is called on `loop`. A path that is new in `targets` is reported once."""
+    """One client's subscription to the monitor.
+
+    `on_change` is called on `loop`. A path that is new in `targets` is reported once.
+    """
 
     on_change: Callable[[Collection[str]], None]
     loop: asyncio.AbstractEventLoop
@@ -65,7 +68,7 @@ class Watch(Struct, eq=False):
 
 
 class FileMonitor:
-    """It has a notifier and a thread only while it has watches."""
+    """The process's source of file changes. It runs only while it has watches."""
 
     def __init__(self) -> None:
         self._watches: tuple[Watch, ...] = ()  # Replaced, never changed: threads read it.
@@ -141,7 +144,7 @@ class FileMonitor:
             by_folder.setdefault(os.path.dirname(path), set()).add(path)
         for watch in self._watches:
             folders = watch.targets.folders
-            # A watch stays with the old folder, not with its name.
+            # The system's watch follows a moved folder, so its old name needs a new one.
             if replaced := folders.intersection(paths):
                 self._rearm_soon()
             watch.report(replaced.union(*(by_folder[each] for each in by_folder.keys() & folders)))

@@ -21,9 +21,10 @@ _JOIN_SECONDS = 1.5
 
 
 class Notifier(Protocol):
-    """Calls `on_change` with paths, and `on_armed` whenever events may have been missed.
+    """A source of the system's events for some folders.
 
-    Either may be called from any thread. Its own methods belong to the event loop.
+    It calls `on_change` with paths, and `on_armed` whenever events may have been missed, from any
+    thread. Its own methods belong to the event loop.
     """
 
     def set_paths(self, folders: Collection[str]) -> None:
@@ -37,7 +38,12 @@ def make_notifier(on_change: OnChange, on_armed: OnArmed) -> Notifier:
 
 
 class InotifyNotifier:
-    """It needs no thread and no idle wake-ups, and knows when a writer has closed its file."""
+    """The notifier for Linux, on inotify itself.
+
+    The benchmark row "Save a file until a client has it" (4 ms) needs this. At its shortest step,
+    `watchfiles.watch` is 0.2 to 0.8 ms later and takes over 2% of a core while idle, against 0.01%.
+    It also cannot tell when a writer has closed its file.
+    """
 
     def __init__(self, on_change: OnChange, on_armed: OnArmed) -> None:
         from inotify_simple import INotify, flags
@@ -99,7 +105,7 @@ class InotifyNotifier:
 
 
 class WatchfilesNotifier:
-    """Through its lower level, since `watch()` does not say when its watches are in place."""
+    """The notifier for other systems: a thread that runs `watchfiles.watch`."""
 
     def __init__(self, on_change: OnChange, on_armed: OnArmed) -> None:
         self._on_change, self._on_armed = on_change, on_armed

@@ -17,13 +17,16 @@ from strata_kernel.common.disk import MIRRORS, OUR_OWN, is_our_own
 
 PathRole = Literal["document", "environment", "data", "results"]
 
-_MOST_DATA_FOLDERS = 100  # With a watch each. The rest are only polled.
-_MOST_TREE_ENTRIES = 2000
+_MAX_DATA_FOLDERS = 100  # With a watch each. The rest are only polled.
+_MAX_TREE_ENTRIES = 2000
 _NOT_ENTERED = OUR_OWN | {".git"}
 
 
 class WatchedPaths:
-    """Making one looks at the disk, so it belongs in a thread. Data outside `root` is left out."""
+    """The paths to watch for one notebook. Data files outside `root` are left out.
+
+    Making one reads the disk, so do it in a thread.
+    """
 
     def __init__(
         self, notebook: Notebook, uses: Iterable[FileUse], index: Path, root: Path | None
@@ -42,7 +45,7 @@ class WatchedPaths:
         used = {(use.path, use.is_deep) for use in uses if _may_follow(use.path, top, root)}
         self._data = {path for path, _ in used}
         for path in {path for path, is_deep in used if is_deep}:
-            self._data.update(islice(_below(path), _MOST_TREE_ENTRIES))
+            self._data.update(islice(_below(path), _MAX_TREE_ENTRIES))
         data_folders = {
             path if os.path.isdir(path) else os.path.dirname(path) for path in self._data
         }
@@ -50,13 +53,13 @@ class WatchedPaths:
             data_folders, key=lambda folder: (not folder.startswith(top), len(folder), folder)
         )
         self.targets = WatchTargets(
-            frozenset({top, *folders, *nearest[:_MOST_DATA_FOLDERS]}),
+            frozenset({top, *folders, *nearest[:_MAX_DATA_FOLDERS]}),
             sorted(document | self._environment | self._results),
             sorted(self._data - document),
         )
 
     def roles_of(self, path: str) -> Iterator[PathRole]:
-        """None for swap files, backups and the like, unless a cell lists their folder."""
+        """Swap files, backups and the like have no role, unless a cell lists their folder."""
         folder, name = os.path.split(path)
         looks_like_cell = folder == self._cells and language_of(name) and name[0] not in ".#"
         if path in self._document or looks_like_cell:

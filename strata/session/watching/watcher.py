@@ -37,13 +37,13 @@ _LONGEST_GIT_SECONDS = 10.0
 _PROJECT_DEBOUNCE_SECONDS = 0.3
 _PATH_UPDATE_SECONDS = 0.25
 _EXPECT_RESULTS_SECONDS = 10.0
-# How many seconds after its last change each sign counts. A lock outlives a crash, and a rebase
-# that has stopped is waiting for the user's edits.
+# For how many seconds after its last change each marker means that git is busy. A lock outlives a
+# crash, and a rebase that has stopped is waiting for the user's edits.
 _GIT_MARKERS = {"index.lock": 5.0, "rebase-merge": 0.4, "rebase-apply": 0.4}
 
 
 class PathQueue:
-    """Paths that wait for one task's attention."""
+    """Changed paths that wait for one worker task."""
 
     def __init__(self) -> None:
         self.paths: set[str] = set()
@@ -69,13 +69,13 @@ class PathQueue:
 
 
 class SessionWatcher:
-    """A session's feature: `session.feature(Watcher)` starts it, and it ends with the session."""
+    """The feature that follows a session's files. `session.feature(SessionWatcher)` starts it."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self.autorun = Autorun(session, self._has_unread_saves)
         self._paths: WatchedPaths | None = None
-        self._paths_key: object = None  # What the territory was made from.
+        self._paths_key: object = None  # What `_paths` was made from.
         self._git = _git_folder(session.path)
         self._last_read: tuple[set[str], float] = (set(), 0.0)
         self._tried_inputs = sync_inputs(session.path)
@@ -139,7 +139,7 @@ class SessionWatcher:
         await asyncio.sleep(_PATH_UPDATE_SECONDS)
 
     async def _retry_while_broken(self, queue: PathQueue) -> None:
-        """The cure may be in a file that the last good state knows nothing of."""
+        """Poll a broken notebook, since the fix may be in a file that is not being watched."""
         queue.take()
         spent = 0.0
         while self._session.document.fault:
