@@ -20,11 +20,11 @@ from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from strata import system
-from strata.http_server.settings import Settings
 from strata.notebook.errors import NotebookError
+from strata.server.settings import Settings
 
 if TYPE_CHECKING:
-    from strata.http_server.context import ServerContext
+    from strata.server.context import ServerContext
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def start(work: Work | None = None, listen: bool = True, **given: Any) -> int:
 def run(settings: Settings, work: Work | None = None, listen: bool = True) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status."""
     gc.disable()  # Until all is loaded: looking for garbage in modules is a tenth of starting.
-    from strata.http_server.mcp.route import MISSING_SDK, has_sdk
+    from strata.server.mcp.route import MISSING_SDK, has_sdk
 
     if settings.mcp_enabled and not has_sdk():
         return _fail(MISSING_SDK)
@@ -80,7 +80,7 @@ def run(settings: Settings, work: Work | None = None, listen: bool = True) -> in
 
 
 async def _serve(settings: Settings, sockets: list[socket.socket], work: Work | None) -> None:
-    from strata.http_server.app import make_app
+    from strata.server.app import make_app
 
     stop = asyncio.Event()
     system.on_interrupt(stop.set, or_terminate=True)
