@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 _POLL_MS = 50
 _ENDED = "This works only while its cell is running."
 
-_one_at_a_time = threading.Lock()
+_ask_lock = threading.Lock()
 _numbers = itertools.count()
 
 
 class CellError(Exception):
-    """Fails the cell with this message and no traceback."""
+    """An error that fails the cell with its message and no traceback."""
 
     def _render_traceback_(self) -> list[str]:
         return [str(self)]
@@ -51,17 +51,17 @@ def ask(service: str, question: Any = None) -> Any:
     run, parent = state.run, current_request().message
     if run is None or service not in run.request.get("services", ()):
         raise CellError(_ENDED)
-    with _one_at_a_time:
+    with _ask_lock:
         number = next(_numbers)
         content = {"prompt": QUESTION + json.dumps([number, service, question]), "password": False}
         client = parent["header"]["session"].encode()
-        kernel.outlet.drain()
+        kernel.iopub.drain()
         kernel.session.send(kernel.stdin_socket, "input_request", content, parent, ident=client)
         while state.run is run:
             if not kernel.stdin_socket.poll(_POLL_MS):
                 continue
             text = kernel.session.recv(kernel.stdin_socket)[1]["content"]["value"]
-            if text.startswith(f"{QUESTION}[{number},"):  # Else it is for one that gave up.
+            if text.startswith(f"{QUESTION}[{number},"):  # Else its asker was interrupted.
                 _, answer, error = json.loads(text.removeprefix(QUESTION))
                 if error is not None:
                     raise CellError(error)

@@ -33,6 +33,8 @@ Description = dict[str, Any]
 
 
 class DescribingFormatter(DisplayFormatter):
+    """IPython's display formatter, which also adds a `VALUE_MIME` item to each bundle."""
+
     def format(self, obj: Any, include: Any = None, exclude: Any = None) -> Any:
         data, metadata = super().format(obj, include=include, exclude=exclude)
         if data and not include:
@@ -42,7 +44,7 @@ class DescribingFormatter(DisplayFormatter):
 
 
 def describe_variables(groups: Iterable[Group], namespace: Mapping[str, Any]) -> Description:
-    """The public variables that a cell stored. Nobody asked to see them, so none shows a secret."""
+    """Describe the public variables that a cell stored, but for any that would show a secret."""
     found = [
         (name, group)
         for group in groups
@@ -61,7 +63,7 @@ def describe_variables(groups: Iterable[Group], namespace: Mapping[str, Any]) ->
 
 
 def _shows_a_secret(name: str, preview: Any) -> bool:
-    """For those that the server was never told of, such as what a `.env` file has set."""
+    """Catches secrets that the server cannot redact, such as those that a `.env` file set."""
     if isinstance(preview, str) and is_secret_name(name):
         return True
     if not isinstance(preview, (str, list, dict)):
@@ -72,7 +74,7 @@ def _shows_a_secret(name: str, preview: Any) -> bool:
 
 
 def describe(value: Any, bundle: dict[str, Any], as_table: bool = True) -> Description:
-    """The wire's `content_type` and `preview` for a value, at a cost that ignores its size."""
+    """The wire's `content_type` and `preview` for a value, at a cost independent of its size."""
     kind = type(value)
     with suppress(Exception):
         if as_table and (table := _describe_table(value)):
@@ -86,16 +88,13 @@ def describe(value: Any, bundle: dict[str, Any], as_table: bool = True) -> Descr
     if issubclass(kind, (type, types.FunctionType)):
         word = "class" if issubclass(kind, type) else "function"
         return {"content_type": "module/cell", "preview": f"<{word} {value.__name__}>"}
+    content_type = "module/cell-instance"
     if kind.__module__ != "__main__":
+        content_type = "pickle/object"
         with suppress(NotJson):
             return {"content_type": "json/object", "preview": JsonPreview().of(value)}
-    return {
-        "content_type": "module/cell-instance"
-        if kind.__module__ == "__main__"
-        else "pickle/object",
-        "preview": f"<{kind.__name__} object>",
-        "type": kind.__name__,
-    }
+    name = kind.__name__
+    return {"content_type": content_type, "preview": f"<{name} object>", "type": name}
 
 
 def _describe_table(value: Any) -> Description | None:

@@ -1,4 +1,4 @@
-"""Packages that the server lends to a kernel whose environment lacks them.
+"""The server's copies of packages that a SQL cell needs and its environment lacks.
 
 They can be imported only while Strata's own code runs. Otherwise a cell could work in one kernel
 and fail in the next, and pandas would store text differently on finding pyarrow.
@@ -16,11 +16,12 @@ from types import ModuleType
 
 FOLDER = ".lent"  # In the overlay, with one folder for each package.
 
-_put_away: dict[str, ModuleType] = {}
+_hidden_modules: dict[str, ModuleType] = {}
 
 
 @contextlib.contextmanager
 def using_fallbacks(folders: Sequence[str]) -> Iterator[None]:
+    """Make the packages in `folders` importable, and take them out of `sys.modules` afterwards."""
     if not (folders := list(filter(os.path.isdir, folders))):  # A worker has none of them.
         yield
         return
@@ -29,22 +30,22 @@ def using_fallbacks(folders: Sequence[str]) -> Iterator[None]:
     for folder in folders:
         sys.path_importer_cache.pop(folder, None)
     sys.path.extend(folders)
-    offered = {name for folder in folders for name in _packages_in(folder)}
-    for name in [name for name in _put_away if name.partition(".")[0] in offered]:
-        sys.modules[name] = _put_away.pop(name)
+    packages = {name for folder in folders for name in _packages_in(folder)}
+    for name in [name for name in _hidden_modules if name.partition(".")[0] in packages]:
+        sys.modules[name] = _hidden_modules.pop(name)
     try:
         yield
     finally:
         sys.path[:] = [entry for entry in sys.path if entry not in folders]
-        lent = set(filter(_is_lent, offered))
+        to_hide = set(filter(_is_fallback, packages))
         if not has_pandas():
-            lent.discard("pyarrow")  # Results are Arrow tables then, so cells need it.
-        for name in [name for name in sys.modules if name.partition(".")[0] in lent]:
-            _put_away[name] = sys.modules.pop(name)
+            to_hide.discard("pyarrow")  # Results are Arrow tables then, so cells need it.
+        for name in [name for name in sys.modules if name.partition(".")[0] in to_hide]:
+            _hidden_modules[name] = sys.modules.pop(name)
 
 
 def prepare_for_arrow_tables() -> None:
-    """Let a new kernel load the Arrow tables that a lent pyarrow made."""
+    """Let a new kernel load the Arrow tables that a fallback pyarrow made."""
     if "pyarrow" not in sys.modules and not has_pandas():
         places = (os.path.join(entry, FOLDER, "pyarrow") for entry in sys.path if entry)
         if folders := list(filter(os.path.isdir, places)):
@@ -60,7 +61,7 @@ def _packages_in(folder: str) -> set[str]:
     return {entry.partition(".")[0] for entry in os.listdir(folder)}
 
 
-def _is_lent(name: str) -> bool:
+def _is_fallback(name: str) -> bool:
     module = sys.modules.get(name)
     places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
     return all(FOLDER in place.split(os.sep) for place in places if place) and any(places)

@@ -1,4 +1,4 @@
-"""Run by a notebook's interpreter after a sync, to leave a stamp and a `pip` in its environment.
+"""Run by a notebook's interpreter after a sync, to write a stamp and a `pip` in its environment.
 
 The server does not write these itself, as in service mode the folder and its links are a tenant's.
 """
@@ -41,8 +41,8 @@ def main(stamp: str, inputs: str, uv: str) -> None:
         if not os.path.exists(command := os.path.join(sysconfig.get_path("scripts"), name)):
             _write(command, _PIP_COMMAND, 0o755)
     abi = f"{sys.implementation.cache_tag}{sys.abiflags}"
-    facts = {"inputs": inputs, "python_version": version, "abi": abi}
-    _write(os.path.join(sys.prefix, stamp), json.dumps(facts))
+    stamp_content = {"inputs": inputs, "python_version": version, "abi": abi}
+    _write(os.path.join(sys.prefix, stamp), json.dumps(stamp_content))
 
 
 if __name__ == "__main__":

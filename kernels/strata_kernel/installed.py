@@ -22,7 +22,7 @@ def add_root(folder: str | None) -> None:
 
 
 def is_installed(path: str) -> bool:
-    """Whether an absolute path is in the standard library, a site folder, the overlay or here."""
+    """Whether an absolute path is in the standard library, a site folder, the overlay or Strata."""
     return path.startswith(_roots)
 
 
@@ -44,9 +44,9 @@ def cache_bytecode() -> None:
 
 @contextmanager
 def importing_without_gc() -> Iterator[None]:
-    """Spare what is imported from garbage collection, which would take a tenth of the time.
+    """Pause garbage collection, which takes a tenth of an import's time, and then freeze.
 
-    Only for a process that holds nothing of a notebook's yet, as none of it is ever collected.
+    Only for a process that holds nothing of a notebook's yet, as frozen objects are never freed.
     """
     threshold, *older = gc.get_threshold()
     gc.set_threshold(0)

@@ -1,14 +1,18 @@
-"""The script that the server runs in a notebook's interpreter to get kernels.
+"""The script that starts every kernel, under a supervisor.
 
-It becomes one kernel or, given a socket to take requests from, the parent that kernels fork from.
+`launcher.py OVERLAY SOCKET` runs in a notebook's interpreter, and reads its options from the
+socket. It becomes one kernel or, if `requests` names another socket, a fork server.
+
+`launcher.py --exec DIRECTORY SOCKET LOG COMMAND...` runs any other kernel's own command, with its
+standard error in the file LOG. SOCKET and LOG are file descriptors.
 """
 
 import os
 import sys
 
 
-def _make_importable(package_dir: str, overlay: str | None) -> None:
-    """Load this package by its location, as the folder around it may hold all of the server's."""
+def _import_package(package_dir: str) -> None:
+    """Load this package by its location, as its parent folder may hold the server's packages."""
     if sys.path[0] == os.path.realpath(package_dir):
         del sys.path[0]
     from importlib.util import module_from_spec, spec_from_file_location
@@ -17,40 +21,60 @@ def _make_importable(package_dir: str, overlay: str | None) -> None:
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = package = module_from_spec(spec)
     spec.loader.exec_module(package)
+
+
+def _run_kernel(overlay: str, descriptor: str) -> None:
     if overlay:
         sys.path.append(overlay)  # Last, so that the notebook's own versions win.
-
-
-def main() -> None:
-    _make_importable(os.path.dirname(__file__), sys.argv[1])
     from strata_kernel import installed
 
-    installed.add_root(sys.argv[1])
+    installed.add_root(overlay)
     installed.cache_bytecode()
 
     import json
     import socket
 
-    from strata_kernel.kernel import supervisor
+    from strata_kernel.kernel.supervisor import fork_under_supervisor
 
-    lifeline = socket.socket(fileno=int(sys.argv[2]))
-    with lifeline.makefile("rb", buffering=0) as reader:
-        order = json.loads(reader.readline())
+    server = socket.socket(fileno=int(descriptor))
+    with server.makefile("rb", buffering=0) as reader:
+        options = json.loads(reader.readline())
     del sys.argv[1:]
-    for name in order["unset"]:
+    for name in options["unset"]:
         del os.environ[name]
-    requests = socket.socket(fileno=order["requests"]) if order["requests"] else None
-    ward = supervisor.guard(lifeline, order["directory"], parent_of_kernels=requests)
+    requests = socket.socket(fileno=options["requests"]) if options["requests"] else None
+    supervisor = fork_under_supervisor(server, options["directory"], requests)
 
     from strata_kernel.kernel import forkserver, startup
 
-    kernel = startup.build_kernel(ward, order["directory"])
+    kernel = startup.build_kernel(supervisor, options["directory"])
     if requests:
-        lifeline.close()
+        server.close()
         forkserver.ForkServer(kernel, requests).serve()
     else:
-        startup.run_kernel(kernel, ward, order, order["modules"])
+        startup.run_kernel(kernel, options["directory"], options["key"], options["modules"])
+
+
+def _run_command(directory: str, descriptor: str, log: str, *command: str) -> None:
+    import socket
+
+    from strata_kernel import system
+    from strata_kernel.kernel.supervisor import fork_under_supervisor
+
+    fork_under_supervisor(socket.socket(fileno=int(descriptor)), directory)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Nobody drains the supervisor's pipes.
+    os.dup2(int(log), 2)
+    os.close(int(log))
+    try:
+        system.exec_command(command)
+    except OSError as error:
+        os.write(2, f"{command[0]}: {error.strerror}".encode(errors="replace"))
+        os._exit(127)
 
 
 if __name__ == "__main__":
-    main()
+    _import_package(os.path.dirname(__file__))
+    if sys.argv[1] == "--exec":
+        _run_command(*sys.argv[2:])
+    else:
+        _run_kernel(*sys.argv[1:])

@@ -12,6 +12,8 @@ import zmq
 from jupyter_client.jsonutil import json_clean, json_default
 from jupyter_client.session import DELIM, Session
 
+from strata_kernel import system
+
 Message = dict[str, Any]
 
 NUMBER = "strata_request"
@@ -37,7 +39,7 @@ _encode_strictly = json.JSONEncoder(
 
 def address(directory: str, channel: str) -> str:
     """Where a kernel listens, as a connection file with `ip` set to `directory/k` spells it."""
-    return f"ipc://{directory}/k-{PORTS[channel]}"
+    return f"{system.TRANSPORT}://{directory}/k-{PORTS[channel]}"
 
 
 def pack(value: Any) -> bytes:
@@ -45,7 +47,7 @@ def pack(value: Any) -> bytes:
 
 
 def pack_content(value: Any) -> bytes:
-    """Pack what may be shown to a user, leaving no NaN or lone surrogate for others to choke on."""
+    """Pack a message's content as strict JSON: clients reject NaN and lone surrogates."""
     try:
         text = _encode_strictly(value)
     except (TypeError, ValueError):

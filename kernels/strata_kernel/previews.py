@@ -1,4 +1,4 @@
-"""Values as short JSON. The server imports this too, so it needs no library."""
+"""Values as short JSON, and frames as flat tables. The server uses this too: import no library."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _LARGEST_EXACT_INTEGER = 2**53  # Beyond this it would show other digits.
 
 
 class NotJson(Exception):
-    pass
+    """The error for a value that has no JSON preview."""
 
 
 class JsonPreview:
-    """Copies the start of a JSON-like value, marking each cut with an ellipsis."""
+    """A size-limited copier of JSON-like values, which marks each cut with an ellipsis."""
 
     def __init__(self) -> None:
         self._items, self._characters = _PREVIEW_ITEMS, _PREVIEW_CHARACTERS
@@ -46,13 +46,13 @@ class JsonPreview:
         # The base classes' methods, as a subclass's might do anything.
         if issubclass(kind, (list, tuple)):
             items = (list if issubclass(kind, list) else tuple).__iter__(value)
-            return [self.of(item, depth + 1) for item in self._some(items, depth, "…")]
+            return [self.of(item, depth + 1) for item in self._limited(items, depth, "…")]
         if issubclass(kind, dict):
-            pairs = self._some(dict.items(value), depth, ("…", "…"))
+            pairs = self._limited(dict.items(value), depth, ("…", "…"))
             return {self._key(key): self.of(item, depth + 1) for key, item in pairs}
         raise NotJson
 
-    def _some(self, items: Iterable[Any], depth: int, ellipsis: Any) -> Iterable[Any]:
+    def _limited(self, items: Iterable[Any], depth: int, ellipsis: Any) -> Iterable[Any]:
         for item in items:
             if self._items <= 0 or depth >= _PREVIEW_DEPTH:
                 yield ellipsis
@@ -75,6 +75,7 @@ def _shorten(text: str, length: int) -> str:
 
 
 def is_a(value: Any, library: str, *classes: str) -> bool:
+    """Like `isinstance` with the named classes of `library`, but it never imports that."""
     module = sys.modules.get(library)  # Perhaps half imported, by another thread.
     return bool(module) and issubclass(type(value), tuple(getattr(module, c, ()) for c in classes))
 

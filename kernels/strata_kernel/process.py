@@ -1,4 +1,4 @@
-"""A kernel's process as whoever started it holds it: by the lifeline to its reaper."""
+"""Handles on a kernel's process, for the server or the relay that started it."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _LONGEST_REPORT = 1 << 16
 
 
 class KernelDied(Exception):
-    """A kernel ended, or never started. The message says how."""
+    """The error for a kernel that ended or never started. Its message says how."""
 
     code = "kernel_died"
 
 
 class Process(ABC):
-    """The life of a kernel, wherever it runs."""
+    """A handle on a kernel's process, wherever that runs. `death` says how it ended."""
 
     def __init__(self, directory: Path, key: str) -> None:
         self.directory, self.key = directory, key
@@ -38,7 +38,7 @@ class Process(ABC):
             self._callbacks.append(callback)
 
     async def ended(self, seconds: float) -> bool:
-        """Wait a while for it, and all that it started, to be gone."""
+        """Wait up to `seconds` for the kernel and its children to end, and say whether they did."""
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._ended.wait(), seconds)
         return self._ended.is_set()
@@ -55,7 +55,7 @@ class Process(ABC):
 
     @abstractmethod
     def abandon(self) -> None:
-        """Hang up, which ends the process, without waiting for that."""
+        """Disconnect, which ends the process, without waiting for that."""
 
     @abstractmethod
     def _request_shutdown(self) -> None: ...
@@ -69,21 +69,21 @@ class Process(ABC):
 
 
 class KernelProcess(Process):
-    """`strata_kernel.kernel.supervisor` describes the other end."""
+    """A local kernel, held by the socket to its supervisor (`strata_kernel.kernel.supervisor`)."""
 
-    def __init__(self, lifeline: socket.socket, directory: Path, key: str = "") -> None:
+    def __init__(self, supervisor: socket.socket, directory: Path, key: str = "") -> None:
         super().__init__(directory, key)
-        self.importing: str | None = None  # The module that it was last heard to be importing.
-        self._lifeline = lifeline
+        self.importing: str | None = None  # The module that it last reported importing.
+        self._supervisor = supervisor
         self._received = b""
-        self._facts: dict[str, Any] = {}
+        self._status: dict[str, Any] = {}
         self._started = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        lifeline.setblocking(False)
-        self._loop.add_reader(lifeline, self._read)
+        supervisor.setblocking(False)
+        self._loop.add_reader(supervisor, self._on_readable)
 
     async def started(self, seconds: float) -> None:
-        """Wait until it listens. Raises KernelDied."""
+        """Wait until the kernel listens. Raises KernelDied."""
         try:
             await asyncio.wait_for(self._started.wait(), seconds)
         except asyncio.TimeoutError:
@@ -97,45 +97,44 @@ class KernelProcess(Process):
 
     def interrupt(self, request: int) -> None:
         with suppress(OSError):
-            self._lifeline.send(b"%d\n" % request)
+            self._supervisor.send(b"%d\n" % request)
 
     def _request_shutdown(self) -> None:
         with suppress(OSError):
-            self._lifeline.shutdown(socket.SHUT_WR)
+            self._supervisor.shutdown(socket.SHUT_WR)
 
     def abandon(self) -> None:
         if self.death:
             return
-        self._loop.remove_reader(self._lifeline)
-        self._lifeline.close()
+        self._loop.remove_reader(self._supervisor)
+        self._supervisor.close()
         self._started.set()
-        self._died(_explain(self._facts.get("exit"), self._facts.get("output")))
+        self._died(_describe_exit(self._status.get("exit"), self._status.get("output")))
 
-    def _read(self) -> None:
+    def _on_readable(self) -> None:
         try:
-            data = self._lifeline.recv(_LONGEST_REPORT)
+            data = self._supervisor.recv(_LONGEST_REPORT)
             *lines, self._received = (self._received[-_LONGEST_REPORT:] + data).split(b"\n")
             for line in lines:
-                self._facts.update(json.loads(line))
+                self._status.update(json.loads(line))
         except BlockingIOError:
             return
         except (OSError, ValueError, TypeError):
             data = b""
-        self.importing = self._facts.get("importing")
-        if not data or "exit" in self._facts:
+        self.importing = self._status.get("importing")
+        if not data or "exit" in self._status:
             self.abandon()
-        elif "ready" in self._facts:
+        elif "ready" in self._status:
             self._started.set()
 
 
-def _explain(code: object, output: object) -> str:
+def _describe_exit(code: object, output: object) -> str:
     if not isinstance(code, int):
         message = "The kernel was killed by SIGKILL."
     elif code >= 0:
         message = f"The kernel exited with code {code}."
-    elif -code == signal.SIGKILL:
-        message = "The kernel was killed by SIGKILL, which may mean that memory ran out."
     else:
-        names = {each.value: each.name for each in signal.Signals}
-        message = f"The kernel was killed by {names.get(-code, f'signal {-code}')}."
+        name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
+        hint = ", which may mean that memory ran out" if name == "SIGKILL" else ""
+        message = f"The kernel was killed by {name}{hint}."
     return f"{message}\n{output}".strip() if output else message

@@ -1,4 +1,4 @@
-"""A prompt cell's share of the work: values as text for a model, and its reply as a value."""
+"""The kernel's part of a prompt cell: values as text for a model, and its reply as a value."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from IPython.display import Markdown, display
 
-from strata_kernel import cell_api
+from strata_kernel.cell_api import CellError, ask
 from strata_kernel.previews import flat_frame
 
 _ROWS = 20
@@ -18,14 +18,19 @@ _CHARACTERS = 8000  # About 2,000 tokens.
 
 
 def complete(slots: Sequence[tuple[str, str]]) -> Any:
-    """`slots` holds each one's variable, and its expression, which the server has vetted."""
+    """Fill the template's slots, each a variable and a vetted expression, and ask the model.
+
+    This function's module and name are part of every prompt cell's cache key.
+    """
     namespace = sys._getframe(1).f_globals
-    reply = cell_api.ask("prompt", [_fill(*slot, namespace) for slot in slots])
-    display(reply["value"] if reply["json"] else _Reply(reply["value"]))
+    reply = ask("prompt", [_fill(*slot, namespace) for slot in slots])
+    display(reply["value"] if reply["json"] else _MarkdownReply(reply["value"]))
     return reply["value"]
 
 
-class _Reply(Markdown):
+class _MarkdownReply(Markdown):
+    """A model's reply, shown as Markdown."""
+
     def __init__(self, text: str) -> None:
         super().__init__("")
         self.data = text  # Given to the constructor, a reply that is a path or URL would be loaded.
@@ -36,13 +41,11 @@ class _Reply(Markdown):
 
 def _fill(variable: str, expression: str, namespace: dict[str, Any]) -> str:
     if variable not in namespace:
-        raise cell_api.CellError(f"{{{{ {expression} }}}}: no cell above defines {variable}.")
+        raise CellError(f"{{{{ {expression} }}}}: no cell above defines {variable}.")
     try:
         text = render(eval(expression, namespace))
     except Exception as error:
-        raise cell_api.CellError(
-            f"{{{{ {expression} }}}}: {type(error).__name__}: {error}"
-        ) from None
+        raise CellError(f"{{{{ {expression} }}}}: {type(error).__name__}: {error}") from None
     if len(text) > _CHARACTERS:
         return f"{text[:_CHARACTERS]}\n[... cut at {_CHARACTERS:,} characters ...]"
     return text
@@ -51,7 +54,7 @@ def _fill(variable: str, expression: str, namespace: dict[str, Any]) -> str:
 def render(value: Any) -> str:
     if isinstance(value, (dict, list)):
         try:
-            pieces = json.JSONEncoder(ensure_ascii=False, default=_plain).iterencode(value)
+            pieces = json.JSONEncoder(ensure_ascii=False, default=_to_json).iterencode(value)
             return "".join(itertools.islice(pieces, _CHARACTERS + 1))
         except (TypeError, ValueError):  # Keys that JSON does not have, or a cycle.
             return str(value)
@@ -68,7 +71,7 @@ def render(value: Any) -> str:
     return str(value)
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if type(value).__module__ == "numpy":
         return value.tolist()
     return sorted(value, key=repr) if isinstance(value, (set, frozenset)) else render(value)

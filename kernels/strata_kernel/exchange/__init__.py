@@ -1,4 +1,4 @@
 """Values that pass between Python cells and kernels that are not ours."""
 
 OFFER = "strata_offer"
-"""The type of the message that carries one, or says why it cannot go."""
+"""The type of the message that carries one value, or says why it cannot be sent."""

@@ -44,16 +44,16 @@ def _items(vector: Vector) -> list[Any]:
     else:
         items = [None if number == rds.NA_INTEGER else number for number in vector.data]
     levels, zone = vector.get("levels"), _zone(vector) if "POSIXct" in classes else None
-    start = datetime(1970, 1, 1, tzinfo=zone and timezone.utc)
+    start = datetime(1970, 1, 1, tzinfo=timezone.utc if zone else None)
 
-    def moment(seconds: float) -> datetime:
+    def to_datetime(seconds: float) -> datetime:
         found = start + timedelta(seconds=seconds)
         return found.astimezone(zone) if zone else found
 
     readers: dict[str, Any] = {
         "factor": lambda code: levels[code - 1],
         "Date": lambda days: EPOCH + timedelta(days=days),
-        "POSIXct": moment,
+        "POSIXct": to_datetime,
         "difftime": lambda seconds: timedelta(seconds=seconds),
     }
     read = next(filter(None, map(readers.get, classes)), bool if kind == LOGICAL else None)

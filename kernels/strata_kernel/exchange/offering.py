@@ -1,4 +1,7 @@
-"""What the server has a Python kernel do with values for, or from, another kernel."""
+"""A Python kernel's part in sending values to another kernel, and in loading values from one.
+
+Stored pickles name `from_guest` and `_Unavailable`, so both stay here under those names.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from strata_kernel.exchange.to_r import to_r
 
 
 def offer(form: str, names: Sequence[str]) -> None:
+    """Publish each variable in an `OFFER` message, encoded for R or as a pickle."""
     from IPython import get_ipython
 
     shell = get_ipython()
@@ -17,13 +21,13 @@ def offer(form: str, names: Sequence[str]) -> None:
         try:
             content = (to_r if form == "r" else pickles.dumps)(shell.user_ns[name])
         except Exception as error:  # Pickling runs the value's own code.
-            shell.kernel.outlet.publish(OFFER, {"name": name, "why": str(error)[:500]})
+            shell.kernel.iopub.publish(OFFER, {"name": name, "why": str(error)[:500]})
         else:
-            shell.kernel.outlet.publish(OFFER, {"name": name}, None, [content])
+            shell.kernel.iopub.publish(OFFER, {"name": name}, None, [content])
 
 
 def from_guest(content: bytes) -> Any:
-    """Never fails, since that would have the cell run again in somebody else's kernel."""
+    """Load a running kernel's pickle. An error would make its cell run again, so none is raised."""
     try:
         return pickles.loads(content)
     except Exception as error:
@@ -31,6 +35,8 @@ def from_guest(content: bytes) -> Any:
 
 
 class _Unavailable:
+    """A placeholder for a value that could not be loaded. Any use of it raises."""
+
     def __init__(self, why: str) -> None:
         self._why = why
 

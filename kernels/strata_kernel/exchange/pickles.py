@@ -17,14 +17,18 @@ _received = bytearray()
 loads = pickle.loads
 
 
-class _Bounded(io.BytesIO):
+class _BoundedBuffer(io.BytesIO):
+    """A buffer that refuses to grow past `LARGEST_BYTES`."""
+
     def write(self, content: Any) -> int:
         if self.tell() + memoryview(content).nbytes > LARGEST_BYTES:
             raise ValueError(f"it is over {LARGEST_BYTES >> 20} MiB")
         return super().write(content)
 
 
-class _Pickler(pickle.Pickler):
+class _PortablePickler(pickle.Pickler):
+    """A pickler that sends modules by name, and refuses code that a cell defined."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):
             return importlib.import_module, (value.__name__,)
@@ -35,13 +39,13 @@ class _Pickler(pickle.Pickler):
 
 
 def dumps(value: Any) -> bytes:
-    file = _Bounded()
-    _Pickler(file, protocol=5).dump(value)
+    file = _BoundedBuffer()
+    _PortablePickler(file, protocol=5).dump(value)
     return file.getvalue()
 
 
 def copy(namespace: dict[str, Any], name: str) -> str:
-    """Its pickle in base64, after "m" if it is mutable or else "i". Empty if it cannot go."""
+    """A variable's pickle in base64, after "m" (mutable) or "i". Empty if it will not pickle."""
     try:
         value = namespace[name]
         kind = "i" if isinstance(value, _IMMUTABLE) else "m"
@@ -56,7 +60,7 @@ def receive(start: int, part: str) -> str:
 
 
 def bind(namespace: dict[str, Any], name: str) -> str:
-    """Give a name to what was received, or say why not."""
+    """Load the received pickle into a variable. Returns the error, or else an empty string."""
     try:
         namespace[name] = loads(_received)
     except Exception as error:

@@ -18,12 +18,12 @@ _IS_OBJECT, _HAS_ATTRIBUTES, _HAS_TAG = 1 << 8, 1 << 9, 1 << 10
 _LATIN_1, _UTF_8 = 4 << 12, 8 << 12
 _TYPE_CODES = {LOGICAL: "i", INTEGER: "i", DOUBLE: "d"}
 _HEADER = b"X\n" + struct.pack(">3i", 2, 0x040000, 0x020300)
-_ONE, _TWO = struct.Struct(">i"), struct.Struct(">2i")
+_INT, _TWO_INTS = struct.Struct(">i"), struct.Struct(">2i")
 
 
 @dataclass
 class Vector:
-    """`data` is an array of numbers, bytes, or a list of strings and Nones or of vectors."""
+    """An R value. `data` is an array, bytes, a list of strings and Nones, or a list of vectors."""
 
     kind: int
     data: Any = ()
@@ -56,34 +56,36 @@ def dumps(vector: Vector) -> bytes:
 def _write(vector: Vector, parts: list[bytes]) -> None:
     kind, data, attributes = vector.kind, vector.data, vector.attributes
     if kind == NULL:
-        parts.append(_ONE.pack(NULL))
+        parts.append(_INT.pack(NULL))
         return
-    flags = kind | _HAS_ATTRIBUTES * bool(attributes) | _IS_OBJECT * ("class" in attributes)
-    parts.append(_TWO.pack(flags, len(data)))
+    flags = kind | _HAS_ATTRIBUTES if attributes else kind
+    if "class" in attributes:
+        flags |= _IS_OBJECT
+    parts.append(_TWO_INTS.pack(flags, len(data)))
     if kind == TEXT:
         parts += map(_string, data)
     elif kind == LIST:
         for item in data:
             _write(item, parts)
     else:
-        parts.append(data if kind == RAW else _swapped(data[:]).tobytes())
+        parts.append(data if kind == RAW else _swap_big_endian(data[:]).tobytes())
     for name, value in attributes.items():
-        parts += (_TWO.pack(_PAIR | _HAS_TAG, _SYMBOL), _string(name))
+        parts += (_TWO_INTS.pack(_PAIR | _HAS_TAG, _SYMBOL), _string(name))
         _write(value, parts)
     if attributes:
-        parts.append(_ONE.pack(NULL))
+        parts.append(_INT.pack(NULL))
 
 
 def _string(value: str | None) -> bytes:
     if value is None:
-        return _TWO.pack(_STRING, -1)
+        return _TWO_INTS.pack(_STRING, -1)
     if "\0" in value:
         raise ValueError("R's strings cannot hold a null character")
     content = value.encode(errors="replace")
-    return _TWO.pack(_STRING | _UTF_8, len(content)) + content
+    return _TWO_INTS.pack(_STRING | _UTF_8, len(content)) + content
 
 
-def _swapped(values: Any) -> Any:
+def _swap_big_endian(values: Any) -> Any:
     if sys.byteorder == "little":
         values.byteswap()
     return values
@@ -92,14 +94,16 @@ def _swapped(values: Any) -> Any:
 def loads(content: bytes) -> Vector:
     """Raises ValueError."""
     try:
-        return _Reader(content).vector()
+        return _RdsReader(content).vector()
     except (struct.error, IndexError, RecursionError) as error:
         raise ValueError("R's value is damaged") from error
 
 
-class _Reader:
+class _RdsReader:
+    """A parser of one serialized R value."""
+
     def __init__(self, content: bytes) -> None:
-        self._content, self._at = content, len(_HEADER)
+        self._content, self._offset = content, len(_HEADER)
         self._symbols: list[str] = []
 
     def vector(self) -> Vector:
@@ -122,7 +126,7 @@ class _Reader:
             raise ValueError(f"R's type {kind} has no Python form")
         values = array(_TYPE_CODES[kind])
         values.frombytes(self._take(length * values.itemsize))
-        return _swapped(values)
+        return _swap_big_endian(values)
 
     def _symbol(self) -> str:
         if (flags := self._integer()) & 0xFF == _REFERENCE:
@@ -131,14 +135,14 @@ class _Reader:
         return self._symbols[-1]
 
     def _string(self) -> str | None:
-        flags, length = _TWO.unpack_from(self._content, self._at)
-        self._at += _TWO.size
+        flags, length = _TWO_INTS.unpack_from(self._content, self._offset)
+        self._offset += _TWO_INTS.size
         encoding = "latin-1" if flags & _LATIN_1 else "utf-8"
         return None if length < 0 else self._take(length).decode(encoding, "replace")
 
     def _integer(self) -> int:
-        return _ONE.unpack(self._take(_ONE.size))[0]
+        return _INT.unpack(self._take(_INT.size))[0]
 
     def _take(self, size: int) -> bytes:
-        self._at += size
-        return self._content[self._at - size : self._at]
+        self._offset += size
+        return self._content[self._offset - size : self._offset]

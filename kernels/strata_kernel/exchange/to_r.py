@@ -19,7 +19,7 @@ _LARGEST_EXACT = 2**53
 
 
 def to_r(value: Any) -> bytes:
-    """Raises ValueError, which says why not."""
+    """Serialize a value for R. Raises ValueError, with the reason, if R has no form for it."""
     try:
         return rds.dumps(_convert(value))
     except RecursionError:
@@ -27,7 +27,7 @@ def to_r(value: Any) -> bytes:
 
 
 def _convert(value: Any) -> Vector:
-    value = _plain(value)
+    value = _to_builtin(value)
     library, kind = type(value).__module__.partition(".")[0], type(value).__name__
     pandas, numpy = sys.modules.get("pandas"), sys.modules.get("numpy")
     if value is None:
@@ -60,7 +60,7 @@ def _convert(value: Any) -> Vector:
     raise ValueError(f"R has nothing like a {kind}")
 
 
-def _plain(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     if type(value) in (str, float, int):
         return value
     if isinstance(value, os.PathLike):
@@ -75,36 +75,36 @@ def _plain(value: Any) -> Any:
 
 def _column(items: Sequence[Any]) -> Vector:
     """A vector if the items are of one simple type, and else a list."""
-    items = list(map(_plain, items))
+    items = list(map(_to_builtin, items))
     return (_atomic(items) if items else None) or Vector(LIST, list(map(_convert, items)))
 
 
 def _atomic(items: list[Any]) -> Vector | None:
     kinds = set(map(type, items)) - {type(None)}
 
-    def are(*bases: type) -> bool:
+    def all_are(*bases: type) -> bool:
         return all(issubclass(kind, bases) for kind in kinds)
 
     def doubles(number: Any) -> Vector:
         return numbers(DOUBLE, (rds.NA_DOUBLE if x is None else number(x) for x in items))
 
-    if are(bool):
+    if all_are(bool):
         return numbers(LOGICAL, (rds.NA_INTEGER if x is None else x for x in items))
-    if are(str):
+    if all_are(str):
         return text(items)
-    if are(int, float) and bool not in kinds:
+    if all_are(int, float) and bool not in kinds:
         largest = max((abs(x) for x in items if isinstance(x, int)), default=0)
         _check_exact(largest)
-        if are(int) and largest < -rds.NA_INTEGER:
+        if all_are(int) and largest < -rds.NA_INTEGER:
             return numbers(INTEGER, (rds.NA_INTEGER if x is None else x for x in items))
         return doubles(float)
-    if are(datetime):
+    if all_are(datetime):
         zone = next(x for x in items if x is not None).tzinfo
         seconds = doubles(lambda x: (x if x.tzinfo else x.replace(tzinfo=timezone.utc)).timestamp())
         return _as_times(seconds, zone)
     if kinds == {date}:
-        return _classed(doubles(lambda x: (x - EPOCH).days), "Date")
-    return _as_durations(doubles(timedelta.total_seconds)) if are(timedelta) else None
+        return _with_class(doubles(lambda x: (x - EPOCH).days), "Date")
+    return _as_durations(doubles(timedelta.total_seconds)) if all_are(timedelta) else None
 
 
 def _check_exact(largest: int) -> None:
@@ -138,7 +138,8 @@ def _series(series: Any) -> Vector:
         codes = numpy.where(absent, rds.NA_INTEGER, series.cat.codes.to_numpy("i4") + 1)
         vector = numbers(INTEGER, codes.astype("i4").tobytes())
         vector.attributes["levels"] = text(map(str, dtype.categories))
-        return _classed(vector, *["ordered"] * bool(dtype.ordered), "factor")
+        classes = ("ordered", "factor") if dtype.ordered else ("factor",)
+        return _with_class(vector, *classes)
     if dtype.kind == "M" and not isinstance(dtype, pandas.ArrowDtype):
         zone = series.dt.tz
         naive = series.dt.tz_convert(None) if zone else series
@@ -170,20 +171,20 @@ def _pandas_frame(frame: Any) -> Vector:
 def _frame(columns: dict[str, Vector], rows: int, labels: Vector | None = None) -> Vector:
     labels = labels or numbers(INTEGER, (rds.NA_INTEGER, -rows) if rows else ())
     attributes = {"names": text(columns), "row.names": labels}
-    return _classed(Vector(LIST, list(columns.values()), attributes), "data.frame")
+    return _with_class(Vector(LIST, list(columns.values()), attributes), "data.frame")
 
 
 def _as_times(seconds: Vector, zone: Any) -> Vector:
     name = getattr(zone, "key", None) or getattr(zone, "zone", None) or "UTC"
     seconds.attributes["tzone"] = text([name if zone else NAIVE])
-    return _classed(seconds, "POSIXct", "POSIXt")
+    return _with_class(seconds, "POSIXct", "POSIXt")
 
 
 def _as_durations(seconds: Vector) -> Vector:
     seconds.attributes["units"] = text(["secs"])
-    return _classed(seconds, "difftime")
+    return _with_class(seconds, "difftime")
 
 
-def _classed(vector: Vector, *classes: str) -> Vector:
+def _with_class(vector: Vector, *classes: str) -> Vector:
     vector.attributes["class"] = text(classes)
     return vector

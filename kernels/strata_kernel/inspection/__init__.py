@@ -22,6 +22,7 @@ def call_code(function: str, arguments: dict[str, Any], tools: str | None) -> st
 
 
 def serve(request: str) -> None:
+    """Make the call that `call_code` encoded. `tools` is a folder of packages that it needs."""
     function, arguments, tools = json.loads(request)
     if tools and tools not in sys.path:
         from strata_kernel import installed
@@ -45,7 +46,7 @@ def shell() -> Any:
 
 
 def prepare_for_help() -> None:
-    """Jedi fails on functions whose file has a relative name, as cells' files do."""
+    """Make source paths absolute: Jedi fails on relative ones, which cells' files have."""
 
     def absolute_source_file(value: Any) -> str | None:
         file = _source_file(value)
@@ -55,7 +56,7 @@ def prepare_for_help() -> None:
 
 
 def result_type() -> str:
-    """Of the request before this one."""
+    """The type of the previous request's result."""
     return type(shell().last_execution_result.result).__name__
 
 

@@ -52,7 +52,7 @@ def as_arrow(value: Any) -> pa.Table | None:
         names, columns = value.schema.names, [_from_arrow(column) for column in value.columns]
     else:
         return None
-    packed = list(map(_packed, columns))
+    packed = list(map(_dictionary_encoded, columns))
     fields = [
         pa.field(name, new.type, metadata=None if new is old else {PACKED: ""})
         for name, old, new in zip(distinct_names(names), columns, packed, strict=True)
@@ -60,7 +60,7 @@ def as_arrow(value: Any) -> pa.Table | None:
     return pa.table(packed, schema=pa.schema(fields))
 
 
-def _packed(column: pa.Array) -> pa.Array:
+def _dictionary_encoded(column: pa.Array) -> pa.Array:
     """Long text with few values is sorted and searched several times faster as a dictionary."""
     if column.type != pa.large_string() or len(column) < 10 * _SAMPLE_ROWS:
         return column
@@ -95,18 +95,18 @@ def _from_objects(series: Any) -> pa.Array:
     array = _standard(pa.array(values))
     # Arrow would fill in the keys that a dict lacks, and move times into one zone.
     back = array.to_pylist()
-    is_same = back == values and (
-        kind == "mixed-integer-float" or list(map(table_text, back)) == [*map(table_text, values)]
-    )
+    is_same = back == values
+    if is_same and kind != "mixed-integer-float":
+        is_same = list(map(table_text, back)) == list(map(table_text, values))
     return array if is_same else _as_text(values)
 
 
 def _from_polars(series: Any) -> pa.Array:
     if str(series.dtype) in ("Int128", "UInt128"):
         return pa.array([None if n is None else Decimal(n) for n in series], pa.decimal256(39))
-    if str(series.dtype) != "Object":  # Whose Arrow form is a pointer.
+    if str(series.dtype) != "Object":  # An Object column's Arrow form is pointers.
         with suppress(Exception):
-            return _standard(pa.chunked_array(series))  # `to_arrow` may not have seen our pyarrow.
+            return _standard(pa.chunked_array(series))  # `to_arrow` can miss a fallback pyarrow.
     return _as_text(series.to_list())
 
 

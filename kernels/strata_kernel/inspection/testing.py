@@ -22,12 +22,12 @@ _ENDED_NORMALLY = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
 
 
 def run(folder: str, file: str, unavailable: list[str], plugins: bool) -> dict[str, Any]:
-    """Each test is answered as it starts and as it ends. `file` is relative to `folder`."""
+    """Run pytest, and report each test as it starts and ends. `file` is relative to `folder`."""
     sys.dont_write_bytecode = True
     os.environ.pop("PYTEST_ADDOPTS", None)
     if not plugins:
         os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    plugin, printed = _Plugin(_cell(unavailable), Path(folder, file)), io.StringIO()
+    plugin, printed = _Plugin(_cell_fixture(unavailable), Path(folder, file)), io.StringIO()
     options = ["-c", os.devnull, "--rootdir=.", "--confcutdir=.", "--import-mode=importlib"]
     options += ["-q", "--capture=sys", "--color=no", "--tb=short"]
     options += ["-p", "no:cacheprovider", "-p", "no:faulthandler"]
@@ -43,11 +43,13 @@ def run(folder: str, file: str, unavailable: list[str], plugins: bool) -> dict[s
         return {"problem": "pytest found no tests. Their names must start with test_."}
     if code in _ENDED_NORMALLY or plugin.file_reported:
         return {}
-    return {"problem": _cut(printed.getvalue().strip())}
+    return {"problem": _truncate(printed.getvalue().strip())}
 
 
-def _cell(unavailable: Collection[str]) -> Any:
+def _cell_fixture(unavailable: Collection[str]) -> Any:
     class Cell:
+        """The `cell` fixture, whose attributes are the cell's variables."""
+
         def __getattr__(self, name: str) -> Any:
             __tracebackhide__ = True
             if name in unavailable:
@@ -66,6 +68,8 @@ def _cell(unavailable: Collection[str]) -> Any:
 
 
 class _Plugin:
+    """The pytest plugin that provides the `cell` fixture and reports results to the server."""
+
     def __init__(self, cell: Any, file: Path) -> None:
         self._cell, self._file, self._working_dir = cell, file, os.getcwd()
         self._reports: list[pytest.TestReport] = []
@@ -82,7 +86,7 @@ class _Plugin:
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        """pytest's own finder misses a file with a dot in its name, and so explains no assert."""
+        """pytest's own finder misses a file with a dot in its name, so asserts go unexplained."""
         if name.rpartition(".")[2] != self._file.stem.replace(".", "_"):
             return None
         return spec_from_file_location(name, self._file, loader=self._loader)
@@ -106,7 +110,7 @@ class _Plugin:
         outcome = "skipped" if skipped else "passed"
         if failed:
             outcome = "failed" if failed[0].when == "call" else "error"
-        message = _cut("\n".join(map(_message, failed or skipped)))
+        message = _truncate("\n".join(map(_message, failed or skipped)))
         answer({"nodeid": nodeid, "outcome": outcome, "message": message})
 
 
@@ -116,9 +120,9 @@ def _message(report: pytest.TestReport | pytest.CollectReport) -> str:
             return report.longrepr[2].removeprefix("Skipped: ")
         return f"Expected to fail. {getattr(report, 'wasxfail', '')}".strip()
     captured = (f"{title}:\n{text.rstrip()}" for title, text in report.sections)
-    return _cut("\n".join([report.longreprtext, *captured]))
+    return _truncate("\n".join([report.longreprtext, *captured]))
 
 
-def _cut(text: str) -> str:
+def _truncate(text: str) -> str:
     half = _MESSAGE_CHARACTERS // 2
     return text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -1,7 +1,7 @@
-"""The parent that imports a notebook's modules once and forks its kernels. Linux only.
+"""The process that imports a notebook's modules once and forks its kernels. Linux only.
 
-The server sends `{"modules": [...]}`, answered when they are imported, or a kernel's order with
-its lifeline attached.
+The server sends `{"modules": [...]}`, which is answered when they are imported, or else the options
+of a new kernel, along with the socket for that kernel's supervisor.
 """
 
 from __future__ import annotations
@@ -9,141 +9,127 @@ from __future__ import annotations
 import gc
 import json
 import os
-import select
-import signal
 import socket
 import sys
 import time
-import warnings
-from contextlib import suppress
+from enum import Enum
 from typing import Any, NoReturn
 
-from strata_kernel.kernel import preimport, startup, supervisor
+from strata_kernel import system
+from strata_kernel.kernel import preimport, startup
+from strata_kernel.kernel.supervisor import fork_under_supervisor
 
-_PATIENCE_SECONDS = 1.5  # The cell that waits for a kernel probably wants this very import.
-_IMPORT_SECONDS = 120
+# How long a request for a kernel waits for the import under way, which its cell probably needs.
+_IMPORT_GRACE_SECONDS = 1.5
+_IMPORT_TIMEOUT_SECONDS = 120
 _FORK_SAFE_THREADS = ("jemalloc",)
-_FIT, _THREADED, _UNFIT = b"f", b"t", b"u"
+
+
+class _ImportOutcome(Enum):
+    """How an import went, as the byte that the importer sends to its standby."""
+
+    CLEAN, STARTED_THREADS, FAILED = b"c", b"t", b"f"
 
 
 class ForkServer:
+    """A kernel that is built but never run, and that forks a copy of itself on request."""
+
     def __init__(self, kernel: Any, requests: socket.socket) -> None:
         self._kernel, self._requests = kernel, requests
-        self._private = [requests]  # What kernels must not inherit.
-        self._pending: list[str] | None = None  # None when the server awaits no answer.
-        self._after_fork: list[str] = []  # Modules that start threads, which no fork would have.
+        self._close_in_kernels = [requests]
+        self._to_import: list[str] | None = None  # None when the server awaits no answer.
+        self._import_after_fork: list[str] = []  # These start threads, which a fork would lose.
         requests.set_inheritable(False)
 
     def serve(self) -> NoReturn:
         while True:
-            if self._pending is None or _readable([self._requests], 0):
-                self._take_request()
-            elif self._pending:
-                module = self._pending.pop(0)
-                if preimport.is_candidate(module) and self._try(module) == _THREADED:
-                    self._after_fork.append(module)
-            else:
-                self._pending = None
-                self._kernel.shell.rehearse()
+            if self._to_import is None or _readable([self._requests], 0):
+                self._handle_request()
+            elif not self._to_import:
+                self._to_import = None
+                self._kernel.shell.warm_up()
                 self._requests.send(b"{}")
+            elif preimport.is_candidate(module := self._to_import.pop(0)):
+                outcome = self._try_import(module)
+                if outcome is _ImportOutcome.STARTED_THREADS:
+                    self._import_after_fork.append(module)
 
-    def _take_request(self) -> None:
-        data, descriptors, _, _ = socket.recv_fds(self._requests, 1 << 18, 1)
+    def _handle_request(self) -> None:
+        data, server = system.receive_with_socket(self._requests)
         if not data:
-            os.killpg(0, signal.SIGKILL)  # This process and any import under way, but no kernel.
-        order = json.loads(data)
-        if descriptors:
-            self._fork_kernel(socket.socket(fileno=descriptors[0]), order)
+            system.kill_group(0)  # This process and any import under way, but no kernel.
+        options = json.loads(data)
+        if server:
+            self._fork_kernel(server, options)
         else:
-            self._pending = order["modules"]
+            self._to_import = options["modules"]
 
-    def _fork_kernel(self, lifeline: socket.socket, order: dict[str, Any]) -> None:
+    def _fork_kernel(self, server: socket.socket, options: dict[str, Any]) -> None:
         gc.freeze()  # So that collections in the kernels do not copy the pages they share.
-        if middle := _fork():
-            lifeline.close()
-            os.waitpid(middle, 0)
+        if not system.fork_detached():  # Our own supervisor reaps the new one.
+            server.close()
             return
-        os.setsid()
-        if _fork():  # Forking twice leaves the kernel's reaper to ours, so we never wait for it.
-            os._exit(0)
-        for each in self._private:
+        for each in self._close_in_kernels:
             each.close()
-        for pipe in self._kernel.ward.pipes.values():
+        for pipe in self._kernel.supervisor.pipes.values():
             os.close(pipe)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            ward = supervisor.guard(lifeline, order["directory"])
+        self._kernel.supervisor = fork_under_supervisor(server, options["directory"])
         if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()  # Python's own `random` does this by itself.
-        startup.run_kernel(self._kernel, ward, order, self._after_fork if order["spare"] else ())
+            numpy_random.seed()  # Python's own `random` reseeds itself after a fork.
+        modules = self._import_after_fork if options["spare"] else ()
+        startup.run_kernel(self._kernel, options["directory"], options["key"], modules)
 
-    def _try(self, module: str) -> bytes:
-        """Import a module, and go back to how things were if that went badly.
+    def _try_import(self, module: str) -> _ImportOutcome:
+        """Import a module, and go back to the state before the import if it went badly.
 
-        A copy of this process stands by. It makes the kernels that cannot wait, and returns in
-        this one's place if the import fails, prints, crashes, hangs or starts a thread.
+        A fork of this process stands by. It makes the kernels that cannot wait, and returns in
+        the importer's place if the import fails, prints, crashes, hangs or starts a thread.
         """
-        hear, tell = socket.socketpair()
+        receiver, sender = socket.socketpair()
         importer = os.getpid()
-        standby = _fork()
-        if not standby:
-            tell.close()
-            with hear:
-                verdict = self._stand_by(importer, hear)
-            if verdict == _FIT:
+        if not (standby := system.fork()):
+            sender.close()
+            with receiver:
+                outcome = self._stand_by(importer, receiver)
+            if outcome is _ImportOutcome.CLEAN:
                 os._exit(0)
-            return verdict
-        hear.close()
-        verdict = _UNFIT
-        if preimport.import_quietly(module, self._kernel.shell, self._kernel.ward):
-            verdict = _THREADED if _has_threads() else _FIT
-        with tell:
-            tell.send(verdict)
-        if verdict != _FIT:
+            return outcome
+        receiver.close()
+        outcome = _ImportOutcome.FAILED
+        if preimport.import_quietly(module, self._kernel.shell, self._kernel.supervisor):
+            outcome = _ImportOutcome.STARTED_THREADS if _has_threads() else _ImportOutcome.CLEAN
+        with sender:
+            sender.send(outcome.value)
+        if outcome is not _ImportOutcome.CLEAN:
             os._exit(0)
-        with suppress(ChildProcessError):
-            os.waitpid(standby, 0)
-        return verdict
+        system.wait_for_child(standby)
+        return outcome
 
-    def _stand_by(self, importer: int, hear: socket.socket) -> bytes:
-        self._private = [self._requests, hear]
-        deadline = time.monotonic() + _IMPORT_SECONDS
-        _readable([hear], _PATIENCE_SECONDS)
-        while _readable([hear, self._requests], max(deadline - time.monotonic(), 0)):
-            if _readable([hear], 0):
-                return hear.recv(1) or _UNFIT
-            self._take_request()
-        with suppress(ProcessLookupError):
-            os.kill(importer, signal.SIGKILL)
-        return _UNFIT
+    def _stand_by(self, importer: int, receiver: socket.socket) -> _ImportOutcome:
+        self._close_in_kernels = [self._requests, receiver]
+        deadline = time.monotonic() + _IMPORT_TIMEOUT_SECONDS
+        _readable([receiver], _IMPORT_GRACE_SECONDS)
+        while _readable([receiver, self._requests], max(deadline - time.monotonic(), 0)):
+            if _readable([receiver], 0):
+                return _ImportOutcome(receiver.recv(1) or _ImportOutcome.FAILED)
+            self._handle_request()
+        system.kill(importer)
+        return _ImportOutcome.FAILED
 
 
 def _has_threads() -> bool:
-    """Whether threads remain that do not, like OpenBLAS's, stop for a fork and start after it."""
-    if not _other_threads():
+    """Whether threads outlast a trial fork. OpenBLAS's stop for one, and restart when needed."""
+    if not _unsafe_threads():
         return False
-    if not (child := _fork()):
+    if not (child := system.fork()):
         os._exit(0)
-    os.waitpid(child, 0)
-    return bool(_other_threads())
+    system.wait_for_child(child)
+    return bool(_unsafe_threads())
 
 
-def _other_threads() -> list[str]:
-    names = []
-    for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
-        with suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:
-            names.append(name.read())
-    return [name for name in names if not name.startswith(_FORK_SAFE_THREADS)]
-
-
-def _fork() -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About threads, which we have looked at.
-        return os.fork()
+def _unsafe_threads() -> list[str]:
+    return [name for name in system.other_thread_names() if not name.startswith(_FORK_SAFE_THREADS)]
 
 
 def _readable(sockets: list[socket.socket], seconds: float) -> bool:
-    events = select.poll()
-    for each in sockets:
-        events.register(each, select.POLLIN)
-    return bool(events.poll(seconds * 1000))
+    return bool(system.poller(sockets).poll(seconds * 1000))

@@ -1,32 +1,35 @@
 """All of a kernel's output, in order: printed text, raw writes to descriptors 1 and 2, messages.
 
 ipykernel hands output to a thread and waits for it at each flush. Here whoever produces a message
-sends it, and text is gathered for a moment, so that a flood of lines makes few messages.
+sends it, and text is buffered for a moment, so that a flood of lines makes few messages.
 """
 
 from __future__ import annotations
 
-import _thread
 import codecs
 import io
 import os
-import select
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import zmq
 
-from strata_kernel.kernel.request_context import NOBODY, Request, current_request, owner
-from strata_kernel.kernel.supervisor import libc
+from strata_kernel import system
+from strata_kernel.kernel.request_context import (
+    NO_REQUEST,
+    ActiveRequest,
+    current_request,
+    owning_request,
+)
 from strata_kernel.kernel.widgets import OutputWidgets
 from strata_kernel.messages import LeanSession, Message, pack_content, send_frames
 
-_GATHER_SECONDS = 0.03
+_BUFFER_SECONDS = 0.03
 _BURST_OF_FLUSHES = 20
 _MESSAGE_CHARACTERS = 1 << 17
 _LARGEST_DISPLAY_BYTES = 128 << 20  # The server makes several copies on the way to the store.
@@ -35,16 +38,19 @@ _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
 
 class IOPubPublisher:
-    """Until `connect`, and in a process that a cell forks, text goes to the real descriptors."""
+    """The sender of everything on the iopub channel, from any thread.
+
+    Before `connect`, and in a process that a cell forks, text goes to the real descriptors instead.
+    """
 
     def __init__(self) -> None:
         self.connected = False
         self._lock = threading.RLock()
         self._widgets = OutputWidgets()
         self._text: list[str] = []
-        self._source: tuple[Request, str] = (NOBODY, "stdout")  # Of the gathered text.
+        self._source: tuple[ActiveRequest, str] = (NO_REQUEST, "stdout")  # Of the buffered text.
         self._size = 0
-        self._flushed_until = 0.0  # Each flush uses up a stretch of time.
+        self._flushed_until = 0.0  # Rate limit: each flush moves this on by `_BUFFER_SECONDS`.
         self._timer_set = False
         self._sending = False
         self._interrupted = False
@@ -55,30 +61,28 @@ class IOPubPublisher:
         self._session, self._socket = session, socket
         decoder = codecs.getincrementaldecoder("utf-8")
         self._pipes = {pipe: (name, decoder("replace")) for name, pipe in pipes.items()}
-        self._raw = select.poll()
-        for pipe in self._pipes:
-            self._raw.register(pipe, select.POLLIN)
-        self._alarm, self._set_alarm = os.pipe()
+        self._pipe_poller = system.poller(self._pipes)
+        self._timer_source, self._timer_sink = os.pipe()
         self.connected = True
-        os.register_at_fork(after_in_child=lambda: setattr(self, "connected", False))
-        start_hidden_thread(self._pump)
+        system.after_fork_in_child(lambda: setattr(self, "connected", False))
+        system.start_hidden_thread(self._flush_in_background)
 
     def write(self, name: str, text: str) -> None:
-        request = owner()
+        request = owning_request()
         with self._lock:
-            if ready := self._raw.poll(0):
+            if ready := self._pipe_poller.poll(0):
                 self._read_pipes(ready)
-            self._gather(request, name, text)
+            self._buffer(request, name, text)
 
-    def hurry(self) -> None:
-        """Send the gathered text now, unless flushes are coming thick and fast.
+    def flush(self) -> None:
+        """Send the buffered text now, unless the cell is flushing faster than the rate limit.
 
-        The timer cannot run while native code holds the GIL, or after it crashes.
+        The timer is not enough: it cannot run while native code holds the GIL, or after it crashes.
         """
         now = time.monotonic()
         if self._text and self._flushed_until < now:
-            earliest = now - _BURST_OF_FLUSHES * _GATHER_SECONDS
-            self._flushed_until = max(self._flushed_until, earliest) + _GATHER_SECONDS
+            earliest = now - _BURST_OF_FLUSHES * _BUFFER_SECONDS
+            self._flushed_until = max(self._flushed_until, earliest) + _BUFFER_SECONDS
             with self._lock:
                 self._send_text()
 
@@ -87,9 +91,9 @@ class IOPubPublisher:
         for stream in (sys.__stdout__, sys.__stderr__):
             with suppress(ValueError, OSError, AttributeError):  # A cell may have closed it.
                 stream.flush()  # type: ignore[union-attr]
-        libc.fflush(None)
+        system.flush_c_streams()
         with self._lock:
-            self._catch_up()
+            self._send_pending()
 
     def publish(
         self,
@@ -102,11 +106,11 @@ class IOPubPublisher:
         if self.connected:
             views = [memoryview(buffer).tobytes() for buffer in buffers]
             with self._lock:
-                self._catch_up()
-                self._send(owner(), msg_type, content, metadata, views)
+                self._send_pending()
+                self._send(owning_request(), msg_type, content, metadata, views)
 
-    def _catch_up(self) -> None:
-        if ready := self._raw.poll(0):
+    def _send_pending(self) -> None:
+        if ready := self._pipe_poller.poll(0):
             self._read_pipes(ready)
         self._send_text()
 
@@ -115,10 +119,10 @@ class IOPubPublisher:
             name, decoder = self._pipes[pipe]
             with suppress(BlockingIOError):
                 # One read takes all that a pipe holds, so a chatty process cannot keep us here.
-                if text := decoder.decode(os.read(pipe, 1 << 20)):
-                    self._gather(current_request(), name, text)
+                if text := decoder.decode(os.read(pipe, system.PIPE_BYTES)):
+                    self._buffer(current_request(), name, text)
 
-    def _gather(self, request: Request, name: str, text: str) -> None:
+    def _buffer(self, request: ActiveRequest, name: str, text: str) -> None:
         if self._source != (request, name):
             self._send_text()
             self._source = (request, name)
@@ -127,7 +131,7 @@ class IOPubPublisher:
         if self._size >= _MESSAGE_CHARACTERS:
             self._send_text()
         elif not self._timer_set:
-            os.write(self._set_alarm, b".")
+            os.write(self._timer_sink, b".")
             self._timer_set = True
 
     def _send_text(self) -> None:
@@ -142,13 +146,13 @@ class IOPubPublisher:
 
     def _send(
         self,
-        request: Request,
+        request: ActiveRequest,
         msg_type: str,
         content: Message,
         metadata: Message | None = None,
         buffers: Sequence[bytes] = (),
     ) -> None:
-        if self._widgets.take(request.message, msg_type, content):
+        if self._widgets.capture(request.message, msg_type, content):
             return
         header, packed = self._session.msg_header(msg_type), pack_content(content)
         if len(packed) > _LARGEST_DISPLAY_BYTES and msg_type in _DISPLAYS:
@@ -157,7 +161,7 @@ class IOPubPublisher:
         frames = self._session.frames(header, request.packed_header, metadata, packed)
         # An interrupt between two frames would leave half a message in the socket.
         on_main_thread = threading.get_ident() == threading.main_thread().ident
-        handler = signal.signal(signal.SIGINT, self._note_interrupt) if on_main_thread else None
+        handler = signal.signal(signal.SIGINT, self._defer_interrupt) if on_main_thread else None
         self._sending = True
         try:
             send_frames(self._socket, [msg_type.encode(), *frames, *buffers])
@@ -170,38 +174,37 @@ class IOPubPublisher:
                     self._interrupted = False
                     signal.raise_signal(signal.SIGINT)
 
-    def _note_interrupt(self, *_: object) -> None:
+    def _defer_interrupt(self, *_: object) -> None:
         self._interrupted = True
 
-    def _pump(self) -> None:
-        """Keep the pipes empty, and send text that has been gathered for long enough."""
-        events = select.poll()
-        for descriptor in (*self._pipes, self._alarm):
-            events.register(descriptor, select.POLLIN)
+    def _flush_in_background(self) -> None:
+        """Keep the pipes empty, and send text that has been buffered for long enough."""
+        events = system.poller([*self._pipes, self._timer_source])
         due = None
         while True:
-            ready = dict(events.poll(due and max(due - time.monotonic(), 0) * 1000))
-            if self._alarm in ready:
-                os.read(self._alarm, 64)
-                due = time.monotonic() + _GATHER_SECONDS
+            timeout_ms = None if due is None else max(due - time.monotonic(), 0) * 1000
+            ready = dict(events.poll(timeout_ms))
+            if self._timer_source in ready:
+                os.read(self._timer_source, 64)
+                due = time.monotonic() + _BUFFER_SECONDS
             for pipe, event in ready.items():
-                if not event & select.POLLIN:  # A cell closed it.
+                if not event & system.READABLE:  # A cell closed it.
                     events.unregister(pipe)
             with self._lock, suppress(Exception):  # Filling a widget runs the user's observers.
-                self._read_pipes(self._raw.poll(0))
+                self._read_pipes(self._pipe_poller.poll(0))
                 if due and time.monotonic() >= due:
                     due, self._timer_set = None, False
                     self._send_text()
 
 
 class OutputStream(io.TextIOBase):
-    """`sys.stdout` or `sys.stderr`."""
+    """The kernel's `sys.stdout` or `sys.stderr`, which writes to the publisher."""
 
     encoding = "UTF-8"
 
-    def __init__(self, outlet: IOPubPublisher, name: str) -> None:
+    def __init__(self, iopub: IOPubPublisher, name: str) -> None:
         self.name = name
-        self._outlet = outlet
+        self._outlet = iopub
         self._direct = open(  # noqa: SIM115
             _DESCRIPTORS[name], "w", buffering=1, encoding="utf-8", errors="replace", closefd=False
         )
@@ -217,7 +220,7 @@ class OutputStream(io.TextIOBase):
 
     def flush(self) -> None:
         if self._outlet.connected:
-            self._outlet.hurry()
+            self._outlet.flush()
         else:
             self._direct.flush()
 
@@ -229,10 +232,3 @@ class OutputStream(io.TextIOBase):
 
     def writable(self) -> bool:
         return True
-
-
-def start_hidden_thread(work: Callable[[], object]) -> None:
-    """Start a thread that takes no signals and that cells do not see in `threading`."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    _thread.start_new_thread(work, ())
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)

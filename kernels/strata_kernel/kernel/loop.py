@@ -16,7 +16,12 @@ from traitlets import Type
 
 from strata_kernel.displays import describe_variables
 from strata_kernel.kernel.iopub import IOPubPublisher
-from strata_kernel.kernel.request_context import NOBODY, Request, owner, set_current_request
+from strata_kernel.kernel.request_context import (
+    NO_REQUEST,
+    ActiveRequest,
+    owning_request,
+    set_current_request,
+)
 from strata_kernel.kernel.shell import ZMQInteractiveShell
 from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import (
@@ -32,7 +37,7 @@ _USES_NAMESPACE = {"comm_open", "comm_msg", "comm_close", "complete_request", "i
 
 
 class KernelSession(LeanSession):
-    """Routes what ipykernel and widgets publish through the outlet, which knows whose it is."""
+    """A session that hands what ipykernel and widgets publish to the `IOPubPublisher`."""
 
     def send(
         self, stream: Any, msg_or_type: Any, content: Any = None, *args: Any, **kwargs: Any
@@ -48,31 +53,31 @@ class KernelSession(LeanSession):
 
 
 class StrataKernel(IPythonKernel):
-    """Handles one request at a time, on the main thread, in one task that lasts as long as it."""
+    """The kernel. It handles one request at a time, on the main thread, in one lasting task."""
 
     shell_class = Type(ZMQInteractiveShell)
     shell: Any
     session: Any
     app: Any
-    ward: SupervisorHandle
+    supervisor: SupervisorHandle
     tracer: Any = None
 
     @property
-    def outlet(self) -> IOPubPublisher:
+    def iopub(self) -> IOPubPublisher:
         return self.iopub_socket
 
     def get_parent(self, channel: str | None = None) -> Message:
-        return owner().message
+        return owning_request().message
 
     def enter_eventloop(self) -> None:
         """Run no GUI toolkit's loop between cells."""
 
     def _input_request(self, *args: Any, **kwargs: Any) -> str:
-        self.outlet.drain()
+        self.iopub.drain()
         return super()._input_request(*args, **kwargs)
 
     async def _at_shutdown(self) -> None:
-        """Leave child processes to the reaper, which need not wait for them."""
+        """Leave child processes to the supervisor, which kills them without a wait."""
 
     async def handle(self, socket: Any, frames: list[bytes]) -> None:
         idents, parts = self.session.feed_identities(frames)
@@ -80,25 +85,25 @@ class StrataKernel(IPythonKernel):
             message = self.session.deserialize(parts)
         except ValueError:
             return
-        request = Request(message, parts[1])
+        request = ActiveRequest(message, parts[1])
         set_current_request(request)
         self.set_parent(idents, message)
         number = message["header"].get(NUMBER, 0)
-        self.ward.begin(number)
+        self.supervisor.begin(number)
         if not number:
-            self.outlet.publish("status", {"execution_state": "busy"})
+            self.iopub.publish("status", {"execution_state": "busy"})
         try:
             if message["msg_type"] == "execute_request":
-                await self._answer_execute(socket, idents, request)
+                await self._handle_execute(socket, idents, request)
             else:
-                await self._answer_other(socket, idents, message)
+                await self._handle_other(socket, idents, message)
         finally:
             if not number:
                 set_current_request(request)
-                self.outlet.publish("status", {"execution_state": "idle"})
-            set_current_request(NOBODY)
+                self.iopub.publish("status", {"execution_state": "idle"})
+            set_current_request(NO_REQUEST)
 
-    async def _answer_other(self, socket: Any, idents: list[bytes], message: Message) -> None:
+    async def _handle_other(self, socket: Any, idents: list[bytes], message: Message) -> None:
         msg_type = message["msg_type"]
         try:
             if self.tracer and msg_type in _USES_NAMESPACE:
@@ -110,42 +115,48 @@ class StrataKernel(IPythonKernel):
         except (Exception, SystemExit) as error:
             if msg_type.endswith("_request"):
                 reply_type = msg_type.replace("_request", "_reply")
-                self.session.send(socket, reply_type, _failure(error), message, idents)
-        self.outlet.drain()
+                self.session.send(socket, reply_type, _error_reply(error), message, idents)
+        self.iopub.drain()
 
-    async def _answer_execute(self, socket: Any, idents: list[bytes], request: Request) -> None:
+    async def _handle_execute(
+        self, socket: Any, idents: list[bytes], request: ActiveRequest
+    ) -> None:
         message = request.message
-        content, orders = message["content"], message["metadata"].get("strata")
+        content, trace_request = message["content"], message["metadata"].get("strata")
         if content.get("silent"):
             content["store_history"] = False
         elif NUMBER not in message["header"]:
             echo = {"code": content["code"], "execution_count": self.execution_count}
-            self.outlet.publish("execute_input", echo)
+            self.iopub.publish("execute_input", echo)
         run = None
-        if orders is not None:
-            run = _interruptibly(self.tracer.begin, orders, content["code"])
+        if trace_request is not None:
+            run = _interruptibly(self.tracer.begin, trace_request, content["code"])
         reply: Message = {"status": "ok"}
-        if orders is not None and run is None:
-            reply = _failure(KeyboardInterrupt())
+        if trace_request is not None and run is None:
+            reply = _error_reply(KeyboardInterrupt())
         elif run is None or run.refusal is None:
             reply = await self._run_cell(content)
-        if not self.outlet.connected:  # The cell forked, and this is the child.
+        if not self.iopub.connected:  # The cell forked, and this is the child.
             sys.stdout.flush()
             os._exit(0)
-        if reply["status"] == "ok" and self.ward.cancelled:  # The cell swallowed the interrupt.
-            reply = _failure(KeyboardInterrupt())
-        self.outlet.drain()
+        if (
+            reply["status"] == "ok" and self.supervisor.cancelled
+        ):  # The cell swallowed the interrupt.
+            reply = _error_reply(KeyboardInterrupt())
+        self.iopub.drain()
         metadata: Message = {PUBLISHED: request.published}
-        set_current_request(NOBODY)
+        set_current_request(NO_REQUEST)
         if run is not None:
             trace = _interruptibly(run.finish, reply["status"] == "ok")
             if trace is None:
-                reply = _failure(KeyboardInterrupt())
+                reply = _error_reply(KeyboardInterrupt())
             else:
                 metadata["strata"] = trace
-                if orders.get("describe") and (groups := trace.get("groups")):
+                if trace_request.get("describe") and (groups := trace.get("groups")):
                     metadata["variables"] = describe_variables(groups, self.shell.user_ns)
-        reply["execution_count"] = self.execution_count - bool(content.get("store_history"))
+        reply["execution_count"] = self.execution_count
+        if content.get("store_history"):  # IPython has moved on to the next cell's number.
+            reply["execution_count"] -= 1
         header = self.session.msg_header("execute_reply")
         frames = self.session.frames(header, request.packed_header, metadata, pack_content(reply))
         send_frames(socket, idents + frames)
@@ -158,21 +169,21 @@ class StrataKernel(IPythonKernel):
         try:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
-                if self.ward.cancelled:
+                if self.supervisor.cancelled:
                     raise KeyboardInterrupt
                 result = await self._run_in_shell(content)
             finally:
                 _ignore_interrupts()
         except (Exception, KeyboardInterrupt, SystemExit, asyncio.CancelledError) as error:
             _ignore_interrupts()
-            reply = _failure(error)
+            reply = _error_reply(error)
         else:
             reply = {"status": "ok"}
             if not result.success or shell._last_traceback_during_displayhook:
-                raised = result.error_before_exec
-                raised = result.error_in_exec if raised is None else raised
-                raised = getattr(sys, "last_value", None) if raised is None else raised
-                reply = _failure(raised, shell._last_traceback)
+                errors = result.error_before_exec, result.error_in_exec
+                last = getattr(sys, "last_value", None)  # Where the display hook's error is.
+                raised = next((error for error in errors if error is not None), last)
+                reply = _error_reply(raised, shell._last_traceback)
         self._restore_input()
         expressions = content.get("user_expressions") if reply["status"] == "ok" else None
         reply["user_expressions"] = shell.user_expressions(expressions) if expressions else {}
@@ -243,7 +254,7 @@ def _cancel_on_interrupt() -> None:
     signal.signal(signal.SIGINT, interrupt)
 
 
-def _failure(error: object, traceback: list[str] | None = None) -> Message:
+def _error_reply(error: object, traceback: list[str] | None = None) -> Message:
     try:
         value = str(error)
     except Exception:

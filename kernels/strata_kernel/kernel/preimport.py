@@ -9,8 +9,9 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from typing import Any
 
+from strata_kernel import system
 from strata_kernel.installed import importing_without_gc, is_installed
-from strata_kernel.kernel.supervisor import SupervisorHandle, libc
+from strata_kernel.kernel.supervisor import SupervisorHandle
 
 
 def is_candidate(module: str) -> bool:
@@ -25,38 +26,39 @@ def is_candidate(module: str) -> bool:
     return all(map(is_installed, places))
 
 
-def import_quietly(module: str, shell: Any, ward: SupervisorHandle) -> bool:
+def import_quietly(module: str, shell: Any, supervisor: SupervisorHandle) -> bool:
     """Import a module. False means that this process is now unfit to run cells.
 
     A failure, a warning or printed text belongs in the cell that imports the module, and a local
     file that it loads has to be traced.
     """
     before = set(sys.modules)
-    _take_output(ward)
+    _discard_output(supervisor)
     try:
         with shell.builtin_trap, importing_without_gc():
             importlib.import_module(module)
     except BaseException:
         return False
     loaded = (sys.modules.get(name) for name in set(sys.modules) - before)
-    return not _take_output(ward) and not any(map(_is_local, loaded))
+    return not _discard_output(supervisor) and not any(map(_is_local, loaded))
 
 
 def _is_local(module: object) -> bool:
     try:
-        path = object.__getattribute__(module, "__dict__").get("__file__")  # Wakes no lazy module.
+        path = object.__getattribute__(module, "__dict__").get("__file__")  # Loads no lazy module.
     except AttributeError:
         return False
     return isinstance(path, str) and os.path.isabs(path) and not is_installed(path)
 
 
-def _take_output(ward: SupervisorHandle) -> bool:
+def _discard_output(supervisor: SupervisorHandle) -> bool:
+    """Discard what has been printed, and say whether there was any."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         if stream:
             stream.flush()
-    libc.fflush(None)
+    system.flush_c_streams()
     found = False
-    for pipe in ward.pipes.values():
+    for pipe in supervisor.pipes.values():
         with suppress(BlockingIOError):
-            found |= bool(os.read(pipe, 1 << 20))
+            found |= bool(os.read(pipe, system.PIPE_BYTES))
     return found

@@ -1,4 +1,4 @@
-"""IPython's shell as ipykernel sets it up, less what it would keep of every cell for ever."""
+"""IPython's shell as ipykernel sets it up, without the history that it keeps of every cell."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from IPython.display import Markdown
 from traitlets import Type
 
 from strata_kernel.displays import DescribingFormatter
-from strata_kernel.kernel.request_context import owner
+from strata_kernel.kernel.request_context import owning_request
 from strata_kernel.messages import Message
 from strata_kernel.tracing.shell import show_figures_inline
 
@@ -22,6 +22,8 @@ _ESCAPE = re.compile(r"[%!?]|^\s*[,;/]")
 
 
 class DisplayHook(displayhook.ZMQShellDisplayHook):
+    """The hook that shows a cell's last value, made to work without IPython's history."""
+
     cell = ""  # The running cell, which IPython would look up in its history.
 
     def quiet(self) -> bool:
@@ -32,7 +34,7 @@ class DisplayHook(displayhook.ZMQShellDisplayHook):
 
 
 class Transformers(TransformerManager):
-    """Tokenizes only a cell that has a character with which IPython's own syntax begins."""
+    """IPython's input transformers, which here tokenize only cells that may use its syntax."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,7 +47,7 @@ class Transformers(TransformerManager):
 
 
 class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
-    """Libraries know that they are in a notebook by this class's name."""
+    """The kernel's shell. It keeps this name, by which libraries detect a notebook."""
 
     displayhook_class = Type(DisplayHook)
 
@@ -68,9 +70,9 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
         self.configurables.append(self.display_formatter)
 
     def get_parent(self) -> Message:
-        return owner().message
+        return owning_request().message
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Load now what the first traceback and the first figure would."""
         try:
             raise ValueError

@@ -18,26 +18,27 @@ from jupyter_client.connect import write_connection_file
 from tornado.ioloop import IOLoop
 from traitlets.config import Application, Config
 
+from strata_kernel import system
 from strata_kernel.kernel import preimport
-from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream, start_hidden_thread
-from strata_kernel.kernel.request_context import follow_threads
+from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream
+from strata_kernel.kernel.request_context import propagate_to_threads
 from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import PORTS, address, waiting_frames
 
 _QUEUED_MESSAGES = 64
 
 
-def build_kernel(ward: SupervisorHandle, directory: str) -> Any:
+def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
     """Make the kernel and its shell, which libraries such as pandas look for as they load."""
-    gc.disable()  # Nearly all that start-up allocates stays.
+    gc.disable()  # Nearly all that start-up allocates is long-lived.
     sys.modules["debugpy"] = None  # type: ignore[assignment]  # It is slow to import, and unused.
     from ipykernel.kernelapp import IPKernelApp
     from IPython.core.profiledir import ProfileDir
 
     from strata_kernel.kernel.loop import KernelSession, StrataKernel
 
-    outlet = IOPubPublisher()
-    sys.stdout, sys.stderr = OutputStream(outlet, "stdout"), OutputStream(outlet, "stderr")
+    iopub = IOPubPublisher()
+    sys.stdout, sys.stderr = OutputStream(iopub, "stdout"), OutputStream(iopub, "stderr")
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
     config = Config()
     config.HistoryManager.enabled = False
@@ -48,16 +49,16 @@ def build_kernel(ward: SupervisorHandle, directory: str) -> Any:
         config=config,
         log=log,
         session=KernelSession(),
-        iopub_socket=outlet,
+        iopub_socket=iopub,
         profile_dir=ProfileDir.create_profile_dir(os.path.join(directory, "profile")),
     )
-    kernel.ward = ward
+    kernel.supervisor = supervisor
     # Never started, but `%matplotlib` and many libraries find the kernel through it.
     kernel.app = IPKernelApp.instance(kernel=kernel, shell=kernel.shell, log=log)
     del sys.modules["debugpy"]
     _use_interruptible_debugger()
-    follow_threads()
-    import strata_kernel.tracer  # noqa: F401  # Once, for every kernel forked from here.
+    propagate_to_threads()
+    import strata_kernel.tracer  # noqa: F401  # Imported once for all kernels forked from here.
 
     _make_cwd_importable()
     gc.freeze()
@@ -65,25 +66,23 @@ def build_kernel(ward: SupervisorHandle, directory: str) -> Any:
     return kernel
 
 
-def run_kernel(
-    kernel: Any, ward: SupervisorHandle, order: dict[str, Any], modules: Iterable[str]
-) -> NoReturn:
-    """Import `modules`, listen in the order's directory and answer requests until told to stop."""
+def run_kernel(kernel: Any, directory: str, key: str, modules: Iterable[str]) -> NoReturn:
+    """Import `modules`, listen on sockets in `directory`, and answer requests until shutdown."""
     signal.signal(signal.SIGINT, lambda *_: None)
-    kernel.ward = ward
+    supervisor = kernel.supervisor
     for module in filter(preimport.is_candidate, modules):
-        ward.report(importing=module)
-        if not preimport.import_quietly(module, kernel.shell, ward):
+        supervisor.report(importing=module)
+        if not preimport.import_quietly(module, kernel.shell, supervisor):
             os._exit(1)  # The server starts another kernel without it.
-    ward.report(importing=None)
-    sockets = _listen(kernel, order["directory"], order["key"].encode())
+    supervisor.report(importing=None)
+    sockets = _listen(kernel, directory, key.encode())
     from strata_kernel.tracer import Tracer
 
     kernel.tracer = Tracer(kernel.shell)
-    ward.report(ready=True)
-    ward.lifeline.close()
+    supervisor.report(ready=True)
+    supervisor.server.close()
     sockets["iopub"].recv()  # Publish nothing before the server has subscribed.
-    kernel.outlet.connect(kernel.session, sockets["iopub"], ward.pipes)
+    kernel.iopub.connect(kernel.session, sockets["iopub"], supervisor.pipes)
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     serving = loop.create_task(_serve(kernel, [sockets["shell"], sockets["control"]]))
@@ -92,10 +91,10 @@ def run_kernel(
         with suppress(KeyboardInterrupt, SystemExit):
             loop.run_forever()
     if error := serving.exception():
-        kernel.outlet.connected = False
+        kernel.iopub.connected = False
         sys.__excepthook__(type(error), error, error.__traceback__)
         os._exit(1)
-    atexit._run_exitfuncs()  # IPython's clears the namespace, which flushes files left open.
+    atexit._run_exitfuncs()  # IPython's hook clears the namespace, which flushes open files.
     os._exit(0)
 
 
@@ -127,10 +126,10 @@ def _listen(kernel: Any, directory: str, key: bytes) -> dict[str, zmq.Socket[byt
     for name, socket in sockets.items():
         socket.bind(address(directory, name))
     kernel.stdin_socket = sockets["stdin"]
-    start_hidden_thread(lambda: zmq.proxy(sockets["hb"], sockets["hb"]))
+    system.start_hidden_thread(lambda: zmq.proxy(sockets["hb"], sockets["hb"]))
     ports: dict[str, Any] = {f"{name}_port": port for name, port in PORTS.items()}
     path = Application.instance().connection_file = os.path.join(directory, "connection.json")  # type: ignore[attr-defined]
-    write_connection_file(path, ip=f"{directory}/k", key=key, transport="ipc", **ports)
+    write_connection_file(path, ip=f"{directory}/k", key=key, transport=system.TRANSPORT, **ports)
     return sockets
 
 
@@ -140,7 +139,7 @@ async def _serve(kernel: Any, sockets: list[zmq.Socket[bytes]]) -> None:
     arrived = asyncio.Event()
 
     def on_readable(socket: zmq.Socket[bytes]) -> None:
-        socket.get(zmq.EVENTS)  # Quiets the descriptor, which matters while a cell awaits.
+        socket.get(zmq.EVENTS)  # Resets the descriptor, or the loop would spin while a cell awaits.
         arrived.set()
 
     for socket in sockets:
@@ -153,7 +152,7 @@ async def _serve(kernel: Any, sockets: list[zmq.Socket[bytes]]) -> None:
                 if kernel.shell.exit_now:
                     return
                 if sys.version_info >= (3, 11):
-                    while task and task.uncancel():  # An interrupt must not haunt later cells.
+                    while task and task.uncancel():  # Or later cells would see this interrupt.
                         pass
         with suppress(asyncio.CancelledError):  # A cell may cancel every task.
             await arrived.wait()

@@ -25,27 +25,31 @@ _KEPT_CHARACTERS = 100_000  # Every change sends the whole list again.
 
 @dataclass
 class _Capture:
+    """An `Output` widget, and the request whose output it is capturing."""
+
     widget: Any
     request_id: str
 
 
 class OutputWidgets:
+    """The `Output` widgets that are capturing output now."""
+
     def __init__(self) -> None:
         self._captures: dict[str, _Capture] = {}  # By comm id, the innermost last.
-        self._clearing: set[str] = set()  # Those to clear when their next output comes.
+        self._clearing: set[str] = set()  # Widgets to clear when their next output comes.
 
-    def take(self, request: Message, msg_type: str, content: Message) -> bool:
+    def capture(self, request: Message, msg_type: str, content: Message) -> bool:
         """Look at an outgoing message. True means that it went to a widget instead."""
         if msg_type == "comm_msg":
-            self._notice(content)
+            self._on_comm_message(content)
         elif self._captures and (msg_type in _FIELDS or msg_type == "clear_output"):
             for comm_id, capture in reversed(self._captures.items()):
                 if capture.request_id == request.get("msg_id"):
-                    self._put(comm_id, capture.widget, msg_type, content)
+                    self._apply(comm_id, capture.widget, msg_type, content)
                     return True
         return False
 
-    def _notice(self, content: Message) -> None:
+    def _on_comm_message(self, content: Message) -> None:
         data, comm_id = content.get("data"), content["comm_id"]
         state = data.get("state") if isinstance(data, dict) else None
         if isinstance(state, dict) and "msg_id" in state:
@@ -55,7 +59,7 @@ class OutputWidgets:
             if state["msg_id"] and getattr(widget, "_model_name", None) == "OutputModel":
                 self._captures[comm_id] = _Capture(widget, state["msg_id"])
 
-    def _put(self, comm_id: str, widget: Any, msg_type: str, content: Message) -> None:
+    def _apply(self, comm_id: str, widget: Any, msg_type: str, content: Message) -> None:
         if msg_type == "clear_output":
             if content.get("wait"):
                 self._clearing.add(comm_id)

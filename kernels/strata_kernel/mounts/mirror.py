@@ -13,7 +13,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-_AT_ONCE = 16
+from strata_kernel.common import disk
+
+_PARALLEL_TRANSFERS = 16
 _LONGEST_NAME = 255
 _SAVE_EVERY_SECONDS = 2
 _VERSION_KEYS = ("ETag", "etag", "generation")
@@ -31,11 +33,14 @@ Progress = Callable[[int, int, int, int], None]  # Files done and in all, then b
 
 
 class MirrorError(Exception):
-    pass
+    """An error in syncing a mount, whose message is for the user."""
 
 
 class BucketMirror:
-    """`root` stands for `prefix`. It is a file if the prefix is one object, whose name is ""."""
+    """The copy at `root` of the objects under `prefix`, with an index of their versions.
+
+    If the prefix is a single object, `root` is a file, and that object's name is "".
+    """
 
     def __init__(self, filesystem: Any, prefix: str, root: Path, progress: Progress) -> None:
         # As listings spell it: adlfs leaves out the account in `container@account`.
@@ -60,7 +65,7 @@ class BucketMirror:
         )
 
     def fetch(self, pinned: bool) -> list[str]:
-        """Make the copy equal to the objects. Returns those whose names no file can have."""
+        """Make the copy equal to the objects. Returns the names that no file can have."""
         local = dict(self._scan())
         intact = {name for name, entry in self._index.items() if local.get(name) == entry[1]}
         if pinned and self._complete and self._root.exists() and intact == self._index.keys():
@@ -88,8 +93,8 @@ class BucketMirror:
         if not self._complete or not self._root.exists():
             raise MirrorError("its local copy was deleted meanwhile, so nothing was uploaded")
         local = dict(self._scan())
-        if odd := [name for name, signature in local.items() if not signature]:
-            raise MirrorError(f"{odd[0]} is not a plain file, so nothing was uploaded")
+        if special := [name for name, signature in local.items() if not signature]:
+            raise MirrorError(f"{special[0]} is not a plain file, so nothing was uploaded")
         known = {name: entry[1] for name, entry in self._index.items()}
         changed = {name: now[0] for name, now in local.items() if now != known.get(name)}
         self._transfer(changed, lambda name: self._send(name, local[name]))
@@ -100,7 +105,7 @@ class BucketMirror:
         found = self._remote.find(self._prefix, detail=True)
         if isinstance(found, list):  # For a single blob, adlfs ignores `detail`.
             found = {key: self._remote.info(key) for key in found}
-        # A missing bucket is an error. s3fs has raised it, and there a key may list only a prefix.
+        # Make a missing bucket raise. s3fs already has, and S3 credentials may not allow `ls`.
         if not found and "s3" not in self._remote.protocol:
             self._remote.ls(self._prefix.partition("/")[0])
         files = {key: info for key, info in found.items() if info["type"] == "file"}
@@ -122,15 +127,16 @@ class BucketMirror:
 
     def _scan(self, name: str = "") -> Iterator[tuple[str, list[int]]]:
         """Each file with its signature, which is empty for a link. Links are not followed."""
+        path = self._root / name
         try:
-            status = os.lstat(self._root / name)
+            status = os.lstat(path)
         except FileNotFoundError:
             return
         if stat.S_ISDIR(status.st_mode):
-            for child in os.listdir(self._root / name):
+            for child in os.listdir(path):
                 yield from self._scan(f"{name}/{child}" if name else child)
         else:
-            yield name, _signature(status) if stat.S_ISREG(status.st_mode) else []
+            yield name, _signature(path) if stat.S_ISREG(status.st_mode) else []
 
     def _remove(self, names: set[str]) -> None:
         for name in names:
@@ -144,7 +150,7 @@ class BucketMirror:
             return
         moved, total, saved_at = 0, sum(sizes.values()), time.monotonic()
         self._progress(0, len(sizes), 0, total)
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        pool = ThreadPoolExecutor(_PARALLEL_TRANSFERS)
         try:
             names = {pool.submit(move, name): name for name in sizes}
             for count, done in enumerate(as_completed(names), 1):
@@ -170,7 +176,7 @@ class BucketMirror:
         if target.is_dir():
             target.rmdir()
         os.replace(draft, target)
-        return [_version(info), _signature(target.stat())]
+        return [_version(info), _signature(target)]
 
     def _send(self, name: str, signature: list[int]) -> Entry:
         self._remote.put_file(str(self._root / name), self._key(name))
@@ -189,7 +195,7 @@ class BucketMirror:
 
 
 def s3_filesystem(**options: Any) -> Any:
-    """`options` and fsspec's own configuration beat our settings."""
+    """s3fs for mounts and the server's buckets. `options` and fsspec's configuration beat ours."""
     import fsspec
 
     configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
@@ -200,7 +206,7 @@ def s3_filesystem(**options: Any) -> Any:
 
 
 def _is_a_file_name(name: str) -> bool:
-    """Whether it stays below the root, and means one file there."""
+    """Whether an object's name is a valid path that stays below the root."""
     return "\0" not in name and all(
         part not in ("", ".", "..") and len(os.fsencode(part)) <= _LONGEST_NAME
         for part in name.split("/")
@@ -212,5 +218,6 @@ def _version(info: Mapping[str, Any]) -> str:
     return f"{info['size']} {mark or os.urandom(8).hex()}"
 
 
-def _signature(status: os.stat_result) -> list[int]:
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+def _signature(path: Path) -> list[int]:
+    """Size and times, without the inode: stored indexes have none, and traces hold their hashes."""
+    return list(disk.signature(str(path)) or ())[:3]

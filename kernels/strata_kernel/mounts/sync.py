@@ -1,4 +1,4 @@
-"""The process that fills mirrors and uploads from them, a line of JSON for each job.
+"""The process that syncs mounts with their buckets. Each job and reply is a line of JSON.
 
 It runs in the server's Python, which has the cloud libraries, but with a kernel's sandbox and
 variables. So it can reach nothing that the notebook's cells could not.
@@ -6,7 +6,6 @@ variables. So it can reach nothing that the notebook's cells could not.
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import sys
@@ -14,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, TextIO
 
+from strata_kernel import system
 from strata_kernel.common.extras import install_advice
 from strata_kernel.common.variables import UnsetVariable, fill_in_variables, redact
 from strata_kernel.mounts.mirror import BucketMirror, MirrorError, s3_filesystem
@@ -27,11 +27,11 @@ _locks: dict[str, TextIO] = {}
 
 
 def main() -> None:
-    channel = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # What libraries print is no answer.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Keep what libraries print out of the replies.
     for job in map(json.loads, sys.stdin):
         if job["action"] != "release":
-            print(json.dumps(_carry_out(job, channel)), file=channel)
+            print(json.dumps(_run_job(job, replies)), file=replies)
         if not job.get("hold") and (lock := _locks.pop(job["root"], None)):
             lock.close()
 
@@ -42,10 +42,10 @@ def _lock(root: str) -> None:
         home = Path(root).parent.parent
         home.mkdir(parents=True, exist_ok=True)
         _locks[root] = open(home / "lock", "w")  # noqa: SIM115
-        fcntl.flock(_locks[root], fcntl.LOCK_EX)
+        system.lock_exclusively(_locks[root])
 
 
-def _carry_out(job: dict[str, Any], channel: TextIO) -> dict[str, Any]:
+def _run_job(job: dict[str, Any], replies: TextIO) -> dict[str, Any]:
     scheme, _, prefix = job["uri"].partition("://")
     protocol = _PROTOCOLS.get(scheme.lower(), scheme.lower())
     reported = 0.0
@@ -54,7 +54,7 @@ def _carry_out(job: dict[str, Any], channel: TextIO) -> dict[str, Any]:
         nonlocal reported
         if time.monotonic() - reported > _REPORT_EVERY_SECONDS:
             reported = time.monotonic()
-            print(json.dumps({"progress": counts}), file=channel)
+            print(json.dumps({"progress": counts}), file=replies)
 
     options: dict[str, Any] = {}
     try:

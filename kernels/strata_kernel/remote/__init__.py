@@ -1,4 +1,4 @@
-"""The far end of a link: what runs beside kernels on a worker, or inside a gateway's kernel."""
+"""The remote end of a connection: what runs on a worker, or inside a gateway's kernel."""
 
 PROTOCOL = 1
-PACKAGES_VIEW = "@packages"  # Among the files that a cell read there: all that is installed.
+PACKAGES_VIEW = "@packages"  # A pseudo-file that stands for all packages on the remote machine.

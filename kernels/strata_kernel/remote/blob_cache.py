@@ -1,4 +1,4 @@
-"""The blobs that a machine keeps for a server, within a cap."""
+"""The blobs that a machine keeps for a server, within a size limit."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _STALLED_SECONDS = 120
 
 
 class WorkerBlobCache:
-    """Every method blocks, and raises OSError."""
+    """One server's blobs on a remote machine. Every method blocks, and may raise OSError."""
 
     def __init__(self, folder: Path) -> None:
         self.blobs = Blobs(folder)
@@ -63,10 +63,10 @@ def _open(request: urllib.request.Request) -> HTTPResponse:
     return urllib.request.urlopen(request, timeout=_STALLED_SECONDS)
 
 
-def trim(shelves: Path, cap_bytes: int) -> None:
-    """Delete the least recently used blobs of all the shelves in a folder until they fit."""
+def trim(caches: Path, cap_bytes: int) -> None:
+    """Delete the least recently used blobs of all the caches in a folder until they fit."""
     found = []
-    for path in shelves.glob("*/*"):
+    for path in caches.glob("*/*"):
         with suppress(OSError):
             status = path.stat()
             found.append((status.st_mtime, status.st_size, path))

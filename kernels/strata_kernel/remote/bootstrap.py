@@ -12,11 +12,11 @@ import zipfile
 
 
 class OtherPythonError(Exception):
-    """Its text is this Python's version."""
+    """The error for a Python other than the notebook's. Its message is this one's version."""
 
 
 def install_and_serve(kernel: object, archive: str, abi: str) -> None:
-    """Unpack Strata's kernel from a zip in base64, and serve a link. Runs on any Python 3."""
+    """Unpack Strata's kernel from a zip in base64, and run the relay. Runs on any Python 3."""
     if sys.implementation.cache_tag + sys.abiflags != abi:
         raise OtherPythonError(sys.version.split()[0])
     home = _make_home()

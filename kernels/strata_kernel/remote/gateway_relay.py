@@ -27,7 +27,7 @@ from strata_kernel.remote.relay import Relay, RelayConfig
 from strata_kernel.remote.transport import ConnectionLost
 
 _START_SECONDS = 120
-_OF_THE_OUTER_KERNEL = ("JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
+_OUTER_KERNEL_VARIABLES = ("JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
 _TOKENS = (
     "KG_AUTH_TOKEN",
     "EG_AUTH_TOKEN",
@@ -38,34 +38,36 @@ _TOKENS = (
 
 
 def serve(kernel: Any, home: str, overlay: str) -> None:
-    """Block until the server goes. `overlay` holds the packages that the server sent."""
-    hidden = (*_OF_THE_OUTER_KERNEL, *_TOKENS)
+    """Block until the server disconnects. `overlay` holds the packages that the server sent."""
+    hidden = (*_OUTER_KERNEL_VARIABLES, *_TOKENS)
     inherited = {name: value for name, value in os.environ.items() if name not in hidden}
-    site = RelayConfig(Path(home), inherited, partial(_launch, inherited, overlay))
+    config = RelayConfig(Path(home), inherited, partial(_launch, inherited, overlay))
 
     async def relay() -> None:
-        await Relay(_StdinCarrier(kernel), site).serve()
+        await Relay(_StdinTransport(kernel), config).serve()
 
-    with ThreadPoolExecutor(1) as thread:  # This thread's event loop is busy running us.
+    with ThreadPoolExecutor(1) as thread:  # This thread's event loop is already running.
         thread.submit(asyncio.run, relay()).result()
 
 
-class _StdinCarrier:
+class _StdinTransport:
+    """A `Transport` over the buffers of the outer kernel's stdin messages."""
+
     def __init__(self, kernel: Any) -> None:
         self._session = kernel.session
         self._socket = zmq.asyncio.Socket.from_socket(kernel.stdin_socket)
         self._client: list[bytes] = []
-        self._is_known = asyncio.Event()
+        self._has_client = asyncio.Event()
 
     async def read(self) -> bytes:
         self._client, parts = self._session.feed_identities(await self._socket.recv_multipart())
-        self._is_known.set()
+        self._has_client.set()
         if not (buffers := self._session.deserialize(parts)["buffers"]):
             raise ConnectionLost("the server has said goodbye")
         return b"".join(buffers)
 
     async def write(self, chunk: bytes) -> None:
-        await self._is_known.wait()
+        await self._has_client.wait()
         message = self._session.msg("input_request", {"prompt": "", "password": False})
         await self._socket.send_multipart([*self._session.serialize(message, self._client), chunk])
 
@@ -77,9 +79,9 @@ async def _launch(
     variables = {**inherited, **variables}
     seed = variables.get("PYTHONHASHSEED")
     unset = [] if seed else ["PYTHONHASHSEED"]
-    order = {"directory": directory, "key": key, "modules": [], "requests": None, "unset": unset}
+    options = {"directory": directory, "key": key, "modules": [], "requests": None, "unset": unset}
     launcher = Path(strata_kernel.__file__).with_name("launcher.py")
-    lifeline, theirs = socket.socketpair()
+    supervisor, theirs = socket.socketpair()
     with theirs:
         child = subprocess.Popen(
             [sys.executable, str(launcher), overlay, str(theirs.fileno())],
@@ -87,10 +89,10 @@ async def _launch(
             env={**variables, "PYTHONHASHSEED": seed or "0"},
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
-            start_new_session=True,  # Its reaper must outlive this kernel, to clean up after it.
+            start_new_session=True,  # The supervisor must outlive this kernel, to clean up.
         )
-    lifeline.sendall(json.dumps(order).encode() + b"\n")
-    process = KernelProcess(lifeline, Path(directory), key)
+    supervisor.sendall(json.dumps(options).encode() + b"\n")
+    process = KernelProcess(supervisor, Path(directory), key)
     loop = asyncio.get_running_loop()
     process.on_death(lambda: loop.run_in_executor(None, child.wait))
     await process.started(_START_SECONDS)

@@ -1,4 +1,4 @@
-"""Serves one link: runs one kernel at a time for a server, and keeps the blobs that it needs.
+"""Runs one kernel at a time for a connected server, and keeps the blobs that it needs.
 
 The kernel's messages pass through as they are, still signed, so the server's client and the
 kernel behave exactly as they do on one machine.
@@ -29,15 +29,15 @@ from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL, blob_cache
 from strata_kernel.remote.transport import ConnectionLost, PacketStream, Transport
 
 CHANNELS = ("iopub", "shell", "stdin")  # What was printed goes before a reply or a prompt.
-_WINDOW_BYTES = 4 << 20  # Of output that the server has not taken yet. Then the cell waits.
-_LEAST_WEIGHT = _WINDOW_BYTES // 256
+_WINDOW_BYTES = 4 << 20  # A cell waits once this much of its output is unacknowledged.
+_MIN_MESSAGE_COST = _WINDOW_BYTES // 256  # So the window also limits the number of messages.
 _QUEUED_MESSAGES = 64
 _TRIM_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class RelayConfig:
-    """What the machine that a relay runs on provides."""
+    """A relay's settings, and its way to start kernels."""
 
     home: Path  # For blobs and working folders.
     inherited: Mapping[str, str]  # The variables that its kernels start with.
@@ -49,35 +49,35 @@ class RelayConfig:
 
 
 class Relay:
-    """The server calls `enter` first, and then any of the others in `_calls`."""
+    """The remote end of one server connection. The server's first call must be `enter`."""
 
-    def __init__(self, carrier: Transport, site: RelayConfig) -> None:
-        self._wire, self._site = PacketStream(carrier), site
+    def __init__(self, transport: Transport, config: RelayConfig) -> None:
+        self._stream, self._config = PacketStream(transport), config
         self._process: KernelProcess | None = None
         self._sockets: dict[str, zmq.Socket[bytes]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._untaken = 0
-        self._taken = asyncio.Event()
+        self._unacknowledged = 0
+        self._acknowledged = asyncio.Event()
         self._calls: dict[str, Callable[..., Any]] = {"enter": self._enter}
 
     async def serve(self) -> None:
-        """Until the server goes. Its kernel goes with it."""
-        self._spawn(self._keep_within_cap())
+        """Serve until the server disconnects, and then kill its kernel."""
+        self._spawn(self._trim_periodically())
         try:
             with suppress(ConnectionLost):
-                await self._wire.run(self._on_packet)
+                await self._stream.run(self._on_packet)
         finally:
             for task in self._tasks:
                 task.cancel()
             if self._process:
                 await self._process.kill()
             if "start" in self._calls:
-                self._shelf.close()
+                self._cache.close()
 
-    async def _keep_within_cap(self) -> None:
+    async def _trim_periodically(self) -> None:
         while True:
             await asyncio.to_thread(
-                blob_cache.trim, self._site.home / "blobs", self._site.cap_bytes
+                blob_cache.trim, self._config.home / "blobs", self._config.cap_bytes
             )
             await asyncio.sleep(_TRIM_SECONDS)
 
@@ -85,8 +85,8 @@ class Relay:
         if kind == "call":
             self._spawn(self._answer(fields["id"], fields["method"], fields["arguments"], frames))
         elif kind == "taken":
-            self._untaken = 0
-            self._taken.set()
+            self._unacknowledged = 0
+            self._acknowledged.set()
         elif kind == "connect" and self._process:
             self._connect(self._process, fields["identity"].encode())
         elif self._process is None or self._process.death:
@@ -96,7 +96,7 @@ class Relay:
         elif kind == "kill":
             self._spawn(self._process.kill())
         else:
-            with suppress(zmq.Again):  # The kernel has gone, as its reaper is about to say.
+            with suppress(zmq.Again):  # The kernel has gone, as its supervisor is about to say.
                 self._sockets[kind].send_multipart(frames, zmq.NOBLOCK)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -116,49 +116,48 @@ class Relay:
                 result = await asyncio.to_thread(call, *arguments, *frames)
         except Exception as error:
             known = isinstance(error, (OSError, KernelDied))
-            self._wire.send("answer", {"id": number, "error": str(error) if known else repr(error)})
+            self._stream.send(
+                "answer", {"id": number, "error": str(error) if known else repr(error)}
+            )
             return
         if isinstance(result, bytes):
-            self._wire.send("answer", {"id": number}, [result])
+            self._stream.send("answer", {"id": number}, [result])
         else:
-            self._wire.send("answer", {"id": number, "result": result})
+            self._stream.send("answer", {"id": number, "result": result})
 
     def _enter(self, protocol: int, scope: str, notebook: str, working_dir: str | None) -> Any:
         if protocol != PROTOCOL:
             raise OSError("it runs another release of Strata than this server")
-        home = self._site.home
+        home = self._config.home
         folder = home / "notebooks" / digest(scope, notebook)
         if working_dir:
             folder = Path(working_dir).expanduser().resolve(strict=True)
         folder.mkdir(parents=True, exist_ok=True)
         self._disk = Fingerprinter(str(folder.resolve()))
-        self._shelf = own = blob_cache.WorkerBlobCache(home / "blobs" / digest(scope))
+        self._cache = cache = blob_cache.WorkerBlobCache(home / "blobs" / digest(scope))
         self._calls = {
             "start": self._start,
-            "look": self._look,
-            "lacking": self._lacking,
-            "read": lambda name, offset: transfer.read_piece(own.blobs, name, offset),
-            "write": own.write_piece,
-            "size": own.size,
-            "download": own.download,
-            "upload": own.upload,
+            "look": self._fingerprints,
+            "lacking": lambda names: transfer.missing_blobs(cache.blobs, names),
+            "read": lambda name, offset: transfer.read_piece(cache.blobs, name, offset),
+            "write": cache.write_piece,
+            "size": cache.size,
+            "download": cache.download,
+            "upload": cache.upload,
         }
-        places = {"folder": self._disk.root, "blobs": str(own.blobs.folder)}
+        places = {"folder": self._disk.root, "blobs": str(cache.blobs.folder)}
         return {**describe_python(), **places}
 
     def _packages(self) -> str:
-        return digest(packages_fingerprint(), self._site.runtime_id)
+        return digest(packages_fingerprint(), self._config.runtime_id)
 
-    def _lacking(self, names: list[str]) -> list[str]:
-        return transfer.missing_blobs(self._shelf.blobs, names)
-
-    def _look(self, views: list[str], variables: list[str], salt: str) -> list[str | None]:
+    def _fingerprints(self, views: list[str], variables: list[str], salt: str) -> list[str | None]:
         """The fingerprint of each view, and then of each variable."""
         found = [
             self._packages() if view == PACKAGES_VIEW else self._disk.fingerprint(view)
             for view in views
         ]
-        values = map(self._site.inherited.get, variables)
+        values = map(self._config.inherited.get, variables)
         return found + [None if value is None else digest(salt, value) for value in values]
 
     async def _start(self, variables: dict[str, str], modules: list[str]) -> dict[str, str]:
@@ -166,7 +165,9 @@ class Relay:
             raise KernelDied("This link has a kernel already.")
         packages = await asyncio.to_thread(self._packages)
         os.makedirs(self._disk.root, exist_ok=True)
-        self._process = process = await self._site.launch(Path(self._disk.root), variables, modules)
+        self._process = process = await self._config.launch(
+            Path(self._disk.root), variables, modules
+        )
         return {"key": process.key, "packages": packages}
 
     def _connect(self, process: KernelProcess, identity: bytes) -> None:
@@ -184,37 +185,37 @@ class Relay:
                 socket.sndhwm, socket.identity = 0, identity
             socket.connect(messages.address(str(process.directory), channel))
         self._sockets = sockets
-        pump = self._spawn(self._pass_on(sockets))
-        process.on_death(lambda: self._bury(process, pump, sockets))
+        task = self._spawn(self._forward_output(sockets))
+        process.on_death(lambda: self._on_death(process, task, sockets))
 
-    async def _pass_on(self, sockets: dict[str, Any]) -> None:
+    async def _forward_output(self, sockets: dict[str, Any]) -> None:
         poller = zmq.asyncio.Poller()
         for socket in sockets.values():
             poller.register(socket, zmq.POLLIN)
         while True:
             await poller.poll()
-            while self._untaken < _WINDOW_BYTES and self._forward_one(sockets):
+            while self._unacknowledged < _WINDOW_BYTES and self._forward_one(sockets):
                 pass
-            if self._untaken >= _WINDOW_BYTES:
-                self._taken.clear()
-                self._wire.send("full")
-                await self._taken.wait()
+            if self._unacknowledged >= _WINDOW_BYTES:
+                self._acknowledged.clear()
+                self._stream.send("full")
+                await self._acknowledged.wait()
 
     def _forward_one(self, sockets: dict[str, Any]) -> bool:
         for channel, socket in sockets.items():
             if frames := messages.waiting_frames(socket):
-                self._untaken += max(sum(map(len, frames)), _LEAST_WEIGHT)
-                self._wire.send(channel, None, frames)
+                self._unacknowledged += max(sum(map(len, frames)), _MIN_MESSAGE_COST)
+                self._stream.send(channel, None, frames)
                 return True
         return False
 
-    def _bury(self, process: KernelProcess, pump: asyncio.Task[None], sockets: Any) -> None:
-        pump.cancel()
+    def _on_death(self, process: KernelProcess, task: asyncio.Task[None], sockets: Any) -> None:
+        task.cancel()
         while self._forward_one(sockets):
             pass
         for socket in sockets.values():
             socket.close()
-        self._wire.send("died", {"how": process.death})
+        self._stream.send("died", {"how": process.death})
 
 
 def describe_python() -> dict[str, str]:
@@ -231,14 +232,18 @@ def packages_fingerprint() -> str:
     return digest(sys.version, sys.platform, platform.machine(), list(filter(None, installed)))
 
 
-@lru_cache(maxsize=64)  # This is asked before every run.
-def _installed_in(folder: str, changed: int) -> str:
+@lru_cache(maxsize=64)  # Called before every run. `mtime` is only there to be in the key.
+def _installed_in(folder: str, mtime: int) -> str:
     names = sorted(each for each in os.listdir(folder) if each.endswith("-info"))
-    return digest([(name, _contents(Path(folder, name))) for name in names]) if names else ""
+    return (
+        digest([(name, _direct_install_record(Path(folder, name))) for name in names])
+        if names
+        else ""
+    )
 
 
-def _contents(metadata: Path) -> bytes:
-    """The version of a package from a path or a URL says little about its code."""
+def _direct_install_record(metadata: Path) -> bytes:
+    """The file hashes of a package from a path or a URL, whose version says little of its code."""
     with suppress(OSError):
         if os.path.exists(f"{metadata}/direct_url.json"):
             return (metadata / "RECORD").read_bytes()

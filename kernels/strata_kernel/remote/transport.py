@@ -1,4 +1,4 @@
-"""Packets over any ordered stream of bytes. Both ends of a link use this."""
+"""Packets over any ordered stream of bytes. The server and the relay both use this."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Protocol
 CHUNK_BYTES = 1 << 20  # Well below what WebSocket servers and proxies allow in one message.
 _LARGEST_PACKET = 1 << 30
 _BEAT_SECONDS = 15
-_SILENT_BEATS = 8  # Counted rather than timed, so that a pause of our own is not held against it.
+_SILENT_BEATS = 8  # Counted rather than timed, so that our own pause is not blamed on the peer.
 _BEAT = "beat"
 _LENGTH = struct.Struct("!I")
 
@@ -22,11 +22,11 @@ Handler = Callable[[str, dict[str, Any], list[bytes]], None]
 
 
 class ConnectionLost(Exception):
-    """The other end is gone. The message says how."""
+    """The error for a peer that is gone. Its message says how."""
 
 
 class Transport(Protocol):
-    """Both methods raise `ConnectionLost`."""
+    """An ordered stream of bytes, such as a WebSocket. Both methods raise `ConnectionLost`."""
 
     async def read(self) -> bytes: ...
 
@@ -34,25 +34,28 @@ class Transport(Protocol):
 
 
 class PacketStream:
-    def __init__(self, carrier: Transport) -> None:
-        self._carrier = carrier
+    """Packets, each a JSON header and binary frames, over a `Transport`, with a heartbeat."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self._outgoing: deque[memoryview] = deque()
         self._has_outgoing = asyncio.Event()
         self._incoming = bytearray()
-        self._heard = time.monotonic()
+        self._last_received = time.monotonic()
 
     def send(
         self, kind: str, fields: dict[str, Any] | None = None, frames: Sequence[bytes] = ()
     ) -> None:
-        """Never waits, so a sender with much to say must wait for answers."""
+        """Queue a packet. The queue has no limit, so a bulk sender must wait for replies."""
         head = json.dumps([kind, fields or {}, [len(frame) for frame in frames]]).encode()
         self._outgoing.extend(map(memoryview, (_LENGTH.pack(len(head)), head, *frames)))
         self._has_outgoing.set()
 
     async def run(self, handle: Handler) -> NoReturn:
-        """Send and receive until the link is lost, and raise `ConnectionLost`."""
+        """Send and receive until the connection is lost, and raise `ConnectionLost`."""
         tasks = [
-            asyncio.create_task(job) for job in (self._read(handle), self._write(), self._beat())
+            asyncio.create_task(job)
+            for job in (self._read(handle), self._write(), self._heartbeat())
         ]
         try:
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -66,18 +69,18 @@ class PacketStream:
 
     async def _read(self, handle: Handler) -> None:
         while True:
-            (length,) = _LENGTH.unpack(await self._take(_LENGTH.size))
-            kind, fields, sizes = json.loads(await self._take(length))
-            frames = [await self._take(size) for size in sizes]
+            (length,) = _LENGTH.unpack(await self._read_exactly(_LENGTH.size))
+            kind, fields, sizes = json.loads(await self._read_exactly(length))
+            frames = [await self._read_exactly(size) for size in sizes]
             if kind != _BEAT:
                 handle(kind, fields, frames)
 
-    async def _take(self, size: int) -> bytes:
+    async def _read_exactly(self, size: int) -> bytes:
         if not 0 <= size <= _LARGEST_PACKET:
             raise ConnectionLost("it sent a message of more than 1 GiB")
         while len(self._incoming) < size:
-            self._incoming += await self._carrier.read()
-            self._heard = time.monotonic()
+            self._incoming += await self._transport.read()
+            self._last_received = time.monotonic()
         taken = bytes(memoryview(self._incoming)[:size])
         del self._incoming[:size]
         return taken
@@ -94,13 +97,13 @@ class PacketStream:
                 room -= len(parts[-1])
             if not self._outgoing:
                 self._has_outgoing.clear()
-            await self._carrier.write(b"".join(parts))
+            await self._transport.write(b"".join(parts))
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         silent = 0
         while silent < _SILENT_BEATS:
-            heard = self._heard
+            before = self._last_received
             await asyncio.sleep(_BEAT_SECONDS)
             self.send(_BEAT)
-            silent = silent + 1 if heard == self._heard else 0
+            silent = silent + 1 if before == self._last_received else 0
         raise ConnectionLost(f"it has been silent for {_SILENT_BEATS * _BEAT_SECONDS} s")

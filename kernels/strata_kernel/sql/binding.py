@@ -14,7 +14,7 @@ from strata_kernel.common.sql import Statement
 
 Parameters = list[Any] | dict[str, Any]
 
-_MARKS = {
+_PLACEHOLDERS = {
     "qmark": "?",
     "format": "%s",
     "pyformat": "%(p{0})s",
@@ -25,7 +25,9 @@ _MARKS = {
 }
 # Few databases take `IN ()`, and `NOT IN (NULL)` would match no row.
 _NO_ITEMS = "SELECT NULL FROM (SELECT 1 AS one) AS one_row WHERE 1 = 0"
-_MOST_MARKS = 65_000  # PostgreSQL counts parameters in 16 bits, so a longer list goes as an array.
+_MAX_PARAMETERS = (
+    65_000  # PostgreSQL counts parameters in 16 bits, so a longer list goes as an array.
+)
 _OPENS_A_LIST = re.compile(r"\b(not\s+)?in\s*(\(\s*)?\Z", re.IGNORECASE)
 
 
@@ -42,17 +44,19 @@ def bind(
         if value is None and dialect == "bigquery":  # It takes no parameter without a type.
             return "NULL"
         values.append(value)
-        return _MARKS[style].format(len(values))
+        return _PLACEHOLDERS[style].format(len(values))
 
     parts = []
     for text, name in zip(texts, names, strict=False):
         if name not in variables:
             raise CellError(f"The query uses :{name}, and no cell above defines {name}.")
-        value = _plain(variables[name], name)
+        value = _to_builtin(variables[name], name)
         opening = _OPENS_A_LIST.search(text[-200:])
         if opening and isinstance(value, list):
             # PostgreSQL would take the NULL of `_NO_ITEMS` for text.
-            if dialect == "postgresql" and (not value or len(values) + len(value) > _MOST_MARKS):
+            if dialect == "postgresql" and (
+                not value or len(values) + len(value) > _MAX_PARAMETERS
+            ):
                 text = text.removesuffix(opening[0]) + ("<> ALL" if opening[1] else "= ANY")
                 text, items = text + (opening[2] or ""), mark(value) if value else "'{}'"
             else:
@@ -68,7 +72,7 @@ def bind(
     return sql, values
 
 
-def _plain(value: Any, name: str) -> Any:
+def _to_builtin(value: Any, name: str) -> Any:
     """NumPy's and pandas's values as Python's own, which every driver knows."""
     pandas, numpy = sys.modules.get("pandas"), sys.modules.get("numpy")
     if pandas:
@@ -89,9 +93,9 @@ def _plain(value: Any, name: str) -> Any:
     if isinstance(value, (set, frozenset)):
         value = sorted(value, key=repr)
     if isinstance(value, (list, tuple, range)):
-        return [_plain(item, name) for item in value]
+        return [_to_builtin(item, name) for item in value]
     if isinstance(value, dict):
-        return {key: _plain(item, name) for key, item in value.items()}
+        return {key: _to_builtin(item, name) for key, item in value.items()}
     if isinstance(value, float) and math.isnan(value):
         return None
     return os.fspath(value) if isinstance(value, os.PathLike) else value

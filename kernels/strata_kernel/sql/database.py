@@ -14,7 +14,7 @@ from strata_kernel.common.sql import Connection, Statement, dialect_of
 from strata_kernel.common.variables import VARIABLE, UnsetVariable, fill_in_variables, redact
 from strata_kernel.sql.binding import Parameters, bind
 from strata_kernel.sql.dependencies import QueryDependencies
-from strata_kernel.sql.tables import Result, column_of
+from strata_kernel.sql.tables import QueryResult, column_of
 
 SchemaRow = tuple[str | None, str | None, str, str, str, bool | None]
 """Catalog, schema, table, column, type, and whether it may be null."""
@@ -32,13 +32,13 @@ _NOT_SECRET = ("user", "username", "authenticator")
 _SHOWN_CHARACTERS = 80
 
 
-class Settings:
-    """A connection with each `${VAR}` filled in from the kernel's own environment."""
+class ConnectionSettings:
+    """A connection's settings, with each `${VAR}` filled in from the kernel's own environment."""
 
-    def __init__(self, connection: Connection, evidence: QueryDependencies) -> None:
+    def __init__(self, connection: Connection, dependencies: QueryDependencies) -> None:
         self.name, self.folder = connection["name"], connection["folder"]
         for name in VARIABLE.findall(repr(connection["keys"])):
-            evidence.variable(name)
+            dependencies.add_variable(name)
         try:
             self.keys: dict[str, Any] = fill_in_variables(connection["keys"])
             self.options: dict[str, Any] = fill_in_variables(connection["options"])
@@ -67,14 +67,16 @@ class Settings:
 
 
 class Database(ABC):
-    """One connection, for one cell. Unless it is made to write, it cannot."""
+    """One cell's connection to a database. It is read-only unless `write` is set."""
 
     style = "qmark"
-    over_frames = False  # Whether the notebook's data frames count as tables.
+    includes_frames = False  # Whether the notebook's data frames count as tables.
 
-    def __init__(self, settings: Settings, write: bool, evidence: QueryDependencies) -> None:
-        self.settings, self.writes, self.evidence = settings, write, evidence
-        self.doing = "The query"
+    def __init__(
+        self, settings: ConnectionSettings, write: bool, dependencies: QueryDependencies
+    ) -> None:
+        self.settings, self.writes, self.dependencies = settings, write, dependencies
+        self.current_step = "The query"
 
     @abstractmethod
     def connect(self) -> None: ...
@@ -84,7 +86,9 @@ class Database(ABC):
         """What has not been committed is rolled back."""
 
     @abstractmethod
-    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result: ...
+    def read(
+        self, statements: Sequence[Statement], variables: Mapping[str, Any]
+    ) -> QueryResult: ...
 
     @abstractmethod
     def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
@@ -100,13 +104,13 @@ class Database(ABC):
     def bound(self, statement: Statement, variables: Mapping[str, Any]) -> tuple[str, Parameters]:
         return bind(statement, variables, self.style, self.settings.dialect)
 
-    def only(self, statements: Sequence[Statement]) -> Statement:
-        """A second statement could undo whatever keeps the first from writing."""
+    def single_statement(self, statements: Sequence[Statement]) -> Statement:
+        """Refuse several statements in a read: one could lift the read-only mode for the next."""
         if len(statements) > 1:
             raise CellError(f"A cell that reads takes one statement. {WRITE_ADVICE}")
         return statements[0]
 
-    def write(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
+    def write(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
         kinds = [statement["kind"] for statement in statements]
         bound = [self.bound(statement, variables) for statement in statements]
         commit = self.begin(atomic=len(kinds) > 1 and _OWN_TRANSACTIONS.isdisjoint(kinds))
@@ -114,11 +118,11 @@ class Database(ABC):
         for kind, (sql, parameters) in zip(kinds, bound, strict=True):
             if len(kinds) > 1:
                 start = " ".join(sql.split())[:_SHOWN_CHARACTERS]
-                self.doing = f"Statement {len(counts) + 1} ({start})"
+                self.current_step = f"Statement {len(counts) + 1} ({start})"
             counts.append(self.change(sql, parameters, kind))
-        self.doing = "The commit"
+        self.current_step = "The commit"
         commit()
         numbers = column_of(list(range(1, len(kinds) + 1)))
-        return Result(
+        return QueryResult(
             ("stmt", "kind", "rows_affected"), (numbers, column_of(kinds), column_of(counts))
         )

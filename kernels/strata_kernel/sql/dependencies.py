@@ -1,4 +1,4 @@
-"""What a query's result rests on, and whether that is enough to prove it unchanged later."""
+"""What a query's result depends on, and whether that can prove it unchanged later."""
 
 from __future__ import annotations
 
@@ -19,37 +19,42 @@ _CLOCK_WORDS = re.compile(
 
 
 class QueryDependencies:
-    """Adds to the trace of the running cell, whose own use of files is not being watched."""
+    """A recorder of a query's dependencies, in the trace of a cell whose I/O is not observed.
+
+    Unless `enabled`, no file is fingerprinted and the result counts as volatile.
+    """
 
     def __init__(
-        self, activity: IOActivity | None, files: disk.Fingerprinter, wanted: bool
+        self, activity: IOActivity | None, files: disk.Fingerprinter, enabled: bool
     ) -> None:
         self._activity, self._disk = activity or IOActivity(), files
-        self.wanted = wanted
-        if not wanted:
-            self.doubt("it asks a database")
+        self.enabled = enabled
+        if not enabled:
+            self.mark_volatile("it asks a database")
 
-    def doubt(self, why: str) -> None:
+    def mark_volatile(self, why: str) -> None:
         self._activity.volatile = why
 
-    def variable(self, name: str) -> None:
+    def add_variable(self, name: str) -> None:
         self._activity.variables.add(name)
 
-    def files(self, paths: Collection[str]) -> None:
+    def add_files(self, paths: Collection[str]) -> None:
         """Call before reading them, so that a change meanwhile leaves the cell stale."""
         for path in paths:
-            self._note("" if len(paths) <= _MOST_HASHED else disk.STAT, path)
+            self._record("" if len(paths) <= _MOST_HASHED else disk.STAT, path)
 
-    def pattern(self, pattern: str) -> None:
-        self._note(disk.GLOB, pattern)
+    def add_glob(self, pattern: str) -> None:
+        self._record(disk.GLOB, pattern)
 
-    def code(self, text: str, unsteady: Collection[str]) -> None:
-        """`unsteady` names the functions whose answers differ from run to run."""
-        if _CLOCK_WORDS.search(text) or any(c.lower() in unsteady for c in _CALL.findall(text)):
-            self.doubt("it asks for the time or for random numbers")
+    def check_sql(self, text: str, volatile_functions: Collection[str]) -> None:
+        """Mark the result volatile if the SQL reads the clock or calls one of these functions."""
+        if _CLOCK_WORDS.search(text) or any(
+            c.lower() in volatile_functions for c in _CALL.findall(text)
+        ):
+            self.mark_volatile("it asks for the time or for random numbers")
 
-    def _note(self, prefix: str, path: str) -> None:
-        if self.wanted:
+    def _record(self, prefix: str, path: str) -> None:
+        if self.enabled:
             view = prefix + self._disk.relative(os.path.abspath(path))
             self._activity.read.setdefault(view, self._disk.fingerprint(view))
 
@@ -65,7 +70,7 @@ def with_definitions(text: str, definitions: Iterable[tuple[str, str]]) -> str:
     return "\n".join(reached)
 
 
-def texts_among(parameters: Iterable[object] | Mapping[str, object]) -> list[str]:
+def string_parameters(parameters: Iterable[object] | Mapping[str, object]) -> list[str]:
     values = parameters.values() if isinstance(parameters, Mapping) else parameters
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))
     return [item for item in items if isinstance(item, str)]

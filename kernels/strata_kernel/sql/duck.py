@@ -24,8 +24,8 @@ from strata_kernel.common.sql import Statement, words_in
 from strata_kernel.previews import flat_frame
 from strata_kernel.sql.binding import Parameters
 from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, SchemaRow
-from strata_kernel.sql.dependencies import texts_among, with_definitions
-from strata_kernel.sql.tables import Column, Result, column_of
+from strata_kernel.sql.dependencies import string_parameters, with_definitions
+from strata_kernel.sql.tables import Column, QueryResult, column_of
 from strata_kernel.tracing.kinds import ancestry
 
 # A read-only transaction does not stop these, or they would end it.
@@ -41,12 +41,12 @@ _CLOCKS = frozenset(
 )
 _SAMPLES = re.compile(r"\b(?:using\s+sample|tablesample)\b", re.IGNORECASE)
 _QUOTED = re.compile(r"(?=(?:'([^'\n]+)'|\"([^\"\n]+)\"))")
-# At any depth. `_restored` mends only a HUGEINT that is the whole column.
+# Types that Arrow loses, at any depth. `_restore_type` repairs only a plain HUGEINT column.
 _LOST_IN_ARROW = re.compile(
     r"\b(?:BIGNUM|VARINT|UHUGEINT|TIME WITH TIME ZONE|BIT|VARIANT)\b|.\bHUGEINT|HUGEINT\["
 )
 _ENDS_OF_TIME = {"DATE": (date.min, date.max), "TIMESTAMP": (datetime.min, datetime.max)}
-_NOT_FOR_WANT_OF_ACCESS = (duckdb.InterruptException, duckdb.DataError, duckdb.OutOfMemoryException)
+_NOT_ACCESS_ERRORS = (duckdb.InterruptException, duckdb.DataError, duckdb.OutOfMemoryException)
 _INTERRUPT_SECONDS = 0.05
 _MOST_PATHS = 1000
 _DEFINITIONS = """
@@ -57,7 +57,9 @@ _DEFINITIONS = """
 """
 
 
-class Duck(Database):
+class DuckDb(Database):
+    """A DuckDB database, in a file or in memory."""
+
     _connection: Any = None
     _is_shared = False  # With a connection that a Python cell holds open.
 
@@ -72,7 +74,7 @@ class Duck(Database):
         if path is None:
             self._connection = duckdb.connect(":memory:", config=config)
             return
-        self.evidence.files([path, os.path.realpath(path) + ".wal"])
+        self.dependencies.add_files([path, os.path.realpath(path) + ".wal"])
         if not self.writes and not os.path.isfile(path):
             raise CellError(f"Connection {self.settings.name}: there is no file {path}.")
         try:
@@ -90,32 +92,34 @@ class Duck(Database):
             self._connection.close()
             self._connection = None
 
-    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
+    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
         kinds = set(map(_verb, statements))
         if refused := kinds & _NOT_FOR_READING:
             raise CellError(f"A cell that reads cannot use {refused.pop()}. {WRITE_ADVICE}")
         bound = [self.bound(statement, variables) for statement in statements]
         text = "\n".join(sql for sql, _ in bound)
-        self._offer_frames(text, variables)
-        if self.evidence.wanted and not self._is_shared and kinds.isdisjoint(_NEED_ACCESS):
-            self._confine(text, [each for _, values in bound for each in texts_among(values)])
+        self._register_frames(text, variables)
+        if self.dependencies.enabled and not self._is_shared and kinds.isdisjoint(_NEED_ACCESS):
+            self._restrict_to_named_files(
+                text, [each for _, values in bound for each in string_parameters(values)]
+            )
             try:
                 return self._query(bound)
-            except _NOT_FOR_WANT_OF_ACCESS:
+            except _NOT_ACCESS_ERRORS:
                 raise
             except duckdb.Error:  # A missing extension or file shows as any kind of error.
                 self.close()
                 self.connect()
-                self._offer_frames(text, variables)
-        self.evidence.doubt("it reads data that cannot be checked for changes")
+                self._register_frames(text, variables)
+        self.dependencies.mark_volatile("it reads data that cannot be checked for changes")
         return self._query(bound)
 
-    def write(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
-        self._offer_frames(" ".join(p for each in statements for p in each["pieces"]), variables)
+    def write(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
+        self._register_frames(" ".join(p for each in statements for p in each["pieces"]), variables)
         return super().write(statements, variables)
 
     def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
-        cursor = self._stoppably(self._connection.execute, sql, parameters)
+        cursor = self._interruptibly(self._connection.execute, sql, parameters)
         rows = cursor.fetchall() if kind in (*CHANGE_ROWS, "CREATE", "COPY") else []
         if [column[0] for column in cursor.description or ()] == ["Count"]:
             return rows[0][0] if rows else None
@@ -132,22 +136,23 @@ class Duck(Database):
             "is_nullable = 'YES' FROM information_schema.columns ORDER BY 1, 2, 3, ordinal_position"
         ).fetchall()
 
-    def _offer_frames(self, text: str, variables: Mapping[str, Any]) -> None:
-        words = words_in(text) if self.over_frames else ()
+    def _register_frames(self, text: str, variables: Mapping[str, Any]) -> None:
+        words = words_in(text) if self.includes_frames else ()
         names = [name for name in variables if name.lower() in words and name[0] != "_"]
         # DuckDB ignores case, so of `df` and `DF` the one that is spelled out comes last and wins.
         for name in sorted(names, key=strings.IDENTIFIER.findall(text).__contains__):
-            if (table := _scannable(variables[name])) is not None:
+            if (table := _as_duckdb_table(variables[name])) is not None:
                 self._connection.register(name, table)
 
-    def _confine(self, query: str, given: list[str]) -> None:
+    def _restrict_to_named_files(self, query: str, given: list[str]) -> None:
+        """Fingerprint the files that the query or its parameters name, and forbid all others."""
         connection = self._connection
         definitions = connection.execute(_DEFINITIONS).fetchall() if self._path else ()
         text = with_definitions(query, definitions)
-        self.evidence.code(_SAMPLES.sub("random(", text), _unsteady_functions())
-        self.evidence.variable("TZ")
+        self.dependencies.check_sql(_SAMPLES.sub("random(", text), _volatile_functions())
+        self.dependencies.add_variable("TZ")
         if _RUNS_TEXT.search(text):
-            self.evidence.doubt("it runs a query that it computes")
+            self.dependencies.mark_volatile("it runs a query that it computes")
         literals = ["".join(pair) for pair in _QUOTED.findall(text)][:_MOST_PATHS]
         given = given[:_MOST_PATHS]
         folders = [each for each in given if os.sep in each and os.path.isdir(each)][:8]
@@ -155,11 +160,11 @@ class Duck(Database):
         allowed = []
         for path in filter(_could_be_a_file, dict.fromkeys([*literals, *given, *joined])):
             if os.path.isfile(path):
-                self.evidence.files([path])
+                self.dependencies.add_files([path])
                 allowed.append(path)
             elif any(sign in path for sign in "*?[") and (matches := self._matches(path)):
-                self.evidence.pattern(path)
-                self.evidence.files(matches)
+                self.dependencies.add_glob(path)
+                self.dependencies.add_files(matches)
                 allowed += [path, *matches]
         if allowed:
             connection.execute("SET allowed_paths = ?", [allowed])
@@ -173,8 +178,8 @@ class Duck(Database):
         except duckdb.IOException:
             return []
 
-    def _stoppably(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """DuckDB sees no signal while the calling thread is the one that works on a long task."""
+    def _interruptibly(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Run `work` in another thread, since DuckDB handles no signal during a long task."""
         with ThreadPoolExecutor(1) as pool:
             result = pool.submit(work, *arguments)
             try:
@@ -184,20 +189,22 @@ class Duck(Database):
                     self._connection.interrupt()
                     wait([result], _INTERRUPT_SECONDS)
 
-    def _query(self, bound: Sequence[tuple[str, Parameters]]) -> Result:
+    def _query(self, bound: Sequence[tuple[str, Parameters]]) -> QueryResult:
         self._connection.execute("BEGIN TRANSACTION READ ONLY")
         for sql, parameters in bound:
-            cursor = self._stoppably(self._connection.execute, sql, parameters)
+            cursor = self._interruptibly(self._connection.execute, sql, parameters)
         types = [str(column[1]) for column in cursor.description or ()]
         if not types or any(map(_LOST_IN_ARROW.search, types)):
-            return self._stoppably(Result.of_cursor, cursor)
+            return self._interruptibly(QueryResult.of_cursor, cursor)
         # A notebook may have a DuckDB of its own, from before the method was renamed.
-        table = self._stoppably(getattr(cursor, "to_arrow_table", None) or cursor.fetch_arrow_table)
-        return Result(table.column_names, list(map(_restored, table.columns, types)))
+        table = self._interruptibly(
+            getattr(cursor, "to_arrow_table", None) or cursor.fetch_arrow_table
+        )
+        return QueryResult(table.column_names, list(map(_restore_type, table.columns, types)))
 
 
 def _verb(statement: Statement) -> str:
-    """`EXPLAIN ANALYZE` and `PREPARE` have another statement run."""
+    """The statement's kind, or for `EXPLAIN` and `PREPARE` that of the statement inside."""
     is_wrapper = statement["kind"] in ("EXPLAIN", "PREPARE")
     inner = _INNER_VERB.search(statement["pieces"][0]) if is_wrapper else None
     return inner[0].upper() if inner else statement["kind"]
@@ -207,7 +214,7 @@ def _could_be_a_file(text: str) -> bool:
     return strings.paths_in(text) == [text] and strings.looks_like_a_file(text)
 
 
-def _restored(column: pa.ChunkedArray, kind: str) -> Column:
+def _restore_type(column: pa.ChunkedArray, kind: str) -> Column:
     """Arrow has no type for the 128-bit integers that sums make, nor pandas for months."""
     if kind == "HUGEINT":
         try:
@@ -229,7 +236,7 @@ def _restored(column: pa.ChunkedArray, kind: str) -> Column:
     return column
 
 
-def _scannable(value: Any) -> Any:
+def _as_duckdb_table(value: Any) -> Any:
     kinds = ancestry(type(value))
     if "pandas.NDFrame" in kinds:
         return flat_frame(value)
@@ -240,7 +247,7 @@ def _scannable(value: Any) -> Any:
 
 
 @functools.cache
-def _unsteady_functions() -> frozenset[str]:
+def _volatile_functions() -> frozenset[str]:
     query = "SELECT function_name FROM duckdb_functions() WHERE stability = 'VOLATILE'"
     with duckdb.connect(":memory:") as connection:
         return _CLOCKS.union(name for (name,) in connection.execute(query).fetchall()) - {"error"}

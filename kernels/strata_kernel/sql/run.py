@@ -22,11 +22,11 @@ from strata_kernel.fallback_packages import using_fallbacks
 from strata_kernel.sql.dependencies import QueryDependencies
 
 if TYPE_CHECKING:
-    from strata_kernel.sql.database import Database, Settings
+    from strata_kernel.sql.database import ConnectionSettings, Database
 
-_KINDS = {  # Each is imported only when it is used, as is its driver.
+_DATABASE_CLASSES = {  # Each is imported only when it is used, as is its driver.
     "sqlite": "sqlite.Sqlite",
-    "duckdb": "duck.Duck",
+    "duckdb": "duck.DuckDb",
     "postgresql": "servers.Postgres",
     "mysql": "servers.MySql",
     "snowflake": "warehouses.Snowflake",
@@ -35,32 +35,34 @@ _KINDS = {  # Each is imported only when it is used, as is its driver.
 _READ_ONLY = re.compile(r"read.?only|not authorized|authorization denied", re.IGNORECASE)
 _LOGIN = re.compile(r"password|access denied|authenticat|credential", re.IGNORECASE)
 _MARKDOWN = re.compile(r"[!-/:-@\[-`{-~]")
-_HARMLESS = ".,-+/%=;?'\""
+_NO_ESCAPE_NEEDED = ".,-+/%=;?'\""
 
 
 def query() -> Any:
     """Show and return the running cell's result."""
-    asked: Query = cell_api.arguments()["sql"]
+    spec: Query = cell_api.arguments()["sql"]
     outside = cell_api.outside()
-    evidence = QueryDependencies(outside.activity, outside.disk, asked["probe"])
+    dependencies = QueryDependencies(outside.activity, outside.disk, spec["probe"])
     variables = get_ipython().user_ns
     with cell_api.unobserved(), using_fallbacks(cell_api.arguments().get("borrowed", ())):
-        with _connected(asked["connection"], asked["write"], evidence) as database:
-            database.over_frames = asked["over_frames"]
-            run = database.write if asked["write"] else database.read
-            result = run(asked["statements"], variables)
+        with _connected(spec["connection"], spec["write"], dependencies) as database:
+            database.includes_frames = spec["over_frames"]
+            run = database.write if spec["write"] else database.read
+            result = run(spec["statements"], variables)
         table = result.table()
     _show(table)
     return table
 
 
 def _show(table: Any) -> None:
-    """As a Markdown table, which clients expect, and which ours can also page through."""
+    """Display a Markdown table, as clients expect, with the description that ours pages by."""
     described = displays.describe(table, {})
     columns, rows, total = described["columns"], described["preview"], described["rows"]
     width = len(rows[0]) if rows else len(columns)
-    lines = [_line(columns[:width]), "|" + " --- |" * width, *map(_line, rows)] if width else []
-    count = f"{total:,} row{'s' * (total != 1)}"
+    lines = []
+    if width:
+        lines = [_markdown_row(columns[:width]), "|" + " --- |" * width, *map(_markdown_row, rows)]
+    count = "1 row" if total == 1 else f"{total:,} rows"
     lines += ["", f"{len(rows)} of {count}" if len(rows) < total else count]
     described |= {"content_type": "text/markdown", "preview": None}
     bundle = {"text/markdown": "\n".join(lines), "text/plain": repr(table)}
@@ -68,9 +70,9 @@ def _show(table: Any) -> None:
 
 
 def tables(connection: Connection, folders: Sequence[str]) -> list[dict[str, Any]]:
-    """With their columns."""
-    evidence = QueryDependencies(None, Fingerprinter(connection["folder"]), wanted=False)
-    with using_fallbacks(folders), _connected(connection, False, evidence) as database:
+    """List a connection's tables, with their columns."""
+    dependencies = QueryDependencies(None, Fingerprinter(connection["folder"]), enabled=False)
+    with using_fallbacks(folders), _connected(connection, False, dependencies) as database:
         return [
             {
                 **dict(zip(("catalog", "schema", "name"), place, strict=True)),
@@ -82,16 +84,16 @@ def tables(connection: Connection, folders: Sequence[str]) -> list[dict[str, Any
 
 @contextlib.contextmanager
 def _connected(
-    connection: Connection, write: bool, evidence: QueryDependencies
+    connection: Connection, write: bool, dependencies: QueryDependencies
 ) -> Iterator[Database]:
     """Any error comes out as a `CellError`: a driver's traceback could show a password."""
-    from strata_kernel.sql.database import Settings
+    from strata_kernel.sql.database import ConnectionSettings
 
-    settings, database, connected = Settings(connection, evidence), None, False
+    settings, database, connected = ConnectionSettings(connection, dependencies), None, False
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            database = _kind_of(settings.dialect)(settings, write, evidence)
+            database = _database_class(settings.dialect)(settings, write, dependencies)
             with contextlib.closing(database):
                 database.connect()
                 connected = True
@@ -100,16 +102,18 @@ def _connected(
     except CellError:
         raise
     except Exception as error:
-        message = _explained(error, settings, database if connected else None)
+        message = _explain_error(error, settings, database if connected else None)
     raise CellError(settings.without_secrets(message))
 
 
-def _kind_of(dialect: str) -> type[Database]:
-    module, _, name = _KINDS.get(dialect, "servers.Server").partition(".")
+def _database_class(dialect: str) -> type[Database]:
+    module, _, name = _DATABASE_CLASSES.get(dialect, "servers.SqlAlchemyDatabase").partition(".")
     return getattr(importlib.import_module(f"strata_kernel.sql.{module}"), name)
 
 
-def _explained(error: Exception, settings: Settings, database: Database | None) -> str:
+def _explain_error(
+    error: Exception, settings: ConnectionSettings, database: Database | None
+) -> str:
     from strata_kernel.sql.database import WRITE_ADVICE
 
     cause, name = str(getattr(error, "orig", None) or error).strip(), settings.name
@@ -122,16 +126,16 @@ def _explained(error: Exception, settings: Settings, database: Database | None) 
         keys = "auth" if _LOGIN.search(cause) else "address"
         return f"Could not connect to {name}: {cause}\nCheck its {keys} under [connections.{name}]."
     advice = f"\n{WRITE_ADVICE}" if not database.writes and _READ_ONLY.search(cause) else ""
-    return f"{database.doing} failed: {cause}{advice}"
+    return f"{database.current_step} failed: {cause}{advice}"
 
 
-def _line(values: Sequence[Any]) -> str:
+def _markdown_row(values: Sequence[Any]) -> str:
     texts = ("" if value is None else " ".join(str(value).split()) for value in values)
-    return f"| {' | '.join(_MARKDOWN.sub(_escaped, text) for text in texts)} |"
+    return f"| {' | '.join(_MARKDOWN.sub(_escape_markdown, text) for text in texts)} |"
 
 
-def _escaped(sign: re.Match[str]) -> str:
+def _escape_markdown(sign: re.Match[str]) -> str:
     text, place = sign.string, sign.start()
     within_word = text[place - 1 : place].isalnum() and text[place + 1 : place + 2].isalnum()
-    is_safe = sign[0] in _HARMLESS or (sign[0] in "_:" and within_word)
+    is_safe = sign[0] in _NO_ESCAPE_NEEDED or (sign[0] in "_:" and within_word)
     return sign[0] if is_safe else "\\" + sign[0]

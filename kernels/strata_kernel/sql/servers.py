@@ -16,15 +16,15 @@ from strata_kernel.cell_api import CellError
 from strata_kernel.common.sql import Statement
 from strata_kernel.sql.binding import Parameters
 from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, SchemaRow
-from strata_kernel.sql.tables import Result
+from strata_kernel.sql.tables import QueryResult
 
 _QUERIES = frozenset({"SELECT", "WITH", "SHOW", "DESCRIBE", "DESC", "EXPLAIN", "VALUES", "TABLE"})
 _SYSTEM_SCHEMAS = frozenset({"information_schema", "performance_schema", "mysql", "sys"})
 _CONNECT_SECONDS = 10
 
 
-class Server(Database):
-    """Any URL. With no read-only mode to rely on, a cell may only query, and never commits."""
+class SqlAlchemyDatabase(Database):
+    """A database at any URL. With no read-only mode, a read may only query, and never commits."""
 
     scheme = ""
     defaults: ClassVar[Mapping[str, Any]] = {}
@@ -33,7 +33,7 @@ class Server(Database):
     _connection: sqlalchemy.Connection | None = None
 
     def connect(self) -> None:
-        self.evidence.doubt("it asks a database server")
+        self.dependencies.mark_volatile("it asks a database server")
         self._engine = sqlalchemy.create_engine(
             self.url(), poolclass=sqlalchemy.NullPool, **self.engine_options()
         )
@@ -71,10 +71,10 @@ class Server(Database):
         if statement["kind"] not in _QUERIES:
             raise CellError(f"A cell that reads cannot use {statement['kind']}. {WRITE_ADVICE}")
 
-    def fetch(self, cursor: Any) -> Result:
+    def fetch(self, cursor: Any) -> QueryResult:
         if cursor.description and hasattr(cursor, "fetch_arrow_table"):  # As ADBC drivers have.
-            return Result.of_arrow(cursor.fetch_arrow_table())
-        return Result.of_cursor(cursor)
+            return QueryResult.of_arrow(cursor.fetch_arrow_table())
+        return QueryResult.of_cursor(cursor)
 
     def cancel(self) -> None:
         """Stop the running statement, for a driver that does not when it is interrupted."""
@@ -85,8 +85,8 @@ class Server(Database):
                 self._driver.rollback()
             self._connection.invalidate()
 
-    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
-        statement = self.only(statements)
+    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
+        statement = self.single_statement(statements)
         self.check_reads(statement)
         with closing(self._execute(*self.bound(statement, variables))) as cursor:
             return self.fetch(cursor)
@@ -127,7 +127,10 @@ class Server(Database):
     def _execute(self, sql: str, parameters: Parameters | None = None) -> Any:
         cursor = self._driver.cursor()
         try:
-            cursor.execute(sql, parameters) if parameters else cursor.execute(sql)
+            if parameters:
+                cursor.execute(sql, parameters)
+            else:
+                cursor.execute(sql)
         except KeyboardInterrupt:
             with suppress(Exception):
                 self.cancel()
@@ -135,7 +138,9 @@ class Server(Database):
         return cursor
 
 
-class Postgres(Server):
+class Postgres(SqlAlchemyDatabase):
+    """A PostgreSQL database, read in a read-only transaction."""
+
     scheme = "postgresql+psycopg"
     defaults: ClassVar = {"connect_timeout": _CONNECT_SECONDS}
 
@@ -151,12 +156,14 @@ class Postgres(Server):
             self._execute("SET TRANSACTION READ ONLY")
 
     def check_reads(self, statement: Statement) -> None:
-        """The database does, but for `COPY ... TO` a file."""
+        """Let the database refuse changes to rows. It would allow `COPY ... TO` a file."""
         if statement["kind"] not in CHANGE_ROWS:
             super().check_reads(statement)
 
 
-class MySql(Server):
+class MySql(SqlAlchemyDatabase):
+    """A MySQL or MariaDB database, read in a read-only session."""
+
     scheme = "mysql+pymysql"
     defaults: ClassVar = {"connect_timeout": _CONNECT_SECONDS}
 
@@ -167,7 +174,7 @@ class MySql(Server):
             self._execute("SET SESSION TRANSACTION READ ONLY")
 
     def check_reads(self, statement: Statement) -> None:
-        """The database does, but for what is no change of data, such as `SET GLOBAL`."""
+        """Let the database refuse changes to rows. It would allow others, such as `SET GLOBAL`."""
         if statement["kind"] not in (*CHANGE_ROWS, "CALL"):
             super().check_reads(statement)
 

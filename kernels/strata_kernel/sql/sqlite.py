@@ -18,8 +18,8 @@ from strata_kernel.common import disk
 from strata_kernel.common.sql import Statement
 from strata_kernel.sql.binding import Parameters
 from strata_kernel.sql.database import CHANGE_ROWS, Database, SchemaRow
-from strata_kernel.sql.dependencies import texts_among, with_definitions
-from strata_kernel.sql.tables import Result
+from strata_kernel.sql.dependencies import string_parameters, with_definitions
+from strata_kernel.sql.tables import QueryResult
 
 _UNSTEADY = frozenset({"random", "randomblob"})
 _MEANS_NOW = re.compile(
@@ -32,12 +32,14 @@ _COMMIT_NS = 10**9  # A commit is in the log for a moment before readers are tol
 
 
 class Sqlite(Database):
+    """A SQLite database, in a file or in memory."""
+
     _connection: sqlite3.Connection | None = None
 
     def connect(self) -> None:
         address = ":memory:"
         if path := self.settings.database_file():
-            self._note_files(path)
+            self._record_files(path)
             if not self.writes and not os.path.isfile(path):
                 raise CellError(f"Connection {self.settings.name}: there is no file {path}.")
             address = f"{Path(path).as_uri()}?mode={'rwc' if self.writes else 'ro'}"
@@ -45,7 +47,7 @@ class Sqlite(Database):
         self._connection = connection = sqlite3.connect(
             address, timeout, isolation_level=None, uri=True
         )
-        # Python handles an interrupt only while it runs, and the query then stops.
+        # Signals are handled only while Python code runs, so run some now and then.
         connection.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)
         if not self.writes:
             connection.execute("PRAGMA query_only = ON")
@@ -55,17 +57,17 @@ class Sqlite(Database):
         if self._connection:
             self._connection.close()
 
-    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
-        sql, parameters = self.bound(self.only(statements), variables)
+    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
+        sql, parameters = self.bound(self.single_statement(statements), variables)
         definitions = self._execute(
             "SELECT name, sql FROM sqlite_master WHERE type = 'view'"
         ).fetchall()
-        given = [f"'{text}'" for text in texts_among(parameters) if len(text) < 10]
+        given = [f"'{text}'" for text in string_parameters(parameters) if len(text) < 10]
         text = " ".join([with_definitions(sql, definitions), *given])
-        self.evidence.code(_MEANS_NOW.sub("'now'", text), _UNSTEADY)
+        self.dependencies.check_sql(_MEANS_NOW.sub("'now'", text), _UNSTEADY)
         if "'utc'" in text.lower():  # That modifier converts from local time.
-            self.evidence.variable("TZ")
-        return Result.of_cursor(self._execute(sql, parameters))
+            self.dependencies.add_variable("TZ")
+        return QueryResult.of_cursor(self._execute(sql, parameters))
 
     def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
         self._execute(sql, parameters).fetchall()
@@ -88,18 +90,20 @@ class Sqlite(Database):
                 found = self._execute(query, [table]).fetchall()
             except sqlite3.OperationalError:  # A view of a table that is gone.
                 continue
-            yield from ((None, None, table, name, kind, not full) for name, kind, full in found)
+            yield from (
+                (None, None, table, name, kind, not notnull) for name, kind, notnull in found
+            )
 
     def _execute(self, sql: str, parameters: Any = ()) -> sqlite3.Cursor:
         assert self._connection
         return self._connection.execute(sql, list(map(_storable, parameters)))
 
-    def _note_files(self, path: str) -> None:
+    def _record_files(self, path: str) -> None:
         log = os.path.realpath(path) + "-wal"
-        self.evidence.files([path, log])
+        self.dependencies.add_files([path, log])
         size, modified, *_ = disk.signature(log) or (0, 0)
         if size and time.time_ns() - modified < _COMMIT_NS:
-            self.evidence.doubt("its database was being written to")
+            self.dependencies.mark_volatile("its database was being written to")
 
 
 def _refuse_other_files(action: int, *_: object) -> int:

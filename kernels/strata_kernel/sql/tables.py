@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from strata_kernel.fallback_packages import has_pandas
 
-_BATCH_ROWS = 2048  # Few enough that a batch is still in the processor's cache when it is turned.
+_BATCH_ROWS = 2048  # Few enough that a batch is still in the processor's cache to be transposed.
 _ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.large_string(), bool: pa.bool_()}
 _TIMES = (datetime.datetime, datetime.timedelta)
 _EXACT_IN_A_FLOAT = 2**53
@@ -25,20 +25,22 @@ Column: TypeAlias = pa.ChunkedArray | list[Any]
 
 
 @dataclass(frozen=True)
-class Result:
+class QueryResult:
+    """A query's rows, held by column."""
+
     names: Sequence[str] = ()
     columns: Sequence[Column] = ()
 
     @classmethod
-    def of_arrow(cls, table: pa.Table) -> Result:
+    def of_arrow(cls, table: pa.Table) -> QueryResult:
         return cls(table.column_names, table.columns)
 
     @classmethod
-    def of_cursor(cls, cursor: Any) -> Result:
+    def of_cursor(cls, cursor: Any) -> QueryResult:
         names = [column[0] for column in cursor.description or ()]
         chunks: list[list[pa.Array | list[Any]]] = [[] for _ in names]
         collecting = gc.isenabled()
-        gc.disable()  # It would look through the rows again and again, and find no garbage.
+        gc.disable()  # It would scan the rows again and again, and find no garbage.
         try:
             while names and (rows := cursor.fetchmany(_BATCH_ROWS)):
                 for column, values in zip(chunks, zip(*rows, strict=False), strict=True):
@@ -46,7 +48,7 @@ class Result:
         finally:
             if collecting:
                 gc.enable()
-        return cls(names, list(map(_joined, chunks)))
+        return cls(names, list(map(_concatenate, chunks)))
 
     def table(self) -> Any:
         if not has_pandas():
@@ -58,7 +60,7 @@ class Result:
 
 
 def column_of(values: list[Any]) -> Column:
-    return _joined([_chunk(values)])
+    return _concatenate([_chunk(values)])
 
 
 def _chunk(values: Sequence[Any]) -> pa.Array | list[Any]:
@@ -75,7 +77,7 @@ def _chunk(values: Sequence[Any]) -> pa.Array | list[Any]:
         return list(values)
 
 
-def _joined(chunks: list[Any]) -> Column:
+def _concatenate(chunks: list[Any]) -> Column:
     types = {getattr(chunk, "type", None) for chunk in chunks} - {pa.null()}
     if len(types) <= 1 and None not in types:
         kind = types.pop() if types else pa.null()

@@ -16,15 +16,15 @@ from strata_kernel.common.sql import Statement
 from strata_kernel.fallback_packages import has_pandas
 from strata_kernel.sql.binding import Parameters, bind
 from strata_kernel.sql.database import CHANGE_ROWS, SchemaRow
-from strata_kernel.sql.servers import Server
-from strata_kernel.sql.tables import Result
+from strata_kernel.sql.servers import SqlAlchemyDatabase
+from strata_kernel.sql.tables import QueryResult
 
 # Unless this is set, Snowflake's driver probes clouds' metadata services for its telemetry.
 _NO_PROBES = "SNOWFLAKE_DISABLE_PLATFORM_DETECTION"
 
 
-class Snowflake(Server):
-    """It has no read-only sessions, so only `role` keeps a query's functions from writing.
+class Snowflake(SqlAlchemyDatabase):
+    """A Snowflake account. Only `role` keeps a query's functions from writing.
 
     Its driver is used directly, since each release of its dialect suits few of SQLAlchemy's.
     The driver itself aborts a query when it is interrupted.
@@ -35,7 +35,7 @@ class Snowflake(Server):
     def connect(self) -> None:
         from snowflake import connector
 
-        self.evidence.doubt("it asks a database server")
+        self.dependencies.mark_volatile("it asks a database server")
         was_set = _NO_PROBES in os.environ
         os.environ.setdefault(_NO_PROBES, "true")
         try:
@@ -71,7 +71,7 @@ class Snowflake(Server):
             self._execute("BEGIN")
         return self._driver.commit
 
-    def fetch(self, cursor: Any) -> Result:
+    def fetch(self, cursor: Any) -> QueryResult:
         from snowflake.connector import NotSupportedError
 
         # The driver uses Arrow only beside pandas, and not for SHOW or DESCRIBE.
@@ -80,8 +80,8 @@ class Snowflake(Server):
                 parts = list(cursor.fetch_arrow_batches())
                 parts = parts or [cursor.fetch_arrow_all(force_return_table=True)]
                 columns = zip(*(part.columns for part in parts), strict=True)
-                return Result(parts[0].column_names, list(map(_joined, columns)))
-        return Result.of_cursor(cursor)
+                return QueryResult(parts[0].column_names, list(map(_concatenate, columns)))
+        return QueryResult.of_cursor(cursor)
 
     def columns(self) -> Iterator[SchemaRow]:
         cursor = self._execute(
@@ -92,10 +92,10 @@ class Snowflake(Server):
         yield from cursor.fetchall()
 
 
-def _joined(parts: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+def _concatenate(parts: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
     """One column of Snowflake's batches, each of which has the type that suits its own values."""
     kind = parts[0].type
-    if pa.types.is_integer(kind):  # In its few bytes, arithmetic would overflow.
+    if pa.types.is_integer(kind):  # Arithmetic would overflow in a narrow type.
         kind = pa.int64()
     elif pa.types.is_timestamp(kind) and any(part.type != kind for part in parts):
         kind = pa.timestamp("us", kind.tz)  # Nanoseconds do not reach a year such as 9999.
@@ -104,8 +104,8 @@ def _joined(parts: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
     return pa.chunked_array(chunks, kind)
 
 
-class BigQuery(Server):
-    """Only the credentials' own rights make it read-only.
+class BigQuery(SqlAlchemyDatabase):
+    """A BigQuery project. Only the credentials' own rights make it read-only.
 
     Statements go to the driver's client, since its cursor names a job only once that has ended.
     """
@@ -119,27 +119,26 @@ class BigQuery(Server):
     def engine_options(self) -> dict[str, Any]:
         keys = self.settings.keys
         file = (self.writes and keys.get("write_credentials_path")) or keys.get("credentials_path")
-        return self.settings.options | (
-            {"credentials_path": self.settings.path(file)} if file else {}
-        )
+        credentials = {"credentials_path": self.settings.path(file)} if file else {}
+        return self.settings.options | credentials
 
     def bound(self, statement: Statement, variables: Mapping[str, Any]) -> tuple[str, Parameters]:
         return bind(statement, variables, "at", self.settings.dialect)
 
-    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> Result:
-        statement = self.only(statements)
+    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
+        statement = self.single_statement(statements)
         self.check_reads(statement)
-        rows = self._job(*self.bound(statement, variables)).result()
-        return Result.of_arrow(rows.to_arrow(create_bqstorage_client=False))
+        rows = self._run_job(*self.bound(statement, variables)).result()
+        return QueryResult.of_arrow(rows.to_arrow(create_bqstorage_client=False))
 
     def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
-        job = self._job(sql, parameters)
+        job = self._run_job(sql, parameters)
         return job.num_dml_affected_rows if kind in CHANGE_ROWS else None
 
     def schemas(self, inspector: sqlalchemy.Inspector) -> Sequence[str | None]:
         return [None]  # Its table names hold their data sets.
 
-    def _job(self, sql: str, parameters: Parameters) -> Any:
+    def _run_job(self, sql: str, parameters: Parameters) -> Any:
         """Run a statement to its end. Left alone, an interrupted one would go on, and be billed."""
         from google.cloud.bigquery import QueryJobConfig
         from google.cloud.bigquery.dbapi._helpers import to_query_parameters

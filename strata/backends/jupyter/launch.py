@@ -73,7 +73,7 @@ async def start_kernel(
 
 
 class KernelspecProcess(KernelProcess, KernelConnection):
-    """A kernel that was started from a kernelspec. `strata_kernel.guard` supervises it."""
+    """A kernel that was started from a kernelspec, under `strata_kernel.kernel.supervisor`."""
 
     def __init__(self, lifeline: socket.socket, directory: Path, log: int, manager: Any) -> None:
         super().__init__(lifeline, directory, manager.session.key.decode())
@@ -107,7 +107,7 @@ class KernelspecProcess(KernelProcess, KernelConnection):
 
 
 class _SupervisedProvisioner(LocalProvisioner):
-    """A jupyter_client provisioner that starts the kernel through `strata_kernel.guard`."""
+    """A jupyter_client provisioner that starts the kernel through `strata_kernel.launcher`."""
 
     spec: InstalledKernelspec
     directory: Path
@@ -123,8 +123,9 @@ class _SupervisedProvisioner(LocalProvisioner):
         lifeline, child_end = socket.socketpair()
         with child_end, tempfile.TemporaryFile() as log:
             descriptors = [child_end.fileno(), log.fileno()]
-            guard = [sys.executable, "-I", "-S", str(KERNEL_PACKAGE / "guard.py"), str(directory)]
-            arguments, cwd = [*guard, *map(str, descriptors), *cmd], Path(options["cwd"])
+            launcher = [sys.executable, "-I", "-S", str(KERNEL_PACKAGE / "launcher.py"), "--exec"]
+            arguments = [*launcher, str(directory), *map(str, descriptors), *cmd]
+            cwd = Path(options["cwd"])
             reads = [spec.folder, *_SYSTEM_CONFIG.get(spec.language, ()), *_files_of(cmd[0])]
             if sandbox:
                 with suppress(OSError):  # A harness user must be able to read it.
