@@ -6,6 +6,7 @@ import itertools
 import json
 import threading
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython import get_ipython
@@ -69,20 +70,25 @@ def ask(service: str, question: Any = None) -> Any:
     raise CellError(_ENDED)
 
 
+def mount_path(name: str) -> Path:
+    """The value of a mount's variable. A writable mount's folder is made if it is missing."""
+    mount = next(each for each in request()["mounts"] if each["name"] == name)
+    path = Path(mount["path"])
+    if request().get("observe", True) and not path.exists():
+        if not mount["writable"]:
+            raise CellError(f"Mount {name}: there is no folder {path}. Check its uri.")
+        path.mkdir(parents=True)
+    return path
+
+
 def outside() -> IOTracer:
-    """What notes the cell's use of files, for code that knows better than the audit hooks."""
+    """The tracer of the cell's I/O, for code that must record what audit hooks cannot see."""
     return _tracer().outside
 
 
 def unobserved() -> AbstractContextManager[None]:
     """Within this, the use of files and of the network is no part of the cell's trace."""
     return _tracer().outside.recording(None)
-
-
-def mark_volatile(why: str) -> None:
-    """Have the cell run again whenever it is asked to. `why` reads like "it used the network"."""
-    if activity := _tracer().outside.activity:
-        activity.volatile = why
 
 
 def _tracer() -> Tracer:

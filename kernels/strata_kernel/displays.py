@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -30,6 +30,9 @@ _NAMED_COLUMNS = 10_000
 _DESCRIBED_VARIABLES = 50
 
 Description = dict[str, Any]
+
+store_table: Callable[[object], str | None] = lambda table: None  # noqa: E731
+"""Stores a table for paging, and returns its handle. A kernel sets this to the tracer's."""
 
 
 class DescribingFormatter(DisplayFormatter):
@@ -115,18 +118,13 @@ def _describe_table(value: Any) -> Description | None:
         rows = zip(*(each.to_pylist() for each in head.columns[:_PREVIEW_COLUMNS]), strict=True)
     else:
         return None
+    handle = None
+    with suppress(Exception):
+        handle = store_table(value)
     return {
         "content_type": "arrow/ipc",
         "preview": [[table_cell(item) for item in row] for row in rows],
         "rows": len(value),
         "columns": distinct_names(itertools.islice(columns, _NAMED_COLUMNS)),
-        "table": _keep(value),
+        "table": handle,
     }
-
-
-def _keep(table: Any) -> str | None:
-    with suppress(Exception):
-        from strata_kernel.tracer import keep_table
-
-        return keep_table(table)
-    return None

@@ -17,7 +17,7 @@ from strata_kernel.common.records import digest
 
 PROSE = "markdown"  # It runs nothing, and so is always ready.
 _TOO_LONG = f"A cell may have at most {MAX_SOURCE_CHARACTERS:,} characters. Move data to a file."
-_MOUNT_PROVIDER = "strata_kernel.mounts.access:path_of"
+_MOUNT_PROVIDER = "strata_kernel.cell_api:mount_path"
 _MODULES = {
     "sql": "strata.languages.sql",
     "prompt": "strata.languages.prompt",

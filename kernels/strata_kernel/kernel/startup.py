@@ -58,8 +58,9 @@ def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
     del sys.modules["debugpy"]
     _use_interruptible_debugger()
     propagate_to_threads()
-    import strata_kernel.tracer  # noqa: F401  # Imported once for all kernels forked from here.
+    from strata_kernel import displays, tracer  # Imported once for all kernels forked from here.
 
+    displays.store_table = tracer.keep_table
     _make_cwd_importable()
     gc.freeze()
     gc.enable()

@@ -1,1 +1,1 @@
-"""Mounts: the copy of a bucket on disk, and the variable by which a cell reaches a folder."""
+"""The local copies of mounted buckets, and the process that keeps them in sync."""

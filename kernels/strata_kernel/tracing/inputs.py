@@ -151,10 +151,10 @@ class InputRestorer:
         groups = self.request.get("groups", {}).values()
         paths = [*self.hints.get("paths", ()), *(p for g in groups for p in g.get("paths", ()))]
         if mounts := self.request.get("mounts"):
-            from strata_kernel.mounts.access import Access
+            from strata_kernel.tracing.mounts import MountGuard
 
             native = opens_files_natively(self.packages)
-            Access(mounts, self.request["folder"]).watch(space.outside, self.activity, native)
+            MountGuard(mounts, self.request["folder"], space.outside).watch(self.activity, native)
             paths[:0] = (mount["path"] for mount in mounts)
         space.outside.name(self.activity, dict.fromkeys(paths))
         if self.packages:

@@ -1,0 +1,61 @@
+"""A running cell's use of its mounts: what it may change, and what it reads."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Sequence
+
+from strata_kernel.common import disk
+from strata_kernel.common.records import MountUse
+from strata_kernel.tracing.files import IOActivity, IOTracer
+
+
+class MountGuard:
+    """The rules of one cell's mounts, which refuse its writes and add to its dependencies.
+
+    A mount that contains the notebook's own folder does not apply inside that folder.
+    """
+
+    def __init__(self, mounts: Sequence[MountUse], notebook: str, io: IOTracer) -> None:
+        self._notebook, self._io = notebook, io
+        self._mounts = sorted(mounts, key=lambda each: (-len(each["path"]), not each["writable"]))
+
+    def watch(self, activity: IOActivity, native: bool) -> None:
+        """`native` says whether the cell uses a library that may open files without Python."""
+        activity.is_pinned, activity.check_write = self._is_pinned, self._check_write
+        for mount in self._mounts:
+            path, view = mount["path"], None
+            if mount["writable"]:
+                activity.volatile = f"it uses the writable mount {mount['name']}"
+            elif mount["pinned"]:
+                continue
+            elif mount["index"]:
+                view = self._io.disk.relative(mount["index"])
+            elif (native or not self._io.is_data(path)) and not _contains(path, self._notebook):
+                view = (disk.TREE if os.path.isdir(path) else "") + self._io.disk.relative(path)
+            if view:
+                activity.read[view] = self._io.disk.fingerprint(view)
+
+    def _mount_of(self, path: str) -> MountUse | None:
+        mount = next((each for each in self._mounts if _contains(each["path"], path)), None)
+        if mount and _contains(mount["path"], self._notebook) and _contains(self._notebook, path):
+            return None
+        return mount
+
+    def _is_pinned(self, path: str) -> bool:
+        mount = self._mount_of(path)
+        return bool(mount and mount["pinned"] and not mount["writable"])
+
+    def _check_write(self, path: str) -> None:
+        mount = self._mount_of(path)
+        if not mount or mount["writable"]:
+            return
+        # Libraries must still write their caches when the home folder, say, is mounted.
+        if self._io.is_data(path) or not self._io.is_data(mount["path"]):
+            reason = f"Mount {mount['name']} is read-only. To write to it, give it the mode rw"
+            raise PermissionError(errno.EROFS, reason, path)
+
+
+def _contains(folder: str, path: str) -> bool:
+    return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
