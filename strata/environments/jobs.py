@@ -101,9 +101,8 @@ class EnvironmentJobs:
     @asynccontextmanager
     async def _transaction(self) -> AsyncIterator[_Checkpoint]:
         try:
-            checkpoint = _Checkpoint(
-                [self._path(name) for name in (_PROJECT, _LOCK, _PIN)], self._venv
-            )
+            paths = [self._path(name) for name in (_PROJECT, _LOCK, _PIN)]
+            checkpoint = _Checkpoint(paths, self._venv)
             try:
                 yield checkpoint
             except BaseException:

@@ -35,7 +35,7 @@ _END_OF_INPUT = "\x04"
 log = logging.getLogger(__name__)
 
 
-class Reply(Struct, frozen=True):
+class KernelReply(Struct, frozen=True):
     """A kernel's reply to one request."""
 
     content: dict[str, Any]
@@ -46,10 +46,10 @@ class PendingRequest(Struct):
     """A request that the kernel has yet to answer. It is kept even if its caller stops waiting."""
 
     number: int
-    result: asyncio.Future[Reply]
+    result: asyncio.Future[KernelReply]
     on_message: OnMessage | None = None
     on_input: OnInput | None = None
-    reply: Reply | None = None
+    reply: KernelReply | None = None
     received: int = 0  # How many iopub messages it has caused so far.
     input_task: asyncio.Task[None] | None = None
     ended: asyncio.Event | None = None
@@ -108,7 +108,7 @@ class KernelClient:
         metadata: dict[str, Any],
         on_message: OnMessage,
         on_input: OnInput | None = None,
-    ) -> Reply:
+    ) -> KernelReply:
         """Run code, and return once its reply and all its output are here. Raises KernelDied."""
         content = {
             "code": code,
@@ -189,7 +189,7 @@ class KernelClient:
         metadata: Message | None = None,
         on_message: OnMessage | None = None,
         on_input: OnInput | None = None,
-    ) -> asyncio.Future[Reply]:
+    ) -> asyncio.Future[KernelReply]:
         if not self.alive:
             raise KernelDied(self._process.death or "The kernel was closed.")
         request = PendingRequest(
@@ -215,7 +215,7 @@ class KernelClient:
     def _on_reply(self, message: Message) -> None:
         request_id = message["parent_header"].get("msg_id")
         if request := self._requests.get(request_id):
-            request.reply = Reply(message["content"], message["metadata"])
+            request.reply = KernelReply(message["content"], message["metadata"])
             self._finish_if_complete(request_id, request)
 
     def _on_output(self, message: Message) -> None:

@@ -58,7 +58,7 @@ def _read(name: str, folder: Path) -> InstalledKernelspec:
         spec = KernelSpec(**{key: value for key, value in fields.items() if value is not None})
         if "argv" not in fields:
             return InstalledKernelspec(name, folder, name, problem=f"{path} has no argv")
-        if not spec.argv:
+        if not (spec.argv and isinstance(fields["argv"], list)):  # traitlets wraps a string.
             raise ValueError("argv must be a list that names a program")
         if not all(isinstance(word, str) for word in (*spec.argv, *spec.env.values())):
             raise ValueError("argv and env must hold only strings")

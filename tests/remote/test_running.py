@@ -67,7 +67,7 @@ def test_the_console_is_live_and_a_cell_can_ask_and_be_cancelled(machine, open_n
     assert [display["preview"] for display in shown] == list(range(3000))
 
 
-def test_a_result_from_one_place_never_passes_for_another(executor, open_notebook):
+def test_a_result_from_one_backend_never_passes_for_another(executor, open_notebook):
     cells = {"look": "import pathlib\nprint(pathlib.Path('note.txt').exists())"}
     notebook = open_notebook(cells, executor.entry())
     (notebook.path / "note.txt").write_text("only here")

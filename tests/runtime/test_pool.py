@@ -182,7 +182,7 @@ async def test_a_pool_of_none_keeps_no_process_but_can_start_one_early(tmp_path)
         await eventually(lambda: not processes())
 
 
-async def test_dead_spares_and_a_dead_parent_are_replaced(tmp_path):
+async def test_dead_spares_and_a_dead_fork_server_are_replaced(tmp_path):
     async with open_pool(tmp_path) as pool:
         pool.warm([])
         await pool.ready()

@@ -15,10 +15,10 @@ from strata.kernels.client import (
     Handler,
     KernelChannel,
     KernelClient,
+    KernelReply,
     OnInput,
     OnMessage,
     PendingRequest,
-    Reply,
     ZmqChannel,
     handshake_timeout,
 )
@@ -96,7 +96,7 @@ class JupyterKernel(KernelClient):
         metadata: dict[str, Any],
         on_message: OnMessage,
         on_input: OnInput | None = None,
-    ) -> Reply:
+    ) -> KernelReply:
         """`metadata` is for our own kernels, and is not sent."""
         self._refusing_input = None
         try:
@@ -111,7 +111,7 @@ class JupyterKernel(KernelClient):
                 on_message("display_data", {"data": payload["data"]}, {}, ())
         if content["status"] != "ok":
             content = _as_error(content)
-        return Reply(content, {"strata": {}})
+        return KernelReply(content, {"strata": {}})
 
     async def execute_silent(self, code: str, expression: str | None = None) -> dict[str, Any]:
         """Run code of our own, which leaves no output or history. Returns the reply's content."""

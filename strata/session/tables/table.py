@@ -46,7 +46,8 @@ def read_table(notebook: Path, path: Path, mapped: bool) -> Table:
             raise OSError("the stored table is not a file")
         try:
             with open(descriptor, "rb", closefd=False) as file:
-                content = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) if mapped else file.read()
+                access = mmap.ACCESS_READ
+                content = mmap.mmap(descriptor, 0, access=access) if mapped else file.read()
             table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
             table.validate(full=True)
             return Table(table)
