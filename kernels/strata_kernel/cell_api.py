@@ -34,7 +34,7 @@ class CellError(Exception):
 
 
 def request() -> Request:
-    run = _tracer().run
+    run = _tracer().cell
     return run.request if run else {}
 
 
@@ -49,7 +49,7 @@ def ask(service: str, question: Any = None) -> Any:
     The question goes as an input request, which every Jupyter transport carries mid-cell.
     """
     state, kernel = _tracer(), get_ipython().kernel
-    run, parent = state.run, current_request().message
+    run, parent = state.cell, current_request().message
     if run is None or service not in run.request.get("services", ()):
         raise CellError(_ENDED)
     with _ask_lock:
@@ -58,7 +58,7 @@ def ask(service: str, question: Any = None) -> Any:
         client = parent["header"]["session"].encode()
         kernel.iopub.drain()
         kernel.session.send(kernel.stdin_socket, "input_request", content, parent, ident=client)
-        while state.run is run:
+        while state.cell is run:
             if not kernel.stdin_socket.poll(_POLL_MS):
                 continue
             text = kernel.session.recv(kernel.stdin_socket)[1]["content"]["value"]
@@ -81,17 +81,17 @@ def mount_path(name: str) -> Path:
     return path
 
 
-def outside() -> IOTracer:
+def io_tracer() -> IOTracer:
     """The tracer of the cell's I/O, for code that must record what audit hooks cannot see."""
-    return _tracer().outside
+    return _tracer().io
 
 
 def unobserved() -> AbstractContextManager[None]:
     """Within this, the use of files and of the network is no part of the cell's trace."""
-    return _tracer().outside.recording(None)
+    return _tracer().io.recording(None)
 
 
 def _tracer() -> Tracer:
-    if tracer._tracer is None:
+    if tracer.current is None:
         raise CellError(_ENDED)
-    return tracer._tracer
+    return tracer.current

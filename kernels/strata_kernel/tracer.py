@@ -1,4 +1,4 @@
-"""What a kernel calls around each cell: arrange its state first, and report on it afterwards."""
+"""What the kernel calls around each cell: restore its inputs, and afterwards report what it did."""
 
 from __future__ import annotations
 
@@ -10,85 +10,109 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from strata_kernel.common.records import (
-    Report,
-    Request,
-)
-from strata_kernel.tracing.inputs import InputRestorer
+from strata_kernel.common.records import Report, Request
+from strata_kernel.displays import describe
+from strata_kernel.tracing.definitions import ClassRegistry
+from strata_kernel.tracing.files import IOTracer
+from strata_kernel.tracing.imports import ImportTracer
+from strata_kernel.tracing.inputs import BackgroundWork, InputRestorer, RunningCell
+from strata_kernel.tracing.library_config import LibraryConfig
+from strata_kernel.tracing.live_values import LiveValues
 from strata_kernel.tracing.outputs import OutputRecorder
-from strata_kernel.tracing.passes import conclude_pass
-from strata_kernel.tracing.workspace import Workspace
+from strata_kernel.tracing.process_state import ProcessState
+from strata_kernel.tracing.shell import ShellState
+from strata_kernel.tracing.snapshot import NotebookScope
 
-_tracer: Tracer | None = None
+current: Tracer | None = None  # This process's tracer. It installs hooks, so there is only one.
 
 
 def keep_table(value: object) -> str | None:
     """Store a displayed table so that it can be paged later, and return a handle for it."""
-    return _tracer.run.observation.keep(value) if _tracer and _tracer.run else None
+    if current is None or current.cell is None:
+        return None
+    return current.recorder.store_table(current.cell, value)
 
 
-class Tracer(Workspace):
-    def __init__(self, shell: Any) -> None:
-        global _tracer
-        super().__init__(shell)
-        self.run: CellRun | None = None
-        _tracer = self
+class Tracer:
+    """The entry point of tracing. It owns all that is kept from one cell to the next."""
 
-    def begin(self, request: Request, code: str) -> CellRun:
-        self.run = run = CellRun(self, request)
+    def __init__(self, ipython: Any) -> None:
+        global current
+        self._namespace = ipython.user_ns
+        shell = ShellState(ipython)
+        scope = NotebookScope(ipython.user_ns, ClassRegistry())
+        self._values = LiveValues(scope)
+        self.io = IOTracer()
+        state = ProcessState()
+        imports = ImportTracer(self.io, state)
+        self._config = LibraryConfig(imports, scope)
+        parts = shell, scope, self._values, self.io, state, imports, self._config, BackgroundWork()
+        self._restorer = InputRestorer(*parts)
+        self.recorder = OutputRecorder(*parts)
+        self.cell: RunningCell | None = None
+        current = self
+
+    def begin(self, request: Request) -> RunningCell:
+        """Restore a cell's inputs. The cell must not run if the result has a `refusal`."""
+        self.cell = cell = RunningCell(request)
         try:
             with _muted():
-                run.refusal = run.arrangement.arrange()
+                cell.refusal = self._restorer.restore(cell)
         except BaseException:  # An interrupt included: the state is unknown either way.
-            run.refusal = {"fault": traceback.format_exc()}
-        return run
+            cell.refusal = {"fault": traceback.format_exc()}
+        return cell
+
+    def finish(self, cell: RunningCell, succeeded: bool) -> Report:
+        observe = cell.request.get("observe", True)
+        ending: Report = {}
+        if succeeded and cell.refusal is None and (loop := cell.request.get("loop")):
+            ending = self._end_loop_pass(*loop)
+        self.io.activity = None
+        report: Report = cell.refusal or {}
+        if observe and cell.refusal is None:
+            try:
+                with _muted():
+                    report = self.recorder.report(cell, succeeded and "error" not in ending)
+                    report |= ending
+            except BaseException:
+                report = {"fault": traceback.format_exc()}
+        if observe:
+            self._restorer.reset_environ(cell)
+        self.cell = None
+        cell.release()
+        report["resident"] = [*self._values.unstored_ids, *self._config.applied.values()]
+        return report
 
     def expose(self) -> None:
         """Bind every variable, for completion and for widgets' callbacks."""
-        if self.run is None:
-            self.scope.namespace.update(self.residents.expose())
+        if self.cell is None:
+            self._namespace.update(self._values.expose())
 
-
-class CellRun:
-    def __init__(self, tracer: Tracer, request: Request) -> None:
-        self._tracer, self.request = tracer, request
-        self.arrangement = InputRestorer(tracer, request)
-        self.observation = OutputRecorder(tracer, self.arrangement)
-        self.refusal: Report | None = None
-
-    def finish(self, succeeded: bool) -> Report:
-        tracer = self._tracer
-        ending: Report = {}
-        if succeeded and self.refusal is None and (loop := self.request.get("loop")):
-            ending = conclude_pass(*loop, tracer.scope.namespace)
-        tracer.outside.activity = None
+    def _end_loop_pass(self, carry: str, until: str | None) -> Report:
+        """Whether the loop is done and what its carried variable is like, or else an error."""
+        if carry not in self._namespace:
+            reason = f"The loop carries {carry}, and neither it nor a cell above sets that."
+            return {"error": reason}
         try:
-            if self.refusal is not None or not self.request.get("observe", True):
-                report = self.refusal or {}
-            else:
-                with _muted():
-                    report = self.observation.report(succeeded and "error" not in ending) | ending
-        except BaseException:
-            report = {"fault": traceback.format_exc()}
-        if self.request.get("observe", True):
-            self.arrangement.set_variables(self.arrangement.shadowed)
-        tracer.run = None
-        self.arrangement.release()
-        report["resident"] = [*tracer.residents.unstored_ids, *tracer.setups.applied.values()]
-        return report
+            done = until is not None and bool(eval(until, self._namespace))
+        except BaseException as error:  # An interrupt included: the pass must still be reported.
+            return {"error": f"@loop_until {until}: {type(error).__name__}: {error}"}
+        described = describe(self._namespace[carry], {})
+        summary = {key: described.get(key) for key in ("content_type", "rows", "table")}
+        return {"notes": {"done": done, **summary}}
 
 
 @contextlib.contextmanager
 def _muted() -> Iterator[None]:
-    """What loading and pickling print or warn of is no part of the cell's output."""
+    """Drop what loading and pickling print or warn of, which is no part of the cell's output."""
     show, stdout = warnings._showwarnmsg_impl, sys.stdout  # type: ignore[attr-defined]
     warnings._showwarnmsg_impl = lambda message: None  # type: ignore[attr-defined]
-    quiet = hasattr(stdout, "__dict__") and "write" not in vars(stdout)
-    if quiet:
+    can_patch = hasattr(stdout, "__dict__") and "write" not in vars(stdout)
+    if can_patch:
         stdout.write = io.StringIO().write  # type: ignore[method-assign]
     try:
         yield
     finally:
         warnings._showwarnmsg_impl = show  # type: ignore[attr-defined]
-        if quiet:
+        if can_patch:
             vars(stdout).pop("write", None)

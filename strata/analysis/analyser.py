@@ -1,4 +1,4 @@
-"""From a cell's IPython source to its facts."""
+"""Static analysis of a cell's IPython source. `analyse` is the entry point."""
 
 from __future__ import annotations
 
@@ -10,72 +10,68 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from strata.analysis import syntax
-from strata.analysis.looking import names_looked_at
-from strata.analysis.mutation import MutationWalk
-from strata.analysis.names import NameWalk
+from strata.analysis.mutation import UNKNOWN_CALLEE, MutationFinder, names_loaded_if_read_only
+from strata.analysis.names import NameFinder
 from strata.analysis.results import StaticAnalysis, is_history
-from strata_kernel.common import code, effects, strings
-from strata_kernel.common.records import digest
+from strata_kernel.common import effects, strings
+from strata_kernel.common.records import Trait, digest
+from strata_kernel.rules import calls, text
 
 _MOST_PATHS = 500
-_WRITES = re.compile(
-    r"^(?:write|to_|save|dump|sink_|export|execute|connect|unlink|remove|rename|replace$|touch"
-    r"|m(?:k|ake)dir|rm|copy[f2t]|move|imwrite|imsave|extract|urlretrieve|system|\w+_archive)"
-)
-_WRITE_MODE = re.compile(r"^(?:[wax][bt]?\+?|r[bt]?\+b?)$")
-_GETTER = re.compile(r"(?:^|\.)(?:get_?(?:[lL]ogger|context|ipython|config)|instance)$")
-_QUIET = re.compile(r";\s*(?:#[^\n]*\s*)*$")
+_QUIET = re.compile(r";\s*(?:#[^\n]*\s*)*$")  # A final semicolon hides the cell's result.
 _BINDING = re.compile(
     r"^(?:async +)?(?:def|class|for|type) +(\w+)|^([\w, ]+)(?::[^=\n]+)?=|(?:import|as) +(\w+) *$",
     re.MULTILINE,
 )
 
 
-class Analysis(Struct, frozen=True):
+class AnalysedSource(Struct, frozen=True):
+    """The outcome of analysing one cell's source."""
+
     facts: StaticAnalysis
     identity: str  # The same for sources that differ only in comments and layout.
     error: SyntaxError | None = None
 
 
-def analyse(source: str, transform: syntax.Transform = syntax.transform_ipython) -> Analysis:
-    """Never raises: what does not parse here gets rough facts, and the kernel has the last word."""
+def analyse(source: str, transform: syntax.Transform = syntax.transform_ipython) -> AnalysedSource:
+    """Never raises. Source that does not parse here is analysed roughly: it may still run."""
     try:
         tree = syntax.parse(source, transform)
-        names = NameWalk(transform)
+        names = NameFinder(transform)
         names.visit(tree)
         quiet = _QUIET.search(source[-2000:]) is not None
         has_result = bool(tree.body) and isinstance(tree.body[-1], ast.Expr) and not quiet
-        return Analysis(_facts(tree, names, has_result), digest(ast.dump(tree), quiet))
+        return AnalysedSource(_facts(tree, names, has_result), digest(ast.dump(tree), quiet))
     except SyntaxError as error:
-        return Analysis(_rough_facts(source), digest(source), error)
+        return AnalysedSource(_rough_facts(source), digest(source), error)
     except RecursionError:
-        return Analysis(_rough_facts(source), digest(source))
+        return AnalysedSource(_rough_facts(source), digest(source))
 
 
-def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> StaticAnalysis:
-    mutation, surface = MutationWalk(), _Surface()
+def _facts(tree: ast.Module, names: NameFinder, has_result: bool) -> StaticAnalysis:
+    mutation, found = MutationFinder(), _EffectFinder()
     nodes = list(_executed([tree, *names.embedded]))
     for node in nodes:
-        mutation.see(node)
-        surface.see(node)
+        mutation.add(node)
+        found.add(node)
     for magic in names.magics:
-        surface.paths += magic.paths
-        surface.writes_files |= bool(magic.paths)
-        if "mkdir" in f"{magic.name} {magic.line}".split():
-            surface.writes_files = True
-            surface.traits.add("folders")
-        surface.effects += [effects.MAGIC] * magic.configures + [
-            effects.STATE_MAGIC
-        ] * magic.sets_state
+        found.paths += magic.paths
+        found.writes_files |= bool(magic.paths) or magic.makes_folders
+        if magic.makes_folders:
+            found.traits.add(Trait.MAKES_FOLDERS)
+        if magic.effect:
+            found.effects.append(magic.effect)
     if "__future__.annotations" in names.imports:  # IPython applies it to every later cell.
-        surface.effects.append(effects.MAGIC)
-    called = names.called
-    for body in called:
-        surface.paths += sorted(body.paths)
-        surface.effects += sorted(body.effects)
-    if any(body.mutator for body in called):
-        mutation.passes[""] |= names.reads.keys()
-    today = surface.today or any(body.volatile for body in called)
+        found.effects.append(effects.MAGIC)
+    for body in names.called:
+        found.paths += sorted(body.paths)
+        found.effects += sorted(body.effects)
+        found.traits |= body.outward_traits
+        found.draws |= Trait.DRAWS_RANDOM in body.traits
+        found.volatile |= Trait.VOLATILE in body.traits
+        found.writes_files = mutation.branches = True
+        if Trait.MUTATES_OBJECTS in body.traits:
+            mutation.passes[UNKNOWN_CALLEE].update(names.reads)
     return StaticAnalysis(
         reads=names.reads,
         mentions=frozenset(names.mentions),
@@ -90,17 +86,17 @@ def _facts(tree: ast.Module, names: NameWalk, has_result: bool) -> StaticAnalysi
         mutates=frozenset(mutation.mutates),
         passes={callee: frozenset(given) for callee, given in mutation.passes.items()},
         holds={name: frozenset(held) for name, held in mutation.holds.items() if held},
-        looks_at=names_looked_at(nodes),
+        looks_at=names_loaded_if_read_only(nodes),
         calls=mutation.calls,
-        branches=mutation.branches or bool(called),
-        effects=tuple(dict.fromkeys(surface.effects)),
-        handed=surface.handed,
-        statements=frozenset(surface.statements),
-        paths=tuple(dict.fromkeys(surface.paths))[:_MOST_PATHS],
-        writes_files=surface.writes_files or bool(called),
-        draws=surface.draws or any(body.random for body in called),
-        traits=frozenset(surface.traits).union(*(body.outward for body in called)),
-        volatile="it asks for today's date or reads from the network" if today else "",
+        branches=mutation.branches,
+        effects=tuple(dict.fromkeys(found.effects)),
+        handed=found.handed,
+        statements=frozenset(found.statements),
+        paths=tuple(dict.fromkeys(found.paths))[:_MOST_PATHS],
+        writes_files=found.writes_files,
+        draws=found.draws,
+        traits=frozenset(found.traits),
+        volatile="it asks for today's date or reads from the network" if found.volatile else "",
         has_result=has_result,
         recalls=any(map(is_history, names.reads.keys() - names.mentions)),
     )
@@ -118,25 +114,25 @@ def _executed(trees: Iterable[ast.AST]) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(node)
 
 
-class _Surface:
-    """Visible signs that a cell touches files, libraries' settings or the clock."""
+class _EffectFinder:
+    """A collector of the signs that a cell uses files, libraries' settings or the clock."""
 
     def __init__(self) -> None:
         self.effects: list[str] = []
         self.handed: dict[str, bool] = {}
         self.statements: set[str] = set()
         self.paths: list[str] = []
-        self.traits: set[str] = set()
-        self.writes_files = self.draws = self.today = False
+        self.traits: set[Trait] = set()
+        self.writes_files = self.draws = self.volatile = False
 
-    def see(self, node: ast.AST) -> None:
+    def add(self, node: ast.AST) -> None:
         if isinstance(node, ast.Assign | ast.Expr | ast.FunctionDef | ast.ClassDef):
-            self._see_what_is_handed(node)
+            self._add_handed(node)
         match node:
-            case ast.Constant(str(text)):
-                self.paths += strings.paths_in(text)
-                self.writes_files |= _WRITE_MODE.match(text) is not None
-                self.today |= strings.reaches_outside(text)
+            case ast.Constant(str(string)):
+                self.paths += strings.paths_in(string)
+                self.writes_files |= text.WRITE_MODE.match(string) is not None
+                self.volatile |= strings.is_volatile(string)
             case ast.JoinedStr(parts):
                 pattern = "".join(map(_literal, parts))
                 self.paths += filter(strings.looks_like_a_file, strings.paths_in(pattern))
@@ -154,47 +150,47 @@ class _Surface:
                 for decorator in decorators:
                     self._effect(decorator)
             case ast.Call(callee, arguments):
-                title = (
-                    callee.attr if isinstance(callee, ast.Attribute) else getattr(callee, "id", "")
-                )
-                self.writes_files |= _WRITES.match(title) is not None
-                self.traits.update(["folders"] if title in code.MAKES_FOLDERS else ())
-                self.traits.update(["configures"] if title == "getcontext" else ())
-                self.draws |= code.DRAWS.match(title) is not None
-                self.draws |= ".random." in f".{syntax.dotted(callee)}"
-                self.today |= title in code.TODAY
-                if title in effects.RUNS_A_QUERY and arguments:
-                    self._query(callee, arguments[0])
-                if title == "setattr" and arguments:
-                    self._effect(arguments[0], ".=")
+                self._call(callee, arguments)
 
-    def _see_what_is_handed(
-        self, node: ast.Assign | ast.Expr | ast.FunctionDef | ast.ClassDef
-    ) -> None:
+    def _call(self, callee: ast.expr, arguments: list[ast.expr]) -> None:
+        name = callee.attr if isinstance(callee, ast.Attribute) else getattr(callee, "id", "")
+        self.writes_files |= calls.WRITES_FILE.match(name) is not None
+        self.draws |= calls.DRAWS_RANDOM.match(name) is not None
+        self.draws |= ".random." in f".{syntax.dotted(callee)}"
+        self.volatile |= name in calls.READ_CLOCK
+        if name in calls.MAKE_FOLDERS:
+            self.traits.add(Trait.MAKES_FOLDERS)
+        if name in calls.RETURN_PROCESS_STATE:
+            self.traits.add(Trait.SETS_PROCESS_STATE)
+        if name in calls.RUN_QUERY and arguments:
+            self._query(callee, arguments[0])
+        if name == "setattr" and arguments:
+            self._effect(arguments[0], ".=")
+
+    def _add_handed(self, node: ast.Assign | ast.Expr | ast.FunctionDef | ast.ClassDef) -> None:
+        """Note the variables that a statement gives to a library while configuring it."""
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            if any(
-                effects.may_configure(syntax.dotted(each) or "") for each in node.decorator_list
-            ):
+            if any(map(_may_configure, node.decorator_list)):
                 self.handed[node.name] = False
             return
         if isinstance(node, ast.Assign):
-            configures = any(
-                isinstance(each, ast.Attribute | ast.Subscript) for each in node.targets
-            )
+            configures = any(isinstance(t, ast.Attribute | ast.Subscript) for t in node.targets)
         else:
-            configures = effects.may_configure(syntax.dotted(node.value) or "")
-        for part in ast.walk(node.value) if configures else ():
+            configures = _may_configure(node.value)
+        if not configures:
+            return
+        for part in ast.walk(node.value):
             if isinstance(part, ast.Lambda):
                 self.handed |= {n.id: True for n in ast.walk(part) if isinstance(n, ast.Name)}
             elif isinstance(part, ast.Name):
                 self.handed.setdefault(part.id, False)
 
     def _query(self, callee: ast.expr, query: ast.expr) -> None:
-        """Run on a module, as DuckDB allows, a query that writes changes the module."""
+        """A query that writes counts as an assignment: `duckdb.sql` changes DuckDB's own state."""
         parts = query.values if isinstance(query, ast.JoinedStr) else [query]
         if isinstance(query, ast.Name):
             self._effect(callee, f"({query.id})=")
-        elif not effects.only_reads("".join(map(_literal, parts))):
+        elif not effects.is_read_only_query("".join(map(_literal, parts))):
             self._effect(callee, "=")
 
     def _effect(self, node: ast.expr, suffix: str = "") -> None:
@@ -203,12 +199,16 @@ class _Surface:
             self.effects.append(chain + suffix)
 
 
+def _may_configure(node: ast.expr) -> bool:
+    return effects.may_configure(syntax.dotted(node) or "")
+
+
 def _is_of_a_new_object(node: ast.expr) -> bool:
-    """`plt.gca().set_title` changes what a call made, but `getLogger().setLevel` a library."""
+    """True of `plt.gca().set_title`, but not of `getLogger().setLevel`, which changes a library."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
         if isinstance(node, ast.Call):
-            return not _GETTER.search(syntax.dotted(node.func) or "")
+            return not calls.RETURNS_SHARED_OBJECT.search(syntax.dotted(node.func) or "")
     return False
 
 

@@ -7,25 +7,8 @@ import re
 
 from msgspec import Struct
 
-from strata_kernel.common import strings
-
-_RUN_CODE = frozenset({"time", "timeit", "prun", "memit", "capture", "debug", "pdb"})
-_INSPECT = frozenset({"pinfo", "pinfo2", "pdoc", "pdef", "psource", "pfile", "pycat", "page"})
-_CONFIGURE = frozenset(
-    """config load_ext reload_ext unload_ext xmode precision autoreload aimport alias unalias
-    alias_magic automagic autocall autoawait pprint doctest_mode colors gui pylab
-    """.split()  # noqa: SIM905
-)
-_SET_STATE = frozenset({"cd", "pushd", "popd", "env", "set_env"})
-_SHELL = frozenset(
-    """system sx bash sh script perl ruby python python3 pypy writefile file ls cat cp mv rm mkdir
-    rmdir more less man pip uv conda mamba micromamba""".split()  # noqa: SIM905
-)
-_PLAIN = frozenset(
-    "html HTML latex markdown javascript js svg SVG lsmagic magic quickref pwd matplotlib".split()  # noqa: SIM905
-)
-_LOOK_AROUND = frozenset({"who", "whos", "who_ls", "psearch", "history", "hist", "tb"})
-KNOWN = _RUN_CODE | _INSPECT | _CONFIGURE | _SET_STATE | _SHELL | _PLAIN | _LOOK_AROUND | {"run"}
+from strata_kernel.common import effects, strings
+from strata_kernel.rules import magics as rules
 
 _OPTIONS = re.compile(r"^(?:\s*(?:-[nrplsTDv]\s*\S+|--?[a-zA-Z][\w-]*)(?=\s|$))*\s*")
 _SCRIPT_OUTPUT = re.compile(r"--(?:out|err|proc)[ =]+(\w+)")
@@ -54,54 +37,58 @@ class Magic(Struct, frozen=True):
     @property
     def code(self) -> list[str]:
         """The IPython source that it runs in the notebook's namespace."""
-        if self.name not in _RUN_CODE:
+        if self.name not in rules.RUN_CODE:
             return []
         return [self.body] if self.name == "capture" else [_OPTIONS.sub("", self.line), self.body]
 
     @property
     def binds_locally(self) -> bool:
-        return self.name == "timeit"
+        return self.name in rules.BIND_LOCALLY
 
     @property
     def mentions(self) -> set[str]:
-        if self.name in _INSPECT or self.name == "config":
+        if self.name in rules.INSPECT:
             return set(strings.IDENTIFIER.findall(self.line))
-        return set() if self.name in _RUN_CODE else strings.expanded_in(self.line)
+        return set() if self.name in rules.RUN_CODE else strings.expanded_in(self.line)
 
     @property
     def binds(self) -> list[str]:
         if self.name == "capture":
             return [word for word in self.line.split() if word.isidentifier()]
-        return _SCRIPT_OUTPUT.findall(self.line) if self.body and self.name in _SHELL else []
+        return _SCRIPT_OUTPUT.findall(self.line) if self.body and self.name in rules.SHELL else []
 
     @property
-    def sees_everything(self) -> bool:
-        return self.name not in KNOWN or self.name in _LOOK_AROUND or self.name == "run"
+    def reads_anything(self) -> bool:
+        return self._runs_unknown_code or self.name in rules.READ_ANYTHING
 
     @property
     def binds_anything(self) -> bool:
-        return self.name not in KNOWN or self.name in ("run", "pylab")
+        return self._runs_unknown_code or self.name in rules.BIND_ANYTHING
 
     @property
-    def configures(self) -> bool:
-        backend = self.line.strip() if self.name == "matplotlib" else "inline"
-        return self.name in _CONFIGURE or backend not in ("inline", "")
+    def _runs_unknown_code(self) -> bool:
+        return self.name not in rules.KNOWN or self.name in rules.RUN_FILE
 
     @property
-    def sets_state(self) -> bool:
-        return self.name in _SET_STATE
+    def reads_process_state(self) -> bool:
+        return self.name in rules.READ_PROCESS_STATE
 
     @property
-    def asks_the_process(self) -> bool:
-        return self.name in ("pwd", "env")
+    def effect(self) -> str | None:
+        chooses_backend = self.name == "matplotlib" and self.line.strip() not in ("inline", "")
+        if chooses_backend or self.name in rules.CONFIGURE:
+            return effects.MAGIC
+        return effects.STATE_MAGIC if self.name in rules.SET_PROCESS_STATE else None
+
+    @property
+    def makes_folders(self) -> bool:
+        return "mkdir" in f"{self.name} {self.line}".split()
 
     @property
     def paths(self) -> list[str]:
-        if self.name not in _SHELL and self.name != "run":
+        if self.name not in rules.SHELL and self.name not in rules.RUN_FILE:
             return []
-        words = re.split(r"[\s<>|;'\"=]+", self.line if "file" in self.name else self.text)
+        # The body of `%%writefile` is the file's content, not a command.
+        command = self.line if "file" in self.name else f"{self.line}\n{self.body}"
+        words = re.split(r"[\s<>|;'\"=]+", command)
         return [word for word in words if word and strings.looks_like_a_file(word)]
-
-    @property
-    def text(self) -> str:
-        return f"{self.line}\n{self.body}"

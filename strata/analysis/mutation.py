@@ -8,40 +8,45 @@ from collections.abc import Iterable
 
 from strata.analysis import syntax
 from strata_kernel.common import effects
+from strata_kernel.rules import calls
 
-# What these return holds none of their arguments.
-_SUMMARIES = frozenset(
-    """len str repr int float bool print display isinstance type range round format hash id
-    any all""".split()  # noqa: SIM905
-)
-# These change neither their object nor their arguments, on any type that has them.
-_ONLY_LOOK = frozenset(
-    """abs agg aggregate all any apply argmax argmin argsort assign astype collect copy corr count
-    cumsum decode describe dot drop drop_duplicates dropna encode endswith fillna filter find
-    flatten format get groupby head idxmax idxmin index info isin isna isnull item items join keys
-    lower map max mean median melt merge min nlargest notna notnull nsmallest nunique pivot
-    pivot_table predict predict_proba quantile query ravel rename replace resample reset_index
-    reshape rolling round sample score select set_index sort_index sort_values split stack
-    startswith std strip sum tail title to_csv to_dict to_frame to_numpy to_parquet to_string
-    tolist transform transpose unique unstack upper value_counts values var where
-    """.split()  # noqa: SIM905
-)
 _BRANCHES = (
-    ast.If,
-    ast.IfExp,
-    ast.For,
-    ast.AsyncFor,
-    ast.While,
-    ast.Try,
-    ast.Match,
-    ast.BoolOp,
-    ast.comprehension,
-    ast.Lambda,
+    *(ast.If, ast.IfExp, ast.For, ast.AsyncFor, ast.While, ast.Try, ast.Match, ast.BoolOp),
+    *(ast.comprehension, ast.Lambda),
 )
+# Syntax that cannot change a list, dict or set, unless it is given something to call.
+_READ_ONLY = (
+    *(ast.Module, ast.Expr, ast.Assign, ast.If, ast.For, ast.Assert, ast.Name, ast.Constant),
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Slice, ast.Starred),
+    *(ast.JoinedStr, ast.FormattedValue, ast.List, ast.Tuple, ast.Set, ast.Dict),
+    *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.comprehension),
+    *(ast.Call, ast.keyword, ast.Lambda, ast.arguments, ast.arg),
+    *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop, ast.Load, ast.Store),
+)
+UNKNOWN_CALLEE = ""
 
 
-class MutationWalk:
-    """Looks at every statement without regard to order, which errs towards "could"."""
+def names_loaded_if_read_only(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    """The names that these nodes load, or none if a node could change a built-in container."""
+    names = set()
+    for node in nodes:
+        if isinstance(node, ast.Subscript | ast.Attribute):
+            if not isinstance(node.ctx, ast.Load):
+                return ()
+            if (
+                isinstance(node, ast.Attribute)
+                and node.attr not in calls.READ_ONLY_CONTAINER_METHODS
+            ):
+                return ()
+        elif not isinstance(node, _READ_ONLY):
+            return ()
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+    return tuple(sorted(names))
+
+
+class MutationFinder:
+    """A collector of possible in-place changes. It ignores order, and so errs towards "may"."""
 
     def __init__(self) -> None:
         self.mutates: set[str] = set()
@@ -49,7 +54,7 @@ class MutationWalk:
         self.holds: dict[str, set[str]] = defaultdict(set)
         self.calls = self.branches = False
 
-    def see(self, node: ast.AST) -> None:
+    def add(self, node: ast.AST) -> None:
         self.branches |= isinstance(node, _BRANCHES)
         match node:
             case ast.Assign(targets, value):
@@ -62,20 +67,22 @@ class MutationWalk:
             case ast.For(target, source) | ast.comprehension(target, source):
                 self._assign([target], source)
             case ast.withitem(manager, target):
-                self._pass("", _owners(manager) if isinstance(manager, ast.Name) else set())
-                self._assign([target] if target else [], manager)
+                if isinstance(manager, ast.Name):
+                    self._pass(UNKNOWN_CALLEE, {manager.id})
+                if target:
+                    self._assign([target], manager)
             case ast.Attribute(ctx=ast.Del()) | ast.Subscript(ctx=ast.Del()):
                 self.mutates |= _owners(node)
             case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                self._pass("", _roots(node))  # A call on the way may return what it was given.
-            case ast.Attribute(attr=title) if title in effects.MUTATING_METHODS:
-                self._pass("", _roots(node))  # Likewise, and whatever gets the method may call it.
+                self._pass(UNKNOWN_CALLEE, _aliased(node))  # In `f(a).b = 1`, `f` may return `a`.
+            case ast.Attribute(attr=name) if name in calls.MUTATING_METHODS:
+                self._pass(UNKNOWN_CALLEE, _aliased(node))  # `a.append` may be called elsewhere.
             case ast.Call():
                 self._call(node)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 parts = [*node.decorator_list, *getattr(node, "bases", ())]
                 self.calls |= bool(parts)
-                self.holds[node.name] |= _roots(*parts)
+                self.holds[node.name] |= _aliased(*parts)
 
     def _assign(self, targets: Iterable[ast.expr], value: ast.expr) -> None:
         for target in targets:
@@ -85,28 +92,28 @@ class MutationWalk:
                 self._assign([target.value], value)
             else:
                 for owner in _owners(target):
-                    self.holds[owner] |= _roots(value)
+                    self.holds[owner] |= _aliased(value)
                     if not isinstance(target, ast.Name):
                         self.mutates.add(owner)
 
     def _call(self, call: ast.Call) -> None:
         self.calls = True
         callee = syntax.dotted(call.func) or ""
-        title = call.func.attr if isinstance(call.func, ast.Attribute) else callee
-        given = _roots(*call.args, *(option.value for option in call.keywords))
+        name = call.func.attr if isinstance(call.func, ast.Attribute) else callee
+        given = _aliased(*call.args, *(option.value for option in call.keywords))
         owners = _owners(call.func) if isinstance(call.func, ast.Attribute) else set()
         for option in call.keywords:
             if option.arg == "inplace":
                 self.mutates |= owners
             elif option.arg == "copy":
-                self._pass("", given)
-            elif option.arg in effects.MUTATING_OPTIONS:
-                self.mutates |= _roots(option.value)
-        if title in effects.MUTATING_FUNCTIONS:
-            self.mutates |= _roots(*call.args[:1])
-        if title in _ONLY_LOOK and owners:
+                self._pass(UNKNOWN_CALLEE, given)
+            elif option.arg in calls.MUTATING_OPTIONS:
+                self.mutates |= _aliased(option.value)
+        if name in calls.MUTATING_FUNCTIONS:
+            self.mutates |= _aliased(*call.args[:1])
+        if name in calls.READ_ONLY_METHODS and owners:
             self._pass(f"{callee.partition('.')[0]}.", given)
-        elif owners and effects.may_mutate(title):
+        elif owners and effects.may_mutate(name):
             self.mutates |= owners
             for owner in owners:
                 self.holds[owner] |= given
@@ -122,10 +129,10 @@ class MutationWalk:
 def _owners(node: ast.expr) -> set[str]:
     """The variable whose attribute or item this is."""
     chain = syntax.dotted(node)
-    return {chain.partition(".")[0]} if chain else _roots(node)
+    return {chain.partition(".")[0]} if chain else _aliased(node)
 
 
-def _roots(*nodes: ast.AST) -> set[str]:
+def _aliased(*nodes: ast.AST) -> set[str]:
     """The variables whose objects the values of these expressions may hold."""
     found: set[str] = set()
     pending = list(nodes)
@@ -135,7 +142,7 @@ def _roots(*nodes: ast.AST) -> set[str]:
                 found.add(name)
             case ast.JoinedStr() | ast.Compare() | ast.Constant():
                 pass
-            case ast.Call(ast.Name(name)) if name in _SUMMARIES:
+            case ast.Call(ast.Name(name)) if name in calls.RETURN_NO_ALIAS:
                 pass
             case ast.Subscript(value):
                 pending.append(value)

@@ -12,27 +12,29 @@ from strata.analysis import syntax
 from strata.analysis.magics import Magic
 from strata.analysis.results import Definition
 from strata_kernel.common import strings
-from strata_kernel.common.code import SEARCHES_THE_NOTEBOOK, CodeFacts, code_facts
+from strata_kernel.common.code import CodeAnalysis, analyse_code
+from strata_kernel.common.records import Trait
+from strata_kernel.rules import calls
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-_EVALUATE_TEXT = frozenset(
-    {"query", "eval", "evaluate", "sql", "execute", "timeit", "run", "table"}
-)
-_NEVER_CALL = frozenset(
-    {"dataclass", "staticmethod", "classmethod", "property", "lru_cache", "cache"}
-)
+# A name that no variable can have. In `_locals` it marks a scope that nested code can see into,
+# unlike a class body. In `_bodies` it collects the methods of the class being visited.
+_OPEN_SCOPE = _METHODS = "."
 
 
 def _searches_the_notebook(call: ast.Call) -> bool:
-    if isinstance(call.func, ast.Name) and call.func.id in ("globals", "locals", "vars", "dir"):
+    name = call.func.id if isinstance(call.func, ast.Name) else ""
+    if name in calls.RETURN_NAMESPACE or name in calls.LIST_NAMESPACE:
         return not call.args
     callee = syntax.dotted(call.func) or ""
-    return callee == "unittest.main" or callee.rpartition(".")[2] in SEARCHES_THE_NOTEBOOK
+    if callee in calls.SEARCH_NOTEBOOK_DOTTED:
+        return True
+    return callee.rpartition(".")[2] in calls.SEARCH_NOTEBOOK
 
 
-class NameWalk(ast.NodeVisitor):
-    """Follows a cell in the order that it runs.
+class NameFinder(ast.NodeVisitor):
+    """A visitor that collects a cell's reads and bindings, in the order that the cell runs.
 
     A function's body is not run by defining it, so its globals are read only where this cell
     goes on to use the function.
@@ -48,16 +50,17 @@ class NameWalk(ast.NodeVisitor):
         self.imports: list[str] = []
         self.imported: dict[str, str] = {}
         self.stars: list[str] = []
-        self.called: list[CodeFacts] = []  # Of the functions that it defines and may call.
+        self.called: list[CodeAnalysis] = []  # The functions that it defines and may call.
         self.magics: list[Magic] = []
         self.embedded: list[ast.Module] = []  # Code that its magics run.
         self._transform = transform
-        self._bound: set[str] = set()  # On every path to here.
+        self._bound: set[str] = set()  # The names bound on every path to here.
         self._optional = 0  # How many enclosing blocks may not run.
-        self._locals: list[set[str]] = []  # Of the enclosing comprehensions and class body.
-        self._bodies: dict[str, list[CodeFacts]] = {}
+        self._locals: list[set[str]] = []  # The enclosing comprehensions' and class's names.
+        self._bodies: dict[str, list[CodeAnalysis]] = {}  # Defined here, and not yet used.
 
     def read(self, name: str, mention: bool = False) -> None:
+        """Note a read. A `mention` is a name in a string or a magic, which may be no variable."""
         if any(name in scope for scope in self._locals):
             return
         if name not in self._bound:
@@ -79,12 +82,12 @@ class NameWalk(ast.NodeVisitor):
                 self.sure.append(name)
             self._bound.add(name)
 
-    def _call(self, body: CodeFacts) -> None:
+    def _call(self, body: CodeAnalysis) -> None:
         self.called.append(body)
         self.binds |= body.assigns
         self.imports += sorted(body.imports)
-        self.reads_anything |= body.dynamic
-        enclosing, self._locals = self._locals, [s for s in self._locals if "." in s]
+        self.reads_anything |= Trait.READS_ANY_GLOBAL in body.traits
+        enclosing, self._locals = self._locals, [s for s in self._locals if _OPEN_SCOPE in s]
         for name in sorted(body.reads):
             self.read(name)
         self._locals = enclosing
@@ -125,7 +128,7 @@ class NameWalk(ast.NodeVisitor):
             self._delete(node.id)
 
     def _delete(self, name: str) -> None:
-        """It takes the name from the cells below, even where this cell had bound it first."""
+        """Deleting hides an earlier cell's binding too, even if this cell bound the name first."""
         if not self._locals:
             self._bound.discard(name)
             self.read(name, mention=True)
@@ -142,9 +145,8 @@ class NameWalk(ast.NodeVisitor):
                 self._define(name, "function", [self._function_body(function)], ())
             case _:
                 self._visit_all([node.value, *node.targets])
-        if isinstance(node.value, ast.Call):  # Its workers fork now, and serve the cells below.
-            title = (syntax.dotted(node.value.func) or "").rpartition(".")[2]
-            self.reads_anything |= title == "Pool"
+        if isinstance(node.value, ast.Call):
+            self.reads_anything |= syntax.last_name(node.value.func) in calls.FORK_WORKERS
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         if isinstance(node.target, ast.Name):
@@ -157,7 +159,7 @@ class NameWalk(ast.NodeVisitor):
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> None:
         self.visit(node.value)
-        enclosing, self._locals = self._locals, [s for s in self._locals if "." not in s]
+        enclosing, self._locals = self._locals, [s for s in self._locals if _OPEN_SCOPE not in s]
         self.bind(node.target.id)
         self._locals = enclosing
 
@@ -236,7 +238,7 @@ class NameWalk(ast.NodeVisitor):
 
     def _visit_comprehension(self, node: _Comprehension) -> None:
         self.visit(node.generators[0].iter)
-        self._locals.append({"."})  # The dot marks a scope that nested code can see into.
+        self._locals.append({_OPEN_SCOPE})
         with self._maybe():
             for index, each in enumerate(node.generators):
                 self._visit_all([each.iter if index else None, each.target, *each.ifs])
@@ -257,36 +259,35 @@ class NameWalk(ast.NodeVisitor):
 
     def visit_ClassDef(self, node: ast.ClassDef) -> None:
         self._visit_all([*node.bases, *node.keywords])
-        outer, self._bodies = self._bodies, {**self._bodies, ".": []}
+        outer, self._bodies = self._bodies, {**self._bodies, _METHODS: []}
         self._locals.append(set())
         with self._maybe():
             self._visit_all(node.body)
         self._locals.pop()
-        methods, self._bodies = self._bodies["."], outer
+        methods, self._bodies = self._bodies[_METHODS], outer
         self._define(node.name, "class", methods, node.decorator_list)
 
     def _define(
-        self, name: str, kind: str, bodies: list[CodeFacts], decorators: Iterable[ast.expr]
+        self, name: str, kind: str, bodies: list[CodeAnalysis], decorators: Iterable[ast.expr]
     ) -> None:
         self._visit_all(decorators)
         self.bind(name)
         if self._locals:
-            self._bodies["."] += bodies
+            self._bodies[_METHODS] += bodies
             return
         self._bodies[name] = self._bodies.get(name, []) + bodies
         self.definitions[name] = Definition(
             kind,
             frozenset().union(*(body.reads for body in bodies)),
             frozenset().union(*(body.assigns for body in bodies)),
-            any(body.dynamic for body in bodies),
+            any(Trait.READS_ANY_GLOBAL in body.traits for body in bodies),
             frozenset().union(*(body.effects for body in bodies)),
-            frozenset().union(*(body.outward for body in bodies)),
+            frozenset().union(*(body.outward_traits for body in bodies)),
         )
-        titles = ((syntax.dotted(each) or "").rpartition(".")[2] for each in decorators)
-        if not _NEVER_CALL.issuperset(titles):
+        if not calls.PASSIVE_DECORATORS.issuperset(map(syntax.last_name, decorators)):
             self.read(name)
 
-    def _function_body(self, node: _Function) -> CodeFacts:
+    def _function_body(self, node: _Function) -> CodeAnalysis:
         """Visit what a definition evaluates at once, and have the compiler scope the rest."""
         given = node.args
         parameters = [*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg]
@@ -299,7 +300,7 @@ class NameWalk(ast.NodeVisitor):
             module = compile(
                 ast.Module([statement], []), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
             )
-        return code_facts([each for each in module.co_consts if isinstance(each, CodeType)][-1])
+        return analyse_code([each for each in module.co_consts if isinstance(each, CodeType)][-1])
 
     def visit_Call(self, node: ast.Call) -> None:
         if magic := Magic.called_by(node):
@@ -308,24 +309,25 @@ class NameWalk(ast.NodeVisitor):
         self.generic_visit(node)
         name = node.func.id if isinstance(node.func, ast.Name) else ""
         first = node.args[0] if node.args else None
+        evaluates_text = getattr(node.func, "attr", name) in calls.EVALUATE_TEXT
         if name in ("eval", "exec") and len(node.args) + len(node.keywords) == 1:
             self.reads_anything = True
             self.binds_anything |= name == "exec"
         elif _searches_the_notebook(node):
             self.reads_anything = True
-        elif isinstance(first, ast.Constant) and getattr(node.func, "attr", name) in _EVALUATE_TEXT:
+        elif evaluates_text and isinstance(first, ast.Constant):
             for word in strings.IDENTIFIER.findall(str(first.value)):
                 self.read(word, mention=True)
 
     def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> None:
         self.generic_visit(node)
         match node:
-            case ast.Attribute(attr="user_ns" | "f_globals"):
+            case ast.Attribute(attr=attribute) if attribute in calls.NAMESPACE_ATTRIBUTES:
                 self.reads_anything = self.binds_anything = True
-            case ast.Attribute(ast.Call(ast.Name("globals" | "locals" | "vars"), []), method):
-                self.binds_anything |= method in ("update", "setdefault", "pop")
-            case ast.Subscript(ast.Call(ast.Name("globals" | "locals" | "vars"), []), _, context):
-                self.binds_anything |= not isinstance(context, ast.Load)
+            case ast.Attribute(ast.Call(ast.Name(f), []), method) if f in calls.RETURN_NAMESPACE:
+                self.binds_anything |= method in calls.BIND_IN_NAMESPACE
+            case ast.Subscript(ast.Call(ast.Name(f), [])) if f in calls.RETURN_NAMESPACE:
+                self.binds_anything |= not isinstance(node.ctx, ast.Load)
             case ast.Subscript(
                 ast.Attribute(attr="modules"), ast.Name("__name__") | ast.Constant("__main__")
             ):
@@ -335,17 +337,20 @@ class NameWalk(ast.NodeVisitor):
 
     def _visit_magic(self, magic: Magic) -> None:
         self.magics.append(magic)
-        self.imports += ["os"] * magic.asks_the_process
-        self.reads_anything |= magic.sees_everything
+        if magic.reads_process_state:
+            self.imports.append("os")  # A cell that uses a package depends on that state.
+        self.reads_anything |= magic.reads_anything
         self.binds_anything |= magic.binds_anything
         for name in sorted(magic.mentions):
             self.read(name, mention=True)
         with self._maybe():
-            self._locals += [{"."}] * magic.binds_locally
+            if magic.binds_locally:
+                self._locals.append({_OPEN_SCOPE})
             for source in magic.code:
                 with suppress(SyntaxError):  # The magic reports it when it runs.
                     self.embedded.append(syntax.parse(source, self._transform))
                     self.visit(self.embedded[-1])
-            del self._locals[len(self._locals) - magic.binds_locally :]
+            if magic.binds_locally:
+                self._locals.pop()
         for name in magic.binds:
             self.bind(name)

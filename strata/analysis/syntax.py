@@ -8,13 +8,14 @@ import threading
 import warnings
 from collections.abc import Callable
 
-from strata.analysis import magics
+from strata_kernel.rules import magics
 
 Transform = Callable[[str], str]
-_ONE_THREAD = threading.Lock()  # Neither the warning filters nor 3.11's parser bear two at once.
+_ONE_THREAD = threading.Lock()  # Warning filters and 3.11's parser are not thread-safe.
 _MOST_MAGICS = 500
 _TOO_MANY_MAGICS = f"IPython takes fewer than {_MOST_MAGICS} magics and shell lines in a cell"
 _ESCAPED = re.compile(r"^[ \t]*[%!]", re.MULTILINE)
+# A one-line cell that could be a magic without its "%", such as `cd data`.
 _AUTOMAGIC = re.compile(r"^\s*(\w+)(?:\s+[^\s=(.,\[][^\n]*)?\s*$")
 
 
@@ -42,17 +43,14 @@ def parse(source: str, transform: Transform) -> ast.Module:
         tree = _parse(source)
     except SyntaxError:
         return _parse(transform("%" + source.strip() if is_automagic else source))
-    if is_automagic and source.strip() in ("who", "whos", "who_ls"):
+    if is_automagic and source.strip() in magics.BARE_WORDS:
         return _parse(transform("%" + source.strip()))
     return tree
 
 
 def _parse(source: str) -> ast.Module:
     try:
-        with (
-            _ONE_THREAD,
-            warnings.catch_warnings(action="ignore"),
-        ):  # They are the kernel's to show.
+        with _ONE_THREAD, warnings.catch_warnings(action="ignore"):  # The kernel will show them.
             return ast.parse(source)
     except (ValueError, RecursionError, MemoryError) as error:
         raise SyntaxError(str(error) or "the code is nested too deeply") from None
@@ -71,3 +69,8 @@ def dotted(node: ast.expr) -> str | None:
         else:
             return None
     return ".".join([node.id, *reversed(parts)])
+
+
+def last_name(node: ast.expr) -> str:
+    """The `c` of `a.b.c`, or "" if the expression is not a dotted name."""
+    return (dotted(node) or "").rpartition(".")[2]

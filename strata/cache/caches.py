@@ -104,7 +104,11 @@ class Ledger:
         if path_of(view).startswith(AFAR):
             return self.afar.get(view, "not seen yet")
         if not view.startswith(VARIABLE):
-            return self.disk.fingerprint(view) if self.disk.may_see(path_of(view)) else OUT_OF_SIGHT
+            return (
+                self.disk.fingerprint(disk.PathView.decode(view))
+                if self.disk.may_see(path_of(view))
+                else OUT_OF_SIGHT
+            )
         value = self.variables.get(view.removeprefix(VARIABLE))
         return None if value is None else self.salted(value)
 

@@ -49,7 +49,7 @@ class Guess:
         self.names, self.anything = state.reach(analysis, last.unseen if last and same else ())
         self._packages = {name.partition(".")[0] for name in analysis.imports}
         self._paths = set(filter(strings.looks_like_a_file, analysis.paths))
-        self._traits = set(analysis.traits)
+        self._traits = set[str](analysis.traits)
         self._assigns: set[str] = set()
         self._effects: set[str] = set()  # Of the code that it may call.
         for name in self.names:

@@ -18,7 +18,6 @@ from strata_kernel.common.records import (
     FILE,
     VARIANT,
     Group,
-    TraitName,
     digest,
     variant_name,
 )
@@ -100,7 +99,7 @@ def alias(name: str, private: str, value: Binding) -> Binding:
     return Binding(content, group, value.cell)
 
 
-def _group(name: str, content: str, needs: Iterable[str], traits: list[TraitName]) -> Group:
+def _group(name: str, content: str, needs: Iterable[str], traits: list[str]) -> Group:
     return {"id": content, "hashes": {name: content}, "needs": list(needs), "traits": traits}
 
 

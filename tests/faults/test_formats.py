@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 
 from strata.cache.store import Store
-from strata_kernel.tracing import snapshot
 from strata_kernel.tracing.definitions import ClassRegistry
-from strata_kernel.tracing.snapshot import NotebookScope
+from strata_kernel.tracing.snapshot import NotebookScope, load_values
 from tests.support.folders import contents
 from tests.support.server import by_id
 
@@ -56,7 +55,7 @@ def test_its_values_load(original, tmp_path):
         groups = [group for each in shown.values() for group in each.last.groups]
         for group in (group for group in groups if "stored" in group):
             scope = NotebookScope({}, classes)
-            values |= snapshot.load(group["stored"], store.blobs, scope, classes.by_name.get)
+            values |= load_values(group["stored"], store.blobs, scope, classes.by_name.get)
     expected = {"rate": 3, "prices": list(range(1000)), "total": 1498500}
     assert {name: values[name] for name in expected} == expected
     assert shown["broken"].last.failure["message"].startswith("IndexError")

@@ -14,7 +14,8 @@ import xxhash
 
 Bytes = bytes | bytearray | memoryview
 
-# A mapping holds a descriptor and is checked before each cell, and a forest has thousands of blobs.
+# Smaller blobs are read instead. A mapping holds a descriptor and is checked before each cell, and
+# one value, such as a random forest, can have thousands of blobs.
 _FEWEST_MAPPED_BYTES = 1 << 20
 _mapped: WeakKeyDictionary[mmap.mmap, tuple[Path, os.stat_result]] = WeakKeyDictionary()
 
@@ -31,12 +32,12 @@ def hash_bytes(*chunks: Bytes) -> str:
 
 
 def damaged_while_mapped() -> bool:
-    """Whether a file that `Blobs.map` gave out has been written to, which shows in its memory."""
+    """Whether a mapped blob's file was overwritten, which changes the value loaded from it."""
     for mapping, (path, then) in list(_mapped.items()):
         try:
             now = os.stat(path)
             if now.st_ino == then.st_ino and now.st_ctime_ns != then.st_ctime_ns:
-                Blobs(path.parent).map(path.name)  # Storing the same value touches it too.
+                Blobs(path.parent).map(path.name)  # Verify it: storing it again also touches it.
                 _mapped[mapping] = path, now
         except DamagedBlobError:
             return True
@@ -46,7 +47,7 @@ def damaged_while_mapped() -> bool:
 
 
 class Blobs:
-    """Safe for several processes, and for the folder being deleted at any time."""
+    """The blob store. Several processes may share it, and its folder may be deleted at any time."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -64,7 +65,7 @@ class Blobs:
         target = self.path(name)
         with contextlib.suppress(FileNotFoundError):
             if target.stat().st_size == sum(memoryview(chunk).nbytes for chunk in chunks):
-                os.utime(target)  # Eviction spares young blobs, whose trace may be on its way.
+                os.utime(target)  # Eviction spares new blobs, whose trace may not be stored yet.
                 return name
         self.folder.mkdir(parents=True, exist_ok=True)
         draft = self.folder / f"{name}.{os.getpid()}.{threading.get_ident()}"

@@ -4,68 +4,58 @@ from __future__ import annotations
 
 import dis
 import functools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
 from strata_kernel.common import effects, strings
-from strata_kernel.common.records import TraitName
+from strata_kernel.common.records import Trait
+from strata_kernel.rules import calls
 
-DYNAMIC_LOOKUPS = frozenset({"eval", "exec", "globals"})
-SEARCHES_THE_NOTEBOOK = frozenset({"testmod", "__subclasses__"})
-TODAY = frozenset({"now", "today", "utcnow", "localtime", "gmtime"})
-MAKES_FOLDERS = frozenset({"mkdir", "makedirs"})
-_SIGNS: dict[TraitName, frozenset[str]] = {
-    "seeds": frozenset({"seed", "manual_seed"}),
-    "configures": effects.SETTING_NAMES,
-    "folders": MAKES_FOLDERS,
-}
-DRAWS = re.compile(
-    r"^(?:rand(?!om_state)\w*|rvs|sample|shuffle|choices?|permutation|\w*seed|uniform|gauss"
-    r"|\w*normal|\w+variate|binomial|poisson|train_test_split)$"
-)
+_OUTWARD = frozenset({Trait.SEEDS_GENERATOR, Trait.SETS_PROCESS_STATE, Trait.MAKES_FOLDERS})
 
 
 @dataclass(frozen=True)
-class CodeFacts:
-    reads: frozenset[str]
-    assigns: frozenset[str]
+class CodeAnalysis:
+    """What a code object, or any code defined in it, may do."""
+
+    reads: frozenset[str]  # Globals.
+    assigns: frozenset[str]  # Globals.
     attributes_set: frozenset[str]
     imports: frozenset[str]
     paths: frozenset[str]
-    dynamic: bool
-    volatile: bool
-    random: bool
-    mutator: bool
-    effects: frozenset[str]  # As `effects` spells them.
-    outward: frozenset[TraitName]  # What it may do to the process or the disk.
+    effects: frozenset[str]  # See `effects`.
+    traits: frozenset[Trait]
+
+    @property
+    def outward_traits(self) -> frozenset[Trait]:
+        """The traits that say what it may do to the process or the disk."""
+        return self.traits & _OUTWARD
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
+def _nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from nested(constant)
+            yield from _nested(constant)
 
 
 @functools.lru_cache(maxsize=4096)
-def code_facts(code: CodeType) -> CodeFacts:
-    """The globals and more that `code`, or any code defined in it, uses."""
+def analyse_code(code: CodeType) -> CodeAnalysis:
     by_operation: dict[str, set[str]] = {}
     reads: set[str] = set()
     texts: set[str] = set()
     names: set[str] = set()
-    chains: set[str] = set()
-    stores = False
-    for part in nested(code):
+    dotted: set[str] = set()
+    mutates = False
+    for part in _nested(code):
         names.update(part.co_names)
         texts.update(_texts(part.co_consts))
         class_attributes: set[str] = set()
         steps = list(dis.get_instructions(part))
-        chains.update(_chains(steps))
+        dotted.update(_dotted_names(steps))
         for step in steps:
-            stores = stores or _changes_in_place(step)
+            mutates = mutates or _changes_in_place(step)
             if step.opcode not in dis.hasname:
                 continue
             by_operation.setdefault(step.opname, set()).add(step.argval)
@@ -78,38 +68,37 @@ def code_facts(code: CodeType) -> CodeFacts:
         return frozenset().union(*(by_operation.get(name, ()) for name in operations))
 
     reads |= used("LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
-    dynamic = (
-        not DYNAMIC_LOOKUPS.isdisjoint(reads)
-        or not SEARCHES_THE_NOTEBOOK.isdisjoint(names)
-        or {"unittest", "main"} <= names
-        or {"sys", "modules", "__name__"} <= names
-    )
+    mutates = mutates or any(map(effects.may_mutate, names | texts))
+    settings = names if mutates else names - {"environ"}  # Reading a variable sets nothing.
+    traits = {
+        Trait.READS_ANY_GLOBAL: reads & calls.READ_ANY_GLOBAL
+        or names & calls.SEARCH_NOTEBOOK
+        or any(map(names.issuperset, calls.READ_ANY_GLOBAL_TOGETHER)),
+        Trait.VOLATILE: used("LOAD_ATTR", "LOAD_METHOD") & calls.READ_CLOCK
+        or any(map(strings.is_volatile, texts)),
+        Trait.DRAWS_RANDOM: any(map(calls.DRAWS_RANDOM.match, names)),
+        Trait.MUTATES_OBJECTS: mutates,
+        Trait.SEEDS_GENERATOR: names & calls.SEED_GENERATOR,
+        Trait.SETS_PROCESS_STATE: settings & calls.SET_PROCESS_STATE,
+        Trait.MAKES_FOLDERS: names & calls.MAKE_FOLDERS,
+    }
     for text in texts:
         # A magic or shell line in a function is a string passed to `get_ipython()`.
         mentioned = strings.IDENTIFIER.findall if "get_ipython" in reads else strings.variables_in
         reads.update(mentioned(text))
     paths = (path for text in texts for path in strings.paths_in(text))
-    mutator = stores or any(map(effects.may_mutate, names | texts))
-    signs = names if mutator else names - {"environ"}
-    return CodeFacts(
+    return CodeAnalysis(
         reads=frozenset(reads - {"__name__"}),
         assigns=used("STORE_GLOBAL", "DELETE_GLOBAL"),
         attributes_set=used("STORE_ATTR"),
         imports=used("IMPORT_NAME") - {""},
         paths=frozenset(filter(strings.looks_like_a_file, paths)),
-        dynamic=dynamic,
-        volatile=not TODAY.isdisjoint(used("LOAD_ATTR", "LOAD_METHOD"))
-        or any(map(strings.reaches_outside, texts)),
-        random=any(map(DRAWS.match, names)),
-        mutator=mutator,
-        effects=frozenset(
-            filter(None, (c if c[-1] == "=" else effects.in_function(c, texts) for c in chains))
-        ),
-        outward=frozenset(trait for trait, known in _SIGNS.items() if signs & known),
+        effects=frozenset(filter(None, (effects.in_function(name, texts) for name in dotted))),
+        traits=frozenset(trait for trait, found in traits.items() if found),
     )
 
 
-def _chains(steps: list[dis.Instruction]) -> Iterator[str]:
+def _dotted_names(steps: list[dis.Instruction]) -> Iterator[str]:
     """Dotted names that start at a global. One that is assigned to ends in "="."""
     chain = ""
     for step in steps:

@@ -1,7 +1,7 @@
 """Fingerprints of what a cell can see on disk.
 
-A *view* is a path, for a file's content, or a path behind one of the prefixes below. Paths are
-relative to the notebook's working folder unless they lie far from it. None means "not there".
+Paths are relative to the notebook's working folder unless they lie far from it. A fingerprint of
+None means "not there".
 """
 
 from __future__ import annotations
@@ -18,17 +18,17 @@ from typing import Literal, NamedTuple
 import xxhash
 
 from strata_kernel.common.records import digest
+from strata_kernel.rules import text as rules
 
-STAT = "stat:"  # Whether it exists, and a file's size and time.
-LIST = "list:"  # The names in a folder.
-GLOB = "glob:"  # The names that match a pattern.
-TREE = "tree:"  # Names, sizes and times of all below a folder.
+STAT = "stat:"
+LIST = "list:"
+GLOB = "glob:"
+TREE = "tree:"
 PREFIXES = (STAT, LIST, GLOB, TREE)
 
-DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".ddb")
-FOLDER = "folder"
-OUR_OWN = frozenset({".strata", ".venv", "__pycache__"})
-MIRRORS = os.path.join(".strata", "mounts", "")  # In our own folder, but they hold cells' data.
+FOLDER = "folder"  # The fingerprint of anything that is there but is not a regular file.
+OUR_OWN = frozenset({".strata", ".venv", "__pycache__"})  # Folders that hold no data of a cell's.
+MIRRORS = os.path.join(".strata", "mounts", "")  # Inside `.strata`, but these do hold data.
 _STORAGE = os.path.join(".strata", "notebooks", "")  # Where a server keeps notebooks by default.
 
 _LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
@@ -36,8 +36,14 @@ _MOST_ENTRIES = 100_000
 _CLOCK_TICK_NS = 20_000_000
 _COARSEST_TICK_NS = 3_000_000_000  # FAT counts in two seconds.
 
-
-Aspect = Literal["content", "stat", "listing", "glob", "tree"]
+Signature = tuple[int, ...]
+Aspect = Literal[
+    "content",
+    "stat",  # Whether it exists, and a file's size and time.
+    "listing",  # The names in a folder.
+    "glob",  # The names that match a pattern.
+    "tree",  # The names, sizes and times of all files below a folder.
+]
 _PREFIXES: dict[Aspect, str] = {"stat": STAT, "listing": LIST, "glob": GLOB, "tree": TREE}
 
 
@@ -46,6 +52,10 @@ class PathView(NamedTuple):
 
     path: str
     aspect: Aspect = "content"
+
+    @property
+    def lists_files(self) -> bool:
+        return self.aspect in ("listing", "glob", "tree")
 
     def encode(self) -> str:
         """Its form in reports and stored traces."""
@@ -60,11 +70,11 @@ class PathView(NamedTuple):
 
 
 def path_of(view: str) -> str:
-    return view[len(STAT) :] if view.startswith(PREFIXES) else view
+    return PathView.decode(view).path
 
 
 def is_our_own(path: str, working_dir: str) -> bool:
-    """The folders above `working_dir` do not count, whatever their names."""
+    """Whether a path is inside one of `OUR_OWN`. The folders above `working_dir` do not count."""
     if OUR_OWN.isdisjoint(path.split(os.sep)):
         return False
     path = os.path.relpath(os.path.join(working_dir, path), working_dir)
@@ -72,41 +82,44 @@ def is_our_own(path: str, working_dir: str) -> bool:
 
 
 def is_database(path: str) -> bool:
-    """Such a file, or its journal, is added to by whoever changes it."""
-    return path.removesuffix("-wal").removesuffix(".wal").endswith(DATABASES)
+    """Whether this is a database or its journal, which a writer updates instead of replacing."""
+    for suffix in rules.JOURNAL_SUFFIXES:
+        path = path.removesuffix(suffix)
+    return path.endswith(rules.DATABASE_SUFFIXES)
 
 
 def matches(pattern: str, root: str | None = None) -> set[str]:
-    """Hidden files included, as pathlib and DuckDB find them."""
+    """The paths that match a glob pattern, hidden files included, as pathlib and DuckDB find."""
+    found = set(glob.iglob(pattern, root_dir=root, recursive=True))
     folder, name = os.path.split(pattern)
-    hidden = [os.path.join(folder, f".{name}")] if name[:1] in "*?[" and name != "**" else []
-    return {
-        m for each in (pattern, *hidden) for m in glob.iglob(each, root_dir=root, recursive=True)
-    }
+    if name[:1] in "*?[" and name != "**":
+        found.update(glob.iglob(os.path.join(folder, f".{name}"), root_dir=root, recursive=True))
+    return found
 
 
-def signature(path: str) -> tuple[int, ...] | None:
-    """What changes whenever a regular file does."""
+def signature_of(status: os.stat_result) -> Signature:
+    """The size, modification time, change time and inode of a file or folder."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def signature(path: str) -> Signature | None:
+    """What changes whenever a regular file does. Empty for a folder, and None if it is absent."""
     try:
         status = plain_stat(path)
     except (OSError, ValueError):
         return None
-    if not stat.S_ISREG(status.st_mode):
-        return ()
-    return (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    return signature_of(status) if stat.S_ISREG(status.st_mode) else ()
 
 
 def is_settled(changed_ns: int) -> bool:
-    """Whether a file that last changed then would get a new time if it changed now."""
+    """Whether a file that last changed at that time would get a new time if it changed now."""
     is_coarse = not changed_ns % 10_000_000
     return time.time_ns() - changed_ns > (_COARSEST_TICK_NS if is_coarse else _CLOCK_TICK_NS)
 
 
 def version(status: os.stat_result) -> Hashable:
-    """Equal at two moments only if the file or folder has not changed between them."""
-    if not is_settled(changed := status.st_ctime_ns):
-        return object()
-    return status.st_size, status.st_mtime_ns, changed, status.st_ino
+    """The signature, or a value equal to no other if the change is too recent to trust it."""
+    return signature_of(status) if is_settled(status.st_ctime_ns) else object()
 
 
 def version_at(path: str) -> Hashable:
@@ -117,14 +130,14 @@ def version_at(path: str) -> Hashable:
 
 
 class Fingerprinter:
-    """Fingerprints views under one working folder, hashing a file only when it has changed.
+    """A source of fingerprints for one working folder, which rehashes only changed files.
 
     With `within`, whatever leads outside that folder counts as not there.
     """
 
     def __init__(self, root: str, within: str | None = None) -> None:
         self.root, self.within = root, within
-        self.hashed: dict[str, tuple[tuple[int, ...], str]] = {}
+        self.hashed: dict[str, tuple[Signature, str]] = {}  # By relative path.
 
     def relative(self, absolute: str) -> str:
         """The name under which a path is recorded, so that a project can be moved."""
@@ -135,6 +148,7 @@ class Fingerprinter:
         shared = os.path.commonpath([absolute, self.root])
         if path.count(os.pardir + os.sep) > 2 or shared == os.path.dirname(shared):
             return absolute
+        # A file whose name starts like an encoded `PathView` must not be decoded as one.
         return os.path.join(os.curdir, path) if path.startswith(PREFIXES) else path
 
     def absolute(self, path: str) -> str:
@@ -146,35 +160,31 @@ class Fingerprinter:
         real = "" if "\0" in path else os.path.realpath(self.absolute(path))
         return os.path.join(real, "").startswith(os.path.join(self.within, ""))
 
-    def fingerprint_of(self, view: PathView) -> str | None:
-        return self.fingerprint(view.encode())
-
-    def fingerprint(self, view: str) -> str | None:
-        if not self.may_see(path_of(view)):
+    def fingerprint(self, view: PathView) -> str | None:
+        if not self.may_see(view.path):
             return None
-        path = self.absolute(path_of(view))
+        path = self.absolute(view.path)
         try:
-            if view.startswith(GLOB):
-                found = matches(path_of(view), self.root)
-                theirs = (match for match in found if not is_our_own(match, self.root))
-                return digest(sorted(filter(self.may_see, theirs)))
-            if view.startswith(LIST):
+            if view.aspect == "glob":
+                found = (m for m in matches(view.path, self.root) if not is_our_own(m, self.root))
+                return digest(sorted(filter(self.may_see, found)))
+            if view.aspect == "listing":
                 return digest(sorted(set(os.listdir(path)) - OUR_OWN))
-            if view.startswith(TREE):
+            if view.aspect == "tree":
                 return digest(sorted(itertools.islice(_walk(path, self.may_see), _MOST_ENTRIES)))
             current = signature(path)
             if not current:
                 return None if current is None else FOLDER
             if not current[0] and path.endswith("-wal"):  # Even a reader may leave an empty log.
                 return None
-            if view.startswith(STAT) or current[0] > _LARGEST_HASHED:
+            if view.aspect == "stat" or current[0] > _LARGEST_HASHED:
                 return digest(current[:2])
-            return self._content(view, path, current)
+            return self._hash(view.path, path, current)
         except OSError:
             return None
 
-    def _content(self, view: str, path: str, current: tuple[int, ...]) -> str:
-        known = self.hashed.get(view)
+    def _hash(self, relative: str, path: str, current: Signature) -> str:
+        known = self.hashed.get(relative)
         if known and known[0] == current:
             return known[1]
         settled = is_settled(current[2])
@@ -183,13 +193,14 @@ class Fingerprinter:
             while chunk := file.read(1 << 20):
                 hasher.update(chunk)
         if settled:
-            self.hashed[view] = (current, hasher.hexdigest())
+            self.hashed[relative] = (current, hasher.hexdigest())
         return hasher.hexdigest()
 
 
-def _walk(top: str, may_see: Callable[[str], bool]) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _walk(top: str, may_see: Callable[[str], bool]) -> Iterator[tuple[str, Signature]]:
     for folder, subfolders, names in os.walk(top):
         subfolders[:] = sorted(set(subfolders) - OUR_OWN)
         for name in sorted(names):
             path = os.path.join(folder, name)
-            yield os.path.relpath(path, top), (signature(path) or ())[:2] if may_see(path) else ()
+            current = signature(path) if may_see(path) else None
+            yield os.path.relpath(path, top), (current or ())[:2]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def install_advice(package: str, extra: str | None, also_in_notebook: bool = False) -> str:
-    """`also_in_notebook` says that the notebook's own environment is as good a place for it."""
+    """A sentence on how to install it. `also_in_notebook` offers the notebook's environment too."""
     ways = [f"add {package} to the notebook's dependencies"] if also_in_notebook else []
     if extra:
         ways.append(

@@ -1,7 +1,9 @@
-"""The request that arranges a cell, and the report of what it did.
+"""What the server and the kernel exchange for each cell: a `Request`, and a `Report`.
 
-Everything a cell can read or write has a name. Variables go by their own. The rest starts with
-"@": a notebook class, a cell's result, a piece of process state, a library's setup, a file.
+The typed dicts here travel as JSON, and `Group` is also stored in traces, so their keys are fixed.
+
+Everything that a cell can read or write has a *name*. A variable goes by its own. Any other name
+is one of the prefixes below and a subject, such as "@setup:logging". See `NameKind`.
 """
 
 from __future__ import annotations
@@ -9,43 +11,53 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection
 from enum import Enum
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import xxhash
 
-CLASS = "@class:"
-RESULT = "@result:"
-STATE = "@state:"
-SETUP = "@setup:"
-FILE = "@file:"
-VARIANT = "@variant:"
-KERNEL = "@kernel:"  # The whole state of a kernel that is not ours.
+from strata_kernel.rules import libraries
+
+CLASS = "@class:"  # A class that the notebook defines.
+RESULT = "@result:"  # The value of a cell's last expression.
+STATE = "@state:"  # Process state that a probe records and restores, such as the working folder.
+SETUP = "@setup:"  # A library's configuration, which only a replay can restore.
+FILE = "@file:"  # A file that a cell wrote.
+VARIANT = "@variant:"  # A variable of one variant in a sweep.
+KERNEL = "@kernel:"  # The whole state of a Jupyter kernel that we cannot trace.
 GENERATORS = (f"{STATE}random", f"{STATE}numpy.random", f"{STATE}torch.random")
 
 QUESTION = "\0strata:"  # Starts an input request that is for the server, not for a person.
 
-RAN_A_COMMAND = "it ran a command"
+RAN_A_COMMAND = "it ran a command"  # One value of `Report.volatile`.
 
-LOCAL = "./"  # Marks a package that is the user's own code rather than an installed one.
-AFFECT_EVERY_CELL = frozenset({"builtins", "IPython", "sys"})
+LOCAL = "./"  # Starts the label of a package that is the user's own code, not an installed one.
+AFFECT_EVERY_CELL = libraries.AFFECT_EVERY_CELL
 
-TraitName = Literal[
-    "mutable",
-    "inert",  # Mutable, but only by assigning to its attributes: a plain function or class.
-    "touchy",  # Merely using it can change it: an iterator, a defaultdict, a random generator.
-    "hidden",  # Pickle cannot see its state, so every reader counts as a writer.
-    "code",  # Holds functions or classes from the notebook.
-    "dynamic",  # That code can reach any global.
-    "volatile",  # Using it consults the network or today's date.
-    "mutator",  # That code visibly changes objects in place.
-    "random",  # That code draws random numbers.
-    "seeds",  # That code may seed a global generator.
-    "configures",  # That code may set other process state.
-    "folders",  # That code may make folders.
-    "stateful",  # It leads to a local module whose functions can change that module.
-    "plain",  # Large, and made of nothing but built-in containers, numbers and text.
-    "library",  # A module, or something that lives in one.
-]
+
+class NameKind(str, Enum):
+    """A kind of name, other than a variable, that the kernel deals with."""
+
+    CLASS = CLASS
+    RESULT = RESULT
+    STATE = STATE
+    SETUP = SETUP
+
+    def name_for(self, subject: str) -> str:
+        return self + subject
+
+    def matches(self, name: str) -> bool:
+        return name.startswith(self)
+
+    def subject_of(self, name: str) -> str:
+        return name.removeprefix(self)
+
+
+def is_variable(name: str) -> bool:
+    return not name.startswith("@")
+
+
+def variant_name(cell: str, variant: str, variable: str) -> str:
+    return f"{VARIANT}{cell}:{variant}:{variable}"
 
 
 class Trait(str, Enum):
@@ -69,43 +81,43 @@ class Trait(str, Enum):
 
 
 class Stored(TypedDict, total=False):
-    """Where a group's pickle is. A short one is kept inline, as base64."""
+    """Where an alias group's values are stored."""
 
-    inline: str
-    pickle: str
-    buffers: list[str]
-    code: str  # Where its functions were written, which is no part of their hash.
-    # Instead of a pickle, other names: one variant's value, or each variant's, to make a dict of.
-    alias: str
-    gathered: dict[str, str]
-    swept: list[str]  # The other such dicts, if those values are functions that read them.
+    inline: str  # A short pickle, as base64.
+    pickle: str  # The blob that holds a longer one.
+    buffers: list[str]  # The blobs of its out-of-band buffers.
+    code: str  # The blob of its functions' locations and sources, which are no part of the hash.
+    # Below a sweep, a variable is made from other names instead of a pickle:
+    alias: str  # It is the value of this name.
+    gathered: dict[str, str]  # It is a dict from each variant to the value of that name.
+    swept: list[str]  # The other such dicts, if the values are functions that read them.
 
 
 class Group(TypedDict, total=False):
-    """Values that share something mutable, and so are stored and loaded together."""
+    """An alias group: values that share a mutable object, and so are stored and loaded together."""
 
     id: str
-    hashes: dict[str, str]  # Of each value by itself.
+    hashes: dict[str, str]  # Each name in the group, and the hash of its value alone.
     stored: Stored  # Absent when only a replay can bring the values back.
-    traits: list[TraitName]
+    traits: list[str]  # Values of `Trait`.
     needs: list[str]  # The globals and classes that using the values may read.
-    effects: list[str]  # By which their code may configure a library.
-    logs_to: list[str]  # Of logging's setup: the variables that hold its buffers.
+    effects: list[str]  # How their code may configure a library. See `effects`.
+    logs_to: list[str]  # For logging's configuration: the variables that hold its buffers.
     assigns: list[str]  # The globals that their code may bind.
-    packages: list[str]
-    paths: list[str]
+    packages: list[str]  # The packages that they come from or use.
+    paths: list[str]  # The files that using them may read.
 
 
 class Hints(TypedDict, total=False):
-    """What the server saw in the cell's source."""
+    """What static analysis found in the cell's source. See `StaticAnalysis`."""
 
-    binds: list[str]
+    binds: list[str]  # The variables that it may bind or delete.
     imports: list[str]
     borrowed: dict[str, str]  # For `from module import name`: the variable and "module:name".
-    stars: list[str]
-    effects: list[str]  # Dotted names that are assigned to ("a.b=") or that may configure.
-    handed: dict[str, bool]  # The variables that those are given; true for a lambda's globals.
-    paths: list[str]
+    stars: list[str]  # The modules of `from module import *`.
+    effects: list[str]  # How it may configure a library. See `effects`.
+    handed: dict[str, bool]  # Variables passed to those effects; true for a lambda's globals.
+    paths: list[str]  # Strings that may be paths.
     looks_at: list[str]  # All the names that it loads, if its syntax changes nothing in place.
 
 
@@ -116,31 +128,31 @@ class MountUse(TypedDict):
     path: str
     index: str | None  # For a bucket: the file that lists its objects' versions.
     writable: bool
-    pinned: bool
+    pinned: bool  # Its content is taken as fixed, so reading it is no dependency.
 
 
 class Request(TypedDict, total=False):
-    """The state to arrange before a cell runs."""
+    """The state that a cell must see, sent in the metadata of its `execute_request`."""
 
-    cell: str
-    file: str
-    count: int  # The cell's number in a top-to-bottom run.
-    folder: str  # The notebook's; `blobs` is where values go.
-    blobs: str
-    lineage: str  # Names the values that have no content hash.
-    nonce: str  # Sets them apart from those of an earlier run, when a rerun is forced.
-    values: dict[str, str]  # Each name to arrange, and its group's id.
+    cell: str  # The cell's id.
+    file: str  # Its file name, for tracebacks.
+    count: int  # Its number in a top-to-bottom run.
+    folder: str  # The notebook's folder.
+    blobs: str  # The folder that values are stored in.
+    lineage: str  # A hash of the cell and its inputs, to identify values with no content hash.
+    nonce: str  # Sets such values apart from an earlier run's, when a rerun is forced.
+    values: dict[str, str]  # Each name to restore, and its group's id.
     absent: list[str]  # Names that it reads and no cell above binds.
-    aliases: dict[str, str]  # `_` and its kin, and the result each stands for.
-    groups: dict[str, Group]
-    live: dict[str, list[str]]  # For a group of several: those that still name its values.
-    setups: dict[str, str]
+    aliases: dict[str, str]  # History variables such as `_`, and the result that each stands for.
+    groups: dict[str, Group]  # By id.
+    live: dict[str, list[str]]  # For a group of several names: those not rebound since.
+    setups: dict[str, str]  # Each library configuration that must be in force, and its group's id.
     preload: list[str]  # What the cells above import.
-    inputs: list[str]  # Their sources, for a cell that reads `In`.
+    inputs: list[str]  # The sources of the cells above, for a cell that reads `In`.
     variables: dict[str, str]  # Environment variables for this cell alone.
-    secrets: list[str]
-    keep_result: bool
-    observe: bool  # False leaves the namespace as it is and reports nothing.
+    secrets: list[str]  # A value that contains one of these is never stored.
+    keep_result: bool  # Whether to store the value of its last expression.
+    observe: bool  # False leaves the namespace as the cell left it, and reports nothing.
     hints: Hints
     mounts: list[MountUse]
     arguments: dict[str, Any]  # For the kernel-side code of the cell's kind.
@@ -148,53 +160,53 @@ class Request(TypedDict, total=False):
     provided: dict[str, str]  # Variables that it starts with, and the "module:function" for each.
     variant: str  # In a sweep: its writes go under this variant's names, and change nothing else.
     kept: list[str]  # Variables that count as the variant's even if it leaves them as they are.
-    loop: tuple[str, str | None]  # For one pass of a loop: the carry, and when to stop.
+    loop: tuple[str, str | None]  # For one pass of a loop: the carried variable, and when to stop.
 
 
 class Report(TypedDict, total=False):
-    """What a cell did, or why it could not start."""
+    """What a cell did, or why it could not start, sent in the metadata of its `execute_reply`."""
 
     missing: list[str]  # Names that only a replay of their writers can provide.
     needs_restart: str  # Why this kernel can no longer be brought to the state asked for.
-    fault: str  # The tracer itself failed.
-    error: str  # The cell failed outside its own code.
-    notes: dict[str, Any]
-    groups: list[Group]
+    fault: str  # The traceback, if the tracer itself failed.
+    error: str  # The message, if the cell failed outside its own code.
+    notes: dict[str, Any]  # For the server's loops and sweeps.
+    groups: list[Group]  # What it wrote.
     deleted: list[str]
-    mutated: list[str]  # For a cell that failed: all that it had changed by then.
+    mutated: list[str]  # What it changed in place. If it failed, all that it had changed by then.
     regrouped: list[str]  # Names read whose whole group the result depends on.
-    observed: list[str]  # Process state that the cell read.
-    packages: list[str]
-    files_read: dict[str, str | None]
-    files_written: dict[str, str | None]
-    extended: list[str]  # Those that it added to.
-    variables_read: list[str]
-    signatures: dict[str, list[int | str]]  # Saves the server from hashing those files again.
-    volatile: str  # Why, if it is.
+    observed: list[str]  # Process state that it read.
+    packages: list[str]  # The packages that it used.
+    files_read: dict[str, str | None]  # Fingerprints, by encoded `PathView`.
+    files_written: dict[str, str | None]  # Fingerprints, by path.
+    extended: list[str]  # The written files that it added to instead of replacing.
+    variables_read: list[str]  # Environment variables.
+    signatures: dict[str, list[int | str]]  # Each file's signature and hash, to save rehashing it.
+    volatile: str  # Why its result cannot be reused, if it cannot.
     blobs: list[str]  # Further blobs that its outputs refer to.
-    resident: list[str]  # The groups without a stored form that this kernel now holds.
+    resident: list[str]  # The ids of the groups with no stored form that this kernel now holds.
 
 
 def digest(*parts: object) -> str:
-    """A hash of plain values."""
+    """A hash of plain values, by their repr."""
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
-def variant_name(cell: str, variant: str, variable: str) -> str:
-    return f"{VARIANT}{cell}:{variant}:{variable}"
+def is_local(package: str) -> bool:
+    return package.startswith(LOCAL)
 
 
 def is_third_party(package: str) -> bool:
-    return not package.startswith(LOCAL) and package not in sys.stdlib_module_names
+    return not is_local(package) and package not in sys.stdlib_module_names
 
 
 def observes_setup(configured: str, packages: Collection[str]) -> bool:
     """Whether code that uses `packages` can notice that one package was configured."""
-    if configured in AFFECT_EVERY_CELL or configured in packages:
+    if configured in libraries.AFFECT_EVERY_CELL or configured in packages:
         return True
-    if any(package.startswith(LOCAL) for package in packages):
+    if any(map(is_local, packages)):
         return True
-    return not configured.startswith(LOCAL) and any(map(is_third_party, packages))
+    return not is_local(configured) and any(map(is_third_party, packages))
 
 
 def blobs_of(group: Group) -> list[str]:

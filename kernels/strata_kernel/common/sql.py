@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any, TypedDict
 
-# By dialect, which is also the name of our extra.
+from strata_kernel.common.strings import IDENTIFIER
+
+# The driver for each dialect. Strata's extra that installs it has the dialect's name.
 DRIVER_PACKAGES = {
     "postgresql": "psycopg[binary]",
     "mysql": "pymysql",
@@ -14,16 +16,17 @@ DRIVER_PACKAGES = {
 }
 
 _ALIASES = {"postgres": "postgresql", "mariadb": "mysql"}
-_WORD = re.compile(r"[^\W\d]\w*")
 
 
 class Statement(TypedDict):
+    """One SQL statement, split at its parameters."""
+
     kind: str  # Its verb, in capitals.
-    pieces: list[str]  # Text and the names of parameters by turns, text first and last.
+    pieces: list[str]  # Text alternating with parameter names, text first and last.
 
 
 class Connection(TypedDict):
-    """As the manifest has it, `${VAR}` included."""
+    """A database connection's settings as the manifest has them, with `${VAR}` not filled in."""
 
     name: str
     driver: str
@@ -34,6 +37,8 @@ class Connection(TypedDict):
 
 
 class Query(TypedDict):
+    """The statements of a SQL cell, and how to run them."""
+
     connection: Connection
     statements: list[Statement]
     write: bool
@@ -48,4 +53,4 @@ def dialect_of(driver: str, url: str) -> str:
 
 
 def words_in(text: str) -> set[str]:
-    return set(_WORD.findall(text.lower()))
+    return set(IDENTIFIER.findall(text.lower()))

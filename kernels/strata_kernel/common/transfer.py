@@ -16,7 +16,7 @@ PIECE_BYTES = 4 << 20
 
 
 def open_blob(blobs: Blobs, name: str) -> BinaryIO:
-    """Cells can write to the folder, so a link or a pipe there is no blob."""
+    """Open a regular file only: a cell could have put a link or a pipe in the folder."""
     file = os.fdopen(os.open(blobs.path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
@@ -32,7 +32,7 @@ def read_piece(blobs: Blobs, name: str, offset: int) -> bytes:
 
 
 def missing_blobs(blobs: Blobs, names: list[str]) -> list[str]:
-    """Those that are not there. The others count as just used."""
+    """The blobs that are absent. The rest are touched, so that eviction spares them for now."""
     absent = []
     for name in names:
         try:
@@ -43,7 +43,7 @@ def missing_blobs(blobs: Blobs, names: list[str]) -> list[str]:
 
 
 class IncomingBlob:
-    """A blob that comes in pieces, and takes its name only if it has that hash."""
+    """A blob that is being received in pieces. It is stored only if its hash matches its name."""
 
     def __init__(self, blobs: Blobs, name: str) -> None:
         self._target, self._hasher = blobs.path(name), xxhash.xxh3_128()

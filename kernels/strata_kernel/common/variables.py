@@ -18,6 +18,8 @@ def is_secret_name(name: str) -> bool:
 
 
 class UnsetVariable(Exception):
+    """A setting refers to an environment variable that is not set."""
+
     def __str__(self) -> str:
         return (
             f"${{{self.args[0]}}}, which is not set. Set it among the notebook's environment "
@@ -26,7 +28,7 @@ class UnsetVariable(Exception):
 
 
 def fill_in_variables(value: Any) -> Any:
-    """From this process's environment, which is all that the notebook may see."""
+    """Replace each `${VAR}` from this process's environment, which is all the notebook may see."""
     if isinstance(value, dict):
         return {key: fill_in_variables(item) for key, item in value.items()}
     return VARIABLE.sub(_look_up, value) if isinstance(value, str) else value

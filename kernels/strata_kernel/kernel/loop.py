@@ -130,7 +130,7 @@ class StrataKernel(IPythonKernel):
             self.iopub.publish("execute_input", echo)
         run = None
         if trace_request is not None:
-            run = _interruptibly(self.tracer.begin, trace_request, content["code"])
+            run = _interruptibly(self.tracer.begin, trace_request)
         reply: Message = {"status": "ok"}
         if trace_request is not None and run is None:
             reply = _error_reply(KeyboardInterrupt())
@@ -147,7 +147,7 @@ class StrataKernel(IPythonKernel):
         metadata: Message = {PUBLISHED: request.published}
         set_current_request(NO_REQUEST)
         if run is not None:
-            trace = _interruptibly(run.finish, reply["status"] == "ok")
+            trace = _interruptibly(self.tracer.finish, run, reply["status"] == "ok")
             if trace is None:
                 reply = _error_reply(KeyboardInterrupt())
             else:

@@ -12,12 +12,13 @@ from typing import Any
 from strata_kernel import system
 from strata_kernel.installed import importing_without_gc, is_installed
 from strata_kernel.kernel.supervisor import SupervisorHandle
+from strata_kernel.rules import libraries
 
 
 def is_candidate(module: str) -> bool:
     """Whether a module is installed and not yet imported. Imports nothing."""
     package = module.partition(".")[0]
-    if module in sys.modules or package == "antigravity":  # It opens a browser.
+    if module in sys.modules or package in libraries.NEVER_PREIMPORT:
         return False
     spec = PathFinder.find_spec(package)
     if spec is None:

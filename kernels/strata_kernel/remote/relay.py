@@ -22,7 +22,7 @@ import zmq.asyncio
 
 from strata_kernel import messages
 from strata_kernel.common import transfer
-from strata_kernel.common.disk import Fingerprinter
+from strata_kernel.common.disk import Fingerprinter, PathView
 from strata_kernel.common.records import digest
 from strata_kernel.process import KernelDied, KernelProcess
 from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL, blob_cache
@@ -154,7 +154,9 @@ class Relay:
     def _fingerprints(self, views: list[str], variables: list[str], salt: str) -> list[str | None]:
         """The fingerprint of each view, and then of each variable."""
         found = [
-            self._packages() if view == PACKAGES_VIEW else self._disk.fingerprint(view)
+            self._packages()
+            if view == PACKAGES_VIEW
+            else self._disk.fingerprint(PathView.decode(view))
             for view in views
         ]
         values = map(self._config.inherited.get, variables)

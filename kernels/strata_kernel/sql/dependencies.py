@@ -41,10 +41,10 @@ class QueryDependencies:
     def add_files(self, paths: Collection[str]) -> None:
         """Call before reading them, so that a change meanwhile leaves the cell stale."""
         for path in paths:
-            self._record("" if len(paths) <= _MOST_HASHED else disk.STAT, path)
+            self._record("content" if len(paths) <= _MOST_HASHED else "stat", path)
 
     def add_glob(self, pattern: str) -> None:
-        self._record(disk.GLOB, pattern)
+        self._record("glob", pattern)
 
     def check_sql(self, text: str, volatile_functions: Collection[str]) -> None:
         """Mark the result volatile if the SQL reads the clock or calls one of these functions."""
@@ -53,10 +53,10 @@ class QueryDependencies:
         ):
             self.mark_volatile("it asks for the time or for random numbers")
 
-    def _record(self, prefix: str, path: str) -> None:
+    def _record(self, aspect: disk.Aspect, path: str) -> None:
         if self.enabled:
-            view = prefix + self._disk.relative(os.path.abspath(path))
-            self._activity.read.setdefault(view, self._disk.fingerprint(view))
+            view = disk.PathView(self._disk.relative(os.path.abspath(path)), aspect)
+            self._activity.reads.setdefault(view, self._disk.fingerprint(view))
 
 
 def with_definitions(text: str, definitions: Iterable[tuple[str, str]]) -> str:

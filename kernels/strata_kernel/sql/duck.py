@@ -26,7 +26,7 @@ from strata_kernel.sql.binding import Parameters
 from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, SchemaRow
 from strata_kernel.sql.dependencies import string_parameters, with_definitions
 from strata_kernel.sql.tables import Column, QueryResult, column_of
-from strata_kernel.tracing.kinds import ancestry
+from strata_kernel.tracing.object_types import ancestry
 
 # A read-only transaction does not stop these, or they would end it.
 _NOT_FOR_READING = frozenset(

@@ -41,8 +41,8 @@ _NO_ESCAPE_NEEDED = ".,-+/%=;?'\""
 def query() -> Any:
     """Show and return the running cell's result."""
     spec: Query = cell_api.arguments()["sql"]
-    outside = cell_api.outside()
-    dependencies = QueryDependencies(outside.activity, outside.disk, spec["probe"])
+    io = cell_api.io_tracer()
+    dependencies = QueryDependencies(io.activity, io.fingerprinter, spec["probe"])
     variables = get_ipython().user_ns
     with cell_api.unobserved(), using_fallbacks(cell_api.arguments().get("borrowed", ())):
         with _connected(spec["connection"], spec["write"], dependencies) as database:

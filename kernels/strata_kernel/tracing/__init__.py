@@ -1,1 +1,1 @@
-"""The parts of the tracer: values, process state, modules and the world outside."""
+"""The parts of the tracer: inputs, outputs, files, imports, library state and pickling."""

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from strata_kernel.tracing import restore
-from strata_kernel.tracing.kinds import ancestry
+from strata_kernel.tracing.object_types import ancestry
 
-_WORTH_SKIPPING_THE_HASH = 1 << 22
+_LARGE_FRAME_BYTES = 1 << 22
 
 
 def root_of(array: Any) -> Any:
@@ -24,7 +24,7 @@ def root_of(array: Any) -> Any:
 
 
 def reduce_view(array: Any, root: Any) -> tuple[Any, ...] | None:
-    """The view as a place in its root, or None where it cannot be rebuilt so."""
+    """Reduce a view to an offset and strides in its root, or return None if that cannot be done."""
     numpy = sys.modules["numpy"]
     if type(array) not in (numpy.ndarray, numpy.matrix, numpy.recarray) or not array.size:
         return None
@@ -48,9 +48,9 @@ def reduce_array(array: Any) -> tuple[Any, ...] | None:
     return restore.array, (pickle.PickleBuffer(raw), *layout)
 
 
-def is_copy_on_write(thing: object) -> bool:
+def is_copy_on_write(obj: object) -> bool:
     """Whether this is a pandas frame or series that copies shared memory before it writes."""
-    if "pandas.NDFrame" not in ancestry(type(thing)):
+    if "pandas.NDFrame" not in ancestry(type(obj)):
         return False
     pandas = sys.modules["pandas"]
     if int(pandas.__version__.partition(".")[0]) >= 3:
@@ -92,13 +92,13 @@ def holds_objects(frame: Any) -> bool:
 
 
 class FrameWatch:
-    """Tells that a large frame is unchanged without reading its data.
+    """A check that a large frame is unchanged, which does not read its data.
 
     It holds a shallow copy, so pandas must replace a block before it can write to it.
     """
 
     def __init__(self, frame: Any) -> None:
-        self._twin = frame.copy(deep=False)
+        self._shallow_copy = frame.copy(deep=False)
         self._parts = self._parts_of(frame)
         self._labels = self._labels_of(frame)
 
@@ -109,7 +109,7 @@ class FrameWatch:
         is_plain = not (value.attrs or own_attributes(value))
         text = (each for each in _arrow_columns_of(value) if str(each.type).endswith("string"))
         columns = (*columns_of(value), *text)
-        large = sum(values.nbytes for values in columns) >= _WORTH_SKIPPING_THE_HASH
+        large = sum(values.nbytes for values in columns) >= _LARGE_FRAME_BYTES
         return cls(value) if large and is_plain and not holds_objects(value) else None
 
     def unchanged(self, frame: Any) -> bool:

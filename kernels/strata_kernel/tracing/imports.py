@@ -9,60 +9,58 @@ import importlib.machinery
 import sys
 import threading
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from strata_kernel.common.code import CodeFacts, code_facts
-from strata_kernel.common.records import LOCAL, is_third_party
+from strata_kernel.common.code import CodeAnalysis, analyse_code
+from strata_kernel.common.disk import PathView
+from strata_kernel.common.records import LOCAL, Trait, is_local, is_third_party
 from strata_kernel.installed import is_installed
-from strata_kernel.tracing import kinds
+from strata_kernel.rules import libraries
 from strata_kernel.tracing.files import IOActivity, IOTracer
+from strata_kernel.tracing.object_types import is_code, is_immutable
 from strata_kernel.tracing.process_state import ProcessState
-
-# Slow to import, and known to leave `_SELF_SUFFICIENT` as they are. To other libraries they may
-# add a submodule, as Matplotlib adds `PIL.Image`.
-_SLOW = frozenset({"matplotlib", "scipy", "sklearn", "statsmodels", "sympy", "plotly"})
-_SELF_SUFFICIENT = _SLOW | {"numpy", "pandas", "polars", "pyarrow", "seaborn", "IPython"}
 
 
 @dataclass
 class LocalPackage:
-    files: dict[str, str | None] = field(default_factory=dict)  # Its code, and data it loaded.
+    """What is known of a package of the user's own, from importing it."""
+
+    files: dict[PathView, str | None] = field(default_factory=dict)  # Its code, and data it read.
     imports: set[str] = field(default_factory=set)
-    stateful: bool = False
-    variables: set[str] = field(default_factory=set)
+    stateful: bool = False  # Its functions may change its globals.
+    variables: set[str] = field(default_factory=set)  # The environment variables that it read.
     modules: list[str] = field(default_factory=list)
 
 
 class _SourceLoader(importlib.machinery.SourceFileLoader):
-    """Skips cached bytecode, which takes two saves within a second for the same file."""
+    """A loader that ignores cached bytecode, which can miss two saves within one second."""
 
-    facts: CodeFacts | None = None
+    analysis: CodeAnalysis | None = None
 
     def get_code(self, fullname: str | None) -> types.CodeType:
         code = self.source_to_code(self.get_data(self.path), self.path)
-        self.facts = code_facts(code)
+        self.analysis = analyse_code(code)
         return code
 
 
 class ImportTracer:
-    """Stands in the import system, just where a module's code is run."""
+    """A hook in the import system, around the running of each module's code."""
 
-    def __init__(self, outside: IOTracer, state: ProcessState) -> None:
-        self._outside, self._state = outside, state
+    def __init__(self, io: IOTracer, state: ProcessState) -> None:
+        self._io, self._state = io, state
         self._local: dict[str, LocalPackage] = {}
         self._failed: set[str] = set()
         self._in_library = threading.local()
-        self.imported: set[str] = set()  # Since `begin`.
-        self.noisy: set[str] = (
-            set()
-        )  # Those that printed or set process state, and would not again.
-        self.on_local_import: Any = lambda package: None
+        self.imported: set[str] = set()  # The local packages that this cell imported.
+        # The packages whose import in this cell had an effect that importing again would not have.
+        self.with_side_effects: set[str] = set()
+        self.on_local_import: Callable[[str], None] = lambda package: None
         self._install()
 
-    def begin(self) -> None:
-        self.imported, self.noisy = set(), set()
+    def begin_cell(self) -> None:
+        self.imported, self.with_side_effects = set(), set()
 
     def label(self, package: str) -> str:
         """The name under which a package is recorded, which says whether it is local."""
@@ -70,11 +68,11 @@ class ImportTracer:
             return LOCAL + package
         if package in sys.modules or not is_third_party(package):
             return package
-        places = _places_of(package)
-        return LOCAL + package if places and not any(map(is_installed, places)) else package
+        locations = _locations_of(package)
+        return LOCAL + package if locations and not any(map(is_installed, locations)) else package
 
     def with_dependencies(self, packages: Iterable[str]) -> set[str]:
-        """Their labels, and those of all that the local ones import."""
+        """The labels of these packages, and of all that the local ones among them import."""
         found: set[str] = set()
         pending = list(packages)
         while pending:
@@ -86,12 +84,12 @@ class ImportTracer:
     def _package(self, label: str) -> LocalPackage:
         return self._local.get(label.removeprefix(LOCAL)) or LocalPackage()
 
-    def files_of(self, packages: Iterable[str]) -> dict[str, str | None]:
-        local = (self._package(p) for p in packages if p.startswith(LOCAL))
-        return {view: print_ for package in local for view, print_ in package.files.items()}
+    def files_of(self, packages: Iterable[str]) -> dict[PathView, str | None]:
+        local = map(self._package, filter(is_local, packages))
+        return {view: each for package in local for view, each in package.files.items()}
 
-    def is_stateful(self, packages: Iterable[str]) -> bool:
-        local = [package for package in packages if package.startswith(LOCAL)]
+    def has_local_state(self, packages: Iterable[str]) -> bool:
+        local = filter(is_local, packages)
         return any(self._package(package).stateful for package in self.with_dependencies(local))
 
     def variables_of(self, packages: Iterable[str]) -> set[str]:
@@ -100,17 +98,20 @@ class ImportTracer:
     def modules_of(self, label: str) -> list[types.ModuleType]:
         return [sys.modules[name] for name in self._package(label).modules if name in sys.modules]
 
-    def outdated(self) -> str | None:
+    def changed_file(self) -> str | None:
         """A file that a loaded module was made from and that has changed since."""
-        files = (item for package in self._local.values() for item in package.files.items())
-        return next((v for v, print_ in files if self._outside.disk.fingerprint(v) != print_), None)
+        for package in self._local.values():
+            for view, fingerprint in package.files.items():
+                if self._io.fingerprinter.fingerprint(view) != fingerprint:
+                    return view.encode()
+        return None
 
-    def misplaced(self, imports: Iterable[str], imported_above: Collection[str]) -> str | None:
+    def moved_package(self, imports: Iterable[str], imported_above: Collection[str]) -> str | None:
         """A loaded local package that a cell is the first to import, and would not find there."""
         for name in self._local.keys() & {each.partition(".")[0] for each in imports}:
             origin = getattr(sys.modules.get(name), "__file__", None)
             is_first = all(each.partition(".")[0] != name for each in imported_above)
-            if origin and is_first and origin not in _places_of(name):
+            if origin and is_first and origin not in _locations_of(name):
                 return name
         return None
 
@@ -120,13 +121,13 @@ class ImportTracer:
         Importing a submodule adds it to its package, and one library may extend another.
         """
         bare = {package.removeprefix(LOCAL) for package in packages}
-        libraries = {p for p in packages if is_third_party(p) and not p.startswith("_cython_")}
-        needless = _SLOW if libraries <= _SELF_SUFFICIENT else ()
+        used = {p for p in packages if is_third_party(p) and not p.startswith("_cython_")}
+        needless = libraries.SLOW_TO_IMPORT if used <= libraries.SELF_SUFFICIENT else ()
         for name in imports:
             package = name.partition(".")[0]
             if name in sys.modules or name in self._failed:
                 continue
-            may_extend = libraries and package not in needless and self._is_library(package)
+            may_extend = used and package not in needless and self._is_library(package)
             if (package in bare and "." in name) or may_extend:
                 try:
                     importlib.import_module(name)
@@ -134,7 +135,7 @@ class ImportTracer:
                     self._failed.add(name)
 
     def _is_library(self, package: str) -> bool:
-        return is_third_party(package) and any(map(is_installed, _places_of(package)))
+        return is_third_party(package) and any(map(is_installed, _locations_of(package)))
 
     def _install(self) -> None:
         bootstrap: Any = importlib._bootstrap
@@ -146,7 +147,7 @@ class ImportTracer:
             with self._loading(spec):
                 return load(spec)
 
-        # Tracebacks and warnings leave out the import system's frames, by this name.
+        # Tracebacks and warnings leave out frames that have the import system's file name.
         file = load.__code__.co_filename
         _load_unlocked.__code__ = _load_unlocked.__code__.replace(co_filename=file)
         bootstrap._load_unlocked = _load_unlocked
@@ -154,13 +155,13 @@ class ImportTracer:
     @contextlib.contextmanager
     def _loading(self, spec: importlib.machinery.ModuleSpec) -> Iterator[None]:
         package = spec.name.partition(".")[0]
-        is_local = spec.has_location and not is_installed(spec.origin or "")
-        loading = self._loading_local(spec, package) if is_local else self._loading_library()
-        with _noting_output() as printed, loading:
+        local = spec.has_location and not is_installed(spec.origin or "")
+        loading = self._loading_local(spec, package) if local else self._loading_library()
+        with _copying_stdout() as printed, loading:
             yield
         if printed:
-            self.noisy.add(self.label(package))
-        if is_local:
+            self.with_side_effects.add(self.label(package))
+        if local:
             self.imported.add(self.label(package))
             self.on_local_import(self.label(package))
 
@@ -168,7 +169,7 @@ class ImportTracer:
     def _loading_library(self) -> Iterator[None]:
         self._in_library.now = True
         try:
-            with self._outside.recording(None), self._state.absorbing():
+            with self._io.recording(None), self._state.untraced():
                 yield
         finally:
             self._in_library.now = False
@@ -179,30 +180,31 @@ class ImportTracer:
         if type(spec.loader) is importlib.machinery.SourceFileLoader:
             spec.loader = _SourceLoader(spec.loader.name, spec.loader.path)
         activity, changed = IOActivity(), self._state.changed()
-        with self._outside.recording(None):
-            view = self._outside.disk.relative(spec.origin or "")
-            package.files[view] = self._outside.disk.fingerprint(view)
+        with self._io.recording(None):
+            view = PathView(self._io.fingerprinter.relative(spec.origin or ""))
+            package.files[view] = self._io.fingerprinter.fingerprint(view)
         try:
-            with self._outside.recording(activity):
+            with self._io.recording(activity):
                 yield
         finally:
-            package.files |= activity.read
+            package.files |= activity.reads
             package.variables |= activity.variables
             package.modules.append(spec.name)
-            if isinstance(spec.loader, _SourceLoader) and (facts := spec.loader.facts):
-                package.imports.update(each.partition(".")[0] for each in facts.imports)
-                holds_data = any(map(_is_container, _data_of(sys.modules.get(spec.name))))
-                package.stateful |= bool(facts.assigns) or (facts.mutator and holds_data)
-            reached_out = activity.changing or activity.volatile or activity.variables
-            if self._state.changed() != changed or reached_out:
-                self.noisy.add(LOCAL + name)
-            if outer := self._outside.activity:
-                outer.changing = activity.changing | outer.changing
+            if isinstance(spec.loader, _SourceLoader) and (analysis := spec.loader.analysis):
+                package.imports.update(each.partition(".")[0] for each in analysis.imports)
+                holds_data = any(map(_is_mutable_data, _data_of(sys.modules.get(spec.name))))
+                mutates = Trait.MUTATES_OBJECTS in analysis.traits
+                package.stateful |= bool(analysis.assigns) or (mutates and holds_data)
+            did_io = activity.changed or activity.volatile or activity.variables
+            if self._state.changed() != changed or did_io:
+                self.with_side_effects.add(LOCAL + name)
+            if outer := self._io.activity:
+                outer.changed = activity.changed | outer.changed
                 outer.volatile = outer.volatile or activity.volatile
 
 
 def _data_of(owner: object) -> Iterator[object]:
-    """What a module holds, and what its own classes do."""
+    """The attributes of a module and of the classes that it defines."""
     for name, value in list(getattr(owner, "__dict__", {}).items()):
         if isinstance(value, type) and value.__module__ == getattr(owner, "__name__", None):
             yield from _data_of(value)
@@ -210,19 +212,18 @@ def _data_of(owner: object) -> Iterator[object]:
             yield value
 
 
-def _is_container(value: object) -> bool:
-    is_code = callable(value) or hasattr(type(value), "__get__")
-    return not is_code and not kinds.is_immutable_kind(type(value))
+def _is_mutable_data(value: object) -> bool:
+    return not is_code(value) and not is_immutable(type(value))
 
 
-def _places_of(package: str) -> list[str]:
+def _locations_of(package: str) -> list[str]:
     spec = importlib.machinery.PathFinder.find_spec(package)
-    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-    return [place for place in places if place]
+    locations = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return list(filter(None, locations))
 
 
 @contextlib.contextmanager
-def _noting_output() -> Iterator[list[str]]:
+def _copying_stdout() -> Iterator[list[str]]:
     stream: Any = sys.stdout
     printed: list[str] = []
     if not hasattr(stream, "__dict__"):
@@ -230,11 +231,11 @@ def _noting_output() -> Iterator[list[str]]:
         return
     shadowed, write = vars(stream).get("write"), stream.write
 
-    def noting(text: str) -> Any:
+    def copying(text: str) -> Any:
         printed.append(text)
         return write(text)
 
-    stream.write = noting
+    stream.write = copying
     try:
         yield printed
     finally:

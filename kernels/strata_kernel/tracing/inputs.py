@@ -1,4 +1,4 @@
-"""Before a cell: putting in place the state that it should see.
+"""Before a cell: restoring the state that it would see in a top-to-bottom run.
 
 The namespace holds only what the cell may read. So whatever else is in it afterwards, the cell
 bound, and a name that the notebook no longer defines cannot linger.
@@ -6,166 +6,225 @@ bound, and a name that the notebook no longer defines cannot linger.
 
 from __future__ import annotations
 
+import asyncio
 import os
 import pkgutil
+import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from strata_kernel import fallback_packages
 from strata_kernel.common.blobs import Blobs, damaged_while_mapped
 from strata_kernel.common.records import (
-    SETUP,
-    STATE,
+    NameKind,
     Report,
     Request,
+    Trait,
     is_third_party,
+    is_variable,
 )
 from strata_kernel.installed import importing_without_gc
-from strata_kernel.tracing import logs
-from strata_kernel.tracing.files import IOActivity
-from strata_kernel.tracing.live_values import LiveValue
-from strata_kernel.tracing.shell import show_figures_inline
-from strata_kernel.tracing.workspace import Workspace, workers
+from strata_kernel.tracing.files import IOActivity, IOTracer, opens_files_natively
+from strata_kernel.tracing.imports import ImportTracer
+from strata_kernel.tracing.library_config import LibraryConfig, log_files
+from strata_kernel.tracing.live_values import AliasGroup, LiveValue, LiveValues
+from strata_kernel.tracing.mounts import MountGuard
+from strata_kernel.tracing.process_state import ProcessState
+from strata_kernel.tracing.shell import ShellState, show_figures_inline
+from strata_kernel.tracing.snapshot import NotebookScope
 
-_OPEN_FILES_NATIVELY = frozenset({"sqlite3", "dbm", "shelve", "ctypes", "multiprocessing"})
+_CWD = NameKind.STATE.name_for("cwd")
 
 
-def opens_files_natively(packages: Collection[str]) -> bool:
-    return any(is_third_party(p) or p in _OPEN_FILES_NATIVELY for p in packages)
+class RunningCell:
+    """One run of a cell: its request, and what it was given, to compare with afterwards."""
 
-
-class InputRestorer:
-    def __init__(self, space: Workspace, request: Request) -> None:
-        self._space, self.request = space, request
-        self.hints = request.get("hints", {})
+    def __init__(self, request: Request) -> None:
+        self.request, self.hints = request, request.get("hints", {})
         self.blobs = Blobs(Path(request["blobs"]))
         self.secrets = [secret.encode() for secret in request.get("secrets", ())]
+        self.refusal: Report | None = None  # Why it cannot start.
+        self.read: dict[str, LiveValue] = {}  # Its inputs, by name.
+        self.rebindable: dict[str, LiveValue] = {}  # Inputs that only the namespace now holds.
+        self.provided: dict[str, Any] = {}  # The values of `Request.provided`.
+        self.before: dict[str, Any] = {}  # The namespace as it began, less `rebindable`.
+        self.old_environ: dict[str, str | None] = {}  # What `Request.variables` replaced.
+        self.packages: set[str] = set()  # The labels of the packages that it may use.
         self.activity = IOActivity()
-        self.kept: list[str] = []
-        self.read: dict[str, LiveValue] = {}
-        self.handed_over: dict[str, LiveValue] = {}
-        self.before: dict[str, Any] = {}
-        self.shadowed: dict[str, str | None] = {}
-        self.packages: set[str] = set()
-        self.provided: dict[str, Any] = {}
+        self.output_blobs: list[str] = []
+        self.began = 0.0
 
-    def arrange(self) -> Report | None:
-        space, request = self._space, self.request
-        if damaged_while_mapped():
-            return {"needs_restart": "a stored value that it had loaded is damaged"}
-        space.shell.clear()
-        space.scope.classes.begin(request["cell"])
-        space.outside.in_notebook(request["folder"])
-        if file := space.modules.outdated():
-            return {"needs_restart": f"{file} has changed"}
-        groups = request.get("groups", {})
-        wanted = {name: groups[each] for name, each in request.get("values", {}).items()}
-        state = {name: wanted.pop(name) for name in list(wanted) if name.startswith(STATE)}
-        settings, missing = space.residents.obtain(state, self.blobs)
-        if missing:
-            return {"missing": missing}
-        try:
-            space.state.arrange({n: (r.group["id"], r.values[n]) for n, r in settings.items()})
-        except OSError:  # The folder that a cell above moved to is gone, or is on another machine.
-            if f"{STATE}cwd" not in settings:
-                raise
-            return {"missing": [f"{STATE}cwd"]}
-        self.set_variables(request.get("variables", {}))
-
-        named = {name.partition(".")[0] for name in self.hints.get("imports", ())}
-        named.update(p for group in wanted.values() for p in group.get("packages", ()))
-        if package := space.modules.misplaced(
-            self.hints.get("imports", ()), request.get("preload", ())
-        ):
-            return {"needs_restart": f"{package} is now found elsewhere"}
-        if "pyarrow" in named:
-            fallback_packages.prepare_for_arrow_tables()
-        self.packages = space.modules.with_dependencies(named)
-        if refusal := self._check_setups():
-            return refusal
-        with nullcontext() if space.has_begun else importing_without_gc():
-            space.modules.preload(request.get("preload", ()), self.packages)
-        space.has_begun = True
-        self.read, missing = space.residents.obtain(wanted, self.blobs)
-        if missing:
-            return {"missing": missing}
-        self.packages = space.modules.with_dependencies(named)
-        for name, provider in request.get("provided", {}).items():
-            try:
-                self.provided[name] = pkgutil.resolve_name(provider)(name)
-            except (Exception, KeyboardInterrupt) as error:
-                return {"error": str(error) or type(error).__name__}
-        if any(map(is_third_party, self.packages)):
-            show_figures_inline(space.shell.ipython)
-        self._bind()
-        self._start_watching()
-        return None
-
-    def _check_setups(self) -> Report | None:
-        setups, wanted = self._space.setups, self.request.get("setups", {})
-        if name := setups.conflict(wanted, self.packages):
-            return {"needs_restart": f"{name.removeprefix(SETUP)} is configured differently"}
-        missing = setups.missing(wanted, self.packages)
-        return {"missing": missing} if missing else None
-
-    def set_variables(self, variables: dict[str, Any]) -> None:
-        if not variables:
-            return
-        self.shadowed = {name: os.environ.get(name) for name in variables}
-        with self._space.state.absorbing():
-            for name, value in variables.items():
-                os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-
-    def _bind(self) -> None:
-        space, request = self._space, self.request
-        namespace = space.scope.namespace
-        space.background = [(alive, names) for alive, names in space.background if alive()]
-        for _, names in space.background:
-            namespace.update({n: v for n, v in names.items() if n not in request.get("absent", ())})
-        values = {name: resident.values[name] for name, resident in self.read.items()}
-        namespace.update({name: value for name, value in values.items() if name[0] != "@"})
-        namespace.update(self.provided)
-        aliases = {alias: values[name] for alias, name in request.get("aliases", {}).items()}
-        space.shell.prepare(request, aliases)
-        for resident in set(self.read.values()):
-            if resident.has("mutable") and not resident.fingerprint:
-                resident.refresh_fingerprint(space.scope)
-                resident.start_watch()
-        self.before = dict(namespace)
-        # What the cell rebinds or deletes must be freed then, as it is in a plain kernel.
-        for name in self.hints.get("binds", ()):
-            found = self.read.get(name)
-            if found is None:
-                space.residents.forget(name)
-            elif found.has("mutable") and len(found.values) == 1 and not found.opaque:
-                space.residents.drop(found)
-                found.values, found.watch = {}, None
-                self.handed_over[name] = self.read.pop(name)
-                del self.before[name]
-
-    def _start_watching(self) -> None:
-        space = self._space
-        groups = self.request.get("groups", {}).values()
-        paths = [*self.hints.get("paths", ()), *(p for g in groups for p in g.get("paths", ()))]
-        if mounts := self.request.get("mounts"):
-            from strata_kernel.tracing.mounts import MountGuard
-
-            native = opens_files_natively(self.packages)
-            MountGuard(mounts, self.request["folder"], space.outside).watch(self.activity, native)
-            paths[:0] = (mount["path"] for mount in mounts)
-        space.outside.name(self.activity, dict.fromkeys(paths))
-        if self.packages:
-            space.outside.watch_open(self.activity, logs.open_files())
-        space.modules.begin()
-        space.setups.watch(self.packages, (self.before.get(name) for name in self.read))
-        space.state.mark()
-        self.workers = workers()
-        self.began = time.perf_counter()
-        space.outside.activity = self.activity
+    @cached_property
+    def groups(self) -> dict[str, AliasGroup]:
+        return {key: AliasGroup.decode(g) for key, g in self.request.get("groups", {}).items()}
 
     def release(self) -> None:
-        """Hold on to no value once the cell is over."""
-        self.read, self.handed_over, self.before = {}, {}, {}
+        """Hold no value once the cell is over."""
+        self.read, self.rebindable, self.before, self.provided = {}, {}, {}, {}
+
+
+class BackgroundWork:
+    """The threads and tasks that cells left running, whose globals must stay bound."""
+
+    def __init__(self) -> None:
+        # For each, a test of whether it is still running, and the globals that it may need.
+        self.running: list[tuple[Callable[[], bool], dict[str, Any]]] = []
+        self._before: set[Any] = set()
+
+    def rebind(self, namespace: dict[str, Any], absent: Collection[str]) -> None:
+        self.running = [(is_alive, names) for is_alive, names in self.running if is_alive()]
+        for _, names in self.running:
+            namespace.update({name: value for name, value in names.items() if name not in absent})
+
+    def begin_cell(self) -> None:
+        self._before = _threads_and_tasks()
+
+    def keep_for_new_work(self, names: dict[str, Any]) -> None:
+        for work in _threads_and_tasks() - self._before:
+            is_alive = getattr(work, "is_alive", None) or (lambda task=work: not task.done())
+            self.running.append((is_alive, names))
+
+
+def _threads_and_tasks() -> set[Any]:
+    loop = asyncio._get_running_loop()
+    return {*threading.enumerate(), *(asyncio.all_tasks(loop) if loop else ())}
+
+
+@dataclass
+class InputRestorer:
+    """The step before a cell, which puts its variables and process state in place."""
+
+    shell: ShellState
+    scope: NotebookScope
+    values: LiveValues
+    io: IOTracer
+    state: ProcessState
+    imports: ImportTracer
+    config: LibraryConfig
+    background: BackgroundWork
+    _has_loaded_values: bool = False
+
+    def restore(self, cell: RunningCell) -> Report | None:
+        """Returns why the cell cannot start, or None once tracing has begun."""
+        request = cell.request
+        if damaged_while_mapped():
+            return {"needs_restart": "a stored value that it had loaded is damaged"}
+        self.shell.clear()
+        self.scope.classes.begin_cell(request["cell"])
+        self.io.set_notebook_folder(request["folder"])
+        if file := self.imports.changed_file():
+            return {"needs_restart": f"{file} has changed"}
+        wanted = {name: cell.groups[each] for name, each in request.get("values", {}).items()}
+        state = {name: wanted.pop(name) for name in list(wanted) if NameKind.STATE.matches(name)}
+        if missing := self._restore_process_state(state, cell.blobs):
+            return {"missing": missing}
+        if variables := request.get("variables"):
+            cell.old_environ = {name: os.environ.get(name) for name in variables}
+            self._set_environ(variables)
+        if refusal := self._load(cell, wanted):
+            return refusal
+        for name, provider in request.get("provided", {}).items():
+            try:
+                cell.provided[name] = pkgutil.resolve_name(provider)(name)
+            except (Exception, KeyboardInterrupt) as error:
+                return {"error": str(error) or type(error).__name__}
+        if any(map(is_third_party, cell.packages)):
+            show_figures_inline(self.shell.ipython)
+        self._bind(cell)
+        self._start_tracing(cell)
+        return None
+
+    def reset_environ(self, cell: RunningCell) -> None:
+        if cell.old_environ:
+            self._set_environ(cell.old_environ)
+
+    def _set_environ(self, variables: Mapping[str, str | None]) -> None:
+        with self.state.untraced():
+            for name, value in variables.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
+
+    def _restore_process_state(self, wanted: dict[str, AliasGroup], blobs: Blobs) -> list[str]:
+        """Returns the names that need a replay."""
+        found, missing = self.values.obtain(wanted, blobs)
+        if missing:
+            return missing
+        try:
+            self.state.restore({n: (live.group.id, live.values[n]) for n, live in found.items()})
+        except OSError:  # The folder that a cell above moved to is gone, or is on another machine.
+            if _CWD not in found:
+                raise
+            return [_CWD]
+        return []
+
+    def _load(self, cell: RunningCell, wanted: dict[str, AliasGroup]) -> Report | None:
+        """Prepare the cell's libraries, then load its values. Returns why not, if it cannot."""
+        imports, imports_above = cell.hints.get("imports", ()), cell.request.get("preload", ())
+        packages = {name.partition(".")[0] for name in imports}
+        packages.update(package for group in wanted.values() for package in group.packages)
+        if package := self.imports.moved_package(imports, imports_above):
+            return {"needs_restart": f"{package} is now found elsewhere"}
+        if "pyarrow" in packages:
+            fallback_packages.prepare_for_arrow_tables()
+        cell.packages = self.imports.with_dependencies(packages)
+        setups = cell.request.get("setups", {})
+        if package := self.config.unwanted(setups, cell.packages):
+            return {"needs_restart": f"{package} is configured differently"}
+        if missing := self.config.missing(setups, cell.packages):
+            return {"missing": missing}
+        with nullcontext() if self._has_loaded_values else importing_without_gc():
+            self.imports.preload(imports_above, cell.packages)
+        self._has_loaded_values = True
+        cell.read, missing = self.values.obtain(wanted, cell.blobs)
+        if missing:
+            return {"missing": missing}
+        cell.packages = self.imports.with_dependencies(packages)  # Loading may have imported more.
+        return None
+
+    def _bind(self, cell: RunningCell) -> None:
+        request, namespace = cell.request, self.scope.namespace
+        self.background.rebind(namespace, request.get("absent", ()))
+        values = {name: live.values[name] for name, live in cell.read.items()}
+        namespace.update({name: value for name, value in values.items() if is_variable(name)})
+        namespace.update(cell.provided)
+        history = {alias: values[name] for alias, name in request.get("aliases", {}).items()}
+        self.shell.prepare(request, history)
+        for live in set(cell.read.values()):
+            if live.has(Trait.MUTABLE) and not live.fingerprint:
+                live.refresh_fingerprint(self.scope)
+                live.watch_frame()
+        cell.before = dict(namespace)
+        # A value must be freed when the cell rebinds or deletes it, as it is in a plain kernel.
+        for name in cell.hints.get("binds", ()):
+            found = cell.read.get(name)
+            if found is None:
+                self.values.forget(name)
+            elif found.has(Trait.MUTABLE) and len(found.values) == 1 and found.complete:
+                self.values.drop(found)
+                found.values, found.frame_watch = {}, None
+                cell.rebindable[name] = cell.read.pop(name)
+                del cell.before[name]
+
+    def _start_tracing(self, cell: RunningCell) -> None:
+        mounts = cell.request.get("mounts", [])
+        if mounts:
+            guard = MountGuard(mounts, cell.request["folder"], self.io)
+            guard.attach(cell.activity, opens_files_natively(cell.packages))
+        paths = [*(mount["path"] for mount in mounts), *cell.hints.get("paths", ())]
+        paths += (path for group in cell.groups.values() for path in group.paths)
+        self.io.watch_named(cell.activity, list(dict.fromkeys(paths)))
+        if cell.packages:
+            self.io.watch_open(cell.activity, log_files())
+        self.imports.begin_cell()
+        self.config.begin_cell(cell.packages, (cell.before.get(name) for name in cell.read))
+        self.state.begin_cell()
+        self.background.begin_cell()
+        cell.began = time.perf_counter()
+        self.io.activity = cell.activity

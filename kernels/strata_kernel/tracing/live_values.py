@@ -1,203 +1,220 @@
-"""The values that a kernel holds between cells."""
+"""The values that a kernel holds between cells, and the loading of those that it does not."""
 
 from __future__ import annotations
 
-import types
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from strata_kernel.common.blobs import Blobs
-from strata_kernel.common.records import CLASS, Group
-from strata_kernel.tracing import pickling, snapshot, variants
+from strata_kernel.common.records import Group, NameKind, Stored, Trait, is_variable
+from strata_kernel.tracing import variants
 from strata_kernel.tracing.arrays import FrameWatch
-from strata_kernel.tracing.snapshot import NotebookScope, Snapshot
+from strata_kernel.tracing.pickling import take_snapshot
+from strata_kernel.tracing.snapshot import NotebookScope, Snapshot, load_values
+
+_LISTS = ("needs", "assigns", "effects", "packages", "paths", "logs_to")
 
 
-class UnavailableError(Exception):
-    """A value is neither here nor loadable."""
+@dataclass
+class AliasGroup:
+    """Values that share a mutable object. `Group` is the JSON form, and explains the fields."""
+
+    id: str
+    hashes: dict[str, str]
+    stored: Stored | None = None
+    traits: Collection[Trait] = ()
+    needs: Collection[str] = ()
+    assigns: Collection[str] = ()
+    effects: Collection[str] = ()
+    packages: Collection[str] = ()
+    paths: Collection[str] = ()
+    logs_to: Collection[str] = ()
+
+    @classmethod
+    def decode(cls, group: Group) -> AliasGroup:
+        lists: dict[str, Any] = {key: value for key, value in group.items() if key in _LISTS}
+        traits = set(map(Trait, group.get("traits", ())))
+        return cls(group["id"], group["hashes"], group.get("stored"), traits, **lists)
+
+    def encode(self) -> Group:
+        group: Any = {key: sorted(each) for key in _LISTS if (each := getattr(self, key))}
+        if self.traits:
+            group["traits"] = sorted(trait.value for trait in self.traits)
+        if self.stored is not None:
+            group["stored"] = self.stored
+        return group | {"hashes": self.hashes, "id": self.id}
+
+    @property
+    def classes(self) -> list[str]:
+        return list(filter(NameKind.CLASS.matches, self.hashes))
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether it is made from a sweep's variants, and has no pickle of its own."""
+        return self.stored is not None and ("alias" in self.stored or "gathered" in self.stored)
 
 
 @dataclass(eq=False)
 class LiveValue:
-    """A group's live objects, as they were when the group was recorded."""
+    """The objects of one alias group, in this kernel's memory."""
 
-    group: Group
+    group: AliasGroup
     values: dict[str, Any]
-    fingerprint: str = ""  # Of these very objects: a pickle is not stable across a load.
-    watch: FrameWatch | None = None
-    opaque: bool = False  # Too slow or too tangled to look into.
-    exposed: bool = False  # Code that was not traced has had access to it.
+    fingerprint: str = ""  # The hash of these very objects: loading can change a value's pickle.
+    frame_watch: FrameWatch | None = None
+    complete: bool = True  # False if the objects were too many or too slow to walk.
+    exposed: bool = False  # Code that was not traced has had access to them.
 
-    def has(self, trait: str) -> bool:
-        return trait in self.group.get("traits", ())
+    def has(self, trait: Trait) -> bool:
+        return trait in self.group.traits
 
-    def start_watch(self) -> None:
+    def watch_frame(self) -> None:
         if len(self.values) == 1:
-            self.watch = FrameWatch.of(*self.values.values())
+            self.frame_watch = FrameWatch.of(*self.values.values())
 
-    def look(self, scope: NotebookScope) -> Snapshot:
+    def take_snapshot(self, scope: NotebookScope) -> Snapshot:
         """A snapshot whose digest equals `fingerprint` if nothing has changed."""
-        if self.opaque:
-            traits = set(self.group.get("traits", ()))
-            return Snapshot(storable=False, complete=False, traits=traits)
-        if self.watch:
+        if not self.complete:
+            return Snapshot(storable=False, complete=False, traits=set(self.group.traits))
+        if self.frame_watch:
             (frame,) = self.values.values()
-            if self.watch.unchanged(frame):
+            if self.frame_watch.unchanged(frame):
                 return Snapshot.of_frame(frame, self.fingerprint)
-            self.watch = None
-        return pickling.take(self.values, scope)
+            self.frame_watch = None
+        return take_snapshot(self.values, scope)
 
     def refresh_fingerprint(self, scope: NotebookScope) -> bool:
-        """Take the fingerprint now, and say whether it is what it was."""
-        seen = self.look(scope)
-        seen.release()
-        before, self.fingerprint = self.fingerprint, seen.digest
-        return before == seen.digest
+        """Take the fingerprint again, and return whether it changed."""
+        snapshot = self.take_snapshot(scope)
+        snapshot.release()
+        before, self.fingerprint = self.fingerprint, snapshot.digest
+        return before != snapshot.digest
 
 
 class LiveValues:
-    """Holds the latest value of each name, as a plain kernel would, and loads the others."""
+    """The latest value of each name, as a plain kernel would hold. Others are loaded on demand."""
 
     def __init__(self, scope: NotebookScope) -> None:
-        self.scope = scope
+        self._scope = scope
         self._by_name: dict[str, LiveValue] = {}
         self._by_id: dict[str, LiveValue] = {}
-        self._unstored: set[str] = set()
+        self.unstored_ids: set[str] = set()
 
-    @property
-    def unstored_ids(self) -> list[str]:
-        return list(self._unstored)
-
-    def admit(self, resident: LiveValue, names: Iterable[str]) -> None:
-        group_id = resident.group["id"]
-        twin = self._by_id.get(group_id)
-        if twin is not None and twin is not resident:
-            self.drop(twin)
+    def add(self, live: LiveValue, names: Iterable[str]) -> None:
+        group = live.group
+        duplicate = self._by_id.get(group.id)
+        if duplicate is not None and duplicate is not live:
+            self.drop(duplicate)
         for name in names:
-            if self._by_name.get(name) is not resident:
+            if self._by_name.get(name) is not live:
                 self.forget(name)
-                self._by_name[name] = resident
-        self._by_id[group_id] = resident
-        if "stored" not in resident.group:
-            self._unstored.add(group_id)
+                self._by_name[name] = live
+        self._by_id[group.id] = live
+        if group.stored is None:
+            self.unstored_ids.add(group.id)
 
     def forget(self, name: str) -> None:
         """Let go of a name's value, and of its group if no other name holds that."""
-        resident = self._by_name.pop(name, None)
-        if resident and not any(self._by_name.get(n) is resident for n in resident.group["hashes"]):
-            self.drop(resident)
+        live = self._by_name.pop(name, None)
+        if live and not any(self._by_name.get(other) is live for other in live.group.hashes):
+            self.drop(live)
 
-    def drop(self, resident: LiveValue) -> None:
-        group_id = resident.group["id"]
-        if self._by_id.get(group_id) is resident:
-            del self._by_id[group_id]
-            self._unstored.discard(group_id)
-        for name in resident.group["hashes"]:
-            if self._by_name.get(name) is resident:
+    def drop(self, live: LiveValue) -> None:
+        if self._by_id.get(live.group.id) is live:
+            del self._by_id[live.group.id]
+            self.unstored_ids.discard(live.group.id)
+        for name in live.group.hashes:
+            if self._by_name.get(name) is live:
                 del self._by_name[name]
 
-    def drop_stored(self, group_ids: Iterable[str]) -> None:
-        """Let go of those that can be loaded again, which gives objects that share with nothing."""
-        for resident in filter(None, map(self._by_id.get, group_ids)):
-            if "stored" in resident.group and not any(n.startswith(CLASS) for n in resident.values):
-                self.drop(resident)
+    def unload(self, group_ids: Iterable[str]) -> None:
+        """Drop the groups that can be loaded again, as objects that share with nothing else."""
+        for live in filter(None, map(self._by_id.get, group_ids)):
+            if live.group.stored is not None and not any(map(NameKind.CLASS.matches, live.values)):
+                self.drop(live)
 
     def drop_users_of(self, classes: Collection[str]) -> None:
         """Drop what refers to these classes, because other class objects take their place."""
         pending = set(classes)
         while pending:
-            users = [r for r in self._by_id.values() if pending & set(r.group.get("needs", ()))]
-            pending = {n for r in users for n in r.group["hashes"] if n.startswith(CLASS)}
-            for resident in users:
-                self.drop(resident)
+            users = [v for v in self._by_id.values() if not pending.isdisjoint(v.group.needs)]
+            pending = {name for live in users for name in live.group.classes}
+            for live in users:
+                self.drop(live)
 
     def expose(self) -> dict[str, Any]:
-        """The latest variables, for code that runs outside any cell."""
-        for resident in self._by_id.values():
-            resident.exposed = True
-        items = self._by_name.items()
-        return {name: each.values[name] for name, each in items if not name.startswith("@")}
+        """Hand the latest variables to untraced code. They are checked before their next use."""
+        for live in self._by_id.values():
+            live.exposed = True
+        return {n: live.values[n] for n, live in self._by_name.items() if is_variable(n)}
 
     def obtain(
-        self, wanted: Mapping[str, Group], blobs: Blobs
+        self, wanted: Mapping[str, AliasGroup], blobs: Blobs
     ) -> tuple[dict[str, LiveValue], list[str]]:
-        """The resident of each name, and the names that need a replay."""
+        """Find or load each name's value. Also returns the names that need a replay."""
         for group in wanted.values():
-            self._recheck(self._by_id.get(group["id"]))
-            if group["id"] in self._by_id and _is_gathered(group):
-                self.drop(self._by_id[group["id"]])  # Its parts may have changed by other names.
+            if live := self._by_id.get(group.id):
+                self._drop_if_changed(live)
+                if group.is_gathered:  # Its parts may have been changed through other names.
+                    self.drop(live)
         self.drop_users_of(
-            [n for n, g in wanted.items() if n.startswith(CLASS) and g["id"] not in self._by_id]
+            [n for n, g in wanted.items() if NameKind.CLASS.matches(n) and g.id not in self._by_id]
         )
-        held = {g["id"]: self._by_id[g["id"]] for g in wanted.values() if g["id"] in self._by_id}
-        missing = [n for n, g in wanted.items() if g["id"] not in held and "stored" not in g]
+        held = {g.id: self._by_id[g.id] for g in wanted.values() if g.id in self._by_id}
+        missing = [n for n, g in wanted.items() if g.id not in held and g.stored is None]
         if missing:
             return {}, missing
-        loader = _Loader(self.scope, blobs, wanted, held)
+        loader = _GroupLoader(self._scope, blobs, wanted, held)
         found = {}
         for name in wanted:
             try:
-                found[name] = loader.resident(name)
+                found[name] = loader.load(name)
             except Exception:  # A value's own loading code may raise anything.
                 missing.append(name)
-        for name, resident in found.items():
-            self.admit(resident, [name])
+        for name, live in found.items():
+            self.add(live, [name])
         return found, missing
 
-    def _recheck(self, resident: LiveValue | None) -> None:
-        if resident is None or not resident.exposed:
+    def _drop_if_changed(self, live: LiveValue) -> None:
+        if not live.exposed:
             return
-        resident.exposed = False
-        checkable = resident.has("mutable") and not resident.has("hidden")
-        if checkable and not resident.refresh_fingerprint(self.scope):
-            self.drop(resident)
+        live.exposed = False
+        checkable = live.has(Trait.MUTABLE) and not live.has(Trait.OPAQUE)
+        if checkable and live.refresh_fingerprint(self._scope):
+            self.drop(live)
 
 
-class _Loader:
-    """Loads groups on demand, since a pickle asks for its classes as it goes."""
+class _GroupLoader:
+    """A loader of one cell's groups. It is recursive: a pickle asks for its classes as it goes."""
 
     def __init__(
         self,
         scope: NotebookScope,
         blobs: Blobs,
-        wanted: Mapping[str, Group],
+        wanted: Mapping[str, AliasGroup],
         held: dict[str, LiveValue],
     ) -> None:
         self._scope, self._blobs, self._wanted, self._held = scope, blobs, wanted, held
         self._begun: set[str] = set()
         for name, group in wanted.items():
-            if name.startswith(CLASS) and group["id"] not in held:
+            if NameKind.CLASS.matches(name) and group.id not in held:
                 scope.classes.by_name.pop(name, None)
 
-    def resident(self, name: str) -> LiveValue:
+    def load(self, name: str) -> LiveValue:
         group = self._wanted[name]
-        if group["id"] not in self._held:
-            if group["id"] in self._begun:
-                raise UnavailableError(name)
-            self._begun.add(group["id"])
-            if _is_gathered(group):
-                values = {name: variants.gathered(group["stored"], self._value)}
+        if group.id not in self._held:
+            if group.id in self._begun or group.stored is None:
+                raise LookupError(f"{name} cannot be loaded")
+            self._begun.add(group.id)
+            if group.is_gathered:
+                values = {name: variants.gather(group.stored, lambda n: self.load(n).values[n])}
             else:
-                values = snapshot.load(group["stored"], self._blobs, self._scope, self._find_class)
-            self._held[group["id"]] = LiveValue(group, values)
-        return self._held[group["id"]]
-
-    def _value(self, name: str) -> Any:
-        return self.resident(name).values[name]
+                values = load_values(group.stored, self._blobs, self._scope, self._find_class)
+            self._held[group.id] = LiveValue(group, values)
+        return self._held[group.id]
 
     def _find_class(self, name: str) -> type:
         if name not in self._scope.classes.by_name:
-            self.resident(name)
+            self.load(name)
         return self._scope.classes.by_name[name]
-
-
-def _is_gathered(group: Group) -> bool:
-    return not {"alias", "gathered"}.isdisjoint(group.get("stored", ()))
-
-
-def is_library_thing(value: object) -> bool:
-    """Whether assigning into this changes a library rather than one of the notebook's values."""
-    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
-        return value.__module__ not in ("__main__", None)  # None: a method of some value.
-    return isinstance(value, types.ModuleType)

@@ -1,4 +1,4 @@
-"""A running cell's use of its mounts: what it may change, and what it reads."""
+"""What a cell's mounts mean for tracing: what it may not change, and what it depends on."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import errno
 import os
 from collections.abc import Sequence
 
-from strata_kernel.common import disk
 from strata_kernel.common.records import MountUse
 from strata_kernel.tracing.files import IOActivity, IOTracer
 
@@ -21,21 +20,19 @@ class MountGuard:
         self._notebook, self._io = notebook, io
         self._mounts = sorted(mounts, key=lambda each: (-len(each["path"]), not each["writable"]))
 
-    def watch(self, activity: IOActivity, native: bool) -> None:
+    def attach(self, activity: IOActivity, native: bool) -> None:
         """`native` says whether the cell uses a library that may open files without Python."""
         activity.is_pinned, activity.check_write = self._is_pinned, self._check_write
         for mount in self._mounts:
-            path, view = mount["path"], None
+            path = mount["path"]
             if mount["writable"]:
                 activity.volatile = f"it uses the writable mount {mount['name']}"
             elif mount["pinned"]:
                 continue
             elif mount["index"]:
-                view = self._io.disk.relative(mount["index"])
+                self._io.record_read(activity, mount["index"])
             elif (native or not self._io.is_data(path)) and not _contains(path, self._notebook):
-                view = (disk.TREE if os.path.isdir(path) else "") + self._io.disk.relative(path)
-            if view:
-                activity.read[view] = self._io.disk.fingerprint(view)
+                self._io.record_read(activity, path, "tree" if os.path.isdir(path) else "content")
 
     def _mount_of(self, path: str) -> MountUse | None:
         mount = next((each for each in self._mounts if _contains(each["path"], path)), None)
@@ -49,9 +46,9 @@ class MountGuard:
 
     def _check_write(self, path: str) -> None:
         mount = self._mount_of(path)
-        if not mount or mount["writable"]:
+        if mount is None or mount["writable"]:
             return
-        # Libraries must still write their caches when the home folder, say, is mounted.
+        # Libraries must still be able to write their caches when, say, the home folder is mounted.
         if self._io.is_data(path) or not self._io.is_data(mount["path"]):
             reason = f"Mount {mount['name']} is read-only. To write to it, give it the mode rw"
             raise PermissionError(errno.EROFS, reason, path)

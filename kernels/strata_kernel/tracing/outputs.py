@@ -1,4 +1,4 @@
-"""After a cell: what it read and changed, with its new values stored."""
+"""After a cell: reporting what it read and changed, and storing its new values."""
 
 from __future__ import annotations
 
@@ -6,268 +6,290 @@ import builtins
 import os
 import sys
 import time
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
-from strata_kernel.common import disk
+from strata_kernel.common.disk import PathView
 from strata_kernel.common.records import (
-    RESULT,
-    SETUP,
-    Group,
+    NameKind,
     Report,
+    Request,
+    Trait,
     blobs_of,
     digest,
+    is_variable,
     observes_setup,
     variant_name,
 )
-from strata_kernel.tracing import kinds, logs, pickling, snapshot
+from strata_kernel.rules import calls, libraries
+from strata_kernel.tracing.files import IOTracer, opens_files_natively
 from strata_kernel.tracing.grouping import GroupBuilder, GroupContext
-from strata_kernel.tracing.inputs import InputRestorer, opens_files_natively
-from strata_kernel.tracing.live_values import is_library_thing
+from strata_kernel.tracing.imports import ImportTracer
+from strata_kernel.tracing.inputs import BackgroundWork, RunningCell
+from strata_kernel.tracing.library_config import LibraryConfig, holds_log_buffer
+from strata_kernel.tracing.live_values import AliasGroup, LiveValues
+from strata_kernel.tracing.object_types import ATOMS, are_atoms, belongs_to_library, package_of
+from strata_kernel.tracing.pickling import take_snapshot
 from strata_kernel.tracing.probes import CellUsage, StateProbe
-from strata_kernel.tracing.snapshot import ImportedName
-from strata_kernel.tracing.workspace import Workspace, workers
+from strata_kernel.tracing.process_state import ProcessState
+from strata_kernel.tracing.shell import ShellState
+from strata_kernel.tracing.snapshot import ImportedName, NotebookScope, save_handle
 
-_PATIENCE_SECONDS = 1.0  # Storing may take this long, or a few times what computing took.
-_PATIENCE_FACTOR = 5
-_NATIVE_CLIENTS = frozenset(
-    {"psycopg", "psycopg2", "MySQLdb", "pyodbc", "oracledb", "pymssql", "connectorx", "grpc"}
-)
-_READING_BUILTINS = {
-    name: vars(builtins)[name]
-    for name in (
-        *("abs", "all", "any", "bool", "dict", "enumerate", "filter", "float", "int", "len"),
-        *("isinstance", "list", "map", "max", "min", "print", "range", "repr", "reversed"),
-        *("round", "set", "sorted", "str", "sum", "tuple", "zip"),
-    )
-}
+# Pickling one value may take this long, or this many times as long as the cell took.
+_PICKLING_SECONDS = 1.0
+_PICKLING_FACTOR = 5
+_ORIGINAL_BUILTINS = dict(vars(builtins))
 
 
+class _StateChanges(NamedTuple):
+    """What a cell changed outside its variables."""
+
+    probes: list[StateProbe]
+    setups: list[str]  # The name of each library configuration, sorted.
+
+
+@dataclass
 class OutputRecorder:
-    def __init__(self, space: Workspace, cell: InputRestorer) -> None:
-        self._space, self._cell = space, cell
+    """The step after a cell, which finds what the cell read and wrote, and makes its `Report`."""
 
-    def keep(self, value: object) -> str | None:
-        with self._space.outside.recording(None):
-            seen = pickling.take({"table": value}, self._space.scope, _PATIENCE_SECONDS)
+    shell: ShellState
+    scope: NotebookScope
+    values: LiveValues
+    io: IOTracer
+    state: ProcessState
+    imports: ImportTracer
+    config: LibraryConfig
+    background: BackgroundWork
+
+    def store_table(self, cell: RunningCell, table: object) -> str | None:
+        """Store a value that belongs to no variable, and return its handle."""
+        with self.io.recording(None):
+            snapshot = take_snapshot({"table": table}, self.scope, _PICKLING_SECONDS)
             try:
-                if not seen.storable or seen.needs or seen.contains(self._cell.secrets):
+                if not snapshot.storable or snapshot.needs or snapshot.contains(cell.secrets):
                     return None
-                stored = snapshot.save(seen, self._cell.blobs)
-                handle = snapshot.save_handle(stored, self._cell.blobs)
+                stored = snapshot.save(cell.blobs)
+                handle = save_handle(stored, cell.blobs)
             except OSError:
                 return None
             finally:
-                seen.release()
-        self._cell.kept += [handle, *blobs_of({"stored": stored})]
+                snapshot.release()
+        cell.output_blobs += [handle, *blobs_of({"stored": stored})]
         return handle
 
-    def report(self, succeeded: bool) -> Report:
-        space = self._space
-        seconds = time.perf_counter() - self._cell.began
-        packages = space.modules.with_dependencies(self._cell.packages | space.modules.imported)
-        native = opens_files_natively(packages)
-        read, written = space.outside.conclude(self._cell.activity, native)
-        usage = CellUsage(packages, bool(read or written or self._cell.activity.volatile))
-        observed = space.state.noticed(usage)
-        changed = space.state.changed()
-        groups = self._cell.request.get("groups", {}).values()
-        effects = [e for each in (self._cell.hints, *groups) for e in each.get("effects", ())]
-        configured = space.setups.changed(effects, self._lookup)
-        modules = space.modules.files_of(packages)
+    def report(self, cell: RunningCell, succeeded: bool) -> Report:
+        activity, files = cell.activity, self.io.fingerprinter
+        seconds = time.perf_counter() - cell.began
+        packages = self.imports.with_dependencies(cell.packages | self.imports.imported)
+        read, written = self.io.summarise(activity, opens_files_natively(packages))
+        observed = self.state.observed(
+            CellUsage(packages, bool(read or written or activity.volatile))
+        )
+        changes = self._state_changes(cell)
+        all_read = read | self.imports.files_of(packages)
+        hashed = [v.path for v in read if v.aspect == "content" and v.path in files.hashed]
         report: Report = {
             "packages": sorted(packages),
-            "observed": observed + [p.name for p in changed if p.depends_on_earlier_state],
-            "files_read": read | modules,
+            "observed": observed + [p.name for p in changes.probes if p.depends_on_earlier_state],
+            "files_read": {view.encode(): each for view, each in all_read.items()},
             "files_written": written,
-            "extended": [space.outside.disk.relative(p) for p in self._cell.activity.extended if p],
-            "variables_read": sorted(
-                self._cell.activity.variables | space.modules.variables_of(packages)
-            ),
-            "blobs": self._cell.kept,
+            "extended": [files.relative(path) for path in activity.extended],
+            "variables_read": sorted(activity.variables | self.imports.variables_of(packages)),
+            "blobs": cell.output_blobs,
+            "signatures": {p: [*files.hashed[p][0], files.hashed[p][1]] for p in hashed},
         }
-        hashed = space.outside.disk.hashed
-        report["signatures"] = {v: [*hashed[v][0], hashed[v][1]] for v in read if v in hashed}
-        if self._cell.activity.volatile or not _NATIVE_CLIENTS.isdisjoint(packages):
-            report["volatile"] = self._cell.activity.volatile or "it used a database or a service"
+        if activity.volatile or packages & libraries.NATIVE_CLIENTS:
+            report["volatile"] = activity.volatile or "it used a database or a service"
         if not succeeded:
-            report["mutated"] = self._discard(changed, configured)
+            report["mutated"] = self._discard(cell, changes)
             return report
-        lineage = self._lineage(report)
-        nonce = os.urandom(8) if "volatile" in report else self._cell.request.get("nonce")
-        files = [view for view in (*read, *written) if not view.startswith(disk.PREFIXES)]
-        files += [disk.path_of(view) for view in read if view.startswith((disk.GLOB, disk.TREE))]
-        for group in groups:  # Such as an open file.
-            files += group.get("paths", ()) if "hidden" in group.get("traits", ()) else ()
+        lineage = _lineage(cell.request, report)
+        nonce = os.urandom(8) if "volatile" in report else cell.request.get("nonce")
         context = GroupContext(
-            self._cell.blobs,
+            cell.blobs,
             digest(lineage, nonce),
-            max(_PATIENCE_SECONDS, _PATIENCE_FACTOR * seconds),
-            self._cell.secrets,
-            files,
-            space.modules,
+            max(_PICKLING_SECONDS, _PICKLING_FACTOR * seconds),
+            cell.secrets,
+            _paths_used(cell, read, written),
         )
-        if "variant" in self._cell.request:
-            return report | self._record_apart(context, changed, configured)
-        return report | self._record(context, lineage, changed, configured)
+        builder = GroupBuilder(self.values, self.scope, self.imports, context)
+        if "variant" in cell.request:
+            return report | self._record_variant(cell, builder, changes)
+        return report | self._record(cell, builder, changes, lineage)
 
-    def _lineage(self, report: Report) -> str:
-        """A hash of all that the cell turned out to depend on."""
-        request = self._cell.request
-        setups = request.get("setups", {}).items()
-        return digest(
-            request["lineage"],
-            sorted(report["files_read"].items()),
-            list(map(os.environ.get, report["variables_read"])),
-            sorted(filter(None, map(request.get("values", {}).get, report["observed"]))),
-            sorted(v for n, v in setups if observes_setup(n[len(SETUP) :], report["packages"])),
-        )
+    def _state_changes(self, cell: RunningCell) -> _StateChanges:
+        probes = self.state.changed()
+        effects = [*cell.hints.get("effects", ())]
+        effects += (effect for group in cell.groups.values() for effect in group.effects)
+        packages = self.config.end_cell(effects, partial(self._value_of, cell))
+        return _StateChanges(probes, sorted(map(NameKind.SETUP.name_for, packages)))
 
-    def _lookup(self, name: str) -> Any:
-        return self._space.scope.namespace.get(name, self._cell.before.get(name))
+    def _value_of(self, cell: RunningCell, name: str) -> Any:
+        return self.scope.namespace.get(name, cell.before.get(name))
 
-    def _discard(self, changed: list[StateProbe], configured: Collection[str]) -> list[str]:
-        """A failed cell leaves nothing behind. Returns the names of what it had changed."""
-        space = self._space
-        names = [*space.shell.bindings(self._cell.before), *self._cell.handed_over]
-        for resident in set(self._cell.read.values()):
-            if resident.has("hidden") or (
-                resident.has("mutable") and not resident.refresh_fingerprint(space.scope)
+    def _discard(self, cell: RunningCell, changes: _StateChanges) -> list[str]:
+        """Keep later cells from seeing what this one changed. Returns the changed names."""
+        names = [*self.shell.bindings(cell.before), *cell.rebindable]
+        for live in set(cell.read.values()):
+            if live.has(Trait.OPAQUE) or (
+                live.has(Trait.MUTABLE) and live.refresh_fingerprint(self.scope)
             ):
-                space.residents.drop(resident)
-                names += resident.values
-        for probe in changed:
+                self.values.drop(live)
+                names += live.values
+        # No group has the empty id, so the next cell has this state restored or replayed.
+        for probe in changes.probes:
             probe.applied = ""
-        setups = [SETUP + package for package in configured]
-        space.setups.applied |= dict.fromkeys(setups, "")
-        return [*names, *setups, *(probe.name for probe in changed)]
+        self.config.applied |= dict.fromkeys(changes.setups, "")
+        return [*names, *changes.setups, *(probe.name for probe in changes.probes)]
 
     def _record(
-        self, context: GroupContext, lineage: str, changed: list[StateProbe], configured: set[str]
+        self, cell: RunningCell, builder: GroupBuilder, changes: _StateChanges, lineage: str
     ) -> Report:
-        space, request = self._space, self._cell.request
-        namespace = space.scope.namespace
-        written = space.shell.bindings(self._cell.before)
-        had = (*self._cell.read, *self._cell.handed_over)
-        deleted = [name for name in had if name[0] != "@" and name not in namespace]
-        grouper = GroupBuilder(space.residents, context)
-        at_risk = () if self._only_looked(written) else self._cell.read.values()
-        for resident in dict.fromkeys(at_risk):
-            if resident.has("mutable"):
-                live = request.get("live", {}).get(resident.group["id"], resident.values)
-                grouper.read(resident, [n for n in live if n not in written and n not in deleted])
+        request, namespace = cell.request, self.scope.namespace
+        written = self.shell.bindings(cell.before)
+        deleted = [
+            n for n in (*cell.read, *cell.rebindable) if is_variable(n) and n not in namespace
+        ]
+        if not self._only_read_inputs(cell, written):
+            for live in dict.fromkeys(cell.read.values()):
+                if live.has(Trait.MUTABLE):
+                    names = request.get("live", {}).get(live.group.id, live.values)
+                    builder.add_read(
+                        live, [n for n in names if n not in written and n not in deleted]
+                    )
         for name, value in written.items():
-            grouper.wrote(
-                name, value, self._borrowed(name, value), self._cell.handed_over.get(name)
-            )
-        for probe in changed:
-            grouper.wrote(probe.name, probe.difference())
-        unkept = [SETUP + package for package in sorted(configured)]
-        for result in space.shell.take_result():
+            builder.add_write(name, value, _import_of(cell, name, value), cell.rebindable.get(name))
+        for probe in changes.probes:
+            builder.add_write(probe.name, probe.difference())
+        unstored = list(changes.setups)
+        if (result := self.shell.take_result()) is not None:
+            name = NameKind.RESULT.name_for(request["cell"])
             if request.get("keep_result"):
-                grouper.wrote(RESULT + request["cell"], result)
+                builder.add_write(name, result)
             else:
-                unkept.append(RESULT + request["cell"])
-        outcome = grouper.finish()
-        needs = self._code_handed_to_libraries() if configured else []
-        groups = outcome.groups + [_by_lineage(name, lineage, needs) for name in unkept]
-        for group in groups if "logging" in configured else ():
-            if f"{SETUP}logging" in group["hashes"]:
-                group["logs_to"] = sorted(n for n, v in namespace.items() if logs.holds_buffer(v))
-        ids = {name: group["id"] for group in groups for name in group["hashes"]}
-        for probe in changed:
+                unstored.append(name)
+        builder.build()
+        needs = self._code_given_to_libraries(cell) if changes.setups else []
+        groups = builder.groups + [self._unstored_group(n, lineage, needs) for n in unstored]
+        ids = {name: group.id for group in groups for name in group.hashes}
+        for probe in changes.probes:
             probe.applied = ids[probe.name]
-        space.setups.applied |= {name: ids[name] for name in unkept if name.startswith(SETUP)}
+        self.config.applied |= {name: ids[name] for name in changes.setups}
         for name in deleted:
-            space.residents.forget(name)
-        self._keep_globals_for_workers(groups)
+            self.values.forget(name)
+        if needed := {name for group in (*groups, *cell.groups.values()) for name in group.needs}:
+            self.background.keep_for_new_work({n: namespace[n] for n in needed & namespace.keys()})
         return {
-            "groups": groups,
+            "groups": [group.encode() for group in groups],
             "deleted": deleted,
-            "mutated": outcome.mutated,
-            "regrouped": outcome.regrouped,
+            "mutated": builder.mutated,
+            "regrouped": builder.regrouped,
         }
 
-    def _only_looked(self, written: Mapping[str, object]) -> bool:
+    def _record_variant(
+        self, cell: RunningCell, builder: GroupBuilder, changes: _StateChanges
+    ) -> Report:
+        """Record a variant's variables under names of its own, and discard all else that it did."""
+        request, namespace = cell.request, self.scope.namespace
+        bound = self.shell.bindings(cell.before).keys() | cell.hints.get("binds", ())
+        opaque = {name for name, live in cell.read.items() if live.has(Trait.OPAQUE)}
+        mutated = {name for name in self._discard(cell, changes) if name in cell.read}
+        others = {*mutated, *request["kept"]} - opaque - cell.provided.keys()
+        names = bound | {n for n in others if not belongs_to_library(namespace.get(n))}
+        names &= namespace.keys()
+        for name in sorted(names):
+            private = variant_name(request["cell"], request["variant"], name)
+            builder.add_write(private, namespace[name], _import_of(cell, name, namespace[name]))
+        self.shell.take_result()
+        builder.build()
+        # Its values may share objects with its inputs, which other cells must find unshared. So
+        # unload its values, and if one of them cannot be loaded again, unload the inputs too.
+        self.values.unload(group.id for group in builder.groups)
+        if any(group.stored is None for group in builder.groups):
+            self.values.unload(live.group.id for live in cell.read.values())
+        return {
+            "groups": [group.encode() for group in builder.groups],
+            "regrouped": list(cell.read),
+            "notes": {"changed": sorted(names & (bound | mutated))},
+        }
+
+    def _only_read_inputs(self, cell: RunningCell, written: Mapping[str, object]) -> bool:
         """Whether the cell cannot have changed its inputs or kept a part of them.
 
-        Its syntax changes nothing, and neither does anything that it could find to call.
+        That holds if its syntax changes nothing, and neither does anything that it could call.
         """
-        cell, names = self._cell, self._cell.hints.get("looks_at")
-        if not names or cell.handed_over or cell.request.get("keep_result"):
+        names = cell.hints.get("looks_at")
+        if not names or cell.rebindable or cell.request.get("keep_result"):
             return False
         return (
-            not self._space.background
-            and all(r.has("plain") or _are_atoms(r.values) for r in cell.read.values())
+            not self.background.running
+            and all(live.has(Trait.PLAIN) or are_atoms(live.values) for live in cell.read.values())
             and all(n in cell.read or (n not in cell.before and _is_harmless(n)) for n in names)
-            and _are_atoms(written)
+            and are_atoms(written)
             and cell.read.keys().isdisjoint(written)
         )
 
-    def _record_apart(
-        self, context: GroupContext, changed: list[StateProbe], configured: set[str]
-    ) -> Report:
-        """Record a variant's variables under names of its own, and undo all else that it did."""
-        space, request = self._space, self._cell.request
-        namespace = space.scope.namespace
-        bound = space.shell.bindings(self._cell.before).keys() | self._cell.hints.get("binds", ())
-        hidden = {name for name, resident in self._cell.read.items() if resident.has("hidden")}
-        mutated = [name for name in self._discard(changed, configured) if name in self._cell.read]
-        others = {*mutated, *request["kept"]} - hidden - self._cell.provided.keys()
-        names = bound | {n for n in others if not is_library_thing(namespace.get(n))}
-        names &= namespace.keys()
-        grouper = GroupBuilder(space.residents, context)
-        for name in sorted(names):
-            private = variant_name(request["cell"], request["variant"], name)
-            grouper.wrote(private, namespace[name], self._borrowed(name, namespace[name]))
-        space.shell.take_result()
-        groups = grouper.finish().groups
-        # Its values may share objects with its inputs, which other cells must find unshared.
-        inputs = [resident.group for resident in self._cell.read.values()]
-        sharing = groups if all("stored" in group for group in groups) else [*groups, *inputs]
-        space.residents.drop_stored(group["id"] for group in sharing)
-        notes = {"changed": sorted(names & (bound | {*mutated}))}
-        return {"groups": groups, "regrouped": list(self._cell.read), "notes": notes}
-
-    def _code_handed_to_libraries(self) -> list[str]:
-        handed = self._cell.hints.get("handed", {}).items()
+    def _code_given_to_libraries(self, cell: RunningCell) -> list[str]:
+        """The globals that a library may use later, through a callback that the cell gave it."""
         return sorted(
-            n for n, late in handed if late or kinds.package_of(self._lookup(n)) == "__main__"
+            name
+            for name, in_lambda in cell.hints.get("handed", {}).items()
+            if in_lambda or package_of(self._value_of(cell, name)) == "__main__"
         )
 
-    def _borrowed(self, name: str, value: object) -> ImportedName | None:
-        """The import that bound this value, if one did."""
-        if type(value) in kinds.ATOMS:
-            return None
-        places = [(module, name) for module in self._cell.hints.get("stars", ())]
-        if place := self._cell.hints.get("borrowed", {}).get(name):
-            places.append(place.partition(":")[::2])
-        for module, attribute in reversed(places):
-            if getattr(sys.modules.get(module), attribute, None) is value:
-                return ImportedName(module, attribute)
+    def _unstored_group(self, name: str, lineage: str, needs: list[str]) -> AliasGroup:
+        """The group of a name that has no value to hash, and is identified by how it was made."""
+        version = digest(lineage, name)
+        group = AliasGroup(version, {name: version}, needs=needs)
+        if name == NameKind.SETUP.name_for("logging"):
+            group.logs_to = [n for n, v in self.scope.namespace.items() if holds_log_buffer(v)]
+        return group
+
+
+def _lineage(request: Request, report: Report) -> str:
+    """A hash of all that the cell turned out to depend on."""
+    setups = [
+        version
+        for name, version in request.get("setups", {}).items()
+        if observes_setup(NameKind.SETUP.subject_of(name), report["packages"])
+    ]
+    return digest(
+        request["lineage"],
+        sorted(report["files_read"].items()),
+        list(map(os.environ.get, report["variables_read"])),
+        sorted(filter(None, map(request.get("values", {}).get, report["observed"]))),
+        sorted(setups),
+    )
+
+
+def _paths_used(cell: RunningCell, read: Iterable[PathView], written: Iterable[str]) -> list[str]:
+    """The files that the cell's new values could go on using."""
+    paths = [view.path for view in read if view.aspect == "content"]
+    paths += written
+    paths += (view.path for view in read if view.aspect in ("glob", "tree"))
+    for group in cell.groups.values():
+        if Trait.OPAQUE in group.traits:  # Such as an open file.
+            paths += group.paths
+    return paths
+
+
+def _import_of(cell: RunningCell, name: str, value: object) -> ImportedName | None:
+    """The `from ... import` that bound this value, if one did."""
+    if type(value) in ATOMS:
         return None
-
-    def _keep_globals_for_workers(self, written: list[Group]) -> None:
-        groups = (*written, *self._cell.request.get("groups", {}).values())
-        needs = {name for group in groups for name in group.get("needs", ())}
-        if not needs:
-            return
-        namespace = self._space.scope.namespace
-        names = {name: namespace[name] for name in needs & namespace.keys()}
-        for worker in workers() - self._cell.workers:
-            alive = getattr(worker, "is_alive", None) or (lambda task=worker: not task.done())
-            self._space.background.append((alive, names))
-
-
-def _are_atoms(values: Mapping[str, object]) -> bool:
-    return all(type(value) in kinds.ATOMS for value in values.values())
+    origins = [(module, name) for module in cell.hints.get("stars", ())]
+    if origin := cell.hints.get("borrowed", {}).get(name):
+        module, _, attribute = origin.partition(":")
+        origins.append((module, attribute))
+    for module, attribute in reversed(origins):
+        if getattr(sys.modules.get(module), attribute, None) is value:
+            return ImportedName(module, attribute)
+    return None
 
 
 def _is_harmless(name: str) -> bool:
-    """For a name that no cell above provides: the cell's own, or a built-in that only reads."""
-    return vars(builtins).get(name) is _READING_BUILTINS.get(name)
-
-
-def _by_lineage(name: str, lineage: str, needs: list[str]) -> Group:
-    version = digest(lineage, name)
-    return {"id": version, "hashes": {name: version}, "needs": needs}
+    """Whether a name that no cell above provides is the cell's own, or a read-only built-in."""
+    expected = _ORIGINAL_BUILTINS[name] if name in calls.READ_ONLY_BUILTINS else None
+    return vars(builtins).get(name) is expected

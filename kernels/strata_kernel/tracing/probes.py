@@ -12,36 +12,35 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from strata_kernel.common.records import LOCAL, STATE, is_third_party
+from strata_kernel.common.records import NameKind, is_local, is_third_party
+from strata_kernel.rules import libraries
 
 Settings = dict[Any, Any]
-REMOVED = ("removed",)
-MATPLOTLIB_OWN = frozenset({"backend", "backend_fallback", "interactive"})  # Set on first use.
+REMOVED = ("removed",)  # In a difference, the value of a deleted key. Stored, so compare by `same`.
 
 
 @dataclass(frozen=True)
 class CellUsage:
-    """What a cell touched, from which a probe judges whether the cell could have noticed it."""
+    """What a cell used, from which a probe judges whether the cell could have read its state."""
 
     packages: Collection[str]
-    used_outside: bool
+    did_io: bool
 
-    def any(self, *packages: str) -> bool:
-        return any(each in packages or each.startswith(LOCAL) for each in self.packages)
+    def uses(self, packages: Collection[str]) -> bool:
+        """Local code counts too, since it may use any package."""
+        return any(each in packages or is_local(each) for each in self.packages)
 
-    @property
-    def third_party(self) -> bool:
-        return self.any() or any(map(is_third_party, self.packages))
+    def uses_third_party(self) -> bool:
+        return any(is_local(each) or is_third_party(each) for each in self.packages)
 
-    @property
-    def anything(self) -> bool:
-        return bool(self.packages) or self.used_outside
+    def uses_anything(self) -> bool:
+        return bool(self.packages) or self.did_io
 
 
 class StateProbe:
-    """Settings that `read` returns as a new dict and `write` changes one at a time."""
+    """One piece of process state: a dict that `read` copies and `write` changes key by key."""
 
-    depends_on_earlier_state = True  # When it changes; a generator can be seeded afresh.
+    depends_on_earlier_state = True  # Whether a cell that changes the state also reads it.
 
     def __init__(
         self,
@@ -49,27 +48,26 @@ class StateProbe:
         module: str,
         read: Callable[[Any], Any],
         write: Callable[..., object],
-        noticed: Callable[[CellUsage], bool] = lambda usage: usage.anything,
+        observed: Callable[[CellUsage], bool] = CellUsage.uses_anything,
     ) -> None:
-        self.name, self.module_name = STATE + name, module
-        self._read, self._write, self._noticed = read, write, noticed
+        self.name, self.module_name = NameKind.STATE.name_for(name), module
+        self._read, self._write, self._observed = read, write, observed
         self.module: Any = None  # Until the library is imported.
         self.applied: str | None = None  # The id of the group whose difference is in force.
 
     def start(self, module: Any) -> None:
         self.module = module
         self._baseline = self._read(module)
-        self.mark()
+        self.begin_cell()
 
-    def mark(self) -> None:
-        """Take the present state as the one that the cell begins with."""
+    def begin_cell(self) -> None:
         self._before = self._read(self.module)
 
     def changed(self) -> bool:
         return not same(self._read(self.module), self._before)
 
-    def noticed(self, usage: CellUsage) -> bool:
-        return self._noticed(usage)
+    def observed(self, usage: CellUsage) -> bool:
+        return self._observed(usage)
 
     def difference(self) -> Any:
         return _difference(self._baseline, self._read(self.module))
@@ -80,16 +78,19 @@ class StateProbe:
         for key, value in _difference(self._read(self.module), wanted).items():
             self._write(self.module, key, value[:] if type(value) is list else value)
 
-    def absorber(self) -> Callable[[], None]:
-        """Returns a function that makes whatever changes until it is called part of start-up."""
+    def begin_untraced(self) -> Callable[[], None]:
+        """Returns a function that folds the changes made until then into the start-up state."""
         earlier = self._read(self.module)
 
-        def absorb() -> None:
+        def end() -> None:
             for key, value in _difference(earlier, self._read(self.module)).items():
                 for settings in (self._baseline, self._before):
-                    settings.pop(key, None) if value is REMOVED else settings.update({key: value})
+                    if value is REMOVED:
+                        settings.pop(key, None)
+                    else:
+                        settings[key] = value
 
-        return absorb
+        return end
 
 
 class ListProbe(StateProbe):
@@ -105,6 +106,7 @@ class ListProbe(StateProbe):
         front, rest = now[:split], now[split:]
         added = [entry for entry in rest if entry not in self._baseline]
         if [e for e in rest if e in self._baseline] != [e for e in self._baseline if e in rest]:
+            # The start-up entries were reordered, so record the whole list.
             return {"front": now, "back": [], "removed": list(self._baseline)}
         removed = [entry for entry in self._baseline if entry not in rest]
         return {"front": front, "back": added, "removed": removed}
@@ -114,24 +116,20 @@ class ListProbe(StateProbe):
         kept = [entry for entry in self._baseline if entry not in parts["removed"]]
         self._write(self.module, [*parts["front"], *kept, *parts["back"]])
 
-    def absorber(self) -> Callable[[], None]:
+    def begin_untraced(self) -> Callable[[], None]:
         earlier = self._read(self.module)
 
-        def absorb() -> None:
+        def end() -> None:
             now = self._read(self.module)
             if now != earlier:
-                self._baseline = [e for e in now if e in self._baseline or e not in earlier] + [
-                    e for e in self._baseline if e not in now and e not in earlier
-                ]
-                self._before = [e for e in now if e in self._before or e not in earlier] + [
-                    e for e in self._before if e not in now and e not in earlier
-                ]
+                self._baseline = _with_changes(self._baseline, earlier, now)
+                self._before = _with_changes(self._before, earlier, now)
 
-        return absorb
+        return end
 
 
 class GeneratorProbe(StateProbe):
-    """A global random generator. Until a cell seeds it, its state is the one value "unseeded"."""
+    """A global random generator. Until a cell seeds it, all of its states count as the same."""
 
     depends_on_earlier_state = False
 
@@ -140,19 +138,21 @@ class GeneratorProbe(StateProbe):
     ) -> None:
         super().__init__(name, module, get, lambda *_: None)
         self._setter, self._seeders = setter, seeders
-        self._seeded = self._reseeded = self._drew_first = False
+        self._seeded = False  # By this cell or one above.
+        self._reseeded = False  # By this cell.
+        self._drew_first = False  # This cell drew numbers before it seeded.
 
     def start(self, module: Any) -> None:
         self._originals = {name: getattr(module, name) for name in (self._setter, *self._seeders)}
         for name, original in self._originals.items():
-            wrapper = self._noting(original)
+            wrapper = self._wrap_seeder(original)
             wrapper.__module__, wrapper.__qualname__ = module.__name__, name
             for holder in (module, sys.modules[module.__name__.partition(".")[0]]):
                 if vars(holder).get(name) is original:
                     setattr(holder, name, wrapper)
         super().start(module)
 
-    def _noting(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_seeder(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def seed(*arguments: Any, **options: Any) -> Any:
             if not self._reseeded:
@@ -162,14 +162,14 @@ class GeneratorProbe(StateProbe):
 
         return seed
 
-    def mark(self) -> None:
-        super().mark()
+    def begin_cell(self) -> None:
+        super().begin_cell()
         self._reseeded = self._drew_first = False
 
     def changed(self) -> bool:
         return self._reseeded or (self._seeded and super().changed())
 
-    def noticed(self, usage: CellUsage) -> bool:
+    def observed(self, usage: CellUsage) -> bool:
         return self._drew_first if self._reseeded else super().changed()
 
     def difference(self) -> Any:
@@ -186,10 +186,10 @@ class GeneratorProbe(StateProbe):
             self._originals[self._setter](difference)
         self._seeded = difference is not None
 
-    def absorber(self) -> Callable[[], None]:
+    def begin_untraced(self) -> Callable[[], None]:
         state, flags = self._read(self.module), (self._seeded, self._reseeded, self._drew_first)
 
-        def undo() -> None:  # The import may as well have happened before this kernel began.
+        def undo() -> None:  # An import's draws and seeds must not affect the cell's.
             if not same(self._read(self.module), state):
                 self._originals[self._setter](state)
             self._seeded, self._reseeded, self._drew_first = flags
@@ -205,13 +205,13 @@ class StyleProbe(StateProbe):
         self._looked_up = True
         super().start(module)
 
-    def mark(self) -> None:
-        super().mark()
+    def begin_cell(self) -> None:
+        super().begin_cell()
         if not self._looked_up:
             return
 
-        def first_lookup(settings: Any, key: str) -> Any:  # Then it steps out of the way.
-            if key not in MATPLOTLIB_OWN:  # Pyplot asks for those after every cell.
+        def first_lookup(settings: Any, key: str) -> Any:  # It removes itself, for speed.
+            if key not in libraries.AUTOMATIC_RC_PARAMS:
                 self._looked_up = True
                 self.module.RcParams.__getitem__ = self._lookup
             return self._lookup(settings, key)
@@ -219,8 +219,14 @@ class StyleProbe(StateProbe):
         self._looked_up = False
         self.module.RcParams.__getitem__ = first_lookup
 
-    def noticed(self, usage: CellUsage) -> bool:
-        return self._looked_up or usage.any("matplotlib", "seaborn", "pylab")
+    def observed(self, usage: CellUsage) -> bool:
+        return self._looked_up or usage.uses(libraries.USE_MATPLOTLIB)
+
+
+def _with_changes(entries: list[Any], earlier: list[Any], now: list[Any]) -> list[Any]:
+    """`entries`, with the additions and removals that turned `earlier` into `now`."""
+    present = [each for each in now if each in entries or each not in earlier]
+    return present + [each for each in entries if each not in now and each not in earlier]
 
 
 def same(one: Any, other: Any) -> bool:

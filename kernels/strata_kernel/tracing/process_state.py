@@ -1,27 +1,41 @@
-"""Arranges and observes all the probes together."""
+"""The pieces of process state that are tracked, and how each is read and written."""
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
-from strata_kernel.tracing.probe_table import all_probes
-from strata_kernel.tracing.probes import CellUsage, StateProbe
+from strata_kernel.rules import libraries
+from strata_kernel.tracing.probes import (
+    REMOVED,
+    CellUsage,
+    GeneratorProbe,
+    ListProbe,
+    Settings,
+    StateProbe,
+    StyleProbe,
+    same,
+)
+
+_DECIMAL = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+_decimal_settings = attrgetter(*_DECIMAL)
 
 
 class ProcessState:
     """All the probes, each of which starts when its library is imported."""
 
     def __init__(self) -> None:
-        self._waiting = all_probes()
+        self._waiting = _all_probes()
         self._active: list[StateProbe] = []
         self._wanted: dict[str, tuple[str, Any]] = {}
         self._start_imported()
 
-    def arrange(self, wanted: dict[str, tuple[str, Any]]) -> None:
+    def restore(self, wanted: dict[str, tuple[str, Any]]) -> None:
         """Put in force these differences, each given with its group's id, and no others."""
         self._wanted = wanted
         for probe in self._active:
@@ -29,25 +43,25 @@ class ProcessState:
         self._start_imported()
         warnings._filters_mutated()  # type: ignore[attr-defined]  # Forget what was shown once.
 
-    def mark(self) -> None:
+    def begin_cell(self) -> None:
         for probe in self._active:
-            probe.mark()
+            probe.begin_cell()
 
     def changed(self) -> list[StateProbe]:
         return [probe for probe in self._active if probe.changed()]
 
-    def noticed(self, usage: CellUsage) -> list[str]:
-        return [probe.name for probe in self._active if probe.noticed(usage)]
+    def observed(self, usage: CellUsage) -> list[str]:
+        return [probe.name for probe in self._active if probe.observed(usage)]
 
     @contextmanager
-    def absorbing(self) -> Iterator[None]:
-        """What changes inside is no cell's doing."""
-        absorbers = [probe.absorber() for probe in self._active]
+    def untraced(self) -> Iterator[None]:
+        """Changes made inside this block count as start-up state, not as the cell's."""
+        ends = [probe.begin_untraced() for probe in self._active]
         try:
             yield
         finally:
-            for absorb in absorbers:
-                absorb()
+            for end in ends:
+                end()
             self._start_imported()
 
     def _apply(self, probe: StateProbe) -> None:
@@ -64,5 +78,127 @@ class ProcessState:
             self._waiting.remove(probe)
             probe.start(sys.modules[probe.module_name])
             self._apply(probe)
-            probe.mark()
+            probe.begin_cell()
             self._active.append(probe)
+
+
+def _write_environ(os_module: Any, key: Any, value: Any) -> None:
+    if same(value, REMOVED):
+        del os.environ[os.fsdecode(key)]
+    else:
+        os.environ[os.fsdecode(key)] = os.fsdecode(value)
+
+
+def _write_filters(module: Any, filters: list[Any]) -> None:
+    module.filters[:] = filters
+
+
+def _read_decimal(decimal: Any) -> Settings:
+    context = decimal.getcontext()
+    return dict(zip(_DECIMAL, _decimal_settings(context), strict=True), traps=context.traps.copy())
+
+
+def _read_numpy(numpy: Any) -> Settings:
+    return numpy.get_printoptions() | {f"err.{k}": v for k, v in numpy.geterr().items()}
+
+
+def _write_numpy(numpy: Any, key: str, value: Any) -> None:
+    if key.startswith("err."):
+        numpy.seterr(**{key.removeprefix("err."): value})
+    else:  # Each call clears the formatter unless it names one.
+        options = {"formatter": numpy.get_printoptions()["formatter"], key: value}
+        numpy.set_printoptions(**options)
+
+
+def _flatten(tree: Settings, into: Settings, prefix: str = "") -> Settings:
+    for key, value in tree.items():
+        if type(value) is dict:
+            _flatten(value, into, f"{prefix}{key}.")
+        else:
+            into[prefix + key] = value
+    return into
+
+
+def _write_pandas(pandas: Any, key: str, value: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pandas.set_option(key, value)
+
+
+def _read_style(matplotlib: Any) -> Settings:
+    items, automatic = dict.items(matplotlib.rcParams), libraries.AUTOMATIC_RC_PARAMS
+    style = {k: v[:] if type(v) is list else v for k, v in items if k not in automatic}
+    colours = matplotlib.colors.colorConverter.colors  # Seaborn's themes change these too.
+    return style | {("colour", code): colours[code] for code in "bgrmyck"}
+
+
+def _write_style(matplotlib: Any, key: Any, value: Any) -> None:
+    if isinstance(key, tuple):
+        matplotlib.colors.colorConverter.colors[key[1]] = value
+    elif not same(value, REMOVED):
+        dict.__setitem__(matplotlib.rcParams, key, value)
+
+
+def _all_probes() -> list[StateProbe]:
+    home = os.getcwd()
+
+    def read_path(_: Any) -> list[Any]:
+        """A NUL stands for the working folder, so that the notebook can be moved."""
+        return [
+            "\0" + path[len(home) :] if type(path) is str and path.startswith(home) else path
+            for path in sys.path
+        ]
+
+    def write_path(_: Any, entries: list[Any]) -> None:
+        sys.path[:] = [e.replace("\0", home, 1) if type(e) is str else e for e in entries]
+
+    def read_folder(_: Any) -> Settings:
+        try:
+            now = os.getcwd()
+            return {"cwd": os.curdir if now == home else os.path.relpath(now, home)}
+        except FileNotFoundError:
+            return {"cwd": None}
+
+    return [
+        StateProbe("environ", "os", lambda _: os.environ._data.copy(), _write_environ),  # type: ignore[attr-defined]
+        StateProbe(
+            "cwd", "os", read_folder, lambda _, __, path: os.chdir(os.path.join(home, path))
+        ),
+        ListProbe("sys.path", "sys", read_path, write_path),
+        ListProbe("warnings", "warnings", lambda module: list(module.filters), _write_filters),
+        StateProbe(
+            "recursion",
+            "sys",
+            lambda _: {"limit": sys.getrecursionlimit()},
+            lambda _, __, limit: sys.setrecursionlimit(limit),
+            lambda usage: True,
+        ),
+        StateProbe(
+            "decimal",
+            "decimal",
+            _read_decimal,
+            lambda decimal, key, value: setattr(decimal.getcontext(), key, value),
+            lambda usage: usage.uses(libraries.USE_DECIMAL),
+        ),
+        StateProbe("numpy", "numpy", _read_numpy, _write_numpy, CellUsage.uses_third_party),
+        StateProbe(
+            "pandas",
+            "pandas",
+            lambda pandas: _flatten(pandas.options.d, {}),
+            _write_pandas,
+            lambda usage: usage.uses(libraries.USE_PANDAS),
+        ),
+        StyleProbe("matplotlib", "matplotlib", _read_style, _write_style),
+        GeneratorProbe("random", "random", lambda module: module.getstate(), "setstate", "seed"),
+        GeneratorProbe(
+            "numpy.random", "numpy.random", lambda module: module.get_state(), "set_state", "seed"
+        ),
+        GeneratorProbe(
+            "torch.random",
+            "torch.random",
+            lambda module: module.get_rng_state(),
+            "set_rng_state",
+            "seed",
+            "manual_seed",
+        ),
+    ]

@@ -18,21 +18,21 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Loading:
-    """What a pickle in the middle of being loaded may ask for."""
+class LoadContext:
+    """The notebook-specific data that a pickle needs while it is being loaded."""
 
     namespace: dict[str, Any]
-    places: Sequence[tuple[str, int]]  # The file and first line of each piece of code in it.
+    locations: Sequence[tuple[str, int]]  # The file and first line of each of its functions.
     find_class: Callable[[str], type]
-    adopt_class: Callable[[str, type], None]
+    register_class: Callable[[str, type], None]
 
 
 REGISTERED = "@registered"  # Among an abstract class's attributes: its virtual subclasses.
-_active: list[Loading] = []
+_active: list[LoadContext] = []
 
 
 @contextmanager
-def loading(context: Loading, sources: dict[str, list[str]]) -> Iterator[None]:
+def loading(context: LoadContext, sources: dict[str, list[str]]) -> Iterator[None]:
     for name, lines in sources.items():
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
     _active.append(context)
@@ -71,9 +71,9 @@ def relocate(code: types.CodeType, file: str, shift: int) -> types.CodeType:
     return code.replace(co_filename=file, co_firstlineno=first_line, co_consts=constants)
 
 
-def function(code: types.CodeType, place: int, closure: Any) -> types.FunctionType:
+def function(code: types.CodeType, index: int, closure: Any) -> types.FunctionType:
     context = _active[-1]
-    file, line = context.places[place]
+    file, line = context.locations[index]
     code = relocate(code, file, line - code.co_firstlineno)
     return types.FunctionType(code, context.namespace, None, None, closure)
 
@@ -95,10 +95,10 @@ def notebook_class(name: str) -> type:
     return _active[-1].find_class(name)
 
 
-def new_class(name: str, metaclass: Any, title: str, bases: Any, body: dict[str, Any]) -> type:
-    """An empty class, known by its name at once so that its attributes can refer to it."""
-    made = types.new_class(title, bases, {"metaclass": metaclass}, lambda ns: _fill(ns, body))
-    _active[-1].adopt_class(name, made)
+def new_class(name: str, metaclass: Any, class_name: str, bases: Any, body: dict[str, Any]) -> type:
+    """Make an empty class, and register it at once so that its attributes can refer to it."""
+    made = types.new_class(class_name, bases, {"metaclass": metaclass}, lambda ns: _fill(ns, body))
+    _active[-1].register_class(name, made)
     return made
 
 
@@ -126,18 +126,18 @@ def array(buffer: Any, dtype: Any, shape: Any, order: Any, writeable: bool) -> o
 
 
 def view(
-    root: Any, kind: type, dtype: Any, shape: Any, offset: int, strides: Any, writeable: bool
+    root: Any, cls: type, dtype: Any, shape: Any, offset: int, strides: Any, writeable: bool
 ) -> object:
     import numpy
 
-    made: Any = numpy.ndarray.__new__(kind, shape, dtype, root, offset, strides)
+    made: Any = numpy.ndarray.__new__(cls, shape, dtype, root, offset, strides)
     if not writeable:
         made.flags.writeable = False
     return made
 
 
 def apart(pickled: bytes, *buffers: Any) -> object:
-    """A value that was pickled on its own, so that it shares nothing with its neighbours."""
+    """Load a value that was pickled separately, so that it shares nothing with the rest."""
     return pickle.Unpickler(io.BytesIO(pickled), buffers=buffers).load()
 
 

@@ -15,35 +15,38 @@ _NOTHING = object()
 
 
 class ShellState:
+    """The part of IPython that depends on which cell is running. It patches the shell."""
+
     def __init__(self, shell: Any) -> None:
         self.ipython = shell
         self._namespace: dict[str, Any] = shell.user_ns
-        self._provided = dict(self._namespace)
+        self._provided = dict(self._namespace)  # IPython's own names, such as `In` and `Out`.
         self._file = ""
-        self._results: list[object] = []
+        self._result: object = None
         # IPython's own history would keep every result alive, in the order that cells ran.
         shell.displayhook.update_user_ns = self._note_result
         shell.displayhook.log_output = lambda bundle: None
         name_code, transform = shell.compile.get_code_name, shell.transform_cell
 
         def get_code_name(*arguments: Any) -> str:
-            file, self._file = self._file, ""  # A magic's body is not the file.
+            file, self._file = self._file, ""  # Later code is a magic's body, not the file.
             return file or name_code(*arguments)
 
         def transform_cell(raw: str) -> str:
             """Put back the blank lines that IPython strips, so that line numbers are the file's."""
-            stripped = raw[: len(raw) - len(raw.lstrip())].count("\n")
-            return "\n" * stripped + transform(raw) if self._file else transform(raw)
+            if not self._file:
+                return transform(raw)
+            return "\n" * raw[: len(raw) - len(raw.lstrip())].count("\n") + transform(raw)
 
         shell.compile.get_code_name = get_code_name
-        shell.compile.format_code_name = self._shown_as
+        shell.compile.format_code_name = self._format_code_name
         shell.transform_cell = transform_cell
 
     def clear(self) -> None:
         for name in self._namespace.keys() - self._provided.keys():
             del self._namespace[name]
         self._namespace.update(self._provided)
-        self._results.clear()
+        self._result = None
         self.ipython.last_execution_result = None
 
     def prepare(self, request: Request, results: Mapping[str, object]) -> None:
@@ -62,7 +65,7 @@ class ShellState:
             self._namespace.update(_i=earlier[-1], _ii=earlier[-2], _iii=earlier[-3])
 
     def bindings(self, before: Mapping[str, object]) -> dict[str, Any]:
-        """The variables that are new or other than `before`."""
+        """The variables that are new or rebound since `before`."""
         return {
             name: value
             for name, value in list(self._namespace.items())
@@ -72,18 +75,18 @@ class ShellState:
             and name not in _BOOKKEEPING
         }
 
-    def take_result(self) -> list[object]:
-        """The cell's result, if it had one."""
-        results, self._results = self._results, []
-        return results
+    def take_result(self) -> object:
+        """Remove and return the cell's result. IPython does not count None as one."""
+        result, self._result = self._result, None
+        return result
 
-    def _shown_as(self, path: str) -> tuple[str, str] | None:
+    def _format_code_name(self, path: str) -> tuple[str, str] | None:
         """IPython would make a cell's file name absolute, perhaps from the wrong folder."""
         file = f"cells/{path.rpartition('/cells/')[2].removeprefix('cells/')}"
         return ("File", file) if file in linecache.cache else None
 
     def _note_result(self, result: object) -> None:
-        self._results[:] = [result]
+        self._result = result
 
 
 def show_figures_inline(shell: Any) -> None:

@@ -1,4 +1,4 @@
-"""What one pass over some values found: their hash, their stored form, and all they reach."""
+"""Snapshots of values, and how they are saved to blobs and loaded again."""
 
 from __future__ import annotations
 
@@ -10,23 +10,24 @@ import linecache
 import math
 import pickle
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import compress, filterfalse
 from typing import Any
 
 from strata_kernel.common.blobs import Blobs, Bytes, hash_bytes
-from strata_kernel.common.records import Stored, TraitName, digest
-from strata_kernel.tracing import arrays, definitions, kinds, restore, trees
+from strata_kernel.common.records import Stored, Trait, digest
+from strata_kernel.tracing import arrays, definitions, object_types, restore, trees
 
 _OWN_BLOB_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 18
+_INLINE_BYTES = 1024  # Most values are this small, and a file costs more than the cell did.
 
 
 @dataclass(frozen=True)
 class NotebookScope:
-    """The notebook that values belong to."""
+    """The globals and classes that the notebook's functions and instances refer to."""
 
     namespace: dict[str, Any]
     classes: definitions.ClassRegistry
@@ -34,41 +35,45 @@ class NotebookScope:
 
 @dataclass(frozen=True)
 class ImportedName:
-    """Stands for a module's attribute, which is imported again rather than stored."""
+    """A stand-in for a module's attribute, which is imported again rather than stored."""
 
     module: str
     name: str
 
 
-class GaveUpError(Exception):
-    pass
+class SnapshotAbandoned(Exception):
+    """The values are too slow or too large to walk."""
 
 
 @dataclass
 class Snapshot:
-    chunks: list[Bytes] = field(default_factory=list)
-    buffers: list[memoryview] = field(default_factory=list)
-    places: list[tuple[str, int]] = field(default_factory=list)
-    storable: bool = True
-    complete: bool = True  # False when the walk gave up, so the values may reach anything.
+    """The result of pickling some values once: their hash, their bytes, and what they reach."""
+
+    chunks: list[Bytes] = field(default_factory=list)  # The pickle.
+    buffers: list[memoryview] = field(default_factory=list)  # Its out-of-band buffers.
+    locations: list[tuple[str, int]] = field(default_factory=list)  # Each function's file and line.
+    storable: bool = True  # Loading the pickle gives a faithful copy.
+    complete: bool = True  # False when the walk was abandoned, so the values may reach anything.
     plain: bool = False  # The pickler met only built-in containers, numbers and text.
-    traits: set[TraitName] = field(default_factory=set)
+    # As in `Group`:
+    traits: set[Trait] = field(default_factory=set)
     needs: set[str] = field(default_factory=set)
     assigns: set[str] = field(default_factory=set)
     effects: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)
     paths: set[str] = field(default_factory=set)
-    by_reference: set[int] = field(default_factory=set)
-    indexes: set[int] = field(default_factory=set)  # Shared freely, and hardly ever changed.
-    frame_roots: dict[int, object] = field(default_factory=dict)  # Shared only until written.
-    foreign_memory: set[int] = field(default_factory=set)  # Sharing that no pickle can keep.
+    # Objects, by id, that are special when looking for aliases:
+    by_reference: set[int] = field(default_factory=set)  # Pickled as a name to import.
+    indexes: set[int] = field(default_factory=set)  # pandas shares these, and hardly changes them.
+    frame_roots: dict[int, object] = field(default_factory=dict)  # Frames' copy-on-write arrays.
+    foreign_memory: set[int] = field(default_factory=set)  # Memory whose sharing pickle loses.
+    pickler_parts: list[object] = field(default_factory=list)  # The pickler's own, not the values'.
     pickle_hash: str = ""
     buffer_hashes: list[str] = field(default_factory=list)
-    digest: str = ""
-    pickler: pickle.Pickler | None = None
-    deadline: float = math.inf
+    digest: str = ""  # The hash of the pickle and its buffers together.
+    pickler: pickle.Pickler | None = None  # Kept for its memo of the objects that it met.
+    deadline: float = math.inf  # In thread time.
     tree: Mapping[str, object] | None = None  # The values, if `trees` has yet to pickle them.
-    apparatus: list[object] = field(default_factory=list)  # What the pickler holds for itself.
     _mutables: dict[int, object] | None = None
     _memo: dict[int, tuple[int, object]] | None = None
 
@@ -77,10 +82,10 @@ class Snapshot:
         """The objects in the values that could change, by id. Holding this keeps the ids valid."""
         if self._mutables is None:
             objects = self._objects()
-            open_kinds = set(filterfalse(kinds.is_immutable_kind, set(map(type, objects))))
-            objects = list(compress(objects, map(open_kinds.__contains__, map(type, objects))))
+            mutable_types = set(filterfalse(object_types.is_immutable, set(map(type, objects))))
+            objects = list(compress(objects, map(mutable_types.__contains__, map(type, objects))))
             self._mutables = dict(zip(map(id, objects), objects, strict=True))
-            for each in (*self.by_reference, *map(id, self.apparatus)):
+            for each in (*self.by_reference, *map(id, self.pickler_parts)):
                 self._mutables.pop(each, None)
         return self._mutables
 
@@ -92,8 +97,8 @@ class Snapshot:
             return gc.get_referents(self.pickler)
         return [each for _, each in self.pickler.memo.copy().values()]
 
-    def place_of(self, part: object) -> int | None:
-        """Its number among the objects in the pickle, if it is a mutable one of them."""
+    def memo_index(self, part: object) -> int | None:
+        """An object's position in the pickle, if it is one of the mutable objects there."""
         if self.pickler is None or id(part) not in self.mutables:
             return None
         self._memo = self._memo or self.pickler.memo.copy()
@@ -101,13 +106,13 @@ class Snapshot:
 
     @classmethod
     def of_frame(cls, frame: Any, digest: str) -> Snapshot:
-        """Stands for a frame known to be unchanged, to find what shares with it."""
+        """The snapshot of a frame known to be unchanged, good only for finding its aliases."""
         roots = arrays.roots_of(frame)
         return cls(digest=digest, frame_roots=roots, _mutables={id(frame): frame})
 
     @classmethod
     def of_tree(cls, values: Mapping[str, object]) -> Snapshot:
-        """Of one value, with only the parts that others may hold. Raises `bulk.NotATreeError`."""
+        """The snapshot of one large value, by `trees`. Raises `trees.NotATreeError`."""
         content, held = trees.hash_tree(*values.values())
         return cls(plain=True, digest=digest(*values, content), tree=values, _mutables=held)
 
@@ -118,15 +123,25 @@ class Snapshot:
         return self.chunks
 
     def size(self) -> int:
-        """Of the pickle, without its buffers."""
+        """The pickle's size in bytes, without its buffers."""
         return sum(map(len, self.pickled()))
 
     def release(self) -> None:
         """Let go of the values now, rather than at some later collection."""
         self.pickler = self._mutables = self._memo = self.tree = None
-        self.chunks, self.buffers, self.apparatus, self.frame_roots = [], [], [], {}
+        self.chunks, self.buffers, self.pickler_parts, self.frame_roots = [], [], [], {}
+
+    def inherit(
+        self, needs: Iterable[str], assigns: Iterable[str], packages: Iterable[str]
+    ) -> None:
+        """Take over what is already known of values that could not be walked."""
+        self.needs.update(needs)
+        self.assigns.update(assigns)
+        self.packages.update(packages)
 
     def shares_with(self, other: Snapshot) -> bool:
+        if not (self.complete and other.complete):
+            return True
         mine, theirs = self.mutables.keys(), other.mutables.keys()
         return (
             not self.indexes.issuperset(mine & theirs)
@@ -149,60 +164,58 @@ class Snapshot:
         return any(needle in part for part in parts for needle in needles)
 
     def write(self, chunk: Bytes | pickle.PickleBuffer) -> None:
+        """The pickler writes to its snapshot as to a file."""
         self.chunks.append(bytes(chunk.raw()) if isinstance(chunk, pickle.PickleBuffer) else chunk)
         if time.thread_time() > self.deadline:
-            raise GaveUpError
+            raise SnapshotAbandoned
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        """The pickler's buffer callback. A large buffer gets a blob of its own."""
         raw = buffer.raw()
         if raw.nbytes < _OWN_BLOB_BYTES:
             return True
         self.buffers.append(raw)
         return False
 
+    def save(self, blobs: Blobs) -> Stored:
+        """Raises OSError if the blobs cannot be written."""
+        stored: Stored = {}
+        if self.size() <= _INLINE_BYTES:
+            stored["inline"] = base64.b64encode(b"".join(self.chunks)).decode()
+        else:
+            stored["pickle"] = blobs.put_hashed(self.pickle_hash, self.chunks)
+        if self.buffers:
+            pairs = zip(self.buffer_hashes, self.buffers, strict=True)
+            stored["buffers"] = [blobs.put_hashed(name, [buffer]) for name, buffer in pairs]
+        if self.locations:
+            sources = {file: linecache.getlines(file) for file, _ in self.locations}
+            stored["code"] = blobs.put(json.dumps([self.locations, sources]).encode())
+        return stored
+
 
 @cache
 def _collector_sees_memo() -> bool:
-    """It does from about Python 3.11."""
+    """Whether `gc.get_referents` lists a pickler's memo, as it does from about Python 3.11."""
     pickler, probe = pickle.Pickler(io.BytesIO()), [0]
     pickler.dump(probe)
     return any(each is probe for each in gc.get_referents(pickler))
 
 
-_INLINE_BYTES = 1024  # Most values are this small, and a file costs more than the cell did.
-
-
-def save(snapshot: Snapshot, blobs: Blobs) -> Stored:
-    """Raises OSError when the disk will not take it."""
-    stored: Stored = {}
-    if snapshot.size() <= _INLINE_BYTES:
-        stored["inline"] = base64.b64encode(b"".join(snapshot.chunks)).decode()
-    else:
-        stored["pickle"] = blobs.put_hashed(snapshot.pickle_hash, snapshot.chunks)
-    if snapshot.buffers:
-        pairs = zip(snapshot.buffer_hashes, snapshot.buffers, strict=True)
-        stored["buffers"] = [blobs.put_hashed(name, [buffer]) for name, buffer in pairs]
-    if snapshot.places:
-        sources = {file: linecache.getlines(file) for file, _ in snapshot.places}
-        stored["code"] = blobs.put(json.dumps([snapshot.places, sources]).encode())
-    return stored
-
-
-def load(
+def load_values(
     stored: Stored, blobs: Blobs, scope: NotebookScope, find_class: Callable[[str], type]
 ) -> dict[str, Any]:
     """Raises whatever a damaged blob or a value's own `__setstate__` does."""
     inline = stored.get("inline")
     pickled = base64.b64decode(inline) if inline else blobs.read(stored["pickle"])
     buffers = [blobs.map(name) for name in stored.get("buffers", ())]
-    places, sources = json.loads(blobs.read(stored["code"])) if "code" in stored else ([], {})
-    context = restore.Loading(scope.namespace, places, find_class, scope.classes.adopt)
+    locations, sources = json.loads(blobs.read(stored["code"])) if "code" in stored else ([], {})
+    context = restore.LoadContext(scope.namespace, locations, find_class, scope.classes.register)
     with restore.loading(context, sources):
         return pickle.loads(pickled, buffers=buffers)
 
 
 def save_handle(stored: Stored, blobs: Blobs) -> str:
-    """One name for a stored value that belongs to no variable."""
+    """Return one blob name that stands for a stored value with no variable."""
     return blobs.put(json.dumps(stored).encode())
 
 
@@ -210,5 +223,7 @@ def load_handle(handle: str, blobs: Blobs) -> Any:
     """The value behind a handle. It holds no notebook code."""
     stored = json.loads(blobs.read(handle))
     classes = definitions.ClassRegistry()
-    (value,) = load(stored, blobs, NotebookScope({}, classes), classes.by_name.__getitem__).values()
+    (value,) = load_values(
+        stored, blobs, NotebookScope({}, classes), classes.by_name.__getitem__
+    ).values()
     return value

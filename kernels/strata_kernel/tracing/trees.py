@@ -1,7 +1,7 @@
 """Large trees of lists, dicts and tuples, such as parsed JSON, handled without pickle's memo.
 
 The memo takes most of the time and memory for a million small objects. A tree has no need of it:
-its content says all, and only a container with a second reference can be shared with other values.
+its content identifies it, and only a container with a second reference can be an alias.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import xxhash
 
 _CONTAINERS = frozenset({list, dict, tuple})
 _NUMBERS = frozenset({type(None), bool, int, float})
-_KINDS = _CONTAINERS | _NUMBERS | {str, bytes}
+_TYPES = _CONTAINERS | _NUMBERS | {str, bytes}
 _FEWEST_OBJECTS = 200_000
 _DEEPEST = 40
 _SAMPLE = 16
@@ -27,20 +27,20 @@ _BYTES_PER_OBJECT = 256  # Past this, long text may be repeated, which the memo 
 
 
 class NotATreeError(Exception):
-    pass
+    """The value must be pickled in the ordinary way."""
 
 
 def hash_tree(value: Any) -> tuple[str, dict[int, object]]:
     """A hash of a tree's content, and by id the mutable parts that something else may hold too.
 
-    Raises NotATreeError for all that is small, holds other types, or holds a mutable part twice.
+    Raises NotATreeError if the value is small, holds other types, or holds a mutable part twice.
     """
     if type(value) not in (list, dict) or _is_mostly_numbers(value):
         raise NotATreeError
-    walk = _Walk(value)
+    walk = _TreeWalk(value)
     if walk.objects < _FEWEST_OBJECTS:
         raise NotATreeError
-    sink = _Hashing(walk.objects * _BYTES_PER_OBJECT)
+    sink = _HashingFile(walk.objects * _BYTES_PER_OBJECT)
     pickler = pickle.Pickler(sink, 5)
     pickler.fast = True
     pickler.dump(value)
@@ -53,7 +53,7 @@ def pickled(values: Mapping[str, object]) -> bytes:
 
 
 def _is_mostly_numbers(value: Any) -> bool:
-    """By its first branch. The memo holds no numbers, so pickle is quick with those."""
+    """Judged by its first branch. The memo holds no numbers, so pickle is quick with those."""
     for _ in range(_DEEPEST):
         if type(value) not in _CONTAINERS or not value:
             return False
@@ -65,20 +65,20 @@ def _is_mostly_numbers(value: Any) -> bool:
     return False
 
 
-class _Walk:
-    """Goes a level at a time, so that the loops over objects are the interpreter's own."""
+class _TreeWalk:
+    """A breadth-first walk of a tree, written so that the loops over its objects run in C."""
 
     def __init__(self, root: object) -> None:
         self.objects = 0
-        self.held: dict[int, object] = {id(root): root}
+        self.held: dict[int, object] = {id(root): root}  # Mutable, and may be shared.
         self._tuples: set[int] = set()
         self._repeated: dict[int, object] = {}  # Tuples that the tree holds more than once.
         level: list[Any] = [root]
-        tuples: list[Any] = []  # Whoever holds one of these holds its contents too.
+        tuples: list[Any] = []  # Shared tuples, whose contents therefore count as shared.
         for _ in range(_DEEPEST):
             if not (level or tuples):
                 break
-            level, tuples = self._below(level, tuples)
+            level, tuples = self._next_level(level, tuples)
         if level or tuples or (self._repeated and self._repeats_a_mutable_part()):
             raise NotATreeError
 
@@ -90,21 +90,22 @@ class _Walk:
                 return True
         return bool(level)
 
-    def _below(self, level: list[Any], tuples: list[Any]) -> tuple[list[Any], list[Any]]:
+    def _next_level(self, level: list[Any], tuples: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The next level: the containers to walk, and the shared tuples."""
         lone, shared = [], []
         for batch in _batches(tuples):
             shared += self._containers_in(batch)
         for batch in _batches(level):
             found = self._containers_in(batch)
-            yardstick: list[Any] = [[]]  # What it holds has exactly one holder.
-            found.append(yardstick[0])
+            reference: list[Any] = [[]]  # Shows the reference count of an unshared container.
+            found.append(reference[0])
             *counts, one = map(sys.getrefcount, found)
             if counts.count(one) == len(counts):
                 lone += found[:-1]
             else:
                 lone += compress(found, map(one.__eq__, counts))
                 shared += compress(found, map(one.__ne__, counts))
-        # Early releases of 3.13 show the collector nothing in a dict that is an object's own.
+        # Early releases of 3.13 list no referents for a dict that is an object's `__dict__`.
         if not all(gc.get_referents(each) for each in shared if type(each) is dict and each):
             raise NotATreeError
         tuples = []
@@ -124,12 +125,12 @@ class _Walk:
     def _containers_in(self, parents: list[Any]) -> list[Any]:
         children = gc.get_referents(*parents)
         self.objects += len(children)
-        kinds = set(map(type, children))
-        if not kinds <= _KINDS:
+        types = set(map(type, children))
+        if not types <= _TYPES:
             raise NotATreeError
-        if kinds <= _CONTAINERS:
+        if types <= _CONTAINERS:
             return children
-        if kinds.isdisjoint(_CONTAINERS):
+        if types.isdisjoint(_CONTAINERS):
             return []
         return list(compress(children, map(_CONTAINERS.__contains__, map(type, children))))
 
@@ -138,7 +139,9 @@ def _batches(items: list[Any]) -> Iterator[list[Any]]:
     return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
 
 
-class _Hashing:
+class _HashingFile:
+    """A file that only hashes what is written, and gives up after `room` bytes."""
+
     def __init__(self, room: int) -> None:
         self.hasher, self._room = xxhash.xxh3_128(), room
 
@@ -150,6 +153,8 @@ class _Hashing:
 
 
 class _Marshalled:
+    """Marshalled data, which unpickles as the values that it encodes."""
+
     def __init__(self, content: bytes) -> None:
         self._content = content
 

@@ -1,4 +1,7 @@
-"""The values of a sweep's variants, as the cells below it see them."""
+"""The values of a sweep's variants, as the cells below it see them.
+
+Stored pickles may name `VariantFunction` and its attributes, so it must stay in this module.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +13,19 @@ from typing import Any
 from strata_kernel.common.records import Stored
 
 
-def gathered(stored: Stored, value_of: Callable[[str], Any]) -> Any:
-    """The value of a variable that stands for variants' values."""
+def gather(stored: Stored, value_of: Callable[[str], Any]) -> Any:
+    """The value of a variable that stands for one variant's value, or for a dict of them all."""
     if "alias" in stored:
         return value_of(stored["alias"])
     values = {variant: value_of(private) for variant, private in stored["gathered"].items()}
-    return {
-        variant: VariantFunction(value, variant, stored["swept"])
-        if isinstance(value, types.FunctionType) and "swept" in stored
-        else value
-        for variant, value in values.items()
-    }
+    for variant, value in values.items():
+        if isinstance(value, types.FunctionType) and "swept" in stored:
+            values[variant] = VariantFunction(value, variant, stored["swept"])
+    return values
 
 
 class VariantFunction:
-    """A function that finds its own variant's globals, where other code finds the dicts."""
+    """A variant's function. While it runs, each swept global is that variant's value."""
 
     def __init__(self, function: Callable[..., Any], variant: str, swept: list[str]) -> None:
         self.__wrapped__, self._variant, self._swept = function, variant, swept

@@ -29,7 +29,8 @@ def outside_of(
         if not files.may_see(disk.path_of(view)):
             report["files_read"][view] = OUT_OF_SIGHT
             continue
-        now, first = files.fingerprint(view), next((way for way in ways if way != _LOOK), "")
+        now = files.fingerprint(disk.PathView.decode(view))
+        first = next((way for way in ways if way != _LOOK), "")
         if view.startswith(disk.PREFIXES) or not _was_written(files.absolute(view), ways, began_ns):
             # Most strings are no paths at all, and their absence is not worth noting.
             if now != disk.FOLDER and (now or first or strings.looks_like_a_file(view)):
@@ -41,7 +42,8 @@ def outside_of(
         elif first == "read":
             report["volatile"] = "it changed a file that it had read"
     for path in filter(files.may_see, said["packages"]):
-        report["files_read"][path] = files.fingerprint(path)  # An upgrade rewrites it.
+        # An upgrade rewrites it.
+        report["files_read"][path] = files.fingerprint(disk.PathView(path))
     return report
 
 

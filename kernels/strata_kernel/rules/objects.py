@@ -1,0 +1,42 @@
+"""What is known of particular types, each written as "package.Name". Subclasses count too."""
+
+from strata_kernel.rules import words
+
+# The object itself cannot change, although what it holds may.
+IMMUTABLE = words(
+    """builtins.NoneType builtins.bool builtins.int builtins.float builtins.complex builtins.str
+    builtins.bytes builtins.range builtins.tuple builtins.frozenset builtins.slice builtins.type
+    builtins.module builtins.code builtins.builtin_function_or_method builtins.method
+    builtins.ellipsis datetime.date datetime.time datetime.timedelta datetime.tzinfo decimal.Decimal
+    enum.Enum fractions.Fraction logging.Logger numpy.dtype numpy.generic numpy.ufunc
+    pandas.ExtensionDtype pathlib.PurePath pyarrow.DataType pyarrow.Schema pyarrow.Table
+    pyarrow.Array pyarrow.ChunkedArray re.Match re.Pattern sympy.Basic typing._Final uuid.UUID"""
+)
+# Subclasses of an immutable type that can change after all.
+MUTABLE_SUBCLASSES = words("numpy.void")
+# Merely using one can change it. The same holds for every iterator.
+MUTATE_ON_READ = words(
+    "collections.defaultdict queue.Queue asyncio.Queue random.Random numpy.RandomState"
+    " numpy.Generator"
+)
+# These pickle without an error, but the copy behaves differently. An `ArgumentParser`, for
+# example, compares strings by identity.
+PICKLE_UNFAITHFULLY = words(
+    """argparse.ArgumentParser builtins.dict_keys builtins.dict_values builtins.dict_items
+    builtins.dict_keyiterator builtins.dict_valueiterator builtins.dict_itemiterator
+    builtins.memoryview ipywidgets.Widget numpy.memmap"""
+)
+# These cannot be pickled, yet using one leaves nothing in it that a later cell could see.
+NO_HIDDEN_STATE = words(
+    """_thread.lock _thread.RLock builtins.dict_keys builtins.dict_values builtins.dict_items
+    builtins.traceback re.Match sqlite3.Row weakref.ReferenceType"""
+)
+# Their data is at the other end of a connection. For a widget, that is the browser.
+REMOTE_CLIENTS = words(
+    """botocore.BaseClient ipywidgets.Widget psycopg.BaseConnection psycopg2.connection
+    pymysql.Connection snowflake.SnowflakeConnection socket.socket"""
+)
+# Packages whose instances are searched for paths and queries in their attributes.
+RECORD_PACKAGES = words("__main__ types argparse")
+# Library objects that configure their library, and the dotted name that stands for each.
+LIBRARY_HANDLES = {"IPython.InteractiveShell": "IPython.shell", "logging.Logger": "logging.logger"}

@@ -1,0 +1,42 @@
+"""What a string or a path probably refers to."""
+
+import re
+
+from strata_kernel.rules import words
+
+# Text in which a library may look up any word as a variable: SQL, a model formula, and the set-up
+# that `timeit` is given.
+SQL = re.compile(r"\b(select|describe|summarize|pivot|copy)\b|^\s*from\s", re.IGNORECASE)
+FORMULA = re.compile(r"^[^\n~]*[\w)]\s*~\s*[\w(-][^\n~]*$")
+IMPORTS_FROM_NOTEBOOK = re.compile("__main__ import ")
+# A variable in a pandas query.
+AT_VARIABLE = re.compile(r"(?<![\w@])@([^\W\d]\w*)")
+# A single SQL statement that only reads, and the start of one that writes.
+READING_QUERY = re.compile(
+    r"(?:\s|--.*|\()*(?:select|with|from|describe|summarize|show|explain|pivot|values)\b[^;]*;?\s*$",
+    re.IGNORECASE,
+)
+WRITING_QUERY = re.compile(
+    r"\s*(?:create|insert|update|delete|drop|alter|attach|set)\s", re.IGNORECASE
+)
+# Text that makes native code use the network, or read the date.
+REMOTE_URL = re.compile(
+    r"(?:^|['\"])(?:s3a?|gcs|gs|az|abfss?|hdfs|hf|postgres\w*|mysql|mssql|snowflake)[\w+]*://"
+    r"|'https?://\S+\.(?:csv|parquet|json)\w*'"
+)
+TODAY = re.compile(r"^(?:now|today)$|\bcurrent_(?:date|timestamp)\b|\bnow\(\)", re.IGNORECASE)
+
+# A mode in which `open` writes.
+WRITE_MODE = re.compile(r"^(?:[wax][bt]?\+?|r[bt]?\+b?)$")
+# The scheme of a URL that names a local file.
+FILE_URL = re.compile(r"^(?:file://|(?:sqlite|duckdb)[\w+]*:///)")
+# Text with an extension or a slash, which is taken for a path even if no such file exists.
+FILE_LIKE = re.compile(r"[^\s.]\.[A-Za-z]\w{0,11}$|[\w.~]/|^/\w")
+# Files that a writer updates instead of replacing, and the suffixes of their write-ahead logs.
+DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".ddb")
+JOURNAL_SUFFIXES = ("-wal", ".wal")
+# Folders that hold no data of a cell's: the system's, caches under the home folder, and caches
+# that an environment variable names.
+SYSTEM_FOLDERS = words("/proc /sys /dev /etc/ssl /usr/share /usr/lib /usr/local/share")
+CACHE_FOLDERS = words(".cache .config/matplotlib .matplotlib .ipython .fonts Library/Caches")
+CACHE_VARIABLES = words("XDG_CACHE_HOME MPLCONFIGDIR IPYTHONDIR")
