@@ -366,7 +366,7 @@ def encode_frame(payload: BaseModel, seq: int) -> bytes:
     """A whole WebSocket text frame (RFC 6455, 5.2), whose `type` follows from the payload's.
 
     The edit and chain benchmarks need this. `write_message` builds a frame again for each socket,
-    with a task and a system call for each: about 25 µs more a frame, or 5% of the chain's time.
+    with a task and a system call for each: about 25 µs more a frame, and a cell sends several.
     """
     second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
     parts = (_TYPE_OF[type(payload)], seq, _iso(second), millisecond, to_json(payload))

@@ -54,13 +54,13 @@ class Metrics:
             for value, count in counts.items():
                 family.add_metric([value], count)
 
-        class Snapshot(Collector):
+        class FamilyCollector(Collector):
             """A collector of the families above."""
 
             def collect(self) -> list[Metric]:
                 return families
 
         registry = CollectorRegistry()
-        registry.register(Snapshot())
+        registry.register(FamilyCollector())
         ProcessCollector(registry=registry)
         return generate_latest(registry)

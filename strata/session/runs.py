@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
@@ -61,7 +62,7 @@ class RunStats(Struct):
 
 
 class RunManager:
-    """The starter of a session's runs, which admits one at a time.
+    """A session's runs: it starts one at a time, cancels it, and relays its `input()`.
 
     The `start_` methods return at once. With `interactive`, a client may answer `input()`.
     """
@@ -77,7 +78,7 @@ class RunManager:
     ) -> None:
         self._document, self._runner, self._events, self._notes = document, runner, events, notes
         self._options, self._environment = options, environment
-        self._uses_files = False
+        self._uses_files = False  # Whether any run has used files yet.
         self._plan: CascadePlan | None = None
         self._input_reply: asyncio.Future[str] | None = None
         self.current: Run | None = None
@@ -89,13 +90,8 @@ class RunManager:
         """Run a cell and, unless `mode` is "force", whatever it needs."""
         return await asyncio.shield(self.start_cell(cell_id, mode).task)
 
-    async def run_all(
-        self,
-        rerun: bool = False,
-        continue_on_error: bool = True,
-        only: Collection[str] | None = None,
-    ) -> Results:
-        return await asyncio.shield(self.start_all(rerun, continue_on_error, only).task)
+    async def run_all(self, rerun: bool = False) -> Results:
+        return await asyncio.shield(self.start_all(rerun).task)
 
     def start_cell(self, cell_id: str, mode: RunMode = "normal", interactive: bool = False) -> Run:
         self.prepare(cell_id)
@@ -228,22 +224,20 @@ class RunManager:
     ) -> Run:
         """With `approved`, no other cell that has effects outside the kernel is replayed."""
         on_input = self._request_input if interactive else None
-        return self._start(
-            run, lambda: self._runner.run(run.cell_ids[-1], mode, on_input, approved)
-        )
+        work = partial(self._runner.run, run.cell_ids[-1], mode, on_input, approved)
+        return self._start(run, work)
 
     def _start_all(
         self, rerun: bool, continue_on_error: bool, only: Collection[str] | None, interactive: bool
     ) -> Run:
         on_input = self._request_input if interactive else None
         run = Run([cell_id for cell_id in self._runnable() if only is None or cell_id in only])
-        return self._start(
-            run, lambda: self._runner.run_all(rerun, continue_on_error, only, on_input)
-        )
+        work = partial(self._runner.run_all, rerun, continue_on_error, only, on_input)
+        return self._start(run, work)
 
     def _start(self, run: Run, work: Callable[[], Awaitable[Results]]) -> Run:
         self.current, self._environment.is_run_active = run, True
-        run.task = asyncio.create_task(self._execute(run, work))
+        run.task = asyncio.create_task(self._execute(run, work))  # `cancel` awaits it.
         self._events.emit(RunStarted(run.cell_ids))
         return run
 

@@ -136,9 +136,8 @@ async def set_secret_manager(
     request: RouteRequest, body: requests.SecretManagerRequest
 ) -> replies.EnvReply:
     """Say where secrets are fetched from. An empty body removes the block"""
-    await request.session.configuration.set_secret_manager(
-        {key: value for key, value in body if value}
-    )
+    routing = {key: value for key, value in body if value}
+    await request.session.configuration.set_secret_manager(routing)
     return _env(request)
 
 

@@ -11,10 +11,10 @@ import atexit
 import logging
 import os
 import stat
-import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
+from threading import Event, Thread
 
 from msgspec import Struct
 
@@ -63,8 +63,13 @@ class Watch(Struct, eq=False):
         self.report([*filter(self._has_changed, (*always, *rest[start : self._next_batch]))])
 
     def _has_changed(self, path: str) -> bool:
-        before, self._versions[path] = self._versions.get(path, _UNSEEN), version_at(path)
-        return before != self._versions[path]
+        try:
+            version = version_at(path)
+        except ValueError:  # A cell asked about a name that no file can have.
+            version = None
+        changed = version != self._versions.get(path, _UNSEEN)
+        self._versions[path] = version
+        return changed
 
 
 class FileMonitor:
@@ -73,8 +78,8 @@ class FileMonitor:
     def __init__(self) -> None:
         self._watches: tuple[Watch, ...] = ()  # Replaced, never changed: threads read it.
         self._has_warned = False
-        self._poll_now = threading.Event()
-        self._stop = threading.Event()
+        self._poll_now = Event()
+        self._stop = Event()
         self._notifier: Notifier | None = None
         self._armed: dict[str, int] = {}
 
@@ -82,10 +87,8 @@ class FileMonitor:
         watch = Watch(on_change, asyncio.get_running_loop())
         self._watches += (watch,)
         if len(self._watches) == 1:
-            self._stop = stop = threading.Event()
-            threading.Thread(
-                target=self._poll, args=[stop], name="file-monitor", daemon=True
-            ).start()
+            self._stop = stop = Event()
+            Thread(target=self._poll, args=[stop], name="file-monitor", daemon=True).start()
             try:
                 self._notifier = make_notifier(self._dispatch, self._on_armed)
             except OSError as error:
@@ -129,7 +132,7 @@ class FileMonitor:
             log.warning("cannot watch files (%s); polling them instead", failure)
         self._poll_now.set()  # For what happened while nothing was watching.
 
-    def _poll(self, stop: threading.Event) -> None:
+    def _poll(self, stop: Event) -> None:
         while not stop.is_set():
             self._poll_now.wait(POLL_SECONDS)
             self._poll_now.clear()
