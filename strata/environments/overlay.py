@@ -26,7 +26,9 @@ from strata.environments.environment import (
 from strata.environments.pythons import uv_binary
 from strata_kernel.fallback_packages import FOLDER as FALLBACK_FOLDER
 
-_REQUIREMENTS = ("ipykernel>=6.29,<8", "cloudpickle>=3", "xxhash")
+# The kernel overrides private methods of ipykernel and IPython, so both are capped, as they are in
+# pyproject.toml. Python 3.10 gets IPython 8.
+_REQUIREMENTS = ("ipykernel>=6.29,<7.5", "ipython>=8.10,<10", "cloudpickle>=3", "xxhash")
 _UNUSED = {"debugpy"}
 _INSTALL_SECONDS = 600
 
