@@ -14,7 +14,7 @@ from strata.notebook.document import Cell, Notebook
 from strata.notebook.models import ConnectionSpec
 from strata.notebook.secrets import without_password
 from strata_kernel.common.records import digest
-from strata_kernel.common.sql import DRIVER_PACKAGES, Connection, Query, Statement, dialect_of
+from strata_kernel.common.sql import DRIVER_PACKAGES, Connection, SqlQuery, Statement, dialect_of
 from strata_kernel.common.variables import VARIABLE
 
 # A cell with no connection queries the notebook's data frames in DuckDB.
@@ -44,7 +44,7 @@ def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
 
     write = bool(settings.sql and settings.sql.write)
     policy = settings.cache or CachePolicy("session" if write else "fingerprint")
-    query: Query = {
+    query: SqlQuery = {
         "connection": connection_of(spec, notebook),
         "statements": statements,
         "write": write,

@@ -36,7 +36,7 @@ class Connection(TypedDict):
     folder: str  # The notebook's, which its paths are relative to.
 
 
-class Query(TypedDict):
+class SqlQuery(TypedDict):
     """The statements of a SQL cell, and how to run them."""
 
     connection: Connection

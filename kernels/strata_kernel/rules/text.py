@@ -25,6 +25,11 @@ REMOTE_URL = re.compile(
     r"|'https?://\S+\.(?:csv|parquet|json)\w*'"
 )
 TODAY = re.compile(r"^(?:now|today)$|\bcurrent_(?:date|timestamp)\b|\bnow\(\)", re.IGNORECASE)
+# The ways in which a SQL cell reads the clock without calling a function.
+SQL_CLOCK = re.compile(
+    r"\b(?:current_(?:date|time|timestamp)|localtime|localtimestamp)\b|'(?:now|today)'",
+    re.IGNORECASE,
+)
 
 # A mode in which `open` writes.
 WRITE_MODE = re.compile(r"^(?:[wax][bt]?\+?|r[bt]?\+b?)$")

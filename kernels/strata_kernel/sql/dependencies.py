@@ -8,14 +8,11 @@ from collections.abc import Collection, Iterable, Mapping
 
 from strata_kernel.common import disk
 from strata_kernel.common.sql import words_in
+from strata_kernel.rules import text as rules
 from strata_kernel.tracing.files import IOActivity
 
 _MOST_HASHED = 200
 _CALL = re.compile(r"(\w+)\"?\s*\(")
-_CLOCK_WORDS = re.compile(
-    r"\b(?:current_(?:date|time|timestamp)|localtime|localtimestamp)\b|'(?:now|today)'",
-    re.IGNORECASE,
-)
 
 
 class QueryDependencies:
@@ -48,7 +45,7 @@ class QueryDependencies:
 
     def check_sql(self, text: str, volatile_functions: Collection[str]) -> None:
         """Mark the result volatile if the SQL reads the clock or calls one of these functions."""
-        if _CLOCK_WORDS.search(text) or any(
+        if rules.SQL_CLOCK.search(text) or any(
             c.lower() in volatile_functions for c in _CALL.findall(text)
         ):
             self.mark_volatile("it asks for the time or for random numbers")

@@ -17,7 +17,7 @@ from strata_kernel import cell_api, displays
 from strata_kernel.cell_api import CellError
 from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.extras import install_advice
-from strata_kernel.common.sql import DRIVER_PACKAGES, Connection, Query
+from strata_kernel.common.sql import DRIVER_PACKAGES, Connection, SqlQuery
 from strata_kernel.fallback_packages import using_fallbacks
 from strata_kernel.sql.dependencies import QueryDependencies
 
@@ -40,7 +40,7 @@ _NO_ESCAPE_NEEDED = ".,-+/%=;?'\""
 
 def query() -> Any:
     """Show and return the running cell's result."""
-    spec: Query = cell_api.arguments()["sql"]
+    spec: SqlQuery = cell_api.arguments()["sql"]
     io = cell_api.io_tracer()
     dependencies = QueryDependencies(io.activity, io.fingerprinter, spec["probe"])
     variables = get_ipython().user_ns
