@@ -238,9 +238,12 @@ class RemoteSession(Struct, frozen=True):
         """Runs the cell first unless it is ready."""
         return self.call(replies.TestsReply, "POST", f"{_cell(cell_id)}/tests")
 
-    def execute(self, cell_id: str, mode: RunMode = "normal") -> replies.ExecuteReply:
+    def execute(
+        self, cell_id: str, mode: RunMode = "normal", replay: bool = False
+    ) -> replies.ExecuteReply:
         """Returns when the run ends, whether or not the cell failed."""
-        return self.call(replies.ExecuteReply, "POST", f"{_cell(cell_id)}/execute", mode=mode)
+        route = f"{_cell(cell_id)}/execute"
+        return self.call(replies.ExecuteReply, "POST", route, mode=mode, replay=replay)
 
     def cancel(self, cell_id: str) -> replies.CancelReply:
         return self.call(replies.CancelReply, "POST", f"{_cell(cell_id)}/cancel")

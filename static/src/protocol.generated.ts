@@ -742,6 +742,7 @@ export interface ErrorReply {
 
 export interface ExecuteQuery {
   mode?: string
+  replay?: boolean
 }
 
 export interface ExecuteReply {

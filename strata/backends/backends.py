@@ -1,99 +1,204 @@
-"""Where each cell runs: in the notebook's own kernels, or in a place that its step names."""
+"""The backends of one notebook, and the one that most cells use: Python kernels on this machine."""
 
 from __future__ import annotations
 
 import asyncio
-import importlib
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
+from msgspec.structs import replace
+
+from strata.backends.remote.config import RemoteOptions
 from strata.cache.trace import Trace
-from strata.kernels.executor import KernelExecutor
-from strata.scheduler.statuses import Listener
-
-if TYPE_CHECKING:
-    from strata.scheduler.workbench import Workbench
-
-# By the prefix of `Step.place`. Each is made with the workbench, the rest of it and a listener.
-_KINDS = {
-    "worker": "strata.backends.remote.place:WorkerPlace",
-    "kernel": "strata.backends.jupyter.places:PythonPlace",
-    "r-kernel": "strata.backends.jupyter.places:RPlace",
-    "other-kernel": "strata.backends.jupyter.places:OtherPlace",
-    "running-kernel": "strata.backends.jupyter.places:RunningPlace",
-}
-_REFRESH_SECONDS = 900
+from strata.cache.validator import CacheValidator
+from strata.environments.environment import Environment, SyncError
+from strata.environments.sandbox import Sandbox, runtime_folders
+from strata.kernels.executor import KernelExecutor, StartLimiter
+from strata.kernels.outputs import OutputListener
+from strata.kernels.pool import KernelPool
+from strata.kernels.provisioner import LaunchSpec
+from strata.languages.compiler import OWN_BACKEND, BackendId, CompiledCell, CompiledNotebook
+from strata.notebook.errors import CellError
+from strata.notebook.files import inode_of
+from strata.tasks import BackgroundTasks
+from strata_kernel.process import KernelDied
 
 
-class Place(Protocol):
-    host: KernelExecutor  # Lasts as long as the place, and keeps values resident.
+class Backend(Protocol):
+    """A place where cells run. Making one starts nothing."""
+
+    executor: KernelExecutor  # Lasts as long as the backend, so its kernel keeps values loaded.
 
     @property
     def width(self) -> int:
         """How many cells may run there at once."""
 
-    def new_host(self, listener: Listener) -> KernelExecutor: ...
+    def new_executor(self, listener: OutputListener) -> KernelExecutor:
+        """One with a further kernel, for the caller to close."""
 
     async def refresh(self, traces: Iterable[Trace], is_needed: bool) -> None:
-        """Take in what has changed there. `is_needed` if one of its cells is about to run."""
+        """Check what these traces saw there. `is_needed` if one of its cells is about to run."""
 
     async def close(self) -> None: ...
 
 
-class Places:
-    """Opens a place when a cell first needs it. Making one starts nothing."""
+class PythonBackend:
+    """Strata's own kernels in one Python on this machine, taken from a pool of spares."""
 
-    def __init__(self, bench: Workbench, listener: Listener) -> None:
-        self._bench, self._listener = bench, listener
-        self._open: dict[str, Place] = {}
-        self.in_use = False  # Whether any cell runs outside the notebook's own kernels.
-
-    def update(self) -> None:
-        named = {step.place for step in self._bench.steps.by_id.values()} - {""}
-        self.in_use = bool(named)
-        for name in self._open.keys() - named:
-            self._bench.in_background(self._open.pop(name).close())
-
-    def of(self, cell: str) -> Place | None:
-        name = self._bench.steps.by_id[cell].place
-        if name and name not in self._open:
-            kind, _, which = name.partition(":")
-            module, _, maker = _KINDS[kind].partition(":")
-            make = getattr(importlib.import_module(module), maker)
-            self._open[name] = make(self._bench, which, self._listener)
-        return self._open.get(name)
+    def __init__(
+        self,
+        spec: Callable[[], LaunchSpec],
+        new_pool: Callable[[LaunchSpec], KernelPool],
+        width: int,
+        listener: OutputListener,
+    ) -> None:
+        self._spec, self._new_pool, self.width = spec, new_pool, width
+        self._pool: KernelPool | None = None
+        self._tasks = BackgroundTasks()
+        self.executor = self.new_executor(listener)
 
     @property
-    def hosts(self) -> list[KernelExecutor]:
-        return [self._bench.host, *(place.host for place in self._open.values())]
+    def has_started(self) -> bool:
+        return self._pool is not None
 
-    async def refresh(self, cells: Collection[str]) -> None:
-        """Check what these cells and their ancestors rest on elsewhere. A cancel ends the wait."""
-        bench = self._bench
-        traces: dict[Place, list[Trace]] = {}
-        for cell in self._with_ancestors(cells):
-            if place := self.of(cell):
-                key = bench.steps.by_id[cell].node.key
-                traces.setdefault(place, []).extend(bench.ledger.traces(key))
-        needed = {self.of(cell) for cell in cells if cell in bench.survey.positions}
+    def ensure_pool(self) -> KernelPool:
+        """The pool for the present interpreter, folder and variables. Raises `KernelDied`."""
+        spec = self._spec()
+        if self._pool is None or self._pool.spec != spec:
+            old, self._pool = self._pool, self._new_pool(spec)
+            if old:
+                self._tasks.start(old.close())
+        return self._pool
 
-        async def check() -> None:
-            await asyncio.gather(*(p.refresh(found, p in needed) for p, found in traces.items()))
+    def new_executor(self, listener: OutputListener) -> KernelExecutor:
+        return KernelExecutor(self.ensure_pool, listener)
 
-        if traces:
-            bench.host.resume()
-            await bench.host.supervise(check(), _REFRESH_SECONDS)
-
-    def _with_ancestors(self, cells: Iterable[str]) -> set[str]:
-        survey = self._bench.survey
-        found, pending = set(), list(cells)
-        while pending:
-            if (cell := pending.pop()) not in found and cell in survey.positions:
-                found.add(cell)
-                verdict = survey.verdict(cell)
-                pending += [*verdict.inputs.values(), *verdict.blockers]
-        return found
+    async def refresh(self, traces: Iterable[Trace], is_needed: bool) -> None:
+        """The validator sees all that is on this machine."""
 
     async def close(self) -> None:
-        places, self._open = self._open, {}
-        await asyncio.gather(*(place.close() for place in places.values()))
+        await self.executor.close()
+        await self._tasks.wait()
+        if self._pool:
+            await self._pool.close()
+
+
+class Backends:
+    """The registry of a notebook's backends. Each is opened when a cell first needs it."""
+
+    def __init__(
+        self,
+        cells: CompiledNotebook,
+        validator: CacheValidator,
+        listener: OutputListener,
+        *,
+        pool_size: int,
+        limiter: StartLimiter,
+        sandbox: Sandbox | None,
+        remote: RemoteOptions,
+    ) -> None:
+        self._cells, self._validator, self._listener = cells, validator, listener
+        self.pool_size, self._limiter = pool_size, limiter
+        self._sandbox, self._remote = sandbox, remote
+        self._tasks = BackgroundTasks()
+        self.spec: LaunchSpec | None = None  # How the notebook's own kernels are started.
+        self.own = PythonBackend(self._own_spec, self._new_pool, pool_size + 1, listener)
+        self._open: dict[BackendId, Backend] = {OWN_BACKEND: self.own}
+        self.has_others = False  # Whether any cell runs outside the notebook's own kernels.
+
+    def update(self) -> None:
+        """Follow a change of the compiled notebook."""
+        cells = self._cells
+        used = {OWN_BACKEND, *(cell.backend for cell in cells.by_id.values())}
+        self.has_others = len(used) > 1
+        for unused in self._open.keys() - used:
+            self._tasks.start(self._open.pop(unused).close())
+        if cells.environment:
+            folder, variables = cells.notebook.working_dir, cells.kernel_variables
+            self.spec = LaunchSpec(
+                cells.environment, folder, variables, self._sandbox, inode_of(folder)
+            )
+
+    def check_folder(self) -> None:
+        """A kernel whose working folder was deleted and made again is still in the old one."""
+        if self.spec and self.spec.cwd_inode != (inode := inode_of(self.spec.cwd)):
+            self.spec = replace(self.spec, cwd_inode=inode)
+
+    def of(self, cell: CompiledCell) -> Backend:
+        if cell.backend not in self._open:
+            self._open[cell.backend] = self._new_backend(cell.backend)
+        return self._open[cell.backend]
+
+    def python_of(self, cell: CompiledCell | None) -> PythonBackend:
+        """The Python on this machine that can load a cell's values."""
+        backend = self.of(cell) if cell and cell.backend.kind == "python" else None
+        return backend if isinstance(backend, PythonBackend) else self.own
+
+    def environment_of(self, cell: CompiledCell | None) -> Environment | None:
+        return (cell and cell.kernel and cell.kernel.environment) or self._cells.environment
+
+    @property
+    def executors(self) -> list[KernelExecutor]:
+        """The lasting executor of each open backend, the notebook's own first."""
+        return [backend.executor for backend in self._open.values()]
+
+    async def lend(self, packages: Sequence[str], cell: CompiledCell | None = None) -> list[str]:
+        """Folders that supply the packages which a cell's Python lacks. Raises `CellError`."""
+        environment = self.environment_of(cell)
+        if environment is None or environment.own:
+            return []
+        from strata.environments.overlay import ensure_tools
+
+        try:
+            return await asyncio.to_thread(ensure_tools, environment, packages)
+        except SyncError as error:
+            raise CellError(str(error)) from None
+
+    async def close(self) -> None:
+        backends, self._open = self._open, {OWN_BACKEND: self.own}
+        await asyncio.gather(*(backend.close() for backend in backends.values()))
+        await self._tasks.wait()
+
+    def _new_backend(self, which: BackendId) -> Backend:
+        """The other kinds are imported here, as most notebooks never need them."""
+        cells, name, listener = self._cells, which.name, self._listener
+        if which.kind == "python":
+            width = self.pool_size + 1
+            return PythonBackend(lambda: self._named_spec(name), self._new_pool, width, listener)
+        if which.kind == "worker":
+            from strata.backends.remote.worker import WorkerBackend
+
+            return WorkerBackend(name, cells, self._validator, self._remote, listener)
+        from strata.backends.jupyter.backend import JupyterBackend
+        from strata.backends.jupyter.exchange import ValueExchange
+
+        blobs, files = self._validator.traces.store.blobs, self._validator.files
+        exchange = ValueExchange(cells, blobs, self._executor_holding)
+        return JupyterBackend(which, cells, files, exchange, self._sandbox, listener)
+
+    def _executor_holding(self, writer: str) -> KernelExecutor:
+        """The Python kernel that most likely has a cell's values loaded."""
+        cell = self._cells.by_id.get(writer)
+        return (self.of(cell) if cell and cell.is_traced else self.own).executor
+
+    def _new_pool(self, spec: LaunchSpec) -> KernelPool:
+        pool = KernelPool(spec, self.pool_size, self._limiter)
+        pool.warm(self._cells.safe_imports(self._validator.traces))
+        return pool
+
+    def _own_spec(self) -> LaunchSpec:
+        if self.spec is None:
+            raise KernelDied("The notebook's environment is not ready.")
+        return self.spec
+
+    def _named_spec(self, name: str) -> LaunchSpec:
+        """For Strata's kernel in the Python of a kernelspec."""
+        own, choice = self.spec, self._cells.kernels.get(name)
+        if not (own and choice and choice.interpreter and choice.environment):
+            raise KernelDied(f"The kernel {name} is not ready.")
+        return replace(
+            own,
+            environment=choice.environment,
+            variables={**own.variables, **choice.interpreter.variables, **self._cells.variables},
+            reads=[part for each in choice.interpreter.prefixes for part in runtime_folders(each)],
+        )

@@ -1,4 +1,4 @@
-"""What is known of past runs and of the disk, held in memory in front of the store."""
+"""In-memory caches in front of the store and the disk."""
 
 from __future__ import annotations
 
@@ -6,72 +6,165 @@ import asyncio
 import json
 import os
 import re
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct
 
-from strata.cache.node import OUT_OF_SIGHT, Node
+from strata.cache.dependencies import EnvVariable, File, Resource
 from strata.cache.store import SALT, TRACES_PER_KEY, Shown, Store
-from strata.cache.trace import AFAR, VARIABLE, Trace
+from strata.cache.trace import Trace
 from strata.environments.environment import Environment
-from strata_kernel.common import disk
-from strata_kernel.common.disk import Fingerprinter, path_of
+from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.records import RAN_A_COMMAND, digest
 
+NOT_VISIBLE = "?"  # The fingerprint of a file that only a sandboxed kernel may look at.
 _COMMIT_SECONDS = 0.02  # Quick cells share a commit, which would take longer than they do.
 
 
-class Ledger:
-    """The survey's `Records`."""
+class MemoCache:
+    """Small texts that are slow to work out, kept in the store with the next commit."""
 
-    def __init__(self, store: Store, working_dir: str, confined_to: Path | None = None) -> None:
-        self.store = store
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.unsaved: dict[str, str] = {}
+
+    def get_or_compute(self, key: str, compute: Callable[[], str]) -> str:
+        text = self._get(key)
+        if text is None:
+            text = self.unsaved[digest(key)] = compute()
+        return text
+
+    def add_environment(self, environment: Environment) -> None:
+        """Keep its package list, to explain later which package changed."""
+        self.get_or_compute(environment.fingerprint, lambda: json.dumps(dict(environment.packages)))
+
+    def packages_of(self, fingerprint: str) -> Mapping[str, str]:
+        return json.loads(self._get(fingerprint) or "{}")
+
+    def salted(self, secret: str) -> str:
+        """A hash of a secret that is safe to store."""
+        return digest(self._salt, secret)
+
+    def _get(self, key: str) -> str | None:
+        return self.unsaved.get(digest(key)) or self._store.recall(digest(key))
+
+    @cached_property
+    def _salt(self) -> str:
+        if not self._store.recall(SALT):
+            self._store.commit([], {}, {SALT: os.urandom(16).hex()})
+        return self._store.recall(SALT) or os.urandom(16).hex()
+
+
+class FileUse(Struct, frozen=True):
+    """A file, folder or local module that a cell used, for whoever watches them."""
+
+    cell_id: str
+    path: str  # Absolute. For a glob, the folder where it starts.
+    is_deep: bool  # What lies in its subfolders counts too.
+    is_written: bool
+    file: File
+    fingerprint: str | None  # When the cell used it.
+    may_have_written_until: float  # Commands write unseen, so an earlier change may be the cell's.
+
+
+class FileStateCache:
+    """The fingerprints of files and environment variables, as of the last `refresh`."""
+
+    def __init__(self, salted: Callable[[str], str], confined_to: Path | None = None) -> None:
+        self.salted = salted
+        self.disk = Fingerprinter("", str(confined_to) if confined_to else None)
         self.variables: Mapping[str, str] = {}  # What kernels start with.
-        self.settled: set[str] = set()  # The slots of the traces that the present run accepted.
-        self.disk = Fingerprinter(working_dir, str(confined_to) if confined_to else None)
-        self.afar: dict[str, str | None] = {}  # What was last seen on workers.
-        self._seen: dict[str, str | None] = {}
-        self._private: dict[str, Trace] = {}  # By slot: not in the store, so not to be forgotten.
-        self._unsaved: dict[str, Shown | None] = {}
-        self._memos: dict[str, str] = {}
-        self._waiting: list[Trace] = []  # For the next commit.
+        self.on_workers: dict[Resource, str | None] = {}  # As last seen there.
+        self._known: dict[Resource, str | None] = {}
+
+    def set_folder(self, working_dir: str) -> None:
+        if working_dir != self.disk.root:
+            self.disk = Fingerprinter(working_dir, self.disk.within)
+
+    def fingerprint(self, resource: Resource) -> str | None:
+        if resource not in self._known:
+            self._known[resource] = self.read(resource)
+        return self._known[resource]
+
+    def read(self, resource: Resource) -> str | None:
+        """The fingerprint as it is now, bypassing the cache."""
+        match resource:
+            case File(path, worker=""):
+                visible = self.disk.may_see(path)
+                return self.disk.fingerprint(resource.view) if visible else NOT_VISIBLE
+            case EnvVariable(name, worker=""):
+                return self.salted(self.variables[name]) if name in self.variables else None
+        return self.on_workers.get(resource, "not seen yet")
+
+    def refresh(self) -> bool:
+        """Whether any fingerprint that was asked for has changed."""
+        before, self._known = self._known, {each: self.read(each) for each in self._known}
+        return before != self._known
+
+    async def hash_in_thread(self, resources: Collection[Resource]) -> None:
+        """Read changed files off the event loop, so that the next `refresh` is quick."""
+        resources = {*resources, *self._known}
+        await asyncio.to_thread(lambda: [self.read(each) for each in resources])
+
+    def add_signatures(self, trace: Trace) -> None:
+        """Take the hashes that a kernel worked out, so that unchanged files are not read again."""
+        for path, (*signature, fingerprint) in trace.signatures.items():
+            self.disk.hashed.setdefault(path, (tuple(signature), fingerprint))
+
+    def assume_workers_unchanged(self, trace: Trace) -> None:
+        """Until a worker is asked, it is taken to be as the trace found it."""
+        for resource, then in (*trace.files_written.items(), *trace.files_read.items()):
+            if resource.worker:
+                self.on_workers.setdefault(resource, then)
+
+    def uses(self, trace: Trace) -> Iterator[FileUse]:
+        for file, then in dict([*trace.files_read.items(), *trace.files_written.items()]).items():
+            if not isinstance(file, File) or file.worker:
+                continue
+            path, is_deep = file.path, file.aspect == "tree"
+            if file.aspect == "glob" and (wild := re.search(r"[^/]*[*?[].*", path, re.DOTALL)):
+                path, is_deep = path[: wild.start()], "/" in wild[0] or "**" in wild[0]
+            may_have_written = trace.volatile == RAN_A_COMMAND and not path.endswith(".py")
+            until = trace.created if may_have_written else 0.0
+            is_written = file in trace.files_written
+            absolute = self.disk.absolute(path)
+            yield FileUse(trace.cell, absolute, is_deep, is_written, file, then, until)
+
+
+class TraceCache:
+    """The traces of one notebook, and which of them each cell shows.
+
+    New traces reach the store in batches. A private one, which holds a secret or could not be
+    written, stays in memory only.
+    """
+
+    def __init__(self, store: Store, memos: MemoCache, files: FileStateCache) -> None:
+        self.store, self._memos, self._files = store, memos, files
+        self.opened = time.time()
+        self.secrets: Sequence[str] = ()
+        self._by_key: dict[str, list[Trace]] = {}
+        self._shown: dict[str, Shown] = {}
+        self._cancelled: list[str] = []
+        self._private: dict[str, Trace] = {}  # By input key.
+        self._unsaved: list[Trace] = []
+        self._unsaved_shown: dict[str, Shown | None] = {}
         self._timer: asyncio.TimerHandle | None = None
         store.index.changed_elsewhere()
         self._load()
 
-    def _load(self) -> None:
-        self._traces: dict[str, list[Trace]] = {}
-        self._shown = self.store.shown()
-        self._cancelled = [cell for cell, each in self._shown.items() if each.last.cancelled]
-        for cell, trace in {
-            each.cell: each for each in self._private.values() if not each.is_part
-        }.items():
-            if cell not in self._shown or self._shown[cell].last.created < trace.created:
-                self._shown[cell] = self._after(trace)
-        successes = (each.success for each in self._shown.values() if each.success)
-        for trace in sorted(successes, key=lambda trace: -trace.created):
-            for view, then in {**trace.files_read, **trace.files_written}.items():
-                if path_of(view).startswith(AFAR):
-                    self.afar.setdefault(view, then)
-
-    def traces(self, key: str) -> Sequence[Trace]:
-        if key not in self._traces:
+    def under(self, key: str) -> Sequence[Trace]:
+        """The successful runs with a cache key, newest first."""
+        if key not in self._by_key:
             private = [trace for trace in self._private.values() if trace.key == key]
             found = sorted(private + self.store.traces(key), key=lambda trace: -trace.created)
-            self._traces[key] = [self._known(trace) for trace in found if not trace.failure]
-        return self._traces[key]
-
-    def _known(self, trace: Trace) -> Trace:
-        for view, (*signature, fingerprint) in trace.signatures.items():
-            self.disk.hashed.setdefault(view, (tuple(signature), fingerprint))
-        shown = self.last_success(trace.cell)
-        return (
-            shown if shown and (shown.slot, shown.created) == (trace.slot, trace.created) else trace
-        )
+            self._by_key[key] = [self._intern(trace) for trace in found if not trace.failure]
+        return self._by_key[key]
 
     def last(self, cell: str) -> Trace | None:
+        """The run that a cell last showed, failed or not."""
         shown = self._shown.get(cell)
         return shown.last if shown else None
 
@@ -79,157 +172,94 @@ class Ledger:
         shown = self._shown.get(cell)
         return shown.success if shown else None
 
-    def cancelled(self) -> list[str]:
-        """The cells whose last run was cancelled since this was last asked."""
-        cells, self._cancelled = self._cancelled, []
-        return [cell for cell in cells if (last := self.last(cell)) and last.cancelled]
-
     def is_private(self, trace: Trace) -> bool:
-        return trace.slot in self._private
+        return trace.input_key in self._private
 
-    def is_settled(self, trace: Trace) -> bool:
-        return trace.slot in self.settled
-
-    def on_disk(self, view: str) -> str | None:
-        if view not in self._seen:
-            self._seen[view] = self.look_now(view)
-        return self._seen[view]
-
-    async def hash_ahead(self, views: Collection[str]) -> None:
-        """Read changed files in a thread, so that the next look finds their hashes ready."""
-        views = {*views, *self._seen}
-        await asyncio.to_thread(lambda: [self.look_now(view) for view in views])
-
-    def look_now(self, view: str) -> str | None:
-        if path_of(view).startswith(AFAR):
-            return self.afar.get(view, "not seen yet")
-        if not view.startswith(VARIABLE):
-            return (
-                self.disk.fingerprint(disk.PathView.decode(view))
-                if self.disk.may_see(path_of(view))
-                else OUT_OF_SIGHT
-            )
-        value = self.variables.get(view.removeprefix(VARIABLE))
-        return None if value is None else self.salted(value)
-
-    def look_again(self) -> bool:
-        """Whether any file that a judgement rested on has changed."""
-        before, self._seen = self._seen, {view: self.look_now(view) for view in self._seen}
-        return before != self._seen
-
-    def move_to(self, working_dir: str) -> None:
-        if working_dir != self.disk.root:
-            self.disk = Fingerprinter(working_dir, self.disk.within)
-
-    def catch_up(self) -> bool:
-        """Take in what other processes have stored, and say whether there was anything."""
-        self.commit_waiting()
-        if not self.store.index.changed_elsewhere():
-            return False
-        self._unsaved = {}
-        self._load()
-        return True
-
-    def record(self, trace: Trace, private: bool = False) -> None:
-        """Add a new trace as what its cell shows. A private one never reaches the disk."""
-        self._cancelled += [trace.cell] * trace.cancelled
-        self.show(trace)
-        self.keep(trace, private)
-
-    def keep(self, trace: Trace, private: bool = False) -> None:
-        """Add a trace that no cell need show, such as that of one pass of a loop."""
+    def add(self, trace: Trace) -> None:
         if not trace.failure:
-            others = [each for each in self.traces(trace.key) if each.slot != trace.slot]
-            self._traces[trace.key] = [self._known(trace), *others[: TRACES_PER_KEY - 1]]
-        self._private.pop(trace.slot, None)
-        if private:
-            self._private[trace.slot] = trace
+            others = [each for each in self.under(trace.key) if each.input_key != trace.input_key]
+            self._by_key[trace.key] = [self._intern(trace), *others[: TRACES_PER_KEY - 1]]
+        self._private.pop(trace.input_key, None)
+        if self._holds_a_secret(trace):
+            self._private[trace.input_key] = trace
             return
-        self._waiting.append(trace)
-        if trace.reaches_outside or trace.duration_ms > _COMMIT_SECONDS * 1000:
-            self.commit_waiting()
+        self._unsaved.append(trace)
+        if trace.has_side_effects or trace.duration_ms > _COMMIT_SECONDS * 1000:
+            self.flush()
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_COMMIT_SECONDS, self.flush)
 
     def show(self, trace: Trace) -> None:
-        self._shown[trace.cell] = self._unsaved[trace.cell] = self._after(trace)
+        if trace.cancelled:
+            self._cancelled.append(trace.cell)
+        self._shown[trace.cell] = self._unsaved_shown[trace.cell] = self._shown_with(trace)
 
-    def _after(self, trace: Trace) -> Shown:
-        return Shown(trace, self.last_success(trace.cell) if trace.failure else trace)
+    def forget_cancellations(self) -> list[str]:
+        """Have each cancelled cell show its last success again. Returns those cells."""
+        cells, self._cancelled, restored = self._cancelled, [], []
+        for shown in filter(None, map(self._shown.get, cells)):
+            if shown.last.cancelled and shown.success:
+                self.show(shown.success)
+                restored.append(shown.success.cell)
+        return restored
 
-    def keep_only(self, cells: Collection[str], nodes: Collection[Node]) -> None:
+    def keep_only(self, cells: Collection[str], keys: Collection[str]) -> None:
         """Let eviction have what deleted cells showed, and forget the traces of old sources."""
         for cell in [cell for cell in self._shown if cell not in cells]:
             del self._shown[cell]
-            self._unsaved[cell] = None
-        if len(self._traces) > 2 * len(nodes) + 10:
-            self.commit_waiting()
-            keys = {node.key for node in nodes}
-            self._traces = {key: each for key, each in self._traces.items() if key in keys}
+            self._unsaved_shown[cell] = None
+        if len(self._by_key) > 2 * len(keys) + 10:
+            self.commit()
+            self._by_key = {key: self._by_key[key] for key in keys if key in self._by_key}
 
-    def commit_waiting(self) -> None:
-        if self._waiting:
+    def refresh(self) -> bool:
+        """Load what other processes have stored. Returns whether there was anything."""
+        self.commit()
+        if not self.store.index.changed_elsewhere():
+            return False
+        self._unsaved_shown = {}
+        self._load()
+        return True
+
+    def commit(self) -> None:
+        """`flush`, if any trace is unsaved. The rest is not worth a commit of its own."""
+        if self._unsaved:
             self.flush()
 
     def flush(self) -> None:
-        """Commit the traces that wait, and with them what cells show."""
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if self._waiting or ((self._unsaved or self._memos) and self.store.index.path.exists()):
-            traces, shown, memos = self._waiting, self._unsaved, self._memos
-            self._waiting, self._unsaved, self._memos = [], {}, {}
+        traces, shown, memos = self._unsaved, self._unsaved_shown, self._memos.unsaved
+        if traces or ((shown or memos) and self.store.index.path.exists()):
+            self._unsaved, self._unsaved_shown, self._memos.unsaved = [], {}, {}
             if not self.store.commit(traces, shown, memos):
-                self._private.update((trace.slot, trace) for trace in traces)
+                self._private.update((trace.input_key, trace) for trace in traces)
 
-    def memo(self, key: str, work_out: Callable[[], str]) -> str:
-        key = digest(key)
-        text = self._memos.get(key) or self.store.recall(key)
-        if text is None:
-            text = self._memos[key] = work_out()
-        return text
+    def _load(self) -> None:
+        self._by_key, self._shown = {}, self.store.shown()
+        self._cancelled = [cell for cell, each in self._shown.items() if each.last.cancelled]
+        private = {trace.cell: trace for trace in self._private.values() if trace.source}
+        for cell, trace in private.items():
+            if cell not in self._shown or self._shown[cell].last.created < trace.created:
+                self._shown[cell] = self._shown_with(trace)
+        successes = (each.success for each in self._shown.values() if each.success)
+        for trace in sorted(successes, key=lambda trace: -trace.created):
+            self._files.assume_workers_unchanged(trace)
 
-    def note_environment(self, environment: Environment) -> None:
-        self.memo(environment.fingerprint, lambda: json.dumps(dict(environment.packages)))
+    def _shown_with(self, trace: Trace) -> Shown:
+        return Shown(trace, self.last_success(trace.cell) if trace.failure else trace)
 
-    def packages(self, fingerprint: str) -> Mapping[str, str]:
-        key = digest(fingerprint)
-        return json.loads(self._memos.get(key) or self.store.recall(key) or "{}")
+    def _intern(self, trace: Trace) -> Trace:
+        """The object that its cell shows, if that is the same run: traces are compared by `is`."""
+        self._files.add_signatures(trace)
+        shown = self.last_success(trace.cell)
+        if shown and (shown.input_key, shown.created) == (trace.input_key, trace.created):
+            return shown
+        return trace
 
-    def salted(self, secret: str) -> str:
-        return digest(self._salt, secret)
-
-    @cached_property
-    def _salt(self) -> str:
-        if not self.store.recall(SALT):
-            self.store.commit([], {}, {SALT: os.urandom(16).hex()})
-        return self.store.recall(SALT) or os.urandom(16).hex()
-
-
-class FileUse(Struct, frozen=True):
-    cell_id: str
-    path: str  # Absolute. Of a pattern, the folder where it starts.
-    is_deep: bool  # What lies in its subfolders counts too.
-    is_written: bool
-    view: str
-    fingerprint: str | None  # When the cell used it.
-    may_have_written_until: float  # Commands write unseen, so a change before then may be its own.
-
-
-def file_uses(trace: Trace, ledger: Ledger) -> Iterator[FileUse]:
-    for view, fingerprint in {**trace.files_read, **trace.files_written}.items():
-        if disk.path_of(view).startswith((VARIABLE, AFAR)):
-            continue
-        path, is_deep = disk.path_of(view), view.startswith(disk.TREE)
-        if view.startswith(disk.GLOB) and (wild := re.search(r"[^/]*[*?[].*", path, re.DOTALL)):
-            path, is_deep = path[: wild.start()], "/" in wild[0] or "**" in wild[0]
-        is_suspect = trace.volatile == RAN_A_COMMAND and not path.endswith(".py")
-        yield FileUse(
-            trace.cell,
-            ledger.disk.absolute(path),
-            is_deep,
-            view in trace.files_written,
-            view,
-            fingerprint,
-            trace.created if is_suspect else 0.0,
-        )
+    def _holds_a_secret(self, trace: Trace) -> bool:
+        if not self.secrets:
+            return False
+        text = trace.outputs_json + repr((trace.failure, trace.files_read, trace.notes))
+        return any(secret in text or json.dumps(secret)[1:-1] in text for secret in self.secrets)

@@ -9,18 +9,23 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from strata.cache.dependencies import Name, encode
 from strata.cache.explain import label
-from strata.cache.node import Node
+from strata.cache.symbols import Node
 from strata.cache.validator import CellValidity
 
 
 class Edge(NamedTuple):
+    """A dependency of one cell on another."""
+
     from_cell_id: str
     to_cell_id: str
     variable: str
 
 
 class Dag(Struct, frozen=True):
+    """The dependency graph of a notebook, or the `error` that keeps it from having one."""
+
     edges: Sequence[Edge] = ()
     roots: Sequence[str] = ()
     leaves: Sequence[str] = ()
@@ -29,14 +34,14 @@ class Dag(Struct, frozen=True):
     error: str | None = None
 
 
-def build_dag(verdicts: Sequence[CellValidity], order: Sequence[str]) -> Dag:
+def build_dag(validities: Sequence[CellValidity], order: Sequence[str]) -> Dag:
     """`order` may also hold cells that run nothing, such as prose."""
-    place = {cell: index for index, cell in enumerate(order)}
+    position = {cell: index for index, cell in enumerate(order)}
     edges = dict.fromkeys(
-        Edge(source, verdict.node.id, label(name))
-        for verdict in verdicts
+        Edge(source, validity.node.id, label(name))
+        for validity in validities
         for name, source in sorted(
-            verdict.inputs.items(), key=lambda i: (place.get(i[1], -1), i[0])
+            validity.inputs.items(), key=lambda i: (position.get(i[1], -1), encode(i[0]))
         )
     )
     readers, writers = {edge.to_cell_id for edge in edges}, {edge.from_cell_id for edge in edges}
@@ -45,21 +50,8 @@ def build_dag(verdicts: Sequence[CellValidity], order: Sequence[str]) -> Dag:
         [cell for cell in order if cell not in readers],
         [cell for cell in order if cell not in writers],
         order,
-        {name: verdict.node.id for verdict in verdicts for name in defined_by(verdict)},
+        {name: validity.node.id for validity in validities for name in validity.defines},
     )
-
-
-def same_links(old: CellValidity, new: CellValidity) -> bool:
-    """Whether one can take the other's place and leave the graph as it is, as after most edits."""
-    return old.inputs == new.inputs and defined_by(old) == defined_by(new)
-
-
-def defined_by(verdict: CellValidity) -> list[str]:
-    analysis, trace = verdict.node.analysis, verdict.trace
-    names = analysis.binds
-    if trace:  # Only running it shows what a star import or a function with `global` binds.
-        names = names.union(trace.writes.keys() - trace.reads.keys()).difference(trace.deleted)
-    return sorted([name for name in names if name[0] != "@"])
 
 
 def in_running_order(nodes: Sequence[Node]) -> Sequence[Node]:
@@ -85,10 +77,12 @@ def _predecessors(
     nodes: Sequence[Node], positions: Mapping[str, int]
 ) -> Iterable[tuple[str, set[str]]]:
     """Cells that write a name keep their order with all others that use it."""
-    writer: dict[str, str] = {}
-    readers: dict[str, set[str]] = {}
+    writer: dict[Name, str] = {}
+    readers: dict[Name, set[str]] = {}
     for node in nodes:
-        written = node.analysis.binds | node.analysis.mutates
+        written: set[Name] = {*node.analysis.binds, *node.analysis.mutates}
+        if node.kernel_state:
+            written.add(node.kernel_state)
         before = {writer[name] for name in written.union(node.analysis.reads) if name in writer}
         for name in written:
             before |= readers.pop(name, set())

@@ -3,114 +3,145 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
 
-from strata.cache.causes import Cause, Status
-from strata.cache.trace import AFAR, VARIABLE, Trace
-from strata.cache.validator import AFTER, ALL_NAMES, HISTORY, SETUPS, CellValidity
-from strata_kernel.common import disk
-from strata_kernel.common.records import CLASS, FILE, KERNEL, RESULT, SETUP, STATE, VARIANT
-from strata_kernel.remote import PACKAGES_VIEW
+from msgspec import Struct
+
+from strata.cache.dependencies import (
+    After,
+    Aggregate,
+    EnvVariable,
+    File,
+    KernelState,
+    LastExpression,
+    LibraryConfig,
+    Name,
+    NotebookClass,
+    ProcessState,
+    VariantValue,
+    WorkerPackages,
+    encode_resource,
+)
+from strata.cache.trace import Trace
+from strata.cache.validator import CellValidity
+from strata.notebook.protocol.base import CauseKind, CellStatus
+from strata_kernel.common.disk import MIRRORS
 
 PACKAGES = "packages"  # The part of a cell's context that stands for its installed packages.
 _MOST_CAUSES = 12
-_DERIVED = {
-    SETUPS: "a library's configuration",
-    ALL_NAMES: "the set of variables",
-    HISTORY: "the history of results",
-    "@settings": "process state",
-    "*": "any variable",
-}
 
-Packages = Callable[[str], Mapping[str, str]]
+PackagesOf = Callable[[str], Mapping[str, str]]
 """From an environment's fingerprint to its packages and their versions."""
 
 
-def label(name: str) -> str:
-    """A name as it is shown, in a message or on an edge of the graph."""
-    if name.startswith(CLASS):
-        return name.split(":")[1]
-    if name.startswith(KERNEL):
-        return f"{name.rpartition('/')[2].removeprefix(KERNEL)} state"
-    if name.startswith(VARIANT):
-        return name.rpartition(":")[2]
-    for prefix, shown in ((STATE, "{} state"), (SETUP, "{} setup"), (FILE, "{}"), (RESULT, "_")):
-        if name.startswith(prefix):
-            return shown.format(name.removeprefix(prefix))
-    return "" if name.startswith(AFTER) else _DERIVED.get(name, name)
+class Cause(Struct, frozen=True, gc=False):
+    """One change that keeps a cell from being ready. `message` says it in words."""
+
+    kind: CauseKind
+    message: str
+    cell_id: str | None = None
+    variable: str | None = None
+    path: str | None = None
+    package: str | None = None
+
+    @property
+    def reason(self) -> Literal["self", "upstream", "env"]:
+        """The protocol's coarser name for this cause."""
+        if self.kind == "source_changed":
+            return "self"
+        return "env" if self.kind == "env_changed" else "upstream"
+
+
+def label(name: Name) -> str:
+    """A dependency as it is shown in a message, or on an edge of the graph."""
+    match name:
+        case str(text) | VariantValue(variable=text) | Aggregate(description=text):
+            return text
+        case NotebookClass(identifier):
+            return identifier.partition(":")[0]
+        case KernelState(kernel):
+            return f"{kernel.rpartition('/')[2]} state"
+        case ProcessState(part):
+            return f"{part} state"
+        case LibraryConfig(package):
+            return f"{package} setup"
+        case LastExpression():
+            return "_"
+        case After():
+            return ""
+    return encode_resource(name)
 
 
 def explain(
-    verdict: CellValidity, last: Trace | None, packages: Packages
-) -> tuple[Status, list[Cause]]:
-    node = verdict.node
-    if verdict.trace:
-        return "ready", []
-    if verdict.failure:
-        return "idle" if verdict.failure.cancelled else "error", []
+    validity: CellValidity, last: Trace | None, packages_of: PackagesOf
+) -> tuple[CellStatus, list[Cause]]:
+    """The status of a cell that is not ready, and its causes. `last` is its last run."""
+    node = validity.node
+    if validity.failure:
+        return "idle" if validity.failure.cancelled else "error", []
     if last is None:
         return "idle", []
     if last.source != node.source:
         return "idle", [Cause("source_changed", "Its source has changed.", node.id)]
     if last.key != node.key:
-        return "idle", list(_environment_causes(last.context, node.context, packages))[
-            :_MOST_CAUSES
-        ]
-    return "stale", upstream_causes(verdict)
+        causes = list(_environment_causes(last.context, node.context, packages_of))
+        return "idle", causes[:_MOST_CAUSES]
+    return "stale", upstream_causes(validity)
 
 
-def upstream_causes(verdict: CellValidity) -> list[Cause]:
+def upstream_causes(validity: CellValidity) -> list[Cause]:
     causes = []
-    for cell, name in verdict.blockers.items():
-        how = f"may change {label(name)}" if label(name) else "comes before it"
+    for cell, name in validity.blockers.items():
+        how = "comes before it" if isinstance(name, After) else f"may change {label(name)}"
         message = f"Cell {cell} {how} and is not ready."
         causes.append(Cause("upstream_not_ready", message, cell, _variable(name)))
-    explained = set(verdict.blockers.values())
-    causes += (_input_cause(name, verdict) for name in verdict.changed if name not in explained)
+    explained = set(validity.blockers.values())
+    for name in validity.changed:
+        if name not in explained:
+            causes.append(_input_cause(name, validity.inputs.get(name)))
     return list(dict.fromkeys(causes))[:_MOST_CAUSES]
 
 
-def _variable(name: str) -> str | None:
-    return label(name) if name[0] not in "@*" or name.startswith((CLASS, VARIANT)) else None
+def _variable(name: Name) -> str | None:
+    return label(name) if isinstance(name, (str, NotebookClass, VariantValue)) else None
 
 
-def _input_cause(name: str, verdict: CellValidity) -> Cause:
-    cell = verdict.inputs.get(name)
-    if name.startswith(FILE):
-        path = disk.path_of(name.removeprefix(FILE))
-        if path.startswith(AFAR):
-            worker, _, there = path.removeprefix(AFAR).partition("/")
-            if there == PACKAGES_VIEW:
-                return Cause("env_changed", f"The packages on worker {worker} have changed.")
-            return Cause("file_changed", f"{there} has changed on worker {worker}.", cell)
-        if path.startswith(VARIABLE):
-            variable = path.removeprefix(VARIABLE)
+def _input_cause(name: Name, writer: str | None) -> Cause:
+    match name:
+        case WorkerPackages(worker):
+            return Cause("env_changed", f"The packages on worker {worker} have changed.")
+        case File(path, worker=worker) | EnvVariable(path, worker) if worker:
+            return Cause("file_changed", f"{path} has changed on worker {worker}.", writer)
+        case EnvVariable(variable):
             return Cause("env_changed", f"The environment variable {variable} has changed.")
-        if disk.MIRRORS in path:
-            mount = path.partition(disk.MIRRORS)[2].partition("-")[0]
-            return Cause("file_changed", f"The files of the mount {mount} have changed.", cell)
-        if path.endswith(".py"):
-            return Cause("module_changed", f"The module {path} has changed.", cell, path=path)
-        return Cause("file_changed", f"{path} has changed.", cell, path=path)
-    if name.startswith(AFTER):
-        return Cause("input_changed", f"Cell {cell}, which comes before it, has changed.", cell)
-    if cell:
-        message = f"Cell {cell} has changed {label(name)}."
-    elif name in _DERIVED:
-        message = f"There is a change in {label(name)}."
-    else:
-        message = f"No cell above sets {label(name)} any more."
-    return Cause("input_changed", message, cell, _variable(name))
+        case File(path) if MIRRORS in path:
+            mount = path.partition(MIRRORS)[2].partition("-")[0]
+            return Cause("file_changed", f"The files of the mount {mount} have changed.", writer)
+        case File(path) if path.endswith(".py"):
+            return Cause("module_changed", f"The module {path} has changed.", writer, path=path)
+        case File(path):
+            return Cause("file_changed", f"{path} has changed.", writer, path=path)
+        case After():
+            message = f"Cell {writer}, which comes before it, has changed."
+        case Aggregate():
+            message = f"There is a change in {label(name)}."
+        case _ if writer:
+            message = f"Cell {writer} has changed {label(name)}."
+        case _:
+            message = f"No cell above sets {label(name)} any more."
+    return Cause("input_changed", message, writer, _variable(name))
 
 
 def _environment_causes(
-    then: Mapping[str, str], now: Mapping[str, str], packages: Packages
+    then: Mapping[str, str], now: Mapping[str, str], packages_of: PackagesOf
 ) -> Iterator[Cause]:
     for part in sorted({*then, *now}):
         if then.get(part) == now.get(part):
             continue
-        old, new = (
-            packages(each.get(part, "")) if part == PACKAGES else {} for each in (then, now)
-        )
+        old: Mapping[str, str] = {}
+        new: Mapping[str, str] = {}
+        if part == PACKAGES:
+            old, new = packages_of(then.get(part, "")), packages_of(now.get(part, ""))
         changed = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
         if not (old and new and changed):
             yield Cause("env_changed", f"There is a change in its {part}.")

@@ -4,185 +4,189 @@ from __future__ import annotations
 
 import builtins
 import os
-import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import repeat
+from typing import Any
 
 from msgspec.structs import replace
 
-from strata.analysis.results import StaticAnalysis
-from strata.cache import spellings
-from strata.cache.state import ANY_NAME, SETTINGS, Changes, Doubt, State
-from strata.cache.trace import Trace
-from strata_kernel.common import disk, effects, strings
-from strata_kernel.common.records import (
-    AFFECT_EVERY_CELL,
-    CLASS,
-    FILE,
-    GENERATORS,
-    LOCAL,
-    RESULT,
-    SETUP,
-    STATE,
+from strata.cache.dependencies import (
+    ANY_STATE,
+    ANY_VARIABLE,
+    File,
+    LastExpression,
+    LibraryConfig,
+    Name,
+    NotebookClass,
+    ProcessState,
+    decode,
 )
+from strata.cache.symbols import Binding, Changes, Node, PendingWrite, SymbolTable
+from strata.cache.trace import Trace
+from strata_kernel.common import effects, strings
+from strata_kernel.common.records import AFFECT_EVERY_CELL, GENERATORS, LOCAL, Trait
+from strata_kernel.rules.libraries import BROWSE_FOLDERS, LEAVE_ARGUMENTS_ALONE
 
-# Their functions leave their arguments alone, but for the few that `effects` lists.
-_WELL_BEHAVED = frozenset(sys.stdlib_module_names) | {
-    *("numpy", "pandas", "polars", "pyarrow", "scipy", "sklearn", "statsmodels", "duckdb"),
-    *("matplotlib", "seaborn", "plotly", "altair", "IPython", "tqdm"),
-}
-_SETUPS_OF_EVERY_CELL = [SETUP + package for package in sorted(AFFECT_EVERY_CELL)]
-_BROWSE = frozenset({"os", "pathlib", "glob", "shutil"})
+CONFIGS_OF_EVERY_CELL = [LibraryConfig(package) for package in sorted(AFFECT_EVERY_CELL)]
+_GENERATORS = [decode(name) for name in GENERATORS]
+_ANY_FOLDER = File("**/")
+_NO_WRITE = PendingWrite(())
 
 
-class Guess:
-    """One cell at one state.
+class PredictedEffects:
+    """The likely reads and writes of one cell, given the symbol table above it.
 
-    `last` is its last successful trace, and `same` says whether that had this very source.
+    `last` is the cell's last successful trace, which may be of an earlier source.
     """
 
-    def __init__(
-        self, cell: str, analysis: StaticAnalysis, state: State, last: Trace | None, same: bool
-    ):
-        self._cell, self._facts, self._state, self._last = cell, analysis, state, last
-        self._same = same and last is not None
-        self.names, self.anything = state.reach(analysis, last.unseen if last and same else ())
-        self._packages = {name.partition(".")[0] for name in analysis.imports}
-        self._paths = set(filter(strings.looks_like_a_file, analysis.paths))
-        self._traits = set[str](analysis.traits)
+    def __init__(self, node: Node, symbols: SymbolTable, last: Trace | None) -> None:
+        self._node, self._analysis, self._symbols, self._last = node, node.analysis, symbols, last
+        self._is_unedited = last is not None and last.source == node.source
+        unseen = last.unseen if last and self._is_unedited else ()
+        self.names, self.reads_anything = symbols.reachable(node, unseen)
+        # What its own source shows, plus the same for every value that it may use.
+        self._packages = {name.partition(".")[0] for name in node.analysis.imports}
+        self._paths = set(filter(strings.looks_like_a_file, node.analysis.paths))
+        self._traits: set[str] = set(node.analysis.traits)
         self._assigns: set[str] = set()
-        self._effects: set[str] = set()  # Of the code that it may call.
+        self._effects: set[str] = set()
         for name in self.names:
-            self._absorb(name)
-
-    def _absorb(self, name: str) -> None:
-        value, doubt = self._state.value(name), self._state.doubt(name)
-        if value and not (doubt and doubt.rebound):
-            self._packages.update(value.group.get("packages", ()))
-            self._paths.update(value.group.get("paths", ()))
-            self._traits.update(value.group.get("traits", ()))
-            self._assigns.update(value.group.get("assigns", ()))
-            self._effects.update(value.group.get("effects", ()))
-        if doubt:
-            self._packages |= doubt.packages
-            self._paths |= doubt.paths
-            self._assigns |= doubt.assigns
-            self._effects |= doubt.effects
-            self._traits |= doubt.traits
-            self._traits.update(("code", "mutator", "random") if doubt.code else ())
+            value = self._surviving(name)
+            for each in (value.group if value else None, symbols.pending(name)):
+                if each is None:
+                    continue
+                self._packages.update(each.packages)
+                self._paths.update(each.paths)
+                self._traits.update(each.traits)
+                self._assigns.update(each.assigns)
+                self._effects.update(each.effects)
+                if isinstance(each, PendingWrite) and each.code:
+                    self._traits |= {Trait.CODE, Trait.MUTATES_OBJECTS, Trait.DRAWS_RANDOM}
 
     @property
     def packages(self) -> set[str]:
         return self._packages.union(self._last.packages if self._last else ())
 
     @property
-    def files(self) -> set[str]:
-        """The paths that it may read."""
-        paths = set(map(os.path.normpath, self._paths))
-        if unknown := self._packages.difference(_WELL_BEHAVED):
-            paths.update(f"{name}.py" for name in unknown if name.isidentifier())
-        return paths.union(map(disk.path_of, self._last.files_read) if self._last else ())
-
-    def reads(self) -> Iterator[str]:
-        """Every name whose value it may depend on."""
-        yield from self.names
-        for path in self.files:
-            yield FILE + path
-            yield from spellings.read(path)
-        if self._may_write(self._facts.calls) or (self._facts.calls and self._packages & _BROWSE):
-            yield spellings.ANY_FOLDER
-        if self._packages or self._paths or self._facts.effects:
-            yield SETTINGS
-        yield from setups_seen_by(self._packages)
-        if self._draws:
-            yield from GENERATORS
+    def files(self) -> set[File]:
+        """The files that it may read. A package that no table lists may be a local module."""
+        unknown = self._packages - LEAVE_ARGUMENTS_ALONE
+        modules = (f"{name}.py" for name in unknown if name.isidentifier())
+        files = {File(os.path.normpath(path)) for path in (*self._paths, *modules)}
         if self._last:
-            yield from (name for name in self._last.reads if name.startswith(STATE))
+            files.update(each.content for each in self._last.files_read if isinstance(each, File))
+        return files
+
+    def reads(self) -> Iterator[Name]:
+        """Everything that it may depend on."""
+        calls = self._analysis.calls
+        yield from self.names
+        for file in self.files:
+            yield file
+            yield from _patterns_read(file.path)
+        if self._may_write_files(calls) or (calls and self._packages & BROWSE_FOLDERS):
+            yield _ANY_FOLDER
+        if self._packages or self._paths or self._analysis.effects:
+            yield ANY_STATE
+        # Installed libraries' configuration comes under ANY_STATE.
+        yield from CONFIGS_OF_EVERY_CELL
+        yield from (LibraryConfig(each) for each in self._packages if each.startswith(LOCAL))
+        if self._draws:
+            yield from _GENERATORS
+        if self._last:
+            yield from (name for name in self._last.reads if isinstance(name, ProcessState))
+
+    def changes(self, failure: Trace | None) -> Changes:
+        """Its pending writes, over the values that it wrote last time.
+
+        `failure` is a failed run with these very inputs. It shows what the cell really changed,
+        so what the cell merely could change is then left out.
+        """
+        node, analysis, last = self._node, self._analysis, self._last
+        earlier = Changes.of(last, node.id).values if last else {}
+        visible, possible = self._mutated()
+        visible.update(earlier, last.logs if last else (), failure.mutated if failure else ())
+        visible |= self._outside_variables(visible, trust_source=failure is not None)
+        pending: dict[Name, PendingWrite | None] = {}
+        if not failure:
+            for name in possible.union(self._patterns_written()) - visible:
+                pending[name] = self._write(name, is_visible=False)
+        if analysis.calls:
+            visible.update(self._assigns)
+        for name in visible - analysis.binds:
+            pending[name] = self._write(name, is_visible=True)
+        for name in analysis.binds:
+            pending[name] = self._assignment(name, is_certain=name in analysis.sure)
+        if node.kernel_state:
+            pending[node.kernel_state] = self._assignment(node.kernel_state, is_certain=True)
+        if self._binds_anything and not failure:
+            pending[ANY_VARIABLE] = self._write(ANY_VARIABLE, is_visible=True)
+        return Changes(earlier, pending)
+
+    def _surviving(self, name: Name) -> Binding | None:
+        """The value from above, unless a cell that has yet to run is sure to replace it."""
+        value, write = self._symbols.value(name), self._symbols.pending(name)
+        return None if write and write.rebound else value
 
     @property
     def _draws(self) -> bool:
-        analysis = self._facts
-        return bool(self._packages) and (
-            analysis.draws or (analysis.calls and "random" in self._traits)
-        )
-
-    def changes(self, failure: Trace | None) -> Changes:
-        """With a `failure` at these very inputs, what it merely could have done is known."""
-        changes = Changes.of(self._last, self._cell) if self._last else Changes()
-        visible, possible = self._mutated()
-        visible.update(failure.mutated if failure else ())
-        if self._last:
-            visible.update(changes.values, (FILE + path for path in self._last.logs))
-        visible.update(self._outside(visible, known=failure is not None))
-        doubts: dict[str, Doubt | None] = {}
-        for name in () if failure else possible.union(self._loosely_written()) - visible:
-            doubts[name] = self._doubt(name, visible=False)
-        for name in visible.union(self._assigns if self._facts.calls else ()) - self._facts.binds:
-            doubts[name] = self._doubt(name, visible=True)
-        for name in self._facts.binds:
-            doubts[name] = self._binding(name)
-        if self._binds_anything and not failure:
-            doubts[ANY_NAME] = self._doubt(ANY_NAME, visible=True)
-        return Changes(changes.values, doubts)
+        through_code = self._analysis.calls and Trait.DRAWS_RANDOM in self._traits
+        return bool(self._packages) and (self._analysis.draws or through_code)
 
     @property
     def _binds_anything(self) -> bool:
-        analysis = self._facts
+        if self.reads_anything and Trait.READS_ANY_GLOBAL in self._traits:
+            return True
+        if not self._analysis.binds_anything:
+            return False
         # The same star import binds the same names, unless it is of a module that can be edited.
-        settled = self._same and not analysis.reads_anything and not self._uses_local_code
-        return (analysis.binds_anything and not settled) or (
-            self.anything and "dynamic" in self._traits
-        )
+        return not self._is_unedited or self._analysis.reads_anything or self._uses_local_code
 
     @property
     def _uses_local_code(self) -> bool:
-        return any(map(str.startswith, self.packages, repeat(LOCAL)))
+        return any(package.startswith(LOCAL) for package in self.packages)
 
-    def _doubt(self, name: str, visible: bool) -> Doubt:
-        earlier = self._state.doubt(name) or Doubt(())
-        # Having read the name, this cell stands for the earlier ones too.
-        cells = (self._cell,) if name in self.names else (*earlier.cells, self._cell)
-        return replace(earlier, cells=cells, definer=self._cell if visible else earlier.definer)
+    def _write(self, name: Name, is_visible: bool) -> PendingWrite:
+        """Add this cell to a name's pending write."""
+        cell, earlier = self._node.id, self._symbols.pending(name) or _NO_WRITE
+        # If this cell reads the name, waiting for it means waiting for the earlier writers too.
+        cells = (cell,) if name in self.names else (*earlier.cells, cell)
+        return replace(earlier, cells=cells, definer=cell if is_visible else earlier.definer)
 
-    def _binding(self, name: str) -> Doubt:
-        analysis, state = self._facts, self._state
+    def _assignment(self, name: Any, is_certain: bool) -> PendingWrite:
+        """Predict the value that the cell binds to a name."""
+        analysis, cell = self._analysis, self._node.id
         reached = _closure({name}, analysis.holds)
-        held = reached & self.names
+        held = reached & self.names  # The values from above that it may contain.
         aliases = set(held)
-        # An old value's aliases can be found no other way, and the cell may fail before it binds.
+        # The cell may fail before it binds the name, which then keeps its old aliases.
         for each in {name, *(held & analysis.binds)}:
             aliases |= self._aliases(each)
         definitions = [analysis.definitions[n] for n in reached if n in analysis.definitions]
-        holds_code = {each for each in held if self._is_code(each)}
-        imported = analysis.imported.get(name, "").replace(":", ".").partition(".")[0]
-        new = Doubt(
-            (self._cell,),
-            self._cell,
-            rebound=name in analysis.sure,
-            mutable=not imported and name not in analysis.definitions,
-            code=bool(definitions or holds_code),
-            needs=frozenset(holds_code),
+        held_code = frozenset(filter(self._is_code, held))
+        package = _package_of(analysis.imported.get(name, ""))
+        is_data = not package and name not in analysis.definitions
+        packages = [package] if package else self._packages if held else ()
+        new = PendingWrite(
+            (cell,),
+            definer=cell,
+            rebound=is_certain,
+            mutable=is_data,
+            code=bool(definitions or held_code),
+            dynamic=any(code.dynamic for code in definitions),
+            effects=frozenset().union(*(code.effects for code in definitions)),
+            traits=frozenset().union(*(code.traits for code in definitions)),
+            needs=held_code.union(*(code.reads for code in definitions)),
+            assigns=frozenset().union(*(code.assigns for code in definitions)),
             aliases=frozenset(aliases),
-            packages=frozenset([imported] if imported else self._packages if held else ()),
-            paths=frozenset(
-                self._paths if name not in analysis.definitions and not imported else ()
-            ),
+            packages=frozenset(packages),
+            paths=frozenset(self._paths if is_data else ()),
         )
-        for code in definitions:
-            new = replace(
-                new,
-                dynamic=new.dynamic or code.dynamic,
-                effects=new.effects | code.effects,
-                traits=new.traits | code.traits,
-                needs=new.needs | code.reads,
-                assigns=new.assigns | code.assigns,
-            )
-        old = state.doubt(name)
-        if new.rebound or old is None:
+        old = self._symbols.pending(name)
+        if is_certain or old is None:
             return new
         return replace(
             new,
-            cells=self._doubt(name, visible=True).cells,
+            cells=self._write(name, is_visible=True).cells,
             mutable=True,
             code=new.code or old.code,
             effects=new.effects | old.effects,
@@ -192,126 +196,134 @@ class Guess:
             packages=new.packages | old.packages,
         )
 
-    def _is_code(self, name: str) -> bool:
-        value, doubt = self._state.value(name), self._state.doubt(name)
-        return bool((doubt and doubt.code) or (value and value.has("code")))
+    def _is_code(self, name: Name) -> bool:
+        value, write = self._symbols.value(name), self._symbols.pending(name)
+        return bool((write and write.code) or (value and value.has(Trait.CODE)))
 
-    def _mutated(self) -> tuple[set[str], set[str]]:
-        """The names that it visibly changes in place, and those that it could."""
-        analysis, state = self._facts, self._state
-        values = {name: value for name in self.names if (value := state.value(name))}
-        visible = {name for name, value in values.items() if value.has("hidden")}
-        visible |= self._spread(analysis.mutates, inert_too=True)
-        for name in analysis.mutates & values.keys():  # A class is reached through its variable.
-            if not values[name].has("mutable"):
-                visible.update(
-                    n for n in values[name].group.get("needs", ()) if n.startswith(CLASS)
-                )
-        code_may_differ = "mutator" in self._traits or self._uses_local_code
-        if self._same and not analysis.branches and not code_may_differ:
+    def _mutated(self) -> tuple[set[Name], set[Name]]:
+        """The values that it visibly changes in place, and those that it could."""
+        analysis = self._analysis
+        values = {name: value for name in self.names if (value := self._symbols.value(name))}
+        targets = [values[name] for name in analysis.mutates if name in values]
+        visible = {name for name, value in values.items() if value.has(Trait.OPAQUE)}
+        visible |= self._with_aliases(analysis.mutates, with_stateless=True)
+        for value in targets:
+            if not value.has(Trait.MUTABLE):  # Such as the variable that names a class.
+                visible.update(_classes_of(value))
+        code_may_differ = Trait.MUTATES_OBJECTS in self._traits or self._uses_local_code
+        if self._is_unedited and not analysis.branches and not code_may_differ:
             return visible, set()  # It will do to its inputs what it did last time.
-        possible = {name for name, value in values.items() if value.has("touchy")}
-        for name in analysis.mutates & values.keys():  # The attribute may be its class's.
-            possible.update(n for n in values[name].group.get("needs", ()) if n.startswith(CLASS))
-        if self.anything or (analysis.calls and "code" in self._traits):
+        possible = {name for name, value in values.items() if value.has(Trait.MUTATES_ON_READ)}
+        for value in targets:  # The attribute that it changes may be its class's.
+            possible.update(_classes_of(value))
+        if self.reads_anything or (analysis.calls and Trait.CODE in self._traits):
             possible |= self.names
-        for callee, given in analysis.passes.items():
+        for callee, arguments in analysis.passes.items():
             if not self._leaves_arguments_alone(callee):
-                possible |= given
-        return visible, self._spread(possible, inert_too=False)
+                possible |= arguments
+        return visible, self._with_aliases(possible, with_stateless=False)
 
     def _leaves_arguments_alone(self, callee: str) -> bool:
-        """A callee that ends in a dot has a method called on it that is known only to look."""
-        name = callee.removesuffix(".")
-        packages = self._library_of(name)
-        if packages is not None:
-            return _WELL_BEHAVED.issuperset(packages)
-        is_bound = self._state.value(name) or self._state.doubt(name) or name in self._facts.binds
+        """A `callee` that ends in a dot is an object on which a read-only method is called."""
+        name, symbols = callee.removesuffix("."), self._symbols
+        if (packages := self._library_of(name)) is not None:
+            return LEAVE_ARGUMENTS_ALONE.issuperset(packages)
+        is_bound = symbols.value(name) or symbols.pending(name) or name in self._analysis.binds
         return callee.endswith(".") or (not is_bound and name != "exec" and hasattr(builtins, name))
 
     def _library_of(self, name: str) -> Collection[str] | None:
-        """The package that a name was imported from, or None if it is an ordinary value."""
-        if module := self._facts.imported.get(name):
-            return [module.replace(":", ".").partition(".")[0]]
-        value, doubt = self._state.value(name), self._state.doubt(name)
-        if doubt and doubt.rebound:
-            return doubt.packages if not doubt.mutable and not doubt.code else None
-        return value.group.get("packages", ()) if value and value.has("library") else None
+        """The packages that a name was imported from, or None if it is an ordinary value."""
+        if module := self._analysis.imported.get(name):
+            return [_package_of(module)]
+        value, write = self._symbols.value(name), self._symbols.pending(name)
+        if write and write.rebound:
+            return write.packages if not write.mutable and not write.code else None
+        return value.group.packages if value and value.has(Trait.LIBRARY) else None
 
-    def _spread(self, names: Collection[str], inert_too: bool) -> set[str]:
-        """The mutable values above that share an object with any of these variables."""
-        found: set[str] = set()
-        pending = list(_closure(set(names), self._facts.holds) & self.names) if names else []
-        while pending:
-            name = pending.pop()
-            if name not in found and self._is_mutable(name, inert_too):
+    def _with_aliases(self, names: Collection[Name], with_stateless: bool) -> set[Name]:
+        """The mutable values from above that share an object with any of these."""
+        found: set[Name] = set()
+        stack = list(_closure(set(names), self._analysis.holds) & self.names)
+        while stack:
+            name = stack.pop()
+            if name not in found and self._is_mutable(name, with_stateless):
                 found.add(name)
-                pending += self._aliases(name)
+                stack += self._aliases(name)
         return found
 
-    def _aliases(self, name: str) -> set[str]:
-        value, doubt = self._state.value(name), self._state.doubt(name)
-        known = self._state.members(value) if value and not (doubt and doubt.rebound) else ()
-        return {*known, *(doubt.aliases if doubt else ())}
+    def _aliases(self, name: Name) -> set[Name]:
+        value, write = self._surviving(name), self._symbols.pending(name) or _NO_WRITE
+        return {*(self._symbols.members(value) if value else ()), *write.aliases}
 
-    def _is_mutable(self, name: str, inert_too: bool) -> bool:
-        value, doubt = self._state.value(name), self._state.doubt(name)
-        if doubt and (doubt.rebound or value is None or doubt.definer):
-            return doubt.mutable or (inert_too and doubt.code)
-        return bool(value and value.has("mutable") and (inert_too or not value.has("inert")))
+    def _is_mutable(self, name: Name, with_stateless: bool) -> bool:
+        """`with_stateless` counts plain functions and classes, whose attributes can be set."""
+        value, write = self._symbols.value(name), self._symbols.pending(name)
+        if write and (write.rebound or value is None or write.definer):
+            return write.mutable or (with_stateless and write.code)
+        if value is None or not value.has(Trait.MUTABLE):
+            return False
+        return with_stateless or not value.has(Trait.STATELESS)
 
-    def _outside(self, written: Collection[str], known: bool) -> Iterator[str]:
-        """What it may change besides variables. With `known`, only what its own source shows."""
-        analysis = self._facts
-        calls_code = analysis.calls and not known
+    def _outside_variables(self, written: Collection[Name], trust_source: bool) -> set[Name]:
+        """What it may change besides variables, given what it is known to write.
+
+        With `trust_source`, the notebook functions that it calls are assumed to add nothing.
+        """
+        analysis, found = self._analysis, set[Name]()
+        calls_code = analysis.calls and not trust_source
         if analysis.has_result:
-            yield RESULT + self._cell
-        if self._draws and not self._same and (analysis.draws or calls_code):
-            yield from filter(self._is_seeded, GENERATORS)
-        if calls_code and not self._same:
-            yield from GENERATORS if "seeds" in self._traits else ()
-            yield from [SETTINGS] if "configures" in self._traits else ()
-        configured = self._configured()
-        if calls_code and "stateful" in self._traits:
+            found.add(LastExpression(self._node.id))
+        if self._draws and not self._is_unedited and (analysis.draws or calls_code):
+            found.update(filter(self._is_seeded, _GENERATORS))
+        if calls_code and not self._is_unedited:
+            if Trait.SEEDS_GENERATOR in self._traits:
+                found.update(_GENERATORS)
+            if Trait.SETS_PROCESS_STATE in self._traits:
+                found.add(ANY_STATE)
+        configured = self._configured_packages()
+        if calls_code and Trait.LOCAL_STATE in self._traits:
             configured.update(package for package in self._packages if package.startswith(LOCAL))
-        settings = [SETUP + package for package in configured]
-        yield from settings
-        settings += [name for name in written if name.startswith((STATE, SETUP))]
-        if settings and any(
-            name not in GENERATORS and not name.startswith(SETUP + LOCAL) for name in settings
-        ):
-            yield SETTINGS
-        paths = {name.removeprefix(FILE) for name in written if name.startswith(FILE)}
-        if self._may_write(calls_code):
-            paths.update(map(os.path.normpath, self._paths))
-        for name in analysis.mutates:  # Closing a file writes what it had held back.
-            if (value := self._state.value(name)) and value.has("hidden") and not self._same:
-                paths.update(p for p in value.group.get("paths", ()) if self._state.value(FILE + p))
-        for path in paths:
-            yield FILE + path
-            yield FILE + (os.path.dirname(path) or os.curdir)
+        configs = [LibraryConfig(package) for package in configured]
+        found.update(configs)
+        if any(map(_may_affect_any_library, (*configs, *written))):
+            found.add(ANY_STATE)
+        for file in self._files_written(written, calls_code):
+            found |= {file, replace(file, path=os.path.dirname(file.path) or os.curdir)}
+        return found
 
-    def _may_write(self, calls_code: bool) -> bool:
-        visibly = self._facts.writes_files or (calls_code and "code" in self._traits)
-        return visibly and not self._same
+    def _files_written(self, written: Collection[Name], calls_code: bool) -> set[File]:
+        files = {name for name in written if isinstance(name, File)}
+        if self._may_write_files(calls_code):
+            files.update(File(os.path.normpath(path)) for path in self._paths)
+        for name in self._analysis.mutates:  # Closing a file writes what it had buffered.
+            value = self._symbols.value(name)
+            if value and value.has(Trait.OPAQUE) and not self._is_unedited:
+                files.update(filter(self._symbols.value, map(File, value.group.paths)))
+        return files
 
-    def _loosely_written(self) -> Iterator[str]:
-        """What it may write under a name that neither it nor a reader spells out in full."""
-        analysis = self._facts
-        if self._may_write(analysis.calls):
-            yield from spellings.written([*self._paths, *analysis.paths])
-            yield from [spellings.ANY_FOLDER] * ("folders" in self._traits)
-        if "logging" in self._packages and analysis.calls and not self._same:
-            yield from spellings.written(["*.log"])
+    def _may_write_files(self, calls_code: bool) -> bool:
+        visibly = self._analysis.writes_files or (calls_code and Trait.CODE in self._traits)
+        return visibly and not self._is_unedited
 
-    def _is_seeded(self, generator: str) -> bool:
-        state = self._state
-        return bool(state.value(generator) or state.doubt(generator) or state.doubt(SETTINGS))
+    def _patterns_written(self) -> Iterator[File]:
+        """Patterns for the files that it may write under a path that no cell spells out."""
+        analysis = self._analysis
+        if self._may_write_files(analysis.calls):
+            yield from _patterns_of([*self._paths, *analysis.paths])
+            if Trait.MAKES_FOLDERS in self._traits:
+                yield _ANY_FOLDER
+        if "logging" in self._packages and analysis.calls and not self._is_unedited:
+            yield from _patterns_of(["*.log"])
 
-    def _configured(self) -> set[str]:
-        """The packages whose state or setup it visibly changes."""
-        analysis = self._facts
-        if self._same and not analysis.branches:
+    def _is_seeded(self, generator: Name) -> bool:
+        symbols = self._symbols
+        is_pending = symbols.pending(generator) or symbols.pending(ANY_STATE)
+        return bool(symbols.value(generator) or is_pending)
+
+    def _configured_packages(self) -> set[str]:
+        """The packages whose state or configuration it visibly changes."""
+        analysis = self._analysis
+        if self._is_unedited and not analysis.branches:
             return set()  # Its last trace says exactly.
         packages = {"IPython"} if effects.MAGIC in analysis.effects else set()
         for effect in (*analysis.effects, *(self._effects if analysis.calls else ())):
@@ -319,19 +331,53 @@ class Guess:
             found = ["os"] if effect == effects.STATE_MAGIC else self._library_of(owner) or ()
             packages.update("os" if effect.startswith("sys.path") else each for each in found)
         for name in analysis.statements:
-            packages.update(set(self._library_of(name) or ()) - _WELL_BEHAVED)
+            packages.update(set(self._library_of(name) or ()) - LEAVE_ARGUMENTS_ALONE)
         return packages
 
 
-def setups_seen_by(packages: Iterable[str]) -> list[str]:
-    """The setups to wait for by name. Those of other libraries come under SETTINGS."""
-    return _SETUPS_OF_EVERY_CELL + [SETUP + each for each in packages if each.startswith(LOCAL)]
+def _may_affect_any_library(name: Name) -> bool:
+    """Random generators and local modules matter only to the cells that use them."""
+    if isinstance(name, LibraryConfig):
+        return not name.package.startswith(LOCAL)
+    return isinstance(name, ProcessState) and name not in _GENERATORS
 
 
-def _closure(names: set[str], edges: Mapping[str, frozenset[str]]) -> set[str]:
-    pending = list(names)
-    while pending:
-        fresh = edges.get(pending.pop(), frozenset()) - names
-        names |= fresh
-        pending += fresh
+def _classes_of(value: Binding) -> list[Name]:
+    return [name for name in value.group.needs if isinstance(name, NotebookClass)]
+
+
+def _package_of(imported: str) -> str:
+    return imported.replace(":", ".").partition(".")[0]
+
+
+def _closure(names: set[Any], edges: Mapping[str, frozenset[str]]) -> set[Any]:
+    stack = list(names)
+    while stack:
+        new = edges.get(stack.pop(), frozenset()) - names
+        names |= new
+        stack += new
     return names
+
+
+# Before they have run, a file's writer and its reader may each join the path from parts, use a
+# glob, or leave the suffix to a library. So they are matched by these patterns instead:
+#   **/name     the file's name in any folder
+#   **/*.ext    written by a cell that computes the name, and read by every reader of that suffix
+#   **/?*.ext   written by every writer of that suffix, and read by a cell that uses a glob
+
+
+def _patterns_of(written: Iterable[str]) -> Iterator[File]:
+    for name in filter(None, map(os.path.basename, written)):
+        suffix = os.path.splitext(name)[1]
+        if suffix:
+            yield File(f"**/?*{suffix}")
+        yield File(f"**/*{suffix}" if "*" in name else f"**/{name}")
+
+
+def _patterns_read(path: str) -> list[File]:
+    name = os.path.basename(path)
+    stem, suffix = os.path.splitext(name)
+    if not suffix:
+        return []
+    names = [f"?*{suffix}"] if "*" in name else [name, stem]
+    return [File(f"**/{each}") for each in (f"*{suffix}", *names)]

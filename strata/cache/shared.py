@@ -1,7 +1,7 @@
 """Results that several checkouts share.
 
-    results/<key>/<slot>-<name>   one trace with its outputs, and the names of its blobs
-    blobs/<name>                  one blob
+    results/<key>/<input key>-<name> one trace with its outputs, and the names of its blobs
+    blobs/<name>                     one blob
 
 Every name is the SHA-256 of the content, and is checked on the way in. So any number of
 writers need no lock.
@@ -21,7 +21,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.cache.bucket import Bucket, MissingFileError
-from strata.cache.store import encode
 from strata.cache.trace import Trace
 from strata_kernel.common.blobs import Blobs, DamagedBlobError
 from strata_kernel.common.transfer import PIECE_BYTES, IncomingBlob, missing_blobs, open_blob
@@ -34,29 +33,31 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 log = logging.getLogger(__name__)
 
 
-class Entry(Struct, frozen=True):
+class SharedEntry(Struct, frozen=True):
+    """One result in the shared cache."""
+
     trace: Trace
-    blobs: Mapping[str, str]  # From each one's name in a local store to its name here.
+    blobs: Mapping[str, str]  # From each blob's name in a local store to its shared name.
 
 
 class SharedCache:
-    """Every method blocks, and raises `BucketError` or OSError."""
+    """A client of the shared cache. Every method blocks, and raises `BucketError` or OSError."""
 
     def __init__(self, url: str, tenant: str, blobs: Blobs) -> None:
         self._bucket, self._blobs = Bucket(url, tenant, _FORMAT), blobs
-        self._damaged: set[str] = set()  # To be replaced by whoever makes them again.
+        self._damaged: set[str] = set()  # Blobs to overwrite if a run here makes them again.
 
-    def entries(self, key: str) -> list[Entry]:
+    def entries(self, key: str) -> list[SharedEntry]:
         """The newest for each set of inputs, less any that is damaged."""
         newest: dict[str, str] = {}
         for name in self._bucket.newest_first(f"results/{key}", _LARGEST_ENTRY):
-            slot, _, checksum = name.partition("-")
+            input_key, _, checksum = name.partition("-")
             if _SHA256.fullmatch(checksum):
-                newest.setdefault(slot, name)
+                newest.setdefault(input_key, name)
         found = (self._entry(key, name) for name in list(newest.values())[:_MOST_ENTRIES])
         return [entry for entry in found if entry]
 
-    def fetch(self, entry: Entry) -> bool:
+    def fetch(self, entry: SharedEntry) -> bool:
         """Bring an entry's blobs into the local store. False if one is gone or damaged."""
         try:
             for name in missing_blobs(self._blobs, sorted(entry.trace.blobs)):
@@ -68,9 +69,9 @@ class SharedCache:
 
     def publish(self, key: str, trace: Trace, secrets: Collection[str]) -> None:
         """Blobs first, then the trace. Nothing goes if any part holds one of the secrets."""
-        body = encode(replace(trace, signatures={}))  # Sizes and times of this machine's files.
+        body = replace(trace, signatures={}).encode()  # Signatures hold only on this machine.
         spellings = {form.encode() for s in secrets for form in (s, json.dumps(s)[1:-1])}
-        inline = (base64.b64decode(g.get("stored", {}).get("inline", "")) for g in trace.groups)
+        inline = (base64.b64decode((g.stored or {}).get("inline", "")) for g in trace.groups)
         texts = (body.encode(), trace.outputs_json.encode(), *inline)
         if any(secret in text for text in texts for secret in spellings):
             return
@@ -87,22 +88,22 @@ class SharedCache:
             if shared in self._damaged or not self._bucket.has(f"blobs/{shared}"):
                 with open_blob(self._blobs, name) as file:
                     self._bucket.upload(f"blobs/{shared}", file)
-        place = f"results/{key}/{trace.slot}-{hashlib.sha256(content).hexdigest()}"
+        place = f"results/{key}/{trace.input_key}-{hashlib.sha256(content).hexdigest()}"
         if not self._bucket.has(place):
             self._bucket.upload(place, io.BytesIO(content))
 
-    def _entry(self, key: str, name: str) -> Entry | None:
+    def _entry(self, key: str, name: str) -> SharedEntry | None:
         try:
             content = b"".join(self._bucket.pieces(f"results/{key}/{name}"))
             parts = json.loads(content)
-            trace = Trace(**json.loads(parts["trace"]), outputs_json=parts["outputs"])
+            trace = Trace.decode(json.loads(parts["trace"]), parts["outputs"])
             is_whole = all(_SHA256.fullmatch(parts["blobs"][blob]) for blob in trace.blobs)
         except (MissingFileError, ValueError, TypeError, KeyError, AttributeError):
             return None
         is_sound = is_whole and name.endswith(hashlib.sha256(content).hexdigest())
         if not is_sound or trace.failure:
             return None
-        return Entry(replace(trace, signatures={}), parts["blobs"])
+        return SharedEntry(replace(trace, signatures={}), parts["blobs"])
 
     def _fetch_blob(self, name: str, shared: str) -> None:
         hasher = hashlib.sha256()

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
+import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from strata.cache.index import Index, Statement
 from strata.cache.trace import Trace
+from strata.notebook import files
+from strata.notebook.errors import NotebookError
 from strata_kernel.common.blobs import Blobs, hash_bytes
 
 DEFAULT_CAP_BYTES = 10 * 2**30
@@ -19,7 +23,31 @@ SALT = "salt"  # The one memo that cannot be worked out again.
 TRACES_PER_KEY = 16
 _MOST_MEMOS = 20_000
 _YOUNG_SECONDS = 60  # A blob this new may belong to a trace that is not committed yet.
-_BODY = [name for name in Trace.__struct_fields__ if name != "outputs_json"]
+FORMAT = 1
+FOLDER = "artifacts"
+FILE = f"index-{FORMAT}.sqlite"  # So releases with different formats never share a file.
+_MAPPING_SLACK_BYTES = 1 << 24  # More than SQLite's mapping can grow by in one statement.
+
+# A trace's `slot` is its `Trace.input_key`.
+_SCHEMA = f"""
+pragma auto_vacuum = incremental;
+pragma journal_mode = wal;
+begin immediate;
+create table if not exists traces (
+    slot text primary key, key text, used real, checksum text, body text, outputs text);
+create index if not exists traces_by_key on traces (key);
+create table if not exists blobs (slot text, name text, primary key (slot, name)) without rowid;
+create table if not exists shown (cell text primary key, last text, success text) without rowid;
+create table if not exists memo (key text primary key, checksum text, value text) without rowid;
+pragma user_version = {FORMAT};
+commit;
+"""
+
+# SQLite's complaint about a damaged schema quotes it, and so may not be UTF-8.
+_TROUBLE = (sqlite3.Error, UnicodeDecodeError, OSError, NotebookError)
+
+Statement = tuple[str, Sequence[Any]]
+log = logging.getLogger(__name__)
 
 
 class Shown(NamedTuple):
@@ -29,8 +57,110 @@ class Shown(NamedTuple):
     success: Trace | None
 
 
+class Index:
+    """The store's SQLite file. It is only a cache, so trouble with it is a miss, never an error.
+
+    The file is opened when it is first needed, and created only by a write.
+    """
+
+    def __init__(self, notebook: Path) -> None:
+        self._notebook = notebook
+        self.path = notebook / files.RUNTIME / FOLDER / FILE
+        self._connection: sqlite3.Connection | None = None
+        self._inode: int | None = None
+        self._version: object = None
+        self._shm_path = f"{self.path}-shm"
+        self._mapped = 0, 0  # The inode and size of the shared-memory file.
+
+    def read(self, query: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        try:
+            connection = self._connect(create=False)
+            return connection.execute(query, parameters).fetchall() if connection else []
+        except _TROUBLE as error:
+            self._recover(error)
+            return []
+
+    def write(self, statements: Iterable[Statement]) -> bool:
+        """Run the statements in one transaction. Returns whether it was committed."""
+        try:
+            connection = self._connect(create=True)
+            assert connection is not None
+            with connection:
+                connection.execute("begin immediate")
+                for statement in statements:
+                    connection.execute(*statement)
+        except _TROUBLE as error:
+            self._recover(error)
+            return False
+        return True
+
+    def changed_elsewhere(self) -> bool:
+        """Whether another process has written, replaced or deleted the file since the last call."""
+        if self._inode != files.inode_of(self.path):
+            self.close()
+        rows = self.read("pragma data_version")
+        before, self._version = self._version, (self._inode, rows)
+        return before is not None and before != self._version
+
+    def close(self) -> None:
+        if self._connection:
+            self._repair_shared_memory()
+            with suppress(sqlite3.Error):
+                self._connection.close()
+        self._connection = self._inode = None
+        self._mapped = 0, 0
+
+    def _repair_shared_memory(self) -> bool:
+        """Regrow the file that SQLite maps if it was cut short, to avoid SIGBUS. True if it was."""
+        with suppress(OSError):
+            status, (inode, size) = os.lstat(self._shm_path), self._mapped
+            if status.st_ino == inode and status.st_size < size:
+                os.truncate(self._shm_path, size + _MAPPING_SLACK_BYTES)
+                return True
+            self._mapped = status.st_ino, status.st_size
+        return False
+
+    def _connect(self, create: bool) -> sqlite3.Connection | None:
+        if self._connection and self._repair_shared_memory():
+            self._discard()
+        if self._connection is None and (create or files.inode_of(self.path) is not None):
+            files.make_runtime_folder(self._notebook, FOLDER)
+            path = files.runtime_path(self._notebook, f"{FOLDER}/{FILE}")
+            self._connection = connection = sqlite3.connect(
+                path, timeout=10, isolation_level=None, check_same_thread=False
+            )
+            # Waiting for the disk would stall the server, and a torn entry fails its checksum.
+            connection.execute("pragma synchronous = off")
+            if connection.execute("pragma user_version").fetchone()[0] != FORMAT:
+                connection.executescript(_SCHEMA)
+            self._inode = files.inode_of(self.path)
+            self._repair_shared_memory()
+            if create:  # Creating the file is not a change made elsewhere.
+                self._version = (self._inode, connection.execute("pragma data_version").fetchall())
+        return self._connection
+
+    def _recover(self, error: Exception) -> None:
+        self.close()
+        name = getattr(error, "sqlite_errorname", "")
+        is_garbled = isinstance(error, sqlite3.OperationalError | UnicodeDecodeError)
+        is_garbled &= name in ("", "SQLITE_ERROR")
+        # The error's own text may quote what a cell printed.
+        log.warning("The result store cannot be used: %s", "it is damaged" if is_garbled else error)
+        if is_garbled or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            self._discard()
+
+    def _discard(self) -> None:
+        self.close()
+        for suffix in ("", "-wal", "-shm"):
+            with suppress(OSError):
+                os.unlink(f"{self.path}{suffix}")
+
+
 class Store:
-    """Safe for several processes at once, and for its folder being deleted at any time."""
+    """A notebook's traces and blobs on disk.
+
+    Several processes may use it at once, and its folder may be deleted at any time.
+    """
 
     def __init__(self, notebook: Path, cap_bytes: int = DEFAULT_CAP_BYTES) -> None:
         self.notebook, self.cap_bytes = notebook, cap_bytes
@@ -38,12 +168,12 @@ class Store:
         self.blobs = Blobs(self.index.path.parent / "blobs")
 
     def traces(self, key: str) -> list[Trace]:
-        """Newest first, failures included."""
+        """The traces with a cache key, newest first, failures included."""
         query = "select checksum, body, outputs from traces where key = ? order by rowid desc"
         return [trace for row in self.index.read(query, [key]) if (trace := _decode(*row))]
 
     def holding(self, value: str) -> list[Trace]:
-        """Those that mention a value's hash or handle. It reads the whole index."""
+        """The traces that mention a value's hash or handle. This reads the whole index."""
         query = "select checksum, body, outputs from traces where instr(body, ?) limit 20"
         rows = self.index.read(query, [json.dumps(value)])
         return [trace for row in rows if (trace := _decode(*row))]
@@ -73,7 +203,7 @@ class Store:
             if each is None:
                 statements.append(("delete from shown where cell = ?", [cell]))
                 continue
-            slots = [each.last.slot, each.success and each.success.slot]
+            slots = [each.last.input_key, each.success and each.success.input_key]
             statements.append(("insert or replace into shown values (?, ?, ?)", [cell, *slots]))
             statements.append(
                 ("update traces set used = ? where slot = ?", [time.time(), slots[0]])
@@ -82,10 +212,10 @@ class Store:
 
     def attach(self, trace: Trace, blob: str) -> None:
         """Keep a blob that was derived from a trace's values for as long as the trace."""
-        self.index.write([("insert or ignore into blobs values (?, ?)", [trace.slot, blob])])
+        self.index.write([("insert or ignore into blobs values (?, ?)", [trace.input_key, blob])])
 
     def recall(self, key: str) -> str | None:
-        """Something small that was worked out before."""
+        """The text of a memo, if it is there and undamaged."""
         for checksum, text in self.index.read(
             "select checksum, value from memo where key = ?", [key]
         ):
@@ -119,9 +249,7 @@ class Store:
             from traces order by used""")
         total = sum(sizes[name].st_size for name in users if name in sizes)
         total += sum(row[2] for row in rows)
-        per_key: dict[str, int] = {}
-        for _, key, _, _ in rows:
-            per_key[key] = per_key.get(key, 0) + 1
+        per_key = Counter(key for _, key, _, _ in rows)
         statements: list[Statement] = []
         if everything or index.read("select 1 from memo limit 1 offset ?", [_MOST_MEMOS]):
             statements.append(("delete from memo where key != ?", [SALT]))
@@ -163,18 +291,13 @@ class Store:
         self.index.close()
 
 
-def encode(trace: Trace) -> str:
-    """All of a trace but its outputs, as JSON."""
-    return json.dumps({name: getattr(trace, name) for name in _BODY}, separators=(",", ":"))
-
-
 def _insertion(trace: Trace) -> Iterator[Statement]:
-    body, outputs = encode(trace), trace.outputs_json
-    row = [trace.slot, trace.key, time.time(), _checksum(body, outputs), body, outputs]
+    body, outputs = trace.encode(), trace.outputs_json
+    row = [trace.input_key, trace.key, time.time(), _checksum(body, outputs), body, outputs]
     yield "insert or replace into traces values (?, ?, ?, ?, ?, ?)", row
-    yield "delete from blobs where slot = ?", [trace.slot]
+    yield "delete from blobs where slot = ?", [trace.input_key]
     for name in trace.blobs:
-        yield "insert into blobs values (?, ?)", [trace.slot, name]
+        yield "insert into blobs values (?, ?)", [trace.input_key, name]
 
 
 def _checksum(body: str, outputs: str) -> str:
@@ -184,7 +307,7 @@ def _checksum(body: str, outputs: str) -> str:
 def _decode(checksum: str, body: str, outputs: str) -> Trace | None:
     try:
         if checksum == _checksum(body, outputs):
-            return Trace(**json.loads(body), outputs_json=outputs)
+            return Trace.decode(json.loads(body), outputs)
     except (ValueError, TypeError, AttributeError):
         pass
     return None

@@ -1,4 +1,4 @@
-"""The record of one run of one cell."""
+"""The record of one run of one cell, and its stored form."""
 
 from __future__ import annotations
 
@@ -7,90 +7,226 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from strata.cache.dependencies import (
+    File,
+    Fingerprints,
+    LastExpression,
+    Name,
+    decode,
+    decode_resource,
+    encode,
+    encode_names,
+    encode_resource,
+    encode_resources,
+)
 from strata_kernel.common.disk import is_database
-from strata_kernel.common.records import Group, blobs_of, digest
+from strata_kernel.common.records import Group, Stored, Trait, digest
 
-VARIABLE = "env:"  # Among the files read: a variable that the kernel inherited.
-AFAR = "worker://"  # Then a worker's name, and the path of a file there.
-INTERRUPTIONS = ("cancelled", "timeout", "kernel_died", "refused", "internal")
+_INTERRUPTIONS = ("cancelled", "timeout", "kernel_died", "refused", "internal")
+
+
+class Failure(Struct, frozen=True, forbid_unknown_fields=True):
+    """Why a cell did not finish."""
+
+    message: str
+    traceback: str | None = None  # With IPython's colours.
+    code: str | None = None  # Such as "cancelled" or "timeout". None if the cell's code raised.
+    missing_module: str | None = None
+
+
+class AliasGroup(Struct, frozen=True):
+    """Values that share a mutable object, and so are stored and loaded together."""
+
+    id: str
+    hashes: Mapping[Name, str]  # Of each value by itself.
+    stored: Stored | None = None  # Where the pickle is. None: only a replay brings the values back.
+    traits: frozenset[Trait] = frozenset()
+    needs: Sequence[Name] = ()  # The globals and classes that using the values may read.
+    assigns: Sequence[str] = ()  # The globals that their code may bind.
+    effects: Sequence[str] = ()  # The calls by which their code may configure a library.
+    logs_to: Sequence[str] = ()  # For `logging`'s configuration: the variables that it writes to.
+    packages: Sequence[str] = ()
+    paths: Sequence[str] = ()
+
+    @classmethod
+    def decode(cls, group: Group) -> AliasGroup:
+        fields: dict[str, Any] = {**group}
+        fields["hashes"] = {decode(name): each for name, each in group["hashes"].items()}
+        fields["traits"] = frozenset(map(Trait, group.get("traits", ())))
+        fields["needs"] = [decode(name) for name in group.get("needs", ())]
+        return cls(**fields)
+
+    def encode(self) -> Group:
+        fields: Any = {key: each for key, each in asdict(self).items() if each or each == {}}
+        fields["hashes"] = encode_names(self.hashes)
+        if self.traits:
+            fields["traits"] = sorted(trait.value for trait in self.traits)
+        if self.needs:
+            fields["needs"] = [encode(name) for name in self.needs]
+        return fields
+
+    @property
+    def blobs(self) -> list[str]:
+        stored = self.stored or Stored()
+        pickles = filter(None, (stored.get("pickle"), stored.get("code")))
+        return [*pickles, *stored.get("buffers", ())]
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether it lives only in its kernel. Last expressions, seldom read, do not count."""
+        return self.stored is None and not all(isinstance(n, LastExpression) for n in self.hashes)
 
 
 class Trace(Struct, frozen=True, dict=True):
-    """What a cell read and wrote, by hash, and what it showed.
+    """What one run of a cell read and wrote, by hash, and what it showed.
 
-    It holds for any cell with its `key` whose reads all still hash the same.
+    It holds, and so stands in for running the cell, while the cell has the same `key` and all that
+    it read still hashes the same.
     """
 
     id: str  # The same for runs that read and wrote the same.
-    key: str
+    key: str  # A hash of `cell`, `source` and `context`.
     cell: str
-    source: str  # With `context`, what `key` is made of.
-    context: Mapping[str, str]
-    reads: Mapping[str, str | None]  # None: no cell above had bound the name.
-    unseen: Sequence[str] = ()  # Those that only running it showed it to read.
-    groups: Sequence[Group] = ()
-    deleted: Sequence[str] = ()
-    mutated: Sequence[str] = ()
+    source: str  # A hash of the source. Empty for a part of a run, such as one pass of a loop.
+    context: Mapping[str, str]  # Hashes of the parts of its environment.
+    reads: Mapping[Name, str | None]  # None: no cell above had bound the name.
+    unseen: Sequence[str] = ()  # Variables that it read although its source does not name them.
+    groups: Sequence[AliasGroup] = ()  # What it wrote.
+    deleted: Sequence[Name] = ()
+    mutated: Sequence[Name] = ()  # Changed in place or, if it failed, changed in any way.
     packages: Sequence[str] = ()
-    files_read: Mapping[str, str | None] = {}
-    files_written: Mapping[str, str | None] = {}
-    logs: Sequence[str] = ()  # Files written that it only appended to, and no cell above began.
-    signatures: Mapping[str, Sequence[Any]] = {}
-    volatile: str = ""
-    nonce: str = ""
+    files_read: Fingerprints = {}
+    files_written: Mapping[File, str | None] = {}
+    logs: Sequence[File] = ()  # Those of `files_written` that it only appended to.
+    signatures: Mapping[str, Sequence[Any]] = {}  # By path: a file's signature, then its hash.
+    volatile: str = ""  # Why another run could give another result, if it could.
+    nonce: str = ""  # Tells the unstored values of a forced rerun from those of the run before.
     created: float = 0.0
     duration_ms: float = 0.0
-    failure: Mapping[str, Any] | None = None  # A failed run is shown, but never reused.
+    failure: Failure | None = None  # A failed run is shown, but never reused.
     output_blobs: Sequence[str] = ()
     outputs_json: str = "[]"
-    notes: Mapping[str, Any] = {}  # What its kind needs to know later.
+    notes: Mapping[str, Any] = {}  # Whatever the cell's kind needs to know later.
 
-    def failed(self, failure: Mapping[str, Any]) -> Trace:
+    @classmethod
+    def decode(cls, body: Mapping[str, Any], outputs_json: str) -> Trace:
+        """The inverse of `encode`. Raises ValueError for anything that is not a trace."""
+        try:
+            stored = msgspec.convert(body, _StoredTrace)
+            written = {_decode_file(path): each for path, each in stored.files_written.items()}
+            typed: dict[str, Any] = {
+                "reads": {decode(name): each for name, each in stored.reads.items()},
+                "groups": [AliasGroup.decode(group) for group in stored.groups],
+                "deleted": [decode(name) for name in stored.deleted],
+                "mutated": [decode(name) for name in stored.mutated],
+                "files_read": {decode_resource(r): each for r, each in stored.files_read.items()},
+                "files_written": written,
+                "logs": [_decode_file(path) for path in stored.logs],
+            }
+        except (KeyError, TypeError):
+            raise ValueError("a field is missing") from None
+        return cls(**asdict(stored) | typed, outputs_json=outputs_json)
+
+    def encode(self) -> str:
+        """All of it but the outputs, as JSON."""
+        body = asdict(self) | {
+            "reads": encode_names(self.reads),
+            "groups": [group.encode() for group in self.groups],
+            "deleted": [encode(name) for name in self.deleted],
+            "mutated": [encode(name) for name in self.mutated],
+            "files_read": {encode_resource(r): each for r, each in self.files_read.items()},
+            "files_written": {encode_resource(f): each for f, each in self.files_written.items()},
+            "logs": [encode_resource(file) for file in self.logs],
+            "failure": self.failure and asdict(self.failure),
+        }
+        del body["outputs_json"]
+        return json.dumps(body, separators=(",", ":"))
+
+    def failed(self, failure: Failure) -> Trace:
         """This run, had it failed at its very end."""
-        mutated = sorted({*self.mutated, *self.writes, *self.deleted})
+        mutated = sorted({*self.mutated, *self.writes, *self.deleted}, key=encode)
         return replace(self, groups=(), deleted=(), mutated=mutated, failure=failure)
 
-    def keeps_open(self, path: str) -> bool:
-        """Whether it leaves a live connection to this database."""
-        live = (group for group in self.groups if "stored" not in group)
-        return is_database(path) and any(path in group.get("paths", ()) for group in live)
+    def keeps_open(self, file: File) -> bool:
+        """Whether the file is a database to which this run left a live connection."""
+        live = (group for group in self.groups if group.stored is None)
+        is_local_database = file == File(file.path) and is_database(file.path)
+        return is_local_database and any(file.path in group.paths for group in live)
 
     @cached_property
     def outputs(self) -> list[dict[str, Any]]:
         return json.loads(self.outputs_json)
 
     @cached_property
-    def writes(self) -> dict[str, str]:
-        return {name: each for group in self.groups for name, each in group["hashes"].items()}
+    def writes(self) -> dict[Name, str]:
+        return {name: each for group in self.groups for name, each in group.hashes.items()}
 
     @cached_property
-    def slot(self) -> str:
-        """The same for runs that read the same, of which only the latest is kept."""
-        reads = sorted(self.reads.items()), sorted(self.files_read.items())
-        return digest(self.key, None if self.failure else reads)
+    def input_key(self) -> str:
+        """The same for runs of one source that read the same. The store keeps only the latest."""
+        if self.failure:
+            return digest(self.key, None)
+        files = encode_resources(self.files_read) if self.files_read else {}
+        reads = sorted((encode(name), each) for name, each in self.reads.items())
+        return digest(self.key, (reads, sorted(files.items())))
+
+    @property
+    def stored_variables(self) -> dict[str, str]:
+        """The variables that it wrote and that can be loaded, with their hashes."""
+        stored = (group.hashes.items() for group in self.groups if group.stored is not None)
+        return {name: each for items in stored for name, each in items if isinstance(name, str)}
 
     @property
     def blobs(self) -> set[str]:
-        return {*self.output_blobs, *(blob for group in self.groups for blob in blobs_of(group))}
+        return {*self.output_blobs, *(blob for group in self.groups for blob in group.blobs)}
 
     @property
     def interrupted(self) -> bool:
-        """It was stopped from outside, so it says nothing of what the cell would do."""
-        code = (self.failure or {}).get("code") or ""
-        return code in INTERRUPTIONS or code.startswith("worker_")
+        """Whether it was stopped from outside, and so says nothing of what the cell would do."""
+        code = (self.failure and self.failure.code) or ""
+        return code in _INTERRUPTIONS or code.startswith("worker_")
 
     @property
     def cancelled(self) -> bool:
-        return self.failure is not None and self.failure.get("code") == "cancelled"
+        return self.failure is not None and self.failure.code == "cancelled"
 
     @property
-    def is_part(self) -> bool:
-        """It is of a step within a run, which no cell shows."""
-        return not self.source
-
-    @property
-    def reaches_outside(self) -> bool:
+    def has_side_effects(self) -> bool:
+        """Whether running the cell again would repeat something outside the kernel."""
         return bool(self.volatile or self.files_written)
+
+
+class _StoredTrace(Struct):
+    """A trace as format 1 stores it, with every dependency spelled as a string."""
+
+    id: str
+    key: str
+    cell: str
+    source: str
+    context: dict[str, str]
+    reads: dict[str, str | None]
+    unseen: Sequence[str] = ()
+    groups: Sequence[Group] = ()
+    deleted: Sequence[str] = ()
+    mutated: Sequence[str] = ()
+    packages: Sequence[str] = ()
+    files_read: dict[str, str | None] = {}
+    files_written: dict[str, str | None] = {}
+    logs: Sequence[str] = ()
+    signatures: dict[str, list[Any]] = {}
+    volatile: str = ""
+    nonce: str = ""
+    created: float = 0.0
+    duration_ms: float = 0.0
+    failure: Failure | None = None
+    output_blobs: Sequence[str] = ()
+    notes: dict[str, Any] = {}
+
+
+def _decode_file(text: str) -> File:
+    resource = decode_resource(text)
+    return resource if isinstance(resource, File) else File(text)

@@ -2,341 +2,442 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, count, islice, repeat, takewhile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import compress, count, islice, takewhile
 from operator import is_, is_not
 
 from msgspec import Struct, field
 
-from strata.cache import history, sweeps
-from strata.cache.node import OUT_OF_SIGHT, Node, Records
-from strata.cache.prediction import Guess, setups_seen_by
-from strata.cache.state import ANY_NAME, NO_FILE, SETTINGS, Changes, State
-from strata.cache.trace import AFAR, Trace
-from strata_kernel.common import disk
-from strata_kernel.common.records import FILE, SETUP, STATE, digest
+from strata.cache import sweeps
+from strata.cache.caches import NOT_VISIBLE, FileStateCache, TraceCache
+from strata.cache.dependencies import (
+    ANY_FILE,
+    ANY_STATE,
+    ANY_VARIABLE,
+    HISTORY,
+    VARIABLE_NAMES,
+    VISIBLE_CONFIGS,
+    After,
+    Aggregate,
+    File,
+    LibraryConfig,
+    Name,
+    ProcessState,
+    Resource,
+)
+from strata.cache.prediction import CONFIGS_OF_EVERY_CELL, PredictedEffects
+from strata.cache.symbols import (
+    NO_FILE,
+    Changes,
+    History,
+    Node,
+    SymbolTable,
+    configs_hash,
+    visible_configs,
+)
+from strata.cache.trace import Trace
+from strata_kernel.common.records import LOCAL, Trait, digest
 
-# Reads that stand for more than one name.
-AFTER = "@after:"
-ALL_NAMES = "@names"
-HISTORY = "@history"
-SETUPS = "@setups"
-DISK = "@disk"
-
-
-def is_derived(name: str) -> bool:
-    return name in (SETUPS, ALL_NAMES, HISTORY) or name.startswith(AFTER)
+_NO_HISTORY = History()
 
 
 class CellValidity(Struct):
+    """Whether a cell has a trace that holds, and if not, what it waits for."""
+
     node: Node
     trace: Trace | None = None  # Set when the cell is ready.
     failure: Trace | None = None  # Its last run, if that failed and its inputs have not changed.
-    blockers: dict[str, str] = {}  # Cells to run first, and for what name.
-    surely_blocked: bool = False  # One of them visibly changes an input, not merely could.
-    inputs: dict[str, str] = {}  # Each name it reads, and from which cell.
-    changed: list[str] = []  # What differs from its last run's reads.
-    changes: Changes = field(default_factory=Changes)
-    looked: set[str] = set()
-    share: sweeps.Share | None = None  # In a sweep, where `changes` holds this back.
+    blockers: dict[str, Name] = {}  # The cells to run first, each with the name that it may write.
+    surely_blocked: bool = False  # One of them visibly writes an input, and not merely could.
+    inputs: dict[Name, str] = {}  # Each name that it reads, and the cell that this comes from.
+    changed: list[Name] = []  # What is no longer as its last run read it.
+    changes: Changes = field(default_factory=Changes)  # What the cells below see of it.
+    looked_up: set[Name] = set()  # All that this conclusion rests on.
+    variant: sweeps.VariantResult | None = None  # In a sweep: the changes that are held back.
     gathered: sweeps.Gathered = {}  # For the last cell of a sweep.
+
+    @property
+    def defines(self) -> list[str]:
+        names = self.node.analysis.binds
+        if trace := self.trace:  # Only a run shows what a star import or a `global` binds.
+            new = (n for n in trace.writes if isinstance(n, str) and n not in trace.reads)
+            names = names.union(new).difference(trace.deleted)
+        return sorted(names)
 
 
 class CacheValidator:
-    """Judges cells on demand, and judges again only those that a change concerns."""
+    """The judge of which cells are ready.
 
-    def __init__(self, records: Records) -> None:
+    A cell is validated against the symbol table that the cells above it leave. If it is ready, it
+    adds its trace's writes to the table. If not, it adds predicted writes, and every cell that
+    reads one of those is blocked by it. After a change, only the cells that looked up a changed
+    name are validated again, and only once someone asks.
+    """
+
+    def __init__(self, traces: TraceCache, files: FileStateCache) -> None:
+        self.traces, self.files = traces, files
         self.nodes: Sequence[Node] = ()
         self.positions: dict[str, int] = {}
-        self._records = records
-        self._state = State()
-        self._undo: list[Changes] = []  # One for each cell above the state's position.
-        self._verdicts: list[CellValidity | None] = []
-        self._judged = 0  # The verdicts from here on are left over, and may be out of date.
-        self._dirty: set[str] = set()  # Names that have changed since those were made.
-        self._suspect: set[str] = set()  # Cells to judge again, whatever they looked at.
+        self._symbols = SymbolTable()
+        self._undo: list[Changes] = []  # One for each cell that `_symbols` has been moved past.
+        self._results: list[CellValidity | None] = []
+        self._up_to_date = 0  # The results from this position on may be outdated.
+        self._dirty: set[Name] = set()  # The names that have changed since those were made.
+        self._invalid: set[str] = set()  # Cells to validate again, whatever they looked up.
         self._replaced: dict[str, CellValidity | None] = {}
+        self._accepted: set[str] = set()
+
+    # What has changed
 
     def set_nodes(self, nodes: Sequence[Node]) -> None:
+        """Take the notebook's cells, in running order. An unchanged one is the same object."""
         old, self.nodes = self.nodes, nodes
-        replaced = list(compress(count(), map(is_not, old, nodes)))
-        if len(old) == len(nodes) and all(old[i].id == nodes[i].id for i in replaced):
-            for index in replaced:
-                self.reconsider(nodes[index].id)
+        edited = list(compress(count(), map(is_not, old, nodes)))
+        if len(old) == len(nodes) and all(old[i].id == nodes[i].id for i in edited):
+            for index in edited:
+                self.invalidate(nodes[index].id)
             return
         self.positions = {node.id: index for index, node in enumerate(nodes)}
-        self._rearrange(old, first=min([*replaced[:1], len(old), len(nodes)]))
-        self.reconsider_files()
+        self._rearrange(old, first=min([*edited[:1], len(old), len(nodes)]))
+        self._invalidate_files()
 
-    def _rearrange(self, old: Sequence[Node], first: int) -> None:
-        """The cells below those that came, went or moved keep their verdicts, if unconcerned."""
-        nodes = self.nodes
-        same = takewhile(bool, map(is_, reversed(old[first:]), reversed(nodes[first:])))
-        kept = sum(same)
-        self._seek(min(first, len(self._undo)))
-        moved, below = nodes[first : len(nodes) - kept], nodes[len(nodes) - kept :]
-        span = slice(first, len(old) - kept)
-        for gone in filter(None, self._verdicts[span] if kept else ()):
-            self._note_changes(gone, CellValidity(gone.node), below)
-        # One that changes nothing stands in, so that all that the real one changes is noted.
-        self._verdicts[span] = [CellValidity(node) if kept else None for node in moved]
-        self._dirty.update(AFTER + node.id for node in (*old[span], *moved))
-        placed = (node for node in below if node.analysis.recalls or node.sweep)
-        self._suspect.update(node.id for node in (*moved, *placed))
-        self._suspect.intersection_update(self.positions)
+    def record(self, trace: Trace) -> None:
+        """Take a cell's new trace, and make it what the cell shows."""
+        if (last := self.traces.last(trace.cell)) and last.files_written:
+            self._invalidate_files()  # A writer above may have been ready thanks to that run.
+        self.traces.show(trace)
+        self.traces.add(trace)
+        self.invalidate(trace.cell)
 
-    def reconsider(self, cell: str) -> None:
+    def refresh(self) -> None:
+        """Notice changed files, and results that other processes have stored."""
+        if self.traces.refresh():
+            self.invalidate_all()
+        if self.files.refresh():
+            self._invalidate_files()
+
+    def invalidate(self, cell: str) -> None:
         """A cell's source or traces have changed."""
-        if (index := self.positions.get(cell)) is not None:
-            self._suspect.add(cell)
-            self._dirty.add(AFTER + cell)
-            self._judged = min(self._judged, index)
-            old = self._verdicts[index]
-            if old and any(name.startswith(FILE) for name in old.changes.values):
-                self.reconsider_files()  # A file's writer is judged by the writers below it.
+        if (index := self.positions.get(cell)) is None:
+            return
+        self._invalid.add(cell)
+        self._dirty.add(After(cell))
+        self._up_to_date = min(self._up_to_date, index)
+        old = self._results[index]
+        if old and any(isinstance(name, File) for name in old.changes.values):
+            self._invalidate_files()  # A writer above may have been ready thanks to this one.
 
-    def reconsider_all(self) -> None:
-        self._suspect.update(self.positions)
-        self._judged = 0
+    def invalidate_all(self) -> None:
+        self._invalid.update(self.positions)
+        self._up_to_date = 0
 
-    def reconsider_files(self) -> None:
-        self._dirty.add(DISK)
-        self._judged = 0
+    def accept(self, trace: Trace) -> None:
+        """Ignore changes to the files that a trace read, so that a run cannot loop on them."""
+        if trace.files_read or trace.files_written:
+            self._accepted.add(trace.input_key)
+
+    def withdraw(self, trace: Trace) -> None:
+        self._accepted.discard(trace.input_key)
+
+    def withdraw_all(self) -> None:
+        """Undo every `accept`, as the run has ended."""
+        if self._accepted:
+            self._accepted.clear()
+            self.files.refresh()
+            self._invalidate_files()
 
     def take_replaced(self) -> dict[str, CellValidity | None]:
-        """Judge all. Returns the former verdicts of the cells judged since the last call."""
-        self._judge_up_to(len(self.nodes))
+        """Validate all cells. Returns the former result of each one redone since the last call."""
+        self._validate_up_to(len(self.nodes))
         replaced, self._replaced = self._replaced, {}
         return replaced
 
-    def verdict(self, cell: str) -> CellValidity:
+    # Questions
+
+    def validate(self, cell: str) -> CellValidity:
         index = self.positions[cell]
-        if index >= self._judged:
-            self._judge_up_to(index + 1)
-        verdict = self._verdicts[index]
-        assert verdict is not None
-        return verdict
+        if index >= self._up_to_date:
+            self._validate_up_to(index + 1)
+        validity = self._results[index]
+        assert validity is not None
+        return validity
 
-    def state_before(self, cell: str, after: bool = False) -> State:
-        """Or the state after it. Valid until the survey is next used."""
-        index = self.positions[cell] + after
-        self._judge_up_to(index)
-        self._seek(index)
-        self._state.looked = set()
-        return self._state
+    def ready_trace(self, cell: str) -> Trace | None:
+        """The trace that holds for a cell, if the cell still exists and is ready."""
+        return self.validate(cell).trace if cell in self.positions else None
 
-    def guess(self, cell: str) -> Guess:
-        return self._guess(self.nodes[self.positions[cell]], self.state_before(cell))
+    def symbols_before(self, cell: str) -> SymbolTable:
+        """Valid only until the validator is next used. To keep it, copy it."""
+        return self._symbols_at(self.positions[cell])
 
-    def would_hold(self, cell: str) -> bool:
-        """Whether a stored trace holds if the cells that block this one change nothing."""
-        return any(map(self.holds, self._records.traces(self.nodes[self.positions[cell]].key)))
+    def symbols_after(self, cell: str) -> SymbolTable:
+        return self._symbols_at(self.positions[cell] + 1)
 
-    def holds(self, trace: Trace, state: State | None = None) -> bool:
+    def holds(self, trace: Trace, symbols: SymbolTable | None = None) -> bool:
+        """Whether a trace holds, provided that the cells which block its own change nothing."""
         index = self.positions.get(trace.cell)
         if index is None or self.nodes[index].key != trace.key:
             return False
-        return not any(self._differences(trace, index, state or self.state_before(trace.cell)))
+        symbols = symbols or self.symbols_before(trace.cell)
+        return self._matches(trace, index, symbols)
 
-    def recall(self, cell: str, names: Iterable[str]) -> history.History:
-        return self._recall(names, self.positions[cell], self.state_before(cell))
+    def history(self, cell: str) -> History:
+        return self._history(self.positions[cell], self.symbols_before(cell))
 
-    def derived(self, cell: str, name: str) -> str | None:
-        """The hash of a read that stands for more than one name."""
-        return self._derived(name, self.positions[cell], self.state_before(cell))
+    def aggregate_hash(self, cell: str, name: Aggregate | After) -> str | None:
+        return self._aggregate_hash(name, self.positions[cell], self.symbols_before(cell))
+
+    def replays_needed(self, cell: str, resident: Collection[str]) -> set[str]:
+        """The ready cells that must run again before `cell`, because what they made is lost.
+
+        `resident` holds the ids of the unstored alias groups that the cell's kernel still has.
+        """
+        symbols = self.symbols_before(cell)
+        if not symbols.has_files and not symbols.has_unstored:
+            return set()
+        predicted = self._predict(self.nodes[self.positions[cell]], symbols)
+        names = (*predicted.names, *symbols.globals_of(ProcessState))
+        values = [v for name in names if not symbols.pending(name) and (v := symbols.value(name))]
+        values += visible_configs(symbols.globals_of(LibraryConfig), predicted.packages)
+        lost = (v for v in values if v.group.stored is None and v.group.id not in resident)
+        return {value.cell for value in lost} | self.overwritten_writers(cell)
+
+    def overwritten_writers(self, cell: str) -> set[str]:
+        """The cells above that wrote a file which `cell` may read, and that has since changed."""
+        symbols, writers = self.symbols_before(cell), set[str]()
+        if symbols.has_files:
+            for file in self._predict(self.nodes[self.positions[cell]], symbols).files:
+                written = None if symbols.pending(file) else symbols.value(file)
+                if written and _differs(self.files.fingerprint(file) or NO_FILE, written.hash):
+                    writers.add(written.cell)
+        return writers
+
+    # Keeping the results up to date
+
+    def _invalidate_files(self) -> None:
+        self._dirty.add(ANY_FILE)
+        self._up_to_date = 0
+
+    def _rearrange(self, old: Sequence[Node], first: int) -> None:
+        """Cells came, went or moved from position `first` on. Those below keep their results."""
+        nodes = self.nodes
+        kept = sum(takewhile(bool, map(is_, reversed(old[first:]), reversed(nodes[first:]))))
+        self._seek(min(first, len(self._undo)))
+        moved, below = nodes[first : len(nodes) - kept], nodes[len(nodes) - kept :]
+        span = slice(first, len(old) - kept)
+        for gone in filter(None, self._results[span] if kept else ()):
+            self._mark_dirty(gone, CellValidity(gone.node), below)
+        # An empty result stands in for each moved cell, so that all it writes counts as a change.
+        self._results[span] = [CellValidity(node) if kept else None for node in moved]
+        self._dirty.update(After(node.id) for node in (*old[span], *moved))
+        positional = (node for node in below if node.analysis.recalls or node.sweep)
+        self._invalid.update(node.id for node in (*moved, *positional))
+        self._invalid.intersection_update(self.positions)
+
+    def _symbols_at(self, index: int) -> SymbolTable:
+        self._validate_up_to(index)
+        self._seek(index)
+        self._symbols.looked_up = set()
+        return self._symbols
 
     def _seek(self, index: int) -> None:
+        """Move the symbol table to just above the cell at `index`."""
         while len(self._undo) > index:
-            self._state.apply(self._undo.pop())
-        for verdict in self._verdicts[len(self._undo) : index]:
-            assert verdict is not None
-            self._undo.append(self._state.apply(verdict.changes))
+            self._symbols.apply(self._undo.pop())
+        for validity in self._results[len(self._undo) : index]:
+            assert validity is not None
+            self._undo.append(self._symbols.apply(validity.changes))
 
-    def _judge_up_to(self, end: int) -> None:
-        for index in range(self._judged, end):
-            old = self._verdicts[index]
-            if old is None or old.node.id in self._suspect or self._concerns(old):
+    def _validate_up_to(self, end: int) -> None:
+        for index in range(self._up_to_date, end):
+            old = self._results[index]
+            if old is None or old.node.id in self._invalid or self._is_outdated(old):
                 self._seek(index)
-                new = self._verdicts[index] = self._judge(index)
-                self._suspect.discard(new.node.id)
+                new = self._results[index] = self._validate(index)
+                self._invalid.discard(new.node.id)
                 self._replaced.setdefault(new.node.id, old)
                 if sweep := new.node.sweep:
-                    self._set_apart(new, sweep.cells)
-                if old:  # Otherwise there is no verdict left over below it either.
-                    self._note_changes(old, new, islice(self.nodes, index + 1, None))
-            self._judged = index + 1
-        if self._judged == len(self.nodes):
+                    self._hold_back(new, sweep.cells)
+                if old:  # Otherwise there are no old results below it either.
+                    self._mark_dirty(old, new, islice(self.nodes, index + 1, None))
+            self._up_to_date = index + 1
+        if self._up_to_date == len(self.nodes):
             self._dirty.clear()
 
-    def _set_apart(self, verdict: CellValidity, cells: Sequence[str]) -> None:
-        failure = verdict.failure.failure if verdict.failure else None
-        has_run = failure is not None and failure.get("code") not in ("cancelled", "refused")
-        failed = has_run and not verdict.blockers
-        verdict.share = sweeps.Share(verdict.node, verdict.changes, verdict.trace, failed)
-        verdict.changes = sweeps.outward(verdict.changes)
-        if verdict.node.id == cells[-1]:
-            verdict.looked.add(ANY_NAME)  # Whatever concerns the others concerns this one.
-            others = (self._verdicts[self.positions[cell]] for cell in cells)
-            shares = [other.share for other in others if other and other.share]
-            verdict.gathered = sweeps.gather(shares, verdict.changes)
+    def _is_outdated(self, validity: CellValidity) -> bool:
+        names = validity.looked_up
+        return bool(self._dirty) and (ANY_VARIABLE in names or not names.isdisjoint(self._dirty))
 
-    def _concerns(self, verdict: CellValidity) -> bool:
-        looked = verdict.looked
-        return bool(self._dirty) and (ANY_NAME in looked or not looked.isdisjoint(self._dirty))
-
-    def _note_changes(self, old: CellValidity, new: CellValidity, below: Iterable[Node]) -> None:
+    def _mark_dirty(self, old: CellValidity, new: CellValidity, below: Iterable[Node]) -> None:
         names = old.changes.differences(new.changes)
         self._dirty |= names
         if old.trace is not new.trace:
-            self._dirty.add(AFTER + new.node.id)
-        if ANY_NAME in names:
-            self._suspect.update(node.id for node in below)
-        if any(map(str.startswith, names, repeat((STATE, SETUP)))):
-            self._dirty.add(SETTINGS)
+            self._dirty.add(After(new.node.id))
+        if ANY_VARIABLE in names:
+            self._invalid.update(node.id for node in below)
+        if any(isinstance(name, (ProcessState, LibraryConfig)) for name in names):
+            self._dirty.add(ANY_STATE)
 
-    def _judge(self, index: int) -> CellValidity:
-        node, state = self.nodes[index], self._state
-        verdict = CellValidity(node)
-        state.looked = verdict.looked
-        last = self._records.last(node.id)
-        if last and last.failure and last.key == node.key:
-            verdict.failure = None if any(self._differences(last, index, state)) else last
-        holding = None
-        for trace in () if verdict.failure else self._records.traces(node.key):
-            if not any(self._differences(trace, index, state)):
-                self._find_sources(verdict, index, self._read_by(holding := trace))
-                if not verdict.blockers:
-                    verdict.trace, verdict.changes = trace, Changes.of(trace, node.id)
-                    return verdict
-                break
-        guess = self._guess(node, state)
-        self._find_sources(verdict, index, guess.reads(), guess.anything)
-        if last and last is not holding and last.key == node.key:
-            verdict.changed = list(self._differences(last, index, state))
-        failure = verdict.failure
-        known = failure and not failure.interrupted and not verdict.blockers
-        verdict.changes = guess.changes(failure if known else None)
-        return verdict
+    def _hold_back(self, validity: CellValidity, cells: Sequence[str]) -> None:
+        """Hide a variant's writes from the other variants. The last of `cells` publishes all."""
+        failure = validity.failure.failure if validity.failure else None
+        has_run = failure is not None and failure.code not in ("cancelled", "refused")
+        validity.variant = sweeps.VariantResult(
+            validity.node, validity.changes, validity.trace, has_run and not validity.blockers
+        )
+        validity.changes = sweeps.shared_changes(validity.changes)
+        if validity.node.id == cells[-1]:
+            validity.looked_up.add(ANY_VARIABLE)  # Whatever concerns a variant concerns this cell.
+            others = (self._results[self.positions[cell]] for cell in cells)
+            results = [other.variant for other in others if other and other.variant]
+            validity.gathered = sweeps.gather(results, validity.changes)
 
-    def _guess(self, node: Node, state: State) -> Guess:
-        last = self._records.last_success(node.id)
-        return Guess(node.id, node.analysis, state, last, bool(last and last.source == node.source))
+    # Validating one cell
 
-    @staticmethod
-    def _read_by(trace: Trace) -> Iterator[str]:
-        yield from trace.reads
-        yield from setups_seen_by(trace.packages)
-        for view in trace.files_read:
-            path = disk.path_of(view)
-            if path.startswith(AFAR):  # A cell that has yet to run knows it by its plain name.
-                yield FILE + path
-                path = path.removeprefix(AFAR).partition("/")[2]
-            yield FILE + path
-            if view.startswith(disk.GLOB):
-                yield FILE + (path.rpartition("/")[0] or ".")
-        if trace.packages or trace.files_read or trace.files_written:
-            yield SETTINGS
+    def _validate(self, index: int) -> CellValidity:
+        node, symbols = self.nodes[index], self._symbols
+        validity = CellValidity(node)
+        symbols.looked_up = validity.looked_up
+        last, match = self.traces.last(node.id), None
+        if last and last.failure and last.key == node.key and self._matches(last, index, symbols):
+            validity.failure = last
+        else:
+            stored = self.traces.under(node.key)
+            match = next((each for each in stored if self._matches(each, index, symbols)), None)
+        if match:
+            self._find_inputs(validity, index, _dependencies_of(match))
+            if not validity.blockers:
+                validity.trace, validity.changes = match, Changes.of(match, node.id)
+                return validity
+        predicted = self._predict(node, symbols)
+        self._find_inputs(validity, index, predicted.reads(), predicted.reads_anything)
+        if last and last is not match and last.key == node.key:
+            validity.changed = list(self._differences(last, index, symbols))
+        failure = validity.failure
+        would_fail_alike = failure and not failure.interrupted and not validity.blockers
+        validity.changes = predicted.changes(failure if would_fail_alike else None)
+        return validity
 
-    def _find_sources(
-        self, verdict: CellValidity, index: int, names: Iterable[str], anything: bool = False
+    def _predict(self, node: Node, symbols: SymbolTable) -> PredictedEffects:
+        return PredictedEffects(node, symbols, self.traces.last_success(node.id))
+
+    def _find_inputs(
+        self, validity: CellValidity, index: int, reads: Iterable[Name], anything: bool = False
     ) -> None:
-        """Note which cell each name comes from, and which cells must run before that is known."""
-        state, names = self._state, list(names)
-        if anything or ALL_NAMES in names:
-            names += [*state.variables(doubted=True), ANY_NAME]
-        if verdict.node.analysis.recalls:
-            recalled = self._recall(verdict.node.analysis.reads, index, state)
-            names += [*recalled.results.values(), *recalled.doubted]
-        wild = state.wildcard()
+        """Fill in which cell each read comes from, and which cells must run first."""
+        symbols, names = self._symbols, list(reads)
+        if anything or VARIABLE_NAMES in names:
+            names += [*symbols.variables(with_pending=True), ANY_VARIABLE]
+        history = self._history(index, symbols)
+        names += [*history.results.values(), *history.pending]
+        wildcard = symbols.wildcard()
         for name in names:
-            value, doubt = state.value(name), state.doubt(name)
-            if not (value or doubt or wild):
-                continue
-            source = (doubt.definer if doubt else None) or (value.cell if value else None)
-            if source:
-                verdict.inputs[name] = source
-            if doubt:
-                verdict.blockers.update(dict.fromkeys(doubt.cells, name))
-                verdict.surely_blocked |= doubt.definer is not None
-            if wild and name[0] != "@":
-                since = self.positions[value.cell] if value and not doubt else -1
-                later = [cell for cell in wild.cells if self.positions[cell] > since]
-                verdict.blockers.update(dict.fromkeys(later, name))
-                verdict.surely_blocked |= bool(later)
-        for cell in verdict.node.after:
-            if self.positions.get(cell, index) < index:
-                verdict.inputs[AFTER + cell] = cell
-                if self._derived(AFTER + cell, index, state) is None:
-                    verdict.blockers[cell], verdict.surely_blocked = AFTER + cell, True
+            value, write = symbols.value(name), symbols.pending(name)
+            if source := (write and write.definer) or (value and value.cell):
+                validity.inputs[name] = source
+            if write:
+                validity.blockers.update(dict.fromkeys(write.cells, name))
+                validity.surely_blocked |= write.definer is not None
+            if wildcard and (isinstance(name, str) or name is ANY_VARIABLE):
+                since = self.positions[value.cell] if value and not write else -1
+                later = [cell for cell in wildcard.cells if self.positions[cell] > since]
+                validity.blockers.update(dict.fromkeys(later, name))
+                validity.surely_blocked |= bool(later)
+        for after in map(After, validity.node.after):
+            if self.positions.get(after.cell, index) < index:
+                validity.inputs[after] = after.cell
+                if self._aggregate_hash(after, index, symbols) is None:
+                    validity.blockers[after.cell], validity.surely_blocked = after, True
 
-    def _recall(self, names: Iterable[str], index: int, state: State) -> history.History:
+    def _history(self, index: int, symbols: SymbolTable) -> History:
         if not self.nodes[index].analysis.recalls:
-            return history.NOTHING
-        return history.recall(names, self.nodes[: index + 1], state)
+            return _NO_HISTORY
+        return symbols.history(self.nodes[: index + 1])
 
-    def _derived(
-        self, name: str, index: int, state: State, packages: Sequence[str] = ()
+    def _aggregate_hash(
+        self,
+        name: Aggregate | After,
+        index: int,
+        symbols: SymbolTable,
+        packages: Sequence[str] = (),
     ) -> str | None:
-        if name == SETUPS:
-            return state.setup_hash(packages)
-        if name == ALL_NAMES:
-            return digest(sorted(state.variables()))
-        if name == HISTORY:
-            return self._recall(self.nodes[index].analysis.reads, index, state).hash
-        state.looked.add(name)
-        position = self.positions.get(name.removeprefix(AFTER), index)
-        above = self._verdicts[position] if position < index else None
-        return above.trace.id if above and above.trace else None
+        if isinstance(name, After):
+            symbols.looked_up.add(name)
+            position = self.positions.get(name.cell, index)
+            above = self._results[position] if position < index else None
+            return above.trace.id if above and above.trace else None
+        if name is VISIBLE_CONFIGS:
+            return configs_hash(symbols.globals_of(LibraryConfig), packages)
+        if name is HISTORY:
+            return self._history(index, symbols).hash
+        return digest(sorted(symbols.variables()))
 
-    def _differences(self, trace: Trace, index: int, state: State) -> Iterator[str]:
-        """The names that the trace read, and the files it used, that are no longer the same."""
-        apart: set[str] = set()  # The groups of the values that shared nothing when it ran.
+    def _matches(self, trace: Trace, index: int, symbols: SymbolTable) -> bool:
+        return next(self._differences(trace, index, symbols), None) is None
+
+    def _differences(self, trace: Trace, index: int, symbols: SymbolTable) -> Iterator[Name]:
+        """What the trace read, and the files that it used, that are no longer the same."""
+        groups: set[str] = set()
         for name, then in trace.reads.items():
-            if is_derived(name):
-                if self._derived(name, index, state, trace.packages) != then:
+            if isinstance(name, (Aggregate, After)):
+                if self._aggregate_hash(name, index, symbols, trace.packages) != then:
                     yield name
-            elif (value := state.value(name)) is None:
+            elif (value := symbols.value(name)) is None:
                 if then is not None:
                     yield name
             elif value.hash != then:
-                if state.group_hash(value) != then:
+                if symbols.group_hash(value) != then:
                     yield name
-            elif len(value.group.get("hashes", ())) > 1 and value.has("mutable"):
-                if value.group["id"] in apart:
+            elif len(value.group.hashes) > 1 and Trait.MUTABLE in value.group.traits:
+                # A value read by its own hash shared nothing with other inputs. It does now.
+                if value.group.id in groups:
                     yield name
-                apart.add(value.group["id"])
+                groups.add(value.group.id)
         if trace.files_read or trace.files_written:
-            state.looked.add(DISK)
-            yield from (FILE + view for view in self._changed_files(trace, index, state))
+            symbols.looked_up.add(ANY_FILE)
+            yield from self._changed_files(trace, index, symbols)
 
-    def _changed_files(self, trace: Trace, index: int, state: State) -> Iterator[str]:
-        records = self._records
-        settled = records.is_settled(trace)
-        for view, then in trace.files_read.items():
-            if writer := state.value(FILE + view):
-                if writer.hash != (then or NO_FILE):
-                    yield view
-            elif (
-                not settled
-                and view not in trace.files_written
-                and _differs(now := records.on_disk(view), then)
-                # The cells below may use its connection to change the database.
-                and not (
-                    trace.keeps_open(view) and self._was_left_by_a_later_cell(view, now, index)
-                )
-            ):
-                yield view
-        for path, then in () if trace.failure else trace.files_written.items():
-            now = records.on_disk(path)
-            if _differs(now, then) and not self._was_left_by_a_later_cell(path, now, index):
-                yield path
+    def _changed_files(self, trace: Trace, index: int, symbols: SymbolTable) -> Iterator[Resource]:
+        is_accepted = trace.input_key in self._accepted
+        for resource, then in trace.files_read.items():
+            if written := symbols.value(resource):  # By a cell above, whose version is what counts.
+                if written.hash != (then or NO_FILE):
+                    yield resource
+            elif not is_accepted and resource not in trace.files_written:
+                now = self.files.fingerprint(resource)
+                if _differs(now, then) and not (
+                    isinstance(resource, File)
+                    and trace.keeps_open(resource)  # The cells below may write through that.
+                    and self._was_written_below(resource, now, index)
+                ):
+                    yield resource
+        for file, then in () if trace.failure else trace.files_written.items():
+            now = self.files.fingerprint(file)
+            if _differs(now, then) and not self._was_written_below(file, now, index):
+                yield file
 
-    def _was_left_by_a_later_cell(self, path: str, now: str | None, index: int) -> bool:
-        """Which may have failed afterwards."""
-        runs = self._records.last_success, self._records.last
+    def _was_written_below(self, file: File, now: str | None, index: int) -> bool:
+        """Whether a later cell left the file as it is now, even in a run that then failed."""
+        runs = self.traces.last_success, self.traces.last
         later = (run(node.id) for node in self.nodes[index + 1 :] for run in runs)
-        return any(trace and trace.files_written.get(path, ...) == now for trace in later)
+        return any(trace and trace.files_written.get(file, ...) == now for trace in later)
+
+
+def _dependencies_of(trace: Trace) -> Iterator[Name]:
+    """The names whose pending writes keep a matching trace from making its cell ready."""
+    yield from trace.reads
+    yield from CONFIGS_OF_EVERY_CELL
+    yield from (LibraryConfig(each) for each in trace.packages if each.startswith(LOCAL))
+    for file in trace.files_read:
+        if isinstance(file, File):
+            yield file.content
+            if file.worker:  # A cell that has yet to run knows the file only by its path.
+                yield File(file.path)
+            if file.aspect == "glob":
+                yield File(file.path.rpartition("/")[0] or ".")
+    if trace.packages or trace.files_read or trace.files_written:
+        yield ANY_STATE
 
 
 def _differs(now: str | None, then: str | None) -> bool:
-    return now not in (then, OUT_OF_SIGHT)
+    return now not in (then, NOT_VISIBLE)

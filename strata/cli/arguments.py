@@ -122,6 +122,7 @@ def _cell_commands(cell: Any) -> None:
     mode = run.add_mutually_exclusive_group()
     mode.add_argument("--rerun", action="store_true", help="ignore this cell's cache")
     mode.add_argument("--force", action="store_true", help="run only it, on the stored inputs")
+    run.add_argument("--replay", action="store_true", help="allow replays that repeat side effects")
     _on_target(cell, "cancel", "cells.cancel", "stop a cell that a server is running", "cell")
     test = _on_target(cell, "test", "cells.test", "run a cell's tests", "cell")
     test.add_argument("--file", help="save this as its tests first")

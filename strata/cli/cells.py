@@ -119,7 +119,7 @@ def _show(args: Namespace, cell: CellView) -> int:
 def run(args: Namespace) -> int:
     mode: RunMode = "rerun" if args.rerun else "normal"
     with open_target(args) as notebook:
-        reply = notebook.execute(args.cell, "force" if args.force else mode)
+        reply = notebook.execute(args.cell, "force" if args.force else mode, args.replay)
     outcome = OK if reply.status == "ready" else FAILED
     return finish(args, views.run_json(reply), views.run_lines(reply), outcome)
 

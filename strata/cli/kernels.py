@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from strata import system
 from strata.cli.outcome import FAILED, OK, CommandFailed, SetupError, columns, finish
 from strata.cli.sessions import open_session, prepare_to_run
-from strata.kernels.pool import KernelDied
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
 from strata.notebook.protocol.replies import InstalledKernel
 from strata.scheduler.scratch import ScratchFailed
 from strata.session.listings import installed_kernels
+from strata_kernel.process import KernelDied
 
 if TYPE_CHECKING:
     from strata.kernels.client import KernelClient

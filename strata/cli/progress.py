@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from strata.cache.trace import Failure
 from strata.cli.outcome import (
     coloured,
     duration,
@@ -21,7 +22,6 @@ from strata.cli.outcome import (
 from strata.kernels.outputs import (
     ConsoleWritten,
     Displayed,
-    Failure,
     Output,
     OutputCleared,
     Progressed,

@@ -123,9 +123,9 @@ class LocalTarget:
         self._run(self._session.cells.set_tests(cell_id, source))
         return self._views.cell(cell_id)
 
-    def execute(self, cell_id: str, mode: RunMode = "normal") -> ExecuteReply:
+    def execute(self, cell_id: str, mode: RunMode = "normal", replay: bool = False) -> ExecuteReply:
         self._run(prepare_to_run(self._session, self._sync))
-        results = self._run(self._session.runs.run_cell(cell_id, mode))
+        results = self._run(self._session.runs.run_cell(cell_id, mode, replay))
         return self._views.results.execution(cell_id, results)
 
     def run_tests(self, cell_id: str) -> TestReport:

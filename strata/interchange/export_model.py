@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from strata.kernels.outputs import Failure, Output, overwritten
+from strata.cache.trace import Failure
+from strata.kernels.outputs import Output, overwritten
 from strata.notebook.document import Cell, Notebook
 from strata.scheduler.statuses import CellResult
 

@@ -14,21 +14,18 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
-import msgspec
 import xxhash
 from msgspec.structs import replace
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from strata.cache.index import FORMAT
-from strata.cache.store import Shown, Store, encode
-from strata.cache.trace import VARIABLE, Trace
+from strata.cache.dependencies import EnvVariable
+from strata.cache.store import FORMAT, Shown, Store
+from strata.cache.trace import Trace
 from strata.interchange.export_model import ExportOptions
-from strata.kernels.outputs import Failure
 from strata.notebook import files
 from strata.notebook.document import Notebook
 from strata.notebook.errors import InvalidEdit, TooLarge
 from strata.notebook.models import describe
-from strata_kernel.common.records import blobs_of
 
 CATALOGUE = "artifacts.json"
 BLOBS = "artifacts/"
@@ -52,7 +49,7 @@ def add_results(archive: ZipFile, notebook: Notebook, options: ExportOptions) ->
                 continue
             whole = cell_id in chosen[options.include]
             trace = _portable(trace, notebook.settings(notebook.cell(cell_id)).env, whole)
-            cells[cell_id] = {"whole": whole, "trace": json.loads(encode(trace))}
+            cells[cell_id] = {"whole": whole, "trace": json.loads(trace.encode())}
             archive.writestr(_outputs_name(cell_id), trace.outputs_json)
             blobs |= trace.blobs
         for name in sorted(blobs):
@@ -68,11 +65,9 @@ def _portable(trace: Trace, env: Mapping[str, str], with_values: bool) -> Trace:
     The salt stays here, so that secrets cannot be guessed from their digests. A variable that the
     notebook itself sets needs no digest, since the trace's key covers it.
     """
-    covered = {VARIABLE + name for name, value in env.items() if value}
+    covered = {EnvVariable(name) for name, value in env.items() if value}
     files_read = {view: each for view, each in trace.files_read.items() if view not in covered}
-    groups = [group.copy() for group in trace.groups]
-    for group in () if with_values else groups:
-        group.pop("stored", None)
+    groups = trace.groups if with_values else [replace(g, stored=None) for g in trace.groups]
     return replace(trace, signatures={}, files_read=files_read, groups=groups)
 
 
@@ -81,21 +76,29 @@ def _outputs_name(cell_id: str) -> str:
 
 
 class _Entry(BaseModel):
+    """One cell's trace, and whether its values came with it."""
+
     whole: bool
     trace: dict[str, Any]
 
 
 class _Catalogue(BaseModel):
+    """The contents of artifacts.json."""
+
     cells: dict[str, _Entry]
 
 
 class _Stream(BaseModel):
+    """A console output."""
+
     output_type: Literal["stream"]
     name: Literal["stdout", "stderr"]
     text: str
 
 
 class _Error(BaseModel):
+    """An error output."""
+
     output_type: Literal["error"]
     ename: str
     evalue: str
@@ -103,6 +106,8 @@ class _Error(BaseModel):
 
 
 class _Display(BaseModel):
+    """A rich output."""
+
     output_type: Literal["display_data", "execute_result"]
     data: dict[str, Any]
     metadata: dict[str, Any] = {}
@@ -134,7 +139,7 @@ def restore_results(archive: ZipFile, notebook: Notebook) -> tuple[int, list[str
         cell_id
         for cell_id, trace in traces.items()
         if not entries[cell_id].whole
-        or any(BLOBS + name not in present for group in trace.groups for name in blobs_of(group))
+        or any(BLOBS + name not in present for group in trace.groups for name in group.blobs)
     ]
     return len(traces) - len(partial), partial
 
@@ -155,15 +160,10 @@ def _trace(archive: ZipFile, cell_id: str, fields: dict[str, Any]) -> Trace:
     try:
         outputs = _OUTPUTS.validate_python(_json(archive, _outputs_name(cell_id)))
         plain = json.dumps(_OUTPUTS.dump_python(outputs, exclude_unset=True))
-        ours = {"cell": cell_id, "signatures": {}, "outputs_json": plain}
-        trace = msgspec.convert(fields | ours, Trace)
-        msgspec.convert(trace.failure, Failure | None)
-        trace.writes  # noqa: B018 (a group without hashes raises here, not in a session)
-    except (ValidationError, msgspec.ValidationError, KeyError) as error:
+        return Trace.decode(fields | {"cell": cell_id, "signatures": {}}, plain)
+    except ValueError as error:
         fault = describe(error) if isinstance(error, ValidationError) else error
-        fault = "a field is missing" if isinstance(error, KeyError) else fault
         raise InvalidEdit(f"the result of cell {cell_id} is damaged: {fault}", CATALOGUE) from None
-    return trace
 
 
 def _json(archive: ZipFile, name: str) -> Any:

@@ -42,11 +42,6 @@ class KernelChoice(Confidential, frozen=True):
     target: str = ""  # A running kernel's connection file or URL.
     problem: str | None = None
 
-    @property
-    def backend(self) -> str:
-        """The name of the backend that runs this kernel's cells."""
-        return f"kernel:{self.name}" if self.kind == "python" else f"{self.kind}-kernel:{self.name}"
-
     def refusal(self, has_own_variables: bool) -> str | None:
         if has_own_variables and self.kind in ("other", "running") and not self.problem:
             return f"{self.name} has one environment for all its cells, so this one can set none."
@@ -71,7 +66,7 @@ class KernelResolver:
 
     def __init__(self, confined: bool) -> None:
         self._confined = confined
-        self._known: dict[str, KernelChoice | None] = {}
+        self.choices: dict[str, KernelChoice | None] = {}
         self.version = 0  # Counts the changes that `refresh` has found.
 
     def for_cell(self, cell: Cell, setting: str | None) -> KernelChoice | None:
@@ -102,27 +97,27 @@ class KernelResolver:
 
     def get(self, name: str) -> KernelChoice | None:
         """The latest state of a usable choice that `for_cell` has returned."""
-        known = filter(None, reversed(self._known.values()))
+        known = filter(None, reversed(self.choices.values()))
         return next((each for each in known if each.name == name and not each.problem), None)
 
     def keep_only(self, settings: Iterable[str | None]) -> None:
         """Forget unused settings, such as each prefix of a name that was being typed."""
-        if self._known:
+        if self.choices:
             used = {_ANY_R, *settings}
-            self._known = {name: each for name, each in self._known.items() if name in used}
+            self.choices = {name: each for name, each in self.choices.items() if name in used}
 
     def refresh(self) -> bool:
         """Resolve the settings again, and say if a kernel came, went or got other packages."""
-        before, self._known = self._known, {name: self._resolve(name) for name in self._known}
-        changed = before != self._known
+        before, self.choices = self.choices, {name: self._resolve(name) for name in self.choices}
+        changed = before != self.choices
         if changed:
             self.version += 1
         return changed
 
     def _named(self, setting: str) -> KernelChoice | None:
-        if setting not in self._known:
-            self._known[setting] = self._resolve(setting)
-        return self._known[setting]
+        if setting not in self.choices:
+            self.choices[setting] = self._resolve(setting)
+        return self.choices[setting]
 
     def _resolve(self, setting: str) -> KernelChoice | None:
         if (setting := setting.strip()).startswith(_RUNNING_PREFIXES):

@@ -1,4 +1,4 @@
-"""One kernel at a time, taken from a pool, in which orders are carried out."""
+"""Executes requests in one kernel at a time, and reports what each did."""
 
 from __future__ import annotations
 
@@ -7,201 +7,349 @@ import json
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection
-from typing import TYPE_CHECKING, Any
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from strata.kernels.outputs import CommReceived, Failure, OutputCollector, OutputListener, shortened
-from strata.kernels.pool import KernelDied, KernelPool
+from strata.cache.dependencies import File, Name, Resource, decode, encode
+from strata.cache.symbols import Binding
+from strata.cache.trace import AliasGroup, Failure
+from strata.kernels.outputs import CommReceived, OutputCollector, OutputListener, shortened
 from strata.notebook.errors import CellError
 from strata.tasks import BackgroundTasks
+from strata_kernel.common.disk import PathView
 from strata_kernel.common.records import QUESTION, Report, Request
+from strata_kernel.process import KernelDied
 
 if TYPE_CHECKING:
     from strata.kernels.client import KernelClient
 
 OnInput = Callable[[str, bool], Awaitable[str | None]]
+"""Answers `input()`, given its prompt and whether it is for a password."""
 Serve = Callable[[str, Any], Awaitable[Any]]
-"""Takes a service's name and a question from the kernel."""
+"""Answers a kernel's call to a service of its cell's kind, given the service's name."""
 
 log = logging.getLogger(__name__)
 
 _MISSING_MODULE = re.compile(r"No module named '([\w.]+)'")
 _NO_INPUT = "This cell asks for input, and this run has nobody to answer. Run it from the web UI."
-FAILED = "cell_failed"  # For a reason that its kind gives in words, not by a traceback.
+_SLOTS = 3
+_HELD_SECONDS = 0.06  # A cell that takes longer goes on without its slot.
+FAILED = "cell_failed"  # The code of a failure that is explained in words, with no traceback.
 CANCELLED = Failure("The run was cancelled.", code="cancelled")
 
 
-class Attempt(Struct):
-    """With `report["missing"]`, the cell did not start."""
+class ExecuteRequest(Struct):
+    """Code for a kernel to run, and the values that it is to see."""
 
-    report: Report = field(default_factory=Report)
+    cell_id: str
+    code: str
+    timeout: float
+    values: Mapping[Name, Binding] = {}  # Variables, classes, results and process state.
+    configs: Mapping[Name, Binding] = {}  # Library configuration, which is checked, not loaded.
+    aliases: Mapping[str, Name] = {}  # History variables such as `_`, and the value of each.
+    options: Request = field(default_factory=Request)  # The rest, as the kernel reads it.
+    positions: Mapping[str, int] = {}  # Of all cells, to order replays.
+    on_input: OnInput | None = None
+    serve: Serve | None = None
+
+    @property
+    def groups(self) -> Collection[AliasGroup]:
+        return {value.group.id: value.group for value in self.values.values()}.values()
+
+    def encode(self) -> Request:
+        return {
+            **self.options,
+            "cell": self.cell_id,
+            "values": {encode(name): value.group.id for name, value in self.values.items()},
+            "groups": {group.id: group.encode() for group in self.groups},
+            "setups": {encode(name): value.hash for name, value in self.configs.items()},
+            "aliases": {alias: encode(name) for alias, name in self.aliases.items()},
+        }
+
+    def lacking(self, names: Collection[Name]) -> NeedsReplay:
+        """The result for a kernel that lacks these names: replay the earliest of their writers."""
+        writers = {name: (self.values.get(name) or self.configs[name]).cell for name in names}
+        ordered = sorted(writers, key=lambda name: self.positions.get(writers[name], 0))
+        return NeedsReplay(writers[ordered[0]], ordered)
+
+
+class CellReport(Struct):
+    """What a kernel saw a cell do. Most fields are those of a `Trace`."""
+
+    is_complete: bool = False  # False if the kernel did not get as far as looking.
+    groups: Sequence[AliasGroup] = ()
+    deleted: Sequence[Name] = ()
+    mutated: Sequence[Name] = ()
+    regrouped: Sequence[Name] = ()  # Inputs whose whole alias group the result depends on.
+    state_read: Sequence[Name] = ()
+    packages: Sequence[str] = ()
+    files_read: dict[Resource, str | None] = {}
+    files_written: dict[File, str | None] = {}
+    appended: Sequence[File] = ()  # Those of `files_written` that it added to.
+    variables_read: Sequence[str] = ()  # Inherited environment variables.
+    signatures: Mapping[str, Sequence[Any]] = {}
+    volatile: str = ""
+    output_blobs: Sequence[str] = ()
+    notes: Mapping[str, Any] = {}
+
+    @classmethod
+    def decode(cls, report: Report) -> CellReport:
+        def file(text: str) -> File:
+            return File.of(PathView.decode(text))
+
+        return cls(
+            is_complete="files_read" in report,
+            groups=[AliasGroup.decode(group) for group in report.get("groups", ())],
+            deleted=[decode(name) for name in report.get("deleted", ())],
+            mutated=[decode(name) for name in report.get("mutated", ())],
+            regrouped=[decode(name) for name in report.get("regrouped", ())],
+            state_read=[decode(name) for name in report.get("observed", ())],
+            packages=report.get("packages", ()),
+            files_read={file(v): each for v, each in report.get("files_read", {}).items()},
+            files_written={file(p): each for p, each in report.get("files_written", {}).items()},
+            appended=[file(path) for path in report.get("extended", ())],
+            variables_read=report.get("variables_read", ()),
+            signatures=report.get("signatures", {}),
+            volatile=report.get("volatile", ""),
+            output_blobs=report.get("blobs", ()),
+            notes=report.get("notes", {}),
+        )
+
+
+class Completed(Struct):
+    """The result of a request that ran, or that failed before it could."""
+
     failure: Failure | None = None
+    report: CellReport = field(default_factory=CellReport)
     duration_ms: float = 0.0
 
 
+class NeedsReplay(Struct, frozen=True):
+    """The result of a request that did not start, because `cell` must run again first."""
+
+    cell: str
+    missing: Sequence[Name] = ()  # What the kernel lacks. The first is what `cell` makes.
+
+
+class NeedsRestart(Struct, frozen=True):
+    """A kernel's answer when it cannot undo something, such as an import, that the cell forbids."""
+
+
+ExecuteResult = Completed | NeedsReplay
+
+
+class StartLimiter:
+    """A semaphore with slots that expire, so that cells and spare kernels start a few at a time.
+
+    Without it, each turn of the event loop would take a step of every run, and the server would
+    wait for a core behind every kernel. A run that is alone never waits.
+    """
+
+    def __init__(self) -> None:
+        self._holders: dict[object, float] = {}  # With the time at which each got its slot.
+        self._queue: deque[tuple[object, asyncio.Future[None]]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def acquire(self, holder: object) -> None:
+        """Give up the holder's slot if it has one, and queue for the next."""
+        self._holders.pop(holder, None)
+        if not self._queue and len(self._holders) < _SLOTS:
+            self._holders[holder] = time.monotonic()
+            return
+        granted = asyncio.get_running_loop().create_future()
+        self._queue.append((holder, granted))
+        self._grant_slots()
+        await granted
+
+    def release(self, holder: object) -> None:
+        self._holders.pop(holder, None)
+        self._grant_slots()
+
+    def _grant_slots(self) -> None:
+        now = time.monotonic()
+        self._holders = {each: at for each, at in self._holders.items() if now - at < _HELD_SECONDS}
+        while self._queue and len(self._holders) < _SLOTS:
+            holder, granted = self._queue.popleft()
+            if not granted.cancelled():
+                self._holders[holder] = now
+                granted.set_result(None)
+        if self._timer:
+            self._timer.cancel()
+        if self._queue:
+            wait = min(self._holders.values()) + _HELD_SECONDS - now
+            self._timer = asyncio.get_running_loop().call_later(wait, self._grant_slots)
+
+
+class KernelSource(Protocol):
+    """Where new kernels come from, such as a pool."""
+
+    async def acquire(self) -> KernelClient: ...
+
+
 class KernelExecutor:
-    def __init__(self, pool: Callable[[], KernelPool], listener: OutputListener) -> None:
+    """The owner of one kernel, which it takes from a source when needed and replaces when spoilt.
+
+    `source` gives the source for the present settings. A kernel from an earlier one is discarded.
+    """
+
+    def __init__(self, source: Callable[[], KernelSource], listener: OutputListener) -> None:
         self.kernel: KernelClient | None = None
-        self._pool_now, self._listener = pool, listener
-        self._pool: KernelPool | None = None
+        self.stopped: Failure | None = None  # Set by `stop`, until the next request or `resume`.
+        self._current_source, self._listener = source, listener
+        self._source: KernelSource | None = None
         self._resident: Collection[str] = ()
-        self._stopped: Failure | None = None
-        self._waiting_for: asyncio.Task[Any] | None = None
+        self._waiting_for: asyncio.Future[Any] | None = None
         self._tasks = BackgroundTasks()
 
     @property
     def resident(self) -> Collection[str]:
-        """The ids of the groups without a stored form that the kernel holds."""
+        """The ids of the unstored alias groups that the kernel holds."""
         return self._resident if self.is_usable() else ()
 
-    @property
-    def stopped(self) -> Failure | None:
-        """Why it was stopped since the last order began, or since `resume`."""
-        return self._stopped
-
-    def resume(self) -> None:
-        self._stopped = None
-
     def is_usable(self) -> bool:
-        return bool(self.kernel and self.kernel.alive and self._pool is self._pool_now())
-
-    async def carry_out(
-        self,
-        code: str,
-        request: Request,
-        collector: OutputCollector,
-        timeout: float,
-        on_input: OnInput | None = None,
-        serve: Serve | None = None,
-    ) -> Attempt:
-        self._stopped = None
-        try:
-            for is_last_try in (False, True):
-                kernel = await self.acquire()
-                attempt = await self._execute(
-                    kernel, code, request, collector, timeout, on_input, serve
-                )
-                if "needs_restart" not in attempt.report and "fault" not in attempt.report:
-                    break
-                self.retire()
-                if fault := attempt.report.get("fault") or (is_last_try and "no kernel suits it"):
-                    problem = Failure("Strata could not follow this cell.", fault, "internal")
-                    attempt.failure = attempt.failure or problem
-                    break
-        except KernelDied as death:
-            attempt = Attempt(failure=Failure(str(death), code=death.code))
-        attempt.failure = self._stopped or attempt.failure
-        return attempt
-
-    async def supervise(self, work: Awaitable[None], timeout: float) -> Failure | None:
-        """Wait for the server's own share of a cell's work, which `stop` ends like the kernel's."""
-        self._waiting_for = task = asyncio.create_task(_settled(work))
-        try:
-            done, _ = await asyncio.wait([task], timeout=timeout)
-        finally:
-            task.cancel()
-        if self._stopped or not done:
-            return self._stopped or _timed_out(timeout)
-        _, error = task.result()
-        return Failure(error, code=FAILED) if error else None
+        return bool(self.kernel and self.kernel.alive and self._source is self._current_source())
 
     async def acquire(self) -> KernelClient:
+        """The kernel, which is a new one if the last cannot be used. Raises `KernelDied`."""
         if not self.is_usable():
-            self.retire()
-            self._pool = self._pool_now()
-            self._waiting_for = acquiring = asyncio.create_task(self._pool.acquire())
-            try:
-                await asyncio.wait([acquiring])
-            finally:
-                acquiring.cancel()
-            if not acquiring.cancelled():
-                self.kernel = acquiring.result()
-                self.kernel.on_unclaimed = self._pass_on_comms
-        if self.kernel is None or self._stopped:
+            self.discard_kernel()
+            self._source = self._current_source()
+            if acquired := await self._unless_stopped(self._source.acquire()):
+                self.kernel = acquired.result()
+                self.kernel.on_unclaimed = self._forward_comms
+        if self.kernel is None or self.stopped:
             raise KernelDied("The run was stopped before a kernel was ready.")
         return self.kernel
 
-    async def _execute(
-        self,
-        kernel: KernelClient,
-        code: str,
-        request: Request,
-        collector: OutputCollector,
-        timeout: float,
-        on_input: OnInput | None,
-        serve: Serve | None,
-    ) -> Attempt:
-        if serve is None:
-            request.pop("services", None)  # A question would wait for ever.
-        loop = asyncio.get_running_loop()
-        late = _timed_out(timeout)
-
-        def start_clock() -> asyncio.TimerHandle:
-            return loop.call_later(timeout, lambda: self._tasks.start(self.stop(late)))
-
-        clock, asked = start_clock(), False
-
-        async def ask(prompt: str, password: bool) -> str | None:
-            nonlocal clock, asked
-            if serve and prompt.startswith(QUESTION):
-                number, service, question = json.loads(prompt.removeprefix(QUESTION))
-                return QUESTION + json.dumps([number, *await _settled(serve(service, question))])
-            asked = True
-            if on_input is None:
-                return None
-            clock.cancel()  # The time that a person takes is not the cell's.
-            answer = await on_input(prompt, password)
-            clock = start_clock()
-            return answer
-
-        orders = {**request, "describe": collector.variables is not None}
-        began = time.perf_counter()
+    async def execute(self, request: ExecuteRequest, outputs: OutputCollector) -> ExecuteResult:
+        """Run a request. Whatever goes wrong is the result's `failure`, never an exception."""
+        self.stopped = None
         try:
-            reply = await kernel.execute(
-                code, {"strata": orders}, collector.take, ask if on_input or serve else None
-            )
-        finally:
-            clock.cancel()
-        if isinstance(described := reply.metadata.get("variables"), dict):
-            collector.variables = described
-        report: Report = reply.metadata.get("strata", {"fault": "The kernel was interrupted."})
-        self._resident = set(report.get("resident", ()))
-        if asked:
-            report["volatile"] = "it asked for input"
-        refused = "missing" in report or "needs_restart" in report
-        failure = None if refused or reply.content["status"] == "ok" else failure_of(reply.content)
-        if error := report.get("error"):
-            failure = Failure(error[:10_000], code=FAILED)
-        elif failure and asked and on_input is None:
-            failure = Failure(_NO_INPUT, failure.traceback, "no_input")
-        return Attempt(report, failure, (time.perf_counter() - began) * 1000)
+            result = await self._execute(await self.acquire(), request, outputs)
+            if isinstance(result, NeedsRestart):
+                self.discard_kernel()
+                result = await self._execute(await self.acquire(), request, outputs)
+        except KernelDied as death:
+            result = Completed(Failure(str(death), code=death.code))
+        if isinstance(result, NeedsRestart):
+            self.discard_kernel()
+            result = Completed(_tracer_fault("no kernel suits it"))
+        if self.stopped:
+            completed = result if isinstance(result, Completed) else Completed()
+            return replace(completed, failure=self.stopped)
+        return result
+
+    async def supervise(self, work: Awaitable[Any], timeout: float) -> Failure | None:
+        """Await the server's own share of a cell's work, which `stop` ends like the kernel's."""
+        finished = await self._unless_stopped(_result_or_message(work), timeout)
+        if self.stopped or not finished:
+            return self.stopped or timed_out(timeout)
+        _, error = finished.result()
+        return Failure(error, code=FAILED) if error else None
 
     async def stop(self, why: Failure = CANCELLED) -> None:
-        """Interrupt what is being carried out, then kill it. It fails even if it goes on to end."""
-        self._stopped = why
+        """Interrupt the request, and kill the kernel if need be. It fails even if it goes on."""
+        self.stopped = why
         if self._waiting_for:
             self._waiting_for.cancel()
         if self.kernel:
             await self.kernel.stop_running()
 
-    def retire(self) -> None:
+    def resume(self) -> None:
+        self.stopped = None
+
+    def discard_kernel(self) -> None:
         kernel, self.kernel, self._resident = self.kernel, None, ()
         if kernel:
             self._tasks.start(kernel.close())
 
     async def close(self) -> None:
-        self.retire()
+        self.discard_kernel()
         await self._tasks.wait()
 
-    def _pass_on_comms(self, kind: str, *message: Any) -> None:
+    async def _execute(
+        self, kernel: KernelClient, request: ExecuteRequest, outputs: OutputCollector
+    ) -> ExecuteResult | NeedsRestart:
+        """One round trip. Other backends override this to do more before and after."""
+        loop, asked_for_input = asyncio.get_running_loop(), False
+
+        def start_timer() -> asyncio.TimerHandle:
+            seconds = request.timeout
+            return loop.call_later(
+                seconds, lambda: self._tasks.start(self.stop(timed_out(seconds)))
+            )
+
+        timer = start_timer()
+
+        async def answer(prompt: str, password: bool) -> str | None:
+            nonlocal timer, asked_for_input
+            if request.serve and prompt.startswith(QUESTION):
+                number, service, question = json.loads(prompt.removeprefix(QUESTION))
+                reply = await _result_or_message(request.serve(service, question))
+                return QUESTION + json.dumps([number, *reply])
+            asked_for_input = True
+            if request.on_input is None:
+                return None
+            timer.cancel()  # The time that a person takes is not the cell's.
+            text = await request.on_input(prompt, password)
+            timer = start_timer()
+            return text
+
+        metadata = {**request.encode(), "describe": outputs.variables is not None}
+        if request.serve is None:
+            metadata.pop("services", None)  # A call would wait for ever.
+        on_input = answer if request.on_input or request.serve else None
+        began = time.perf_counter()
+        try:
+            reply = await kernel.execute(request.code, {"strata": metadata}, outputs.take, on_input)
+        finally:
+            timer.cancel()
+        duration_ms = (time.perf_counter() - began) * 1000
+
+        if isinstance(described := reply.metadata.get("variables"), dict):
+            outputs.variables = described
+        report: Report = reply.metadata.get("strata", {"fault": "The kernel was interrupted."})
+        self._resident = set(report.get("resident", ()))
+        failure = None
+        if error := report.get("error"):
+            failure = Failure(error[:10_000], code=FAILED)
+        elif "needs_restart" in report:
+            return NeedsRestart()
+        elif missing := report.get("missing"):
+            return request.lacking([decode(name) for name in missing])
+        elif reply.content["status"] != "ok":
+            failure = failure_of(reply.content)
+            if asked_for_input and request.on_input is None:
+                failure = Failure(_NO_INPUT, failure.traceback, "no_input")
+        if fault := report.get("fault"):
+            self.discard_kernel()
+            failure = failure or _tracer_fault(fault)
+        if asked_for_input:
+            report["volatile"] = "it asked for input"
+        return Completed(failure, CellReport.decode(report), duration_ms)
+
+    async def _unless_stopped(
+        self, work: Awaitable[Any], timeout: float | None = None
+    ) -> asyncio.Future[Any] | None:
+        """The finished work, or None if `stop` or the timeout came first."""
+        self._waiting_for = task = asyncio.ensure_future(work)
+        try:
+            done, _ = await asyncio.wait([task], timeout=timeout)
+        finally:
+            task.cancel()
+        return task if done and not task.cancelled() else None
+
+    def _forward_comms(self, kind: str, *message: Any) -> None:
+        """Widgets may send messages while no cell is running."""
         if kind.startswith("comm_"):
             self._listener(CommReceived(kind, *message))
 
 
-async def _settled(work: Awaitable[Any]) -> tuple[Any, str | None]:
-    """Its result, or what to tell the user instead."""
+async def _result_or_message(work: Awaitable[Any]) -> tuple[Any, str | None]:
     try:
         return await work, None
     except CellError as error:
@@ -211,11 +359,16 @@ async def _settled(work: Awaitable[Any]) -> tuple[Any, str | None]:
         return None, f"Strata failed with {type(error).__name__}. The server's log has more."
 
 
-def _timed_out(seconds: float) -> Failure:
+def timed_out(seconds: float) -> Failure:
     return Failure(f"The cell timed out after {seconds:g} s.", code="timeout")
 
 
+def _tracer_fault(details: str) -> Failure:
+    return Failure("Strata could not follow this cell.", details, "internal")
+
+
 def failure_of(content: dict[str, Any]) -> Failure:
+    """From the content of an `execute_reply` that is not "ok"."""
     name, value = content.get("ename", "Error"), content.get("evalue", "")
     traceback = shortened("\n".join(content.get("traceback", ()))) or None
     if name == "CellError" and content.get("traceback") == [value]:

@@ -1,4 +1,4 @@
-"""Gathers a running cell's messages into its outputs, within limits."""
+"""A running cell's outputs: the events that announce them, and their collection, within limits."""
 
 from __future__ import annotations
 
@@ -24,16 +24,9 @@ Output = dict[str, Any]
 """One output in nbformat 4's shape. A display may also have `transient.display_id`."""
 
 
-class Failure(Struct, frozen=True, forbid_unknown_fields=True):
-    """Why a cell did not finish."""
-
-    message: str
-    traceback: str | None = None  # With IPython's colours.
-    code: str | None = None  # "cancelled", "timeout", "kernel_died" and the like.
-    missing_module: str | None = None
-
-
 class ConsoleWritten(Struct, frozen=True):
+    """Text that a cell wrote to "stdout" or "stderr"."""
+
     cell_id: str
     stream: str
     text: str
@@ -48,6 +41,8 @@ class Displayed(Struct, frozen=True):
 
 
 class OutputCleared(Struct, frozen=True):
+    """The removal of all that a cell has shown so far."""
+
     cell_id: str
 
 
@@ -61,7 +56,7 @@ class CommReceived(Struct, frozen=True):
 
 
 class Progressed(Struct, frozen=True):
-    """How a running cell is getting on, in the frame that its kind has for that."""
+    """A progress frame from a running loop, sweep or prompt."""
 
     frame: WireModel
 
@@ -70,8 +65,14 @@ OutputEvent = ConsoleWritten | Displayed | OutputCleared | CommReceived | Progre
 OutputListener = Callable[[OutputEvent], None]
 
 
+def ignore(event: object) -> None:
+    """The listener for output that no client is to see."""
+
+
 class OutputCollector:
-    def __init__(self, cell_id: str, listener: OutputListener) -> None:
+    """The outputs of one execution, built from a kernel's iopub messages as they arrive."""
+
+    def __init__(self, cell_id: str = "", listener: OutputListener = ignore) -> None:
         self._cell_id, self._listener = cell_id, listener
         self._follower: OutputCollector | None = None
         self._results_as: str | None = None
@@ -88,7 +89,7 @@ class OutputCollector:
 
     @property
     def outputs(self) -> list[Output]:
-        """All so far."""
+        """All so far, with neighbouring writes to one stream joined."""
         merged: list[Output] = []
         for output in (*self._outputs, *self._notices(), *self._tail):
             name = output.get("name")
@@ -133,21 +134,26 @@ class OutputCollector:
             else:
                 self._display(kind, content)
 
+    def add(self, output: Output) -> None:
+        """Take a finished output, such as one from a stored trace."""
+        self.take(output["output_type"], output, {}, ())
+
+    def write(self, stream: str, text: str) -> None:
+        self.add(_stream(stream, text))
+
     def emit(self, frame: WireModel) -> None:
         self._listener(Progressed(frame))
         if self._follower:
             self._follower.emit(frame)
 
-    def follow_with(
-        self, other: OutputCollector, results_as: str | None = "execute_result"
-    ) -> None:
-        """Have another collector take all so far, and all that is still to come.
+    def forward_to(self, other: OutputCollector, results_as: str | None = "execute_result") -> None:
+        """Pass all outputs so far, and all that are still to come, to another collector.
 
-        A last expression's value reaches it as another kind of message, or with None not at all.
+        A last expression's value reaches it as a message of type `results_as`, or not at all.
         """
         self._results_as = results_as
         for output in self.outputs:
-            other.take(output["output_type"], output, {}, ())
+            other.add(output)
         self._follower = other
 
     def clear(self) -> None:
@@ -208,10 +214,11 @@ class OutputCollector:
         self._listener(Displayed(self._cell_id, len(self._displays) - 1, dict(output)))
 
     def _make_room(self, characters: int) -> bool:
-        fits = self._display_size + characters <= MOST_DISPLAY_CHARACTERS
-        self._display_size += characters * fits
-        self._cut_displays += not fits
-        return fits
+        if self._display_size + characters > MOST_DISPLAY_CHARACTERS:
+            self._cut_displays += 1
+            return False
+        self._display_size += characters
+        return True
 
 
 def _size(display: Output) -> int:

@@ -9,7 +9,7 @@ from strata.languages.kinds import prepare_python
 from strata.languages.program import CompileContext, Program
 from strata.notebook.annotations import without_annotations
 from strata.notebook.document import Cell, Notebook
-from strata_kernel.common.records import KERNEL, digest
+from strata_kernel.common.records import digest
 
 _UNTRACED = "Strata cannot see what its kernel reads"
 _EXTERNAL_KERNEL = "it ran in a kernel that somebody else started"
@@ -32,11 +32,7 @@ def prepare(
         return Program("", "")
     if cell.annotations.loop:
         program = replace(program, refusal=f"A loop needs Python, and this cell runs in {kernel}.")
-    facts, state = program.analysis, KERNEL + kernel
-    reads, binds = {state: 0, **facts.reads}, facts.binds | {state}
-    return replace(
-        program, analysis=replace(facts, reads=reads, binds=binds, sure=(*facts.sure, state))
-    )
+    return program
 
 
 def _python_variables(cell: Cell, context: CompileContext) -> StaticAnalysis:

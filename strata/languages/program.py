@@ -74,9 +74,6 @@ class Program(Confidential, frozen=True):
     arguments: Mapping[str, Any] = {}
     """JSON that the code can read in the kernel. It is in neither the cache key nor the store."""
 
-    secrets: Sequence[str] = ()
-    """A value, output or error that contains one of these is not stored."""
-
     services: Mapping[str, Service] = {}
 
     provides: Mapping[str, str] = {}
@@ -89,9 +86,6 @@ class Program(Confidential, frozen=True):
 
     always_runs: bool = False  # As with `@nocache`.
     cache: CachePolicy | None = None  # Applies unless the cell has a `@cache` line.
-
-    after_success: Callable[[ServiceContext], Awaitable[None]] | None = None
-    """Runs once the code has succeeded, before its trace is stored. It may raise `CellError`."""
 
 
 class CellKind(Protocol):

@@ -276,3 +276,11 @@ class RuntimeState:
             old = self.read()
             if old | keys != old or not path.exists():
                 write_atomically(path, json.dumps(old | keys).encode())
+
+
+def inode_of(path: os.PathLike[str]) -> int | None:
+    """It changes when a file or folder is deleted and made again."""
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None

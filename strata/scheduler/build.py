@@ -1,366 +1,458 @@
-"""One run: bringing cells up to date in order, and planning again after each of them."""
+"""The build loop: bringing cells up to date in order, and planning again after each one."""
 
 from __future__ import annotations
 
 import asyncio
+import heapq
+import math
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from enum import Enum, auto
+from functools import partial
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from strata.cache import plan
-from strata.cache.trace import Trace
-from strata.environments.environment import current_environment
-from strata.kernels.executor import OnInput
-from strata.kernels.outputs import Failure, OutputCollector
-from strata.scheduler.ahead import Ahead
-from strata.scheduler.cell.execution import Execution
-from strata.scheduler.cell.perform import perform
-from strata.scheduler.reuse import is_reusable
-from strata.scheduler.statuses import (
-    CellFinished,
-    CellResult,
-    CellStarted,
-    Listener,
-    Statuses,
-    result_of,
-)
-from strata.scheduler.workbench import Workbench
-from strata_kernel.common.records import FILE, RAN_A_COMMAND, STATE
+from strata.backends.backends import Backends
+from strata.cache.dependencies import File, ProcessState
+from strata.cache.trace import Failure, Trace
+from strata.cache.validator import CacheValidator
+from strata.kernels.executor import CellReport, Completed, NeedsReplay, OnInput, StartLimiter
+from strata.kernels.outputs import OutputCollector
+from strata.languages.compiler import CompiledCell, CompiledNotebook
+from strata.scheduler.execution import CellExecutor, Execution, Outcome
+from strata.scheduler.fanout import FanOutRun, report_variant
+from strata.scheduler.loops import LoopRun
+from strata.scheduler.mounts import BucketMirrors
+from strata.scheduler.parallel import SLOW_MS, EarlyCells
+from strata.scheduler.replay import ConsentMissing, ReplayFailed, replay
+from strata.scheduler.statuses import CellResult, CellStarted, Statuses, result_of
+
+if TYPE_CHECKING:
+    from strata.scheduler.sharing import ResultSharing
 
 _MOST_TRIES = 12  # Of one cell for one target. Only values that never settle come near it.
-_STEPS_PER_PLAN = 50  # A long cascade is planned again about this many times, not at each cell.
+_PLANS_PER_CASCADE = 50  # A long cascade is planned again about this often, not at each cell.
 _ANNOUNCE_AFTER_SECONDS = 0.25
+_REFUSED_REPLAY = "refused_replay"  # In the notes of a failed trace: the cell that lacked consent.
+_METHODS = {"prompt": "llm", "sql": "sql", "widget": "widget"}  # The protocol's words, by kind.
 
 
-class _Errand(Struct):
-    """How far a run has got with making one cell ready."""
+def plan(validator: CacheValidator, cell: str, resident: Collection[str] | None) -> list[str]:
+    """A cell, last, after its unready ancestors and the replays that they all need.
 
-    target: str
-    fresh: bool  # A stored result will not do.
+    Only the first is certain to run: each run may spare those after it. `resident` holds the ids
+    of the unstored alias groups that kernels have. With None, replays are left out.
+    """
+    planned: set[str] = set()
+    heap = [-validator.positions[cell]]
+    while heap:  # From the bottom up, so that the symbol table is rewound only once.
+        each = validator.nodes[-heapq.heappop(heap)].id
+        if each not in planned:
+            planned.add(each)
+            replays = () if resident is None else _known_replays(validator, each, resident)
+            for other in (*validator.validate(each).blockers, *replays):
+                heapq.heappush(heap, -validator.positions[other])
+    return sorted(planned, key=validator.positions.__getitem__)
+
+
+def _known_replays(validator: CacheValidator, cell: str, resident: Collection[str]) -> set[str]:
+    """They include one that only the kernel found to be needed, so that a prompt can name it."""
+    replays, failure = validator.replays_needed(cell, resident), validator.validate(cell).failure
+    refused = failure.notes.get(_REFUSED_REPLAY, cell) if failure else cell
+    is_above = validator.positions.get(refused, math.inf) < validator.positions[cell]
+    return replays | {refused} if is_above else replays
+
+
+class Target(Struct):
+    """A cell that a build is to make ready, and how far that has got."""
+
+    cell: str
+    rerun: bool  # It must run, even if a stored trace holds.
     force: bool  # Nothing else may run first.
-    goals: list[str]  # The target, then the replays that each needs in turn.
-    queue: list[str] = []  # A part of the last plan, to follow as it is.
-    tries: dict[str, int] = {}
-    vouched: bool = False  # For the buckets that the target's result came from.
+    queue: list[str] = []  # The start of the last plan, to be followed without planning again.
+    tries: Counter[str] = field(default_factory=Counter)
+    mounts_checked: bool = False
 
 
-class Run:
-    """`expected` holds the cells that it is thought to involve, in order.
+class Progress(Enum):
+    """Where a target stands after one step."""
 
-    If `approved` is given, a cell that reached outside the kernel is replayed only if it is there.
+    CONTINUE = auto()
+    FINISHED = auto()  # It is ready, or has failed by itself.
+    BLOCKED = auto()  # A cell that it needs has failed.
+
+
+class Build:
+    """One run of one or more cells, with whatever they need.
+
+    `expected` is the plan that clients were shown, and is used only to report progress. `approved`
+    holds the cells whose side effects may be repeated by a replay. `on_side_effects` is called
+    after a cell that may have changed something outside its kernel.
     """
 
     def __init__(
         self,
-        bench: Workbench,
+        cells: CompiledNotebook,
+        validator: CacheValidator,
+        backends: Backends,
+        executor: CellExecutor,
         statuses: Statuses,
-        listener: Listener,
+        mirrors: BucketMirrors,
+        sharing: ResultSharing | None,
+        limiter: StartLimiter,
+        *,
         expected: Sequence[str],
+        approved: Collection[str],
         on_input: OnInput | None,
-        approved: Collection[str] | None = None,
+        on_side_effects: Callable[[Trace], None],
     ) -> None:
-        self._bench, self._statuses, self._listener = bench, statuses, listener
-        self._on_input, self._approved = on_input, approved
-        self._waiting = dict.fromkeys(expected)
-        self._ahead = Ahead(bench)
-        bench.mirrors.forget()
-        if bench.sharing:
-            bench.sharing.forget()
-        self._stuck: set[str] = set()  # Failed or skipped.
-        self._parts: dict[str, dict[str, Trace]] = {}  # Of cells that wait for a replay midway.
-        self._furthest = 0
-        self._describes_variables = True
-        self._announced = time.monotonic()
+        self._cells, self._validator, self._traces = cells, validator, validator.traces
+        self._backends, self._executor, self._statuses = backends, executor, statuses
+        self._mirrors, self._sharing, self._limiter = mirrors, sharing, limiter
+        self._approved, self._on_input, self._on_side_effects = approved, on_input, on_side_effects
         self.results: dict[str, CellResult] = {}
         self.current: str | None = None
         self.cancelled = False
-        self._began_as: tuple[str, set[str]] = "", set()  # Its key, and its unready ancestors.
+        self._upcoming = dict.fromkeys(expected)
+        self._failed: set[str] = set()  # Or skipped.
+        self._parts: dict[str, dict[str, Trace]] = {}  # See `Execution.parts`.
+        self._early: EarlyCells | None = None
+        self._most_done = 0
+        self._describes_variables = True
+        self._announced = time.monotonic()
+        self._started_as: tuple[str, set[str]] = "", set()  # The current cell's key and blockers.
 
-    async def cancel(self) -> None:
-        self.cancelled = True
-        hosts = self._bench.places.hosts
-        await asyncio.gather(*(host.stop() for host in hosts), self._ahead.stop())
+    async def build(self, cell: str, rerun: bool = False, force: bool = False) -> None:
+        """Make a cell ready, running first whatever it needs unless `force`."""
+        target, progress = Target(cell, rerun, force), Progress.CONTINUE
+        while progress is Progress.CONTINUE and await self._may_continue(cell):
+            progress = await self._step(target)
+        if progress is Progress.BLOCKED:
+            self._skip(cell)
 
-    def is_superseded(self) -> bool:
-        survey, (key, blockers) = self._bench.survey, self._began_as
-        if self.current is None or self.current not in survey.positions:
-            return self.current is not None
-        verdict = survey.verdict(self.current)
-        return verdict.node.key != key or not blockers.issuperset(verdict.blockers)
-
-    async def close(self) -> None:
-        self._bench.options.limiter.release(self)
-        await self._ahead.close()
-
-    async def bring_all(self, cells: Sequence[str], fresh: bool, continue_on_error: bool) -> None:
-        survey = self._bench.survey
+    async def build_all(self, cells: Sequence[str], rerun: bool, continue_on_error: bool) -> None:
         self._describes_variables = False
         for cell in cells:
-            await self.bring(cell, fresh)
-            if self.cancelled or (self._stuck and not continue_on_error):
+            await self.build(cell, rerun)
+            if self.cancelled or (self._failed and not continue_on_error):
                 return
         # A replay that gave other values, or an installed package, can undo what came before.
         for cell in cells:
-            if cell in survey.positions and cell not in self._stuck and self._was_undone(cell):
-                await self.bring(cell, fresh=False)
+            is_candidate = cell in self._validator.positions and cell not in self._failed
+            if is_candidate and self._went_stale(cell):
+                await self.build(cell)
 
-    def _was_undone(self, cell: str) -> bool:
-        verdict, last = self._bench.survey.verdict(cell), self._bench.ledger.last(cell)
-        return not verdict.trace and last is not None and last.source == verdict.node.source
+    async def cancel(self) -> None:
+        self.cancelled = True
+        stopping = [executor.stop() for executor in self._backends.executors]
+        if self._early:
+            stopping.append(self._early.scheduler.stop())
+        await asyncio.gather(*stopping)
 
-    async def bring(self, target: str, fresh: bool, force: bool = False) -> None:
-        """Make a cell ready, running first whatever it needs unless `force`."""
-        errand, survey = _Errand(target, fresh, force, [target]), self._bench.survey
-        while True:
-            await self._bench.options.limiter.acquire(self)
-            is_wanted = not self.cancelled and all(g in survey.positions for g in errand.goals)
-            if not (is_wanted and await self._advance(errand)):
-                return
+    def is_superseded(self) -> bool:
+        """Whether edits have made the running cell's result worthless."""
+        if self.current is None or self.current not in self._validator.positions:
+            return self.current is not None
+        validity, (key, blockers) = self._validator.validate(self.current), self._started_as
+        return validity.node.key != key or not blockers.issuperset(validity.blockers)
 
-    async def _advance(self, errand: _Errand) -> bool:
-        """Deal with one cell. This and its parts return whether there is more to do."""
-        target, goal = errand.target, errand.goals[-1]
-        ancestor = None if errand.force else self._next_ancestor(goal, errand.queue)
-        if ancestor in self._stuck:
-            self._skip_all(target)
-            return False
-        may_reuse = not (ancestor or errand.fresh) and len(errand.goals) == 1
-        if may_reuse and (trace := self._reusable(target)):
-            return await self._reuse(errand, trace)
-        cell = ancestor or goal
-        forced = errand.fresh and cell == target
-        replay = await self._execute(cell, forced, self._count_try(errand, cell))
-        if replay and errand.force:
-            self._refuse(target, f"It needs a value that only running cell {replay} can give.")
-        elif replay and self._needs_consent(replay):
-            self._refuse(cell, f"Cell {replay} must run again first. Run this cell once more.")
-        elif replay:
-            errand.goals += [replay] if cell == goal else [cell, replay]
-            errand.queue.clear()
-            return True
-        return self._take_stock(errand, cell)
+    async def close(self) -> None:
+        self._limiter.release(self)
+        if self._early:
+            await self._early.scheduler.close()
 
-    async def _reuse(self, errand: _Errand, trace: Trace) -> bool:
-        if self._bench.steps.mirrored and not errand.vouched and errand.target not in self.results:
-            errand.vouched, errand.fresh = True, not await self._bench.mirrors.vouch_for(trace)
-            return True  # The notebook may have changed meanwhile.
-        self._report_hits_above(errand.target)
-        await self._report_hit(trace)
-        return False
+    # Deciding what to do next
 
-    def _count_try(self, errand: _Errand, cell: str) -> int:
-        """Since the last progress, as each variant of a sweep may need the same replay."""
-        if (done := len(self.results) + sum(map(len, self._parts.values()))) > self._furthest:
-            self._furthest, errand.tries = done, {}
-        errand.tries[cell] = errand.tries.get(cell, 0) + 1
-        return errand.tries[cell]
+    async def _may_continue(self, cell: str) -> bool:
+        await self._limiter.acquire(self)
+        return not self.cancelled and cell in self._validator.positions
 
-    def _take_stock(self, errand: _Errand, cell: str) -> bool:
-        """After `cell` has run or been refused."""
-        target = errand.target
-        if cell in self._stuck and cell == target:
-            return False
-        if cell in self._stuck and not self._is_dispensable(cell):
-            self._skip_all(target)
-            return False
-        if cell == errand.goals[-1] and len(errand.goals) > 1:
-            errand.goals.pop()
-        elif cell == target:
-            errand.fresh = False  # If it goes on, the run just made may hold after all.
-            return not errand.force and self._ran_too_soon(target)
-        return True
+    async def _step(self, target: Target) -> Progress:
+        """Reuse the target's trace, or run the target, one ancestor, or the replays for one."""
+        ancestor = None if target.force else self._next_ancestor(target.cell, target.queue)
+        if ancestor in self._failed:
+            return Progress.BLOCKED
+        if not (ancestor or target.rerun) and (trace := self._reusable_trace(target.cell)):
+            return await self._reuse(target, trace)
+        cell = ancestor or target.cell
+        needed = await self._execute(target, cell)
+        if needed and target.force:
+            self._refuse(cell, f"It needs a value that only running cell {needed.cell} can give.")
+        elif needed:
+            target.queue.clear()
+            run = partial(self._replay, target)
+            failed = await replay(needed, run, self._validator, self._approved)
+            if not isinstance(failed, ConsentMissing):
+                return Progress.BLOCKED if failed else Progress.CONTINUE
+            self._refuse(cell, _consent_message(failed), needs_replay=failed.needed.cell)
+        return self._after_cell(target, cell)
 
-    def _is_dispensable(self, cell: str) -> bool:
-        """A sweep goes on without a variant that failed."""
-        survey = self._bench.survey
-        share = survey.verdict(cell).share if cell in survey.positions else None
-        return share is not None and share.failed
+    async def _replay(
+        self, target: Target, needed: NeedsReplay
+    ) -> NeedsReplay | ReplayFailed | None:
+        """Run a cell again, as an ordinary run: its values may turn out different this time."""
+        while await self._may_continue(needed.cell):
+            cell = self._next_ancestor(needed.cell, []) or needed.cell
+            if cell not in self._failed and (earlier := await self._execute(target, cell)):
+                return earlier
+            if self._blocks(cell):
+                break
+            if cell == needed.cell:
+                return None
+        return ReplayFailed(needed, "it failed or was cancelled")
 
-    def _next_ancestor(self, goal: str, queue: list[str]) -> str | None:
-        """What `goal` needs next. It takes from `queue`, and refills that."""
-        survey = self._bench.survey
-        while queue and (cell := queue.pop(0)) in survey.positions:
-            verdict = survey.verdict(cell)
-            if not verdict.trace and not verdict.blockers and not self._is_dispensable(cell):
-                return cell
-        blockers = survey.verdict(goal).blockers
-        if stuck := self._stuck.intersection(blockers):
-            return stuck.pop()
+    def _after_cell(self, target: Target, cell: str) -> Progress:
+        if cell != target.cell:
+            return Progress.BLOCKED if self._blocks(cell) else Progress.CONTINUE
+        target.rerun = False
+        if cell in self._failed or target.force or not self._ran_too_soon(cell):
+            return Progress.FINISHED
+        return Progress.CONTINUE
+
+    def _blocks(self, cell: str) -> bool:
+        return cell in self._failed and not self._is_failed_variant(cell)
+
+    def _is_failed_variant(self, cell: str) -> bool:
+        """A sweep goes on without such a cell."""
+        validator = self._validator
+        variant = validator.validate(cell).variant if cell in validator.positions else None
+        return variant is not None and variant.failed
+
+    def _next_ancestor(self, cell: str, queue: list[str]) -> str | None:
+        """The unready ancestor to deal with next, a failed one first. This refills `queue`."""
+        validator = self._validator
+        while queue and (queued := queue.pop(0)) in validator.positions:
+            validity = validator.validate(queued)
+            if not (validity.trace or validity.blockers or self._is_failed_variant(queued)):
+                return queued
+        blockers = validator.validate(cell).blockers
+        if failed := self._failed.intersection(blockers):
+            return failed.pop()
         if not blockers:
             return None
-        ancestors = plan.unready_ancestors(survey, goal)
-        queue[:] = ancestors[1 : len(ancestors) // _STEPS_PER_PLAN]
-        return next((cell for cell in ancestors if cell in self._stuck), ancestors[0])
+        ancestors = plan(validator, cell, resident=None)[:-1]
+        queue[:] = ancestors[1 : len(ancestors) // _PLANS_PER_CASCADE]
+        return next((each for each in ancestors if each in self._failed), ancestors[0])
 
-    def _reusable(self, cell: str) -> Trace | None:
-        trace = self._bench.survey.verdict(cell).trace
-        has_run = cell in self.results and not self.results[cell].cache_hit
-        return (
-            trace
-            if trace
-            and (has_run or is_reusable(self._bench.steps.by_id[cell], trace, self._bench.since))
-            else None
-        )
+    def _reusable_trace(self, cell: str) -> Trace | None:
+        trace = self._validator.validate(cell).trace
+        has_just_run = cell in self.results and not self.results[cell].cache_hit
+        if trace and (
+            has_just_run or self._cells.by_id[cell].may_reuse(trace, self._traces.opened)
+        ):
+            return trace
+        return None
+
+    def _went_stale(self, cell: str) -> bool:
+        validity, last = self._validator.validate(cell), self._traces.last(cell)
+        return not validity.trace and last is not None and last.source == validity.node.source
 
     def _ran_too_soon(self, cell: str) -> bool:
-        """Whether running it showed that it needs a file or a state that was not yet in place."""
-        bench = self._bench
-        if cell not in bench.survey.positions or bench.survey.verdict(cell).trace:
+        """Whether its run showed that it needs a file or a state that was not yet in place."""
+        validator = self._validator
+        if cell not in validator.positions or validator.validate(cell).trace:
             return False
-        blockers = bench.survey.verdict(cell).blockers
-        # Its run can also undo a cell above, whose file only its last run accounted for.
-        undone = bool(blockers) and all(map(self._was_undone, blockers))
-        if undone or any(name.startswith((FILE, STATE)) for name in blockers.values()):
-            if last := bench.ledger.last(cell):
-                bench.ledger.settled.discard(last.slot)
+        blockers = validator.validate(cell).blockers
+        # A cell above may have been ready only because this one's last run explained its file.
+        made_them_stale = bool(blockers) and all(map(self._went_stale, blockers))
+        if made_them_stale or any(isinstance(n, (File, ProcessState)) for n in blockers.values()):
+            if last := self._traces.last(cell):
+                validator.withdraw(last)
             return True
-        return any(plan.overwritten(bench.survey, bench.ledger, cell))
+        return bool(validator.overwritten_writers(cell))
 
-    def _needs_consent(self, cell: str) -> bool:
-        last = self._bench.ledger.last_success(cell)
-        if self._approved is None or cell in self._approved:
-            return False
-        return bool(last and last.reaches_outside)
+    # Running one cell
 
-    async def _execute(self, cell: str, forced: bool, tries: int) -> str | None:
-        """Run a cell, or return another that must be replayed first."""
-        bench = self._bench
-        step, verdict = bench.steps.by_id[cell], bench.survey.verdict(cell)
-        if step.refusal or tries > _MOST_TRIES:
-            self._refuse(cell, step.refusal or "What it reads changes each time it is made again.")
+    async def _reuse(self, target: Target, trace: Trace) -> Progress:
+        is_unchecked = not target.mounts_checked and target.cell not in self.results
+        if is_unchecked and self._cells.bucket_mounts:
+            target.mounts_checked = True
+            target.rerun = not await self._mirrors.are_current(trace)
+            return Progress.CONTINUE  # The notebook may have changed meanwhile.
+        await self._report_hit(trace)
+        return Progress.FINISHED
+
+    async def _execute(self, target: Target, cell_id: str) -> NeedsReplay | None:
+        """Run a cell and record its trace, unless another must be replayed first."""
+        validator, is_rerun = self._validator, target.rerun and cell_id == target.cell
+        refusal = self._cells.by_id[cell_id].refusal
+        if self._count_try(target, cell_id) > _MOST_TRIES or refusal:
+            self._refuse(cell_id, refusal or "What it reads changes each time it is made again.")
             return None
-        if bench.sharing and not (forced or verdict.trace or verdict.blockers):
-            if shared := await bench.sharing.take(cell, self._waiting):
-                self._report_hits_above(cell)
+        validity = validator.validate(cell_id)
+        if self._sharing and not (is_rerun or validity.trace or validity.blockers):
+            if shared := await self._sharing.fetch(cell_id, self._upcoming):
                 await self._report_hit(shared)
                 return None
-            if self.cancelled or cell not in bench.survey.positions:
+            if self.cancelled or cell_id not in validator.positions:
                 return None
-            step, verdict = bench.steps.by_id[cell], bench.survey.verdict(cell)
-        host = bench.host_of(cell)
-        needed = bench.replays(cell, host.resident)
-        if needed:
-            return min(needed, key=bench.survey.positions.__getitem__)
-        self._report_hits_above(cell)
-        if not forced and (early := self._ahead.claim(cell)):
-            collector = self._start(cell)
-            if trace := await early.finish(collector):
+        cell, ready = self._cells.by_id[cell_id], validator.validate(cell_id).trace
+        kernel = self._backends.of(cell).executor
+        if needed := self._planned_replay(cell, kernel.resident):
+            return needed
+        self._report_hits_above(cell_id)
+        if self._early and (run := self._early.scheduler.claim(cell_id)) and not is_rerun:
+            if trace := await self._early.result(cell, run, self._start(cell_id)):
                 self._finish(trace)
                 return None
-        if self.cancelled:
-            return None
-        is_replay = verdict.trace is not None and not forced and not verdict.trace.volatile
-        nonce = verdict.trace.nonce if is_replay and verdict.trace else ""
-        nonce = os.urandom(8).hex() if verdict.trace and not is_replay else nonce
-        self._ahead.start_beside(cell, self._waiting)
-        collector = self._start(cell)
-        parts = self._parts.pop(cell, {})
-        outcome = await perform(
-            Execution(bench, step, host, collector, self._on_input, nonce, is_replay, forced, parts)
+            if self.cancelled or not self._executor.is_current(cell):
+                self._abandon(cell_id)
+                return None
+        if not is_rerun:
+            self._start_early_runs(cell)
+
+        # Unstored values are identified by their inputs and a nonce. A replay keeps the nonce, so
+        # the cells below stay ready. Any other run of a ready cell makes them stale.
+        is_replay, nonce = bool(ready and not is_rerun and not ready.volatile), ""
+        if ready:
+            nonce = ready.nonce if is_replay else os.urandom(8).hex()
+        outputs, parts = self._start(cell_id), self._parts.pop(cell_id, {})
+        outcome = await self._run_cell(
+            Execution(cell, kernel, outputs, self._on_input, nonce, is_replay, is_rerun, parts)
         )
-        if isinstance(outcome, str):
-            self._parts[cell] = parts
-            del self._statuses.running[cell]
-            self.current = None
-            self._announce(cell)
+        if isinstance(outcome, NeedsReplay):
+            self._parts[cell_id] = parts
+            self._abandon(cell_id)
             return outcome
         self._finish(outcome)
         return None
 
+    def _count_try(self, target: Target, cell: str) -> int:
+        """Progress resets the count, as each variant of a sweep may need the same replay."""
+        done = len(self.results) + sum(map(len, self._parts.values()))
+        if done > self._most_done:
+            self._most_done = done
+            target.tries.clear()
+        target.tries[cell] += 1
+        return target.tries[cell]
+
+    def _planned_replay(self, cell: CompiledCell, resident: Collection[str]) -> NeedsReplay | None:
+        """The first replay known to be needed in its backend. The executor sees to the others."""
+        needed = self._validator.replays_needed(cell.node.id, resident)
+        here = [other for other in needed if self._cells.by_id[other].backend == cell.backend]
+        return NeedsReplay(min(here, key=self._validator.positions.__getitem__)) if here else None
+
+    def _start_early_runs(self, cell: CompiledCell) -> None:
+        last, sweep = self._traces.last_success(cell.node.id), cell.node.sweep
+        if (sweep and sweep.variant is not None) or (last and last.duration_ms >= SLOW_MS):
+            self._early = self._early or EarlyCells(
+                self._cells, self._validator, self._backends, self._run_cell, self._upcoming
+            )
+            self._early.start_beside(cell)
+
+    async def _run_cell(self, execution: Execution) -> Outcome:
+        execution.kernel.resume()
+        if self._cells.bucket_mounts:
+            return await self._mirrors.around(execution, self._run_program)
+        return await self._run_program(execution)
+
+    async def _run_program(self, execution: Execution) -> Outcome:
+        """Run a cell in the way that it asks for: once, as a loop, or once for each variant."""
+        cell, sweep, executor = execution.cell, execution.cell.node.sweep, self._executor
+        method = _METHODS.get(cell.cell.language)
+        if cell.loop:
+            loop = LoopRun(execution, cell.loop, executor, self._validator)
+            method, outcome = "loop", await loop.run()
+        elif sweep and sweep.variant is None:
+            fan_out = FanOutRun(execution, sweep, executor, self._validator)
+            method, outcome = "fanout", await fan_out.run(self._backends.of(cell))
+        else:
+            outcome = await executor.execute(execution, execution.outputs)
+        if isinstance(outcome, NeedsReplay):
+            return outcome
+        if sweep and sweep.variant is not None:
+            report_variant(execution.outputs, outcome, sweep.variant, sweep.variants)
+        notes = {key: each for key, each in (("worker", cell.worker), ("method", method)) if each}
+        return replace(outcome, notes={**outcome.notes, **notes}) if notes else outcome
+
+    # Recording and reporting
+
     def _start(self, cell: str) -> OutputCollector:
         self.current = cell
-        if cell in self._bench.survey.positions:
-            verdict = self._bench.survey.verdict(cell)
-            self._began_as = verdict.node.key, set(verdict.blockers)
-        collector = self._statuses.running[cell] = OutputCollector(cell, self._listener)
-        collector.variables = {} if self._describes_variables else None
-        done = len(self.results) - (cell in self.results)
-        self._listener(
-            CellStarted(cell, done, done + len(self._waiting) + (cell not in self._waiting))
-        )
-        self._announce(cell)
-        return collector
+        if cell in self._validator.positions:
+            validity = self._validator.validate(cell)
+            self._started_as = validity.node.key, set(validity.blockers)
+        done = len(self.results) - 1 if cell in self.results else len(self.results)
+        left = len(self._upcoming) if cell in self._upcoming else len(self._upcoming) + 1
+        outputs = self._statuses.start(CellStarted(cell, done, done + left))
+        outputs.variables = {} if self._describes_variables else None
+        return outputs
 
-    def _finish(self, trace: Trace, hit_ms: float | None = None) -> None:
-        bench, cell = self._bench, trace.cell
-        result = result_of(trace, hit_ms is not None, hit_ms)
-        collector = self._statuses.running.pop(cell, None)
-        if collector and collector.variables and not trace.failure:
-            result = replace(result, described=collector.variables)
+    def _abandon(self, cell: str) -> None:
         self.current = None
-        self._waiting.pop(cell, None)
+        self._statuses.abandon(cell)
+
+    def _finish(self, trace: Trace, is_hit: bool = False) -> None:
+        cell, outputs = trace.cell, self._statuses.running.pop(trace.cell, None)
+        result = result_of(trace, is_hit, 0.0 if is_hit else trace.duration_ms)
+        if outputs and outputs.variables and not trace.failure:
+            result = replace(result, described=outputs.variables)
+        self.current = None
+        self._upcoming.pop(cell, None)
         self.results[cell] = result
-        self._listener(CellFinished(result))
-        if trace.files_read or trace.files_written:
-            bench.ledger.settled.add(trace.slot)
-        if hit_ms is None:
-            bench.record(trace)
-            if trace.files_written or trace.files_read or trace.volatile:
-                self._take_in_side_effects(trace)
-        if bench.sharing:
-            bench.sharing.give(trace, is_hit=hit_ms is not None)
+        self._statuses.finish(result, trace)
+        self._validator.accept(trace)
+        if not is_hit:
+            self._validator.record(trace)
+            if trace.has_side_effects:
+                self._on_side_effects(trace)
+        if self._sharing:
+            self._sharing.publish(trace, is_hit)
         if trace.failure:
-            self._stuck.add(cell)
-        self._statuses.note_result(trace, result)
-        self._announce(cell, always=True)
-        if (
-            time.monotonic() - self._announced > _ANNOUNCE_AFTER_SECONDS
-            and result.duration_ms > 100
-        ):
+            self._failed.add(cell)
+        self._statuses.announce(cell, always=True)
+        is_due = time.monotonic() - self._announced > _ANNOUNCE_AFTER_SECONDS
+        if is_due and result.duration_ms > 100:  # In a slow run, keep the other cells current too.
             self._statuses.announce_all()
             self._announced = time.monotonic()
 
-    def _take_in_side_effects(self, trace: Trace) -> None:
-        bench = self._bench
-        if trace.volatile:
-            bench.mirrors.forget()
-        if trace.files_written or trace.volatile:
-            bench.look_again()
-        if trace.volatile == RAN_A_COMMAND:  # Which may have been pip.
-            environment = current_environment(bench.notebook.path)
-            if environment and environment != bench.environment:
-                bench.update(environment=environment)
-
     async def _report_hit(self, trace: Trace) -> None:
+        self._report_hits_above(trace.cell)
         if trace.cell not in self.results or self.results[trace.cell].provenance != trace.id:
             self._start(trace.cell)
-            self._finish(trace, hit_ms=0.0)
+            self._finish(trace, is_hit=True)
         if len(self.results) % 32 == 0:
             await asyncio.sleep(0)  # A long row of hits must not hold up the event loop.
 
     def _report_hits_above(self, cell: str) -> None:
-        """Planned cells that turned out not to need running."""
-        survey = self._bench.survey
-        while (other := next(iter(self._waiting), cell)) != cell:
-            if survey.positions.get(other, -1) > survey.positions[cell]:
+        """Report the expected cells above this one that turned out not to need running."""
+        positions = self._validator.positions
+        while (other := next(iter(self._upcoming), cell)) != cell:
+            if positions.get(other, -1) > positions[cell]:
                 return
-            del self._waiting[other]
-            if other in survey.positions and (trace := survey.verdict(other).trace):
+            del self._upcoming[other]
+            if trace := self._validator.ready_trace(other):
                 self._start(other)
-                self._finish(trace, hit_ms=0.0)
+                self._finish(trace, is_hit=True)
 
-    def _refuse(self, cell: str, message: str) -> None:
-        self._start(cell)
-        self._finish(self._bench.order(cell).trace({}, [], 0.0, Failure(message, code="refused")))
+    def _refuse(self, cell: str, message: str, needs_replay: str | None = None) -> None:
+        if cell in self._validator.positions:
+            self._start(cell)
+            notes = {_REFUSED_REPLAY: needs_replay} if needs_replay else {}
+            refused = Completed(Failure(message, code="refused"), CellReport(notes=notes))
+            self._finish(self._executor.trace(self._executor.inputs(cell), refused))
 
-    def _skip_all(self, target: str) -> None:
-        survey = self._bench.survey
-        if self.cancelled or target not in survey.positions:
+    def _skip(self, target: str) -> None:
+        """Report a target as skipped, with the unready cells that it was still waiting for."""
+        validator = self._validator
+        if self.cancelled or target not in validator.positions:
             return
-        blockers = survey.verdict(target).blockers
-        above = [] if self._stuck.issuperset(blockers) else plan.unready_ancestors(survey, target)
-        for cell in (*above, target):
-            if cell not in self._stuck:
-                self._stuck.add(cell)
-                self._waiting.pop(cell, None)
+        all_failed = self._failed.issuperset(validator.validate(target).blockers)
+        for cell in [target] if all_failed else plan(validator, target, resident=None):
+            if cell not in self._failed:
+                self._failed.add(cell)
+                self._upcoming.pop(cell, None)
                 self.results[cell] = CellResult(cell, "skipped")
-                self._statuses.note_skipped(cell)
-                self._listener(CellFinished(self.results[cell]))
-                self._announce(cell, always=True)
+                self._statuses.finish(self.results[cell])
+                self._statuses.announce(cell, always=True)
 
-    def _announce(self, cell: str, always: bool = False) -> None:
-        if cell in self._bench.notebook.positions:
-            self._statuses.announce(cell, always)
+
+def _consent_message(missing: ConsentMissing) -> str:
+    return (
+        f"Cell {missing.needed.cell} must run again first, and {missing.reason}. To allow that, "
+        "run this cell from the web UI and accept the prompt, or run it with the replay option."
+    )

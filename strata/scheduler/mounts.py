@@ -1,4 +1,4 @@
-"""Keeps the local copies of buckets in step around the cells that use them."""
+"""Keeps the local copies of mounted buckets in step around the cells that use them."""
 
 from __future__ import annotations
 
@@ -6,138 +6,143 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from msgspec.structs import asdict
-
+from strata.backends.backends import Backend
+from strata.cache.dependencies import File
 from strata.cache.trace import Trace
-from strata.kernels.executor import CANCELLED
+from strata.cache.validator import CacheValidator
+from strata.environments.mount_copier import MountCopier
+from strata.environments.sandbox import Sandbox
+from strata.kernels.executor import CANCELLED, Completed, NeedsReplay
 from strata.kernels.outputs import OutputCollector
+from strata.languages.compiler import CompiledCell, CompiledNotebook
 from strata.languages.mounts import Mount
 from strata.notebook.errors import CellError
 from strata.notebook.secrets import passwords_in
-from strata.scheduler.steps import Step
+from strata.scheduler.execution import CellExecutor, Execution, Outcome
 from strata_kernel.common.variables import redact
-
-if TYPE_CHECKING:
-    from strata.environments.mount_copier import MountCopier
-    from strata.scheduler.cell.execution import Execution, Outcome
-    from strata.scheduler.workbench import Workbench
 
 _VERBS = {"check": "Checking", "fetch": "Fetching", "upload": "Uploading"}
 _PROGRESS = {"display_id": "strata-mount"}
 
 
-class Mirrors:
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
-        self._current: set[str] = set()  # Read-only ones that were listed since `forget`.
-        self._writers: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+class BucketMirrors:
+    """The local copies of a notebook's mounted buckets."""
 
-    def forget(self) -> None:
-        """A run begins, or a cell may have changed a bucket."""
-        self._current.clear()
+    def __init__(
+        self,
+        cells: CompiledNotebook,
+        validator: CacheValidator,
+        executor: CellExecutor,
+        own: Backend,
+        sandbox: Sandbox | None,
+    ) -> None:
+        self._cells, self._validator, self._executor, self._own = cells, validator, executor, own
+        self._copier = MountCopier(cells.notebook.path, sandbox)
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # The paths of the mounts that are known to match their buckets. It is cleared when a run
+        # begins, and when a cell may have changed a bucket.
+        self.listed: set[str] = set()
 
     async def close(self) -> None:
-        if "_courier" in vars(self):
-            await self._courier.close()
+        await self._copier.close()
 
-    async def vouch_for(self, trace: Trace) -> bool:
-        """Whether the buckets that a trace read are seen to be as their mirrors have them."""
-        bench, step = self._bench, self._bench.steps.by_id[trace.cell]
-        relative = bench.ledger.disk.relative
-        mounts = [
+    async def are_current(self, trace: Trace) -> bool:
+        """Whether the buckets that a trace read still match their copies. A cancel ends this."""
+        cell, relative = self._cells.by_id[trace.cell], self._validator.files.disk.relative
+        unchecked = [
             mount
-            for mount in bench.steps.mirrored.values()
-            if (index := mount.use["index"]) and relative(index) in trace.files_read
+            for path, mount in self._cells.bucket_mounts.items()
+            if path not in self.listed
+            and (index := mount.use["index"])
+            and File(relative(index)) in trace.files_read
         ]
 
         async def check() -> None:
-            for mount in mounts:
-                if (
-                    mount.path not in self._current
-                    and (await self._do("check", mount, step))["same"]
-                ):
-                    self._current.add(mount.path)
+            for mount in unchecked:
+                if (await self._copy("check", mount, cell))["same"]:
+                    self.listed.add(mount.path)
 
-        if self._current.issuperset(mount.path for mount in mounts):
-            return True
-        bench.host.resume()
-        await bench.host.supervise(check(), bench.timeout_of(step))
-        return self._current.issuperset(mount.path for mount in mounts)
+        if unchecked:
+            self._own.executor.resume()
+            await self._own.executor.supervise(check(), self._executor.timeout_of(cell))
+        return self.listed.issuperset(mount.path for mount in unchecked)
 
-    async def around(self, execution: Execution, run: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    async def around(
+        self, execution: Execution, run: Callable[[Execution], Awaitable[Outcome]]
+    ) -> Outcome:
         """Fetch what the cell uses, run it, and upload what it changed if it succeeded."""
-        order, step, collector = execution.order(), execution.step, execution.collector
-        mounts = sorted((mount for mount in order.mounts if mount.home), key=lambda m: m.path)
+        cell, kernel, outputs = execution.cell, execution.kernel, execution.outputs
+        inputs = self._executor.inputs(cell.node.id, nonce=execution.nonce)
+        mounts = sorted((mount for mount in inputs.mounts if mount.home), key=lambda m: m.path)
         writable = [mount for mount in mounts if mount.spec.mode == "rw"]
         if not mounts:
-            return await run()
-        host, timeout = execution.host, self._bench.timeout_of(step)
-        async with AsyncExitStack() as held:
+            return await run(execution)
+        timeout = self._executor.timeout_of(cell)
+        async with AsyncExitStack() as locks:
 
             async def fetch() -> None:
                 for mount in writable:
-                    await held.enter_async_context(self._holding(mount))
-                await self._fetch(mounts, step, collector)
+                    await locks.enter_async_context(self._locked(mount))
+                await self._fetch(mounts, cell, outputs)
 
-            failure = await host.supervise(fetch(), timeout)
-            self._bench.look_again()
-            if failure:
-                return order.trace({}, [], 0.0, failure)
-            if not execution.is_current:
-                return order.trace({}, [], 0.0, CANCELLED)
-            outcome = await run()
-            if isinstance(outcome, str) or outcome.failure or not writable:
+            failure = await kernel.supervise(fetch(), timeout)
+            self._validator.refresh()
+            if failure or not self._executor.is_current(cell):
+                return self._executor.trace(inputs, Completed(failure or CANCELLED))
+            outcome = await run(execution)
+            if isinstance(outcome, NeedsReplay) or outcome.failure or not writable:
                 return outcome
-            failure = await host.supervise(self._upload(writable, step, collector), timeout)
-            self.forget()
-            return outcome.failed(asdict(failure)) if failure else outcome
+            failure = await kernel.supervise(self._upload(writable, cell, outputs), timeout)
+            self.listed.clear()
+            return outcome.failed(failure) if failure else outcome
 
     @asynccontextmanager
-    async def _holding(self, mount: Mount) -> AsyncIterator[None]:
-        """A second cell's fetch would wipe out what the first has yet to upload."""
-        async with self._writers[mount.path]:
+    async def _locked(self, mount: Mount) -> AsyncIterator[None]:
+        """Without the lock, a second cell's fetch would wipe out changes not yet uploaded."""
+        async with self._locks[mount.path]:
             try:
                 yield
             finally:
-                self._courier.post({"action": "release", "root": mount.path})
+                self._copier.post({"action": "release", "root": mount.path})
 
-    async def _fetch(self, mounts: Sequence[Mount], step: Step, collector: OutputCollector) -> None:
+    async def _fetch(
+        self, mounts: Sequence[Mount], cell: CompiledCell, outputs: OutputCollector
+    ) -> None:
         warnings = []
         try:
             for mount in mounts:
-                if mount.path in self._current:
+                if mount.path in self.listed:
                     continue
-                if skipped := (await self._do("fetch", mount, step, collector))["skipped"]:
+                if skipped := (await self._copy("fetch", mount, cell, outputs))["skipped"]:
                     names = ", ".join(map(repr, skipped))
                     warnings.append(
                         f"Mount {mount.spec.name} leaves out, for their names: {names}\n"
                     )
                 if mount.spec.mode == "ro":
-                    self._current.add(mount.path)
+                    self.listed.add(mount.path)
         finally:
-            if collector.outputs:
-                collector.clear()
+            if outputs.outputs:
+                outputs.clear()
         for text in warnings:
-            collector.take("stream", {"name": "stderr", "text": text}, {}, ())
+            outputs.write("stderr", text)
 
     async def _upload(
-        self, mounts: Sequence[Mount], step: Step, collector: OutputCollector
+        self, mounts: Sequence[Mount], cell: CompiledCell, outputs: OutputCollector
     ) -> None:
-        outputs = collector.outputs
+        before = outputs.outputs
         try:
             for mount in mounts:
-                await self._do("upload", mount, step, collector)
+                await self._copy("upload", mount, cell, outputs)
         finally:
-            if len(collector.outputs) != len(outputs):  # The progress is no part of the result.
-                collector.clear()
-                for output in outputs:
-                    collector.take(output["output_type"], output, {}, ())
+            if len(outputs.outputs) != len(before):  # The progress is no part of the result.
+                outputs.clear()
+                for output in before:
+                    outputs.add(output)
 
-    async def _do(
-        self, action: str, mount: Mount, step: Step, collector: OutputCollector | None = None
+    async def _copy(
+        self, action: str, mount: Mount, cell: CompiledCell, outputs: OutputCollector | None = None
     ) -> Mapping[str, Any]:
         spec = mount.spec
 
@@ -146,8 +151,8 @@ class Mirrors:
             text = f"{_VERBS[action]} {spec.name}: {files:,} of {all_files:,} files, "
             text += f"{size / 1e6:,.1f} of {all_size / 1e6:,.1f} MB"
             content = {"data": {"text/plain": text}, "transient": _PROGRESS}
-            if collector:
-                collector.take("update_display_data", content, {}, ())
+            if outputs:
+                outputs.take("update_display_data", content, {}, ())
 
         job = {
             "action": action,
@@ -156,15 +161,9 @@ class Mirrors:
             "hold": spec.mode == "rw",
             **spec.model_dump(mode="json", include={"uri", "options"}),
         }
-        variables = {**self._bench.ledger.variables, **step.variables}
-        answer = await self._courier.send(job, variables, show)
+        variables = {**self._cells.kernel_variables, **cell.variables}
+        answer = await self._copier.send(job, variables, show)
         if error := answer.get("error"):
             text = f"{_VERBS[action]} mount {spec.name} ({spec.uri}) failed: {error}"
             raise CellError(redact(text, passwords_in(spec.uri)))
         return answer
-
-    @cached_property
-    def _courier(self) -> MountCopier:
-        from strata.environments.mount_copier import MountCopier
-
-        return MountCopier(self._bench.notebook.path, self._bench.options.sandbox)

@@ -1,42 +1,69 @@
-"""The runtime's face to a session: states, plans and runs of one notebook."""
+"""The scheduler's interface to a session: the states, plans and runs of one notebook."""
 
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from strata.cache import plan
-from strata.cache.caches import FileUse, file_uses
+from msgspec import Struct, field
+
+from strata.ai.settings import ModelSettings
+from strata.backends.backends import Backend, Backends
+from strata.backends.remote.config import RemoteOptions
+from strata.cache.caches import FileStateCache, FileUse, MemoCache, TraceCache
 from strata.cache.dag import Dag
-from strata.cache.store import Store
-from strata.cache.trace import Trace
-from strata.environments.environment import Environment
-from strata.kernels.executor import OnInput
-from strata.kernels.outputs import Failure
+from strata.cache.store import DEFAULT_CAP_BYTES, Store
+from strata.cache.trace import Failure, Trace
+from strata.cache.validator import CacheValidator
+from strata.environments.environment import Environment, current_environment
+from strata.environments.sandbox import Sandbox
+from strata.kernels.executor import OnInput, StartLimiter
+from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
-from strata.scheduler.build import Run
-from strata.scheduler.cell.loops import Pass, stored_passes
-from strata.scheduler.reuse import is_reusable
-from strata.scheduler.scratch import ScratchKernel
-from strata.scheduler.statuses import CellFinished, CellResult, CellState, Listener, Statuses
-from strata.scheduler.workbench import RunnerOptions, Workbench
+from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
+from strata.scheduler.build import Build, plan
+from strata.scheduler.execution import CellExecutor
+from strata.scheduler.loops import Pass, stored_passes
+from strata.scheduler.mounts import BucketMirrors
+from strata.scheduler.replay import unapproved_side_effect
+from strata.scheduler.scratch import KernelCopy, ScratchKernel
+from strata.scheduler.statuses import CellResult, CellState, Listener, Statuses
+from strata.tasks import BackgroundTasks
+from strata_kernel.common.records import RAN_A_COMMAND
 
 if TYPE_CHECKING:
-    from strata.backends.jupyter.chain import ChainHost
+    from strata.backends.jupyter.chain import ChainExecutor
     from strata.kernels.client import KernelClient
-    from strata.scheduler.copies import Copy
-
-__all__ = ["Runner", "RunnerOptions"]
+    from strata.scheduler.sharing import ResultSharing
 
 Results = dict[str, CellResult]
 _TIDY_AFTER_SECONDS = 5
+_LONGEST_BACKEND_CHECK_SECONDS = 900
+
+
+class RunnerOptions(Struct, frozen=True):
+    """The operator's settings for running a notebook."""
+
+    pool_size: int = 2
+    default_timeout: float = DEFAULT_TIMEOUT_SECONDS
+    store_cap_bytes: int = DEFAULT_CAP_BYTES
+    keep_superseded: int | None = None  # Older results for each cell. If None, the cap decides.
+    inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    sandbox: Sandbox | None = None
+    models: ModelSettings = field(default_factory=ModelSettings.from_environment)
+    remote: RemoteOptions = field(default_factory=RemoteOptions)
+    limiter: StartLimiter = field(default_factory=StartLimiter)
 
 
 class Runner:
-    """One run at a time is the caller's business. All methods belong to one event loop."""
+    """The owner of a notebook's caches and kernels, which wires them together and starts builds.
+
+    The caller starts one run at a time. After `__init__`, all methods belong to one event loop.
+    """
 
     def __init__(
         self,
@@ -45,31 +72,42 @@ class Runner:
         options: RunnerOptions | None = None,
         environment: Environment | None = None,
     ) -> None:
-        self._listener = listener
-        self._bench = Workbench(notebook, listener, options or RunnerOptions(), environment)
-        self._statuses = Statuses(self._bench, listener)
-        self._run: Run | None = None
-        self._ended = asyncio.Event()
+        self._options = options = options or RunnerOptions()
+        sandbox = options.sandbox
+        self.store = Store(notebook.path, options.store_cap_bytes)
+        self._memos = memos = MemoCache(self.store)
+        self._files = FileStateCache(memos.salted, sandbox.root if sandbox else None)
+        self._traces = TraceCache(self.store, memos, self._files)
+        self._validator = validator = CacheValidator(self._traces, self._files)
+        self._cells = cells = CompiledNotebook(
+            notebook, memos, options.inherited, options.models, confined=sandbox is not None
+        )
+        self._backends = backends = Backends(
+            cells,
+            validator,
+            listener,
+            pool_size=options.pool_size,
+            limiter=options.limiter,
+            sandbox=sandbox,
+            remote=options.remote,
+        )
+        self._executor = CellExecutor(cells, validator, backends, options.default_timeout)
+        self._statuses = Statuses(cells, validator, memos.packages_of, listener)
+        self._mirrors = BucketMirrors(cells, validator, self._executor, backends.own, sandbox)
+        self._sharing: ResultSharing | None = None
+        if options.remote.shared_cache:
+            from strata.scheduler import sharing
+
+            self._sharing = sharing.ResultSharing(
+                cells, validator, backends, self._mirrors, options.remote
+            )
+        self._build: Build | None = None
+        self._build_ended = asyncio.Event()
+        self._tasks = BackgroundTasks()
         self._tidying: asyncio.TimerHandle | None = None
-        self._has_stored = False
+        self._compile(environment)
 
-    @property
-    def store(self) -> Store:
-        return self._bench.store
-
-    @property
-    def kernel(self) -> KernelClient | None:
-        return next(iter(self.kernels), None)
-
-    @property
-    def kernels(self) -> list[KernelClient]:
-        """The live kernel of each place, the notebook's own first."""
-        kernels = (host.kernel for host in self._bench.places.hosts)
-        return [kernel for kernel in kernels if kernel and kernel.alive]
-
-    @property
-    def running(self) -> str | None:
-        return self._run.current if self._run else None
+    # Changes
 
     def update(
         self,
@@ -77,31 +115,51 @@ class Runner:
         environment: Environment | None = None,
         secrets: Mapping[str, str] | None = None,
     ) -> None:
-        """Take in what has changed. With no arguments, look at files and the store again."""
+        """Take what has changed. With no arguments, check files, kernels and the store again."""
         if notebook is None and environment is None and secrets is None:
-            self._bench.look_again()
+            self._refresh()
         else:
-            self._bench.update(notebook, environment, secrets)
+            self._cells.notebook = notebook or self._cells.notebook
+            if secrets is not None:
+                self._cells.secret_values = dict(secrets)
+            self._compile(environment)
         self._statuses.announce_all()
 
     def choose(self, values: Mapping[str, Mapping[str, Any]]) -> None:
-        """Take in what users have set these cells' controls to."""
-        self._bench.steps.chosen = {**self._bench.steps.chosen, **values}
-        self.update(self._bench.notebook)
+        """Take the values that users have given these widget cells' controls."""
+        self._cells.control_values = {**self._cells.control_values, **values}
+        self.update(self._cells.notebook)
 
-    def passes(self, cell_id: str, variable: str) -> list[Pass]:
-        """The stored passes of a loop's last run."""
-        ledger = self._bench.ledger
-        last = ledger.last(cell_id)
-        return list(stored_passes(ledger, last, variable)) if last else []
+    def take_in_stored(self) -> None:
+        """Show what other processes have stored. It costs little when there is nothing."""
+        if self._traces.refresh():
+            self._validator.invalidate_all()
+            self.update()
 
-    def warm(self) -> None:
-        """Start spare kernels, with the notebook's libraries imported."""
-        bench = self._bench
-        if bench.environment and bench.options.pool_size:
-            first = next((step for step in bench.steps.by_id.values() if step.is_traced), None)
-            if first or not bench.steps.by_id:
-                bench.pool_of(first).warm(bench.steps.imports_to_do_ahead())
+    async def hash_files(self) -> None:
+        """Do the slow part of the next `update()` off the event loop."""
+        await self._files.hash_in_thread([r for t in self._last_runs() for r in t.files_read])
+
+    # Questions
+
+    @property
+    def running(self) -> str | None:
+        return self._build.current if self._build else None
+
+    @property
+    def kernels(self) -> list[KernelClient]:
+        """The live kernel of each backend, the notebook's own first."""
+        kernels = (executor.kernel for executor in self._backends.executors)
+        return [kernel for kernel in kernels if kernel and kernel.alive]
+
+    @property
+    def kernel(self) -> KernelClient | None:
+        return next(iter(self.kernels), None)
+
+    @property
+    def secrets(self) -> Sequence[str]:
+        """The values that must not reach the disk."""
+        return self._cells.secrets
 
     def state(self, cell_id: str) -> CellState:
         return self._statuses.state(cell_id)
@@ -112,71 +170,81 @@ class Runner:
     def dag(self) -> Dag:
         return self._statuses.dag()
 
+    def last_success(self, cell_id: str) -> Trace | None:
+        return self._traces.last_success(cell_id)
+
+    def passes(self, cell_id: str, variable: str) -> list[Pass]:
+        """The stored passes of a loop's last run."""
+        last = self._traces.last(cell_id)
+        return list(stored_passes(self._traces, last, variable)) if last else []
+
+    def blockers(self, cell_id: str) -> list[str]:
+        """The cells that have to run before this one's inputs are known."""
+        validator = self._validator
+        return list(validator.validate(cell_id).blockers) if cell_id in validator.positions else []
+
     def descendants(self, cell_id: str) -> list[str]:
-        """The cells that depend on it, in order."""
-        survey, found = self._bench.survey, {cell_id: None}
-        for node in survey.nodes[survey.positions.get(cell_id, len(survey.nodes)) + 1 :]:
-            verdict = survey.verdict(node.id)
-            if not found.keys().isdisjoint((*verdict.inputs.values(), *verdict.blockers)):
+        """The cells that depend on this one, in order."""
+        nodes, found = self._validator.nodes, {cell_id: None}
+        for node in nodes[self._validator.positions.get(cell_id, len(nodes)) + 1 :]:
+            if not found.keys().isdisjoint(self._parents(node.id)):
                 found[node.id] = None
         return list(found)[1:]
 
     def file_uses(self) -> list[FileUse]:
         """The files, folders and local modules that each cell's last run used."""
         traces = (each for each in self._last_runs() if each.files_read or each.files_written)
-        return [use for trace in traces for use in file_uses(trace, self._bench.ledger)]
+        return [use for trace in traces for use in self._files.uses(trace)]
 
     def fingerprint_now(self, use: FileUse) -> str | None:
         """As of the last `update()`."""
-        return self._bench.ledger.on_disk(use.view)
-
-    async def hash_files(self) -> None:
-        """Do the slow part of the next `update()` off the event loop."""
-        views = [view for trace in self._last_runs() for view in trace.files_read]
-        await self._bench.ledger.hash_ahead(views)
-
-    def take_in_stored(self) -> None:
-        """Show what other processes have stored. It costs little when there is nothing."""
-        if self._bench.ledger.catch_up():
-            self._bench.survey.reconsider_all()
-            self.update()
+        return self._files.fingerprint(use.file)
 
     def is_superseded(self) -> bool:
-        """Whether edits have made the result of the running cell worthless before it is there."""
-        return self._run is not None and self._run.is_superseded()
+        """Whether edits have made the running cell's result worthless."""
+        return self._build is not None and self._build.is_superseded()
 
-    def _last_runs(self) -> Iterable[Trace]:
-        return filter(None, (self._bench.ledger.last(node.id) for node in self._bench.survey.nodes))
+    def other_kernel(self, cell_id: str) -> str | None:
+        """The name of a cell's kernel, if that is not one of Strata's."""
+        cell = self._cells.by_id.get(cell_id)
+        return cell.backend.name if cell and not cell.is_traced else None
+
+    def worker_of(self, cell_id: str) -> Sequence[str]:
+        """The name and transport of the worker that a cell runs on, if there is one."""
+        cell = self._cells.by_id.get(cell_id)
+        return cell.worker if cell else ()
 
     def plan(self, cell_id: str, mode: str = "normal") -> list[str]:
         """What running a cell takes, in order, itself last."""
-        bench = self._bench
-        if cell_id not in bench.survey.positions or mode == "force":
+        if cell_id not in self._validator.positions or mode == "force":
             return [cell_id]
-        trace = bench.survey.verdict(cell_id).trace
-        if (
-            mode == "normal"
-            and trace
-            and is_reusable(bench.steps.by_id[cell_id], trace, bench.since)
-        ):
+        trace, cell = self._validator.validate(cell_id).trace, self._cells.by_id[cell_id]
+        if mode == "normal" and trace and cell.may_reuse(trace, self._traces.opened):
             return [cell_id]
-        resident = {group for host in bench.places.hosts for group in host.resident}
-        return plan.plan_run(bench.survey, bench.ledger, cell_id, resident)
+        resident = {group for executor in self._backends.executors for group in executor.resident}
+        return plan(self._validator, cell_id, resident)
+
+    def needs_consent(self, planned: Sequence[str]) -> bool:
+        """Whether a plan would replay a cell with side effects."""
+        replays = filter(self._validator.ready_trace, planned[:-1])
+        return any(unapproved_side_effect(self._validator, cell, ()) for cell in replays)
+
+    # Running
 
     async def run(
         self,
         cell_id: str,
         mode: Literal["normal", "rerun", "force"] = "normal",
         on_input: OnInput | None = None,
-        approved: Collection[str] | None = None,
+        approved: Collection[str] = (),
     ) -> Results:
-        """With `approved`, no other cell that reached outside the kernel is replayed."""
-        if cell_id not in self._bench.survey.positions:
+        """`approved` holds the cells with side effects that the user allows to be replayed."""
+        if cell_id not in self._validator.positions:
             return {cell_id: self._pass_over(cell_id)}
         self._forget_cancellations()
-        async with self._running(self.plan(cell_id, mode), on_input, approved) as run:
-            await run.bring(cell_id, fresh=mode != "normal", force=mode == "force")
-        return run.results
+        async with self._building(self.plan(cell_id, mode), approved, on_input) as build:
+            await build.build(cell_id, rerun=mode != "normal", force=mode == "force")
+        return build.results
 
     async def run_all(
         self,
@@ -185,133 +253,181 @@ class Runner:
         only: Collection[str] | None = None,
         on_input: OnInput | None = None,
     ) -> Results:
-        nodes = self._bench.survey.nodes
+        """Asking for these cells also approves replaying them."""
+        nodes = self._validator.nodes
         cells = [node.id for node in nodes if not node.blank and (only is None or node.id in only)]
         self._forget_cancellations()
-        async with self._running(cells, on_input) as run:
-            await run.bring_all(cells, rerun, continue_on_error)
-        return run.results
-
-    def restart_kernel(self) -> None:
-        """Let go of the kernel and all that it holds. Results stay, and a spare takes over."""
-        for host in self._bench.places.hosts:
-            host.retire()
+        async with self._building(cells, set(cells), on_input) as build:
+            await build.build_all(cells, rerun, continue_on_error)
+        return build.results
 
     async def cancel(self) -> None:
-        if run := self._run:
-            await run.cancel()
-            await self._ended.wait()
+        if build := self._build:
+            await build.cancel()
+            await self._build_ended.wait()
+
+    def warm(self) -> None:
+        """Start spare kernels, with the notebook's libraries imported."""
+        cells = self._cells
+        first = next((cell for cell in cells.by_id.values() if cell.is_traced), None)
+        if cells.environment and self._options.pool_size and (first or not cells.by_id):
+            self._backends.python_of(first).ensure_pool().warm(cells.safe_imports(self._traces))
+
+    def restart_kernel(self) -> None:
+        """Discard every kernel with all that it holds. Results stay, and spares take over."""
+        for executor in self._backends.executors:
+            executor.discard_kernel()
 
     def scratch(self, cell_id: str | None = None) -> ScratchKernel:
         """A spare kernel for copies of values, in that cell's Python. The caller closes it."""
-        return ScratchKernel(self._bench, cell_id)
+        return ScratchKernel(self._cells, self._validator, self._backends, self._executor, cell_id)
 
-    def copy_of(self, cell_id: str, repeat_effects: bool) -> AbstractAsyncContextManager[Copy]:
+    def copy_of(self, cell_id: str, approve_all: bool) -> AbstractAsyncContextManager[KernelCopy]:
         """A kernel in the state that a cell leaves. Entering raises `ScratchFailed`."""
-        from strata.scheduler.copies import copy_of
-
-        return copy_of(self._bench, cell_id, repeat_effects)
-
-    def other_kernel(self, cell_id: str) -> str | None:
-        """The name of a cell's kernel, if that is not one of Strata's."""
-        step = self._bench.steps.by_id.get(cell_id)
-        return step.kernel.name if step and step.kernel and not step.is_traced else None
+        approved = self._validator.positions if approve_all else ()
+        return self.scratch(cell_id).copy_of(cell_id, approved)
 
     async def ask_other_kernel(self, cell_id: str, kind: str, content: dict[str, Any]) -> Any:
-        """That kernel's answer to a request for help, or an empty one. Raises KernelDied."""
-        return await cast("ChainHost", self._bench.host_of(cell_id)).help(kind, content)
-
-    def worker_of(self, cell_id: str) -> Sequence[str]:
-        """The name and transport of the worker that a cell runs on, if there is one."""
-        step = self._bench.steps.by_id.get(cell_id)
-        return step.worker if step else ()
-
-    def last_success(self, cell_id: str) -> Trace | None:
-        return self._bench.ledger.last_success(cell_id)
-
-    def blockers(self, cell_id: str) -> list[str]:
-        """The cells that have to run before this one's inputs are known."""
-        survey = self._bench.survey
-        return list(survey.verdict(cell_id).blockers) if cell_id in survey.positions else []
-
-    @property
-    def secrets(self) -> Sequence[str]:
-        """The values that must not reach the disk."""
-        return self._bench.steps.secrets
+        """That kernel's answer to a request for help, or an empty one. Raises `KernelDied`."""
+        executor = self._backends.of(self._cells.by_id[cell_id]).executor
+        return await cast("ChainExecutor", executor).help(kind, content)
 
     async def borrow(self, packages: Sequence[str]) -> list[str]:
-        return await self._bench.borrow(packages)
+        return await self._backends.lend(packages)
 
     async def close(self) -> None:
         await self.cancel()
-        if self._tidying:
-            self._tidying.cancel()
-        await self._bench.close()
-        if self._has_stored:
+        if tidying := self._tidying:
+            tidying.cancel()
+        await self._backends.close()
+        if self._sharing:
+            await self._sharing.close()
+        await self._mirrors.close()
+        await self._tasks.wait()
+        self._traces.flush()
+        self.store.close()
+        if tidying:
             await asyncio.to_thread(self._evict)
 
+    def _compile(self, environment: Environment | None = None) -> None:
+        cells, spec = self._cells, self._backends.spec
+        if environment:
+            cells.environment = environment
+            self._memos.add_environment(environment)
+        cells.update()
+        self._files.set_folder(str(cells.notebook.working_dir))
+        self._files.variables, self._traces.secrets = cells.kernel_variables, cells.secrets
+        self._validator.set_nodes(cells.nodes)
+        self._traces.keep_only(cells.notebook.positions, [node.key for node in cells.nodes])
+        self._backends.update()
+        if self._backends.spec != spec:  # Cells may see another folder, or other variables.
+            self._refresh()
+
+    def _refresh(self) -> None:
+        self._backends.check_folder()
+        if self._cells.kernels.choices and self._cells.kernels.refresh():
+            self._compile()
+        self._validator.refresh()
+
+    def _on_side_effects(self, trace: Trace) -> None:
+        if trace.volatile:
+            self._mirrors.listed.clear()
+        self._refresh()
+        if trace.volatile == RAN_A_COMMAND:  # Which may have been pip.
+            environment = current_environment(self._cells.notebook.path)
+            if environment and environment != self._cells.environment:
+                self._compile(environment)
+
     @asynccontextmanager
-    async def _running(
-        self,
-        expected: Sequence[str],
-        on_input: OnInput | None,
-        approved: Collection[str] | None = None,
-    ) -> AsyncIterator[Run]:
-        bench, statuses = self._bench, self._statuses
-        run = Run(bench, statuses, self._listener, expected, on_input, approved)
-        self._run = run
-        self._ended.clear()
+    async def _building(
+        self, expected: Sequence[str], approved: Collection[str], on_input: OnInput | None
+    ) -> AsyncIterator[Build]:
+        self._mirrors.listed.clear()
+        if self._sharing:
+            self._sharing.begin_run()
+        self._build = build = Build(
+            self._cells,
+            self._validator,
+            self._backends,
+            self._executor,
+            self._statuses,
+            self._mirrors,
+            self._sharing,
+            self._options.limiter,
+            expected=expected,
+            approved=approved,
+            on_input=on_input,
+            on_side_effects=self._on_side_effects,
+        )
+        self._build_ended.clear()
         try:
-            if bench.places.in_use:
-                await bench.places.refresh(expected)
-            yield run
+            if self._backends.has_others:
+                await self._refresh_backends(expected)
+            yield build
         finally:
-            self._run = None
-            self._ended.set()
-            bench.ledger.commit_waiting()
-            await run.close()
-            if statuses.running:  # Its task was cancelled, so the kernel's state is unknown.
-                statuses.abandon_running()
-                self.restart_kernel()
-            if bench.ledger.settled:
-                bench.ledger.settled.clear()
-                bench.ledger.look_again()
-                bench.survey.reconsider_files()
-            statuses.announce_all()
-            if not all(result.cache_hit for result in run.results.values()):
-                self._tidy_soon()
+            self._build = None
+            self._build_ended.set()
+            self._traces.commit()
+            await build.close()
+            for cell_id in list(self._statuses.running):
+                self._statuses.abandon(cell_id)
+                self.restart_kernel()  # The task was cancelled, so the kernel's state is unknown.
+            self._validator.withdraw_all()
+            self._statuses.announce_all()
+            if self._tidying is None and not all(r.cache_hit for r in build.results.values()):
+                loop = asyncio.get_running_loop()
+                self._tidying = loop.call_later(_TIDY_AFTER_SECONDS, self._tidy)
+
+    async def _refresh_backends(self, expected: Sequence[str]) -> None:
+        """Ask workers whether the traces of these cells and their ancestors still hold."""
+        cells, found = self._cells.by_id, set[str]()
+        traces: dict[Backend, list[Trace]] = {}
+        stack = list(expected)
+        while stack:
+            if (cell_id := stack.pop()) not in found and cell_id in cells:
+                found.add(cell_id)
+                stack += self._parents(cell_id)
+                stored = self._traces.under(cells[cell_id].node.key)
+                traces.setdefault(self._backends.of(cells[cell_id]), []).extend(stored)
+        needed = {self._backends.of(cells[each]) for each in expected if each in cells}
+
+        async def check() -> None:
+            await asyncio.gather(*(b.refresh(stored, b in needed) for b, stored in traces.items()))
+
+        own = self._backends.own.executor
+        own.resume()
+        await own.supervise(check(), _LONGEST_BACKEND_CHECK_SECONDS)
+
+    def _parents(self, cell_id: str) -> list[str]:
+        validity = self._validator.validate(cell_id)
+        return [*validity.inputs.values(), *validity.blockers]
+
+    def _last_runs(self) -> Iterable[Trace]:
+        return filter(None, (self._traces.last(node.id) for node in self._validator.nodes))
 
     def _forget_cancellations(self) -> None:
         """What a cancelled cell had stored before is as good as it was."""
-        bench = self._bench
-        for cell in bench.ledger.cancelled():
-            if success := bench.ledger.last_success(cell):
-                bench.ledger.show(success)
-                bench.survey.reconsider(cell)
+        for cell_id in self._traces.forget_cancellations():
+            self._validator.invalidate(cell_id)
 
     def _pass_over(self, cell_id: str) -> CellResult:
         """Prose has nothing to run, and a variant that is switched off may not run."""
         result = CellResult(cell_id, "ok")
-        if self._bench.notebook.cell(cell_id).language != PROSE:
+        if self._cells.notebook.cell(cell_id).language != PROSE:
             failure = Failure("This variant is not the active one.", code="refused")
             result = CellResult(cell_id, "error", failure=failure)
-        self._listener(CellFinished(result))
+        self._statuses.finish(result)
         self._statuses.announce(cell_id, always=True)
         return result
 
-    def _tidy_soon(self) -> None:
-        self._has_stored = True
-        if self._tidying is None:
-            self._tidying = asyncio.get_running_loop().call_later(_TIDY_AFTER_SECONDS, self._tidy)
-
     def _tidy(self) -> None:
-        self._tidying, self._has_stored = None, False
-        self._bench.ledger.flush()
-        self._bench.in_background(asyncio.to_thread(self._evict))
-        if self._bench.has_pool and not self._run:
+        self._tidying = None
+        self._traces.flush()
+        self._tasks.start(asyncio.to_thread(self._evict))
+        if self._backends.own.has_started and not self._build:
             self.warm()  # Cells may have gained imports.
 
     def _evict(self) -> None:
         store = Store(self.store.notebook, self.store.cap_bytes)  # A connection for this thread.
-        store.evict(keep_superseded=self._bench.options.keep_superseded)
+        store.evict(keep_superseded=self._options.keep_superseded)
         store.close()

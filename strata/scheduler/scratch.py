@@ -1,46 +1,70 @@
-"""A kernel of its own that holds a copy of one cell's state, for looking without touching."""
+"""Kernels that hold a copy of one cell's state, for looking without touching."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from strata.cache.trace import Trace
+from msgspec import Struct
+
+from strata.backends.backends import Backends
+from strata.cache.dependencies import Name, NotebookClass, ProcessState
+from strata.cache.symbols import Changes
+from strata.cache.trace import Failure, Trace
+from strata.cache.validator import CacheValidator
 from strata.environments.overlay import ensure_tool
-from strata.kernels.executor import CANCELLED, KernelExecutor, failure_of
-from strata.kernels.outputs import Failure, OutputCollector
-from strata.kernels.pool import KernelDied
-from strata.scheduler.cell.calls import CellCall
-from strata.scheduler.cell.orders import Order
-from strata.scheduler.workbench import Workbench
-from strata_kernel.common.records import CLASS, STATE, digest
+from strata.kernels.executor import CANCELLED, KernelExecutor, NeedsReplay, failure_of
+from strata.kernels.outputs import OutputCollector, ignore
+from strata.kernels.pool import KernelPool
+from strata.languages.compiler import OWN_BACKEND, CompiledNotebook
+from strata.scheduler.execution import CellExecutor, CellInputs
+from strata.scheduler.replay import unapproved_side_effect
+from strata_kernel.common.records import digest
 from strata_kernel.inspection import ANSWER_MIME, call_code
+from strata_kernel.process import KernelDied
 
 if TYPE_CHECKING:
+    from strata.backends.jupyter.chain import ChainExecutor
     from strata.kernels.client import KernelClient, OnMessage
 
 
 class ScratchFailed(Exception):
+    """Any failure in a scratch kernel."""
+
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
 
 
-class ScratchKernel:
-    """Takes a kernel from the pool when it first needs one. Nothing that it does is recorded.
+class KernelCopy(Struct, frozen=True):
+    """A kernel in the state that a cell leaves, for a console."""
 
-    Use it for one thing at a time. Whatever goes wrong in the kernel raises `ScratchFailed`.
+    kernel: KernelClient
+    notes: list[str]  # How that state falls short.
+
+
+class ScratchKernel:
+    """A spare kernel for the REPL, completion, tests and tables. Nothing in it is recorded.
+
+    It is taken from the pool when first needed. Use it for one thing at a time.
     """
 
-    def __init__(self, bench: Workbench, cell: str | None = None) -> None:
-        self._bench = bench
-        self._cell = cell or ""  # Its kernel is in this cell's environment.
-        self._host = KernelExecutor(
-            lambda: bench.pool_of(bench.steps.by_id.get(self._cell)), _ignore
-        )
+    def __init__(
+        self,
+        cells: CompiledNotebook,
+        validator: CacheValidator,
+        backends: Backends,
+        executor: CellExecutor,
+        cell_id: str | None = None,
+    ) -> None:
+        self._cells, self._validator, self._backends = cells, validator, backends
+        self._executor = executor
+        self._cell_id = cell_id or ""  # The kernel is in this cell's Python.
+        self._kernel = KernelExecutor(self._pool, ignore)
         self._tools: str | None = None
         self._cancelled = False
 
@@ -52,20 +76,20 @@ class ScratchKernel:
 
     @property
     def is_alive(self) -> bool:
-        return self._host.is_usable()
+        return self._kernel.is_usable()
 
     async def kernel(self) -> KernelClient:
         self._check_cancelled()
         try:
-            return await self._host.acquire()
+            return await self._kernel.acquire()
         except KernelDied as death:
             raise ScratchFailed(Failure(str(death), code="kernel_died")) from None
 
     def inputs_version(self, cell: str) -> str:
-        """Changes whenever `arrange` would give the cell anything else."""
-        if cell not in self._bench.survey.positions:
+        """A hash that changes whenever `arrange` would give the cell anything else."""
+        if cell not in self._validator.positions:
             return ""
-        request = self._bench.order(cell).request
+        request = self._executor.inputs(cell).request.encode()
         return digest(*map(request.get, ("values", "setups", "variables", "provided", "arguments")))
 
     async def arrange(
@@ -73,33 +97,59 @@ class ScratchKernel:
     ) -> list[str]:
         """Bind a cell's inputs, the variables in `also` and, with `after`, what the cell made.
 
-        What is not stored is made again, unless that would repeat effects outside the kernel.
-        Returns the names that are left out.
+        Unstored values are replayed, unless that has side effects. Returns the variables left out.
         """
-        if cell not in self._bench.survey.positions:
+        if cell not in self._validator.positions:
             return []
-        return await self._furnish(self._bench.order(cell, after=after, also=also), replay)
+        inputs = self._executor.inputs_after if after else self._executor.inputs
+        return await self._load(inputs(cell, also=also), replay)
 
     async def arrange_stored(self, cell: str, trace: Trace, variable: str | None) -> bool:
         """Bind one variable as `trace` left it, running no cell. False if it cannot be loaded.
 
         Without a variable, there is only the process state that loading a value may need.
         """
-        if cell not in self._bench.survey.positions:
+        if cell not in self._validator.positions:
             return variable is None
-        own = [g for g in trace.groups if any(_is_part(name, variable) for name in g["hashes"])]
-        needs = [name for group in own for name in group.get("needs", ())]
-        order = self._bench.order(cell, after=True, also=needs)
-        request = order.request
-        ids = request["values"] | {name: group["id"] for group in own for name in group["hashes"]}
-        request["groups"] |= {group["id"]: group for group in own}
-        request["values"] = {name: each for name, each in ids.items() if _is_part(name, variable)}
-        request["setups"], request["aliases"], request["preload"] = {}, {}, []
-        return variable not in await self._furnish(order, replay=False)
+
+        def is_needed(name: Name) -> bool:
+            return name == variable or isinstance(name, (NotebookClass, ProcessState))
+
+        own = {n: v for n, v in Changes.of(trace, cell).values.items() if v and is_needed(n)}
+        needs = [name for value in own.values() for name in value.group.needs]
+        inputs = self._executor.inputs_after(cell, also=needs)
+        request = inputs.request
+        request.values = {
+            name: each for name, each in request.values.items() if is_needed(name)
+        } | own
+        request.configs, request.aliases, request.options["preload"] = {}, {}, []
+        return variable not in await self._load(inputs, replay=False)
+
+    @asynccontextmanager
+    async def copy_of(self, cell_id: str, approved: Collection[str]) -> AsyncIterator[KernelCopy]:
+        """A kernel with all that a cell and those above it leave, in the cell's own language."""
+        validator, cell = self._validator, self._cells.by_id[cell_id]
+        if cell.kernel and (cell.kernel.problem or cell.kernel.kind == "running"):
+            advice = "A running kernel cannot be copied. Use `jupyter console --existing` on it."
+            raise _refused(cell.kernel.problem or advice)
+        above = [n.id for n in validator.nodes[: validator.positions[cell_id] + 1] if not n.blank]
+        notes = []
+        if unready := [each for each in above if not validator.ready_trace(each)]:
+            notes.append(f"Not ready, so values may be old or missing: {', '.join(unready)}.")
+        async with self:
+            if cell.is_traced:
+                names = validator.symbols_after(cell_id).variables()
+                if left_out := await self.arrange(cell_id, after=True, also=names):
+                    notes.append(f"Left out, as only a run can make them: {', '.join(left_out)}.")
+            else:
+                self._kernel = self._backends.of(cell).new_executor(ignore)
+                chain = (each for each in above if self._cells.by_id[each].backend == cell.backend)
+                await self._replay_chain([each for each in chain if each not in unready], approved)
+            yield KernelCopy(await self.kernel(), notes)
 
     async def provide(self, package: str) -> bool:
         """Let later calls import a package. True if the environment lacks it. Raises SyncError."""
-        environment = self._bench.environment_of(self._bench.steps.by_id.get(self._cell))
+        environment = self._backends.environment_of(self._cells.by_id.get(self._cell_id))
         folder: Path | None = None
         if environment:
             folder = await asyncio.to_thread(ensure_tool, environment, package)
@@ -107,7 +157,7 @@ class ScratchKernel:
         return folder is not None
 
     async def execute(self, code: str, on_message: OnMessage, timeout: float) -> None:
-        """Code that runs out of time is interrupted, and failing that its kernel is killed."""
+        """Run code. After `timeout` it is interrupted, and failing that its kernel is killed."""
         kernel = await self.kernel()
         running = asyncio.ensure_future(kernel.execute(code, {}, on_message))
         failure = None
@@ -132,7 +182,7 @@ class ScratchKernel:
         on_answer: Callable[[Any], None] | None = None,
         **arguments: Any,
     ) -> Any:
-        """Call `module.function` of `strata_kernel`. Its last answer is its result."""
+        """Call `module.function` of `strata_kernel`. Its last answer is the result."""
         last = None
 
         def take(kind: str, content: dict[str, Any], *_: object) -> None:
@@ -148,76 +198,71 @@ class ScratchKernel:
     async def cancel(self) -> None:
         """Stop what it does, and refuse all that follows."""
         self._cancelled = True
-        await self._host.stop()
+        await self._kernel.stop()
 
     async def close(self) -> None:
         """End its kernel. Further use takes a new one."""
-        await self._host.close()
+        await self._kernel.close()
 
     def _check_cancelled(self) -> None:
         if self._cancelled:
             raise ScratchFailed(CANCELLED)
 
-    async def _furnish(self, order: Order, replay: bool) -> list[str]:
-        request, replayed, left_out = order.request, set[str](), list[str]()
-        self._cell = request["cell"]
-        request["observe"] = False
-        request["file"] = ""  # What runs here must not pass for the cell in a traceback.
-        request["hints"] = {**request["hints"], "binds": []}
-        if not replay:
-            request["provided"] = {}  # A mount would be fetched.
-        collector, timeout = (
-            OutputCollector(request["cell"], _ignore),
-            self._bench.options.default_timeout,
+    def _pool(self) -> KernelPool:
+        return self._backends.python_of(self._cells.by_id.get(self._cell_id)).ensure_pool()
+
+    async def _load(self, inputs: CellInputs, replay: bool) -> list[str]:
+        """Send the inputs with no code, dropping those that the kernel cannot be given."""
+        request, options = inputs.request, inputs.request.options
+        self._cell_id = request.cell_id
+        request.code, request.timeout, options["observe"] = (
+            "",
+            self._executor.default_timeout,
+            False,
         )
-        serve = CellCall(self._bench, order.step, collector, fresh=False).serve
+        options["file"] = ""  # What runs here must not pass for the cell in a traceback.
+        options["hints"] = {**options["hints"], "binds": []}
+        if not replay:
+            options["provided"] = {}  # A mount would be fetched.
+        replays, left_out = self._executor.replays_in(self._kernel, self._objection), list[str]()
         while True:
             self._check_cancelled()
-            attempt = await self._host.carry_out("", request, collector, timeout, None, serve)
-            if attempt.failure:
-                raise ScratchFailed(attempt.failure)
-            if not (missing := attempt.report.get("missing")):
+            result = await self._executor.send(inputs, self._kernel, OutputCollector())
+            if not isinstance(result, NeedsReplay):
+                if result.failure:
+                    raise ScratchFailed(result.failure)
                 return left_out
-            if replay:
-                missing = [self._earliest(order, missing)]
-                if await self._replay(order.writer_of(missing[0]), replayed):
-                    continue
-            for name in missing:
-                request["values"].pop(name, None)
-                request["setups"].pop(name, None)
-                request["aliases"] = {k: v for k, v in request["aliases"].items() if v != name}
-            left_out += [name for name in missing if name[0] != "@"]
+            if replay and not await replays.replay(result):
+                continue
+            lost = result.missing[:1] if replay else result.missing
+            request.values = {n: each for n, each in request.values.items() if n not in lost}
+            request.configs = {n: each for n, each in request.configs.items() if n not in lost}
+            request.aliases = {alias: n for alias, n in request.aliases.items() if n not in lost}
+            left_out += [name for name in lost if isinstance(name, str)]
 
-    async def _replay(self, cell: str, replayed: set[str]) -> bool:
-        bench = self._bench
-        if cell in replayed:
-            return False
-        replayed.add(cell)
-        while cell in bench.survey.positions and (now := bench.survey.verdict(cell).trace):
-            self._check_cancelled()
-            if now.reaches_outside or not self._can_run(cell):
-                break
-            order = bench.order(cell, nonce=now.nonce)
-            attempt = await bench.carry_out(order, self._host, OutputCollector(cell, _ignore))
-            if not (missing := attempt.report.get("missing")):
-                return not attempt.failure
-            if not await self._replay(order.writer_of(self._earliest(order, missing)), replayed):
-                break
-        return False
+    async def _replay_chain(self, cells: Sequence[str], approved: Collection[str]) -> None:
+        """An untraced kernel's state comes only from running all its cells again."""
+        if unapproved := [c for c in cells if unapproved_side_effect(self._validator, c, approved)]:
+            raise _refused(
+                f"This state comes only from running {', '.join(unapproved)} again, with any "
+                "effects on files or the network. Add --replay to allow that."
+            )
+        cast("ChainExecutor", self._kernel).accepts_any_state = True
 
-    def _can_run(self, cell: str) -> bool:
-        step, own = self._bench.steps.by_id[cell], self._bench.steps.by_id.get(self._cell)
-        is_in_ours = own is not None and step.kernel is not None and step.place == own.place
-        return not step.place or (is_in_ours and step.is_traced)
+        def objection(trace: Trace) -> str | None:
+            return None if trace.cell in cells else "only a run can make its values"
 
-    def _earliest(self, order: Order, names: Collection[str]) -> str:
-        positions = self._bench.survey.positions
-        return min(names, key=lambda name: positions.get(order.writer_of(name), 0))
+        replays = self._executor.replays_in(self._kernel, objection, approved)
+        for cell in cells:
+            if failed := await replays.replay(NeedsReplay(cell)):
+                raise _refused(f"Cell {failed.needed.cell} cannot be repeated: {failed.reason}.")
+
+    def _objection(self, trace: Trace) -> str | None:
+        self._check_cancelled()
+        backend, own = self._cells.by_id[trace.cell].backend, self._cells.by_id.get(self._cell_id)
+        is_in_ours = backend.kind == "python" and own is not None and backend == own.backend
+        return None if backend == OWN_BACKEND or is_in_ours else "it runs in another kernel"
 
 
-def _is_part(name: str, variable: str | None) -> bool:
-    return name == variable or name.startswith((CLASS, STATE))
-
-
-def _ignore(event: object) -> None:
-    pass
+def _refused(message: str) -> ScratchFailed:
+    return ScratchFailed(Failure(message, code="refused"))

@@ -1,4 +1,4 @@
-"""Takes results from the shared cache instead of running cells, and gives it new ones."""
+"""Takes results from the shared cache instead of running cells, and publishes new ones."""
 
 from __future__ import annotations
 
@@ -14,132 +14,140 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from strata.backends.backends import Backends
+from strata.backends.remote.config import RemoteOptions
 from strata.cache.bucket import BucketError
-from strata.cache.shared import Entry, SharedCache
-from strata.cache.trace import VARIABLE, Trace
+from strata.cache.dependencies import EnvVariable, Fingerprints
+from strata.cache.shared import SharedCache, SharedEntry
+from strata.cache.trace import Trace
+from strata.cache.validator import CacheValidator
+from strata.languages.compiler import CompiledCell, CompiledNotebook
 from strata.notebook.secrets import is_secret_name
-from strata.scheduler.reuse import is_reusable
-from strata.scheduler.steps import Step
+from strata.scheduler.mounts import BucketMirrors
 from strata_kernel.common.records import digest
 from strata_kernel.common.variables import SHORTEST_SECRET
 
-if TYPE_CHECKING:
-    from strata.scheduler.workbench import Workbench
-
 _LOOK_AHEAD = 16
 _THREADS = 8
-_REST_SECONDS = 60  # After trouble, so that a run does not wait for it at every cell.
+_REST_SECONDS = 60  # The cache is left alone this long after an error, not tried at each cell.
 _FETCH_SECONDS = 24 * 3600
 
 log = logging.getLogger(__name__)
 
 
-class Sharing:
-    """Trouble with the cache is logged, and is otherwise only a miss."""
+class ResultSharing:
+    """A notebook's use of the shared cache. Trouble with that is logged, and is only a miss."""
 
-    def __init__(self, bench: Workbench, url: str) -> None:
-        self._bench = bench
-        self._cache = SharedCache(url, bench.options.remote.tenant, bench.store.blobs)
-        self._may_write = bench.options.remote.shared_cache_mode == "write"
-        self._listings: dict[str, asyncio.Future[list[Entry] | None]] = {}
-        self._label = f"shared {url} {bench.options.remote.tenant}"
-        self._given: set[str] = set()
-        self._settled: list[str] = []  # Traces that are there now, or never will be.
+    def __init__(
+        self,
+        cells: CompiledNotebook,
+        validator: CacheValidator,
+        backends: Backends,
+        mirrors: BucketMirrors,
+        options: RemoteOptions,
+    ) -> None:
+        self._cells, self._validator, self._traces = cells, validator, validator.traces
+        self._backends, self._mirrors, self._store = backends, mirrors, validator.traces.store
+        self._cache = SharedCache(options.shared_cache or "", options.tenant, self._store.blobs)
+        self._may_write = options.shared_cache_mode == "write"
+        self._label = f"shared {options.shared_cache} {options.tenant}"
+        self._listings: dict[str, asyncio.Future[list[SharedEntry] | None]] = {}
+        self._handled: set[str] = set()  # The ids of the traces fetched or offered so far.
+        self._done: list[str] = []  # Those that are in the cache now, or never will be.
         self._readers, self._writer = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(1)
         self._failed_at = -math.inf
         self._failing = threading.Lock()
 
-    def forget(self) -> None:
-        """Others may have added results since the last run."""
-        self._listings.clear()
-        self._remember()
+    def begin_run(self) -> None:
+        self._listings.clear()  # Others may have added results since the last run.
+        self._save_done()
 
-    async def take(self, cell: str, upcoming: Iterable[str]) -> Trace | None:
-        """A shared trace that holds for a cell, now stored with its values. A cancel ends it."""
-        bench, taken = self._bench, []
-        step = bench.steps.by_id[cell]
-        if not self._is_shareable(step):
+    async def fetch(self, cell_id: str, upcoming: Iterable[str]) -> Trace | None:
+        """Download and record a shared trace that holds for a cell. A cancel ends the wait."""
+        cell, validator = self._cells.by_id[cell_id], self._validator
+        if not self._is_shareable(cell):
             return None
-        listing = self._list(step)
-        for other in itertools.islice(upcoming, _LOOK_AHEAD):
-            later = bench.steps.by_id.get(other)
-            if later and self._is_shareable(later) and not bench.ledger.traces(later.node.key):
+        listing, trace = self._list(cell), None
+        for later in map(self._cells.by_id.get, itertools.islice(upcoming, _LOOK_AHEAD)):
+            if later and self._is_shareable(later) and not self._traces.under(later.node.key):
                 self._list(later)
 
-        async def fetch() -> None:
+        async def download() -> None:
+            nonlocal trace
             for entry in await asyncio.shield(listing) or ():
-                if await self._suits(step, entry.trace) and await self._read(
+                if await self._suits(cell, entry.trace) and await self._read(
                     self._cache.fetch, entry
                 ):
-                    taken.append(entry.trace)
+                    trace = entry.trace
                     return
 
-        bench.host.resume()
-        await bench.host.supervise(fetch(), _FETCH_SECONDS)
-        if taken and bench.steps.mirrored and bench.survey.holds(taken[0]):
-            taken = taken if await bench.mirrors.vouch_for(taken[0]) else []
-        if not taken or not bench.survey.holds(taken[0]):
+        own = self._backends.own.executor
+        own.resume()
+        await own.supervise(download(), _FETCH_SECONDS)
+        if trace is None or not validator.holds(trace):
             return None
-        self._given.add(taken[0].id)
-        self._settled.append(taken[0].id)
-        bench.record(taken[0])
-        return taken[0]
+        if not await self._mirrors.are_current(trace) or not validator.holds(trace):
+            return None
+        self._handled.add(trace.id)
+        self._done.append(trace.id)
+        validator.record(trace)
+        return trace
 
-    def give(self, trace: Trace, is_hit: bool) -> None:
+    def publish(self, trace: Trace, is_hit: bool) -> None:
         """Upload a result in the background, unless it is private or could serve nobody."""
-        bench = self._bench
-        step = bench.steps.by_id.get(trace.cell)
-        if not self._may_write or trace.id in self._given or trace.failure:
+        cell, files = self._cells.by_id.get(trace.cell), self._validator.files
+        if not self._may_write or trace.id in self._handled or trace.failure:
             return
-        if step is None or step.node.key != trace.key or not self._is_shareable(step):
+        if cell is None or cell.node.key != trace.key or not self._is_shareable(cell):
             return
-        if bench.ledger.is_private(trace) or _read_a_variable(trace) or _is_fleeting(step, trace):
+        is_short_lived = cell.cache.kind == "session" if cell.cache else trace.volatile
+        # A variable's fingerprint is salted for this checkout, and its value may be private.
+        if is_short_lived or self._traces.is_private(trace) or _variables_set(trace.files_read):
             return
-        if any(map(_is_a_workers_secret, bench.ledger.afar.items())):
-            return  # Its value is unknown here, so nothing can be searched for it.
-        self._given.add(trace.id)
-        if is_hit and bench.store.recall(digest(self._label, trace.id)):
+        if any(map(is_secret_name, _variables_set(files.on_workers))):
+            return  # A worker's secret is unknown here, so results cannot be searched for it.
+        self._handled.add(trace.id)
+        if is_hit and self._store.recall(digest(self._label, trace.id)):
             return
-        named = (value for name, value in bench.ledger.variables.items() if is_secret_name(name))
-        secrets = {*bench.steps.secrets, *(each for each in named if len(each) >= SHORTEST_SECRET)}
-        self._writer.submit(self._guarded, self._publish, _key(step), trace, secrets)
+        named = (value for name, value in files.variables.items() if is_secret_name(name))
+        secrets = {*self._cells.secrets, *(each for each in named if len(each) >= SHORTEST_SECRET)}
+        self._writer.submit(self._guarded, self._upload, _key(cell), trace, secrets)
 
     async def close(self) -> None:
         """Wait for the uploads."""
         self._readers.shutdown(wait=False, cancel_futures=True)
         await asyncio.to_thread(self._writer.shutdown)
-        self._remember()
+        self._save_done()
 
-    def _publish(self, key: str, trace: Trace, secrets: set[str]) -> None:
+    def _upload(self, key: str, trace: Trace, secrets: set[str]) -> None:
         self._cache.publish(key, trace, secrets)
-        self._settled.append(trace.id)
+        self._done.append(trace.id)
 
-    def _remember(self) -> None:
-        """So that a later run that is all hits need not ask the cache anything."""
-        settled = [self._settled.pop() for _ in range(len(self._settled))]
-        if settled:
-            self._bench.store.commit([], {}, {digest(self._label, each): "1" for each in settled})
+    def _save_done(self) -> None:
+        """So that a later run that is all hits need not ask the shared cache anything."""
+        done = [self._done.pop() for _ in range(len(self._done))]  # A thread may be appending.
+        if done:
+            self._store.commit([], {}, {digest(self._label, each): "1" for each in done})
 
-    def _is_shareable(self, step: Step) -> bool:
+    def _is_shareable(self, cell: CompiledCell) -> bool:
         """What was computed with credentials is not for those who may lack them."""
-        values = (*self._bench.steps.variables.values(), *step.variables.values())
-        has_secret = step.program.secrets or not set(self._bench.steps.secrets).isdisjoint(values)
-        return not (has_secret or step.always_runs or step.refusal)
+        values = (*self._cells.variables.values(), *cell.variables.values())
+        has_secret = not set(self._cells.secrets).isdisjoint(values)
+        return not (has_secret or cell.always_runs or cell.refusal)
 
-    async def _suits(self, step: Step, trace: Trace) -> bool:
-        bench = self._bench
-        if trace.key != step.node.key or not is_reusable(step, trace, bench.since):
+    async def _suits(self, cell: CompiledCell, trace: Trace) -> bool:
+        if trace.key != cell.node.key or not cell.may_reuse(trace, self._traces.opened):
             return False
-        if trace.cell in bench.steps.by_id and (place := bench.places.of(trace.cell)):
-            await place.refresh([trace], is_needed=False)
-        return bench.survey.holds(trace)
+        if now := self._cells.by_id.get(trace.cell):
+            await self._backends.of(now).refresh([trace], is_needed=False)
+        return self._validator.holds(trace)
 
-    def _list(self, step: Step) -> asyncio.Future[list[Entry] | None]:
-        if step.node.key not in self._listings:
-            self._listings[step.node.key] = self._read(self._cache.entries, _key(step))
-        return self._listings[step.node.key]
+    def _list(self, cell: CompiledCell) -> asyncio.Future[list[SharedEntry] | None]:
+        if cell.node.key not in self._listings:
+            self._listings[cell.node.key] = self._read(self._cache.entries, _key(cell))
+        return self._listings[cell.node.key]
 
     def _read(self, call: Callable[..., Any], argument: object) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
@@ -158,23 +166,12 @@ class Sharing:
             return None
 
 
-def _key(step: Step) -> str:
-    node = step.node
-    parts = [node.key, step.program.identity, dict(node.context), sys.platform, platform.machine()]
+def _key(cell: CompiledCell) -> str:
+    node = cell.node
+    parts = [node.key, cell.program.identity, dict(node.context), sys.platform, platform.machine()]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def _read_a_variable(trace: Trace) -> bool:
-    """One that was set. Its digest is salted for this checkout, and its value may be private."""
-    read = (view for view, fingerprint in trace.files_read.items() if fingerprint is not None)
-    return any(view.startswith(VARIABLE) or f"/{VARIABLE}" in view for view in read)
-
-
-def _is_a_workers_secret(sighting: tuple[str, str | None]) -> bool:
-    view, fingerprint = sighting
-    _, is_variable, name = view.rpartition(f"/{VARIABLE}")
-    return bool(is_variable and fingerprint and is_secret_name(name))
-
-
-def _is_fleeting(step: Step, trace: Trace) -> bool:
-    return step.cache.kind == "session" if step.cache else bool(trace.volatile)
+def _variables_set(fingerprints: Fingerprints) -> list[str]:
+    """The environment variables among these that had a value."""
+    return [r.name for r, each in fingerprints.items() if isinstance(r, EnvVariable) and each]

@@ -5,28 +5,26 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.cache.causes import Cause, Status
-from strata.cache.dag import Dag, build_dag, defined_by, same_links
-from strata.cache.explain import explain, label, upstream_causes
-from strata.cache.trace import Trace
-from strata.cache.validator import CellValidity
-from strata.kernels.outputs import Failure, Output, OutputCollector, OutputEvent
+from strata.cache.dag import Dag, build_dag
+from strata.cache.explain import Cause, PackagesOf, explain, label, upstream_causes
+from strata.cache.trace import Failure, Trace
+from strata.cache.validator import CacheValidator, CellValidity
+from strata.kernels.outputs import Output, OutputCollector, OutputEvent
+from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
 from strata.notebook.annotations import Diagnostic
+from strata.notebook.protocol.base import CellStatus
 
-if TYPE_CHECKING:
-    from strata.scheduler.workbench import Workbench
-
-_PROVIDED = frozenset(vars(builtins)) | {"display", "Markdown", "get_ipython"}
+_PREDEFINED = frozenset(vars(builtins)) | {"display", "Markdown", "get_ipython"}
 
 
 class CellResult(Struct, frozen=True):
-    """One cell's part in a run, or the stored result that it shows now."""
+    """The outcome of a cell in a run, or the stored result that it shows now."""
 
     cell_id: str
     outcome: Literal["ok", "error", "cancelled", "skipped"]
@@ -41,7 +39,7 @@ class CellResult(Struct, frozen=True):
     volatile: bool = False
     method: str = "warm"  # The protocol's word for how it ran.
     worker: Sequence[str] = ()  # Its name and transport, if it ran on one.
-    described: Mapping[str, Any] = {}  # Its variables. Never stored.
+    described: Mapping[str, Any] = {}  # Previews of its variables, which are never stored.
 
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""
@@ -55,7 +53,7 @@ class CellResult(Struct, frozen=True):
 class CellState(Struct, frozen=True, gc=False):
     """All that is known of a cell now. `result` is the last one, or so far while it runs."""
 
-    status: Status
+    status: CellStatus
     causes: Sequence[Cause] = ()
     result: CellResult | None = None
     defines: Sequence[str] = ()
@@ -63,11 +61,11 @@ class CellState(Struct, frozen=True, gc=False):
     mutates: Sequence[str] = ()
     builtins: Sequence[str] = ()
     exports: Mapping[str, str] = {}  # Name to "function" or "class".
-    diagnostics: Sequence[Diagnostic] = ()  # Of its code; annotations carry their own.
+    diagnostics: Sequence[Diagnostic] = ()  # For its code. Annotations have their own.
 
 
 class CellStarted(Struct, frozen=True):
-    """`done` cells of this run came before it, out of `total` as now planned."""
+    """The start of a cell. `done` cells of this run came before it, of `total` as now planned."""
 
     cell_id: str
     done: int
@@ -75,16 +73,16 @@ class CellStarted(Struct, frozen=True):
 
 
 class CellFinished(Struct, frozen=True):
-    """A cell ran, was a hit, failed or was skipped. A `CellChanged` for it follows."""
+    """The end of a cell: it ran, was a hit, failed or was skipped. A `CellChanged` follows."""
 
     result: CellResult
 
 
 class CellChanged(Struct, frozen=True):
-    """A cell's status, or the cause of it, is no longer what was last reported."""
+    """A change in a cell's status, or in its causes."""
 
     cell_id: str
-    status: Status
+    status: CellStatus
     causes: Sequence[Cause]
     result: CellResult | None = None
 
@@ -96,155 +94,175 @@ Listener = Callable[[RunEvent], None]
 _PROSE, _SWITCHED_OFF = CellState("ready"), CellState("idle")
 
 
-def result_of(trace: Trace, cache_hit: bool, duration_ms: float | None = None) -> CellResult:
-    failure = Failure(**trace.failure) if trace.failure else None
-    stored = (group["hashes"] for group in trace.groups if "stored" in group)
+def result_of(trace: Trace, cache_hit: bool, duration_ms: float) -> CellResult:
+    failure = trace.failure
     return CellResult(
-        trace.cell,
-        "ok" if failure is None else "cancelled" if failure.code == "cancelled" else "error",
-        trace.outputs,
-        cache_hit,
-        trace.duration_ms if duration_ms is None else duration_ms,
-        trace.duration_ms,
-        failure,
-        None if failure else trace.id,
-        {name: each for hashes in stored for name, each in hashes.items() if name[0] != "@"},
-        [] if failure else [label(name) for name in trace.mutated],
-        bool(trace.volatile),
-        trace.notes.get("method", "warm"),
-        trace.notes.get("worker", ()),
+        cell_id=trace.cell,
+        outcome="cancelled" if trace.cancelled else "error" if failure else "ok",
+        outputs=trace.outputs,
+        cache_hit=cache_hit,
+        duration_ms=duration_ms,
+        compute_ms=trace.duration_ms,
+        failure=failure,
+        provenance=None if failure else trace.id,
+        values=trace.stored_variables,
+        mutated=[] if failure else [label(name) for name in trace.mutated],
+        volatile=bool(trace.volatile),
+        method=trace.notes.get("method", "warm"),
+        worker=trace.notes.get("worker", ()),
     )
 
 
 class Statuses:
-    def __init__(self, bench: Workbench, listener: Listener) -> None:
-        self._bench, self._listener = bench, listener
+    """The states of a notebook's cells. It tells the listener of each that has changed."""
+
+    def __init__(
+        self,
+        cells: CompiledNotebook,
+        validator: CacheValidator,
+        packages_of: PackagesOf,
+        listener: Listener,
+    ) -> None:
+        self._cells, self._validator, self._traces = cells, validator, validator.traces
+        self._packages_of, self._listener = packages_of, listener
         self.running: dict[str, OutputCollector] = {}
         self._skipped: dict[str, str] = {}  # Cells left out of a run, with their keys then.
+        self._announced: dict[str, CellState] = {}
+        self._due: set[str] = set()  # The cells whose states may differ from those announced.
+        # Memos, each with what it was made from.
         self._results: dict[str, tuple[Trace, CellResult]] = {}
         self._states: dict[str, tuple[CellValidity, Trace | None, CellState]] = {}
-        self._reported: dict[str, CellState] = {}
-        self._due: set[str] = set()  # The cells whose states may differ from those reported.
         self._layout: tuple[object, object] = None, None
         self._dag: Dag | None = None
 
     def state(self, cell_id: str) -> CellState:
-        bench = self._bench
-        if cell_id not in bench.survey.positions:
-            is_prose = bench.notebook.cell(cell_id).language == PROSE
+        if cell_id not in self._validator.positions:
+            is_prose = self._cells.notebook.cell(cell_id).language == PROSE
             return _PROSE if is_prose else _SWITCHED_OFF
-        verdict = bench.survey.verdict(cell_id)
-        last = bench.ledger.last(cell_id)
-        if verdict.trace and verdict.trace is not last:
-            bench.ledger.show(last := verdict.trace)
+        validity = self._validator.validate(cell_id)
+        last = validity.trace or self._traces.last(cell_id)
         known = self._states.get(cell_id)
-        if known is None or known[0] is not verdict or known[1] is not last:
-            known = self._states[cell_id] = verdict, last, self._describe(verdict, last)
-        if collector := self.running.get(cell_id):
-            so_far = CellResult(cell_id, "ok", collector.outputs)
+        if known is None or known[0] is not validity or known[1] is not last:
+            known = self._states[cell_id] = validity, last, self._describe(validity, last)
+        if outputs := self.running.get(cell_id):
+            so_far = CellResult(cell_id, "ok", outputs.outputs)
             return replace(known[2], status="running", causes=(), result=so_far)
         return known[2]
 
     def states(self) -> list[CellState]:
         """Of all cells, in order. That of a running cell may lack its latest output."""
-        self._catch_up()
-        due, reported = self._due, self._reported
-        return [self.state(c) if c in due else reported[c] for c in self._bench.notebook.positions]
+        self._collect_due()
+        due, announced = self._due, self._announced
+        return [self.state(c) if c in due else announced[c] for c in self._cells.notebook.positions]
 
-    def _describe(self, verdict: CellValidity, last: Trace | None) -> CellState:
-        node, analysis = verdict.node, verdict.node.analysis
-        status, causes = self._status(verdict, last)
-        unused = analysis.mentions - verdict.inputs.keys()
-        reads = sorted(name for name in analysis.reads.keys() - unused if name[0] != "@")
-        provided = [name for name in reads if name in _PROVIDED and name not in verdict.inputs]
-        mutates = (
-            verdict.trace.mutated if verdict.trace else analysis.mutates & verdict.inputs.keys()
-        )
-        # A failure is shown only until its source changes.
-        shown = None if last is None or (last.failure and last.source != node.source) else last
-        return CellState(
-            status,
-            tuple(causes),
-            self._result(shown) if shown else None,
-            defined_by(verdict),
-            [name for name in reads if name not in provided],
-            sorted(map(label, mutates)),
-            provided,
-            {name: each.kind for name, each in analysis.definitions.items()},
-            self._bench.steps.by_id[node.id].program.diagnostics,
-        )
+    def dag(self) -> Dag:
+        if error := self._cells.error:
+            return Dag(error=error)
+        self._collect_due()
+        if self._dag is None:
+            validities = [self._validator.validate(node.id) for node in self._validator.nodes]
+            self._dag = build_dag(validities, list(self._order_with_prose()))
+        return self._dag
 
-    def _status(self, verdict: CellValidity, last: Trace | None) -> tuple[Status, list[Cause]]:
-        node = verdict.node
-        if self._skipped.get(node.id) == node.key and not verdict.trace:
-            return "stale", upstream_causes(verdict)
-        return explain(verdict, last, self._bench.ledger.packages)
+    def start(self, event: CellStarted) -> OutputCollector:
+        outputs = self.running[event.cell_id] = OutputCollector(event.cell_id, self._listener)
+        self._listener(event)
+        self.announce(event.cell_id)
+        return outputs
 
-    def _result(self, trace: Trace) -> CellResult:
-        known = self._results.get(trace.cell)
-        if known is None or known[0] is not trace:
-            known = self._results[trace.cell] = trace, result_of(trace, not trace.failure)
-        return known[1]
-
-    def note_result(self, trace: Trace, result: CellResult) -> None:
-        self._results[trace.cell] = trace, result
-        self._skipped.pop(trace.cell, None)
-        self._states.pop(trace.cell, None)
-
-    def note_skipped(self, cell_id: str) -> None:
-        self._skipped[cell_id] = self._bench.steps.by_id[cell_id].node.key
+    def finish(self, result: CellResult, trace: Trace | None = None) -> None:
+        """Report a cell's result. The caller records the trace, and then calls `announce`."""
+        cell_id = result.cell_id
+        self._listener(CellFinished(result))
         self._states.pop(cell_id, None)
+        self._skipped.pop(cell_id, None)
+        if trace:
+            self._results[cell_id] = trace, result
+        elif result.outcome == "skipped":
+            self._skipped[cell_id] = self._cells.by_id[cell_id].node.key
 
-    def abandon_running(self) -> None:
-        self._due.update(self.running)
-        self.running.clear()
+    def abandon(self, cell_id: str) -> None:
+        """A cell that had started is no longer running, and has no new result."""
+        del self.running[cell_id]
+        self.announce(cell_id)
 
     def announce(self, cell_id: str, always: bool = False) -> None:
-        state, before = self.state(cell_id), self._reported.get(cell_id)
-        if state is before and not always:
+        """Tell the listener of a cell's state if it has changed. A ready cell shows its trace."""
+        if cell_id not in self._cells.notebook.positions:
             return
-        self._reported[cell_id] = state
-        if always or before is None or _gist(before) != _gist(state):
+        trace = self._validator.ready_trace(cell_id)
+        if trace and trace is not self._traces.last(cell_id):
+            self._traces.show(trace)
+        state, before = self.state(cell_id), self._announced.get(cell_id)
+        self._announced[cell_id] = state
+        if always or before is None or _summary(before) != _summary(state):
             self._listener(CellChanged(cell_id, state.status, state.causes, state.result))
 
     def announce_all(self) -> None:
-        self._catch_up()
-        cells, due, self._due = self._bench.notebook.positions, self._due, set()
+        self._collect_due()
+        cells, due, self._due = self._cells.notebook.positions, self._due, set()
         for cell_id in sorted(cells.keys() & due, key=cells.__getitem__):
             self.announce(cell_id)
-        if len(self._reported) > len(cells):
-            for table in (self._reported, self._states, self._results, self._skipped):
-                for gone in table.keys() - cells.keys():
-                    del table[gone]
+        if len(self._announced) > len(cells):
+            for table in (self._announced, self._states, self._results, self._skipped):
+                for deleted in table.keys() - cells.keys():
+                    del table[deleted]
 
-    def dag(self) -> Dag:
-        survey = self._bench.survey
-        if error := self._bench.steps.error:
-            return Dag(error=error)
-        self._catch_up()
-        if self._dag is None:
-            verdicts = [survey.verdict(node.id) for node in survey.nodes]
-            self._dag = build_dag(verdicts, list(self._order()))
-        return self._dag
+    def _describe(self, validity: CellValidity, last: Trace | None) -> CellState:
+        node, analysis, inputs = validity.node, validity.node.analysis, validity.inputs
+        status: CellStatus
+        if validity.trace:
+            status, causes = "ready", list[Cause]()
+        elif self._skipped.get(node.id) == node.key:
+            status, causes = "stale", upstream_causes(validity)
+        else:
+            status, causes = explain(validity, last, self._packages_of)
+        reads = sorted(n for n in analysis.reads if n in inputs or n not in analysis.mentions)
+        predefined = [name for name in reads if name in _PREDEFINED and name not in inputs]
+        mutates = validity.trace.mutated if validity.trace else inputs.keys() & analysis.mutates
+        if last and last.failure and last.source != node.source:
+            last = None  # An error is shown only until its source changes.
+        return CellState(
+            status=status,
+            causes=tuple(causes),
+            result=self._stored_result(last) if last else None,
+            defines=validity.defines,
+            references=[name for name in reads if name not in predefined],
+            mutates=sorted(map(label, mutates)),
+            builtins=predefined,
+            exports={name: each.kind for name, each in analysis.definitions.items()},
+            diagnostics=self._cells.by_id[node.id].program.diagnostics,
+        )
 
-    def _catch_up(self) -> None:
-        """Look only at the cells that were judged again, unless cells came, went or moved."""
-        survey, cells = self._bench.survey, self._bench.notebook.positions
-        replaced = survey.take_replaced()
+    def _stored_result(self, trace: Trace) -> CellResult:
+        known = self._results.get(trace.cell)
+        if known is None or known[0] is not trace:
+            result = result_of(trace, not trace.failure, trace.duration_ms)
+            known = self._results[trace.cell] = trace, result
+        return known[1]
+
+    def _collect_due(self) -> None:
+        """Only cells that were validated again are due, unless cells came, went or moved."""
+        validator, cells = self._validator, self._cells.notebook.positions
+        replaced = validator.take_replaced()
         self._due.update(replaced)
-        if not all(map(is_, self._layout, (survey.positions, cells))):
-            self._layout, self._dag = (survey.positions, cells), None
+        if not all(map(is_, self._layout, (validator.positions, cells))):
+            self._layout, self._dag = (validator.positions, cells), None
             self._due.update(cells)
-        elif not all(old and same_links(old, survey.verdict(n)) for n, old in replaced.items()):
+        elif not all(_same_edges(old, validator.validate(c)) for c, old in replaced.items()):
             self._dag = None
 
-    def _order(self) -> Iterable[str]:
-        """The running order, with prose where it stands."""
-        nodes = iter(self._bench.survey.nodes)
-        for cell in self._bench.notebook.cells:
+    def _order_with_prose(self) -> Iterable[str]:
+        nodes = iter(self._validator.nodes)
+        for cell in self._cells.notebook.cells:
             if cell.active:
                 yield cell.id if cell.language == PROSE else next(nodes).id
 
 
-def _gist(state: CellState) -> object:
+def _same_edges(old: CellValidity | None, new: CellValidity) -> bool:
+    return old is not None and old.inputs == new.inputs and old.defines == new.defines
+
+
+def _summary(state: CellState) -> object:
+    """The part of a state that a `CellChanged` event is sent for."""
     return state.status, state.causes, state.result and state.result.provenance

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import Struct
 
 from strata.environments.pythons import available_python_versions
-from strata.kernels.pool import StartLimiter
+from strata.kernels.executor import StartLimiter
 from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol import Scope

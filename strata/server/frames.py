@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.errors import NotFound
 from strata.notebook.protocol import MessageType, Scope
-from strata.notebook.protocol.base import WireModel
+from strata.notebook.protocol.base import RunMode, WireModel
 from strata.server.broadcaster import input_request
 from strata.server.routing import RouteRequest
 from strata.server.socket import ClientSocket, FrameRoute
@@ -73,8 +73,10 @@ async def add_variant(client: ClientSocket, frame: payloads.VariantAddPayload) -
     await client.session.cells.add_variant(frame.group, _identity(client, frame.author))
 
 
-def execute(client: ClientSocket, frame: payloads.CellPayload) -> Run | WireModel:
-    outcome = client.session.runs.start_or_propose(frame.cell_id)
+def execute(
+    client: ClientSocket, frame: payloads.CellPayload, mode: RunMode = "normal"
+) -> Run | WireModel:
+    outcome = client.session.runs.start_or_propose(frame.cell_id, mode)
     if not isinstance(outcome, CascadePlan):
         return outcome
     return payloads.CascadePromptPayload(
@@ -93,8 +95,8 @@ def execute_force(client: ClientSocket, frame: payloads.CellPayload) -> Run:
     return client.session.runs.start_cell(frame.cell_id, "force", interactive=True)
 
 
-def execute_rerun(client: ClientSocket, frame: payloads.CellPayload) -> Run:
-    return client.session.runs.start_cell(frame.cell_id, "rerun", interactive=True)
+def execute_rerun(client: ClientSocket, frame: payloads.CellPayload) -> Run | WireModel:
+    return execute(client, frame, "rerun")
 
 
 def update_widget(client: ClientSocket, frame: payloads.WidgetUpdatePayload) -> Run:

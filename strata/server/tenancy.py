@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from strata.ai.settings import ModelSettings
 from strata.backends.remote.config import AllowlistEntry, RemoteOptions
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
-from strata.kernels.pool import StartLimiter
+from strata.kernels.executor import StartLimiter
 from strata.server.settings import Settings
 from strata.session.options import SessionOptions
 from strata.session.state import QuiesceHolds

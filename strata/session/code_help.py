@@ -14,7 +14,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from strata.kernels.pool import KernelDied
 from strata.notebook.ws_payloads import (
     CodeQueryPayload,
     CompleteReplyPayload,
@@ -25,6 +24,7 @@ from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import SessionError
 from strata.session.events import Abandoned
 from strata.session.session import Session
+from strata_kernel.process import KernelDied
 
 _SECONDS = 30.0
 _IDLE_SECONDS = 600.0

@@ -12,7 +12,7 @@ from msgspec import field
 from strata.ai.settings import ModelSettings
 from strata.backends.remote.config import RemoteOptions
 from strata.cache.store import DEFAULT_CAP_BYTES
-from strata.kernels.pool import StartLimiter
+from strata.kernels.executor import StartLimiter
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.notebook.secrets import Confidential
 from strata.scheduler.runner import RunnerOptions

@@ -35,6 +35,7 @@ class CascadePlan(Struct, frozen=True):
     """A cascade that waits for the user's consent. The target is the last of `cell_ids`."""
 
     cell_ids: Sequence[str]
+    mode: RunMode
     id: str = field(default_factory=lambda: os.urandom(8).hex())
 
 
@@ -86,36 +87,49 @@ class RunManager:
         self.stats = RunStats()
         events.subscribe(self._on_event, CellStarted, CellFinished)
 
-    async def run_cell(self, cell_id: str, mode: RunMode = "normal") -> Results:
+    async def run_cell(
+        self, cell_id: str, mode: RunMode = "normal", replay: bool = False
+    ) -> Results:
         """Run a cell and, unless `mode` is "force", whatever it needs."""
-        return await asyncio.shield(self.start_cell(cell_id, mode).task)
+        return await asyncio.shield(self.start_cell(cell_id, mode, replay=replay).task)
 
     async def run_all(self, rerun: bool = False) -> Results:
         return await asyncio.shield(self.start_all(rerun).task)
 
-    def start_cell(self, cell_id: str, mode: RunMode = "normal", interactive: bool = False) -> Run:
+    def start_cell(
+        self,
+        cell_id: str,
+        mode: RunMode = "normal",
+        interactive: bool = False,
+        replay: bool = False,
+    ) -> Run:
+        """With `replay`, cells that have side effects may be replayed for it."""
         self.prepare(cell_id)
-        plan = CascadePlan(self._runner.plan(cell_id, mode))
-        is_cascade = interactive and len(plan.cell_ids) > 1
-        run = Run(plan.cell_ids, cell_id, plan.id if is_cascade else None)
-        return self._start_cell(run, mode, interactive)
+        plan = CascadePlan(self._runner.plan(cell_id, mode), mode)
+        approved = self._document.notebook.positions if replay else ()
+        return self._start_plan(plan, interactive, approved)
 
-    def start_or_propose(self, cell_id: str) -> Run | CascadePlan:
-        """Run a cell if nothing else must run first. Otherwise return what would."""
+    def start_or_propose(self, cell_id: str, mode: RunMode = "normal") -> Run | CascadePlan:
+        """Run a cell, or return a plan for the user to accept first.
+
+        A normal run asks if any other cell must run. A rerun asks only to repeat side effects.
+        """
         self.prepare(cell_id)
-        plan = CascadePlan(self._runner.plan(cell_id))
-        if len(plan.cell_ids) > 1:
+        plan = CascadePlan(self._runner.plan(cell_id, mode), mode)
+        if len(plan.cell_ids) > 1 and (
+            mode == "normal" or self._runner.needs_consent(plan.cell_ids)
+        ):
             self._plan = plan
             return plan
-        return self._start_cell(Run(plan.cell_ids, cell_id), "normal", True, plan.cell_ids)
+        return self._start_plan(plan, interactive=True, approved=())
 
     def start_proposed(self, cell_id: str, plan_id: str) -> Run:
         self.prepare(cell_id)
         if not self._plan or (self._plan.id, self._plan.cell_ids[-1]) != (plan_id, cell_id):
             raise SessionError("that plan is not the latest one; run the cell again", cell_id)
-        approved, self._plan = self._plan.cell_ids, None
-        run = Run(self._runner.plan(cell_id), cell_id, plan_id)
-        return self._start_cell(run, "normal", True, approved)
+        accepted, self._plan = self._plan, None
+        run = Run(self._runner.plan(cell_id, accepted.mode), cell_id, plan_id)
+        return self._start_cell(run, accepted.mode, True, accepted.cell_ids)
 
     def start_all(
         self,
@@ -219,10 +233,14 @@ class RunManager:
         cells = self._document.notebook.cells
         return [c.id for c in cells if c.active and c.language != "markdown" and c.source.strip()]
 
+    def _start_plan(self, plan: CascadePlan, interactive: bool, approved: Collection[str]) -> Run:
+        is_cascade = interactive and len(plan.cell_ids) > 1
+        run = Run(plan.cell_ids, plan.cell_ids[-1], plan.id if is_cascade else None)
+        return self._start_cell(run, plan.mode, interactive, approved)
+
     def _start_cell(
-        self, run: Run, mode: RunMode, interactive: bool, approved: Sequence[str] | None = None
+        self, run: Run, mode: RunMode, interactive: bool, approved: Collection[str]
     ) -> Run:
-        """With `approved`, no other cell that has effects outside the kernel is replayed."""
         on_input = self._request_input if interactive else None
         work = partial(self._runner.run, run.cell_ids[-1], mode, on_input, approved)
         return self._start(run, work)

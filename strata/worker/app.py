@@ -13,10 +13,11 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from strata.environments.environment import own_environment
 from strata.kernels.choices import EXECUTE_ROUTE
-from strata.kernels.pool import KernelDied, KernelPool, LaunchSpec
+from strata.kernels.pool import KernelPool
+from strata.kernels.provisioner import LaunchSpec
 from strata.system import is_loopback
 from strata.tasks import BackgroundTasks
-from strata_kernel.process import KernelProcess
+from strata_kernel.process import KernelDied, KernelProcess
 from strata_kernel.remote import PROTOCOL
 from strata_kernel.remote.relay import Relay, RelayConfig, describe_python
 from strata_kernel.remote.transport import ConnectionLost

@@ -53,9 +53,9 @@ def test_its_values_load(original, tmp_path):
     with closing(Store(unpack(original, tmp_path))) as store:
         shown = store.shown()
         groups = [group for each in shown.values() for group in each.last.groups]
-        for group in (group for group in groups if "stored" in group):
+        for group in (group for group in groups if group.stored):
             scope = NotebookScope({}, classes)
-            values |= load_values(group["stored"], store.blobs, scope, classes.by_name.get)
+            values |= load_values(group.stored, store.blobs, scope, classes.by_name.get)
     expected = {"rate": 3, "prices": list(range(1000)), "total": 1498500}
     assert {name: values[name] for name in expected} == expected
-    assert shown["broken"].last.failure["message"].startswith("IndexError")
+    assert shown["broken"].last.failure.message.startswith("IndexError")

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from strata.cache.store import Shown, Store
-from strata.cache.trace import Trace
+from strata.cache.trace import AliasGroup, Trace
 from strata.interchange.exporting import export
 from strata.interchange.snapshot import import_snapshot
 from strata.notebook.document import load_notebook
@@ -35,7 +35,7 @@ def members(tmp_path):
     for name in ("cells/a.test.py", "cells/stray.py", ".env", "pyproject.toml"):
         (folder / name).write_text("# text")
     with closing(Store(folder)) as store:
-        group = {"id": "g", "hashes": {"x": "h"}, "stored": {"pickle": store.blobs.put(b"value")}}
+        group = AliasGroup("g", {"x": "h"}, {"pickle": store.blobs.put(b"value")})
         trace = Trace("id", "key", "a", "source", {}, {}, groups=[group])
         store.commit([trace], {"a": Shown(trace, trace)}, {})
     out = io.BytesIO()

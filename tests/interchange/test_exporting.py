@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 import nbformat
 import pytest
 
+from strata.cache.trace import Failure
 from strata.interchange.exporting import ExportOptions, export
 from strata.interchange.importing import import_notebook
-from strata.kernels.outputs import Failure
 from strata.notebook.document import load_notebook
 from strata.scheduler.statuses import CellResult
 from tests.support.folders import write_folder

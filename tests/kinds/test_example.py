@@ -22,5 +22,5 @@ def test_the_example_runs_and_then_is_cached_without_loading_an_sdk(tmp_path, mo
     second = strata("run", ".", PYTHONPROFILEIMPORTTIME="1")
     assert ("It curves upwards." in second.out, len(models.asked)) == (True, 1)
     imported = {line.rpartition("|")[2].strip() for line in second.err.splitlines()}
-    assert "strata.scheduler.cell.loops" in imported
+    assert "strata.scheduler.loops" in imported
     assert not imported & {"anthropic", "openai", "zmq"}

@@ -248,7 +248,8 @@ class Sequence:
             results = await self.runner.run_all()
             self.stop_after = None
         else:
-            results = await self.runner.run(name, "normal" if action == "run" else "rerun")
+            mode = "normal" if action == "run" else "rerun"
+            results = await self.runner.run(name, mode, approved=self.runner.plan(name, mode))
         if self.cancelling:
             await self.cancelling
         self.log.append(f"  {[(c, r.cache_hit or r.outcome) for c, r in results.items()]}")
@@ -264,17 +265,17 @@ class Sequence:
 
     def check_bookkeeping(self):
         """What was worked out a change at a time equals what is worked out from nothing."""
-        kept = self.runner._bench.survey
-        fresh = CacheValidator(self.runner._bench.ledger)
+        kept = self.runner._validator
+        fresh = CacheValidator(kept.traces, kept.files)
         fresh.set_nodes(kept.nodes)
         for name in self.cells:
-            ours, theirs = kept.verdict(name), fresh.verdict(name)
+            ours, theirs = kept.validate(name), fresh.validate(name)
             for part in ("trace", "blockers", "inputs"):
                 self.require(getattr(ours, part) == getattr(theirs, part), name, ours, theirs)
             status = self.runner.state(name).status
             self.require(self.announced[name] == status, name, status, self.announced)
-        verdicts = [fresh.verdict(name) for name in self.cells]
-        self.require(self.runner.dag() == build_dag(verdicts, list(self.cells)), "the graph")
+        validities = [fresh.validate(name) for name in self.cells]
+        self.require(self.runner.dag() == build_dag(validities, list(self.cells)), "the graph")
 
     def check(self, asked=()):
         self.check_bookkeeping()
@@ -308,7 +309,7 @@ async def one_pool_for_every_runner():
         borrowed.spec = spec
         return borrowed
 
-    with mock.patch("strata.scheduler.workbench.KernelPool", shared):
+    with mock.patch("strata.backends.backends.KernelPool", shared):
         try:
             yield
         finally:

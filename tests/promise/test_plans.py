@@ -77,7 +77,7 @@ def test_force_runs_on_whatever_is_stored(drive):
 
 
 def test_slow_independent_cells_run_at_once(drive, monkeypatch):
-    monkeypatch.setattr("strata.scheduler.ahead._cores", lambda: 2)
+    monkeypatch.setattr("strata.system.usable_cores", lambda: 2)
     slow = "import os, time\ntime.sleep(0.5)\nprint(size, os.getpid())"
     notebook = drive({"size": "size = 1", "one": slow, "two": slow}, pool_size=1)
     notebook.run()
@@ -89,7 +89,7 @@ def test_slow_independent_cells_run_at_once(drive, monkeypatch):
 
 
 def test_an_early_run_is_dropped_when_a_cell_above_changes_its_input_after_all(drive, monkeypatch):
-    monkeypatch.setattr("strata.scheduler.ahead._cores", lambda: 2)
+    monkeypatch.setattr("strata.system.usable_cores", lambda: 2)
     cells = {
         "make": "import time\nsize, data = 1, []\ndef grow(rows):\n    rows.append(0)",
         "one": "time.sleep(0.5)\nif size > 1:\n    grow(data)",

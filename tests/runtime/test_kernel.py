@@ -7,7 +7,7 @@ import psutil
 import pytest
 from jupyter_client import AsyncKernelClient
 
-from strata.kernels.pool import KernelDied
+from strata_kernel.process import KernelDied
 from tests.support.kernels import PATIENCE, eventually, open_kernel, printed, run, start
 
 

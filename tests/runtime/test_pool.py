@@ -14,7 +14,7 @@ import pytest
 
 from strata.environments.environment import own_environment
 from strata.environments.jobs import EnvironmentJobs
-from strata.kernels.pool import KernelDied
+from strata_kernel.process import KernelDied
 from tests.support.kernels import eventually, is_running, kernel_of, open_pool, printed, run
 from tests.support.packages import OFFLINE, write_project
 
@@ -43,7 +43,8 @@ SERVER = """
 import asyncio, os, sys
 from pathlib import Path
 from strata.environments.environment import own_environment
-from strata.kernels.pool import KernelPool, LaunchSpec
+from strata.kernels.pool import KernelPool
+from strata.kernels.provisioner import LaunchSpec
 
 async def main():
     spec = LaunchSpec(own_environment(), Path.cwd(), os.environ)

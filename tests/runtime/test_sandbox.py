@@ -20,7 +20,7 @@ from strata.environments.sandbox import (
     SandboxUnavailable,
     choose_sandbox,
 )
-from strata.kernels.pool import KernelDied
+from strata_kernel.process import KernelDied
 from tests.support.kernels import (
     eventually,
     kernel_of,

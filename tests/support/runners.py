@@ -37,6 +37,8 @@ class Driver:
         """Results by cell id. Without a cell, it is Run All."""
         self.runner.update()
         runner = self.runner
+        if cell_id:  # As a user does who accepts the prompt.
+            options.setdefault("approved", runner.plan(cell_id, mode))
         return self.loop.run(runner.run(cell_id, mode, **options) if cell_id else runner.run_all())
 
     def executed(self, *arguments):

@@ -16,7 +16,7 @@ class Study:
     async def reopen(self, **options):
         await self.close()
         self.session = Session(self.path, SessionOptions(pool_size=0, **options))
-        self.session.events.subscribe(self._hear)
+        self.session.events.subscribe(self._on_event)
         await self.session.open()
         return self
 
@@ -24,7 +24,7 @@ class Study:
         if self.session:
             await self.session.close()
 
-    def _hear(self, event):
+    def _on_event(self, event):
         if isinstance(event, Progressed):
             self.frames.append(event.frame)
 
@@ -40,7 +40,7 @@ class Study:
     async def run(self, cell_id, mode="normal"):
         """`ran` then lists the cells that were not hits, and `frames` holds their progress."""
         self.frames = []
-        results = await self.session.runs.run_cell(cell_id, mode)
+        results = await self.session.runs.run_cell(cell_id, mode, replay=True)
         self.ran = [c for c, r in results.items() if not r.cache_hit and r.outcome != "skipped"]
         self._failures = {c: r.failure for c, r in results.items() if r.failure}
         return results[cell_id]

@@ -1,8 +1,8 @@
 """Cells in a kernel whose state cannot be saved or looked into.
 
-All of that state is one value, which each cell reads and writes and only a replay brings back.
-So the planner makes these cells depend on each other in order, and replays those above a cell
-when the kernel has moved past it.
+The whole state is one `KernelState` value, which each cell reads and writes and only a replay
+brings back. So these cells form a chain, and those above a cell are replayed when the kernel has
+moved past it.
 """
 
 from __future__ import annotations
@@ -14,27 +14,49 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
-from strata.kernels.executor import FAILED, Attempt, KernelExecutor, OnInput, Serve
-from strata.kernels.outputs import Failure, OutputCollector
-from strata.scheduler.statuses import Listener
-from strata_kernel.common.records import KERNEL, Group, Report, Request, digest
+from strata.backends.jupyter.exchange import ValueExchange
+from strata.cache.caches import FileStateCache
+from strata.cache.dependencies import KernelState, encode_resources
+from strata.cache.trace import AliasGroup, Failure
+from strata.kernels.executor import (
+    FAILED,
+    CellReport,
+    Completed,
+    ExecuteRequest,
+    ExecuteResult,
+    KernelExecutor,
+    KernelSource,
+)
+from strata.kernels.outputs import OutputCollector, OutputListener
+from strata.languages.compiler import CompiledNotebook
+from strata_kernel.common.records import digest
 
 if TYPE_CHECKING:
     from strata.backends.jupyter.client import JupyterKernel
     from strata.kernels.client import KernelClient
-    from strata.scheduler.workbench import Workbench
 
-_CLEAN, _UNKNOWN = "", "unknown"
+_NEW, _UNKNOWN = "", "unknown"  # The states of a kernel that has run nothing, or has failed.
 
 
-class ChainHost(KernelExecutor):
+class ChainExecutor(KernelExecutor):
+    """An executor for any Jupyter kernel. Subclasses add what one kind of kernel can report."""
+
+    accepts_any_state = False  # If set, each cell runs on whatever the one before it left.
+
     def __init__(
-        self, bench: Workbench, name: str, pool: Callable[[], Any], listener: Listener
+        self,
+        name: str,
+        cells: CompiledNotebook,
+        files: FileStateCache,
+        exchange: ValueExchange,
+        source: Callable[[], KernelSource],
+        listener: OutputListener,
     ) -> None:
-        super().__init__(pool, listener)
-        self._bench, self._name, self._variable = bench, name, KERNEL + name
-        self._state = _CLEAN
-        self._acquiring = asyncio.Lock()  # Completion may ask for the kernel beside a run.
+        super().__init__(source, listener)
+        self._cells, self._files, self._exchange = cells, files, exchange
+        self._state_name = KernelState(name)
+        self._state = _NEW  # The id of the alias group that stands for the kernel's present state.
+        self._acquiring = asyncio.Lock()  # Completion may ask for the kernel during a run.
 
     @property
     def resident(self) -> Collection[str]:
@@ -44,9 +66,9 @@ class ChainHost(KernelExecutor):
         async with self._acquiring:
             return await super().acquire()
 
-    def retire(self) -> None:
-        super().retire()
-        self._state = _CLEAN
+    def discard_kernel(self) -> None:
+        super().discard_kernel()
+        self._state = _NEW
 
     async def help(self, kind: str, content: dict[str, Any]) -> dict[str, Any]:
         """Complete or inspect, in whatever state the kernel is. A busy one is not asked."""
@@ -55,87 +77,72 @@ class ChainHost(KernelExecutor):
         kernel = cast("JupyterKernel", self.kernel if self.is_usable() else await self.acquire())
         return await kernel.request(kind, content) if kernel.is_idle else {}
 
-    def go_on_from_here(self, request: Request) -> None:
-        """Have a request accept the present state, whichever it asked for."""
-        if before := request["values"].get(self._variable):
-            request["values"][self._variable] = self._state
-            request["groups"][self._state] = request["groups"][before]
-
-    async def carry_out(
-        self,
-        code: str,
-        request: Request,
-        collector: OutputCollector,
-        timeout: float,
-        on_input: OnInput | None = None,
-        serve: Serve | None = None,
-    ) -> Attempt:
-        if "variant" in request:
-            message = f"A sweep needs Python, and this cell runs in {self._name}."
-            return Attempt(failure=Failure(message, code="refused"))
-        if not self._come_to(request["values"].get(self._variable, _CLEAN)):
-            return Attempt({"missing": [self._variable]})
-        return await super().carry_out(code, request, collector, timeout, on_input)
-
-    def _come_to(self, state: str) -> bool:
-        """Whether the kernel is in that state now, if need be by starting anew."""
-        if not self.is_usable() or (state == _CLEAN and self._state != _CLEAN):
-            self.retire()
-        return state == self._state
+    async def execute(self, request: ExecuteRequest, outputs: OutputCollector) -> ExecuteResult:
+        if "variant" in request.options:
+            message = f"A sweep needs Python, and this cell runs in {self._state_name.kernel}."
+            return Completed(Failure(message, code="refused"))
+        if not self.accepts_any_state:
+            wanted = request.values.get(self._state_name)
+            if not self.is_usable() or (wanted is None and self._state != _NEW):
+                self.discard_kernel()
+            if wanted and wanted.group.id != self._state:
+                return request.lacking([self._state_name])
+        return await super().execute(request, outputs)
 
     async def _execute(
-        self,
-        kernel: KernelClient,
-        code: str,
-        request: Request,
-        collector: OutputCollector,
-        timeout: float,
-        on_input: OnInput | None,
-        serve: Serve | None,
-    ) -> Attempt:
-        stock = cast("JupyterKernel", kernel)
-        if obstacle := await self._prepare(stock, request, timeout):
-            return obstacle
+        self, kernel: KernelClient, request: ExecuteRequest, outputs: OutputCollector
+    ) -> ExecuteResult:
+        jupyter = cast("JupyterKernel", kernel)
+        if early_result := await self._before_cell(jupyter, request):
+            return early_result
         before, self._state = self._state, _UNKNOWN
-        if self._stopped:
-            return Attempt()
-        attempt = await super()._execute(kernel, code, {}, collector, timeout, on_input, None)
-        if attempt.failure and not attempt.failure.code:
-            # Without a code it could be run again, to find a name that it was not seen to read.
-            attempt.failure = replace(attempt.failure, code=FAILED)
-        if kernel.alive and not self._stopped:
-            await self._conclude(stock, request, attempt)
-        if attempt.failure or self._stopped:
-            if attempt.failure and not self._stopped and self._ran_nothing(attempt.failure):
-                self._state = before
-        else:
-            group = self._group(request, attempt.report, collector)
-            attempt.report["groups"] = [*attempt.report.get("groups", ()), group]
-            self._state = group["id"]
-        return attempt
+        if self.stopped:
+            return Completed()
+        plain = ExecuteRequest(
+            request.cell_id, request.code, request.timeout, on_input=request.on_input
+        )
+        result = await super()._execute(kernel, plain, outputs)
+        assert isinstance(result, Completed), "only Strata's kernels answer otherwise"
+        if result.failure and not result.failure.code:
+            # A failure without a code may be retried with more inputs, which cannot help here.
+            result.failure = replace(result.failure, code=FAILED)
+        if kernel.alive and not self.stopped:
+            await self._after_cell(jupyter, request, result)
+        if self.stopped:
+            return result
+        if result.failure is None:
+            group = self._state_after(request, result.report, outputs)
+            result.report.groups, self._state = [*result.report.groups, group], group.id
+        elif self._left_state_alone(result.failure):
+            self._state = before
+        return result
 
-    async def _prepare(
-        self, kernel: JupyterKernel, request: Request, timeout: float
-    ) -> Attempt | None:
-        """Make ready for a cell, or say why it cannot start."""
+    async def _before_cell(
+        self, kernel: JupyterKernel, request: ExecuteRequest
+    ) -> ExecuteResult | None:
+        """Pass the cell's inputs in. Returns a result if the cell cannot start."""
         return None
 
-    async def _conclude(self, kernel: JupyterKernel, request: Request, attempt: Attempt) -> None:
-        """Add what can be known of a cell's doings to its report."""
+    async def _after_cell(
+        self, kernel: JupyterKernel, request: ExecuteRequest, result: Completed
+    ) -> None:
+        """Add to the result whatever can be learned of what the cell did."""
 
-    def _ran_nothing(self, failure: Failure) -> bool:
+    def _left_state_alone(self, failure: Failure) -> bool:
         return False
 
-    def _group(self, request: Request, report: Report, collector: OutputCollector) -> Group:
-        """The state after a cell, named by all that went into it or was seen to come out."""
-        step = self._bench.steps.by_id.get(request["cell"])
-        is_volatile = "volatile" in report or step is None or step.node.analysis.volatile
+    def _state_after(
+        self, request: ExecuteRequest, report: CellReport, outputs: OutputCollector
+    ) -> AliasGroup:
+        """The state that a cell leaves, named by all that went in or was seen to come out."""
+        cell = self._cells.by_id.get(request.cell_id)
+        is_volatile = report.volatile or cell is None or cell.node.analysis.volatile
         version = digest(
-            request["lineage"],
-            os.urandom(8) if is_volatile else request["nonce"],
-            sorted(report.get("files_read", {}).items()),
-            [self._bench.ledger.variables.get(name) for name in report.get("variables_read", ())],
-            [group["id"] for group in report.get("groups", ())],
-            [output.get("text") or output.get("data") for output in collector.outputs],
+            request.options["lineage"],
+            os.urandom(8) if is_volatile else request.options["nonce"],
+            sorted(encode_resources(report.files_read).items()),
+            [self._files.variables.get(name) for name in report.variables_read],
+            [group.id for group in report.groups],
+            [output.get("text") or output.get("data") for output in outputs.outputs],
         )
-        return {"id": version, "hashes": {self._variable: version}}
+        return AliasGroup(version, {self._state_name: version})

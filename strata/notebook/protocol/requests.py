@@ -113,6 +113,7 @@ class TestsRequest(WireRequest):
 
 class ExecuteQuery(WireRequest):
     mode: str = Field(default="normal", description="normal, rerun or force")
+    replay: bool = Field(default=False, description="allow replays that repeat side effects")
 
 
 class HistoryQuery(WireRequest):

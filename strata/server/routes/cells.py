@@ -111,7 +111,7 @@ async def execute(
     """
     if query.mode not in get_args(RunMode):
         raise InvalidEdit("the mode is normal, rerun or force")
-    results = await request.session.runs.run_cell(cell_id, cast(RunMode, query.mode))
+    results = await request.session.runs.run_cell(cell_id, cast(RunMode, query.mode), query.replay)
     return request.views.results.execution(cell_id, results)
 
 

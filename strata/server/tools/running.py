@@ -35,6 +35,10 @@ class RunCellArguments(WithWaitOnCell):
         default="normal",
         description="rerun ignores its stored result; force runs it alone, on outdated inputs",
     )
+    replay: bool = Field(
+        default=False,
+        description="let a ready cell that wrote files or used the network run again if needed",
+    )
 
 
 class RunNotebookArguments(WithWait):
@@ -49,7 +53,9 @@ class EvaluateArguments(OnCell):
 
 async def run_cell(ctx: ToolContext, args: RunCellArguments) -> Data:
     """Run a cell and the cells that it needs, and see its output."""
-    run = _cancel_with(ctx, ctx.session.runs.start_cell(args.cell_id, args.mode))
+    run = _cancel_with(
+        ctx, ctx.session.runs.start_cell(args.cell_id, args.mode, replay=args.replay)
+    )
     if not await wait_until_done(run.task, args):
         return unfinished(ctx)
     return _run_report(ctx, run)

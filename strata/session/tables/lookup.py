@@ -196,10 +196,8 @@ def _held_by(cell_id: str, trace: Trace | None, outputs: list[Output]) -> Iterat
 
 
 def _variables(cell_id: str, trace: Trace) -> Iterator[_Stored]:
-    for group in trace.groups:
-        for name, value in group["hashes"].items():
-            if "stored" in group and name[0] != "@":
-                yield _Stored(value, cell_id, trace, name)
+    for name, value in trace.stored_variables.items():
+        yield _Stored(value, cell_id, trace, name)
 
 
 def _handle(output: Output) -> str | None:

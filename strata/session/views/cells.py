@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from strata.cache.dag import Dag
-from strata.kernels.outputs import Failure
+from strata.cache.trace import Failure
 from strata.languages import widget
 from strata.notebook.diagnostics import cell_diagnostics
 from strata.notebook.document import Cell, Notebook

@@ -12,12 +12,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from strata.cache.causes import Cause, Status
-from strata.kernels.outputs import Failure, Output, without_colours
+from strata.cache.explain import Cause
+from strata.cache.trace import Failure
+from strata.kernels.outputs import Output, without_colours
 from strata.notebook.document import source_hash
 from strata.notebook.errors import NotFound
 from strata.notebook.files import artifact_uri
-from strata.notebook.protocol.base import StalenessReason
+from strata.notebook.protocol.base import CellStatus, StalenessReason
 from strata.notebook.protocol.cells import (
     Causality,
     CausalityDetail,
@@ -56,7 +57,9 @@ class ResultViews:
     def __init__(self, document: OpenDocument, runner: Runner, url: OutputUrl | None) -> None:
         self._document, self._runner, self._output_url = document, runner, url
 
-    def status(self, cell_id: str, status: Status, causes: Sequence[Cause]) -> CellStatusPayload:
+    def status(
+        self, cell_id: str, status: CellStatus, causes: Sequence[Cause]
+    ) -> CellStatusPayload:
         worker = self._runner.worker_of(cell_id) if status == "running" else ()
         return CellStatusPayload(
             **worker_fields(worker, "building"),
@@ -157,7 +160,7 @@ class ResultViews:
         }
 
 
-def staleness_reasons(status: Status, causes: Sequence[Cause]) -> list[StalenessReason]:
+def staleness_reasons(status: CellStatus, causes: Sequence[Cause]) -> list[StalenessReason]:
     """Only a stale cell has any: an edited one is idle, and its causality says why."""
     if status != "stale":
         return []

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
 
+from strata.cache.trace import AliasGroup
 from strata.notebook.files import artifact_uri
 from strata.notebook.protocol.replies import Iteration, IterationsReply
 from strata.notebook.ws_payloads import (
@@ -17,7 +18,6 @@ from strata.notebook.ws_payloads import (
 )
 from strata.session.session import Session
 from strata.session.views.notebook import Views
-from strata_kernel.common.records import Group, blobs_of
 
 
 def estimate_ms(session: Session, cell_ids: Iterable[str]) -> int:
@@ -79,9 +79,9 @@ def iterations(session: Session, cell_id: str, variable: str | None) -> Iteratio
     variable = variable or (loop.carry if loop else None)
     found = []
     for each in session.runner.passes(cell_id, variable) if loop and variable else ():
-        if each.group and "stored" in each.group:
+        if each.group and each.group.stored is not None:
             notes = each.trace.notes if loop and variable == loop.carry else {}
-            artifact_id = notes.get("table") or each.group["hashes"][variable or ""]
+            artifact_id = notes.get("table") or each.group.hashes[variable or ""]
             found.append(
                 Iteration(
                     iteration=each.number,
@@ -97,9 +97,9 @@ def iterations(session: Session, cell_id: str, variable: str | None) -> Iteratio
     return IterationsReply(cell_id=cell_id, variable=variable, iterations=found)
 
 
-def _size(session: Session, group: Group) -> int:
-    size = len(group["stored"].get("inline", "").rstrip("=")) * 3 // 4
-    for blob in blobs_of(group):
+def _size(session: Session, group: AliasGroup) -> int:
+    size = len((group.stored or {}).get("inline", "").rstrip("=")) * 3 // 4
+    for blob in group.blobs:
         with suppress(OSError):
             size += session.runner.store.blobs.path(blob).stat().st_size
     return size

@@ -1,0 +1,314 @@
+"""From the document to what can be run: each cell's program, backend and cache key."""
+
+from __future__ import annotations
+
+import graphlib
+import sys
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from strata.ai.settings import API_KEY, ModelSettings
+from strata.cache.caches import MemoCache, TraceCache
+from strata.cache.dag import in_running_order
+from strata.cache.dependencies import KernelState, ProcessState
+from strata.cache.explain import PACKAGES
+from strata.cache.sweeps import InvalidSweep, sweep_roles
+from strata.cache.symbols import Node, Sweep
+from strata.cache.trace import AliasGroup, Trace
+from strata.environments.environment import Environment
+from strata.kernels.choices import KernelChoice, KernelResolver, worker_identity, worker_transport
+from strata.languages import foreign, kinds
+from strata.languages.mounts import Mount
+from strata.languages.program import CompileContext, Program
+from strata.notebook.annotations import CachePolicy, Diagnostic, Loop
+from strata.notebook.document import Cell, CellSettings, Notebook
+from strata.notebook.secrets import is_secret_name
+from strata_kernel.common.records import digest
+from strata_kernel.common.variables import SHORTEST_SECRET
+from strata_kernel.rules.libraries import AFFECT_LATER_IMPORTS
+
+VARIANTS = "variants"  # The part of a cell's context that stands for its role in a sweep.
+_NO_VALUES: Mapping[str, Any] = {}
+_IMPORT_STATE = (ProcessState("environ"), ProcessState("sys.path"))
+
+
+class BackendId(NamedTuple):
+    """Where a cell runs: the notebook's own Python, a worker, or a kind of Jupyter kernel."""
+
+    kind: Literal["own", "worker", "python", "r", "other", "running"]
+    name: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "own":
+            return "the notebook's own kernel"
+        return f"{'worker' if self.kind == 'worker' else 'kernel'} {self.name}"
+
+
+OWN_BACKEND = BackendId("own")
+
+
+class CompiledCell(Struct, frozen=True):
+    """A cell with everything that is needed to validate it and to run it."""
+
+    cell: Cell
+    node: Node
+    program: Program
+    settings: CellSettings
+    variables: Mapping[str, str]  # Environment variables beyond those that kernels start with.
+    refusal: str | None  # Why it cannot run.
+    loop: Loop | None
+    backend: BackendId
+    is_traced: bool  # It runs in one of Strata's kernels, which see what it reads and writes.
+    kernel: KernelChoice | None  # If its backend is a Jupyter kernel.
+    worker: tuple[str, ...]  # If its backend is a worker: the name and the transport.
+    # What it was compiled from, to tell when that must be done again.
+    plain: Program  # Before annotations and settings added to it.
+    control_values: Mapping[str, Any]
+
+    @property
+    def cache(self) -> CachePolicy | None:
+        return self.cell.annotations.cache or self.program.cache
+
+    @property
+    def always_runs(self) -> bool:
+        return self.cell.annotations.nocache or self.program.always_runs
+
+    def may_reuse(self, trace: Trace, session_began: float) -> bool:
+        """Whether its cache policy lets a trace that holds stand in for running it."""
+        if self.always_runs:
+            return False
+        match self.cache:
+            case CachePolicy(kind="forever"):
+                return True
+            case CachePolicy(kind="session"):
+                return trace.created >= session_began
+            case CachePolicy(kind="ttl", ttl=ttl):
+                return time.time() - trace.created < (ttl or 0)
+        return not trace.volatile
+
+
+class CompiledNotebook:
+    """A notebook's runnable cells. An update compiles again only the cells that it concerns."""
+
+    def __init__(
+        self,
+        notebook: Notebook,
+        memos: MemoCache,
+        inherited: Mapping[str, str],
+        models: ModelSettings,
+        confined: bool,
+    ) -> None:
+        self._memos, self._models, self._confined = memos, models, confined
+        self._inherited = {name: value for name, value in inherited.items() if name != API_KEY}
+        self.kernels = KernelResolver(confined)
+        # The inputs. Call `update` after changing one.
+        self.notebook = notebook
+        self.environment: Environment | None = None
+        self.secret_values: Mapping[str, str] = {}  # A cell's own secret is named "cell/NAME".
+        self.control_values: Mapping[str, Mapping[str, Any]] = {}  # By widget cell.
+        # The results.
+        self.by_id: dict[str, CompiledCell] = {}
+        self.nodes: Sequence[Node] = ()  # In running order.
+        self.error: str | None = None  # Why there is no such order.
+        self.variables: dict[str, str] = {}  # The notebook's own environment variables.
+        self.kernel_variables: dict[str, str] = {}  # Those, over the inherited ones.
+        self.secrets: list[str] = []  # The values that must not reach the disk.
+        self.bucket_mounts: dict[str, Mount] = {}  # Of all cells, by path.
+        self._outside_sweeps: dict[str, CompiledCell] = {}
+        self._basis: object = None  # All that every cell was compiled from.
+
+    def update(self) -> None:
+        manifest, secrets = self.notebook.manifest, self.secret_values
+        shared = {k: v for k, v in vars(manifest).items() if k not in ("cells", "updated_at")}
+        packages = self.environment and self.environment.fingerprint
+        basis = shared, packages, secrets, self.kernels.version
+        if not (is_same_basis := basis == self._basis):
+            self._basis = basis
+            common = {name: value for name, value in secrets.items() if "/" not in name}
+            self.variables = _fill_blanks(common | manifest.env, secrets)
+            self.kernel_variables = self._inherited | self.variables
+        old, new = self._outside_sweeps, {}
+        for cell in self.notebook.cells:
+            known, values = old.get(cell.id), self.control_values.get(cell.id, _NO_VALUES)
+            if known and is_same_basis and known.cell is cell and known.control_values is values:
+                new[cell.id] = known
+            elif cell.active and cell.language != kinds.PROSE:
+                new[cell.id] = self._compile(cell, values, known)
+        before, self.by_id, self._outside_sweeps = self.by_id, dict(new), new
+        self.kernels.keep_only(each.settings.kernel for each in new.values())
+        self.secrets = self._find_secrets()
+        mounts = (mount for each in new.values() for mount in each.program.mounts)
+        self.bucket_mounts = {mount.path: mount for mount in mounts if mount.home}
+        self.nodes, self.error = [each.node for each in new.values()], None
+        try:
+            self.nodes = in_running_order(self.nodes)
+        except graphlib.CycleError as cycle:
+            self.error = f"These cells wait for each other: {' -> '.join(cycle.args[1])}"
+        self._add_sweeps(before, old)
+
+    def mounts_used(
+        self, cell: CompiledCell, named: Collection[str], inputs: Iterable[AliasGroup]
+    ) -> list[Mount]:
+        """The mounts that a cell names, and those that its inputs hold a path into."""
+        paths = [path for group in inputs for path in group.paths]
+        own = cell.program.mounts
+        used = [mount for mount in own if mount.spec.name in named]
+        known = {**self.bucket_mounts, **{mount.path: mount for mount in own}}
+        others = (mount for path, mount in known.items() if all(path != m.path for m in used))
+        return used + [mount.by_path() for mount in others if any(map(mount.holds, paths))]
+
+    def safe_imports(self, traces: TraceCache) -> list[str]:
+        """What spare kernels may import: libraries above any cell that affects how they load."""
+        modules: dict[str, None] = {}
+        for node in self.nodes:
+            last, effects = traces.last_success(node.id), " ".join(node.analysis.effects)
+            if (
+                (last and any(state in last.writes for state in _IMPORT_STATE))
+                or self.by_id[node.id].variables
+                or any(word in effects for word in AFFECT_LATER_IMPORTS)
+            ):
+                break
+            modules.update(dict.fromkeys(node.analysis.imports))
+        return [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]
+
+    def _find_secrets(self) -> list[str]:
+        cells = self.by_id.values()
+        tables = [self.variables, *(each.variables for each in cells if each.variables)]
+        named = (value for env in tables for name, value in env.items() if is_secret_name(name))
+        found = {*self.secret_values.values(), *named}
+        return sorted(secret for secret in found if len(secret) >= SHORTEST_SECRET)
+
+    def _add_sweeps(
+        self, before: Mapping[str, CompiledCell], outside_before: Mapping[str, CompiledCell]
+    ) -> None:
+        if not (roles := list(sweep_roles(self.notebook, self.nodes))):
+            return
+        for cell_id, role in roles:
+            self.by_id[cell_id] = _in_sweep(self.by_id[cell_id], role)
+        for cell_id, _ in roles:  # The validator takes a new `Node` object for a change.
+            new, known = self.by_id[cell_id].node, before.get(cell_id)
+            is_unedited = outside_before.get(cell_id) is self._outside_sweeps[cell_id]
+            if known and is_unedited and (known.node.key, known.node.sweep) == (new.key, new.sweep):
+                self.by_id[cell_id] = known
+        self.nodes = [self.by_id[node.id].node for node in self.nodes]
+
+    def _compile(
+        self, cell: Cell, control_values: Mapping[str, Any], old: CompiledCell | None
+    ) -> CompiledCell:
+        notebook, secrets, salted = self.notebook, self.secret_values, self._memos.salted
+        settings = notebook.settings(cell)
+        blanked = {n: secrets[key] for n in settings.env if (key := f"{cell.id}/{n}") in secrets}
+        variables = self.variables | _fill_blanks(settings.env, {**secrets, **blanked})
+        own = {name: each for name, each in variables.items() if self.variables.get(name) != each}
+        worker = next((w for w in notebook.manifest.workers if w.name == settings.worker), None)
+        is_remote = worker and worker.backend != "local" and cell.language == "python"
+        kernel = None if is_remote else self.kernels.for_cell(cell, settings.kernel)
+        is_traced = kernel is None or kernel.kind == "python"
+        plain, program = self._program(cell, kernel, variables, control_values, old)
+
+        environment = self.environment if is_traced else None
+        if kernel and kernel.environment:
+            self._memos.add_environment(environment := kernel.environment)
+        pairs = sorted(variables.items())
+        has_secret = any(name in secrets or is_secret_name(name) for name in variables)
+        context = {
+            PACKAGES: environment.fingerprint if environment else "",
+            "environment variables": salted(repr(pairs)) if has_secret else digest(pairs),
+            "worker": (worker and worker.runtime_id) or "",
+            "working folder": notebook.manifest.working_dir or "",
+            **program.context,
+        }
+        backend, remote, refusal = OWN_BACKEND, tuple[str, ...](), program.refusal
+        if settings.worker not in (None, "local") and worker is None:
+            refusal = f"No worker is named {settings.worker!r}. Declare it under [[workers]]."
+        if kernel:
+            backend = BackendId(kernel.kind, kernel.name)
+            context["kernel"] = kernel.identity(salted)
+            refusal = kernel.refusal(has_own_variables=bool(own)) or refusal
+        elif worker and is_remote:
+            backend = BackendId("worker", worker.name)
+            remote = worker.name, worker_transport(worker)
+            context["worker"] = worker_identity(worker)
+            context[PACKAGES] = environment.abi if environment else ""  # Its traces hold the rest.
+
+        after, loop = cell.annotations.after, cell.annotations.loop
+        if loop and loop.start_from_cell and loop.start_from_cell != cell.id:
+            after = (*after, loop.start_from_cell)
+        source = digest(cell.language, program.identity, after, *filter(None, [loop]))
+        key, blank = digest(cell.id, source, context, refusal), not program.code.strip()
+        state = KernelState(kernel.name) if kernel and not is_traced and not blank else None
+        node = Node(
+            cell.id, program.code, program.analysis, source, context, key, blank, after, None, state
+        )
+        return CompiledCell(
+            cell=cell,
+            node=node,
+            program=program,
+            settings=settings,
+            variables=own,
+            refusal=refusal,
+            loop=loop,
+            backend=backend,
+            is_traced=is_traced,
+            kernel=kernel,
+            worker=remote,
+            plain=plain,
+            control_values=control_values,
+        )
+
+    def _program(
+        self,
+        cell: Cell,
+        kernel: KernelChoice | None,
+        variables: Mapping[str, str],
+        control_values: Mapping[str, Any],
+        old: CompiledCell | None,
+    ) -> tuple[Program, Program]:
+        """The cell's program, without and with what its annotations and settings add."""
+        memos, notebook = self._memos, self.notebook
+        context = CompileContext(
+            memos.get_or_compute,
+            variables,
+            self._inherited,
+            memos.salted,
+            self._models,
+            self._confined,
+            control_values,
+        )
+        if kernel and kernel.kind != "python":
+            plain = foreign.prepare(cell, notebook, context, kernel.kind, kernel.name)
+            if not kernel.problem:
+                return plain, plain
+            line = cell.annotations.lines.get("kernel")
+            warning = Diagnostic("warn", "kernel_unavailable", kernel.problem, line)
+            return plain, replace(plain, diagnostics=[warning])
+        is_python = old and old.is_traced and cell.language == old.cell.language == "python"
+        if old and is_python and old.cell.source == cell.source:
+            plain = old.plain  # Analysing the source again would give the same.
+        else:
+            plain = kinds.prepare(cell, notebook, context)
+        return plain, kinds.extend(plain, cell, notebook, context)
+
+
+def _in_sweep(cell: CompiledCell, role: Sweep | InvalidSweep) -> CompiledCell:
+    node = cell.node
+    if isinstance(role, InvalidSweep):
+        node = replace(node, key=digest(node.key, role.message))
+        return replace(cell, refusal=role.message, node=node)
+    context = {**node.context, VARIANTS: digest(role.variant or role.variants, role.kept)}
+    carried = {name: 0 for name in role.kept if name not in node.analysis.sure}
+    analysis = replace(node.analysis, reads={**carried, **node.analysis.reads})
+    # A new source hash too: what it wrote outside a sweep does not predict what it writes in one.
+    key, source = digest(node.key, context), digest(node.source, VARIANTS)
+    node = replace(node, analysis=analysis, source=source, context=context, key=key, sweep=role)
+    return replace(cell, node=node)
+
+
+def _fill_blanks(env: Mapping[str, str], secrets: Mapping[str, str]) -> dict[str, str]:
+    """A blank variable takes the secret of its name. A secret that nobody gave stays unset."""
+    filled = {name: value or secrets.get(name, "") for name, value in env.items()}
+    return {name: value for name, value in filled.items() if value or not is_secret_name(name)}

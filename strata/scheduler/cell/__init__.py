@@ -1,1 +1,0 @@
-"""One run of one cell, from its order to its trace."""

@@ -1,0 +1,499 @@
+"""One execution of one cell: from its inputs to a request, and from the result to a trace."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
+
+from strata.backends.backends import Backends
+from strata.cache import sweeps
+from strata.cache.caches import TraceCache
+from strata.cache.dependencies import (
+    HISTORY,
+    VARIABLE_NAMES,
+    VISIBLE_CONFIGS,
+    After,
+    EnvVariable,
+    File,
+    LastExpression,
+    LibraryConfig,
+    Name,
+    ProcessState,
+    Resource,
+    encode,
+    encode_names,
+    encode_resources,
+)
+from strata.cache.explain import label
+from strata.cache.symbols import NO_FILE, Node, SymbolTable, configs_hash
+from strata.cache.trace import Failure, Trace
+from strata.cache.validator import CacheValidator
+from strata.kernels.executor import (
+    CellReport,
+    Completed,
+    ExecuteRequest,
+    ExecuteResult,
+    KernelExecutor,
+    NeedsReplay,
+    OnInput,
+)
+from strata.kernels.outputs import Output, OutputCollector
+from strata.languages.compiler import OWN_BACKEND, CompiledCell, CompiledNotebook
+from strata.languages.mounts import Mount
+from strata.notebook.files import CELLS
+from strata.scheduler.replay import ReplayFailed, UnrecordedReplay
+from strata_kernel.common import disk, strings
+from strata_kernel.common.records import Hints, Request, Trait, digest
+from strata_kernel.common.transfer import missing_blobs
+
+if TYPE_CHECKING:
+    from strata.notebook.protocol.base import WireModel
+
+Outcome = Trace | NeedsReplay
+
+_LOOKUP_FAILED = re.compile(r"not defined|does not exist|get attribute|not found as|lookup \w+ on")
+_LONGEST_MOVED_REPLAY_MS = 10_000  # A slower cell was put on its worker for a reason.
+
+
+class Execution(Struct, frozen=True):
+    """One run of one cell: where it runs, why, and where its output goes."""
+
+    cell: CompiledCell
+    kernel: KernelExecutor
+    outputs: OutputCollector
+    on_input: OnInput | None = None
+    nonce: str = ""
+    is_replay: bool = False
+    is_rerun: bool = False  # The user asked to bypass the cache.
+    # The variants of a `@per_variant` cell that are done, kept while it waits for a replay.
+    parts: dict[str, Trace] = field(default_factory=dict)
+
+    @property
+    def may_reuse_parts(self) -> bool:
+        """Whether stored traces may stand in for its loop passes or variants."""
+        return not (self.is_rerun or self.is_replay or self.nonce or self.cell.always_runs)
+
+
+class CellInputs(Struct, frozen=True):
+    """A snapshot of what a cell is to see, so that edits during the run cannot alter its trace."""
+
+    cell: CompiledCell
+    request: ExecuteRequest
+    hashes: Mapping[Name, str | None]  # Of all that it may read. None: not bound.
+    group_hashes: Mapping[Name, str]  # Of the alias group of each mutable one.
+    aggregates: Mapping[Name, str | None]
+    unseen: Sequence[str]
+    mounts: Sequence[Mount]
+    symbols: SymbolTable | None  # The table that it came from, if that is not the validator's.
+
+
+class CellExecutor:
+    """Runs compiled cells in kernels, and makes their traces. It records nothing itself."""
+
+    def __init__(
+        self,
+        cells: CompiledNotebook,
+        validator: CacheValidator,
+        backends: Backends,
+        default_timeout: float,
+    ) -> None:
+        self._cells, self._validator, self._backends = cells, validator, backends
+        self._traces, self._files = validator.traces, validator.files
+        self.default_timeout = default_timeout
+        self._outline = _Outline(())
+
+    def timeout_of(self, cell: CompiledCell) -> float:
+        return cell.settings.timeout or self.default_timeout
+
+    def is_current(self, cell: CompiledCell) -> bool:
+        """Whether a cell is still in the notebook, and has not been edited."""
+        now = self._cells.by_id.get(cell.node.id)
+        return now is not None and now.node.key == cell.node.key
+
+    async def execute(
+        self, execution: Execution, outputs: OutputCollector, **options: Any
+    ) -> Outcome:
+        """Run the cell once, or one of its passes or variants. `options` are for `inputs`."""
+        cell, kernel = execution.cell, execution.kernel
+        options |= {"nonce": execution.nonce, "keep_result": execution.is_replay}
+        inputs, has_retried = self.inputs(cell.node.id, **options), False
+        replays = None
+        while True:
+            result = await self.send(inputs, kernel, outputs, execution)
+            if isinstance(result, NeedsReplay):
+                if not self._must_replay_here(inputs, result):
+                    return result
+                replays = replays or self.replays_in(kernel, lambda t: self._objection(t, cell))
+                if failed := await replays.replay(result):
+                    return self.trace(inputs, Completed(_cannot_travel(failed, cell)))
+            elif not has_retried and (unseen := self._unseen_reads(inputs, result.failure)):
+                outputs.clear()
+                options["also"], has_retried = unseen, True
+                inputs = self.inputs(cell.node.id, **options)
+            else:
+                return self.trace(inputs, result, outputs.outputs)
+
+    async def send(
+        self,
+        inputs: CellInputs,
+        kernel: KernelExecutor,
+        outputs: OutputCollector,
+        execution: Execution | None = None,
+    ) -> ExecuteResult:
+        cell, request = inputs.cell, inputs.request
+        if execution and self._backends.has_others and (failure := self._foreign_code(inputs)):
+            return Completed(failure)
+        if request.code and cell.program.lent_packages:
+
+            async def lend() -> None:
+                folders = await self._backends.lend(cell.program.lent_packages, cell)
+                request.options["arguments"]["borrowed"] = folders
+
+            if failure := await kernel.supervise(lend(), request.timeout):
+                return Completed(failure)
+        request.on_input = execution.on_input if execution else None
+        if cell.program.services:
+            is_rerun = execution is not None and execution.is_rerun
+            request.serve = CellServices(cell, self._traces, outputs, is_rerun).serve
+        return await kernel.execute(request, outputs)
+
+    def replays_in(
+        self,
+        kernel: KernelExecutor,
+        objection: Callable[[Trace], str | None],
+        approved: Collection[str] = (),
+    ) -> UnrecordedReplay:
+        async def execute(trace: Trace) -> ExecuteResult:
+            inputs = self.inputs(trace.cell, nonce=trace.nonce)
+            return await self.send(inputs, kernel, OutputCollector())
+
+        return UnrecordedReplay(self._validator, execute, objection, approved)
+
+    def inputs(
+        self,
+        cell_id: str,
+        *,
+        also: Iterable[Any] = (),
+        nonce: str = "",
+        keep_result: bool = False,
+        symbols: SymbolTable | None = None,
+        variant: str | None = None,
+        is_pass: bool = False,
+        only_keep: Sequence[str] | None = None,
+    ) -> CellInputs:
+        """Work out what a cell is to see, and make its request.
+
+        `also` names further inputs, which its source does not show. A cell that runs in parts
+        gives each part its own `symbols`, and says what it is: a `variant`, a pass of a loop, or
+        a request that runs no code and reports the variables in `only_keep` as written.
+        """
+        validator, cell = self._validator, self._cells.by_id[cell_id]
+        node, program = cell.node, cell.program
+        last = self._traces.last_success(cell_id)
+        unseen = [*also, *(last.unseen if last and last.source == node.source else ())]
+        history = validator.history(cell_id)
+        aggregates: dict[Name, str | None] = {
+            after: validator.aggregate_hash(cell_id, after) for after in map(After, node.after)
+        }
+        table = symbols or validator.symbols_before(cell_id)
+        names, anything = table.reachable(
+            node, [*unseen, *(only_keep or ()), *history.results.values()]
+        )
+        provided = {n: each for n, each in program.provides.items() if anything or n in names}
+        found = {name: table.value(name) for name in sorted(names - provided.keys(), key=encode)}
+        values = {name: value for name, value in found.items() if value}
+        hashes = {name: value.hash if value else None for name, value in found.items()}
+        group_hashes = {n: table.group_hash(v) for n, v in values.items() if v.has(Trait.MUTABLE)}
+        shared = (value for value in values.values() if len(value.group.hashes) > 1)
+        live = {value.group.id: list(map(encode, table.members(value))) for value in shared}
+        state, configs = table.globals_of(ProcessState), table.globals_of(LibraryConfig)
+        if node.analysis.recalls:
+            aggregates[HISTORY] = history.hash
+        if anything:
+            aggregates[VARIABLE_NAMES] = validator.aggregate_hash(cell_id, VARIABLE_NAMES)
+
+        if self._outline.nodes is not self._cells.nodes:
+            self._outline = _Outline(self._cells.nodes)
+        outline, index, store = self._outline, validator.positions[cell_id], self._traces.store
+        pairs = [(encode(name), value.hash) for name, value in values.items()]
+        options: Request = {
+            "file": f"{CELLS}/{cell.cell.file}",
+            "count": outline.counts[index],
+            "folder": str(store.notebook),
+            "blobs": str(store.blobs.folder),
+            "lineage": digest(node.key, pairs, encode_names(aggregates) if aggregates else {}),
+            "nonce": nonce,
+            "absent": [encode(name) for name, value in found.items() if not value],
+            "inputs": history.sources,
+            "live": live,
+            "preload": outline.imports[: outline.imports_above[index]],
+            "variables": dict(cell.variables),
+            "secrets": self._cells.secrets,
+            "keep_result": keep_result or index < outline.last_history_reader,
+            "hints": _hints(cell),
+        }
+        code = program.code if only_keep is None else ""
+        request = ExecuteRequest(
+            cell_id, code, self.timeout_of(cell), values | state, configs, history.results, options
+        )
+        request.positions, mounts = validator.positions, []
+        if program.mounts or self._cells.bucket_mounts:
+            mounts = self._cells.mounts_used(cell, provided, request.groups)
+        if mounts:
+            options["mounts"] = [mount.use for mount in mounts]
+        if program.arguments or program.services or provided:
+            options["arguments"], options["provided"] = dict(program.arguments), provided
+            options["services"] = list(program.services)
+        if is_pass and cell.loop:
+            options["loop"] = cell.loop.carry, cell.loop.until_expr
+        elif node.sweep:
+            options["variant"] = variant or node.sweep.variant or ""
+            options["kept"] = [*node.sweep.kept, *(only_keep or ())]
+        return CellInputs(cell, request, hashes, group_hashes, aggregates, unseen, mounts, symbols)
+
+    def inputs_after(self, cell_id: str, also: Iterable[Name] = ()) -> CellInputs:
+        """Like `inputs`, with the values as the cell leaves them and with what it made."""
+        last, validity = self._traces.last_success(cell_id), self._validator.validate(cell_id)
+        made = [name for name in last.writes if isinstance(name, str)] if last else []
+        sweep, result = validity.node.sweep, validity.variant
+        if sweep and result:
+            made = sorted(result.trace.notes.get("changed", ())) if result.trace else []
+        if sweep and result and sweep.variant is not None:
+            symbols = self._validator.symbols_before(cell_id).copy()
+            symbols.apply(sweeps.as_if_alone(result))
+        else:
+            symbols = self._validator.symbols_after(cell_id).copy()
+        inputs = self.inputs(cell_id, also=[*also, *made], symbols=symbols)
+        inputs.request.options.pop("variant", None)
+        return inputs
+
+    def trace(self, inputs: CellInputs, result: Completed, outputs: Sequence[Output] = ()) -> Trace:
+        node, report, failure = inputs.cell.node, result.report, result.failure
+        read = {each: then for each, then in report.files_read.items() if self._may_see(each)}
+        written = {file: now for file, now in report.files_written.items() if self._may_see(file)}
+        logs = self._link_to_writers(inputs, read, written, report.appended)
+        for variable in map(EnvVariable, report.variables_read):
+            read[variable] = self._files.fingerprint(variable)
+        reads, created = _reads(inputs, report), time.time()
+        volatile = report.volatile or node.analysis.volatile or _volatile_input(inputs)
+        hidden = report.files_read.keys() - read.keys() - report.files_written.keys()
+        if not volatile and any(report.files_read[f] not in (None, disk.FOLDER) for f in hidden):
+            volatile = "it read a file that the server may not check"
+        writes = [(group.id, encode_names(group.hashes)) for group in report.groups]
+        files = encode_resources(read), encode_resources(written)
+        identity = node.key, encode_names(reads), files[0], writes, files[1], volatile and created
+        return Trace(
+            id=digest(*identity),
+            key=node.key,
+            cell=node.id,
+            source=node.source,
+            context=node.context,
+            reads=reads,
+            unseen=inputs.unseen,
+            groups=report.groups,
+            deleted=report.deleted,
+            mutated=[*report.mutated, *written] if failure else report.mutated,
+            packages=report.packages,
+            files_read=read,
+            files_written=written,
+            logs=logs,
+            signatures=report.signatures,
+            volatile=volatile,
+            nonce=inputs.request.options["nonce"],
+            created=created,
+            duration_ms=result.duration_ms,
+            failure=failure,
+            output_blobs=report.output_blobs,
+            outputs_json=json.dumps(outputs, separators=(",", ":")),
+            notes=report.notes,
+        )
+
+    def _may_see(self, resource: Resource) -> bool:
+        if isinstance(resource, File) and not resource.worker:
+            return self._files.disk.may_see(resource.path)
+        return True
+
+    def _symbols_of(self, inputs: CellInputs) -> SymbolTable:
+        return inputs.symbols or self._validator.symbols_before(inputs.cell.node.id)
+
+    def _link_to_writers(
+        self,
+        inputs: CellInputs,
+        read: dict[Resource, str | None],
+        written: Collection[File],
+        appended: Iterable[File],
+    ) -> list[File]:
+        """Turn a `stat` of, or an append to, a file from a cell above into a read of its version.
+
+        Returns the logs: the files that were appended to and that no cell above wrote.
+        """
+        if not (read or written) or inputs.cell.node.id not in self._validator.positions:
+            return []
+        symbols, logs = self._symbols_of(inputs), []
+        statted = [file for file in read if isinstance(file, File) and file.aspect == "stat"]
+        for file in (*statted, *(file for file in appended if file in written)):
+            if above := symbols.value(file.content):
+                read.pop(File(file.path, "stat", file.worker), None)
+                read.setdefault(file.content, None if above.hash == NO_FILE else above.hash)
+            elif file.aspect == "content" and not disk.is_database(file.path):
+                logs.append(file)
+        return logs
+
+    def _unseen_reads(self, inputs: CellInputs, failure: Failure | None) -> list[str]:
+        """The variables to retry with, if a cell failed for want of one that a cell above binds."""
+        if not failure or failure.code or not _LOOKUP_FAILED.search(failure.message):
+            return []
+        if not self.is_current(inputs.cell):
+            return []
+        symbols = self._symbols_of(inputs)
+        named = set(strings.IDENTIFIER.findall(failure.message))
+        named -= inputs.hashes.keys() | inputs.cell.node.analysis.binds
+        known = {
+            n: v for n in symbols.variables() if not symbols.pending(n) and (v := symbols.value(n))
+        }
+        if named.isdisjoint(known):
+            return []
+        # Finding more one at a time would cost a run each, so add all that need no replay.
+        return sorted(n for n, v in known.items() if n in named or v.group.stored is not None)
+
+    # Values from another backend
+
+    def _foreign_code(self, inputs: CellInputs) -> Failure | None:
+        """Functions are stored as bytecode, which another version of Python would misread."""
+        here = self._backends.environment_of(inputs.cell) if inputs.cell.is_traced else None
+        for name, value in inputs.request.values.items():
+            if here and name in inputs.hashes and value.has(Trait.CODE):
+                there = self._backends.environment_of(self._cells.by_id.get(value.cell))
+                if there and here.abi != there.abi:
+                    message = (
+                        f"{label(name)} holds code from cell {value.cell}, which runs in Python "
+                        f"{there.python_version}, and this cell runs in {here.python_version}. "
+                        "Only data passes between versions."
+                    )
+                    return Failure(message, code="refused")
+        return None
+
+    def _must_replay_here(self, inputs: CellInputs, needed: NeedsReplay) -> bool:
+        """Whether a replay in the writer's own backend would not get the value to the reader."""
+        reader, writer = inputs.cell, self._cells.by_id.get(needed.cell)
+        if writer is None or writer.backend == reader.backend:
+            return False
+        if not (writer.is_traced and reader.is_traced):
+            return False  # Neither kernel can run the other's code.
+        value = inputs.request.values.get(needed.missing[0])
+        if value and value.group.stored is not None:
+            # If its blobs are there, it would not load. If not, storing it again will do.
+            return not missing_blobs(self._traces.store.blobs, value.group.blobs)
+        return not isinstance(needed.missing[0], LastExpression)
+
+    def _objection(self, trace: Trace, reader: CompiledCell) -> str | None:
+        cell = self._cells.by_id[trace.cell]
+        if cell.loop or cell.cell.language != "python":
+            return "it is more than one run of Python code"
+        is_elsewhere = cell.backend not in (OWN_BACKEND, reader.backend)
+        if is_elsewhere and trace.duration_ms > _LONGEST_MOVED_REPLAY_MS:
+            return f"it took {trace.duration_ms / 1000:.0f} s where it belongs"
+        return None
+
+
+class CellServices:
+    """The `ServiceContext` of one run: what a cell kind's server-side code may do."""
+
+    def __init__(
+        self, cell: CompiledCell, traces: TraceCache, outputs: OutputCollector, is_rerun: bool
+    ) -> None:
+        self.cell_id = cell.node.id
+        self._cell, self._traces, self._outputs, self._is_rerun = cell, traces, outputs, is_rerun
+
+    async def serve(self, service: str, question: Any) -> Any:
+        return await self._cell.program.services[service](self, question)
+
+    def emit(self, frame: WireModel) -> None:
+        self._outputs.emit(frame)
+
+    def recall(self, key: str) -> Any:
+        policy = self._cell.cache
+        if self._is_rerun or (policy and policy.kind == "ttl"):
+            return None  # With a TTL, an old answer in a new trace would restart the clock.
+        for trace in self._traces.under(digest(self.cell_id, key)):
+            if self._cell.may_reuse(trace, self._traces.opened):
+                return trace.notes.get("value")
+        return None
+
+    def keep(self, key: str, value: Any) -> None:
+        key, notes = digest(self.cell_id, key), {"value": value}
+        self._traces.add(
+            Trace(key, key, self.cell_id, "", {}, {}, created=time.time(), notes=notes)
+        )
+
+
+class _Outline:
+    """What a request needs to know of the rest of the notebook, by the cell's position."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.nodes = nodes
+        self.counts: list[int] = []  # IPython's number for the cell.
+        self.imports_above: list[int] = []  # How many of `imports` come before the cell.
+        self.last_history_reader = -1  # The cells above this one must keep their results.
+        imports: dict[str, None] = {}
+        count = 0
+        for index, node in enumerate(nodes):
+            if not node.blank:
+                count += 1
+            self.counts.append(count)
+            self.imports_above.append(len(imports))
+            imports.update(dict.fromkeys(node.analysis.imports))
+            if node.analysis.recalls:
+                self.last_history_reader = index
+        self.imports = list(imports)
+
+
+def _hints(cell: CompiledCell) -> Hints:
+    analysis = cell.node.analysis
+    return {
+        "binds": sorted(analysis.binds),
+        "imports": list(analysis.imports),
+        "borrowed": {name: source for name, source in analysis.imported.items() if ":" in source},
+        "stars": list(analysis.stars),
+        "effects": list(analysis.effects),
+        "handed": dict(analysis.handed),
+        "paths": list(analysis.paths),
+        "looks_at": [] if cell.loop else list(analysis.looks_at),
+    }
+
+
+def _reads(inputs: CellInputs, report: CellReport) -> dict[Name, str | None]:
+    """A value is read by its own hash, unless what it shares with its aliases came into play."""
+    values, reads = inputs.request.values, dict(inputs.hashes)
+    written = (name for group in report.groups for name in group.hashes)
+    touched = {*written, *report.deleted, *report.regrouped}
+    uses = Counter(values[name].group.id for name in inputs.group_hashes)
+    for name, group_hash in inputs.group_hashes.items():
+        if name in touched or uses[values[name].group.id] > 1:
+            reads[name] = group_hash
+    for name in report.state_read:
+        reads[name] = values[name].hash if name in values else None
+    reads[VISIBLE_CONFIGS] = configs_hash(inputs.request.configs, report.packages)
+    return {**reads, **inputs.aggregates}
+
+
+def _volatile_input(inputs: CellInputs) -> str:
+    values = inputs.request.values.items()
+    if any(name in inputs.hashes and value.has(Trait.VOLATILE) for name, value in values):
+        return "it uses a connection, or code that asks for today's date"
+    return ""
+
+
+def _cannot_travel(failed: ReplayFailed, reader: CompiledCell) -> Failure:
+    message = (
+        f"{label(failed.needed.missing[0])} cannot travel from cell {failed.needed.cell} to "
+        f"{reader.backend}, and that cell cannot be repeated there: {failed.reason}. "
+        "Run both cells in one place."
+    )
+    return failed.interruption or Failure(message, code="refused")
