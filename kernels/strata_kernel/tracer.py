@@ -16,10 +16,10 @@ from strata_kernel.tracing.definitions import ClassRegistry
 from strata_kernel.tracing.files import IOTracer
 from strata_kernel.tracing.imports import ImportTracer
 from strata_kernel.tracing.inputs import BackgroundWork, InputRestorer, RunningCell
-from strata_kernel.tracing.library_config import LibraryConfig
+from strata_kernel.tracing.library_config import ConfigTracer
 from strata_kernel.tracing.live_values import LiveValues
 from strata_kernel.tracing.outputs import OutputRecorder
-from strata_kernel.tracing.process_state import ProcessState
+from strata_kernel.tracing.process_state import ProcessProbes
 from strata_kernel.tracing.shell import ShellState
 from strata_kernel.tracing.snapshot import NotebookScope
 
@@ -43,9 +43,9 @@ class Tracer:
         scope = NotebookScope(ipython.user_ns, ClassRegistry())
         self._values = LiveValues(scope)
         self.io = IOTracer()
-        state = ProcessState()
+        state = ProcessProbes()
         imports = ImportTracer(self.io, state)
-        self._config = LibraryConfig(imports, scope)
+        self._config = ConfigTracer(imports, scope)
         parts = shell, scope, self._values, self.io, state, imports, self._config, BackgroundWork()
         self._restorer = InputRestorer(*parts)
         self.recorder = OutputRecorder(*parts)

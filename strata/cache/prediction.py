@@ -23,8 +23,8 @@ from strata.cache.dependencies import (
 from strata.cache.symbols import Binding, Changes, Node, PendingWrite, SymbolTable
 from strata.cache.trace import Trace
 from strata_kernel.common import effects, strings
-from strata_kernel.common.records import AFFECT_EVERY_CELL, GENERATORS, LOCAL, Trait
-from strata_kernel.rules.libraries import BROWSE_FOLDERS, LEAVE_ARGUMENTS_ALONE
+from strata_kernel.common.records import GENERATORS, LOCAL, Trait
+from strata_kernel.rules.libraries import AFFECT_EVERY_CELL, BROWSE_FOLDERS, LEAVE_ARGUMENTS_ALONE
 
 CONFIGS_OF_EVERY_CELL = [LibraryConfig(package) for package in sorted(AFFECT_EVERY_CELL)]
 _GENERATORS = [decode(name) for name in GENERATORS]

@@ -20,12 +20,6 @@ import xxhash
 from strata_kernel.common.records import digest
 from strata_kernel.rules import text as rules
 
-STAT = "stat:"
-LIST = "list:"
-GLOB = "glob:"
-TREE = "tree:"
-PREFIXES = (STAT, LIST, GLOB, TREE)
-
 FOLDER = "folder"  # The fingerprint of anything that is there but is not a regular file.
 OUR_OWN = frozenset({".strata", ".venv", "__pycache__"})  # Folders that hold no data of a cell's.
 MIRRORS = os.path.join(".strata", "mounts", "")  # Inside `.strata`, but these do hold data.
@@ -44,7 +38,13 @@ Aspect = Literal[
     "glob",  # The names that match a pattern.
     "tree",  # The names, sizes and times of all files below a folder.
 ]
-_PREFIXES: dict[Aspect, str] = {"stat": STAT, "listing": LIST, "glob": GLOB, "tree": TREE}
+_PREFIXES: dict[Aspect, str] = {
+    "stat": "stat:",
+    "listing": "list:",
+    "glob": "glob:",
+    "tree": "tree:",
+}
+_AMBIGUOUS = tuple(_PREFIXES.values())  # A path that starts like this is recorded behind "./".
 
 
 class PathView(NamedTuple):
@@ -67,10 +67,6 @@ class PathView(NamedTuple):
             if text.startswith(prefix):
                 return cls(text.removeprefix(prefix), aspect)
         return cls(text)
-
-
-def path_of(view: str) -> str:
-    return PathView.decode(view).path
 
 
 def is_our_own(path: str, working_dir: str) -> bool:
@@ -142,14 +138,14 @@ class Fingerprinter:
     def relative(self, absolute: str) -> str:
         """The name under which a path is recorded, so that a project can be moved."""
         plain, inside = os.path.normpath(absolute), self.root + os.sep
-        if plain.startswith(inside) and not (path := plain[len(inside) :]).startswith(PREFIXES):
+        if plain.startswith(inside) and not (path := plain[len(inside) :]).startswith(_AMBIGUOUS):
             return path
         path = os.path.relpath(absolute, self.root)
         shared = os.path.commonpath([absolute, self.root])
         if path.count(os.pardir + os.sep) > 2 or shared == os.path.dirname(shared):
             return absolute
         # A file whose name starts like an encoded `PathView` must not be decoded as one.
-        return os.path.join(os.curdir, path) if path.startswith(PREFIXES) else path
+        return os.path.join(os.curdir, path) if path.startswith(_AMBIGUOUS) else path
 
     def absolute(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.root, path))

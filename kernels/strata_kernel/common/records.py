@@ -31,7 +31,6 @@ QUESTION = "\0strata:"  # Starts an input request that is for the server, not fo
 RAN_A_COMMAND = "it ran a command"  # One value of `Report.volatile`.
 
 LOCAL = "./"  # Starts the label of a package that is the user's own code, not an installed one.
-AFFECT_EVERY_CELL = libraries.AFFECT_EVERY_CELL
 
 
 class NameKind(str, Enum):

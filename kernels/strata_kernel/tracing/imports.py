@@ -20,7 +20,7 @@ from strata_kernel.installed import is_installed
 from strata_kernel.rules import libraries
 from strata_kernel.tracing.files import IOActivity, IOTracer
 from strata_kernel.tracing.object_types import is_code, is_immutable
-from strata_kernel.tracing.process_state import ProcessState
+from strata_kernel.tracing.process_state import ProcessProbes
 
 
 @dataclass
@@ -48,7 +48,7 @@ class _SourceLoader(importlib.machinery.SourceFileLoader):
 class ImportTracer:
     """A hook in the import system, around the running of each module's code."""
 
-    def __init__(self, io: IOTracer, state: ProcessState) -> None:
+    def __init__(self, io: IOTracer, state: ProcessProbes) -> None:
         self._io, self._state = io, state
         self._local: dict[str, LocalPackage] = {}
         self._failed: set[str] = set()

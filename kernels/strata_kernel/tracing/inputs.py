@@ -31,10 +31,10 @@ from strata_kernel.common.records import (
 from strata_kernel.installed import importing_without_gc
 from strata_kernel.tracing.files import IOActivity, IOTracer, opens_files_natively
 from strata_kernel.tracing.imports import ImportTracer
-from strata_kernel.tracing.library_config import LibraryConfig, log_files
+from strata_kernel.tracing.library_config import ConfigTracer, log_files
 from strata_kernel.tracing.live_values import AliasGroup, LiveValue, LiveValues
 from strata_kernel.tracing.mounts import MountGuard
-from strata_kernel.tracing.process_state import ProcessState
+from strata_kernel.tracing.process_state import ProcessProbes
 from strata_kernel.tracing.shell import ShellState, show_figures_inline
 from strata_kernel.tracing.snapshot import NotebookScope
 
@@ -103,9 +103,9 @@ class InputRestorer:
     scope: NotebookScope
     values: LiveValues
     io: IOTracer
-    state: ProcessState
+    state: ProcessProbes
     imports: ImportTracer
-    config: LibraryConfig
+    config: ConfigTracer
     background: BackgroundWork
     _has_loaded_values: bool = False
 

@@ -21,7 +21,7 @@ from strata_kernel.tracing.pickling import take_snapshot
 from strata_kernel.tracing.snapshot import NotebookScope
 
 
-class LibraryConfig:
+class ConfigTracer:
     """The setups that this kernel has had, and the detection of new ones."""
 
     def __init__(self, imports: ImportTracer, scope: NotebookScope) -> None:

@@ -28,12 +28,12 @@ from strata_kernel.tracing.files import IOTracer, opens_files_natively
 from strata_kernel.tracing.grouping import GroupBuilder, GroupContext
 from strata_kernel.tracing.imports import ImportTracer
 from strata_kernel.tracing.inputs import BackgroundWork, RunningCell
-from strata_kernel.tracing.library_config import LibraryConfig, holds_log_buffer
+from strata_kernel.tracing.library_config import ConfigTracer, holds_log_buffer
 from strata_kernel.tracing.live_values import AliasGroup, LiveValues
 from strata_kernel.tracing.object_types import ATOMS, are_atoms, belongs_to_library, package_of
 from strata_kernel.tracing.pickling import take_snapshot
 from strata_kernel.tracing.probes import CellUsage, StateProbe
-from strata_kernel.tracing.process_state import ProcessState
+from strata_kernel.tracing.process_state import ProcessProbes
 from strata_kernel.tracing.shell import ShellState
 from strata_kernel.tracing.snapshot import ImportedName, NotebookScope, save_handle
 
@@ -58,9 +58,9 @@ class OutputRecorder:
     scope: NotebookScope
     values: LiveValues
     io: IOTracer
-    state: ProcessState
+    state: ProcessProbes
     imports: ImportTracer
-    config: LibraryConfig
+    config: ConfigTracer
     background: BackgroundWork
 
     def store_table(self, cell: RunningCell, table: object) -> str | None:

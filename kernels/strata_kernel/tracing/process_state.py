@@ -26,7 +26,7 @@ _DECIMAL = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 _decimal_settings = attrgetter(*_DECIMAL)
 
 
-class ProcessState:
+class ProcessProbes:
     """All the probes, each of which starts when its library is imported."""
 
     def __init__(self) -> None:
