@@ -59,9 +59,10 @@ asyncio.run(main())
 """
 
 SUBREAPER = """
-import ctypes, subprocess, sys
+import ctypes, os, subprocess, sys
 ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
 print(subprocess.Popen(sys.argv[1:]).pid, flush=True)
+os.close(1)  # So that the test reads an end of file if the server exits.
 sys.stdin.read()
 """
 
