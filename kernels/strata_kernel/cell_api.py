@@ -13,7 +13,7 @@ from IPython import get_ipython
 
 from strata_kernel import tracer
 from strata_kernel.common.records import QUESTION, Request
-from strata_kernel.kernel.request_context import current_request
+from strata_kernel.kernel.iopub import current_request
 
 if TYPE_CHECKING:
     from strata_kernel.tracer import Tracer

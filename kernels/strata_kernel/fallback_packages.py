@@ -53,6 +53,16 @@ def prepare_for_arrow_tables() -> None:
                 importlib.import_module("pyarrow")
 
 
+def install_advice(package: str, extra: str | None, also_in_notebook: bool = False) -> str:
+    """How to install a missing package. `also_in_notebook` offers the notebook's environment."""
+    ways = [f"add {package} to the notebook's dependencies"] if also_in_notebook else []
+    if extra:
+        ways.append(
+            f"run `pip install '.[{extra}]'` in Strata's checkout, with the server's Python"
+        )
+    return f"To get it, {', or '.join(ways)}."
+
+
 def has_pandas() -> bool:
     return "pandas" in sys.modules or importlib.util.find_spec("pandas") is not None
 

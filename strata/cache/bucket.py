@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from strata_kernel.common.transfer import PIECE_BYTES
-from strata_kernel.mounts.mirror import s3_filesystem
+from strata_kernel.common.blobs import PIECE_BYTES
+from strata_kernel.mounts import open_filesystem
 
 _BLOCK_BYTES = 16 << 20  # S3 takes 10,000 of them in one object.
 _SIGNED_SECONDS = 3600
@@ -85,7 +85,10 @@ class Bucket:
             from fsspec.core import url_to_fs
 
             if self._url.startswith("s3://"):
-                fs, root = s3_filesystem(use_listings_cache=False), self._url[len("s3://") :]
+                fs, root = (
+                    open_filesystem("s3", use_listings_cache=False),
+                    self._url[len("s3://") :],
+                )
             else:
                 fs, root = url_to_fs(self._url, use_listings_cache=False)
             yield fs, f"{root.rstrip('/')}/{self._folder}/{name}"

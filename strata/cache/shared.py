@@ -22,8 +22,12 @@ from msgspec.structs import replace
 
 from strata.cache.bucket import Bucket, MissingFileError
 from strata.cache.trace import Trace
-from strata_kernel.common.blobs import Blobs, DamagedBlobError
-from strata_kernel.common.transfer import PIECE_BYTES, IncomingBlob, missing_blobs, open_blob
+from strata_kernel.common.blobs import (
+    PIECE_BYTES,
+    Blobs,
+    DamagedBlobError,
+    IncomingBlob,
+)
 
 _FORMAT = "cache-1"
 _MOST_ENTRIES = 32  # Of one key: the same cell, with other inputs.
@@ -60,7 +64,7 @@ class SharedCache:
     def fetch(self, entry: SharedEntry) -> bool:
         """Bring an entry's blobs into the local store. False if one is gone or damaged."""
         try:
-            for name in missing_blobs(self._blobs, sorted(entry.trace.blobs)):
+            for name in self._blobs.missing(sorted(entry.trace.blobs)):
                 self._fetch_blob(name, entry.blobs[name])
         except (DamagedBlobError, MissingFileError) as error:
             log.warning("A result in the shared cache is incomplete or damaged: %s", error)
@@ -86,7 +90,7 @@ class SharedCache:
             return
         for name, shared in blobs.items():
             if shared in self._damaged or not self._bucket.has(f"blobs/{shared}"):
-                with open_blob(self._blobs, name) as file:
+                with self._blobs.open(name) as file:
                     self._bucket.upload(f"blobs/{shared}", file)
         place = f"results/{key}/{trace.input_key}-{hashlib.sha256(content).hexdigest()}"
         if not self._bucket.has(place):
@@ -119,7 +123,7 @@ class SharedCache:
     def _checked_name(self, name: str, secrets: Collection[bytes]) -> str | None:
         """A blob's SHA-256, or None if it holds a secret."""
         hasher, tail, overlap = hashlib.sha256(), b"", max(map(len, secrets), default=0)
-        with open_blob(self._blobs, name) as file:
+        with self._blobs.open(name) as file:
             while piece := file.read(PIECE_BYTES):
                 hasher.update(piece)
                 if secrets and any(map((tail + piece).__contains__, secrets)):

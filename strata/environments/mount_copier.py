@@ -13,7 +13,7 @@ from typing import Any
 from strata import system
 from strata.environments.sandbox import Command, Sandbox
 
-_ARGUMENTS = (sys.executable, "-I", "-m", "strata_kernel.mounts.sync")
+_ARGUMENTS = (sys.executable, "-I", "-m", "strata_kernel.mounts")
 _ENDED = {"error": "the process that copies its files ended unexpectedly."}
 
 

@@ -7,8 +7,7 @@ from typing import Literal
 
 from strata.environments.environment import Environment
 from strata.kernels import specs
-from strata.kernels.interpreters import Interpreter, interpreter_of, is_own_python
-from strata.kernels.specs import InstalledKernelspec
+from strata.kernels.specs import InstalledKernelspec, Interpreter, interpreter_of, is_own_python
 from strata.notebook.document import Cell
 from strata.notebook.models import WorkerSpec
 from strata.notebook.secrets import Confidential

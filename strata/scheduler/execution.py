@@ -50,7 +50,6 @@ from strata.notebook.files import CELLS
 from strata.scheduler.replay import ReplayFailed, UnrecordedReplay
 from strata_kernel.common import disk, strings
 from strata_kernel.common.records import Hints, Request, Trait, digest
-from strata_kernel.common.transfer import missing_blobs
 
 if TYPE_CHECKING:
     from strata.notebook.protocol.base import WireModel
@@ -389,7 +388,7 @@ class CellExecutor:
         value = inputs.request.values.get(needed.missing[0])
         if value and value.group.stored is not None:
             # If its blobs are there, it would not load. If not, storing it again will do.
-            return not missing_blobs(self._traces.store.blobs, value.group.blobs)
+            return not self._traces.store.blobs.missing(value.group.blobs)
         return not isinstance(needed.missing[0], LastExpression)
 
     def _objection(self, trace: Trace, reader: CompiledCell) -> str | None:

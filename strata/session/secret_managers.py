@@ -13,8 +13,8 @@ from typing import Any
 from msgspec import field
 
 from strata.notebook.secrets import Confidential
-from strata_kernel.common.extras import install_advice
 from strata_kernel.common.variables import redact
+from strata_kernel.fallback_packages import install_advice
 
 _TIMEOUT_SECONDS = 15
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

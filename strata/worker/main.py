@@ -1,24 +1,175 @@
-"""The `strata-worker` command."""
+"""The `strata-worker` command: its kernels, `/health`, and the socket that runs cells."""
 
 from __future__ import annotations
 
 import argparse
 import asyncio
+import hmac
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
+from tornado.web import Application, HTTPError, RequestHandler
+from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from strata import system
-from strata.worker.app import WorkerApp, WorkerKernels
-from strata_kernel.remote.blob_cache import DEFAULT_CAP_BYTES
+from strata.environments.environment import own_environment
+from strata.kernels.choices import EXECUTE_ROUTE
+from strata.kernels.pool import KernelPool
+from strata.kernels.provisioner import LaunchSpec
+from strata.system import is_loopback
+from strata.tasks import BackgroundTasks
+from strata_kernel.process import KernelDied, KernelProcess
+from strata_kernel.remote import PROTOCOL
 from strata_kernel.remote.bootstrap import default_home
-from strata_kernel.remote.relay import RelayConfig
+from strata_kernel.remote.relay import DEFAULT_CAP_BYTES, Relay, RelayConfig, describe_python
+from strata_kernel.remote.transport import ConnectionLost
 
+_MOST_POOLS = 4
 TOKEN = "STRATA_WORKER_TOKEN"
+
+
+class WorkerKernels:
+    """The worker's kernels: a pool for each notebook that has used it lately."""
+
+    def __init__(self, inherited: Mapping[str, str], pool_size: int, limit: int) -> None:
+        self.limit, self.running = limit, 0
+        self._inherited, self._pool_size = inherited, pool_size
+        self._pools: dict[Path, KernelPool] = {}  # The least recently used first.
+        self._tasks = BackgroundTasks()
+
+    async def launch(
+        self, folder: Path, variables: Mapping[str, str], modules: list[str]
+    ) -> KernelProcess:
+        if self.running >= self.limit:
+            raise KernelDied(f"all {self.limit} of its kernels are in use (see --max-kernels).")
+        pool = self._pool_for(folder, variables)
+        self.running += 1
+        try:
+            process = await pool.acquire_process()
+        except BaseException:
+            self._on_kernel_exit()
+            raise
+        process.on_death(self._on_kernel_exit)
+        pool.warm(modules)
+        return process
+
+    async def close(self) -> None:
+        for pool in self._pools.values():
+            self._tasks.start(pool.close())
+        await self._tasks.wait()
+
+    def _on_kernel_exit(self) -> None:
+        self.running -= 1
+
+    def _pool_for(self, folder: Path, variables: Mapping[str, str]) -> KernelPool:
+        variables = {**self._inherited, **variables}
+        spec = LaunchSpec(own_environment(), folder, variables, None, folder.stat().st_ino)
+        pool = self._pools.pop(folder, None)
+        if pool and pool.spec != spec:
+            self._tasks.start(pool.close())
+            pool = None
+        self._pools[folder] = pool = pool or KernelPool(spec, self._pool_size)
+        if len(self._pools) > _MOST_POOLS:
+            self._tasks.start(self._pools.pop(next(iter(self._pools))).close())
+        return pool
+
+
+class WorkerApp(Application):
+    """The Tornado application of `strata-worker`."""
+
+    def __init__(self, config: RelayConfig, kernels: WorkerKernels, token: str | None) -> None:
+        super().__init__([("/health", _HealthHandler), (EXECUTE_ROUTE, _ExecuteHandler)])
+        self.config, self.kernels, self.token = config, kernels, token
+        self.sockets: set[_ExecuteHandler] = set()
+        self.relays = BackgroundTasks()
+
+    async def close(self) -> None:
+        for socket in list(self.sockets):
+            socket.close(1001, "it is shutting down")
+            socket.on_close()
+        await self.relays.wait()
+        await self.kernels.close()
+
+
+class _HealthHandler(RequestHandler):
+    """The handler of `/health`, which needs no token."""
+
+    application: WorkerApp
+
+    def get(self) -> None:
+        worker = self.application
+        self.write(
+            {
+                "status": "healthy",
+                "protocol": PROTOCOL,
+                "runtime_id": worker.config.runtime_id,
+                "python_version": describe_python()["python_version"],
+                "kernels": worker.kernels.running,
+                "max_kernels": worker.kernels.limit,
+            }
+        )
+
+
+class _ExecuteHandler(WebSocketHandler):
+    """The WebSocket of one server's connection, which a `Relay` serves."""
+
+    application: WorkerApp
+
+    def prepare(self) -> None:
+        token, headers = self.application.token, self.request.headers
+        if token:
+            given = headers.get("Authorization", "").encode()
+            if not hmac.compare_digest(given, f"Bearer {token}".encode()):
+                raise HTTPError(401)
+        elif not is_loopback(self.request.host_name.strip("[]")):  # DNS rebinding, by a page.
+            raise HTTPError(403)
+
+    def check_origin(self, origin: str) -> bool:
+        return False  # Only browsers send one.
+
+    def open(self, *_: Any, **__: Any) -> None:
+        self.set_nodelay(True)
+        # It needs no bound, since a server waits for the answer to each call.
+        self.chunks: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self.application.sockets.add(self)
+        self.application.relays.start(self._serve())
+
+    async def _serve(self) -> None:
+        try:
+            await Relay(_HandlerTransport(self), self.application.config).serve()
+        finally:
+            self.close()
+
+    def on_message(self, message: str | bytes) -> None:
+        self.chunks.put_nowait(message if isinstance(message, bytes) else None)
+
+    def on_close(self) -> None:
+        if self in self.application.sockets:
+            self.application.sockets.remove(self)
+            self.chunks.put_nowait(None)
+
+
+class _HandlerTransport:
+    """A handler's socket as the byte stream that a `Relay` reads and writes."""
+
+    def __init__(self, socket: _ExecuteHandler) -> None:
+        self._socket = socket
+
+    async def read(self) -> bytes:
+        if (chunk := await self._socket.chunks.get()) is None:
+            raise ConnectionLost("the server has gone")
+        return chunk
+
+    async def write(self, chunk: bytes) -> None:
+        try:
+            await self._socket.write_message(chunk, binary=True)
+        except WebSocketClosedError:
+            raise ConnectionLost("the server has gone") from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

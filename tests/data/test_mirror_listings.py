@@ -3,7 +3,7 @@
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from strata_kernel.mounts.mirror import BucketMirror
+from strata_kernel.mounts import BucketMirror
 
 ACCOUNT = "@account.dfs.core.windows.net"
 

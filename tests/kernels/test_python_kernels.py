@@ -6,7 +6,7 @@ import pytest
 from strata.environments.pythons import installed_pythons, uv_binary
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.kernels import specs
-from strata.kernels.interpreters import interpreter_of
+from strata.kernels.specs import interpreter_of
 from strata.session.repl import Repls
 from tests.support.api import Api
 from tests.support.cli import Cli

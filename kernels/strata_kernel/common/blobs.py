@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import stat
+import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 from weakref import WeakKeyDictionary
 
 import xxhash
@@ -18,6 +21,7 @@ Bytes = bytes | bytearray | memoryview
 # one value, such as a random forest, can have thousands of blobs.
 _FEWEST_MAPPED_BYTES = 1 << 20
 _mapped: WeakKeyDictionary[mmap.mmap, tuple[Path, os.stat_result]] = WeakKeyDictionary()
+PIECE_BYTES = 4 << 20  # Blobs travel between machines in pieces of this size.
 
 
 class DamagedBlobError(OSError):
@@ -95,7 +99,64 @@ class Blobs:
         self._verify(name, content)
         return content
 
+    def open(self, name: str) -> BinaryIO:
+        """Open a regular file only: a cell could have put a link or a pipe in the folder."""
+        file = os.fdopen(
+            os.open(self.path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"
+        )
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            file.close()
+            raise FileNotFoundError(f"no blob {name!r}")
+        return file
+
+    def read_piece(self, name: str, offset: int) -> bytes:
+        """A piece that is shorter than `PIECE_BYTES` is the last."""
+        with self.open(name) as file:
+            file.seek(offset)
+            return file.read(PIECE_BYTES)
+
+    def missing(self, names: list[str]) -> list[str]:
+        """The blobs that are absent. The rest are touched, so that eviction spares them."""
+        absent = []
+        for name in names:
+            try:
+                os.utime(self.path(name), follow_symlinks=False)
+            except OSError:
+                absent.append(name)
+        return absent
+
     def _verify(self, name: str, content: Bytes) -> None:
         if hash_bytes(content) != name:
             self.path(name).unlink(missing_ok=True)
             raise DamagedBlobError(f"blob {name} is damaged")
+
+
+class IncomingBlob:
+    """A blob that is being received in pieces. It is stored only if its hash matches its name."""
+
+    def __init__(self, blobs: Blobs, name: str) -> None:
+        self._target, self._hasher = blobs.path(name), xxhash.xxh3_128()
+        blobs.folder.mkdir(parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=blobs.folder, prefix=f"{name}.")
+        self._file, self._draft = os.fdopen(descriptor, "wb"), Path(draft)
+        os.fchmod(descriptor, 0o644)  # Kernels may run as another user.
+
+    def __enter__(self) -> IncomingBlob:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def write(self, piece: bytes) -> None:
+        self._hasher.update(piece)
+        self._file.write(piece)
+
+    def finish(self) -> None:
+        self._file.close()
+        if self._hasher.hexdigest() != self._target.name:
+            raise DamagedBlobError(f"blob {self._target.name} arrived damaged")
+        self._draft.replace(self._target)
+
+    def close(self) -> None:
+        self._draft.unlink(missing_ok=True)
+        self._file.close()

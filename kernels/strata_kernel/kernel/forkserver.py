@@ -16,7 +16,7 @@ from enum import Enum
 from typing import Any, NoReturn
 
 from strata_kernel import system
-from strata_kernel.kernel import preimport, startup
+from strata_kernel.kernel import startup
 from strata_kernel.kernel.supervisor import fork_under_supervisor
 
 # How long a request for a kernel waits for the import under way, which its cell probably needs.
@@ -49,7 +49,7 @@ class ForkServer:
                 self._to_import = None
                 self._kernel.shell.warm_up()
                 self._requests.send(b"{}")
-            elif preimport.is_candidate(module := self._to_import.pop(0)):
+            elif startup.can_preimport(module := self._to_import.pop(0)):
                 outcome = self._try_import(module)
                 if outcome is _ImportOutcome.STARTED_THREADS:
                     self._import_after_fork.append(module)
@@ -96,7 +96,7 @@ class ForkServer:
             return outcome
         receiver.close()
         outcome = _ImportOutcome.FAILED
-        if preimport.import_quietly(module, self._kernel.shell, self._kernel.supervisor):
+        if startup.import_quietly(module, self._kernel.shell, self._kernel.supervisor):
             outcome = _ImportOutcome.STARTED_THREADS if _has_threads() else _ImportOutcome.CLEAN
         with sender:
             sender.send(outcome.value)

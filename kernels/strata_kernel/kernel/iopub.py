@@ -7,26 +7,25 @@ sends it, and text is buffered for a moment, so that a flood of lines makes few 
 from __future__ import annotations
 
 import codecs
+import functools
 import io
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
+import comm
 import zmq
 
 from strata_kernel import system
-from strata_kernel.kernel.request_context import (
-    NO_REQUEST,
-    ActiveRequest,
-    current_request,
-    owning_request,
-)
-from strata_kernel.kernel.widgets import OutputWidgets
+from strata_kernel.displays import VALUE_MIME
 from strata_kernel.messages import LeanSession, Message, pack_content, send_frames
 
 _BUFFER_SECONDS = 0.03
@@ -35,6 +34,74 @@ _MESSAGE_CHARACTERS = 1 << 17
 _LARGEST_DISPLAY_BYTES = 128 << 20  # The server makes several copies on the way to the store.
 _DISPLAYS = ("display_data", "update_display_data", "execute_result")
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
+_FIELDS = {
+    "stream": ("name", "text"),
+    "display_data": ("data", "metadata"),
+    "execute_result": ("data", "metadata", "execution_count"),
+    "error": ("ename", "evalue", "traceback"),
+}
+_KEPT_CHARACTERS = 100_000  # Every change sends the whole list again.
+
+
+class ActiveRequest:
+    """A request from the server, and how many iopub messages it has caused."""
+
+    __slots__ = ("message", "packed_header", "published")
+
+    def __init__(self, message: Message, packed_header: bytes) -> None:
+        self.message = message
+        self.packed_header = packed_header
+        self.published = 0
+
+
+NO_REQUEST = ActiveRequest({}, b"{}")
+
+_inherited: ContextVar[ActiveRequest | None] = ContextVar("strata_request", default=None)
+_current = NO_REQUEST
+
+
+def current_request() -> ActiveRequest:
+    """The request being handled now."""
+    return _current
+
+
+def set_current_request(request: ActiveRequest) -> None:
+    global _current
+    _current = request
+    _inherited.set(request)
+
+
+def owning_request() -> ActiveRequest:
+    """The request that started the calling thread or task, or submitted its work to a pool.
+
+    Output goes to this request, so it never lands in a later cell.
+    """
+    return _inherited.get() or getattr(threading.current_thread(), "_strata_request", _current)
+
+
+def propagate_to_threads() -> None:
+    """Patch threads and thread pools so that their work inherits the caller's request."""
+    start = threading.Thread.start
+    submit: Callable[..., Any] = ThreadPoolExecutor.submit
+
+    @functools.wraps(start)
+    def start_owned(thread: Any) -> None:
+        if (request := owning_request()) is not NO_REQUEST:
+            thread._strata_request = request
+        start(thread)
+
+    @functools.wraps(submit)
+    def submit_owned(pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return submit(pool, _run_for, owning_request(), functools.partial(work, *args, **kwargs))
+
+    threading.Thread.start = start_owned  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = submit_owned  # type: ignore[method-assign, assignment]
+
+
+def _run_for(request: ActiveRequest, work: Callable[[], Any]) -> Any:
+    __tracebackhide__ = True
+    _inherited.set(request)
+    return work()
 
 
 class IOPubPublisher:
@@ -232,3 +299,60 @@ class OutputStream(io.TextIOBase):
 
     def writable(self) -> bool:
         return True
+
+
+@dataclass
+class _Capture:
+    """An `Output` widget, and the request whose output it is capturing."""
+
+    widget: Any
+    request_id: str
+
+
+class OutputWidgets:
+    """The ipywidgets `Output` widgets that are capturing output now.
+
+    While such a widget's `msg_id` names a request, that request's output belongs in the widget.
+    Jupyter leaves that to the browser, but our clients never see request ids.
+    """
+
+    def __init__(self) -> None:
+        self._captures: dict[str, _Capture] = {}  # By comm id, the innermost last.
+        self._clearing: set[str] = set()  # Widgets to clear when their next output comes.
+
+    def capture(self, request: Message, msg_type: str, content: Message) -> bool:
+        """Look at an outgoing message. True means that it went to a widget instead."""
+        if msg_type == "comm_msg":
+            self._on_comm_message(content)
+        elif self._captures and (msg_type in _FIELDS or msg_type == "clear_output"):
+            for comm_id, capture in reversed(self._captures.items()):
+                if capture.request_id == request.get("msg_id"):
+                    self._apply(comm_id, capture.widget, msg_type, content)
+                    return True
+        return False
+
+    def _on_comm_message(self, content: Message) -> None:
+        data, comm_id = content.get("data"), content["comm_id"]
+        state = data.get("state") if isinstance(data, dict) else None
+        if isinstance(state, dict) and "msg_id" in state:
+            self._captures.pop(comm_id, None)
+            callback = getattr(comm.get_comm_manager().comms.get(comm_id), "_msg_callback", None)
+            widget = getattr(callback, "__self__", None)
+            if state["msg_id"] and getattr(widget, "_model_name", None) == "OutputModel":
+                self._captures[comm_id] = _Capture(widget, state["msg_id"])
+
+    def _apply(self, comm_id: str, widget: Any, msg_type: str, content: Message) -> None:
+        if msg_type == "clear_output":
+            if content.get("wait"):
+                self._clearing.add(comm_id)
+            else:
+                widget.outputs = ()
+            return
+        outputs = [] if comm_id in self._clearing else list(widget.outputs)
+        self._clearing.discard(comm_id)
+        output = {"output_type": msg_type} | {key: content.get(key) for key in _FIELDS[msg_type]}
+        if "data" in output:
+            output["data"] = {k: v for k, v in content["data"].items() if k != VALUE_MIME}
+        elif msg_type == "stream" and outputs and outputs[-1].get("name") == content["name"]:
+            output["text"] = (outputs.pop()["text"] + content["text"])[-_KEPT_CHARACTERS:]
+        widget.outputs = (*outputs, output)

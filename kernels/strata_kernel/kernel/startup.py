@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import atexit
 import gc
+import importlib
 import logging
 import os
 import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
 import zmq
@@ -19,11 +21,11 @@ from tornado.ioloop import IOLoop
 from traitlets.config import Application, Config
 
 from strata_kernel import system
-from strata_kernel.kernel import preimport
-from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream
-from strata_kernel.kernel.request_context import propagate_to_threads
+from strata_kernel.installed import importing_without_gc, is_installed
+from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream, propagate_to_threads
 from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import PORTS, address, waiting_frames
+from strata_kernel.rules import libraries
 
 _QUEUED_MESSAGES = 64
 
@@ -71,9 +73,9 @@ def run_kernel(kernel: Any, directory: str, key: str, modules: Iterable[str]) ->
     """Import `modules`, listen on sockets in `directory`, and answer requests until shutdown."""
     signal.signal(signal.SIGINT, lambda *_: None)
     supervisor = kernel.supervisor
-    for module in filter(preimport.is_candidate, modules):
+    for module in filter(can_preimport, modules):
         supervisor.report(importing=module)
-        if not preimport.import_quietly(module, kernel.shell, supervisor):
+        if not import_quietly(module, kernel.shell, supervisor):
             os._exit(1)  # The server starts another kernel without it.
     supervisor.report(importing=None)
     sockets = _listen(kernel, directory, key.encode())
@@ -157,3 +159,53 @@ async def _serve(kernel: Any, sockets: list[zmq.Socket[bytes]]) -> None:
                         pass
         with suppress(asyncio.CancelledError):  # A cell may cancel every task.
             await arrived.wait()
+
+
+def can_preimport(module: str) -> bool:
+    """Whether a module is installed and not yet imported. Imports nothing."""
+    package = module.partition(".")[0]
+    if module in sys.modules or package in libraries.NEVER_PREIMPORT:
+        return False
+    spec = PathFinder.find_spec(package)
+    if spec is None:
+        return False
+    places = [spec.origin] if spec.origin else spec.submodule_search_locations or ()
+    return all(map(is_installed, places))
+
+
+def import_quietly(module: str, shell: Any, supervisor: SupervisorHandle) -> bool:
+    """Import a module ahead of its cell. False means that this process is now unfit to run cells.
+
+    A failure, a warning or printed text belongs in the cell that imports the module, and a local
+    file that it loads has to be traced.
+    """
+    before = set(sys.modules)
+    _discard_output(supervisor)
+    try:
+        with shell.builtin_trap, importing_without_gc():
+            importlib.import_module(module)
+    except BaseException:
+        return False
+    loaded = (sys.modules.get(name) for name in set(sys.modules) - before)
+    return not _discard_output(supervisor) and not any(map(_is_local, loaded))
+
+
+def _is_local(module: object) -> bool:
+    try:
+        path = object.__getattribute__(module, "__dict__").get("__file__")  # Loads no lazy module.
+    except AttributeError:
+        return False
+    return isinstance(path, str) and os.path.isabs(path) and not is_installed(path)
+
+
+def _discard_output(supervisor: SupervisorHandle) -> bool:
+    """Discard what has been printed, and say whether there was any."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        if stream:
+            stream.flush()
+    system.flush_c_streams()
+    found = False
+    for pipe in supervisor.pipes.values():
+        with suppress(BlockingIOError):
+            found |= bool(os.read(pipe, system.PIPE_BYTES))
+    return found

@@ -10,10 +10,14 @@ import asyncio
 import os
 import platform
 import sys
+import threading
+import time
+import urllib.request
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +25,11 @@ import zmq
 import zmq.asyncio
 
 from strata_kernel import messages
-from strata_kernel.common import transfer
+from strata_kernel.common.blobs import PIECE_BYTES, Blobs, IncomingBlob
 from strata_kernel.common.disk import Fingerprinter, PathView
 from strata_kernel.common.records import digest
 from strata_kernel.process import KernelDied, KernelProcess
-from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL, blob_cache
+from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL
 from strata_kernel.remote.transport import ConnectionLost, PacketStream, Transport
 
 CHANNELS = ("iopub", "shell", "stdin")  # What was printed goes before a reply or a prompt.
@@ -33,6 +37,9 @@ _WINDOW_BYTES = 4 << 20  # A cell waits once this much of its output is unacknow
 _MIN_MESSAGE_COST = _WINDOW_BYTES // 256  # So the window also limits the number of messages.
 _QUEUED_MESSAGES = 64
 _TRIM_SECONDS = 60
+DEFAULT_CAP_BYTES = 20 << 30
+_IN_USE_SECONDS = 600  # A blob this fresh may be about to be loaded, or fetched.
+_STALLED_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class RelayConfig:
     launch: Callable[[Path, Mapping[str, str], list[str]], Awaitable[KernelProcess]]
     """Takes a working folder, further variables, and modules that are worth importing ahead."""
 
-    cap_bytes: int = blob_cache.DEFAULT_CAP_BYTES
+    cap_bytes: int = DEFAULT_CAP_BYTES
     runtime_id: str | None = None
 
 
@@ -77,7 +84,7 @@ class Relay:
     async def _trim_periodically(self) -> None:
         while True:
             await asyncio.to_thread(
-                blob_cache.trim, self._config.home / "blobs", self._config.cap_bytes
+                trim_caches, self._config.home / "blobs", self._config.cap_bytes
             )
             await asyncio.sleep(_TRIM_SECONDS)
 
@@ -134,12 +141,12 @@ class Relay:
             folder = Path(working_dir).expanduser().resolve(strict=True)
         folder.mkdir(parents=True, exist_ok=True)
         self._disk = Fingerprinter(str(folder.resolve()))
-        self._cache = cache = blob_cache.WorkerBlobCache(home / "blobs" / digest(scope))
+        self._cache = cache = WorkerBlobCache(home / "blobs" / digest(scope))
         self._calls = {
             "start": self._start,
             "look": self._fingerprints,
-            "lacking": lambda names: transfer.missing_blobs(cache.blobs, names),
-            "read": lambda name, offset: transfer.read_piece(cache.blobs, name, offset),
+            "lacking": cache.blobs.missing,
+            "read": cache.blobs.read_piece,
             "write": cache.write_piece,
             "size": cache.size,
             "download": cache.download,
@@ -250,3 +257,66 @@ def _direct_install_record(metadata: Path) -> bytes:
         if os.path.exists(f"{metadata}/direct_url.json"):
             return (metadata / "RECORD").read_bytes()
     return b""
+
+
+class WorkerBlobCache:
+    """One server's blobs on a remote machine. Every method blocks, and may raise OSError."""
+
+    def __init__(self, folder: Path) -> None:
+        self.blobs = Blobs(folder)
+        self._arrivals: dict[str, IncomingBlob] = {}
+        self._closed = threading.Event()
+
+    def write_piece(self, name: str, offset: int, piece: bytes) -> None:
+        if not offset:
+            if abandoned := self._arrivals.get(name):
+                abandoned.close()
+            self._arrivals[name] = IncomingBlob(self.blobs, name)
+        self._arrivals[name].write(piece)
+        if len(piece) < PIECE_BYTES:
+            with self._arrivals.pop(name) as arrival:
+                arrival.finish()
+
+    def size(self, name: str) -> int:
+        return self.blobs.path(name).stat().st_size
+
+    def download(self, name: str, url: str) -> None:
+        with (
+            _open_url(urllib.request.Request(url)) as body,
+            IncomingBlob(self.blobs, name) as arrival,
+        ):
+            while not self._closed.is_set() and (piece := body.read(PIECE_BYTES)):
+                arrival.write(piece)
+            arrival.finish()
+
+    def upload(self, name: str, url: str) -> None:
+        with self.blobs.open(name) as file:
+            # A content type would have to be part of the signature.
+            headers = {"Content-Length": str(os.fstat(file.fileno()).st_size), "Content-Type": ""}
+            _open_url(urllib.request.Request(url, file, headers, method="PUT")).close()
+
+    def close(self) -> None:
+        self._closed.set()
+        while self._arrivals:
+            self._arrivals.popitem()[1].close()
+
+
+def _open_url(request: urllib.request.Request) -> HTTPResponse:
+    if request.type not in ("http", "https"):
+        raise OSError("a signed URL must be http or https")
+    return urllib.request.urlopen(request, timeout=_STALLED_SECONDS)
+
+
+def trim_caches(caches: Path, cap_bytes: int) -> None:
+    """Delete the least recently used blobs of all the caches in a folder until they fit."""
+    found = []
+    for path in caches.glob("*/*"):
+        with suppress(OSError):
+            status = path.stat()
+            found.append((status.st_mtime, status.st_size, path))
+    total = sum(size for _, size, _ in found)
+    for used, size, path in sorted(found):
+        if total <= cap_bytes or used > time.time() - _IN_USE_SECONDS:
+            return
+        path.unlink(missing_ok=True)
+        total -= size

@@ -22,8 +22,7 @@ from strata_kernel.cell_api import CellError
 from strata_kernel.common import strings
 from strata_kernel.common.sql import Statement, words_in
 from strata_kernel.previews import flat_frame
-from strata_kernel.sql.binding import Parameters
-from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, SchemaRow
+from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, Parameters, SchemaRow
 from strata_kernel.sql.dependencies import string_parameters, with_definitions
 from strata_kernel.sql.tables import Column, QueryResult, column_of
 from strata_kernel.tracing.object_types import ancestry

@@ -16,9 +16,8 @@ from IPython.display import publish_display_data
 from strata_kernel import cell_api, displays
 from strata_kernel.cell_api import CellError
 from strata_kernel.common.disk import Fingerprinter
-from strata_kernel.common.extras import install_advice
 from strata_kernel.common.sql import DRIVER_PACKAGES, Connection, SqlQuery
-from strata_kernel.fallback_packages import using_fallbacks
+from strata_kernel.fallback_packages import install_advice, using_fallbacks
 from strata_kernel.sql.dependencies import QueryDependencies
 
 if TYPE_CHECKING:
@@ -29,8 +28,8 @@ _DATABASE_CLASSES = {  # Each is imported only when it is used, as is its driver
     "duckdb": "duck.DuckDb",
     "postgresql": "servers.Postgres",
     "mysql": "servers.MySql",
-    "snowflake": "warehouses.Snowflake",
-    "bigquery": "warehouses.BigQuery",
+    "snowflake": "servers.Snowflake",
+    "bigquery": "servers.BigQuery",
 }
 _READ_ONLY = re.compile(r"read.?only|not authorized|authorization denied", re.IGNORECASE)
 _LOGIN = re.compile(r"password|access denied|authenticat|credential", re.IGNORECASE)

@@ -16,8 +16,7 @@ from typing import Any
 from strata_kernel.cell_api import CellError
 from strata_kernel.common import disk
 from strata_kernel.common.sql import Statement
-from strata_kernel.sql.binding import Parameters
-from strata_kernel.sql.database import CHANGE_ROWS, Database, SchemaRow
+from strata_kernel.sql.database import CHANGE_ROWS, Database, Parameters, SchemaRow
 from strata_kernel.sql.dependencies import string_parameters, with_definitions
 from strata_kernel.sql.tables import QueryResult
 

@@ -87,10 +87,10 @@ class _Launcher(Struct, frozen=True):
         if choice.spec:
             start = (await _load("launch")).start_kernel
             return await start(choice.spec, self.cwd, self.variables, self.sandbox)
+        attach = await _load("attach")
         if choice.target.startswith(("http://", "https://")):
-            module = await _load("attach_url")
-            return await module.attach_by_url(choice.target, self.variables.get(module.TOKEN))
-        return await (await _load("attach_file")).attach_by_file(choice.target, self.notebook)
+            return await attach.attach_by_url(choice.target, self.variables.get(attach.TOKEN))
+        return await attach.attach_by_file(choice.target, self.notebook)
 
 
 async def _load(module: str) -> Any:

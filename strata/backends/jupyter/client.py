@@ -27,7 +27,6 @@ from strata_kernel.process import KernelDied, Process
 
 _IDLE_SECONDS = 5  # A kernel may drop its "idle", so this much silence after a reply ends a cell.
 _RETRY_SECONDS = 0.05
-ATTACH_SECONDS = 60
 
 
 class KernelConnection(Process):
@@ -38,24 +37,6 @@ class KernelConnection(Process):
 
     async def shut_down(self) -> None:
         """Let an idle kernel exit by itself, before `kill`."""
-
-
-class AttachedConnection(KernelConnection):
-    """A connection to a kernel that somebody else started. Killing it only disconnects."""
-
-    def abandon(self) -> None:
-        self._disconnect("Strata has let go of the kernel, which is still running.")
-
-    def _request_shutdown(self) -> None:
-        self.abandon()
-
-    def _disconnect(self, reason: str) -> None:
-        if not self.death:
-            self._close_sockets()
-            self._died(reason)
-
-    @abstractmethod
-    def _close_sockets(self) -> None: ...
 
 
 class JupyterKernel(KernelClient):
@@ -194,7 +175,7 @@ class JupyterKernel(KernelClient):
         super()._forget(request_id)
 
 
-def open_socket(info: Mapping[str, Any], channel: str, identity: bytes) -> zmq.Socket[bytes]:
+def channel_socket(info: Mapping[str, Any], channel: str, identity: bytes) -> zmq.Socket[bytes]:
     """A socket for one channel of a connection file, yet to be connected."""
     kind = zmq.SUB if channel == "iopub" else zmq.DEALER
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
@@ -219,7 +200,7 @@ def address_of(info: Mapping[str, Any], channel: str) -> str:
 def open_channel(
     info: Mapping[str, Any], channel: str, session: LeanSession, handler: Handler
 ) -> KernelChannel:
-    socket = open_socket(info, channel, session.bsession)
+    socket = channel_socket(info, channel, session.bsession)
     socket.connect(address_of(info, channel))
     return ZmqChannel(socket, session, handler)
 

@@ -1,19 +1,30 @@
-"""Attaching to a kernel of a running Jupyter Server, over its WebSocket."""
+"""Attaching to a running kernel, through its connection file or a Jupyter Server's WebSocket."""
 
 from __future__ import annotations
 
+import asyncio
 import json
 import re
 import uuid
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+import zmq
+import zmq.asyncio
+from jupyter_core.paths import jupyter_runtime_dir
 from tornado.websocket import WebSocketClientConnection, WebSocketError
 
-from strata.backends.jupyter.client import ATTACH_SECONDS, AttachedConnection, JupyterKernel
+from strata.backends.jupyter.client import (
+    JupyterKernel,
+    KernelConnection,
+    address_of,
+    channel_socket,
+    open_channel,
+)
 from strata.backends.remote.config import WorkerAddress, WorkerError
 from strata.backends.remote.transport import decode_jupyter_message, open_socket, request_json
 from strata.kernels.client import Handler, KernelChannel
@@ -21,6 +32,9 @@ from strata.tasks import BackgroundTasks
 from strata_kernel.messages import LeanSession
 from strata_kernel.process import KernelDied
 
+_CHANNELS = ("shell", "iopub", "stdin", "control")
+_ATTACH_SECONDS = 60
+_LARGEST_FILE = 1 << 16
 TOKEN = "JUPYTER_TOKEN"
 _REPLY_SECONDS = 15
 _LARGEST_MESSAGE = 1 << 30
@@ -31,6 +45,80 @@ _ROUTE = re.compile(
 _PARTS = ("header", "parent_header", "metadata", "content")
 
 
+class AttachedConnection(KernelConnection):
+    """A connection to a kernel that somebody else started. Killing it only disconnects."""
+
+    def abandon(self) -> None:
+        self._disconnect("Strata has let go of the kernel, which is still running.")
+
+    def _request_shutdown(self) -> None:
+        self.abandon()
+
+    def _disconnect(self, reason: str) -> None:
+        if not self.death:
+            self._close_sockets()
+            self._died(reason)
+
+    @abstractmethod
+    def _close_sockets(self) -> None: ...
+
+
+async def attach_by_file(name: str, folder: Path) -> JupyterKernel:
+    """A relative name is looked for in `folder`, then among Jupyter's. Raises KernelDied."""
+    try:
+        paths = [base / Path(name).expanduser() for base in (folder, Path(jupyter_runtime_dir()))]
+        path = next((each for each in paths if each.is_file()), None)
+        if path is None:
+            raise KernelDied(f"There is no connection file {name!r}. Has its kernel ended?")
+        with path.open("rb") as file:
+            info = json.loads(file.read(_LARGEST_FILE))
+        connection = _FileConnection(path, info)
+    except KeyError as error:
+        raise KernelDied(f"{name} is no connection file: it lacks {error}.") from None
+    except (OSError, ValueError, TypeError, AttributeError, RuntimeError, zmq.ZMQError) as error:
+        raise KernelDied(f"{name} is no connection file: {error}.") from None
+    message = f"The kernel of {name} does not answer. It is busy, or the file has an old key."
+    return await JupyterKernel.wait_for_ready(connection, _ATTACH_SECONDS, message)
+
+
+class _FileConnection(AttachedConnection):
+    """ZeroMQ sockets to a running kernel. The control socket shows when the kernel has gone."""
+
+    def __init__(self, path: Path, info: dict[str, Any]) -> None:
+        super().__init__(path.parent, info["key"])
+        if info.get("signature_scheme", "hmac-sha256") != "hmac-sha256":
+            raise ValueError("its signature_scheme is not hmac-sha256")
+        if info["ip"] in ("0.0.0.0", "*"):
+            info["ip"] = "127.0.0.1"
+        addresses = {name: address_of(info, name) for name in _CHANNELS}  # Each must be there.
+        self._info, self._session = info, LeanSession(key=self.key.encode())
+        self._control = channel_socket(info, "control", self._session.bsession)
+        events = self._control.get_monitor_socket(zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED)
+        self._events = zmq.asyncio.Socket.from_socket(events)
+        self._watching: asyncio.Future[Any] | None = None
+        try:
+            self._control.connect(addresses["control"])
+        except zmq.ZMQError:
+            self._close_sockets()
+            raise
+        gone = f"The kernel of {path.name} has ended, or cannot be reached."
+        self._watching = asyncio.ensure_future(self._events.recv_multipart())
+        self._watching.add_done_callback(lambda _: self._disconnect(gone))
+
+    def open(self, channel: str, session: LeanSession, handler: Handler) -> KernelChannel:
+        return open_channel(self._info, channel, session, handler)
+
+    def interrupt(self, request: int) -> None:
+        self._session.send(self._control, "interrupt_request", {})
+
+    def _close_sockets(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        self._control.disable_monitor()
+        self._events.close(0)
+        self._control.close()
+
+
 async def attach_by_url(url: str, token: str | None) -> JupyterKernel:
     """`url` is a kernel's, or that of a notebook which has one. Raises KernelDied."""
     address, kernel_id, path = _parse(url, token)
@@ -38,13 +126,13 @@ async def attach_by_url(url: str, token: str | None) -> JupyterKernel:
         route = f"/api/kernels/{quote(kernel_id or await _kernel_of(address, path), safe='')}"
         await request_json(address, "GET", route, None, _REPLY_SECONDS)
         channels = f"{route}/channels?session_id={uuid.uuid4().hex}"
-        socket = await open_socket(address, channels, ATTACH_SECONDS)
+        socket = await open_socket(address, channels, _ATTACH_SECONDS)
     except WorkerError as error:
         problem = str(error).removeprefix("Worker '' ").replace("its token_env", TOKEN)
         raise KernelDied(f"The Jupyter Server {problem}") from None
     connection = _ServerConnection(address, route, socket)
     message = f"The kernel at {address.url}{route} does not answer. It may be busy."
-    return await JupyterKernel.wait_for_ready(connection, ATTACH_SECONDS, message)
+    return await JupyterKernel.wait_for_ready(connection, _ATTACH_SECONDS, message)
 
 
 def _parse(url: str, token: str | None) -> tuple[WorkerAddress, str | None, str]:

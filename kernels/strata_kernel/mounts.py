@@ -1,4 +1,8 @@
-"""A local copy of the objects under one prefix, kept in step through fsspec."""
+"""The process that keeps local copies of mounted buckets. Each job and reply is a line of JSON.
+
+It runs in the server's Python, which has the cloud libraries, but with a kernel's sandbox and
+variables. So it can reach nothing that the notebook's cells could not.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,17 @@ import json
 import os
 import shutil
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from strata_kernel.common import disk
+from strata_kernel.common.variables import UnsetVariable, fill_in_variables, redact
+from strata_kernel.fallback_packages import install_advice
 
 _PARALLEL_TRANSFERS = 16
 _LONGEST_NAME = 255
@@ -30,6 +37,12 @@ _S3_CONFIG = {
 
 Entry = list[Any]  # An object's version, and the signature of its copy.
 Progress = Callable[[int, int, int, int], None]  # Files done and in all, then bytes likewise.
+_PACKAGES = {"s3": ("s3fs", "s3"), "gcs": ("gcsfs", "gcs"), "abfs": ("adlfs", "azure")}
+_PROTOCOLS = {"gs": "gcs", "az": "abfs", "azure": "abfs"}
+_REPORT_EVERY_SECONDS = 0.1
+_NOT_SECRET = ("endpoint_url", "profile", "region_name", "account_name", "project")
+
+_locks: dict[str, TextIO] = {}
 
 
 class MirrorError(Exception):
@@ -194,15 +207,17 @@ class BucketMirror:
         draft.replace(self._index_file)
 
 
-def s3_filesystem(**options: Any) -> Any:
-    """s3fs for mounts and the server's buckets. `options` and fsspec's configuration beat ours."""
+def open_filesystem(protocol: str, /, **options: Any) -> Any:
+    """For mounts and the server's buckets. `options` and fsspec's configuration beat ours."""
     import fsspec
 
+    if protocol != "s3":
+        return fsspec.filesystem(protocol, **options)
     configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     options["config_kwargs"] = _S3_CONFIG | configured | options.get("config_kwargs", {})
-    system = fsspec.filesystem("s3", **options)
-    system.retries = _S3FS_ATTEMPTS
-    return system
+    filesystem = fsspec.filesystem("s3", **options)
+    filesystem.retries = _S3FS_ATTEMPTS
+    return filesystem
 
 
 def _is_a_file_name(name: str) -> bool:
@@ -221,3 +236,80 @@ def _version(info: Mapping[str, Any]) -> str:
 def _signature(path: Path) -> list[int]:
     """Size and times, without the inode: stored indexes have none, and traces hold their hashes."""
     return list(disk.signature(str(path)) or ())[:3]
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Keep what libraries print out of the replies.
+    for job in map(json.loads, sys.stdin):
+        if job["action"] != "release":
+            print(json.dumps(_run_job(job, replies)), file=replies)
+        if not job.get("hold") and (lock := _locks.pop(job["root"], None)):
+            lock.close()
+
+
+def _lock(root: str) -> None:
+    """Wait for other runs of the notebook. A writable mirror stays locked until it is released."""
+    from strata_kernel import system  # Not at the top, since the server imports this module too.
+
+    if root not in _locks:
+        home = Path(root).parent.parent
+        home.mkdir(parents=True, exist_ok=True)
+        _locks[root] = open(home / "lock", "w")  # noqa: SIM115
+        system.lock_exclusively(_locks[root])
+
+
+def _run_job(job: dict[str, Any], replies: TextIO) -> dict[str, Any]:
+    scheme, _, prefix = job["uri"].partition("://")
+    protocol = _PROTOCOLS.get(scheme.lower(), scheme.lower())
+    reported = 0.0
+
+    def progress(*counts: int) -> None:
+        nonlocal reported
+        if time.monotonic() - reported > _REPORT_EVERY_SECONDS:
+            reported = time.monotonic()
+            print(json.dumps({"progress": counts}), file=replies)
+
+    options: dict[str, Any] = {}
+    try:
+        options = fill_in_variables(job["options"])
+        if protocol not in _PACKAGES:
+            raise MirrorError("a uri starts with file://, s3://, gs:// or az://")
+        _lock(job["root"])
+        mirror = BucketMirror(
+            open_filesystem(protocol, **options), prefix, Path(job["root"]), progress
+        )
+        if job["action"] == "check":
+            return {"same": mirror.is_current()}
+        if job["action"] == "upload":
+            mirror.upload()
+            return {}
+        return {"skipped": mirror.fetch(job["pinned"])[:5]}
+    except UnsetVariable as unset:
+        return {"error": f"its options need {unset}"}
+    except MirrorError as error:
+        return {"error": f"{error}."}
+    except ImportError:
+        package, extra = _PACKAGES[protocol]
+        return {"error": f"{package} is not installed. {install_advice(package, extra)}"}
+    except Exception as error:
+        cause = f"{str(error).strip().rstrip('.')} ({type(error).__name__}). {_advice(error)}"
+        return {"error": redact(cause, _secrets(options))}
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, PermissionError) or "credential" in repr(error).lower():
+        return "Check its credentials, or set anon = true in its options if it is public."
+    if isinstance(error, FileNotFoundError):
+        return "Check the name of the bucket in its uri."
+    return "Check its uri and options, and the network."
+
+
+def _secrets(value: Any, key: str = "") -> list[str]:
+    if isinstance(value, dict):
+        return [secret for name, item in value.items() for secret in _secrets(item, name)]
+    return [value] if isinstance(value, str) and key not in _NOT_SECRET else []
+
+
+if __name__ == "__main__":
+    main()
