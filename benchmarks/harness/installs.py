@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from strata.environments.pythons import search_path, uv_binary
+from strata.environments.environment import search_path, uv_binary
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -6,6 +6,7 @@ A key goes to its provider's own host or to one that the operator named, and to 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Literal
@@ -13,12 +14,31 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from strata.ai import settings
 from strata.ai.chat import ModelError
-from strata.ai.settings import ModelSettings
 from strata.notebook.secrets import Confidential
 
+API_KEY = "STRATA_AI_API_KEY"
+BASE_URL = "STRATA_AI_BASE_URL"
+MODEL = "STRATA_AI_MODEL"
+MAX_OUTPUT_TOKENS = "STRATA_AI_MAX_OUTPUT_TOKENS"
+TIMEOUT_SECONDS = "STRATA_AI_TIMEOUT_SECONDS"
+
 Api = Literal["openai", "anthropic"]
+
+
+class ModelSettings(Confidential, frozen=True):
+    """The `STRATA_AI_*` variables, unparsed, so that a bad one fails only cells that need it."""
+
+    api_key: str = ""
+    base_url: str = ""
+    model: str = ""
+    max_output_tokens: str = ""
+    timeout_seconds: str = ""
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> ModelSettings:
+        names = (API_KEY, BASE_URL, MODEL, MAX_OUTPUT_TOKENS, TIMEOUT_SECONDS)
+        return cls(*(environment.get(name, "").strip() for name in names))
 
 
 class Provider(Struct, frozen=True):
@@ -26,31 +46,21 @@ class Provider(Struct, frozen=True):
 
     api: Api
     prefix: str  # How its models' names begin.
-    key_variable: str
-    url_variable: str
+    vendor: str  # How its variables' names begin: VENDOR_API_KEY and VENDOR_BASE_URL.
     url: str
     model: str
 
+    @property
+    def key_variable(self) -> str:
+        return f"{self.vendor}_API_KEY"
+
 
 _ANTHROPIC = Provider(
-    "anthropic",
-    "claude",
-    "ANTHROPIC_API_KEY",
-    "ANTHROPIC_BASE_URL",
-    "https://api.anthropic.com",
-    "claude-sonnet-4-6",
+    "anthropic", "claude", "ANTHROPIC", "https://api.anthropic.com", "claude-sonnet-4-6"
 )
-OPENAI = Provider(
-    "openai", "gpt", "OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1", "gpt-5.4"
-)
-_GEMINI = Provider(
-    "openai",
-    "gemini",
-    "GEMINI_API_KEY",
-    "GEMINI_BASE_URL",
-    "https://generativelanguage.googleapis.com/v1beta/openai",
-    "gemini-flash-latest",
-)
+OPENAI = Provider("openai", "gpt", "OPENAI", "https://api.openai.com/v1", "gpt-5.4")
+_GEMINI_URL = "https://generativelanguage.googleapis.com/v1beta/openai"
+_GEMINI = Provider("openai", "gemini", "GEMINI", _GEMINI_URL, "gemini-flash-latest")
 _PROVIDERS = (_ANTHROPIC, OPENAI, _GEMINI)
 
 
@@ -63,7 +73,7 @@ class Endpoint(Confidential, frozen=True):
     max_tokens: int
     timeout: float
     key: str = ""
-    key_variable: str = settings.API_KEY
+    key_variable: str = API_KEY
     needs_key: bool = False
     trusted: bool = True  # False when only a notebook names the host.
 
@@ -100,34 +110,34 @@ def choose_endpoint(
     def setting(key: str, name: str, default: str) -> Any:
         return table.get(key) or variables.get(name) or default
 
-    model = model or str(setting("model", settings.MODEL, server.model))
-    notebook_url = str(setting("base_url", settings.BASE_URL, "")).strip().rstrip("/")
+    model = model or str(setting("model", MODEL, server.model))
+    notebook_url = str(setting("base_url", BASE_URL, "")).strip().rstrip("/")
     server_url = server.base_url.rstrip("/")
     url = notebook_url or server_url
     url_provider = next((p for p in _PROVIDERS if url in (p.url, f"{p.url}/v1")), None)
     provider = url_provider or _provider_of(model, read_key)
     if not model and url and not url_provider:
-        raise ModelError(f"No model is chosen. Add `# @model NAME`, or set {settings.MODEL}.")
+        raise ModelError(f"No model is chosen. Add `# @model NAME`, or set {MODEL}.")
     trusted = bool(url_provider) or url in (server_url, "")
     if not trusted and confined:
         raise ModelError(
-            f"This server calls only the providers and its own {settings.BASE_URL}. "
+            f"This server calls only the providers and its own {BASE_URL}. "
             "Remove the base URL from the notebook."
         )
     is_provider_host = bool(url_provider) or not url
     if is_provider_host:
-        url = (inherited.get(provider.url_variable) or provider.url).rstrip("/")
+        url = (inherited.get(f"{provider.vendor}_BASE_URL") or provider.url).rstrip("/")
     _check_url(url)
     # The server's key is for the server's base URL if it has one, and otherwise for the provider.
     server_key = server.api_key if not server_url or notebook_url in ("", server_url) else ""
-    general_key = variables.get(settings.API_KEY, "").strip() or server_key
-    keys = {provider.key_variable: read_key(provider.key_variable), settings.API_KEY: general_key}
+    general_key = variables.get(API_KEY, "").strip() or server_key
+    keys = {provider.key_variable: read_key(provider.key_variable), API_KEY: general_key}
     candidates = list(keys)  # In order of preference.
     if not is_provider_host or (server_url and general_key):
         candidates.reverse()
     variable = next((name for name in candidates if trusted and keys[name]), candidates[0])
-    tokens = setting("max_output_tokens", settings.MAX_OUTPUT_TOKENS, server.max_output_tokens)
-    seconds = setting("timeout_seconds", settings.TIMEOUT_SECONDS, server.timeout_seconds)
+    tokens = setting("max_output_tokens", MAX_OUTPUT_TOKENS, server.max_output_tokens)
+    seconds = setting("timeout_seconds", TIMEOUT_SECONDS, server.timeout_seconds)
     return Endpoint(
         provider.api if is_provider_host else "openai",
         url,

@@ -18,8 +18,8 @@ from strata.cli.outcome import FAILED, OK, SetupError, describe, finish, plural,
 from strata.cli.sessions import open_session, sync_environment
 from strata.notebook import files
 from strata.notebook.diagnostics import notebook_warnings
-from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import NotANotebook, NotebookError
+from strata.notebook.manifest import is_notebook
 from strata.notebook.models import IDENTIFIER
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.scaffold import create_notebook, folder_name

@@ -17,11 +17,11 @@ from strata.cli.sessions import open_session, prepare_to_run
 from strata.environments.environment import SyncError
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
-from strata.notebook.history import SourceHistory
 from strata.notebook.protocol.base import RunMode
 from strata.notebook.protocol.cells import CellView, TestReport
 from strata.notebook.protocol.replies import CancelReply, ExecuteReply, SourceVersion
 from strata.notebook.protocol.state import DagView
+from strata.notebook.sources import SourceHistory
 from strata.session.cell_tests import CellTests
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError

@@ -14,8 +14,8 @@ from strata.cli.outcome import OK, CommandFailed, SetupError, plural, short_path
 from strata.cli.sessions import open_session, sync_environment
 from strata.cli.user_files import output_file
 from strata.interchange import exporting
-from strata.notebook.discovery import discover
 from strata.notebook.errors import AlreadyExists
+from strata.notebook.manifest import discover
 
 _ARCHIVES = ("zip", "snapshot")
 

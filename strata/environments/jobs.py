@@ -16,19 +16,9 @@ from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from strata import system
-from strata.environments import pythons
-from strata.environments.environment import (
-    STAMP,
-    VENV,
-    Environment,
-    SyncError,
-    has_project,
-    last_environment,
-    normalize,
-    own_environment,
-    sync_inputs,
-)
-from strata.environments.requirements import check_requirement, parse_requirement
+from strata.environments import environment
+from strata.environments.dependencies import check_requirement, parse_requirement
+from strata.environments.environment import STAMP, VENV, Environment, SyncError, normalize
 from strata.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
@@ -62,8 +52,8 @@ class EnvironmentJobs:
 
     async def sync(self) -> Environment:
         """Install exactly what the project declares, which removes what `%pip` added."""
-        if not has_project(self._folder):
-            return own_environment()
+        if not environment.has_project(self._folder):
+            return environment.own_environment()
         async with self._transaction() as checkpoint:
             return await self._install(checkpoint, "sync")
 
@@ -75,7 +65,7 @@ class EnvironmentJobs:
 
     async def remove(self, name: str) -> Environment:
         name = check_requirement(name)
-        if not has_project(self._folder):
+        if not environment.has_project(self._folder):
             raise SyncError(f"{name} cannot be removed, as this notebook declares no packages.")
         async with self._transaction() as checkpoint:
             return await self._install(checkpoint, "remove", "--", name)
@@ -117,11 +107,11 @@ class EnvironmentJobs:
     async def _roll_back(self, checkpoint: _Checkpoint) -> None:
         if await asyncio.to_thread(checkpoint.restore):
             with suppress(SyncError):
-                await self._run([pythons.uv_binary(), "sync", "--frozen", "--reinstall"])
+                await self._run([environment.uv_binary(), "sync", "--frozen", "--reinstall"])
 
     async def _install(self, checkpoint: _Checkpoint, *arguments: str) -> Environment:
         self.command = shlex.join(["uv", *arguments])
-        uv = pythons.uv_binary()
+        uv = environment.uv_binary()
         _check_project(self._folder / _PROJECT, self._project_text())
         if self._venv.exists() and not await self._keeps_python(uv):
             # uv would delete it before it knows that the new one can be made.
@@ -132,12 +122,11 @@ class EnvironmentJobs:
         else:
             await self._run([uv, *arguments])
             checkpoint.restore_style()
-        python, inputs = self._venv / system.SCRIPTS / "python", sync_inputs(self._folder)
-        await self._run(
-            [str(python), "-I", str(KERNEL_PACKAGE / "finish_sync.py"), STAMP, inputs, uv]
-        )
-        if environment := last_environment(self._folder):
-            return environment
+        python, script = self._venv / system.SCRIPTS / "python", KERNEL_PACKAGE / "finish_sync.py"
+        inputs = environment.sync_inputs(self._folder)
+        await self._run([str(python), "-I", str(script), STAMP, inputs, uv])
+        if synced := environment.last_environment(self._folder):
+            return synced
         raise SyncError(f"uv made no usable environment in {self._venv}.")
 
     async def _keeps_python(self, uv: str) -> bool:
@@ -180,9 +169,9 @@ class EnvironmentJobs:
     def _uv_variables(self) -> dict[str, str]:
         inherited = {k: v for k, v in self._variables.items() if not _NOT_INHERITED.fullmatch(k)}
         ours = {"UV_PROJECT_ENVIRONMENT": str(self._venv), "NO_COLOR": "1", "UV_NO_WRAP": "1"}
-        folders, defaults = pythons.search_path(), {}
+        folders, defaults = environment.search_path(), {}
         if self._sandbox:
-            folders = [str(python.parent) for python in pythons.installed_pythons().values()]
+            folders = [str(python.parent) for python in environment.installed_pythons().values()]
             defaults = self._sandbox.variables | {"UV_PYTHON_DOWNLOADS": "never"}
         return {"UV_PYTHON_SEARCH_PATH": os.pathsep.join(folders)} | defaults | inherited | ours
 
@@ -199,7 +188,7 @@ class EnvironmentJobs:
     def _make_project(self) -> None:
         if not self._path(_PROJECT).exists():
             write_project(self._folder, self._folder.name, None)
-        elif not has_project(self._folder):
+        elif not environment.has_project(self._folder):
             raise SyncError("add a [project] table with a name and version", self._path(_PROJECT))
 
     def _set(self, key: str, value: Any) -> None:

@@ -22,8 +22,8 @@ from strata.environments.environment import (
     normalize,
     own_abi,
     own_environment,
+    uv_binary,
 )
-from strata.environments.pythons import uv_binary
 from strata_kernel.fallback_packages import FOLDER as FALLBACK_FOLDER
 
 # The kernel overrides private methods of ipykernel and IPython, so both are capped, as they are in

@@ -20,7 +20,7 @@ from msgspec import Struct
 
 import strata_kernel
 from strata import system
-from strata.environments.pythons import installed_pythons, uv_binary
+from strata.environments.environment import installed_pythons, uv_binary
 
 KERNEL_PACKAGE = Path(strata_kernel.__file__).parent
 
@@ -28,26 +28,10 @@ _HOME = ".home"  # In the tenant's folder. It holds uv's cache, which tenants mu
 _PROBE_SECONDS = 30
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
 # Not all of /etc: it holds the machine's secrets, which a server that runs as root may read.
-_SYSTEM_FILES = (
-    "alternatives",
-    "fonts",
-    "group",
-    "hosts",
-    "ld.so.cache",
-    "localtime",
-    "mime.types",
-    "nsswitch.conf",
-    "os-release",
-    "passwd",
-    "pki/ca-trust",
-    "pki/tls/certs",
-    "protocols",
-    "resolv.conf",
-    "services",
-    "ssl/cert.pem",
-    "ssl/certs",
-    "ssl/openssl.cnf",
-)
+_SYSTEM_FILES = """
+    alternatives fonts group hosts ld.so.cache localtime mime.types nsswitch.conf os-release passwd
+    pki/ca-trust pki/tls/certs protocols resolv.conf services ssl/cert.pem ssl/certs ssl/openssl.cnf
+"""
 
 PopenOptions = dict[str, Any]
 """Keyword arguments for `subprocess.Popen`, `args` included."""
@@ -108,7 +92,8 @@ class Bubblewrap(Sandbox):
     def confine(self, command: Command) -> Iterator[PopenOptions]:
         settings = ["--unshare-all", "--share-net", "--unshare-user", "--cap-drop", "ALL"]
         settings += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-        for path in (*self.runtime, *self._outside_runtime(command.reads)):
+        reads = [path for path in command.reads if not any(map(path.is_relative_to, self.runtime))]
+        for path in (*self.runtime, *reads):
             settings += ["--ro-bind-try", str(path), str(path)]
         for path in self.hidden:
             if path.is_dir():
@@ -129,9 +114,6 @@ class Bubblewrap(Sandbox):
             outer = Command(arguments, Path("/"), {}, [*command.descriptors, file.fileno()])
             with outer.options(None) as options:
                 yield options
-
-    def _outside_runtime(self, paths: Iterable[Path]) -> list[Path]:
-        return [path for path in paths if not any(map(path.is_relative_to, self.runtime))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,7 +187,7 @@ def _runtime() -> tuple[Path, ...]:
     pythons = [python.parent.parent for python in installed_pythons().values()]
     prefixes = [*map(Path, ("/", "/usr", "/usr/local", sys.base_prefix, sys.prefix)), *pythons]
     paths = [part for prefix in prefixes for part in runtime_folders(prefix)]
-    paths += [Path("/etc", name) for name in _SYSTEM_FILES]
+    paths += [Path("/etc", name) for name in _SYSTEM_FILES.split()]
     paths += [KERNEL_PACKAGE, Path(uv_binary())]
     found = {path for path in paths if path.exists()}
     return tuple(sorted(path for path in found if found.isdisjoint(path.parents)))

@@ -11,12 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from strata.environments.dependencies import read_requirements
 from strata.environments.environment import SyncError
-from strata.environments.requirements import read_requirements
 from strata.interchange.packages import distribution_for, is_well_known
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
@@ -82,35 +81,30 @@ _INDEX_OPTIONS = {"-i", "--index-url", "--extra-index-url", "-f", "--find-links"
 _CELL_MAGICS_OVER_PYTHON = ("%%time", "%%capture", "%%prun", "%%memit", "%%debug")
 
 
-class FoundDependencies(Struct, frozen=True):
-    """The requirements found in a notebook's code, and warnings about any left out."""
-
-    requirements: list[str]
-    warnings: list[str]
-
-
 def find_dependencies(
     sources: Sequence[str], origin: Path | None = None, python_version: str | None = None
 ) -> FoundDependencies:
     """`origin` is the folder where the code ran, whose modules are followed, not installed."""
-    scanner = _DependencyScanner(origin)
+    found = FoundDependencies(origin)
     for source in sources:
-        scanner.scan_install_lines(source)
-    code = scanner.scan_imports(sources)
+        found.scan_install_lines(source)
+    code = found.scan_imports(sources)
     minor = int(python_version.split(".")[1]) if python_version else sys.version_info.minor
-    scanner.scan_features(code, minor)
-    return FoundDependencies(
-        sorted(map(str, scanner.found.values()), key=str.lower), scanner.warnings
-    )
+    found.scan_features(code, minor)
+    return found
 
 
-class _DependencyScanner:
-    """A collector of requirements from install lines, imports and uses of optional features."""
+class FoundDependencies:
+    """The requirements found so far in a notebook's code, and warnings about any left out."""
 
     def __init__(self, origin: Path | None) -> None:
         self._origin = origin
-        self.found: dict[str, Requirement] = {}
+        self._found: dict[str, Requirement] = {}
         self.warnings: list[str] = []
+
+    @property
+    def requirements(self) -> list[str]:
+        return sorted(map(str, self._found.values()), key=str.lower)
 
     def scan_install_lines(self, source: str) -> None:
         # A bare `pip install` is a command only in a shell cell, or alone as an automagic.
@@ -167,9 +161,7 @@ class _DependencyScanner:
         try:
             if "@" not in text and text.endswith((".whl", ".zip", ".tar.gz")):
                 raise InvalidRequirement(text)
-            self._add(
-                "scikit-learn" if text == "sklearn" else text
-            )  # The old name fails to install.
+            self._add("scikit-learn" if text == "sklearn" else text)  # "sklearn" fails to install.
         except InvalidRequirement:
             self._skip(text, "it is not a named requirement")
 
@@ -192,7 +184,7 @@ class _DependencyScanner:
                     code += local
                 elif requirement := distribution_for(module):
                     self._add(requirement)
-                elif not optional and canonicalize_name(top) not in self.found:
+                elif not optional and canonicalize_name(top) not in self._found:
                     unknown[top] = None
         self.warnings += [
             f"no package is known for `import {name}`, so none was added" for name in unknown
@@ -201,10 +193,10 @@ class _DependencyScanner:
 
     def scan_features(self, code: str, python_minor: int) -> None:
         for library, pattern, package in _OPTIONAL_DEPENDENCIES:
-            if (library is None or library in self.found) and re.search(pattern, code):
+            if (library is None or library in self._found) and re.search(pattern, code):
                 self._add(package)
         for library, pattern, releases, last_python in _REMOVED_FEATURES:
-            requirement, use = self.found.get(library), re.search(pattern, code)
+            requirement, use = self._found.get(library), re.search(pattern, code)
             if not requirement or not use or requirement.specifier or requirement.url:
                 continue
             need = f"`{use[0]}` needs {library}{releases}"
@@ -218,9 +210,9 @@ class _DependencyScanner:
         """Merge in a requirement. The last version asked for wins, as it would with pip."""
         new = Requirement(text)
         name = canonicalize_name(new.name)
-        if name.startswith("opencv-") and any(key.startswith("opencv-") for key in self.found):
+        if name.startswith("opencv-") and any(key.startswith("opencv-") for key in self._found):
             return  # OpenCV's distributions overwrite one another.
-        old = self.found.setdefault(name, new)
+        old = self._found.setdefault(name, new)
         old.extras |= new.extras
         if new.specifier or new.url:
             old.specifier, old.url = new.specifier, new.url

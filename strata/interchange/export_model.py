@@ -27,14 +27,6 @@ class ExportOptions(Struct, frozen=True):
     cells: Sequence[str] = ()  # The selected ones; none means all.
 
 
-class ExportedCell(Struct, frozen=True):
-    """A cell with its outputs."""
-
-    cell: Cell
-    outputs: list[Output]
-    is_current: bool  # False when the outputs are from before a change.
-
-
 class NotebookExport(Struct, frozen=True):
     """A notebook with its results and the export's options: the input of every writer."""
 
@@ -44,13 +36,14 @@ class NotebookExport(Struct, frozen=True):
     options: ExportOptions
 
     def is_current(self, cell_id: str) -> bool:
+        """False when the cell's outputs are from before a change."""
         return self.statuses.get(cell_id, "ready") in ("ready", "error")
 
-    def cells(self) -> Iterator[ExportedCell]:
+    def cells(self) -> Iterator[Cell]:
         for cell in self.notebook.cells:
             hidden = self.options.app_view and cell.annotations.app_hidden
             if not hidden and (cell.active or self.options.include_inactive_variants):
-                yield ExportedCell(cell, self.outputs(cell.id), self.is_current(cell.id))
+                yield cell
 
     def outputs(self, cell_id: str) -> list[Output]:
         """A cell's outputs in nbformat's shape, with its failure, if any, as the last."""

@@ -22,9 +22,10 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
-from strata.interchange.export_model import ExportedCell, NotebookExport, terminal_text
-from strata.interchange.safe_html import PICTURES, is_blank, picture_url, sanitize
+from strata.interchange.export_model import NotebookExport, terminal_text
+from strata.interchange.markup import PICTURES, is_blank, picture_url, sanitize
 from strata.kernels.outputs import Output
+from strata.notebook.document import Cell
 
 # A second defence, should anything get past the sanitizer.
 _CONTENT_SECURITY_POLICY = (
@@ -35,7 +36,7 @@ _CONTENT_SECURITY_POLICY = (
 
 def to_html(export: NotebookExport) -> str:
     name = escape(export.notebook.manifest.name)
-    cells = [_cell(export, item) for item in export.cells()]
+    cells = [_cell(export, cell) for cell in export.cells()]
     has_title = any(re.search("<h1[ >]", cell) for cell in cells[:3])
     dark = HtmlFormatter(style="github-dark").get_token_style_defs(".source")
     light = HtmlFormatter(style="xcode").get_token_style_defs(".source")
@@ -55,8 +56,7 @@ def to_html(export: NotebookExport) -> str:
     )
 
 
-def _cell(export: NotebookExport, item: ExportedCell) -> str:
-    cell = item.cell
+def _cell(export: NotebookExport, cell: Cell) -> str:
     if cell.language == "markdown":
         return f'<section class="prose">{_prose(export, cell.source)}</section>'
     parts = []
@@ -65,9 +65,10 @@ def _cell(export: NotebookExport, item: ExportedCell) -> str:
             label = cell.language if cell.active else f"{cell.language}, inactive variant"
             parts.append(f'<p class="label">{label}</p>')
         parts.append(_code(cell.source, "python" if cell.language == "widget" else cell.language))
-    if item.outputs and not item.is_current:
+    outputs = export.outputs(cell.id)
+    if outputs and not export.is_current(cell.id):
         parts.append('<p class="label outdated">Out of date: this ran before a change.</p>')
-    parts += (f'<div class="output">{_output(export, each)}</div>' for each in item.outputs)
+    parts += (f'<div class="output">{_output(export, each)}</div>' for each in outputs)
     return f'<section class="cell">{"".join(parts)}</section>' if parts else ""
 
 

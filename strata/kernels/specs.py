@@ -16,8 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from string import Template
 
-from strata.environments.environment import Environment, describe, own_environment
-from strata.environments.pythons import OLDEST
+from strata.environments.environment import OLDEST, Environment, describe, own_environment
 from strata.notebook.secrets import Confidential
 
 _NAME = re.compile(r"[a-z0-9._-]+")

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.ai.settings import API_KEY, ModelSettings
+from strata.ai.endpoints import API_KEY, ModelSettings
 from strata.cache.caches import MemoCache, TraceCache
 from strata.cache.dag import in_running_order
 from strata.cache.dependencies import KernelState, ProcessState
@@ -21,9 +21,8 @@ from strata.cache.symbols import Node, Sweep
 from strata.cache.trace import AliasGroup, Trace
 from strata.environments.environment import Environment
 from strata.kernels.choices import KernelChoice, KernelResolver, worker_identity, worker_transport
-from strata.languages import foreign, kinds
-from strata.languages.mounts import Mount
-from strata.languages.program import CompileContext, Program
+from strata.languages import kinds
+from strata.languages.program import CompileContext, Mount, Program
 from strata.notebook.annotations import CachePolicy, Diagnostic, Loop
 from strata.notebook.document import Cell, CellSettings, Notebook
 from strata.notebook.secrets import is_secret_name
@@ -280,7 +279,7 @@ class CompiledNotebook:
             control_values,
         )
         if kernel and kernel.kind != "python":
-            plain = foreign.prepare(cell, notebook, context, kernel.kind, kernel.name)
+            plain = kinds.prepare_foreign(cell, context, kernel.kind, kernel.name)
             if not kernel.problem:
                 return plain, plain
             line = cell.annotations.lines.get("kernel")

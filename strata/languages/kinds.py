@@ -7,9 +7,9 @@ import importlib
 from msgspec.structs import replace
 
 from strata.analysis.analyser import analyse
+from strata.analysis.results import StaticAnalysis
 from strata.analysis.syntax import transform_ipython
-from strata.languages.mounts import locate
-from strata.languages.program import CellKind, CompileContext, Program
+from strata.languages.program import CompileContext, Program, locate_mount
 from strata.notebook.annotations import Diagnostic, without_annotations
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.limits import MAX_SOURCE_CHARACTERS
@@ -18,22 +18,21 @@ from strata_kernel.common.records import digest
 PROSE = "markdown"  # It runs nothing, and so is always ready.
 _TOO_LONG = f"A cell may have at most {MAX_SOURCE_CHARACTERS:,} characters. Move data to a file."
 _MOUNT_PROVIDER = "strata_kernel.cell_api:mount_path"
-_MODULES = {
-    "sql": "strata.languages.sql",
-    "prompt": "strata.languages.prompt",
-    "widget": "strata.languages.widget",
-}
+_KINDS_WITH_A_MODULE = ("sql", "prompt", "widget")  # Each module has its own `prepare`.
+_UNTRACED = "Strata cannot see what its kernel reads"
+_EXTERNAL_KERNEL = "it ran in a kernel that somebody else started"
 
 
 def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
-    if cell.language not in ("python", *_MODULES):
+    """Compile `cell`. Never raises, and runs none of the cell."""
+    if cell.language not in ("python", *_KINDS_WITH_A_MODULE):
         return Program("", cell.source, refusal=f"{cell.language} cells cannot be run.")
     if len(cell.source) > MAX_SOURCE_CHARACTERS:  # Parsing may take 500 bytes a character.
         error = Diagnostic("error", "source_too_long", _TOO_LONG)
         return Program("pass", cell.source_hash, diagnostics=[error], refusal=_TOO_LONG)
     if cell.language == "python":
         return prepare_python(cell, context)
-    kind: CellKind = importlib.import_module(_MODULES[cell.language])
+    kind = importlib.import_module(f"strata.languages.{cell.language}")
     return kind.prepare(cell, notebook, context)
 
 
@@ -77,7 +76,8 @@ def _with_mounts(
 ) -> Program:
     if not (notebook.manifest.mounts or cell.entry.mounts or cell.annotations.mounts):
         return program
-    mounts = [locate(m, notebook.path, context.confined) for m in notebook.settings(cell).mounts]
+    specs = notebook.settings(cell).mounts
+    mounts = [locate_mount(spec, notebook.path, context.confined) for spec in specs]
     own = {spec.name for spec in (*cell.entry.mounts, *cell.annotations.mounts)}
     used = own.union(program.analysis.reads)
     may_write = any(mount.spec.mode == "rw" and mount.spec.name in used for mount in mounts)
@@ -88,4 +88,43 @@ def _with_mounts(
         context={**program.context, "mounts": digest(locations)},
         provides={**program.provides, **{mount.spec.name: _MOUNT_PROVIDER for mount in mounts}},
         always_runs=program.always_runs or may_write,
+    )
+
+
+def prepare_foreign(cell: Cell, context: CompileContext, kind: str, kernel: str) -> Program:
+    """Compile for any kernel but Strata's own Python kernel. It gets the source unchanged.
+
+    `kind` is "r", "running" (a kernel that somebody else started) or "other".
+    """
+    code = without_annotations(cell.source)  # Not every language has `#` comments.
+    if kind == "r":
+        from strata.languages import r
+
+        program = r.prepare(code)
+    elif kind == "running":
+        program = Program(code, digest(code), _python_variables(cell, context), always_runs=True)
+    else:
+        program = Program(code, digest(code), StaticAnalysis(volatile=_UNTRACED))
+    if not code.strip():
+        return Program("", "")
+    if cell.annotations.loop:
+        program = replace(program, refusal=f"A loop needs Python, and this cell runs in {kernel}.")
+    return program
+
+
+def _python_variables(cell: Cell, context: CompileContext) -> StaticAnalysis:
+    """The cell's reads and writes of variables. Its other effects stay in its own process."""
+    if cell.language != "python":
+        return StaticAnalysis(volatile=_EXTERNAL_KERNEL)
+    found = prepare_python(cell, context).analysis
+    called_later = (name for each in found.definitions.values() for name in each.reads)
+    later = dict.fromkeys(sorted(set(called_later) - found.binds - found.reads.keys()), 0)
+    return StaticAnalysis(
+        reads={**found.reads, **later},
+        mentions=found.mentions | later.keys(),
+        binds=found.binds,
+        sure=found.sure,
+        mutates=found.mutates,
+        passes=found.passes,
+        volatile=_EXTERNAL_KERNEL,
     )

@@ -1,4 +1,4 @@
-"""What every kind of cell compiles to: a `Program` of source for a kernel."""
+"""What every kind of cell compiles to: a `Program` of source for a kernel, and its mounts."""
 
 from __future__ import annotations
 
@@ -8,18 +8,31 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import field
 
-from strata.ai.settings import ModelSettings
+from strata.ai.endpoints import ModelSettings
 from strata.analysis.results import StaticAnalysis
-from strata.languages.mounts import Mount
 from strata.notebook.annotations import CachePolicy, Diagnostic
-from strata.notebook.document import Cell, Notebook
+from strata.notebook.document import Cell
 from strata.notebook.secrets import Confidential
 
 if TYPE_CHECKING:
     from strata.notebook.protocol.base import WireModel
 
+
+import os
+from pathlib import Path
+from urllib.parse import unquote
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from strata.notebook.models import MountSpec
+from strata_kernel.common.disk import MIRRORS
+from strata_kernel.common.records import MountUse, digest
+
 Memo = Callable[[str, Callable[[], str]], str]
 """Takes a key and a slow function, and returns the function's text, cached in the store."""
+
+_LOCATION_OPTIONS = ("endpoint_url", "client_kwargs", "account_name", "profile", "project")
 
 
 class CompileContext(Confidential, frozen=True):
@@ -88,13 +101,6 @@ class Program(Confidential, frozen=True):
     cache: CachePolicy | None = None  # Applies unless the cell has a `@cache` line.
 
 
-class CellKind(Protocol):
-    """The interface of a cell kind's module."""
-
-    def prepare(self, cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
-        """Compile `cell`. Never raises, and runs none of the cell."""
-
-
 def kernel_call(module: str, function: str, *literals: object) -> str:
     """An expression that calls a function of `strata_kernel` without binding any name."""
     found = f"__import__('strata_kernel.{module}', fromlist=['*']).{function}"
@@ -112,3 +118,44 @@ def result_variable(cell: Cell, code: str, noun: str) -> tuple[str, list[Diagnos
         return name, []
     message = f"{name!r} is no variable name, so the {noun} is in `result`"
     return "result", [Diagnostic("info", code, message, cell.annotations.lines["name"])]
+
+
+class Mount(Struct, frozen=True, eq=False):
+    """A mount, resolved to the local path that a cell of any kind gets as a variable."""
+
+    spec: MountSpec
+    path: str  # The local path that the mount's variable holds.
+    home: str | None  # For a bucket, the folder with its local copy and index. None if local.
+
+    @property
+    def use(self) -> MountUse:
+        return {
+            "name": self.spec.name,
+            "path": self.path,
+            "index": self.home and os.path.join(self.home, "index.json"),
+            "writable": self.spec.mode == "rw",
+            "pinned": self.spec.pin is not None,
+        }
+
+    def by_path(self) -> Mount:
+        """This mount, for a cell that only reads a path inside it. A local pin does not apply."""
+        return self if self.home else replace(self, spec=self.spec.model_copy(update={"pin": None}))
+
+    def holds(self, path: str) -> bool:
+        return (path + os.sep).startswith(self.path.rstrip(os.sep) + os.sep)
+
+
+def locate_mount(spec: MountSpec, notebook_path: Path, confined: bool) -> Mount:
+    """Resolve a mount from its text alone. Whether the path exists is for the kernel to check."""
+    scheme, separator, rest = spec.uri.partition("://")
+    if not separator or scheme.lower() == "file":
+        path = unquote(rest.removeprefix("localhost")) if separator else spec.uri
+        path = path if confined else os.path.expanduser(path)
+        return Mount(spec, os.path.normpath(notebook_path / path), None)
+    location = [spec.options.get(key) for key in _LOCATION_OPTIONS]
+    key = digest(spec.uri, location, spec.mode, spec.pin)[:12]
+    home = notebook_path / MIRRORS / f"{spec.name}-{key}"
+    # The copy is named after the URI's last part, so that a mounted object keeps its extension.
+    last = rest.rstrip("/").rpartition("/")[2]
+    name = last if last.strip(".") and last.isprintable() else "files"
+    return Mount(spec, str(home / "copy" / name), str(home))

@@ -12,13 +12,8 @@ from msgspec import Struct
 from strata.ai.chat import Chat, Message, ModelError
 from strata.ai.endpoints import Endpoint, choose_endpoint
 from strata.analysis.results import StaticAnalysis
-from strata.languages.program import (
-    CompileContext,
-    Program,
-    ServiceContext,
-    kernel_call,
-    result_variable,
-)
+from strata.languages import program
+from strata.languages.program import CompileContext, Program, ServiceContext
 from strata.notebook.annotations import Annotations, Diagnostic, without_annotations
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import CellError
@@ -35,7 +30,7 @@ def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
     body = without_annotations(cell.source, "prompt")
     if not body.strip():
         return Program("", "")
-    name, name_diagnostics = result_variable(cell, "prompt_name_invalid", "reply")
+    name, name_diagnostics = program.result_variable(cell, "prompt_name_invalid", "reply")
     slots, diagnostics = _slots(body)
     texts = _SLOT.split(body.strip())[::2]
     reads = dict.fromkeys((variable for variable, _ in slots), 0)
@@ -45,7 +40,7 @@ def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
     malformed = [each for each in settings.diagnostics if each.line in request_lines]
     errors = [f"Line {each.line}: {each.message}" for each in (*diagnostics, *malformed)]
     diagnostics += name_diagnostics
-    code = f"{name} = {kernel_call('prompts', 'complete', slots)}"
+    code = f"{name} = {program.kernel_call('prompts', 'complete', slots)}"
     wants_json = settings.output == "json" or settings.output_schema is not None
     identity = digest(
         code, texts, settings.system, settings.temperature, wants_json, settings.output_schema
@@ -87,7 +82,7 @@ class _PromptService(Struct, frozen=True):
         return self.settings.max_tokens or self.endpoint.max_tokens
 
     async def complete(self, run: ServiceContext, rendered: list[str]) -> dict[str, Any]:
-        from strata.ai.answers import answer
+        from strata.ai.client import answer
         from strata.notebook.ws_payloads import CellOutputDeltaPayload
 
         def on_progress(attempt: int, kind: Any, text: str) -> None:

@@ -83,6 +83,7 @@ class Annotations(Struct, frozen=True):
 
 NO_ANNOTATIONS = Annotations()
 
+_FIELD_OF_KEY = {"mount": "mounts", "table": "tables", "app": "app_hidden"}
 _SWITCH = {"": True, "on": True, "true": True, "off": False, "false": False}
 _HASH_LINE = re.compile(r"\s*#\s*@(\w+)(?:\s+(.*))?")
 _SQL_LINE = re.compile(r"\s*(?:#|--)\s*@(\w+)(?:\s+(.*))?")
@@ -178,13 +179,25 @@ class _AnnotationParser:
             return
         self.lines[key] = line
         try:
-            _READERS[key](self, value)
+            self._store(key, _READERS[key](value))
         except _InvalidValue as error:
             message = f"@{key} takes {error.expected}" + (f", not {value!r}" if value else "")
             self.diagnostics.append(Diagnostic("warn", error.code, message, line))
 
-    def extend(self, name: str, *items: object) -> None:
-        self.fields[name] = (*self.fields.get(name, ()), *items)
+    def _store(self, key: str, value: Any) -> None:
+        name = _FIELD_OF_KEY.get(key, key)
+        if key in ("loop", "loop_until"):
+            self.loop |= value
+        elif key == "env":
+            self.fields.setdefault(name, {}).update(value)
+        elif key in ("mount", "after", "table"):
+            self.fields[name] = self.fields.get(name, ()) + value
+        elif key == "system" and name in self.fields:
+            self.fields[name] += f"\n{value}"
+        elif key == "per_variant":
+            self.fields.update(per_variant=True, per_variant_group=value)
+        else:
+            self.fields[name] = value
 
     def finish(self) -> Annotations:
         if "loop" in self.lines or "loop_until" in self.lines:
@@ -348,54 +361,42 @@ def is_supported_mount(uri: str) -> bool:
     return not separator or scheme.lower() in MOUNT_SCHEMES
 
 
-def _read_env(parser: _AnnotationParser, value: str) -> None:
+def _env(value: str) -> dict[str, str]:
     name, equals, content = (part.strip() for part in value.partition("="))
     if not equals or not re.match(IDENTIFIER, name) or "\0" in content:
         raise _InvalidValue("NAME=VALUE", "env_malformed")
-    parser.fields.setdefault("env", {})[name] = content
+    return {name: content}
 
 
-def _read_loop(parser: _AnnotationParser, value: str) -> None:
+def _loop(value: str) -> dict[str, str]:
     expected = "max_iter=N carry=VARIABLE [start_from=CELL_ID@iter=K]"
-    parser.loop |= _key_values(value, ("max_iter", "carry", "start_from"), expected)
+    return _key_values(value, ("max_iter", "carry", "start_from"), expected)
 
 
-def _read_system(parser: _AnnotationParser, value: str) -> None:
-    earlier = parser.fields.get("system")
-    parser.fields["system"] = value if earlier is None else f"{earlier}\n{value}"
-
-
-def _sets(name: str, convert: Callable[[str], object]) -> Callable[[_AnnotationParser, str], None]:
-    return lambda parser, value: parser.fields.update({name: convert(value)})
-
-
-_READERS: dict[str, Callable[[_AnnotationParser, str], None]] = {
-    "name": _sets("name", _nonblank),
-    "worker": _sets("worker", _nonblank),
-    "timeout": _sets("timeout", _timeout),
-    "env": _read_env,
-    "mount": lambda parser, value: parser.extend("mounts", _mount(value)),
-    "after": lambda parser, value: parser.extend(
-        "after", *_nonblank(value).replace(",", " ").split()
-    ),
-    "nocache": _sets("nocache", _switch),
-    "cache": _sets("cache", _cache),
-    "variant": _sets("variant", _variant),
-    "per_variant": lambda parser, value: parser.fields.update(
-        per_variant=True, per_variant_group=value or None
-    ),
-    "loop": _read_loop,
-    "loop_until": lambda parser, value: parser.loop.update(until=value),
-    "sql": _sets("sql", _sql),
-    "model": _sets("model", _nonblank),
-    "temperature": _sets("temperature", _temperature),
-    "max_tokens": _sets("max_tokens", _positive),
-    "system": _read_system,
-    "output": _sets("output", lambda value: _one_of(value, "text", "json")),
-    "output_schema": _sets("output_schema", _json_object),
-    "validate_retries": _sets("validate_retries", _positive),
-    "live": _sets("live", _switch),
-    "app": _sets("app_hidden", lambda value: _one_of(value, "hide", "show") == "hide"),
-    "kernel": _sets("kernel", _nonblank),
-    "table": lambda parser, value: parser.extend("tables", _nonblank(value)),
+# What each key's text means. A reader raises `_InvalidValue`.
+_READERS: dict[str, Callable[[str], Any]] = {
+    "name": _nonblank,
+    "worker": _nonblank,
+    "timeout": _timeout,
+    "env": _env,
+    "mount": lambda value: (_mount(value),),
+    "after": lambda value: tuple(_nonblank(value).replace(",", " ").split()),
+    "nocache": _switch,
+    "cache": _cache,
+    "variant": _variant,
+    "per_variant": lambda value: value or None,
+    "loop": _loop,
+    "loop_until": lambda value: {"until": value},
+    "sql": _sql,
+    "model": _nonblank,
+    "temperature": _temperature,
+    "max_tokens": _positive,
+    "system": str,
+    "output": lambda value: _one_of(value, "text", "json"),
+    "output_schema": _json_object,
+    "validate_retries": _positive,
+    "live": _switch,
+    "app": lambda value: _one_of(value, "hide", "show") == "hide",
+    "kernel": _nonblank,
+    "table": lambda value: (_nonblank(value),),
 }

@@ -18,21 +18,11 @@ from msgspec.structs import replace
 from pydantic import BaseModel
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import files, models
 from strata.notebook.annotations import annotate
 from strata.notebook.document import Cell, Notebook, language_of, tests_file
 from strata.notebook.errors import AlreadyExists, InvalidEdit, NotebookError, NotFound
 from strata.notebook.manifest import is_under_cells
-from strata.notebook.models import (
-    EXTENSIONS,
-    LANGUAGES,
-    ORDER_STEP,
-    VARIANT_MODES,
-    ConnectionSpec,
-    MountSpec,
-    WorkerSpec,
-    named_blocks,
-)
 from strata.notebook.saving import Data, ManifestDraft, SaveResult, editing, set_malformed_aside
 from strata.notebook.scaffold import check_name, is_plain_id, new_cell_id
 from strata.notebook.secrets import referenced_variable
@@ -90,7 +80,8 @@ class NotebookEditor:
             position = _position(draft, after, before)
             if file is None:
                 return self._create_cell(draft, position, source, language or "python", author)
-            return self._adopt_file(draft, position, posixpath.normpath(file), language, author)
+            table = self._adopt_file(draft, posixpath.normpath(file), language)
+            return _insert_cell(draft, position, table, author)
 
     def remove_cell(self, notebook: Notebook, cell_id: str) -> SaveResult:
         with editing(self.path) as draft:
@@ -124,12 +115,12 @@ class NotebookEditor:
             old = self._cell_file(cell_id, entry.file)
             checked_source(old.text() or "", language)
             table["language"] = language
-            if entry.file != cell_id + EXTENSIONS[entry.language]:
+            if entry.file != cell_id + models.EXTENSIONS[entry.language]:
                 return draft.save()
-            new = self._cell_file(cell_id, cell_id + EXTENSIONS[language])
+            new = self._cell_file(cell_id, cell_id + models.EXTENSIONS[language])
             if new.exists():
                 return draft.save()
-            table["file"] = cell_id + EXTENSIONS[language]
+            table["file"] = cell_id + models.EXTENSIONS[language]
             old.rename(new)
             try:
                 return draft.save()
@@ -144,7 +135,7 @@ class NotebookEditor:
     ) -> SaveResult:
         if active is None and mode is None:
             raise InvalidEdit("give the active variant, the mode, or both")
-        if mode not in (None, *VARIANT_MODES):
+        if mode not in (None, *models.VARIANT_MODES):
             raise InvalidEdit(f"a variant group's mode is switch or sweep, not {mode!r}")
         with editing(self.path) as draft:
             _set_variant_choice(draft, group, active, mode)
@@ -197,19 +188,19 @@ class NotebookEditor:
             }
             return draft.save()
 
-    def set_mounts(self, mounts: Sequence[MountSpec]) -> SaveResult:
+    def set_mounts(self, mounts: Sequence[models.MountSpec]) -> SaveResult:
         with editing(self.path) as draft:
             _put(draft.data, "mounts", _spec_tables(draft.data, "mount", mounts) or None)
             return draft.save()
 
-    def set_workers(self, workers: Sequence[WorkerSpec]) -> SaveResult:
+    def set_workers(self, workers: Sequence[models.WorkerSpec]) -> SaveResult:
         if any(worker.name == "local" for worker in workers):
             raise InvalidEdit("the name 'local' belongs to the built-in worker")
         with editing(self.path) as draft:
             _put(draft.data, "workers", _spec_tables(draft.data, "worker", workers) or None)
             return draft.save()
 
-    def set_connections(self, connections: Sequence[ConnectionSpec]) -> SaveResult:
+    def set_connections(self, connections: Sequence[models.ConnectionSpec]) -> SaveResult:
         """An `auth` value that is not `${VAR}` is saved as ""."""
         with editing(self.path) as draft:
             tables = {t.pop("name"): t for t in _spec_tables(draft.data, "connection", connections)}
@@ -238,7 +229,7 @@ class NotebookEditor:
     ) -> SaveResult:
         _check_language(language)
         cell_id = new_cell_id({entry.id for entry in draft.manifest.cells})
-        name = cell_id + EXTENSIONS[language]
+        name = cell_id + models.EXTENSIONS[language]
         file = self._cell_file(cell_id, name)
         style = files.TextStyle(newline=draft.style.newline)
         file.create(style.encode(checked_source(source, language)))
@@ -249,14 +240,8 @@ class NotebookEditor:
             file.delete()
             raise
 
-    def _adopt_file(
-        self,
-        draft: ManifestDraft,
-        position: int,
-        file: str,
-        language: str | None,
-        author: str | None,
-    ) -> SaveResult:
+    def _adopt_file(self, draft: ManifestDraft, file: str, language: str | None) -> Data:
+        """The manifest entry for a file that is in cells/ already."""
         if not is_under_cells(file) or not file.isprintable():
             raise InvalidEdit(f"{file!r} is not a file in cells/")
         for entry in draft.manifest.cells:
@@ -271,13 +256,13 @@ class NotebookEditor:
         if source is None:
             raise InvalidEdit(f"cells/{file} does not exist")
         checked_source(source, language)
-        table = {"id": cell_id, "file": file, "language": language, "order": 0}
-        return _insert_cell(draft, position, table, author)
+        return {"id": cell_id, "file": file, "language": language, "order": 0}
 
 
 def _check_language(language: str) -> str:
-    if language not in LANGUAGES:
-        raise InvalidEdit(f"a cell's language is one of {', '.join(LANGUAGES)}, not {language!r}")
+    if language not in models.LANGUAGES:
+        known = ", ".join(models.LANGUAGES)
+        raise InvalidEdit(f"a cell's language is one of {known}, not {language!r}")
     return language
 
 
@@ -356,9 +341,9 @@ def _spec_tables(data: Data, kind: str, specs: Sequence[Any]) -> list[Data]:
         raise InvalidEdit(f"two {kind}s are named {max(names, key=names.count)!r}")
     set_malformed_aside(data)
     if isinstance(aside := data.get(f"malformed_{kind}"), list):
-        kept = [table for name, table in named_blocks(aside) or [] if name not in names]
+        kept = [table for name, table in models.named_blocks(aside) or [] if name not in names]
         _put(data, f"malformed_{kind}", kept or None)
-    written = dict(named_blocks(data.get(f"{kind}s", [])) or [])
+    written = dict(models.named_blocks(data.get(f"{kind}s", [])) or [])
     return [_spec_table(spec, written.get(spec.name, {})) for spec in specs]
 
 
@@ -405,15 +390,15 @@ def assign_orders(orders: Sequence[float | None]) -> list[float]:
             result.append(high)
     if all(a < b for a, b in pairwise(result)):
         return [int(value) if value % 1 == 0 and abs(value) < 2**53 else value for value in result]
-    return [ORDER_STEP * number for number in range(1, len(orders) + 1)]  # No room was left.
+    return [models.ORDER_STEP * number for number in range(1, len(orders) + 1)]  # No room was left.
 
 
 def _between(low: float | None, high: float | None, count: int) -> list[float]:
     steps = range(1, count + 1)
     if high is None:
-        return [(low or 0) + ORDER_STEP * step for step in steps]
+        return [(low or 0) + models.ORDER_STEP * step for step in steps]
     if low is None:
-        low = 0 if high > count else high - ORDER_STEP * (count + 1)
+        low = 0 if high > count else high - models.ORDER_STEP * (count + 1)
     gap = (high - low) / (count + 1)
     return [round(low + gap * step, 0 if gap >= 2 else 4) for step in steps]
 

@@ -8,15 +8,8 @@ from __future__ import annotations
 from datetime import UTC, date, datetime
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from strata.notebook.limits import MAX_TIMEOUT_SECONDS
 
@@ -173,7 +166,7 @@ class NotebookToml(_ManifestTable):
     variant_groups: list[VariantGroup] = Field(default=[], validation_alias="variant_group")
     cells: list[CellEntry] = []
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _separate_malformed(cls, data: Any) -> Any:
         if not isinstance(data, dict):

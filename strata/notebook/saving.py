@@ -11,19 +11,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from strata.notebook import files
+from strata.notebook import files, models
 from strata.notebook.errors import InvalidEdit, NotebookError, NotFound, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.manifest import parse_toml, validate_manifest
-from strata.notebook.models import (
-    SECRET_MANAGER_KEYS,
-    ConnectionSpec,
-    MalformedBlock,
-    NotebookToml,
-    WorkerSpec,
-    check_block,
-    named_blocks,
-)
 from strata.notebook.secrets import Confidential, hide_credentials, is_secret_name, without_password
 from strata.notebook.toml_layout import read_layout
 
@@ -105,7 +96,7 @@ class ManifestDraft:
                 table[key] = hide_credentials(table[key], "")
         return self._raw if self.data == self._old else self.style.encode(self._rewritten())
 
-    def _validated(self) -> NotebookToml:
+    def _validated(self) -> models.NotebookToml:
         try:
             return validate_manifest(self.data, "", self._path)
         except NotebookError as error:
@@ -136,7 +127,7 @@ def _clean(data: Data) -> tuple[BlankedSecret, ...]:
         blanked += _blank_secrets(entry, str(entry["id"]))
     if "secret_manager" in data:
         table = data["secret_manager"]
-        data["secret_manager"] = {k: v for k, v in table.items() if k in SECRET_MANAGER_KEYS}
+        data["secret_manager"] = {k: v for k, v in table.items() if k in models.SECRET_MANAGER_KEYS}
         if not data["secret_manager"]:
             del data["secret_manager"]
     set_malformed_aside(data)
@@ -156,15 +147,15 @@ def _blank_secrets(table: Data, cell_id: str | None) -> Iterator[BlankedSecret]:
 
 def set_malformed_aside(data: Data) -> None:
     """Move each bad connection and worker under `[[malformed_<kind>]]`, where it is safe."""
-    for kind, spec in (("connection", ConnectionSpec), ("worker", WorkerSpec)):
+    for kind, spec in (("connection", models.ConnectionSpec), ("worker", models.WorkerSpec)):
         blocks = data.get(f"{kind}s", [])
         aside = data.get(f"malformed_{kind}", [])
         if not isinstance(aside, list):
             continue
         good, bad = [], []
-        for name, body in named_blocks(blocks) or []:
-            block = check_block(spec, name, body)
-            if isinstance(block, MalformedBlock):
+        for name, body in models.named_blocks(blocks) or []:
+            block = models.check_block(spec, name, body)
+            if isinstance(block, models.MalformedBlock):
                 bad.append({"name": name, "error": block.error, "body": block.body})
             else:
                 good.append((name, body))

@@ -1,11 +1,104 @@
-"""Which payload each WebSocket frame carries. All of them can be imported from here."""
+"""The payloads of a client's WebSocket frames, and which payload each frame carries.
 
-# ruff: noqa: F403, F405
+The server's payloads can be imported from here too.
+"""
 
-from strata.notebook.protocol import MessageType
-from strata.notebook.protocol.base import WireModel, WireRequest
-from strata.notebook.protocol.client_frames import *
-from strata.notebook.protocol.server_frames import *
+from typing import Any, Literal
+
+from pydantic import Field
+from pydantic.alias_generators import to_snake
+
+from strata.notebook.protocol import MessageType, server_frames
+from strata.notebook.protocol.base import Author, Package, Source, WireModel, WireRequest
+from strata.notebook.protocol.server_frames import *  # noqa: F403
+
+
+class EmptyPayload(WireRequest):
+    pass
+
+
+class CellPayload(WireRequest):
+    cell_id: str
+
+
+class CellFocusPayload(WireRequest):
+    cell_id: str | None = None
+    author: Author | None = None
+
+
+class CellSourceUpdatePayload(CellPayload):
+    source: Source
+    author: Author | None = None
+    force: bool = False
+    base_hash: str | None = None
+
+
+class VariantSetActivePayload(WireRequest):
+    group: str
+    name: str
+
+
+class VariantAddPayload(WireRequest):
+    group: str
+    author: Author | None = None
+
+
+class CellExecuteCascadePayload(CellPayload):
+    plan_id: str
+
+
+class RunAllPayload(WireRequest):
+    continue_on_error: bool = True
+
+
+class CellRunTestsPayload(CellPayload):
+    test_source: Source
+
+
+class InspectEvalPayload(CellPayload):
+    expr: Source
+
+
+class DependencyPayload(WireRequest):
+    package: Package
+
+
+class WidgetUpdatePayload(CellPayload):
+    values: dict[str, Any]
+
+
+class CodeQueryPayload(CellPayload):
+    """A request for completions or a signature. `cursor_pos` counts code points."""
+
+    request_id: str | int
+    code: Source
+    cursor_pos: int
+
+
+class InputReplyPayload(CellPayload):
+    value: Source
+
+
+class CommSendPayload(WireRequest):
+    """A Jupyter comm message for the kernel. `buffers` are base64."""
+
+    msg_type: Literal["comm_open", "comm_msg", "comm_close"]
+    content: dict[str, Any]
+    metadata: dict[str, Any] = {}
+    buffers: list[str] = []
+
+
+class AssistantAskPayload(WireRequest):
+    """A question for the assistant. `cell_id` is the cell that the user is on."""
+
+    text: str = Field(pattern=r"\S", max_length=100_000)
+    cell_id: str | None = Field(default=None, max_length=500)
+
+
+class AssistantDecidePayload(WireRequest):
+    entry_id: int
+    approved: bool
+
 
 CLIENT_PAYLOADS: dict[MessageType, type[WireRequest]] = {
     MessageType.NOTEBOOK_SYNC: EmptyPayload,
@@ -42,42 +135,9 @@ CLIENT_PAYLOADS: dict[MessageType, type[WireRequest]] = {
     MessageType.ASSISTANT_CLEAR: EmptyPayload,
 }
 
+# A server frame's payload is named after its type: `cell_status` has `CellStatusPayload`.
 SERVER_PAYLOADS: dict[MessageType, type[WireModel]] = {
-    MessageType.PRESENCE: PresencePayload,
-    MessageType.NOTEBOOK_STATE: NotebookStatePayload,
-    MessageType.NOTEBOOK_DIAGNOSTICS: NotebookDiagnosticsPayload,
-    MessageType.DAG_UPDATE: DagUpdatePayload,
-    MessageType.RUN_STARTED: RunStartedPayload,
-    MessageType.RUN_FINISHED: RunFinishedPayload,
-    MessageType.CELL_STATUS: CellStatusPayload,
-    MessageType.CELL_CONSOLE: CellConsolePayload,
-    MessageType.CELL_DISPLAY: CellDisplayPayload,
-    MessageType.CELL_CLEAR: CellClearPayload,
-    MessageType.CELL_OUTPUT: CellOutputPayload,
-    MessageType.CELL_ERROR: CellErrorPayload,
-    MessageType.CELL_RESTORED: CellRestoredPayload,
-    MessageType.CASCADE_PROMPT: CascadePromptPayload,
-    MessageType.CASCADE_PROGRESS: CascadeProgressPayload,
-    MessageType.CELL_OUTPUT_DELTA: CellOutputDeltaPayload,
-    MessageType.CELL_ITERATION_PROGRESS: CellIterationProgressPayload,
-    MessageType.CELL_VARIANT_PROGRESS: CellVariantProgressPayload,
-    MessageType.CELL_INPUTS: CellInputsPayload,
-    MessageType.CELL_TEST_STATUS: CellTestStatusPayload,
-    MessageType.CELL_TEST_RESULTS: CellTestResultsPayload,
-    MessageType.INSPECT_RESULT: InspectResultPayload,
-    MessageType.IMPACT_PREVIEW: ImpactPreviewPayload,
-    MessageType.PROFILING_SUMMARY: ProfilingSummaryPayload,
-    MessageType.COMPLETE_REPLY: CompleteReplyPayload,
-    MessageType.SIGNATURE_REPLY: SignatureReplyPayload,
-    MessageType.INPUT_REQUEST: InputRequestPayload,
-    MessageType.COMM_MESSAGE: CommMessagePayload,
-    MessageType.ENVIRONMENT_JOB_STARTED: EnvironmentJobStartedPayload,
-    MessageType.ENVIRONMENT_JOB_PROGRESS: EnvironmentJobProgressPayload,
-    MessageType.ENVIRONMENT_JOB_FINISHED: EnvironmentJobFinishedPayload,
-    MessageType.AGENT_NOTE: AgentNotePayload,
-    MessageType.ASSISTANT_STATE: AssistantStatePayload,
-    MessageType.ASSISTANT_ENTRY: AssistantEntryPayload,
-    MessageType.ASSISTANT_DELTA: AssistantDeltaPayload,
-    MessageType.SESSION_CLOSED: SessionClosedPayload,
-    MessageType.ERROR: ErrorPayload,
+    MessageType(to_snake(name.removesuffix("Payload"))): model
+    for name, model in vars(server_frames).items()
+    if name.endswith("Payload")
 }

@@ -45,7 +45,7 @@ from strata.kernels.executor import (
 )
 from strata.kernels.outputs import Output, OutputCollector
 from strata.languages.compiler import OWN_BACKEND, CompiledCell, CompiledNotebook
-from strata.languages.mounts import Mount
+from strata.languages.program import Mount
 from strata.notebook.files import CELLS
 from strata.scheduler.replay import ReplayFailed, UnrecordedReplay
 from strata_kernel.common import disk, strings

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import asyncio
+import json
+import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
+from strata import system
 from strata.backends.backends import Backend
 from strata.cache.dependencies import File
 from strata.cache.trace import Trace
 from strata.cache.validator import CacheValidator
-from strata.environments.mount_copier import MountCopier
-from strata.environments.sandbox import Sandbox
+from strata.environments.sandbox import Command, Sandbox
 from strata.kernels.executor import CANCELLED, Completed, NeedsReplay
 from strata.kernels.outputs import OutputCollector
 from strata.languages.compiler import CompiledCell, CompiledNotebook
-from strata.languages.mounts import Mount
+from strata.languages.program import Mount
 from strata.notebook.errors import CellError
 from strata.notebook.secrets import passwords_in
 from strata.scheduler.execution import CellExecutor, Execution, Outcome
@@ -25,6 +29,9 @@ from strata_kernel.common.variables import redact
 
 _VERBS = {"check": "Checking", "fetch": "Fetching", "upload": "Uploading"}
 _PROGRESS = {"display_id": "strata-mount"}
+
+_COPIER = (sys.executable, "-I", "-m", "strata_kernel.mounts")
+_COPIER_ENDED = {"error": "the process that copies its files ended unexpectedly."}
 
 
 class BucketMirrors:
@@ -167,3 +174,55 @@ class BucketMirrors:
             text = f"{_VERBS[action]} mount {spec.name} ({spec.uri}) failed: {error}"
             raise CellError(redact(text, passwords_in(spec.uri)))
         return answer
+
+
+class MountCopier:
+    """The process that copies mounts' files, one job at a time. Cancelling a job kills it."""
+
+    def __init__(self, folder: Path, sandbox: Sandbox | None) -> None:
+        self._folder, self._sandbox = folder, sandbox
+        self._process: asyncio.subprocess.Process | None = None
+        self._variables: Mapping[str, str] = {}
+        self._lock = asyncio.Lock()
+
+    async def send(
+        self,
+        job: Mapping[str, Any],
+        variables: Mapping[str, str],
+        on_progress: Callable[[Sequence[int]], None],
+    ) -> Mapping[str, Any]:
+        async with self._lock:
+            try:
+                process = await self._ensure_started(variables)
+                assert process.stdin and process.stdout
+                process.stdin.write(json.dumps(job).encode() + b"\n")
+                while "progress" in (answer := json.loads(await process.stdout.readline())):
+                    on_progress(answer["progress"])
+                return answer
+            except (OSError, ValueError):
+                await self.close()
+                return _COPIER_ENDED
+            except asyncio.CancelledError:
+                await self.close()
+                raise
+
+    def post(self, job: Mapping[str, Any]) -> None:
+        """Send a job that has no answer, and that does not matter if the process has ended."""
+        if self._process and self._process.stdin:
+            self._process.stdin.write(json.dumps(job).encode() + b"\n")
+
+    async def close(self) -> None:
+        process, self._process = self._process, None
+        if process and process.returncode is None:
+            system.kill_process_group(process.pid)
+            await process.communicate()
+
+    async def _ensure_started(self, variables: Mapping[str, str]) -> asyncio.subprocess.Process:
+        if self._process and self._process.returncode is None and variables == self._variables:
+            return self._process
+        await self.close()
+        self._variables = variables
+        basics = self._sandbox.variables if self._sandbox else {}
+        command = Command(_COPIER, self._folder, {**basics, **variables})
+        self._process = await command.start(self._sandbox, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+        return self._process

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from msgspec import Struct, field
 
-from strata.ai.settings import ModelSettings
+from strata.ai.endpoints import ModelSettings
 from strata.backends.backends import Backend, Backends
 from strata.backends.remote.config import RemoteOptions
 from strata.cache.caches import FileStateCache, FileUse, MemoCache, TraceCache

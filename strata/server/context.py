@@ -13,10 +13,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from strata.environments.pythons import available_python_versions
+from strata.environments.environment import available_python_versions
 from strata.kernels.executor import StartLimiter
-from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit
+from strata.notebook.manifest import is_notebook
 from strata.notebook.protocol import Scope
 from strata.notebook.protocol.state import Config
 from strata.notebook.scaffold import folder_name

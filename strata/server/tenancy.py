@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from strata.ai.settings import ModelSettings
+from strata.ai.endpoints import ModelSettings
 from strata.backends.remote.config import AllowlistEntry, RemoteOptions
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.kernels.executor import StartLimiter

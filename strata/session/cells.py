@@ -16,9 +16,9 @@ from strata.notebook import files
 from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotebookError, SourceConflict
-from strata.notebook.history import SourceHistory
 from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.saving import SaveResult
+from strata.notebook.sources import SourceHistory
 from strata.scheduler.runner import Runner
 from strata.session.errors import CellBusy
 from strata.session.events import GraphChanged, NotebookChanged

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import field
 
-from strata.ai.settings import ModelSettings
+from strata.ai.endpoints import ModelSettings
 from strata.backends.remote.config import RemoteOptions
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.kernels.executor import StartLimiter

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit, NotANotebook
+from strata.notebook.manifest import is_notebook
 from strata.notebook.protocol.base import CloseReason
 from strata.session.errors import Quiesced
 from strata.session.session import Session

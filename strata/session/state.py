@@ -24,8 +24,8 @@ from strata.notebook.document import Cell, Notebook, conflict_line, load_noteboo
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotANotebook, NotebookError
 from strata.notebook.files import RuntimeState
-from strata.notebook.history import SourceHistory
 from strata.notebook.saving import SaveResult
+from strata.notebook.sources import SourceHistory
 from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellChanged
 from strata.session.errors import Quiesced, SessionGone

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from strata.languages.sql_text import SqlSyntaxError, split, table_names
+from strata.languages.sql import SqlSyntaxError, split, table_names
 
 
 @pytest.mark.parametrize(

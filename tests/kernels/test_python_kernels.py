@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from strata.environments.pythons import installed_pythons, uv_binary
+from strata.environments.environment import installed_pythons, uv_binary
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.kernels import specs
 from strata.kernels.specs import interpreter_of

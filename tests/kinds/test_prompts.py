@@ -7,8 +7,7 @@ import pytest
 
 from strata.ai.chat import Chat, Message, ModelError, ToolCall, ToolSpec
 from strata.ai.client import converse
-from strata.ai.endpoints import choose_endpoint
-from strata.ai.settings import ModelSettings
+from strata.ai.endpoints import ModelSettings, choose_endpoint
 from tests.support.api import until
 from tests.support.folders import contents
 from tests.support.models import Fails, Says

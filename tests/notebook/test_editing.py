@@ -11,8 +11,8 @@ from strata.notebook.document import load_notebook
 from strata.notebook.editor import NotebookEditor, assign_orders
 from strata.notebook.errors import AlreadyExists, InvalidEdit, NotebookError, SourceConflict
 from strata.notebook.files import RuntimeState
-from strata.notebook.history import SourceHistory
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
+from strata.notebook.sources import SourceHistory
 from tests.support.folders import contents, write_folder
 
 TOP = '''# top 1

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from strata.notebook.discovery import discover
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import AlreadyExists, InvalidEdit, NotANotebook, NotebookError, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
+from strata.notebook.manifest import discover
 from strata.notebook.scaffold import create_notebook
 from tests.support.folders import contents, write_folder
 

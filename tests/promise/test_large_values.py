@@ -6,8 +6,8 @@ import random
 
 import pytest
 
+from strata.environments.environment import available_python_versions
 from strata.environments.jobs import EnvironmentJobs
-from strata.environments.pythons import available_python_versions
 from strata_kernel.tracing import trees
 from tests.support.packages import write_project
 

@@ -9,10 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from strata.environments import dependencies
-from strata.environments.environment import SyncError, current_environment, last_environment
+from strata.environments.environment import (
+    SyncError,
+    available_python_versions,
+    current_environment,
+    last_environment,
+)
 from strata.environments.jobs import EnvironmentJobs
 from strata.environments.overlay import ensure_overlay
-from strata.environments.pythons import available_python_versions
 from tests.support.kernels import eventually, is_running, missing, open_kernel, printed, run, start
 from tests.support.packages import OFFLINE, write_project, write_source_package, write_wheel
 

@@ -5,14 +5,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from strata.notebook.models import MountSpec
-from strata.notebook.protocol.base import (
-    CauseKind,
-    CellStatus,
-    StalenessReason,
-    Stream,
-    WireModel,
-    absent,
-)
+from strata.notebook.protocol import base
+from strata.notebook.protocol.base import CellStatus, WireModel, absent
 
 
 class Display(WireModel):
@@ -38,7 +32,7 @@ class Display(WireModel):
 class ConsoleSpan(WireModel):
     """A run of console text in a cell's output: the next `length` code points of a stream."""
 
-    kind: Stream
+    kind: base.Stream
     length: int
 
 
@@ -50,7 +44,7 @@ class DisplaySpan(WireModel):
 
 
 class CausalityDetail(WireModel):
-    type: CauseKind
+    type: base.CauseKind
     message: str
     cell_id: str | None = absent()
     cell_name: str | None = absent()
@@ -68,7 +62,7 @@ class Causality(WireModel):
 
 class Staleness(WireModel):
     status: CellStatus
-    reasons: list[StalenessReason]
+    reasons: list[base.StalenessReason]
 
 
 class CellDiagnostic(WireModel):
@@ -199,7 +193,7 @@ class CellView(CellOutline):
     language: str
     order: float
     status: CellStatus
-    staleness_reasons: list[StalenessReason]
+    staleness_reasons: list[base.StalenessReason]
     staleness: Staleness | None
     causality: Causality | None = absent()
     mutation_defines: list[str]

@@ -6,18 +6,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
+from strata.notebook.protocol import state
 from strata.notebook.protocol.base import CellStatus, WireModel, absent
 from strata.notebook.protocol.cells import CellView, Display, RunReport, TestReport
 from strata.notebook.protocol.environment import Dependency, EnvInfo, OperationLog
-from strata.notebook.protocol.state import (
-    Catalog,
-    DagView,
-    EnvStatus,
-    Graph,
-    MalformedConnectionView,
-    Opened,
-    VariantGroupView,
-)
 
 
 class ErrorReply(WireModel):
@@ -57,7 +49,7 @@ class IpynbReport(WireModel):
     report_text: str
 
 
-class ImportedIpynb(Opened):
+class ImportedIpynb(state.Opened):
     import_report: IpynbReport
 
 
@@ -67,7 +59,7 @@ class SnapshotReport(WireModel):
     by_reference_cells: list[str]
 
 
-class ImportedSnapshot(Opened):
+class ImportedSnapshot(state.Opened):
     import_report: SnapshotReport
 
 
@@ -123,15 +115,15 @@ class CellsReply(WithCells):
 
 class EditCellReply(WithCells):
     cell: CellView
-    dag: DagView
+    dag: state.DagView
 
 
-class GraphWithVariants(Graph):
-    variant_groups: list[VariantGroupView]
+class GraphWithVariants(state.Graph):
+    variant_groups: list[state.VariantGroupView]
 
 
 class VariantsReply(WithCells):
-    variant_groups: list[VariantGroupView]
+    variant_groups: list[state.VariantGroupView]
 
 
 class NewVariantReply(VariantsReply):
@@ -230,7 +222,7 @@ class NameReply(WireModel):
     name: str
 
 
-class EnvReply(EnvStatus, WithCells):
+class EnvReply(state.EnvStatus, WithCells):
     pass
 
 
@@ -255,7 +247,7 @@ class ConnectionsReply(WireModel):
 
 
 class SavedConnectionsReply(ConnectionsReply, WithCells):
-    malformed_connections: list[MalformedConnectionView]
+    malformed_connections: list[state.MalformedConnectionView]
 
 
 class SchemaColumn(WireModel):
@@ -277,11 +269,11 @@ class SchemaReply(WireModel):
     tables: list[SchemaTable]
 
 
-class WorkersReply(Catalog):
+class WorkersReply(state.Catalog):
     configured_workers: list[WorkerSpec]
 
 
-class WorkerReply(Catalog, WithCells):
+class WorkerReply(state.Catalog, WithCells):
     worker: str | None
 
 

@@ -2,18 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    Json,
-    StringConstraints,
-    ValidationError,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    WithJsonSchema,
-    WrapValidator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import ConnectionSpec, Language, MountSpec, WorkerSpec, describe
@@ -29,15 +19,17 @@ ShortText = Annotated[str, Field(max_length=2048)]
 
 
 def _refuse_as_bad_value(
-    value: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo
+    value: Any, check: pydantic.ValidatorFunctionWrapHandler, info: pydantic.ValidationInfo
 ) -> Any:
     try:
         return check(value)
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         raise InvalidEdit(f"{info.field_name}: {describe(error)}") from None
 
 
-_OR_400 = WrapValidator(_refuse_as_bad_value)  # For fields where clients expect 400, not 422.
+_OR_400 = pydantic.WrapValidator(
+    _refuse_as_bad_value
+)  # For fields where clients expect 400, not 422.
 
 
 class PathRequest(WireRequest):
@@ -59,7 +51,7 @@ class UploadedFile(WireRequest):
 class ImportForm(WireRequest):
     """A multipart form. `name` defaults to the file's stem, `parent_path` to the storage root."""
 
-    file: Annotated[UploadedFile, WithJsonSchema({"type": "string", "format": "binary"})]
+    file: Annotated[UploadedFile, pydantic.WithJsonSchema({"type": "string", "format": "binary"})]
     name: Name | None = None
     parent_path: PathText = "."
 
@@ -148,7 +140,7 @@ class TableViewQuery(ArtifactQuery):
     sort_dir: Annotated[Literal["asc", "desc"], _OR_400] = "asc"
     search: str | None = None
     filters: Annotated[
-        Json[list[TableFilter]] | None, BeforeValidator(lambda text: text or None), _OR_400
+        pydantic.Json[list[TableFilter]] | None, BeforeValidator(lambda text: text or None), _OR_400
     ] = None
 
 

@@ -2,15 +2,8 @@
 
 from typing import Any, Literal
 
-from strata.notebook.protocol import ErrorCode
-from strata.notebook.protocol.base import (
-    CellStatus,
-    CloseReason,
-    StalenessReason,
-    Stream,
-    WireModel,
-    absent,
-)
+from strata.notebook.protocol import ErrorCode, base
+from strata.notebook.protocol.base import CellStatus, WireModel, absent
 from strata.notebook.protocol.cells import (
     Causality,
     CellInput,
@@ -67,7 +60,7 @@ class RunFinishedPayload(WireModel):
 class CellStatusPayload(WireModel):
     cell_id: str
     status: CellStatus
-    staleness_reasons: list[StalenessReason] = []
+    staleness_reasons: list[base.StalenessReason] = []
     causality: Causality | None = absent()
     remote_worker: str | None = absent()
     remote_transport: str | None = absent()
@@ -76,7 +69,7 @@ class CellStatusPayload(WireModel):
 
 class CellConsolePayload(WireModel):
     cell_id: str
-    stream: Stream
+    stream: base.Stream
     text: str
     chunk_seq: int | None = None
 
@@ -339,7 +332,7 @@ class AssistantDeltaPayload(WireModel):
 
 
 class SessionClosedPayload(WireModel):
-    reason: CloseReason
+    reason: base.CloseReason
     message: str
 
 

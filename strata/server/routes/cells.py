@@ -8,7 +8,7 @@ from typing import cast, get_args
 
 from msgspec.structs import asdict
 
-from strata.interchange.markdown import local_picture
+from strata.interchange.markup import local_picture
 from strata.notebook.errors import InvalidEdit, NotFound
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.base import CellStatus, RunMode

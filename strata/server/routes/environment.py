@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from strata.environments import dependencies
+from strata.environments.dependencies import check_requirement
 from strata.environments.environment import SyncError
-from strata.environments.requirements import check_requirement
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.environment import EnvInfo, OperationLog
@@ -12,7 +12,6 @@ from strata.server.errors import HttpError
 from strata.server.routes.lifecycle import offered_python
 from strata.server.routing import Download, RouteRequest, WithStatus
 from strata.session.environment import EnvironmentChange
-from strata.session.views.environment import dependency_views
 
 ImportRequest = requests.JobRequest | requests.RequirementsRequest | requests.EnvironmentYamlRequest
 
@@ -79,10 +78,10 @@ def preview_import(request: RouteRequest, body: ImportRequest) -> replies.Import
     preview = _preview(request, body)
     return replies.ImportPreview(
         **request.views.environment.info(),
-        preview_dependencies=dependency_views(preview.dependencies),
-        additions=dependency_views(preview.additions),
-        removals=dependency_views(preview.removals),
-        unchanged=dependency_views(preview.unchanged),
+        preview_dependencies=preview.dependencies,
+        additions=preview.additions,
+        removals=preview.removals,
+        unchanged=preview.unchanged,
         normalized_requirements=list(preview.requirements),
         imported_count=len(preview.requirements),
         warnings=list(preview.warnings),

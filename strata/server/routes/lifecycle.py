@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from strata.notebook.discovery import discover as find_notebooks
-from strata.notebook.discovery import notebook_folders
 from strata.notebook.errors import InvalidEdit
+from strata.notebook.manifest import discover as find_notebooks
+from strata.notebook.manifest import notebook_folders
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Config, Opened
 from strata.notebook.scaffold import create_notebook

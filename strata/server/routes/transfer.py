@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Literal, cast, get_args
 
-from strata.notebook.discovery import discover
 from strata.notebook.errors import InvalidEdit
+from strata.notebook.manifest import discover
 from strata.notebook.protocol import replies, requests
 from strata.server.routes.lifecycle import offered_python, open_new, owner
 from strata.server.routing import Download, RouteRequest

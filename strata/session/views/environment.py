@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msgspec.structs import asdict
-
 from strata.environments import dependencies
 from strata.environments.environment import sync_inputs
-from strata.notebook.protocol.environment import Dependency, EnvironmentView, REnvironment
+from strata.notebook.protocol.environment import EnvironmentView, REnvironment
 from strata.session.session import Session
 
 Value = TypeVar("Value")
@@ -37,8 +35,8 @@ class EnvironmentViews:
     def info(self) -> dict[str, Any]:
         """The fields of `EnvInfo`."""
         return self.status() | {
-            "dependencies": dependency_views(self._project(dependencies.declared)),
-            "resolved_dependencies": dependency_views(self._project(dependencies.resolved)),
+            "dependencies": self._project(dependencies.declared),
+            "resolved_dependencies": self._project(dependencies.resolved),
         }
 
     def _environment(self) -> EnvironmentView:
@@ -77,7 +75,3 @@ class EnvironmentViews:
         if read not in self._read:
             self._read[read] = read(self._session.path)
         return self._read[read]
-
-
-def dependency_views(found: Iterable[dependencies.Dependency]) -> list[Dependency]:
-    return [Dependency(**asdict(dependency)) for dependency in found]
