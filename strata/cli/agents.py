@@ -7,6 +7,7 @@ import json
 import shlex
 import signal
 from argparse import Namespace
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,8 +16,7 @@ from strata.cli.remote import client_of, credentials
 from strata.notebook.document import load_notebook
 from strata.server.context import ServerContext
 from strata.server.errors import HttpError
-from strata.server.main import start
-from strata.server.mcp.route import MISSING_SDK, has_sdk
+from strata.server.main import MISSING_SDK, start
 from strata.server.routing import RouteRequest
 
 
@@ -46,31 +46,24 @@ def agent(args: Namespace) -> int:
 def mcp(args: Namespace) -> int:
     if args.server and (args.directory or args.port is not None):
         raise SetupError("--server takes neither DIR nor --port; that server has the notebooks")
-    if not has_sdk():
+    if not find_spec("mcp"):
         raise SetupError(MISSING_SDK)
+    from strata.server.mcp import relay, serve_stdio, server_for
+
     if args.server:
-        return _relay(args.server)
+        with client_of(args.server.rstrip("/").removesuffix("/mcp")) as client:
+            client.ping_mcp()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing here to shut down.
+        asyncio.run(relay(client.mcp_url, client.headers))
+        return OK
     if args.directory and not Path(args.directory).is_dir():
         raise SetupError(f"{args.directory} is not a folder")
-    from strata.server.mcp import over_stdio, service
 
-    async def serve_stdio(server: ServerContext, url: str) -> None:
+    async def serve(server: ServerContext, url: str) -> None:
         try:
             caller = server.authenticator.authenticate(credentials())
         except HttpError as error:
             raise SetupError(f"{error}; set STRATA_API_KEY") from None
-        await over_stdio.serve(service.server_for(RouteRequest(server, caller, {}, None)))
+        await serve_stdio(server_for(RouteRequest(server, caller, {}, None)))
 
-    return start(
-        serve_stdio, args.port is not None, notebook_storage_dir=args.directory, port=args.port
-    )
-
-
-def _relay(url: str) -> int:
-    from strata.server.mcp import over_stdio
-
-    with client_of(url.rstrip("/").removesuffix("/mcp")) as client:
-        client.ping_mcp()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing here to shut down.
-    asyncio.run(over_stdio.relay(client.mcp_url, client.headers))
-    return OK
+    return start(serve, args.port is not None, notebook_storage_dir=args.directory, port=args.port)

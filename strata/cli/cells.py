@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from typing import Any, Literal
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from strata.cli import views
+from strata.cli import outcome
 from strata.cli.outcome import FAILED, OK, SETUP, CommandFailed, SetupError, columns, finish, plural
 from strata.cli.targets import find_cell, kept_versions, open_target
 from strata.cli.user_files import notebook_folder, output_file, read_source
@@ -13,29 +15,37 @@ from strata.notebook.annotations import annotate as annotated
 from strata.notebook.document import language_of, tests_file
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol.base import RunMode
-from strata.notebook.protocol.cells import CellView
-from strata.notebook.protocol.replies import SourceVersion
+from strata.notebook.protocol.cells import CellView, TestReport
+from strata.notebook.protocol.replies import ExecuteReply, SourceVersion
+from strata.notebook.protocol.state import DagView
+
+_BRIEF = ("language", "status", "staleness_reasons", "defines")
+_INPUTS = ("source", "references", "upstream_ids", "downstream_ids")
+_LAST_RUN = ("console_stdout", "console_stderr", "error")
+_AUTHORS = ("created_by", "updated_by")
+_OUTPUT = {"content_type", "preview", "rows", "columns", "artifact_uri", "bytes"}
+_RUN = {"cell_id", "cache_hit", "execution_method", "duration_ms", "error", "stdout", "stderr"}
 
 
 def status(args: Namespace) -> int:
     with open_target(args) as notebook:
         cells = notebook.cells()
         notebook_id, name = notebook.identity()
-    summaries = list(map(views.summary_json, cells))
+    summaries = list(map(_summary_json, cells))
     document = {"notebook_id": notebook_id, "name": name, "cells": summaries}
-    return finish(args, document, [name, *views.status_lines(cells)])
+    return finish(args, document, [name, *_status_lines(cells)])
 
 
 def dag(args: Namespace) -> int:
     with open_target(args) as notebook:
         graph = notebook.dag()
-    return finish(args, graph.model_dump() | {"error": graph.error}, views.dag_lines(graph))
+    return finish(args, graph.model_dump() | {"error": graph.error}, _dag_lines(graph))
 
 
 def list_cells(args: Namespace) -> int:
     with open_target(args) as notebook:
         cells = notebook.cells()
-    return finish(args, list(map(views.cell_json, cells)), views.status_lines(cells))
+    return finish(args, list(map(_cell_json, cells)), _status_lines(cells))
 
 
 def show(args: Namespace) -> int:
@@ -54,8 +64,8 @@ def show(args: Namespace) -> int:
     lines = [f"{args.var} comes from {producers[args.var]}"]
     for cell in cells:
         if cell.id == producers[args.var]:
-            document["cell"] = views.cell_json(cell)
-            lines += views.cell_lines(cell)
+            document["cell"] = _cell_json(cell)
+            lines += _cell_lines(cell)
     return finish(args, document, lines)
 
 
@@ -71,8 +81,8 @@ def add(args: Namespace) -> int:
             return _show(args, cell)
         reply = notebook.execute(cell.id)
         cell = find_cell(notebook.cells(), cell.id)
-    document = views.cell_json(cell) | {"run": views.run_json(reply)}
-    lines = [f"Added {cell.id} as cells/{cell.file}.", *views.run_lines(reply)]
+    document = _cell_json(cell) | {"run": _run_json(reply)}
+    lines = [f"Added {cell.id} as cells/{cell.file}.", *_run_lines(reply)]
     return finish(args, document, lines, OK if reply.status == "ready" else FAILED)
 
 
@@ -109,19 +119,19 @@ def move(args: Namespace) -> int:
         ids = [cell.id for cell in cells if cell is not moved]
         ids.insert(min(args.to, len(ids)), moved.id)
         cells = notebook.reorder(ids)
-    return finish(args, list(map(views.cell_json, cells)), views.status_lines(cells))
+    return finish(args, list(map(_cell_json, cells)), _status_lines(cells))
 
 
 def _show(args: Namespace, cell: CellView) -> int:
-    return finish(args, views.cell_json(cell), views.cell_lines(cell))
+    return finish(args, _cell_json(cell), _cell_lines(cell))
 
 
 def run(args: Namespace) -> int:
     mode: RunMode = "rerun" if args.rerun else "normal"
     with open_target(args) as notebook:
         reply = notebook.execute(args.cell, "force" if args.force else mode, args.replay)
-    outcome = OK if reply.status == "ready" else FAILED
-    return finish(args, views.run_json(reply), views.run_lines(reply), outcome)
+    code = OK if reply.status == "ready" else FAILED
+    return finish(args, _run_json(reply), _run_lines(reply), code)
 
 
 def cancel(args: Namespace) -> int:
@@ -138,9 +148,9 @@ def test(args: Namespace) -> int:
             notebook.set_tests(args.cell, source)
         tests = notebook.run_tests(args.cell)
     unavailable = tests.pytest_unavailable
-    document = {"cell_id": args.cell, **views.tests_json(tests), "pytest_unavailable": unavailable}
-    outcome = FAILED if tests.failed or tests.errored else OK
-    return finish(args, document, views.test_lines(tests), SETUP if unavailable else outcome)
+    document = {"cell_id": args.cell, **_tests_json(tests), "pytest_unavailable": unavailable}
+    code = FAILED if tests.failed or tests.errored else OK
+    return finish(args, document, _test_lines(tests), SETUP if unavailable else code)
 
 
 def output(args: Namespace) -> int:
@@ -155,15 +165,9 @@ def output(args: Namespace) -> int:
     return finish(args, document, [line])
 
 
-def add_dependency(args: Namespace) -> int:
-    return _change_dependency(args, "add", "Added")
-
-
-def remove_dependency(args: Namespace) -> int:
-    return _change_dependency(args, "remove", "Removed")
-
-
-def _change_dependency(args: Namespace, action: Literal["add", "remove"], done: str) -> int:
+def change_dependency(args: Namespace) -> int:
+    action = args.action
+    done = "Added" if args.action == "add" else "Removed"
     changed, error = False, None
     try:
         with open_target(args) as notebook:
@@ -208,4 +212,96 @@ def restore_version(args: Namespace) -> int:
             cell = notebook.edit_cell(version.cell_id, version.source)
         else:
             cell = notebook.add_cell(version.source, language_of(version.file))
-    return finish(args, views.cell_json(cell), [f"Restored {args.version} into cell {cell.id}."])
+    return finish(args, _cell_json(cell), [f"Restored {args.version} into cell {cell.id}."])
+
+
+def _summary_json(cell: CellView) -> dict[str, Any]:
+    return {
+        "id": cell.id,
+        "name": cell.annotations.name or "",
+        "file": cell.file,
+        **{name: getattr(cell, name) for name in _BRIEF},
+        "causality": cell.causality and cell.causality.model_dump(),
+    }
+
+
+def _cell_json(cell: CellView) -> dict[str, Any]:
+    controls = []
+    if widget := cell.widget:
+        for control in widget.descriptors:
+            value = widget.values.get(control.name, control.default)
+            controls.append(control.model_dump() | {"value": value})
+    return {
+        **_summary_json(cell),
+        **{name: getattr(cell, name) for name in (*_INPUTS, *_LAST_RUN, *_AUTHORS)},
+        "outputs": [each.model_dump(mode="json", include=_OUTPUT) for each in cell.display_outputs],
+        "test": cell.test_result and _tests_json(cell.test_result),
+        "controls": controls,
+    }
+
+
+def _run_json(reply: ExecuteReply) -> dict[str, Any]:
+    status = "ok" if reply.status == "ready" else "error"
+    return reply.model_dump(include=_RUN) | {"status": status, "error_code": reply.error_code}
+
+
+def _tests_json(tests: TestReport) -> dict[str, Any]:
+    cases = [case.model_dump(include={"name", "outcome", "message"}) for case in tests.tests]
+    return tests.model_dump(include={"passed", "failed", "errored", "skipped"}) | {"cases": cases}
+
+
+def _status_lines(cells: Sequence[CellView]) -> Iterator[str]:
+    """A line for each cell, and below it why it is not ready."""
+    for cell, line in zip(cells, columns(map(_status_row, cells)), strict=True):
+        yield line
+        if cell.causality:
+            yield from (f"    {detail.message}" for detail in cell.causality.details)
+        if cell.error:
+            yield f"    {cell.error.splitlines()[0]}"
+
+
+def _status_row(cell: CellView) -> tuple[str, ...]:
+    first_line = cell.source.strip().partition("\n")[0]
+    label = cell.annotations.name or ", ".join(cell.defines) or first_line
+    return cell.id, cell.status if cell.variant_active else "inactive", cell.language, label[:60]
+
+
+def _dag_lines(graph: DagView) -> list[str]:
+    needs: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for edge in graph.edges:
+        needs[edge.to_cell_id][edge.from_cell_id].append(edge.variable or "@after")
+    rows = []
+    for cell_id in graph.topological_order:
+        inputs = ", ".join(
+            f"{other} ({', '.join(names)})" for other, names in needs[cell_id].items()
+        )
+        rows.append((cell_id, inputs and f"<- {inputs}"))
+    return [f"error: {graph.error}"] if graph.error else columns(rows)
+
+
+def _cell_lines(cell: CellView) -> Iterator[str]:
+    yield from _status_lines([cell])
+    yield f"--- cells/{cell.file}"
+    yield cell.source.rstrip("\n")
+    displays = (outcome.display_text(each.data) for each in cell.display_outputs)
+    if output := cell.console_stdout + cell.console_stderr + "".join(displays):
+        yield "--- output"
+        yield output.rstrip("\n")
+
+
+def _run_lines(reply: ExecuteReply) -> Iterator[str]:
+    displays = "".join(outcome.display_text(each.data) for each in reply.displays)
+    texts = (reply.stdout, reply.stderr, displays, reply.traceback)
+    yield from (text.rstrip("\n") for text in texts if text)
+    took = "cached" if reply.cache_hit else outcome.duration(reply.duration_ms)
+    yield f"✗ {reply.cell_id}: {reply.error}" if reply.error else f"✓ {reply.cell_id}  {took}"
+
+
+def _test_lines(tests: TestReport) -> Iterator[str]:
+    if tests.pytest_unavailable:
+        yield "pytest could not be provided; add it with `strata dep add`."
+    for case in tests.tests:
+        yield f"{case.outcome:8}{case.name}"
+        yield from (f"    {line}" for line in case.message.splitlines())
+    errors = plural(tests.errored, "error")
+    yield f"{tests.passed} passed, {tests.failed} failed, {errors}, {tests.skipped} skipped"

@@ -1,26 +1,24 @@
-"""The `strata` command. A command's module is imported only when it is used."""
+"""The `strata` command and its options.
+
+A command's `handler` is a function in a module of this package, imported only when it is used.
+"""
 
 from __future__ import annotations
 
 import gc
 import io
 import sys
-from argparse import Namespace
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import Any
 
-from strata.cli.arguments import parse
-from strata.cli.outcome import (
-    FAILED,
-    INTERRUPTED,
-    SETUP,
-    CommandFailed,
-    SetupError,
-    describe,
-    discard_output,
-    print_json,
-)
+from strata.cli import outcome
 from strata.notebook.errors import NotebookError
+from strata.notebook.limits import MAX_TIMEOUT_SECONDS
+
+_FORCE = "ignore the cache, and run every cell"
+_NO_SYNC = "use the environment as it is, even if pyproject.toml has changed"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,10 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status = _dispatch(parse(arguments))
         sys.stdout.flush()
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return outcome.INTERRUPTED
     except BrokenPipeError:
-        discard_output()
-        return FAILED
+        outcome.discard_output()
+        return outcome.FAILED
     return status
 
 
@@ -49,15 +47,15 @@ def _dispatch(args: Namespace) -> int:
         return _handler(args.handler)(args)
     except BrokenPipeError:
         raise
-    except CommandFailed as error:
+    except outcome.CommandFailed as error:
         if getattr(args, "format", None) == "json":
-            print_json({"error": str(error)})
+            outcome.print_json({"error": str(error)})
         else:
             print(f"error: {error}", file=sys.stderr)
-        return FAILED
-    except (SetupError, NotebookError, OSError) as error:
-        print(f"error: {describe(error)}", file=sys.stderr)
-        return SETUP
+        return outcome.FAILED
+    except (outcome.SetupError, NotebookError, OSError) as error:
+        print(f"error: {outcome.describe(error)}", file=sys.stderr)
+        return outcome.SETUP
 
 
 def _handler(name: str) -> Callable[[Namespace], int]:
@@ -69,3 +67,248 @@ def _handler(name: str) -> Callable[[Namespace], int]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def parse(arguments: Sequence[str]) -> Namespace:
+    parser = _parser()
+    args, extra = parser.parse_known_args(arguments)
+    command = getattr(args, "parser", parser)
+    if unknown := [word for word in extra if word.startswith("-") or "words" not in args]:
+        command.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if "words" in args:
+        _assign_positionals(command, args, args.words + extra)
+    return args
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="strata", description="Run, edit and convert Strata notebooks.")
+    parser.add_argument("--version", action=_VersionAction, nargs=0, help="show the version")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands.add_parser("serve", help="start the server, as strata-notebook does")
+    _notebook_commands(commands)
+    _transfer_commands(commands)
+    _on_target(commands, "status", "cells.status", "show each cell's status, and its cause")
+    _on_target(commands, "dag", "cells.dag", "show which cells depend on which")
+    _cell_commands(_group(commands, "cell", "list, edit and run single cells"))
+    dep = _group(commands, "dep", "add or remove a package")
+    add = _on_target(dep, "add", "cells.change_dependency", "add a requirement", "package")
+    add.set_defaults(action="add")
+    remove = _on_target(dep, "rm", "cells.change_dependency", "remove a package", "package")
+    remove.set_defaults(action="remove")
+    history = _group(commands, "history", "get back an overwritten or deleted source")
+    _on_target(history, "list", "cells.list_versions", "list kept versions, newest first", "cell?")
+    _on_target(history, "restore", "cells.restore_version", "bring a version back", "version")
+    cache = _group(commands, "cache", "show or clear a notebook's stored results")
+    _on_folder(cache, "show", "stores.show_cache", "show the size of the stored results")
+    _on_folder(
+        cache, "clear", "stores.clear_cache", "delete the stored results, but not the history"
+    )
+    _kernel_commands(commands)
+    _client_commands(commands)
+    _api_key_commands(_group(commands, "apikey", "manage a service's API keys"))
+    return parser
+
+
+def _notebook_commands(commands: Any) -> None:
+    new = _command(commands, "new", "notebooks.new", "make an empty notebook", "human")
+    new.add_argument("name", metavar="NAME")
+    new.add_argument("--parent", default=".", metavar="DIR", help="where to put its folder")
+    new.add_argument("--python", metavar="X.Y", help="default: the version that runs Strata")
+    new.add_argument("--no-env", action="store_true", help="leave the environment for later")
+    new.add_argument("--no-git", action="store_true", help="write no .gitignore")
+    new.add_argument(
+        "--project-mount",
+        nargs="?",
+        const="project",
+        metavar="NAME",
+        help="give cells the parent folder as a pinned, read-only Path (default name: project)",
+    )
+    run = _on_folder(commands, "run", "run.run", "run every cell that needs it")
+    run.add_argument("--force", action="store_true", help=_FORCE)
+    run.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
+    run.add_argument("--timeout", type=_seconds, metavar="S", help="replace the default of 300")
+    run.add_argument("--quiet", action="store_true", help="show only failures and the summary")
+    run.add_argument("--watch", action="store_true", help="stay, and run what each save changes")
+    _on_folder(commands, "validate", "notebooks.validate", "check a notebook without running it")
+
+
+def _transfer_commands(commands: Any) -> None:
+    import_ = _command(commands, "import", "notebooks.import_", "make a notebook from a file")
+    import_.add_argument("file", metavar="FILE", help="an .ipynb, a percent script or a snapshot")
+    import_.add_argument("--out", metavar="DIR", help="default: beside FILE, named after it")
+    import_.add_argument("--check-deps", action="store_true", help="install its packages now")
+    export = _command(commands, "export", "notebooks.export", "write a notebook and its outputs")
+    export.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    formats = ("markdown", "html", "ipynb", "zip", "snapshot")
+    export.add_argument("--to", choices=formats, help="default: as --out ends, else markdown")
+    export.add_argument("--out", metavar="FILE", help="default: standard output")
+    export.add_argument("--force", action="store_true", help="overwrite a zip, snapshot or ipynb")
+    export.add_argument("--include-inactive-variants", action="store_true")
+    export.add_argument("--no-console", action="store_true", help="leave out printed text")
+    export.add_argument("--app-view", action="store_true", help="leave out code and hidden cells")
+    export.add_argument(
+        "--max-output-bytes", type=_count, default=2**20, metavar="N", help="0 lifts the cap"
+    )
+    export.add_argument(
+        "--include",
+        choices=("all", "selected", "none"),
+        default="selected",
+        help="which stored results a snapshot carries",
+    )
+    export.add_argument("--cells", default="", metavar="A,B", help="the selected cells")
+
+
+def _cell_commands(cell: Any) -> None:
+    _on_target(cell, "list", "cells.list_cells", "show every cell")
+    show = _on_target(cell, "show", "cells.show", "show one cell", "cell?")
+    show.add_argument("--var", metavar="NAME", help="show the cell that defines this instead")
+    add = _on_target(cell, "add", "cells.add", "add a cell, by default last")
+    source = add.add_mutually_exclusive_group(required=True)
+    source.add_argument("-c", "--code")
+    source.add_argument("--file", help="- is standard input; a file in cells/ is adopted in place")
+    add.add_argument("--after", metavar="ID")
+    add.add_argument("--language", metavar="L", help="default: as --file ends, else python")
+    add.add_argument("--run", action="store_true")
+    edit = _on_target(cell, "edit", "cells.edit", "replace a cell's source", "cell")
+    edit.add_argument("--file", required=True, help="- is standard input")
+    annotate = _on_target(cell, "annotate", "cells.annotate", "change its annotations", "cell")
+    annotate.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    annotate.add_argument("--unset", action="append", default=[], metavar="KEY")
+    _on_target(cell, "rm", "cells.remove", "delete a cell", "cell")
+    move = _on_target(cell, "mv", "cells.move", "move a cell", "cell")
+    move.add_argument("--to", type=_count, required=True, metavar="INDEX", help="counted from 0")
+    run = _on_target(cell, "run", "cells.run", "run a cell and what it needs", "cell")
+    mode = run.add_mutually_exclusive_group()
+    mode.add_argument("--rerun", action="store_true", help="ignore this cell's cache")
+    mode.add_argument("--force", action="store_true", help="run only it, on the stored inputs")
+    run.add_argument("--replay", action="store_true", help="allow replays that repeat side effects")
+    _on_target(cell, "cancel", "cells.cancel", "stop a cell that a server is running", "cell")
+    test = _on_target(cell, "test", "cells.test", "run a cell's tests", "cell")
+    test.add_argument("--file", help="save this as its tests first")
+    output = _on_target(cell, "output", "cells.output", "save a cell's output", "cell")
+    output.add_argument("--out", required=True, metavar="FILE")
+    output.add_argument("--index", type=int, default=-1, metavar="N", help="default: the last")
+    for command in (add, run, test):
+        command.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
+
+
+def _kernel_commands(commands: Any) -> None:
+    _command(
+        commands, "kernels", "kernels.list_kernels", "list the installed Jupyter kernels", "human"
+    )
+    summary = "open a Jupyter console on a copy of the state after a cell"
+    console = _command(commands, "console", "kernels.console", summary)
+    console.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    console.add_argument("cell", nargs="?", metavar="CELL", help="default: the last")
+    console.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
+    console.add_argument(
+        "--replay", action="store_true", help="in another language, repeat cells that have effects"
+    )
+
+
+def _client_commands(commands: Any) -> None:
+    summary = "serve a notebook to a coding agent, and print the agent's configuration"
+    agent = _command(commands, "agent", "agents.agent", summary, "human")
+    agent.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    agent.add_argument("--port", type=_count, help="0 picks a free one")
+    mcp = _command(commands, "mcp", "agents.mcp", "speak MCP on standard input and output")
+    mcp.add_argument("directory", nargs="?", metavar="DIR", help="a notebook, or a folder of them")
+    mcp.add_argument("--port", type=_count, help="also serve the web UI and the viewer there")
+    mcp.add_argument("--server", metavar="URL", help="act through a running server instead")
+    watch = _command(
+        commands, "watch", "remote.watch", "follow a server's notebook in the terminal"
+    )
+    watch.add_argument("directory", nargs="?", metavar="DIR", help="default: the current folder")
+    watch.add_argument("--server", metavar="URL", help="default: this machine, at STRATA_PORT")
+    watch.add_argument("--session", metavar="ID", help="join this session instead of opening DIR")
+    watch.add_argument("--author", metavar="NAME", help="your name, as others see it")
+
+
+def _api_key_commands(keys: Any) -> None:
+    create = _command(keys, "create", "stores.create_key", "make a key, and show it this once")
+    create.add_argument("principal", metavar="PRINCIPAL")
+    create.add_argument("--tenant")
+    create.add_argument("--scope", action="append", default=[])
+    create.add_argument("--description")
+    create.add_argument("--expires-in-days", type=float, metavar="N")
+    listing = _command(keys, "list", "stores.list_keys", "list the keys", "human")
+    listing.add_argument("--principal")
+    revoke = _command(keys, "revoke", "stores.revoke_key", "stop a key from working")
+    revoke.add_argument("key_id", metavar="KEY_ID")
+    for command in (create, listing, revoke):
+        command.add_argument("--artifact-dir", metavar="DIR", help="default: STRATA_ARTIFACT_DIR")
+
+
+def _group(commands: Any, name: str, summary: str) -> Any:
+    group = commands.add_parser(name, help=summary, description=summary)
+    return group.add_subparsers(metavar="COMMAND", required=True)
+
+
+def _command(
+    commands: Any, name: str, handler: str, summary: str, format_: str | None = None
+) -> ArgumentParser:
+    command = commands.add_parser(name, help=summary, description=summary)
+    command.set_defaults(handler=handler, parser=command)
+    if format_:
+        help_ = f"default: {format_}"
+        command.add_argument("--format", choices=("human", "json"), default=format_, help=help_)
+    return command
+
+
+def _on_folder(commands: Any, name: str, handler: str, summary: str) -> ArgumentParser:
+    command = _command(commands, name, handler, summary, "human")
+    command.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    return command
+
+
+def _on_target(commands: Any, name: str, handler: str, summary: str, word: str = "") -> Any:
+    """A command on a folder or a server's session. `word` is its argument, optional with `?`."""
+    command = _command(commands, name, handler, summary, "json")
+    shown = f"[{word[:-1].upper()}]" if word.endswith("?") else word.upper()
+    command.usage = f"%(prog)s [DIR | --server URL --session ID] {shown}".rstrip() + " [options]"
+    command.set_defaults(word=word)
+    command.add_argument("words", nargs="*", help=SUPPRESS)
+    command.add_argument("--server", metavar="URL", help="act through a running server")
+    command.add_argument("--session", metavar="ID", help="the session there")
+    command.add_argument("--author", metavar="NAME", help="whose edit this is")
+    return command
+
+
+def _assign_positionals(command: ArgumentParser, args: Namespace, words: list[str]) -> None:
+    """Split the positional words into the folder and the argument. Either may be absent."""
+    if bool(args.server) != bool(args.session):
+        command.error("--server and --session go together")
+    name = args.word.rstrip("?")
+    required = bool(name) and name == args.word
+    args.directory = words.pop(0) if not args.server and len(words) > required else "."
+    if required and not words:
+        command.error(f"the following arguments are required: {name.upper()}")
+    if name:
+        setattr(args, name, words.pop(0) if words else None)
+    if words:
+        command.error(f"unrecognized arguments: {' '.join(words)}")
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) <= MAX_TIMEOUT_SECONDS:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"give seconds, above 0 and up to {MAX_TIMEOUT_SECONDS:.0f}")
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise ArgumentTypeError("give a whole number, 0 or more")
+    return int(text)
+
+
+class _VersionAction(Action):
+    """The `--version` option."""
+
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # Too slow to import for every command.
+
+        print(f"strata {version('strata-jupyter')}")
+        parser.exit()

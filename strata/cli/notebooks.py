@@ -1,4 +1,4 @@
-"""`strata new` and `strata validate`."""
+"""Commands on a whole notebook's folder: `new`, `validate`, `import` and `export`."""
 
 from __future__ import annotations
 
@@ -6,26 +6,31 @@ import asyncio
 import os
 import re
 import shlex
+import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from msgspec import Struct
 
+from strata.cli import outcome
 from strata.cli.outcome import FAILED, OK, SetupError, describe, finish, plural, short_path
 from strata.cli.sessions import open_session, sync_environment
+from strata.cli.user_files import output_file
+from strata.interchange import exporting
 from strata.notebook import files
 from strata.notebook.diagnostics import notebook_warnings
-from strata.notebook.errors import NotANotebook, NotebookError
-from strata.notebook.manifest import is_notebook
+from strata.notebook.errors import AlreadyExists, NotANotebook, NotebookError
+from strata.notebook.manifest import discover, is_notebook
 from strata.notebook.models import IDENTIFIER
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.scaffold import create_notebook, folder_name
-from strata.session.views import Views
 
 _CELL_FIELDS = {"id", "language", "defines", "references"}
+_ARCHIVES = ("zip", "snapshot")
 
 
 def new(args: Namespace) -> int:
@@ -93,6 +98,8 @@ def validate(args: Namespace) -> int:
 
 
 async def _check(path: Path) -> _Findings:
+    from strata.session.views import Views  # Slow to import, and only this command needs it.
+
     try:
         async with open_session(path) as session:
             warnings = list(notebook_warnings(session.notebook))
@@ -122,3 +129,89 @@ def _validation_lines(path: Path, found: _Findings, summary: dict[str, int]) -> 
             yield f"{each.severity}: {file}:{each.line or 1}: {each.message} [{each.code}]"
     tally = ", ".join(plural(number, noun[:-1]) for noun, number in summary.items())
     yield f"{'Invalid' if summary['errors'] else 'Valid'}: {tally}"
+
+
+def import_(args: Namespace) -> int:
+    from strata.interchange.importing import name_from_file
+
+    file = Path(args.file)
+    name = name_from_file(file.name).removesuffix(".snapshot")
+    target = Path(args.out or file.parent / name).absolute()
+    try:
+        with file.open("rb") as source:
+            is_archive = source.peek(4).startswith(b"PK") or file.suffix.lower() == ".zip"
+            report = (_import_snapshot if is_archive else _import_document)(source, file, target)
+    except AlreadyExists as error:
+        raise SetupError(
+            f"{short_path(target)}: {error.message}; choose another with --out"
+        ) from None
+    print(f"Imported {args.file} into {short_path(target)}.\n{report}")
+    if args.check_deps:
+        try:
+            sync_environment(target)
+        except SetupError as error:
+            raise outcome.CommandFailed(f"its packages could not be installed: {error}") from None
+        print("Its packages are installed.")
+    print(f"Run it with: strata run {shlex.quote(short_path(target))}")
+    return OK
+
+
+def _import_document(source: BinaryIO, file: Path, target: Path) -> str:
+    from strata.interchange.importing import MAX_IMPORT_BYTES, import_notebook
+
+    content = source.read(MAX_IMPORT_BYTES + 1)
+    return import_notebook(content, str(file), target, origin=file.parent).report_text
+
+
+def _import_snapshot(source: BinaryIO, file: Path, target: Path) -> str:
+    from strata.interchange.snapshot import import_snapshot
+
+    taken = {found.notebook_id or "" for found in discover(target.parent, depth=1)}
+    report = import_snapshot(source, target, taken_ids=taken)
+    lines = [f"Stored results: {report.imported_artifacts}."]
+    if report.by_reference_cells:
+        lines.append(f"These cells came without theirs: {', '.join(report.by_reference_cells)}.")
+    return "\n".join(lines)
+
+
+def export(args: Namespace) -> int:
+    fmt = args.to or _format_of(args.out or "")
+    if fmt in _ARCHIVES and not args.out:
+        raise SetupError(f"a {fmt} needs --out FILE")
+    # HTML and Markdown are disposable, but an .ipynb may be the original that was imported.
+    if args.out and fmt in (*_ARCHIVES, "ipynb") and Path(args.out).is_file() and not args.force:
+        raise SetupError(f"{args.out} exists; --force overwrites it")
+    asyncio.run(_export(args, fmt))
+    return OK
+
+
+async def _export(args: Namespace, fmt: str) -> None:
+    options = exporting.ExportOptions(
+        include_inactive_variants=args.include_inactive_variants,
+        app_view=args.app_view,
+        console=not args.no_console,
+        max_output_bytes=args.max_output_bytes,
+        include=args.include,
+        cells=tuple(filter(None, map(str.strip, args.cells.split(",")))),
+    )
+    async with open_session(args.directory) as session:
+        notebook = session.notebook
+        if unknown := [cell_id for cell_id in options.cells if cell_id not in notebook.positions]:
+            raise outcome.CommandFailed(f"no cell has the id {unknown[0]!r}")
+        states = {cell.id: session.runner.state(cell.id) for cell in notebook.cells}
+        results = {cell_id: state.result for cell_id, state in states.items()}
+        statuses = {cell_id: state.status for cell_id, state in states.items()}
+        with output_file(args.out) if args.out else nullcontext(sys.stdout.buffer) as out:
+            exporting.export(notebook, results, fmt, out, options, statuses)
+    runnable = (cell.id for cell in notebook.cells if cell.active and cell.source.strip())
+    outdated = [cell_id for cell_id in runnable if statuses[cell_id] in ("idle", "stale")]
+    if outdated and fmt != "zip":
+        problem = f"{plural(len(outdated), 'cell')} had no current result"
+        print(f"note: {problem}; `strata run` brings them up to date", file=sys.stderr)
+
+
+def _format_of(file_name: str) -> str:
+    """The format with the longest suffix that fits, since a snapshot's ends as a zip's does."""
+    suffixes = {format_.suffix: name for name, format_ in exporting.FORMATS.items()}
+    fitting = [suffix for suffix in suffixes if file_name.lower().endswith(suffix)]
+    return suffixes[max(fitting, key=len)] if fitting else "markdown"

@@ -38,11 +38,8 @@ async def open_session(
     finally:
         await session.close()
         if not long_lived and (blanked := sorted(secrets_on_disk - _literal_secrets(session))):
-            advice = "set secrets in the environment instead"
-            print(
-                f"note: saving notebook.toml blanked {', '.join(blanked)}; {advice}",
-                file=sys.stderr,
-            )
+            note = f"note: saving notebook.toml blanked {', '.join(blanked)}"
+            print(f"{note}; set secrets in the environment instead", file=sys.stderr)
 
 
 async def prepare_to_run(session: Session, sync: bool = True) -> None:

@@ -57,9 +57,7 @@ def list_keys(args: Namespace) -> int:
 def revoke_key(args: Namespace) -> int:
     with closing(_key_store(args)) as store:
         if not store.revoke(args.key_id):
-            raise CommandFailed(
-                "no live key has that id"
-            )  # The id is not echoed: it may be a whole key.
+            raise CommandFailed("no live key has that id")  # Not echoed: it may be a whole key.
     print(f"Revoked {args.key_id}.")
     return OK
 

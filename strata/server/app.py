@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,8 @@ from strata.server.context import ServerContext
 from strata.server.errors import HttpError
 from strata.server.frames import FRAMES
 from strata.server.handlers import BaseHandler, RouteHandler, log_request
-from strata.server.mcp.route import MCP_ROUTE
-from strata.server.openapi import describe_api
-from strata.server.routes import BASE, ROUTES
-from strata.server.routing import Route
+from strata.server.routes import BASE, MCP_ROUTE, ROUTES
+from strata.server.routing import Route, describe_api
 from strata.server.settings import Settings
 from strata.server.socket import MAX_FRAME_BYTES, ClientSocket
 
@@ -38,9 +35,12 @@ install Strata again. If it runs from a checkout, run this there instead, then r
 
 def make_app(settings: Settings) -> Application:
     """Its `ServerContext` is `app.settings["server"]`."""
+    by_pattern: dict[str, dict[str, Route]] = {}
+    for route in ROUTES:
+        by_pattern.setdefault(route.pattern, {})[route.method] = route
     rules: list[tuple[str, Any, dict[str, Any]]] = [
         (BASE + "/ws/(?P<session_id>[^/]+)", ClientSocket, {"frames": FRAMES}),
-        *((path, RouteHandler, {"routes": routes}) for path, routes in _by_pattern(ROUTES).items()),
+        *((path, RouteHandler, {"routes": routes}) for path, routes in by_pattern.items()),
         (MCP_ROUTE.pattern + "/?", RouteHandler, {"routes": {MCP_ROUTE.method: MCP_ROUTE}}),
         ("/v1/.*", RouteHandler, {"routes": {}}),
         ("/?(.*)", PageHandler, {"path": BUILD}),
@@ -54,13 +54,6 @@ def make_app(settings: Settings) -> Application:
         websocket_max_message_size=MAX_FRAME_BYTES,
         websocket_ping_interval=30,  # Or a tab whose network vanished would never count as gone.
     )
-
-
-def _by_pattern(routes: Sequence[Route]) -> dict[str, dict[str, Route]]:
-    grouped: dict[str, dict[str, Route]] = {}
-    for route in routes:
-        grouped.setdefault(route.pattern, {})[route.method] = route
-    return grouped
 
 
 class PageHandler(BaseHandler, StaticFileHandler):

@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from strata.notebook.protocol import ErrorCode, Scope
 from strata.server.apikeys import TENANT, KeyStore
@@ -107,13 +107,12 @@ def origin_allowed(settings: Settings, origin: str, host: str) -> bool:
     return origin.lower() in (entry.lower().rstrip("/") for entry in allowed)
 
 
-class RateLimiter:
+class RateLimiter(Struct):
     """A token bucket for each client."""
 
-    def __init__(self, per_second: float, burst: float) -> None:
-        self._per_second = per_second
-        self._burst = burst
-        self._buckets: OrderedDict[Hashable, tuple[float, float]] = OrderedDict()
+    _per_second: float
+    _burst: float
+    _buckets: OrderedDict[Hashable, tuple[float, float]] = field(default_factory=OrderedDict)
 
     def delay(self, client: Hashable) -> float:
         """0 if the request may go ahead, else the seconds until one may."""

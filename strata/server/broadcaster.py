@@ -270,16 +270,12 @@ class Broadcaster:
         status = (change.status, tuple(change.causes))
         if self._statuses.get(change.cell_id) != status:
             self._statuses[change.cell_id] = status
-            self.broadcast(self.views.results.status(change.cell_id, change.status, change.causes))
+            self.broadcast(self.views.results.status(change))
 
     def _send_restored(self, change: run.CellChanged) -> None:
         """Send a result that came back from the cache without a run, which clients lack."""
-        if (
-            change.status == "running"
-            or change.cell_id not in self.session.document.notebook.positions
-        ):
-            return
-        if (result := change.result) is None:
+        result, is_listed = change.result, change.cell_id in self.session.notebook.positions
+        if result is None or change.status == "running" or not is_listed:
             return
         if change.status not in ("ready", "error"):
             self._shown.setdefault(change.cell_id, _version(result))
@@ -312,12 +308,8 @@ class Broadcaster:
 
     def _send_presence(self) -> None:
         principals = [
-            frames.PresenceEntry(
-                principal=participant.identity,
-                focused_cell_id=participant.cell_id,
-                since=participant.since,
-            )
-            for participant in self.session.presence.participants()
+            frames.PresenceEntry(principal=p.identity, focused_cell_id=p.cell_id, since=p.since)
+            for p in self.session.presence.participants()
         ]
         by_identity: dict[str, list[Recipient]] = {}
         for connection in self.connections:

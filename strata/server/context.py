@@ -1,22 +1,24 @@
-"""The state of one server, and the folders that it serves."""
+"""The state of one server, the folders that it serves, and what each session may see."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from strata.ai.endpoints import ModelSettings
+from strata.backends.remote.config import AllowlistEntry, RemoteOptions
 from strata.environments.environment import available_python_versions
+from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.kernels.executor import StartLimiter
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.manifest import is_notebook
 from strata.notebook.protocol import Scope
 from strata.notebook.protocol.state import Config
 from strata.notebook.scaffold import folder_name
@@ -24,15 +26,17 @@ from strata.server.auth import Authenticator, Caller, RateLimiter
 from strata.server.broadcaster import Broadcaster
 from strata.server.metrics import Metrics
 from strata.server.settings import Settings
-from strata.server.tenancy import session_options
 from strata.session.errors import SessionGone
 from strata.session.events import SessionClosed
-from strata.session.registry import SessionLimits, SessionRegistry
+from strata.session.registry import SessionRegistry
 from strata.session.session import Session
-from strata.session.state import QuiesceHolds
+from strata.session.state import QuiesceHolds, SessionOptions
 from strata.session.watching.watcher import SessionWatcher
 
 log = logging.getLogger(__name__)
+_SANDBOX_SETS = ("PATH", "HOME", "TMPDIR")
+# What programs need to work at all. None of them says anything of the server's secrets.
+_ESSENTIAL_VARIABLES = (*_SANDBOX_SETS, "LANG", "LC_ALL", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR")
 
 
 class StorageRoot(Struct, frozen=True):
@@ -59,14 +63,6 @@ class StorageRoot(Struct, frozen=True):
         self.holds.check_writable(target)
         return target
 
-    def notebooks_among(self, paths: Iterable[str]) -> list[str]:
-        found = []
-        for path in paths:
-            with suppress(InvalidEdit):
-                if is_notebook(self.resolve(path)):
-                    found.append(path)
-        return found
-
 
 class ServerContext:
     """The state that one server's handlers share: its settings, callers and sessions."""
@@ -76,17 +72,12 @@ class ServerContext:
         self.settings = settings
         self.authenticator = Authenticator(settings)
         self.metrics = Metrics()
-        self.limiter = (
-            RateLimiter(settings.rate_limit_client_rps, settings.rate_limit_client_burst)
-            if settings.rate_limit_enabled
-            else None
-        )
+        rate = (settings.rate_limit_client_rps, settings.rate_limit_client_burst)
+        self.limiter = RateLimiter(*rate) if settings.rate_limit_enabled else None
         self.registry = SessionRegistry(
-            SessionLimits(
-                settings.notebook_session_ttl_seconds,
-                settings.notebook_max_sessions,
-                settings.notebook_session_min_available_mb,
-            )
+            settings.notebook_session_ttl_seconds,
+            settings.notebook_max_sessions,
+            settings.notebook_session_min_available_mb,
         )
         self.broadcasters: dict[str, Broadcaster] = {}
         self._describe_api = describe_api
@@ -102,26 +93,21 @@ class ServerContext:
     def broadcaster(self, session_id: str, caller: Caller) -> Broadcaster:
         """Another tenant's session looks exactly like a missing one."""
         broadcaster = self.broadcasters.get(session_id)
-        if broadcaster is None or not (
-            broadcaster.tenant == caller.tenant or caller.has(Scope.ADMIN)
-        ):
-            raise SessionGone("there is no such session; open the notebook by its path")
-        return broadcaster
+        if broadcaster and (broadcaster.tenant == caller.tenant or caller.has(Scope.ADMIN)):
+            return broadcaster
+        raise SessionGone("there is no such session; open the notebook by its path")
 
     def sessions_of(self, caller: Caller) -> list[Session]:
         return self.registry.owned_by(_owner(caller))
 
     async def open_session(self, path: Path, caller: Caller) -> Broadcaster:
         """The caller's session on `path`, made if need be. Its environment may not be ready."""
-        options = await session_options(
-            self.settings, path, self.registry.holds, self._start_limiter
-        )
+        settings, holds = self.settings, self.registry.holds
+        options = await _session_options(settings, path, holds, self._start_limiter)
 
         def read() -> Broadcaster:
             """The steps that are slow in a large notebook, so they run in a thread."""
-            broadcaster = Broadcaster(
-                Session(path, options), caller.tenant, self.settings, self.metrics
-            )
+            broadcaster = Broadcaster(Session(path, options), caller.tenant, settings, self.metrics)
             broadcaster.session.runner.update()
             broadcaster.views.cells()
             return broadcaster
@@ -173,3 +159,72 @@ class ServerContext:
 
 def _owner(caller: Caller) -> tuple[str, str | None]:
     return caller.tenant, caller.principal
+
+
+async def _session_options(
+    settings: Settings, notebook: Path, holds: QuiesceHolds, limiter: StartLimiter
+) -> SessionOptions:
+    """What a session's code may see of this machine, as the operator's settings decide."""
+    options = SessionOptions(
+        pool_size=settings.notebook_warm_pool_size,
+        warm=settings.notebook_warm_pool_size > 0,
+        store_cap_bytes=settings.notebook_store_cap_mb * 2**20,
+        keep_superseded=settings.notebook_keep_superseded_versions,
+        lock_seconds=settings.notebook_cell_lock_seconds,
+        grace_seconds=settings.notebook_grace_seconds,
+        finish_abandoned_runs=settings.notebook_finish_abandoned_runs,
+        workers_editable=settings.notebook_workers_editable,
+        may_run_on_save=not settings.is_service,
+        remote=_remote_options(settings, notebook),
+        holds=holds,
+        limiter=limiter,
+        models=replace(
+            ModelSettings.from_environment(),
+            model=settings.ai_model,
+            max_output_tokens=str(settings.ai_max_output_tokens),
+            timeout_seconds=str(settings.ai_timeout_seconds),
+        ),
+        inherited=_inherited(settings),
+    )
+    if not _is_confined(settings):
+        return options
+    root = _permitted_folder(settings, notebook)
+    user, keys = settings.notebook_harness_user, settings.artifact_dir
+    try:
+        sandbox = await asyncio.to_thread(choose_sandbox, root, user, [keys] if keys else [])
+    except SandboxUnavailable as reason:
+        return replace(options, root=root, refusal=str(reason))
+    return replace(options, root=root, sandbox=sandbox)
+
+
+def _remote_options(settings: Settings, notebook: Path) -> RemoteOptions:
+    tenant = _permitted_folder(settings, notebook).name if settings.multi_tenant_enabled else ""
+    allowlist = settings.notebook_worker_allowlist
+    grants = tuple(AllowlistEntry.parse(entry, tenant, os.environ) for entry in allowlist)
+    return RemoteOptions(
+        tenant,
+        grants if grants or settings.is_service else None,
+        settings.notebook_worker_store,
+        settings.notebook_shared_cache,
+        settings.notebook_shared_cache_mode,
+    )
+
+
+def _is_confined(settings: Settings) -> bool:
+    return settings.is_service or settings.notebook_harness_user is not None
+
+
+def _permitted_folder(settings: Settings, notebook: Path) -> Path:
+    """It follows from the notebook, not the caller: an admin's run of it must see no more."""
+    storage = settings.notebook_storage_dir
+    tenant = notebook.relative_to(storage).parts[:1] if settings.multi_tenant_enabled else ()
+    return storage.joinpath(*tenant)
+
+
+def _inherited(settings: Settings) -> dict[str, str]:
+    allowlist = settings.notebook_harness_env_allowlist
+    names = set(_ESSENTIAL_VARIABLES if settings.is_service or allowlist else os.environ)
+    if _is_confined(settings):
+        names -= set(_SANDBOX_SETS)
+    names = (names | set(allowlist)) - {"STRATA_PROXY_TOKEN"}
+    return {name: value for name, value in os.environ.items() if name in names}

@@ -7,39 +7,23 @@ from typing import Any
 from pydantic import ValidationError
 
 from strata.environments.environment import SyncError
-from strata.notebook.errors import (
-    AlreadyExists,
-    NotANotebook,
-    NotebookError,
-    NotFound,
-    SourceConflict,
-    TooLarge,
-)
+from strata.notebook import errors as notebook_errors
 from strata.notebook.models import describe
 from strata.notebook.protocol import ErrorCode
 from strata.notebook.protocol.environment import OperationLog
 from strata.notebook.ws_payloads import ErrorPayload
-from strata.session.errors import (
-    CellLocked,
-    DatabaseFailed,
-    EnvironmentBusy,
-    Forbidden,
-    JobFailed,
-    NotebookBusy,
-    SessionError,
-    SessionGone,
-)
+from strata.session import errors as session_errors
 
 _MAX_ECHOED_CHARACTERS = 200
 _STATUS: dict[type[Exception], int] = {
-    Forbidden: 403,
-    NotANotebook: 404,
-    NotFound: 404,
-    SessionGone: 404,
-    AlreadyExists: 409,
-    NotebookBusy: 409,
-    TooLarge: 413,
-    DatabaseFailed: 502,
+    session_errors.Forbidden: 403,
+    notebook_errors.NotANotebook: 404,
+    notebook_errors.NotFound: 404,
+    session_errors.SessionGone: 404,
+    notebook_errors.AlreadyExists: 409,
+    session_errors.NotebookBusy: 409,
+    notebook_errors.TooLarge: 413,
+    session_errors.DatabaseFailed: 502,
 }
 
 
@@ -66,7 +50,13 @@ class HttpError(Exception):
         return cls(422, faults)
 
 
-EXPECTED = (HttpError, SessionError, NotebookError, SyncError, OSError)
+EXPECTED = (
+    HttpError,
+    session_errors.SessionError,
+    notebook_errors.NotebookError,
+    SyncError,
+    OSError,
+)
 """What an operation may raise without there being a fault in the server."""
 
 
@@ -80,7 +70,7 @@ def error_frame(error: Exception) -> ErrorPayload:
     match error:
         case ValidationError():
             return ErrorPayload(error=describe(error))
-        case SourceConflict():
+        case notebook_errors.SourceConflict():
             return ErrorPayload(
                 error=error.message,
                 code=ErrorCode.CELL_CONFLICT,
@@ -88,8 +78,8 @@ def error_frame(error: Exception) -> ErrorPayload:
                 source=error.source,
                 source_hash=error.source_hash,
             )
-        case SessionError():
-            held_by = error.held_by if isinstance(error, CellLocked) else None
+        case session_errors.SessionError():
+            held_by = error.held_by if isinstance(error, session_errors.CellLocked) else None
             return ErrorPayload(
                 error=str(error), code=error.code, cell_id=error.cell_id, held_by=held_by
             )
@@ -102,7 +92,7 @@ def error_reply(error: Exception) -> tuple[int, Any]:
     """The status and `detail` for one of the `EXPECTED` errors."""
     if isinstance(error, HttpError):
         return error.status, error.detail
-    if isinstance(error, JobFailed):
+    if isinstance(error, session_errors.JobFailed):
         log = error.job.model_dump(include=set(OperationLog.model_fields))
         return 400, {"message": str(error), "operation_log": log}
     for kind, status in _STATUS.items():
@@ -112,6 +102,6 @@ def error_reply(error: Exception) -> tuple[int, Any]:
     if "code" not in detail:
         return 400, str(error)
     detail["message"] = detail.pop("error")
-    if isinstance(error, EnvironmentBusy):
+    if isinstance(error, session_errors.EnvironmentBusy):
         detail["environment_job"] = error.job and error.job.model_dump()
     return 409, detail

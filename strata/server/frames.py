@@ -6,12 +6,14 @@ A frame's payload model is in `CLIENT_PAYLOADS`.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.errors import NotFound
 from strata.notebook.protocol import MessageType, Scope
 from strata.notebook.protocol.base import RunMode, WireModel
+from strata.notebook.protocol.environment import JobAction
 from strata.server.broadcaster import input_request
 from strata.server.routing import RouteRequest
 from strata.server.socket import ClientSocket, FrameRoute
@@ -20,10 +22,9 @@ from strata.session.code_help import CodeHelp
 from strata.session.environment import EnvironmentChange
 from strata.session.repl import Repls
 from strata.session.runs import CascadePlan, Run
-from strata.session.views import runs as run_views
 
 if TYPE_CHECKING:
-    from strata.server.assistant.assistant import Assistant
+    from strata.server.assistant import Assistant
 
 
 def sync(client: ClientSocket, _: payloads.EmptyPayload) -> None:
@@ -37,17 +38,16 @@ def focus(client: ClientSocket, frame: payloads.CellFocusPayload) -> None:
     if frame.cell_id is not None:
         client.session.document.find_cell(frame.cell_id)
     client.session.document.touch()
-    client.session.presence.focus(
-        client.participant, frame.cell_id, _identity(client, frame.author)
-    )
+    identity = _identity(client, frame.author)
+    client.session.presence.focus(client.participant, frame.cell_id, identity)
 
 
 def preview_impact(client: ClientSocket, frame: payloads.CellPayload) -> WireModel:
-    return run_views.impact_preview(client.session, client.views, frame.cell_id)
+    return client.views.impact_preview(frame.cell_id)
 
 
 def profile(client: ClientSocket, _: payloads.EmptyPayload) -> WireModel:
-    return run_views.profiling_summary(client.session, client.views)
+    return client.views.profiling_summary()
 
 
 def edit(client: ClientSocket, frame: payloads.CellSourceUpdatePayload) -> None:
@@ -83,7 +83,7 @@ def execute(
         cell_id=frame.cell_id,
         plan_id=outcome.id,
         cells_to_run=list(outcome.cell_ids),
-        estimated_duration_ms=run_views.estimate_ms(client.session, outcome.cell_ids),
+        estimated_duration_ms=client.views.estimate_ms(outcome.cell_ids),
     )
 
 
@@ -95,20 +95,12 @@ def execute_force(client: ClientSocket, frame: payloads.CellPayload) -> Run:
     return client.session.runs.start_cell(frame.cell_id, "force", interactive=True)
 
 
-def execute_rerun(client: ClientSocket, frame: payloads.CellPayload) -> Run | WireModel:
-    return execute(client, frame, "rerun")
-
-
 def update_widget(client: ClientSocket, frame: payloads.WidgetUpdatePayload) -> Run:
     return client.session.controls.update(frame.cell_id, frame.values)
 
 
-def run_all(client: ClientSocket, frame: payloads.RunAllPayload) -> Run:
-    return client.session.runs.start_all(False, frame.continue_on_error, interactive=True)
-
-
-def rerun_all(client: ClientSocket, frame: payloads.RunAllPayload) -> Run:
-    return client.session.runs.start_all(True, frame.continue_on_error, interactive=True)
+def run_all(client: ClientSocket, frame: payloads.RunAllPayload, rerun: bool = False) -> Run:
+    return client.session.runs.start_all(rerun, frame.continue_on_error, interactive=True)
 
 
 def run_stale(client: ClientSocket, frame: payloads.RunAllPayload) -> Run:
@@ -127,16 +119,9 @@ def answer_input(client: ClientSocket, frame: payloads.InputReplyPayload) -> Non
     client.session.runs.reply_to_input(frame.cell_id, frame.value)
 
 
-def add_dependency(client: ClientSocket, frame: payloads.DependencyPayload) -> None:
-    client.report_failure_of(
-        client.session.environment.start(EnvironmentChange("add", frame.package))
-    )
-
-
-def remove_dependency(client: ClientSocket, frame: payloads.DependencyPayload) -> None:
-    client.report_failure_of(
-        client.session.environment.start(EnvironmentChange("remove", frame.package))
-    )
+def dependency(client: ClientSocket, frame: payloads.DependencyPayload, action: JobAction) -> None:
+    change = EnvironmentChange(action, frame.package)
+    client.report_failure_of(client.session.environment.start(change))
 
 
 async def run_tests(client: ClientSocket, frame: payloads.CellRunTestsPayload) -> None:
@@ -187,7 +172,7 @@ def assistant_ask(client: ClientSocket, frame: payloads.AssistantAskPayload) -> 
 
 
 def assistant_decide(client: ClientSocket, frame: payloads.AssistantDecidePayload) -> None:
-    _assistant(client).decide(client.caller, frame.entry_id, frame.approved)
+    _assistant(client).consent.decide(client.caller, frame.entry_id, frame.approved)
 
 
 async def assistant_stop(client: ClientSocket, _: payloads.EmptyPayload) -> None:
@@ -200,7 +185,7 @@ async def assistant_clear(client: ClientSocket, _: payloads.EmptyPayload) -> Non
 
 def _assistant(client: ClientSocket) -> Assistant:
     """Imported late: the tools take a while to import, and most servers never use them."""
-    from strata.server.assistant.assistant import Assistant
+    from strata.server.assistant import Assistant
 
     return client.session.feature(Assistant)
 
@@ -216,16 +201,16 @@ FRAMES: Mapping[MessageType, FrameRoute] = {
     MessageType.CELL_EXECUTE: FrameRoute(execute),
     MessageType.CELL_EXECUTE_CASCADE: FrameRoute(execute_cascade),
     MessageType.CELL_EXECUTE_FORCE: FrameRoute(execute_force),
-    MessageType.CELL_EXECUTE_RERUN: FrameRoute(execute_rerun),
+    MessageType.CELL_EXECUTE_RERUN: FrameRoute(partial(execute, mode="rerun")),
     MessageType.WIDGET_UPDATE: FrameRoute(update_widget, for_viewers=True),
     MessageType.NOTEBOOK_RUN_ALL: FrameRoute(run_all),
-    MessageType.NOTEBOOK_RERUN_ALL: FrameRoute(rerun_all),
+    MessageType.NOTEBOOK_RERUN_ALL: FrameRoute(partial(run_all, rerun=True)),
     MessageType.NOTEBOOK_RUN_STALE: FrameRoute(run_stale),
     MessageType.CELL_CANCEL: FrameRoute(cancel_cell),
     MessageType.NOTEBOOK_CANCEL: FrameRoute(cancel_run),
     MessageType.INPUT_REPLY: FrameRoute(answer_input),
-    MessageType.DEPENDENCY_ADD: FrameRoute(add_dependency),
-    MessageType.DEPENDENCY_REMOVE: FrameRoute(remove_dependency),
+    MessageType.DEPENDENCY_ADD: FrameRoute(partial(dependency, action="add")),
+    MessageType.DEPENDENCY_REMOVE: FrameRoute(partial(dependency, action="remove")),
     MessageType.CELL_RUN_TESTS: FrameRoute(run_tests),
     MessageType.INSPECT_OPEN: FrameRoute(open_repl, concurrent=True),
     MessageType.INSPECT_EVAL: FrameRoute(evaluate, concurrent=True),

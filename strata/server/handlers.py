@@ -9,7 +9,6 @@ import logging
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -18,6 +17,7 @@ from tornado.http1connection import HTTP1Connection
 from tornado.iostream import StreamClosedError
 from tornado.web import HTTPError, RequestHandler, stream_request_body
 
+from strata.notebook.protocol import Scope
 from strata.server.auth import Caller, host_allowed, origin_allowed
 from strata.server.broadcaster import to_json
 from strata.server.context import ServerContext
@@ -34,25 +34,6 @@ log = logging.getLogger(__name__)
 _CHUNK_BYTES = 2**20
 # What a cell made is served from our origin, so it must not be able to run there.
 _SANDBOX_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-
-
-class JsonBody:
-    """A request body that is kept in memory."""
-
-    def __init__(self) -> None:
-        self._content = bytearray()
-
-    def write(self, chunk: bytes) -> None:
-        self._content += chunk
-
-    def __bytes__(self) -> bytes:
-        return bytes(self._content)
-
-    def parse(self, model: type[BaseModel]) -> BaseModel:
-        return model.model_validate_json(self._content.strip() or b"{}")
-
-    def close(self) -> None:
-        self._content.clear()
 
 
 class MultipartBody:
@@ -171,7 +152,8 @@ class RouteHandler(BaseHandler):
     def initialize(self, routes: Mapping[str, Route]) -> None:
         self._routes = routes
         self._refusal: Exception | None = None
-        self._body: JsonBody | MultipartBody = JsonBody()
+        self._body = bytearray()
+        self._form: MultipartBody | None = None  # In place of `_body`.
 
     def compute_etag(self) -> None:
         return None
@@ -207,13 +189,17 @@ class RouteHandler(BaseHandler):
         self._route_request = RouteRequest(
             self.server, caller, self.request.headers, self.path_kwargs.get(SESSION)
         )
-        if route.form:
-            self._body = MultipartBody(self.request.headers.get("Content-Type", ""))
+        if "form" in route.hints:
+            self._form = MultipartBody(self.request.headers.get("Content-Type", ""))
 
     def data_received(self, chunk: bytes) -> None:
+        if self._refusal:
+            return
         try:
-            if not self._refusal:
-                self._body.write(chunk)
+            if self._form:
+                self._form.write(chunk)
+            else:
+                self._body += chunk
         except EXPECTED as error:
             self._refusal = error
 
@@ -230,7 +216,9 @@ class RouteHandler(BaseHandler):
         except EXPECTED as error:
             self.refuse(error)
         finally:
-            self._body.close()
+            self._body.clear()
+            if self._form:
+                self._form.close()
         return None
 
     head = post = put = patch = delete = options = get
@@ -243,29 +231,28 @@ class RouteHandler(BaseHandler):
 
     async def _serve(self, route: Route, parameters: dict[str, str]) -> Reply:
         if parameters.pop(SESSION, None) is not None:
-            session = (
-                self._route_request.session
-            )  # An unknown session is a 404 whatever the body holds.
-            if route.keeps_session_alive:
+            session = self._route_request.session  # If unknown, a 404 whatever the body holds.
+            if any(scope is not Scope.READ for scope in route.scopes):
                 session.document.touch()
             await session.document.wait_for_saves()
         reply = route.handler(self._route_request, *self._arguments(route), **parameters)
         return await reply if inspect.isawaitable(reply) else reply
 
     def _arguments(self, route: Route) -> list[BaseModel | bytes]:
-        if route.raw and isinstance(self._body, JsonBody):
+        hints = route.hints
+        if hints.get("body") is bytes:
             return [bytes(self._body)]
         try:
-            if model := route.body or route.form:
-                return [self._body.parse(model)]
-            if route.query:
-                given = {
-                    name: self.get_query_argument(name, strip=False)
-                    for name in self.request.query_arguments
-                }
-                return [route.query.model_validate(given)]
+            if "body" in hints:
+                return [hints["body"].model_validate_json(self._body.strip() or b"{}")]
+            if self._form:
+                return [self._form.parse(hints["form"])]
+            if "query" in hints:
+                names = self.request.query_arguments
+                given = {name: self.get_query_argument(name, strip=False) for name in names}
+                return [hints["query"].model_validate(given)]
         except ValidationError as error:
-            raise HttpError.invalid(error, "query" if route.query else "body") from None
+            raise HttpError.invalid(error, "query" if "query" in hints else "body") from None
         return []
 
     async def _send(self, reply: Reply, status: int) -> None:
@@ -281,28 +268,21 @@ class RouteHandler(BaseHandler):
 
     async def _send_download(self, download: Download) -> None:
         content = download.content
-        content = content.open("rb") if isinstance(content, Path) else content
         self.set_header("Content-Type", download.media_type)
         self.set_header("Content-Security-Policy", _SANDBOX_POLICY)
         if download.filename:
-            self.set_header("Content-Disposition", _attachment(download.filename))
+            escaped = quote(download.filename, safe="")
+            disposition = f"attachment; filename=\"{escaped}\"; filename*=UTF-8''{escaped}"
+            self.set_header("Content-Disposition", disposition)
         for name, value in (download.headers or {}).items():
             self.set_header(name, value)
         if isinstance(content, bytes):
             self.finish(content)
-        else:
-            await self._send_file(content)
-
-    async def _send_file(self, file: IO[bytes]) -> None:
-        with file:
+            return
+        with content as file:
             while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
                 self.write(chunk)
                 await self.flush()
-
-
-def _attachment(filename: str) -> str:
-    escaped = quote(filename, safe="")
-    return f"attachment; filename=\"{escaped}\"; filename*=UTF-8''{escaped}"
 
 
 def log_request(handler: RequestHandler) -> None:

@@ -12,6 +12,7 @@ import sys
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 Work = Callable[["ServerContext", str], Coroutine[Any, Any, None]]
 """Runs beside the server, given its URL. The server stops when it ends."""
 
+MISSING_SDK = "MCP needs the mcp package. Install Strata with its `mcp` extra."
 _CLOSING_SECONDS = 0.05
 _DESCRIPTORS_PER_SESSION = 100  # An idle one has 17; sweeps, REPLs and tabs add more.
 _OBJECTS_PER_COLLECTION = 20_000  # At Python 3.11's 700, a large notebook's edits often stall.
@@ -61,9 +63,7 @@ def start(work: Work | None = None, listen: bool = True, **given: Any) -> int:
 def run(settings: Settings, work: Work | None = None, listen: bool = True) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status."""
     gc.disable()  # Until all is loaded: looking for garbage in modules is a tenth of starting.
-    from strata.server.mcp.route import MISSING_SDK, has_sdk
-
-    if settings.mcp_enabled and not has_sdk():
+    if settings.mcp_enabled and not find_spec("mcp"):
         return _fail(MISSING_SDK)
     configure_logging(settings)
     system.raise_descriptor_limit(settings.notebook_max_sessions * _DESCRIPTORS_PER_SESSION)
@@ -150,10 +150,9 @@ class LogFormatter(logging.Formatter):
 
 def configure_logging(settings: Settings) -> None:
     choice = settings.log_format
+    as_json = not sys.stderr.isatty() if choice == "auto" else choice == "json"
     handler = logging.StreamHandler()
-    handler.setFormatter(
-        LogFormatter(not sys.stderr.isatty() if choice == "auto" else choice == "json")
-    )
+    handler.setFormatter(LogFormatter(as_json))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     # Other libraries stay quiet: at DEBUG they print the messages that they carry.
     logging.getLogger("strata").setLevel(settings.log_level)

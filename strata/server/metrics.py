@@ -24,40 +24,34 @@ class Metrics:
 
     def exposition(self, gauges: Mapping[str, tuple[str, int]]) -> bytes:
         """Prometheus's text format. `gauges` maps a name to its help text and value."""
-        from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-        from prometheus_client.core import (
-            CounterMetricFamily,
-            GaugeMetricFamily,
-            Metric,
-            SummaryMetricFamily,
-        )
+        from prometheus_client import CollectorRegistry, ProcessCollector, core, generate_latest
         from prometheus_client.registry import Collector
 
-        requests = SummaryMetricFamily(
+        requests = core.SummaryMetricFamily(
             "strata_request_seconds", "HTTP requests", labels=("method", "route", "status")
         )
         for labels, count in self.requests.items():
             requests.add_metric(labels, count, self.request_seconds[labels])
-        families: list[Metric] = [
+        families: list[core.Metric] = [
             requests,
-            CounterMetricFamily(
+            core.CounterMetricFamily(
                 "strata_sockets_dropped", "Sockets dropped for not reading", self.sockets_dropped
             ),
-            *(GaugeMetricFamily(name, text, value) for name, (text, value) in gauges.items()),
+            *(core.GaugeMetricFamily(name, text, value) for name, (text, value) in gauges.items()),
         ]
         for name, text, label, counts in (
             ("strata_frames_received", "WebSocket frames received", "type", self.frames),
             ("strata_cells_finished", "Cells run or reused", "outcome", self.cells),
             ("strata_sessions_closed", "Sessions closed", "reason", self.sessions_closed),
         ):
-            families.append(family := CounterMetricFamily(name, text, labels=[label]))
+            families.append(family := core.CounterMetricFamily(name, text, labels=[label]))
             for value, count in counts.items():
                 family.add_metric([value], count)
 
         class FamilyCollector(Collector):
             """A collector of the families above."""
 
-            def collect(self) -> list[Metric]:
+            def collect(self) -> list[core.Metric]:
                 return families
 
         registry = CollectorRegistry()

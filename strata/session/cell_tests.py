@@ -50,12 +50,10 @@ class _Report(Struct):
         self.add(self.current or self.file, "error", message)
 
     def add(self, nodeid: str, outcome: Any, message: str) -> None:
-        message, self.characters_left = (
-            message[: max(self.characters_left, 200)],
-            self.characters_left - len(message),
-        )
+        shown = message[: max(self.characters_left, 200)]
+        self.characters_left -= len(message)
         name = nodeid.partition("::")[2] or nodeid
-        self.cases.append(TestCase(name=name, nodeid=nodeid, outcome=outcome, message=message))
+        self.cases.append(TestCase(name=name, nodeid=nodeid, outcome=outcome, message=shown))
         self.current = None
 
     def result(self) -> TestResult:
@@ -158,9 +156,8 @@ class CellTests:
             if cell.id in self._session.notebook.positions:
                 now = self._session.notebook.cell(cell.id), self._session.runner.state(cell.id)
                 result = self.last_result(*now) or result
-            self._session.events.emit(
-                Broadcast(CellTestResultsPayload(cell_id=cell.id, **vars(result)))
-            )
+            payload = CellTestResultsPayload(cell_id=cell.id, **vars(result))
+            self._session.events.emit(Broadcast(payload))
             status = "error" if result.failed or result.errored else "ready"
             return result
         finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -98,26 +98,21 @@ class CellEditor:
         author: str | None = None,
     ) -> Cell:
         """Add a cell, by default last. `file` adopts an unlisted file of cells/ where it is."""
-        saved = await self._document.save(
-            lambda editor: editor.add_cell(source, language, after, before, file, author),
-            NotebookChanged(),
+        saved = await self._save(
+            lambda editor: editor.add_cell(source, language, after, before, file, author)
         )
         return self._document.notebook.cell(saved.cell_id or "")
 
     async def delete(self, cell_id: str) -> None:
         self._idle_cell(cell_id)
-        await self._document.save(
-            lambda editor: editor.remove_cell(self._document.notebook, cell_id), NotebookChanged()
-        )
+        await self._save(lambda editor: editor.remove_cell(self._document.notebook, cell_id))
 
     async def reorder(self, cell_ids: Iterable[str]) -> None:
-        await self._document.save(lambda editor: editor.reorder(cell_ids), NotebookChanged())
+        await self._save(lambda editor: editor.reorder(cell_ids))
 
     async def set_language(self, cell_id: str, language: str) -> None:
         self._idle_cell(cell_id)
-        await self._document.save(
-            lambda editor: editor.set_language(cell_id, language), NotebookChanged()
-        )
+        await self._save(lambda editor: editor.set_language(cell_id, language))
 
     async def set_tests(self, cell_id: str, source: str) -> None:
         """A blank source deletes the file."""
@@ -126,7 +121,7 @@ class CellEditor:
             editor.write_tests(self._document.notebook.cell(cell_id), source)
             return SaveResult(changed=True)
 
-        await self._document.save(write, NotebookChanged())
+        await self._save(write)
 
     async def choose_variant(
         self, group: str, active: str | None = None, mode: str | None = None
@@ -139,9 +134,8 @@ class CellEditor:
 
     async def add_variant(self, group: str, author: str | None = None) -> Cell:
         """Copy the group's active variant, and activate the copy."""
-        saved = await self._document.save(
-            lambda editor: editor.add_variant(self._document.notebook, group, author),
-            NotebookChanged(),
+        saved = await self._save(
+            lambda editor: editor.add_variant(self._document.notebook, group, author)
         )
         self._announce_variants(group)
         return self._document.notebook.cell(saved.cell_id or "")
@@ -149,6 +143,9 @@ class CellEditor:
     def close(self) -> None:
         self._start_writeback()
         self._replaced_files.close()
+
+    async def _save(self, edit: Callable[[NotebookEditor], SaveResult]) -> SaveResult:
+        return await self._document.save(edit, NotebookChanged())
 
     def _schedule_writeback(self, cell: Cell) -> None:
         if not self._unflushed:

@@ -14,12 +14,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from strata.notebook.ws_payloads import (
-    CodeQueryPayload,
-    CompleteReplyPayload,
-    Completion,
-    SignatureReplyPayload,
-)
+from strata.notebook import ws_payloads as payloads
 from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import SessionError
 from strata.session.events import Abandoned
@@ -55,11 +50,13 @@ class CodeHelp:
         self._session = session
         self._scratch = session.runner.scratch()
         self._lock = asyncio.Lock()
-        self._latest: dict[Hashable, CodeQueryPayload] = {}
+        self._latest: dict[Hashable, payloads.CodeQueryPayload] = {}
         self._idle: asyncio.TimerHandle | None = None
-        session.events.subscribe(self._on_abandoned, Abandoned)
+        session.events.subscribe(lambda _: self._close_if_unused(), Abandoned)
 
-    async def complete(self, query: CodeQueryPayload, client: Hashable) -> CompleteReplyPayload:
+    async def complete(
+        self, query: payloads.CodeQueryPayload, client: Hashable
+    ) -> payloads.CompleteReplyPayload:
         self._session.document.find_cell(query.cell_id)
         start = end = _cursor(query)
         matches: dict[str, str | None] = {}
@@ -69,44 +66,45 @@ class CodeHelp:
                 start, end = reply.get("cursor_start", start), reply.get("cursor_end", end)
                 matches = dict.fromkeys(sorted(map(str, found)))
         with suppress(*_UNANSWERABLE):
-            async with self._querying(query, (client, "complete")) as kernel_query:
-                reply = await self._request("complete_request", kernel_query)
-                if reply.get("matches") and reply["cursor_start"] >= kernel_query.start:
-                    start = reply["cursor_start"] - kernel_query.start
-                    end = reply["cursor_end"] - kernel_query.start
+            async with self._querying(query, (client, "complete")) as asked:
+                reply = await self._request("complete_request", asked)
+                if reply.get("matches") and reply["cursor_start"] >= asked.start:
+                    start = reply["cursor_start"] - asked.start
+                    end = reply["cursor_end"] - asked.start
                     typed = reply["metadata"].get("_jupyter_types_experimental", ())
                     kinds = {each["text"]: each["type"] for each in typed}
                     matches = {text: kinds.get(text) for text in reply["matches"]}
-        return CompleteReplyPayload(
+        return payloads.CompleteReplyPayload(
             request_id=query.request_id,
             matches=[
-                Completion(text=text, type=None if kind == "<unknown>" else kind)
+                payloads.Completion(text=text, type=None if kind == "<unknown>" else kind)
                 for text, kind in list(matches.items())[:_MAX_MATCHES]
             ],
             cursor_start=start,
             cursor_end=end,
         )
 
-    async def signature(self, query: CodeQueryPayload, client: Hashable) -> SignatureReplyPayload:
+    async def signature(
+        self, query: payloads.CodeQueryPayload, client: Hashable
+    ) -> payloads.SignatureReplyPayload:
         self._session.document.find_cell(query.cell_id)
         text = ""
         if self._session.runner.other_kernel(query.cell_id):
             reply = await self._ask_other_kernel("inspect_request", query)
             text = _OVERSTRUCK.sub("", str((reply.get("data") or {}).get("text/plain", "")))
         with suppress(*_UNANSWERABLE):
-            async with self._querying(query, (client, "signature")) as kernel_query:
+            async with self._querying(query, (client, "signature")) as asked:
                 # Inference first: IPython would take `frame.head().sum(` for the builtin.
                 text = await self._scratch.call(
-                    "inspection.signature",
-                    _SECONDS,
-                    code=kernel_query.code,
-                    cursor=kernel_query.cursor,
+                    "inspection.signature", _SECONDS, code=asked.code, cursor=asked.cursor
                 )
                 if not text:
-                    reply = await self._request("inspect_request", kernel_query)
+                    reply = await self._request("inspect_request", asked)
                     text = reply.get("data", {}).get("text/plain", "")
         text = text[:_MAX_HELP_CHARACTERS]
-        return SignatureReplyPayload(request_id=query.request_id, found=bool(text), text=text)
+        return payloads.SignatureReplyPayload(
+            request_id=query.request_id, found=bool(text), text=text
+        )
 
     async def close(self) -> None:
         if self._idle:
@@ -114,16 +112,13 @@ class CodeHelp:
         await self._scratch.cancel()
         await self._scratch.close()
 
-    def _on_abandoned(self, _: Abandoned) -> None:
-        self._close_if_unused()
-
     def _close_if_unused(self) -> None:
         if not self._lock.locked():
             self._session.tasks.start(self._scratch.close())
 
     @asynccontextmanager
     async def _querying(
-        self, query: CodeQueryPayload, key: Hashable
+        self, query: payloads.CodeQueryPayload, key: Hashable
     ) -> AsyncIterator[_KernelQuery]:
         session = self._session
         self._latest[key] = query
@@ -149,7 +144,7 @@ class CodeHelp:
                         _IDLE_SECONDS, self._close_if_unused
                     )
 
-    async def _prepare(self, query: CodeQueryPayload) -> _KernelQuery:
+    async def _prepare(self, query: payloads.CodeQueryPayload) -> _KernelQuery:
         session, definers = self._session, self._definers(query.cell_id)
         names = definers.keys() & _NAME.findall(query.code)
         unready: set[str] = set()
@@ -180,7 +175,9 @@ class CodeHelp:
             context = ""
         return _KernelQuery(context + query.code, len(context), len(context) + cursor)
 
-    async def _ask_other_kernel(self, kind: str, query: CodeQueryPayload) -> dict[str, Any]:
+    async def _ask_other_kernel(
+        self, kind: str, query: payloads.CodeQueryPayload
+    ) -> dict[str, Any]:
         """Only the kernel that a cell runs in knows another language, and it cannot be copied."""
         content = {"code": query.code, "cursor_pos": _cursor(query), "detail_level": 0}
         with suppress(*_UNANSWERABLE):
@@ -189,9 +186,9 @@ class CodeHelp:
                 return await self._session.runner.ask_other_kernel(query.cell_id, kind, content)
         return {}
 
-    async def _request(self, kind: str, kernel_query: _KernelQuery) -> dict[str, Any]:
+    async def _request(self, kind: str, asked: _KernelQuery) -> dict[str, Any]:
         kernel = await self._scratch.kernel()
-        content = {"code": kernel_query.code, "cursor_pos": kernel_query.cursor, "detail_level": 0}
+        content = {"code": asked.code, "cursor_pos": asked.cursor, "detail_level": 0}
         return await kernel.request(kind, content)
 
     def _definers(self, cell_id: str) -> dict[str, str]:
@@ -202,5 +199,5 @@ class CodeHelp:
         return {name: c.id for c in above for name in session.runner.state(c.id).defines}
 
 
-def _cursor(query: CodeQueryPayload) -> int:
+def _cursor(query: payloads.CodeQueryPayload) -> int:
     return min(max(query.cursor_pos, 0), len(query.code))

@@ -8,34 +8,32 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec import Struct, field
+
 from strata.backends.remote.config import is_allowed
 from strata.kernels.choices import TRANSPORTS
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.session.errors import Forbidden
 from strata.session.events import NotebookChanged, SecretManagerChanged
-from strata.session.options import SessionOptions
 from strata.session.secrets import Secrets, unmask_specs, unmasked
-from strata.session.state import EventBus, OpenDocument
+from strata.session.state import EventBus, OpenDocument, SessionOptions
 from strata.tasks import BackgroundTasks
 
 
-class SecretSync:
+class SecretSync(Struct, eq=False):
     """The fetcher of the secrets that the manifest's `[secret_manager]` names."""
 
-    def __init__(
-        self,
-        document: OpenDocument,
-        events: EventBus,
-        secrets: Secrets,
-        tasks: BackgroundTasks,
-        options: SessionOptions,
-    ) -> None:
-        self._document, self._events, self._secrets = document, events, secrets
-        self._tasks, self._options = tasks, options
-        self._routing: Mapping[str, Any] = {}  # The table that the last fetch used.
-        self._lock = asyncio.Lock()
-        events.subscribe(self._on_manifest_changed, SecretManagerChanged)
+    _document: OpenDocument
+    _events: EventBus
+    _secrets: Secrets
+    _tasks: BackgroundTasks
+    _options: SessionOptions
+    _routing: Mapping[str, Any] = {}  # The table that the last fetch used.
+    _lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def __post_init__(self) -> None:
+        self._events.subscribe(self._on_manifest_changed, SecretManagerChanged)
 
     @property
     def _is_outdated(self) -> bool:
@@ -82,48 +80,44 @@ class SecretSync:
         self._secrets.update_runner(self._document.notebook.manifest)
 
 
-class Configuration:
+class Configuration(Struct, eq=False):
     """The operations that replace a notebook's settings. Other clients are not told of them."""
 
-    def __init__(
-        self,
-        document: OpenDocument,
-        secrets: Secrets,
-        secret_sync: SecretSync,
-        options: SessionOptions,
-    ) -> None:
-        self._document, self._secrets, self._secret_sync = document, secrets, secret_sync
-        self._options = options
-        self._save = self._document.save
+    _document: OpenDocument
+    _secrets: Secrets
+    _secret_sync: SecretSync
+    _options: SessionOptions
 
     async def set_name(self, name: str) -> None:
-        await self._save(lambda editor: editor.set_name(name))
+        await self._document.save(lambda editor: editor.set_name(name))
 
     async def set_timeout(self, seconds: float | None) -> None:
-        await self._save(lambda editor: editor.set_timeout(seconds))
+        await self._document.save(lambda editor: editor.set_timeout(seconds))
 
     async def set_run_on_save(self, enabled: bool) -> None:
-        await self._save(lambda editor: editor.set_run_on_save(enabled))
+        await self._document.save(lambda editor: editor.set_run_on_save(enabled))
 
     async def set_ai_model(self, model: str | None) -> None:
         """None or a blank means the server's default. The table's other keys stay."""
         change = {"model": (model or "").strip() or None}
-        await self._save(lambda editor: editor.set_ai(self._document.notebook.manifest.ai | change))
+        await self._document.save(
+            lambda editor: editor.set_ai(self._document.notebook.manifest.ai | change)
+        )
 
     async def set_env(self, env: Mapping[str, str]) -> None:
         """Secrets stay in this session's memory. The mask keeps a variable's current value."""
         values = self._secrets.unmasked(env, self._document.notebook.manifest)
-        await self._save(lambda editor: editor.set_env(values))
+        await self._document.save(lambda editor: editor.set_env(values))
         self._secrets.replace_typed(values)
         self._secrets.update_runner(self._document.notebook.manifest)
 
     async def set_mounts(self, mounts: Sequence[MountSpec]) -> None:
         mounts = unmask_specs(mounts, self._document.notebook.manifest.mounts)
-        await self._save(lambda editor: editor.set_mounts(mounts))
+        await self._document.save(lambda editor: editor.set_mounts(mounts))
 
     async def set_connections(self, connections: Sequence[ConnectionSpec]) -> None:
         connections = unmask_specs(connections, self._document.notebook.manifest.connections)
-        await self._save(lambda editor: editor.set_connections(connections))
+        await self._document.save(lambda editor: editor.set_connections(connections))
 
     async def set_workers(self, workers: Sequence[WorkerSpec]) -> None:
         if not self._options.workers_editable:
@@ -132,18 +126,18 @@ class Configuration:
             if worker.config.transport not in (None, *TRANSPORTS):
                 raise InvalidEdit(f"worker {worker.name}: the transport is http or signed")
         workers = unmask_specs(workers, self._document.notebook.manifest.workers)
-        await self._save(lambda editor: editor.set_workers(workers))
+        await self._document.save(lambda editor: editor.set_workers(workers))
 
     async def set_worker(self, name: str | None) -> None:
         for worker in self._document.notebook.manifest.workers:
             if worker.name == name and not is_allowed(worker, self._options.remote):
                 raise Forbidden(f"this server does not allow the worker {name!r}")
-        await self._save(lambda editor: editor.set_worker(name))
+        await self._document.save(lambda editor: editor.set_worker(name))
 
     async def set_kernel(self, name: str | None) -> None:
         name = unmasked(name, self._document.notebook.manifest.kernel)
-        await self._save(lambda editor: editor.set_kernel(name))
+        await self._document.save(lambda editor: editor.set_kernel(name))
 
     async def set_secret_manager(self, routing: Mapping[str, Any]) -> None:
-        await self._save(lambda editor: editor.set_secret_manager(routing))
+        await self._document.save(lambda editor: editor.set_secret_manager(routing))
         await self._secret_sync.refresh()

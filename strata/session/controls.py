@@ -6,6 +6,8 @@ import base64
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from strata.languages import widget
 from strata.notebook.document import Cell
 from strata.scheduler.runner import Runner
@@ -22,19 +24,16 @@ _TABLE = "widget_values"
 _CHEAP_MS = 2000
 
 
-class WidgetControls:
+class WidgetControls(Struct, eq=False):
     """The values of widget cells' controls. They survive a reopen, and `strata run` uses them."""
 
-    def __init__(
-        self,
-        document: OpenDocument,
-        runner: Runner,
-        events: EventBus,
-        notes: RuntimeNotes,
-        runs: RunManager,
-    ) -> None:
-        self._document, self._runner, self._events, self._notes = document, runner, events, notes
-        self._runs = runs
+    _document: OpenDocument
+    _runner: Runner
+    _events: EventBus
+    _notes: RuntimeNotes
+    _runs: RunManager
+
+    def __post_init__(self) -> None:
         noted = self._notes.table(_TABLE).items()
         if chosen := {cell_id: values for cell_id, values in noted if isinstance(values, dict)}:
             self._runner.choose(chosen)

@@ -24,8 +24,7 @@ from strata.notebook.protocol.environment import Job, JobAction
 from strata.scheduler.runner import Runner
 from strata.session.errors import EnvironmentBusy, Forbidden, JobFailed, SessionError
 from strata.session.events import JobFinished, JobProgressed, JobStarted
-from strata.session.options import SessionOptions
-from strata.session.state import EventBus, OpenDocument, RuntimeNotes
+from strata.session.state import EventBus, OpenDocument, RuntimeNotes, SessionOptions
 
 if TYPE_CHECKING:
     from strata.environments.jobs import EnvironmentJobs
@@ -55,33 +54,30 @@ class EnvironmentChange(Struct, frozen=True):
         return actions[self.action]()
 
 
-class EnvironmentManager:
+class EnvironmentManager(Struct, eq=False, dict=True):
     """A session's Python environment, and the jobs that change it.
 
     `job` and `task` are those running now. `problem` is why the last needed sync failed.
     """
 
-    def __init__(
-        self,
-        document: OpenDocument,
-        runner: Runner,
-        events: EventBus,
-        notes: RuntimeNotes,
-        options: SessionOptions,
-        current: Environment | None,
-    ) -> None:
-        self._document, self._runner, self._events, self._notes = document, runner, events, notes
-        self._options = options
-        self._may_sync = True
-        self._failed_inputs: str | None = None
-        self._progress: asyncio.TimerHandle | None = None
-        self._warmed: Environment | None = None
-        self.current = current
-        self.is_run_active = False  # Set by `RunManager`, since a run and a job exclude each other.
-        self.needs_sync = False
-        self.problem: str | None = self._options.refusal
-        self.job: Job | None = None
-        self.task: asyncio.Task[Job] | None = None
+    _document: OpenDocument
+    _runner: Runner
+    _events: EventBus
+    _notes: RuntimeNotes
+    _options: SessionOptions
+    current: Environment | None
+    problem: str | None = None
+    is_run_active: bool = False  # Set by `RunManager`, since a run and a job exclude each other.
+    needs_sync: bool = False
+    job: Job | None = None
+    task: asyncio.Task[Job] | None = None
+    _may_sync: bool = True
+    _failed_inputs: str | None = None
+    _progress: asyncio.TimerHandle | None = None
+    _warmed: Environment | None = None
+
+    def __post_init__(self) -> None:
+        self.problem = self._options.refusal
 
     @cached_property
     def history(self) -> list[Job]:

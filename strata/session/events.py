@@ -14,11 +14,15 @@ if TYPE_CHECKING:
     from strata.notebook.protocol.environment import Job
 
 
-class NotebookChanged(Struct, frozen=True):
+class SessionEvent(Struct, frozen=True):
+    """The base of the events below."""
+
+
+class NotebookChanged(SessionEvent, frozen=True):
     """Cells came, went or moved, or more changed than is worth listing."""
 
 
-class GraphChanged(Struct, frozen=True):
+class GraphChanged(SessionEvent, frozen=True):
     """The sources of `edited` changed, or a variant was switched.
 
     `editor` is the `Participant` who made the change, and so has the text already.
@@ -28,11 +32,11 @@ class GraphChanged(Struct, frozen=True):
     editor: object = None
 
 
-class DiagnosticsChanged(Struct, frozen=True):
+class DiagnosticsChanged(SessionEvent, frozen=True):
     """The files on disk became unusable or recovered, or the unlisted ones changed."""
 
 
-class SavedOutside(Struct, frozen=True):
+class SavedOutside(SessionEvent, frozen=True):
     """Another program changed the notebook, and gave these cells new code.
 
     This is emitted just before the session adopts the change.
@@ -41,33 +45,33 @@ class SavedOutside(Struct, frozen=True):
     cell_ids: Sequence[str]
 
 
-class SecretManagerChanged(Struct, frozen=True):
+class SecretManagerChanged(SessionEvent, frozen=True):
     """Another program changed the manifest's `[secret_manager]`."""
 
 
-class FilesUsed(Struct, frozen=True):
+class FilesUsed(SessionEvent, frozen=True):
     """A run is ending, and the set of files that cells use may have changed."""
 
 
-class NothingToRun(Struct, frozen=True):
+class NothingToRun(SessionEvent, frozen=True):
     """A save left nothing for run-on-save to run."""
 
 
-class PresenceChanged(Struct, frozen=True):
+class PresenceChanged(SessionEvent, frozen=True):
     """Someone joined, left or moved to another cell."""
 
 
-class Abandoned(Struct, frozen=True):
+class Abandoned(SessionEvent, frozen=True):
     """The last connection left, and none came back within the grace window."""
 
 
-class RunStarted(Struct, frozen=True):
+class RunStarted(SessionEvent, frozen=True):
     """A run began, and is expected to involve these cells."""
 
     cell_ids: Sequence[str]
 
 
-class CascadeProgressed(Struct, frozen=True):
+class CascadeProgressed(SessionEvent, frozen=True):
     """A run of a cell and its ancestors reached another cell."""
 
     plan_id: str
@@ -76,7 +80,7 @@ class CascadeProgressed(Struct, frozen=True):
     total: int
 
 
-class RunFinished(Struct, frozen=True):
+class RunFinished(SessionEvent, frozen=True):
     """A run ended. The session is already free for the next one."""
 
     results: Mapping[str, CellResult]
@@ -84,7 +88,7 @@ class RunFinished(Struct, frozen=True):
     cancelled: bool
 
 
-class InputRequested(Struct, frozen=True):
+class InputRequested(SessionEvent, frozen=True):
     """A cell is waiting in `input()`."""
 
     cell_id: str
@@ -92,19 +96,19 @@ class InputRequested(Struct, frozen=True):
     password: bool
 
 
-class JobStarted(Struct, frozen=True):
+class JobStarted(SessionEvent, frozen=True):
     """An environment job began."""
 
     job: Job
 
 
-class JobProgressed(Struct, frozen=True):
+class JobProgressed(SessionEvent, frozen=True):
     """An environment job's log grew."""
 
     job: Job
 
 
-class JobFinished(Struct, frozen=True):
+class JobFinished(SessionEvent, frozen=True):
     """An environment job ended. `warnings` and `imported_count` come with an import."""
 
     job: Job
@@ -112,37 +116,17 @@ class JobFinished(Struct, frozen=True):
     imported_count: int | None = None
 
 
-class Broadcast(Struct, frozen=True):
+class Broadcast(SessionEvent, frozen=True):
     """A frame for every client, from a feature that needs no event of its own."""
 
     payload: WireModel
     needs_execute_scope: bool = False
 
 
-class SessionClosed(Struct, frozen=True):
+class SessionClosed(SessionEvent, frozen=True):
     """The session takes no more work."""
 
     reason: CloseReason
 
 
-Event = (
-    RunEvent
-    | NotebookChanged
-    | GraphChanged
-    | DiagnosticsChanged
-    | SavedOutside
-    | SecretManagerChanged
-    | FilesUsed
-    | NothingToRun
-    | PresenceChanged
-    | Abandoned
-    | RunStarted
-    | CascadeProgressed
-    | RunFinished
-    | InputRequested
-    | JobStarted
-    | JobProgressed
-    | JobFinished
-    | Broadcast
-    | SessionClosed
-)
+Event = RunEvent | SessionEvent

@@ -10,9 +10,8 @@ from msgspec import Struct, field
 
 from strata.session.errors import CellLocked
 from strata.session.events import Abandoned, PresenceChanged
-from strata.session.options import SessionOptions
 from strata.session.runs import Run, RunManager
-from strata.session.state import EventBus, OpenDocument
+from strata.session.state import EventBus, OpenDocument, SessionOptions
 from strata.tasks import BackgroundTasks
 
 VISIT_SECONDS = 60.0
@@ -26,29 +25,21 @@ class Participant(Struct, eq=False):
     since: float = field(default_factory=time.time)
 
 
-class Presence:
+class Presence(Struct, eq=False):
     """The participants of a session. When the last connection leaves, a grace window starts."""
 
-    def __init__(
-        self,
-        document: OpenDocument,
-        events: EventBus,
-        runs: RunManager,
-        tasks: BackgroundTasks,
-        options: SessionOptions,
-    ) -> None:
-        self._document, self._events, self._runs = document, events, runs
-        self._tasks, self._options = tasks, options
-        self._participants: list[Participant] = []
-        self._visits: dict[str, tuple[Participant, asyncio.TimerHandle]] = {}
-        self._grace: asyncio.TimerHandle | None = None
+    _document: OpenDocument
+    _events: EventBus
+    _runs: RunManager
+    _tasks: BackgroundTasks
+    _options: SessionOptions
+    _participants: list[Participant] = []
+    _visits: dict[str, tuple[Participant, asyncio.TimerHandle]] = {}
+    _grace: asyncio.TimerHandle | None = None
 
     def participants(self) -> list[Participant]:
         """Each identity's latest focus, by name."""
-        participants = [
-            *self._participants,
-            *(participant for participant, _ in self._visits.values()),
-        ]
+        participants = self._participants + [visitor for visitor, _ in self._visits.values()]
         participants.sort(key=lambda participant: (participant.identity, participant.since))
         return list({participant.identity: participant for participant in participants}.values())
 
@@ -71,11 +62,8 @@ class Presence:
         renamed = participant.identity != identity
         if not renamed and shown.get(identity) == participant.cell_id == cell_id:
             return
-        participant.identity, participant.cell_id, participant.since = (
-            identity,
-            cell_id,
-            time.time(),
-        )
+        participant.identity, participant.cell_id = identity, cell_id
+        participant.since = time.time()
         if renamed or shown != self._shown():
             self.announce()
 
@@ -109,12 +97,11 @@ class Presence:
         self._events.emit(Abandoned())
 
 
-class SoftLocks:
+class SoftLocks(Struct, eq=False):
     """Brief locks on cells for whoever last changed them, so two typists notice each other."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._held: dict[str, tuple[str, float]] = {}
+    _seconds: float
+    _held: dict[str, tuple[str, float]] = {}
 
     def check(self, cell_id: str, identity: str) -> None:
         holder, until = self._held.get(cell_id, (identity, 0.0))

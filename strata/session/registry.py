@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from strata.notebook.errors import InvalidEdit, NotANotebook
 from strata.notebook.manifest import is_notebook
@@ -20,29 +20,18 @@ from strata.session.state import QuiesceHolds
 from strata.tasks import BackgroundTasks
 
 
-class SessionLimits(Struct, frozen=True):
-    """The limits beyond which unused sessions are closed."""
-
-    idle_seconds: float = 14400
-    max_sessions: int = 50
-    min_available_mb: int | None = None
-
-    @property
-    def sweep_seconds(self) -> float:
-        return min(60.0, self.idle_seconds / 4)
-
-
-class SessionRegistry:
+class SessionRegistry(Struct, eq=False):
     """The open sessions of a server. An owner has at most one on each folder."""
 
-    def __init__(self, limits: SessionLimits) -> None:
-        self._limits = limits
-        self._sessions: dict[tuple[Path, Hashable], Session] = {}
-        self._closing = BackgroundTasks()
-        self._sweeper: asyncio.Task[None] | None = None
-        self._deleting: set[Path] = set()
-        self._locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
-        self.holds = QuiesceHolds()
+    _idle_seconds: float
+    _max_sessions: int
+    _min_available_mb: int | None
+    _sessions: dict[tuple[Path, Hashable], Session] = {}
+    _closing: BackgroundTasks = field(default_factory=BackgroundTasks)
+    _sweeper: asyncio.Task[None] | None = None
+    _deleting: set[Path] = set()
+    _locks: WeakValueDictionary[Path, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+    holds: QuiesceHolds = field(default_factory=QuiesceHolds)
 
     def sessions(self, folder: Path | None = None) -> list[Session]:
         """The open sessions, or those on `folder` and below it."""
@@ -50,9 +39,7 @@ class SessionRegistry:
         return [s for s in sessions if folder is None or s.path.is_relative_to(folder)]
 
     def owned_by(self, owner: Hashable) -> list[Session]:
-        return [
-            session for (_, each_owner), session in self._sessions.items() if each_owner == owner
-        ]
+        return [session for (_, whose), session in self._sessions.items() if whose == owner]
 
     async def session_for(
         self, path: Path, owner: Hashable, make: Callable[[], Awaitable[Session]]
@@ -115,7 +102,7 @@ class SessionRegistry:
 
     async def sweep(self) -> None:
         """Close the sessions that are idle, too many, or short of memory."""
-        deadline = time.monotonic() - self._limits.idle_seconds
+        deadline = time.monotonic() - self._idle_seconds
         for session in self._evictable():
             if session.document.last_used < deadline:
                 self._end(session, "idle")
@@ -134,22 +121,21 @@ class SessionRegistry:
 
     async def _sweep_forever(self) -> None:
         while True:
-            await asyncio.sleep(self._limits.sweep_seconds)
+            await asyncio.sleep(min(60.0, self._idle_seconds / 4))
             await self.sweep()
 
     def _evictable(self) -> list[Session]:
         """Least recently used first."""
-        return sorted(
-            (s for s in self.sessions() if s.is_evictable), key=lambda s: s.document.last_used
-        )
+        evictable = (session for session in self.sessions() if session.is_evictable)
+        return sorted(evictable, key=lambda session: session.document.last_used)
 
     def _trim(self, keep: Session | None = None) -> None:
-        excess = max(0, len(self._sessions) - self._limits.max_sessions)
+        excess = max(0, len(self._sessions) - self._max_sessions)
         for session in [s for s in self._evictable() if s is not keep][:excess]:
             self._end(session, "session_limit")
 
     async def _relieve_memory(self) -> None:
-        if (floor := self._limits.min_available_mb) is None:
+        if (floor := self._min_available_mb) is None:
             return
         import psutil
 

@@ -36,7 +36,7 @@ class Repls:
         self._session = session
         self._open: dict[str, _Repl] = {}  # The least recently used first.
         self._all: set[_Repl] = set()  # Including those that are closed but still finishing.
-        session.events.subscribe(self._on_abandoned, Abandoned)
+        session.events.subscribe(lambda _: session.tasks.start(self.close()), Abandoned)
 
     async def open(self, cell_id: str) -> InspectResultPayload:
         """Open a cell's REPL. One that is open already keeps its variables."""
@@ -88,9 +88,6 @@ class Repls:
         repls, self._all, self._open = self._all, set(), {}
         await asyncio.gather(*(repl.scratch.cancel() for repl in repls))
         await asyncio.gather(*map(self._stop_kernel, repls))
-
-    def _on_abandoned(self, _: Abandoned) -> None:
-        self._session.tasks.start(self.close())
 
     def _use(self, cell_id: str) -> _Repl:
         repl = self._open.pop(cell_id, None) or _Repl(self._session.runner.scratch(cell_id))

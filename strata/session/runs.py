@@ -13,17 +13,10 @@ from msgspec import Struct, field
 
 from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellFinished, CellResult, CellStarted
+from strata.session import events
 from strata.session.environment import EnvironmentManager
 from strata.session.errors import EnvironmentBusy, Forbidden, NotebookBusy, SessionError
-from strata.session.events import (
-    CascadeProgressed,
-    FilesUsed,
-    InputRequested,
-    RunFinished,
-    RunStarted,
-)
-from strata.session.options import SessionOptions
-from strata.session.state import EventBus, OpenDocument, RuntimeNotes
+from strata.session.state import EventBus, OpenDocument, RuntimeNotes, SessionOptions
 
 if TYPE_CHECKING:
     from strata.notebook.protocol.base import RunMode
@@ -62,30 +55,27 @@ class RunStats(Struct):
     saved_ms: float = 0.0
 
 
-class RunManager:
+class RunManager(Struct, eq=False):
     """A session's runs: it starts one at a time, cancels it, and relays its `input()`.
 
     The `start_` methods return at once. With `interactive`, a client may answer `input()`.
     """
 
-    def __init__(
-        self,
-        document: OpenDocument,
-        runner: Runner,
-        events: EventBus,
-        notes: RuntimeNotes,
-        options: SessionOptions,
-        environment: EnvironmentManager,
-    ) -> None:
-        self._document, self._runner, self._events, self._notes = document, runner, events, notes
-        self._options, self._environment = options, environment
-        self._uses_files = False  # Whether any run has used files yet.
-        self._plan: CascadePlan | None = None
-        self._input_reply: asyncio.Future[str] | None = None
-        self.current: Run | None = None
-        self.pending_input: InputRequested | None = None
-        self.stats = RunStats()
-        events.subscribe(self._on_event, CellStarted, CellFinished)
+    _document: OpenDocument
+    _runner: Runner
+    _events: EventBus
+    _notes: RuntimeNotes
+    _options: SessionOptions
+    _environment: EnvironmentManager
+    _uses_files: bool = False  # Whether any run has used files yet.
+    _plan: CascadePlan | None = None
+    _input_reply: asyncio.Future[str] | None = None
+    current: Run | None = None
+    pending_input: events.InputRequested | None = None
+    stats: RunStats = field(default_factory=RunStats)
+
+    def __post_init__(self) -> None:
+        self._events.subscribe(self._on_event, CellStarted, CellFinished)
 
     async def run_cell(
         self, cell_id: str, mode: RunMode = "normal", replay: bool = False
@@ -116,9 +106,8 @@ class RunManager:
         """
         self.prepare(cell_id)
         plan = CascadePlan(self._runner.plan(cell_id, mode), mode)
-        if len(plan.cell_ids) > 1 and (
-            mode == "normal" or self._runner.needs_consent(plan.cell_ids)
-        ):
+        cell_ids = plan.cell_ids
+        if len(cell_ids) > 1 and (mode == "normal" or self._runner.needs_consent(cell_ids)):
             self._plan = plan
             return plan
         return self._start_plan(plan, interactive=True, approved=())
@@ -222,7 +211,7 @@ class RunManager:
     def _on_event(self, event: CellStarted | CellFinished) -> None:
         if isinstance(event, CellStarted):
             if self.current and (plan_id := self.current.plan_id):
-                progress = CascadeProgressed(plan_id, event.cell_id, event.done, event.total)
+                progress = events.CascadeProgressed(plan_id, event.cell_id, event.done, event.total)
                 self._events.emit(progress)
         else:
             self._clear_pending_input()
@@ -256,7 +245,7 @@ class RunManager:
     def _start(self, run: Run, work: Callable[[], Awaitable[Results]]) -> Run:
         self.current, self._environment.is_run_active = run, True
         run.task = asyncio.create_task(self._execute(run, work))  # `cancel` awaits it.
-        self._events.emit(RunStarted(run.cell_ids))
+        self._events.emit(events.RunStarted(run.cell_ids))
         return run
 
     async def _execute(self, run: Run, work: Callable[[], Awaitable[Results]]) -> Results:
@@ -273,7 +262,7 @@ class RunManager:
                 success = all(result.outcome == "ok" for result in results.values())
                 self._uses_files = self._uses_files or bool(self._runner.file_uses())
                 if self._uses_files:
-                    self._events.emit(FilesUsed())
+                    self._events.emit(events.FilesUsed())
             return results
         finally:
             self.current, self._environment.is_run_active = None, False
@@ -282,11 +271,11 @@ class RunManager:
             success = success and not run.cancelled
             if success and run.plan_id and run.target:
                 total = len(results)
-                self._events.emit(CascadeProgressed(run.plan_id, run.target, total, total))
-            self._events.emit(RunFinished(results, success, run.cancelled))
+                self._events.emit(events.CascadeProgressed(run.plan_id, run.target, total, total))
+            self._events.emit(events.RunFinished(results, success, run.cancelled))
 
     async def _request_input(self, prompt: str, password: bool) -> str:
-        self.pending_input = InputRequested(self._runner.running or "", prompt, password)
+        self.pending_input = events.InputRequested(self._runner.running or "", prompt, password)
         self._input_reply = answer = asyncio.get_running_loop().create_future()
         self._events.emit(self.pending_input)
         try:

@@ -15,11 +15,10 @@ from strata.session.configuration import Configuration, SecretSync
 from strata.session.controls import WidgetControls
 from strata.session.environment import EnvironmentManager
 from strata.session.events import SessionClosed
-from strata.session.options import SessionOptions
 from strata.session.presence import Presence
 from strata.session.runs import RunManager
 from strata.session.secrets import Secrets
-from strata.session.state import EventBus, OpenDocument, RuntimeNotes, load_confined
+from strata.session.state import EventBus, OpenDocument, RuntimeNotes, SessionOptions, load_confined
 from strata.tasks import BackgroundTasks
 
 if TYPE_CHECKING:
@@ -50,8 +49,7 @@ class Session:
         self.tasks = tasks = BackgroundTasks()  # Cancelled when the session closes.
         self.runner = runner = Runner(notebook, events.emit, options.for_runner(), current)
         self.secrets = secrets = Secrets(options.inherited, runner)
-        document = OpenDocument(notebook, runner, events, secrets, options.holds, options.root)
-        self.document = document
+        self.document = document = OpenDocument(notebook, runner, events, secrets, options)
         self.notes = notes = RuntimeNotes(document, options.holds)
         self.environment = EnvironmentManager(document, runner, events, notes, options, current)
         self.runs = runs = RunManager(document, runner, events, notes, options, self.environment)

@@ -1,4 +1,4 @@
-"""The state that a session's parts share: its subscribers, its notebook and its runtime notes.
+"""What a session's parts share: its options, subscribers, notebook and runtime notes.
 
 The files on disk are the truth. They are written only while no quiesce hold forbids it.
 """
@@ -10,34 +10,36 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from strata.ai.endpoints import ModelSettings
+from strata.backends.remote.config import RemoteOptions
+from strata.cache.store import DEFAULT_CAP_BYTES
+from strata.kernels.executor import StartLimiter
 from strata.notebook import files
 from strata.notebook.document import Cell, Notebook, conflict_line, load_notebook, tests_file
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotANotebook, NotebookError
 from strata.notebook.files import RuntimeState
+from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.notebook.saving import SaveResult
+from strata.notebook.secrets import Confidential
 from strata.notebook.sources import SourceHistory
-from strata.scheduler.runner import Runner
+from strata.scheduler.runner import Runner, RunnerOptions
 from strata.scheduler.statuses import CellChanged
+from strata.session import events
 from strata.session.errors import Quiesced, SessionGone
-from strata.session.events import (
-    DiagnosticsChanged,
-    Event,
-    GraphChanged,
-    NotebookChanged,
-    SavedOutside,
-    SecretManagerChanged,
-)
 from strata.session.secrets import Secrets
+
+if TYPE_CHECKING:
+    from strata.environments.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +54,14 @@ class EventBus:
 
     def __init__(self) -> None:
         self._subscribers: list[tuple[Callable[[Any], object], tuple[type, ...]]] = []
-        self._delayed: list[Event] | None = None
+        self._delayed: list[events.Event] | None = None
 
     def subscribe(self, subscriber: Callable[[Any], object], *types: type) -> Callable[[], None]:
         """Subscribe to events of `types`, by default all. Calling the result unsubscribes."""
         self._subscribers.append(entry := (subscriber, types))
         return lambda: self._subscribers.remove(entry)
 
-    def emit(self, event: Event) -> None:
+    def emit(self, event: events.Event) -> None:
         if self._delayed is not None:
             self._delayed.append(event)
             return
@@ -71,7 +73,7 @@ class EventBus:
                 log.exception("a subscriber failed", extra={"event": type(event).__name__})
 
     @contextmanager
-    def preceded_by(self, first: Event | None) -> Iterator[None]:
+    def preceded_by(self, first: events.Event | None) -> Iterator[None]:
         """Delay the events of the block until it ends, and emit `first` before them."""
         self._delayed = delayed = [first] if first else []
         try:
@@ -127,6 +129,48 @@ class QuiesceHolds:
         return [hold for hold in self._holds.values() if hold.expires_at > time.monotonic()]
 
 
+class SessionOptions(Confidential, frozen=True):
+    """The settings of one session, chosen by the server or command that opens it."""
+
+    pool_size: int = 2
+    warm: bool = False  # Start kernels ahead of the first run.
+    default_timeout: float = DEFAULT_TIMEOUT_SECONDS
+    store_cap_bytes: int = DEFAULT_CAP_BYTES
+    keep_superseded: int | None = None  # Older results for each cell; else the cap decides.
+    lock_seconds: float = 5
+    grace_seconds: float = 60
+    finish_abandoned_runs: bool = False
+    may_run_on_save: bool = True
+    workers_editable: bool = True
+    remote: RemoteOptions = field(default_factory=RemoteOptions.from_environment)
+    holds: QuiesceHolds = field(default_factory=QuiesceHolds)
+    limiter: StartLimiter = field(default_factory=StartLimiter)  # Like `holds`, one for a server.
+    models: ModelSettings = field(default_factory=ModelSettings.from_environment)
+
+    inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    """All that cells, uv, `${VAR}` and blanked secrets may see of the environment."""
+
+    root: Path | None = None
+    """If set, nothing in the notebook may lead outside this folder."""
+
+    sandbox: Sandbox | None = None
+    refusal: str | None = None
+    """If set, why no code may run, be it a cell or a package's build."""
+
+    def for_runner(self) -> RunnerOptions:
+        return RunnerOptions(
+            pool_size=self.pool_size,
+            default_timeout=self.default_timeout,
+            inherited=self.inherited,
+            sandbox=self.sandbox,
+            remote=self.remote,
+            limiter=self.limiter,
+            models=self.models,
+            store_cap_bytes=self.store_cap_bytes,
+            keep_superseded=self.keep_superseded,
+        )
+
+
 class OpenDocument:
     """A session's notebook, kept in step with its files and passed on to the runner.
 
@@ -138,13 +182,12 @@ class OpenDocument:
         self,
         notebook: Notebook,
         runner: Runner,
-        events: EventBus,
+        bus: EventBus,
         secrets: Secrets,
-        holds: QuiesceHolds,
-        root: Path | None,
+        options: SessionOptions,
     ) -> None:
-        self._runner, self._events, self._secrets = runner, events, secrets
-        self._holds, self._root = holds, root
+        self._runner, self._events, self._secrets = runner, bus, secrets
+        self._holds, self._root = options.holds, options.root
         self._saving = asyncio.Lock()
         self.notebook, self.path = notebook, notebook.path
         self.history = SourceHistory(self.path)
@@ -205,7 +248,7 @@ class OpenDocument:
         self.reload()
 
     async def save(
-        self, edit: Callable[[NotebookEditor], SaveResult], announcement: Event | None = None
+        self, edit: Callable[[NotebookEditor], SaveResult], announcement: events.Event | None = None
     ) -> SaveResult:
         """Make one structural edit on top of what is on disk now.
 
@@ -230,7 +273,7 @@ class OpenDocument:
         async with self._saving:
             pass
 
-    def adopt(self, notebook: Notebook, announcement: Event | None) -> None:
+    def adopt(self, notebook: Notebook, announcement: events.Event | None) -> None:
         """Make `notebook` current. `announcement` is emitted before the statuses that change."""
         previous, self.notebook = self.notebook, notebook
         with self._events.preceded_by(announcement):
@@ -257,16 +300,16 @@ class OpenDocument:
             if notebook is not self.notebook:
                 adopt(notebook)
         if before != (str(self.fault), self.unlisted_files):
-            self._events.emit(DiagnosticsChanged())
+            self._events.emit(events.DiagnosticsChanged())
         return self.fault
 
-    def _adopt_own_save(self, new: Notebook, announcement: Event | None) -> None:
+    def _adopt_own_save(self, new: Notebook, announcement: events.Event | None) -> None:
         # No structural edit changes a source, so another program saved these cells meanwhile.
         if rewritten := _rewritten(self.notebook, new):
             for cell in map(self.notebook.cell, rewritten):
                 self._keep_in_history(cell.id, cell.file, cell.source)
-            self._events.emit(SavedOutside(rewritten))
-            announcement = NotebookChanged()
+            self._events.emit(events.SavedOutside(rewritten))
+            announcement = events.NotebookChanged()
         self.adopt(new, announcement)
 
     def _adopt_external(self, new: Notebook) -> None:
@@ -280,16 +323,16 @@ class OpenDocument:
                 self._keep_in_history(cell.id, tests_file(cell.id), cell.test_source)
                 tests_changed = True
         rewritten = _rewritten(old, new)
-        announcement: Event | None = GraphChanged(rewritten) if rewritten else None
+        announcement: events.Event | None = events.GraphChanged(rewritten) if rewritten else None
         if old.manifest is not new.manifest or tests_changed:
-            announcement = NotebookChanged()
+            announcement = events.NotebookChanged()
         if rewritten or old.manifest is not new.manifest:
             was_active = {cell.id for cell in old.cells if cell.active}
             activated = (cell.id for cell in new.cells if cell.active and cell.id not in was_active)
-            self._events.emit(SavedOutside([*rewritten, *activated]))
+            self._events.emit(events.SavedOutside([*rewritten, *activated]))
         self.adopt(new, announcement)
         if old.manifest.secret_manager != new.manifest.secret_manager:
-            self._events.emit(SecretManagerChanged())
+            self._events.emit(events.SecretManagerChanged())
 
     def _keep_in_history(self, cell_id: str, file: str, text: str) -> None:
         if text and not self._holds.forbids_writes(self.path):

@@ -176,9 +176,8 @@ class Viewer(App[None]):
         self.refresh_bindings()
         self.clear_notifications()
         if self.connection.phase == "closed":
-            self._warn(
-                f"{self.connection.close_reason.rstrip('.')}. Press r to reopen.", seconds=3600
-            )
+            reason = self.connection.close_reason.rstrip(".")
+            self._warn(f"{reason}. Press r to reopen.", seconds=3600)
         elif self.connection.phase == "live" and self.connection.session.author:
             self._send("cell_focus", author=self.connection.session.author)
 
@@ -222,13 +221,10 @@ class Viewer(App[None]):
         )
 
     def _draw_list(self) -> None:
-        collaborators = self.state.collaborators
-        rows = {
-            key: drawing.row(
-                cell.view, [o.principal for o in collaborators if o.focused_cell_id == key]
-            )
-            for key, cell in self.state.cells.items()
-        }
+        rows = {}
+        for key, cell in self.state.cells.items():
+            here = [p.principal for p in self.state.collaborators if p.focused_cell_id == key]
+            rows[key] = drawing.row(cell.view, here)
         if list(rows) != list(self._rows):
             self._list.set_options([Option(row, key) for key, row in rows.items()])
         else:

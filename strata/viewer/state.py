@@ -131,9 +131,7 @@ class ViewerState:
             case frames.AgentNotePayload():
                 self.notes.append(frame)
             case frames.PresencePayload():
-                self.collaborators = [
-                    each for each in frame.principals if each.principal != frame.you
-                ]
+                self.collaborators = [p for p in frame.principals if p.principal != frame.you]
             case _ if cell := self.cells.get(getattr(frame, "cell_id", "")):
                 cell.apply(frame)
         if hasattr(frame, "diagnostics"):
@@ -142,9 +140,8 @@ class ViewerState:
                 for each in frame.diagnostics
             ]
         if job := getattr(frame, "environment_job", None):
-            self.job = (
-                f"{job.action} {job.package or ''}".strip() if job.status == "running" else ""
-            )
+            label = f"{job.action} {job.package or ''}".strip()
+            self.job = label if job.status == "running" else ""
 
     def _apply_dag(self, update: frames.DagUpdatePayload) -> None:
         for outline in update.cells:

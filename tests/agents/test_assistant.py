@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from strata.notebook.secrets import MASK
-from strata.server.assistant.assistant import Assistant
+from strata.server.assistant import Assistant
 from tests.support.api import until
 from tests.support.models import Fails, Says
 from tests.support.server import EXECUTE, READ, WRITE

@@ -17,7 +17,6 @@ from strata.notebook.protocol.state import DagView
 from strata.server.errors import HttpError
 from strata.server.routing import Download, RouteRequest
 from strata.session.tables.lookup import ARROW_STREAM, TableLookup
-from strata.session.views import runs as run_views
 
 _MAX_VERSIONS = 500
 
@@ -127,7 +126,7 @@ def iterations(
     request: RouteRequest, query: requests.IterationsQuery, cell_id: str
 ) -> replies.IterationsReply:
     """The stored passes of a loop's last run"""
-    return run_views.iterations(request.session, cell_id, query.variable)
+    return request.views.iterations(cell_id, query.variable)
 
 
 async def output_blob(

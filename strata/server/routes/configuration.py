@@ -7,9 +7,8 @@ import asyncio
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Catalog
 from strata.server.routing import RouteRequest
-from strata.session.listings import database_schema, installed_kernels
+from strata.session import listings
 from strata.session.secrets import mask_specs, mask_table
-from strata.session.views.workers import catalog_fields, probe_workers
 
 
 async def set_name(request: RouteRequest, body: requests.NameRequest) -> replies.NameReply:
@@ -61,7 +60,7 @@ def connections(request: RouteRequest) -> replies.ConnectionsReply:
 
 async def connection_schema(request: RouteRequest, name: str) -> replies.SchemaReply:
     """A connection's tables and their columns"""
-    return await database_schema(request.session, name)
+    return await listings.database_schema(request.session, name)
 
 
 async def set_connections(
@@ -77,15 +76,17 @@ async def set_connections(
 async def workers(request: RouteRequest, query: requests.WorkersQuery) -> Catalog:
     """Where cells can run"""
     request.session.document.reload()
-    await probe_workers(request.session, again=query.refresh)
-    return Catalog(**catalog_fields(request.session))
+    await listings.probe_workers(request.session, again=query.refresh)
+    return Catalog(**listings.catalog_fields(request.session))
 
 
 async def set_workers(request: RouteRequest, body: requests.WorkersRequest) -> replies.WorkersReply:
     """Declare the workers"""
     await request.session.configuration.set_workers(body.workers)
     declared = mask_specs(request.session.notebook.manifest.workers)
-    return replies.WorkersReply(**catalog_fields(request.session), configured_workers=declared)
+    return replies.WorkersReply(
+        **listings.catalog_fields(request.session), configured_workers=declared
+    )
 
 
 async def set_worker(request: RouteRequest, body: requests.WorkerRequest) -> replies.WorkerReply:
@@ -93,13 +94,13 @@ async def set_worker(request: RouteRequest, body: requests.WorkerRequest) -> rep
     await request.session.configuration.set_worker(body.worker)
     worker = request.session.notebook.manifest.worker
     return replies.WorkerReply(
-        **catalog_fields(request.session), worker=worker, cells=request.views.cells()
+        **listings.catalog_fields(request.session), worker=worker, cells=request.views.cells()
     )
 
 
 async def kernels(request: RouteRequest) -> replies.KernelsReply:
     """The Jupyter kernels that are installed on the server"""
-    return replies.KernelsReply(kernels=await asyncio.to_thread(installed_kernels))
+    return replies.KernelsReply(kernels=await asyncio.to_thread(listings.installed_kernels))
 
 
 async def set_kernel(request: RouteRequest, body: requests.KernelRequest) -> replies.KernelReply:

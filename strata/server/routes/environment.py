@@ -104,11 +104,10 @@ def _check_package(package: str | None) -> None:
 
 
 def _preview(request: RouteRequest, body: ImportRequest) -> dependencies.ImportPreview:
+    path = request.session.path
     if (text := getattr(body, "requirements", None)) is not None:
-        return dependencies.preview_requirements(request.session.path, text)
-    return dependencies.preview_environment_yaml(
-        request.session.path, dict(body)["environment_yaml"]
-    )
+        return dependencies.preview_requirements(path, text)
+    return dependencies.preview_environment_yaml(path, dict(body)["environment_yaml"])
 
 
 def _import(request: RouteRequest, body: ImportRequest) -> EnvironmentChange:

@@ -9,7 +9,7 @@ from typing import Any
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.manifest import discover as find_notebooks
-from strata.notebook.manifest import notebook_folders
+from strata.notebook.manifest import is_notebook, notebook_folders
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Config, Opened
 from strata.notebook.scaffold import create_notebook
@@ -41,7 +41,12 @@ async def discover(request: RouteRequest) -> replies.DiscoverReply:
 
 def validate_recents(request: RouteRequest, body: requests.RecentsRequest) -> replies.RecentsReply:
     """Keep the paths that are still notebooks"""
-    return replies.RecentsReply(valid=request.storage.notebooks_among(body.paths))
+    storage, valid = request.storage, []
+    for path in body.paths:
+        with suppress(InvalidEdit):
+            if is_notebook(storage.resolve(path)):
+                valid.append(path)
+    return replies.RecentsReply(valid=valid)
 
 
 async def open_notebook(request: RouteRequest, body: requests.PathRequest) -> Opened:
@@ -49,9 +54,8 @@ async def open_notebook(request: RouteRequest, body: requests.PathRequest) -> Op
 
     A notebook that the caller has open already gives the same session, read from disk again.
     """
-    broadcaster = await request.server.open_session(
-        request.storage.resolve(body.path), request.caller
-    )
+    path = request.storage.resolve(body.path)
+    broadcaster = await request.server.open_session(path, request.caller)
     await broadcaster.session.open()
     return Opened(**await opened_fields(request, broadcaster))
 
@@ -183,6 +187,5 @@ async def _quiesce(
 
 
 def _release(request: RouteRequest, path: Path) -> replies.ReleaseReply:
-    return replies.ReleaseReply(
-        path=str(path), released=request.server.registry.holds.release(path)
-    )
+    released = request.server.registry.holds.release(path)
+    return replies.ReleaseReply(path=str(path), released=released)

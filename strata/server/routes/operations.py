@@ -1,12 +1,14 @@
-"""What a load balancer, a monitor or a developer asks of the server itself."""
+"""What a load balancer, a monitor, a developer or an MCP client asks of the server itself."""
 
 from __future__ import annotations
 
 import asyncio
 import json
 import os
+from importlib import import_module
 
 from strata.notebook.protocol.replies import Health
+from strata.server.errors import HttpError
 from strata.server.routing import Download, RouteRequest, WithStatus
 
 
@@ -33,12 +35,18 @@ def metrics(request: RouteRequest) -> Download:
         "strata_sockets": ("Open sockets", sum(len(each.connections) for each in broadcasters)),
         "strata_runs": ("Runs in progress", running),
     }
-    return Download(
-        request.server.metrics.exposition(gauges), "text/plain; version=0.0.4; charset=utf-8"
-    )
+    text = request.server.metrics.exposition(gauges)
+    return Download(text, "text/plain; version=0.0.4; charset=utf-8")
 
 
 async def openapi(request: RouteRequest) -> Download:
     """This description of the API"""
     description = await asyncio.shield(request.server.description)
     return Download(json.dumps(description).encode(), "application/json")
+
+
+async def mcp(request: RouteRequest, body: bytes) -> WithStatus:
+    if not request.server.settings.mcp_enabled:
+        raise HttpError(404, "MCP is off; start the server with STRATA_MCP_ENABLED=true")
+    transport = await asyncio.to_thread(import_module, "strata.server.mcp")  # It takes a second.
+    return await transport.exchange(request, body)

@@ -66,7 +66,7 @@ def outline(ctx: ToolContext, cell: CellView) -> Data:
 def output(
     ctx: ToolContext, result: CellResult | None, offset: int = 0, first_picture: int = 0
 ) -> Data:
-    """A page of what a cell printed and displayed, in order. Pictures go to `use.pictures`."""
+    """A page of what a cell printed and displayed, in order. Pictures go to `ctx.pictures`."""
     pictures: list[Picture] = []
     text = "".join(_pieces(result, pictures)) if result else ""
     report = page(ctx, overwritten(without_colours(text)), offset)

@@ -40,9 +40,6 @@ _ADVICE = {
 }
 
 
-# These models have no docstrings, since pydantic would put them in the tools' schemas.
-
-
 class Redactor:
     """A masker of secrets, as they are or as Python or JSON quotes them, but not encoded."""
 
@@ -88,6 +85,7 @@ class Redactor:
         return self.text(value) if isinstance(value, str) else value
 
 
+# Argument models have no docstrings, since pydantic would put them in the tools' schemas.
 class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 

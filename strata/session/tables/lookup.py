@@ -113,9 +113,8 @@ class TableLookup:
         return result.displays if result else []
 
     def _stored_by(self, cell_id: str) -> Iterator[_Stored]:
-        yield from _held_by(
-            cell_id, self._session.runner.last_success(cell_id), self._displays(cell_id)
-        )
+        trace = self._session.runner.last_success(cell_id)
+        yield from _held_by(cell_id, trace, self._displays(cell_id))
         if loop := self._session.notebook.cell(cell_id).annotations.loop:
             for each in self._session.runner.passes(cell_id, loop.carry):
                 if carried := each.trace.notes.get("table"):

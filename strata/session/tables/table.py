@@ -7,7 +7,7 @@ import itertools
 import mmap
 import os
 import stat
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
@@ -21,10 +21,9 @@ import pyarrow.parquet
 from strata import system
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol.replies import ColumnSummary
-from strata.notebook.protocol.requests import TableViewQuery
+from strata.notebook.protocol.requests import TableFilter, TableViewQuery
 from strata.session.tables import queries
-from strata.session.tables.columns import Column, cells_of, texts_of
-from strata.session.tables.queries import SortedRange, sorted_range
+from strata.session.tables.queries import Column, SortedRange, cells_of, sorted_range, texts_of
 from strata_kernel.previews import PACKED
 
 MAX_FILTERS = 100
@@ -101,7 +100,7 @@ class Table:
         if view and view.sort_by in self.columns:
             rows = self._all_rows if rows is None else rows
             rows = queries.ordered(self._sort_key(view), rows, view.sort_dir == "desc")
-        return _export_stream(fmt, self._batches(rows))
+        return io.BufferedReader(_ChunkReader(_chunks(fmt, self._batches(rows))))
 
     def _batches(self, rows: pa.Array | None) -> Iterator[pa.RecordBatch]:
         """At least one, so that an empty export still has its columns."""
@@ -125,22 +124,26 @@ class Table:
             raise InvalidEdit(f"a view takes at most {MAX_FILTERS} filters")
         if not (self.total and (filters or search)):
             return None
+        rows = self._row_cache.get(key := _selection(view))
+        rows = self._find(filters, search) if rows is None else rows
+        with self._lock:
+            self._row_cache.pop(key, None)
+            self._row_cache[key] = rows
+            for old in list(self._row_cache)[:-_KEPT_ROW_LISTS]:
+                del self._row_cache[old]
+        return rows
 
-        def find() -> pa.Array:
-            columns, rows = self.columns, self._all_rows
-            earlier_filters, earlier_search, found = self._last_search
-            # A search that is being typed extends the last one, so only those rows can match.
-            narrows = (
-                earlier_search and earlier_search in search and earlier_filters == repr(filters)
-            )
-            if narrows and len(found) < self.total // 2:
-                rows = found
-                columns = {n: Column(n, each.array.take(rows)) for n, each in columns.items()}
-            found = queries.matching(columns, rows, filters, search) if len(rows) else rows
-            self._last_search = repr(filters), search, found
-            return found
-
-        return self._cached_rows(_selection(view), find)
+    def _find(self, filters: list[TableFilter], search: str) -> pa.Array:
+        columns, rows = self.columns, self._all_rows
+        earlier_filters, earlier_search, found = self._last_search
+        # A search that is being typed extends the last one, so only those rows can match.
+        narrows = earlier_search and earlier_search in search and earlier_filters == repr(filters)
+        if narrows and len(found) < self.total // 2:
+            rows = found
+            columns = {n: Column(n, each.array.take(rows)) for n, each in columns.items()}
+        found = queries.matching(columns, rows, filters, search) if len(rows) else rows
+        self._last_search = repr(filters), search, found
+        return found
 
     def _sort_key(self, view: TableViewQuery) -> pa.Array:
         key, rows = self.columns[view.sort_by or ""].sort_key, self._matching(view)
@@ -154,16 +157,6 @@ class Table:
         found = sorted_range(self._sort_key(view), view.sort_dir == "desc", start, end)
         self._last_range = order, found
         return found
-
-    def _cached_rows(self, key: Hashable, find: Callable[[], pa.Array]) -> pa.Array:
-        rows = self._row_cache.get(key)
-        rows = find() if rows is None else rows
-        with self._lock:
-            self._row_cache.pop(key, None)
-            self._row_cache[key] = rows
-            for old in list(self._row_cache)[:-_KEPT_ROW_LISTS]:
-                del self._row_cache[old]
-        return rows
 
 
 def _selection(view: TableViewQuery) -> Hashable:
@@ -187,13 +180,8 @@ def _summary(column: Column) -> ColumnSummary:
     )
 
 
-def _export_stream(fmt: str, batches: Iterator[pa.RecordBatch]) -> IO[bytes]:
-    return io.BufferedReader(
-        _ChunkReader(_chunks(fmt, map(_for_csv, batches) if fmt == "csv" else batches))
-    )
-
-
 def _chunks(fmt: str, batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
+    batches = map(_for_csv, batches) if fmt == "csv" else batches
     first, sink = next(batches), io.BytesIO()
     with _WRITERS[fmt](pa.PythonFile(sink, mode="w"), first.schema) as writer:
         for batch in itertools.chain([first], batches):

@@ -14,20 +14,8 @@ from strata.cache.trace import Failure
 from strata.languages import widget
 from strata.notebook.diagnostics import cell_diagnostics
 from strata.notebook.document import Cell, Notebook
-from strata.notebook.protocol.cells import (
-    CellAnnotations,
-    CellDiagnostic,
-    CellOutline,
-    CellView,
-    DagCell,
-    LoopAnnotation,
-    ModuleExport,
-    Staleness,
-    VariantAnnotation,
-    Widget,
-    WidgetDescriptor,
-)
-from strata.notebook.protocol.state import DagView, Edge
+from strata.notebook.protocol import cells as wire
+from strata.notebook.protocol.state import Edge
 from strata.notebook.secrets import masked
 from strata.scheduler.statuses import CellState
 from strata.session.cell_tests import CellTests
@@ -67,16 +55,12 @@ class GraphView:
         """The cells directly above and below, and whether it is a leaf."""
         return self._links.get(cell_id, ((), (), False))
 
-    def view(self) -> DagView:
-        producers = dict(self.dag.variable_producer)
-        return DagView(**self.fields, variable_producer=producers, error=self.dag.error)
-
 
 class _CachedOutline(Struct):
     """A cached outline, and what it was made from."""
 
     key: Key
-    outline: DagCell
+    outline: wire.DagCell
     cell: Cell | None  # None if the outline depends on other cells.
     state: CellState
     graph: GraphView
@@ -89,11 +73,11 @@ class CellViews:
         self._session = session
         self._results = results
         self._outlines: dict[str, _CachedOutline] = {}
-        self._views: dict[str, tuple[Key, CellView]] = {}
+        self._views: dict[str, tuple[Key, wire.CellView]] = {}
         self._manifest = session.notebook.manifest
         self._shadows: tuple[Notebook | None, dict[str, list[str]]] = None, {}
 
-    def outlines(self, graph: GraphView, edited: Collection[str]) -> list[DagCell]:
+    def outlines(self, graph: GraphView, edited: Collection[str]) -> list[wire.DagCell]:
         """Every edit asks for these, so a cell that it has left alone costs a few comparisons."""
         self._forget_old_manifest()
         cells, states = self._session.notebook.cells, self._session.runner.states()
@@ -106,13 +90,7 @@ class CellViews:
                 outlines.append(self._outline(cell, state, graph))
         return outlines
 
-    def views(self, graph: GraphView) -> list[CellView]:
-        return self._current(self._session.notebook.cells, graph)
-
-    def view(self, cell: Cell, graph: GraphView) -> CellView:
-        return self._current([cell], graph)[0]
-
-    def _current(self, cells: Sequence[Cell], graph: GraphView) -> list[CellView]:
+    def views(self, cells: Sequence[Cell], graph: GraphView) -> list[wire.CellView]:
         self._forget_old_manifest()
         session = self._session
         env = session.secrets.env(session.notebook.manifest)
@@ -139,12 +117,9 @@ class CellViews:
             binders: dict[str, str] = {}
             for cell in notebook.cells:
                 state = self._session.runner.state(cell.id)
+                is_variant = bool(cell.annotations.variant)
                 for name in state.defines if cell.active else ():
-                    if (
-                        name in binders
-                        and name not in state.references
-                        and not cell.annotations.variant
-                    ):
+                    if name in binders and name not in state.references and not is_variant:
                         warning = f"{name} hides the {name} of cell {binders[name]} from here on"
                         warnings.setdefault(cell.id, []).append(warning)
                     binders[name] = cell.id
@@ -162,29 +137,22 @@ class CellViews:
             self._outlines = {key: each for key, each in self._outlines.items() if key in kept}
             self._views = {key: each for key, each in self._views.items() if key in kept}
 
-    def _outline(self, cell: Cell, state: CellState, graph: GraphView) -> DagCell:
+    def _outline(self, cell: Cell, state: CellState, graph: GraphView) -> wire.DagCell:
         declared = cell.annotations
         # These annotations' diagnostics depend on other cells.
         is_relative = declared.after or declared.loop or declared.variant or declared.per_variant
         links, author = graph.links(cell.id), self._session.cells.updated_by(cell)
-        key = (
-            cell,
-            state.defines,
-            state.references,
-            state.exports,
-            state.diagnostics,
-            links,
-            author,
-        )
+        analysis = (state.defines, state.references, state.exports, state.diagnostics)
+        key = (cell, analysis, links, author)
         cached = self._outlines.get(cell.id)
         if cached and not is_relative and cached.key == key:
             cached.cell, cached.state, cached.graph = cell, state, graph
             return cached.outline
         runner, notebook = self._session.runner, self._session.notebook
         diagnostics = cell_diagnostics(notebook, cell, lambda other: runner.state(other).defines)
-        exports = [ModuleExport(name=name, kind=kind) for name, kind in state.exports.items()]
+        exports = [wire.ModuleExport(name=name, kind=kind) for name, kind in state.exports.items()]
         group, variant = declared.variant or (None, None)
-        outline = DagCell(
+        outline = wire.DagCell(
             id=cell.id,
             source_hash=cell.source_hash,
             defines=list(state.defines),
@@ -193,7 +161,7 @@ class CellViews:
             downstream_ids=list(links[1]),
             is_leaf=links[2],
             annotation_diagnostics=[
-                CellDiagnostic(**asdict(each)) for each in (*diagnostics, *state.diagnostics)
+                wire.CellDiagnostic(**asdict(each)) for each in (*diagnostics, *state.diagnostics)
             ],
             variant_group=group,
             variant_name=variant,
@@ -203,25 +171,24 @@ class CellViews:
             created_by=cell.entry.created_by,
             updated_by=author,
         )
-        self._outlines[cell.id] = _CachedOutline(
-            key, outline, None if is_relative else cell, state, graph
-        )
+        made_from = None if is_relative else cell
+        self._outlines[cell.id] = _CachedOutline(key, outline, made_from, state, graph)
         return outline
 
     def _view(
         self,
         cell: Cell,
         state: CellState,
-        outline: DagCell,
+        outline: wire.DagCell,
         shadowed: list[str],
         env: dict[str, str],
-    ) -> CellView:
+    ) -> wire.CellView:
         settings = self._session.notebook.settings(cell, annotations=False)
         fetched = self._session.secrets.fetched_in_use(self._session.notebook.manifest)
         reasons = staleness_reasons(state.status, state.causes)
         result = state.result
-        return CellView(
-            **{name: getattr(outline, name) for name in CellOutline.model_fields},
+        return wire.CellView(
+            **{name: getattr(outline, name) for name in wire.CellOutline.model_fields},
             **(self._results.cell_fields(result, _shown_failure(state)) if result else {}),
             source=cell.source,
             file=cell.file,
@@ -229,7 +196,7 @@ class CellViews:
             order=cell.order,
             status=state.status,
             staleness_reasons=reasons,
-            staleness=Staleness(status=state.status, reasons=reasons),
+            staleness=wire.Staleness(status=state.status, reasons=reasons),
             causality=self._results.causality(state.causes),
             mutation_defines=list(state.mutates),
             builtin_references=list(state.builtins),
@@ -256,26 +223,26 @@ def _shown_failure(state: CellState) -> Failure | None:
     return None if edited or state.status == "running" else state.result.failure
 
 
-def widget_view(session: Session, cell: Cell) -> Widget | None:
+def widget_view(session: Session, cell: Cell) -> wire.Widget | None:
     if cell.language != LANGUAGE:
         return None
     controls = widget.read_controls(cell.source)[0]
-    return Widget(
-        descriptors=[WidgetDescriptor(name=name, **asdict(c)) for name, c in controls.items()],
+    return wire.Widget(
+        descriptors=[wire.WidgetDescriptor(name=name, **asdict(c)) for name, c in controls.items()],
         values=widget.current_values(controls, session.controls.chosen(cell)),
     )
 
 
-def annotations_view(cell: Cell) -> CellAnnotations:
+def annotations_view(cell: Cell) -> wire.CellAnnotations:
     declared = cell.annotations
     variant = declared.variant
-    return CellAnnotations(
+    return wire.CellAnnotations(
         name=declared.name,
         worker=declared.worker,
         timeout=declared.timeout,
         env=masked(declared.env),
         mounts=list(declared.mounts),
-        loop=LoopAnnotation(**asdict(declared.loop)) if declared.loop else None,
-        variant=VariantAnnotation(group=variant[0], name=variant[1]) if variant else None,
+        loop=wire.LoopAnnotation(**asdict(declared.loop)) if declared.loop else None,
+        variant=wire.VariantAnnotation(group=variant[0], name=variant[1]) if variant else None,
         app_hidden=declared.app_hidden,
     )

@@ -1,30 +1,32 @@
-"""The whole notebook's snapshot, and the parts of it that replies repeat."""
+"""The whole notebook's snapshot, the parts of it that replies repeat, and reports on runs."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
+from strata.cache.trace import AliasGroup
+from strata.environments import dependencies
+from strata.environments.environment import sync_inputs
 from strata.notebook import files
+from strata.notebook import ws_payloads as payloads
 from strata.notebook.diagnostics import notebook_warnings
 from strata.notebook.errors import NotebookError, NotFound
+from strata.notebook.files import artifact_uri
+from strata.notebook.protocol import state as wire
 from strata.notebook.protocol.cells import CellView
-from strata.notebook.protocol.state import (
-    DagView,
-    FileDiagnostic,
-    Graph,
-    MalformedConnectionView,
-    VariantGroupView,
-    VariantMember,
-)
+from strata.notebook.protocol.environment import EnvironmentView, REnvironment
+from strata.notebook.protocol.replies import Iteration, IterationsReply
 from strata.notebook.secrets import masked
-from strata.notebook.ws_payloads import DagUpdatePayload, NotebookStatePayload
 from strata.session.secrets import mask_specs, mask_table
 from strata.session.session import Session
 from strata.session.views.cells import CellViews, GraphView, annotations_view, widget_view
-from strata.session.views.environment import EnvironmentViews
 from strata.session.views.results import OutputUrl, ResultViews, item_bytes
+
+Value = TypeVar("Value")
 
 
 class Views:
@@ -36,7 +38,7 @@ class Views:
     def __init__(self, session: Session, output_url: OutputUrl | None = None) -> None:
         self._session = session
         self._graph: GraphView | None = None
-        self.results = ResultViews(session.document, session.runner, output_url)
+        self.results = ResultViews(session, output_url)
         self._cells = CellViews(session, self.results)
         self.environment = EnvironmentViews(session)
 
@@ -47,19 +49,25 @@ class Views:
             self._graph = GraphView(dag)
         return self._graph
 
-    def dag(self) -> DagView:
-        return self.graph.view()
+    def dag(self) -> wire.DagView:
+        graph = self.graph
+        producers = dict(graph.dag.variable_producer)
+        return wire.DagView(**graph.fields, variable_producer=producers, error=graph.dag.error)
 
     def cells(self) -> list[CellView]:
-        return self._cells.views(self.graph)
+        return self._cells.views(self._session.notebook.cells, self.graph)
 
     def cell(self, cell_id: str) -> CellView:
-        return self._cells.view(self._session.notebook.cell(cell_id), self.graph)
+        return self._cells.views([self._session.notebook.cell(cell_id)], self.graph)[0]
 
-    def state(self) -> NotebookStatePayload:
-        return NotebookStatePayload(**self.state_fields(), dag=Graph(**self.graph.fields))
+    def state(self) -> payloads.NotebookStatePayload:
+        return payloads.NotebookStatePayload(
+            **self.state_fields(), dag=wire.Graph(**self.graph.fields)
+        )
 
-    def dag_update(self, edited: Sequence[str] = (), with_source: bool = False) -> DagUpdatePayload:
+    def dag_update(
+        self, edited: Sequence[str] = (), with_source: bool = False
+    ) -> payloads.DagUpdatePayload:
         notebook, graph = self._session.notebook, self.graph
         cells = self._cells.outlines(graph, edited)
         for index in map(notebook.positions.__getitem__, edited):
@@ -71,7 +79,9 @@ class Views:
                 "source": cell.source if with_source else None,
             }
             cells[index] = cells[index].model_copy(update=details)
-        return DagUpdatePayload(**graph.fields, variant_groups=self.variant_groups(), cells=cells)
+        return payloads.DagUpdatePayload(
+            **graph.fields, variant_groups=self.variant_groups(), cells=cells
+        )
 
     def output_item(
         self, cell_id: str, index: int, mime: str | None = None
@@ -83,15 +93,15 @@ class Views:
             raise NotFound(f"cell {cell_id} has {len(displays)} outputs")
         return *item_bytes(displays[index], mime), index % len(displays)
 
-    def variant_groups(self) -> list[VariantGroupView]:
+    def variant_groups(self) -> list[wire.VariantGroupView]:
         return [
-            VariantGroupView(
+            wire.VariantGroupView(
                 group=group.group,
                 active_name=group.active_name,
                 active_cell_id=group.active_cell_id,
                 mode="sweep" if group.mode == "sweep" else "switch",
                 members=[
-                    VariantMember(
+                    wire.VariantMember(
                         cell_id=cell_id, name=name, is_active=cell_id == group.active_cell_id
                     )
                     for cell_id, name in group.members.items()
@@ -116,7 +126,9 @@ class Views:
         return {
             "connections": mask_specs(manifest.connections),
             "malformed_connections": [
-                MalformedConnectionView(name=bad.name, body=mask_table(bad.body), error=bad.error)
+                wire.MalformedConnectionView(
+                    name=bad.name, body=mask_table(bad.body), error=bad.error
+                )
                 for bad in manifest.malformed_connections
             ],
         }
@@ -127,19 +139,13 @@ class Views:
         faults += notebook_warnings(session.notebook)
         if error := self.graph.dag.error:
             faults.append(NotebookError(error))
-        return {
-            "diagnostics": [
-                FileDiagnostic(
-                    file=os.path.relpath(fault.file, session.path)
-                    if fault.file
-                    else files.MANIFEST,
-                    line=fault.line,
-                    message=fault.message,
-                )
-                for fault in faults
-            ],
-            "unlisted_files": session.document.unlisted_files,
-        }
+        diagnostics = []
+        for fault in faults:
+            file = os.path.relpath(fault.file, session.path) if fault.file else files.MANIFEST
+            diagnostics.append(
+                wire.FileDiagnostic(file=file, line=fault.line, message=fault.message)
+            )
+        return {"diagnostics": diagnostics, "unlisted_files": session.document.unlisted_files}
 
     def state_fields(self) -> dict[str, Any]:
         manifest, run = self._session.notebook.manifest, self._session.runs.current
@@ -171,3 +177,151 @@ class Views:
 
     def ai(self) -> dict[str, Any]:
         return mask_table(self._session.notebook.manifest.ai)
+
+    def estimate_ms(self, cell_ids: Iterable[str]) -> int:
+        """What these cells took when they last ran. One that never ran counts for nothing."""
+        results = (self._session.runner.state(cell_id).result for cell_id in cell_ids)
+        return round(sum(result.compute_ms for result in results if result))
+
+    def impact_preview(self, cell_id: str) -> payloads.ImpactPreviewPayload:
+        runner, name = self._session.runner, self.results.cell_name
+        plan = runner.plan(self._session.document.find_cell(cell_id).id)
+        upstream = []
+        for step in plan:
+            reason: Literal["target", "stale", "missing"] = "target"
+            if step != cell_id:
+                reason = "stale" if runner.state(step).result else "missing"
+            ms = self.estimate_ms([step])
+            upstream.append(
+                payloads.UpstreamImpact(
+                    cell_id=step, cell_name=name(step), reason=reason, estimated_ms=ms
+                )
+            )
+        return payloads.ImpactPreviewPayload(
+            target_cell_id=cell_id,
+            estimated_ms=self.estimate_ms(plan),
+            upstream=upstream if len(plan) > 1 else [],
+            downstream=[
+                payloads.DownstreamImpact(
+                    cell_id=below, cell_name=name(below), current_status="ready"
+                )
+                for below in runner.descendants(cell_id)
+                if runner.state(below).status == "ready"
+            ],
+        )
+
+    def profiling_summary(self) -> payloads.ProfilingSummaryPayload:
+        stats = self._session.runs.stats
+        return payloads.ProfilingSummaryPayload(
+            total_execution_ms=round(stats.spent_ms),
+            cache_hits=stats.hits,
+            cache_misses=stats.misses,
+            cache_savings_ms=round(stats.saved_ms),
+            total_artifact_bytes=self._session.runner.store.size(),
+            cell_profiles=[
+                payloads.CellProfile(
+                    cell_id=cell.id,
+                    cell_name=self.results.cell_name(cell.id),
+                    status=cell.status,
+                    duration_ms=round(cell.duration_ms or 0),
+                    cache_hit=cell.cache_hit,
+                    artifact_uri=cell.artifact_uri,
+                    execution_count=stats.executions[cell.id],
+                )
+                for cell in self.cells()
+            ],
+        )
+
+    def iterations(self, cell_id: str, variable: str | None) -> IterationsReply:
+        """The passes of a loop's last run in which a variable, by default the carry, was stored."""
+        loop = self._session.document.find_cell(cell_id).annotations.loop
+        variable = variable or (loop.carry if loop else None)
+        found = []
+        for each in self._session.runner.passes(cell_id, variable) if loop and variable else ():
+            if each.group and each.group.stored is not None:
+                notes = each.trace.notes if loop and variable == loop.carry else {}
+                artifact_id = notes.get("table") or each.group.hashes[variable or ""]
+                found.append(
+                    Iteration(
+                        iteration=each.number,
+                        artifact_uri=artifact_uri(artifact_id),
+                        artifact_id=artifact_id,
+                        version=1,
+                        content_type=notes.get("content_type") or "pickle/object",
+                        byte_size=_size(self._session, each.group),
+                        row_count=notes.get("rows"),
+                        created_at=each.trace.created,
+                    )
+                )
+        return IterationsReply(cell_id=cell_id, variable=variable, iterations=found)
+
+
+def _size(session: Session, group: AliasGroup) -> int:
+    size = len((group.stored or {}).get("inline", "").rstrip("=")) * 3 // 4
+    for blob in group.blobs:
+        with suppress(OSError):
+            size += session.runner.store.blobs.path(blob).stat().st_size
+    return size
+
+
+class EnvironmentViews:
+    """The views of a session's environment, with a cache of its parsed project files."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._inputs = ""
+        self._read: dict[Callable[[Path], Any], Any] = {}
+
+    def status(self) -> dict[str, Any]:
+        """The fields of `EnvironmentStatus`."""
+        manager = self._session.environment
+        return {
+            "environment": self._environment(),
+            "environment_job": manager.job or next(iter(manager.history), None),
+            "environment_job_history": manager.history,
+            "r_environment": REnvironment(),
+        }
+
+    def info(self) -> dict[str, Any]:
+        """The fields of `EnvInfo`."""
+        return self.status() | {
+            "dependencies": self._project(dependencies.declared),
+            "resolved_dependencies": self._project(dependencies.resolved),
+        }
+
+    def _environment(self) -> EnvironmentView:
+        manager = self._session.environment
+        if (inputs := sync_inputs(self._session.path)) != self._inputs:
+            self._inputs, self._read = inputs, {}
+        declared = len(self._project(dependencies.declared))
+        lock = self._project(dependencies.lockfile_hash)
+        synced = next((job for job in manager.history if job.status == "completed"), None)
+        view = EnvironmentView(
+            requested_python_version=self._project(dependencies.requested_python) or "",
+            lockfile_hash=lock,
+            has_lockfile=bool(lock),
+            package_count=declared,
+            declared_package_count=declared,
+            resolved_package_count=len(self._project(dependencies.resolved)),
+            sync_error=manager.problem,
+            last_synced_at=synced.finished_at if synced else None,
+            last_sync_duration_ms=synced.duration_ms if synced else None,
+        )
+        if current := manager.current:
+            view.python_version = view.runtime_python_version = current.python_version
+            view.venv_python = str(current.python)
+            view.interpreter_source = "path" if current.own else "venv"
+            view.sync_state = "ready"
+            if current.own:
+                view.sync_notice = "There is no pyproject.toml, so cells use the server's Python."
+        if manager.job and (manager.job.action == "sync" or not current):
+            view.sync_state = "pending"
+        elif manager.problem:
+            view.sync_state = "fallback" if current else "failed"
+        return view
+
+    def _project(self, read: Callable[[Path], Value]) -> Value:
+        """Parsing a lock is too slow to do for every snapshot."""
+        if read not in self._read:
+            self._read[read] = read(self._session.path)
+        return self._read[read]

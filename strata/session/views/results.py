@@ -18,20 +18,12 @@ from strata.kernels.outputs import Output, without_colours
 from strata.notebook.document import source_hash
 from strata.notebook.errors import NotFound
 from strata.notebook.files import artifact_uri
+from strata.notebook.protocol import cells as wire
 from strata.notebook.protocol.base import CellStatus, StalenessReason
-from strata.notebook.protocol.cells import (
-    Causality,
-    CausalityDetail,
-    ConsoleSpan,
-    Display,
-    DisplaySpan,
-    MutationWarning,
-)
 from strata.notebook.protocol.replies import ExecuteReply
 from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload, CellStatusPayload
-from strata.scheduler.runner import Runner
-from strata.scheduler.statuses import CellResult
-from strata.session.state import OpenDocument
+from strata.scheduler.statuses import CellChanged, CellResult
+from strata.session.session import Session
 
 OutputUrl = Callable[[str, int, str, str], str]
 """Where to fetch a large item, given the cell's id, the display's index, its type and digest."""
@@ -54,12 +46,11 @@ ItemUrl = Callable[[str, str], str]
 class ResultViews:
     """The payloads that describe cells' statuses and results."""
 
-    def __init__(self, document: OpenDocument, runner: Runner, url: OutputUrl | None) -> None:
-        self._document, self._runner, self._output_url = document, runner, url
+    def __init__(self, session: Session, url: OutputUrl | None) -> None:
+        self._document, self._runner, self._output_url = session.document, session.runner, url
 
-    def status(
-        self, cell_id: str, status: CellStatus, causes: Sequence[Cause]
-    ) -> CellStatusPayload:
+    def status(self, change: CellChanged) -> CellStatusPayload:
+        cell_id, status, causes = change.cell_id, change.status, change.causes
         worker = self._runner.worker_of(cell_id) if status == "running" else ()
         return CellStatusPayload(
             **worker_fields(worker, "building"),
@@ -69,11 +60,11 @@ class ResultViews:
             causality=self.causality(causes),
         )
 
-    def causality(self, causes: Sequence[Cause]) -> Causality | None:
+    def causality(self, causes: Sequence[Cause]) -> wire.Causality | None:
         if not causes:
             return None
         details = [
-            CausalityDetail(
+            wire.CausalityDetail(
                 type=cause.kind,
                 message=cause.message,
                 cell_id=cause.cell_id,
@@ -84,7 +75,7 @@ class ResultViews:
             )
             for cause in causes
         ]
-        return Causality(reason=causes[0].reason, details=details)
+        return wire.Causality(reason=causes[0].reason, details=details)
 
     def cell_name(self, cell_id: str) -> str:
         """The first name that a cell defines, else its id."""
@@ -92,11 +83,11 @@ class ResultViews:
             return cell_id
         return next(iter(self._runner.state(cell_id).defines), cell_id)
 
-    def display(self, cell_id: str, index: int, output: Output) -> Display:
+    def display(self, cell_id: str, index: int, output: Output) -> wire.Display:
         url = self._output_url and partial(self._output_url, cell_id, index)
         return display_view(output, url)
 
-    def displays(self, result: CellResult) -> list[Display]:
+    def displays(self, result: CellResult) -> list[wire.Display]:
         return [self.display(result.cell_id, i, each) for i, each in enumerate(result.displays)]
 
     def output(self, result: CellResult) -> CellOutputPayload:
@@ -167,21 +158,23 @@ def staleness_reasons(status: CellStatus, causes: Sequence[Cause]) -> list[Stale
     return list(dict.fromkeys(cause.reason for cause in causes)) or ["upstream"]
 
 
-def output_order(result: CellResult, with_displays: bool = True) -> list[ConsoleSpan | DisplaySpan]:
-    spans: list[ConsoleSpan | DisplaySpan] = []
+def output_order(
+    result: CellResult, with_displays: bool = True
+) -> list[wire.ConsoleSpan | wire.DisplaySpan]:
+    spans: list[wire.ConsoleSpan | wire.DisplaySpan] = []
     index = 0
     for output in result.outputs:
         if output.get("name") in ("stdout", "stderr"):
-            spans.append(ConsoleSpan(kind=output["name"], length=len(output["text"])))
+            spans.append(wire.ConsoleSpan(kind=output["name"], length=len(output["text"])))
         elif "data" in output and with_displays:
-            spans.append(DisplaySpan(index=index))
+            spans.append(wire.DisplaySpan(index=index))
             index += 1
     return spans
 
 
-def _report(result: CellResult, last: Display | None) -> dict[str, Any]:
+def _report(result: CellResult, last: wire.Display | None) -> dict[str, Any]:
     uris = _artifact_uris(result)
-    value = last and Display(**{name: getattr(last, name) for name in _VALUE_FIELDS})
+    value = last and wire.Display(**{name: getattr(last, name) for name in _VALUE_FIELDS})
     values = {name: described_value(each) for name, each in result.described.items()} | {"_": value}
     return {
         "cell_id": result.cell_id,
@@ -196,7 +189,7 @@ def _report(result: CellResult, last: Display | None) -> dict[str, Any]:
         "artifact_uri": next(iter(uris.values()), None),
         "artifact_uris": uris,
         "mutation_warnings": [
-            MutationWarning(var_name=name, message=_MUTATED.format(name))
+            wire.MutationWarning(var_name=name, message=_MUTATED.format(name))
             for name in result.mutated
             if name in result.values
         ],
@@ -263,7 +256,7 @@ def _suggestion(failure: Failure) -> str | None:
     return distribution_for(failure.missing_module)
 
 
-def display_view(output: Output, item_url: ItemUrl | None) -> Display:
+def display_view(output: Output, item_url: ItemUrl | None) -> wire.Display:
     """Without `item_url`, every item is inline however large."""
     bundle = dict(output["data"])
     described = bundle.pop(VALUE_MIME, None)
@@ -309,26 +302,28 @@ def _text(item: Any) -> str:
     return item if isinstance(item, str) else json.dumps(item)
 
 
-def described_value(description: object) -> Display | None:
+def described_value(description: object) -> wire.Display | None:
     """The kernel's description of a value, validated since a cell can publish any bundle."""
     if isinstance(description, dict):
         with suppress(ValidationError):
-            return Display(**{key: description[key] for key in _DESCRIBED if key in description})
+            return wire.Display(
+                **{key: description[key] for key in _DESCRIBED if key in description}
+            )
     return None
 
 
-def _described_by_bundle(bundle: Mapping[str, Any]) -> Display:
+def _described_by_bundle(bundle: Mapping[str, Any]) -> wire.Display:
     """For other kernels' outputs, and for bundles that were published raw."""
     for content_type in ("image/png", "text/markdown"):
         if content_type in bundle:
-            return Display(content_type=content_type)
+            return wire.Display(content_type=content_type)
     if "application/json" in bundle:
-        return Display(content_type="json/object", preview=bundle["application/json"])
+        return wire.Display(content_type="json/object", preview=bundle["application/json"])
     text = _text(bundle.get("text/plain", ""))
-    return Display(content_type="pickle/object", preview=text[:_MAX_PREVIEW_CHARACTERS])
+    return wire.Display(content_type="pickle/object", preview=text[:_MAX_PREVIEW_CHARACTERS])
 
 
-def _add_picture(display: Display, encoded: str) -> None:
+def _add_picture(display: wire.Display, encoded: str) -> None:
     encoded = encoded.replace("\n", "")
     display.bytes = len(encoded.rstrip("=")) * 3 // 4
     if len(encoded) <= _MAX_DATA_URL_CHARACTERS:

@@ -15,15 +15,8 @@ from strata.cache.caches import FileUse
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata.scheduler.statuses import CellStarted
+from strata.session import events
 from strata.session.errors import SessionError
-from strata.session.events import (
-    DiagnosticsChanged,
-    Event,
-    JobFinished,
-    NothingToRun,
-    RunFinished,
-    SavedOutside,
-)
 from strata.session.runs import Run
 from strata.session.session import Session
 
@@ -56,15 +49,16 @@ class Autorun:
         self._run: Run | None = None
         self._is_superseded = False
         self._follows_runs = False
-        session.events.subscribe(self._on_event, SavedOutside, DiagnosticsChanged, JobFinished)
+        session.events.subscribe(
+            self._on_event, events.SavedOutside, events.DiagnosticsChanged, events.JobFinished
+        )
 
     @property
     def enabled(self) -> bool:
         """Always false in service mode, where one user's edit would run as another user."""
         session = self._session
-        return self._forced or (
-            session.notebook.manifest.run_on_save and session.options.may_run_on_save
-        )
+        is_on = session.notebook.manifest.run_on_save and session.options.may_run_on_save
+        return self._forced or is_on
 
     @contextmanager
     def forced(self) -> Iterator[None]:
@@ -123,9 +117,9 @@ class Autorun:
             else:
                 return
 
-    def _on_event(self, event: Event) -> None:
+    def _on_event(self, event: events.Event) -> None:
         match event:
-            case SavedOutside(cell_ids) if self.enabled:
+            case events.SavedOutside(cell_ids) if self.enabled:
                 self._maybe_stale |= self._with_status("ready", "running")
                 self._failed |= self._with_status("error")
                 if not cell_ids:  # The save may have raised the timeout, which no cache key holds.
@@ -133,20 +127,20 @@ class Autorun:
                 self._schedule(cell_ids)
             case CellStarted(cell_id) if self._is_due:
                 self._started.add(cell_id)
-            case RunFinished(results, _, cancelled) if self._run:
+            case events.RunFinished(results, _, cancelled) if self._run:
                 if cancelled and self._is_superseded:
                     ended = {c for c, result in results.items() if result.outcome != "cancelled"}
                     self._maybe_stale |= set(self._run.cell_ids) - ended
                     self._started &= ended
                 self._run, self._is_superseded = None, False
-            case DiagnosticsChanged() | JobFinished() if self._is_due:
+            case events.DiagnosticsChanged() | events.JobFinished() if self._is_due:
                 self._ensure_worker()
 
     def _follow_runs(self) -> None:
         """Only from the first save on, so that notebooks without run-on-save pay nothing."""
         if not self._follows_runs:
             self._follows_runs = True
-            self._session.events.subscribe(self._on_event, CellStarted, RunFinished)
+            self._session.events.subscribe(self._on_event, CellStarted, events.RunFinished)
 
     def _schedule(self, cell_ids: Collection[str]) -> None:
         self._follow_runs()
@@ -185,7 +179,7 @@ class Autorun:
         if not self.enabled:
             return
         if not due:
-            session.events.emit(NothingToRun())
+            session.events.emit(events.NothingToRun())
             return
         with self._lock(system.SHARED if self._forced else system.EXCLUSIVE) as is_ours:
             if is_ours or self._forced:

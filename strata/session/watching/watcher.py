@@ -1,4 +1,4 @@
-"""Turns hints that files changed into reloads, staleness, environment jobs and runs."""
+"""Finds a notebook's files, and turns hints that they changed into reloads, jobs and runs."""
 
 from __future__ import annotations
 
@@ -6,29 +6,30 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import Literal
 
-from strata.environments.environment import sync_inputs
+from strata.cache.caches import FileUse
+from strata.environments.environment import SYNC_INPUTS, sync_inputs
 from strata.notebook import files
+from strata.notebook.document import Notebook, language_of, tests_file
 from strata.notebook.errors import NotANotebook, NotebookError
+from strata.session import events
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError
-from strata.session.events import (
-    DiagnosticsChanged,
-    FilesUsed,
-    GraphChanged,
-    JobFinished,
-    NotebookChanged,
-    SavedOutside,
-)
 from strata.session.session import Session
 from strata.session.watching.autorun import Autorun
-from strata.session.watching.monitor import POLL_SECONDS, shared_monitor
-from strata.session.watching.paths import PathRole, WatchedPaths
-from strata_kernel.common.disk import signature
+from strata.session.watching.monitor import POLL_SECONDS, WatchTargets, shared_monitor
+from strata_kernel.common.disk import MIRRORS, OUR_OWN, is_our_own, signature
 
+PathRole = Literal["document", "environment", "data", "results"]
+
+_MAX_DATA_FOLDERS = 100  # With a watch each. The rest are only polled.
+_MAX_TREE_ENTRIES = 2000
+_NOT_ENTERED = OUR_OWN | {".git"}
 log = logging.getLogger(__name__)
 
 _DEBOUNCE_SECONDS = 0.05
@@ -40,6 +41,69 @@ _EXPECT_RESULTS_SECONDS = 10.0
 # For how many seconds after its last change each marker means that git is busy. A lock outlives a
 # crash, and a rebase that has stopped is waiting for the user's edits.
 _GIT_MARKERS = {"index.lock": 5.0, "rebase-merge": 0.4, "rebase-apply": 0.4}
+
+
+class WatchedPaths:
+    """The paths to watch for one notebook. Data files outside `root` are left out.
+
+    Making one reads the disk, so do it in a thread.
+    """
+
+    def __init__(
+        self, notebook: Notebook, uses: Iterable[FileUse], index: Path, root: Path | None
+    ) -> None:
+        top = str(notebook.path)
+        self._cells = cells = os.path.join(top, files.CELLS)
+        sources = {os.path.normpath(os.path.join(cells, cell.file)) for cell in notebook.cells}
+        sources |= {os.path.realpath(path) for path in sources if os.path.islink(path)}
+        tests = (os.path.join(cells, tests_file(c.id)) for c in notebook.cells if c.test_source)
+        folders = {cells, *(folder for path in sources for folder in _between(top, path))}
+        document = {os.path.join(top, files.MANIFEST), *sources, *tests, *folders}
+        self._document = document | {top}
+        self._environment = {os.path.join(top, name) for name in SYNC_INPUTS}
+        self._results = {str(index), f"{index}-wal"}
+
+        used = {(use.path, use.is_deep) for use in uses if _may_follow(use.path, top, root)}
+        self._data = {path for path, _ in used}
+        for path in {path for path, is_deep in used if is_deep}:
+            self._data.update(islice(_below(path), _MAX_TREE_ENTRIES))
+        parents = {path if os.path.isdir(path) else os.path.dirname(path) for path in self._data}
+        nearest = sorted(parents, key=lambda path: (not path.startswith(top), len(path), path))
+        self.targets = WatchTargets(
+            frozenset({top, *folders, *nearest[:_MAX_DATA_FOLDERS]}),
+            sorted(document | self._environment | self._results),
+            sorted(self._data - document),
+        )
+
+    def roles_of(self, path: str) -> Iterator[PathRole]:
+        """Swap files, backups and the like have no role, unless a cell lists their folder."""
+        folder, name = os.path.split(path)
+        looks_like_cell = folder == self._cells and language_of(name) and name[0] not in ".#"
+        if path in self._document or looks_like_cell:
+            yield "document"
+        if path in self._environment:
+            yield "environment"
+        if path in self._results:
+            yield "results"
+        elif path in self._data or (folder in self._data and name not in OUR_OWN):
+            yield "data"
+
+
+def _between(top: str, path: str) -> Iterator[str]:
+    while (path := os.path.dirname(path)).startswith(top + os.sep):
+        yield path
+
+
+def _may_follow(path: str, top: str, root: Path | None) -> bool:
+    if "\0" in path or MIRRORS in path or is_our_own(path, top):
+        return False
+    return root is None or Path(os.path.realpath(path)).is_relative_to(root)
+
+
+def _below(top: str) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = sorted(set(subfolders) - _NOT_ENTERED)
+        yield from (os.path.join(folder, name) for name in (*subfolders, *names))
 
 
 class PathQueue:
@@ -91,10 +155,15 @@ class SessionWatcher:
         self._result_polls = self._start_worker(self._poll_results)
         self._watch = shared_monitor().add(self._on_paths_changed)
         subscribe = session.events.subscribe
-        affect_paths = (NotebookChanged, GraphChanged, FilesUsed, JobFinished)
+        affect_paths = (
+            events.NotebookChanged,
+            events.GraphChanged,
+            events.FilesUsed,
+            events.JobFinished,
+        )
         subscribe(lambda _: self._path_updates.put(), *affect_paths)
-        subscribe(lambda _: self._retries.put(), DiagnosticsChanged)
-        subscribe(self._on_saved_outside, SavedOutside)
+        subscribe(lambda _: self._retries.put(), events.DiagnosticsChanged)
+        subscribe(self._on_saved_outside, events.SavedOutside)
         self._path_updates.put()
 
     async def close(self) -> None:
@@ -118,7 +187,7 @@ class SessionWatcher:
             for part in self._paths.roles_of(path) if self._paths else ():
                 self._queues[part].put(path)
 
-    def _on_saved_outside(self, _: SavedOutside) -> None:
+    def _on_saved_outside(self, _: events.SavedOutside) -> None:
         self._session.document.touch()
         self._start_expecting_results()
 

@@ -1,32 +1,43 @@
-"""The assistant's conversation, and one turn of it."""
+"""The web UI's assistant: a model that uses the tool table, with the user's approval."""
 
 from __future__ import annotations
 
+import asyncio
 import json
+import logging
+import math
 from collections import deque
 from collections.abc import Mapping
 from functools import cache
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
+from pydantic import BaseModel
 
-from strata.ai import chat
-from strata.ai.chat import Chat, ChatReply, Message, ModelError, ToolCall
+from strata.ai.chat import Chat, ChatReply, Message, ModelError, ToolCall, ToolSpec
 from strata.ai.client import converse
-from strata.ai.endpoints import Endpoint
+from strata.ai.endpoints import Endpoint, choose_endpoint
 from strata.notebook import ws_payloads as payloads
+from strata.notebook.protocol import Scope
 from strata.notebook.protocol.base import WireModel
-from strata.notebook.ws_payloads import AssistantEntry
-from strata.server.assistant.consent import Consent
+from strata.notebook.ws_payloads import AssistantCode, AssistantEntry
+from strata.scheduler.statuses import CellFinished
+from strata.server.auth import Caller
 from strata.server.errors import EXPECTED, HttpError
 from strata.server.routing import RouteRequest
 from strata.server.tools import GUIDE, TOOLS
-from strata.server.tools.reading import overview
-from strata.server.tools.tool import NotebookTool, ToolContext, ToolResult, refusal
-from strata.session.events import Broadcast
+from strata.server.tools.functions import EvaluateArguments, overview
+from strata.server.tools.tool import NotebookTool, OnCell, ToolContext, ToolResult, refusal
+from strata.session.errors import NotebookBusy, SessionError
+from strata.session.events import Abandoned, Broadcast
 from strata.session.session import Session
 
+Decision = Literal["approved", "declined", "lapsed"]
+
+_DEFAULT_SECONDS = 120.0
+_UNAPPROVED = "unapproved_"  # + "source" or "tests". On disk, as code outlives the session.
 _MAX_ENTRIES = 500
 _MAX_CHARACTERS = 300_000  # About 100,000 tokens.
 _DROPPED_RESULT = (
@@ -44,6 +55,102 @@ _NOT_APPROVED = {
     "lapsed": ToolResult({"refused": "Nobody approved this step in time, so it was not done."}),
 }
 _OWN_TOOLS = {name: tool for name, tool in TOOLS.items() if tool.needs_session}
+log = logging.getLogger(__name__)
+
+
+class _Pending(Struct, frozen=True):
+    """A step that is waiting for approval."""
+
+    entry_id: int
+    scope: Scope
+    answer: asyncio.Future[bool]
+
+
+class Consent:
+    """The gate that makes the assistant's risky steps wait for a person's approval."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._pending: _Pending | None = None
+        session.events.subscribe(self._on_cell_finished, CellFinished)
+
+    @property
+    def seconds(self) -> float:
+        given = self._session.notebook.manifest.ai.get("approval_timeout_seconds", _DEFAULT_SECONDS)
+        is_number = isinstance(given, int | float) and not isinstance(given, bool)
+        if not (is_number and 0 < given < math.inf):
+            raise SessionError("approval_timeout_seconds in [ai] takes a number above 0.")
+        return given
+
+    def note_written(self, cell_id: str, part: str) -> None:
+        self._session.notes.set(_UNAPPROVED + part, cell_id, True)
+
+    def code_to_approve(
+        self, tool: NotebookTool, given: BaseModel, trusted: bool
+    ) -> list[AssistantCode] | None:
+        """The code to show a person first, or None if this step needs no approval.
+
+        A run plans again after each cell, so any code that nobody has approved may come to run.
+        A model at a host that only the notebook names is not `trusted` to run even the rest.
+        """
+        if tool.risk == "writes" and self._session.runs.current:
+            raise NotebookBusy(
+                "a run is in progress, and would run this code before it is approved"
+            )
+        if tool.risk in (None, "writes"):
+            return None
+        if tool.risk == "installs":
+            return []
+        if tool.risk == "deletes":
+            assert isinstance(given, OnCell)
+            source = self._session.notebook.cell(given.cell_id).source
+            return [AssistantCode(cell_id=given.cell_id, part="source", text=source)]
+        code = self._unapproved(given.cell_id if isinstance(given, OnCell) else None, tool)
+        if isinstance(given, EvaluateArguments):
+            code.insert(0, AssistantCode(cell_id=given.cell_id, part="expression", text=given.code))
+        return code if code or not trusted else None
+
+    async def wait(self, entry_id: int, tool: NotebookTool, code: list[AssistantCode]) -> Decision:
+        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._pending = _Pending(entry_id, tool.scope, answer)
+        try:
+            await asyncio.wait([answer], timeout=self.seconds)
+        finally:
+            self._pending = None
+        if not answer.done():
+            return "lapsed"
+        if not answer.result():
+            return "declined"
+        for each in code if tool.risk != "deletes" else ():
+            if each.part != "expression":
+                self._approve(each.cell_id, each.part)
+        return "approved"
+
+    def decide(self, caller: Caller, entry_id: int, approved: bool) -> None:
+        pending = self._pending
+        if pending is None or pending.entry_id != entry_id or pending.answer.done():
+            raise SessionError("this step no longer waits for approval")
+        caller.require(pending.scope)
+        pending.answer.set_result(approved)
+
+    def _unapproved(self, target: str | None, tool: NotebookTool) -> list[AssistantCode]:
+        recall, code = self._session.notes.get, []
+        for cell in self._session.notebook.cells:
+            if cell.language != "markdown" and recall(_UNAPPROVED + "source", cell.id):
+                code.append(AssistantCode(cell_id=cell.id, part="source", text=cell.source))
+            is_tested = tool.name == "run_tests" and cell.id == target
+            if is_tested and recall(_UNAPPROVED + "tests", cell.id):
+                code.append(AssistantCode(cell_id=cell.id, part="tests", text=cell.test_source))
+        return code
+
+    def _approve(self, cell_id: str, part: str) -> None:
+        if self._session.notes.get(_UNAPPROVED + part, cell_id):
+            self._session.notes.set(_UNAPPROVED + part, cell_id, False)
+
+    def _on_cell_finished(self, event: CellFinished) -> None:
+        """Running a cell counts as approving it. Its source cannot be edited while it runs."""
+        if event.result.outcome == "ok":
+            self._approve(event.result.cell_id, "source")
 
 
 class Transcript:
@@ -97,14 +204,13 @@ def _size(message: Message) -> int:
     return len(message.text) + sum(len(each.arguments) for each in message.calls)
 
 
-class Turn:
+class Turn(Struct, eq=False):
     """One request to the assistant: the model answers and uses tools until it is done."""
 
-    def __init__(self, request: RouteRequest, transcript: Transcript, consent: Consent) -> None:
-        self._request = request
-        self._transcript = transcript
-        self._consent = consent
-        self._contexts: list[ToolContext] = []
+    _request: RouteRequest
+    _transcript: Transcript
+    _consent: Consent
+    _contexts: list[ToolContext] = []
 
     async def run(self, endpoint: Endpoint, text: str, cell_id: str | None) -> None:
         """Raises `ModelError`. However it ends, every call in the transcript has its answer."""
@@ -121,9 +227,8 @@ class Turn:
             asked = Chat(self._transcript.trimmed(), endpoint.max_tokens, system, tools=tools)
             reply = await self._reply(endpoint, asked)
             if reply.text.strip() or reply.calls:
-                messages.append(
-                    Message("assistant", reply.text, list(map(_replayable, reply.calls)))
-                )
+                calls = list(map(_replayable, reply.calls))
+                messages.append(Message("assistant", reply.text, calls))
             if not reply.calls:
                 return
             first = len(messages)
@@ -140,9 +245,8 @@ class Turn:
 
     def _new_context(self) -> ToolContext:
         author = self._request.caller.identity("assistant")
-        self._contexts.append(
-            ctx := ToolContext(self._request, author, "agent", self._consent.note_written)
-        )
+        ctx = ToolContext(self._request, author, "agent", self._consent.note_written)
+        self._contexts.append(ctx)
         return ctx
 
     async def _reply(self, endpoint: Endpoint, asked: Chat) -> ChatReply:
@@ -202,13 +306,13 @@ class Turn:
 
 
 @cache
-def _tool_spec(tool: NotebookTool) -> chat.ToolSpec:
+def _tool_spec(tool: NotebookTool) -> ToolSpec:
     """Without `session_id`: the assistant has one notebook, and can reach no other."""
     schema: Mapping[str, Any] = tool.schema | {
         "properties": {k: v for k, v in tool.schema["properties"].items() if k != "session_id"},
         "required": [name for name in tool.schema["required"] if name != "session_id"],
     }
-    return chat.ToolSpec(tool.name, tool.description, schema)
+    return ToolSpec(tool.name, tool.description, schema)
 
 
 def _arguments(tool_call: ToolCall) -> dict[str, Any] | None:
@@ -222,3 +326,79 @@ def _arguments(tool_call: ToolCall) -> dict[str, Any] | None:
 def _replayable(tool_call: ToolCall) -> ToolCall:
     """Providers reject a conversation that holds a call whose arguments are not JSON."""
     return tool_call if _arguments(tool_call) else replace(tool_call, arguments="{}")
+
+
+class Assistant:
+    """A session's assistant: its one conversation, and the turn in progress."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._transcript = Transcript(session)
+        self.consent = Consent(session)
+        self._turn: Turn | None = None
+        self._task: asyncio.Task[None] | None = None
+        session.events.subscribe(self._on_abandoned, Abandoned)
+
+    def state(self) -> payloads.AssistantStatePayload:
+        entries = list(self._transcript.entries)
+        state = payloads.AssistantStatePayload(entries=entries, busy=bool(self._turn))
+        try:
+            endpoint = self._endpoint()
+            state.model, state.host = endpoint.model, endpoint.host
+            endpoint.check_key()
+        except ModelError as error:
+            state.problem = str(error)
+        return state
+
+    def ask(self, request: RouteRequest, author: str, text: str, cell_id: str | None) -> None:
+        """Start a turn, with the scopes of `request`'s caller. `cell_id` is their selected cell."""
+        if self._turn:
+            raise SessionError("the assistant is still answering; stop it or wait for it first")
+        self._transcript.add("user", text, author=author)
+        self._turn = turn = Turn(request, self._transcript, self.consent)
+        self._task = self._session.tasks.start(self._answer(turn, text, cell_id))
+        self._task.add_done_callback(self._end_turn)
+        self._transcript.broadcast(self.state())
+
+    async def stop(self) -> None:
+        """End the turn, and whatever it started."""
+        if (turn := self._turn) and (task := self._task):
+            task.cancel()
+            await asyncio.wait([task])
+            await turn.stop_work()
+
+    async def clear(self) -> None:
+        await self.stop()
+        if not self._turn:
+            self._transcript.clear()
+            self._transcript.broadcast(self.state())
+
+    async def _answer(self, turn: Turn, text: str, cell_id: str | None) -> None:
+        try:
+            await turn.run(self._endpoint(), text, cell_id)
+        except (ModelError, *EXPECTED) as error:
+            self._transcript.add("error", str(error))
+        except Exception:
+            log.exception("the assistant failed")
+            self._transcript.add("error", "The server failed on this; see its log.")
+
+    def _end_turn(self, task: asyncio.Task[None]) -> None:
+        self._turn = self._task = None
+        self._session.document.touch()
+        if task.cancelled():
+            self._transcript.add("notice", "Stopped.")
+        self._transcript.broadcast(self.state())
+
+    def _endpoint(self) -> Endpoint:
+        """The endpoint that a prompt cell without `@model` would use."""
+        session = self._session
+        manifest, options = session.notebook.manifest, session.options
+        variables = session.secrets.env(manifest)
+        confined = options.root is not None
+        return choose_endpoint(
+            options.models, options.inherited, variables, manifest.ai, confined=confined
+        )
+
+    def _on_abandoned(self, _: Abandoned) -> None:
+        if not self._session.options.finish_abandoned_runs:
+            self._session.tasks.start(self.stop())

@@ -1,1 +1,0 @@
-"""The web UI's assistant: a model that uses the tool table, with the user's approval."""

@@ -1,1 +1,0 @@
-"""The Model Context Protocol, on its official SDK. Only `route` is imported at start-up."""
