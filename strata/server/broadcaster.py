@@ -274,8 +274,8 @@ class Broadcaster:
 
     def _send_restored(self, change: run.CellChanged) -> None:
         """Send a result that came back from the cache without a run, which clients lack."""
-        result, is_listed = change.result, change.cell_id in self.session.notebook.positions
-        if result is None or change.status == "running" or not is_listed:
+        result, notebook = change.result, self.session.document.notebook
+        if result is None or change.status == "running" or change.cell_id not in notebook.positions:
             return
         if change.status not in ("ready", "error"):
             self._shown.setdefault(change.cell_id, _version(result))
