@@ -124,10 +124,11 @@ def _preview(notebook_dir: Path, parsed: ParsedRequirements) -> ImportPreview:
     def keyed(dependencies: Sequence[Dependency]) -> dict[tuple[str, str | None], Dependency]:
         return {(normalize(each.name), each.specifier): each for each in dependencies}
 
-    wanted = [_dependency(each) for each in parsed.requirements]
+    requirements = list(dict.fromkeys(parsed.requirements))
+    wanted = [_dependency(each) for each in requirements]
     old, new = keyed(declared(notebook_dir)), keyed(wanted)
     return ImportPreview(
-        requirements=[str(each) for each in parsed.requirements],
+        requirements=[str(each) for each in requirements],
         dependencies=wanted,
         additions=[each for key, each in new.items() if key not in old],
         removals=[each for key, each in old.items() if key not in new],
@@ -219,7 +220,7 @@ def read_requirements(text: str) -> ParsedRequirements:
     parsed = ParsedRequirements()
     for number, line in _logical_lines(text):
         _add_pip_line(parsed, line, "requirements.txt", number)
-    return _without_repeats(parsed)
+    return parsed
 
 
 def _read_environment_yaml(text: str) -> ParsedRequirements:
@@ -248,7 +249,7 @@ def _read_environment_yaml(text: str) -> ParsedRequirements:
                 raise SyncError("expected a package or a `pip` list", name, number)
             add = _add_conda_spec if lines is None else _add_pip_line
             add(parsed, node.value.strip(), name, number)
-    return _without_repeats(parsed)
+    return parsed
 
 
 def _yaml_list(node: Any, key: str) -> list[Any] | None:
@@ -318,7 +319,3 @@ def parse_requirement(
         pass
     examples = "pandas, pandas>=2 or name @ https://…"
     raise SyncError(f"{text[:80]!r} is not a requirement such as {examples}", file, line)
-
-
-def _without_repeats(parsed: ParsedRequirements) -> ParsedRequirements:
-    return ParsedRequirements(list(dict.fromkeys(parsed.requirements)), parsed.warnings)

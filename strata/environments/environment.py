@@ -212,7 +212,7 @@ def search_path() -> list[str]:
 
 @cache
 def installed_pythons() -> dict[str, Path]:
-    """Versions such as "3.13" and their interpreters: the server's own, then the newest first."""
+    """Interpreters by version, such as "3.13": the server's own, then the newest first. Blocks."""
     own = "{}.{}".format(*sys.version_info)
     found = {own: Path(sys.executable).resolve()}
     try:
@@ -232,11 +232,6 @@ def installed_pythons() -> dict[str, Path]:
         if usual and version >= OLDEST:
             found.setdefault("{}.{}".format(*version), Path(entry["path"]).resolve())
     return found
-
-
-def available_python_versions() -> list[str]:
-    """Versions such as "3.13". The first call blocks."""
-    return list(installed_pythons())
 
 
 def _version_tuple(version: str) -> tuple[int, ...]:

@@ -98,7 +98,8 @@ class EnvironmentJobs:
             except BaseException:
                 await _wait_uncancelled(asyncio.ensure_future(self._roll_back(checkpoint)))
                 raise
-            await asyncio.to_thread(checkpoint.discard)
+            if checkpoint.old_venv:
+                await asyncio.to_thread(_remove, checkpoint.old_venv)
         except NotebookError as error:
             raise SyncError(error.message, error.file, error.line) from error
         except (OSError, ValueError) as error:
@@ -212,7 +213,7 @@ class _Checkpoint:
     def __init__(self, paths: Sequence[Path], venv: Path) -> None:
         self._project, self._venv = paths[0], venv
         self._contents = {path: _content(path) for path in paths}
-        self._old_venv: Path | None = None
+        self.old_venv: Path | None = None
         self._last_seen: bytes | None = None
         self._times_before = self._package_times()
 
@@ -225,7 +226,7 @@ class _Checkpoint:
 
     def move_venv_aside(self) -> None:
         name = f"{VENV}-{os.urandom(4).hex()}"
-        self._old_venv = self._venv.rename(self._venv.with_name(name))
+        self.old_venv = self._venv.rename(self._venv.with_name(name))
 
     def restore_style(self) -> None:
         """Give pyproject.toml back its line ends and byte order mark, which uv drops."""
@@ -244,14 +245,10 @@ class _Checkpoint:
                 path.unlink(missing_ok=True)
             elif _content(path) != content:
                 files.write_atomically(path, content)
-        if self._old_venv:
+        if self.old_venv:
             _remove(self._venv)
-            self._old_venv.rename(self._venv)
+            self.old_venv.rename(self._venv)
         return bool(self._times_before) and self._times_before != self._package_times()
-
-    def discard(self) -> None:
-        if self._old_venv:
-            _remove(self._old_venv)
 
     def _package_times(self) -> list[int]:
         return [folder.stat().st_mtime_ns for folder in self._venv.glob("lib/*/site-packages")]

@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 
 from strata.environments.dependencies import read_requirements
 from strata.environments.environment import SyncError
-from strata.interchange.packages import distribution_for, is_well_known
+from strata.interchange.packages import WELL_KNOWN, distribution_for
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 
@@ -135,7 +135,7 @@ class FoundDependencies:
                 continue
             elif not from_conda:
                 self._add_requirement(word)
-            elif is_well_known(name := canonicalize_name(re.split("[=<>]", word)[0])):
+            elif (name := canonicalize_name(re.split("[=<>]", word)[0])) in WELL_KNOWN:
                 self._add(name)
             else:
                 self._skip(word, "a conda package may have another name here")

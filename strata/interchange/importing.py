@@ -120,13 +120,8 @@ def _report(parsed: ParsedNotebook, requirements: list[str]) -> IpynbReport:
         code_cells=code,
         suppressed_outputs=parsed.output_count,
         skipped_cells=parsed.skipped,
-        # Magics and shell lines run as they are, so these three are always empty.
-        translated_magics=[],
-        dropped_magics=[],
-        dropped_shells=[],
         captured_deps=requirements,
         warnings=parsed.warnings,
-        report_path=None,
         report_text="\n".join(lines),
     )
 
@@ -216,30 +211,28 @@ def read_ipynb(text: str, file_name: str) -> ParsedNotebook:
 
 
 def _parse_ipynb(text: str, file_name: str) -> _IpynbFile:
-    try:
-        notebook = _IpynbFile.model_validate(_json_object(text, file_name))
-    except ValidationError as error:
-        raise InvalidEdit(f"not a Jupyter notebook: {describe(error)}", file_name) from None
-    if notebook.nbformat not in (3, 4):
-        raise InvalidEdit(f"nbformat {notebook.nbformat} is not supported: 3 and 4 are", file_name)
-    if notebook.cells is None and notebook.worksheets is None:
-        raise InvalidEdit("not a Jupyter notebook: cells is missing", file_name)
-    return notebook
+    def refusal(reason: str, line: int | None = None) -> InvalidEdit:
+        return InvalidEdit(f"not a Jupyter notebook: {reason}", file_name, line)
 
-
-def _json_object(text: str, file_name: str) -> dict[str, Any]:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         if line := files.merge_conflict_line(text):
             raise InvalidEdit("unresolved merge conflict", file_name, line) from None
-        message = f"not a Jupyter notebook: invalid JSON ({error.msg})"
-        raise InvalidEdit(message, file_name, error.lineno) from None
+        raise refusal(f"invalid JSON ({error.msg})", error.lineno) from None
     except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
-        raise InvalidEdit("not a Jupyter notebook: it must be a JSON object", file_name)
-    return document
+        raise refusal("it must be a JSON object")
+    try:
+        notebook = _IpynbFile.model_validate(document)
+    except ValidationError as error:
+        raise refusal(describe(error)) from None
+    if notebook.nbformat not in (3, 4):
+        raise InvalidEdit(f"nbformat {notebook.nbformat} is not supported: 3 and 4 are", file_name)
+    if notebook.cells is None and notebook.worksheets is None:
+        raise refusal("cells is missing")
+    return notebook
 
 
 def _metadata_value(metadata: dict[str, Any] | None, table: str, key: str) -> str | None:

@@ -81,7 +81,7 @@ _DISTRIBUTIONS = {name: name.replace("_", "-") for name in _SAME_NAME.split()} |
     "umap": "umap-learn",
     "yaml": "pyyaml",
 }
-_KNOWN = frozenset(_DISTRIBUTIONS.values())
+WELL_KNOWN = frozenset(_DISTRIBUTIONS.values())
 
 
 def distribution_for(module: str) -> str | None:
@@ -89,7 +89,3 @@ def distribution_for(module: str) -> str | None:
     parts = module.lower().split(".")
     names = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
     return next((_DISTRIBUTIONS[name] for name in names if name in _DISTRIBUTIONS), None)
-
-
-def is_well_known(distribution: str) -> bool:
-    return distribution in _KNOWN

@@ -49,7 +49,21 @@ def extend(program: Program, cell: Cell, notebook: Notebook, context: CompileCon
     """Apply the settings that a cell of any kind may have: a loop and mounts."""
     if not cell.annotations.lines.keys().isdisjoint(("loop", "loop_until")):
         program = _as_loop(program, cell)
-    return _with_mounts(program, cell, notebook, context)
+    if not (notebook.manifest.mounts or cell.entry.mounts or cell.annotations.mounts):
+        return program
+    specs = notebook.settings(cell).mounts
+    mounts = [locate_mount(spec, notebook.path, context.confined) for spec in specs]
+    own = {spec.name for spec in (*cell.entry.mounts, *cell.annotations.mounts)}
+    used = own.union(program.analysis.reads)
+    may_write = any(mount.spec.mode == "rw" and mount.spec.name in used for mount in mounts)
+    locations = sorted((m.spec.name, m.path, m.spec.mode, m.spec.pin) for m in mounts)
+    return replace(
+        program,
+        mounts=mounts,
+        context={**program.context, "mounts": digest(locations)},
+        provides={**program.provides, **{mount.spec.name: _MOUNT_PROVIDER for mount in mounts}},
+        always_runs=program.always_runs or may_write,
+    )
 
 
 def _as_loop(program: Program, cell: Cell) -> Program:
@@ -69,26 +83,6 @@ def _as_loop(program: Program, cell: Cell) -> Program:
         branches=True,
     )
     return replace(program, analysis=analysis)
-
-
-def _with_mounts(
-    program: Program, cell: Cell, notebook: Notebook, context: CompileContext
-) -> Program:
-    if not (notebook.manifest.mounts or cell.entry.mounts or cell.annotations.mounts):
-        return program
-    specs = notebook.settings(cell).mounts
-    mounts = [locate_mount(spec, notebook.path, context.confined) for spec in specs]
-    own = {spec.name for spec in (*cell.entry.mounts, *cell.annotations.mounts)}
-    used = own.union(program.analysis.reads)
-    may_write = any(mount.spec.mode == "rw" and mount.spec.name in used for mount in mounts)
-    locations = sorted((m.spec.name, m.path, m.spec.mode, m.spec.pin) for m in mounts)
-    return replace(
-        program,
-        mounts=mounts,
-        context={**program.context, "mounts": digest(locations)},
-        provides={**program.provides, **{mount.spec.name: _MOUNT_PROVIDER for mount in mounts}},
-        always_runs=program.always_runs or may_write,
-    )
 
 
 def prepare_foreign(cell: Cell, context: CompileContext, kind: str, kernel: str) -> Program:

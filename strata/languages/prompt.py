@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.ai.chat import Chat, Message, ModelError
 from strata.ai.endpoints import Endpoint, choose_endpoint
@@ -56,17 +57,12 @@ def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
         )
     except ModelError as error:
         errors.append(str(error))
+    compiled = Program(code, identity, analysis, diagnostics=diagnostics)
     if errors:
-        return Program(code, identity, analysis, diagnostics=diagnostics, refusal=errors[0])
+        return replace(compiled, refusal=errors[0])
     prompt = _PromptService(texts, settings, wants_json, endpoint)
-    return Program(
-        code,
-        identity,
-        analysis,
-        {"model": digest(endpoint.url, endpoint.model, prompt.max_tokens)},
-        diagnostics,
-        services={"prompt": prompt.complete},
-    )
+    model = digest(endpoint.url, endpoint.model, prompt.max_tokens)
+    return replace(compiled, context={"model": model}, services={"prompt": prompt.complete})
 
 
 class _PromptService(Struct, frozen=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from strata.analysis.results import StaticAnalysis
@@ -50,7 +51,7 @@ def prepare(code: str) -> Program:
     texts: list[str] = []
     traits: set[str] = set()
     for tokens in _statements(code):
-        names, calls = set(_read_in(tokens)), set(_called_in(tokens))
+        names, calls = set(_read_in(tokens)), _called_in(tokens)
         literals = [token.text for token in tokens if token.kind == "string"]
         if rules.DELAYS_CODE.intersection(token.text for token in tokens if token.kind != "string"):
             needs |= names
@@ -141,10 +142,8 @@ def _read_in(tokens: list[_RToken]) -> Iterator[str]:
             yield token.text
 
 
-def _called_in(tokens: list[_RToken]) -> Iterator[str]:
-    return (
-        t.text for _, t, after in _with_adjacent_marks(tokens) if t.kind == "name" and after == "("
-    )
+def _called_in(tokens: list[_RToken]) -> set[str]:
+    return {t.text for t, after in pairwise(tokens) if t.kind == "name" and after.mark == "("}
 
 
 def _surely_bound(tokens: list[_RToken]) -> str | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from msgspec import Struct
@@ -82,11 +82,15 @@ def prepare(cell: Cell, notebook: Notebook, context: CompileContext) -> Program:
         "over_frames": spec is _FRAMES,
     }
     tables = table_names(text) if spec is _FRAMES and statements else []
+    parameters = [each for statement in statements for each in statement["pieces"][1::2]]
+    lowered = frozenset(map(str.lower, tables)) - {*tables, *parameters}  # SQL ignores case.
+    reads = dict.fromkeys([*parameters, *tables, *sorted(lowered)], 0)
+    analysis = StaticAnalysis(reads=reads, mentions=lowered, binds=frozenset({name}), sure=(name,))
     code = f"{name} = {kernel_call('sql.run', 'query')}"
     return Program(
         code,
         digest(name, statements, write, query["probe"]),
-        _analysis(name, statements, tables),
+        analysis,
         {"connection": _identity(spec, context)},
         diagnostics,
         refusal=f"{errors[0][0].upper()}{errors[0][1:]}." if errors else None,
@@ -129,17 +133,6 @@ def _without_heading(source: str) -> str:
             break
         lines[index] = ""
     return "\n".join(lines)
-
-
-def _analysis(name: str, statements: Sequence[Statement], tables: Sequence[str]) -> StaticAnalysis:
-    parameters = [each for statement in statements for each in statement["pieces"][1::2]]
-    lowered = {table.lower() for table in tables} - {*tables, *parameters}  # SQL ignores case.
-    return StaticAnalysis(
-        reads=dict.fromkeys([*parameters, *tables, *sorted(lowered)], 0),
-        mentions=frozenset(lowered),
-        binds=frozenset({name}),
-        sure=(name,),
-    )
 
 
 def _identity(spec: ConnectionSpec, context: CompileContext) -> str:

@@ -164,20 +164,10 @@ class NotebookEditor:
     def set_timeout(self, seconds: float | None) -> SaveResult:
         return self._set("timeout", int(seconds) if seconds and seconds % 1 == 0 else seconds)
 
-    def set_worker(self, name: str | None) -> SaveResult:
-        return self._set("worker", (name or "").strip() or None)
-
-    def set_kernel(self, name: str | None) -> SaveResult:
-        return self._set("kernel", (name or "").strip() or None)
-
-    def set_run_on_save(self, enabled: bool) -> SaveResult:
-        return self._set("run_on_save", enabled or None)
-
-    def set_secret_manager(self, table: Mapping[str, Any]) -> SaveResult:
-        return self._set("secret_manager", _without_nulls(table) or None)
-
-    def set_ai(self, table: Mapping[str, Any]) -> SaveResult:
-        return self._set("ai", _without_nulls(table) or None)
+    def set_optional(self, key: str, value: str | bool | Mapping[str, Any] | None) -> SaveResult:
+        """Set a name, a switch or a table, such as `worker`, `run_on_save` or `ai`."""
+        value = value.strip() if isinstance(value, str) else _without_nulls(value)
+        return self._set(key, value or None)
 
     def set_env(self, env: Mapping[str, str]) -> SaveResult:
         """The values of secrets come back in `SaveResult.blanked`, and are not written."""

@@ -122,15 +122,10 @@ def inside(folder: Path, relative: str) -> Path:
 
     `folder` must itself be a real path.
     """
-    real = _resolve(folder, relative)
+    real = os.path.realpath(os.path.join(folder, relative))  # pathlib would slow an edit by 10%.
     if not _is_within(real, str(folder)):
         raise NotebookError("this path leads outside the notebook's folder", folder / relative)
     return Path(real)
-
-
-def _resolve(folder: Path, relative: str) -> str:
-    """Uses strings, because pathlib would cost a tenth of an edit's time."""
-    return os.path.realpath(os.path.join(folder, relative))
 
 
 def _is_within(path: str, folder: str) -> bool:
@@ -236,7 +231,7 @@ def structural_path(folder: Path, relative: str) -> Path:
 
 def runtime_path(folder: Path, relative: str) -> Path:
     """The real path of `relative` in .strata/. Raises if it leads anywhere else."""
-    real = _resolve(folder, os.path.join(RUNTIME, relative))
+    real = os.path.realpath(os.path.join(folder, RUNTIME, relative))
     if not _is_within(real, os.path.join(folder, RUNTIME)):
         raise NotebookError(f"this path leads outside {RUNTIME}/", folder / RUNTIME / relative)
     return Path(real)

@@ -148,8 +148,6 @@ def _summarize(folder: Path) -> NotebookSummary:
         # Only the top-level keys matter, and skipping the cells saves most of the time.
         for part in (re.split(r"^\[\[cells\]\]", text, maxsplit=1, flags=re.MULTILINE)[0], text):
             with suppress(NotebookError):
-                manifest = parse_manifest(part, path)
-                return NotebookSummary(
-                    folder, manifest.name, manifest.notebook_id, manifest.updated_at
-                )
+                found = parse_manifest(part, path)
+                return NotebookSummary(folder, found.name, found.notebook_id, found.updated_at)
     return NotebookSummary(folder)

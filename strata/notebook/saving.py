@@ -106,7 +106,7 @@ class ManifestDraft:
         from strata.notebook.toml_edit import rewrites  # It imports tomlkit.
 
         with suppress(ValueError, TypeError):
-            for text in rewrites(self._text, self._old, self.data, ("connections", "workers")):
+            for text in rewrites(self._text, self._old, self.data):
                 with suppress(NotebookError):
                     if parse_toml(text, self._path) == self.data:
                         return text

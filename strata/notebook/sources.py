@@ -11,15 +11,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from strata.notebook import files
+from strata.notebook import errors, files
 from strata.notebook.document import conflict_line, source_hash
-from strata.notebook.errors import (
-    AlreadyExists,
-    InvalidEdit,
-    NotebookError,
-    NotFound,
-    SourceConflict,
-)
 from strata.notebook.limits import MAX_SOURCE_CHARACTERS
 
 SaveToHistory = Callable[[str, str, str, str], None]
@@ -32,10 +25,10 @@ TOTAL_BYTES = 128 * 2**20
 def checked_source(text: str, language: str) -> str:
     """`text` as it will be saved. Refuses what would make the notebook fail to load."""
     if len(text) > MAX_SOURCE_CHARACTERS:
-        raise InvalidEdit(f"a cell may have at most {MAX_SOURCE_CHARACTERS:,} characters")
+        raise errors.InvalidEdit(f"a cell may have at most {MAX_SOURCE_CHARACTERS:,} characters")
     text = files.normalize(text)
     if line := conflict_line(text, language):
-        raise InvalidEdit(f"line {line} starts an unresolved merge conflict")
+        raise errors.InvalidEdit(f"line {line} starts an unresolved merge conflict")
     return text
 
 
@@ -51,7 +44,7 @@ class CellFile:
         self._named_path = folder / files.CELLS / file
         self._real_path = files.structural_path(folder, f"{files.CELLS}/{file}")
         if self._real_path == folder / files.MANIFEST:
-            raise NotebookError("this path leads to the manifest", self._named_path)
+            raise errors.NotebookError("this path leads to the manifest", self._named_path)
 
     def exists(self) -> bool:
         return os.path.lexists(self._named_path)
@@ -62,7 +55,7 @@ class CellFile:
 
     def create(self, content: bytes) -> None:
         if self.exists():
-            raise AlreadyExists("this file exists already", self._named_path)
+            raise errors.AlreadyExists("this file exists already", self._named_path)
         with files.reporting("save", self._named_path):
             self._real_path.parent.mkdir(exist_ok=True)
             files.write_atomically(self._real_path, content)
@@ -81,9 +74,9 @@ class CellFile:
         current = None if raw is None else files.decode(raw, self._named_path)
         if current is not None and current != text:
             if base_hash is not None and base_hash != source_hash(current):
-                raise SourceConflict(self._cell_id, current, source_hash(current))
+                raise errors.SourceConflict(self._cell_id, current, source_hash(current))
             if line := conflict_line(current, language):
-                raise NotebookError("unresolved merge conflict", self._named_path, line)
+                raise errors.NotebookError("unresolved merge conflict", self._named_path, line)
         if last_seen not in ("", current, text):  # Another program has replaced the text since.
             self._save_to_history(self._cell_id, self._file, last_seen, "reload")
         if current == text:
@@ -179,7 +172,7 @@ class SourceHistory:
         for version in self._read(None):
             if version.id == version_id:
                 return version
-        raise NotFound(f"no kept version has the id {version_id!r}")
+        raise errors.NotFound(f"no kept version has the id {version_id!r}")
 
     def _read(self, cell_id: str | None) -> Iterator[HistoryEntry]:
         folder = files.runtime_path(self._notebook, "history")

@@ -8,27 +8,25 @@ are added and removed here, and tomlkit edits only the keys of a section that ch
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tomlkit
 from tomlkit.items import AoT
 
-from strata.notebook.toml_layout import Section, TableNode, comments_in, read_layout
+from strata.notebook.toml_layout import TableNode, comments_in, read_layout
 
 Data = dict[str, Any]
 Keys = tuple[str, ...]
 
 _IDENTITY_KEYS = ("id", "name", "group")
+# A section removed under these keys is being moved, so the comments beside its keys are kept too.
+_MOVED = ("connections", "workers")
 
 
-def rewrites(text: str, old: Data, new: Data, moved: Collection[str] = ()) -> Iterator[str]:
-    """Candidate texts for `new`, the best first. The caller takes one that parses back to `new`.
-
-    `text` holds `old`. A section removed under a top-level key in `moved` is being moved elsewhere,
-    so the comments beside its keys are kept too.
-    """
-    editor = _SectionEditor(text if text.endswith("\n") or not text else text + "\n", moved)
+def rewrites(text: str, old: Data, new: Data) -> Iterator[str]:
+    """Candidates for `text`, which holds `old`. The caller takes the first that parses to `new`."""
+    editor = _SectionEditor(text if text.endswith("\n") or not text else text + "\n")
     editor.update_table(editor.root, (), old, new)
     yield editor.render()
     yield _edit_keys(text, old, new)  # For a table defined by both dotted keys and headers.
@@ -37,9 +35,8 @@ def rewrites(text: str, old: Data, new: Data, moved: Collection[str] = ()) -> It
 class _SectionEditor:
     """A TOML text as a list of sections, which can be edited, added and removed."""
 
-    def __init__(self, text: str, moved: Collection[str]) -> None:
+    def __init__(self, text: str) -> None:
         self.root, self._sections = read_layout(text)
-        self._moved = moved
         self._position = {section: index for index, section in enumerate(self._sections)}
         self._added: defaultdict[int, list[str]] = defaultdict(list)  # By preceding section.
 
@@ -114,17 +111,13 @@ class _SectionEditor:
         added.insert(0 if above_cells else len(added), tomlkit.dumps(value))
 
     def _remove(self, child: TableNode | list[TableNode], keys: Keys) -> None:
+        """Comments on lines of their own stay, as they may be about other things."""
         for table in child if isinstance(child, list) else [child]:
             for section in table.sections():
-                _clear_section(section, moved=keys[0] in self._moved)
-
-
-def _clear_section(section: Section, *, moved: bool) -> None:
-    """Remove a section. Comments on lines of their own stay, as they may be about other things."""
-    comments = comments_in(section.header + section.body, beside_keys=moved)
-    section.lead += "".join(f"{comment}\n" for comment in comments)
-    section.lead = section.lead if section.lead.strip() else ""
-    section.header = section.body = ""
+                comments = comments_in(section.header + section.body, beside_keys=keys[0] in _MOVED)
+                lead = section.lead + "".join(f"{comment}\n" for comment in comments)
+                section.lead = lead if lead.strip() else ""
+                section.header = section.body = ""
 
 
 def _has_headers(value: object) -> bool:

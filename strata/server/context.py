@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from strata.ai.endpoints import ModelSettings
 from strata.backends.remote.config import AllowlistEntry, RemoteOptions
-from strata.environments.environment import available_python_versions
+from strata.environments.environment import installed_pythons
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.kernels.executor import StartLimiter
 from strata.notebook.errors import InvalidEdit
@@ -132,7 +132,7 @@ class ServerContext:
     @cached_property
     def installed_pythons(self) -> asyncio.Future[list[str]]:
         """Asking uv takes a moment, so the server asks as it starts."""
-        return asyncio.get_running_loop().run_in_executor(None, available_python_versions)
+        return asyncio.get_running_loop().run_in_executor(None, lambda: list(installed_pythons()))
 
     @cached_property
     def description(self) -> asyncio.Future[dict[str, Any]]:

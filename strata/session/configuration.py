@@ -95,13 +95,13 @@ class Configuration(Struct, eq=False):
         await self._document.save(lambda editor: editor.set_timeout(seconds))
 
     async def set_run_on_save(self, enabled: bool) -> None:
-        await self._document.save(lambda editor: editor.set_run_on_save(enabled))
+        await self._document.save(lambda editor: editor.set_optional("run_on_save", enabled))
 
     async def set_ai_model(self, model: str | None) -> None:
         """None or a blank means the server's default. The table's other keys stay."""
         change = {"model": (model or "").strip() or None}
         await self._document.save(
-            lambda editor: editor.set_ai(self._document.notebook.manifest.ai | change)
+            lambda editor: editor.set_optional("ai", self._document.notebook.manifest.ai | change)
         )
 
     async def set_env(self, env: Mapping[str, str]) -> None:
@@ -132,12 +132,12 @@ class Configuration(Struct, eq=False):
         for worker in self._document.notebook.manifest.workers:
             if worker.name == name and not is_allowed(worker, self._options.remote):
                 raise Forbidden(f"this server does not allow the worker {name!r}")
-        await self._document.save(lambda editor: editor.set_worker(name))
+        await self._document.save(lambda editor: editor.set_optional("worker", name))
 
     async def set_kernel(self, name: str | None) -> None:
         name = unmasked(name, self._document.notebook.manifest.kernel)
-        await self._document.save(lambda editor: editor.set_kernel(name))
+        await self._document.save(lambda editor: editor.set_optional("kernel", name))
 
     async def set_secret_manager(self, routing: Mapping[str, Any]) -> None:
-        await self._document.save(lambda editor: editor.set_secret_manager(routing))
+        await self._document.save(lambda editor: editor.set_optional("secret_manager", routing))
         await self._secret_sync.refresh()

@@ -187,7 +187,7 @@ def test_an_edit_that_changes_nothing_leaves_the_file_alone(make):
         folder.edit.set_mounts([MountSpec(name="m", uri="u")]),
         folder.edit.set_workers([]),
         folder.edit.set_connections([]),
-        folder.edit.set_run_on_save(False),
+        folder.edit.set_optional("run_on_save", False),
         folder.edit.set_language("a", "python"),
         folder.edit.reorder(["a"]),
     ]

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from strata.environments.environment import available_python_versions
+from strata.environments.environment import installed_pythons
 from strata.environments.jobs import EnvironmentJobs
 from strata_kernel.tracing import trees
 from tests.support.packages import write_project
@@ -25,7 +25,7 @@ def test_taking_from_a_large_value_neither_changes_it_nor_joins_it(drive, more):
 
 def test_an_objects_own_dict_in_a_large_value_on_python_3_13(drive):
     """Its first releases hide from the collector what such a dict holds."""
-    if "3.13" not in available_python_versions():
+    if "3.13" not in installed_pythons():
         pytest.skip("Python 3.13 is not installed")
     rows = "[[str(i)] for i in range(110_000)]"
     make = f"import config\nreport = [vars(config.options), {rows}]"

@@ -11,8 +11,8 @@ import pytest
 from strata.environments import dependencies
 from strata.environments.environment import (
     SyncError,
-    available_python_versions,
     current_environment,
+    installed_pythons,
     last_environment,
 )
 from strata.environments.jobs import EnvironmentJobs
@@ -43,7 +43,7 @@ def project_files(folder):
 
 
 def another_python():
-    return (available_python_versions()[1:] or missing("A second Python"))[0]
+    return (list(installed_pythons())[1:] or missing("A second Python"))[0]
 
 
 @pytest.mark.parametrize("text", [None, "# For this project.\n[tool.ruff]\nline-length = 90\n"])
@@ -110,8 +110,10 @@ async def test_changes_keep_a_hand_written_file_as_it_was_saved(folder, jobs):
     content = path.read_bytes()
     assert content.startswith(b"\xef\xbb\xbf# Mine.\r\n")
     assert content.count(b"\n") == content.count(b"\r\n")
-    assert dependencies.declared(folder) == [dependencies.Dependency("alpha", "1.0", "<2")]
-    assert dependencies.resolved(folder) == [dependencies.Dependency("alpha", "1.0")]
+    assert dependencies.declared(folder) == [
+        dependencies.Dependency(name="alpha", version="1.0", specifier="<2")
+    ]
+    assert dependencies.resolved(folder) == [dependencies.Dependency(name="alpha", version="1.0")]
     assert dependencies.export_requirements(folder) == "alpha<2\n"
 
 
@@ -186,7 +188,7 @@ async def test_a_bad_project_names_its_line_and_keeps_the_environment(folder, jo
 
 async def test_changing_python(folder, jobs):
     version = another_python()
-    (folder / ".python-version").write_text(available_python_versions()[0])
+    (folder / ".python-version").write_text(next(iter(installed_pythons())))
     await jobs.sync()
     changed = await jobs.change_python(version)
     assert changed.python_version.startswith(f"{version}.") and "alpha" in changed.packages
@@ -235,7 +237,7 @@ async def test_overlays_built_at_once_agree(jobs, tmp_path, monkeypatch):
 )
 async def test_other_pythons_and_ipykernels(tmp_path, python, locked):
     """These fetch the kernel's packages from the package index, once."""
-    if python not in available_python_versions():
+    if python not in installed_pythons():
         pytest.skip(f"Python {python} is not installed")
     write_project(tmp_path, *locked.split(), python=f"=={python}.*")
     async with open_kernel(tmp_path, environment=await EnvironmentJobs(tmp_path).sync()) as kernel:

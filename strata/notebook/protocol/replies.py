@@ -40,12 +40,12 @@ class IpynbReport(WireModel):
     code_cells: int
     suppressed_outputs: int
     skipped_cells: list[str]
-    translated_magics: list[str]
-    dropped_magics: list[str]
-    dropped_shells: list[str]
+    translated_magics: list[str] = []  # These three stay empty: such lines run as they are.
+    dropped_magics: list[str] = []
+    dropped_shells: list[str] = []
     captured_deps: list[str]
     warnings: list[str]
-    report_path: str | None
+    report_path: str | None = None
     report_text: str
 
 
