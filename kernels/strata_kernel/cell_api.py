@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import threading
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -84,11 +83,6 @@ def mount_path(name: str) -> Path:
 def io_tracer() -> IOTracer:
     """The tracer of the cell's I/O, for code that must record what audit hooks cannot see."""
     return _tracer().io
-
-
-def unobserved() -> AbstractContextManager[None]:
-    """Within this, the use of files and of the network is no part of the cell's trace."""
-    return _tracer().io.recording(None)
 
 
 def _tracer() -> Tracer:

@@ -11,16 +11,10 @@ from typing import Any
 
 from IPython.core.formatters import DisplayFormatter
 
+from strata_kernel import previews
 from strata_kernel.common.records import Group
 from strata_kernel.common.variables import SHORTEST_SECRET, is_secret_name
-from strata_kernel.previews import (
-    JsonPreview,
-    NotJson,
-    distinct_names,
-    flat_frame,
-    is_a,
-    table_cell,
-)
+from strata_kernel.previews import distinct_names, flat_frame, is_a, table_cell
 
 VALUE_MIME = "application/vnd.strata.value+json"
 
@@ -94,8 +88,8 @@ def describe(value: Any, bundle: dict[str, Any], as_table: bool = True) -> Descr
     content_type = "module/cell-instance"
     if kind.__module__ != "__main__":
         content_type = "pickle/object"
-        with suppress(NotJson):
-            return {"content_type": "json/object", "preview": JsonPreview().of(value)}
+        with suppress(previews.NotJson):
+            return {"content_type": "json/object", "preview": previews.JsonPreview().of(value)}
     name = kind.__name__
     return {"content_type": content_type, "preview": f"<{name} object>", "type": name}
 

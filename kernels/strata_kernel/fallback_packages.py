@@ -30,7 +30,7 @@ def using_fallbacks(folders: Sequence[str]) -> Iterator[None]:
     for folder in folders:
         sys.path_importer_cache.pop(folder, None)
     sys.path.extend(folders)
-    packages = {name for folder in folders for name in _packages_in(folder)}
+    packages = {entry.partition(".")[0] for folder in folders for entry in os.listdir(folder)}
     for name in [name for name in _hidden_modules if name.partition(".")[0] in packages]:
         sys.modules[name] = _hidden_modules.pop(name)
     try:
@@ -65,10 +65,6 @@ def install_advice(package: str, extra: str | None, also_in_notebook: bool = Fal
 
 def has_pandas() -> bool:
     return "pandas" in sys.modules or importlib.util.find_spec("pandas") is not None
-
-
-def _packages_in(folder: str) -> set[str]:
-    return {entry.partition(".")[0] for entry in os.listdir(folder)}
 
 
 def _is_fallback(name: str) -> bool:

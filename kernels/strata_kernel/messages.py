@@ -6,6 +6,7 @@ import hmac
 import json
 from collections.abc import Sequence
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 import zmq
@@ -25,6 +26,7 @@ in the reply's metadata instead. That makes two messages for a silent cell, rath
 PUBLISHED = "strata_published"
 """How many iopub messages a numbered request had caused by the time of its reply."""
 
+QUEUED_MESSAGES = 64  # On either end of iopub. A cell waits while both queues are full.
 PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
 
 _MORE, _NOW, _EVENTS, _READABLE = (
@@ -40,6 +42,20 @@ _encode_strictly = json.JSONEncoder(
 def address(directory: str, channel: str) -> str:
     """Where a kernel listens, as a connection file with `ip` set to `directory/k` spells it."""
     return f"{system.TRANSPORT}://{directory}/k-{PORTS[channel]}"
+
+
+def connect(context: zmq.Context[Any], directory: Path, channel: str, identity: bytes) -> Any:
+    """A client's socket to one channel of the kernel that listens in `directory`."""
+    socket = context.socket(zmq.SUB if channel == "iopub" else zmq.DEALER)
+    socket.linger, socket.reconnect_ivl = 0, -1
+    if channel == "iopub":
+        socket.rcvhwm = QUEUED_MESSAGES
+        socket.subscribe(b"")
+    else:
+        socket.sndhwm = 0  # Sending must never block the event loop.
+        socket.identity = identity  # The kernel routes an input request to the shell socket's.
+    socket.connect(address(str(directory), channel))
+    return socket
 
 
 def pack(value: Any) -> bytes:

@@ -57,8 +57,8 @@ class Process(ABC):
     def abandon(self) -> None:
         """Disconnect, which ends the process, without waiting for that."""
 
-    @abstractmethod
-    def _request_shutdown(self) -> None: ...
+    def _request_shutdown(self) -> None:
+        self.abandon()
 
     def _died(self, how: str) -> None:
         self.death = how

@@ -15,8 +15,7 @@ from strata.environments.environment import Environment, SyncError
 from strata.environments.sandbox import Sandbox, runtime_folders
 from strata.kernels.executor import KernelExecutor, StartLimiter
 from strata.kernels.outputs import OutputListener
-from strata.kernels.pool import KernelPool
-from strata.kernels.provisioner import LaunchSpec
+from strata.kernels.pool import KernelPool, LaunchSpec
 from strata.languages.compiler import OWN_BACKEND, BackendId, CompiledCell, CompiledNotebook
 from strata.notebook.errors import CellError
 from strata.notebook.files import inode_of
@@ -170,7 +169,7 @@ class Backends:
 
             return WorkerBackend(name, cells, self._validator, self._remote, listener)
         from strata.backends.jupyter.backend import JupyterBackend
-        from strata.backends.jupyter.exchange import ValueExchange
+        from strata.backends.jupyter.chain import ValueExchange
 
         blobs, files = self._validator.traces.store.blobs, self._validator.files
         exchange = ValueExchange(cells, blobs, self._executor_holding)

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import zmq
 from msgspec import Struct
@@ -29,7 +29,6 @@ Handler = Callable[[Message], None]
 _HANDSHAKE_SECONDS = 30
 _SHUTDOWN_SECONDS = 2
 _READ_SECONDS = 0.005  # After this long, a flood gives the event loop a turn.
-_QUEUED_MESSAGES = 64
 _END_OF_INPUT = "\x04"
 
 log = logging.getLogger(__name__)
@@ -86,7 +85,7 @@ class KernelClient:
         process.on_death(self._on_death)
 
     @classmethod
-    async def connect(cls, process: Process) -> KernelClient:
+    async def connect(cls, process: Process) -> Self:
         kernel = cls(process)
         message = "The kernel started but does not answer."
         async with handshake_timeout(process, _HANDSHAKE_SECONDS, message):
@@ -168,18 +167,8 @@ class KernelClient:
             await self._process.kill()
 
     def _open(self, channel: str, handler: Handler) -> KernelChannel:
-        kind = zmq.SUB if channel == "iopub" else zmq.DEALER
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-        socket.linger = 0
-        socket.reconnect_ivl = -1
-        if kind == zmq.SUB:
-            socket.rcvhwm = _QUEUED_MESSAGES
-            socket.subscribe(b"")
-        else:
-            socket.sndhwm = 0  # Sending must never block the event loop.
-            # The kernel routes an input request to the identity of the shell socket.
-            socket.identity = self._session.bsession
-        socket.connect(messages.address(str(self._process.directory), channel))
+        directory, identity = self._process.directory, self._session.bsession
+        socket = messages.connect(zmq.Context.instance(), directory, channel, identity)
         return ZmqChannel(socket, self._session, handler)
 
     def _submit(
@@ -192,14 +181,11 @@ class KernelClient:
     ) -> asyncio.Future[KernelReply]:
         if not self.alive:
             raise KernelDied(self._process.death or "The kernel was closed.")
-        request = PendingRequest(
-            next(self._numbers), self._loop.create_future(), on_message, on_input
-        )
-        header = self._session.msg_header(msg_type)
-        header[NUMBER] = request.number
+        number, result = next(self._numbers), self._loop.create_future()
+        header: Message = self._session.msg_header(msg_type) | {NUMBER: number}
         self._send(self._shell, header, content, metadata)
-        self._requests[header["msg_id"]] = request
-        return request.result
+        self._requests[header["msg_id"]] = PendingRequest(number, result, on_message, on_input)
+        return result
 
     def _send(
         self,
@@ -237,9 +223,8 @@ class KernelClient:
         request = self._requests.get(message["parent_header"].get("msg_id"))
         if request and request.on_input:
             self._iopub.read()  # What was printed before the prompt comes before it.
-            request.input_task = self._loop.create_task(
-                self._answer_prompt(request.on_input, message)
-            )
+            answering = self._answer_prompt(request.on_input, message)
+            request.input_task = self._loop.create_task(answering)
 
     async def _answer_prompt(self, on_input: OnInput, message: Message) -> None:
         value = None

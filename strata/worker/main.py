@@ -19,8 +19,7 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 from strata import system
 from strata.environments.environment import own_environment
 from strata.kernels.choices import EXECUTE_ROUTE
-from strata.kernels.pool import KernelPool
-from strata.kernels.provisioner import LaunchSpec
+from strata.kernels.pool import KernelPool, LaunchSpec
 from strata.system import is_loopback
 from strata.tasks import BackgroundTasks
 from strata_kernel.process import KernelDied, KernelProcess
@@ -103,16 +102,15 @@ class _HealthHandler(RequestHandler):
 
     def get(self) -> None:
         worker = self.application
-        self.write(
-            {
-                "status": "healthy",
-                "protocol": PROTOCOL,
-                "runtime_id": worker.config.runtime_id,
-                "python_version": describe_python()["python_version"],
-                "kernels": worker.kernels.running,
-                "max_kernels": worker.kernels.limit,
-            }
-        )
+        health = {
+            "status": "healthy",
+            "protocol": PROTOCOL,
+            "runtime_id": worker.config.runtime_id,
+            "python_version": describe_python()["python_version"],
+            "kernels": worker.kernels.running,
+            "max_kernels": worker.kernels.limit,
+        }
+        self.write(health)
 
 
 class _ExecuteHandler(WebSocketHandler):
@@ -213,9 +211,8 @@ async def _serve(options: argparse.Namespace, token: str | None) -> None:
     home, inherited = options.dir.expanduser().resolve(), dict(os.environ)
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     kernels = WorkerKernels(inherited, options.pool_size, options.max_kernels)
-    config = RelayConfig(
-        home, inherited, kernels.launch, options.cache_mb << 20, options.runtime_id
-    )
+    cap_bytes = options.cache_mb << 20
+    config = RelayConfig(home, inherited, kernels.launch, cap_bytes, options.runtime_id)
     worker = WorkerApp(config, kernels, token)
     server, sockets = HTTPServer(worker, max_body_size=1), bind_sockets(options.port, options.host)
     server.add_sockets(sockets)

@@ -44,7 +44,7 @@ import asyncio, os, sys
 from pathlib import Path
 from strata.environments.environment import own_environment
 from strata.kernels.pool import KernelPool
-from strata.kernels.provisioner import LaunchSpec
+from strata.kernels.pool import LaunchSpec
 
 async def main():
     spec = LaunchSpec(own_environment(), Path.cwd(), os.environ)

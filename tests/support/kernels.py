@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 from strata.environments.environment import own_environment
-from strata.kernels.pool import KernelPool
-from strata.kernels.provisioner import LaunchSpec
+from strata.kernels.pool import KernelPool, LaunchSpec
 
 PATIENCE = 60
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from strata_kernel.exchange import OFFER, pickles
+from strata_kernel.exchange import pickles
 from strata_kernel.exchange.to_r import to_r
+
+OFFER = "strata_offer"  # A message that carries one value, or says why it cannot be sent.
 
 
 def offer(form: str, names: Sequence[str]) -> None:

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import comm
 import zmq
@@ -43,19 +43,16 @@ _FIELDS = {
 _KEPT_CHARACTERS = 100_000  # Every change sends the whole list again.
 
 
+@dataclass(slots=True, eq=False)
 class ActiveRequest:
     """A request from the server, and how many iopub messages it has caused."""
 
-    __slots__ = ("message", "packed_header", "published")
-
-    def __init__(self, message: Message, packed_header: bytes) -> None:
-        self.message = message
-        self.packed_header = packed_header
-        self.published = 0
+    message: Message
+    packed_header: bytes
+    published: int = 0
 
 
 NO_REQUEST = ActiveRequest({}, b"{}")
-
 _inherited: ContextVar[ActiveRequest | None] = ContextVar("strata_request", default=None)
 _current = NO_REQUEST
 
@@ -271,7 +268,7 @@ class OutputStream(io.TextIOBase):
 
     def __init__(self, iopub: IOPubPublisher, name: str) -> None:
         self.name = name
-        self._outlet = iopub
+        self._iopub = iopub
         self._direct = open(  # noqa: SIM115
             _DESCRIPTORS[name], "w", buffering=1, encoding="utf-8", errors="replace", closefd=False
         )
@@ -279,15 +276,15 @@ class OutputStream(io.TextIOBase):
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if not self._outlet.connected:
+        if not self._iopub.connected:
             return self._direct.write(text)
         if text:
-            self._outlet.write(self.name, text)
+            self._iopub.write(self.name, text)
         return len(text)
 
     def flush(self) -> None:
-        if self._outlet.connected:
-            self._outlet.flush()
+        if self._iopub.connected:
+            self._iopub.flush()
         else:
             self._direct.flush()
 
@@ -301,8 +298,7 @@ class OutputStream(io.TextIOBase):
         return True
 
 
-@dataclass
-class _Capture:
+class _Capture(NamedTuple):
     """An `Output` widget, and the request whose output it is capturing."""
 
     widget: Any

@@ -21,23 +21,12 @@ from IPython.core.inputtransformer2 import TransformerManager
 from IPython.display import Markdown
 from traitlets import Type
 
+from strata_kernel import messages
 from strata_kernel.displays import DescribingFormatter, describe_variables
-from strata_kernel.kernel.iopub import (
-    NO_REQUEST,
-    ActiveRequest,
-    IOPubPublisher,
-    owning_request,
-    set_current_request,
-)
+from strata_kernel.kernel import iopub
+from strata_kernel.kernel.iopub import NO_REQUEST, ActiveRequest, IOPubPublisher
 from strata_kernel.kernel.supervisor import SupervisorHandle
-from strata_kernel.messages import (
-    NUMBER,
-    PUBLISHED,
-    LeanSession,
-    Message,
-    pack_content,
-    send_frames,
-)
+from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message
 from strata_kernel.tracing.shell import show_figures_inline
 
 _ESCAPE = re.compile(r"[%!?]|^\s*[,;/]")
@@ -93,7 +82,7 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
         self.configurables.append(self.display_formatter)
 
     def get_parent(self) -> Message:
-        return owning_request().message
+        return iopub.owning_request().message
 
     def warm_up(self) -> None:
         """Load now what the first traceback and the first figure would."""
@@ -141,7 +130,7 @@ class StrataKernel(IPythonKernel):
         return self.iopub_socket
 
     def get_parent(self, channel: str | None = None) -> Message:
-        return owning_request().message
+        return iopub.owning_request().message
 
     def enter_eventloop(self) -> None:
         """Run no GUI toolkit's loop between cells."""
@@ -160,7 +149,7 @@ class StrataKernel(IPythonKernel):
         except ValueError:
             return
         request = ActiveRequest(message, parts[1])
-        set_current_request(request)
+        iopub.set_current_request(request)
         self.set_parent(idents, message)
         number = message["header"].get(NUMBER, 0)
         self.supervisor.begin(number)
@@ -173,9 +162,9 @@ class StrataKernel(IPythonKernel):
                 await self._handle_other(socket, idents, message)
         finally:
             if not number:
-                set_current_request(request)
+                iopub.set_current_request(request)
                 self.iopub.publish("status", {"execution_state": "idle"})
-            set_current_request(NO_REQUEST)
+            iopub.set_current_request(NO_REQUEST)
 
     async def _handle_other(self, socket: Any, idents: list[bytes], message: Message) -> None:
         msg_type = message["msg_type"]
@@ -213,13 +202,11 @@ class StrataKernel(IPythonKernel):
         if not self.iopub.connected:  # The cell forked, and this is the child.
             sys.stdout.flush()
             os._exit(0)
-        if (
-            reply["status"] == "ok" and self.supervisor.cancelled
-        ):  # The cell swallowed the interrupt.
-            reply = _error_reply(KeyboardInterrupt())
+        if reply["status"] == "ok" and self.supervisor.cancelled:
+            reply = _error_reply(KeyboardInterrupt())  # The cell swallowed the interrupt.
         self.iopub.drain()
         metadata: Message = {PUBLISHED: request.published}
-        set_current_request(NO_REQUEST)
+        iopub.set_current_request(NO_REQUEST)
         if run is not None:
             trace = _interruptibly(self.tracer.finish, run, reply["status"] == "ok")
             if trace is None:
@@ -232,8 +219,10 @@ class StrataKernel(IPythonKernel):
         if content.get("store_history"):  # IPython has moved on to the next cell's number.
             reply["execution_count"] -= 1
         header = self.session.msg_header("execute_reply")
-        frames = self.session.frames(header, request.packed_header, metadata, pack_content(reply))
-        send_frames(socket, idents + frames)
+        frames = self.session.frames(
+            header, request.packed_header, metadata, messages.pack_content(reply)
+        )
+        messages.send_frames(socket, idents + frames)
 
     async def _run_cell(self, content: Message) -> Message:
         shell = self.shell

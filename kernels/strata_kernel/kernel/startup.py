@@ -24,10 +24,8 @@ from strata_kernel import system
 from strata_kernel.installed import importing_without_gc, is_installed
 from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream, propagate_to_threads
 from strata_kernel.kernel.supervisor import SupervisorHandle
-from strata_kernel.messages import PORTS, address, waiting_frames
+from strata_kernel.messages import PORTS, QUEUED_MESSAGES, address, waiting_frames
 from strata_kernel.rules import libraries
-
-_QUEUED_MESSAGES = 64
 
 
 def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
@@ -124,7 +122,7 @@ def _listen(kernel: Any, directory: str, key: bytes) -> dict[str, zmq.Socket[byt
     sockets = {name: context.socket(zmq.XPUB if name == "iopub" else zmq.ROUTER) for name in PORTS}
     # A cell that prints faster than the server reads waits, rather than losing or hoarding text.
     sockets["iopub"].setsockopt(zmq.XPUB_NODROP, 1)
-    sockets["iopub"].setsockopt(zmq.SNDHWM, _QUEUED_MESSAGES)
+    sockets["iopub"].setsockopt(zmq.SNDHWM, QUEUED_MESSAGES)
     os.makedirs(directory, mode=0o700, exist_ok=True)
     for name, socket in sockets.items():
         socket.bind(address(directory, name))

@@ -7,23 +7,29 @@ kernel behave exactly as they do on one machine.
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import platform
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from http.client import HTTPResponse
 from pathlib import Path
+from socket import socketpair
 from typing import Any
 
 import zmq
 import zmq.asyncio
 
+import strata_kernel
 from strata_kernel import messages
 from strata_kernel.common.blobs import PIECE_BYTES, Blobs, IncomingBlob
 from strata_kernel.common.disk import Fingerprinter, PathView
@@ -35,11 +41,19 @@ from strata_kernel.remote.transport import ConnectionLost, PacketStream, Transpo
 CHANNELS = ("iopub", "shell", "stdin")  # What was printed goes before a reply or a prompt.
 _WINDOW_BYTES = 4 << 20  # A cell waits once this much of its output is unacknowledged.
 _MIN_MESSAGE_COST = _WINDOW_BYTES // 256  # So the window also limits the number of messages.
-_QUEUED_MESSAGES = 64
 _TRIM_SECONDS = 60
 DEFAULT_CAP_BYTES = 20 << 30
 _IN_USE_SECONDS = 600  # A blob this fresh may be about to be loaded, or fetched.
 _STALLED_SECONDS = 120
+_START_SECONDS = 120
+_OUTER_KERNEL_VARIABLES = ("JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
+_TOKENS = (
+    "KG_AUTH_TOKEN",
+    "EG_AUTH_TOKEN",
+    "JUPYTER_TOKEN",
+    "JUPYTERHUB_API_TOKEN",
+    "JPY_API_TOKEN",
+)
 
 
 @dataclass(frozen=True)
@@ -82,10 +96,9 @@ class Relay:
                 self._cache.close()
 
     async def _trim_periodically(self) -> None:
+        caches = self._config.home / "blobs"
         while True:
-            await asyncio.to_thread(
-                trim_caches, self._config.home / "blobs", self._config.cap_bytes
-            )
+            await asyncio.to_thread(trim_caches, caches, self._config.cap_bytes)
             await asyncio.sleep(_TRIM_SECONDS)
 
     def _on_packet(self, kind: str, fields: dict[str, Any], frames: list[bytes]) -> None:
@@ -122,10 +135,8 @@ class Relay:
             else:
                 result = await asyncio.to_thread(call, *arguments, *frames)
         except Exception as error:
-            known = isinstance(error, (OSError, KernelDied))
-            self._stream.send(
-                "answer", {"id": number, "error": str(error) if known else repr(error)}
-            )
+            text = str(error) if isinstance(error, (OSError, KernelDied)) else repr(error)
+            self._stream.send("answer", {"id": number, "error": text})
             return
         if isinstance(result, bytes):
             self._stream.send("answer", {"id": number}, [result])
@@ -148,52 +159,38 @@ class Relay:
             "lacking": cache.blobs.missing,
             "read": cache.blobs.read_piece,
             "write": cache.write_piece,
-            "size": cache.size,
+            "size": lambda name: cache.blobs.path(name).stat().st_size,
             "download": cache.download,
             "upload": cache.upload,
         }
         places = {"folder": self._disk.root, "blobs": str(cache.blobs.folder)}
         return {**describe_python(), **places}
 
-    def _packages(self) -> str:
-        return digest(packages_fingerprint(), self._config.runtime_id)
+    def _fingerprint(self, view: str) -> str | None:
+        if view == PACKAGES_VIEW:
+            return digest(packages_fingerprint(), self._config.runtime_id)
+        return self._disk.fingerprint(PathView.decode(view))
 
     def _fingerprints(self, views: list[str], variables: list[str], salt: str) -> list[str | None]:
         """The fingerprint of each view, and then of each variable."""
-        found = [
-            self._packages()
-            if view == PACKAGES_VIEW
-            else self._disk.fingerprint(PathView.decode(view))
-            for view in views
-        ]
+        found = list(map(self._fingerprint, views))
         values = map(self._config.inherited.get, variables)
         return found + [None if value is None else digest(salt, value) for value in values]
 
-    async def _start(self, variables: dict[str, str], modules: list[str]) -> dict[str, str]:
+    async def _start(self, variables: dict[str, str], modules: list[str]) -> dict[str, Any]:
         if self._process and not self._process.death:
             raise KernelDied("This link has a kernel already.")
-        packages = await asyncio.to_thread(self._packages)
+        packages = await asyncio.to_thread(self._fingerprint, PACKAGES_VIEW)
         os.makedirs(self._disk.root, exist_ok=True)
-        self._process = process = await self._config.launch(
-            Path(self._disk.root), variables, modules
-        )
-        return {"key": process.key, "packages": packages}
+        self._process = await self._config.launch(Path(self._disk.root), variables, modules)
+        return {"key": self._process.key, "packages": packages}
 
     def _connect(self, process: KernelProcess, identity: bytes) -> None:
         context = zmq.asyncio.Context.shadow(zmq.Context.instance().underlying)
-        sockets: dict[str, Any] = {}
-        for channel in CHANNELS:
-            socket = sockets[channel] = context.socket(
-                zmq.SUB if channel == "iopub" else zmq.DEALER
-            )
-            socket.linger, socket.reconnect_ivl = 0, -1
-            if channel == "iopub":
-                socket.rcvhwm = _QUEUED_MESSAGES
-                socket.subscribe(b"")
-            else:
-                socket.sndhwm, socket.identity = 0, identity
-            socket.connect(messages.address(str(process.directory), channel))
-        self._sockets = sockets
+        self._sockets = sockets = {
+            channel: messages.connect(context, process.directory, channel, identity)
+            for channel in CHANNELS
+        }
         task = self._spawn(self._forward_output(sockets))
         process.on_death(lambda: self._on_death(process, task, sockets))
 
@@ -244,11 +241,8 @@ def packages_fingerprint() -> str:
 @lru_cache(maxsize=64)  # Called before every run. `mtime` is only there to be in the key.
 def _installed_in(folder: str, mtime: int) -> str:
     names = sorted(each for each in os.listdir(folder) if each.endswith("-info"))
-    return (
-        digest([(name, _direct_install_record(Path(folder, name))) for name in names])
-        if names
-        else ""
-    )
+    records = [(name, _direct_install_record(Path(folder, name))) for name in names]
+    return digest(records) if records else ""
 
 
 def _direct_install_record(metadata: Path) -> bytes:
@@ -276,9 +270,6 @@ class WorkerBlobCache:
         if len(piece) < PIECE_BYTES:
             with self._arrivals.pop(name) as arrival:
                 arrival.finish()
-
-    def size(self, name: str) -> int:
-        return self.blobs.path(name).stat().st_size
 
     def download(self, name: str, url: str) -> None:
         with (
@@ -320,3 +311,71 @@ def trim_caches(caches: Path, cap_bytes: int) -> None:
             return
         path.unlink(missing_ok=True)
         total -= size
+
+
+def serve_in_gateway(kernel: Any, home: str, overlay: str) -> None:
+    """Relay from inside a gateway's stock IPython kernel, until the server disconnects.
+
+    Cells run in a child process. `overlay` holds the packages that the server sent.
+    """
+    hidden = (*_OUTER_KERNEL_VARIABLES, *_TOKENS)
+    inherited = {name: value for name, value in os.environ.items() if name not in hidden}
+    config = RelayConfig(Path(home), inherited, partial(_launch, inherited, overlay))
+
+    async def relay() -> None:
+        await Relay(_StdinTransport(kernel), config).serve()
+
+    with ThreadPoolExecutor(1) as thread:  # This thread's event loop is already running.
+        thread.submit(asyncio.run, relay()).result()
+
+
+class _StdinTransport:
+    """A `Transport` over the buffers of the outer kernel's stdin messages.
+
+    Every gateway carries that channel in both directions, and none limits or drops its messages.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self._session = kernel.session
+        self._socket = zmq.asyncio.Socket.from_socket(kernel.stdin_socket)
+        self._client: list[bytes] = []
+        self._has_client = asyncio.Event()
+
+    async def read(self) -> bytes:
+        self._client, parts = self._session.feed_identities(await self._socket.recv_multipart())
+        self._has_client.set()
+        if not (buffers := self._session.deserialize(parts)["buffers"]):
+            raise ConnectionLost("the server has said goodbye")
+        return b"".join(buffers)
+
+    async def write(self, chunk: bytes) -> None:
+        await self._has_client.wait()
+        message = self._session.msg("input_request", {"prompt": "", "password": False})
+        await self._socket.send_multipart([*self._session.serialize(message, self._client), chunk])
+
+
+async def _launch(
+    inherited: Mapping[str, str], overlay: str, cwd: Path, variables: Mapping[str, str], _: object
+) -> KernelProcess:
+    directory, key = tempfile.mkdtemp(prefix="strata-"), os.urandom(24).hex()
+    variables = {**inherited, **variables}
+    seed = variables.get("PYTHONHASHSEED")
+    unset = [] if seed else ["PYTHONHASHSEED"]
+    options = {"directory": directory, "key": key, "modules": [], "requests": None, "unset": unset}
+    launcher = Path(strata_kernel.__file__).with_name("launcher.py")
+    supervisor, theirs = socketpair()
+    with theirs:
+        child = subprocess.Popen(
+            [sys.executable, str(launcher), overlay, str(theirs.fileno())],
+            cwd=cwd,
+            env={**variables, "PYTHONHASHSEED": seed or "0"},
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # The supervisor must outlive this kernel, to clean up.
+        )
+    supervisor.sendall(json.dumps(options).encode() + b"\n")
+    process = KernelProcess(supervisor, Path(directory), key)
+    loop = asyncio.get_running_loop()
+    process.on_death(lambda: loop.run_in_executor(None, child.wait))
+    await process.started(_START_SECONDS)
+    return process

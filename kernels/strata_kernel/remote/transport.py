@@ -53,10 +53,8 @@ class PacketStream:
 
     async def run(self, handle: Handler) -> NoReturn:
         """Send and receive until the connection is lost, and raise `ConnectionLost`."""
-        tasks = [
-            asyncio.create_task(job)
-            for job in (self._read(handle), self._write(), self._heartbeat())
-        ]
+        jobs = self._read(handle), self._write(), self._heartbeat()
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             errors = [task.exception() for task in ended]

@@ -1,4 +1,4 @@
-"""What all databases share: settings, running statements, and binding variables as parameters."""
+"""What all databases share: settings, statements, parameters, and what a result depends on."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import os
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 from strata_kernel.cell_api import CellError
-from strata_kernel.common.sql import Connection, Statement, dialect_of
+from strata_kernel.common import disk
+from strata_kernel.common.sql import Connection, Statement, dialect_of, words_in
 from strata_kernel.common.variables import VARIABLE, UnsetVariable, fill_in_variables, redact
-from strata_kernel.sql.dependencies import QueryDependencies
+from strata_kernel.rules import text as rules
 from strata_kernel.sql.tables import QueryResult, column_of
+from strata_kernel.tracing.files import IOActivity
 
 SchemaRow = tuple[str | None, str | None, str, str, str, bool | None]
 """Catalog, schema, table, column, type, and whether it may be null."""
@@ -44,10 +47,10 @@ _PLACEHOLDERS = {
 }
 # Few databases take `IN ()`, and `NOT IN (NULL)` would match no row.
 _NO_ITEMS = "SELECT NULL FROM (SELECT 1 AS one) AS one_row WHERE 1 = 0"
-_MAX_PARAMETERS = (
-    65_000  # PostgreSQL counts parameters in 16 bits, so a longer list goes as an array.
-)
+_MAX_PARAMETERS = 65_000  # PostgreSQL counts them in 16 bits, so a longer list goes as an array.
 _OPENS_A_LIST = re.compile(r"\b(not\s+)?in\s*(\(\s*)?\Z", re.IGNORECASE)
+_MOST_HASHED = 200
+_CALL = re.compile(r"(\w+)\"?\s*\(")
 
 
 class ConnectionSettings:
@@ -60,9 +63,8 @@ class ConnectionSettings:
         try:
             self.keys: dict[str, Any] = fill_in_variables(connection["keys"])
             self.options: dict[str, Any] = fill_in_variables(connection["options"])
-            self.auth: dict[str, str] = fill_in_variables(
-                {k: v for k, v in connection["auth"].items() if v}
-            )
+            given = {key: value for key, value in connection["auth"].items() if value}
+            self.auth: dict[str, str] = fill_in_variables(given)
         except UnsetVariable as unset:
             raise CellError(f"Connection {self.name} needs {unset}") from None
         self.url = str(self.keys.get("uri") or self.keys.get("url") or "")
@@ -84,17 +86,16 @@ class ConnectionSettings:
         return redact(text, [*secrets, str(self.keys.get("password", ""))])
 
 
+@dataclass
 class Database(ABC):
-    """One cell's connection to a database. It is read-only unless `write` is set."""
+    """One cell's connection to a database. It is read-only unless `writes` is set."""
 
+    settings: ConnectionSettings
+    writes: bool
+    dependencies: QueryDependencies
     style = "qmark"
     includes_frames = False  # Whether the notebook's data frames count as tables.
-
-    def __init__(
-        self, settings: ConnectionSettings, write: bool, dependencies: QueryDependencies
-    ) -> None:
-        self.settings, self.writes, self.dependencies = settings, write, dependencies
-        self.current_step = "The query"
+    current_step = "The query"
 
     @abstractmethod
     def connect(self) -> None: ...
@@ -119,8 +120,16 @@ class Database(ABC):
     @abstractmethod
     def columns(self) -> Iterable[SchemaRow]: ...
 
+    def require_file(self, path: str) -> None:
+        """Only a cell that writes may create its database."""
+        if not self.writes and not os.path.isfile(path):
+            raise CellError(f"Connection {self.settings.name}: there is no file {path}.")
+
     def bound(self, statement: Statement, variables: Mapping[str, Any]) -> tuple[str, Parameters]:
         return bind(statement, variables, self.style, self.settings.dialect)
+
+    def refusal(self, kind: str) -> CellError:
+        return CellError(f"A cell that reads cannot use {kind}. {WRITE_ADVICE}")
 
     def single_statement(self, statements: Sequence[Statement]) -> Statement:
         """Refuse several statements in a read: one could lift the read-only mode for the next."""
@@ -140,10 +149,9 @@ class Database(ABC):
             counts.append(self.change(sql, parameters, kind))
         self.current_step = "The commit"
         commit()
-        numbers = column_of(list(range(1, len(kinds) + 1)))
-        return QueryResult(
-            ("stmt", "kind", "rows_affected"), (numbers, column_of(kinds), column_of(counts))
-        )
+        numbers = list(range(1, len(kinds) + 1))
+        columns = column_of(numbers), column_of(kinds), column_of(counts)
+        return QueryResult(("stmt", "kind", "rows_affected"), columns)
 
 
 def bind(
@@ -169,9 +177,8 @@ def bind(
         opening = _OPENS_A_LIST.search(text[-200:])
         if opening and isinstance(value, list):
             # PostgreSQL would take the NULL of `_NO_ITEMS` for text.
-            if dialect == "postgresql" and (
-                not value or len(values) + len(value) > _MAX_PARAMETERS
-            ):
+            needs_array = not value or len(values) + len(value) > _MAX_PARAMETERS
+            if dialect == "postgresql" and needs_array:
                 text = text.removesuffix(opening[0]) + ("<> ALL" if opening[1] else "= ANY")
                 text, items = text + (opening[2] or ""), mark(value) if value else "'{}'"
             else:
@@ -214,3 +221,61 @@ def _to_builtin(value: Any, name: str) -> Any:
     if isinstance(value, float) and math.isnan(value):
         return None
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class QueryDependencies:
+    """A recorder of a query's dependencies, in the trace of a cell whose I/O is not observed.
+
+    Unless `enabled`, no file is fingerprinted and the result counts as volatile.
+    """
+
+    def __init__(
+        self, activity: IOActivity | None, files: disk.Fingerprinter, enabled: bool
+    ) -> None:
+        self._activity, self._disk = activity or IOActivity(), files
+        self.enabled = enabled
+        if not enabled:
+            self.mark_volatile("it asks a database")
+
+    def mark_volatile(self, why: str) -> None:
+        self._activity.volatile = why
+
+    def add_variable(self, name: str) -> None:
+        self._activity.variables.add(name)
+
+    def add_files(self, paths: Collection[str]) -> None:
+        """Call before reading them, so that a change meanwhile leaves the cell stale."""
+        for path in paths:
+            self.add_view("content" if len(paths) <= _MOST_HASHED else "stat", path)
+
+    def check_sql(self, text: str, volatile_functions: Collection[str]) -> None:
+        """Mark the result volatile if the SQL reads the clock or calls one of these functions."""
+        called = map(str.lower, _CALL.findall(text))
+        if rules.SQL_CLOCK.search(text) or any(name in volatile_functions for name in called):
+            self.mark_volatile("it asks for the time or for random numbers")
+
+    def add_view(self, aspect: disk.Aspect, path: str) -> None:
+        if self.enabled:
+            view = disk.PathView(self._disk.relative(os.path.abspath(path)), aspect)
+            self._activity.reads.setdefault(view, self._disk.fingerprint(view))
+
+
+def with_definitions(text: str, definitions: Iterable[tuple[str, str]]) -> str:
+    """A query, and the views and macros that it could reach. `definitions` are (name, SQL)."""
+    left, reached = list(definitions), [text]
+    for sql in reached:
+        words, lowered = words_in(sql), sql.lower()
+        named = [each for each in left if _is_named(each[0].lower(), words, lowered)]
+        left = [each for each in left if each not in named]
+        reached += [body for _, body in named]
+    return "\n".join(reached)
+
+
+def string_parameters(parameters: Iterable[object] | Mapping[str, object]) -> list[str]:
+    values = parameters.values() if isinstance(parameters, Mapping) else parameters
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return [item for item in items if isinstance(item, str)]
+
+
+def _is_named(name: str, words: Collection[str], text: str) -> bool:
+    return name in words if name.isidentifier() else all(part in text for part in name.split('"'))

@@ -18,12 +18,11 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from strata_kernel.cell_api import CellError
 from strata_kernel.common import strings
 from strata_kernel.common.sql import Statement, words_in
 from strata_kernel.previews import flat_frame
-from strata_kernel.sql.database import CHANGE_ROWS, WRITE_ADVICE, Database, Parameters, SchemaRow
-from strata_kernel.sql.dependencies import string_parameters, with_definitions
+from strata_kernel.sql import database
+from strata_kernel.sql.database import CHANGE_ROWS, Database, Parameters, SchemaRow
 from strata_kernel.sql.tables import Column, QueryResult, column_of
 from strata_kernel.tracing.object_types import ancestry
 
@@ -65,17 +64,13 @@ class DuckDb(Database):
     def connect(self) -> None:
         self._path = path = self.settings.database_file()
         # The user agent keeps DuckDB from handing us a cell's instance, whose settings are its own.
-        config: dict[str, Any] = {
-            "python_enable_replacements": False,
-            "custom_user_agent": "strata",
-        }
-        config |= self.settings.options
+        defaults = {"python_enable_replacements": False, "custom_user_agent": "strata"}
+        config: dict[str, Any] = defaults | self.settings.options
         if path is None:
             self._connection = duckdb.connect(":memory:", config=config)
             return
         self.dependencies.add_files([path, os.path.realpath(path) + ".wal"])
-        if not self.writes and not os.path.isfile(path):
-            raise CellError(f"Connection {self.settings.name}: there is no file {path}.")
+        self.require_file(path)
         try:
             self._connection = duckdb.connect(path, not self.writes, config)
         except duckdb.ConnectionException:
@@ -94,14 +89,13 @@ class DuckDb(Database):
     def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
         kinds = set(map(_verb, statements))
         if refused := kinds & _NOT_FOR_READING:
-            raise CellError(f"A cell that reads cannot use {refused.pop()}. {WRITE_ADVICE}")
+            raise self.refusal(refused.pop())
         bound = [self.bound(statement, variables) for statement in statements]
         text = "\n".join(sql for sql, _ in bound)
         self._register_frames(text, variables)
         if self.dependencies.enabled and not self._is_shared and kinds.isdisjoint(_NEED_ACCESS):
-            self._restrict_to_named_files(
-                text, [each for _, values in bound for each in string_parameters(values)]
-            )
+            given = [each for _, values in bound for each in database.string_parameters(values)]
+            self._restrict_to_named_files(text, given)
             try:
                 return self._query(bound)
             except _NOT_ACCESS_ERRORS:
@@ -147,7 +141,7 @@ class DuckDb(Database):
         """Fingerprint the files that the query or its parameters name, and forbid all others."""
         connection = self._connection
         definitions = connection.execute(_DEFINITIONS).fetchall() if self._path else ()
-        text = with_definitions(query, definitions)
+        text = database.with_definitions(query, definitions)
         self.dependencies.check_sql(_SAMPLES.sub("random(", text), _volatile_functions())
         self.dependencies.add_variable("TZ")
         if _RUNS_TEXT.search(text):
@@ -162,7 +156,7 @@ class DuckDb(Database):
                 self.dependencies.add_files([path])
                 allowed.append(path)
             elif any(sign in path for sign in "*?[") and (matches := self._matches(path)):
-                self.dependencies.add_glob(path)
+                self.dependencies.add_view("glob", path)
                 self.dependencies.add_files(matches)
                 allowed += [path, *matches]
         if allowed:
@@ -171,11 +165,10 @@ class DuckDb(Database):
 
     def _matches(self, pattern: str) -> list[str]:
         try:
-            return [
-                row[0] for row in self._connection.execute("FROM glob(?)", [pattern]).fetchall()
-            ]
+            rows = self._connection.execute("FROM glob(?)", [pattern]).fetchall()
         except duckdb.IOException:
             return []
+        return [path for (path,) in rows]
 
     def _interruptibly(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Run `work` in another thread, since DuckDB handles no signal during a long task."""
@@ -196,9 +189,8 @@ class DuckDb(Database):
         if not types or any(map(_LOST_IN_ARROW.search, types)):
             return self._interruptibly(QueryResult.of_cursor, cursor)
         # A notebook may have a DuckDB of its own, from before the method was renamed.
-        table = self._interruptibly(
-            getattr(cursor, "to_arrow_table", None) or cursor.fetch_arrow_table
-        )
+        fetch = getattr(cursor, "to_arrow_table", None) or cursor.fetch_arrow_table
+        table = self._interruptibly(fetch)
         return QueryResult(table.column_names, list(map(_restore_type, table.columns, types)))
 
 

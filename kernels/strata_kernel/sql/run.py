@@ -18,10 +18,10 @@ from strata_kernel.cell_api import CellError
 from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.sql import DRIVER_PACKAGES, Connection, SqlQuery
 from strata_kernel.fallback_packages import install_advice, using_fallbacks
-from strata_kernel.sql.dependencies import QueryDependencies
 
 if TYPE_CHECKING:
     from strata_kernel.sql.database import ConnectionSettings, Database
+    from strata_kernel.tracing.files import IOActivity
 
 _DATABASE_CLASSES = {  # Each is imported only when it is used, as is its driver.
     "sqlite": "sqlite.Sqlite",
@@ -40,11 +40,10 @@ _NO_ESCAPE_NEEDED = ".,-+/%=;?'\""
 def query() -> Any:
     """Show and return the running cell's result."""
     spec: SqlQuery = cell_api.arguments()["sql"]
-    io = cell_api.io_tracer()
-    dependencies = QueryDependencies(io.activity, io.fingerprinter, spec["probe"])
-    variables = get_ipython().user_ns
-    with cell_api.unobserved(), using_fallbacks(cell_api.arguments().get("borrowed", ())):
-        with _connected(spec["connection"], spec["write"], dependencies) as database:
+    connection, io = spec["connection"], cell_api.io_tracer()
+    activity, files, variables = io.activity, io.fingerprinter, get_ipython().user_ns
+    with io.recording(None), using_fallbacks(cell_api.arguments().get("borrowed", ())):
+        with _connected(connection, files, activity, spec["write"], spec["probe"]) as database:
             database.includes_frames = spec["over_frames"]
             run = database.write if spec["write"] else database.read
             result = run(spec["statements"], variables)
@@ -70,8 +69,8 @@ def _show(table: Any) -> None:
 
 def tables(connection: Connection, folders: Sequence[str]) -> list[dict[str, Any]]:
     """List a connection's tables, with their columns."""
-    dependencies = QueryDependencies(None, Fingerprinter(connection["folder"]), enabled=False)
-    with using_fallbacks(folders), _connected(connection, False, dependencies) as database:
+    files = Fingerprinter(connection["folder"])
+    with using_fallbacks(folders), _connected(connection, files, None, False, False) as database:
         return [
             {
                 **dict(zip(("catalog", "schema", "name"), place, strict=True)),
@@ -83,11 +82,13 @@ def tables(connection: Connection, folders: Sequence[str]) -> list[dict[str, Any
 
 @contextlib.contextmanager
 def _connected(
-    connection: Connection, write: bool, dependencies: QueryDependencies
+    connection: Connection, files: Fingerprinter, io: IOActivity | None, write: bool, probe: bool
 ) -> Iterator[Database]:
     """Any error comes out as a `CellError`: a driver's traceback could show a password."""
-    from strata_kernel.sql.database import ConnectionSettings
+    # This imports pyarrow, which may be a fallback. `catch_warnings` would undo its filters.
+    from strata_kernel.sql.database import ConnectionSettings, QueryDependencies
 
+    dependencies = QueryDependencies(io, files, probe)
     settings, database, connected = ConnectionSettings(connection, dependencies), None, False
     try:
         with warnings.catch_warnings():

@@ -18,14 +18,7 @@ from sqlalchemy.engine import URL, ObjectKind
 from strata_kernel.cell_api import CellError
 from strata_kernel.common.sql import Statement
 from strata_kernel.fallback_packages import has_pandas
-from strata_kernel.sql.database import (
-    CHANGE_ROWS,
-    WRITE_ADVICE,
-    Database,
-    Parameters,
-    SchemaRow,
-    bind,
-)
+from strata_kernel.sql.database import CHANGE_ROWS, Database, Parameters, SchemaRow
 from strata_kernel.sql.tables import QueryResult
 
 _QUERIES = frozenset({"SELECT", "WITH", "SHOW", "DESCRIBE", "DESC", "EXPLAIN", "VALUES", "TABLE"})
@@ -39,16 +32,15 @@ class SqlAlchemyDatabase(Database):
     """A database at any URL. With no read-only mode, a read may only query, and never commits."""
 
     scheme = ""
+    allowed_in_reads = _QUERIES
     defaults: ClassVar[Mapping[str, Any]] = {}
     _driver: Any = None
-    _engine: sqlalchemy.Engine | None = None
-    _connection: sqlalchemy.Connection | None = None
+    _connection: Any = None  # SQLAlchemy's, around the driver's.
 
     def connect(self) -> None:
         self.dependencies.mark_volatile("it asks a database server")
-        self._engine = sqlalchemy.create_engine(
-            self.url(), poolclass=sqlalchemy.NullPool, **self.engine_options()
-        )
+        url, options = self.url(), self.engine_options()
+        self._engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **options)
         self._connection = self._engine.connect()
         self._driver = self._connection.connection.dbapi_connection
         self.style = self._engine.dialect.paramstyle
@@ -71,21 +63,21 @@ class SqlAlchemyDatabase(Database):
     def engine_options(self) -> dict[str, Any]:
         auth = self.settings.auth.items()
         more = {key: value for key, value in auth if key not in ("user", "username", "password")}
-        defaults = {
-            key: value for key, value in self.defaults.items() if key not in self.url().query
-        }
+        in_url = self.url().query
+        defaults = {key: value for key, value in self.defaults.items() if key not in in_url}
         return {"connect_args": defaults | more | self.settings.options}
 
     def prepare(self) -> None:
         """Set up the new session."""
 
-    def check_reads(self, statement: Statement) -> None:
-        if statement["kind"] not in _QUERIES:
-            raise CellError(f"A cell that reads cannot use {statement['kind']}. {WRITE_ADVICE}")
+    def query(self, sql: str, parameters: Parameters) -> QueryResult:
+        with closing(self._execute(sql, parameters)) as cursor:
+            return self.fetch(cursor)
 
     def fetch(self, cursor: Any) -> QueryResult:
         if cursor.description and hasattr(cursor, "fetch_arrow_table"):  # As ADBC drivers have.
-            return QueryResult.of_arrow(cursor.fetch_arrow_table())
+            table = cursor.fetch_arrow_table()
+            return QueryResult(table.column_names, table.columns)
         return QueryResult.of_cursor(cursor)
 
     def cancel(self) -> None:
@@ -99,9 +91,9 @@ class SqlAlchemyDatabase(Database):
 
     def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
         statement = self.single_statement(statements)
-        self.check_reads(statement)
-        with closing(self._execute(*self.bound(statement, variables))) as cursor:
-            return self.fetch(cursor)
+        if statement["kind"] not in self.allowed_in_reads:
+            raise self.refusal(statement["kind"])
+        return self.query(*self.bound(statement, variables))
 
     def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
         with closing(self._execute(sql, parameters)) as cursor:
@@ -109,14 +101,12 @@ class SqlAlchemyDatabase(Database):
         return count if count >= 0 and kind in CHANGE_ROWS else None
 
     def begin(self, atomic: bool) -> Callable[[], object]:
-        assert self._connection
         if not atomic:
             with suppress(sqlalchemy.exc.ArgumentError, NotImplementedError):
                 self._connection.execution_options(isolation_level="AUTOCOMMIT")
         return self._driver.commit
 
     def columns(self) -> Iterator[SchemaRow]:
-        assert self._connection
         inspector = sqlalchemy.inspect(self._connection)
         for schema in self.schemas(inspector):
             tables = inspector.get_multi_columns(schema, kind=ObjectKind.ANY)
@@ -130,7 +120,6 @@ class SqlAlchemyDatabase(Database):
         return [name for name in names if name.lower() not in _SYSTEM_SCHEMAS] or [None]
 
     def _type_name(self, kind: Any) -> str:
-        assert self._engine
         try:
             return kind.compile(self._engine.dialect)
         except sqlalchemy.exc.CompileError:
@@ -154,10 +143,11 @@ class Postgres(SqlAlchemyDatabase):
     """A PostgreSQL database, read in a read-only transaction."""
 
     scheme = "postgresql+psycopg"
+    # The database itself refuses changes to rows, but it would allow `COPY ... TO` a file.
+    allowed_in_reads = _QUERIES | CHANGE_ROWS
     defaults: ClassVar = {"connect_timeout": _CONNECT_SECONDS}
 
     def prepare(self) -> None:
-        assert self._connection
         for name in ("role", "search_path"):
             if value := self.settings.keys.get(name):
                 text = ", ".join(value) if isinstance(value, list) else value
@@ -167,16 +157,13 @@ class Postgres(SqlAlchemyDatabase):
         if not self.writes:
             self._execute("SET TRANSACTION READ ONLY")
 
-    def check_reads(self, statement: Statement) -> None:
-        """Let the database refuse changes to rows. It would allow `COPY ... TO` a file."""
-        if statement["kind"] not in CHANGE_ROWS:
-            super().check_reads(statement)
-
 
 class MySql(SqlAlchemyDatabase):
     """A MySQL or MariaDB database, read in a read-only session."""
 
     scheme = "mysql+pymysql"
+    # The database itself refuses changes to rows, but it would allow others, such as `SET GLOBAL`.
+    allowed_in_reads = _QUERIES | CHANGE_ROWS | {"CALL"}
     defaults: ClassVar = {"connect_timeout": _CONNECT_SECONDS}
 
     def prepare(self) -> None:
@@ -185,13 +172,7 @@ class MySql(SqlAlchemyDatabase):
         if not self.writes:
             self._execute("SET SESSION TRANSACTION READ ONLY")
 
-    def check_reads(self, statement: Statement) -> None:
-        """Let the database refuse changes to rows. It would allow others, such as `SET GLOBAL`."""
-        if statement["kind"] not in (*CHANGE_ROWS, "CALL"):
-            super().check_reads(statement)
-
     def cancel(self) -> None:
-        assert self._engine
         with self._engine.connect() as other:
             other.exec_driver_sql(f"KILL QUERY {self._session}")
 
@@ -299,14 +280,12 @@ class BigQuery(SqlAlchemyDatabase):
         credentials = {"credentials_path": self.settings.path(file)} if file else {}
         return self.settings.options | credentials
 
-    def bound(self, statement: Statement, variables: Mapping[str, Any]) -> tuple[str, Parameters]:
-        return bind(statement, variables, "at", self.settings.dialect)
+    def prepare(self) -> None:
+        self.style = "at"
 
-    def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
-        statement = self.single_statement(statements)
-        self.check_reads(statement)
-        rows = self._run_job(*self.bound(statement, variables)).result()
-        return QueryResult.of_arrow(rows.to_arrow(create_bqstorage_client=False))
+    def query(self, sql: str, parameters: Parameters) -> QueryResult:
+        table = self._run_job(sql, parameters).result().to_arrow(create_bqstorage_client=False)
+        return QueryResult(table.column_names, table.columns)
 
     def change(self, sql: str, parameters: Parameters, kind: str) -> int | None:
         job = self._run_job(sql, parameters)

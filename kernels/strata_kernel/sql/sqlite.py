@@ -13,14 +13,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from strata_kernel.cell_api import CellError
 from strata_kernel.common import disk
 from strata_kernel.common.sql import Statement
+from strata_kernel.sql import database
 from strata_kernel.sql.database import CHANGE_ROWS, Database, Parameters, SchemaRow
-from strata_kernel.sql.dependencies import string_parameters, with_definitions
 from strata_kernel.sql.tables import QueryResult
 
-_UNSTEADY = frozenset({"random", "randomblob"})
+_VOLATILE_FUNCTIONS = frozenset({"random", "randomblob"})
 _MEANS_NOW = re.compile(
     r"\b(?:date|time|datetime|julianday|unixepoch)\s*\(\s*\)|\bstrftime\s*\(\s*'[^']*'\s*\)"
     r"|\"now\"|'subsec",
@@ -33,24 +32,21 @@ _COMMIT_NS = 10**9  # A commit is in the log for a moment before readers are tol
 class Sqlite(Database):
     """A SQLite database, in a file or in memory."""
 
-    _connection: sqlite3.Connection | None = None
+    _connection: Any = None
 
     def connect(self) -> None:
         address = ":memory:"
         if path := self.settings.database_file():
             self._record_files(path)
-            if not self.writes and not os.path.isfile(path):
-                raise CellError(f"Connection {self.settings.name}: there is no file {path}.")
+            self.require_file(path)
             address = f"{Path(path).as_uri()}?mode={'rwc' if self.writes else 'ro'}"
         timeout = float(self.settings.options.get("timeout", 5))
-        self._connection = connection = sqlite3.connect(
-            address, timeout, isolation_level=None, uri=True
-        )
+        self._connection = sqlite3.connect(address, timeout, isolation_level=None, uri=True)
         # Signals are handled only while Python code runs, so run some now and then.
-        connection.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)
+        self._connection.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)
         if not self.writes:
-            connection.execute("PRAGMA query_only = ON")
-            connection.set_authorizer(_refuse_other_files)
+            self._connection.execute("PRAGMA query_only = ON")
+            self._connection.set_authorizer(_refuse_other_files)
 
     def close(self) -> None:
         if self._connection:
@@ -58,12 +54,10 @@ class Sqlite(Database):
 
     def read(self, statements: Sequence[Statement], variables: Mapping[str, Any]) -> QueryResult:
         sql, parameters = self.bound(self.single_statement(statements), variables)
-        definitions = self._execute(
-            "SELECT name, sql FROM sqlite_master WHERE type = 'view'"
-        ).fetchall()
-        given = [f"'{text}'" for text in string_parameters(parameters) if len(text) < 10]
-        text = " ".join([with_definitions(sql, definitions), *given])
-        self.dependencies.check_sql(_MEANS_NOW.sub("'now'", text), _UNSTEADY)
+        views = self._execute("SELECT name, sql FROM sqlite_master WHERE type = 'view'").fetchall()
+        given = [f"'{text}'" for text in database.string_parameters(parameters) if len(text) < 10]
+        text = " ".join([database.with_definitions(sql, views), *given])
+        self.dependencies.check_sql(_MEANS_NOW.sub("'now'", text), _VOLATILE_FUNCTIONS)
         if "'utc'" in text.lower():  # That modifier converts from local time.
             self.dependencies.add_variable("TZ")
         return QueryResult.of_cursor(self._execute(sql, parameters))
@@ -73,7 +67,6 @@ class Sqlite(Database):
         return self._execute("SELECT changes()").fetchone()[0] if kind in CHANGE_ROWS else None
 
     def begin(self, atomic: bool) -> Callable[[], object]:
-        assert self._connection
         if atomic:
             self._execute("BEGIN IMMEDIATE")
         return self._connection.commit
@@ -89,12 +82,10 @@ class Sqlite(Database):
                 found = self._execute(query, [table]).fetchall()
             except sqlite3.OperationalError:  # A view of a table that is gone.
                 continue
-            yield from (
-                (None, None, table, name, kind, not notnull) for name, kind, notnull in found
-            )
+            for name, kind, notnull in found:
+                yield None, None, table, name, kind, not notnull
 
     def _execute(self, sql: str, parameters: Any = ()) -> sqlite3.Cursor:
-        assert self._connection
         return self._connection.execute(sql, list(map(_storable, parameters)))
 
     def _record_files(self, path: str) -> None:

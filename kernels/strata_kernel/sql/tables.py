@@ -32,10 +32,6 @@ class QueryResult:
     columns: Sequence[Column] = ()
 
     @classmethod
-    def of_arrow(cls, table: pa.Table) -> QueryResult:
-        return cls(table.column_names, table.columns)
-
-    @classmethod
     def of_cursor(cls, cursor: Any) -> QueryResult:
         names = [column[0] for column in cursor.description or ()]
         chunks: list[list[pa.Array | list[Any]]] = [[] for _ in names]

@@ -18,13 +18,8 @@ import zmq.asyncio
 from jupyter_core.paths import jupyter_runtime_dir
 from tornado.websocket import WebSocketClientConnection, WebSocketError
 
-from strata.backends.jupyter.client import (
-    JupyterKernel,
-    KernelConnection,
-    address_of,
-    channel_socket,
-    open_channel,
-)
+from strata.backends.jupyter import client
+from strata.backends.jupyter.client import JupyterKernel, KernelConnection
 from strata.backends.remote.config import WorkerAddress, WorkerError
 from strata.backends.remote.transport import decode_jupyter_message, open_socket, request_json
 from strata.kernels.client import Handler, KernelChannel
@@ -50,9 +45,6 @@ class AttachedConnection(KernelConnection):
 
     def abandon(self) -> None:
         self._disconnect("Strata has let go of the kernel, which is still running.")
-
-    def _request_shutdown(self) -> None:
-        self.abandon()
 
     def _disconnect(self, reason: str) -> None:
         if not self.death:
@@ -90,9 +82,11 @@ class _FileConnection(AttachedConnection):
             raise ValueError("its signature_scheme is not hmac-sha256")
         if info["ip"] in ("0.0.0.0", "*"):
             info["ip"] = "127.0.0.1"
-        addresses = {name: address_of(info, name) for name in _CHANNELS}  # Each must be there.
+        addresses = {
+            name: client.address_of(info, name) for name in _CHANNELS
+        }  # Each must be there.
         self._info, self._session = info, LeanSession(key=self.key.encode())
-        self._control = channel_socket(info, "control", self._session.bsession)
+        self._control = client.channel_socket(info, "control", self._session.bsession)
         events = self._control.get_monitor_socket(zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED)
         self._events = zmq.asyncio.Socket.from_socket(events)
         self._watching: asyncio.Future[Any] | None = None
@@ -106,7 +100,7 @@ class _FileConnection(AttachedConnection):
         self._watching.add_done_callback(lambda _: self._disconnect(gone))
 
     def open(self, channel: str, session: LeanSession, handler: Handler) -> KernelChannel:
-        return open_channel(self._info, channel, session, handler)
+        return client.open_channel(self._info, channel, session, handler)
 
     def interrupt(self, request: int) -> None:
         self._session.send(self._control, "interrupt_request", {})

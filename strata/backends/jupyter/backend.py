@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from strata.backends.jupyter.attached import AttachedExecutor
-from strata.backends.jupyter.chain import ChainExecutor
-from strata.backends.jupyter.exchange import ValueExchange
+from strata.backends.jupyter.chain import ChainExecutor, ValueExchange
 from strata.backends.jupyter.r import RExecutor
 from strata.cache.caches import FileStateCache
 from strata.cache.trace import Trace

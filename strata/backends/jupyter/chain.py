@@ -1,4 +1,4 @@
-"""Cells in a kernel whose state cannot be saved or looked into.
+"""Cells in a kernel whose state cannot be saved or looked into, and the values passed to them.
 
 The whole state is one `KernelState` value, which each cell reads and writes and only a replay
 brings back. So these cells form a chain, and those above a cell are replayed when the kernel has
@@ -9,27 +9,25 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Callable, Collection
+import pickle
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.backends.jupyter.exchange import ValueExchange
 from strata.cache.caches import FileStateCache
-from strata.cache.dependencies import KernelState, encode_resources
+from strata.cache.dependencies import KernelState, NotebookClass, ProcessState, encode_resources
+from strata.cache.symbols import Binding
 from strata.cache.trace import AliasGroup, Failure
-from strata.kernels.executor import (
-    FAILED,
-    CellReport,
-    Completed,
-    ExecuteRequest,
-    ExecuteResult,
-    KernelExecutor,
-    KernelSource,
-)
+from strata.kernels import executor
+from strata.kernels.executor import Completed, ExecuteRequest, ExecuteResult, KernelExecutor
 from strata.kernels.outputs import OutputCollector, OutputListener
 from strata.languages.compiler import CompiledNotebook
-from strata_kernel.common.records import digest
+from strata.languages.program import kernel_call
+from strata_kernel.common.blobs import Blobs, hash_bytes
+from strata_kernel.common.records import Trait, digest
+from strata_kernel.exchange.offering import OFFER
 
 if TYPE_CHECKING:
     from strata.backends.jupyter.client import JupyterKernel
@@ -49,7 +47,7 @@ class ChainExecutor(KernelExecutor):
         cells: CompiledNotebook,
         files: FileStateCache,
         exchange: ValueExchange,
-        source: Callable[[], KernelSource],
+        source: Callable[[], executor.KernelSource],
         listener: OutputListener,
     ) -> None:
         super().__init__(source, listener)
@@ -105,7 +103,7 @@ class ChainExecutor(KernelExecutor):
         assert isinstance(result, Completed), "only Strata's kernels answer otherwise"
         if result.failure and not result.failure.code:
             # A failure without a code may be retried with more inputs, which cannot help here.
-            result.failure = replace(result.failure, code=FAILED)
+            result.failure = replace(result.failure, code=executor.FAILED)
         if kernel.alive and not self.stopped:
             await self._after_cell(jupyter, request, result)
         if self.stopped:
@@ -132,7 +130,7 @@ class ChainExecutor(KernelExecutor):
         return False
 
     def _state_after(
-        self, request: ExecuteRequest, report: CellReport, outputs: OutputCollector
+        self, request: ExecuteRequest, report: executor.CellReport, outputs: OutputCollector
     ) -> AliasGroup:
         """The state that a cell leaves, named by all that went in or was seen to come out."""
         cell = self._cells.by_id.get(request.cell_id)
@@ -146,3 +144,100 @@ class ChainExecutor(KernelExecutor):
             [output.get("text") or output.get("data") for output in outputs.outputs],
         )
         return AliasGroup(version, {self._state_name: version})
+
+
+class Exported(Struct):
+    """Python values, encoded for another kernel."""
+
+    encoded: dict[str, bytes] = {}
+    refused: dict[str, str] = {}  # The variables that cannot pass, and why.
+    setback: ExecuteResult | None = None  # A value needs a replay first, or its kernel failed.
+
+
+class ValueExchange(Struct, frozen=True):
+    """Encodes Python cells' values for another kernel, and stores that kernel's, as bytes."""
+
+    cells: CompiledNotebook
+    blobs: Blobs
+    executor_holding: Callable[[str], KernelExecutor]  # Where to encode a value, by its writer.
+
+    def foreign_inputs(self, request: ExecuteRequest) -> dict[str, Binding]:
+        """The variables of a request that were last written outside the cell's own kernel."""
+        cells = self.cells.by_id
+        if (reader := cells.get(request.cell_id)) is None:
+            return {}
+        return {
+            name: value
+            for name, value in request.values.items()
+            if isinstance(name, str)
+            and (value.cell not in cells or cells[value.cell].backend != reader.backend)
+        }
+
+    async def export(
+        self, request: ExecuteRequest, values: Mapping[str, Binding], form: str
+    ) -> Exported:
+        exported, by_executor = Exported(), dict[KernelExecutor, list[str]]()
+        for name, value in values.items():
+            if value.has(Trait.CODE) or value.has(Trait.OPAQUE):
+                exported.refused[name] = "it holds code or state that only its own kernel can use"
+            else:
+                by_executor.setdefault(self.executor_holding(value.cell), []).append(name)
+        for holder, names in by_executor.items():
+            code = kernel_call("exchange.offering", "offer", form, names)
+            result = await holder.execute(_only(request, names, code), _Receiver(exported))
+            if isinstance(result, executor.NeedsReplay) or result.failure:
+                exported.setback = result
+                break
+        return exported
+
+    def store(
+        self, request: ExecuteRequest, name: str, content: bytes, decode: Callable[[bytes], Any]
+    ) -> AliasGroup | None:
+        """A group that Python cells load like any other, or None if it cannot be stored."""
+        if any(secret.encode() in content for secret in request.options["secrets"]):
+            return None
+        try:
+            blob = self.blobs.put(pickle.dumps({name: _Undecoded(decode, content)}, protocol=4))
+        except OSError:
+            return None
+        value = digest(decode.__module__, hash_bytes(content))
+        return AliasGroup(digest(name, value), {name: value}, {"pickle": blob})
+
+
+def _only(request: ExecuteRequest, names: Collection[str], code: str) -> ExecuteRequest:
+    """An untraced request with these variables, and what loading them may need."""
+    values = {
+        name: value
+        for name, value in request.values.items()
+        if name in names or isinstance(name, (NotebookClass, ProcessState))
+    }
+    options = request.options | {"file": "", "observe": False, "hints": {}, "variables": {}}
+    return replace(
+        request, code=code, values=values, aliases={}, options=options, on_input=None, serve=None
+    )
+
+
+class _Receiver(OutputCollector):
+    """A collector that keeps only the encoded values that a kernel publishes."""
+
+    def __init__(self, exported: Exported) -> None:
+        super().__init__()
+        self._exported = exported
+
+    def take(
+        self, kind: str, content: dict[str, Any], metadata: dict[str, Any], buffers: Sequence[bytes]
+    ) -> None:
+        if kind == OFFER and buffers:
+            self._exported.encoded[content["name"]] = bytes(buffers[0])
+        elif kind == OFFER:
+            self._exported.refused[content["name"]] = content["why"]
+
+
+class _Undecoded(Struct, frozen=True):
+    """Bytes that pickle as a call to `decode`, so that the kernel which loads them decodes them."""
+
+    decode: Callable[[bytes], Any]
+    content: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.decode, (self.content,)

@@ -11,17 +11,8 @@ from typing import Any
 
 import zmq
 
-from strata.kernels.client import (
-    Handler,
-    KernelChannel,
-    KernelClient,
-    KernelReply,
-    OnInput,
-    OnMessage,
-    PendingRequest,
-    ZmqChannel,
-    handshake_timeout,
-)
+from strata.kernels import client
+from strata.kernels.client import Handler, KernelChannel, KernelClient, KernelReply
 from strata_kernel.messages import LeanSession, Message
 from strata_kernel.process import KernelDied, Process
 
@@ -59,7 +50,7 @@ class JupyterKernel(KernelClient):
     ) -> JupyterKernel:
         """Repeat a request until iopub delivers too: it drops all until we have subscribed."""
         kernel = cls(connection)
-        async with handshake_timeout(connection, seconds, timeout_message):
+        async with client.handshake_timeout(connection, seconds, timeout_message):
             while not (kernel.language and kernel._activity.is_set()):
                 info = await kernel.request("kernel_info_request", {})
                 kernel.language = str(info.get("language_info", {}).get("name") or "?").lower()
@@ -75,8 +66,8 @@ class JupyterKernel(KernelClient):
         self,
         code: str,
         metadata: dict[str, Any],
-        on_message: OnMessage,
-        on_input: OnInput | None = None,
+        on_message: client.OnMessage,
+        on_input: client.OnInput | None = None,
     ) -> KernelReply:
         """`metadata` is for our own kernels, and is not sent."""
         self._refusing_input = None
@@ -149,7 +140,7 @@ class JupyterKernel(KernelClient):
             self._refusing_input = self._loop.create_task(self.stop_running())
         super()._on_stdin(message)
 
-    def _finish_if_complete(self, request_id: str, request: PendingRequest) -> None:
+    def _finish_if_complete(self, request_id: str, request: client.PendingRequest) -> None:
         if request_id in self._idle or not request.on_message:
             super()._finish_if_complete(request_id, request)
 
@@ -164,9 +155,8 @@ class JupyterKernel(KernelClient):
         if request.received == received:
             super()._finish_if_complete(request_id, request)
         else:
-            self._loop.call_later(
-                _IDLE_SECONDS, self._finish_if_silent, request_id, request.received
-            )
+            so_far = request.received
+            self._loop.call_later(_IDLE_SECONDS, self._finish_if_silent, request_id, so_far)
 
     def _forget(self, request_id: str) -> None:
         self._busy.discard(request_id)
@@ -202,7 +192,7 @@ def open_channel(
 ) -> KernelChannel:
     socket = channel_socket(info, channel, session.bsession)
     socket.connect(address_of(info, channel))
-    return ZmqChannel(socket, session, handler)
+    return client.ZmqChannel(socket, session, handler)
 
 
 def _as_error(content: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from strata import system
 from strata.backends.jupyter.client import JupyterKernel, KernelConnection, open_channel
 from strata.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox, runtime_folders
 from strata.kernels.client import Handler, KernelChannel
-from strata.kernels.provisioner import start_supervised
+from strata.kernels.pool import start_supervised
 from strata.kernels.specs import InstalledKernelspec
 from strata.tasks import BackgroundTasks
 from strata_kernel.messages import LeanSession
@@ -89,9 +89,6 @@ class KernelspecProcess(KernelProcess, KernelConnection):
     def interrupt(self, request: int) -> None:
         self._tasks.start(self._manager.interrupt_kernel())
 
-    def signal_interrupt(self) -> None:
-        KernelProcess.interrupt(self, 0)
-
     async def shut_down(self) -> None:
         await self._manager.request_shutdown()
         await self.ended(_SHUTDOWN_SECONDS)
@@ -130,9 +127,8 @@ class _SupervisedProvisioner(LocalProvisioner):
             if sandbox:
                 with suppress(OSError):  # A harness user must be able to read it.
                     os.chmod(directory / "connection.json", 0o644)
-            self.connection = KernelspecProcess(
-                lifeline, directory, os.dup(log.fileno()), self.parent
-            )
+            kept_log = os.dup(log.fileno())
+            self.connection = KernelspecProcess(lifeline, directory, kept_log, self.parent)
             command = Command(arguments, cwd, options["env"], descriptors, reads, [directory])
             start_supervised(command, sandbox, child_end, directory)
         return self.connection_info
@@ -140,7 +136,7 @@ class _SupervisedProvisioner(LocalProvisioner):
     async def send_signal(self, signum: int) -> None:
         """The manager only ever interrupts, since the supervisor does the killing."""
         if self.connection:
-            self.connection.signal_interrupt()
+            KernelProcess.interrupt(self.connection, 0)  # By the supervisor, not the manager again.
 
 
 def _files_of(program: str) -> list[Path]:

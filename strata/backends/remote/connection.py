@@ -96,9 +96,7 @@ class WorkerConnection:
     ) -> RemoteKernel:
         started = await self.call("start", dict(variables), imports)
         self.process = RemoteProcess(self, started["key"], started["packages"])
-        kernel = await RemoteKernel.connect(self.process)
-        assert isinstance(kernel, RemoteKernel)
-        return kernel
+        return await RemoteKernel.connect(self.process)
 
     def disconnect(self, why: str = "the link was closed") -> None:
         if self.lost:

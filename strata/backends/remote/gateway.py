@@ -1,4 +1,4 @@
-"""A transport through the Jupyter kernels API, to `strata_kernel.remote.gateway_relay`."""
+"""A transport through the Jupyter kernels API, to `strata_kernel.remote.relay`."""
 
 from __future__ import annotations
 
@@ -18,15 +18,9 @@ from urllib.parse import quote
 from tornado.httpclient import HTTPClientError
 from tornado.websocket import WebSocketClientConnection
 
+from strata.backends.remote import transport
 from strata.backends.remote.config import WorkerAddress, WorkerError
-from strata.backends.remote.transport import (
-    WebSocketTransport,
-    decode_jupyter_message,
-    describe_error,
-    encode_jupyter_message,
-    open_socket,
-    request_json,
-)
+from strata.backends.remote.transport import WebSocketTransport, open_socket, request_json
 from strata.environments.environment import Environment, SyncError, own_abi
 from strata.environments.overlay import ensure_overlay
 from strata.environments.sandbox import KERNEL_PACKAGE
@@ -92,7 +86,7 @@ async def _why_not_started(address: WorkerAddress, error: WorkerError) -> Worker
                     problem = f"has no kernel {address.kernel!r}. It has: {names}."
                     return address.error(problem, "misconfigured")
                 case {"kernelspecs": _} if isinstance(refusal, HTTPClientError):  # The token works.
-                    problem = f"will not start a kernel ({describe_error(refusal)})."
+                    problem = f"will not start a kernel ({transport.describe_error(refusal)})."
                     return address.error(problem, "failed")
     return error
 
@@ -109,9 +103,8 @@ async def _delete(address: WorkerAddress, route: str) -> None:
             with suppress(WorkerError):
                 await request_json(address, "DELETE", route, None, _REPLY_SECONDS)
                 return
-            await request_json(
-                address, "GET", route, None, _REPLY_SECONDS
-            )  # Raises if it has gone.
+            # This raises if the kernel has gone.
+            await request_json(address, "GET", route, None, _REPLY_SECONDS)
             await asyncio.sleep(_CLOSE_SECONDS)
 
 
@@ -134,7 +127,7 @@ class GatewayTransport(WebSocketTransport):
 
     async def read(self) -> bytes:
         while True:
-            message = decode_jupyter_message(await self._receive())
+            message = transport.decode_jupyter_message(await self._receive())
             kind, content = message["msg_type"], message["content"]
             if kind == "input_request" and message["buffers"]:
                 return b"".join(message["buffers"])
@@ -151,7 +144,7 @@ class GatewayTransport(WebSocketTransport):
             request = {"code": program, "silent": True, "store_history": False, "allow_stdin": True}
             await self._send(self._message("shell", "execute_request", request))
         message = self._message("stdin", "input_reply", {"value": ""})
-        await self._send(encode_jupyter_message(message, chunk))
+        await self._send(transport.encode_jupyter_message(message, chunk))
 
     async def close(self) -> None:
         # A reply with no buffer ends the relay. The gateway is slow to delete a busy kernel.

@@ -23,14 +23,8 @@ from strata.cache.bucket import Bucket, BucketError
 from strata.cache.dependencies import EnvVariable, File, Fingerprints, Resource, WorkerPackages
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
-from strata.kernels.executor import (
-    CellReport,
-    Completed,
-    ExecuteRequest,
-    ExecuteResult,
-    KernelExecutor,
-    NeedsRestart,
-)
+from strata.kernels import executor
+from strata.kernels.executor import Completed, ExecuteRequest, ExecuteResult, KernelExecutor
 from strata.kernels.outputs import OutputCollector, OutputListener
 from strata.languages.compiler import CompiledNotebook
 from strata.notebook.models import WorkerSpec
@@ -121,7 +115,9 @@ class WorkerBackend:
             self._failed_at = time.monotonic()
             log.info("Stored results stand unchecked: %s", error)
 
-    async def adopt(self, report: CellReport, kernel: RemoteKernel, given: Collection[str]) -> None:
+    async def adopt(
+        self, report: executor.CellReport, kernel: RemoteKernel, given: Collection[str]
+    ) -> None:
         """Mark all in a report as the worker's. The variables `given` are in the cache key."""
         name, connection = self.name, kernel.process.connection
         report.files_read = {replace(f, worker=name): h for f, h in report.files_read.items()}
@@ -192,7 +188,7 @@ class WorkerExecutor(KernelExecutor):
 
     async def _execute(
         self, kernel: KernelClient, request: ExecuteRequest, outputs: OutputCollector
-    ) -> ExecuteResult | NeedsRestart:
+    ) -> ExecuteResult | executor.NeedsRestart:
         assert isinstance(kernel, RemoteKernel)
         if request.options.get("mounts"):
             return Completed(Failure(_NO_MOUNTS, code="refused"))
