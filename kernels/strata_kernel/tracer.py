@@ -12,10 +12,11 @@ from typing import Any
 
 from strata_kernel.common.records import Report, Request
 from strata_kernel.displays import describe
+from strata_kernel.tracing.cell import RunningCell
 from strata_kernel.tracing.definitions import ClassRegistry
 from strata_kernel.tracing.files import IOTracer
 from strata_kernel.tracing.imports import ImportTracer
-from strata_kernel.tracing.inputs import BackgroundWork, InputRestorer, RunningCell
+from strata_kernel.tracing.inputs import BackgroundWork, InputRestorer
 from strata_kernel.tracing.library_config import ConfigTracer
 from strata_kernel.tracing.live_values import LiveValues
 from strata_kernel.tracing.outputs import OutputRecorder

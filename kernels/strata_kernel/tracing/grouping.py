@@ -14,6 +14,7 @@ from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import NameKind, Trait, digest
 from strata_kernel.rules import libraries, objects
 from strata_kernel.tracing import definitions
+from strata_kernel.tracing.cell import RunningCell
 from strata_kernel.tracing.imports import ImportTracer
 from strata_kernel.tracing.live_values import AliasGroup, LiveValue, LiveValues
 from strata_kernel.tracing.object_types import ATOMS, belongs_to_library, is_immutable, package_of
@@ -34,6 +35,7 @@ class GroupContext:
     time_limit: float  # Seconds that one value may take to pickle.
     secrets: Collection[bytes]
     paths: Collection[str]  # The files that the cell used.
+    cell: RunningCell
 
 
 @dataclass(eq=False)

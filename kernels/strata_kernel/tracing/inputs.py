@@ -14,8 +14,6 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from strata_kernel import fallback_packages
@@ -23,49 +21,22 @@ from strata_kernel.common.blobs import Blobs, damaged_while_mapped
 from strata_kernel.common.records import (
     NameKind,
     Report,
-    Request,
     Trait,
     is_third_party,
     is_variable,
 )
 from strata_kernel.installed import importing_without_gc
-from strata_kernel.tracing.files import IOActivity, IOTracer, opens_files_natively
+from strata_kernel.tracing import cell_files
+from strata_kernel.tracing.cell import RunningCell
+from strata_kernel.tracing.files import IOTracer
 from strata_kernel.tracing.imports import ImportTracer
-from strata_kernel.tracing.library_config import ConfigTracer, log_files
-from strata_kernel.tracing.live_values import AliasGroup, LiveValue, LiveValues
-from strata_kernel.tracing.mounts import MountGuard
+from strata_kernel.tracing.library_config import ConfigTracer
+from strata_kernel.tracing.live_values import AliasGroup, LiveValues
 from strata_kernel.tracing.process_state import ProcessProbes
 from strata_kernel.tracing.shell import ShellState, show_figures_inline
 from strata_kernel.tracing.snapshot import NotebookScope
 
 _CWD = NameKind.STATE.name_for("cwd")
-
-
-class RunningCell:
-    """One run of a cell: its request, and what it was given, to compare with afterwards."""
-
-    def __init__(self, request: Request) -> None:
-        self.request, self.hints = request, request.get("hints", {})
-        self.blobs = Blobs(Path(request["blobs"]))
-        self.secrets = [secret.encode() for secret in request.get("secrets", ())]
-        self.refusal: Report | None = None  # Why it cannot start.
-        self.read: dict[str, LiveValue] = {}  # Its inputs, by name.
-        self.rebindable: dict[str, LiveValue] = {}  # Inputs that only the namespace now holds.
-        self.provided: dict[str, Any] = {}  # The values of `Request.provided`.
-        self.before: dict[str, Any] = {}  # The namespace as it began, less `rebindable`.
-        self.old_environ: dict[str, str | None] = {}  # What `Request.variables` replaced.
-        self.packages: set[str] = set()  # The labels of the packages that it may use.
-        self.activity = IOActivity()
-        self.output_blobs: list[str] = []
-        self.began = 0.0
-
-    @cached_property
-    def groups(self) -> dict[str, AliasGroup]:
-        return {key: AliasGroup.decode(g) for key, g in self.request.get("groups", {}).items()}
-
-    def release(self) -> None:
-        """Hold no value once the cell is over."""
-        self.read, self.rebindable, self.before, self.provided = {}, {}, {}, {}
 
 
 class BackgroundWork:
@@ -112,6 +83,8 @@ class InputRestorer:
     def restore(self, cell: RunningCell) -> Report | None:
         """Returns why the cell cannot start, or None once tracing has begun."""
         request = cell.request
+        if refusal := cell_files.before_loading(self.io, self.values, cell):
+            return refusal
         if damaged_while_mapped():
             return {"needs_restart": "a stored value that it had loaded is damaged"}
         self.shell.clear()
@@ -213,15 +186,7 @@ class InputRestorer:
                 del cell.before[name]
 
     def _start_tracing(self, cell: RunningCell) -> None:
-        mounts = cell.request.get("mounts", [])
-        if mounts:
-            guard = MountGuard(mounts, cell.request["folder"], self.io)
-            guard.attach(cell.activity, opens_files_natively(cell.packages))
-        paths = [*(mount["path"] for mount in mounts), *cell.hints.get("paths", ())]
-        paths += (path for group in cell.groups.values() for path in group.paths)
-        self.io.watch_named(cell.activity, list(dict.fromkeys(paths)))
-        if cell.packages:
-            self.io.watch_open(cell.activity, log_files())
+        cell_files.begin(self.io, cell)
         self.imports.begin_cell()
         self.config.begin_cell(cell.packages, (cell.before.get(name) for name in cell.read))
         self.state.begin_cell()

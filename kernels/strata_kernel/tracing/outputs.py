@@ -6,12 +6,11 @@ import builtins
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from strata_kernel.common.disk import PathView
 from strata_kernel.common.records import (
     NameKind,
     Report,
@@ -23,11 +22,13 @@ from strata_kernel.common.records import (
     observes_setup,
     variant_name,
 )
-from strata_kernel.rules import calls, libraries
-from strata_kernel.tracing.files import IOTracer, opens_files_natively
+from strata_kernel.rules import calls
+from strata_kernel.tracing import cell_files
+from strata_kernel.tracing.cell import RunningCell
+from strata_kernel.tracing.files import IOTracer
 from strata_kernel.tracing.grouping import GroupBuilder, GroupContext
 from strata_kernel.tracing.imports import ImportTracer
-from strata_kernel.tracing.inputs import BackgroundWork, RunningCell
+from strata_kernel.tracing.inputs import BackgroundWork
 from strata_kernel.tracing.library_config import ConfigTracer, holds_log_buffer
 from strata_kernel.tracing.live_values import AliasGroup, LiveValues
 from strata_kernel.tracing.object_types import ATOMS, are_atoms, belongs_to_library, package_of
@@ -80,28 +81,20 @@ class OutputRecorder:
         return handle
 
     def report(self, cell: RunningCell, succeeded: bool) -> Report:
-        activity, files = cell.activity, self.io.fingerprinter
         seconds = time.perf_counter() - cell.began
         packages = self.imports.with_dependencies(cell.packages | self.imports.imported)
-        read, written = self.io.summarise(activity, opens_files_natively(packages))
-        observed = self.state.observed(
-            CellUsage(packages, bool(read or written or activity.volatile))
-        )
+        report, paths = cell_files.end(self.io, cell, packages)
+        did_io = report["files_read"] or report["files_written"] or "volatile" in report
+        observed = self.state.observed(CellUsage(packages, bool(did_io)))
         changes = self._state_changes(cell)
-        all_read = read | self.imports.files_of(packages)
-        hashed = [v.path for v in read if v.aspect == "content" and v.path in files.hashed]
-        report: Report = {
+        modules = self.imports.files_of(packages)
+        report["files_read"] |= {view.encode(): each for view, each in modules.items()}
+        report |= {
             "packages": sorted(packages),
             "observed": observed + [p.name for p in changes.probes if p.depends_on_earlier_state],
-            "files_read": {view.encode(): each for view, each in all_read.items()},
-            "files_written": written,
-            "extended": [files.relative(path) for path in activity.extended],
-            "variables_read": sorted(activity.variables | self.imports.variables_of(packages)),
+            "variables_read": sorted(cell.activity.variables | self.imports.variables_of(packages)),
             "blobs": cell.output_blobs,
-            "signatures": {p: [*files.hashed[p][0], files.hashed[p][1]] for p in hashed},
         }
-        if activity.volatile or packages & libraries.NATIVE_CLIENTS:
-            report["volatile"] = activity.volatile or "it used a database or a service"
         if not succeeded:
             report["mutated"] = self._discard(cell, changes)
             return report
@@ -112,7 +105,8 @@ class OutputRecorder:
             digest(lineage, nonce),
             max(_PICKLING_SECONDS, _PICKLING_FACTOR * seconds),
             cell.secrets,
-            _paths_used(cell, read, written),
+            paths,
+            cell,
         )
         builder = GroupBuilder(self.values, self.scope, self.imports, context)
         if "variant" in cell.request:
@@ -262,17 +256,6 @@ def _lineage(request: Request, report: Report) -> str:
         sorted(filter(None, map(request.get("values", {}).get, report["observed"]))),
         sorted(setups),
     )
-
-
-def _paths_used(cell: RunningCell, read: Iterable[PathView], written: Iterable[str]) -> list[str]:
-    """The files that the cell's new values could go on using."""
-    paths = [view.path for view in read if view.aspect == "content"]
-    paths += written
-    paths += (view.path for view in read if view.aspect in ("glob", "tree"))
-    for group in cell.groups.values():
-        if Trait.OPAQUE in group.traits:  # Such as an open file.
-            paths += group.paths
-    return paths
 
 
 def _import_of(cell: RunningCell, name: str, value: object) -> ImportedName | None:
