@@ -1,4 +1,4 @@
-"""Why a cell is not ready, in terms that a person can act on."""
+"""What has changed for a cell that is not ready. `origins` follows that to the cells above."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from strata.notebook.protocol.base import CauseKind, CellStatus
 from strata_kernel.common.disk import MIRRORS
 
 PACKAGES = "packages"  # The part of a cell's context that stands for its installed packages.
-_MOST_CAUSES = 12
+MOST_CAUSES = 12
 
 PackagesOf = Callable[[str], Mapping[str, str]]
 """From an environment's fingerprint to its packages and their versions."""
@@ -43,10 +43,13 @@ class Cause(Struct, frozen=True, gc=False):
     variable: str | None = None
     path: str | None = None
     package: str | None = None
+    is_inherited: bool = False  # It is a change at the cell `cell_id`, somewhere above.
 
     @property
     def reason(self) -> Literal["self", "upstream", "env"]:
         """The protocol's coarser name for this cause."""
+        if self.is_inherited:
+            return "upstream"
         if self.kind == "source_changed":
             return "self"
         return "env" if self.kind == "env_changed" else "upstream"
@@ -85,24 +88,23 @@ def explain(
         return "idle", [Cause("source_changed", "Its source has changed.", node.id)]
     if last.key != node.key:
         causes = list(_environment_causes(last.context, node.context, packages_of))
-        return "idle", causes[:_MOST_CAUSES]
-    return "stale", upstream_causes(validity)
+        return "idle", causes[:MOST_CAUSES]
+    return "stale", input_causes(validity)
 
 
-def upstream_causes(validity: CellValidity) -> list[Cause]:
+def input_causes(validity: CellValidity) -> list[Cause]:
+    """What is known to have changed, as opposed to what a cell that it waits for may change."""
+    if not validity.changed:
+        return []
     causes = []
-    for cell, name in validity.blockers.items():
-        how = "comes before it" if isinstance(name, After) else f"may change {label(name)}"
-        message = f"Cell {cell} {how} and is not ready."
-        causes.append(Cause("upstream_not_ready", message, cell, _variable(name)))
     explained = set(validity.blockers.values())
     for name in validity.changed:
-        if name not in explained:
+        if name not in explained and validity.inputs.get(name) not in validity.blockers:
             causes.append(_input_cause(name, validity.inputs.get(name)))
-    return list(dict.fromkeys(causes))[:_MOST_CAUSES]
+    return list(dict.fromkeys(causes))[:MOST_CAUSES]
 
 
-def _variable(name: Name) -> str | None:
+def variable_of(name: Name) -> str | None:
     return label(name) if isinstance(name, (str, NotebookClass, VariantValue)) else None
 
 
@@ -118,9 +120,9 @@ def _input_cause(name: Name, writer: str | None) -> Cause:
             mount = path.partition(MIRRORS)[2].partition("-")[0]
             return Cause("file_changed", f"The files of the mount {mount} have changed.", writer)
         case File(path) if path.endswith(".py"):
-            return Cause("module_changed", f"The module {path} has changed.", writer, path=path)
+            return Cause("module_changed", f"The module {path} changed.", writer, path=path)
         case File(path):
-            return Cause("file_changed", f"{path} has changed.", writer, path=path)
+            return Cause("file_changed", f"{path} changed.", writer, path=path)
         case After():
             message = f"Cell {writer}, which comes before it, has changed."
         case Aggregate():
@@ -129,7 +131,7 @@ def _input_cause(name: Name, writer: str | None) -> Cause:
             message = f"Cell {writer} has changed {label(name)}."
         case _:
             message = f"No cell above sets {label(name)} any more."
-    return Cause("input_changed", message, writer, _variable(name))
+    return Cause("input_changed", message, writer, variable_of(name))
 
 
 def _environment_causes(
@@ -144,8 +146,15 @@ def _environment_causes(
             old, new = packages_of(then.get(part, "")), packages_of(now.get(part, ""))
         changed = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
         if not (old and new and changed):
-            yield Cause("env_changed", f"There is a change in its {part}.")
+            yield Cause("env_changed", f"Its {part} changed.")
             continue
         for name in changed:
-            versions = f"{old.get(name, 'absent')} and is now {new.get(name, 'absent')}"
-            yield Cause("env_changed", f"{name} was {versions}.", package=name)
+            yield package_cause(name, old.get(name), new.get(name))
+
+
+def package_cause(name: str, then: str | None, now: str | None) -> Cause:
+    if then and now:
+        message = f"{name} went from {then} to {now}."
+    else:
+        message = f"{name} {now} was installed." if now else f"{name} was removed."
+    return Cause("env_changed", message, package=name)

@@ -11,7 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.cache.dag import Dag, build_dag
-from strata.cache.explain import Cause, PackagesOf, explain, label, upstream_causes
+from strata.cache.explain import Cause, PackagesOf, label
+from strata.cache.origins import Explainer, Explanation
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator, CellValidity
 from strata.kernels.outputs import Output, OutputCollector, OutputEvent
@@ -124,14 +125,13 @@ class Statuses:
         listener: Listener,
     ) -> None:
         self._cells, self._validator, self._traces = cells, validator, validator.traces
-        self._packages_of, self._listener = packages_of, listener
+        self._explainer, self._listener = Explainer(validator, packages_of, self._title), listener
         self.running: dict[str, OutputCollector] = {}
-        self._skipped: dict[str, str] = {}  # Cells left out of a run, with their keys then.
         self._announced: dict[str, CellState] = {}
         self._due: set[str] = set()  # The cells whose states may differ from those announced.
         # Memos, each with what it was made from.
         self._results: dict[str, tuple[Trace, CellResult]] = {}
-        self._states: dict[str, tuple[CellValidity, Trace | None, CellState]] = {}
+        self._states: dict[str, tuple[Explanation, CellState]] = {}
         self._layout: tuple[object, object] = None, None
         self._dag: Dag | None = None
 
@@ -139,15 +139,13 @@ class Statuses:
         if cell_id not in self._validator.positions:
             is_prose = self._cells.notebook.cell(cell_id).language == PROSE
             return _PROSE if is_prose else _SWITCHED_OFF
-        validity = self._validator.validate(cell_id)
-        last = validity.trace or self._traces.last(cell_id)
-        known = self._states.get(cell_id)
-        if known is None or known[0] is not validity or known[1] is not last:
-            known = self._states[cell_id] = validity, last, self._describe(validity, last)
+        explanation, known = self._explainer.explain(cell_id), self._states.get(cell_id)
+        if known is None or known[0] is not explanation:
+            known = self._states[cell_id] = explanation, self._describe(explanation)
         if outputs := self.running.get(cell_id):
             so_far = CellResult(cell_id, "ok", outputs.outputs)
-            return replace(known[2], status="running", causes=(), result=so_far)
-        return known[2]
+            return replace(known[1], status="running", causes=(), result=so_far)
+        return known[1]
 
     def states(self) -> list[CellState]:
         """Of all cells, in order. That of a running cell may lack its latest output."""
@@ -174,12 +172,11 @@ class Statuses:
         """Report a cell's result. The caller records the trace, and then calls `announce`."""
         cell_id = result.cell_id
         self._listener(CellFinished(result))
-        self._states.pop(cell_id, None)
-        self._skipped.pop(cell_id, None)
+        self._explainer.note_run(cell_id, trace)
         if trace:
             self._results[cell_id] = trace, result
         elif result.outcome == "skipped":
-            self._skipped[cell_id] = self._cells.by_id[cell_id].node.key
+            self._explainer.note_skip(cell_id, self._cells.by_id[cell_id].node.key)
 
     def abandon(self, cell_id: str) -> None:
         """A cell that had started is no longer running, and has no new result."""
@@ -204,27 +201,27 @@ class Statuses:
         for cell_id in sorted(cells.keys() & due, key=cells.__getitem__):
             self.announce(cell_id)
         if len(self._announced) > len(cells):
-            for table in (self._announced, self._states, self._results, self._skipped):
-                for deleted in table.keys() - cells.keys():
-                    del table[deleted]
+            for deleted in self._announced.keys() - cells.keys():
+                self._explainer.forget(deleted)
+                for table in (self._announced, self._states, self._results):
+                    table.pop(deleted, None)
 
-    def _describe(self, validity: CellValidity, last: Trace | None) -> CellState:
+    def _title(self, cell_id: str) -> str:
+        """What a message calls a cell: its `@name`, else its id."""
+        name = self._cells.by_id[cell_id].cell.annotations.name or cell_id
+        return f"“{name}”" if " " in name else name
+
+    def _describe(self, explanation: Explanation) -> CellState:
+        validity, last = explanation.validity, explanation.last
         node, analysis, inputs = validity.node, validity.node.analysis, validity.inputs
-        status: CellStatus
-        if validity.trace:
-            status, causes = "ready", list[Cause]()
-        elif self._skipped.get(node.id) == node.key:
-            status, causes = "stale", upstream_causes(validity)
-        else:
-            status, causes = explain(validity, last, self._packages_of)
         reads = sorted(n for n in analysis.reads if n in inputs or n not in analysis.mentions)
         predefined = [name for name in reads if name in _PREDEFINED and name not in inputs]
         mutates = validity.trace.mutated if validity.trace else inputs.keys() & analysis.mutates
         if last and last.failure and last.source != node.source:
             last = None  # An error is shown only until its source changes.
         return CellState(
-            status=status,
-            causes=tuple(causes),
+            status=explanation.status,
+            causes=explanation.causes,
             result=self._stored_result(last) if last else None,
             defines=validity.defines,
             references=[name for name in reads if name not in predefined],
@@ -245,7 +242,7 @@ class Statuses:
         """Only cells that were validated again are due, unless cells came, went or moved."""
         validator, cells = self._validator, self._cells.notebook.positions
         replaced = validator.take_replaced()
-        self._due.update(replaced)
+        self._due.update(replaced, self._explainer.refresh(replaced))
         if not all(map(is_, self._layout, (validator.positions, cells))):
             self._layout, self._dag = (validator.positions, cells), None
             self._due.update(cells)

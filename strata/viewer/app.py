@@ -54,6 +54,7 @@ class Viewer(App[None]):
         Binding("a", "send('notebook_run_all')", "Run all"),
         Binding("s", "send('notebook_cancel')", "Stop"),
         Binding("e", "edit", "Edit"),
+        Binding("c", "go_to_cause", "Cause"),
         Binding("f", "follow", "Follow"),
         Binding("r", "reopen", "Reopen"),
         Binding("q", "quit", "Quit"),
@@ -113,6 +114,11 @@ class Viewer(App[None]):
     def action_step(self, step: int) -> None:
         if self._selected in (ids := list(self.state.cells)):
             self._select(ids[max(0, min(ids.index(self._selected) + step, len(ids) - 1))])
+
+    def action_go_to_cause(self) -> None:
+        causality = self.cell.view.causality if self.cell else None
+        if causality and (origin := causality.details[0].cell_id) in self.state.cells:
+            self._select(origin)
 
     def action_page(self, pages: int) -> None:
         self._detail.scroll_relative(y=pages * (self._detail.size.height - 1), animate=False)

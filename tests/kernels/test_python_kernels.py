@@ -60,7 +60,7 @@ async def test_a_python_kernelspec_gets_the_whole_promise(study, install, tmp_pa
         write_wheel(tmp_path / "wheels", "answers", "2.0", "ANSWER = 7"),
     )
     nb.session.runner.update()
-    assert nb.session.runner.state("a").causes[0].message == "answers was 1.0 and is now 2.0."
+    assert nb.session.runner.state("a").causes[0].message == "answers went from 1.0 to 2.0."
     assert await nb.printed("c") == f"[7, {major}]"
 
 

@@ -21,8 +21,10 @@ def test_it_names_the_cell_and_the_variable(drive):
     notebook.run()
     notebook.edit("a", "rate, unit = 2, 'kg'")
     assert causes(notebook, "a") == [("source_changed", "a", None)]
-    assert causes(notebook, "b") == [("upstream_not_ready", "a", "rate")]
+    assert causes(notebook, "b") == [("source_changed", "a", "rate")]
     notebook.run("a")
+    assert causes(notebook, "b") == [("source_changed", "a", "rate")]
+    notebook.restart()
     assert causes(notebook, "b") == [("input_changed", "a", "rate")]
     assert notebook.statuses() == "ready stale ready"
     notebook.edit("a", "rate, unit = 1, 'kg'")

@@ -36,6 +36,20 @@ def test_a_cascade_is_named_and_staleness_links_to_its_cause(notebook):
     expect(tab.cell("c").locator(".cell-status")).to_have_text("cached")
 
 
+def test_a_cell_far_below_an_edit_links_to_it(notebook):
+    cells = {"load": "# @name Load\nraw = 2", "clean": "rows = raw" + "\n" * 80 + "pass"}
+    tab = notebook(cells | {"fit": "model = rows", "show": "print(model)"})
+    tab.run_all()
+    expect(tab.outputs("show")).to_have_text("2")
+    tab.replace("load", "# @name Load\nraw = 3")
+    link = tab.cell("show").get_by_role("button", name="Cell Load was edited.")
+    expect(link).to_contain_text("Through cell “rows” and cell “model”, that may change model")
+    link.scroll_into_view_if_needed()
+    expect(tab.cell("load")).not_to_be_in_viewport()
+    link.click()
+    expect(tab.cell("load")).to_be_in_viewport()
+
+
 def test_runs_queue_in_order_and_a_failure_drops_the_rest(notebook, gate):
     tab = notebook({"a": gate.source, "b": "1 / 0", "c": "print('never')", "d": ""})
     tab.editor("a").click()

@@ -2,9 +2,11 @@ import type { CausalityDetail } from "../protocol.generated";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 
+const CELL_ID = /(?<=(?<!this |No )\b[Cc]ell )[\w-]+/g;
+
 /**
- * Why a cell's result no longer holds, as a link to the cause. It sits in the header, so that the
- * layout does not shift when an edit above makes the cell stale.
+ * Why a cell's result no longer holds, as a link to the cell where that started. It sits in the
+ * header, so that the layout does not shift when an edit above makes the cell stale.
  */
 export function StaleCause({ cell }: { cell: Cell }) {
   const notebook = useNotebook();
@@ -15,12 +17,12 @@ export function StaleCause({ cell }: { cell: Cell }) {
   const [first] = causes;
   if (!first || status === "running") return null;
 
-  /** The cause's message, with the cell's label in place of its id. */
-  function describe({ message, cell_id }: CausalityDetail): string {
-    const label = notebook.cells.get(cell_id)?.label.value;
-    const at = message.toLowerCase().indexOf(`cell ${cell_id}`.toLowerCase()) + "cell ".length;
-    if (!label || at < "cell ".length) return message;
-    return `${message.slice(0, at)}“${label}”${message.slice(at + cell_id!.length)}`;
+  /** The cause's message, with labels in place of the ids of cells that have no name. */
+  function describe({ message }: CausalityDetail): string {
+    return message.replace(CELL_ID, (id) => {
+      const named = notebook.cells.get(id);
+      return named ? `“${named.label.value}”` : id;
+    });
   }
 
   const origin = notebook.cells.get(first.cell_id);

@@ -44,8 +44,10 @@ def shortened(ctx: ToolContext, text: str, size: int = _LONGEST_ERROR) -> str:
 def status_report(ctx: ToolContext, cell: CellView) -> Data:
     """A cell's status, and whatever explains it."""
     details = cell.causality.details if cell.causality else ()
+    origins = dict.fromkeys(detail.cell_id for detail in details)
     return {"cell_id": cell.id, "status": cell.status} | without_blanks(
         causes=[detail.message for detail in details],
+        caused_by=[each for each in origins if each not in (None, cell.id)],
         error=cell.error and shortened(ctx, cell.error),
         missing_package=cell.suggest_install,
         diagnostics=[each.model_dump(exclude_none=True) for each in cell.annotation_diagnostics],

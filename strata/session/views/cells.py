@@ -219,7 +219,7 @@ def _shown_failure(state: CellState) -> Failure | None:
     """The last failure, until the source changes or a run succeeds."""
     if state.result is None or state.result.outcome != "error" or state.status == "idle":
         return None
-    edited = any(cause.kind == "source_changed" for cause in state.causes)
+    edited = any(cause.reason == "self" for cause in state.causes)
     return None if edited or state.status == "running" else state.result.failure
 
 
