@@ -252,10 +252,12 @@ def _tests_json(tests: TestReport) -> dict[str, Any]:
 
 def _status_lines(cells: Sequence[CellView]) -> Iterator[str]:
     """A line for each cell, and below it why it is not ready."""
+    cell_files = {cell.id: cell.file for cell in cells}
     for cell, line in zip(cells, columns(map(_status_row, cells)), strict=True):
         yield line
-        if cell.causality:
-            yield from (f"    {detail.message}" for detail in cell.causality.details)
+        for detail in cell.causality.details if cell.causality else ():
+            origin = detail.cell_id != cell.id and cell_files.get(detail.cell_id or "")
+            yield f"    {detail.message}" + (f" See cells/{origin}" if origin else "")
         if cell.error:
             yield f"    {cell.error.splitlines()[0]}"
 
