@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import io
 import keyword
 import re
+import tokenize
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
@@ -18,7 +20,8 @@ from strata_kernel.common.records import Trait, digest
 from strata_kernel.rules import calls, text
 
 _MOST_PATHS = 500
-_QUIET = re.compile(r";\s*(?:#[^\n]*\s*)*$")  # A final semicolon hides the cell's result.
+_FINAL_SEMICOLON = re.compile(r";\s*(?:#.*)?$")
+_NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER)
 _BINDING = re.compile(
     r"^(?:async +)?(?:def|class|for|type) +(\w+)|^([\w, ]+)(?::[^=\n]+)?=|(?:import|as) +(\w+) *$",
     re.MULTILINE,
@@ -39,13 +42,25 @@ def analyse(source: str, transform: syntax.Transform = syntax.transform_ipython)
         tree = syntax.parse(source, transform)
         names = NameFinder(transform)
         names.visit(tree)
-        quiet = _QUIET.search(source[-2000:]) is not None
+        quiet = _is_quiet(source)
         has_result = bool(tree.body) and isinstance(tree.body[-1], ast.Expr) and not quiet
         return AnalysedSource(_facts(tree, names, has_result), digest(ast.dump(tree), quiet))
     except SyntaxError as error:
         return AnalysedSource(_rough_facts(source), digest(source), error)
     except RecursionError:
         return AnalysedSource(_rough_facts(source), digest(source))
+
+
+def _is_quiet(source: str) -> bool:
+    """Whether the code ends in a semicolon, which hides the cell's result."""
+    lines = (line.strip() for line in reversed(source.split("\n")))
+    if not _FINAL_SEMICOLON.search(next((each for each in lines if each[:1] not in "#"), "")):
+        return False
+    try:  # It may be in a comment or a string.
+        tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+        return [token.string for token in tokens if token.type not in _NOT_CODE][-1:] == [";"]
+    except (tokenize.TokenError, SyntaxError, SystemError, ValueError):  # A magic's own text.
+        return True
 
 
 def _facts(tree: ast.Module, names: NameFinder, has_result: bool) -> StaticAnalysis:
