@@ -245,7 +245,7 @@ class _Error(BaseModel):
 class _Display(BaseModel):
     """A rich output."""
 
-    output_type: Literal["display_data", "execute_result"]
+    output_type: Literal["display_data", "execute_result", "update_display_data"]
     data: dict[str, Any]
     metadata: dict[str, Any] = {}
     execution_count: int | None = None

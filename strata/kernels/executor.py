@@ -17,7 +17,15 @@ from msgspec.structs import replace
 from strata.cache.dependencies import File, Name, Resource, decode, encode
 from strata.cache.symbols import Binding
 from strata.cache.trace import AliasGroup, Failure
-from strata.kernels.outputs import CommReceived, OutputCollector, OutputListener, shortened
+from strata.kernels.outputs import (
+    UPDATE,
+    CommReceived,
+    DisplayUpdated,
+    OutputCollector,
+    OutputListener,
+    shortened,
+    update_of,
+)
 from strata.notebook.errors import CellError
 from strata.tasks import BackgroundTasks
 from strata_kernel.common.disk import PathView
@@ -220,7 +228,7 @@ class KernelExecutor:
             self._source = self._current_source()
             if acquired := await self._unless_stopped(self._source.acquire()):
                 self.kernel = acquired.result()
-                self.kernel.on_unclaimed = self._forward_comms
+                self.kernel.on_unclaimed = self._forward_unclaimed
         if self.kernel is None or self.stopped:
             raise KernelDied("The run was stopped before a kernel was ready.")
         return self.kernel
@@ -343,10 +351,12 @@ class KernelExecutor:
             task.cancel()
         return task if done and not task.cancelled() else None
 
-    def _forward_comms(self, kind: str, *message: Any) -> None:
-        """Widgets may send messages while no cell is running."""
+    def _forward_unclaimed(self, kind: str, *message: Any) -> None:
+        """Widgets and threads may send messages after their cell has ended."""
         if kind.startswith("comm_"):
             self._listener(CommReceived(kind, *message))
+        elif kind == UPDATE:
+            self._listener(DisplayUpdated("", update_of(message[0])))
 
 
 async def _result_or_message(work: Awaitable[Any]) -> tuple[Any, str | None]:

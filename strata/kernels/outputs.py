@@ -17,11 +17,16 @@ HEAD_CHARACTERS = TAIL_CHARACTERS = 1_000_000  # Of console text. What lies betw
 MOST_DISPLAYS = 5_000
 MOST_DISPLAY_CHARACTERS = 256 * 2**20
 LONGEST_PLAIN_TEXT = 1_000_000
+_PROGRESS = "strata-progress"
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
 
 
 Output = dict[str, Any]
-"""One output in nbformat 4's shape. A display may also have `transient.display_id`."""
+"""One output in nbformat 4's shape. A display may also have `transient.display_id`.
+
+A trace also has one of type `UPDATE` for each display of another cell that its run updated.
+"""
+UPDATE = "update_display_data"
 
 
 class ConsoleWritten(Struct, frozen=True):
@@ -37,6 +42,13 @@ class Displayed(Struct, frozen=True):
 
     cell_id: str
     index: int
+    output: Output
+
+
+class DisplayUpdated(Struct, frozen=True):
+    """New content for a display that the cell did not show itself. The cell is "" if none runs."""
+
+    cell_id: str
     output: Output
 
 
@@ -61,12 +73,29 @@ class Progressed(Struct, frozen=True):
     frame: WireModel
 
 
-OutputEvent = ConsoleWritten | Displayed | OutputCleared | CommReceived | Progressed
+OutputEvent = (
+    ConsoleWritten | Displayed | DisplayUpdated | OutputCleared | CommReceived | Progressed
+)
 OutputListener = Callable[[OutputEvent], None]
 
 
 def ignore(event: object) -> None:
     """The listener for output that no client is to see."""
+
+
+def display_id(output: Output) -> str:
+    """The id by which a display can be updated, if it has one."""
+    return str((output.get("transient") or {}).get("display_id") or "")
+
+
+def update_of(content: dict[str, Any]) -> Output:
+    """The output that records an `update_display_data` message."""
+    transient = {"display_id": display_id(content)}
+    return {"output_type": UPDATE, **_bundle(content), "transient": transient}
+
+
+def without_updates(outputs: Sequence[Output]) -> list[Output]:
+    return [output for output in outputs if output["output_type"] != UPDATE]
 
 
 class OutputCollector:
@@ -77,13 +106,15 @@ class OutputCollector:
         self._follower: OutputCollector | None = None
         self._results_as: str | None = None
         self.variables: dict[str, Any] | None = None  # Set it to have the kernel describe them.
+        self._updates: dict[str, Output] = {}  # By id. Clearing this cell does not undo them.
         self._clear()
 
     def _clear(self) -> None:
         self._outputs: list[Output] = []
         self._displays: list[Output] = []
         self._tail: deque[Output] = deque()  # Once the head is full, all else goes here.
-        self._head_size = self._tail_size = self._display_size = 0
+        self._head_size = self._tail_size = 0
+        self._display_size = sum(map(_size, self._updates.values()))
         self._cut_characters = self._cut_displays = 0
         self._clear_on_next = False
 
@@ -91,7 +122,7 @@ class OutputCollector:
     def outputs(self) -> list[Output]:
         """All so far, with neighbouring writes to one stream joined."""
         merged: list[Output] = []
-        for output in (*self._outputs, *self._notices(), *self._tail):
+        for output in (*self._updates.values(), *self._outputs, *self._notices(), *self._tail):
             name = output.get("name")
             if name and merged and merged[-1].get("name") == name:
                 merged[-1]["text"].append(output["text"])
@@ -117,8 +148,8 @@ class OutputCollector:
             self._clear_on_next = True
             if not content.get("wait"):
                 self.clear()
-        elif kind in ("stream", "error", "display_data", "execute_result", "update_display_data"):
-            if self._clear_on_next and kind != "update_display_data":
+        elif kind in ("stream", "error", "display_data", "execute_result", UPDATE):
+            if self._clear_on_next and kind != UPDATE:
                 self.clear()
             if kind == "stream":
                 self._write(content["name"], content["text"])
@@ -131,12 +162,20 @@ class OutputCollector:
                         "traceback": [shortened(part) for part in content["traceback"]],
                     }
                 )
+            elif kind == UPDATE:
+                self._update(content)
             else:
                 self._display(kind, content)
 
     def add(self, output: Output) -> None:
         """Take a finished output, such as one from a stored trace."""
         self.take(output["output_type"], output, {}, ())
+
+    def show_progress(self, text: str) -> None:
+        """Show a line in place of the last one that was shown in this way."""
+        content = {"data": {"text/plain": text}, "transient": {"display_id": _PROGRESS}}
+        is_shown = _PROGRESS in map(display_id, self._displays)
+        self.take(UPDATE if is_shown else "display_data", content, {}, ())
 
     def write(self, stream: str, text: str) -> None:
         self.add(_stream(stream, text))
@@ -183,32 +222,40 @@ class OutputCollector:
             if cut < len(oldest["text"]):
                 self._tail.appendleft(_stream(oldest["name"], oldest["text"][cut:]))
 
+    def _update(self, content: dict[str, Any]) -> None:
+        name = display_id(content)
+        if not name or self._replace(name, _bundle(content)):
+            return
+        update, old = update_of(content), self._updates.get(name)
+        if old is None and len(self._updates) >= MOST_DISPLAYS:
+            self._cut_displays += 1
+        elif self._make_room(_size(update) - (_size(old) if old else 0)):
+            self._updates[name] = update
+            self._listener(DisplayUpdated(self._cell_id, update))
+
+    def _replace(self, name: str, bundle: Output) -> bool:
+        """Give new content to this cell's displays with an id. Returns whether it has any."""
+        matches = [(at, each) for at, each in enumerate(self._displays) if display_id(each) == name]
+        for index, each in matches:
+            if self._make_room(_size(bundle) - _size(each)):
+                each.update(bundle)
+                self._listener(Displayed(self._cell_id, index, dict(each)))
+        return bool(matches)
+
     def _display(self, kind: str, content: dict[str, Any]) -> None:
-        bundle = {"data": _trimmed(content["data"]), "metadata": content.get("metadata") or {}}
-        display_id = (content.get("transient") or {}).get("display_id")
-        size = _size(bundle)
-        if kind == "update_display_data":
-            matches = [
-                (index, each)
-                for index, each in enumerate(self._displays)
-                if each.get("transient", {}).get("display_id") == display_id
-            ]
-            for index, each in matches:
-                if self._make_room(size - _size(each)):
-                    each.update(bundle)
-                    self._listener(Displayed(self._cell_id, index, dict(each)))
-            if matches:
-                return
+        bundle, name = _bundle(content), display_id(content)
+        if name:  # As in Jupyter, showing an id again also updates where it was shown before.
+            self._replace(name, bundle)
         if len(self._displays) >= MOST_DISPLAYS:
             self._cut_displays += 1
             return
-        if not self._make_room(size):
+        if not self._make_room(_size(bundle)):
             return
         output: Output = {"output_type": "display_data", **bundle}
         if kind == "execute_result":
             output |= {"output_type": kind, "execution_count": content.get("execution_count")}
-        if display_id:
-            output["transient"] = {"display_id": display_id}
+        if name:
+            output["transient"] = {"display_id": name}
         self._append(output)
         self._displays.append(output)
         self._listener(Displayed(self._cell_id, len(self._displays) - 1, dict(output)))
@@ -219,6 +266,10 @@ class OutputCollector:
             return False
         self._display_size += characters
         return True
+
+
+def _bundle(content: dict[str, Any]) -> Output:
+    return {"data": _trimmed(content["data"]), "metadata": content.get("metadata") or {}}
 
 
 def _size(display: Output) -> int:

@@ -393,8 +393,7 @@ class Build:
             result = replace(result, described=outputs.variables)
         self.current = None
         self._upcoming.pop(cell, None)
-        self.results[cell] = result
-        self._statuses.finish(result, trace)
+        self.results[cell] = result = self._statuses.finish(result, trace)
         self._validator.accept(trace)
         if not is_hit:
             self._validator.record(trace)

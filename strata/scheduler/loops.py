@@ -192,8 +192,7 @@ class LoopRun:
             self._outputs.clear()
         for output in trace.outputs:
             if not _is_result(output):
-                kind = "update_display_data" if "transient" in output else output["output_type"]
-                self._outputs.take(kind, output, {}, ())
+                self._outputs.add(output)
 
     def _report(self, trace: Trace) -> None:
         from strata.notebook.ws_payloads import CellIterationProgressPayload

@@ -28,7 +28,6 @@ from strata.scheduler.execution import CellExecutor, Execution, Outcome
 from strata_kernel.common.variables import redact
 
 _VERBS = {"check": "Checking", "fetch": "Fetching", "upload": "Uploading"}
-_PROGRESS = {"display_id": "strata-mount"}
 
 _COPIER = (sys.executable, "-I", "-m", "strata_kernel.mounts")
 _COPIER_ENDED = {"error": "the process that copies its files ended unexpectedly."}
@@ -157,9 +156,8 @@ class BucketMirrors:
             files, all_files, size, all_size = counts
             text = f"{_VERBS[action]} {spec.name}: {files:,} of {all_files:,} files, "
             text += f"{size / 1e6:,.1f} of {all_size / 1e6:,.1f} MB"
-            content = {"data": {"text/plain": text}, "transient": _PROGRESS}
             if outputs:
-                outputs.take("update_display_data", content, {}, ())
+                outputs.show_progress(text)
 
         job = {
             "action": action,

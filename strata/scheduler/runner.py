@@ -82,17 +82,17 @@ class Runner:
         self._cells = cells = CompiledNotebook(
             notebook, memos, options.inherited, options.models, confined=sandbox is not None
         )
+        self._statuses = Statuses(cells, validator, memos.packages_of, listener)
         self._backends = backends = Backends(
             cells,
             validator,
-            listener,
+            self._statuses.relay,
             pool_size=options.pool_size,
             limiter=options.limiter,
             sandbox=sandbox,
             remote=options.remote,
         )
         self._executor = CellExecutor(cells, validator, backends, options.default_timeout)
-        self._statuses = Statuses(cells, validator, memos.packages_of, listener)
         self._mirrors = BucketMirrors(cells, validator, self._executor, backends.own, sandbox)
         self._sharing: ResultSharing | None = None
         if options.remote.shared_cache:

@@ -15,11 +15,20 @@ from strata.cache.explain import Cause, PackagesOf, label
 from strata.cache.origins import Explainer, Explanation
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator, CellValidity
-from strata.kernels.outputs import Output, OutputCollector, OutputEvent
+from strata.kernels.outputs import (
+    Displayed,
+    DisplayUpdated,
+    Output,
+    OutputCollector,
+    OutputEvent,
+    display_id,
+    without_updates,
+)
 from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
 from strata.notebook.annotations import Diagnostic
 from strata.notebook.protocol.base import CellStatus
+from strata.scheduler.displays import Revision, SharedDisplays
 
 _PREDEFINED = frozenset(vars(builtins)) | {"display", "Markdown", "get_ipython"}
 
@@ -41,6 +50,7 @@ class CellResult(Struct, frozen=True):
     method: str = "warm"  # The protocol's word for how it ran.
     worker: Sequence[str] = ()  # Its name and transport, if it ran on one.
     described: Mapping[str, Any] = {}  # Previews of its variables, which are never stored.
+    revision: Revision = ()  # Set if other cells have updated its displays.
 
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""
@@ -100,7 +110,7 @@ def result_of(trace: Trace, cache_hit: bool, duration_ms: float) -> CellResult:
     return CellResult(
         cell_id=trace.cell,
         outcome="cancelled" if trace.cancelled else "error" if failure else "ok",
-        outputs=trace.outputs,
+        outputs=without_updates(trace.outputs),
         cache_hit=cache_hit,
         duration_ms=duration_ms,
         compute_ms=trace.duration_ms,
@@ -129,6 +139,7 @@ class Statuses:
         self.running: dict[str, OutputCollector] = {}
         self._announced: dict[str, CellState] = {}
         self._due: set[str] = set()  # The cells whose states may differ from those announced.
+        self._displays = SharedDisplays()
         # Memos, each with what it was made from.
         self._results: dict[str, tuple[Trace, CellResult]] = {}
         self._states: dict[str, tuple[Explanation, CellState]] = {}
@@ -143,7 +154,7 @@ class Statuses:
         if known is None or known[0] is not explanation:
             known = self._states[cell_id] = explanation, self._describe(explanation)
         if outputs := self.running.get(cell_id):
-            so_far = CellResult(cell_id, "ok", outputs.outputs)
+            so_far = CellResult(cell_id, "ok", without_updates(outputs.outputs))
             return replace(known[1], status="running", causes=(), result=so_far)
         return known[1]
 
@@ -163,20 +174,31 @@ class Statuses:
         return self._dag
 
     def start(self, event: CellStarted) -> OutputCollector:
-        outputs = self.running[event.cell_id] = OutputCollector(event.cell_id, self._listener)
+        outputs = self.running[event.cell_id] = OutputCollector(event.cell_id, self.relay)
         self._listener(event)
         self.announce(event.cell_id)
         return outputs
 
-    def finish(self, result: CellResult, trace: Trace | None = None) -> None:
-        """Report a cell's result. The caller records the trace, and then calls `announce`."""
+    def relay(self, event: OutputEvent) -> None:
+        """Pass on a cell's output, and show an update in the cells that have that display."""
+        if not isinstance(event, DisplayUpdated):
+            self._listener(event)
+        if isinstance(event, (Displayed, DisplayUpdated)) and "transient" in event.output:
+            for cell_id in self._displays.add(event.cell_id, event.output) - self.running.keys():
+                self._states.pop(cell_id, None)
+                self.announce(cell_id)
+                self._send_display(cell_id, event.output)
+
+    def finish(self, result: CellResult, trace: Trace | None = None) -> CellResult:
+        """Report a result, and return it as shown. The caller records it and calls `announce`."""
         cell_id = result.cell_id
-        self._listener(CellFinished(result))
+        self._listener(CellFinished(shown := self._with_updates(result)))
         self._explainer.note_run(cell_id, trace)
         if trace:
             self._results[cell_id] = trace, result
         elif result.outcome == "skipped":
             self._explainer.note_skip(cell_id, self._cells.by_id[cell_id].node.key)
+        return shown
 
     def abandon(self, cell_id: str) -> None:
         """A cell that had started is no longer running, and has no new result."""
@@ -190,6 +212,8 @@ class Statuses:
         trace = self._validator.ready_trace(cell_id)
         if trace and trace is not self._traces.last(cell_id):
             self._traces.show(trace)
+        for other in self._share_displays(cell_id):
+            self.announce(other)
         state, before = self.state(cell_id), self._announced.get(cell_id)
         self._announced[cell_id] = state
         if always or before is None or _summary(before) != _summary(state):
@@ -205,6 +229,39 @@ class Statuses:
                 self._explainer.forget(deleted)
                 for table in (self._announced, self._states, self._results):
                     table.pop(deleted, None)
+
+    def _share_displays(self, cell_id: str) -> set[str]:
+        """Take a cell's displays if its result is current. Returns the cells that this affects."""
+        if cell_id in self.running:
+            return set()
+        validator, trace = self._validator, None
+        if cell_id in validator.positions:
+            validity = validator.validate(cell_id)
+            trace = validity.trace or validity.failure
+        if trace and not trace.cancelled:
+            affected = self._displays.set_result(cell_id, trace.created, trace.outputs)
+        elif cell_id in self._displays:
+            affected = self._displays.set_result(cell_id, -1.0, ())
+        else:
+            return set()
+        for each in affected:
+            self._states.pop(each, None)
+        return affected
+
+    def _with_updates(self, result: CellResult) -> CellResult:
+        if not any("transient" in output for output in result.outputs):
+            return result
+        if self._layout[0] is None:  # The cells below have not been looked at yet.
+            self._collect_due()
+        positions = self._validator.positions
+        outputs, revision = self._displays.updated(result.cell_id, result.outputs, positions)
+        return replace(result, outputs=outputs, revision=revision)
+
+    def _send_display(self, cell_id: str, update: Output) -> None:
+        state = self._announced.get(cell_id)
+        for index, output in enumerate(state.result.displays if state and state.result else ()):
+            if display_id(output) == display_id(update) and output["data"] is update["data"]:
+                self._listener(Displayed(cell_id, index, output))
 
     def _title(self, cell_id: str) -> str:
         """What a message calls a cell: its `@name`, else its id."""
@@ -222,7 +279,7 @@ class Statuses:
         return CellState(
             status=explanation.status,
             causes=explanation.causes,
-            result=self._stored_result(last) if last else None,
+            result=self._with_updates(self._stored_result(last)) if last else None,
             defines=validity.defines,
             references=[name for name in reads if name not in predefined],
             mutates=sorted(map(label, mutates)),
@@ -246,8 +303,13 @@ class Statuses:
         if not all(map(is_, self._layout, (validator.positions, cells))):
             self._layout, self._dag = (validator.positions, cells), None
             self._due.update(cells)
+            for cell_id in self._displays.cells:  # An updater may have moved or gone.
+                self._states.pop(cell_id, None)
+                self._share_displays(cell_id)
         elif not all(_same_edges(old, validator.validate(c)) for c, old in replaced.items()):
             self._dag = None
+        for cell_id in replaced:
+            self._due |= self._share_displays(cell_id)
 
     def _order_with_prose(self) -> Iterable[str]:
         nodes = iter(self._validator.nodes)
@@ -262,4 +324,5 @@ def _same_edges(old: CellValidity | None, new: CellValidity) -> bool:
 
 def _summary(state: CellState) -> object:
     """The part of a state that a `CellChanged` event is sent for."""
-    return state.status, state.causes, state.result and state.result.provenance
+    result = state.result
+    return state.status, state.causes, result and (result.provenance, result.revision)

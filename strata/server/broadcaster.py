@@ -323,7 +323,7 @@ class Broadcaster:
 
 
 def _version(result: run.CellResult) -> object:
-    return result.provenance, result.failure and result.failure.message
+    return result.provenance, result.revision, result.failure and result.failure.message
 
 
 def input_request(question: events.InputRequested) -> frames.InputRequestPayload:

@@ -182,3 +182,17 @@ def test_pictures_in_the_notebooks_folder_are_shown_and_run_no_script(new_tab, s
         expect(picture).to_have_js_property("naturalWidth", 40)
     tab.page.context.new_page().goto(pictures.first.get_attribute("src"))
     assert tab.page.evaluate("localStorage.reached") is None
+
+
+def test_a_later_cell_updates_a_display_while_it_runs(notebook, gate):
+    second = f"handle.update('half')\nhandle.update('most')\n{gate.source}\nhandle.update('done')"
+    tab = notebook({"first": "handle = display('waiting', display_id=True)", "second": second})
+    tab.button("Run all").click()
+    expect(tab.outputs("first")).to_have_text("'most'")
+    gate.release()
+    tab.await_status("second", "ready")
+    expect(tab.outputs("first")).to_have_text("'done'")
+    tab.page.reload()
+    expect(tab.outputs("first")).to_have_text("'done'")
+    tab.replace("second", "pass")
+    expect(tab.outputs("first")).to_have_text("'waiting'")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from strata_kernel.common.records import Request
+from IPython.core import display_functions
+
+from strata_kernel.common.records import Request, digest
 
 # The interpreter keeps these in any namespace for its own use.
 _BOOKKEEPING = frozenset({"__doc__", "__annotations__", "__warningregistry__", "__builtins__"})
@@ -53,6 +56,10 @@ class ShellState:
         """Number the cell, and give it the history that a top-to-bottom run would have."""
         self._file = request["file"]
         self.ipython.execution_count = request["count"]
+        # With random ids, each run would make a new handle, and the cells that update it stale.
+        run = request["cell"], request.get("variant"), "loop" in request and request["lineage"]
+        numbers = itertools.count()
+        display_functions._new_id = lambda: digest(run, next(numbers))
         self._namespace.update(results)
         outputs = self._provided["Out"]
         outputs.clear()
