@@ -1,12 +1,14 @@
 """The packages that a kernel needs, in a folder that it appends to `sys.path`.
 
 This keeps them out of a notebook's pyproject.toml and lock. One overlay serves every notebook
-with the same Python.
+with the same Python, but for those that lock a version which its packages cannot work with.
 """
 
 from __future__ import annotations
 
 import hashlib
+import json
+import logging
 import os
 import shutil
 import subprocess
@@ -14,6 +16,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from strata.environments.environment import (
@@ -27,18 +30,28 @@ from strata.environments.environment import (
 from strata_kernel.fallback_packages import FOLDER as FALLBACK_FOLDER
 
 # The kernel overrides private methods of ipykernel and IPython, so both are capped, as they are in
-# pyproject.toml. Python 3.10 gets IPython 8.
-_REQUIREMENTS = ("ipykernel>=6.29,<7.5", "ipython>=8.10,<10", "cloudpickle>=3", "xxhash")
+# pyproject.toml. Python 3.10 gets IPython 8. Release 8.23 does not declare all that it needs.
+_REQUIREMENTS = ("ipykernel>=6.29,<7.5", "ipython>=8.10,!=8.23.*,<10", "cloudpickle>=3", "xxhash")
 _UNUSED = {"debugpy"}
 _INSTALL_SECONDS = 600
+_NEEDS = ".needs.json"  # In an overlay: for each package, the versions that it needs of others.
+
+log = logging.getLogger(__name__)
+_unavailable: set[Path] = set()  # Overlays for a lock that this process has failed to build.
 
 
 def overlay_path(environment: Environment) -> Path | None:
     """Where the environment's overlay is or will be. The server's own Python needs none."""
     if environment.own:
         return None
-    recipe = [*_REQUIREMENTS, sysconfig.get_platform()]
-    if environment.abi == own_abi():  # It links to the server's packages, which may change.
+    usual = _path(environment)
+    pins = _pins(usual, environment) if usual.exists() else ()
+    return path if pins and (path := _path(environment, pins)) not in _unavailable else usual
+
+
+def _path(environment: Environment, pins: Sequence[str] = ()) -> Path:
+    recipe = [*_REQUIREMENTS, *pins, _NEEDS, sysconfig.get_platform()]
+    if environment.abi == own_abi() and not pins:  # It links to the server's, which may change.
         packages = sysconfig.get_path("purelib")
         recipe += [packages, str(os.stat(packages).st_mtime_ns)]
     digest = hashlib.sha256(os.fsencode(" ".join(recipe))).hexdigest()[:12]
@@ -48,8 +61,18 @@ def overlay_path(environment: Environment) -> Path | None:
 
 def ensure_overlay(environment: Environment) -> Path | None:
     """Build the overlay unless it exists. Blocks. Of several builds at once, the first is kept."""
-    path = overlay_path(environment)
-    return path and _build(path, environment, _REQUIREMENTS)
+    if environment.own:
+        return None
+    usual = _build(_path(environment), environment, _REQUIREMENTS)
+    if (path := overlay_path(environment)) and path != usual:
+        try:
+            return _build(
+                path, environment, [*_REQUIREMENTS, *_pins(usual, environment)], link=False
+            )
+        except SyncError as error:  # The usual packages may work all the same.
+            log.warning("no kernel packages suit the lock: %s", error)
+            _unavailable.add(path)
+    return usual
 
 
 def ensure_tool(environment: Environment, package: str) -> Path | None:
@@ -76,7 +99,49 @@ def _name(package: str) -> str:
     return package.partition("[")[0]  # Without its extras.
 
 
-def _build(path: Path, environment: Environment, requirements: Sequence[str]) -> Path:
+@lru_cache(maxsize=64)
+def _pins(overlay: Path, environment: Environment) -> Sequence[str]:
+    """The environment's versions of the overlay's packages, if one of them does not suit it."""
+    needs: dict[str, dict[str, str]] = json.loads((overlay / _NEEDS).read_text())
+    own = {name: version for name, version in environment.packages.items() if name in needs}
+    if not own:
+        return ()
+    from packaging.specifiers import SpecifierSet
+    from packaging.version import InvalidVersion, Version
+
+    try:  # A cell can make up a version, and this one goes to uv.
+        versions = {name: Version(each) for name, each in sorted(own.items())}
+    except InvalidVersion:
+        return ()
+    if all(
+        SpecifierSet(wanted).contains(versions[name], prereleases=True)
+        for package in needs.keys() - own.keys()
+        for name, wanted in needs[package].items()
+        if name in own
+    ):
+        return ()
+    return [f"{name}=={version.public}" for name, version in versions.items()]
+
+
+def _needs_in(folder: Path, python_version: str) -> dict[str, dict[str, str]]:
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+
+    python = {"python_version": python_version.rpartition(".")[0], "extra": ""}
+    needs = {}
+    for distribution in metadata.distributions(path=[str(folder)]):
+        lines = (
+            Requirement(each) for each in distribution.requires or () if "extra ==" not in each
+        )
+        wanted = (each for each in lines if not each.marker or each.marker.evaluate(python))
+        needs[normalize(distribution.name)] = {normalize(r.name): str(r.specifier) for r in wanted}
+    return needs
+
+
+def _build(
+    path: Path, environment: Environment, requirements: Sequence[str], link: bool = True
+) -> Path:
     if path.exists():
         return path
     try:
@@ -84,10 +149,11 @@ def _build(path: Path, environment: Environment, requirements: Sequence[str]) ->
         draft = Path(tempfile.mkdtemp(dir=path.parent, prefix=".draft-"))
         try:
             draft.chmod(0o755)
-            if environment.abi == own_abi():
+            if link and environment.abi == own_abi():
                 _link(draft, requirements)
             else:
                 _install(draft, environment.python_version, requirements)
+            (draft / _NEEDS).write_text(json.dumps(_needs_in(draft, environment.python_version)))
             draft.rename(path)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -231,6 +231,16 @@ async def test_overlays_built_at_once_agree(jobs, tmp_path, monkeypatch):
     assert (overlay / "ipykernel" / "__init__.py").exists()
 
 
+@pytest.mark.parametrize("locked", ["typing-extensions==4.5.0 psutil==5.9.8", "pygments==2.3.1"])
+async def test_a_lock_too_old_for_the_usual_overlay_gets_a_kernel(tmp_path, locked):
+    """The first gets older kernel packages from the index. None suit the second."""
+    write_project(tmp_path, *locked.split())
+    name, _, version = locked.split()[0].partition("==")
+    async with open_kernel(tmp_path, environment=await EnvironmentJobs(tmp_path).sync()) as kernel:
+        code = f"import importlib.metadata as m; print(m.version({name!r}))"
+        assert await printed(kernel, code) == version
+
+
 @pytest.mark.parametrize(
     ("python", "locked"),
     [("3.10", ""), ("3.11", "ipykernel==6.29.5"), ("3.12", "ipykernel<7"), ("3.13", "")],
