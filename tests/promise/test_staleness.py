@@ -185,3 +185,15 @@ def test_a_cell_that_overwrites_a_file_and_then_fails_leaves_the_cells_above_rea
     notebook.edit("bad", "pass")
     notebook.run()
     assert notebook.statuses() == "ready ready ready ready"
+
+
+def test_the_store_magic_passes_values_between_notebooks(drive, tmp_path):
+    inherited = dict(os.environ, IPYTHONDIR=str(tmp_path / "ipython"))
+    writer = drive({"a": "total = 5", "b": "%store total"}, inherited=inherited)
+    reader = drive({"a": "%store -r total", "b": "print(total)"}, inherited=inherited)
+    for total in "56":
+        writer.edit("a", f"total = {total}")
+        writer.run()
+        reader.run()
+        assert reader.shown("b") == total
+    assert (writer.executed(), reader.executed()) == ([], [])

@@ -18,6 +18,7 @@ from ipykernel import displayhook, zmqshell
 from ipykernel.ipkernel import IPythonKernel
 from IPython.core.async_helpers import _asyncio_runner
 from IPython.core.inputtransformer2 import TransformerManager
+from IPython.core.magic import Magics, line_magic, magics_class
 from IPython.display import Markdown
 from traitlets import Type
 
@@ -58,6 +59,26 @@ class Transformers(TransformerManager):
         return super().do_token_transforms(lines)
 
 
+@magics_class
+class SharedStoreMagics(Magics):
+    """`%store`, on the user's own profile as in Jupyter, where other notebooks find the values."""
+
+    @line_magic
+    def store(self, line: str = "") -> None:
+        """Save variables for other sessions with `%store x`, and load them with `%store -r`."""
+        from IPython.extensions.storemagic import StoreMagics
+        from IPython.paths import get_ipython_dir
+
+        shell: Any = self.shell
+        private = shell.db
+        # A new object each time, as one that remembered a file would hide the read from the tracer.
+        shell.db = type(private)(os.path.join(get_ipython_dir(), "profile_default", "db"))
+        try:
+            StoreMagics(shell).store(line)
+        finally:
+            shell.db = private
+
+
 class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
     """ipykernel's shell without its history. Libraries detect a notebook by this class's name."""
 
@@ -76,6 +97,10 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
     def init_builtins(self) -> None:
         super().init_builtins()
         vars(builtins)["Markdown"] = Markdown
+
+    def init_magics(self) -> None:
+        super().init_magics()
+        self.register_magics(SharedStoreMagics)
 
     def init_display_formatter(self) -> None:
         self.display_formatter = DescribingFormatter(parent=self)

@@ -21,7 +21,7 @@ from tornado.ioloop import IOLoop
 from traitlets.config import Application, Config
 
 from strata_kernel import system
-from strata_kernel.installed import importing_without_gc, is_installed
+from strata_kernel.installed import add_root, importing_without_gc, is_installed
 from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream, propagate_to_threads
 from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import PORTS, QUEUED_MESSAGES, address, waiting_frames
@@ -45,12 +45,13 @@ def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
     config.InteractiveShell.display_page = True  # There is no pager to show `name?` in.
     config.IPKernelApp.name = "strata"  # Libraries such as tqdm look for this section.
     log = logging.Logger("strata_kernel")  # Outside the tree of loggers that cells configure.
+    add_root(profile := os.path.join(directory, "profile"))  # No cell depends on what is there.
     kernel = StrataKernel.instance(
         config=config,
         log=log,
         session=KernelSession(),
         iopub_socket=iopub,
-        profile_dir=ProfileDir.create_profile_dir(os.path.join(directory, "profile")),
+        profile_dir=ProfileDir.create_profile_dir(profile),
     )
     kernel.supervisor = supervisor
     # Never started, but `%matplotlib` and many libraries find the kernel through it.

@@ -43,5 +43,5 @@ JOURNAL_SUFFIXES = ("-wal", ".wal")
 # Folders that hold no data of a cell's: the system's, caches under the home folder, and caches
 # that an environment variable names.
 SYSTEM_FOLDERS = words("/proc /sys /dev /etc/ssl /usr/share /usr/lib /usr/local/share")
-CACHE_FOLDERS = words(".cache .config/matplotlib .matplotlib .ipython .fonts Library/Caches")
-CACHE_VARIABLES = words("XDG_CACHE_HOME MPLCONFIGDIR IPYTHONDIR")
+CACHE_FOLDERS = words(".cache .config/matplotlib .matplotlib .fonts Library/Caches")
+CACHE_VARIABLES = words("XDG_CACHE_HOME MPLCONFIGDIR")
