@@ -23,6 +23,7 @@ from strata_kernel.tracing.outputs import OutputRecorder
 from strata_kernel.tracing.process_state import ProcessProbes
 from strata_kernel.tracing.shell import ShellState
 from strata_kernel.tracing.snapshot import NotebookScope
+from strata_kernel.tracing.source_text import SourceTracer
 
 current: Tracer | None = None  # This process's tracer. It installs hooks, so there is only one.
 
@@ -44,6 +45,7 @@ class Tracer:
         scope = NotebookScope(ipython.user_ns, ClassRegistry())
         self._values = LiveValues(scope)
         self.io = IOTracer()
+        SourceTracer(shell, self.io)
         state = ProcessProbes()
         imports = ImportTracer(self.io, state)
         self._config = ConfigTracer(imports, scope)

@@ -24,6 +24,7 @@ from strata.cache.dependencies import (
 )
 from strata.cache.trace import Trace
 from strata.cache.validator import CellValidity
+from strata.notebook.files import CELLS
 from strata.notebook.protocol.base import CauseKind, CellStatus
 from strata_kernel.common.disk import MIRRORS
 
@@ -119,6 +120,8 @@ def _input_cause(name: Name, writer: str | None) -> Cause:
         case File(path) if MIRRORS in path:
             mount = path.partition(MIRRORS)[2].partition("-")[0]
             return Cause("file_changed", f"The files of the mount {mount} have changed.", writer)
+        case File(path) if path.endswith(".py") and f"/{CELLS}/" in f"/{path}":
+            return Cause("file_changed", f"The text of {path} changed.", path=path)
         case File(path) if path.endswith(".py"):
             return Cause("module_changed", f"The module {path} changed.", writer, path=path)
         case File(path):

@@ -24,26 +24,28 @@ class ShellState:
         self.ipython = shell
         self._namespace: dict[str, Any] = shell.user_ns
         self._provided = dict(self._namespace)  # IPython's own names, such as `In` and `Out`.
+        self.request: Request = {}  # Of the cell that is running, or ran last.
         self._file = ""
         self._result: object = None
         # IPython's own history would keep every result alive, in the order that cells ran.
         shell.displayhook.update_user_ns = self._note_result
         shell.displayhook.log_output = lambda bundle: None
-        name_code, transform = shell.compile.get_code_name, shell.transform_cell
+        name_code, self._transform = shell.compile.get_code_name, shell.transform_cell
 
         def get_code_name(*arguments: Any) -> str:
             file, self._file = self._file, ""  # Later code is a magic's body, not the file.
             return file or name_code(*arguments)
 
         def transform_cell(raw: str) -> str:
-            """Put back the blank lines that IPython strips, so that line numbers are the file's."""
-            if not self._file:
-                return transform(raw)
-            return "\n" * raw[: len(raw) - len(raw.lstrip())].count("\n") + transform(raw)
+            return self.as_compiled(raw) if self._file else self._transform(raw)
 
         shell.compile.get_code_name = get_code_name
         shell.compile.format_code_name = self._format_code_name
         shell.transform_cell = transform_cell
+
+    def as_compiled(self, raw: str) -> str:
+        """A cell's Python, numbered as its file is: IPython strips blank lines at the top."""
+        return "\n" * raw[: len(raw) - len(raw.lstrip())].count("\n") + self._transform(raw)
 
     def clear(self) -> None:
         for name in self._namespace.keys() - self._provided.keys():
@@ -54,7 +56,7 @@ class ShellState:
 
     def prepare(self, request: Request, results: Mapping[str, object]) -> None:
         """Number the cell, and give it the history that a top-to-bottom run would have."""
-        self._file = request["file"]
+        self.request, self._file = request, request["file"]
         self.ipython.execution_count = request["count"]
         # With random ids, each run would make a new handle, and the cells that update it stale.
         run = request["cell"], request.get("variant"), "loop" in request and request["lineage"]
