@@ -56,10 +56,20 @@ def log_handlers() -> list[Any]:
 
 
 def is_log_buffer(obj: object) -> bool:
-    """Whether a logging handler writes to this object. It would not write to a loaded copy."""
-    return type(obj) is io.StringIO and any(
-        getattr(handler, "stream", None) is obj for handler in log_handlers()
+    """Whether `print` or a log handler writes to this object. Neither would to a loaded copy."""
+    return type(obj) is io.StringIO and (
+        captures_output(obj) or any(getattr(each, "stream", None) is obj for each in log_handlers())
     )
+
+
+def captures_output(obj: object) -> bool:
+    """Whether this is a buffer that a cell put in place of a standard stream, or inside one."""
+    if type(obj) is not io.StringIO:
+        return False
+    parts = [sys.stdout, sys.stderr, sys.stdin]
+    for _ in range(2):  # Such as a tee's attributes, which may be in a `__dict__`.
+        parts += gc.get_referents(*(each for each in parts if not isinstance(each, type)))
+    return any(each is obj for each in parts)
 
 
 @_cached

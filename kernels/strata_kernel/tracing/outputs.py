@@ -31,7 +31,13 @@ from strata_kernel.tracing.imports import ImportTracer
 from strata_kernel.tracing.inputs import BackgroundWork
 from strata_kernel.tracing.library_config import ConfigTracer, holds_log_buffer
 from strata_kernel.tracing.live_values import AliasGroup, LiveValues
-from strata_kernel.tracing.object_types import ATOMS, are_atoms, belongs_to_library, package_of
+from strata_kernel.tracing.object_types import (
+    ATOMS,
+    are_atoms,
+    belongs_to_library,
+    captures_output,
+    package_of,
+)
 from strata_kernel.tracing.pickling import take_snapshot
 from strata_kernel.tracing.probes import CellUsage, StateProbe
 from strata_kernel.tracing.process_state import ProcessProbes
@@ -239,6 +245,9 @@ class OutputRecorder:
         group = AliasGroup(version, {name: version}, needs=needs)
         if name == NameKind.SETUP.name_for("logging"):
             group.logs_to = [n for n, v in self.scope.namespace.items() if holds_log_buffer(v)]
+        elif name == NameKind.SETUP.name_for("sys"):  # Any cell below may print into these.
+            buffers = (n for n, v in self.scope.namespace.items() if captures_output(v))
+            group.needs = sorted({*needs, *buffers})
         return group
 
 

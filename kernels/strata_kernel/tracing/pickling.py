@@ -158,7 +158,7 @@ class _FaithfulPickler(cloudpickle.Pickler):
             return NotImplemented
         if object_types.pickles_unfaithfully(cls) or object_types.is_log_buffer(obj):
             for stream in ("stdout", "stderr", "stdin"):
-                if obj is getattr(sys, stream):
+                if obj is getattr(sys, stream) and cls is not io.StringIO:
                     return self._by_reference(obj, "sys", restore.attribute, "sys", stream)
             return self.on_unpicklable(obj)
         if cls is types.MappingProxyType:  # Cloudpickle would give it a copy to look at.
