@@ -44,7 +44,10 @@ async def test_an_agent_builds_and_runs_a_notebook_while_others_watch(serve, gat
         stale = await socket.expect("cell_status", cell_id=total, status="stale")
         cause = stale["causality"]["details"][0]["message"]
         assert (await agent("get_dag"))["not_ready"][-1]["causes"][0] == cause
+        assert (await agent("get_dag"))["not_ready"][-1]["caused_by"] == [rate]
         await screen.shows("rate = 7", cause[:40])
+        await screen.press("c")
+        await screen.shows("Its source has changed.")
 
         await screen.press("a")
         await socket.expect("run_finished", success=True)

@@ -75,3 +75,10 @@ def test_further_edits_of_one_cell_tell_the_cells_below_nothing(notebook):
     notebook.events.clear()
     notebook.edit("load", LOAD + " + '23'")
     assert {event.cell_id for event in notebook.events} <= {"load"}
+
+
+def test_a_reader_of_source_text_names_the_text(drive):
+    notebook = drive({"f": "def f():\n    pass", "show": "import inspect\ninspect.getsource(f)"})
+    notebook.run()
+    notebook.edit("f", "def f():\n    pass  # Not yet.")
+    assert told(notebook, "show") == [(None, "The text of cells/f.py changed.")]
