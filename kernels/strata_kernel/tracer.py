@@ -7,18 +7,20 @@ import io
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from strata_kernel.common.records import Report, Request
 from strata_kernel.displays import describe
 from strata_kernel.tracing.cell import RunningCell
+from strata_kernel.tracing.clocks import AmbientTracer
 from strata_kernel.tracing.definitions import ClassRegistry
 from strata_kernel.tracing.files import IOTracer
 from strata_kernel.tracing.imports import ImportTracer
 from strata_kernel.tracing.inputs import BackgroundWork, InputRestorer
 from strata_kernel.tracing.library_config import ConfigTracer
 from strata_kernel.tracing.live_values import LiveValues
+from strata_kernel.tracing.lookups import LookupTracer
 from strata_kernel.tracing.outputs import OutputRecorder
 from strata_kernel.tracing.process_state import ProcessProbes
 from strata_kernel.tracing.shell import ShellState
@@ -38,7 +40,7 @@ def keep_table(value: object) -> str | None:
 class Tracer:
     """The entry point of tracing. It owns all that is kept from one cell to the next."""
 
-    def __init__(self, ipython: Any) -> None:
+    def __init__(self, ipython: Any, output_mark: Callable[[], object]) -> None:
         global current
         self._namespace = ipython.user_ns
         shell = ShellState(ipython)
@@ -48,10 +50,12 @@ class Tracer:
         SourceTracer(shell, self.io)
         state = ProcessProbes()
         imports = ImportTracer(self.io, state)
-        self._config = ConfigTracer(imports, scope)
+        self._config = ConfigTracer(imports, scope, state, shell, output_mark)
         parts = shell, scope, self._values, self.io, state, imports, self._config, BackgroundWork()
-        self._restorer = InputRestorer(*parts)
-        self.recorder = OutputRecorder(*parts)
+        ambient = AmbientTracer(lambda: self.io.activity)
+        self._lookups = LookupTracer(lambda: self.io.activity)
+        self._restorer = InputRestorer(*parts, ambient, self._lookups)
+        self.recorder = OutputRecorder(*parts, ambient)
         self.cell: RunningCell | None = None
         current = self
 
@@ -65,17 +69,20 @@ class Tracer:
             cell.refusal = {"fault": traceback.format_exc()}
         return cell
 
-    def finish(self, cell: RunningCell, succeeded: bool) -> Report:
+    def finish(self, cell: RunningCell, succeeded: bool, keep_values: bool = False) -> Report:
         observe = cell.request.get("observe", True)
         ending: Report = {}
         if succeeded and cell.refusal is None and (loop := cell.request.get("loop")):
             ending = self._end_loop_pass(*loop)
         self.io.activity = None
+        self._lookups.watch(None)
         report: Report = cell.refusal or {}
         if observe and cell.refusal is None:
             try:
                 with _muted():
-                    report = self.recorder.report(cell, succeeded and "error" not in ending)
+                    report = self.recorder.report(
+                        cell, succeeded and "error" not in ending, keep_values
+                    )
                     report |= ending
             except BaseException:
                 report = {"fault": traceback.format_exc()}

@@ -16,12 +16,14 @@ from strata.analysis.mutation import UNKNOWN_CALLEE, MutationFinder, names_loade
 from strata.analysis.names import NameFinder
 from strata.analysis.results import StaticAnalysis, is_history
 from strata_kernel.common import effects, strings
-from strata_kernel.common.records import Trait, digest
+from strata_kernel.common.records import Trait, digest, is_third_party
 from strata_kernel.rules import calls, text
 
 _MOST_PATHS = 500
 _FINAL_SEMICOLON = re.compile(r";\s*(?:#.*)?$")
 _NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER)
+_MOST_WORDS = 500
+_LONGEST_LOOKUP = 2000
 _BINDING = re.compile(
     r"^(?:async +)?(?:def|class|for|type) +(\w+)|^([\w, ]+)(?::[^=\n]+)?=|(?:import|as) +(\w+) *$",
     re.MULTILINE,
@@ -90,6 +92,7 @@ def _facts(tree: ast.Module, names: NameFinder, has_result: bool) -> StaticAnaly
     return StaticAnalysis(
         reads=names.reads,
         mentions=frozenset(names.mentions),
+        words=tuple(found.words)[:_MOST_WORDS] if mutation.calls or names.definitions else (),
         binds=frozenset(names.binds),
         sure=tuple(names.sure),
         definitions=names.definitions,
@@ -97,6 +100,8 @@ def _facts(tree: ast.Module, names: NameFinder, has_result: bool) -> StaticAnaly
         binds_anything=names.binds_anything,
         imports=tuple(dict.fromkeys(filter(None, names.imports))),
         imported=names.imported,
+        imported_after_environ=_imported_after_environ(tree) if names.imports else frozenset(),
+        bare_imports=dict(_bare_imports(nodes)),
         stars=tuple(names.stars),
         mutates=frozenset(mutation.mutates),
         passes={callee: frozenset(given) for callee, given in mutation.passes.items()},
@@ -108,6 +113,7 @@ def _facts(tree: ast.Module, names: NameFinder, has_result: bool) -> StaticAnaly
         handed=found.handed,
         statements=frozenset(found.statements),
         paths=tuple(dict.fromkeys(found.paths))[:_MOST_PATHS],
+        handed_paths=frozenset(found.handed_paths),
         writes_files=found.writes_files,
         draws=found.draws,
         traits=frozenset(found.traits),
@@ -115,6 +121,30 @@ def _facts(tree: ast.Module, names: NameFinder, has_result: bool) -> StaticAnaly
         has_result=has_result,
         recalls=any(map(is_history, names.reads.keys() - names.mentions)),
     )
+
+
+def _bare_imports(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, str]]:
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                if alias.asname is None and is_third_party((prefix + alias.name).partition(".")[0]):
+                    yield prefix + alias.name, alias.name
+
+
+def _imported_after_environ(tree: ast.Module) -> frozenset[str]:
+    found: set[str] = set()
+    may_have_set = False
+    for node in (each for statement in tree.body for each in _executed([statement])):
+        if isinstance(node, ast.Attribute | ast.Name):
+            may_have_set |= syntax.last_name(node) in calls.SET_ENVIRON
+        elif isinstance(node, ast.Constant):
+            may_have_set |= node.value in ("env", "set_env")  # The magics.
+        elif may_have_set and isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif may_have_set and isinstance(node, ast.ImportFrom):
+            found.add(node.module or "")
+    return frozenset(name.partition(".")[0] for name in found)
 
 
 def _executed(trees: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -137,6 +167,8 @@ class _EffectFinder:
         self.handed: dict[str, bool] = {}
         self.statements: set[str] = set()
         self.paths: list[str] = []
+        self.handed_paths: set[str] = set()
+        self.words: dict[str, None] = {}
         self.traits: set[Trait] = set()
         self.writes_files = self.draws = self.volatile = False
 
@@ -148,6 +180,8 @@ class _EffectFinder:
                 self.paths += strings.paths_in(string)
                 self.writes_files |= text.WRITE_MODE.match(string) is not None
                 self.volatile |= strings.is_volatile(string)
+                if len(string) <= _LONGEST_LOOKUP:
+                    self.words.update(dict.fromkeys(strings.IDENTIFIER.findall(string)))
             case ast.JoinedStr(parts):
                 pattern = "".join(map(_literal, parts))
                 self.paths += filter(strings.looks_like_a_file, strings.paths_in(pattern))
@@ -173,6 +207,10 @@ class _EffectFinder:
         self.draws |= calls.DRAWS_RANDOM.match(name) is not None
         self.draws |= ".random." in f".{syntax.dotted(callee)}"
         self.volatile |= name in calls.READ_CLOCK
+        texts = [str(each.value) for each in arguments if isinstance(each, ast.Constant)]
+        self.volatile |= name not in calls.TAKE_KEYS and any(map(text.TODAY_WORD.match, texts))
+        if not calls.READS_FILE.match(name):
+            self.handed_paths.update(filter(strings.looks_like_a_file, texts))
         if name in calls.MAKE_FOLDERS:
             self.traits.add(Trait.MAKES_FOLDERS)
         if name in calls.RETURN_PROCESS_STATE:

@@ -75,8 +75,7 @@ class Magic(Struct, frozen=True):
 
     @property
     def effect(self) -> str | None:
-        chooses_backend = self.name == "matplotlib" and self.line.strip() not in ("inline", "")
-        if chooses_backend or self.name in rules.CONFIGURE:
+        if rules.configures_ipython(self.name, self.line):
             return effects.MAGIC
         return effects.STATE_MAGIC if self.name in rules.SET_PROCESS_STATE else None
 

@@ -37,6 +37,7 @@ class StaticAnalysis(Struct, frozen=True):
     # Each name that it may read from above, and how many of `sure` it has bound before that read.
     reads: Mapping[str, int] = {}
     mentions: Names = frozenset()  # The names in `reads` that are only in a string or a magic.
+    words: tuple[str, ...] = ()  # The words in its strings, which a library may look up as names.
     binds: Names = frozenset()  # The names that it may bind or delete.
     sure: tuple[str, ...] = ()  # The names that it binds on every path, in order.
     definitions: Mapping[str, Definition] = {}  # Its functions and classes.
@@ -45,6 +46,9 @@ class StaticAnalysis(Struct, frozen=True):
 
     imports: tuple[str, ...] = ()  # Modules, and names that may be submodules, in order.
     imported: Mapping[str, str] = {}  # Each imported variable, and its "module" or "module:name".
+    # Imports that may be there for their effect, each with the name whose use rules that out.
+    bare_imports: Mapping[str, str] = {}
+    imported_after_environ: Names = frozenset()  # Packages imported after it may set a variable.
     stars: tuple[str, ...] = ()  # The modules of `from module import *`.
 
     mutates: Names = frozenset()  # The variables that it visibly changes in place.
@@ -61,6 +65,7 @@ class StaticAnalysis(Struct, frozen=True):
     handed: Mapping[str, bool] = {}
     statements: Names = frozenset()  # The first names of the calls whose result it discards.
     paths: tuple[str, ...] = ()  # Its strings that may be paths.
+    handed_paths: Names = frozenset()  # Those given to a call that is not known to only read.
     writes_files: bool = False
     draws: bool = False  # It may draw random numbers.
     traits: frozenset[Trait] = frozenset()  # What it may do to the process or the disk.

@@ -40,15 +40,15 @@ def parse(source: str, transform: Transform) -> ast.Module:
     bare = _AUTOMAGIC.match(source)
     is_automagic = bare is not None and bare[1] in magics.KNOWN
     try:
-        tree = _parse(source)
+        tree = parse_python(source)
     except SyntaxError:
-        return _parse(transform("%" + source.strip() if is_automagic else source))
+        return parse_python(transform("%" + source.strip() if is_automagic else source))
     if is_automagic and source.strip() in magics.BARE_WORDS:
-        return _parse(transform("%" + source.strip()))
+        return parse_python(transform("%" + source.strip()))
     return tree
 
 
-def _parse(source: str) -> ast.Module:
+def parse_python(source: str | bytes) -> ast.Module:
     try:
         with _ONE_THREAD, warnings.catch_warnings(action="ignore"):  # The kernel will show them.
             return ast.parse(source)

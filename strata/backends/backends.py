@@ -175,6 +175,12 @@ class Backends:
         exchange = ValueExchange(cells, blobs, self._executor_holding)
         return JupyterBackend(which, cells, files, exchange, self._sandbox, listener)
 
+    def limit_preimports(self, cell: CompiledCell) -> None:
+        """Drop spare kernels that imported a library before a cell above could set it up."""
+        if not cell.worker:
+            pool = self.python_of(cell).ensure_pool()
+            pool.warm(self._cells.safe_imports(self._validator.traces))
+
     def _executor_holding(self, writer: str) -> KernelExecutor:
         """The Python kernel that most likely has a cell's values loaded."""
         cell = self._cells.by_id.get(writer)

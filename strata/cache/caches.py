@@ -13,14 +13,16 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from strata.analysis import local_code
 from strata.cache.dependencies import EnvVariable, File, Resource
 from strata.cache.store import SALT, TRACES_PER_KEY, Shown, Store
-from strata.cache.trace import Trace
+from strata.cache.trace import LocalCode, Trace
 from strata.environments.environment import Environment
 from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.records import RAN_A_COMMAND, digest
 
 NOT_VISIBLE = "?"  # The fingerprint of a file that only a sandboxed kernel may look at.
+_MOST_REACHED = 1000
 _COMMIT_SECONDS = 0.02  # Quick cells share a commit, which would take longer than they do.
 
 
@@ -79,6 +81,7 @@ class FileStateCache:
         self.variables: Mapping[str, str] = {}  # What kernels start with.
         self.on_workers: dict[Resource, str | None] = {}  # As last seen there.
         self._known: dict[Resource, str | None] = {}
+        self._reached: dict[object, str | None] = {}
 
     def set_folder(self, working_dir: str) -> None:
         if working_dir != self.disk.root:
@@ -98,6 +101,31 @@ class FileStateCache:
             case EnvVariable(name, worker=""):
                 return self.salted(self.variables[name]) if name in self.variables else None
         return self.on_workers.get(resource, "not seen yet")
+
+    def sources(self, paths: Sequence[str]) -> dict[str, bytes] | None:
+        """Local modules' text, or None if one is missing or they are too large to analyse."""
+        found, room = {}, local_code.MOST_BYTES
+        for path in paths:
+            if self.fingerprint(File(path)) in (None, NOT_VISIBLE):
+                return None
+            try:
+                with open(self.disk.absolute(path), "rb") as file:
+                    found[path] = file.read(room + 1)
+            except OSError:
+                return None
+            if (room := room - len(found[path])) < 0:
+                return None
+        return found
+
+    def hash_reached(self, code: LocalCode) -> str | None:
+        """What `code.hash` would be now."""
+        key = *code.roots, *((path, self.fingerprint(File(path))) for path in code.modules)
+        if key not in self._reached:
+            if len(self._reached) > _MOST_REACHED:
+                self._reached.clear()
+            sources = self.sources(code.modules)
+            self._reached[key] = local_code.hash_reached(sources, code.roots) if sources else None
+        return self._reached[key]
 
     def refresh(self) -> bool:
         """Whether any fingerprint that was asked for has changed."""

@@ -17,6 +17,7 @@ from strata_kernel.common.disk import Aspect, PathView
 from strata_kernel.remote import PACKAGES_VIEW
 
 _V = TypeVar("_V")
+RULES = "rules"  # The part of a cell's context that says which kinds of these a run records.
 _AFTER, _ENV, _WORKER = "@after:", "env:", "worker://"
 
 
@@ -45,7 +46,11 @@ class ProcessState(_Dependency, frozen=True):
 class LibraryConfig(_Dependency, frozen=True):
     """What cells have changed inside a package. Only a replay restores it."""
 
-    package: str
+    subject: str  # See `records.observes_setup`.
+
+    @property
+    def package(self) -> str:
+        return self.subject.rpartition(":")[2]
 
 
 class VariantValue(_Dependency, frozen=True):
@@ -102,6 +107,18 @@ class WorkerPackages(_Dependency, frozen=True):
     worker: str
 
 
+class Import(_Dependency, frozen=True):
+    """An import that may extend other modules, as `import hvplot.pandas` does."""
+
+    module: str
+
+
+class Package(_Dependency, frozen=True):
+    """An installed distribution. Traces keep these apart, in `Trace.distributions`."""
+
+    name: str
+
+
 class Aggregate(_Dependency, frozen=True):
     """A dependency that stands for many others at once. The instances are below."""
 
@@ -112,6 +129,7 @@ class Aggregate(_Dependency, frozen=True):
 VARIABLE_NAMES = Aggregate("@names", "the set of variables")
 HISTORY = Aggregate("@history", "the history of results")
 VISIBLE_CONFIGS = Aggregate("@setups", "a library's configuration")
+LOCATION = Aggregate("@location", "the place of the notebook's folder")
 # These three are never stored. The validator uses them to tell which cells a change concerns.
 ANY_VARIABLE = Aggregate("*", "any variable")
 ANY_STATE = Aggregate("@settings", "process state")
@@ -129,6 +147,8 @@ Name = (
     | VariantValue
     | KernelState
     | After
+    | Import
+    | Package
     | Aggregate
     | Resource
 )
@@ -137,7 +157,7 @@ Name = (
 Fingerprints = Mapping[Resource, str | None]
 """None means that the resource did not exist."""
 
-_AGGREGATES = {each.code: each for each in (VARIABLE_NAMES, HISTORY, VISIBLE_CONFIGS)}
+_AGGREGATES = {each.code: each for each in (VARIABLE_NAMES, HISTORY, VISIBLE_CONFIGS, LOCATION)}
 _PREFIXES: dict[type, str] = {
     NotebookClass: records.CLASS,
     LastExpression: records.RESULT,
@@ -145,6 +165,7 @@ _PREFIXES: dict[type, str] = {
     LibraryConfig: records.SETUP,
     KernelState: records.KERNEL,
     After: _AFTER,
+    Import: "import:",
 }
 
 

@@ -8,15 +8,18 @@ from typing import Literal
 from msgspec import Struct
 
 from strata.cache.dependencies import (
+    RULES,
     After,
     Aggregate,
     EnvVariable,
     File,
+    Import,
     KernelState,
     LastExpression,
     LibraryConfig,
     Name,
     NotebookClass,
+    Package,
     ProcessState,
     VariantValue,
     WorkerPackages,
@@ -24,6 +27,7 @@ from strata.cache.dependencies import (
 )
 from strata.cache.trace import Trace
 from strata.cache.validator import CellValidity
+from strata.environments.distributions import EVERYTHING
 from strata.notebook.files import CELLS
 from strata.notebook.protocol.base import CauseKind, CellStatus
 from strata_kernel.common.disk import MIRRORS
@@ -67,12 +71,16 @@ def label(name: Name) -> str:
             return f"{kernel.rpartition('/')[2]} state"
         case ProcessState(part):
             return f"{part} state"
-        case LibraryConfig(package):
-            return f"{package} setup"
+        case LibraryConfig():
+            return f"{name.package} setup"
         case LastExpression():
             return "_"
         case After():
             return ""
+        case Import(module):
+            return f"the import of {module}"
+        case Package(package):
+            return package
     return encode_resource(name)
 
 
@@ -90,6 +98,11 @@ def explain(
     if last.key != node.key:
         causes = list(_environment_causes(last.context, node.context, packages_of))
         return "idle", causes[:MOST_CAUSES]
+    packages = {name.name for name in validity.changed if isinstance(name, Package)}
+    if packages and node.environment:
+        old, new = packages_of(last.environment), node.environment.packages
+        causes = [c for c in _package_causes(old, new) if packages & {c.package, EVERYTHING}]
+        return "idle", causes[:MOST_CAUSES] or [_changed_part(PACKAGES)]
     return "stale", input_causes(validity)
 
 
@@ -128,6 +141,8 @@ def _input_cause(name: Name, writer: str | None) -> Cause:
             return Cause("file_changed", f"{path} changed.", writer, path=path)
         case After():
             message = f"Cell {writer}, which comes before it, has changed."
+        case Import(module):
+            message = f"No cell above imports {module} any more."
         case Aggregate():
             message = f"There is a change in {label(name)}."
         case _ if writer:
@@ -140,19 +155,27 @@ def _input_cause(name: Name, writer: str | None) -> Cause:
 def _environment_causes(
     then: Mapping[str, str], now: Mapping[str, str], packages_of: PackagesOf
 ) -> Iterator[Cause]:
+    if then.get(RULES) != now.get(RULES):
+        yield Cause("env_changed", "It last ran in an older Strata, which checked less.")
+        return
     for part in sorted({*then, *now}):
         if then.get(part) == now.get(part):
             continue
-        old: Mapping[str, str] = {}
-        new: Mapping[str, str] = {}
+        causes: list[Cause] = []
         if part == PACKAGES:
-            old, new = packages_of(then.get(part, "")), packages_of(now.get(part, ""))
-        changed = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
-        if not (old and new and changed):
-            yield Cause("env_changed", f"Its {part} changed.")
-            continue
-        for name in changed:
-            yield package_cause(name, old.get(name), new.get(name))
+            causes = _package_causes(
+                packages_of(then.get(part, "")), packages_of(now.get(part, ""))
+            )
+        yield from causes or [_changed_part(part)]
+
+
+def _changed_part(part: str) -> Cause:
+    return Cause("env_changed", f"Its {part} changed.")
+
+
+def _package_causes(old: Mapping[str, str], new: Mapping[str, str]) -> list[Cause]:
+    names = sorted({*old, *new}) if old and new else ()
+    return [package_cause(n, old.get(n), new.get(n)) for n in names if old.get(n) != new.get(n)]
 
 
 def package_cause(name: str, then: str | None, now: str | None) -> Cause:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 from strata.cache.dependencies import (
     ANY_STATE,
     ANY_VARIABLE,
+    RULES,
     File,
     LastExpression,
     LibraryConfig,
@@ -23,12 +23,13 @@ from strata.cache.dependencies import (
 from strata.cache.symbols import Binding, Changes, Node, PendingWrite, SymbolTable
 from strata.cache.trace import Trace
 from strata_kernel.common import effects, strings
-from strata_kernel.common.records import GENERATORS, LOCAL, Trait
-from strata_kernel.rules.libraries import AFFECT_EVERY_CELL, BROWSE_FOLDERS, LEAVE_ARGUMENTS_ALONE
+from strata_kernel.common.records import CONFIG_SEED, GENERATORS, LOCAL, Trait, is_third_party
+from strata_kernel.rules import calls, libraries
 
-CONFIGS_OF_EVERY_CELL = [LibraryConfig(package) for package in sorted(AFFECT_EVERY_CELL)]
+CONFIGS_OF_EVERY_CELL = [LibraryConfig(package) for package in sorted(libraries.AFFECT_EVERY_CELL)]
 _GENERATORS = [decode(name) for name in GENERATORS]
 _ANY_FOLDER = File("**/")
+_HARMLESS_BUILTINS = calls.READ_ONLY_BUILTINS | calls.RETURN_NO_ALIAS | {"open"}
 _NO_WRITE = PendingWrite(())
 
 
@@ -40,7 +41,8 @@ class PredictedEffects:
 
     def __init__(self, node: Node, symbols: SymbolTable, last: Trace | None) -> None:
         self._node, self._analysis, self._symbols, self._last = node, node.analysis, symbols, last
-        self._is_unedited = last is not None and last.source == node.source
+        # A run under earlier rules may have done more than its trace says.
+        self._is_unedited = bool(last and last.source == node.source and RULES in last.context)
         unseen = last.unseen if last and self._is_unedited else ()
         self.names, self.reads_anything = symbols.reachable(node, unseen)
         # What its own source shows, plus the same for every value that it may use.
@@ -68,9 +70,8 @@ class PredictedEffects:
 
     @property
     def files(self) -> set[File]:
-        """The files that it may read. A package that no table lists may be a local module."""
-        unknown = self._packages - LEAVE_ARGUMENTS_ALONE
-        modules = (f"{name}.py" for name in unknown if name.isidentifier())
+        """The files that it may read. Any package may turn out to be a local module."""
+        modules = (f"{name}.py" for name in filter(is_third_party, self._packages))
         files = {File(os.path.normpath(path)) for path in (*self._paths, *modules)}
         if self._last:
             files.update(each.content for each in self._last.files_read if isinstance(each, File))
@@ -78,12 +79,16 @@ class PredictedEffects:
 
     def reads(self) -> Iterator[Name]:
         """Everything that it may depend on."""
-        calls = self._analysis.calls
+        has_calls = self._analysis.calls
         yield from self.names
         for file in self.files:
             yield file
             yield from _patterns_read(file.path)
-        if self._may_write_files(calls) or (calls and self._packages & BROWSE_FOLDERS):
+        if has_calls and not self._is_unedited:
+            yield from map(_bare_name, self._analysis.paths)
+        if self._may_write_files(has_calls) or (
+            has_calls and self._packages & libraries.BROWSE_FOLDERS
+        ):
             yield _ANY_FOLDER
         if self._packages or self._paths or self._analysis.effects:
             yield ANY_STATE
@@ -108,7 +113,7 @@ class PredictedEffects:
         visible |= self._outside_variables(visible, trust_source=failure is not None)
         pending: dict[Name, PendingWrite | None] = {}
         if not failure:
-            for name in possible.union(self._patterns_written()) - visible:
+            for name in possible.union(self._patterns_written(), self._unseen_state()) - visible:
                 pending[name] = self._write(name, is_visible=False)
         if analysis.calls:
             visible.update(self._assigns)
@@ -129,8 +134,16 @@ class PredictedEffects:
 
     @property
     def _draws(self) -> bool:
-        through_code = self._analysis.calls and Trait.DRAWS_RANDOM in self._traits
-        return bool(self._packages) and (self._analysis.draws or through_code)
+        """Any library may draw from a global generator, whatever its functions are called."""
+        analysis = self._analysis
+        through_code = analysis.calls and Trait.DRAWS_RANDOM in self._traits
+        return bool(self._packages) and (analysis.draws or through_code or self._is_unknown_call)
+
+    @property
+    def _is_unknown_call(self) -> bool:
+        """Whether it calls into a library or a local module, and no trace says what that does."""
+        uses = any(is_third_party(each) or each.startswith(LOCAL) for each in self._packages)
+        return uses and self._analysis.calls and not self._is_unedited
 
     @property
     def _binds_anything(self) -> bool:
@@ -227,9 +240,11 @@ class PredictedEffects:
         """A `callee` that ends in a dot is an object on which a read-only method is called."""
         name, symbols = callee.removesuffix("."), self._symbols
         if (packages := self._library_of(name)) is not None:
-            return LEAVE_ARGUMENTS_ALONE.issuperset(packages)
+            if name in self._analysis.statements and not callee.endswith("."):
+                return libraries.ONLY_SHOW_VALUES.issuperset(packages)
+            return (libraries.ONLY_SHOW_VALUES | libraries.RETURN_NEW_VALUES).issuperset(packages)
         is_bound = symbols.value(name) or symbols.pending(name) or name in self._analysis.binds
-        return callee.endswith(".") or (not is_bound and name != "exec" and hasattr(builtins, name))
+        return callee.endswith(".") or (not is_bound and name in _HARMLESS_BUILTINS)
 
     def _library_of(self, name: str) -> Collection[str] | None:
         """The packages that a name was imported from, or None if it is an ordinary value."""
@@ -273,7 +288,7 @@ class PredictedEffects:
         calls_code = analysis.calls and not trust_source
         if analysis.has_result:
             found.add(LastExpression(self._node.id))
-        if self._draws and not self._is_unedited and (analysis.draws or calls_code):
+        if self._draws and not self._is_unedited and analysis.draws:
             found.update(filter(self._is_seeded, _GENERATORS))
         if calls_code and not self._is_unedited:
             if Trait.SEEDS_GENERATOR in self._traits:
@@ -312,8 +327,34 @@ class PredictedEffects:
             yield from _patterns_of([*self._paths, *analysis.paths])
             if Trait.MAKES_FOLDERS in self._traits:
                 yield _ANY_FOLDER
+            if analysis.writes_files:
+                yield from map(_bare_name, analysis.paths)
+        if not self._is_unedited:
+            yield from (File(os.path.normpath(path)) for path in analysis.handed_paths)
         if "logging" in self._packages and analysis.calls and not self._is_unedited:
             yield from _patterns_of(["*.log"])
+
+    def _unseen_state(self) -> Iterator[Name]:
+        """The state that its calls may change, although nothing in its source says so."""
+        if self._is_unedited or not self._analysis.calls:
+            return
+        if self._draws:
+            yield from filter(self._is_seeded, _GENERATORS)
+        if self._is_unknown_call:
+            seeded = (
+                name
+                for name in self._symbols.globals_of(LibraryConfig)
+                if isinstance(name, LibraryConfig) and name.subject.startswith(CONFIG_SEED)
+            )
+            draws = any(name.package in self._packages for name in seeded)
+            if draws or any(map(self._may_configure, self._analysis.statements)):
+                yield ANY_STATE
+
+    def _may_configure(self, callee: str) -> bool:
+        """Whether a call through this name, made only for its effect, may be for a library's."""
+        if (packages := self._library_of(callee)) is None:
+            return self._is_code(callee) or callee in self._analysis.definitions
+        return not all(libraries.NOT_CONFIGURATION.match(f"{each}.") for each in packages)
 
     def _is_seeded(self, generator: Name) -> bool:
         symbols = self._symbols
@@ -331,7 +372,8 @@ class PredictedEffects:
             found = ["os"] if effect == effects.STATE_MAGIC else self._library_of(owner) or ()
             packages.update("os" if effect.startswith("sys.path") else each for each in found)
         for name in analysis.statements:
-            packages.update(set(self._library_of(name) or ()) - LEAVE_ARGUMENTS_ALONE)
+            owners = self._library_of(name) or ()
+            packages.update(p for p in owners if not libraries.NOT_CONFIGURATION.match(f"{p}."))
         return packages
 
 
@@ -361,9 +403,13 @@ def _closure(names: set[Any], edges: Mapping[str, frozenset[str]]) -> set[Any]:
 
 # Before they have run, a file's writer and its reader may each join the path from parts, use a
 # glob, or leave the suffix to a library. So they are matched by these patterns instead:
-#   **/name     the file's name in any folder
+#   **/name     the file's name in any folder, which need not have a suffix
 #   **/*.ext    written by a cell that computes the name, and read by every reader of that suffix
 #   **/?*.ext   written by every writer of that suffix, and read by a cell that uses a glob
+
+
+def _bare_name(text: str) -> File:
+    return File(f"**/{text}")
 
 
 def _patterns_of(written: Iterable[str]) -> Iterator[File]:

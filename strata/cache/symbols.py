@@ -20,10 +20,12 @@ from strata.cache.dependencies import (
     encode,
 )
 from strata.cache.trace import AliasGroup, Trace
-from strata_kernel.common.records import Trait, digest, observes_setup
+from strata.environments.environment import Environment
+from strata_kernel.common.records import Trait, digest, may_observe_setup, observes_setup
 
 NO_FILE = ""  # The hash that a file is bound to by a cell that deleted it.
 _FILE_GROUP = AliasGroup("", {})
+IMPORTED = AliasGroup("imported", {}, stored={})  # Its id is the hash of every `Import`.
 _LOGGING = LibraryConfig("logging")
 
 
@@ -50,6 +52,8 @@ class Node(Struct, frozen=True, eq=False):
     after: Sequence[str] = ()
     sweep: Sweep | None = None
     kernel_state: KernelState | None = None  # Read and written by each cell of an untraced kernel.
+    # Set if it depends only on the packages that it uses. Otherwise `context` stands for them all.
+    environment: Environment | None = None
 
 
 class Binding(Struct, frozen=True, gc=False):
@@ -258,17 +262,24 @@ class SymbolTable:
 
 
 def visible_configs(configs: Mapping[Name, Binding], packages: Collection[str]) -> list[Binding]:
-    """The library configuration that code using these packages could notice."""
+    """The library configuration that a cell must be given, if it is to use these packages."""
     return [
         each
         for name, each in configs.items()
-        if isinstance(name, LibraryConfig) and observes_setup(name.package, packages)
+        if isinstance(name, LibraryConfig) and may_observe_setup(name.subject, packages)
     ]
 
 
-def configs_hash(configs: Mapping[Name, Binding], packages: Collection[str]) -> str | None:
-    visible = visible_configs(configs, packages)
-    return digest(sorted(each.hash for each in visible)) if visible else None
+def configs_hash(
+    configs: Mapping[Name, Binding], packages: Collection[str], libraries: Collection[str]
+) -> str | None:
+    """A hash of the configuration that a run could notice. The arguments are as in `Trace`."""
+    visible = [
+        each.hash
+        for name, each in configs.items()
+        if isinstance(name, LibraryConfig) and observes_setup(name.subject, packages, libraries)
+    ]
+    return digest(sorted(visible)) if visible else None
 
 
 def _swap(table: dict[Name, Any], changes: Mapping[Name, Any]) -> dict[Name, Any]:

@@ -81,6 +81,14 @@ class AliasGroup(Struct, frozen=True):
         return self.stored is None and not all(isinstance(n, LastExpression) for n in self.hashes)
 
 
+class LocalCode(Struct, frozen=True):
+    """The part of the user's own modules that a run could reach. See `analysis.local_code`."""
+
+    modules: Sequence[str]  # Paths, which are among the files that it read.
+    roots: Sequence[str]
+    hash: str
+
+
 class Trace(Struct, frozen=True, dict=True):
     """What one run of a cell read and wrote, by hash, and what it showed.
 
@@ -98,16 +106,23 @@ class Trace(Struct, frozen=True, dict=True):
     groups: Sequence[AliasGroup] = ()  # What it wrote.
     deleted: Sequence[Name] = ()
     mutated: Sequence[Name] = ()  # Changed in place or, if it failed, changed in any way.
-    packages: Sequence[str] = ()
+    packages: Sequence[str] = ()  # The top-level modules that it used.
+    libraries: Sequence[str] = ()  # The installed ones, with all that they import or tried to.
+    environment: str = ""  # The fingerprint of all that was installed.
+    distributions: Mapping[str, str] = {}  # The part of that which it depends on. See `pins_of`.
+    local_code: LocalCode | None = None
     files_read: Fingerprints = {}
     files_written: Mapping[File, str | None] = {}
     logs: Sequence[File] = ()  # Those of `files_written` that it only appended to.
     signatures: Mapping[str, Sequence[Any]] = {}  # By path: a file's signature, then its hash.
     volatile: str = ""  # Why another run could give another result, if it could.
+    chance: bool = False  # It drew random numbers that no seed decides.
+    timers: Sequence[str] = ()  # The variables that it set to a timer's reading.
     nonce: str = ""  # Tells the unstored values of a forced rerun from those of the run before.
     created: float = 0.0
     duration_ms: float = 0.0
     failure: Failure | None = None  # A failed run is shown, but never reused.
+    is_partial: bool = False  # It failed, and `groups` holds what it had done by then.
     output_blobs: Sequence[str] = ()
     outputs_json: str = "[]"
     notes: Mapping[str, Any] = {}  # Whatever the cell's kind needs to know later.
@@ -142,6 +157,7 @@ class Trace(Struct, frozen=True, dict=True):
             "files_written": {encode_resource(f): each for f, each in self.files_written.items()},
             "logs": [encode_resource(file) for file in self.logs],
             "failure": self.failure and asdict(self.failure),
+            "local_code": self.local_code and asdict(self.local_code),
         }
         del body["outputs_json"]
         return json.dumps(body, separators=(",", ":"))
@@ -149,7 +165,9 @@ class Trace(Struct, frozen=True, dict=True):
     def failed(self, failure: Failure) -> Trace:
         """This run, had it failed at its very end."""
         mutated = sorted({*self.mutated, *self.writes, *self.deleted}, key=encode)
-        return replace(self, groups=(), deleted=(), mutated=mutated, failure=failure)
+        return replace(
+            self, groups=(), deleted=(), mutated=mutated, failure=failure, is_partial=False
+        )
 
     def keeps_open(self, file: File) -> bool:
         """Whether the file is a database to which this run left a live connection."""
@@ -172,7 +190,8 @@ class Trace(Struct, frozen=True, dict=True):
             return digest(self.key, None)
         files = encode_resources(self.files_read) if self.files_read else {}
         reads = sorted((encode(name), each) for name, each in self.reads.items())
-        return digest(self.key, (reads, sorted(files.items())))
+        pins = [sorted(self.distributions.items())] if self.distributions else []
+        return digest(self.key, (reads, sorted(files.items())), *pins)
 
     @property
     def stored_variables(self) -> dict[str, str]:
@@ -214,6 +233,13 @@ class _StoredTrace(Struct):
     deleted: Sequence[str] = ()
     mutated: Sequence[str] = ()
     packages: Sequence[str] = ()
+    libraries: Sequence[str] = ()
+    environment: str = ""
+    distributions: dict[str, str] = {}
+    local_code: LocalCode | None = None
+    chance: bool = False
+    timers: Sequence[str] = ()
+    is_partial: bool = False
     files_read: dict[str, str | None] = {}
     files_written: dict[str, str | None] = {}
     logs: Sequence[str] = ()

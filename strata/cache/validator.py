@@ -15,19 +15,25 @@ from strata.cache.dependencies import (
     ANY_STATE,
     ANY_VARIABLE,
     HISTORY,
+    LOCATION,
     VARIABLE_NAMES,
     VISIBLE_CONFIGS,
     After,
     Aggregate,
     File,
+    Import,
+    LastExpression,
     LibraryConfig,
     Name,
+    Package,
     ProcessState,
     Resource,
 )
 from strata.cache.prediction import CONFIGS_OF_EVERY_CELL, PredictedEffects
 from strata.cache.symbols import (
+    IMPORTED,
     NO_FILE,
+    Binding,
     Changes,
     History,
     Node,
@@ -36,6 +42,7 @@ from strata.cache.symbols import (
     visible_configs,
 )
 from strata.cache.trace import Trace
+from strata.environments import distributions
 from strata_kernel.common.records import LOCAL, Trait, digest
 
 _NO_HISTORY = History()
@@ -55,6 +62,12 @@ class CellValidity(Struct):
     looked_up: set[Name] = set()  # All that this conclusion rests on.
     variant: sweeps.VariantResult | None = None  # In a sweep: the changes that are held back.
     gathered: sweeps.Gathered = {}  # For the last cell of a sweep.
+
+    @property
+    def publishes_failure(self) -> bool:
+        """Whether the cells below see what it did before its error, as they would in Jupyter."""
+        failure = self.failure
+        return bool(failure and failure.is_partial and not (failure.interrupted or self.blockers))
 
     @property
     def defines(self) -> list[str]:
@@ -184,8 +197,23 @@ class CacheValidator:
     def history(self, cell: str) -> History:
         return self._history(self.positions[cell], self.symbols_before(cell))
 
-    def aggregate_hash(self, cell: str, name: Aggregate | After) -> str | None:
-        return self._aggregate_hash(name, self.positions[cell], self.symbols_before(cell))
+    def aggregate_hash(
+        self, cell: str, name: Aggregate | After, trace: Trace | None = None
+    ) -> str | None:
+        """`trace` says which libraries' configuration counts."""
+        return self._aggregate_hash(name, self.positions[cell], self.symbols_before(cell), trace)
+
+    def standing_trace(self, cell: str) -> Trace | None:
+        """The run whose writes the cells below see: a ready cell's, or one that failed part-way."""
+        if cell not in self.positions:
+            return None
+        validity = self.validate(cell)
+        return validity.trace or (validity.failure if validity.publishes_failure else None)
+
+    def has_other_packages(self, cell: str) -> bool:
+        """Whether a stored run of the cell used other versions of packages than it would now."""
+        node = self.nodes[self.positions[cell]]
+        return any(any(_changed_packages(node, each)) for each in self.traces.under(node.key))
 
     def replays_needed(self, cell: str, resident: Collection[str]) -> set[str]:
         """The ready cells that must run again before `cell`, because what they made is lost.
@@ -254,6 +282,8 @@ class CacheValidator:
             if old is None or old.node.id in self._invalid or self._is_outdated(old):
                 self._seek(index)
                 new = self._results[index] = self._validate(index)
+                for module in new.node.analysis.bare_imports:
+                    new.changes.values[Import(module)] = Binding(IMPORTED.id, IMPORTED, "")
                 self._invalid.discard(new.node.id)
                 self._replaced.setdefault(new.node.id, old)
                 if sweep := new.node.sweep:
@@ -316,6 +346,8 @@ class CacheValidator:
         failure = validity.failure
         would_fail_alike = failure and not failure.interrupted and not validity.blockers
         validity.changes = predicted.changes(failure if would_fail_alike else None)
+        if failure and validity.publishes_failure:
+            _publish(failure, validity.changes)
         return validity
 
     def _predict(self, node: Node, symbols: SymbolTable) -> PredictedEffects:
@@ -359,15 +391,17 @@ class CacheValidator:
         name: Aggregate | After,
         index: int,
         symbols: SymbolTable,
-        packages: Sequence[str] = (),
+        trace: Trace | None = None,
     ) -> str | None:
         if isinstance(name, After):
             symbols.looked_up.add(name)
             position = self.positions.get(name.cell, index)
             above = self._results[position] if position < index else None
             return above.trace.id if above and above.trace else None
-        if name is VISIBLE_CONFIGS:
-            return configs_hash(symbols.globals_of(LibraryConfig), packages)
+        if name is VISIBLE_CONFIGS and trace:
+            return configs_hash(symbols.globals_of(LibraryConfig), trace.packages, trace.libraries)
+        if name is LOCATION:
+            return digest(self.files.disk.root)
         if name is HISTORY:
             return self._history(index, symbols).hash
         return digest(sorted(symbols.variables()))
@@ -377,10 +411,11 @@ class CacheValidator:
 
     def _differences(self, trace: Trace, index: int, symbols: SymbolTable) -> Iterator[Name]:
         """What the trace read, and the files that it used, that are no longer the same."""
+        yield from _changed_packages(self.nodes[index], trace)
         groups: set[str] = set()
         for name, then in trace.reads.items():
             if isinstance(name, (Aggregate, After)):
-                if self._aggregate_hash(name, index, symbols, trace.packages) != then:
+                if self._aggregate_hash(name, index, symbols, trace) != then:
                     yield name
             elif (value := symbols.value(name)) is None:
                 if then is not None:
@@ -405,22 +440,44 @@ class CacheValidator:
                     yield resource
             elif not is_accepted and resource not in trace.files_written:
                 now = self.files.fingerprint(resource)
-                if _differs(now, then) and not (
-                    isinstance(resource, File)
-                    and trace.keeps_open(resource)  # The cells below may write through that.
-                    and self._was_written_below(resource, now, index)
-                ):
+                if _differs(now, then) and not self._is_unaffected(trace, resource, now, index):
                     yield resource
         for file, then in () if trace.failure else trace.files_written.items():
             now = self.files.fingerprint(file)
             if _differs(now, then) and not self._was_written_below(file, now, index):
                 yield file
 
+    def _is_unaffected(self, trace: Trace, read: Resource, now: str | None, index: int) -> bool:
+        """Whether a trace holds although a file that it read has changed."""
+        if not isinstance(read, File):
+            return False
+        if (code := trace.local_code) and read == File(read.path) and read.path in code.modules:
+            return self.files.hash_reached(code) == code.hash
+        # The cells below may write through its connection.
+        return trace.keeps_open(read) and self._was_written_below(read, now, index)
+
     def _was_written_below(self, file: File, now: str | None, index: int) -> bool:
         """Whether a later cell left the file as it is now, even in a run that then failed."""
         runs = self.traces.last_success, self.traces.last
         later = (run(node.id) for node in self.nodes[index + 1 :] for run in runs)
         return any(trace and trace.files_written.get(file, ...) == now for trace in later)
+
+
+def _changed_packages(node: Node, trace: Trace) -> Iterator[Package]:
+    if (now := node.environment) and trace.environment not in ("", now.fingerprint):
+        for pinned in distributions.changed_pins(now, trace.distributions):
+            yield Package(distributions.distribution_of(now, pinned))
+
+
+def _publish(failure: Trace, changes: Changes) -> None:
+    """Put a failed run's writes over its predicted ones. What it never got to set stays pending."""
+    for name in list(changes.pending):
+        if name is ANY_STATE or isinstance(name, (ProcessState, LibraryConfig, LastExpression)):
+            del changes.pending[name]
+            changes.values.pop(name, None)
+    for name, value in Changes.of(failure, failure.cell).values.items():
+        if not isinstance(name, File):  # Nothing checks that a failed run's files are unchanged.
+            changes.values[name], changes.pending[name] = value, None
 
 
 def _dependencies_of(trace: Trace) -> Iterator[Name]:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from strata import system
 from strata.notebook import files
@@ -41,6 +42,14 @@ class SyncError(Exception):
         self.message, self.file, self.line = message, file, line
 
 
+class Distribution(NamedTuple):
+    """One installed package."""
+
+    version: str
+    content: str  # See `_content_digest`.
+    metadata: str  # The path of its `.dist-info` folder.
+
+
 @dataclass(frozen=True, slots=True)
 class Environment:
     """A Python interpreter, and the packages that it has at one moment."""
@@ -51,6 +60,7 @@ class Environment:
     fingerprint: str  # The same wherever the same Python has the same packages.
     own: bool = False  # It is the server's own Python.
     abi: str = ""  # What compiled modules must be built for: "cpython-313".
+    distributions: Mapping[str, Distribution] = field(default_factory=dict, compare=False)
 
 
 def own_abi() -> str:
@@ -80,7 +90,7 @@ def has_project(notebook_dir: Path) -> bool:
 
 @_cached
 def _is_project(path: str, _version: Hashable) -> bool:
-    content = _read(path)
+    content = read_or_empty(path)
     if not content or re.search(rb"(?m)^\[project\]", content):
         return os.path.exists(path)
     import tomllib
@@ -110,7 +120,7 @@ def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environme
 @_cached
 def _stamp(path: str, _version: Hashable) -> tuple[str, str, str] | None:
     with suppress(ValueError, KeyError, TypeError):
-        stamp = json.loads(_read(path))
+        stamp = json.loads(read_or_empty(path))
         version, abi = stamp["python_version"], stamp["abi"]
         # Cells can write the stamp, and its fields end up in paths and commands.
         if re.fullmatch(r"\d+\.\d+\.\d+", version) and re.fullmatch(r"[\w-]+", abi):
@@ -133,7 +143,7 @@ def sync_inputs(notebook_dir: Path) -> str:
 def _digest_of_inputs(notebook_dir: Path, _versions: Hashable) -> str:
     digest = hashlib.sha256(os.fsencode(os.path.realpath(notebook_dir)))
     for name in SYNC_INPUTS:
-        digest.update(b"\0" + _read(f"{notebook_dir}/{name}"))
+        digest.update(b"\0" + read_or_empty(f"{notebook_dir}/{name}"))
     return digest.hexdigest()
 
 
@@ -142,7 +152,7 @@ def normalize(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def _read(path: Path | str) -> bytes:
+def read_or_empty(path: Path | str) -> bytes:
     try:
         return files.read_bytes(path)
     except (OSError, NotebookError):
@@ -162,16 +172,17 @@ def _from_folders(
     python: Path, version: str, abi: str, own: bool, folders: tuple[tuple[str, Hashable], ...]
 ) -> Environment:
     """Read names and versions from the metadata folders' names: opening each would take 50 ms."""
-    packages: dict[str, str] = {}
-    lines = []
+    found: dict[str, Distribution] = {}
     for folder, _ in folders:
         for entry in sorted(files.names_in(folder)):
             match = re.fullmatch(r"([^-]+)-?([^-]*).*\.(dist|egg)-info", entry)
-            if match and (name := normalize(match[1])) not in packages:
-                packages[name] = match[2]
-                lines.append(f"{name}=={match[2]} {_content_digest(os.path.join(folder, entry))}")
-    digest = hashlib.sha256("\n".join([abi, version, *sorted(lines)]).encode())
-    return Environment(python, version, packages, digest.hexdigest()[:32], own, abi)
+            if match and (name := normalize(match[1])) not in found:
+                metadata = os.path.join(folder, entry)
+                found[name] = Distribution(match[2], _content_digest(metadata), metadata)
+    lines = sorted(f"{name}=={each.version} {each.content}" for name, each in found.items())
+    fingerprint = hashlib.sha256("\n".join([abi, version, *lines]).encode()).hexdigest()[:32]
+    packages = {name: each.version for name, each in found.items()}
+    return Environment(python, version, packages, fingerprint, own, abi, found)
 
 
 def _content_digest(metadata: str) -> str:
@@ -181,9 +192,9 @@ def _content_digest(metadata: str) -> str:
     """
     if not os.path.exists(f"{metadata}/direct_url.json"):
         return ""
-    if re.search(rb'"editable":\s*true', _read(Path(metadata, "direct_url.json"))):
+    if re.search(rb'"editable":\s*true', read_or_empty(Path(metadata, "direct_url.json"))):
         return "editable"
-    record = _read(Path(metadata, "RECORD")).splitlines()
+    record = read_or_empty(Path(metadata, "RECORD")).splitlines()
     portable = (line for line in record if not re.search(rb"^\.\./|\.dist-info/|\.pyc,", line))
     return hashlib.sha256(b"\n".join(sorted(portable))).hexdigest()
 

@@ -86,7 +86,7 @@ class ExecuteRequest(Struct):
 
 
 class CellReport(Struct):
-    """What a kernel saw a cell do. Most fields are those of a `Trace`."""
+    """What a kernel saw a cell do. Most fields are described in `Report` or `Trace`."""
 
     is_complete: bool = False  # False if the kernel did not get as far as looking.
     groups: Sequence[AliasGroup] = ()
@@ -95,6 +95,14 @@ class CellReport(Struct):
     regrouped: Sequence[Name] = ()  # Inputs whose whole alias group the result depends on.
     state_read: Sequence[Name] = ()
     packages: Sequence[str] = ()
+    libraries: Sequence[str] = ()
+    modules: Sequence[str] = ()
+    extended_by: Sequence[str] = ()
+    looked_up: bool = False
+    location: bool = False
+    chance: bool = False
+    timers: Sequence[str] = ()
+    has_values: bool = False  # False if a failed cell's writes were discarded.
     files_read: dict[Resource, str | None] = {}
     files_written: dict[File, str | None] = {}
     appended: Sequence[File] = ()  # Those of `files_written` that it added to.
@@ -117,6 +125,14 @@ class CellReport(Struct):
             regrouped=[decode(name) for name in report.get("regrouped", ())],
             state_read=[decode(name) for name in report.get("observed", ())],
             packages=report.get("packages", ()),
+            libraries=report.get("libraries", ()),
+            modules=report.get("modules", ()),
+            extended_by=report.get("extended_by", ()),
+            looked_up=report.get("looked_up", False),
+            location=report.get("location", False),
+            chance=report.get("chance", False),
+            timers=report.get("timers", ()),
+            has_values="groups" in report,
             files_read={file(v): each for v, each in report.get("files_read", {}).items()},
             files_written={file(p): each for p, each in report.get("files_written", {}).items()},
             appended=[file(path) for path in report.get("extended", ())],

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from strata.ai.endpoints import API_KEY, ModelSettings
 from strata.cache.caches import MemoCache, TraceCache
 from strata.cache.dag import in_running_order
-from strata.cache.dependencies import KernelState, ProcessState
+from strata.cache.dependencies import RULES, KernelState, ProcessState
 from strata.cache.explain import PACKAGES
 from strata.cache.sweeps import InvalidSweep, sweep_roles
 from strata.cache.symbols import Node, Sweep
@@ -31,6 +31,7 @@ from strata_kernel.common.variables import SHORTEST_SECRET
 from strata_kernel.rules.libraries import AFFECT_LATER_IMPORTS
 
 VARIANTS = "variants"  # The part of a cell's context that stands for its role in a sweep.
+_RULES_VERSION = "2"  # Raise it when traces come to record a new kind of dependency.
 _NO_VALUES: Mapping[str, Any] = {}
 _IMPORT_STATE = (ProcessState("environ"), ProcessState("sys.path"))
 
@@ -64,6 +65,7 @@ class CompiledCell(Struct, frozen=True):
     is_traced: bool  # It runs in one of Strata's kernels, which see what it reads and writes.
     kernel: KernelChoice | None  # If its backend is a Jupyter kernel.
     worker: tuple[str, ...]  # If its backend is a worker: the name and the transport.
+    former_key: str  # For a `@cache forever` cell, its key under the first rules. See `upgrade`.
     # What it was compiled from, to tell when that must be done again.
     plain: Program  # Before annotations and settings added to it.
     control_values: Mapping[str, Any]
@@ -88,6 +90,10 @@ class CompiledCell(Struct, frozen=True):
             case CachePolicy(kind="ttl", ttl=ttl):
                 return time.time() - trace.created < (ttl or 0)
         return not trace.volatile
+
+    def redraws(self, trace: Trace) -> bool:
+        """Whether running it by name must draw new random numbers, as it would in Jupyter."""
+        return trace.chance and trace.key == self.node.key and self.cache is None
 
 
 class CompiledNotebook:
@@ -238,10 +244,25 @@ class CompiledNotebook:
         if loop and loop.start_from_cell and loop.start_from_cell != cell.id:
             after = (*after, loop.start_from_cell)
         source = digest(cell.language, program.identity, after, *filter(None, [loop]))
-        key, blank = digest(cell.id, source, context, refusal), not program.code.strip()
-        state = KernelState(kernel.name) if kernel and not is_traced and not blank else None
+        policy = cell.annotations.cache or program.cache
+        is_kept = policy is not None and policy.kind == "forever"
+        former_key = digest(cell.id, source, context, refusal) if is_kept else ""
+        context[RULES] = _RULES_VERSION
+        if remote or cell.language != "python":
+            environment = None
+        elif environment:
+            context[PACKAGES] = f"{environment.abi} {environment.python_version}"
         node = Node(
-            cell.id, program.code, program.analysis, source, context, key, blank, after, None, state
+            id=cell.id,
+            text=program.code,
+            analysis=program.analysis,
+            source=source,
+            context=context,
+            key=digest(cell.id, source, context, refusal),
+            blank=(blank := not program.code.strip()),
+            after=after,
+            kernel_state=KernelState(kernel.name) if kernel and not (is_traced or blank) else None,
+            environment=environment,
         )
         return CompiledCell(
             cell=cell,
@@ -255,6 +276,7 @@ class CompiledNotebook:
             is_traced=is_traced,
             kernel=kernel,
             worker=remote,
+            former_key=former_key,
             plain=plain,
             control_values=control_values,
         )
@@ -303,8 +325,14 @@ def _in_sweep(cell: CompiledCell, role: Sweep | InvalidSweep) -> CompiledCell:
     analysis = replace(node.analysis, reads={**carried, **node.analysis.reads})
     # A new source hash too: what it wrote outside a sweep does not predict what it writes in one.
     key, source = digest(node.key, context), digest(node.source, VARIANTS)
+    former_key = cell.former_key and digest(cell.former_key, _under_first_rules(context, node))
     node = replace(node, analysis=analysis, source=source, context=context, key=key, sweep=role)
-    return replace(cell, node=node)
+    return replace(cell, node=node, former_key=former_key)
+
+
+def _under_first_rules(context: Mapping[str, str], node: Node) -> dict[str, str]:
+    former = {part: each for part, each in context.items() if part != RULES}
+    return former | {PACKAGES: node.environment.fingerprint} if node.environment else former
 
 
 def _fill_blanks(env: Mapping[str, str], secrets: Mapping[str, str]) -> dict[str, str]:

@@ -28,8 +28,9 @@ from strata.scheduler.fanout import FanOutRun, report_variant
 from strata.scheduler.loops import LoopRun
 from strata.scheduler.mounts import BucketMirrors
 from strata.scheduler.parallel import SLOW_MS, EarlyCells
-from strata.scheduler.replay import ConsentMissing, ReplayFailed, replay
+from strata.scheduler.replay import ConsentMissing, ReplayFailed, replay, unapproved_side_effect
 from strata.scheduler.statuses import CellResult, CellStarted, Statuses, result_of
+from strata.scheduler.upgrade import upgrade_trace
 
 if TYPE_CHECKING:
     from strata.scheduler.sharing import ResultSharing
@@ -197,8 +198,11 @@ class Build:
         """Run a cell again, as an ordinary run: its values may turn out different this time."""
         while await self._may_continue(needed.cell):
             cell = self._next_ancestor(needed.cell, []) or needed.cell
+            known = self._validator.validate(cell).publishes_failure and cell not in self._failed
             if cell not in self._failed and (earlier := await self._execute(target, cell)):
                 return earlier
+            if known and self._validator.standing_trace(cell):
+                self._failed.discard(cell)  # It failed as it did before, having remade its values.
             if self._blocks(cell):
                 break
             if cell == needed.cell:
@@ -228,15 +232,24 @@ class Build:
         while queue and (queued := queue.pop(0)) in validator.positions:
             validity = validator.validate(queued)
             if not (validity.trace or validity.blockers or self._is_failed_variant(queued)):
-                return queued
-        blockers = validator.validate(cell).blockers
-        if failed := self._failed.intersection(blockers):
-            return failed.pop()
-        if not blockers:
+                return self._failed_input(queued) or queued
+        if failed := self._failed_input(cell):
+            return failed
+        if not validator.validate(cell).blockers:
             return None
         ancestors = plan(validator, cell, resident=None)[:-1]
         queue[:] = ancestors[1 : len(ancestors) // _PLANS_PER_CASCADE]
-        return next((each for each in ancestors if each in self._failed), ancestors[0])
+        failed = next((each for each in ancestors if each in self._failed), None)
+        return failed or self._failed_input(ancestors[0]) or ancestors[0]
+
+    def _failed_input(self, cell: str) -> str | None:
+        """A cell that this one needs, and that failed in this run. Its partial work is not used."""
+        if not self._failed:
+            return None
+        validity = self._validator.validate(cell)
+        writers = () if validity.trace else self._failed.intersection(validity.inputs.values())
+        partial = (each for each in writers if self._validator.validate(each).publishes_failure)
+        return next(iter(self._failed.intersection(validity.blockers)), next(partial, None))
 
     def _reusable_trace(self, cell: str) -> Trace | None:
         trace = self._validator.validate(cell).trace
@@ -252,15 +265,18 @@ class Build:
         return not validity.trace and last is not None and last.source == validity.node.source
 
     def _ran_too_soon(self, cell: str) -> bool:
-        """Whether its run showed that it needs a file or a state that was not yet in place."""
+        """Whether its run showed that it needs something that was not yet in place."""
         validator = self._validator
         if cell not in validator.positions or validator.validate(cell).trace:
             return False
         blockers = validator.validate(cell).blockers
+        unseen = last.unseen if (last := self._traces.last(cell)) else ()
         # A cell above may have been ready only because this one's last run explained its file.
         made_them_stale = bool(blockers) and all(map(self._went_stale, blockers))
-        if made_them_stale or any(isinstance(n, (File, ProcessState)) for n in blockers.values()):
-            if last := self._traces.last(cell):
+        if made_them_stale or any(
+            isinstance(n, (File, ProcessState)) or n in unseen for n in blockers.values()
+        ):
+            if last:
                 validator.withdraw(last)
             return True
         return bool(validator.overwritten_writers(cell))
@@ -284,7 +300,11 @@ class Build:
             self._refuse(cell_id, refusal or "What it reads changes each time it is made again.")
             return None
         validity = validator.validate(cell_id)
-        if self._sharing and not (is_rerun or validity.trace or validity.blockers):
+        may_be_stored = not (is_rerun or validity.trace or validity.blockers)
+        if may_be_stored and (kept := self._upgraded(cell_id)):
+            await self._report_hit(kept)
+            return None
+        if self._sharing and may_be_stored:
             if shared := await self._sharing.fetch(cell_id, self._upcoming):
                 await self._report_hit(shared)
                 return None
@@ -293,6 +313,8 @@ class Build:
         cell, ready = self._cells.by_id[cell_id], validator.validate(cell_id).trace
         kernel = self._backends.of(cell).executor
         if needed := self._planned_replay(cell, kernel.resident):
+            return needed
+        if not target.force and (needed := self._old_timer(cell_id)):
             return needed
         self._report_hits_above(cell_id)
         if self._early and (run := self._early.scheduler.claim(cell_id)) and not is_rerun:
@@ -310,6 +332,10 @@ class Build:
         is_replay, nonce = bool(ready and not is_rerun and not ready.volatile), ""
         if ready:
             nonce = ready.nonce if is_replay else os.urandom(8).hex()
+        elif failed := validator.standing_trace(cell_id):
+            nonce = failed.nonce
+        elif cell.node.environment and validator.has_other_packages(cell_id):
+            nonce = cell.node.environment.fingerprint
         outputs, parts = self._start(cell_id), self._parts.pop(cell_id, {})
         outcome = await self._run_cell(
             Execution(cell, kernel, outputs, self._on_input, nonce, is_replay, is_rerun, parts)
@@ -335,6 +361,21 @@ class Build:
         needed = self._validator.replays_needed(cell.node.id, resident)
         here = [other for other in needed if self._cells.by_id[other].backend == cell.backend]
         return NeedsReplay(min(here, key=self._validator.positions.__getitem__)) if here else None
+
+    def _upgraded(self, cell_id: str) -> Trace | None:
+        cell = self._cells.by_id[cell_id]
+        return upgrade_trace(self._validator, cell) if cell.former_key else None
+
+    def _old_timer(self, cell: str) -> NeedsReplay | None:
+        """A cell that gives this one a timer's reading, which is of use only within one run."""
+        validator = self._validator
+        for name, writer in list(validator.validate(cell).inputs.items()):
+            trace, result = validator.ready_trace(writer), self.results.get(writer)
+            is_old = trace and name in trace.timers and (result is None or result.cache_hit)
+            may_repeat = is_old and self._cells.by_id[writer].cache is None
+            if may_repeat and not unapproved_side_effect(validator, writer, self._approved):
+                return NeedsReplay(writer)
+        return None
 
     def _start_early_runs(self, cell: CompiledCell) -> None:
         last, sweep = self._traces.last_success(cell.node.id), cell.node.sweep

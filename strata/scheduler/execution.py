@@ -10,17 +10,20 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from strata.backends.backends import Backends
 from strata.cache import sweeps
 from strata.cache.caches import TraceCache
 from strata.cache.dependencies import (
     HISTORY,
+    LOCATION,
     VARIABLE_NAMES,
     VISIBLE_CONFIGS,
     After,
     EnvVariable,
     File,
+    Import,
     LastExpression,
     LibraryConfig,
     Name,
@@ -31,9 +34,10 @@ from strata.cache.dependencies import (
     encode_resources,
 )
 from strata.cache.explain import label
-from strata.cache.symbols import NO_FILE, Node, SymbolTable, configs_hash
+from strata.cache.symbols import IMPORTED, NO_FILE, Binding, Node, SymbolTable, configs_hash
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
+from strata.environments.distributions import EVERYTHING, pins_of
 from strata.kernels.executor import (
     CellReport,
     Completed,
@@ -47,9 +51,11 @@ from strata.kernels.outputs import Output, OutputCollector
 from strata.languages.compiler import OWN_BACKEND, CompiledCell, CompiledNotebook
 from strata.languages.program import Mount
 from strata.notebook.files import CELLS
+from strata.scheduler.outline import ENVIRON, Outline, import_environs, reachable_code
 from strata.scheduler.replay import ReplayFailed, UnrecordedReplay
 from strata_kernel.common import disk, strings
 from strata_kernel.common.records import Hints, Request, Trait, digest
+from strata_kernel.rules import libraries
 
 if TYPE_CHECKING:
     from strata.notebook.protocol.base import WireModel
@@ -88,6 +94,7 @@ class CellInputs(Struct, frozen=True):
     group_hashes: Mapping[Name, str]  # Of the alias group of each mutable one.
     aggregates: Mapping[Name, str | None]
     unseen: Sequence[str]
+    mentioned: Mapping[Name, str | None]  # The hashes of what it reads if a library looks it up.
     mounts: Sequence[Mount]
     symbols: SymbolTable | None  # The table that it came from, if that is not the validator's.
 
@@ -105,7 +112,7 @@ class CellExecutor:
         self._cells, self._validator, self._backends = cells, validator, backends
         self._traces, self._files = validator.traces, validator.files
         self.default_timeout = default_timeout
-        self._outline = _Outline(())
+        self._outline = Outline(())
 
     def timeout_of(self, cell: CompiledCell) -> float:
         return cell.settings.timeout or self.default_timeout
@@ -131,7 +138,9 @@ class CellExecutor:
                 replays = replays or self.replays_in(kernel, lambda t: self._objection(t, cell))
                 if failed := await replays.replay(result):
                     return self.trace(inputs, Completed(_cannot_travel(failed, cell)))
-            elif not has_retried and (unseen := self._unseen_reads(inputs, result.failure)):
+            elif not has_retried and (unseen := self._unseen_reads(inputs, result)):
+                if _has_side_effects(inputs, result.report):  # Only the user may repeat those.
+                    return replace(self.trace(inputs, result, outputs.outputs), unseen=unseen)
                 outputs.clear()
                 options["also"], has_retried = unseen, True
                 inputs = self.inputs(cell.node.id, **options)
@@ -148,6 +157,8 @@ class CellExecutor:
         cell, request = inputs.cell, inputs.request
         if execution and self._backends.has_others and (failure := self._foreign_code(inputs)):
             return Completed(failure)
+        if "import_environs" in request.options or "removed_imports" in request.options:
+            self._backends.limit_preimports(cell)
         if request.code and cell.program.lent_packages:
 
             async def lend() -> None:
@@ -194,8 +205,9 @@ class CellExecutor:
         """
         validator, cell = self._validator, self._cells.by_id[cell_id]
         node, program = cell.node, cell.program
-        last = self._traces.last_success(cell_id)
-        unseen = [*also, *(last.unseen if last and last.source == node.source else ())]
+        runs = filter(None, (self._traces.last_success(cell_id), self._traces.last(cell_id)))
+        known = (name for run in runs if run.source == node.source for name in run.unseen)
+        unseen = list(dict.fromkeys([*also, *known]))
         history = validator.history(cell_id)
         aggregates: dict[Name, str | None] = {
             after: validator.aggregate_hash(cell_id, after) for after in map(After, node.after)
@@ -218,7 +230,7 @@ class CellExecutor:
             aggregates[VARIABLE_NAMES] = validator.aggregate_hash(cell_id, VARIABLE_NAMES)
 
         if self._outline.nodes is not self._cells.nodes:
-            self._outline = _Outline(self._cells.nodes)
+            self._outline = Outline(self._cells.nodes)
         outline, index, store = self._outline, validator.positions[cell_id], self._traces.store
         pairs = [(encode(name), value.hash) for name, value in values.items()]
         options: Request = {
@@ -242,6 +254,7 @@ class CellExecutor:
             cell_id, code, self.timeout_of(cell), values | state, configs, history.results, options
         )
         request.positions, mounts = validator.positions, []
+        mentioned = _add_mentioned(request, node, table, names) if node.analysis.words else {}
         if program.mounts or self._cells.bucket_mounts:
             mounts = self._cells.mounts_used(cell, provided, request.groups)
         if mounts:
@@ -254,7 +267,18 @@ class CellExecutor:
         elif node.sweep:
             options["variant"] = variant or node.sweep.variant or ""
             options["kept"] = [*node.sweep.kept, *(only_keep or ())]
-        return CellInputs(cell, request, hashes, group_hashes, aggregates, unseen, mounts, symbols)
+        if outline.imports and (unused := outline.unused_imports(index)):
+            options["unused_imports"] = unused
+        if last := self._traces.last_success(cell_id):
+            imports = (name for name in last.reads if isinstance(name, Import))
+            if removed := [each.module for each in imports if not table.value(each)]:
+                options["removed_imports"] = removed
+        sets_environ = ENVIRON in state or node.analysis.imported_after_environ
+        if sets_environ and (environs := import_environs(validator, index)):
+            options["import_environs"] = environs
+        return CellInputs(
+            cell, request, hashes, group_hashes, aggregates, unseen, mentioned, mounts, symbols
+        )
 
     def inputs_after(self, cell_id: str, also: Iterable[Name] = ()) -> CellInputs:
         """Like `inputs`, with the values as the cell leaves them and with what it made."""
@@ -280,6 +304,15 @@ class CellExecutor:
         for variable in map(EnvVariable, report.variables_read):
             read[variable] = self._files.fingerprint(variable)
         reads, created = _reads(inputs, report), time.time()
+        if report.location or _shows(outputs, self._files.disk.root):
+            reads[LOCATION] = digest(self._files.disk.root)
+        environment, pins, code = node.environment, {}, None
+        if environment:
+            pins = dict(pins_of(environment, _modules_used(report)))
+        if report.modules and not failure:
+            values = {**inputs.request.values, **inputs.request.configs}
+            code = reachable_code(self._validator, node, values, report.modules, read)
+        looked_up = [n for n in inputs.mentioned if isinstance(n, str)] if report.looked_up else []
         volatile = report.volatile or node.analysis.volatile or _volatile_input(inputs)
         hidden = report.files_read.keys() - read.keys() - report.files_written.keys()
         if not volatile and any(report.files_read[f] not in (None, disk.FOLDER) for f in hidden):
@@ -288,26 +321,33 @@ class CellExecutor:
         files = encode_resources(read), encode_resources(written)
         identity = node.key, encode_names(reads), files[0], writes, files[1], volatile and created
         return Trace(
-            id=digest(*identity),
+            id=digest(*identity, pins),
             key=node.key,
             cell=node.id,
             source=node.source,
             context=node.context,
             reads=reads,
-            unseen=inputs.unseen,
+            unseen=[*inputs.unseen, *looked_up],
             groups=report.groups,
             deleted=report.deleted,
             mutated=[*report.mutated, *written] if failure else report.mutated,
             packages=report.packages,
+            libraries=report.libraries,
+            environment=environment.fingerprint if environment else "",
+            distributions=pins,
+            local_code=code,
             files_read=read,
             files_written=written,
             logs=logs,
             signatures=report.signatures,
             volatile=volatile,
+            chance=report.chance and inputs.cell.cell.language == "python",
+            timers=report.timers,
             nonce=inputs.request.options["nonce"],
             created=created,
             duration_ms=result.duration_ms,
             failure=failure,
+            is_partial=failure is not None and report.has_values,
             output_blobs=report.output_blobs,
             outputs_json=json.dumps(outputs, separators=(",", ":")),
             notes=report.notes,
@@ -344,8 +384,9 @@ class CellExecutor:
                 logs.append(file)
         return logs
 
-    def _unseen_reads(self, inputs: CellInputs, failure: Failure | None) -> list[str]:
+    def _unseen_reads(self, inputs: CellInputs, result: Completed) -> list[str]:
         """The variables to retry with, if a cell failed for want of one that a cell above binds."""
+        failure = result.failure
         if not failure or failure.code or not _LOOKUP_FAILED.search(failure.message):
             return []
         if not self.is_current(inputs.cell):
@@ -432,27 +473,6 @@ class CellServices:
         )
 
 
-class _Outline:
-    """What a request needs to know of the rest of the notebook, by the cell's position."""
-
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes = nodes
-        self.counts: list[int] = []  # IPython's number for the cell.
-        self.imports_above: list[int] = []  # How many of `imports` come before the cell.
-        self.last_history_reader = -1  # The cells above this one must keep their results.
-        imports: dict[str, None] = {}
-        count = 0
-        for index, node in enumerate(nodes):
-            if not node.blank:
-                count += 1
-            self.counts.append(count)
-            self.imports_above.append(len(imports))
-            imports.update(dict.fromkeys(node.analysis.imports))
-            if node.analysis.recalls:
-                self.last_history_reader = index
-        self.imports = list(imports)
-
-
 def _hints(cell: CompiledCell) -> Hints:
     analysis = cell.node.analysis
     return {
@@ -460,11 +480,49 @@ def _hints(cell: CompiledCell) -> Hints:
         "imports": list(analysis.imports),
         "borrowed": {name: source for name, source in analysis.imported.items() if ":" in source},
         "stars": list(analysis.stars),
-        "effects": list(analysis.effects),
+        "magic_effects": "__future__.annotations" in analysis.imports,
         "handed": dict(analysis.handed),
         "paths": list(analysis.paths),
         "looks_at": [] if cell.loop else list(analysis.looks_at),
     }
+
+
+def _add_mentioned(
+    request: ExecuteRequest, node: Node, table: SymbolTable, inputs: Collection[Name]
+) -> dict[Name, str | None]:
+    """Offer the variables that the cell's strings name. Returns their hashes, as `_reads` has."""
+    words = [
+        w for w in node.analysis.words if w not in inputs and (table.value(w) or table.pending(w))
+    ]
+    if not words:
+        return {}
+    found = {n: table.value(n) for n in table.reachable(node, words)[0] if n not in inputs}
+    values: dict[Name, Binding] = {n: v for n, v in found.items() if v and not table.pending(n)}
+    request.options["mentioned"] = {encode(name): v.group.id for name, v in values.items()}
+    request.options["mentioned_groups"] = {v.group.id: v.group.encode() for v in values.values()}
+    hashes = {n: table.group_hash(v) if v.has(Trait.MUTABLE) else v.hash for n, v in values.items()}
+    return dict.fromkeys(sorted(found, key=encode)) | hashes
+
+
+def _modules_used(report: CellReport) -> frozenset[str]:
+    """A run that was not followed to its end, or that asks what is installed, may rest on all."""
+    asks = not libraries.INSPECT_PACKAGES.isdisjoint(report.packages)
+    return frozenset([EVERYTHING] if asks or not report.has_values else report.libraries)
+
+
+def _shows(outputs: Sequence[Output], folder: str) -> bool:
+    """Whether a cell printed or returned a path in the folder. A warning's does not count."""
+    texts = (
+        each.get("text", "")
+        if each.get("name") == "stdout"
+        else each.get("data", {}).get("text/plain", "")
+        for each in outputs
+    )
+    return any(folder in text for text in texts)
+
+
+def _has_side_effects(inputs: CellInputs, report: CellReport) -> bool:
+    return bool(report.volatile or report.files_written or _volatile_input(inputs))
 
 
 def _reads(inputs: CellInputs, report: CellReport) -> dict[Name, str | None]:
@@ -478,7 +536,10 @@ def _reads(inputs: CellInputs, report: CellReport) -> dict[Name, str | None]:
             reads[name] = group_hash
     for name in report.state_read:
         reads[name] = values[name].hash if name in values else None
-    reads[VISIBLE_CONFIGS] = configs_hash(inputs.request.configs, report.packages)
+    reads[VISIBLE_CONFIGS] = configs_hash(inputs.request.configs, report.packages, report.libraries)
+    reads.update(dict.fromkeys(map(Import, report.extended_by), IMPORTED.id))
+    if report.looked_up:
+        reads.update(inputs.mentioned)
     return {**reads, **inputs.aggregates}
 
 

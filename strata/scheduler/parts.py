@@ -8,7 +8,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from strata.cache.dependencies import After, Aggregate, File, Name, Resource, encode, encode_names
+from strata.cache.dependencies import (
+    LOCATION,
+    After,
+    Aggregate,
+    File,
+    Name,
+    Resource,
+    encode,
+    encode_names,
+)
 from strata.cache.symbols import SymbolTable
 from strata.cache.trace import AliasGroup, Failure, Trace
 from strata.cache.validator import CacheValidator
@@ -65,7 +74,13 @@ class PartTraces:
         self, failure: Failure | None, notes: Mapping[str, Any], volatile: str = ""
     ) -> Trace:
         parts = self._parts
-        report = CellReport(packages=sorted({each for part in parts for each in part.packages}))
+        report = CellReport(
+            packages=sorted({each for part in parts for each in part.packages}),
+            libraries=sorted({each for part in parts for each in part.libraries}),
+            location=any(LOCATION in part.reads for part in parts),
+            has_values=True,
+            chance=any(part.chance for part in parts),
+        )
         result = Completed(None, report, sum(part.duration_ms for part in parts))
         whole = self._executor.trace(self._inputs, result, self._outputs.outputs)
         reads, files_read = {**whole.reads, **self._reads}, dict(self._files_read)

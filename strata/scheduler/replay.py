@@ -36,7 +36,7 @@ def unapproved_side_effect(validator: CacheValidator, cell: str, approved: Colle
     A cell that wrote a file or was volatile is replayed only if it is in `approved`: the user
     asked for that cell, or agreed to a prompt that named it.
     """
-    trace = validator.ready_trace(cell) or validator.traces.last_success(cell)
+    trace = validator.standing_trace(cell) or validator.traces.last_success(cell)
     if cell in approved or trace is None or not trace.has_side_effects:
         return ""
     return trace.volatile or "it writes files"

@@ -219,14 +219,15 @@ class Runner:
         if cell_id not in self._validator.positions or mode == "force":
             return [cell_id]
         trace, cell = self._validator.validate(cell_id).trace, self._cells.by_id[cell_id]
-        if mode == "normal" and trace and cell.may_reuse(trace, self._traces.opened):
+        is_hit = trace and cell.may_reuse(trace, self._traces.opened) and not cell.redraws(trace)
+        if mode == "normal" and is_hit:
             return [cell_id]
         resident = {group for executor in self._backends.executors for group in executor.resident}
         return plan(self._validator, cell_id, resident)
 
     def needs_consent(self, planned: Sequence[str]) -> bool:
         """Whether a plan would replay a cell with side effects."""
-        replays = filter(self._validator.ready_trace, planned[:-1])
+        replays = filter(self._validator.standing_trace, planned[:-1])
         return any(unapproved_side_effect(self._validator, cell, ()) for cell in replays)
 
     # Running
@@ -242,6 +243,9 @@ class Runner:
         if cell_id not in self._validator.positions:
             return {cell_id: self._pass_over(cell_id)}
         self._forget_cancellations()
+        last = self._validator.ready_trace(cell_id) or self._traces.last_success(cell_id)
+        if mode == "normal" and last and self._cells.by_id[cell_id].redraws(last):
+            mode = "rerun"
         async with self._building(self.plan(cell_id, mode), approved, on_input) as build:
             await build.build(cell_id, rerun=mode != "normal", force=mode == "force")
         return build.results

@@ -7,12 +7,37 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
+from typing import Literal
 
 from strata_kernel.common import effects, strings
-from strata_kernel.common.records import Trait
+from strata_kernel.common.records import Trait, digest
 from strata_kernel.rules import calls
+from strata_kernel.rules.text import TODAY_WORD
 
+_LOAD_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _OUTWARD = frozenset({Trait.SEEDS_GENERATOR, Trait.SETS_PROCESS_STATE, Trait.MAKES_FOLDERS})
+
+
+@dataclass(frozen=True)
+class Action:
+    """Something that code does through a global name, and not for the sake of a value."""
+
+    # A "call" has its result discarded. A "use" is any other call that is named like a setting.
+    kind: Literal["call", "use", "assignment"]
+    dotted: str  # Such as "plt.style.use". The calls and subscripts along it are left out.
+    names: tuple[str, ...] = ()  # The other globals in the statement.
+    texts: tuple[str, ...] = ()  # Its strings.
+    uses_locals: bool = False
+    is_patch: bool = False  # It may assign code.
+    is_deferred: bool = False  # It is in a function or class that the code defines.
+    is_on_new_object: bool = False  # As `Model().fit(x)` is, and `getLogger().setLevel(1)` is not.
+
+    @property
+    def seeds(self) -> bool:
+        in_a_query = any("seed(" in each.lower() for each in self.texts)
+        return self.kind == "call" and (
+            in_a_query or "seed" in self.dotted.rpartition(".")[2].lower()
+        )
 
 
 @dataclass(frozen=True)
@@ -26,6 +51,13 @@ class CodeAnalysis:
     paths: frozenset[str]
     effects: frozenset[str]  # See `effects`.
     traits: frozenset[Trait]
+    dotted: frozenset[str]  # The dotted names that start at a global.
+    called_now: frozenset[str]  # Those outside the functions and classes that it defines.
+    actions: tuple[Action, ...]
+
+    @property
+    def may_configure(self) -> bool:
+        return bool(self.called_now or self.actions)
 
     @property
     def outward_traits(self) -> frozenset[Trait]:
@@ -47,13 +79,19 @@ def analyse_code(code: CodeType) -> CodeAnalysis:
     texts: set[str] = set()
     names: set[str] = set()
     dotted: set[str] = set()
+    actions: list[Action] = []
+    called_now: set[str] = set()
     mutates = False
     for part in _nested(code):
         names.update(part.co_names)
         texts.update(_texts(part.co_consts))
         class_attributes: set[str] = set()
         steps = list(dis.get_instructions(part))
-        dotted.update(_dotted_names(steps))
+        dotted.update(_dotted_names(steps, ("LOAD_GLOBAL",)))
+        is_deferred = part is not code and not part.co_name.endswith(("comp>", "expr>"))
+        actions += _actions(steps, is_deferred)
+        if not is_deferred and any(step.opname.startswith("CALL") for step in steps):
+            called_now.update(_dotted_names(steps, _LOAD_GLOBAL))
         for step in steps:
             mutates = mutates or _changes_in_place(step)
             if step.opcode not in dis.hasname:
@@ -75,7 +113,8 @@ def analyse_code(code: CodeType) -> CodeAnalysis:
         or names & calls.SEARCH_NOTEBOOK
         or any(map(names.issuperset, calls.READ_ANY_GLOBAL_TOGETHER)),
         Trait.VOLATILE: used("LOAD_ATTR", "LOAD_METHOD") & calls.READ_CLOCK
-        or any(map(strings.is_volatile, texts)),
+        or any(map(strings.is_volatile, texts))
+        or (bool(dotted) and any(map(TODAY_WORD.match, texts))),
         Trait.DRAWS_RANDOM: any(map(calls.DRAWS_RANDOM.match, names)),
         Trait.MUTATES_OBJECTS: mutates,
         Trait.SEEDS_GENERATOR: names & calls.SEED_GENERATOR,
@@ -95,10 +134,110 @@ def analyse_code(code: CodeType) -> CodeAnalysis:
         paths=frozenset(filter(strings.looks_like_a_file, paths)),
         effects=frozenset(filter(None, (effects.in_function(name, texts) for name in dotted))),
         traits=frozenset(trait for trait, found in traits.items() if found),
+        dotted=frozenset(dotted),
+        called_now=frozenset(called_now),
+        actions=tuple(actions),
     )
 
 
-def _dotted_names(steps: list[dis.Instruction]) -> Iterator[str]:
+def hash_code(code: CodeType) -> str:
+    """A hash of what code does, wherever it is written."""
+    parts = _nested(code)
+    return digest([(c.co_code, c.co_names, [*map(_constant, c.co_consts)]) for c in parts])
+
+
+def _constant(value: object) -> str:
+    if isinstance(value, frozenset):
+        return repr(sorted(map(repr, value)))
+    return "" if isinstance(value, CodeType) else repr(value)
+
+
+def _actions(steps: list[dis.Instruction], is_deferred: bool) -> Iterator[Action]:
+    for end, step in enumerate(steps):
+        name, kind = step.opname, None
+        before = steps[end - 1]
+        is_displayed = name == "PRINT_EXPR" or step.argrepr == "INTRINSIC_PRINT"
+        after_a_call = before.opname.startswith("CALL") and "INTRINSIC" not in before.opname
+        if (name == "POP_TOP" or is_displayed) and after_a_call:
+            kind, last = "call", end - 1
+        elif name in ("STORE_ATTR", "DELETE_ATTR"):
+            kind, last = "assignment", end - 1
+        elif name in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+            kind, last = "assignment", _start_of(steps, end - 1) - 1
+        elif name.startswith("STORE_") and after_a_call:
+            kind, last = "use", end - 1
+        if kind is None:
+            continue
+        start = _start_of(steps, last)
+        expression = [each for each in steps[start : last + 1] if each.opname != "PUSH_NULL"]
+        if not expression or expression[0].opname not in _LOAD_GLOBAL:
+            continue
+        dotted, called = _spine(steps, start, last)
+        if name.endswith("_ATTR"):
+            dotted.append(step.argval)
+        inner = (".".join(dotted[:count]) for count in called if count < len(dotted))
+        is_new = not all(map(calls.RETURNS_SHARED_OBJECT.search, inner))
+        is_query = kind == "use" and not calls.RUN_QUERY.isdisjoint(dotted)
+        if (
+            kind == "use"
+            and not is_query
+            and (is_new or not effects.may_configure(".".join(dotted)))
+        ):
+            continue
+        is_plain_value = start > 0 and steps[start - 1].opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+        yield Action(
+            kind,  # type: ignore[arg-type]
+            ".".join(dotted),
+            tuple(each.argval for each in expression[1:] if each.opname in _LOAD_GLOBAL),
+            tuple(_texts(tuple(e.argval for e in expression if e.opname == "LOAD_CONST"))),
+            any(each.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) for each in expression),
+            not is_plain_value,
+            is_deferred,
+            is_new,
+        )
+
+
+def _start_of(steps: list[dis.Instruction], last: int) -> int:
+    """Where the expression that ends at `last` starts: from there on, one value is pushed."""
+    pushed = 0
+    for index in range(last, -1, -1):
+        pushed += _stack_effect(steps[index])
+        if pushed >= 1:
+            return index
+    return 0
+
+
+def _stack_effect(step: dis.Instruction) -> int:
+    # Only one arm of a conditional expression runs, and this jump is what ends the first.
+    return (
+        -1 if step.opname == "JUMP_FORWARD" else dis.stack_effect(step.opcode, step.arg, jump=False)
+    )
+
+
+def _spine(steps: list[dis.Instruction], start: int, last: int) -> tuple[list[str], list[int]]:
+    """An expression's first global and its attributes, and how many of those precede each call."""
+    parts: list[str] = []
+    called: list[int] = []
+    depth, on_spine = 0, False
+    for step in steps[start : last + 1]:
+        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if not parts and step.opname in _LOAD_GLOBAL:
+            parts.append(step.argval)
+            on_spine = True
+        elif is_attribute and on_spine:
+            parts.append(step.argval)
+        elif parts and step.opname != "PUSH_NULL":
+            # Arguments and indices lie above its value until a call or subscript takes them.
+            on_spine = (
+                step.opname.startswith(("CALL", "BINARY_")) and depth + _stack_effect(step) <= 1
+            )
+            if on_spine and step.opname.startswith("CALL"):
+                called.append(len(parts))
+        depth += _stack_effect(step)
+    return parts, called
+
+
+def _dotted_names(steps: list[dis.Instruction], loads: tuple[str, ...]) -> Iterator[str]:
     """Dotted names that start at a global. One that is assigned to ends in "="."""
     chain = ""
     for step in steps:
@@ -107,7 +246,7 @@ def _dotted_names(steps: list[dis.Instruction]) -> Iterator[str]:
         elif step.opname != "EXTENDED_ARG":
             if chain:
                 yield f"{chain}.{step.argval}=" if step.opname == "STORE_ATTR" else chain
-            chain = step.argval if step.opname == "LOAD_GLOBAL" else ""
+            chain = step.argval if step.opname in loads else ""
 
 
 def _changes_in_place(step: dis.Instruction) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from strata_kernel.rules import calls, libraries, text
+from strata_kernel.rules import calls, text
 
 MAGIC = "%"  # The effect of a magic that configures IPython itself.
 STATE_MAGIC = "%state="  # The effect of a magic that sets process state, such as `%cd`.
@@ -49,9 +49,9 @@ def may_configure(effect: str) -> bool:
     )
 
 
-def needs_replay(qualified: str) -> bool:
-    """Whether an effect, spelled from its module's real name, changes what no probe records."""
+def looks_like_configuration(qualified: str) -> bool:
+    """Whether a call, spelled from its module's real name, is named like a setting."""
     # `numpy.append` is a plain function, while `sys.meta_path.append` changes the module's state.
     if qualified.count(".") < 2 and qualified.rpartition(".")[2] in calls.MUTATING_METHODS:
         return False
-    return may_configure(qualified) and not libraries.PROBED_EFFECT.match(qualified)
+    return may_configure(qualified)

@@ -31,6 +31,9 @@ QUESTION = "\0strata:"  # Starts an input request that is for the server, not fo
 RAN_A_COMMAND = "it ran a command"  # One value of `Report.volatile`.
 
 LOCAL = "./"  # Starts the label of a package that is the user's own code, not an installed one.
+# The prefixes of a setup's subject:
+CONFIG_ONLY = "only:"  # Nothing outside that package was changed.
+CONFIG_SEED = "seed:"  # A generator of that package was seeded, so each of its users changes it.
 
 
 class NameKind(str, Enum):
@@ -107,6 +110,10 @@ class Group(TypedDict, total=False):
     paths: list[str]  # The files that using them may read.
 
 
+ImportEnviron = tuple[str, "Group | None"]
+"""`os.environ` at a package's first import: a hash of how it came to be, and its group."""
+
+
 class Hints(TypedDict, total=False):
     """What static analysis found in the cell's source. See `StaticAnalysis`."""
 
@@ -114,9 +121,9 @@ class Hints(TypedDict, total=False):
     imports: list[str]
     borrowed: dict[str, str]  # For `from module import name`: the variable and "module:name".
     stars: list[str]  # The modules of `from module import *`.
-    effects: list[str]  # How it may configure a library. See `effects`.
-    handed: dict[str, bool]  # Variables passed to those effects; true for a lambda's globals.
+    handed: dict[str, bool]  # Variables that it may give a library; true for a lambda's globals.
     paths: list[str]  # Strings that may be paths.
+    magic_effects: bool  # It configures IPython in a way that no statement shows.
     looks_at: list[str]  # All the names that it loads, if its syntax changes nothing in place.
 
 
@@ -141,6 +148,11 @@ class Request(TypedDict, total=False):
     lineage: str  # A hash of the cell and its inputs, to identify values with no content hash.
     nonce: str  # Sets such values apart from an earlier run's, when a rerun is forced.
     values: dict[str, str]  # Each name to restore, and its group's id.
+    mentioned: dict[str, str]  # More, to restore only if a library may look them up by name.
+    mentioned_groups: dict[str, Group]
+    unused_imports: list[str]  # The imports above whose names no cell reads.
+    removed_imports: list[str]  # Those that its last run may have relied on, and that are gone.
+    import_environs: dict[str, ImportEnviron]  # By package, if `os.environ` had changed by then.
     absent: list[str]  # Names that it reads and no cell above binds.
     aliases: dict[str, str]  # History variables such as `_`, and the result that each stands for.
     groups: dict[str, Group]  # By id.
@@ -176,6 +188,13 @@ class Report(TypedDict, total=False):
     regrouped: list[str]  # Names read whose whole group the result depends on.
     observed: list[str]  # Process state that it read.
     packages: list[str]  # The packages that it used.
+    libraries: list[str]  # The installed ones, with all that they import or tried to.
+    modules: list[str]  # The paths among `files_read` that it only imported.
+    extended_by: list[str]  # The `unused_imports` that may have extended a package that it used.
+    looked_up: bool  # A library may have looked up the variables in `Request.mentioned`.
+    location: bool  # Its results depend on where the notebook's folder is.
+    chance: bool  # It drew random numbers that no seed decides.
+    timers: list[str]  # The variables that it set to a timer's reading.
     files_read: dict[str, str | None]  # Fingerprints, by encoded `PathView`.
     files_written: dict[str, str | None]  # Fingerprints, by path.
     extended: list[str]  # The written files that it added to instead of replacing.
@@ -199,13 +218,29 @@ def is_third_party(package: str) -> bool:
     return not is_local(package) and package not in sys.stdlib_module_names
 
 
-def observes_setup(configured: str, packages: Collection[str]) -> bool:
-    """Whether code that uses `packages` can notice that one package was configured."""
-    if configured in libraries.AFFECT_EVERY_CELL or configured in packages:
+def observes_setup(
+    subject: str, packages: Collection[str], libraries_used: Collection[str]
+) -> bool:
+    """Whether a cell that has run depends on a setup.
+
+    `packages` are those that it used itself, and `libraries_used` all that those import too. A
+    subject is a package's label. Without a prefix, the setup may have changed other packages.
+    """
+    if subject.startswith((CONFIG_ONLY, CONFIG_SEED)):
+        package = subject.partition(":")[2]
+        return package in packages or package in libraries_used
+    if subject in libraries.AFFECT_EVERY_CELL:
         return True
+    return any(map(is_local, packages)) if is_local(subject) else bool(packages)
+
+
+def may_observe_setup(subject: str, packages: Collection[str]) -> bool:
+    """The same before it runs, when nobody knows what its libraries will import."""
     if any(map(is_local, packages)):
         return True
-    return not is_local(configured) and any(map(is_third_party, packages))
+    if subject.startswith(CONFIG_ONLY):
+        return any(map(is_third_party, packages))
+    return observes_setup(subject, packages, ())
 
 
 def blobs_of(group: Group) -> list[str]:

@@ -138,6 +138,10 @@ class IOPubPublisher:
                 self._read_pipes(ready)
             self._buffer(request, name, text)
 
+    def mark(self) -> object:
+        """Something that changes whenever the running cell prints or displays."""
+        return current_request().published, self._size
+
     def flush(self) -> None:
         """Send the buffered text now, unless the cell is flushing faster than the rate limit.
 

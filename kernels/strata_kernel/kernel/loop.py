@@ -233,7 +233,9 @@ class StrataKernel(IPythonKernel):
         metadata: Message = {PUBLISHED: request.published}
         iopub.set_current_request(NO_REQUEST)
         if run is not None:
-            trace = _interruptibly(self.tracer.finish, run, reply["status"] == "ok")
+            trace = _interruptibly(
+                self.tracer.finish, run, reply["status"] == "ok", not self.supervisor.cancelled
+            )
             if trace is None:
                 reply = _error_reply(KeyboardInterrupt())
             else:

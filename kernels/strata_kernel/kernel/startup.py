@@ -26,6 +26,7 @@ from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream, propagate_t
 from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import PORTS, QUEUED_MESSAGES, address, waiting_frames
 from strata_kernel.rules import libraries
+from strata_kernel.tracing import import_graph
 
 
 def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
@@ -61,6 +62,7 @@ def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
     propagate_to_threads()
     from strata_kernel import displays, tracer  # Imported once for all kernels forked from here.
 
+    import_graph.install()
     displays.store_table = tracer.keep_table
     _make_cwd_importable()
     gc.freeze()
@@ -80,7 +82,7 @@ def run_kernel(kernel: Any, directory: str, key: str, modules: Iterable[str]) ->
     sockets = _listen(kernel, directory, key.encode())
     from strata_kernel.tracer import Tracer
 
-    kernel.tracer = Tracer(kernel.shell)
+    kernel.tracer = Tracer(kernel.shell, kernel.iopub.mark)
     supervisor.report(ready=True)
     supervisor.server.close()
     sockets["iopub"].recv()  # Publish nothing before the server has subscribed.

@@ -80,7 +80,17 @@ DRAWS_RANDOM = re.compile(
     r"|\w*normal|\w+variate|binomial|poisson|train_test_split)$"
 )
 READ_CLOCK = words("now today utcnow localtime gmtime")
+# To these, "today" is a key or a label, and no date.
+TAKE_KEYS = words(
+    "get pop setdefault print append groupby sort_values title set_title xlabel ylabel"
+)
 
+# These may set an environment variable.
+SET_ENVIRON = words("environ putenv load_dotenv")
+# These do not write the file that they are given. `open` is judged by its mode.
+READS_FILE = re.compile(
+    r"^(?:read|load|scan|open|from_|imread|genfromtxt|Path$|exists|isfile|glob|join|print|get)"
+)
 # These may write a file, make a folder, or run the SQL in their first argument.
 WRITES_FILE = re.compile(
     r"^(?:write|to_|save|dump|sink_|export|execute|connect|unlink|remove|rename|replace$|touch"
@@ -88,6 +98,8 @@ WRITES_FILE = re.compile(
 )
 MAKE_FOLDERS = words("mkdir makedirs")
 RUN_QUERY = words("sql execute executemany")
+# These put a query's result into the database that ran it.
+STORE_RESULT = words("create create_view insert_into to_table to_view")
 # These use a folder's whole listing, although they belong to `libraries.SEARCH_FOLDERS`.
 LIST_WHOLE_FOLDER = words("iterdir copytree")
 

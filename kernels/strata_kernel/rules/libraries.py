@@ -1,15 +1,18 @@
 """What is known of particular libraries, by package or module name."""
 
 import re
-import sys
 
 from strata_kernel.rules import words
 
-# Their functions do not change their arguments, except for those that `calls` lists.
-LEAVE_ARGUMENTS_ALONE = frozenset(sys.stdlib_module_names) | words(
-    """numpy pandas polars pyarrow scipy sklearn statsmodels duckdb matplotlib seaborn plotly altair
-    IPython tqdm"""
+# A function of theirs that is called for its result does not change its arguments, unless `calls`
+# lists it. One of the second group never does.
+RETURN_NEW_VALUES = words(
+    """math statistics json re copy os pathlib datetime time numpy pandas polars pyarrow scipy
+    sklearn statsmodels duckdb"""
 )
+ONLY_SHOW_VALUES = words("pprint logging matplotlib seaborn plotly altair IPython tqdm")
+# A cell that uses one of these may depend on any installed package.
+INSPECT_PACKAGES = words("importlib importlib_metadata pkg_resources pkgutil pip watermark")
 # Left out of a value's packages, because pickles name them whatever the value is.
 IN_EVERY_PICKLE = words("builtins __main__ copyreg cloudpickle strata_kernel")
 
@@ -56,5 +59,37 @@ PROBED_EFFECT = re.compile(
     r"^(?:(?:os|posix)\.(?:environ|chdir)|sys\.(?:path|setrecursionlimit)|warnings\.|decimal\."
     r"|dotenv\.|numpy\..*(?:set_printoptions|seterr)$|pandas\..*(?:_option$|options\.)"
     r"|seaborn\.(?:\w+\.)?(?:re)?set|(?:matplotlib|pylab)\.(?:.*\.)?(?:rc|style\.|set_cmap)"
-    r"|.*(?:seed|set_?state)$)"
+    r"|(?:random|numpy|torch)\..*(?:seed(?:_all)?|set_?state)$)"
+)
+# Their seeding functions set only generators that a probe records.
+SEED_ONLY_PROBED_GENERATORS = words("transformers lightning lightning_fabric pytorch_lightning")
+# Calls that configure nothing, even when their result is discarded and no effect can be seen.
+NOT_CONFIGURATION = re.compile(
+    r"^(?:(?:matplotlib|pylab|seaborn|numpy|pandas|scipy|sklearn|math|statistics|itertools|operator"
+    r"|functools|random|heapq|bisect|json|pickle|csv|re|os|posix|posixpath|pathlib|shutil|gc"
+    r"|subprocess|pprint|tqdm|threading|multiprocessing|asyncio|unittest|doctest|timeit|IPython)\."
+    r"|time\.sleep$|torch\.(?:save|nn|cuda)|sys\.std(?:out|err)\."
+    r"|.*\.(?:debug|info|warning|error|exception|critical|log\w*|show|close|flush|assert\w*)$)"
+)
+# Configuring one of these by a call changes no other package.
+CONFIGURE_ONLY_THEMSELVES = words(
+    """altair duckdb faker jax joblib loguru matplotlib mpmath nltk optuna plotly polars sklearn
+    sympy torch xarray yaml"""
+)
+# Their settings are all probed or made by plain statements, so their state need not be compared.
+STATE_IS_KNOWN = words("IPython matplotlib numpy pandas polars pyarrow scipy seaborn sklearn torch")
+CACHE_NAME = re.compile("cache|memo", re.IGNORECASE)
+
+# These read the date only to stamp what they make or print, and entropy only to name things.
+STAMP_THE_TIME = words(
+    """IPython ipykernel jupyter_client strata_kernel comm logging loguru structlog tqdm rich optuna
+    matplotlib openpyxl xlsxwriter statsmodels dateutil zipfile tarfile gzip http _strptime"""
+)
+MAKE_IDS = words(
+    "IPython ipykernel jupyter_client strata_kernel comm joblib multiprocessing plotly pandas"
+)
+# These look at frames, or compile text, but never to find a variable of the notebook's.
+INSPECT_FRAMES_ONLY = words(
+    """IPython traitlets codeop ast asyncio collections dataclasses enum functools importlib logging
+    _frozen_importlib _frozen_importlib_external threading traceback warnings"""
 )

@@ -30,3 +30,7 @@ SHELL = words(
 KNOWN = words(
     "html HTML latex markdown javascript js svg SVG lsmagic magic quickref pwd matplotlib"
 ).union(RUN_CODE, RUN_FILE, INSPECT, READ_ANYTHING, CONFIGURE, SET_PROCESS_STATE, SHELL)
+
+
+def configures_ipython(name: str, line: str) -> bool:
+    return name in CONFIGURE or (name == "matplotlib" and line.strip() not in ("inline", ""))

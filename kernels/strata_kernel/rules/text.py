@@ -24,7 +24,9 @@ REMOTE_URL = re.compile(
     r"(?:^|['\"])(?:s3a?|gcs|gs|az|abfss?|hdfs|hf|postgres\w*|mysql|mssql|snowflake)[\w+]*://"
     r"|'https?://\S+\.(?:csv|parquet|json)\w*'"
 )
-TODAY = re.compile(r"^(?:now|today)$|\bcurrent_(?:date|timestamp)\b|\bnow\(\)", re.IGNORECASE)
+TODAY = re.compile(r"\bcurrent_(?:date|timestamp)\b|\bnow\(\)", re.IGNORECASE)
+# An argument that makes a date's constructor read the clock.
+TODAY_WORD = re.compile(r"^(?:now|today)$", re.IGNORECASE)
 # The ways in which a SQL cell reads the clock without calling a function.
 SQL_CLOCK = re.compile(
     r"\b(?:current_(?:date|time|timestamp)|localtime|localtimestamp)\b|'(?:now|today)'",

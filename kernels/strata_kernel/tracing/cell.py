@@ -29,6 +29,7 @@ class RunningCell:
         self.activity = IOActivity()
         self.output_blobs: list[str] = []
         self.began = 0.0
+        self.looked_up = False  # As in `Report`.
 
     @cached_property
     def groups(self) -> dict[str, AliasGroup]:

@@ -35,6 +35,7 @@ class GroupContext:
     time_limit: float  # Seconds that one value may take to pickle.
     secrets: Collection[bytes]
     paths: Collection[str]  # The files that the cell used.
+    folder: str  # The working folder.
     cell: RunningCell
 
 
@@ -61,6 +62,7 @@ class GroupBuilder:
         self.groups: list[AliasGroup] = []
         self.mutated: list[str] = []  # As in `Report`.
         self.regrouped: list[str] = []
+        self.holds_location = False  # A new value has the working folder's path in it.
 
     def add_read(self, live: LiveValue, names: Collection[str]) -> None:
         """Add a mutable input group. `names` are those of its names that were not rebound."""
@@ -212,6 +214,8 @@ class GroupBuilder:
                 paths.update(filter(strings.looks_like_a_file, strings.paths_in(text)))
                 if "://" in text and strings.is_volatile(text):
                     traits.add(Trait.VOLATILE)
+        if not self.holds_location and not all(map(NameKind.STATE.matches, values)):
+            self.holds_location = self._holds_location(snapshot)
         packages = set(map(self._imports.label, snapshot.packages - libraries.IN_EVERY_PICKLE))
         if self._imports.has_local_state(packages):
             traits.add(Trait.LOCAL_STATE)
@@ -224,6 +228,17 @@ class GroupBuilder:
             effects=snapshot.effects,
             packages=packages,
             paths=paths,
+        )
+
+    def _holds_location(self, snapshot: Snapshot) -> bool:
+        folder = self._context.folder
+        if any(path.startswith(folder) for path in snapshot.paths):
+            return True
+        if Trait.CODE in snapshot.traits:  # A traceback needs code's file name, and nothing else.
+            return False
+        return any(
+            os.fsencode(folder) in bytes(chunk[:_SEARCHED_PICKLE_BYTES])
+            for chunk in itertools.islice(snapshot.pickled(), 16)
         )
 
     def _paths_held(self, snapshot: Snapshot) -> Iterator[str]:

@@ -18,6 +18,7 @@ from strata_kernel.common.disk import PathView
 from strata_kernel.common.records import LOCAL, Trait, is_local, is_third_party
 from strata_kernel.installed import is_installed
 from strata_kernel.rules import libraries
+from strata_kernel.tracing import import_graph
 from strata_kernel.tracing.files import IOActivity, IOTracer
 from strata_kernel.tracing.object_types import is_code, is_immutable
 from strata_kernel.tracing.process_state import ProcessProbes
@@ -68,7 +69,8 @@ class ImportTracer:
             return LOCAL + package
         if package in sys.modules or not is_third_party(package):
             return package
-        locations = _locations_of(package)
+        with self._io.recording(None):
+            locations = _locations_of(package)
         return LOCAL + package if locations and not any(map(is_installed, locations)) else package
 
     def with_dependencies(self, packages: Iterable[str]) -> set[str]:
@@ -79,6 +81,8 @@ class ImportTracer:
             if (package := self.label(pending.pop())) not in found:
                 found.add(package)
                 pending += self._package(package).imports
+                if is_local(package):  # Its functions may have imported more by name.
+                    pending += import_graph.imported_by(package.removeprefix(LOCAL))
         return found
 
     def _package(self, label: str) -> LocalPackage:

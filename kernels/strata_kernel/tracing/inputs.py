@@ -7,13 +7,15 @@ bound, and a name that the notebook no longer defines cannot linger.
 from __future__ import annotations
 
 import asyncio
+import importlib
 import os
 import pkgutil
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from strata_kernel import fallback_packages
@@ -26,17 +28,20 @@ from strata_kernel.common.records import (
     is_variable,
 )
 from strata_kernel.installed import importing_without_gc
-from strata_kernel.tracing import cell_files
+from strata_kernel.tracing import cell_files, import_graph
 from strata_kernel.tracing.cell import RunningCell
+from strata_kernel.tracing.clocks import AmbientReads, AmbientTracer
 from strata_kernel.tracing.files import IOTracer
 from strata_kernel.tracing.imports import ImportTracer
 from strata_kernel.tracing.library_config import ConfigTracer
 from strata_kernel.tracing.live_values import AliasGroup, LiveValues
+from strata_kernel.tracing.lookups import LookupTracer
 from strata_kernel.tracing.process_state import ProcessProbes
 from strata_kernel.tracing.shell import ShellState, show_figures_inline
 from strata_kernel.tracing.snapshot import NotebookScope
 
 _CWD = NameKind.STATE.name_for("cwd")
+_ENVIRON = NameKind.STATE.name_for("environ")
 
 
 class BackgroundWork:
@@ -78,6 +83,9 @@ class InputRestorer:
     imports: ImportTracer
     config: ConfigTracer
     background: BackgroundWork
+    ambient: AmbientTracer
+    lookups: LookupTracer
+    _imported_under: dict[str, str] = field(default_factory=dict)
     _has_loaded_values: bool = False
 
     def restore(self, cell: RunningCell) -> Report | None:
@@ -147,13 +155,18 @@ class InputRestorer:
         if "pyarrow" in packages:
             fallback_packages.prepare_for_arrow_tables()
         cell.packages = self.imports.with_dependencies(packages)
+        if package := self._environ_changed_since_import(cell):
+            return {"needs_restart": f"{package} was imported with other environment variables"}
+        removed = sys.modules.keys() & cell.request.get("removed_imports", ())
+        if removed and self._has_loaded_values:
+            return {"needs_restart": f"{min(removed)} is no longer imported"}
         setups = cell.request.get("setups", {})
         if package := self.config.unwanted(setups, cell.packages):
             return {"needs_restart": f"{package} is configured differently"}
         if missing := self.config.missing(setups, cell.packages):
             return {"missing": missing}
         with nullcontext() if self._has_loaded_values else importing_without_gc():
-            self.imports.preload(imports_above, cell.packages)
+            self._preload(cell)
         self._has_loaded_values = True
         cell.read, missing = self.values.obtain(wanted, cell.blobs)
         if missing:
@@ -185,10 +198,65 @@ class InputRestorer:
                 cell.rebindable[name] = cell.read.pop(name)
                 del cell.before[name]
 
+    def _bind_mentioned(self, cell: RunningCell) -> None:
+        """Add to a running cell's inputs the variables that its strings name."""
+        cell.looked_up, namespace = True, self.scope.namespace
+        groups = {k: AliasGroup.decode(g) for k, g in cell.request["mentioned_groups"].items()}
+        wanted = {name: groups[each] for name, each in cell.request["mentioned"].items()}
+        with self.io.recording(None), self.state.untraced():
+            found, _ = self.values.obtain(wanted, cell.blobs)
+            for name, live in found.items():
+                if name not in namespace and name not in cell.before:
+                    cell.read[name], cell.groups[live.group.id] = live, live.group
+                    cell.packages |= self.imports.with_dependencies(live.group.packages)
+                    if is_variable(name):
+                        namespace[name] = cell.before[name] = live.values[name]
+                    if live.has(Trait.MUTABLE) and not live.fingerprint:
+                        live.refresh_fingerprint(self.scope)
+
+    def _environ_changed_since_import(self, cell: RunningCell) -> str | None:
+        """A loaded library that may have read other environment variables than it should have."""
+        environs = cell.request.get("import_environs", {})
+        for package in filter(is_third_party, cell.packages):
+            wanted = environs[package][0] if package in environs else ""
+            # In a new kernel there is nothing to undo, and a restart would not help.
+            loaded_under = "" if package in sys.modules and self._has_loaded_values else wanted
+            if self._imported_under.setdefault(package, loaded_under) != wanted:
+                return package
+        return None
+
+    def _preload(self, cell: RunningCell) -> None:
+        """Import each library with the environment variables that its first import had."""
+        imports, environs = cell.request.get("preload", ()), cell.request.get("import_environs", {})
+        if not environs and _ENVIRON not in cell.request.get("values", ()):
+            self.imports.preload(imports, cell.packages)
+            return
+        for name in imports:
+            package = name.partition(".")[0]
+            if package in sys.modules or self.imports.label(package) not in cell.packages:
+                continue
+            _, encoded = environs.get(package, ("", None))
+            group = AliasGroup.decode(encoded) if encoded else None
+            found, _ = self.values.obtain({_ENVIRON: group} if group else {}, cell.blobs)
+            difference = found[_ENVIRON].values[_ENVIRON] if found else None
+            with suppress(Exception), self.state.environ_as(difference):
+                os.environ.update(cell.request.get("variables", {}))
+                if is_third_party(self.imports.label(package)):
+                    importlib.import_module(package)
+        self.imports.preload(imports, cell.packages)
+        for package, (version, _) in environs.items():  # One library may have imported another.
+            if package in sys.modules:
+                self._imported_under.setdefault(package, version)
+
     def _start_tracing(self, cell: RunningCell) -> None:
         cell_files.begin(self.io, cell)
         self.imports.begin_cell()
-        self.config.begin_cell(cell.packages, (cell.before.get(name) for name in cell.read))
+        import_graph.begin_cell()
+        self.shell.disable_autoreload()
+        self.config.begin_cell(cell)
+        self.ambient.reads = AmbientReads()
+        if "mentioned" in cell.request:
+            self.lookups.watch(lambda: self._bind_mentioned(cell))
         self.state.begin_cell()
         self.background.begin_cell()
         cell.began = time.perf_counter()

@@ -8,34 +8,69 @@ from __future__ import annotations
 import logging
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from strata_kernel.common import effects
-from strata_kernel.common.records import NameKind, is_local, observes_setup
-from strata_kernel.rules import calls, libraries, objects
-from strata_kernel.tracing import object_types
+from strata_kernel.common.code import analyse_code, hash_code
+from strata_kernel.common.records import (
+    CONFIG_ONLY,
+    CONFIG_SEED,
+    NameKind,
+    Trait,
+    digest,
+    is_local,
+    is_third_party,
+    may_observe_setup,
+)
+from strata_kernel.rules import libraries, magics
+from strata_kernel.tracing import import_graph, object_types
+from strata_kernel.tracing.cell import RunningCell
 from strata_kernel.tracing.definitions import own_attributes
 from strata_kernel.tracing.imports import ImportTracer
+from strata_kernel.tracing.library_state import LibraryState
 from strata_kernel.tracing.pickling import take_snapshot
+from strata_kernel.tracing.probes import GeneratorProbe
+from strata_kernel.tracing.process_state import ProcessProbes
+from strata_kernel.tracing.shell import ShellState
 from strata_kernel.tracing.snapshot import NotebookScope
+from strata_kernel.tracing.statements import Statement
+
+Changes = dict[str, list[object]]
+"""For each subject that a cell configured, what says how. None there: only the whole cell does."""
 
 
 class ConfigTracer:
-    """The setups that this kernel has had, and the detection of new ones."""
+    """The setups that this kernel has had, and the detection of new ones.
 
-    def __init__(self, imports: ImportTracer, scope: NotebookScope) -> None:
-        self._imports, self._scope = imports, scope
+    A setup is found by comparing a library's state around the cell, or by its statement: an
+    assignment into a library, or a call into one that had no effect that could be seen.
+    """
+
+    def __init__(
+        self,
+        imports: ImportTracer,
+        scope: NotebookScope,
+        probes: ProcessProbes,
+        shell: ShellState,
+        output_mark: Callable[[], object],
+    ) -> None:
+        self._imports, self._scope, self._probes = imports, scope, probes
+        self._shell, self._output_mark = shell, output_mark
         self.applied: dict[str, str] = {}  # Each setup's name, and its group's id.
-        # For each thing watched: its package, how to read it, and what it was as the cell began.
+        self._cell: RunningCell | None = None
+        self._changes: Changes = {}
+        # For each thing watched: its subject, how to read it, and what it was as the cell began.
         self._watched: dict[str, tuple[str, Callable[[], object], object]] = {}
-        self._had_figures = self._plots = False
+        self._states: dict[str, LibraryState] = {}
+        self._walked: set[str] = set()
+        self._had_figures = False
         imports.on_local_import = self._watch_local
+        self._wrap_statements(shell.ipython)
 
     def unwanted(self, wanted: Mapping[str, str], packages: Collection[str]) -> str | None:
-        """A package that is configured in this kernel, and that the cell must see unconfigured."""
+        """A setup that this kernel has had, and that the cell must not see."""
         extra = (NameKind.SETUP.subject_of(name) for name in self.applied if name not in wanted)
-        return next((each for each in extra if observes_setup(each, packages)), None)
+        return next((each for each in extra if may_observe_setup(each, packages)), None)
 
     def missing(self, wanted: Mapping[str, str], packages: Collection[str]) -> list[str]:
         """The setups to replay first. The replay finds out whether it needs a new kernel."""
@@ -43,46 +78,119 @@ class ConfigTracer:
             name
             for name, version in wanted.items()
             if self.applied.get(name) != version
-            and observes_setup(NameKind.SETUP.subject_of(name), packages)
+            and may_observe_setup(NameKind.SETUP.subject_of(name), packages)
         ]
 
-    def begin_cell(self, packages: Collection[str], values: Iterable[object]) -> None:
-        self._watched = {}
-        self._had_figures = _has_open_figures()
-        self._plots = not libraries.USE_MATPLOTLIB.isdisjoint(packages)
-        for package in packages:
-            if is_local(package):
-                self._watch_local(package)
-        for value in values:
-            if (
-                isinstance(value, types.ModuleType)
-                and value.__name__ not in libraries.PATCHED_BY_IPYTHON
-            ):
-                self._watch_library(value)
-        if packages:
+    def begin_cell(self, cell: RunningCell) -> None:
+        self._cell, self._changes, self._watched, self._walked = cell, {}, {}, set()
+        self._had_figures = bool(_open_figures())
+        for package in filter(is_local, cell.packages):
+            self._watch_local(package)
+        for value in map(cell.before.get, cell.read):
+            if issubclass(type(value), types.ModuleType):
+                self._watch_module(value)
+        if cell.packages:
             self._watch("logging", "logging", _logging_settings)
+        self._walk(package for group in cell.groups.values() for package in _by_name(group))
 
-    def end_cell(self, cell_effects: Iterable[str], lookup: Callable[[str], Any]) -> set[str]:
-        """Stop watching, and return the packages that the cell configured."""
-        found = {p for p, read, before in self._watched.values() if _differs(before, read())}
-        self._watched = {}
-        if self._plots and (self._had_figures or _has_open_figures()):
-            found.add("matplotlib")
-        for effect in cell_effects:
-            if package := _configured_by(effect, lookup):
-                found.add(self._imports.label(package))
-        return found | self._imports.with_side_effects
+    def end_cell(self, cell: RunningCell) -> Changes:
+        """Stop watching, and return what the cell configured."""
+        found, watched, self._cell, self._watched = self._changes, self._watched, None, {}
+        for subject, read, before in watched.values():
+            if _differs(before, read()) and subject not in found:
+                found.setdefault(subject, []).append(None)
+        for package in self._walked:
+            for key, value in self._states[package].changes():
+                is_known = type(key) in object_types.ATOMS and type(value) in object_types.ATOMS
+                found.setdefault(CONFIG_ONLY + package, []).append(
+                    (is_known and (key, value)) or None
+                )
+        plots = not libraries.USE_MATPLOTLIB.isdisjoint(cell.packages)
+        whole_cell = set(self._imports.with_side_effects)
+        if plots and (self._had_figures or _open_figures()):
+            whole_cell.add("matplotlib")
+        # A seeded generator that no probe can read may have moved on with any use of its library.
+        for subject in map(NameKind.SETUP.subject_of, cell.request.get("setups", ())):
+            if subject.startswith(CONFIG_SEED) and may_observe_setup(subject, cell.packages):
+                whole_cell.add(subject)
+        whole_cell.update(s for s in found if s.startswith(CONFIG_SEED))
+        for subject in whole_cell:
+            found.setdefault(subject, []).append(None)
+        return found
 
-    def _watch(self, key: str, package: str, read: Callable[[], object]) -> None:
-        self._watched[key] = (package, read, read())
+    def _wrap_statements(self, ipython: Any) -> None:
+        run_code = ipython.run_code
 
-    def _watch_library(self, module: types.ModuleType) -> None:
-        package = self._imports.label(module.__name__.partition(".")[0])
-        if not is_local(package):
-            self._watch(module.__name__, package, lambda: dict(vars(module)))
+        async def watched(code: types.CodeType, *arguments: Any, **options: Any) -> Any:
+            if (cell := self._cell) is None or not analyse_code(code).may_configure:
+                return await run_code(code, *arguments, **options)
+            self._walk(import_graph.imported_by(import_graph.NOTEBOOK))
+            before, states = self._effects_so_far(cell), self._probes.read_all()
+            try:
+                return await run_code(code, *arguments, **options)
+            finally:
+                self._after_statement(cell, code, before, states)
+
+        ipython.run_code = watched
+
+    def _effects_so_far(self, cell: RunningCell) -> tuple[object, int, int]:
+        return self._output_mark(), len(cell.activity.changed), _open_figures()
+
+    def _after_statement(
+        self, cell: RunningCell, code: types.CodeType, before: tuple[object, int, int], states: Any
+    ) -> None:
+        probes, result = self._probes.changed_since(states), self._shell.peek_result()
+        output, files, figures = self._effects_so_far(cell)
+        showed_only_result = result is not None and (files, figures) == before[1:]
+        statement = Statement(
+            code,
+            self._scope.namespace,
+            lambda name: _is_imported(cell, name),
+            bool(probes) or not (showed_only_result or (output, files, figures) == before),
+            any(isinstance(probe, GeneratorProbe) for probe in probes),
+            result,
+        )
+        for subject in statement.configured() | _configured_by_magics(code):
+            self._changes.setdefault(subject, []).append(self._describe(cell, statement))
+
+    def _describe(self, cell: RunningCell, statement: Statement) -> object:
+        """What a statement's effect depends on, or None if that is more than it shows."""
+        parts: list[object] = []
+        for code, scope in statement.reached:
+            parts.append(hash_code(code))
+            for name in sorted(analyse_code(code).reads & scope.keys()):
+                value = scope[name]
+                if type(value) in object_types.ATOMS:
+                    parts.append((name, value))
+                elif issubclass(type(value), types.ModuleType):
+                    parts.append((name, value.__name__))
+                elif scope is self._scope.namespace and _is_imported(cell, name):
+                    live = cell.read.get(name)
+                    parts.append(
+                        cell.hints.get("borrowed", {}).get(name) or (live and live.group.id)
+                    )
+                elif not _is_shown(value, statement):
+                    return None
+        return digest(parts)
+
+    def _watch(self, key: str, subject: str, read: Callable[[], object]) -> None:
+        self._watched[key] = (subject, read, read())
+
+    def _watch_module(self, module: Any) -> None:
+        name = module.__name__
+        package = self._imports.label(name.partition(".")[0])
+        if not is_local(package) and name not in libraries.PATCHED_BY_IPYTHON:
+            subject = CONFIG_ONLY + package if is_third_party(package) else package
+            self._watch(name, subject, lambda: dict(vars(module)))
 
     def _watch_local(self, package: str) -> None:
         self._watch(package, package, lambda: self._fingerprint(package))
+
+    def _walk(self, packages: Any) -> None:
+        for package in set(packages) - self._walked - libraries.STATE_IS_KNOWN:
+            if package in sys.modules and is_third_party(self._imports.label(package)):
+                self._walked.add(package)
+                self._states.setdefault(package, LibraryState(package)).remember()
 
     def _fingerprint(self, package: str) -> str:
         """A fingerprint of all that a local package's modules and classes hold."""
@@ -96,6 +204,36 @@ class ConfigTracer:
         snapshot = take_snapshot({"held": held}, self._scope)
         snapshot.release()
         return snapshot.digest
+
+
+def _by_name(group: Any) -> Collection[str]:
+    """The packages that a cell can call into through a group, other than by its values' methods."""
+    return group.packages if {Trait.LIBRARY, Trait.CODE}.intersection(group.traits) else ()
+
+
+def _is_imported(cell: RunningCell, name: str) -> bool:
+    live = cell.read.get(name)
+    return name in cell.hints.get("borrowed", ()) or (live is not None and live.has(Trait.LIBRARY))
+
+
+def _is_shown(value: Any, statement: Statement) -> bool:
+    """Whether a value says nothing beyond the code that the statement reaches."""
+    if type(value) is types.FunctionType:
+        is_plain = not (value.__closure__ or value.__defaults__ or value.__kwdefaults__)
+        return is_plain and any(value.__code__ is code for code, _ in statement.reached)
+    return type(value) is types.MethodType and value.__name__ == "get_ipython"
+
+
+def _configured_by_magics(code: types.CodeType) -> set[str]:
+    found = set()
+    for action in analyse_code(code).actions:
+        if action.dotted == "get_ipython.run_line_magic" and action.texts:
+            name, line = action.texts[0], " ".join(action.texts[1:]).strip()
+            if name == "config" and line.startswith("InlineBackend."):
+                found.add(CONFIG_ONLY + "matplotlib")
+            elif magics.configures_ipython(name, line):
+                found.add("IPython")
+    return found
 
 
 def _comparable(value: object) -> object:
@@ -112,50 +250,10 @@ def _differs(before: Any, after: Any) -> bool:
     return any(name[0] != "_" and name not in libraries.NOT_SETTINGS for name in changed)
 
 
-def _has_open_figures() -> bool:
+def _open_figures() -> int:
     """With any backend but the inline one, pyplot's current figure outlives its cell."""
     registry = sys.modules.get("matplotlib._pylab_helpers")
-    return registry is not None and bool(registry.Gcf.figs)
-
-
-def _configured_by(effect: str, lookup: Callable[[str], Any]) -> str | None:
-    """The package that an effect configures, if any. `lookup` gives a variable's value."""
-    if effect == effects.MAGIC:
-        return "IPython"
-    if effect == effects.STATE_MAGIC:
-        return None
-    if effect.endswith(")=") and effects.is_read_only_query(lookup(effect.partition("(")[2][:-2])):
-        return None
-    first, _, rest = effect.removesuffix("=").partition(".")
-    owner = _library_name(lookup(first))
-    if owner is None:
-        return None
-    if not rest and callable(lookup(first)) and effects.may_configure(first):
-        # A generated function's `__name__` may not be the name that the library exports it by.
-        owner = f"{owner.rpartition('.')[0]}.{first}"
-    qualified = owner + effect.removeprefix(first)
-    if not effects.needs_replay(qualified):
-        return None
-    last = qualified.rpartition(".")[2]
-    return "IPython" if last in calls.CONFIGURE_IPYTHON else owner.partition(".")[0]
-
-
-def _library_name(obj: Any) -> str | None:
-    """Where a library keeps this object, or None if it is one of the notebook's values."""
-    if isinstance(obj, types.ModuleType):
-        return obj.__name__
-    for type_name, library_name in objects.LIBRARY_HANDLES.items():
-        if type_name in object_types.ancestry(type(obj)):
-            return library_name
-    if found := object_types.singletons(type(obj)).get(id(obj)):
-        return f"{found[0]}.{found[1]}"
-    if isinstance(obj, type | types.FunctionType | types.BuiltinFunctionType):
-        module = getattr(obj, "__module__", None)
-        if module is not None and module not in libraries.HAVE_NO_SETTINGS:
-            return f"{module}.{obj.__name__}"
-    if getattr(obj, "__name__", None) == "get_ipython":
-        return "IPython.shell"
-    return None
+    return len(registry.Gcf.figs) if registry else 0
 
 
 def _logging_settings() -> object:

@@ -6,9 +6,8 @@ import builtins
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from strata_kernel.common.records import (
@@ -18,13 +17,15 @@ from strata_kernel.common.records import (
     Trait,
     blobs_of,
     digest,
+    is_third_party,
     is_variable,
     observes_setup,
     variant_name,
 )
 from strata_kernel.rules import calls
-from strata_kernel.tracing import cell_files
+from strata_kernel.tracing import cell_files, import_graph
 from strata_kernel.tracing.cell import RunningCell
+from strata_kernel.tracing.clocks import AmbientTracer
 from strata_kernel.tracing.files import IOTracer
 from strata_kernel.tracing.grouping import GroupBuilder, GroupContext
 from strata_kernel.tracing.imports import ImportTracer
@@ -54,7 +55,7 @@ class _StateChanges(NamedTuple):
     """What a cell changed outside its variables."""
 
     probes: list[StateProbe]
-    setups: list[str]  # The name of each library configuration, sorted.
+    setups: dict[str, list[object]]  # By name, sorted. See `library_config.Changes`.
 
 
 @dataclass
@@ -69,6 +70,7 @@ class OutputRecorder:
     imports: ImportTracer
     config: ConfigTracer
     background: BackgroundWork
+    ambient: AmbientTracer
 
     def store_table(self, cell: RunningCell, table: object) -> str | None:
         """Store a value that belongs to no variable, and return its handle."""
@@ -86,25 +88,41 @@ class OutputRecorder:
         cell.output_blobs += [handle, *blobs_of({"stored": stored})]
         return handle
 
-    def report(self, cell: RunningCell, succeeded: bool) -> Report:
+    def report(self, cell: RunningCell, succeeded: bool, keep_values: bool) -> Report:
+        """With `keep_values`, what a failed cell did before its error is recorded too."""
+        ambient = self.ambient.reads
         seconds = time.perf_counter() - cell.began
-        packages = self.imports.with_dependencies(cell.packages | self.imports.imported)
+        imported = self.imports.imported | import_graph.imported_by(import_graph.NOTEBOOK)
+        packages = self.imports.with_dependencies(cell.packages | imported)
         report, paths = cell_files.end(self.io, cell, packages)
         did_io = report["files_read"] or report["files_written"] or "volatile" in report
         observed = self.state.observed(CellUsage(packages, bool(did_io)))
         changes = self._state_changes(cell)
         modules = self.imports.files_of(packages)
+        report["modules"] = [
+            view.path
+            for view in modules
+            if view.encode().endswith(".py") and view.encode() not in report["files_read"]
+        ]
         report["files_read"] |= {view.encode(): each for view, each in modules.items()}
         report |= {
             "packages": sorted(packages),
             "observed": observed + [p.name for p in changes.probes if p.depends_on_earlier_state],
             "variables_read": sorted(cell.activity.variables | self.imports.variables_of(packages)),
             "blobs": cell.output_blobs,
+            "libraries": sorted(import_graph.closure(filter(is_third_party, packages))),
+            "extended_by": import_graph.extending(cell.request.get("unused_imports", ()), packages),
+            "looked_up": cell.looked_up,
+            "location": ambient.location,
+            "chance": ambient.entropy or self.state.drew_unseeded(),
         }
-        if not succeeded:
+        if ambient.date:
+            report.setdefault("volatile", "it reads today's date")
+        is_part = "variant" in cell.request or "loop" in cell.request
+        if not succeeded and (is_part or not keep_values):
             report["mutated"] = self._discard(cell, changes)
             return report
-        lineage = _lineage(cell.request, report)
+        lineage = _lineage(cell.request["lineage"], cell.request, report)
         nonce = os.urandom(8) if "volatile" in report else cell.request.get("nonce")
         context = GroupContext(
             cell.blobs,
@@ -112,19 +130,25 @@ class OutputRecorder:
             max(_PICKLING_SECONDS, _PICKLING_FACTOR * seconds),
             cell.secrets,
             paths,
+            self.io.fingerprinter.root,
             cell,
         )
         builder = GroupBuilder(self.values, self.scope, self.imports, context)
         if "variant" in cell.request:
-            return report | self._record_variant(cell, builder, changes)
-        return report | self._record(cell, builder, changes, lineage)
+            report |= self._record_variant(cell, builder, changes)
+        else:
+            report |= self._record(cell, builder, changes, lineage, report)
+        report["location"] |= builder.holds_location
+        return report
 
     def _state_changes(self, cell: RunningCell) -> _StateChanges:
         probes = self.state.changed()
-        effects = [*cell.hints.get("effects", ())]
-        effects += (effect for group in cell.groups.values() for effect in group.effects)
-        packages = self.config.end_cell(effects, partial(self._value_of, cell))
-        return _StateChanges(probes, sorted(map(NameKind.SETUP.name_for, packages)))
+        setups = self.config.end_cell(cell)
+        if cell.hints.get("magic_effects"):
+            setups.setdefault("IPython", []).append("annotations")
+        return _StateChanges(
+            probes, {NameKind.SETUP.name_for(s): setups[s] for s in sorted(setups)}
+        )
 
     def _value_of(self, cell: RunningCell, name: str) -> Any:
         return self.scope.namespace.get(name, cell.before.get(name))
@@ -145,7 +169,12 @@ class OutputRecorder:
         return [*names, *changes.setups, *(probe.name for probe in changes.probes)]
 
     def _record(
-        self, cell: RunningCell, builder: GroupBuilder, changes: _StateChanges, lineage: str
+        self,
+        cell: RunningCell,
+        builder: GroupBuilder,
+        changes: _StateChanges,
+        lineage: str,
+        report: Report,
     ) -> Report:
         request, namespace = cell.request, self.scope.namespace
         written = self.shell.bindings(cell.before)
@@ -163,16 +192,24 @@ class OutputRecorder:
             builder.add_write(name, value, _import_of(cell, name, value), cell.rebindable.get(name))
         for probe in changes.probes:
             builder.add_write(probe.name, probe.difference())
-        unstored = list(changes.setups)
+        unstored = {}
         if (result := self.shell.take_result()) is not None:
             name = NameKind.RESULT.name_for(request["cell"])
             if request.get("keep_result"):
                 builder.add_write(name, result)
             else:
-                unstored.append(name)
+                unstored[name] = lineage
         builder.build()
         needs = self._code_given_to_libraries(cell) if changes.setups else []
-        groups = builder.groups + [self._unstored_group(n, lineage, needs) for n in unstored]
+        state = [
+            group.id for group in builder.groups if any(map(NameKind.STATE.matches, group.hashes))
+        ]
+        for name, how in changes.setups.items():
+            # If its statements say all, the rest of the cell can be edited freely.
+            basis = digest(request.get("setups", {}).get(name), how, state)
+            own = _lineage(basis, request, report, report["modules"]) if all(how) else lineage
+            unstored[name] = digest(own, os.urandom(8)) if self.ambient.reads.date else own
+        groups = builder.groups + [self._unstored_group(n, v, needs) for n, v in unstored.items()]
         ids = {name: group.id for group in groups for name in group.hashes}
         for probe in changes.probes:
             probe.applied = ids[probe.name]
@@ -186,6 +223,7 @@ class OutputRecorder:
             "deleted": deleted,
             "mutated": builder.mutated,
             "regrouped": builder.regrouped,
+            "timers": [n for n, v in written.items() if self.ambient.reads.is_timer_reading(v)],
         }
 
     def _record_variant(
@@ -251,16 +289,16 @@ class OutputRecorder:
         return group
 
 
-def _lineage(request: Request, report: Report) -> str:
-    """A hash of all that the cell turned out to depend on."""
+def _lineage(basis: str, request: Request, report: Report, less: Collection[str] = ()) -> str:
+    """A hash of `basis`, and of what the cell turned out to read, but variables and `less`."""
     setups = [
         version
         for name, version in request.get("setups", {}).items()
-        if observes_setup(NameKind.SETUP.subject_of(name), report["packages"])
+        if observes_setup(NameKind.SETUP.subject_of(name), report["packages"], report["libraries"])
     ]
     return digest(
-        request["lineage"],
-        sorted(report["files_read"].items()),
+        basis,
+        sorted(item for item in report["files_read"].items() if item[0] not in less),
         list(map(os.environ.get, report["variables_read"])),
         sorted(filter(None, map(request.get("values", {}).get, report["observed"]))),
         sorted(setups),

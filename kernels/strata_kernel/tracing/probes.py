@@ -63,6 +63,9 @@ class StateProbe:
     def begin_cell(self) -> None:
         self._before = self._read(self.module)
 
+    def read(self) -> Any:
+        return self._read(self.module)
+
     def changed(self) -> bool:
         return not same(self._read(self.module), self._before)
 
@@ -169,6 +172,9 @@ class GeneratorProbe(StateProbe):
     def changed(self) -> bool:
         return self._reseeded or (self._seeded and super().changed())
 
+    def drew_unseeded(self) -> bool:
+        return not self._seeded and super().changed()
+
     def observed(self, usage: CellUsage) -> bool:
         return self._drew_first if self._reseeded else super().changed()
 
@@ -221,6 +227,30 @@ class StyleProbe(StateProbe):
 
     def observed(self, usage: CellUsage) -> bool:
         return self._looked_up or usage.uses(libraries.USE_MATPLOTLIB)
+
+
+class PrintOptionsProbe(StateProbe):
+    """NumPy's print options, which only a cell that turns an array into text can notice."""
+
+    def start(self, module: Any) -> None:
+        printing: Any = (
+            sys.modules.get("numpy._core.arrayprint") or sys.modules["numpy.core.arrayprint"]
+        )
+        original = printing._array2string
+
+        def _array2string(*arguments: Any, **options: Any) -> Any:
+            self._was_used = True
+            return original(*arguments, **options)
+
+        printing._array2string = _array2string
+        super().start(module)
+
+    def begin_cell(self) -> None:
+        super().begin_cell()
+        self._was_used = False
+
+    def observed(self, usage: CellUsage) -> bool:
+        return self._was_used or usage.uses(libraries.USE_PANDAS)
 
 
 def _with_changes(entries: list[Any], earlier: list[Any], now: list[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from strata_kernel.tracing.probes import (
     CellUsage,
     GeneratorProbe,
     ListProbe,
+    PrintOptionsProbe,
     Settings,
     StateProbe,
     StyleProbe,
@@ -50,6 +51,15 @@ class ProcessProbes:
     def changed(self) -> list[StateProbe]:
         return [probe for probe in self._active if probe.changed()]
 
+    def read_all(self) -> list[tuple[StateProbe, Any]]:
+        return [(probe, probe.read()) for probe in self._active]
+
+    def changed_since(self, states: list[tuple[StateProbe, Any]]) -> list[StateProbe]:
+        return [probe for probe, state in states if not same(probe.read(), state)]
+
+    def drew_unseeded(self) -> bool:
+        return any(isinstance(p, GeneratorProbe) and p.drew_unseeded() for p in self._active)
+
     def observed(self, usage: CellUsage) -> list[str]:
         return [probe.name for probe in self._active if probe.observed(usage)]
 
@@ -63,6 +73,17 @@ class ProcessProbes:
             for end in ends:
                 end()
             self._start_imported()
+
+    @contextmanager
+    def environ_as(self, difference: Any) -> Iterator[None]:
+        """Give `os.environ` another difference from the start-up state, for a while."""
+        probe = next(each for each in self._active if each.name.endswith(":environ"))
+        present = probe.difference()
+        probe.apply(difference)
+        try:
+            yield
+        finally:
+            probe.apply(present)
 
     def _apply(self, probe: StateProbe) -> None:
         group_id, difference = self._wanted.get(probe.name, (None, None))
@@ -99,7 +120,13 @@ def _read_decimal(decimal: Any) -> Settings:
 
 
 def _read_numpy(numpy: Any) -> Settings:
-    return numpy.get_printoptions() | {f"err.{k}": v for k, v in numpy.geterr().items()}
+    """`legacy` is here, and not among the print options, because it affects scalars too."""
+    errors = {f"err.{key}": value for key, value in numpy.geterr().items()}
+    return {"legacy": numpy.get_printoptions()["legacy"], **errors}
+
+
+def _read_print_options(numpy: Any) -> Settings:
+    return {key: value for key, value in numpy.get_printoptions().items() if key != "legacy"}
 
 
 def _write_numpy(numpy: Any, key: str, value: Any) -> None:
@@ -181,6 +208,7 @@ def _all_probes() -> list[StateProbe]:
             lambda usage: usage.uses(libraries.USE_DECIMAL),
         ),
         StateProbe("numpy", "numpy", _read_numpy, _write_numpy, CellUsage.uses_third_party),
+        PrintOptionsProbe("numpy.print", "numpy", _read_print_options, _write_numpy),
         StateProbe(
             "pandas",
             "pandas",

@@ -84,6 +84,19 @@ class ShellState:
             and name not in _BOOKKEEPING
         }
 
+    def disable_autoreload(self) -> None:
+        """An edited module gets a new kernel anyway, so nothing needs reloading."""
+        if "IPython.extensions.autoreload" in sys.modules:
+            for hooks in self.ipython.events.callbacks.values():
+                hooks[:] = [
+                    h
+                    for h in hooks
+                    if not str(getattr(h, "__module__", "")).endswith(".autoreload")
+                ]
+
+    def peek_result(self) -> object:
+        return self._result
+
     def take_result(self) -> object:
         """Remove and return the cell's result. IPython does not count None as one."""
         result, self._result = self._result, None

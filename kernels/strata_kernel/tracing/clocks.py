@@ -1,0 +1,149 @@
+"""Noticing that a cell read the date, a timer, entropy or the working folder's location."""
+
+from __future__ import annotations
+
+import ctypes
+import datetime
+import functools
+import gc
+import itertools
+import os
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from strata_kernel.installed import is_installed
+from strata_kernel.rules import libraries
+
+_TIMERS = (time.time, time.perf_counter, time.monotonic)
+# A library that gets here within this many calls from the user's code was asked for the reading.
+_LIBRARY_FRAMES = 3
+
+
+@dataclass
+class AmbientReads:
+    """What one cell read that is neither a value nor a file."""
+
+    date: bool = False
+    entropy: bool = False
+    location: bool = False
+    began: list[float] = field(default_factory=lambda: [timer() for timer in _TIMERS])
+
+    def is_timer_reading(self, value: object) -> bool:
+        """Timers are called too often to wrap, but a reading is a number from while it ran."""
+        if type(value) not in (float, int):
+            return False
+        seconds: Any = value if type(value) is float else value / 1e9 if abs(value) < 1e30 else 0  # type: ignore[operator, arg-type]
+        pairs = zip(self.began, _TIMERS, strict=True)
+        return seconds % 1 != 0 and any(start <= seconds <= timer() for start, timer in pairs)
+
+
+class AmbientTracer:
+    """Wrappers around the standard library's functions for those things.
+
+    `is_tracing` is false between cells and while a library is being imported.
+    """
+
+    def __init__(self, is_tracing: Callable[[], object]) -> None:
+        self._is_tracing = is_tracing
+        self.reads = AmbientReads()
+        for name, position in dict(strftime=1, localtime=0, gmtime=0, ctime=0, asctime=0).items():  # noqa: C408
+            self._wrap(time, name, functools.partial(self._on_time_function, position))
+        self._wrap(os, "urandom", self._on_entropy)
+        self._wrap(random, "_urandom", self._on_entropy)
+        self._wrap(os, "getcwd", self._on_getcwd)
+        for cls, name in (
+            (datetime.date, "today"),
+            (datetime.datetime, "now"),
+            (datetime.datetime, "utcnow"),
+        ):
+            # A built-in class refuses `setattr`, but its dict can be reached.
+            gc.get_referents(vars(cls))[0][name] = _WatchedMethod(vars(cls)[name], self._on_date)
+            ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+    def _wrap(self, module: Any, name: str, handler: Callable[..., None]) -> None:
+        setattr(module, name, _WatchedFunction(getattr(module, name), handler, module, name))
+
+    def _on_time_function(self, position: int, *arguments: Any) -> None:
+        """Such a function reads the clock if its argument at `position` is absent, or is now."""
+        moment = arguments[position] if len(arguments) > position else None
+        if moment is None or (type(moment) in (float, int) and abs(moment - time.time()) < 2):
+            self._on_date()
+
+    def _on_date(self, *_: Any) -> None:
+        if not self.reads.date and self._is_tracing():
+            packages = _packages_up_to_user_code()
+            self.reads.date = packages is not None and packages.isdisjoint(libraries.STAMP_THE_TIME)
+
+    def _on_entropy(self, *_: Any) -> None:
+        if not self.reads.entropy and self._is_tracing():
+            packages = _packages_up_to_user_code()
+            # This class draws entropy even when it is given a seed, which then replaces it.
+            callers = itertools.islice(_callers(), 2)
+            if packages is not None and all(
+                "RandomState" not in f.f_code.co_names for f in callers
+            ):
+                self.reads.entropy = packages.isdisjoint(libraries.MAKE_IDS)
+
+    def _on_getcwd(self) -> None:
+        """A library only makes a path absolute to open it. If it keeps that, its values show it."""
+        if not self.reads.location and self._is_tracing():
+            packages = _packages_up_to_user_code(most=8)
+            self.reads.location = packages is not None and packages <= {
+                "os",
+                "pathlib",
+                "posixpath",
+            }
+
+
+class _WatchedFunction:
+    """A stand-in for a built-in function. Like that, it does not bind when a class holds it."""
+
+    def __init__(self, original: Any, handler: Callable[..., None], module: Any, name: str) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._handler = original, handler
+        self.__module__, self._name = module.__name__, name
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._handler(*arguments)
+        return self._original(*arguments)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+class _WatchedMethod:
+    """A stand-in for a built-in class method, which reports being looked up."""
+
+    def __init__(self, original: Any, handler: Callable[[], None]) -> None:
+        self._original, self._handler = original, handler
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        self._handler()
+        return self._original.__get__(None, owner)
+
+
+def _packages_up_to_user_code(most: int = _LIBRARY_FRAMES) -> set[str] | None:
+    """The installed packages between the user's code and this call. None if there are too many."""
+    packages: set[str] = set()
+    for frame in itertools.islice(_callers(), most + 1):
+        file = frame.f_code.co_filename
+        if not is_installed(file) and not file.startswith("<frozen"):
+            return packages
+        packages.add(str(frame.f_globals.get("__name__")).partition(".")[0])
+    return None
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals is not globals():
+            yield frame
+        frame = frame.f_back

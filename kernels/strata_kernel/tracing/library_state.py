@@ -1,0 +1,128 @@
+"""Finding changes to what is reachable from a library's modules."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import types
+from collections.abc import Iterable
+from itertools import chain
+from operator import is_
+from typing import Any
+
+from strata_kernel.rules import libraries
+from strata_kernel.tracing.object_types import ATOMS
+
+_DEPTH = 3
+_LARGEST_CONTAINER = 2000
+_MOST_ENTRIES = 300_000
+
+
+class LibraryState:
+    """The dicts and lists that a package's public names lead to, and what they last held.
+
+    A library fills caches and loads parts of itself as it is used. So only two kinds of change
+    count as configuration: replacing a value, and adding something of the user's own.
+    """
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+        self._modules_seen = -1
+        self._dicts: list[dict[Any, Any]] = []
+        self._lists: list[list[Any]] = []
+
+    def remember(self) -> None:
+        if self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
+            self._find_containers()
+        elif self._is_unchanged():
+            return
+        self._copies = [*map(dict.copy, self._dicts), *map(list.copy, self._lists)]
+        self._entries = list(self._current_entries())
+
+    def changes(self) -> list[tuple[object, object]]:
+        """Each changed key and its new value, since `remember`."""
+        if self._is_unchanged():
+            return []
+        found: list[tuple[object, object]] = []
+        now: Any
+        before: Any
+        for now, before in zip((*self._dicts, *self._lists), self._copies, strict=True):
+            if isinstance(before, list):
+                added = (each for each in now if not any(each is old for old in before))
+                found += (("", each) for each in added if _is_users(each))
+                continue
+            for key, value in dict.copy(now).items():
+                old = before.get(key)
+                if value is not old and _is_public(key) and _is_setting(old, value):
+                    found.append((key, value))
+        return found
+
+    def _current_entries(self) -> Iterable[object]:
+        return chain(chain.from_iterable(map(dict.values, self._dicts)), *self._lists)
+
+    def _is_unchanged(self) -> bool:
+        now = list(self._current_entries())
+        return len(now) == len(self._entries) and all(map(is_, now, self._entries))
+
+    def _find_containers(self) -> None:
+        prefix = self._package + "."
+        names = [name for name in list(sys.modules) if (name + ".").startswith(prefix)]
+        level = [_attributes(sys.modules[name]) for name in names]
+        self._dicts, self._lists = [], []
+        seen, entries = set[int](), 0
+        for _ in range(_DEPTH):
+            below = []
+            for container in level:
+                if container is None or id(container) in seen or entries > _MOST_ENTRIES:
+                    continue
+                seen.add(id(container))
+                entries += len(container)
+                if isinstance(container, list):
+                    self._lists.append(container)
+                    continue
+                self._dicts.append(container)
+                pairs = dict.copy(container).items()
+                below += [self._inside(value) for key, value in pairs if _is_public(key)]
+            level = below
+
+    def _inside(self, value: Any) -> Any:
+        cls = type(value)
+        if cls in ATOMS or cls in (types.FunctionType, types.ModuleType):
+            return None
+        if issubclass(cls, (dict, list)):
+            base: Any = dict if issubclass(cls, dict) else list
+            return value if base.__len__(value) <= _LARGEST_CONTAINER else None
+        owner = value if issubclass(cls, type) else cls
+        module = type.__getattribute__(owner, "__module__")
+        is_own = type(module) is str and module.partition(".")[0] == self._package
+        return _attributes(value) if is_own else None
+
+
+def _attributes(owner: Any) -> dict[str, Any] | None:
+    """An object's own dict, found without running any of its code."""
+    try:
+        if issubclass(type(owner), type):
+            return gc.get_referents(type.__getattribute__(owner, "__dict__"))[0]
+        found = object.__getattribute__(owner, "__dict__")
+    except Exception:  # It has none, or has made `__dict__` a property.
+        return None
+    return found if type(found) is dict else None
+
+
+def _is_public(key: object) -> bool:
+    if type(key) is not str:
+        return True
+    return not key.startswith("_") and not libraries.CACHE_NAME.search(key)
+
+
+def _is_users(value: object) -> bool:
+    """Whether this is a function, a class or an instance that the notebook defines."""
+    owner = value if issubclass(type(value), (type, types.FunctionType)) else type(value)
+    return owner.__module__ == "__main__"
+
+
+def _is_setting(old: object, new: object) -> bool:
+    if _is_users(new):
+        return True
+    return old is not None and type(new) in ATOMS and (type(old) is not type(new) or old != new)

@@ -1,0 +1,70 @@
+"""Which installed distributions a cell's imports came from, and whether those have changed."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+from strata.environments.environment import Environment, normalize, read_or_empty
+
+EVERYTHING = "*"  # Pins the whole environment.
+_MODULE = "import "  # Starts the pin of an import name, which says what provides it, if anything.
+_TOP_LEVEL = re.compile(rb"^(\w+)(?:/|\.py,|\.[\w.-]*(?:so|pyd),)", re.MULTILINE)
+_REQUIREMENT = re.compile(rb"^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", re.MULTILINE)
+
+
+@lru_cache(maxsize=256)
+def pins_of(environment: Environment, modules: frozenset[str]) -> Mapping[str, str]:
+    """What code that imported these top-level modules depends on. An absent thing's pin is "".
+
+    Requirements count although they were not imported: they may hold native libraries or data.
+    """
+    if EVERYTHING in modules:
+        return {EVERYTHING: environment.fingerprint}
+    names = {"ipython"}  # It formats every output.
+    stack = [each for module in modules for each in _providers(environment).get(module, ())]
+    while stack:
+        if (name := stack.pop()) not in names:
+            names.add(name)
+            stack += _requirements(environment, name)
+    names.update(_MODULE + each for each in modules if each not in _providers(environment))
+    return {name: _pin(environment, name) for name in sorted(names)}
+
+
+def changed_pins(environment: Environment, pins: Mapping[str, str]) -> Iterator[str]:
+    return (name for name, then in pins.items() if _pin(environment, name) != then)
+
+
+def _pin(environment: Environment, name: str) -> str:
+    if name == EVERYTHING:
+        return environment.fingerprint
+    if name.startswith(_MODULE):
+        return " ".join(_providers(environment).get(name.removeprefix(_MODULE), ()))
+    found = environment.distributions.get(name)
+    return f"{found.version} {found.content}".strip() if found else ""
+
+
+def distribution_of(environment: Environment, pinned: str) -> str:
+    """The distribution to name when a pin has changed."""
+    return _pin(environment, pinned).partition(" ")[0] if pinned.startswith(_MODULE) else pinned
+
+
+@lru_cache(maxsize=16)
+def _providers(environment: Environment) -> Mapping[str, list[str]]:
+    """The distributions that install each top-level module."""
+    found: dict[str, list[str]] = {}
+    for name, distribution in environment.distributions.items():
+        listed = read_or_empty(os.path.join(distribution.metadata, "top_level.txt")).split()
+        listed = listed or _TOP_LEVEL.findall(read_or_empty(f"{distribution.metadata}/RECORD"))
+        for module in {*map(os.fsdecode, listed), name.replace("-", "_")}:
+            found.setdefault(module.partition("/")[0], []).append(name)
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _requirements(environment: Environment, name: str) -> list[str]:
+    found = environment.distributions.get(name)
+    metadata = read_or_empty(f"{found.metadata}/METADATA") if found else b""
+    return [normalize(each.decode()) for each in _REQUIREMENT.findall(metadata)]
