@@ -367,11 +367,15 @@ class Build:
         return upgrade_trace(self._validator, cell) if cell.former_key else None
 
     def _old_timer(self, cell: str) -> NeedsReplay | None:
-        """A cell that gives this one a timer's reading, which is of use only within one run."""
-        validator = self._validator
+        """A cell that gives this one a timer's reading which is of no use any more.
+
+        That is one from an earlier session, or one that this cell's last run already had.
+        """
+        validator, last = self._validator, self._traces.last_success(cell)
+        since = max(self._traces.opened, last.created if last else 0)
         for name, writer in list(validator.validate(cell).inputs.items()):
-            trace, result = validator.ready_trace(writer), self.results.get(writer)
-            is_old = trace and name in trace.timers and (result is None or result.cache_hit)
+            trace = validator.ready_trace(writer)
+            is_old = trace and name in trace.timers and trace.created < since
             may_repeat = is_old and self._cells.by_id[writer].cache is None
             if may_repeat and not unapproved_side_effect(validator, writer, self._approved):
                 return NeedsReplay(writer)

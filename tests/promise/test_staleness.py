@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from strata.environments.environment import own_environment
+from strata.environments.environment import Distribution, own_environment
 
 
 def causes(notebook, cell_id):
@@ -46,14 +46,34 @@ def test_it_names_the_file_and_the_module(drive):
     assert notebook.shown("a") == "222"
 
 
+def with_version(package, version):
+    old = own_environment()
+    changed = {package: Distribution(version, "", "")}
+    return replace(
+        old,
+        packages={**old.packages, package: version},
+        distributions={**old.distributions, **changed},
+        fingerprint=f"{package} {version}",
+    )
+
+
 def test_it_names_the_package(drive):
-    notebook = drive({"a": "print(1)"})
+    notebook = drive({"a": "import numpy", "b": "print(1)", "c": "import pandas"})
     notebook.run()
     notebook.restart()
-    old = own_environment()
-    new = replace(old, packages={**old.packages, "numpy": "99"}, fingerprint="other")
-    notebook.runner.update(environment=new)
-    assert causes(notebook, "a") == [("env_changed", None, "numpy")]
+    notebook.runner.update(environment=with_version("numpy", "99"))
+    assert causes(notebook, "a") == causes(notebook, "c") == [("env_changed", None, "numpy")]
+    assert notebook.runner.state("b").status == "ready"
+
+
+def test_an_optional_package_counts_once_it_is_installed(drive):
+    optional = "try:\n    import speedups\nexcept ImportError:\n    pass"
+    notebook = drive({"tries": optional, "apart": "import numpy"})
+    notebook.run()
+    notebook.restart()
+    notebook.runner.update(environment=with_version("speedups", "1"))
+    assert causes(notebook, "tries") == [("env_changed", None, "speedups")]
+    assert notebook.runner.state("apart").status == "ready"
 
 
 def test_an_inherited_variable_counts_for_the_cells_that_read_it(drive):
