@@ -105,6 +105,8 @@ export interface CascadePromptPayload {
   plan_id: string
   cells_to_run: string[]
   estimated_duration_ms: number
+  side_effects?: RepeatedSideEffect[] | null
+  force_would_fail?: boolean | null
 }
 
 /** The workers that a notebook can use. */
@@ -201,6 +203,7 @@ export interface CellErrorPayload {
   error_code?: string | null
   suggest_install?: string | null
   suggest_install_language?: string | null
+  refused_replay?: string | null
 }
 
 export interface CellExecuteCascadePayload {
@@ -1329,6 +1332,12 @@ export interface ReleaseReply {
 
 export interface ReorderRequest {
   cell_ids: string[]
+}
+
+/** A ready cell that a plan would replay, and why that reaches outside the kernel. */
+export interface RepeatedSideEffect {
+  cell_id: string
+  reason: string
 }
 
 export interface RequirementsRequest {

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { toast } from "../src/ui/toasts";
-import { cellView, openNotebook } from "./server";
+import { cellView, openNotebook, type FakeServer } from "./server";
 
 const execute = (cell_id: string) => ["cell_execute", { cell_id }];
 
@@ -94,4 +94,56 @@ test("a tab that joins during a run knows which cells have finished", async () =
   const cells = [cellView("a"), { ...cellView("b"), status: "running" as const }, cellView("c")];
   server.sendSnapshot(cells, { running_cell_ids: ["a", "b", "c"] });
   expect([...notebook.runs.waiting.value]).toEqual(["b", "c"]);
+});
+
+test.each([
+  [undefined, [["cell_execute_cascade", { cell_id: "b", plan_id: "p" }]]],
+  [[{ cell_id: "a", reason: "it writes files" }], []],
+])("running a cell twice accepts only a prompt without side effects", async (effects, frames) => {
+  const { server, notebook, cell } = await openNotebook();
+  server.emit("cascade_prompt", { cell_id: "b", plan_id: "p", side_effects: effects });
+  notebook.runs.runCell(cell("b"));
+  expect([server.takeFrames(), notebook.runs.busy.value]).toEqual([frames, false]);
+});
+
+function refuse(server: FakeServer, status: "ready" | "error", refused_replay?: string) {
+  const output = { stdout: "", stderr: "", displays: [], output_order: [] };
+  const failure = { error: "No.", error_code: "refused", refused_replay };
+  server.takeFrames();
+  server.emit("run_started", { cell_ids: ["b"] });
+  server.emit("cell_error", { cell_id: "b", ...output, ...failure });
+  server.emit("cell_status", { cell_id: "b", status });
+  server.emit("run_finished", { success: false });
+  return server.takeFrames();
+}
+
+test.each([
+  ["error", "cell_execute"],
+  ["ready", "cell_execute_rerun"],
+] as const)("a cell left %s for lack of consent gets its prompt, once", async (status, type) => {
+  const { server, notebook } = await openNotebook();
+  notebook.runs.runNotebook("notebook_run_stale");
+  expect(refuse(server, status, "a")).toEqual([[type, { cell_id: "b" }]]);
+  expect(refuse(server, status, "a")).toEqual([]);
+});
+
+test("a refusal in another client's run asks nothing here", async () => {
+  const { server } = await openNotebook();
+  expect(refuse(server, "error", "a")).toEqual([]);
+});
+
+test("a refusal that leaves its cell ready is told in a toast", async () => {
+  const { server, notebook, cell } = await openNotebook();
+  notebook.runs.runCell(cell("b"), "cell_execute_force");
+  expect(refuse(server, "ready")).toEqual([]);
+  expect(toast).toHaveBeenCalledWith("Not run. No.", { failed: true });
+});
+
+test.each([
+  ["!echo hi", ["_exit_code"], "!echo hi"],
+  ["print([next(gen) for _ in range(k)])", [], "print([next(gen) for _ in…"],
+  ["x".repeat(40), [], `${"x".repeat(29)}…`],
+])("a prompt's label for %s", async (source, defines, label) => {
+  const { cell } = await openNotebook([{ ...cellView("a", source), defines }]);
+  expect(cell("a").label.value).toBe(label);
 });

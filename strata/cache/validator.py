@@ -78,6 +78,7 @@ class CacheValidator:
         self.traces, self.files = traces, files
         self.nodes: Sequence[Node] = ()
         self.positions: dict[str, int] = {}
+        self.refusals: dict[str, Trace] = {}  # Unrecorded, by cache key. Kept until any cell runs.
         self._symbols = SymbolTable()
         self._undo: list[Changes] = []  # One for each cell that `_symbols` has been moved past.
         self._results: list[CellValidity | None] = []
@@ -107,6 +108,7 @@ class CacheValidator:
             self._invalidate_files()  # A writer above may have been ready thanks to that run.
         self.traces.show(trace)
         self.traces.add(trace)
+        self.refusals.clear()
         self.invalidate(trace.cell)
 
     def refresh(self) -> None:

@@ -29,7 +29,7 @@ from strata.scheduler.loops import LoopRun
 from strata.scheduler.mounts import BucketMirrors
 from strata.scheduler.parallel import SLOW_MS, EarlyCells
 from strata.scheduler.replay import ConsentMissing, ReplayFailed, replay
-from strata.scheduler.statuses import CellResult, CellStarted, Statuses, result_of
+from strata.scheduler.statuses import REFUSED_REPLAY, CellResult, CellStarted, Statuses, result_of
 
 if TYPE_CHECKING:
     from strata.scheduler.sharing import ResultSharing
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 _MOST_TRIES = 12  # Of one cell for one target. Only values that never settle come near it.
 _PLANS_PER_CASCADE = 50  # A long cascade is planned again about this often, not at each cell.
 _ANNOUNCE_AFTER_SECONDS = 0.25
-_REFUSED_REPLAY = "refused_replay"  # In the notes of a failed trace: the cell that lacked consent.
 _METHODS = {"prompt": "llm", "sql": "sql", "widget": "widget"}  # The protocol's words, by kind.
 
 
@@ -53,16 +52,17 @@ def plan(validator: CacheValidator, cell: str, resident: Collection[str] | None)
         each = validator.nodes[-heapq.heappop(heap)].id
         if each not in planned:
             planned.add(each)
-            replays = () if resident is None else _known_replays(validator, each, resident)
+            replays = () if resident is None else known_replays(validator, each, resident)
             for other in (*validator.validate(each).blockers, *replays):
                 heapq.heappush(heap, -validator.positions[other])
     return sorted(planned, key=validator.positions.__getitem__)
 
 
-def _known_replays(validator: CacheValidator, cell: str, resident: Collection[str]) -> set[str]:
+def known_replays(validator: CacheValidator, cell: str, resident: Collection[str]) -> set[str]:
     """They include one that only the kernel found to be needed, so that a prompt can name it."""
-    replays, failure = validator.replays_needed(cell, resident), validator.validate(cell).failure
-    refused = failure.notes.get(_REFUSED_REPLAY, cell) if failure else cell
+    replays, validity = validator.replays_needed(cell, resident), validator.validate(cell)
+    failure = validity.failure or validator.refusals.get(validity.node.key)
+    refused = failure.notes.get(REFUSED_REPLAY, cell) if failure else cell
     is_above = validator.positions.get(refused, math.inf) < validator.positions[cell]
     return replays | {refused} if is_above else replays
 
@@ -181,14 +181,15 @@ class Build:
         cell = ancestor or target.cell
         needed = await self._execute(target, cell)
         if needed and target.force:
-            self._refuse(cell, f"It needs a value that only running cell {needed.cell} can give.")
+            message = f"It needs a value that only running cell {needed.cell} can give."
+            self._refuse(cell, message, keep_result=True)
         elif needed:
             target.queue.clear()
             run = partial(self._replay, target)
             failed = await replay(needed, run, self._validator, self._approved)
             if not isinstance(failed, ConsentMissing):
                 return Progress.BLOCKED if failed else Progress.CONTINUE
-            self._refuse(cell, _consent_message(failed), needs_replay=failed.needed.cell)
+            self._refuse(cell, _consent_message(failed), failed.needed.cell, keep_result=True)
         return self._after_cell(target, cell)
 
     async def _replay(
@@ -386,7 +387,7 @@ class Build:
         self.current = None
         self._statuses.abandon(cell)
 
-    def _finish(self, trace: Trace, is_hit: bool = False) -> None:
+    def _finish(self, trace: Trace, is_hit: bool = False, record: bool = True) -> None:
         cell, outputs = trace.cell, self._statuses.running.pop(trace.cell, None)
         result = result_of(trace, is_hit, 0.0 if is_hit else trace.duration_ms)
         if outputs and outputs.variables and not trace.failure:
@@ -396,7 +397,7 @@ class Build:
         self.results[cell] = result
         self._statuses.finish(result, trace)
         self._validator.accept(trace)
-        if not is_hit:
+        if record and not is_hit:
             self._validator.record(trace)
             if trace.has_side_effects:
                 self._on_side_effects(trace)
@@ -429,12 +430,19 @@ class Build:
                 self._start(other)
                 self._finish(trace, is_hit=True)
 
-    def _refuse(self, cell: str, message: str, needs_replay: str | None = None) -> None:
+    def _refuse(
+        self, cell: str, message: str, needs_replay: str | None = None, keep_result: bool = False
+    ) -> None:
+        """Fail a cell unrun. With `keep_result`, the failure does not hide a trace that holds."""
         if cell in self._validator.positions:
             self._start(cell)
-            notes = {_REFUSED_REPLAY: needs_replay} if needs_replay else {}
+            notes = {REFUSED_REPLAY: needs_replay} if needs_replay else {}
             refused = Completed(Failure(message, code="refused"), CellReport(notes=notes))
-            self._finish(self._executor.trace(self._executor.inputs(cell), refused))
+            trace = self._executor.trace(self._executor.inputs(cell), refused)
+            is_kept = keep_result and any(map(self._validator.holds, self._traces.under(trace.key)))
+            if is_kept and needs_replay:
+                self._validator.refusals[trace.key] = trace
+            self._finish(trace, record=not is_kept)
 
     def _skip(self, target: str) -> None:
         """Report a target as skipped, with the unready cells that it was still waiting for."""
@@ -454,5 +462,6 @@ class Build:
 def _consent_message(missing: ConsentMissing) -> str:
     return (
         f"Cell {missing.needed.cell} must run again first, and {missing.reason}. To allow that, "
-        "run this cell from the web UI and accept the prompt, or run it with the replay option."
+        "run this cell by itself in the web UI and accept the prompt, or pass --replay on the "
+        "command line, or replay=true over REST or MCP."
     )

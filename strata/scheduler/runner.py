@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import builtins
 import os
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -25,7 +26,7 @@ from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
 from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
-from strata.scheduler.build import Build, plan
+from strata.scheduler.build import Build, known_replays, plan
 from strata.scheduler.execution import CellExecutor
 from strata.scheduler.loops import Pass, stored_passes
 from strata.scheduler.mounts import BucketMirrors
@@ -105,6 +106,7 @@ class Runner:
         self._build_ended = asyncio.Event()
         self._tasks = BackgroundTasks()
         self._tidying: asyncio.TimerHandle | None = None
+        self._forget_cancellations()
         self._compile(environment)
 
     # Changes
@@ -221,13 +223,25 @@ class Runner:
         trace, cell = self._validator.validate(cell_id).trace, self._cells.by_id[cell_id]
         if mode == "normal" and trace and cell.may_reuse(trace, self._traces.opened):
             return [cell_id]
-        resident = {group for executor in self._backends.executors for group in executor.resident}
-        return plan(self._validator, cell_id, resident)
+        return plan(self._validator, cell_id, self._resident())
 
-    def needs_consent(self, planned: Sequence[str]) -> bool:
-        """Whether a plan would replay a cell with side effects."""
+    def repeated_side_effects(self, planned: Sequence[str]) -> dict[str, str]:
+        """The cells with side effects that a plan would replay, each with what it does."""
         replays = filter(self._validator.ready_trace, planned[:-1])
-        return any(unapproved_side_effect(self._validator, cell, ()) for cell in replays)
+        effects = {cell: unapproved_side_effect(self._validator, cell, ()) for cell in replays}
+        return {cell: effect for cell, effect in effects.items() if effect}
+
+    def force_would_fail(self, cell_id: str) -> bool:
+        """Whether a cell needs something that it can get only if another cell runs first."""
+        validator, resident = self._validator, self._resident()
+        if known_replays(validator, cell_id, resident):
+            return True
+        validity, symbols = validator.validate(cell_id), validator.symbols_before(cell_id)
+        names = (validity.node.analysis.reads.keys() & validity.inputs) - vars(builtins).keys()
+        return any(
+            value is None or (value.group.stored is None and value.group.id not in resident)
+            for value in map(symbols.value, names)
+        )
 
     # Running
 
@@ -397,6 +411,9 @@ class Runner:
         own = self._backends.own.executor
         own.resume()
         await own.supervise(check(), _LONGEST_BACKEND_CHECK_SECONDS)
+
+    def _resident(self) -> set[str]:
+        return {group for executor in self._backends.executors for group in executor.resident}
 
     def _parents(self, cell_id: str) -> list[str]:
         validity = self._validator.validate(cell_id)

@@ -20,6 +20,7 @@ from strata.languages.kinds import PROSE
 from strata.notebook.annotations import Diagnostic
 from strata.notebook.protocol.base import CellStatus
 
+REFUSED_REPLAY = "refused_replay"  # In the notes of a failed trace: the cell that lacked consent.
 _PREDEFINED = frozenset(vars(builtins)) | {"display", "Markdown", "get_ipython"}
 
 
@@ -40,6 +41,7 @@ class CellResult(Struct, frozen=True):
     method: str = "warm"  # The protocol's word for how it ran.
     worker: Sequence[str] = ()  # Its name and transport, if it ran on one.
     described: Mapping[str, Any] = {}  # Previews of its variables, which are never stored.
+    refused_replay: str | None = None  # The cell that it needed, and had no consent to replay.
 
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""
@@ -110,6 +112,7 @@ def result_of(trace: Trace, cache_hit: bool, duration_ms: float) -> CellResult:
         volatile=bool(trace.volatile),
         method=trace.notes.get("method", "warm"),
         worker=trace.notes.get("worker", ()),
+        refused_replay=trace.notes.get(REFUSED_REPLAY),
     )
 
 

@@ -14,6 +14,7 @@ from strata.notebook.errors import NotFound
 from strata.notebook.protocol import MessageType, Scope
 from strata.notebook.protocol.base import RunMode, WireModel
 from strata.notebook.protocol.environment import JobAction
+from strata.notebook.protocol.server_frames import RepeatedSideEffect
 from strata.server.broadcaster import input_request
 from strata.server.routing import RouteRequest
 from strata.server.socket import ClientSocket, FrameRoute
@@ -79,11 +80,14 @@ def execute(
     outcome = client.session.runs.start_or_propose(frame.cell_id, mode)
     if not isinstance(outcome, CascadePlan):
         return outcome
+    effects = [RepeatedSideEffect(cell_id=c, reason=why) for c, why in outcome.side_effects.items()]
     return payloads.CascadePromptPayload(
         cell_id=frame.cell_id,
         plan_id=outcome.id,
         cells_to_run=list(outcome.cell_ids),
         estimated_duration_ms=client.views.estimate_ms(outcome.cell_ids),
+        side_effects=effects or None,
+        force_would_fail=outcome.force_would_fail or None,
     )
 
 

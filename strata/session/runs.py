@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,8 @@ class CascadePlan(Struct, frozen=True):
 
     cell_ids: Sequence[str]
     mode: RunMode
+    side_effects: Mapping[str, str] = {}  # By cell: what its replay would repeat.
+    force_would_fail: bool = False
     id: str = field(default_factory=lambda: os.urandom(8).hex())
 
 
@@ -105,12 +107,14 @@ class RunManager(Struct, eq=False):
         A normal run asks if any other cell must run. A rerun asks only to repeat side effects.
         """
         self.prepare(cell_id)
-        plan = CascadePlan(self._runner.plan(cell_id, mode), mode)
-        cell_ids = plan.cell_ids
-        if len(cell_ids) > 1 and (mode == "normal" or self._runner.needs_consent(cell_ids)):
-            self._plan = plan
-            return plan
-        return self._start_plan(plan, interactive=True, approved=())
+        cell_ids = self._runner.plan(cell_id, mode)
+        effects = self._runner.repeated_side_effects(cell_ids)
+        if len(cell_ids) > 1 and (mode == "normal" or effects):
+            self._plan = CascadePlan(
+                cell_ids, mode, effects, self._runner.force_would_fail(cell_id)
+            )
+            return self._plan
+        return self._start_plan(CascadePlan(cell_ids, mode), interactive=True, approved=())
 
     def start_proposed(self, cell_id: str, plan_id: str) -> Run:
         self.prepare(cell_id)

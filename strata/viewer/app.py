@@ -153,7 +153,13 @@ class Viewer(App[None]):
             case frames.CascadePromptPayload():
                 cells = filter(None, map(self.state.cells.get, frame.cells_to_run[:-1]))
                 titles = [drawing.title(cell.view) for cell in cells]
-                self.push_screen(CascadeDialog(titles), partial(self._answer_cascade, frame))
+                effects = [
+                    f"{drawing.title(cell.view)}: {effect.reason}"
+                    for effect in frame.side_effects or ()
+                    if (cell := self.state.cells.get(effect.cell_id))
+                ]
+                dialog = CascadeDialog(titles, effects)
+                self.push_screen(dialog, partial(self._answer_cascade, frame))
             case frames.InputRequestPayload():
                 self._close_input()
                 self.push_screen(InputDialog(frame), partial(self._answer_input, frame.cell_id))
@@ -258,18 +264,25 @@ class CascadeDialog(ModalScreen[bool]):
     """A dialog that asks whether to run a cell's stale upstream cells first."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y,enter", "dismiss(True)"),
+        Binding("y", "dismiss(True)"),
+        Binding("enter", "accept_if_harmless"),
         Binding("n,escape", "dismiss(False)"),
     ]
 
-    def __init__(self, titles: Sequence[str]) -> None:
+    def __init__(self, titles: Sequence[str], side_effects: Sequence[str]) -> None:
         super().__init__()
-        self._titles = titles
+        self._titles, self._side_effects = titles, side_effects
+
+    def action_accept_if_harmless(self) -> None:
+        if not self._side_effects:
+            self.dismiss(True)
 
     def compose(self) -> ComposeResult:
         listed = [f"  {title}" for title in self._titles[:_MAX_LISTED]]
         if more := len(self._titles) - len(listed):
             listed.append(f"  and {more} more")
+        if self._side_effects:
+            listed += ["", "This repeats side effects:", *(f"  {e}" for e in self._side_effects)]
         lines = ["These cells must run first:", *listed, "", "Run them? y / n"]
         yield Static(Text("\n".join(lines)), classes="dialog")
 

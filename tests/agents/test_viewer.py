@@ -34,6 +34,24 @@ async def test_keys_run_a_cascade_answer_input_and_stop(serve, gate):
         assert not gate.is_running()
 
 
+async def test_enter_does_not_agree_to_a_side_effect(serve):
+    api = serve()
+    make = "open('log.txt', 'a').write('x')\nnumbers = (n for n in range(9))"
+    notebook = await api.notebook({"a": make, "b": "# @nocache\nprint('got', next(numbers))"})
+    async with viewer_of(api.url, notebook.id) as screen:
+        await screen.shows("cells/a.py")
+        await screen.press("j", "enter")
+        await screen.shows("must run first", but_not=["side effects"])
+        await screen.press("enter")
+        await screen.shows("got 0", but_not=["running", "▶"])
+        await screen.press("enter")
+        await screen.shows("repeats side effects", "it writes files")
+        await screen.press("enter")
+        await screen.shows("repeats side effects")
+        await screen.press("n")
+        await screen.shows("got 0", but_not=["side effects"])
+
+
 async def test_what_a_notebook_holds_stays_text(serve):
     api = serve()
     printed = r"print('[bold]\x1b]0;title\x07\x1b[2J\x1b[31mred\x1b[0m[/x]\n0%\r100%')"

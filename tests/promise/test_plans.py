@@ -64,7 +64,8 @@ def test_a_replay_is_in_the_plan_and_one_with_outside_effects_needs_consent(driv
     refused = notebook.run("show", "rerun", approved=["show"])
     assert list(refused) == ["show"]
     assert "make must run again" in refused["show"].failure.message
-    assert notebook.executed("show") == ["make", "show"]
+    assert notebook.executed("show") == []
+    assert notebook.executed("show", "rerun") == ["make", "show"]
     assert notebook.shown("show") == "0"
 
 

@@ -18,6 +18,16 @@ export interface Progress {
 }
 
 const IMPORT = /^\s*(from \S+ )?import (\([^)]*|[^#;\n]*)/gm;
+/** Names that IPython binds by itself: the last value, and the status of a `!` line. */
+const IMPLICIT_NAMES = ["_", "_exit_code"];
+const LABEL_LENGTH = 29;
+
+/** A line of code, cut to a label's length: between words if it has several, with an ellipsis. */
+function shorten(line: string): string {
+  if (line.length <= LABEL_LENGTH) return line;
+  const words = line.slice(0, LABEL_LENGTH + 1).replace(/[\p{L}\p{N}_]*$/u, "");
+  return `${words.slice(0, LABEL_LENGTH).trimEnd() || line.slice(0, LABEL_LENGTH)}…`;
+}
 
 /** One cell: the server's view of it, its draft and output, and its display state in this tab. */
 export class Cell {
@@ -35,14 +45,15 @@ export class Cell {
       .match(IMPORT)
       ?.join(" ")
       .split(/[\s,().;]+/);
-    return this.view.value.defines.filter((name) => name !== "_" && !imports?.includes(name));
+    const hidden = [...IMPLICIT_NAMES, ...(imports ?? [])];
+    return this.view.value.defines.filter((name) => !hidden.includes(name));
   });
   /** A short title: the cell's `@name`, else the names it defines, else the start of its code. */
   readonly label = computed(() => {
     const names = this.names.value;
     const defined = names.slice(0, 3).join(", ") + (names.length > 3 ? ", …" : "");
-    const code = /^[^#\s].{0,28}/m.exec(this.draft.base.value.source)?.[0];
-    return this.view.value.annotations.name ?? (defined || (code ?? "empty cell"));
+    const code = /^[^#\s].*/m.exec(this.draft.base.value.source)?.[0].trimEnd();
+    return this.view.value.annotations.name ?? (defined || shorten(code ?? "empty cell"));
   });
 
   readonly progress = signal<Progress | null>(null);

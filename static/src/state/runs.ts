@@ -1,5 +1,10 @@
 import { batch, computed, effect, signal, untracked, type ReadonlySignal } from "@preact/signals";
-import type { CascadePromptPayload, ClientFrame, ErrorPayload } from "../protocol.generated";
+import type {
+  CascadePromptPayload,
+  CellErrorPayload,
+  ClientFrame,
+  ErrorPayload,
+} from "../protocol.generated";
 import { toast } from "../ui/toasts";
 import type { Cell } from "./cell";
 import type { CellStore } from "./cellStore";
@@ -13,6 +18,8 @@ interface RunRequest {
   frame: ClientFrame;
   cell?: Cell;
   requestedAt: number;
+  /** It was sent only to get the prompt that a refused run lacked. */
+  seeksConsent?: boolean;
 }
 
 /** The queue of this tab's run requests. The server takes one run at a time and queues nothing. */
@@ -26,6 +33,8 @@ export class RunQueue {
   private readonly queue = signal<RunRequest[]>([]);
   private readonly awaitingReply = signal(false);
   private lastSent: RunRequest | null = null;
+  /** The request behind the run in progress, if this tab made it, and that run's refusals. */
+  private ownRun: { request: RunRequest; refusals: CellErrorPayload[] } | null = null;
 
   readonly busy = computed(() => this.plan.value !== null || this.queue.value.length > 0);
   readonly idle = computed(() => !this.busy.value && !this.awaitingReply.value);
@@ -49,17 +58,24 @@ export class RunQueue {
         }
       },
       run_started: ({ cell_ids }) => {
+        const request = this.awaitingReply.peek() && this.lastSent;
+        this.ownRun = request ? { request, refusals: [] } : null;
         this.plan.value = cell_ids;
         this.finished.value = new Set();
         this.cascade.value = null;
         this.awaitingReply.value = false;
       },
       cell_output: ({ cell_id }) => this.markFinished(cell_id),
-      cell_error: ({ cell_id }) => this.markFinished(cell_id),
-      run_finished: ({ success }) => {
+      cell_error: (failure) => {
+        this.markFinished(failure.cell_id);
+        if (failure.error_code === "refused") this.ownRun?.refusals.push(failure);
+      },
+      run_finished: ({ success, cancelled }) => {
         this.plan.value = null;
         // As in Jupyter, cells queued behind a failure do not run.
         if (!success) this.queue.value = [];
+        if (!cancelled) this.followUpRefusals();
+        this.ownRun = null;
         this.cells.saveAll();
       },
       cascade_prompt: (prompt) => {
@@ -74,7 +90,7 @@ export class RunQueue {
       cell.editingProse.value = false;
       cell.draft.save();
     } else if (type === "cell_execute" && this.cascade.peek()?.cell_id === cell.id) {
-      this.answerCascade("all");
+      this.acceptByShortcut();
     } else if (cell.draft.text.peek().trim()) {
       this.enqueue({ type, payload: { cell_id: cell.id } }, cell);
     }
@@ -106,6 +122,11 @@ export class RunQueue {
     });
   }
 
+  /** Running a cell twice accepts its prompt, unless that would repeat a side effect. */
+  acceptByShortcut(): void {
+    if (!this.cascade.peek()?.side_effects) this.answerCascade("all");
+  }
+
   stop(): void {
     this.clear();
     this.connection.socket.send("notebook_cancel", {});
@@ -127,7 +148,7 @@ export class RunQueue {
       (code === "ENVIRONMENT_BUSY" && this.environmentBusy.peek());
     if (!lostRace || !this.lastSent) return false;
     this.queue.value = [this.lastSent, ...this.queue.peek()];
-    this.lastSent = null;
+    this.lastSent = this.ownRun = null;
     this.awaitingReply.value = false;
     return true;
   }
@@ -159,6 +180,25 @@ export class RunQueue {
       this.queue.value = this.queue.peek().slice(1);
       this.awaitingReply.value = true;
     }
+  }
+
+  /** Get the prompt for a replay that lacked consent, or tell of a refusal that no cell shows. */
+  private followUpRefusals(): void {
+    if (!this.ownRun) return;
+    const { request, refusals } = this.ownRun;
+    const refused = refusals.find(({ refused_replay }) => refused_replay);
+    const cell = refused && (request.cell ?? this.cells.get(refused.cell_id));
+    if (cell && !request.seeksConsent && request.frame.type !== "widget_update") {
+      // A plain run of a ready cell would be a cache hit.
+      const type = cell.status.peek() === "ready" ? "cell_execute_rerun" : "cell_execute";
+      const frame: ClientFrame = { type, payload: { cell_id: cell.id } };
+      this.queue.value = [{ frame, cell, requestedAt: request.requestedAt, seeksConsent: true }];
+      return;
+    }
+    const unseen = refusals.find(
+      ({ cell_id }) => this.cells.get(cell_id)?.status.peek() === "ready",
+    );
+    if (unseen) toast(`Not run. ${unseen.error}`, { failed: true });
   }
 
   private enqueue(frame: ClientFrame, cell?: Cell): void {

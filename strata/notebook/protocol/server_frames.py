@@ -106,6 +106,7 @@ class CellErrorPayload(RemoteRun):
     error_code: str | None = absent()
     suggest_install: str | None = absent()
     suggest_install_language: str | None = absent()
+    refused_replay: str | None = absent()
 
 
 class CellRestoredPayload(WireModel):
@@ -114,11 +115,20 @@ class CellRestoredPayload(WireModel):
     cell: CellView
 
 
+class RepeatedSideEffect(WireModel):
+    """A ready cell that a plan would replay, and why that reaches outside the kernel."""
+
+    cell_id: str
+    reason: str
+
+
 class CascadePromptPayload(WireModel):
     cell_id: str
     plan_id: str
     cells_to_run: list[str]
     estimated_duration_ms: int
+    side_effects: list[RepeatedSideEffect] | None = absent()
+    force_would_fail: bool | None = absent()
 
 
 class CascadeProgressPayload(WireModel):

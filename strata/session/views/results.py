@@ -107,6 +107,7 @@ class ResultViews:
             output_order=output_order(result),
             duration_ms=round(result.duration_ms),
             traceback=failure.traceback,
+            refused_replay=result.refused_replay,
             **_failure_fields(failure),
             **_remote_fields(result),
         )
