@@ -82,11 +82,11 @@ class _FileConnection(AttachedConnection):
             raise ValueError("its signature_scheme is not hmac-sha256")
         if info["ip"] in ("0.0.0.0", "*"):
             info["ip"] = "127.0.0.1"
-        addresses = {
-            name: client.address_of(info, name) for name in _CHANNELS
-        }  # Each must be there.
+        addresses = {name: client.address_of(info, name) for name in _CHANNELS}  # Checks each.
         self._info, self._session = info, LeanSession(key=self.key.encode())
         self._control = client.channel_socket(info, "control", self._session.bsession)
+        # Each new attempt would be an event, and too many unread ones block ZeroMQ's thread.
+        self._control.reconnect_ivl = -1
         events = self._control.get_monitor_socket(zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED)
         self._events = zmq.asyncio.Socket.from_socket(events)
         self._watching: asyncio.Future[Any] | None = None
