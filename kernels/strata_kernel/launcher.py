@@ -61,7 +61,7 @@ def _run_command(directory: str, descriptor: str, log: str, *command: str) -> No
     from strata_kernel import system
     from strata_kernel.kernel.supervisor import fork_under_supervisor
 
-    fork_under_supervisor(socket.socket(fileno=int(descriptor)), directory)
+    fork_under_supervisor(socket.socket(fileno=int(descriptor)), directory, is_traced=False)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Nobody drains the supervisor's pipes.
     os.dup2(int(log), 2)
     os.close(int(log))

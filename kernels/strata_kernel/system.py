@@ -9,11 +9,13 @@ import os
 import select
 import signal
 import socket
+import stat
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import IO, Any, NoReturn
+from functools import cache
+from typing import IO, Any, NamedTuple, NoReturn
 
 PIPE_BYTES = 1 << 20
 READABLE = select.POLLIN
@@ -111,8 +113,8 @@ def _children() -> list[int]:
     """Empty except on Linux, where a process can have children that it did not fork."""
     found = []
     for entry in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
-        with suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+        with suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as status:
+            if int(status.read().rpartition(b")")[2].split()[1]) == os.getpid():
                 found.append(int(entry))
     return found
 
@@ -181,3 +183,51 @@ def receive_with_socket(source: socket.socket) -> tuple[bytes, socket.socket | N
 def lock_exclusively(file: IO[Any]) -> None:
     """Wait for a lock that lasts until the file is closed."""
     fcntl.flock(file, fcntl.LOCK_EX)
+
+
+class OpenFile(NamedTuple):
+    """A descriptor of a regular file."""
+
+    descriptor: int
+    inode: int
+    path: str
+    can_read: bool
+    can_write: bool
+
+
+def open_files() -> Iterator[OpenFile]:
+    """The regular files that this process has open, and that still have a name."""
+    folder = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
+    for descriptor in map(int, os.listdir(folder) if os.path.isdir(folder) else ()):
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode) or not status.st_nlink:
+                continue
+            mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            if sys.platform == "darwin":
+                path = os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)))
+            else:
+                path = os.readlink(f"{folder}/{descriptor}")
+        except OSError:
+            continue
+        path = path.partition("\0")[0]
+        yield OpenFile(descriptor, status.st_ino, path, mode != os.O_WRONLY, mode != os.O_RDONLY)
+
+
+def is_still_open(file: OpenFile) -> bool:
+    with suppress(OSError):
+        status = os.fstat(file.descriptor)
+        return status.st_ino == file.inode and status.st_nlink > 0
+    return False
+
+
+def bytes_written() -> int | None:
+    """How much this process has passed to `write` and the like, if the system says."""
+    with suppress(OSError, IndexError, ValueError):
+        return int(os.pread(_io_counters(), 100, 0).split()[3])
+    return None
+
+
+@cache
+def _io_counters() -> int:
+    return os.open("/proc/self/io", os.O_RDONLY)

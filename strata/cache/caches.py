@@ -152,7 +152,7 @@ class FileStateCache:
         for file, then in dict([*trace.files_read.items(), *trace.files_written.items()]).items():
             if not isinstance(file, File) or file.worker:
                 continue
-            path, is_deep = file.path, file.aspect == "tree"
+            path, is_deep = file.path, file.aspect in ("tree", "reach")
             if file.aspect == "glob" and (wild := re.search(r"[^/]*[*?[].*", path, re.DOTALL)):
                 path, is_deep = path[: wild.start()], "/" in wild[0] or "**" in wild[0]
             may_have_written = trace.volatile == RAN_A_COMMAND and not path.endswith(".py")

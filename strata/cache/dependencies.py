@@ -93,6 +93,10 @@ class File(_Dependency, frozen=True):
     def content(self) -> File:
         return File(self.path, "content", self.worker)
 
+    def child(self, name: str) -> File:
+        """The content of a file below this folder."""
+        return File(name if self.path == "." else f"{self.path}/{name}", "content", self.worker)
+
 
 class EnvVariable(_Dependency, frozen=True):
     """An environment variable that the kernel inherited."""

@@ -170,10 +170,11 @@ class Trace(Struct, frozen=True, dict=True):
         )
 
     def keeps_open(self, file: File) -> bool:
-        """Whether the file is a database to which this run left a live connection."""
-        live = (group for group in self.groups if group.stored is None)
-        is_local_database = file == File(file.path) and is_database(file.path)
-        return is_local_database and any(file.path in group.paths for group in live)
+        """Whether the file is one that this run left open, for the cells below to write to."""
+        is_stored_too = is_database(file.path)  # A connection can be stored, and opened again.
+        objects = (group for group in self.groups if Trait.MUTABLE in group.traits)
+        live = (g for g in objects if g.stored is None or (is_stored_too and g.packages))
+        return file == File(file.path) and any(file.path in group.paths for group in live)
 
     @cached_property
     def outputs(self) -> list[dict[str, Any]]:

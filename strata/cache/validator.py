@@ -43,6 +43,7 @@ from strata.cache.symbols import (
 )
 from strata.cache.trace import Trace
 from strata.environments import distributions
+from strata_kernel.common.disk import decode_reach
 from strata_kernel.common.records import LOCAL, Trait, digest
 
 _NO_HISTORY = History()
@@ -442,7 +443,11 @@ class CacheValidator:
                     yield resource
             elif not is_accepted and resource not in trace.files_written:
                 now = self.files.fingerprint(resource)
-                if _differs(now, then) and not self._is_unaffected(trace, resource, now, index):
+                if not _differs(now, then):
+                    continue
+                if isinstance(resource, File) and resource.aspect == "reach":
+                    yield from self._changed_within(resource, now, trace, index)
+                elif not self._is_unaffected(trace, resource, now, index):
                     yield resource
         for file, then in () if trace.failure else trace.files_written.items():
             now = self.files.fingerprint(file)
@@ -456,13 +461,28 @@ class CacheValidator:
         if (code := trace.local_code) and read == File(read.path) and read.path in code.modules:
             return self.files.hash_reached(code) == code.hash
         # The cells below may write through its connection.
-        return trace.keeps_open(read) and self._was_written_below(read, now, index)
+        return trace.keeps_open(read) and self._was_written_below(read, now, index, in_place=True)
 
-    def _was_written_below(self, file: File, now: str | None, index: int) -> bool:
+    def _changed_within(
+        self, folder: File, now: str | None, trace: Trace, index: int
+    ) -> Iterator[File]:
+        """The files within reach that changed, less those that it or a later cell wrote."""
+        before, after = decode_reach(trace.files_read[folder]), decode_reach(now)
+        for name in sorted({name for name, _ in before.items() ^ after.items()}):
+            file = folder.child(name)
+            if file in trace.files_read or file in trace.files_written:
+                continue
+            if not self._was_written_below(file, self.files.fingerprint(file), index):
+                yield file
+
+    def _was_written_below(
+        self, file: File, now: str | None, index: int, in_place: bool = False
+    ) -> bool:
         """Whether a later cell left the file as it is now, even in a run that then failed."""
         runs = self.traces.last_success, self.traces.last
-        later = (run(node.id) for node in self.nodes[index + 1 :] for run in runs)
-        return any(trace and trace.files_written.get(file, ...) == now for trace in later)
+        later = filter(None, (run(node.id) for node in self.nodes[index + 1 :] for run in runs))
+        writers = (trace for trace in later if trace.files_written.get(file, ...) == now)
+        return any(not in_place or file in trace.files_read for trace in writers)
 
 
 def _changed_packages(node: Node, trace: Trace) -> Iterator[Package]:

@@ -162,6 +162,8 @@ class NeedsReplay(Struct, frozen=True):
 class NeedsRestart(Struct, frozen=True):
     """A kernel's answer when it cannot undo something, such as an import, that the cell forbids."""
 
+    holds_locks: bool = False  # On files that the cell needs, until the kernel has ended.
+
 
 ExecuteResult = Completed | NeedsReplay
 
@@ -256,6 +258,8 @@ class KernelExecutor:
             result = await self._execute(await self.acquire(), request, outputs)
             if isinstance(result, NeedsRestart):
                 self.discard_kernel()
+                if result.holds_locks:
+                    await self._tasks.wait()
                 result = await self._execute(await self.acquire(), request, outputs)
         except KernelDied as death:
             result = Completed(Failure(str(death), code=death.code))
@@ -342,7 +346,7 @@ class KernelExecutor:
         if error := report.get("error"):
             failure = Failure(error[:10_000], code=FAILED)
         elif "needs_restart" in report:
-            return NeedsRestart()
+            return NeedsRestart("holds_locks" in report)
         elif missing := report.get("missing"):
             return request.lacking([decode(name) for name in missing])
         elif reply.content["status"] != "ok":

@@ -249,6 +249,14 @@ class CellExecutor:
             "keep_result": keep_result or index < outline.last_history_reader,
             "hints": _hints(cell),
         }
+        if (last := self._traces.last_success(cell_id)) and last.files_written:
+            options["wrote"] = [file.path for file in last.files_written]
+        if node.analysis.writes_files:
+            options["may_write"] = list(node.analysis.paths)
+        if "wrote" in options or "may_write" in options:
+            options["above"] = [each.id for each in outline.nodes[:index]]
+        if outline.is_privileged:
+            options["privileged"] = True
         code = program.code if only_keep is None else ""
         request = ExecuteRequest(
             cell_id, code, self.timeout_of(cell), values | state, configs, history.results, options
@@ -370,11 +378,17 @@ class CellExecutor:
     ) -> list[File]:
         """Turn a `stat` of, or an append to, a file from a cell above into a read of its version.
 
+        So is any such file within the reach of native code that could not be seen.
         Returns the logs: the files that were appended to and that no cell above wrote.
         """
         if not (read or written) or inputs.cell.node.id not in self._validator.positions:
             return []
         symbols, logs = self._symbols_of(inputs), []
+        for reach, then in list(read.items()):
+            if isinstance(reach, File) and reach.aspect == "reach":
+                for file in map(reach.child, disk.decode_reach(then)):
+                    if file not in written and file not in read and symbols.value(file):
+                        read[file] = self._files.read(file)
         statted = [file for file in read if isinstance(file, File) and file.aspect == "stat"]
         for file in (*statted, *(file for file in appended if file in written)):
             if above := symbols.value(file.content):

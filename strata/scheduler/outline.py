@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from strata.analysis import local_code
 from strata.cache.dependencies import File, Name, ProcessState, Resource
@@ -11,6 +11,7 @@ from strata.cache.symbols import Binding, Node
 from strata.cache.trace import LocalCode
 from strata.cache.validator import CacheValidator
 from strata_kernel.common.records import ImportEnviron, digest, is_third_party
+from strata_kernel.rules import text
 
 ENVIRON = ProcessState("environ")
 
@@ -34,6 +35,7 @@ class Outline:
             if node.analysis.recalls:
                 self.last_history_reader = index
         self.imports = list(imports)
+        self.is_privileged = any(_is_privileged(node.text) for node in nodes)
 
     def unused_imports(self, index: int) -> list[str]:
         """The imports above a cell whose names no cell reads, and so may be there for an effect."""
@@ -48,6 +50,11 @@ class Outline:
             for module, name in analysis.bare_imports.items()
             if not any(name in other.reads for other in analyses)
         ]
+
+
+@lru_cache(maxsize=4096)
+def _is_privileged(source: str) -> bool:
+    return text.PRIVILEGED_PROGRAM.search(source) is not None
 
 
 def import_environs(validator: CacheValidator, index: int) -> dict[str, ImportEnviron]:

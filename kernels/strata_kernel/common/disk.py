@@ -8,10 +8,14 @@ from __future__ import annotations
 
 import glob
 import itertools
+import json
 import os
 import stat
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from os import readlink
 from os import stat as plain_stat  # The kernel replaces `os.stat` to watch cells.
 from typing import Literal, NamedTuple
 
@@ -25,8 +29,11 @@ OUR_OWN = frozenset({".strata", ".venv", "__pycache__"})  # Folders that hold no
 MIRRORS = os.path.join(".strata", "mounts", "")  # Inside `.strata`, but these do hold data.
 _STORAGE = os.path.join(".strata", "notebooks", "")  # Where a server keeps notebooks by default.
 
-_LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
+LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
 _MOST_ENTRIES = 100_000
+MOST_WITHIN_REACH = 20_000
+_MOST_LISTED = 300  # With more files within reach, each large subfolder gets one hash.
+_PROJECT_FILES = ("notebook.toml", "pyproject.toml", "uv.lock")
 _CLOCK_TICK_NS = 20_000_000
 _COARSEST_TICK_NS = 3_000_000_000  # FAT counts in two seconds.
 
@@ -37,12 +44,16 @@ Aspect = Literal[
     "listing",  # The names in a folder.
     "glob",  # The names that match a pattern.
     "tree",  # The names, sizes and times of all files below a folder.
+    "link",  # Where a symbolic link points.
+    "reach",  # Like "tree", but it can be compared file by file. See `encode_reach`.
 ]
 _PREFIXES: dict[Aspect, str] = {
     "stat": "stat:",
     "listing": "list:",
     "glob": "glob:",
     "tree": "tree:",
+    "link": "link:",
+    "reach": "reach:",
 }
 _AMBIGUOUS = tuple(_PREFIXES.values())  # A path that starts like this is recorded behind "./".
 
@@ -107,6 +118,53 @@ def signature(path: str) -> Signature | None:
     return signature_of(status) if stat.S_ISREG(status.st_mode) else ()
 
 
+def link_target(path: str) -> str | None:
+    try:
+        return readlink(path)
+    except (OSError, ValueError):
+        return None
+
+
+def is_sqlite(descriptor: int) -> bool:
+    with suppress(OSError):
+        return os.pread(descriptor, 16, 0) == b"SQLite format 3\0"
+    return False
+
+
+def files_within(top: str) -> dict[str, Signature]:
+    """The files below a folder, by relative path, less hidden folders and notebooks' own files."""
+    found: dict[str, Signature] = {}
+    for folder, subfolders, names in os.walk(top):
+        if "pyvenv.cfg" in names and folder != top:
+            subfolders.clear()
+            continue
+        skipped = OUR_OWN | {"cells"} if "notebook.toml" in names else OUR_OWN
+        subfolders[:] = sorted(s for s in subfolders if s[0] != "." and s not in skipped)
+        for name in sorted(names):
+            path = os.path.join(folder, name)
+            if name not in _PROJECT_FILES and not name.endswith(".ipynb"):
+                found[path[len(top) :].lstrip(os.sep)] = signature(path) or ()
+            if len(found) >= MOST_WITHIN_REACH:
+                return found
+    return found
+
+
+def encode_reach(files: Mapping[str, Signature]) -> str:
+    """JSON with a short hash of each file's size and time. Python modules are left out."""
+    sizes = Counter(name.partition(os.sep)[0] for name in files)
+    entries: dict[str, list[object]] = {}
+    for name, found in files.items():
+        top = name.partition(os.sep)[0]
+        is_merged = len(files) > _MOST_LISTED and sizes[top] > _MOST_LISTED // 10
+        if not name.endswith(".py"):
+            entries.setdefault(top if is_merged else name, []).append((name, found[:2]))
+    return json.dumps({name: digest(each)[:12] for name, each in entries.items()})
+
+
+def decode_reach(fingerprint: str | None) -> dict[str, str]:
+    return json.loads(fingerprint) if fingerprint and fingerprint[0] == "{" else {}
+
+
 def is_settled(changed_ns: int) -> bool:
     """Whether a file that last changed at that time would get a new time if it changed now."""
     is_coarse = not changed_ns % 10_000_000
@@ -134,6 +192,8 @@ class Fingerprinter:
     def __init__(self, root: str, within: str | None = None) -> None:
         self.root, self.within = root, within
         self.hashed: dict[str, tuple[Signature, str]] = {}  # By relative path.
+        # Descriptors of open SQLite files. Closing another would release this process's locks.
+        self.databases: dict[str, int] = {}
 
     def relative(self, absolute: str) -> str:
         """The name under which a path is recorded, so that a project can be moved."""
@@ -168,12 +228,17 @@ class Fingerprinter:
                 return digest(sorted(set(os.listdir(path)) - OUR_OWN))
             if view.aspect == "tree":
                 return digest(sorted(itertools.islice(_walk(path, self.may_see), _MOST_ENTRIES)))
+            if view.aspect == "link":
+                return digest(target) if (target := link_target(path)) else None
+            if view.aspect == "reach":
+                files = files_within(path).items()
+                return encode_reach({n: s for n, s in files if self.may_see(f"{view.path}/{n}")})
             current = signature(path)
             if not current:
                 return None if current is None else FOLDER
             if not current[0] and path.endswith("-wal"):  # Even a reader may leave an empty log.
                 return None
-            if view.aspect == "stat" or current[0] > _LARGEST_HASHED:
+            if view.aspect == "stat" or current[0] > LARGEST_HASHED:
                 return digest(current[:2])
             return self._hash(view.path, path, current)
         except OSError:
@@ -185,12 +250,22 @@ class Fingerprinter:
             return known[1]
         settled = is_settled(current[2])
         hasher = xxhash.xxh3_128()
-        with open(path, "rb", buffering=0) as file:
-            while chunk := file.read(1 << 20):
+        with ExitStack() as stack:
+            descriptor, offset = self._open_database(path, current), 0
+            if descriptor is None:
+                descriptor = stack.enter_context(open(path, "rb", buffering=0)).fileno()
+            while chunk := os.pread(descriptor, 1 << 20, offset):
                 hasher.update(chunk)
+                offset += len(chunk)
         if settled:
             self.hashed[relative] = (current, hasher.hexdigest())
         return hasher.hexdigest()
+
+    def _open_database(self, path: str, current: Signature) -> int | None:
+        with suppress(KeyError, OSError):
+            if os.fstat(self.databases[path]).st_ino == current[3]:
+                return self.databases[path]
+        return None
 
 
 def _walk(top: str, may_see: Callable[[str], bool]) -> Iterator[tuple[str, Signature]]:

@@ -166,6 +166,10 @@ class Request(TypedDict, total=False):
     observe: bool  # False leaves the namespace as the cell left it, and reports nothing.
     hints: Hints
     mounts: list[MountUse]
+    wrote: list[str]  # The files that it wrote last time.
+    may_write: list[str]  # Paths in its source, if that visibly writes files.
+    above: list[str]  # With either: the cells above it, whose open files stay open.
+    privileged: bool  # Some cell may run a program such as sudo.
     arguments: dict[str, Any]  # For the kernel-side code of the cell's kind.
     services: list[str]  # What that code may ask of the server.
     provided: dict[str, str]  # Variables that it starts with, and the "module:function" for each.
@@ -179,6 +183,7 @@ class Report(TypedDict, total=False):
 
     missing: list[str]  # Names that only a replay of their writers can provide.
     needs_restart: str  # Why this kernel can no longer be brought to the state asked for.
+    holds_locks: bool  # With that: this kernel must have ended before the next one runs the cell.
     fault: str  # The traceback, if the tracer itself failed.
     error: str  # The message, if the cell failed outside its own code.
     notes: dict[str, Any]  # For the server's loops and sweeps.

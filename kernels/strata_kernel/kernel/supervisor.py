@@ -5,7 +5,8 @@ server writes its number, or 0 for whatever is running. To end everything, the s
 socket or dies. The supervisor writes back how the kernel ended.
 
 Being a separate process, it works while a cell holds the GIL, and the server never needs a process
-id, which would mean nothing across a sandbox.
+id, which would mean nothing across a sandbox. For the same reason it is what answers a kernel's
+system calls: see `strata_kernel.syscalls`.
 """
 
 from __future__ import annotations
@@ -17,9 +18,11 @@ import selectors
 import shutil
 import socket
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from strata_kernel import system
+from strata_kernel.syscalls import log
 
 _STDERR_TAIL_BYTES = 4000
 _RUNNING, _CANCELLED = 0, 1
@@ -52,7 +55,10 @@ class SupervisorHandle:
 
 
 def fork_under_supervisor(
-    server: socket.socket, directory: str, fork_requests: socket.socket | None = None
+    server: socket.socket,
+    directory: str,
+    fork_requests: socket.socket | None = None,
+    is_traced: bool = True,
 ) -> SupervisorHandle:
     """Fork, and return in the child. This process supervises it, and then removes `directory`.
 
@@ -61,9 +67,16 @@ def fork_under_supervisor(
     """
     server.set_inheritable(False)
     handle = SupervisorHandle(server)
+    syscalls = log.SyscallLog.create() if is_traced and not fork_requests else None
     if not (child := system.fork_supervised()):
+        if syscalls:
+            syscalls.supervisor_end.close()
+            log.current = syscalls
         return handle
     try:
+        if syscalls:
+            syscalls.kernel_end.close()
+            system.start_hidden_thread(partial(_listen, syscalls, directory))
         if fork_requests:
             fork_requests.close()
         code = _supervise(handle, child, ends_with_child=not fork_requests)
@@ -75,6 +88,13 @@ def fork_under_supervisor(
         handle.report(exit=code, output=_unsent_text(handle.pipes["stderr"]))
     finally:
         os._exit(0)
+
+
+def _listen(syscalls: log.SyscallLog, directory: str) -> None:
+    with syscalls.supervisor_end, suppress(ImportError):  # The kernel then does without.
+        from strata_kernel.syscalls.listener import listen
+
+        listen(syscalls, directory)
 
 
 def _supervise(handle: SupervisorHandle, child: int, ends_with_child: bool) -> int | None:

@@ -1,6 +1,7 @@
 """What is known of particular libraries, by package or module name."""
 
 import re
+import sys
 
 from strata_kernel.rules import words
 
@@ -18,8 +19,14 @@ IN_EVERY_PICKLE = words("builtins __main__ copyreg cloudpickle strata_kernel")
 
 # A cell that uses one of these may list a folder that it does not name.
 BROWSE_FOLDERS = words("os pathlib glob shutil")
-# Standard modules that, like any third-party package, may open a file without an audit event.
-OPEN_FILES_NATIVELY = words("sqlite3 dbm shelve ctypes multiprocessing")
+# These open files through Python, or else only those whose path they are given. Where system calls
+# cannot be seen, a cell that uses any other package depends on all files within its reach.
+OPEN_ONLY_NAMED_FILES = (
+    frozenset(sys.stdlib_module_names) - words("ctypes _ctypes multiprocessing dbm shelve tkinter")
+) | words(
+    """numpy pandas matplotlib matplotlib_inline mpl_toolkits seaborn scipy sklearn statsmodels
+    sympy plotly altair networkx PIL IPython ipywidgets tqdm requests yaml dateutil pydantic"""
+)
 # These reach a server without an audit event, so a cell that uses one is volatile.
 NATIVE_CLIENTS = words("psycopg psycopg2 MySQLdb pyodbc oracledb pymssql connectorx grpc")
 # A command that one of these starts is the cell's, not a library's.

@@ -33,6 +33,8 @@ SQL_CLOCK = re.compile(
     re.IGNORECASE,
 )
 
+# A program that gains privileges, which it cannot do once a user's system calls are filtered.
+PRIVILEGED_PROGRAM = re.compile(r"\b(?:sudo|doas|pkexec)\b|!\s*su\s")
 # A mode in which `open` writes.
 WRITE_MODE = re.compile(r"^(?:[wax][bt]?\+?|r[bt]?\+b?)$")
 # The scheme of a URL that names a local file.
@@ -44,6 +46,16 @@ DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".ddb")
 JOURNAL_SUFFIXES = ("-wal", ".wal")
 # Folders that hold no data of a cell's: the system's, caches under the home folder, and caches
 # that an environment variable names.
-SYSTEM_FOLDERS = words("/proc /sys /dev /etc/ssl /usr/share /usr/lib /usr/local/share")
-CACHE_FOLDERS = words(".cache .config/matplotlib .matplotlib .fonts Library/Caches")
+SYSTEM_FOLDERS = words(
+    """/bin /sbin /lib /lib64 /usr/bin /usr/sbin /usr/lib /usr/lib64 /usr/libexec /usr/include
+    /usr/share /usr/local/bin /usr/local/sbin /usr/local/lib /usr/local/include /usr/local/share
+    /var/cache /var/run /run/systemd /etc/ssl /etc/pki /etc/fonts /etc/ld.so.cache
+    /etc/localtime /etc/passwd /etc/group /etc/hosts /etc/host.conf /etc/resolv.conf /etc/gai.conf
+    /etc/ld.so.preload /etc/nsswitch.conf /etc/os-release /etc/mime.types"""
+)
+CACHE_FOLDERS = words(
+    """.cache .config/matplotlib .config/fontconfig .matplotlib .fonts .local/share/fonts
+    .duckdb .nv .triton Library/Caches"""
+)
+INSTALLATION_PARTS = words("bin lib lib64 include share etc ssl conda-meta pyvenv.cfg")
 CACHE_VARIABLES = words("XDG_CACHE_HOME MPLCONFIGDIR")

@@ -42,7 +42,7 @@ def query() -> Any:
     spec: SqlQuery = cell_api.arguments()["sql"]
     connection, io = spec["connection"], cell_api.io_tracer()
     activity, files, variables = io.activity, io.fingerprinter, get_ipython().user_ns
-    with io.recording(None), using_fallbacks(cell_api.arguments().get("borrowed", ())):
+    with io.suspended(), using_fallbacks(cell_api.arguments().get("borrowed", ())):
         with _connected(connection, files, activity, spec["write"], spec["probe"]) as database:
             database.includes_frames = spec["over_frames"]
             run = database.write if spec["write"] else database.read

@@ -10,6 +10,7 @@ from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import Report, Request
 from strata_kernel.tracing.files import IOActivity
 from strata_kernel.tracing.live_values import AliasGroup, LiveValue
+from strata_kernel.tracing.unseen import UnseenFiles
 
 
 class RunningCell:
@@ -27,6 +28,7 @@ class RunningCell:
         self.old_environ: dict[str, str | None] = {}  # What `Request.variables` replaced.
         self.packages: set[str] = set()  # The labels of the packages that it may use.
         self.activity = IOActivity()
+        self.unseen_files: UnseenFiles | None = None  # Only where system calls are not seen.
         self.output_blobs: list[str] = []
         self.began = 0.0
         self.looked_up = False  # As in `Report`.

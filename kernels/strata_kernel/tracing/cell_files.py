@@ -2,39 +2,78 @@
 
 from __future__ import annotations
 
+import gc
+import os
+import sys
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 
+from strata_kernel import system
+from strata_kernel.common import disk, strings
 from strata_kernel.common.disk import PathView
-from strata_kernel.common.records import Report, Trait
+from strata_kernel.common.records import Report, Trait, is_local, is_third_party, is_variable
 from strata_kernel.rules import libraries
+from strata_kernel.syscalls import seccomp
 from strata_kernel.tracing.cell import RunningCell
-from strata_kernel.tracing.files import IOTracer, opens_files_natively
-from strata_kernel.tracing.library_config import log_files
-from strata_kernel.tracing.live_values import LiveValues
+from strata_kernel.tracing.files import IOTracer
+from strata_kernel.tracing.live_values import AliasGroup, LiveValues
 from strata_kernel.tracing.mounts import MountGuard
+from strata_kernel.tracing.open_files import Handle
+from strata_kernel.tracing.unseen import UnseenFiles, may_open_natively
 
 
 def before_loading(io: IOTracer, values: LiveValues, cell: RunningCell) -> Report | None:
     """Returns why the cell cannot start in this kernel, if it cannot."""
+    if not seccomp.gives_up_privileges() or not _needs_privileges(cell):
+        io.observe_syscalls()
+    elif io.has_lost_privileges:
+        return {"needs_restart": "it could not run a program such as sudo"}
+    if io.syscalls:
+        io.syscalls.clear()
+    io.handles.forget_closed()
+    if path := _close_handles(io, values, cell):
+        return {"needs_restart": f"it has {path} open", "holds_locks": True}
     return None
 
 
-def begin(io: IOTracer, cell: RunningCell) -> None:
-    mounts = cell.request.get("mounts", [])
+def begin(io: IOTracer, values: LiveValues, cell: RunningCell) -> None:
+    activity, mounts = cell.activity, cell.request.get("mounts", [])
+    activity.catch_up = io.catch_up
     if mounts:
         guard = MountGuard(mounts, cell.request["folder"], io)
-        guard.attach(cell.activity, opens_files_natively(cell.packages))
-    paths = [*(mount["path"] for mount in mounts), *cell.hints.get("paths", ())]
-    paths += (path for group in cell.groups.values() for path in group.paths)
-    io.watch_named(cell.activity, list(dict.fromkeys(paths)))
-    if cell.packages:
-        io.watch_open(cell.activity, log_files())
+        guard.attach(activity, not io.syscalls and may_open_natively(cell.packages))
+    _watch_handles(io, values, cell)
+    if cell.packages or io.handles.by_path:
+        activity.bytes_written = system.bytes_written()
+    if not io.syscalls:
+        paths = [*(mount["path"] for mount in mounts), *cell.hints.get("paths", ())]
+        paths += (path for group in cell.groups.values() for path in group.paths)
+        cell.unseen_files = UnseenFiles(io, activity, list(dict.fromkeys(paths)))
+        cell.unseen_files.expect(cell.packages)
 
 
 def end(io: IOTracer, cell: RunningCell, packages: Collection[str]) -> tuple[Report, list[str]]:
     """The report on files and volatility, and the paths that new values may go on using."""
     activity, files = cell.activity, io.fingerprinter
-    read, written = io.summarise(activity, opens_files_natively(packages))
+    io.settle(activity, may_have_opened=not io.syscalls and bool(packages))
+    if cell.unseen_files:
+        wrote = set(map(files.absolute, cell.request.get("wrote", ())))
+        cell.unseen_files.add_to_activity(packages, wrote)
+    for path, handle in io.handles.by_path.items():
+        is_unseen = not io.syscalls and not handle.cell and handle.file.can_read
+        if (
+            is_unseen
+            and path not in activity.changed
+            and io.recorder.view(path) not in activity.reads
+        ):
+            io.record_read(activity, path)
+    if io.handles.by_path:
+        io.handles.attribute_new(cell.request["cell"], packages, _unstored_inputs(cell))
+    if activity.needed_privileges:
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(marker := _privileges_marker(cell)), exist_ok=True)
+            open(marker, "w").close()
+    read, written = io.recorder.summarise(activity)
     hashed = [v.path for v in read if v.aspect == "content" and v.path in files.hashed]
     report: Report = {
         "files_read": {view.encode(): each for view, each in read.items()},
@@ -44,7 +83,105 @@ def end(io: IOTracer, cell: RunningCell, packages: Collection[str]) -> tuple[Rep
     }
     if activity.volatile or not libraries.NATIVE_CLIENTS.isdisjoint(packages):
         report["volatile"] = activity.volatile or "it used a database or a service"
-    return report, _paths_used(cell, read, written)
+    paths = _paths_used(cell, read, written)
+    if io.syscalls and any(map(is_third_party, packages)):  # A lazy scan opens its file later.
+        named = filter(strings.looks_like_a_file, cell.hints.get("paths", ()))
+        paths += (files.relative(os.path.abspath(each)) for each in named if disk.signature(each))
+    return report, paths
+
+
+def _needs_privileges(cell: RunningCell) -> bool:
+    return cell.request.get("privileged", False) or os.path.exists(_privileges_marker(cell))
+
+
+def _privileges_marker(cell: RunningCell) -> str:
+    """A file that tells later kernels what the notebook's source did not show."""
+    return os.path.join(os.path.dirname(cell.request["blobs"]), "needs-privileges")
+
+
+def _watch_handles(io: IOTracer, values: LiveValues, cell: RunningCell) -> None:
+    """Whatever happens to an open file belongs to the cell that can reach its handle."""
+    activity = cell.activity
+    if any(map(_may_hold_a_file, cell.groups.values())):
+        io.handles.scan()  # Loading or storing such a value may have opened more.
+    else:
+        io.handles.forget_closed()
+    for path, handle in io.handles.by_path.items():
+        view = io.recorder.view(path)
+        is_given = _is_among_inputs(handle, cell)
+        if not handle.file.can_read:
+            if is_given or cell.packages:  # Any library may write to a log.
+                activity.appendable[path] = disk.signature(path)
+        elif is_given or _is_in_library(handle, values, cell):
+            fingerprint = io.fingerprinter.fingerprint(view)
+            if not activity.is_pinned(path):
+                activity.reads[view] = fingerprint
+            if handle.file.can_write:
+                activity.updatable[path] = fingerprint
+
+
+def _close_handles(io: IOTracer, values: LiveValues, cell: RunningCell) -> str | None:
+    """Close what a fresh run would not have open yet, if it is in this cell's way.
+
+    Returns a file that stays open, and that may be locked or have old contents in a cache.
+    """
+    request, relative = cell.request, io.fingerprinter.relative
+    if not io.handles.by_path or "loop" in request or "variant" in request:
+        return None
+    may_write = set(map(io.fingerprinter.absolute, request.get("wrote", ())))
+    may_write.update(map(os.path.abspath, request.get("may_write", ())))
+    closing = []
+    for path, handle in io.handles.by_path.items():
+        is_rewritten = path in may_write and handle.cell not in request.get("above", ())
+        is_outdated = handle.cell == request["cell"] and disk.signature(path) != handle.signature
+        if (is_rewritten or is_outdated) and not _is_among_inputs(handle, cell):
+            _drop_holders(values, handle)
+            is_sqlite = path.removesuffix("-wal") in io.fingerprinter.databases
+            if handle.file.can_read and not is_sqlite:  # SQLite copes with other connections.
+                closing.append((path, handle.file))
+    if any(system.is_still_open(file) for _, file in closing):
+        gc.collect()
+    return next((relative(path) for path, file in closing if system.is_still_open(file)), None)
+
+
+def _drop_holders(values: LiveValues, handle: Handle) -> None:
+    for live in values.all():
+        if _holds(live.group, handle):
+            values.drop(live)
+
+
+def _holds(group: AliasGroup, handle: Handle) -> bool:
+    """Whether these values may hold a file open."""
+    if group.stored is None and any(name in handle.inputs for name in group.hashes):
+        return True
+    return _may_hold_a_file(group) and any(path in group.paths for path in handle.paths)
+
+
+def _may_hold_a_file(group: AliasGroup) -> bool:
+    """Text and functions can only name one."""
+    if not group.paths or group.stored is None:
+        return bool(group.paths)
+    is_object = Trait.MUTABLE in group.traits and Trait.STATELESS not in group.traits
+    return is_object and any(
+        p == "sqlite3" or p not in sys.stdlib_module_names for p in group.packages
+    )
+
+
+def _is_among_inputs(handle: Handle, cell: RunningCell) -> bool:
+    return any(_holds(group, handle) for group in cell.groups.values())
+
+
+def _is_in_library(handle: Handle, values: LiveValues, cell: RunningCell) -> bool:
+    """Whether a package that the cell uses may keep the handle, such as in a cache."""
+    shared = cell.packages.intersection(handle.packages) - sys.stdlib_module_names
+    if not shared or any(map(is_local, shared)):
+        return bool(shared)
+    return not any(_holds(live.group, handle) for live in values.all())
+
+
+def _unstored_inputs(cell: RunningCell) -> set[str]:
+    unstored = (group for group in cell.groups.values() if group.stored is None)
+    return {name for group in unstored for name in group.hashes if is_variable(name)}
 
 
 def _paths_used(cell: RunningCell, read: Iterable[PathView], written: Iterable[str]) -> list[str]:

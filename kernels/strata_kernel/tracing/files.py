@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import functools
+import importlib._bootstrap_external
+import importlib.machinery
 import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from threading import get_native_id
 from types import FrameType
 from typing import Any
 
+from strata_kernel import system
 from strata_kernel.common import disk
-from strata_kernel.common.disk import Aspect, Fingerprinter, PathView, Signature
-from strata_kernel.common.records import RAN_A_COMMAND, is_third_party
+from strata_kernel.common.accesses import Access, AccessFilter, Sighting, absolute, kind_of_open
+from strata_kernel.common.disk import Aspect, Fingerprinter
+from strata_kernel.common.records import RAN_A_COMMAND
 from strata_kernel.installed import is_installed
 from strata_kernel.rules import calls, libraries, text
+from strata_kernel.syscalls import log, seccomp
+from strata_kernel.tracing.activity import FileRecorder, IOActivity
+from strata_kernel.tracing.open_files import OpenHandles
+
+__all__ = ["IOActivity", "IOTracer"]
 
 _NETWORK_EVENTS = ("socket.getaddrinfo", "socket.sendto", "http.client.send")
 _COMMAND_EVENTS = ("subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.forkpty")
@@ -32,142 +41,150 @@ _WRITE_EVENTS: dict[str, tuple[tuple[int, int | None], ...]] = {
     "os.symlink": ((1, 2),),
     "os.utime": ((0, 3),),
 }
-_MOST_HASHED = 200  # Files that were only named are judged by size and time past this many.
-
-Reads = dict[PathView, str | None]  # With each view's fingerprint.
-
-
-def opens_files_natively(packages: Collection[str]) -> bool:
-    return any(is_third_party(p) or p in libraries.OPEN_FILES_NATIVELY for p in packages)
-
-
-@dataclass
-class IOActivity:
-    """The I/O of one cell, or of one import. Paths are absolute, except in `reads`."""
-
-    reads: Reads = field(default_factory=dict)
-    changed: dict[str, bool] = field(default_factory=dict)  # With whether it existed before.
-    extended: set[str] = field(default_factory=set)  # Added to, rather than replaced.
-    # Paths that native code could use unseen, and files already open, with their first signatures.
-    named: dict[str, Signature | None] = field(default_factory=dict)
-    held_open: dict[str, Signature | None] = field(default_factory=dict)
-    variables: set[str] = field(default_factory=set)  # The environment variables that it read.
-    volatile: str = ""  # Why its result cannot be reused, if it cannot.
-    is_pinned: Callable[[str], bool] = lambda path: False  # Reading such a path does not count.
-    check_write: Callable[[str], None] | None = None  # Raises to keep a path from being changed.
+_CHANGE_NO_CONTENT = ("open", "os.chmod", "os.utime")  # An open is judged by its flags.
 
 
 class IOTracer:
-    """The audit hooks that record a cell's I/O in `activity`.
+    """The hooks that record a cell's I/O in `activity`.
 
-    Native code raises no audit events, so the paths that a cell merely names are watched too.
+    Files are seen in the log of system calls if there is one, and Python's audit events only say
+    what a call is for. Without the log they are all that is seen, and `unseen.py` adds the rest.
     """
 
     def __init__(self) -> None:
         self.fingerprinter = Fingerprinter(os.getcwd())
-        self.activity: IOActivity | None = None
-        self._in_handler = threading.local()
-        self._folder = self.fingerprinter.root + os.sep
+        self.recorder = FileRecorder(self.fingerprinter)
+        self.handles = OpenHandles(self.fingerprinter, self.is_data)
+        self.syscalls: log.SyscallLog | None = None
+        self.has_lost_privileges = False
+        self._activity: IOActivity | None = None
+        self._by_thread: dict[int, IOActivity | None] = {}  # These come before `_activity`.
+        self._lock = threading.RLock()
+        self._is_fork = False
         self._not_data = _system_and_cache_folders()
+        self._folder = ""
+        self.set_notebook_folder(self.fingerprinter.root)
         self._install()
 
+    @property
+    def activity(self) -> IOActivity | None:
+        """Where this thread's I/O is recorded. Setting it applies to all threads and children."""
+        if self._by_thread:
+            return self._by_thread.get(get_native_id(), self._activity)
+        return self._activity
+
+    @activity.setter
+    def activity(self, activity: IOActivity | None) -> None:
+        self._activity = activity
+        self._begin_era()
+
     def set_notebook_folder(self, folder: str) -> None:
-        self._folder = folder + os.sep
+        if self._folder != (inside := folder + os.sep):
+            self._folder = inside
+            self._not_data_inside = tuple(f for f in self._not_data if f.startswith(inside))
+
+    def observe_syscalls(self) -> None:
+        """Start the log of system calls, if this kernel can have one. There is no way back."""
+        offered, log.current = log.current, None
+        if offered and offered.connect():
+            self.syscalls, self.has_lost_privileges = offered, seccomp.gives_up_privileges()
+            _keep_imports_unwatched()
 
     @contextmanager
     def recording(self, activity: IOActivity | None) -> Iterator[None]:
-        outer, self.activity = self.activity, activity
+        """Record this thread's I/O elsewhere, or with None not at all."""
+        thread = get_native_id()
+        if activity:
+            self.catch_up()
+        was_set, outer = thread in self._by_thread, self._by_thread.get(thread)
+        self._by_thread[thread] = activity
+        try:
+            if self.syscalls:
+                self.syscalls.mute(thread, activity is None)
+            if activity:
+                self._begin_era()
+            yield
+        finally:
+            try:
+                if activity:
+                    self.catch_up()
+                    self.settle(activity)
+            finally:
+                self._by_thread[thread] = outer
+                if not was_set:
+                    del self._by_thread[thread]
+                if self.syscalls:
+                    self.syscalls.mute(thread, was_set and outer is None)
+                if activity:
+                    self._begin_era()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Record the I/O of no thread, for code that reports its own."""
+        outer, self.activity = self._activity, None
         try:
             yield
         finally:
             self.activity = outer
 
     def record_read(self, activity: IOActivity, path: str, aspect: Aspect = "content") -> None:
-        view = self._view(path, aspect)
+        view = self.recorder.view(path, aspect)
         activity.reads[view] = self.fingerprinter.fingerprint(view)
 
-    def watch_named(self, activity: IOActivity, candidates: Sequence[str]) -> None:
-        """Note paths that the cell could pass to native code, alone or joined to a folder."""
-        first = candidates[:_MOST_HASHED]
-        folders = [each for each in first if "*" not in each and disk.signature(each) == ()][:8]
-        joined = (os.path.join(folder, each) for folder in folders for each in first)
-        for candidate in itertools.chain(candidates, joined):
-            path = os.path.abspath(os.path.expanduser(candidate))
-            if self.is_data(path) and not activity.is_pinned(path):
-                activity.named.setdefault(path, disk.signature(path))
+    def catch_up(self) -> None:
+        """Add what has been logged so far to the activities that it belongs to."""
+        self._take_logged(self._activity)
 
-    def watch_open(self, activity: IOActivity, paths: Iterable[str]) -> None:
-        """Note files that are open already, because writing to them raises no event."""
-        activity.held_open = {path: disk.signature(path) for path in paths if self.is_data(path)}
-
-    def summarise(self, activity: IOActivity, native: bool) -> tuple[Reads, dict[str, str | None]]:
-        """The views that were read and the files that were written, each with its fingerprint.
-
-        `native` says whether the cell used a library that may open files without Python.
-        """
-        fingerprint = self.fingerprinter.fingerprint
-        reads, changed = dict(activity.reads), dict(activity.changed)
-        for path, before in activity.held_open.items():
-            if path not in changed and disk.signature(path) != before:
-                changed[path] = True
-                activity.extended.add(path)
-        named = _journals_of(activity.named) | activity.named
-        for path, before in named.items():
-            if path not in changed and disk.signature(path) != before:
-                changed[path] = before is not None
-                if before and disk.is_database(path):
-                    activity.extended.add(path)
-        if native:
-            unseen = [
-                path for path in named if path not in changed and self._view(path) not in reads
+    def settle(self, activity: IOActivity, may_have_opened: bool = False) -> None:
+        """Bring an activity's `reads` and `changed` up to date."""
+        if self._is_fork:
+            return
+        with self.recording(None):
+            self._take_logged(self._activity or activity)
+            used = [
+                *activity.unhashed,
+                *activity.updatable,
+                *activity.appendable,
+                *activity.changed,
             ]
-            for view in self._possible_reads(unseen, reads, changed):
-                reads.setdefault(view, fingerprint(view))
-        written = {}
-        for path, existed in changed.items():
-            view = self._view(path)
-            reads.pop(PathView(view.path, "stat"), None)
-            written[view.path] = fingerprint(view)
-            if written[view.path] is None and not existed:  # A temporary file.
-                del written[view.path]
-                reads.pop(view, None)
-        for view in list(reads):
-            if view.aspect == "content":
-                reads.pop(PathView(view.path, "stat"), None)
-            elif changed and view.lists_files:
-                reads[view] = fingerprint(view)  # The cell's own files must not make it stale.
-        return reads, written
-
-    def _view(self, path: str, aspect: Aspect = "content") -> PathView:
-        return PathView(self.fingerprinter.relative(path), aspect)
-
-    def _possible_reads(
-        self, paths: list[str], reads: Reads, written: Collection[str]
-    ) -> Iterator[PathView]:
-        """What native code may have read through the named files, patterns and folders."""
-        files = [path for path in paths if disk.signature(path)]
-        for path in files:
-            yield self._view(path, "content" if len(files) <= _MOST_HASHED else "stat")
-        seen = [*(self.fingerprinter.absolute(view.path) for view in reads), *written]
-        for path in paths:
-            if "*" in path:
-                matches = [m for m in sorted(disk.matches(path)) if self.is_data(m)]
-                if matches and set(seen).isdisjoint(matches):
-                    yield self._view(path, "glob")
-                    yield from (self._view(match, "stat") for match in matches)
-            elif disk.signature(path) == () and not self._folder.startswith(path + os.sep):
-                inside = path.rstrip(os.sep) + os.sep
-                above_us = (os.getcwd() + os.sep).startswith(inside)
-                if not above_us and not any(each.startswith(inside) for each in (*seen, *files)):
-                    yield self._view(path, "tree")
+            if used or activity.reads or may_have_opened:
+                self.handles.scan(used)
+            self.recorder.settle(activity)
 
     def is_data(self, path: str) -> bool:
         """Whether a cell can depend on this path: cell sources, packages and caches are no data."""
-        if disk.is_our_own(path, self.fingerprinter.root):
+        if disk.is_our_own(path, self.fingerprinter.root) or is_installed(path):
             return False
-        if path.startswith(self._folder):
-            return not path.startswith(f"{self._folder}cells{os.sep}") or not path.endswith(".py")
-        return not (path + os.sep).startswith(self._not_data) and not is_installed(path)
+        if path.endswith("-shm"):  # SQLite's shared memory, which even its readers write.
+            return False
+        if not path.startswith(self._folder):
+            return not (path + os.sep).startswith(self._not_data) and "/site-packages/" not in path
+        if path.startswith(f"{self._folder}cells{os.sep}") and path.endswith(".py"):
+            return False
+        return not (path + os.sep).startswith(self._not_data_inside)
+
+    def _begin_era(self) -> None:
+        if self.syscalls and not self._is_fork:
+            self.syscalls.set_logging(bool(self._activity) or any([*self._by_thread.values()]))
+
+    def _take_logged(self, default: IOActivity | None) -> None:
+        if not self.syscalls or self._is_fork:
+            return
+        with self._lock:
+            for thread, kind, *rest in self.syscalls.take():
+                if activity := self._by_thread.get(thread) or default:
+                    self._add(activity, Sighting(Access(kind), *rest))
+
+    def _add(self, activity: IOActivity, seen: Sighting) -> None:
+        if seen.kind is Access.UNSEEN:
+            activity.volatile = activity.volatile or "it used files that could not be seen"
+        elif seen.kind is Access.PRIVILEGED:
+            activity.needed_privileges = True
+        elif self.is_data(seen.path):
+            # The folders above are looked up, and "made", on the way to any absolute path.
+            is_above = self._folder.startswith(seen.path.rstrip(os.sep) + os.sep)
+            if not is_above or seen.kind in (Access.LIST, Access.SEARCH):
+                self.recorder.add(activity, seen)
 
     def _install(self) -> None:
         handlers: dict[str, Callable[..., None]] = {
@@ -175,141 +192,183 @@ class IOTracer:
             "os.listdir": self._on_list,
             "os.scandir": self._on_list,
             "glob.glob/2": self._on_glob,
-            "pathlib.Path.glob": lambda top, pattern: self._on_glob(f"{top}/{pattern}"),
-            "pathlib.Path.rglob": lambda top, pattern: self._on_glob(f"{top}/**/{pattern}"),
+            "pathlib.Path.glob": lambda to, top, text: self._on_glob(to, f"{top}/{text}"),
+            "pathlib.Path.rglob": lambda to, top, text: self._on_glob(to, f"{top}/**/{text}"),
             "sqlite3.connect": self._on_sqlite_connect,
-            "os.remove": self._on_change,
-            "os.rmdir": self._on_change,
-            "shutil.rmtree": self._on_change,
-            "os.mkdir": lambda path, mode, dir_fd: self._on_change(path, dir_fd),
-            "os.truncate": lambda path, length: self._on_change(path),
-            "os.rename": self._on_rename,
             "socket.connect": self._on_socket_connect,
             **dict.fromkeys(_NETWORK_EVENTS, self._on_network),
             **dict.fromkeys(_COMMAND_EVENTS, self._on_command),
+            **dict.fromkeys(("os.fork", "os.posix_spawn"), self._on_child),
         }
-
         events = frozenset({*handlers, *_WRITE_EVENTS})
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
-            if event not in events:  # The common case: even a call of `id` raises an event.
+            # The common case comes first: even a call of `id` raises an event.
+            if event not in events or (activity := self.activity) is None:
                 return
-            if event in _WRITE_EVENTS and self.activity and self.activity.check_write:
+            is_change = not self.syscalls and event not in _CHANGE_NO_CONTENT
+            if event in _WRITE_EVENTS and (activity.check_write or is_change):
                 for path in _paths_changed_by(event, arguments):
-                    self.activity.check_write(path)
-            if event in handlers and self.activity is not None:
+                    if activity.check_write and not (event == "os.mkdir" and os.path.lexists(path)):
+                        activity.check_write(path)
+                    if is_change:
+                        self._call_untraced(self._on_access, Access.REPLACE, path)
+            if event in handlers:
                 self._call_untraced(handlers[event], *arguments)
 
         sys.addaudithook(audit)
-        # Asking whether a file exists raises no event, and libraries expand a path before
-        # they pass it to native code.
-        self._wrap(os, "stat", lambda path: self._on_read(path, "stat"))
+        system.after_fork_in_child(lambda: setattr(self, "_is_fork", True))
+        # Lookups raise no event, and libraries expand a path before they pass it to native code.
+        self._wrap(os, "stat", self._on_stat)
+        self._wrap(os, "access", self._on_stat)
+        self._wrap(os, "lstat", self._on_lstat)
+        self._wrap(os, "readlink", lambda to, path: self._on_access(to, Access.LINK, path))
         self._wrap(os.path, "expanduser", self._on_path_named)
         self._watch_environment()
+        self._watch_module_searches()
 
     def _watch_environment(self) -> None:
         environ_type: Any = type(os.environ)
         look_up = environ_type.__getitem__
 
         def watched(environ: Any, name: Any) -> Any:
-            if self.activity is not None and isinstance(name, str) and _is_called_by_user_code():
-                self.activity.variables.add(name)
+            if (activity := self.activity) and isinstance(name, str) and _is_called_by_user_code():
+                activity.variables.add(name)
             return look_up(environ, name)
 
         environ_type.__getitem__ = watched
 
-    def _wrap(self, module: Any, name: str, handler: Callable[[Any], None]) -> None:
+    def _watch_module_searches(self) -> None:
+        """The import system caches listings, so a search that fails may make no call at all."""
+        finder: Any = importlib.machinery.PathFinder
+        find = finder.find_spec.__func__
+
+        @functools.wraps(find)
+        def watched(cls: type, fullname: str, path: Any = None, target: Any = None) -> Any:
+            spec = find(cls, fullname, path, target)
+            if spec is None and self.activity:
+                self._call_untraced(self._on_missing_module, fullname, path)
+            return spec
+
+        finder.find_spec = classmethod(watched)
+
+    def _wrap(self, module: Any, name: str, handler: Callable[..., None]) -> None:
         original = getattr(module, name)
 
         @functools.wraps(original)
-        def watched(path: Any, **options: Any) -> Any:
+        def watched(path: Any, *arguments: Any, **options: Any) -> Any:
             if self.activity is not None and options.get("dir_fd") is None:
                 self._call_untraced(handler, path)
-            return original(path, **options)
+            while True:
+                try:
+                    return original(path, *arguments, **options)
+                except InterruptedError:  # A signal came while the call waited for the supervisor.
+                    continue
 
         watched.__module__ = module.__name__
-        for supporters in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-            if original in supporters:
+        for kind in ("fd", "dir_fd", "follow_symlinks", "effective_ids"):
+            if original in (supporters := getattr(os, f"supports_{kind}")):
                 supporters.add(watched)
         setattr(module, name, watched)
 
     def _call_untraced(self, handler: Callable[..., None], *arguments: Any) -> None:
         """Run a handler unobserved. The call that it watches reports any bad argument itself."""
-        if getattr(self._in_handler, "now", False):
-            return
-        self._in_handler.now = True
-        try:
-            handler(*arguments)
-        except (OSError, TypeError, ValueError, AttributeError):
-            pass
-        finally:
-            self._in_handler.now = False
+        if activity := self.activity:
+            with self.recording(None), suppress(OSError, TypeError, ValueError, AttributeError):
+                handler(activity, *arguments)
 
-    def _data_path(self, path: Any) -> str | None:
-        if isinstance(path, int):
+    def _data_path(self, given: Any) -> str | None:
+        if isinstance(given, int):
             return None
-        absolute = os.path.abspath(os.fsdecode(os.curdir if path is None else path))
-        return absolute if self.is_data(absolute) else None
+        path = absolute(os.fsdecode(os.curdir if given is None else given), os.getcwd())
+        return path if self.is_data(path) else None
 
-    def _on_read(self, given: Any, aspect: Aspect = "content") -> None:
-        activity, path = self.activity, self._data_path(given)
-        if activity is None or path is None or path in activity.changed or activity.is_pinned(path):
+    def _on_access(self, activity: IOActivity, kind: Access, given: Any) -> None:
+        if self.syscalls or self._is_fork or not (path := self._data_path(given)):
             return
-        view = self._view(path, aspect)
-        # For content the first read counts. Otherwise the last does, since a cell may poll a path.
-        if (aspect != "content" or view not in activity.reads) and not _is_for_a_traceback():
-            activity.reads[view] = self.fingerprinter.fingerprint(view)
+        activity.filter = activity.filter or AccessFilter(self.fingerprinter)
+        if seen := activity.filter.observe(kind, path):
+            self._add(activity, seen)
+            if activity.unhashed.pop(path, ...) is not ...:  # Native code may replace it unseen.
+                self.record_read(activity, path)
 
-    def _on_open(self, given: Any, mode: Any, flags: int) -> None:
-        if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
-            self._on_read(given)
-        if flags & (os.O_WRONLY | os.O_RDWR) and not os.path.isdir(given):
-            appended = self._data_path(given) if flags & os.O_APPEND else None
-            if appended and self.activity and appended not in self.activity.changed:
-                self.activity.extended.add(appended)
-            self._on_change(given)
+    def _on_open(self, activity: IOActivity, given: Any, mode: Any, flags: int) -> None:
+        if not isinstance(given, int) and not self._excuses_traceback():
+            self._on_access(activity, kind_of_open(flags), given)
 
-    def _on_change(self, given: Any, dir_fd: int | None = None) -> None:
-        path = self._data_path(given) if dir_fd in (None, -1) else None
-        if path and self.activity:
-            self.activity.changed.setdefault(path, disk.signature(path) is not None)
+    def _on_stat(self, activity: IOActivity, given: Any) -> None:
+        if not isinstance(given, int) and not self._excuses_traceback():
+            self._on_access(activity, Access.LOOK, given)
 
-    def _on_rename(self, source: Any, target: Any, source_fd: int, target_fd: int) -> None:
-        self._on_change(source, source_fd)
-        self._on_change(target, target_fd)
+    def _on_lstat(self, activity: IOActivity, given: Any) -> None:
+        self._on_access(activity, Access.LINK, given)
+        self._on_stat(activity, given)
 
-    def _on_list(self, path: Any) -> None:
+    def _excuses_traceback(self) -> bool:
+        """Showing a warning or a traceback looks for source files, which are no data."""
+        modules = (frame.f_globals.get("__name__") for frame in itertools.islice(_callers(), 4))
+        is_excused = any(module in libraries.READ_SOURCE_FILES for module in modules)
+        if is_excused and self.syscalls:
+            self.syscalls.excuse_next_call()
+        return is_excused
+
+    def _on_list(self, activity: IOActivity, given: Any) -> None:
         frame = next(_callers())
-        caller = _package_of(frame)
-        is_a_search = caller in libraries.SEARCH_FOLDERS or "importlib" in caller
-        if not is_a_search or frame.f_code.co_name in calls.LIST_WHOLE_FOLDER:
-            self._on_read(path, "listing")
+        caller, path = _package_of(frame), self._data_path(given)
+        if "importlib" not in caller:
+            if self._is_fork or isinstance(given, int):
+                return  # Only the log can record it.
+            is_a_search = caller in libraries.SEARCH_FOLDERS
+            if path and (not is_a_search or frame.f_code.co_name in calls.LIST_WHOLE_FOLDER):
+                self._record_names(activity, path, "listing")
+        if self.syscalls:
+            self.syscalls.excuse_next_call()
 
     def _on_glob(
-        self, pattern: Any, recursive: bool = True, root: Any = None, dir_fd: Any = None
+        self, activity: IOActivity, pattern: Any, _: bool = True, root: Any = None, fd: Any = None
     ) -> None:
-        self._on_read(os.path.join(os.fsdecode(root or ""), os.fsdecode(pattern)), "glob")
+        if path := self._data_path(os.path.join(os.fsdecode(root or ""), os.fsdecode(pattern))):
+            self._record_names(activity, path, "glob")
 
-    def _on_path_named(self, path: Any) -> None:
-        if self.activity and not str(path).startswith("~") and "://" not in str(path):
-            self.watch_named(self.activity, [os.fsdecode(path)])
+    def _record_names(self, activity: IOActivity, path: str, aspect: Aspect) -> None:
+        if path not in activity.changed and not activity.is_pinned(path):
+            self.record_read(activity, path, aspect)
 
-    def _on_sqlite_connect(self, database: Any) -> None:
+    def _on_missing_module(self, activity: IOActivity, name: str, folders: Any) -> None:
+        for folder in sys.path if folders is None else folders:
+            if isinstance(folder, str):
+                stem = os.path.join(folder, name.rpartition(".")[2])
+                for path in filter(None, map(self._data_path, (stem, f"{stem}.py"))):
+                    if not activity.is_pinned(path):
+                        self.record_read(activity, path, "stat")
+
+    def _on_path_named(self, activity: IOActivity, given: Any) -> None:
+        if self.syscalls or str(given).startswith("~") or "://" in str(given):
+            return
+        if (path := self._data_path(given)) and not activity.is_pinned(path):
+            activity.named.setdefault(path, disk.signature(path))
+
+    def _on_sqlite_connect(self, activity: IOActivity, database: Any) -> None:
         path = os.fsdecode(database).removeprefix("file:").partition("?")[0]
         if path not in ("", ":memory:"):
-            self._on_read(path)
-            self._on_path_named(path)
+            self._on_access(activity, Access.UPDATE, path)
+            self._on_access(activity, Access.UPDATE, f"{path}-wal")
 
-    def _on_socket_connect(self, socket: Any, address: Any) -> None:
+    def _on_socket_connect(self, activity: IOActivity, socket: Any, address: Any) -> None:
         if isinstance(address, tuple):
-            self._on_network()
+            self._on_network(activity)
 
-    def _on_network(self, *_: Any) -> None:
-        if self.activity:
-            self.activity.volatile = "it used the network"
+    def _on_network(self, activity: IOActivity, *_: Any) -> None:
+        activity.volatile = "it used the network"
 
-    def _on_command(self, *_: Any) -> None:
+    def _on_child(self, activity: IOActivity, *_: Any) -> None:
+        if not activity.has_children:
+            activity.has_children = True
+            activity.before_children()
+
+    def _on_command(self, activity: IOActivity, *_: Any) -> None:
         """A command that a library starts for its own ends, such as a font search, is no input."""
+        self._on_child(activity)
         for frame in _callers():
             package = _package_of(frame)
             if package in sys.stdlib_module_names or package in libraries.RUN_COMMANDS_FOR_CELLS:
@@ -317,8 +376,24 @@ class IOTracer:
             if is_installed(frame.f_code.co_filename):
                 return
             break
-        if self.activity:
-            self.activity.volatile = RAN_A_COMMAND
+        activity.volatile = RAN_A_COMMAND
+
+
+def _keep_imports_unwatched() -> None:
+    """Spare the import system's thousands of calls their round trips to the supervisor."""
+    external: Any = importlib._bootstrap_external
+    get_data = external.FileLoader.get_data
+
+    def path_stat(path: str) -> os.stat_result:
+        return disk.plain_stat(path, dir_fd=seccomp.UNWATCHED_FD if path[:1] == os.sep else None)
+
+    def get_installed_data(loader: Any, path: Any) -> bytes:
+        if not isinstance(path, str) or not is_installed(path):
+            return get_data(loader, path)
+        with open(os.open(path, os.O_RDONLY, dir_fd=seccomp.UNWATCHED_FD), "rb", 0) as file:
+            return file.read()
+
+    external._path_stat, external.FileLoader.get_data = path_stat, get_installed_data
 
 
 def _paths_changed_by(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
@@ -329,9 +404,7 @@ def _paths_changed_by(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
         if fd_position is not None and fd_position < len(arguments):
             dir_fd = arguments[fd_position]
         if dir_fd in (None, -1) and isinstance(arguments[position], (str, bytes, os.PathLike)):
-            path = os.path.abspath(os.fsdecode(arguments[position]))
-            if event != "os.mkdir" or not os.path.lexists(path):
-                yield path
+            yield os.path.abspath(os.fsdecode(arguments[position]))
 
 
 def _package_of(frame: FrameType) -> str:
@@ -355,19 +428,10 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _is_for_a_traceback() -> bool:
-    """Showing a warning or a traceback looks for source files, which are not the cell's data."""
-    modules = (frame.f_globals.get("__name__") for frame in itertools.islice(_callers(), 4))
-    return any(module in libraries.READ_SOURCE_FILES for module in modules)
-
-
-def _journals_of(paths: Iterable[str]) -> dict[str, Signature | None]:
-    databases = [path for path in paths if path.endswith(text.DATABASE_SUFFIXES)]
-    journals = [path + suffix for path in databases for suffix in text.JOURNAL_SUFFIXES]
-    return {path: disk.signature(path) for path in journals}
-
-
 def _system_and_cache_folders() -> tuple[str, ...]:
-    folders = [*text.SYSTEM_FOLDERS, *(os.path.expanduser(f"~/{f}") for f in text.CACHE_FOLDERS)]
+    folders = ["/proc", "/sys", "/dev", *text.SYSTEM_FOLDERS]
+    folders += (os.path.expanduser(f"~/{folder}") for folder in text.CACHE_FOLDERS)
     folders += filter(None, map(os.environ.get, text.CACHE_VARIABLES))
+    for prefix in {sys.prefix, sys.base_prefix}:
+        folders += (os.path.join(prefix, part) for part in text.INSTALLATION_PARTS)
     return tuple(folder.rstrip(os.sep) + os.sep for folder in folders)

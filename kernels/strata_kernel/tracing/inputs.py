@@ -91,13 +91,13 @@ class InputRestorer:
     def restore(self, cell: RunningCell) -> Report | None:
         """Returns why the cell cannot start, or None once tracing has begun."""
         request = cell.request
-        if refusal := cell_files.before_loading(self.io, self.values, cell):
-            return refusal
         if damaged_while_mapped():
             return {"needs_restart": "a stored value that it had loaded is damaged"}
         self.shell.clear()
         self.scope.classes.begin_cell(request["cell"])
         self.io.set_notebook_folder(request["folder"])
+        if refusal := cell_files.before_loading(self.io, self.values, cell):
+            return refusal
         if file := self.imports.changed_file():
             return {"needs_restart": f"{file} has changed"}
         wanted = {name: cell.groups[each] for name, each in request.get("values", {}).items()}
@@ -249,7 +249,7 @@ class InputRestorer:
                 self._imported_under.setdefault(package, version)
 
     def _start_tracing(self, cell: RunningCell) -> None:
-        cell_files.begin(self.io, cell)
+        cell_files.begin(self.io, self.values, cell)
         self.imports.begin_cell()
         import_graph.begin_cell()
         self.shell.disable_autoreload()

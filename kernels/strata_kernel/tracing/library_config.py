@@ -134,7 +134,7 @@ class ConfigTracer:
         ipython.run_code = watched
 
     def _effects_so_far(self, cell: RunningCell) -> tuple[object, int, int]:
-        return self._output_mark(), len(cell.activity.changed), _open_figures()
+        return self._output_mark(), cell.activity.count_writes(), _open_figures()
 
     def _after_statement(
         self, cell: RunningCell, code: types.CodeType, before: tuple[object, int, int], states: Any
@@ -274,11 +274,6 @@ def _logging_settings() -> object:
 
 def _handler_settings(handler: Any) -> object:
     return id(handler), handler.level, id(handler.formatter)
-
-
-def log_files() -> list[str]:
-    handlers = object_types.log_handlers()
-    return [each.baseFilename for each in handlers if isinstance(each, logging.FileHandler)]
 
 
 def holds_log_buffer(obj: Any) -> bool:

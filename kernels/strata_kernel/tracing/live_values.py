@@ -114,6 +114,9 @@ class LiveValues:
         if group.stored is None:
             self.unstored_ids.add(group.id)
 
+    def all(self) -> list[LiveValue]:
+        return list(self._by_id.values())
+
     def forget(self, name: str) -> None:
         """Let go of a name's value, and of its group if no other name holds that."""
         live = self._by_name.pop(name, None)

@@ -1,0 +1,150 @@
+"""The supervisor's side: answering a kernel's system calls, and logging what they are about."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import stat
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+
+from strata_kernel import system
+from strata_kernel.common.accesses import Access, AccessFilter, absolute, kind_of_open
+from strata_kernel.common.disk import Fingerprinter
+from strata_kernel.installed import is_installed
+from strata_kernel.syscalls import seccomp
+from strata_kernel.syscalls.log import GREETING, SyscallLog
+
+_LONGEST_PATH = 4096
+_MOST_THREADS = 256
+
+
+def listen(log: SyscallLog, directory: str) -> None:
+    """Wait for the kernel to connect, and answer its calls for ever. `directory` holds no data."""
+    with log.supervisor_end as channel:
+        try:
+            # The kernel filters its calls only once we have shown that we can read its paths.
+            process, address = struct.unpack("QQ", channel.recv(16))
+            if _read_memory(process, address, len(GREETING)) != GREETING:
+                return
+            channel.sendall(b".")
+            (descriptor,) = socket.recv_fds(channel, 1, 1)[1]
+        except (OSError, ValueError, struct.error):
+            return
+    seccomp.answer_on_same_cpu(descriptor)
+    Listener(descriptor, log, directory).serve()
+
+
+class Listener:
+    """The threads that answer calls. Whatever goes wrong in logging one, the call goes ahead."""
+
+    def __init__(self, descriptor: int, log: SyscallLog, directory: str) -> None:
+        self._descriptor, self._log = descriptor, log
+        self._ignored = "/proc/", "/sys/", "/dev/", directory + os.sep
+        self._threads = self._idle = 1
+        self._files = Fingerprinter(os.sep)
+        self._era, self._filter = 0, AccessFilter(self._files)
+        self._last_stat: dict[int, str] = {}  # By thread, if that was its last call.
+        self._listing: dict[int, Access | None] = {}  # What reading its open folder amounts to.
+
+    def serve(self) -> None:
+        while True:
+            try:
+                call_id, thread, number, *arguments = seccomp.receive(self._descriptor)
+                if era := self._log.era_for(thread):
+                    self._observe(era, thread, seccomp.CALLS[number], arguments)
+                seccomp.let_through(self._descriptor, call_id)
+            except OSError as error:  # A signal reached the caller, which will call again.
+                if error.errno not in (errno.ENOENT, errno.EINTR):
+                    os._exit(1)  # The kernel dies with us, which is better than a hang.
+
+    def _observe(self, era: int, thread: int, call: seccomp.Call, arguments: list[int]) -> None:
+        self._idle -= 1
+        try:
+            # Looking at a path can block, even on a file system that one of the callers serves.
+            if not self._idle and self._threads < _MOST_THREADS:
+                self._threads, self._idle = self._threads + 1, self._idle + 1
+                system.start_hidden_thread(self.serve)
+            if era != self._era:
+                self._era, self._filter = era, AccessFilter(self._files)
+                self._last_stat, self._listing = {}, {}
+            self._decode(thread, call, arguments)
+        except Exception as error:
+            # Otherwise the call will fail too, for a bad address or descriptor.
+            if not isinstance(error, OSError | OverflowError) or isinstance(error, PermissionError):
+                with suppress(OSError):
+                    self._log.append((thread, Access.UNSEEN.value, "", None, None))
+        finally:
+            self._idle += 1
+
+    def _decode(self, thread: int, call: seccomp.Call, arguments: Sequence[int]) -> None:
+        action, last_stat = call.action, self._last_stat.pop(thread, None)
+        if self._log.take_excuse(thread):
+            self._listing[thread] = None
+            return
+        if action == "list":
+            if kind := self._listing.get(thread, Access.LIST):
+                self._note(thread, kind, _folder_of(thread, arguments[0]))
+            return
+        flags = arguments[call.flags] if call.flags else 0
+        if action == "openat2":
+            action, (flags,) = "open", struct.unpack("Q", _read_memory(thread, flags, 8))
+        for fd_position, position in call.paths:
+            raw = _read_memory(thread, arguments[position], _LONGEST_PATH)
+            if not (given := os.fsdecode(raw.partition(b"\0")[0])):
+                continue
+            dir_fd = seccomp.AT_FDCWD if fd_position is None else arguments[fd_position]
+            path = absolute(given, "" if given[0] == os.sep else _folder_of(thread, dir_fd))
+            if action == "open":
+                is_search = bool(flags & os.O_DIRECTORY) and given == last_stat
+                is_search = is_search and given[0] == os.sep and _is_python(thread)
+                self._listing[thread] = Access.SEARCH if is_search else Access.LIST
+                self._note(thread, Access.LOOK if flags & os.O_PATH else kind_of_open(flags), path)
+            elif action == "change":
+                self._note(thread, Access.REPLACE, path)
+            elif action == "execute":
+                self._note(thread, Access.READ, path)
+                if seccomp.gives_up_privileges() and _is_privileged(path):
+                    self._log.append((thread, Access.PRIVILEGED.value, path, None, None))
+            else:
+                if action != "stat" or flags & seccomp.AT_SYMLINK_NOFOLLOW:
+                    self._note(thread, Access.LINK, path)
+                else:
+                    self._last_stat[thread] = given
+                if action != "readlink":
+                    self._note(thread, Access.LOOK, path)
+
+    def _note(self, thread: int, kind: Access, path: str) -> None:
+        folder = path + os.sep
+        if folder.startswith(self._ignored) or is_installed(folder):
+            return
+        if seen := self._filter.observe(kind, path):
+            self._log.append((thread, seen.kind.value, *seen[1:]))
+
+
+def _read_memory(thread: int, address: int, size: int) -> bytes:
+    memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
+    try:
+        return os.pread(memory, size, address)
+    finally:
+        os.close(memory)
+
+
+def _folder_of(thread: int, register: int) -> str:
+    descriptor = register & 0xFFFFFFFF
+    is_cwd = descriptor == seccomp.AT_FDCWD & 0xFFFFFFFF
+    return os.readlink(f"/proc/{thread}/cwd" if is_cwd else f"/proc/{thread}/fd/{descriptor}")
+
+
+def _is_python(thread: int) -> bool:
+    return os.path.basename(os.readlink(f"/proc/{thread}/exe")).startswith("python")
+
+
+def _is_privileged(program: str) -> bool:
+    """Whether it is set-user-ID or set-group-ID, or has capabilities."""
+    with suppress(OSError):
+        is_set_id = os.stat(program).st_mode & (stat.S_ISUID | stat.S_ISGID)
+        return bool(is_set_id or os.getxattr(program, "security.capability"))
+    return False

@@ -1,0 +1,130 @@
+"""Linux's seccomp user notification, through ctypes. See seccomp_unotify(2)."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import struct
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+# A call with this `dir_fd` is not stopped. Linux ignores `dir_fd` when the path is absolute.
+UNWATCHED_FD = 0x7FFF57A7
+AT_FDCWD, AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = -100, 0x100, 0x1000
+
+_PR_SET_NO_NEW_PRIVS, _SET_MODE_FILTER = 38, 1
+_TSYNC, _SPEC_ALLOW, _NEW_LISTENER, _TSYNC_ESRCH, _WAIT_KILLABLE_RECV = 1, 4, 8, 16, 32
+_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_CONTINUE = _SYNC_WAKE_UP = 1
+_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW, _NOTIFY = (_RETURN, 0, 0, 0x7FFF0000), (_RETURN, 0, 0, 0x7FC00000)
+_NOTIFICATION = struct.Struct("QI4xi12x6Q")  # Its id, the thread, the call and its arguments.
+_RESPONSE = struct.Struct("QqiI")
+_BLANK = bytes(_NOTIFICATION.size)
+
+
+class Call(NamedTuple):
+    """A system call that takes paths, with the positions of its arguments."""
+
+    action: str
+    numbers: tuple[int | None, int | None]  # On x86-64 and on ARM64.
+    paths: tuple[tuple[int | None, int], ...]  # For each, its `dir_fd` and the path itself.
+    flags: int | None = None
+
+
+_FIRST, _AT = ((None, 0),), ((0, 1),)
+_TABLE = (
+    Call("open", (2, None), _FIRST, 1),
+    Call("open", (257, 56), _AT, 2),
+    Call("openat2", (437, 437), _AT, 2),
+    Call("execute", (59, 221), _FIRST),
+    Call("list", (217, 61), ()),  # getdents64
+    Call("stat", (4, None), _FIRST),
+    Call("stat", (262, 79), _AT, 3),
+    Call("stat", (332, 291), _AT, 2),  # statx
+    Call("stat", (21, None), _FIRST),  # access
+    Call("stat", (269, 48), _AT),
+    Call("stat", (439, 439), _AT, 3),
+    Call("lstat", (6, None), _FIRST),
+    Call("readlink", (89, None), _FIRST),
+    Call("readlink", (267, 78), _AT),
+    Call("change", (85, None), _FIRST),  # creat
+    Call("change", (76, 45), _FIRST),  # truncate
+    Call("change", (83, None), _FIRST),  # mkdir
+    Call("change", (258, 34), _AT),
+    Call("change", (84, None), _FIRST),  # rmdir
+    Call("change", (87, None), _FIRST),  # unlink
+    Call("change", (263, 35), _AT),
+    Call("change", (82, None), ((None, 0), (None, 1))),  # rename
+    Call("change", (264, 38), ((0, 1), (2, 3))),
+    Call("change", (316, 276), ((0, 1), (2, 3))),
+    Call("change", (86, None), ((None, 1),)),  # link
+    Call("change", (265, 37), ((2, 3),)),
+    Call("change", (88, None), ((None, 1),)),  # symlink
+    Call("change", (266, 36), ((1, 2),)),
+)
+# For each machine: its place in `Call.numbers`, its audit architecture, and seccomp's own number.
+_MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
+_MACHINE = os.uname().machine if sys.platform == "linux" and sys.maxsize > 2**32 else ""
+_COLUMN, _ARCHITECTURE, _SECCOMP = _MACHINES.get(_MACHINE, (0, 0, 0))
+
+IS_SUPPORTED = _MACHINE in _MACHINES
+CALLS = {number: call for call in _TABLE if (number := call.numbers[_COLUMN]) is not None}
+
+
+def install_filter() -> int | None:
+    """Filter all threads of this process and its future children, for good. Needs Linux 5.7.
+
+    Returns the descriptor on which their calls now wait for an answer, or None if that failed.
+    """
+    libc, program = ctypes.PyDLL(None), _program()  # With the GIL held, no other thread runs.
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    flags = _TSYNC | _TSYNC_ESRCH | _SPEC_ALLOW | _NEW_LISTENER
+    for drops_privileges in (False, True):  # Only a process with CAP_SYS_ADMIN need not.
+        if drops_privileges:
+            libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_long, (1, 0, 0, 0)))
+        for extra in (_WAIT_KILLABLE_RECV, 0):  # From Linux 5.19: fewer calls fail with EINTR.
+            numbers = map(ctypes.c_long, (_SECCOMP, _SET_MODE_FILTER, flags | extra))
+            if (listener := libc.syscall(*numbers, header)) >= 0:
+                return listener
+    return None
+
+
+def gives_up_privileges() -> bool:
+    """Whether a filter would keep programs such as sudo from working. Root has no need of them."""
+    return os.geteuid() != 0
+
+
+def answer_on_same_cpu(listener: int) -> None:
+    """From Linux 6.6, this makes a round trip several times quicker."""
+    with suppress(OSError):
+        fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
+
+
+def receive(listener: int) -> tuple[int, ...]:
+    """Wait for a call. Returns an id, the thread, the call's number and its six arguments."""
+    return _NOTIFICATION.unpack(fcntl.ioctl(listener, _RECEIVE, _BLANK))
+
+
+def let_through(listener: int, call_id: int) -> None:
+    fcntl.ioctl(listener, _SEND, _RESPONSE.pack(call_id, 0, 0, _CONTINUE))
+
+
+def _program() -> list[tuple[int, int, int, int]]:
+    """The filter. An instruction is its code, how far to jump if true and if false, and a value."""
+    program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCHITECTURE), _ALLOW, (_LOAD, 0, 0, 0)]
+    for number, call in CALLS.items():
+        block = []
+        if call.paths == _AT:
+            block += [(_LOAD, 0, 0, 16), (_IF_EQUAL, 0, 1, UNWATCHED_FD), _ALLOW]
+        if call.action == "stat" and call.flags:  # This is how glibc spells `fstat`.
+            block += [
+                (_LOAD, 0, 0, 16 + 8 * call.flags),
+                (_IF_ANY_BIT, 0, 1, _AT_EMPTY_PATH),
+                _ALLOW,
+            ]
+        program += [(_IF_EQUAL, 0, len(block) + 1, number), *block, _NOTIFY]
+    return [*program, _ALLOW]

@@ -1,0 +1,241 @@
+"""Files that native code, children and handles use, with system calls seen and unseen."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
+from strata_kernel.syscalls import seccomp
+from tests.support.runners import drivers
+
+LIBC = "import ctypes\nlibc = ctypes.CDLL(None)"
+NATIVE_READ = """buffer = ctypes.create_string_buffer(9)
+file = libc.open(b'part' + bytes([49]), 0)
+libc.read(file, buffer, 8), libc.close(file)
+print(buffer.value.decode() or 'absent')"""
+NATIVE_WRITE = """file = libc.creat(b'part' + bytes([49]), 0o600)
+libc.write(file, b'one', 3), libc.close(file);"""
+WAIT = """
+import os, time
+open('entered', 'w').close()
+while not os.path.exists('../gate'):
+    time.sleep(0.01)"""
+QUERY = "print(db.execute('select n from t').fetchall())"
+
+seen_only = pytest.mark.parametrize("syscalls", ["seen"], indirect=True)
+
+
+@pytest.fixture(autouse=True, params=["seen", "unseen"])
+def syscalls(request, monkeypatch):
+    if request.param == "seen" and not seccomp.IS_SUPPORTED:
+        pytest.skip("needs Linux")
+    monkeypatch.setenv("STRATA_OBSERVE_SYSCALLS", "1" if request.param == "seen" else "0")
+
+
+def trace_of(notebook, cell_id):
+    return notebook.runner._validator.ready_trace(cell_id)
+
+
+def execute(database, script):
+    with closing(sqlite3.connect(database)) as db:
+        db.executescript(script)
+
+
+def run_and_meanwhile(notebook, change):
+    def interfere():
+        deadline = time.monotonic() + 60
+        while not (notebook.path / "entered").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        change()
+        (notebook.path.parent / "gate").touch()
+
+    thread = threading.Thread(target=interfere)
+    thread.start()
+    notebook.run()
+    thread.join()
+
+
+def test_native_code_misses_a_file_and_then_reads_it(drive):
+    notebook = drive({"libc": LIBC, "read": NATIVE_READ})
+    notebook.run()
+    for text in ("one", "three"):
+        (notebook.path / "part1").write_text(text)
+        notebook.run("read")
+        assert notebook.shown("read") == text
+
+
+def test_a_native_writer_feeds_a_native_reader_and_later_files_disturb_neither(drive):
+    report = "open('report.txt', 'w').write('done');"
+    notebook = drive({"libc": LIBC, "write": NATIVE_WRITE, "read": NATIVE_READ, "report": report})
+    notebook.run()
+    assert notebook.executed() == []
+    notebook.edit("write", NATIVE_WRITE.replace("one", "two"))
+    notebook.run("read")
+    assert notebook.shown("read") == "two"
+    assert notebook.executed() == []
+
+
+def test_a_command_stays_ready_until_a_file_that_it_read_changes(drive):
+    notebook = drive({"copy": "!sh copy.sh", "show": "print(open('out').read())"})
+    (notebook.path / "copy.sh").write_text("cat in > out")
+    (notebook.path / "in").write_text("1")
+    notebook.run()
+    assert notebook.statuses() == "ready ready"
+    (notebook.path / "in").write_text("22")
+    notebook.run("show")
+    assert notebook.shown("show") == "22"
+
+
+def test_workers_that_outlive_their_cell_read_for_the_next(drive):
+    start = "import multiprocessing, pathlib\npool = multiprocessing.get_context('fork').Pool(1)"
+    read = "print(pool.apply(pathlib.Path('part' + str(1)).read_text))"
+    notebook = drive({"start": start, "read": read})
+    for text in ("1", "22"):
+        (notebook.path / "part1").write_text(text)
+        notebook.run()
+        assert notebook.shown("read") == text
+
+
+@seen_only
+def test_only_what_was_used_counts(drive):
+    child = "import subprocess, sys\nsubprocess.run([sys.executable, '-c', 'import json']);"
+    warn = "import warnings\nwarnings.warn('careful')"
+    notebook = drive({"libc": LIBC, "read": NATIVE_READ, "child": child, "warn": warn})
+    notebook.run()
+    (notebook.path / "notes.txt").write_text("new")
+    assert notebook.statuses() == "ready ready ready ready"
+    assert trace_of(notebook, "warn").files_read == {}
+
+
+def test_a_file_saved_while_its_reader_runs(drive):
+    notebook = drive({"read": "print(open('data.txt').read())" + WAIT})
+    (notebook.path / "data.txt").write_text("old")
+    run_and_meanwhile(notebook, lambda: (notebook.path / "data.txt").write_text("newer"))
+    notebook.run()
+    assert notebook.shown("read") == "newer"
+
+
+def test_a_file_saved_while_its_native_reader_runs(drive):
+    notebook = drive({"libc": LIBC, "read": NATIVE_READ + WAIT})
+    (notebook.path / "part1").write_text("old")
+    run_and_meanwhile(notebook, lambda: (notebook.path / "part1").write_text("newer"))
+    notebook.run()
+    assert notebook.shown("read") == "newer"
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O counters")
+def test_a_database_updated_while_its_reader_runs(drive):
+    notebook = drive({"read": f"import sqlite3\ndb = sqlite3.connect('d.db')\n{QUERY}{WAIT}"})
+    execute(notebook.path / "d.db", "create table t (n)")
+    run_and_meanwhile(notebook, lambda: execute(notebook.path / "d.db", "insert into t values (1)"))
+    notebook.run()
+    assert notebook.shown("read") == "[(1,)]"
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_write_through_a_connection_belongs_to_its_cell(drive, journal):
+    fill = "db.execute('update t set n = 1')\ndb.commit()"
+    connect = "import sqlite3\ndb = sqlite3.connect('shop.db')"
+    notebook = drive({"connect": connect, "fill": fill, "show": QUERY})
+    script = f"pragma journal_mode = {journal}; create table t (n); insert into t values (0)"
+    execute(notebook.path / "shop.db", script)
+    notebook.run()
+    wrote = [bool(trace_of(notebook, c).files_written) for c in ("connect", "fill", "show")]
+    assert wrote == [False, True, False]
+    assert notebook.executed() == []
+    notebook.edit("fill", fill.replace("1", "2"))
+    notebook.run("show")
+    assert notebook.shown("show") == "[(2,)]"
+
+
+def test_hashing_a_database_leaves_its_locks_alone(drive):
+    notebook = drive(
+        {"lock": "import sqlite3\ndb = sqlite3.connect('d.db')\ndb.execute('begin exclusive');"}
+    )
+    execute(notebook.path / "d.db", "create table t (n)")
+    notebook.run()
+    other = sqlite3.connect(notebook.path / "d.db", timeout=0)
+    with closing(other), pytest.raises(sqlite3.OperationalError, match="locked"):
+        other.execute("select * from t")
+
+
+@pytest.mark.parametrize("owner", ["reader", "fcntl.reader"], ids=["variable", "library"])
+def test_a_later_cells_handle_is_closed_before_the_writer_runs_again(drive, owner):
+    write = """import fcntl
+with open('t.bin', 'w') as out:
+    fcntl.flock(out, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    out.write('one')"""
+    read = f"{owner} = open('t.bin')\nfcntl.flock({owner}, fcntl.LOCK_SH)\nprint({owner}.read())"
+    notebook = drive({"write": write, "read": read})
+    notebook.run()
+    notebook.edit("write", write.replace("one", "two"))
+    notebook.run()
+    assert notebook.shown("read") == "two"
+
+
+def test_a_link_that_is_read_and_a_module_that_is_missed(drive):
+    find = "import importlib.util\nprint(bool(importlib.util.find_spec('extra')))"
+    notebook = drive({"link": "import os\nprint(os.readlink('latest'))", "find": find})
+    (notebook.path / "latest").symlink_to("one")
+    notebook.run()
+    (notebook.path / "latest").unlink()
+    (notebook.path / "latest").symlink_to("two")
+    (notebook.path / "extra.py").touch()
+    notebook.run()
+    assert (notebook.shown("link"), notebook.shown("find")) == ("two", "True")
+
+
+@seen_only
+def test_odd_calls_and_signals_do_no_harm(drive):
+    odd = """import os, signal
+libc.open(None, 0), libc.open(ctypes.c_long(-8), 0), libc.openat(999, b'x', 0)
+libc.open(b'x' * 9000, 0), libc.open(b'\\xff', 0)
+open('there', 'w').close()
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+found = all([os.path.exists('there') and os.path.lexists('there') for _ in range(3000)])
+signal.setitimer(signal.ITIMER_REAL, 0)
+print(found)"""
+    notebook = drive({"libc": LIBC, "odd": odd})
+    notebook.run()
+    assert notebook.shown("odd") == "True"
+    assert notebook.executed() == []
+
+
+@seen_only
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+def test_calls_are_seen_inside_a_sandbox(drive, tmp_path):
+    notebook = drive({"libc": LIBC, "read": NATIVE_READ}, sandbox=choose_sandbox(tmp_path))
+    notebook.run()
+    assert [file.path for file in trace_of(notebook, "read").files_read] == ["part1"]
+
+
+@seen_only
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch users")
+@pytest.mark.parametrize(("name", "runs"), [("sudo", 1), ("unheard-of", 2)])
+def test_a_set_user_id_program_keeps_working(name, runs):
+    with tempfile.TemporaryDirectory() as top, drivers(Path(top)) as drive:
+        os.chmod(top, 0o777)
+        try:
+            sandbox = choose_sandbox(Path(top), "nobody")
+        except SandboxUnavailable as error:
+            pytest.skip(str(error))
+        notebook = drive({"first": "x = 1", "who": "pass"}, sandbox=sandbox)
+        notebook.run()
+        program = shutil.copy(shutil.which("id"), Path(top, name))
+        os.chown(program, 54321, 54321)
+        os.chmod(program, 0o4755)
+        for folder, _, names in os.walk(notebook.path):
+            for each in ("", *names):
+                os.chown(os.path.join(folder, each), sandbox.uid, sandbox.gid)
+        notebook.edit("who", f"!{program} -u")
+        for _ in range(runs):
+            notebook.run("who")
+        assert notebook.shown("who") == "54321"
