@@ -1,5 +1,7 @@
 """What is known of particular types, each written as "package.Name". Subclasses count too."""
 
+import re
+
 from strata_kernel.rules import words
 
 # The object itself cannot change, although what it holds may.
@@ -24,7 +26,14 @@ MUTATE_ON_READ = words(
 PICKLE_UNFAITHFULLY = words(
     """argparse.ArgumentParser builtins.dict_keys builtins.dict_values builtins.dict_items
     builtins.dict_keyiterator builtins.dict_valueiterator builtins.dict_itemiterator
-    builtins.memoryview ipywidgets.Widget numpy.memmap"""
+    builtins.memoryview ipywidgets.Widget numpy.memmap _weakrefset.WeakSet"""
+)
+# Packages whose pickles need not be loaded back and compared.
+FAITHFUL_PACKAGES = words("matplotlib mpl_toolkits numpy pandas pyarrow scipy sympy")
+# Packages whose pickles hold all the native state of their objects, which no comparison can see.
+FAITHFUL_NATIVE_PACKAGES = words(
+    """_catboost _loss PIL cftime jax jaxlib ml_dtypes polars pydantic_core sklearn statsmodels
+    tokenizers torch"""
 )
 # These cannot be pickled, yet using one leaves nothing in it that a later cell could see.
 NO_HIDDEN_STATE = words(
@@ -40,3 +49,16 @@ REMOTE_CLIENTS = words(
 RECORD_PACKAGES = words("__main__ types argparse")
 # Library objects that configure their library, and the dotted name that stands for each.
 LIBRARY_HANDLES = {"IPython.InteractiveShell": "IPython.shell", "logging.Logger": "logging.logger"}
+# Connections, the calls that run a query on one, and those that take all of its result.
+CONNECTIONS = words("_duckdb.DuckDBPyConnection duckdb.DuckDBPyConnection sqlite3.Connection")
+RUN_QUERY = words("execute query sql")
+READ_QUERY = words("read_database read_sql read_sql_query")
+TAKE_ROWS = words(
+    """df fetch_arrow_table fetch_df fetchall fetchdf fetchnumpy fetchone pl show to_arrow_table
+    to_df"""
+)
+# What makes a query change something, although it starts as one that reads.
+QUERY_WITH_EFFECT = re.compile(
+    r"\b(?:insert|update|delete|merge|into|analyze|nextval|setseed|random|uuid|sample)\b",
+    re.IGNORECASE,
+)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from strata_kernel.tracing import restore
-from strata_kernel.tracing.object_types import ancestry
+from strata_kernel.tracing.object_types import ancestry, attribute
 
 _LARGE_FRAME_BYTES = 1 << 22
 
@@ -17,10 +17,18 @@ def root_of(array: Any) -> Any:
     """The array whose memory this one views, which may be itself."""
     ndarray = sys.modules["numpy"].ndarray
     owner = root = array
-    while (owner := getattr(owner, "base", None)) is not None:
+    while (owner := attribute(owner, "base")) is not None:
         if isinstance(owner, ndarray):
             root = owner
     return root
+
+
+def spans_of(objects: Iterable[Any]) -> list[range]:
+    """The addresses of the memory behind those of the objects that are arrays."""
+    numpy = sys.modules.get("numpy")
+    roots = (root_of(each) for each in objects if numpy and issubclass(type(each), numpy.ndarray))
+    starts = ((root.__array_interface__["data"][0], root.nbytes) for root in roots)
+    return [range(start, start + size) for start, size in starts]
 
 
 def reduce_view(array: Any, root: Any) -> tuple[Any, ...] | None:
@@ -80,6 +88,11 @@ def own_attributes(frame: Any) -> dict[str, Any]:
 
 def roots_of(frame: Any) -> dict[int, object]:
     return {id(root): root for root in map(root_of, columns_of(frame))}
+
+
+def has_object_dtype(frame: Any) -> bool:
+    parts = columns_of(frame) if hasattr(frame, "_mgr") else [frame]
+    return any(each.dtype == object for each in parts)
 
 
 def holds_objects(frame: Any) -> bool:

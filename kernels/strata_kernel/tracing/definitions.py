@@ -13,7 +13,7 @@ from typing import Any
 from strata_kernel.common.code import analyse_code
 from strata_kernel.common.records import NameKind, digest
 from strata_kernel.tracing import restore
-from strata_kernel.tracing.object_types import ATOMS, package_of
+from strata_kernel.tracing.object_types import ATOMS, attribute, package_of
 
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
 _MADE_WITH_THE_CLASS = frozenset(
@@ -82,10 +82,21 @@ def can_rebuild(cls: type) -> bool:
         constructors = map(vars(cls).get, ("__init__", "__new_member__"))
         if any(isinstance(each, types.FunctionType) for each in constructors):
             return False
+        if any(member_attributes(cls)):
+            return False
     return not any(
         package_of(base) == "__main__" and "__init_subclass__" in vars(base)
         for base in cls.__mro__[1:]
     )
+
+
+def member_attributes(cls: Any) -> list[dict[str, Any]]:
+    """What was assigned to each member of an enum, beyond what `enum` itself gives it."""
+    members = cls.__members__.values() if issubclass(cls, enum.Enum) else ()
+    return [
+        {name: each for name, each in vars(member).items() if not name[0] == name[-1] == "_"}
+        for member in members
+    ]
 
 
 def reduce_class(cls: Any, name: str) -> tuple[Any, ...]:
@@ -123,21 +134,21 @@ def own_attributes(cls: type) -> dict[str, Any]:
 
 
 def _is_notebook_code(value: Any) -> bool:
-    inner = getattr(value, "__func__", None) or getattr(value, "fget", None) or value
+    inner = attribute(value, "__func__") or attribute(value, "fget") or value
     return isinstance(inner, types.FunctionType) and package_of(inner) == "__main__"
 
 
 def is_stateless(value: Any) -> bool:
     """Whether calling this function or class leaves the function or class itself as it was."""
-    if isinstance(value, types.FunctionType):
+    if type(value) is types.FunctionType:
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         return not (value.__closure__ or vars(value)) and all(type(d) in ATOMS for d in defaults)
-    if not isinstance(value, type):
+    if not issubclass(type(value), type) or any(member_attributes(value)):
         return False
     attributes = own_attributes(value)
-    data = {name for name, each in attributes.items() if not hasattr(each, "__get__")}
+    data = {name for name, each in attributes.items() if not hasattr(type(each), "__get__")}
     data = {name for name in data if not name.startswith("__")}
-    methods = (getattr(each, "__func__", each) for each in attributes.values())
+    methods = (attribute(each, "__func__") or each for each in attributes.values())
     codes = [each.__code__ for each in methods if isinstance(each, types.FunctionType)]
     assigned = any(data & analyse_code(code).attributes_set for code in codes)
     return not assigned and all(type(attributes[name]) in ATOMS for name in data)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import linecache
 import math
 import os
+import re
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from strata_kernel.common import strings
 from strata_kernel.common.blobs import Blobs
+from strata_kernel.common.code import analyse_code
 from strata_kernel.common.records import NameKind, Trait, digest
 from strata_kernel.rules import libraries, objects
-from strata_kernel.tracing import definitions
+from strata_kernel.tracing import definitions, faithfulness, hidden_functions, object_types, queries
 from strata_kernel.tracing.cell import RunningCell
 from strata_kernel.tracing.imports import ImportTracer
 from strata_kernel.tracing.live_values import AliasGroup, LiveValue, LiveValues
@@ -24,6 +29,8 @@ from strata_kernel.tracing.snapshot import ImportedName, NotebookScope, Snapshot
 _MOST_STRINGS = 5000
 _SEARCHED_PICKLE_BYTES = 1 << 20
 _PLAIN_TRAIT_BYTES = 1 << 18  # A smaller value is quicker to hash again than to reason about.
+# The ways to get at a frame's memory that copy-on-write does not notice.
+_RAW_COLUMNS = re.compile(r"\.(?:array|_?values|to_numpy|setflags|writeable|_mgr)\b|asarray")
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class GroupContext:
     paths: Collection[str]  # The files that the cell used.
     folder: str  # The working folder.
     cell: RunningCell
+    is_cheap_to_replay: bool = False  # It was quick, and had no effect outside the kernel.
 
 
 @dataclass(eq=False)
@@ -66,13 +74,24 @@ class GroupBuilder:
 
     def add_read(self, live: LiveValue, names: Collection[str]) -> None:
         """Add a mutable input group. `names` are those of its names that were not rebound."""
+        names = [name for name in names if name in live.values]
         values, group = {name: live.values[name] for name in names}, live.group
         if not values:  # The objects may have changed, and no name is left to record that under.
             self._live.drop(live)
             return
+        if live.frame_watch and self._may_reach_raw_columns:
+            live.frame_watch = None
         snapshot = live.take_snapshot(self._scope)
         self._snapshots.append(snapshot)
-        if snapshot.digest == live.fingerprint and not live.has(Trait.OPAQUE):
+        is_same = snapshot.fingerprint == live.fingerprint
+        if not is_same and len(live.values) == 1:
+            snapshot = self._verified(values, snapshot)
+            # What changed may be only a cache, which loading makes again.
+            is_same = snapshot.storable and not snapshot.doubtful and snapshot.digest == group.id
+            live.fingerprint = snapshot.fingerprint
+        if is_same and (not live.has(Trait.OPAQUE) or self._was_only_queried(live)):
+            if not live.frame_watch and snapshot.frame_roots:
+                live.watch_frame()
             hashes = {name: group.hashes[name] for name in names}
             self._members.append(_Member(values, snapshot, True, hashes, live))
             return
@@ -103,8 +122,11 @@ class GroupBuilder:
         elif not self._join_figure(name, value):
             snapshot = self._take_snapshot({name: value}, time_limit)
             member = self._add_member({name: value}, snapshot)
-            if before and snapshot.digest == before.fingerprint and not before.has(Trait.OPAQUE):
-                before.values = member.values
+            is_same = (
+                before and snapshot.fingerprint == before.fingerprint and not snapshot.doubtful
+            )
+            if before and is_same and not before.has(Trait.OPAQUE):
+                before.values, before.filled = member.values, snapshot.filled
                 before.watch_frame()
                 member.unchanged, member.hashes = before, before.group.hashes
 
@@ -126,7 +148,49 @@ class GroupBuilder:
     ) -> Snapshot:
         snapshot = take_snapshot(values, self._scope, limit or self._context.time_limit, viewed)
         self._snapshots.append(snapshot)
+        return self._verified(values, snapshot)
+
+    def _verified(self, values: Mapping[str, Any], snapshot: Snapshot) -> Snapshot:
+        snapshot = faithfulness.verified(values, snapshot, self._scope)
+        self._snapshots.append(snapshot)
+        # Only a replay can bring back a variable. Process state is restored from its pickle.
+        is_state = any(map(NameKind.STATE.matches, values))
+        if snapshot.doubtful and self._context.is_cheap_to_replay and not is_state:
+            snapshot.storable = False
         return snapshot
+
+    @cached_property
+    def _source(self) -> str:
+        return "".join(linecache.getlines(self._context.cell.request["file"]))
+
+    @cached_property
+    def _input_code(self) -> list[AliasGroup]:
+        return [group for group in self._context.cell.groups.values() if Trait.CODE in group.traits]
+
+    @property
+    def _may_reach_raw_columns(self) -> bool:
+        changes_objects = any(Trait.MUTATES_OBJECTS in group.traits for group in self._input_code)
+        return changes_objects or _RAW_COLUMNS.search(self._source) is not None
+
+    def _was_only_queried(self, live: LiveValue) -> bool:
+        classes = map(object_types.ancestry, map(type, live.values.values()))
+        if live.has(Trait.CODE) or any(map(objects.CONNECTIONS.isdisjoint, classes)):
+            return False
+        if any(not live.values.keys().isdisjoint(group.needs) for group in self._input_code):
+            return False
+        return queries.only_queries(self._source, live.values, self._context.cell.before)
+
+    def _note_code_in_reach(self, snapshot: Snapshot) -> None:
+        """A native object may have kept any function that the cell was given or made."""
+        for group in self._input_code:
+            snapshot.inherit(group.needs, group.assigns, group.packages)
+            snapshot.traits.add(Trait.CODE)
+        if "lambda" in self._source or "def " in self._source:
+            for function in hidden_functions.notebook_functions(self._scope.namespace):
+                if function.__code__.co_filename == self._context.cell.request["file"]:
+                    analysis = analyse_code(function.__code__)
+                    snapshot.inherit(analysis.reads, analysis.assigns, ())
+                    snapshot.traits.add(Trait.CODE)
 
     def _add_member(self, values: dict[str, Any], snapshot: Snapshot) -> _Member:
         mutable = any(_is_mutable(name, value, snapshot) for name, value in values.items())
@@ -165,6 +229,10 @@ class GroupBuilder:
                 self._live.drop(member.unchanged)
                 self.regrouped += member.unchanged.group.hashes
         snapshot = first.snapshot if len(values) == 1 else self._joint_snapshot(values, cluster)
+        if snapshot.has_native_state or not snapshot.complete:
+            self._note_code_in_reach(snapshot)
+        weakly_held = {n for n, value in values.items() if _is_weakly_held(value, snapshot)}
+        snapshot.needs |= weakly_held  # To delete or rebind one changes what the reference gives.
         group = self._describe(values, snapshot, cluster)
         if self._can_store(snapshot):
             try:
@@ -172,7 +240,8 @@ class GroupBuilder:
                 group.id = snapshot.digest
             except OSError:
                 pass  # A full disk costs a replay later, not this result.
-        live = LiveValue(group, values, snapshot.digest, complete=snapshot.complete)
+        live = LiveValue(group, values, snapshot.fingerprint, complete=snapshot.complete)
+        live.filled, live.weakly_held = snapshot.filled, weakly_held
         if len(values) > 1 and any(member.snapshot.frame_roots for member in cluster):
             live.refresh_fingerprint(self._scope)  # A later snapshot is taken without `viewed`.
         live.watch_frame()
@@ -260,8 +329,23 @@ def _is_mutable(name: str, value: object, snapshot: Snapshot) -> bool:
         return False
     if not is_immutable(type(value)):
         return True
-    holds_objects = isinstance(value, tuple | frozenset | slice) or hasattr(value, "__self__")
+    holds_objects = issubclass(type(value), tuple | frozenset | slice) or (
+        object_types.attribute(value, "__self__") is not None
+    )
     return holds_objects and bool(snapshot.mutables)
+
+
+def _is_weakly_held(value: object, snapshot: Snapshot) -> bool:
+    references = snapshot.weak_references
+    return bool(references) and not references.isdisjoint(map(id, weakref.getweakrefs(value)))
+
+
+def _are_linked(a: _Member, b: _Member) -> bool:
+    return (
+        a.snapshot.shares_with(b.snapshot)
+        or any(_is_weakly_held(value, a.snapshot) for value in b.values.values())
+        or any(_is_weakly_held(value, b.snapshot) for value in a.values.values())
+    )
 
 
 def _clusters(members: list[_Member]) -> list[list[_Member]]:
@@ -269,9 +353,7 @@ def _clusters(members: list[_Member]) -> list[list[_Member]]:
     clusters: list[list[_Member]] = []
     for member in members:
         if member.mutable:
-            joined = [
-                c for c in clusters if any(member.snapshot.shares_with(m.snapshot) for m in c)
-            ]
+            joined = [c for c in clusters if any(_are_linked(member, m) for m in c)]
             clusters = [c for c in clusters if c not in joined]
             clusters.append([*itertools.chain.from_iterable(joined), member])
     return [[member] for member in members if not member.mutable] + clusters
@@ -291,4 +373,4 @@ def _strings(values: Collection[Any], depth: int = 2) -> Iterator[str]:
         elif cls is dict:
             yield from _strings(value.values(), depth - 1)
         elif package_of(cls) in objects.RECORD_PACKAGES and cls.__dictoffset__:
-            yield from _strings(vars(value).values(), depth - 1)
+            yield from _strings(object_types.attributes_of(value).values(), depth - 1)

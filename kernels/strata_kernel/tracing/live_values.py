@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.records import Group, NameKind, Stored, Trait, is_variable
-from strata_kernel.tracing import variants
+from strata_kernel.tracing import object_types, variants
 from strata_kernel.tracing.arrays import FrameWatch
 from strata_kernel.tracing.pickling import take_snapshot
 from strata_kernel.tracing.snapshot import NotebookScope, Snapshot, load_values
@@ -63,6 +64,8 @@ class LiveValue:
     values: dict[str, Any]
     fingerprint: str = ""  # The hash of these very objects: loading can change a value's pickle.
     frame_watch: FrameWatch | None = None
+    filled: set[tuple[int, str]] | None = None  # As in `Snapshot`, when `fingerprint` was taken.
+    weakly_held: set[str] = field(default_factory=set)  # Names that its weak references lead to.
     complete: bool = True  # False if the objects were too many or too slow to walk.
     exposed: bool = False  # Code that was not traced has had access to them.
 
@@ -73,8 +76,12 @@ class LiveValue:
         if len(self.values) == 1:
             self.frame_watch = FrameWatch.of(*self.values.values())
 
+    def let_go(self, name: str) -> bool:
+        """Stop holding a value, if a weak reference would show that. Returns whether it did."""
+        return name in self.weakly_held and self.values.pop(name, None) is not None
+
     def take_snapshot(self, scope: NotebookScope) -> Snapshot:
-        """A snapshot whose digest equals `fingerprint` if nothing has changed."""
+        """A snapshot with the same `fingerprint` if nothing has changed."""
         if not self.complete:
             return Snapshot(storable=False, complete=False, traits=set(self.group.traits))
         if self.frame_watch:
@@ -82,14 +89,22 @@ class LiveValue:
             if self.frame_watch.unchanged(frame):
                 return Snapshot.of_frame(frame, self.fingerprint)
             self.frame_watch = None
-        return take_snapshot(self.values, scope)
+        snapshot = take_snapshot(self.values, scope, filled=self.filled)
+        has_left_out = self.filled is not None and not snapshot.filled <= self.filled
+        if has_left_out and snapshot.fingerprint != self.fingerprint:
+            snapshot.release()
+            snapshot = take_snapshot(self.values, scope)
+        elif has_left_out:
+            return snapshot
+        self.filled = snapshot.filled
+        return snapshot
 
     def refresh_fingerprint(self, scope: NotebookScope) -> bool:
         """Take the fingerprint again, and return whether it changed."""
         snapshot = self.take_snapshot(scope)
         snapshot.release()
-        before, self.fingerprint = self.fingerprint, snapshot.digest
-        return before != snapshot.digest
+        before, self.fingerprint = self.fingerprint, snapshot.fingerprint
+        return before != snapshot.fingerprint
 
 
 class LiveValues:
@@ -120,6 +135,8 @@ class LiveValues:
     def forget(self, name: str) -> None:
         """Let go of a name's value, and of its group if no other name holds that."""
         live = self._by_name.pop(name, None)
+        if live:
+            live.let_go(name)
         if live and not any(self._by_name.get(other) is live for other in live.group.hashes):
             self.drop(live)
 
@@ -146,20 +163,33 @@ class LiveValues:
             for live in users:
                 self.drop(live)
 
+    def drop_classes(self, keep: Collection[str]) -> None:
+        """Free the notebook's other classes, which `__subclasses__` would list."""
+        classes = self._scope.classes.by_name
+        others = [name for name in classes if name not in keep]
+        self.drop_users_of(others)
+        for name in others:
+            self.forget(name)
+            del classes[name]
+        object_types.forget_types()
+        gc.collect()
+
     def expose(self) -> dict[str, Any]:
         """Hand the latest variables to untraced code. They are checked before their next use."""
         for live in self._by_id.values():
             live.exposed = True
-        return {n: live.values[n] for n, live in self._by_name.items() if is_variable(n)}
+        held = self._by_name.items()
+        return {n: live.values[n] for n, live in held if is_variable(n) and n in live.values}
 
     def obtain(
         self, wanted: Mapping[str, AliasGroup], blobs: Blobs
     ) -> tuple[dict[str, LiveValue], list[str]]:
         """Find or load each name's value. Also returns the names that need a replay."""
-        for group in wanted.values():
+        for name, group in wanted.items():
             if live := self._by_id.get(group.id):
                 self._drop_if_changed(live)
-                if group.is_gathered:  # Its parts may have been changed through other names.
+                # A gathered value's parts may have been changed through other names.
+                if group.is_gathered or (live.weakly_held and name not in live.values):
                     self.drop(live)
         self.drop_users_of(
             [n for n, g in wanted.items() if NameKind.CLASS.matches(n) and g.id not in self._by_id]

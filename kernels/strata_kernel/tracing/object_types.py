@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import copyreg
 import functools
 import gc
 import io
 import logging
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -17,11 +20,21 @@ from strata_kernel.rules import calls, objects
 _Answer = TypeVar("_Answer")
 
 _PLAIN_INSTANCE_BYTES = type("Plain", (), {}).__basicsize__
+_CACHES: list[Any] = []
+_HEAP_TYPE = 1 << 9
+_WORD_BYTES = tuple.__itemsize__
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 
 
 def _cached(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
-    return functools.lru_cache(maxsize=4096)(function)
+    _CACHES.append(cached := functools.lru_cache(maxsize=4096)(function))
+    return cached
+
+
+def forget_types() -> None:
+    """Let go of every class that was asked about."""
+    for cached in _CACHES:
+        cached.cache_clear()
 
 
 @_cached
@@ -31,8 +44,127 @@ def ancestry(cls: type) -> frozenset[str]:
 
 
 def package_of(obj: object) -> str:
-    module = getattr(obj, "__module__", None)
+    module = attribute(obj, "__module__")
     return module.partition(".")[0] if isinstance(module, str) else "builtins"
+
+
+def attribute(obj: object, name: str) -> Any:
+    """An attribute or None, without calling `__getattr__`, which may have effects."""
+    base: Any = type if issubclass(type(obj), type) else object
+    if type(obj) is types.MethodType and name not in ("__self__", "__func__"):
+        obj = obj.__func__
+    try:
+        return base.__getattribute__(obj, name)
+    except (AttributeError, TypeError):
+        return None
+
+
+def instance_dict(obj: object) -> dict[str, Any] | None:
+    found = attribute(obj, "__dict__") if type(obj).__dictoffset__ else None
+    return found if issubclass(type(found), dict) else None
+
+
+def attributes_of(obj: object) -> dict[str, Any]:
+    """What an instance has in its `__dict__` and its slots."""
+    attributes = dict(dict.items(instance_dict(obj) or {}))
+    for slot in _slots(type(obj)):
+        with contextlib.suppress(AttributeError):
+            attributes[slot.__name__] = slot.__get__(obj)
+    return attributes
+
+
+@_cached
+def _slots(cls: type) -> list[Any]:
+    return [slot for base in cls.__mro__ for slot in _own_slots(base)]
+
+
+def _own_slots(cls: type) -> list[Any]:
+    members = vars(cls).values() if "__slots__" in vars(cls) else ()
+    return [each for each in members if type(each) is types.MemberDescriptorType]
+
+
+@_cached
+def native_base(cls: type) -> type | None:
+    """The nearest base whose instances hold more than attributes, such as `dict` or a C type."""
+    while (base := cls.__base__) is not None:
+        words = len(_own_slots(cls))
+        words += cls.__dictoffset__ > 0 and not base.__dictoffset__
+        words += cls.__weakrefoffset__ > 0 and not base.__weakrefoffset__
+        if cls.__basicsize__ > base.__basicsize__ + words * _WORD_BYTES + _dict_at_end(cls, base):
+            return cls
+        cls = base
+    return None
+
+
+def _dict_at_end(cls: type, base: type) -> int:
+    """The bytes that a subclass of `tuple` or `int` adds for its `__dict__`."""
+    return _WORD_BYTES if base.__itemsize__ and cls.__dictoffset__ else 0
+
+
+def notebook_defines(cls: type, *methods: str) -> bool:
+    own = (vars(base) for base in cls.__mro__ if package_of(base) == "__main__")
+    return any(body.get(name) is not None for body in own for name in methods)
+
+
+@_cached
+def intercepts_attributes(cls: type) -> bool:
+    """Whether pickle's own lookups on an instance would run a `__getattr__`."""
+    if notebook_defines(cls, "__getattr__", "__getattribute__"):
+        return True
+    is_plain = not (native_base(cls) or hasattr(cls, "__setstate__") or is_immutable(cls))
+    return is_plain and bool(_slots(cls)) and hasattr(cls, "__getattr__")  # For an empty slot.
+
+
+@_cached
+def hashes_by_own_code(cls: type) -> bool:
+    """Whether an instance's hash is worked out in Python, and so from its attributes."""
+    return type(cls.__hash__) is types.FunctionType and not is_immutable(cls)
+
+
+@_cached
+def reduces_itself(cls: type) -> bool:
+    """Whether a library's own code decides what is in an instance's pickle, and needs checking."""
+    if is_immutable(cls) or package_of(cls) in objects.FAITHFUL_PACKAGES:
+        return False
+    if native_base(cls) is cls and _is_standard(cls):
+        return False
+    methods = ("__reduce_ex__", "__reduce__", "__getstate__")
+    overrides = (name in vars(base) for base in cls.__mro__[:-1] for name in methods)
+    return cls in copyreg.dispatch_table or any(overrides) or has_unseen_state(cls)
+
+
+@_cached
+def has_unseen_state(cls: type) -> bool:
+    """Whether an instance has native state, which its pickle may or may not hold all of."""
+    base = native_base(cls)
+    if base is None or _is_standard(base):
+        return False
+    packages = {package_of(each) for each in cls.__mro__}
+    return packages.isdisjoint(objects.FAITHFUL_PACKAGES | objects.FAITHFUL_NATIVE_PACKAGES)
+
+
+def is_extension(cls: type) -> bool:
+    """Whether an instance is a native object from outside the standard library."""
+    base = native_base(cls)
+    return base is not None and not _is_standard(base)
+
+
+def _is_standard(cls: type) -> bool:
+    if package_of(cls) == "builtins":  # So are the types of an extension that names no module.
+        return not cls.__flags__ & _HEAP_TYPE
+    return package_of(cls) in sys.stdlib_module_names
+
+
+@_cached
+def cached_properties(cls: type) -> frozenset[str]:
+    """Those of an installed library's classes. The notebook's own may do more than cache."""
+    return frozenset(
+        name
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, functools.cached_property)
+        and "-packages" in (attribute(sys.modules.get(base.__module__), "__file__") or "")
+    )
 
 
 def are_atoms(values: Mapping[str, object]) -> bool:
@@ -46,9 +178,9 @@ def is_code(obj: object) -> bool:
 
 def belongs_to_library(obj: object) -> bool:
     """Whether assigning into this changes a library rather than one of the notebook's values."""
-    if isinstance(obj, type | types.FunctionType | types.BuiltinFunctionType):
+    if issubclass(type(obj), type | types.FunctionType | types.BuiltinFunctionType):
         return obj.__module__ not in ("__main__", None)  # None: a method of some value.
-    return isinstance(obj, types.ModuleType)
+    return issubclass(type(obj), types.ModuleType)
 
 
 def log_handlers() -> list[Any]:
@@ -123,6 +255,8 @@ def is_opaque(obj: Any) -> bool:
     names = ancestry(type(obj))
     if not objects.NO_HIDDEN_STATE.isdisjoint(names) or is_remote_client(obj):
         return False
+    if type(obj) in weakref.ProxyTypes:
+        return False
     if customises_pickling(type(obj)):
         return type(obj).__basicsize__ > _PLAIN_INSTANCE_BYTES  # It holds more than attributes.
     try:
@@ -163,10 +297,12 @@ def contents(obj: Any) -> list[object]:
     if "sqlite3.Row" in ancestry(type(obj)):
         return [obj.keys(), *obj]
     for prefix in ("gi", "cr", "ag"):  # Generators, coroutines and async generators.
-        if isinstance(frame := getattr(obj, f"{prefix}_frame", None), types.FrameType):
+        if isinstance(frame := attribute(obj, f"{prefix}_frame"), types.FrameType):
             return [frame.f_code, *frame.f_locals.values()]
-    if package_of(type(obj)) == "__main__" and hasattr(obj, "__dict__"):
-        return [type(obj), vars(obj), *_items_of(obj)]
+    if issubclass(type(obj), weakref.ref):
+        return [weakref.ref.__call__(obj) is None]
+    if package_of(type(obj)) == "__main__" and (own := instance_dict(obj)) is not None:
+        return [type(obj), own, *_items_of(obj)]
     if isinstance(obj, types.FrameType | types.TracebackType):
         return []
     return [part for part in gc.get_referents(obj) if part is not type(obj)]
@@ -182,9 +318,28 @@ def _items_of(obj: Any) -> Iterable[object]:
 
 @_cached
 def singletons(cls: type) -> dict[int, tuple[str, str, object]]:
-    """The instances that a library class's own module holds, such as `os.environ`, by id."""
-    module = sys.modules.get(getattr(cls, "__module__", ""))
-    if module is None or module.__name__ in ("__main__", "builtins") or is_immutable(cls):
+    """The instances that a class's module or its packages hold, such as `os.environ`, by id."""
+    path = str(attribute(cls, "__module__")).split(".")
+    if path[0] in ("__main__", "builtins") or is_immutable(cls):
         return {}
-    members = list(vars(module).items())
-    return {id(each): (module.__name__, name, each) for name, each in members if type(each) is cls}
+    return _instances_in((".".join(path[: end + 1]) for end in range(len(path))), cls)
+
+
+def sentinel(obj: object) -> tuple[str, str, object] | None:
+    """The module that holds this bare `object()`, if one does, and its name there."""
+    return _sentinels(len(sys.modules)).get(id(obj))
+
+
+@functools.lru_cache(maxsize=1)
+def _sentinels(module_count: int) -> dict[int, tuple[str, str, object]]:
+    names = [name for name in sys.modules if name not in ("__main__", "__mp_main__", "builtins")]
+    return _instances_in(sorted(names, reverse=True), object)
+
+
+def _instances_in(modules: Iterable[str], cls: type) -> dict[int, tuple[str, str, object]]:
+    return {
+        id(each): (module, name, each)
+        for module in modules
+        for name, each in list((instance_dict(sys.modules.get(module)) or {}).items())
+        if type(each) is cls
+    }

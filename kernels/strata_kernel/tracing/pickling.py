@@ -10,8 +10,9 @@ import pickle
 import sys
 import time
 import types
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cloudpickle
@@ -19,10 +20,30 @@ import cloudpickle
 from strata_kernel.common.blobs import hash_bytes
 from strata_kernel.common.code import analyse_code
 from strata_kernel.common.records import NameKind, Trait, digest
-from strata_kernel.tracing import arrays, definitions, object_types, restore, trees
-from strata_kernel.tracing.snapshot import ImportedName, NotebookScope, Snapshot, SnapshotAbandoned
+from strata_kernel.tracing import (
+    arrays,
+    definitions,
+    handles,
+    hidden_functions,
+    hidden_state,
+    instances,
+    object_types,
+    restore,
+    tensors,
+    trees,
+)
+from strata_kernel.tracing.snapshot import (
+    PICKLED_NAN,
+    Amendment,
+    ImportedName,
+    NotebookScope,
+    Snapshot,
+    SnapshotAbandoned,
+)
 
 _MOST_UNPICKLABLE = 2000  # Past this many, the walk has strayed into a library's internals.
+_RECURSION_LIMITS = (1000, 5000)  # Below, a value may not fit. Above, the C stack may overflow.
+_EACH_DIFFERS = (io.StringIO, object)  # One may be a log's buffer, or a library's sentinel.
 
 
 class _UnstorableError(Exception):
@@ -34,24 +55,33 @@ def take_snapshot(
     scope: NotebookScope,
     seconds: float = math.inf,
     viewed: Collection[int] = (),
+    amendments: Sequence[Amendment] = (),
+    names_nan: bool = False,
+    filled: Collection[tuple[int, str]] | None = None,
 ) -> Snapshot:
-    """Snapshot values by name. `viewed` holds the ids of frames' memory that arrays also view."""
-    if object_types.are_atoms(values):
+    """Snapshot values by name.
+
+    `viewed` holds the ids of frames' memory that arrays also view. `names_nan` keeps the identity
+    of `np.nan`, slowly. With `filled`, any other cached property is left out.
+    """
+    if object_types.are_atoms(values) and not names_nan:
         return _hashed(Snapshot(chunks=[pickle.dumps(dict(values), 5)]))
-    if len(values) == 1:
+    if len(values) == 1 and not (amendments or names_nan):
         with suppress(trees.NotATreeError):
             return Snapshot.of_tree(values)
     deadline = time.thread_time() + seconds
-    for pickler_class in (_FaithfulPickler, _ExploringPickler):
-        snapshot = Snapshot(deadline=deadline, storable=pickler_class is _FaithfulPickler)
-        snapshot.plain = snapshot.storable
+    for pickler_class in (_NanPickler if names_nan else _FaithfulPickler, _ExploringPickler):
+        snapshot = Snapshot(deadline=deadline, viewed=viewed)
+        snapshot.plain = snapshot.storable = pickler_class is not _ExploringPickler
         snapshot.pickler = pickler = pickler_class(snapshot, snapshot, scope)
         pickler.own_classes = set(filter(NameKind.CLASS.matches, values))
-        pickler.viewed = set(viewed)
+        pickler.viewed, pickler.filled = set(viewed), filled
+        pickler.amended = {id(target) for _, target, _ in amendments}
         snapshot.pickler_parts = [whole := dict(values), *gc.get_referents(pickler)]
         try:
-            pickler.dump(whole)
-            return _hashed(snapshot)
+            with _own_recursion_limit():
+                pickler.dump(_Amended(whole, amendments) if amendments else whole)
+            return pickler.finish()
         except SnapshotAbandoned:
             break
         except Exception:  # A `__reduce__` may raise anything. Try the exploring pickler.
@@ -65,8 +95,26 @@ def take_snapshot(
 def _hashed(snapshot: Snapshot) -> Snapshot:
     snapshot.pickle_hash = hash_bytes(*snapshot.chunks)
     snapshot.buffer_hashes = [hash_bytes(buffer) for buffer in snapshot.buffers]
-    snapshot.digest = digest(snapshot.pickle_hash, snapshot.buffer_hashes)
+    snapshot.digest = snapshot.fingerprint = digest(snapshot.pickle_hash, snapshot.buffer_hashes)
     return snapshot
+
+
+@contextmanager
+def _own_recursion_limit() -> Iterator[None]:
+    least, most = _RECURSION_LIMITS
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(min(max(limit, least), most))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+class _Amended:
+    """Values and their amendments, which unpickle as the amended values."""
+
+    def __init__(self, values: object, amendments: Sequence[Amendment]) -> None:
+        self.reduced = restore.amended, (values, tuple(amendments))
 
 
 class _FaithfulPickler(cloudpickle.Pickler):
@@ -79,21 +127,40 @@ class _FaithfulPickler(cloudpickle.Pickler):
         self.snapshot, self.scope = snapshot, scope
         self.own_classes: set[str] = set()  # Pickled by value. Other notebook classes go by name.
         self.viewed: set[int] = set()
+        self.amended: set[int] = set()  # The values hold these, so weak references to them last.
+        self.filled: Collection[tuple[int, str]] | None = None
         self.keeps_views = True  # False inside a frame, which is pickled separately.
         self._frame_copy: object = None  # Left to pandas to pickle.
         self._ordinary: set[type] = set()  # Types that need no further look.
+
+    def finish(self) -> Snapshot:
+        """Hash the pickle, and look at what the objects hold that it does not."""
+        snapshot = _hashed(self.snapshot)
+        if snapshot.suspects:
+            state = hidden_state.HiddenState(snapshot.suspects, set(map(id, snapshot.objects())))
+            snapshot.fingerprint = digest(snapshot.digest, state.digest)
+            for key, obj in state.objects.items():
+                if type(obj) is types.FunctionType:
+                    self.note_code(obj.__code__)
+                elif not object_types.is_immutable(type(obj)):
+                    snapshot.hidden[key] = obj
+        if snapshot.has_tensor_viewed_by(snapshot):
+            snapshot.storable = False
+        return snapshot
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         if cls in self._ordinary or obj is self._frame_copy:
             return NotImplemented
         self.snapshot.plain = False  # Pickle never calls this for the plain built-in types.
-        if isinstance(obj, type) and issubclass(cls, type):
+        if issubclass(cls, type):
             return self._class(obj)
         if cls is types.FunctionType:
             return self._function(obj)
         if cls is types.CellType:
             return definitions.reduce_cell(obj)
+        if cls is _Amended:
+            return obj.reduced
         if cls is ImportedName:
             return self._by_reference(obj, obj.module, restore.attribute, obj.module, obj.name)
         if issubclass(cls, types.ModuleType):
@@ -156,16 +223,24 @@ class _FaithfulPickler(cloudpickle.Pickler):
         if cls is types.BuiltinFunctionType:
             snapshot.packages.add(object_types.package_of(obj))
             return NotImplemented
+        if reduced := handles.reduce_handle(obj):
+            snapshot.packages.add(object_types.package_of(cls))
+            if reduced[0] in (restore.sqlite_connection, restore.sqlite_engine):
+                snapshot.paths.add(reduced[1][0])
+            return reduced
         if object_types.pickles_unfaithfully(cls) or object_types.is_log_buffer(obj):
             for stream in ("stdout", "stderr", "stdin"):
                 if obj is getattr(sys, stream) and cls is not io.StringIO:
                     return self._by_reference(obj, "sys", restore.attribute, "sys", stream)
             return self.on_unpicklable(obj)
+        if cls is weakref.ref and obj.__callback__ is None and id(obj()) in self.amended:
+            return weakref.ref, (obj(),)
         if cls is types.MappingProxyType:  # Cloudpickle would give it a copy to look at.
             return restore.read_only, tuple(gc.get_referents(obj))
         if issubclass(cls, BaseException):
             snapshot.packages.add(object_types.package_of(cls))
-            return _reduce_exception(obj)
+            snapshot.doubtful |= obj.__traceback__ is not None
+            return instances.reduce_exception(obj)
         if "numpy.ndarray" in names:
             return self._array(obj)
         if "pandas.Index" in names or arrays.is_copy_on_write(obj):
@@ -177,20 +252,71 @@ class _FaithfulPickler(cloudpickle.Pickler):
         if "IPython.ExitAutocall" in names:  # Found only in the namespace: this is `globals()`.
             snapshot.traits.add(Trait.READS_ANY_GLOBAL)
             raise SnapshotAbandoned
-        if "torch.Tensor" in names and not obj.is_sparse:
-            # An address is negated so that it cannot be taken for an object's id.
-            snapshot.foreign_memory.add(-obj.untyped_storage().data_ptr())
-        elif isinstance(obj, os.PathLike) and "pathlib.PurePath" in names:
-            snapshot.paths.add(str(obj))
-        elif found := object_types.singletons(cls).get(id(obj)):
+        find = object_types.sentinel(obj) if cls is object else None
+        if found := find or object_types.singletons(cls).get(id(obj)):
             return self._by_reference(obj, found[0], restore.attribute, *found[:2])
-        elif self._is_pickled_by_name(obj, cls):
+        if self._is_pickled_by_name(obj, cls):
             return self.on_unpicklable(obj)
-        elif not (object_types.singletons(cls) or callable(obj) or cls is io.StringIO):
-            self.note_ordinary(cls)
         snapshot.packages.add(object_types.package_of(cls))
         if object_types.mutates_on_read(cls) or object_types.package_of(cls) == "__main__":
             snapshot.traits.add(Trait.MUTATES_ON_READ)
+        snapshot.has_own_hashes |= object_types.hashes_by_own_code(cls)
+        if "torch.Tensor" in names or "torch.UntypedStorage" in names:
+            return self._tensor(obj, names)
+        if "pathlib.PurePath" in names:
+            snapshot.paths.add(str(obj))
+        elif self.keeps_views and instances.needs_a_look(cls):
+            return self._reduce(obj, cls)
+        elif not (object_types.singletons(cls) or callable(obj) or cls in _EACH_DIFFERS):
+            self.note_ordinary(cls)
+        return NotImplemented
+
+    def _reduce(self, obj: Any, cls: type) -> Any:
+        """Reduce an object as pickle would, and see whether that covers all that it holds."""
+        snapshot = self.snapshot
+        if object_types.intercepts_attributes(cls) and not object_types.reduces_itself(cls):
+            return instances.reduce_by_layout(obj, cls) or self.on_unpicklable(obj)
+        reduced = self._default_reduction(obj)
+        if isinstance(reduced, str):
+            return NotImplemented
+        if object_types.reduces_itself(cls):
+            is_native = object_types.is_extension(cls)
+            if is_native or not instances.shows_all_attributes(obj, reduced):
+                snapshot.suspects.append(obj)
+                for function in hidden_functions.serialised_in(reduced, self.scope.namespace):
+                    self.note_code(function.__code__)
+                    snapshot.storable = False  # The copy would have globals of its own.
+            snapshot.doubtful |= object_types.has_unseen_state(cls)
+        return self._without_new_caches(obj, reduced)
+
+    def _default_reduction(self, obj: Any) -> Any:
+        cls: Any = type(obj)
+        reducer = self.dispatch_table.get(cls)
+        return reducer(obj) if reducer else cls.__reduce_ex__(obj, 5)
+
+    def _without_new_caches(self, obj: object, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Filling a `cached_property` is no change."""
+        cached = object_types.cached_properties(type(obj))
+        if not cached or len(reduced) < 3 or type(state := reduced[2]) is not dict:
+            return reduced
+        filled = {(id(obj), name) for name in cached & state.keys()}
+        self.snapshot.filled |= filled
+        if self.filled is None or not (new := filled.difference(self.filled)):
+            return reduced
+        state = {name: value for name, value in state.items() if (id(obj), name) not in new}
+        return *reduced[:2], state or None, *reduced[3:]
+
+    def _tensor(self, obj: Any, names: Collection[str]) -> Any:
+        if "torch.UntypedStorage" in names:
+            if not obj.resizable():  # It was made from an array, or one was made from it.
+                self.snapshot.tensor_memory.append(tensors.span_of(obj))
+            return tensors.reduce_storage(obj)
+        if tensors.has_hooks(obj) or tensors.leaves_of(obj):
+            return self.on_unpicklable(obj)
+        if tensors.is_ordinary(obj):
+            return tensors.reduce_tensor(obj)
+        with suppress(RuntimeError):  # A sparse tensor has no storage.
+            self.snapshot.foreign_memory.add(id(obj.untyped_storage()))
         return NotImplemented
 
     def note_ordinary(self, cls: type) -> None:
@@ -213,10 +339,10 @@ class _FaithfulPickler(cloudpickle.Pickler):
                 return reduced
             if root is not array:
                 self.snapshot.foreign_memory.add(id(root))
-            elif "torch.Tensor" in object_types.ancestry(type(root.base)):
-                self.snapshot.foreign_memory.add(-root.base.untyped_storage().data_ptr())
             elif isinstance(root.base, memoryview) and isinstance(root.base.obj, bytearray):
                 self.snapshot.foreign_memory.add(id(root.base.obj))
+            if object_types.reduces_itself(type(array)):  # NumPy leaves out its attributes.
+                self.snapshot.suspects.append(array)
         return arrays.reduce_array(array) or NotImplemented
 
     def _frame(self, frame: Any) -> Any:
@@ -244,7 +370,19 @@ class _FaithfulPickler(cloudpickle.Pickler):
         inner = type(self)(pickled, snapshot, self.scope, buffers.append)
         inner.keeps_views = False
         inner.dump(frame)
+        if not arrays.has_object_dtype(frame):
+            snapshot.dtype_nans += pickled.getvalue().count(PICKLED_NAN)
         return restore.apart, (pickled.getvalue(), *buffers), *attributes
+
+
+class _NanPickler(_FaithfulPickler):
+    """A pickler that refers to the NaNs that libraries define by name, so that `is` holds."""
+
+    def persistent_id(self, obj: object) -> str | None:
+        if type(obj) is not float or obj == obj:
+            return None
+        modules = (m for m in ("math", "numpy") if getattr(sys.modules.get(m), "nan", 0) is obj)
+        return next((f"{module}.nan" for module in modules), None)
 
 
 class _ExploringPickler(_FaithfulPickler):
@@ -256,15 +394,18 @@ class _ExploringPickler(_FaithfulPickler):
         if type(obj) is types.CodeType and obj.co_filename and not self._is_library(obj):
             self.note_code(obj)
         try:
-            reduced = super().reducer_override(obj)
-            if reduced is not NotImplemented or isinstance(obj, type | types.FunctionType):
-                return reduced
+            cls = type(obj)
             if object_types.is_remote_client(obj) or "sqlalchemy.Engine" in object_types.ancestry(
-                type(obj)
+                cls
             ):
                 return self.on_unpicklable(obj)
-            reducer = self.dispatch_table.get(type(obj))
-            reduced = reducer(obj) if reducer else obj.__reduce_ex__(5)
+            if (state := handles.visible_state(obj)) is not None:
+                self.snapshot.packages.add(object_types.package_of(cls))
+                return list, (), None, iter(state)
+            reduced = super().reducer_override(obj)
+            if reduced is not NotImplemented or issubclass(cls, type | types.FunctionType):
+                return reduced
+            reduced = self._default_reduction(obj)
         except (SnapshotAbandoned, RecursionError):
             raise
         except Exception:
@@ -286,29 +427,34 @@ class _ExploringPickler(_FaithfulPickler):
         if self._unpicklable > _MOST_UNPICKLABLE:
             raise SnapshotAbandoned
         snapshot = self.snapshot
-        if isinstance(obj, type):
-            parts = [type(obj), obj.__bases__, definitions.own_attributes(obj)]
+        cls = type(obj)
+        if issubclass(cls, type):
+            parts = [cls, obj.__bases__, definitions.own_attributes(obj)]
+            parts += definitions.member_attributes(obj)
         else:
-            snapshot.packages.add(object_types.package_of(type(obj)))
-            if object_types.is_opaque(obj):
-                snapshot.traits |= {Trait.OPAQUE, Trait.MUTATES_ON_READ}
-            if object_types.is_remote_client(obj):
-                snapshot.traits.add(Trait.VOLATILE)
-            is_module = isinstance(obj, types.ModuleType)
-            found = [] if is_module else object_types.contents(obj)
-            parts = [part for part in found if not _is_a_namespace(part)]
+            snapshot.packages.add(object_types.package_of(cls))
+            parts = self._contents(obj, cls)
         return list, (), None, iter(parts)
 
-
-def _reduce_exception(error: BaseException) -> Any:
-    """As pickle does, but with the exceptions that led to it."""
-    reduced: Any = error.__reduce_ex__(5)
-    make, arguments, *state = reduced
-    if not (error.__cause__ or error.__context__) or state not in ([], [vars(error)]):
-        return NotImplemented
-    chain = ("__cause__", "__context__", "__suppress_context__")
-    attributes = vars(error) | {name: getattr(error, name) for name in chain}
-    return make, arguments, attributes, None, None, restore.set_attributes
+    def _contents(self, obj: Any, cls: type) -> list[Any]:
+        snapshot, names = self.snapshot, object_types.ancestry(cls)
+        if "torch.Tensor" in names and not tensors.has_hooks(obj):
+            return [obj.detach(), *tensors.leaves_of(obj)]
+        if issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
+            snapshot.weak_references.add(id(obj))
+        if object_types.is_opaque(obj):
+            snapshot.traits |= {Trait.OPAQUE, Trait.MUTATES_ON_READ}
+            if (
+                object_types.is_extension(cls)
+                or "sqlite3.Connection" in names
+                or not gc.is_tracked(obj)
+            ):
+                snapshot.has_native_state = True
+                snapshot.pointers.update(hidden_state.words_of(obj))
+        if object_types.is_remote_client(obj):
+            snapshot.traits.add(Trait.VOLATILE)
+        found = [] if issubclass(cls, types.ModuleType) else object_types.contents(obj)
+        return [part for part in found if not _is_a_namespace(part)]
 
 
 def _is_a_namespace(obj: object) -> bool:

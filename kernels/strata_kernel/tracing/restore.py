@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 import io
 import linecache
+import os
+import pathlib
 import pickle
 import sys
 import types
@@ -28,6 +30,7 @@ class LoadContext:
 
 
 REGISTERED = "@registered"  # Among an abstract class's attributes: its virtual subclasses.
+_MOST_INTERNED_BYTES = 1 << 18
 _active: list[LoadContext] = []
 
 
@@ -40,6 +43,13 @@ def loading(context: LoadContext, sources: dict[str, list[str]]) -> Iterator[Non
         yield
     finally:
         _active.pop()
+
+
+class Unpickler(pickle.Unpickler):
+    """An unpickler for which a persistent id is "module.name", as for `numpy.nan`."""
+
+    def persistent_load(self, name: str) -> object:
+        return attribute(*name.split("."))
 
 
 def attribute(module: str, name: str) -> object:
@@ -138,7 +148,19 @@ def view(
 
 def apart(pickled: bytes, *buffers: Any) -> object:
     """Load a value that was pickled separately, so that it shares nothing with the rest."""
-    return pickle.Unpickler(io.BytesIO(pickled), buffers=buffers).load()
+    unpickler = Unpickler(io.BytesIO(pickled), buffers=buffers)
+    value = unpickler.load()
+    if len(pickled) < _MOST_INTERNED_BYTES:
+        for each in unpickler.memo.copy().values():
+            _intern_attribute_names(each)
+    return value
+
+
+def _intern_attribute_names(obj: object) -> None:
+    """As they were. Pickle goes by a string's identity, so an equal frame would hash otherwise."""
+    if type(obj).__module__.startswith("pandas") and type(obj).__dictoffset__:
+        attributes = vars(obj)
+        refill(attributes, [(sys.intern(name), value) for name, value in attributes.items()])
 
 
 def read_only(mapping: Any) -> object:
@@ -147,3 +169,139 @@ def read_only(mapping: Any) -> object:
 
 def same(value: object) -> object:
     return value
+
+
+def amended(values: object, amendments: Sequence[tuple[Any, object, object]]) -> object:
+    """Put back what the values' own pickles left out, now that all of them are loaded."""
+    for amend, target, argument in amendments:
+        amend(target, argument)
+    return values
+
+
+def put_attributes(target: object, attributes: dict[str, object]) -> None:
+    """Set attributes without running any of the class's code."""
+    for name, value in attributes.items():
+        slot = getattr(type(target), name, None)
+        if isinstance(slot, types.MemberDescriptorType):
+            slot.__set__(target, value)
+        else:
+            object.__getattribute__(target, "__dict__")[name] = value
+
+
+def refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    container.update(items)
+
+
+class _Filler(int):
+    """A set member that takes the slot with its number, and equals nothing else."""
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+def lay_out_set(members: set[Any], layout: tuple[int, list[Any], list[int], list[int]]) -> None:
+    """Give each item its old slot: fill every used slot, then swap the items in one by one."""
+    size, items, slots, vacated = layout
+    fillers = {slot: _Filler(slot) for slot in (*slots, *vacated)}
+    refill(members, list(fillers.values()))
+    if _table_size(members) != size:  # Adding a dict sizes the table for twice its length.
+        spare = (slot for slot in range(size) if slot not in fillers)
+        while len(fillers) < (count := max(size // 4, 5)):
+            slot = next(spare)
+            fillers[slot] = _Filler(slot)
+        members.clear()
+        members.update(dict.fromkeys(list(fillers.values())[:count]), list(fillers.values()))
+    for item, slot in zip(items, slots, strict=True):
+        members.remove(fillers.pop(slot))
+        members.add(item)
+    for filler in fillers.values():
+        members.remove(filler)
+
+
+def _table_size(members: set[Any]) -> int:
+    return (members.__sizeof__() - set.__basicsize__) // (2 * tuple.__itemsize__) or 8
+
+
+def tensor_storage(buffer: Any, device: str) -> object:
+    torch: Any = module("torch")
+    if not len(buffer):
+        return torch.UntypedStorage(0, device=device)
+    memory = bytearray(buffer) if memoryview(buffer).readonly else buffer
+    return torch.frombuffer(memory, dtype=torch.uint8).to(device, copy=True).untyped_storage()
+
+
+def tensor(
+    cls: Any, storage: Any, dtype: Any, layout: Any, requires_grad: bool, made_by: str | None
+) -> object:
+    torch: Any = module("torch")
+    made = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+    if made_by is None:
+        return (
+            made.requires_grad_(requires_grad) if cls is torch.Tensor else cls(made, requires_grad)
+        )
+
+    class Spent(torch.autograd.Function):
+        """A stand-in for a graph that `backward` has already freed."""
+
+        @staticmethod
+        def forward(context: Any, _: object) -> object:
+            return made
+
+        @staticmethod
+        def backward(context: Any, _: object) -> object:
+            raise RuntimeError("Trying to backward through the graph a second time")
+
+    Spent._backward_cls.__name__ = made_by
+    with torch.enable_grad():
+        result = Spent.apply(torch.empty(0, requires_grad=True))
+    made = None
+    return result
+
+
+def closed_file(name: str, mode: str, encoding: str | None) -> object:
+    with open(os.devnull, mode.replace("x", "w"), encoding=encoding) as file:
+        made: Any = file
+        (made.buffer if encoding else made).raw.name = name
+    return file
+
+
+def sqlite_connection(
+    path: str, read_only: bool, detect_types: int, pragmas: dict[str, int]
+) -> object:
+    uri = f"{pathlib.Path(path).as_uri()}?mode={'ro' if read_only else 'rw'}"
+    connection = module("sqlite3").connect(
+        uri, detect_types=detect_types, check_same_thread=False, uri=True
+    )
+    for name, value in pragmas.items():
+        connection.execute(f"pragma {name} = {value}").fetchall()
+    return connection
+
+
+def sqlite_engine(path: str, url: str) -> object:
+    sqlalchemy = module("sqlalchemy")
+    parsed = sqlalchemy.make_url(url)
+    if os.path.abspath(parsed.database) != path:  # It was made in another working folder.
+        parsed = parsed.set(database=path)
+    return sqlalchemy.create_engine(parsed)
+
+
+def sqlite_cursor(
+    connection: Any, columns: list[str] | None, last_row: int | None, changed: int
+) -> object:
+    """A cursor's attributes cannot be set, so it runs statements that leave them as they were."""
+    cursor = connection.cursor()
+    if last_row or changed >= 0:
+        connection.execute("attach ':memory:' as strata_scratch")
+        connection.execute("create table strata_scratch.t (a)")
+        cursor.execute("insert into strata_scratch.t (rowid) values (?)", [last_row or 0])
+        if changed >= 0:
+            cursor.executemany("update strata_scratch.t set a = 1", [()] * changed)
+        connection.commit()
+        connection.execute("detach strata_scratch")
+    if changed < 0 and last_row is not None:
+        names = ", ".join('0 as "{}"'.format(name.replace('"', '""')) for name in columns or ())
+        cursor.execute(f"select {names} where 0" if names else "")
+    return cursor

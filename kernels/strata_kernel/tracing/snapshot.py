@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import compress, filterfalse
+from itertools import chain, compress, filterfalse
 from typing import Any
 
 from strata_kernel.common.blobs import Blobs, Bytes, hash_bytes
@@ -23,6 +23,10 @@ from strata_kernel.tracing import arrays, definitions, object_types, restore, tr
 _OWN_BLOB_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 18
 _INLINE_BYTES = 1024  # Most values are this small, and a file costs more than the cell did.
+PICKLED_NAN = b"G\x7f\xf8\0\0\0\0\0\0"
+
+# A function of `restore`, the object that it changes once the values are loaded, and its argument.
+Amendment = tuple[Callable[[Any, Any], None], object, Any]
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Snapshot:
     buffers: list[memoryview] = field(default_factory=list)  # Its out-of-band buffers.
     locations: list[tuple[str, int]] = field(default_factory=list)  # Each function's file and line.
     storable: bool = True  # Loading the pickle gives a faithful copy.
+    doubtful: bool = False  # The copy may differ in some way, so a replay is the safer choice.
     complete: bool = True  # False when the walk was abandoned, so the values may reach anything.
     plain: bool = False  # The pickler met only built-in containers, numbers and text.
     # As in `Group`:
@@ -67,10 +72,22 @@ class Snapshot:
     indexes: set[int] = field(default_factory=set)  # pandas shares these, and hardly changes them.
     frame_roots: dict[int, object] = field(default_factory=dict)  # Frames' copy-on-write arrays.
     foreign_memory: set[int] = field(default_factory=set)  # Memory whose sharing pickle loses.
+    tensor_memory: list[range] = field(default_factory=list)  # Addresses that arrays may view too.
+    hidden: dict[int, object] = field(default_factory=dict)  # Held, but left out of the pickle.
+    pointers: set[int] = field(default_factory=set)  # What unpicklable native objects may hold.
+    weak_references: set[int] = field(default_factory=set)
+    viewed: Collection[int] = ()  # As given to `take_snapshot`.
+    # What needs a closer look:
+    suspects: list[object] = field(default_factory=list)  # Their own pickling may drop something.
+    dtype_nans: int = 0  # How many NaNs in the pickle only describe a frame's columns.
+    has_own_hashes: bool = False  # An object's hash depends on its attributes.
+    has_native_state: bool = False  # An opaque object could hold a function where none can see it.
+    filled: set[tuple[int, str]] = field(default_factory=set)  # Cached properties, by owner's id.
     pickler_parts: list[object] = field(default_factory=list)  # The pickler's own, not the values'.
     pickle_hash: str = ""
     buffer_hashes: list[str] = field(default_factory=list)
     digest: str = ""  # The hash of the pickle and its buffers together.
+    fingerprint: str = ""  # Covers what the pickle leaves out too. Good only in this process.
     pickler: pickle.Pickler | None = None  # Kept for its memo of the objects that it met.
     deadline: float = math.inf  # In thread time.
     tree: Mapping[str, object] | None = None  # The values, if `trees` has yet to pickle them.
@@ -81,7 +98,7 @@ class Snapshot:
     def mutables(self) -> Mapping[int, object]:
         """The objects in the values that could change, by id. Holding this keeps the ids valid."""
         if self._mutables is None:
-            objects = self._objects()
+            objects = self.objects()
             mutable_types = set(filterfalse(object_types.is_immutable, set(map(type, objects))))
             objects = list(compress(objects, map(mutable_types.__contains__, map(type, objects))))
             self._mutables = dict(zip(map(id, objects), objects, strict=True))
@@ -89,7 +106,8 @@ class Snapshot:
                 self._mutables.pop(each, None)
         return self._mutables
 
-    def _objects(self) -> list[object]:
+    def objects(self) -> list[object]:
+        """All that the pickler met, but for numbers."""
         if self.pickler is None:
             return []
         # A copy of the memo takes a second for each million objects.
@@ -108,13 +126,15 @@ class Snapshot:
     def of_frame(cls, frame: Any, digest: str) -> Snapshot:
         """The snapshot of a frame known to be unchanged, good only for finding its aliases."""
         roots = arrays.roots_of(frame)
-        return cls(digest=digest, frame_roots=roots, _mutables={id(frame): frame})
+        held = {id(frame): frame}
+        return cls(digest=digest, fingerprint=digest, frame_roots=roots, _mutables=held)
 
     @classmethod
     def of_tree(cls, values: Mapping[str, object]) -> Snapshot:
         """The snapshot of one large value, by `trees`. Raises `trees.NotATreeError`."""
         content, held = trees.hash_tree(*values.values())
-        return cls(plain=True, digest=digest(*values, content), tree=values, _mutables=held)
+        both = digest(*values, content)
+        return cls(plain=True, digest=both, fingerprint=both, tree=values, _mutables=held)
 
     def pickled(self) -> list[Bytes]:
         if self.tree:
@@ -130,6 +150,22 @@ class Snapshot:
         """Let go of the values now, rather than at some later collection."""
         self.pickler = self._mutables = self._memo = self.tree = None
         self.chunks, self.buffers, self.pickler_parts, self.frame_roots = [], [], [], {}
+        self.suspects, self.hidden = [], {}
+
+    def count(self, needle: bytes) -> int:
+        """How often the pickle has these bytes. An opcode is never split between two chunks."""
+        return sum(bytes(chunk).count(needle) for chunk in self.chunks)
+
+    def trial_load(self, scope: NotebookScope) -> dict[int, object]:
+        """Load the pickle, and return each copy by the id of its original."""
+        assert self.pickler is not None
+        find_class = scope.classes.by_name.__getitem__
+        context = restore.LoadContext(scope.namespace, self.locations, find_class, lambda *_: None)
+        unpickler = restore.Unpickler(io.BytesIO(b"".join(self.chunks)), buffers=self.buffers)
+        with restore.loading(context, {}):
+            unpickler.load()
+        copies = unpickler.memo.copy()
+        return {key: copies[index] for key, (index, _) in self.pickler.memo.copy().items()}
 
     def inherit(
         self, needs: Iterable[str], assigns: Iterable[str], packages: Iterable[str]
@@ -151,11 +187,25 @@ class Snapshot:
         )
 
     def shares_foreign_memory_with(self, other: Snapshot) -> bool:
-        return bool(
-            self.foreign_memory & other.foreign_memory
+        """Whether the two share something that one pickle of both would not keep shared."""
+        shared = self.foreign_memory & other.foreign_memory
+        return bool(shared) or self._reaches(other) or other._reaches(self)
+
+    def _reaches(self, other: Snapshot) -> bool:
+        # What both hide is taken to be their library's, such as a cache.
+        unseen = chain(self.hidden, self.pointers)
+        return (
+            any(each in other.mutables and each not in self.mutables for each in unseen)
             or any(each in other.mutables for each in self.foreign_memory)
-            or any(each in self.mutables for each in other.foreign_memory)
+            or not self.pointers.isdisjoint(other.hidden)
+            or self.has_tensor_viewed_by(other)
         )
+
+    def has_tensor_viewed_by(self, other: Snapshot) -> bool:
+        if not self.tensor_memory:
+            return False
+        spans = arrays.spans_of((*other.mutables.values(), *other.frame_roots.values()))
+        return any(a.start < b.stop and b.start < a.stop for a in spans for b in self.tensor_memory)
 
     def contains(self, needles: Collection[bytes]) -> bool:
         if not needles:
@@ -211,7 +261,7 @@ def load_values(
     locations, sources = json.loads(blobs.read(stored["code"])) if "code" in stored else ([], {})
     context = restore.LoadContext(scope.namespace, locations, find_class, scope.classes.register)
     with restore.loading(context, sources):
-        return pickle.loads(pickled, buffers=buffers)
+        return restore.Unpickler(io.BytesIO(pickled), buffers=buffers).load()
 
 
 def save_handle(stored: Stored, blobs: Blobs) -> str:

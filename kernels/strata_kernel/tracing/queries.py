@@ -1,0 +1,77 @@
+"""Whether a cell only queries a database connection, whose contents cannot be hashed."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Mapping
+
+from strata_kernel.common.effects import is_read_only_query
+from strata_kernel.rules import objects
+
+_RUN_TEXT = ("get_ipython", "eval", "exec", "globals", "locals", "vars")
+
+
+def only_queries(source: str, names: Collection[str], variables: Mapping[str, object]) -> bool:
+    """Whether each use of these names runs a query that only reads, and takes its rows."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):  # A magic may do anything.
+        return False
+    if any(isinstance(node, ast.Name) and node.id in _RUN_TEXT for node in nodes):
+        return False
+    parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
+    uses = [node for node in nodes if isinstance(node, ast.Name) and node.id in names]
+    texts = _Texts(nodes, parents, variables)
+    queries = [_query_run_by(use, parents) for use in uses]
+    return bool(uses) and all(query and texts.only_read(query) for query in queries)
+
+
+def _query_run_by(use: ast.Name, parents: Mapping[ast.AST, ast.AST]) -> ast.expr | None:
+    """The query in `con.execute(query).fetchall()` or in `pd.read_sql(query, con)`."""
+    parent = parents[use]
+    call = parents[parent] if isinstance(parent, ast.Attribute | ast.keyword) else parent
+    if not (isinstance(call, ast.Call) and call.args and isinstance(call.func, ast.Attribute)):
+        return None
+    if call.func is not parent:
+        is_eager = all(keyword.arg != "chunksize" for keyword in call.keywords)
+        return call.args[0] if call.func.attr in objects.READ_QUERY and is_eager else None
+    taker = parents[call]
+    if isinstance(taker, ast.Attribute):
+        is_taken = call.func.attr in objects.RUN_QUERY and taker.attr in objects.TAKE_ROWS
+    else:  # A relation that is only shown leaves no rows waiting on the connection.
+        is_printed = isinstance(taker, ast.Call) and ast.unparse(taker.func) in ("print", "display")
+        is_taken = call.func.attr == "sql" and (is_printed or isinstance(taker, ast.Expr))
+    return call.args[0] if is_taken else None
+
+
+class _Texts:
+    """The strings that a cell's expressions may stand for."""
+
+    def __init__(
+        self,
+        nodes: list[ast.AST],
+        parents: Mapping[ast.AST, ast.AST],
+        variables: Mapping[str, object],
+    ) -> None:
+        self._variables, self._parents = variables, parents
+        self._bound = [n for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store]
+        self._parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
+
+    def only_read(self, query: ast.expr) -> bool:
+        if not isinstance(query, ast.Name):
+            return _only_reads(_literal(query))
+        bindings = [self._parents[node] for node in self._bound if node.id == query.id]
+        texts = [_literal(b.value) if isinstance(b, ast.Assign) else None for b in bindings]
+        if query.id in self._variables:
+            texts.append(self._variables[query.id])
+        return bool(texts) and query.id not in self._parameters and all(map(_only_reads, texts))
+
+
+def _literal(node: ast.expr) -> object:
+    if isinstance(node, ast.JoinedStr):
+        return "".join(str(_literal(part) or "?") for part in node.values)
+    return node.value if isinstance(node, ast.Constant) else None
+
+
+def _only_reads(text: object) -> bool:
+    return is_read_only_query(text) and not objects.QUERY_WITH_EFFECT.search(str(text))
