@@ -497,6 +497,7 @@ def _hints(cell: CompiledCell) -> Hints:
         "magic_effects": "__future__.annotations" in analysis.imports,
         "handed": dict(analysis.handed),
         "paths": list(analysis.paths),
+        "lists_subclasses": "__subclasses__" in cell.node.text,
         "looks_at": [] if cell.loop else list(analysis.looks_at),
     }
 

@@ -124,6 +124,7 @@ class Hints(TypedDict, total=False):
     handed: dict[str, bool]  # Variables that it may give a library; true for a lambda's globals.
     paths: list[str]  # Strings that may be paths.
     magic_effects: bool  # It configures IPython in a way that no statement shows.
+    lists_subclasses: bool  # It calls `__subclasses__`, which shows every class that is alive.
     looks_at: list[str]  # All the names that it loads, if its syntax changes nothing in place.
 
 

@@ -168,6 +168,8 @@ class InputRestorer:
         with nullcontext() if self._has_loaded_values else importing_without_gc():
             self._preload(cell)
         self._has_loaded_values = True
+        if cell.hints.get("lists_subclasses"):
+            self.values.drop_classes(keep=wanted)
         cell.read, missing = self.values.obtain(wanted, cell.blobs)
         if missing:
             return {"missing": missing}
@@ -192,6 +194,8 @@ class InputRestorer:
             found = cell.read.get(name)
             if found is None:
                 self.values.forget(name)
+            elif found.let_go(name):
+                del cell.before[name]
             elif found.has(Trait.MUTABLE) and len(found.values) == 1 and found.complete:
                 self.values.drop(found)
                 found.values, found.frame_watch = {}, None

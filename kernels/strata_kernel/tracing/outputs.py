@@ -48,6 +48,7 @@ from strata_kernel.tracing.snapshot import ImportedName, NotebookScope, save_han
 # Pickling one value may take this long, or this many times as long as the cell took.
 _PICKLING_SECONDS = 1.0
 _PICKLING_FACTOR = 5
+_CHEAP_SECONDS = 2.0  # A cell this quick is replayed rather than trust a doubtful pickle.
 _ORIGINAL_BUILTINS = dict(vars(builtins))
 
 
@@ -132,6 +133,7 @@ class OutputRecorder:
             paths,
             self.io.fingerprinter.root,
             cell,
+            seconds < _CHEAP_SECONDS and not (report["files_written"] or "volatile" in report),
         )
         builder = GroupBuilder(self.values, self.scope, self.imports, context)
         if "variant" in cell.request:
