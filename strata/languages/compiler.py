@@ -65,7 +65,7 @@ class CompiledCell(Struct, frozen=True):
     is_traced: bool  # It runs in one of Strata's kernels, which see what it reads and writes.
     kernel: KernelChoice | None  # If its backend is a Jupyter kernel.
     worker: tuple[str, ...]  # If its backend is a worker: the name and the transport.
-    former_key: str  # For a `@cache forever` cell, its key under the first rules. See `upgrade`.
+    former_key: str  # Its key under the first rules. See `scheduler.upgrade`.
     # What it was compiled from, to tell when that must be done again.
     plain: Program  # Before annotations and settings added to it.
     control_values: Mapping[str, Any]
@@ -244,9 +244,7 @@ class CompiledNotebook:
         if loop and loop.start_from_cell and loop.start_from_cell != cell.id:
             after = (*after, loop.start_from_cell)
         source = digest(cell.language, program.identity, after, *filter(None, [loop]))
-        policy = cell.annotations.cache or program.cache
-        is_kept = policy is not None and policy.kind == "forever"
-        former_key = digest(cell.id, source, context, refusal) if is_kept else ""
+        former_key = digest(cell.id, source, context, refusal)
         context[RULES] = _RULES_VERSION
         if remote or cell.language != "python":
             environment = None
@@ -325,7 +323,7 @@ def _in_sweep(cell: CompiledCell, role: Sweep | InvalidSweep) -> CompiledCell:
     analysis = replace(node.analysis, reads={**carried, **node.analysis.reads})
     # A new source hash too: what it wrote outside a sweep does not predict what it writes in one.
     key, source = digest(node.key, context), digest(node.source, VARIANTS)
-    former_key = cell.former_key and digest(cell.former_key, _under_first_rules(context, node))
+    former_key = digest(cell.former_key, _under_first_rules(context, node))
     node = replace(node, analysis=analysis, source=source, context=context, key=key, sweep=role)
     return replace(cell, node=node, former_key=former_key)
 

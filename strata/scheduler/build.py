@@ -302,7 +302,7 @@ class Build:
             return None
         validity = validator.validate(cell_id)
         may_be_stored = not (is_rerun or validity.trace or validity.blockers)
-        if may_be_stored and (kept := self._upgraded(cell_id)):
+        if may_be_stored and (kept := upgrade_trace(validator, self._cells, cell_id)):
             await self._report_hit(kept)
             return None
         if self._sharing and may_be_stored:
@@ -362,10 +362,6 @@ class Build:
         needed = self._validator.replays_needed(cell.node.id, resident)
         here = [other for other in needed if self._cells.by_id[other].backend == cell.backend]
         return NeedsReplay(min(here, key=self._validator.positions.__getitem__)) if here else None
-
-    def _upgraded(self, cell_id: str) -> Trace | None:
-        cell = self._cells.by_id[cell_id]
-        return upgrade_trace(self._validator, cell) if cell.former_key else None
 
     def _old_timer(self, cell: str) -> NeedsReplay | None:
         """A cell that gives this one a timer's reading which is of no use any more.

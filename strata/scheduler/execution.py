@@ -138,6 +138,9 @@ class CellExecutor:
                 replays = replays or self.replays_in(kernel, lambda t: self._objection(t, cell))
                 if failed := await replays.replay(result):
                     return self.trace(inputs, Completed(_cannot_travel(failed, cell)))
+            elif needed := self._unrun_writer(inputs, result):
+                outputs.clear()
+                return needed
             elif not has_retried and (unseen := self._unseen_reads(inputs, result)):
                 if _has_side_effects(inputs, result.report):  # Only the user may repeat those.
                     return replace(self.trace(inputs, result, outputs.outputs), unseen=unseen)
@@ -398,16 +401,28 @@ class CellExecutor:
                 logs.append(file)
         return logs
 
+    def _names_not_found(self, inputs: CellInputs, failure: Failure | None) -> set[str]:
+        """If a cell failed to look something up, the words of its error that were no inputs."""
+        if not failure or failure.code or not _LOOKUP_FAILED.search(failure.message):
+            return set()
+        if not self.is_current(inputs.cell):
+            return set()
+        named = set(strings.IDENTIFIER.findall(failure.message))
+        return named - inputs.hashes.keys() - inputs.cell.node.analysis.binds
+
+    def _unrun_writer(self, inputs: CellInputs, result: Completed) -> NeedsReplay | None:
+        """A cell that must run first, because this one failed for want of its variable."""
+        named = self._names_not_found(inputs, result.failure)
+        if not named or _has_side_effects(inputs, result.report):
+            return None
+        writes = map(self._symbols_of(inputs).pending, sorted(named))
+        return next((NeedsReplay(w.definer) for w in writes if w and w.definer), None)
+
     def _unseen_reads(self, inputs: CellInputs, result: Completed) -> list[str]:
         """The variables to retry with, if a cell failed for want of one that a cell above binds."""
-        failure = result.failure
-        if not failure or failure.code or not _LOOKUP_FAILED.search(failure.message):
-            return []
-        if not self.is_current(inputs.cell):
+        if not (named := self._names_not_found(inputs, result.failure)):
             return []
         symbols = self._symbols_of(inputs)
-        named = set(strings.IDENTIFIER.findall(failure.message))
-        named -= inputs.hashes.keys() | inputs.cell.node.analysis.binds
         known = {
             n: v for n in symbols.variables() if not symbols.pending(n) and (v := symbols.value(n))
         }

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from strata_kernel.common.code import analyse_code
 from strata_kernel.installed import is_installed
 from strata_kernel.rules import libraries
 
@@ -56,13 +57,16 @@ class AmbientTracer:
         self._wrap(os, "urandom", self._on_entropy)
         self._wrap(random, "_urandom", self._on_entropy)
         self._wrap(os, "getcwd", self._on_getcwd)
-        for cls, name in (
-            (datetime.date, "today"),
-            (datetime.datetime, "now"),
-            (datetime.datetime, "utcnow"),
+        for cls, name, handler in (
+            (datetime.date, "today", self._on_date),
+            (datetime.datetime, "now", self._on_date),
+            (datetime.datetime, "utcnow", self._on_date),
+            (datetime.date, "fromtimestamp", self._on_timestamp),
+            (datetime.datetime, "fromtimestamp", self._on_timestamp),
+            (datetime.datetime, "utcfromtimestamp", self._on_timestamp),
         ):
             # A built-in class refuses `setattr`, but its dict can be reached.
-            gc.get_referents(vars(cls))[0][name] = _WatchedMethod(vars(cls)[name], self._on_date)
+            gc.get_referents(vars(cls))[0][name] = _WatchedMethod(vars(cls)[name], handler)
             ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
 
     def _wrap(self, module: Any, name: str, handler: Callable[..., None]) -> None:
@@ -78,6 +82,15 @@ class AmbientTracer:
         if not self.reads.date and self._is_tracing():
             packages = _packages_up_to_user_code()
             self.reads.date = packages is not None and packages.isdisjoint(libraries.STAMP_THE_TIME)
+
+    def _on_timestamp(self) -> None:
+        """The argument cannot be seen, so it counts as now if the caller also reads the timer."""
+        caller = sys._getframe(2)
+        if "time" in caller.f_code.co_names:
+            analysis = analyse_code(caller.f_code)
+            reads_timer = "time.time" in analysis.dotted or "time.time" in analysis.called_now
+            if reads_timer or caller.f_globals.get("time") is time.time:
+                self._on_date()
 
     def _on_entropy(self, *_: Any) -> None:
         if not self.reads.entropy and self._is_tracing():
