@@ -216,8 +216,7 @@ def open_files() -> Iterator[OpenFile]:
 
 def is_still_open(file: OpenFile) -> bool:
     with suppress(OSError):
-        status = os.fstat(file.descriptor)
-        return status.st_ino == file.inode and status.st_nlink > 0
+        return os.fstat(file.descriptor).st_ino == file.inode
     return False
 
 

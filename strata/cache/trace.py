@@ -23,7 +23,7 @@ from strata.cache.dependencies import (
     encode_resource,
     encode_resources,
 )
-from strata_kernel.common.disk import is_database
+from strata_kernel.common.disk import is_database, without_journal
 from strata_kernel.common.records import Group, Stored, Trait, digest
 
 _INTERRUPTIONS = ("cancelled", "timeout", "kernel_died", "refused", "internal")
@@ -171,10 +171,11 @@ class Trace(Struct, frozen=True, dict=True):
 
     def keeps_open(self, file: File) -> bool:
         """Whether the file is one that this run left open, for the cells below to write to."""
+        paths = {file.path, without_journal(file.path)}
         is_stored_too = is_database(file.path)  # A connection can be stored, and opened again.
         objects = (group for group in self.groups if Trait.MUTABLE in group.traits)
         live = (g for g in objects if g.stored is None or (is_stored_too and g.packages))
-        return file == File(file.path) and any(file.path in group.paths for group in live)
+        return not file.worker and any(not paths.isdisjoint(g.paths) for g in live)
 
     @cached_property
     def outputs(self) -> list[dict[str, Any]]:

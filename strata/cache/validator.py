@@ -43,7 +43,7 @@ from strata.cache.symbols import (
 )
 from strata.cache.trace import Trace
 from strata.environments import distributions
-from strata_kernel.common.disk import decode_reach
+from strata_kernel.common.disk import entries_in, without_journal
 from strata_kernel.common.records import LOCAL, Trait, digest
 
 _NO_HISTORY = History()
@@ -445,29 +445,35 @@ class CacheValidator:
                 now = self.files.fingerprint(resource)
                 if not _differs(now, then):
                     continue
-                if isinstance(resource, File) and resource.aspect == "reach":
+                if isinstance(resource, File) and resource.aspect in ("names", "reach"):
                     yield from self._changed_within(resource, now, trace, index)
-                elif not self._is_unaffected(trace, resource, now, index):
+                elif not self._is_unaffected(trace, resource, index):
                     yield resource
         for file, then in () if trace.failure else trace.files_written.items():
             now = self.files.fingerprint(file)
             if _differs(now, then) and not self._was_written_below(file, now, index):
                 yield file
 
-    def _is_unaffected(self, trace: Trace, read: Resource, now: str | None, index: int) -> bool:
+    def _is_unaffected(self, trace: Trace, read: Resource, index: int) -> bool:
         """Whether a trace holds although a file that it read has changed."""
         if not isinstance(read, File):
             return False
         if (code := trace.local_code) and read == File(read.path) and read.path in code.modules:
             return self.files.hash_reached(code) == code.hash
         # The cells below may write through its connection.
-        return trace.keeps_open(read) and self._was_written_below(read, now, index, in_place=True)
+        if read.aspect not in ("content", "stat") or not trace.keeps_open(read):
+            return False
+        file, in_place = read.content, without_journal(read.path) == read.path
+        return self._was_written_below(file, self.files.fingerprint(file), index, in_place)
 
     def _changed_within(
         self, folder: File, now: str | None, trace: Trace, index: int
     ) -> Iterator[File]:
-        """The files within reach that changed, less those that it or a later cell wrote."""
-        before, after = decode_reach(trace.files_read[folder]), decode_reach(now)
+        """The files in a folder that changed, less those that it or a later cell wrote."""
+        before, after = entries_in(trace.files_read[folder]), entries_in(now)
+        if before is None or after is None:
+            yield folder
+            return
         for name in sorted({name for name, _ in before.items() ^ after.items()}):
             file = folder.child(name)
             if file in trace.files_read or file in trace.files_written:

@@ -311,6 +311,7 @@ class CellExecutor:
         node, report, failure = inputs.cell.node, result.report, result.failure
         read = {each: then for each, then in report.files_read.items() if self._may_see(each)}
         written = {file: now for file, now in report.files_written.items() if self._may_see(file)}
+        hidden = report.files_read.keys() - read.keys() - report.files_written.keys()
         logs = self._link_to_writers(inputs, read, written, report.appended)
         for variable in map(EnvVariable, report.variables_read):
             read[variable] = self._files.fingerprint(variable)
@@ -325,7 +326,6 @@ class CellExecutor:
             code = reachable_code(self._validator, node, values, report.modules, read)
         looked_up = [n for n in inputs.mentioned if isinstance(n, str)] if report.looked_up else []
         volatile = report.volatile or node.analysis.volatile or _volatile_input(inputs)
-        hidden = report.files_read.keys() - read.keys() - report.files_written.keys()
         if not volatile and any(report.files_read[f] not in (None, disk.FOLDER) for f in hidden):
             volatile = "it read a file that the server may not check"
         writes = [(group.id, encode_names(group.hashes)) for group in report.groups]
@@ -389,7 +389,7 @@ class CellExecutor:
         symbols, logs = self._symbols_of(inputs), []
         for reach, then in list(read.items()):
             if isinstance(reach, File) and reach.aspect == "reach":
-                for file in map(reach.child, disk.decode_reach(then)):
+                for file in map(reach.child, disk.entries_in(then) or ()):
                     if file not in written and file not in read and symbols.value(file):
                         read[file] = self._files.read(file)
         statted = [file for file in read if isinstance(file, File) and file.aspect == "stat"]

@@ -93,6 +93,23 @@ def test_a_command_stays_ready_until_a_file_that_it_read_changes(drive):
     assert notebook.shown("show") == "22"
 
 
+@seen_only
+def test_a_command_that_lists_a_folder_allows_for_what_later_cells_write(drive):
+    notebook = drive({"list": "!ls -l", "save": "open('report.txt', 'w').write('1');"})
+    notebook.run()
+    assert notebook.statuses() == "ready ready"
+    (notebook.path / "new.txt").touch()
+    assert notebook.statuses() == "stale ready"
+
+
+def test_asking_for_a_file_from_above_is_not_volatile(drive):
+    notebook = drive(
+        {"save": "open('a.txt', 'w').write('1');", "ask": "import os\nos.path.isfile('a.txt')"}
+    )
+    notebook.run()
+    assert notebook.executed() == []
+
+
 def test_workers_that_outlive_their_cell_read_for_the_next(drive):
     start = "import multiprocessing, pathlib\npool = multiprocessing.get_context('fork').Pool(1)"
     read = "print(pool.apply(pathlib.Path('part' + str(1)).read_text))"

@@ -29,11 +29,11 @@ class Access(Enum):
     PRIVILEGED = 10  # Executed, and it needs privileges that the seccomp filter has cost it.
 
 
-_ASPECTS: dict[Access, Aspect] = {
+ASPECTS: dict[Access, Aspect] = {
     Access.LOOK: "stat",
     Access.LINK: "link",
-    Access.LIST: "listing",
-    Access.SEARCH: "listing",
+    Access.LIST: "names",
+    Access.SEARCH: "names",
 }
 
 
@@ -59,13 +59,13 @@ class AccessFilter:
         key, now = (kind, path), disk.signature(path)
         # For content the first access counts. For a lookup the last does, since a cell may poll.
         if key in self._seen and (
-            self._seen[key] == now if kind is Access.LOOK else kind not in _ASPECTS
+            self._seen[key] == now if kind is Access.LOOK else kind not in ASPECTS
         ):
             return None
         self._seen[key] = now
         fingerprint = None
-        if kind in _ASPECTS:
-            fingerprint = self._files.fingerprint(PathView(path, _ASPECTS[kind]))
+        if kind in ASPECTS:
+            fingerprint = self._files.fingerprint(PathView(path, ASPECTS[kind]))
         elif kind is Access.UPDATE or (
             kind is not Access.READ and (Access.READ, path) in self._seen
         ):

@@ -32,7 +32,7 @@ _STORAGE = os.path.join(".strata", "notebooks", "")  # Where a server keeps note
 LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
 _MOST_ENTRIES = 100_000
 MOST_WITHIN_REACH = 20_000
-_MOST_LISTED = 300  # With more files within reach, each large subfolder gets one hash.
+_MOST_LISTED = 300  # With more files than this in a fingerprint, a large folder gets one hash.
 _PROJECT_FILES = ("notebook.toml", "pyproject.toml", "uv.lock")
 _CLOCK_TICK_NS = 20_000_000
 _COARSEST_TICK_NS = 3_000_000_000  # FAT counts in two seconds.
@@ -45,7 +45,9 @@ Aspect = Literal[
     "glob",  # The names that match a pattern.
     "tree",  # The names, sizes and times of all files below a folder.
     "link",  # Where a symbolic link points.
-    "reach",  # Like "tree", but it can be compared file by file. See `encode_reach`.
+    # These two can be compared file by file, so as to allow for what later cells write.
+    "names",  # Like "listing", by native code or a child, which may only have been searching.
+    "reach",  # Like "tree", for what such code may have read unseen.
 ]
 _PREFIXES: dict[Aspect, str] = {
     "stat": "stat:",
@@ -53,6 +55,7 @@ _PREFIXES: dict[Aspect, str] = {
     "glob": "glob:",
     "tree": "tree:",
     "link": "link:",
+    "names": "names:",
     "reach": "reach:",
 }
 _AMBIGUOUS = tuple(_PREFIXES.values())  # A path that starts like this is recorded behind "./".
@@ -66,7 +69,7 @@ class PathView(NamedTuple):
 
     @property
     def lists_files(self) -> bool:
-        return self.aspect in ("listing", "glob", "tree")
+        return self.aspect in ("listing", "names", "glob", "tree")
 
     def encode(self) -> str:
         """Its form in reports and stored traces."""
@@ -90,9 +93,14 @@ def is_our_own(path: str, working_dir: str) -> bool:
 
 def is_database(path: str) -> bool:
     """Whether this is a database or its journal, which a writer updates instead of replacing."""
+    return without_journal(path).endswith(rules.DATABASE_SUFFIXES)
+
+
+def without_journal(path: str) -> str:
+    """For a write-ahead log, the database that it is a part of."""
     for suffix in rules.JOURNAL_SUFFIXES:
         path = path.removesuffix(suffix)
-    return path.endswith(rules.DATABASE_SUFFIXES)
+    return path
 
 
 def matches(pattern: str, root: str | None = None) -> set[str]:
@@ -161,8 +169,9 @@ def encode_reach(files: Mapping[str, Signature]) -> str:
     return json.dumps({name: digest(each)[:12] for name, each in entries.items()})
 
 
-def decode_reach(fingerprint: str | None) -> dict[str, str]:
-    return json.loads(fingerprint) if fingerprint and fingerprint[0] == "{" else {}
+def entries_in(fingerprint: str | None) -> dict[str, str] | None:
+    """The files in a fingerprint of names or of reach. None if it does not spell them out."""
+    return json.loads(fingerprint) if fingerprint and fingerprint[0] == "{" else None
 
 
 def is_settled(changed_ns: int) -> bool:
@@ -224,8 +233,10 @@ class Fingerprinter:
             if view.aspect == "glob":
                 found = (m for m in matches(view.path, self.root) if not is_our_own(m, self.root))
                 return digest(sorted(filter(self.may_see, found)))
-            if view.aspect == "listing":
-                return digest(sorted(set(os.listdir(path)) - OUR_OWN))
+            if view.aspect in ("listing", "names"):
+                names = sorted(set(os.listdir(path)) - OUR_OWN)
+                is_spelled_out = view.aspect == "names" and len(names) <= _MOST_LISTED
+                return json.dumps(dict.fromkeys(names, "")) if is_spelled_out else digest(names)
             if view.aspect == "tree":
                 return digest(sorted(itertools.islice(_walk(path, self.may_see), _MOST_ENTRIES)))
             if view.aspect == "link":

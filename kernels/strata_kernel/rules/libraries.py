@@ -22,7 +22,8 @@ BROWSE_FOLDERS = words("os pathlib glob shutil")
 # These open files through Python, or else only those whose path they are given. Where system calls
 # cannot be seen, a cell that uses any other package depends on all files within its reach.
 OPEN_ONLY_NAMED_FILES = (
-    frozenset(sys.stdlib_module_names) - words("ctypes _ctypes multiprocessing dbm shelve tkinter")
+    frozenset(sys.stdlib_module_names)
+    - words("ctypes _ctypes concurrent multiprocessing dbm shelve tkinter")
 ) | words(
     """numpy pandas matplotlib matplotlib_inline mpl_toolkits seaborn scipy sklearn statsmodels
     sympy plotly altair networkx PIL IPython ipywidgets tqdm requests yaml dateutil pydantic"""

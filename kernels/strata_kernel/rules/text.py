@@ -51,7 +51,7 @@ SYSTEM_FOLDERS = words(
     /usr/share /usr/local/bin /usr/local/sbin /usr/local/lib /usr/local/include /usr/local/share
     /var/cache /var/run /run/systemd /etc/ssl /etc/pki /etc/fonts /etc/ld.so.cache
     /etc/localtime /etc/passwd /etc/group /etc/hosts /etc/host.conf /etc/resolv.conf /etc/gai.conf
-    /etc/ld.so.preload /etc/nsswitch.conf /etc/os-release /etc/mime.types"""
+    /etc/ld.so.preload /etc/nsswitch.conf /etc/os-release /etc/mime.types /etc/selinux"""
 )
 CACHE_FOLDERS = words(
     """.cache .config/matplotlib .config/fontconfig .matplotlib .fonts .local/share/fonts

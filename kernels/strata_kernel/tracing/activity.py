@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from strata_kernel import system
 from strata_kernel.common import disk
-from strata_kernel.common.accesses import CHANGED_MEANWHILE, Access, AccessFilter, Sighting
+from strata_kernel.common.accesses import ASPECTS, CHANGED_MEANWHILE, Access, AccessFilter, Sighting
 from strata_kernel.common.disk import Aspect, Fingerprinter, PathView, Signature
 
 # Past either limit, a file that was read is judged by its size and time.
@@ -87,11 +87,8 @@ class FileRecorder:
                 activity.unhashed.setdefault(path, signature)
         elif kind is Access.SEARCH:
             activity.searched[path] = fingerprint
-        elif kind in (Access.LOOK, Access.LINK, Access.LIST):
-            aspect: Aspect = "stat" if kind is Access.LOOK else "link"
-            activity.reads[self.view(path, "listing" if kind is Access.LIST else aspect)] = (
-                fingerprint
-            )
+        elif kind in ASPECTS:
+            activity.reads[self.view(path, ASPECTS[kind])] = fingerprint
 
     def settle(self, activity: IOActivity) -> None:
         """Hash what was read, and see which of the files that could be changed were."""
@@ -100,13 +97,11 @@ class FileRecorder:
             budget -= then[0] if then and then[0] <= disk.LARGEST_HASHED else 0
             view = self.view(path, "content" if count < _MOST_HASHED and budget > 0 else "stat")
             now = fingerprint(view) if then else None
-            activity.reads[view] = (
-                now if not then or disk.signature(path) == then else CHANGED_MEANWHILE
-            )
+            is_same = not then or disk.signature(path) == then
+            activity.reads[view] = now if is_same else CHANGED_MEANWHILE
         for path, before in activity.updatable.items():
-            if fingerprint(self.view(path)) != before and not self._is_anothers_change(
-                activity, path
-            ):
+            has_changed = fingerprint(self.view(path)) != before
+            if has_changed and not self._is_anothers_change(activity, path):
                 activity.changed.setdefault(path, before is not None)
         for path, then in activity.appendable.items():
             if path not in activity.changed and disk.signature(path) != then:
@@ -126,7 +121,7 @@ class FileRecorder:
             if written[view.path] is None and not existed:  # A temporary file.
                 del written[view.path]
                 reads.pop(view, None)
-                reads.pop(PathView(view.path, "listing"), None)
+        _drop_lookups_of_searches(reads, is_a_command=bool(activity.volatile))
         for view in list(reads):
             if view.aspect == "content":
                 reads.pop(PathView(view.path, "stat"), None)
@@ -148,7 +143,7 @@ class FileRecorder:
                 view = self.view(os.path.join(folder, "*.py"), "glob")
                 yield view, self._files.fingerprint(view)
             else:
-                yield self.view(folder, "listing"), listing
+                yield self.view(folder, "names"), listing
 
     def _is_anothers_change(self, activity: IOActivity, path: str) -> bool:
         """SQLite opens for writing even to read. To write, it needs a journal or a whole page."""
@@ -162,3 +157,13 @@ class FileRecorder:
         with suppress(OSError), open(database, "rb") as file:
             return disk.is_sqlite(file.fileno())
         return False
+
+
+def _drop_lookups_of_searches(reads: Reads, is_a_command: bool) -> None:
+    """Native code that searches a folder for files to read looks up every entry on its way."""
+    listed = {view.path for view in reads if view.aspect == "names"}
+    if listed and not is_a_command:
+        listed &= {os.path.dirname(v.path) or os.curdir for v in reads if v.aspect == "content"}
+    for view in list(reads) if listed else ():
+        if view.aspect == "stat" and (os.path.dirname(view.path) or os.curdir) in listed:
+            del reads[view]

@@ -68,6 +68,7 @@ def end(io: IOTracer, cell: RunningCell, packages: Collection[str]) -> tuple[Rep
         ):
             io.record_read(activity, path)
     if io.handles.by_path:
+        io.handles.accept_changes(activity.changed)
         io.handles.attribute_new(cell.request["cell"], packages, _unstored_inputs(cell))
     if activity.needed_privileges:
         with suppress(OSError):
@@ -121,23 +122,27 @@ def _watch_handles(io: IOTracer, values: LiveValues, cell: RunningCell) -> None:
 
 
 def _close_handles(io: IOTracer, values: LiveValues, cell: RunningCell) -> str | None:
-    """Close what a fresh run would not have open yet, if it is in this cell's way.
+    """Close the handles on outdated files, and later cells' handles on what this one may write.
 
     Returns a file that stays open, and that may be locked or have old contents in a cache.
     """
     request, relative = cell.request, io.fingerprinter.relative
-    if not io.handles.by_path or "loop" in request or "variant" in request:
+    if not io.handles.by_path:
         return None
     may_write = set(map(io.fingerprinter.absolute, request.get("wrote", ())))
     may_write.update(map(os.path.abspath, request.get("may_write", ())))
+    if "loop" in request or "variant" in request:  # Its earlier parts may have opened them.
+        may_write.clear()
     closing = []
-    for path, handle in io.handles.by_path.items():
-        is_rewritten = path in may_write and handle.cell not in request.get("above", ())
-        is_outdated = handle.cell == request["cell"] and disk.signature(path) != handle.signature
-        if (is_rewritten or is_outdated) and not _is_among_inputs(handle, cell):
+    for path, handle in list(io.handles.by_path.items()):
+        now = disk.signature(path)
+        is_in_the_way = path in may_write and handle.cell not in request.get("above", ())
+        if handle.is_outdated(now) or (is_in_the_way and not _is_among_inputs(handle, cell)):
             _drop_holders(values, handle)
+            handle.signature = now
+            # SQLite copes with other connections, as long as they are to the same file.
             is_sqlite = path.removesuffix("-wal") in io.fingerprinter.databases
-            if handle.file.can_read and not is_sqlite:  # SQLite copes with other connections.
+            if handle.file.can_read and (not is_sqlite or handle.is_replaced(now)):
                 closing.append((path, handle.file))
     if any(system.is_still_open(file) for _, file in closing):
         gc.collect()

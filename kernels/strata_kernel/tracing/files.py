@@ -41,6 +41,7 @@ _WRITE_EVENTS: dict[str, tuple[tuple[int, int | None], ...]] = {
     "os.symlink": ((1, 2),),
     "os.utime": ((0, 3),),
 }
+_STDLIB_ZIP = "/lib/python{}{}.zip".format(*sys.version_info)
 _CHANGE_NO_CONTENT = ("open", "os.chmod", "os.utime")  # An open is judged by its flags.
 
 
@@ -180,11 +181,19 @@ class IOTracer:
             activity.volatile = activity.volatile or "it used files that could not be seen"
         elif seen.kind is Access.PRIVILEGED:
             activity.needed_privileges = True
-        elif self.is_data(seen.path):
-            # The folders above are looked up, and "made", on the way to any absolute path.
-            is_above = self._folder.startswith(seen.path.rstrip(os.sep) + os.sep)
-            if not is_above or seen.kind in (Access.LIST, Access.SEARCH):
-                self.recorder.add(activity, seen)
+        elif self.is_data(seen.path) and not self._is_on_the_way(seen):
+            self.recorder.add(activity, seen)
+
+    def _is_on_the_way(self, seen: Sighting) -> bool:
+        """Whether it is only a step towards the notebook's folder, a module or a program."""
+        path, folder = seen.path, os.path.join(seen.path, "")
+        if self._folder.startswith(folder):
+            return seen.kind not in (Access.LIST, Access.SEARCH)
+        if seen.kind is not Access.LOOK or seen.signature or path.startswith(self._folder):
+            return False
+        if seen.signature is None:
+            return os.path.dirname(path) in os.get_exec_path() or path.endswith(_STDLIB_ZIP)
+        return any(f"{each}{os.sep}".startswith(folder) for each in (*self._not_data, *sys.path))
 
     def _install(self) -> None:
         handlers: dict[str, Callable[..., None]] = {

@@ -16,10 +16,18 @@ class Handle:
 
     file: system.OpenFile
     paths: Collection[str]  # The ways in which an alias group may name it.
-    signature: Signature | None  # When it was first seen.
+    signature: Signature | None  # When it was opened, or when a cell last changed it.
     cell: str = ""
     packages: Collection[str] = ()
     inputs: Collection[str] = ()  # Its unstored variables. One may own the file, as a pool does.
+
+    def is_replaced(self, now: Signature | None) -> bool:
+        return bool(now and now[3] != self.file.inode)
+
+    def is_outdated(self, now: Signature | None) -> bool:
+        """Whether another program changed the file, so that reading on could give old contents."""
+        is_changed = self.file.can_read and bool(now) and now != self.signature
+        return is_changed and (self.is_replaced(now) or not self.file.can_write)
 
 
 class OpenHandles:
@@ -31,7 +39,8 @@ class OpenHandles:
 
     def scan(self, paths: Iterable[str] = ()) -> None:
         """Find what is open now. A file that is one of `paths`, through a link, goes by that."""
-        old, self.by_path = self.by_path, {}
+        old = self.by_path
+        self.by_path = {path: each for path, each in old.items() if system.is_still_open(each.file)}
         opened = [file for file in system.open_files() if self._is_data(file.path)]
         known = (*old, *paths) if opened else ()
         names = {found[3]: path for path in known if (found := disk.signature(path))}
@@ -51,6 +60,11 @@ class OpenHandles:
     def forget_closed(self) -> None:
         if not all(system.is_still_open(handle.file) for handle in self.by_path.values()):
             self.scan()
+
+    def accept_changes(self, paths: Collection[str]) -> None:
+        for path, handle in self.by_path.items():
+            if path in paths:
+                handle.signature = disk.signature(path)
 
     def attribute_new(self, cell: str, packages: Collection[str], inputs: Collection[str]) -> None:
         for handle in self.by_path.values():

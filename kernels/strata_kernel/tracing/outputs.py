@@ -103,7 +103,9 @@ class OutputRecorder:
         report["modules"] = [
             view.path
             for view in modules
-            if view.encode().endswith(".py") and view.encode() not in report["files_read"]
+            if view.aspect == "content"
+            and view.path.endswith(".py")
+            and view.path not in report["files_read"]
         ]
         report["files_read"] |= {view.encode(): each for view, each in modules.items()}
         report |= {
@@ -300,7 +302,8 @@ def _lineage(basis: str, request: Request, report: Report, less: Collection[str]
     ]
     return digest(
         basis,
-        sorted(item for item in report["files_read"].items() if item[0] not in less),
+        # Not the lookups that failed, which a library may make only the first time that it is used.
+        sorted(item for item in report["files_read"].items() if item[1] and item[0] not in less),
         list(map(os.environ.get, report["variables_read"])),
         sorted(filter(None, map(request.get("values", {}).get, report["observed"]))),
         sorted(setups),
