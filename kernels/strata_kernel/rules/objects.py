@@ -6,13 +6,10 @@ from strata_kernel.rules import words
 
 # The object itself cannot change, although what it holds may.
 IMMUTABLE = words(
-    """builtins.NoneType builtins.bool builtins.int builtins.float builtins.complex builtins.str
-    builtins.bytes builtins.range builtins.tuple builtins.frozenset builtins.slice builtins.type
-    builtins.module builtins.code builtins.builtin_function_or_method builtins.method
-    builtins.ellipsis datetime.date datetime.time datetime.timedelta datetime.tzinfo decimal.Decimal
-    enum.Enum fractions.Fraction logging.Logger numpy.dtype numpy.generic numpy.ufunc
-    pandas.ExtensionDtype pathlib.PurePath pyarrow.DataType pyarrow.Schema pyarrow.Table
-    pyarrow.Array pyarrow.ChunkedArray re.Match re.Pattern sympy.Basic typing._Final uuid.UUID"""
+    """datetime.date datetime.time datetime.timedelta datetime.tzinfo decimal.Decimal
+    fractions.Fraction numpy.dtype numpy.generic numpy.ufunc pandas.ExtensionDtype pathlib.PurePath
+    pyarrow.DataType pyarrow.Schema pyarrow.Table pyarrow.Array pyarrow.ChunkedArray re.Match
+    re.Pattern sympy.Basic typing._Final uuid.UUID"""
 )
 # Subclasses of an immutable type that can change after all.
 MUTABLE_SUBCLASSES = words("numpy.void")
@@ -21,13 +18,8 @@ MUTATE_ON_READ = words(
     "collections.defaultdict queue.Queue asyncio.Queue random.Random numpy.RandomState"
     " numpy.Generator"
 )
-# These pickle without an error, but the copy behaves differently. An `ArgumentParser`, for
-# example, compares strings by identity.
-PICKLE_UNFAITHFULLY = words(
-    """argparse.ArgumentParser builtins.dict_keys builtins.dict_values builtins.dict_items
-    builtins.dict_keyiterator builtins.dict_valueiterator builtins.dict_itemiterator
-    builtins.memoryview ipywidgets.Widget numpy.memmap _weakrefset.WeakSet"""
-)
+# These pickle without an error, but there is no use in loading the copy to compare it.
+PICKLE_UNFAITHFULLY = words("ipywidgets.Widget numpy.memmap")
 # Packages whose pickles need not be loaded back and compared.
 FAITHFUL_PACKAGES = words("matplotlib mpl_toolkits numpy pandas pyarrow scipy sympy")
 # Packages whose pickles hold all the native state of their objects, which no comparison can see.

@@ -60,9 +60,7 @@ def _with_exact_builtins(
     layouts: list[Amendment] = []
     if snapshot.has_own_hashes:
         layouts += sets.refills(snapshot.objects())
-    if any(map(snapshot.count, sets.OPCODES)) and {set, frozenset} & {
-        *map(type, snapshot.objects())
-    }:
+    if sets.are_in(snapshot):
         # The order of a library's own sets is not something that it shows.
         in_library = any(map(is_third_party, snapshot.packages - {"__main__", "strata_kernel"}))
         for each in _outside_libraries(values) if in_library else snapshot.objects():

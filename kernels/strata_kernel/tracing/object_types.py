@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copyreg
+import enum
 import functools
 import gc
 import io
@@ -24,6 +25,24 @@ _CACHES: list[Any] = []
 _HEAP_TYPE = 1 << 9
 _WORD_BYTES = tuple.__itemsize__
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+# A logger is its library's, and a class is followed by name, so neither ties values together.
+_IMMUTABLE = (
+    *ATOMS,
+    tuple,
+    frozenset,
+    slice,
+    type,
+    enum.Enum,
+    logging.Logger,
+    types.EllipsisType,
+    types.ModuleType,
+    types.CodeType,
+    types.BuiltinFunctionType,
+    types.MethodType,
+)
+_DICT_VIEWS: Any = ({}.keys(), {}.values(), {}.items())
+# The standard types whose copies come apart from what they viewed.
+_COPIED_APART = (memoryview, weakref.WeakSet, *map(type, (*_DICT_VIEWS, *map(iter, _DICT_VIEWS))))
 
 
 def _cached(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
@@ -210,7 +229,8 @@ def is_immutable(cls: type) -> bool:
     names = ancestry(cls)
     if package_of(cls) == "__main__" and cls.__dictoffset__ and "enum.Enum" not in names:
         return False
-    return bool(names & objects.IMMUTABLE) and not names & objects.MUTABLE_SUBCLASSES
+    is_listed = issubclass(cls, _IMMUTABLE) or not names.isdisjoint(objects.IMMUTABLE)
+    return is_listed and not names & objects.MUTABLE_SUBCLASSES
 
 
 def mutates_on_read(cls: type) -> bool:
@@ -233,7 +253,9 @@ def customises_pickling(cls: type) -> bool:
 
 
 def pickles_unfaithfully(cls: type) -> bool:
-    if customises_pickling(cls):
+    if customises_pickling(cls) or issubclass(cls, _COPIED_APART):
+        return True
+    if "argparse.ArgumentParser" in ancestry(cls):  # It compares strings by identity.
         return True
     if issubclass(cls, io.IOBase):
         return not issubclass(cls, io.StringIO | io.BytesIO)

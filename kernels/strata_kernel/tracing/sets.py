@@ -7,10 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from strata_kernel.tracing import object_types, restore
-from strata_kernel.tracing.snapshot import Amendment
+from strata_kernel.tracing.snapshot import Amendment, Snapshot
 
-OPCODES = (b"\x8f\x94", b"\x91\x94")  # How a set and a frozenset appear in a pickle.
+_OPCODES = (b"\x8f\x94", b"\x91\x94")  # How a set and a frozenset appear in a pickle.
+_MOST_SEARCHED_BYTES = 1 << 12  # A longer pickle is likely to have those bytes by chance.
 _MOST_SLOTS = 1 << 20
+
+
+def are_in(snapshot: Snapshot) -> bool:
+    if snapshot.size() < _MOST_SEARCHED_BYTES and not any(map(snapshot.count, _OPCODES)):
+        return False
+    return not {set, frozenset}.isdisjoint(map(type, snapshot.objects()))
 
 
 def changes_order(members: Any) -> bool:
