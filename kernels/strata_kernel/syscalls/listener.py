@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import socket
 import stat
@@ -56,9 +55,10 @@ class Listener:
                 if era := self._log.era_for(thread):
                     self._observe(era, thread, seccomp.CALLS[number], arguments)
                 seccomp.let_through(self._descriptor, call_id)
-            except OSError as error:  # A signal reached the caller, which will call again.
-                if error.errno not in (errno.ENOENT, errno.EINTR):
-                    os._exit(1)  # The kernel dies with us, which is better than a hang.
+            except (FileNotFoundError, InterruptedError):
+                continue  # A signal reached the caller, or killed it.
+            except Exception:
+                os._exit(1)  # The kernel dies with us, which is better than a hang.
 
     def _observe(self, era: int, thread: int, call: seccomp.Call, arguments: list[int]) -> None:
         self._idle -= 1
@@ -118,7 +118,7 @@ class Listener:
 
     def _note(self, thread: int, kind: Access, path: str) -> None:
         folder = path + os.sep
-        if folder.startswith(self._ignored) or is_installed(folder):
+        if folder[0] != os.sep or folder.startswith(self._ignored) or is_installed(folder):
             return
         if seen := self._filter.observe(kind, path):
             self._log.append((thread, seen.kind.value, *seen[1:]))

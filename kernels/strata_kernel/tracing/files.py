@@ -192,7 +192,8 @@ class IOTracer:
         if seen.kind is not Access.LOOK or seen.signature or path.startswith(self._folder):
             return False
         if seen.signature is None:
-            return os.path.dirname(path) in os.get_exec_path() or path.endswith(_STDLIB_ZIP)
+            programs = os.environ.get("PATH", "").split(os.pathsep)
+            return os.path.dirname(path) in programs or path.endswith(_STDLIB_ZIP)
         return any(f"{each}{os.sep}".startswith(folder) for each in (*self._not_data, *sys.path))
 
     def _install(self) -> None:
