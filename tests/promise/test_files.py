@@ -197,6 +197,16 @@ with open('t.bin', 'w') as out:
     assert notebook.shown("read") == "two"
 
 
+def test_a_path_that_goes_up_from_a_link(drive):
+    notebook = drive({"show": "print(open('latest/../score.txt').read())"})
+    (notebook.path / "runs/new").mkdir(parents=True)
+    (notebook.path / "latest").symlink_to("runs/new")
+    for text in ("1", "22"):
+        (notebook.path / "runs/score.txt").write_text(text)
+        notebook.run()
+        assert notebook.shown("show") == text
+
+
 def test_a_link_that_is_read_and_a_module_that_is_missed(drive):
     find = "import importlib.util\nprint(bool(importlib.util.find_spec('extra')))"
     notebook = drive({"link": "import os\nprint(os.readlink('latest'))", "find": find})
