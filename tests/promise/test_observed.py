@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from strata.cache.dependencies import RULES
+from strata.cache.store import Shown
 
 TOOLS = """\
 SCALE = 2
@@ -136,7 +137,7 @@ def test_only_a_trace_kept_for_ever_holds_under_new_rules(drive):
     notebook.close()
     (notebook.path / ".strata").rename(notebook.path / "new")
     notebook.open()
-    shown = {cell: replace(shown, last=trace, success=trace) for cell, trace in old.items()}
+    shown = {cell: Shown(trace, trace) for cell, trace in old.items()}
     notebook.runner.store.commit(list(old.values()), shown, {})
     notebook.restart()
     assert notebook.statuses() == "idle idle"
