@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,17 @@ from strata_kernel.common.disk import is_database
 from strata_kernel.common.records import Group, Stored, Trait, digest
 
 _INTERRUPTIONS = ("cancelled", "timeout", "kernel_died", "refused", "internal")
+_REQUIRED = frozenset({"id", "key", "cell", "source", "context", "outputs_json"})
+_ENCODERS: Mapping[str, Callable[[Any], Any]] = {
+    "groups": lambda groups: [group.encode() for group in groups],
+    "deleted": lambda names: [encode(name) for name in names],
+    "mutated": lambda names: [encode(name) for name in names],
+    "files_read": encode_resources,
+    "files_written": encode_resources,
+    "logs": lambda files: [encode_resource(file) for file in files],
+    "failure": asdict,
+}
+to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Failure(Struct, frozen=True, forbid_unknown_fields=True):
@@ -132,19 +143,13 @@ class Trace(Struct, frozen=True, dict=True):
         return cls(**asdict(stored) | typed, outputs_json=outputs_json)
 
     def encode(self) -> str:
-        """All of it but the outputs, as JSON."""
-        body = asdict(self) | {
-            "reads": encode_names(self.reads),
-            "groups": [group.encode() for group in self.groups],
-            "deleted": [encode(name) for name in self.deleted],
-            "mutated": [encode(name) for name in self.mutated],
-            "files_read": {encode_resource(r): each for r, each in self.files_read.items()},
-            "files_written": {encode_resource(f): each for f, each in self.files_written.items()},
-            "logs": [encode_resource(file) for file in self.logs],
-            "failure": self.failure and asdict(self.failure),
-        }
+        """All of it but the outputs and what is empty, as JSON."""
+        body = {key: each for key, each in asdict(self).items() if each or key in _REQUIRED}
         del body["outputs_json"]
-        return json.dumps(body, separators=(",", ":"))
+        body["reads"] = encode_names(self.reads)
+        for key in body.keys() & _ENCODERS:
+            body[key] = _ENCODERS[key](body[key])
+        return to_json(body)
 
     def failed(self, failure: Failure) -> Trace:
         """This run, had it failed at its very end."""

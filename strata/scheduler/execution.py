@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import time
 from collections import Counter
@@ -32,7 +31,7 @@ from strata.cache.dependencies import (
 )
 from strata.cache.explain import label
 from strata.cache.symbols import NO_FILE, Node, SymbolTable, configs_hash
-from strata.cache.trace import Failure, Trace
+from strata.cache.trace import Failure, Trace, to_json
 from strata.cache.validator import CacheValidator
 from strata.kernels.executor import (
     CellReport,
@@ -309,7 +308,7 @@ class CellExecutor:
             duration_ms=result.duration_ms,
             failure=failure,
             output_blobs=report.output_blobs,
-            outputs_json=json.dumps(outputs, separators=(",", ":")),
+            outputs_json=to_json(outputs) if outputs else "[]",
             notes=report.notes,
         )
 

@@ -231,7 +231,7 @@ class StrataKernel(IPythonKernel):
         self._forward_input(content.get("allow_stdin", False))
         try:
             try:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
+                _on_interrupt(signal.default_int_handler)
                 if self.supervisor.cancelled:
                     raise KeyboardInterrupt
                 result = await self._run_in_shell(content)
@@ -278,9 +278,14 @@ class StrataKernel(IPythonKernel):
         return result
 
 
+def _on_interrupt(handler: Callable[..., object]) -> None:
+    # `signal.signal` takes ten times as long, converting its result, and a cell needs six calls.
+    signal._signal.signal(signal.SIGINT, handler)  # type: ignore[attr-defined]
+
+
 def _ignore_interrupts() -> None:
     # Not SIG_IGN, which the processes that a background thread starts would inherit.
-    signal.signal(signal.SIGINT, _do_nothing)
+    _on_interrupt(_do_nothing)
 
 
 def _do_nothing(*_: object) -> None:
@@ -291,7 +296,7 @@ def _interruptibly(call: Callable[..., Any], *arguments: Any) -> Any:
     """Call with interrupts on. Returns None if one escapes from the call."""
     try:
         try:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            _on_interrupt(signal.default_int_handler)
             return call(*arguments)
         finally:
             _ignore_interrupts()
