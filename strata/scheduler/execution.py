@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import time
 from collections import Counter
@@ -35,7 +34,7 @@ from strata.cache.dependencies import (
 )
 from strata.cache.explain import label
 from strata.cache.symbols import IMPORTED, NO_FILE, Binding, Node, SymbolTable, configs_hash
-from strata.cache.trace import Failure, Trace
+from strata.cache.trace import Failure, Trace, to_json
 from strata.cache.validator import CacheValidator
 from strata.environments.distributions import EVERYTHING, pins_of
 from strata.kernels.executor import (
@@ -360,7 +359,7 @@ class CellExecutor:
             failure=failure,
             is_partial=failure is not None and report.has_values,
             output_blobs=report.output_blobs,
-            outputs_json=json.dumps(outputs, separators=(",", ":")),
+            outputs_json=to_json(outputs) if outputs else "[]",
             notes=report.notes,
         )
 
