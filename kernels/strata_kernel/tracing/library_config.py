@@ -5,6 +5,7 @@ A kernel gets a setup only by replaying the cell that made it, and loses one onl
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 import types
@@ -264,12 +265,21 @@ def _logging_settings() -> object:
         for name, logger in list(root.manager.loggerDict.items())
         if (getattr(logger, "level", 0) or getattr(logger, "handlers", ()))
         and (name.startswith("__main__") or name.partition(".")[0] not in sys.modules)
+        and not _is_a_librarys(logger)
     ]
     return root.manager.disable, [
         (each.name, each.level, each.propagate, [*map(_handler_settings, each.handlers)])
         for each in (root, *own)
         if each.level or not all(isinstance(h, logging.NullHandler) for h in each.handlers)
     ]
+
+
+@functools.cache
+def _is_a_librarys(logger: object) -> bool:
+    """Whether an installed module holds this logger, under whatever name it gave it."""
+    scopes = (object_types.instance_dict(module) or {} for module in list(sys.modules.values()))
+    installed = (scope for scope in scopes if "-packages" in str(scope.get("__file__")))
+    return any(each is logger for scope in installed for each in list(scope.values()))
 
 
 def _handler_settings(handler: Any) -> object:
