@@ -15,6 +15,12 @@ from strata_kernel.rules import calls
 from strata_kernel.rules.text import TODAY_WORD
 
 _LOAD_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
+_ACTING = frozenset(
+    code
+    for name, code in dis.opmap.items()
+    if name.startswith(("CALL", "STORE_ATTR", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_SUBSCR"))
+    and "INTRINSIC" not in name
+)
 _OUTWARD = frozenset({Trait.SEEDS_GENERATOR, Trait.SETS_PROCESS_STATE, Trait.MAKES_FOLDERS})
 
 
@@ -54,10 +60,6 @@ class CodeAnalysis:
     dotted: frozenset[str]  # The dotted names that start at a global.
     called_now: frozenset[str]  # Those outside the functions and classes that it defines.
     actions: tuple[Action, ...]
-
-    @property
-    def may_configure(self) -> bool:
-        return bool(self.called_now or self.actions)
 
     @property
     def outward_traits(self) -> frozenset[Trait]:
@@ -138,6 +140,11 @@ def analyse_code(code: CodeType) -> CodeAnalysis:
         called_now=frozenset(called_now),
         actions=tuple(actions),
     )
+
+
+def may_act(code: CodeType) -> bool:
+    """Whether code calls anything or assigns into an object. Far quicker than analysing it."""
+    return any(not _ACTING.isdisjoint(part.co_code[::2]) for part in _nested(code))
 
 
 def hash_code(code: CodeType) -> str:

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from strata_kernel.common.code import analyse_code, hash_code
+from strata_kernel.common.code import analyse_code, hash_code, may_act
 from strata_kernel.common.records import (
     CONFIG_ONLY,
     CONFIG_SEED,
@@ -34,7 +34,7 @@ from strata_kernel.tracing.probes import GeneratorProbe
 from strata_kernel.tracing.process_state import ProcessProbes
 from strata_kernel.tracing.shell import ShellState
 from strata_kernel.tracing.snapshot import NotebookScope
-from strata_kernel.tracing.statements import Statement
+from strata_kernel.tracing.statements import Statement, may_configure
 
 Changes = dict[str, list[object]]
 """For each subject that a cell configured, what says how. None there: only the whole cell does."""
@@ -123,9 +123,11 @@ class ConfigTracer:
         run_code = ipython.run_code
 
         async def watched(code: types.CodeType, *arguments: Any, **options: Any) -> Any:
-            if (cell := self._cell) is None or not analyse_code(code).may_configure:
+            if (cell := self._cell) is None or not may_act(code):
                 return await run_code(code, *arguments, **options)
             self._walk(import_graph.imported_by(import_graph.NOTEBOOK))
+            if not may_configure(code, self._scope.namespace):
+                return await run_code(code, *arguments, **options)
             before, states = self._effects_so_far(cell), self._probes.read_all()
             try:
                 return await run_code(code, *arguments, **options)

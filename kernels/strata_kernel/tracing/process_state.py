@@ -167,7 +167,8 @@ def _write_style(matplotlib: Any, key: Any, value: Any) -> None:
 
 
 def _all_probes() -> list[StateProbe]:
-    home = os.getcwd()
+    getcwd = os.getcwd  # Before `clocks` wraps it.
+    home = getcwd()
 
     def read_path(_: Any) -> list[Any]:
         """A NUL stands for the working folder, so that the notebook can be moved."""
@@ -181,7 +182,7 @@ def _all_probes() -> list[StateProbe]:
 
     def read_folder(_: Any) -> Settings:
         try:
-            now = os.getcwd()
+            now = getcwd()
             return {"cwd": os.curdir if now == home else os.path.relpath(now, home)}
         except FileNotFoundError:
             return {"cwd": None}

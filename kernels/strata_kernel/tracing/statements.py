@@ -139,6 +139,16 @@ class Statement:
         return CONFIG_SEED + package if action.seeds else _scoped(package, is_contained=True)
 
 
+def may_configure(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
+    """Whether a statement that is about to run is worth watching."""
+    analysis = analyse_code(code)
+    return (
+        bool(analysis.imports)  # Then the namespace does not show yet what its names will be.
+        or any(action.dotted.partition(".")[0] in namespace for action in analysis.actions)
+        or any(_is_users_function(_resolve(each, namespace)) for each in analysis.called_now)
+    )
+
+
 def _scoped(package: str, is_contained: bool) -> str:
     """A call may patch other packages, as `tqdm.pandas()` does, unless it is known not to."""
     return CONFIG_ONLY + package if is_contained else package
