@@ -54,6 +54,8 @@ class ImportTracer:
         self._local: dict[str, LocalPackage] = {}
         self._failed: set[str] = set()
         self._in_library = threading.local()
+        self._depth = 0  # How many imports are under way.
+        self._unannounced: set[str] = set()
         self.imported: set[str] = set()  # The local packages that this cell imported.
         # The packages whose import in this cell had an effect that importing again would not have.
         self.with_side_effects: set[str] = set()
@@ -161,13 +163,19 @@ class ImportTracer:
         package = spec.name.partition(".")[0]
         local = spec.has_location and not is_installed(spec.origin or "")
         loading = self._loading_local(spec, package) if local else self._loading_library()
-        with _copying_stdout() as printed, loading:
-            yield
-        if printed:
-            self.with_side_effects.add(self.label(package))
-        if local:
-            self.imported.add(self.label(package))
-            self.on_local_import(self.label(package))
+        self._depth += 1
+        try:
+            with _copying_stdout() as printed, loading:
+                yield
+            if printed:
+                self.with_side_effects.add(self.label(package))
+            if local:
+                self.imported.add(self.label(package))
+                self._unannounced.add(self.label(package))
+        finally:
+            self._depth -= 1
+            while self._unannounced and not self._depth:  # Once, however many modules it has.
+                self.on_local_import(self._unannounced.pop())
 
     @contextlib.contextmanager
     def _loading_library(self) -> Iterator[None]:
