@@ -1,17 +1,15 @@
+import functools
+
 import pytest
 
-from tests.support.oracle import Oracle
+from tests.fidelity.selection import SETTINGS
 from tests.support.server import server_factory
 
 
-@pytest.fixture(scope="session")
-def oracle():
-    oracle = Oracle()
-    yield oracle
-    oracle.close()
-
-
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server_without(tmp_path_factory):
+    """Gives the module's one server of each kind, which starts when it is first asked for."""
     with server_factory(tmp_path_factory) as start:
-        yield start(STRATA_NOTEBOOK_WARM_POOL_SIZE=1)
+        yield functools.cache(
+            lambda without: start(STRATA_NOTEBOOK_WARM_POOL_SIZE=1, **SETTINGS[without])
+        )

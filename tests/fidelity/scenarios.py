@@ -1,9 +1,10 @@
-"""Notebooks and what happens to them. A file in cases/ holds one TOML table per scenario:
+"""Notebooks and what happens to them. A file in cases/ or libraries/ has a table for each:
 
     [append-in-its-own-cell]
-    packages = ["numpy"]            # optional: what it imports
+    packages = ["numpy"]            # optional: what must be installed
     files."data.txt" = "1 2 3"      # optional
     varies = ["grow"]               # optional: output not compared (timings)
+    displays_vary = ["make"]        # optional: only what it prints is compared
     cells.make = "xs = [3, 1]"      # in notebook order
     cells.grow = "xs.append(2)"
     cells.show = "print(xs)"
@@ -15,6 +16,11 @@ Steps:
     { rerun = CELL }                         run one cell, bypassing its cache
         cached = [CELL, ...]                 these must not execute ("*": none may)
         raises = CELL                        the oracle's run first fails at this cell
+        anyway = true                        it must run though a cell above failed
+        effects = { MARK = COUNT }           so far, an effect happened at most this often. A mark
+                                             is a file (its lines) or "SQLITE_FILE:TABLE" (its rows)
+        during = { write = PATH, ... }       a write, remove or script step, made while a cell
+                                             waits at its line "# gate". No cell has to end ready
     { edit = CELL, to = SOURCE }             replace a source
     { edit = CELL, old = TEXT, new = TEXT }  replace part of it
     { insert = CELL, after = CELL, source = SOURCE }
@@ -27,6 +33,7 @@ Steps:
     "restart"                                stop the server and start it again
 """
 
+import re
 import subprocess
 import sys
 import tomllib
@@ -37,10 +44,10 @@ EVERY_CELL = "*"
 RUNS = {"run", "rerun"}
 CELL_CHANGES = {"edit", "insert", "move", "delete"}
 FILE_CHANGES = {"write", "remove", "script"}
+GATE = re.compile(r"# gate$", re.MULTILINE)
 
 _OPTIONS = {
-    "run": {"cached", "raises"},
-    "rerun": {"cached", "raises"},
+    **{action: {"cached", "raises", "anyway", "effects", "during"} for action in RUNS},
     "edit": {"to", "old", "new"},
     "insert": {"after", "source"},
     "move": {"after"},
@@ -51,6 +58,8 @@ _OPTIONS = {
 
 @dataclass(frozen=True)
 class Step:
+    """One thing that the user, or another program, does."""
+
     action: str
     target: str = ""
     options: dict = field(default_factory=dict)
@@ -60,6 +69,11 @@ class Step:
         (action, target), *options = [(raw, "")] if isinstance(raw, str) else raw.items()
         assert dict(options).keys() <= _OPTIONS[action], f"unknown step {raw!r}"
         return cls(action, target, dict(options))
+
+    @property
+    def during(self):
+        """The change to files that is made in the middle of this run, if any."""
+        return Step.parse(self.options["during"]) if "during" in self.options else None
 
     def change_cells(self, sources):
         """The sources, by name and in order, after this step."""
@@ -89,12 +103,20 @@ class Step:
 
 @dataclass(frozen=True)
 class Scenario:
+    """A notebook, its files, and the steps to play on it."""
+
     name: str
     cells: dict
     steps: list
     packages: list = field(default_factory=list)
     files: dict = field(default_factory=dict)
     varies: list = field(default_factory=list)
+    displays_vary: list = field(default_factory=list)
+
+    @property
+    def is_about_files(self):
+        changes = any(step.action in FILE_CHANGES for step in self.steps)
+        return bool(self.files or changes or re.search("file|disk|accumulating|effects", self.name))
 
     def write_files(self, folder):
         folder.mkdir(exist_ok=True)
@@ -104,7 +126,10 @@ class Scenario:
 
 def load_scenarios(folder: Path):
     return [
-        Scenario(f"{file.stem}/{title}", **raw | {"steps": list(map(Step.parse, raw["steps"]))})
-        for file in sorted(folder.glob("*.toml"))
+        Scenario(
+            f"{file.relative_to(folder).with_suffix('').as_posix()}/{title}",
+            **raw | {"steps": list(map(Step.parse, raw["steps"]))},
+        )
+        for file in sorted(folder.rglob("*.toml"))
         for title, raw in tomllib.loads(file.read_text("utf-8")).items()
     ]
