@@ -20,7 +20,7 @@ from websockets.exceptions import ConnectionClosed
 
 from strata.notebook.document import load_notebook
 from tests.faults.damage import DAMAGE, stored_files
-from tests.promise.random_notebooks import PRELUDE, STATEMENTS, Sequence
+from tests.promise.random_notebooks import PRELUDE, SETUP, STATEMENTS, Sequence
 from tests.support.cli import Cli
 from tests.support.oracle import Oracle
 from tests.support.server import PATIENCE, Server, eventually, ok
@@ -83,7 +83,9 @@ class Episode:
         self.is_remote = any("worker" in victim for victim in victims)
         writer = Sequence(seed, None, None)
         # Nothing here fails or needs a data file, so every cell must end up ready.
-        kinds = self.random.sample(sorted(STATEMENTS.keys() - {"files", "failures"}), 3)
+        kinds = self.random.sample(
+            sorted(STATEMENTS.keys() - {"files", "failures", "partial", *SETUP}), 3
+        )
         writer.statements = LARGE_VALUES * 3 + [each for kind in kinds for each in STATEMENTS[kind]]
         self.source = writer.source
         self.cells = {"prelude": PRELUDE + "big = np.zeros(1, int)"}

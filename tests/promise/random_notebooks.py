@@ -1,15 +1,18 @@
 """Random notebooks under random edits, moves, runs, cancels and restarts, against plain IPython.
 
-For a long run: python -m tests.promise.random_notebooks FIRST_SEED COUNT
+For a long run: python -m tests.promise.random_notebooks FIRST_SEED COUNT [GROUP...]
+
+Each notebook uses three groups of statements: those that are named, and others by chance.
 """
 
 import asyncio
 import os
 import random
 import shutil
+import sqlite3
 import sys
 import tempfile
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from unittest import mock
 
@@ -106,7 +109,68 @@ STATEMENTS = {
         "del {n}",
         "print(",
     ],
+    "databases": [
+        "print(query('select n from given'))",
+        "{n} = query('select n + {k} from given')",
+        "con = sqlite3.connect('given' + '.db')",
+        "print(con.execute('select n * {k} from given').fetchall())",
+    ],
+    "children": [
+        "print(subprocess.check_output('cat giv*.txt', shell=True))",
+        "{n} = len(subprocess.check_output(['cat', 'given.txt']))",
+        "print(subprocess.check_output(['cat', '{f}']))",
+        "with open('{f}', 'w') as out:\n    out.write(str({n}))",
+    ],
+    "settings": [
+        "calendar.setfirstweekday({k})",
+        "print(calendar.weekheader(2))",
+        "csv.field_size_limit({k}000)",
+        "print(csv.field_size_limit())",
+        "def fn():\n    calendar.setfirstweekday({n} % 7)\n    return {k}",
+        "{n} = fn()",
+    ],
+    "helpers": [
+        "{n} = helpers.scale({k})",
+        "print(helpers.label({n}))",
+        "print(helpers.scale({n}))",
+        "from helpers import label",
+        "print(label({a}))",
+    ],
+    "partial": [
+        "{a}.extend(6 // v for v in (1, {n} % 3))",
+        "def fn():\n    {a}.append({k})\n    return 6 // (len({a}) % 3)",
+        "{n} = fn()",
+        "{n} = {k}\n{a}.append({n})\n{a}[4]",
+    ],
+    "lossy": [
+        "kept = Forgetful({a})",
+        "kept.notes.append({k})",
+        "print(kept.notes, kept.notes is {a})",
+        "gaps = [np.nan, {k}]",
+        "print(np.nan in gaps)",
+    ],
 }
+# What a group needs in the first cell, besides PRELUDE.
+SETUP = {
+    "databases": """\
+import sqlite3
+con = sqlite3.connect('given.db')
+def query(sql):
+    return sqlite3.connect('given.db').execute(sql).fetchone()[0]
+""",
+    "children": "import subprocess\n",
+    "settings": "import calendar, csv\n",
+    "helpers": "import helpers\nlabel = str\n",
+    "lossy": """\
+class Forgetful:
+    def __init__(self, notes):
+        self.notes = notes
+    def __getstate__(self):
+        return dict(notes=[])
+kept, gaps = Forgetful([]), []
+""",
+}
+HELPERS = "def scale(n):\n    return n * {scale}\n\ndef label(x):\n    return [{label}, x]\n"
 PRELUDE = """\
 import os, random, string
 import numpy as np
@@ -133,14 +197,19 @@ for name in ('one.txt', 'two.txt'):
 class Sequence:
     """One notebook and its history."""
 
-    def __init__(self, seed, folder, oracle):
+    def __init__(self, seed, folder, oracle, groups=()):
         self.random, self.folder, self.oracle = random.Random(seed), folder, oracle
-        kinds = ["plain", *self.random.sample(sorted(STATEMENTS), 3)]
+        others = self.random.sample(sorted(STATEMENTS.keys() - set(groups)), 3)
+        kinds = ["plain", *groups, *others[len(groups) :]]
+        # What other programs have put in the folder: see `write_given`.
+        self.given = {"text": 0, "row": 0, "scale": 0, "label": 0}
+        self.changing = ["text"] + ["row"] * ("databases" in kinds)
+        self.changing += ["scale", "label"] * ("helpers" in kinds)
         self.statements = [each for kind in kinds for each in STATEMENTS[kind]]
         self.log = [f"seed {seed}"]
         self.made = 0
         self.earlier, self.truths = {}, {}
-        self.cells = {"prelude": PRELUDE}
+        self.cells = {"prelude": PRELUDE + "".join(SETUP.get(kind, "") for kind in kinds)}
         for _ in range(self.random.randint(4, 8)):
             self.insert()
         self.stop_after = None
@@ -193,6 +262,18 @@ class Sequence:
         (self.folder / "notebook.toml").write_text(manifest)
         self.notebook = load_notebook(self.folder, getattr(self, "notebook", None))
 
+    def write_given(self, folder, parts):
+        if "text" in parts:
+            (folder / "given.txt").write_text("x" * self.given["text"])
+        if "row" in parts:
+            with closing(sqlite3.connect(folder / "given.db")) as database:
+                database.executescript(
+                    "pragma synchronous = off; drop table if exists given;"
+                    f"create table given as select {self.given['row']} as n"
+                )
+        if "scale" in parts or "label" in parts:
+            (folder / "helpers.py").write_text(HELPERS.format(**self.given))
+
     def open(self):
         self.announced = {}
         self.runner = Runner(self.notebook, self.hear, RunnerOptions(pool_size=1))
@@ -209,7 +290,7 @@ class Sequence:
 
     async def play(self, length=14):
         self.log.append(f"start: {dict(list(self.cells.items())[1:])}")
-        (self.folder / "given.txt").write_text("")
+        self.write_given(self.folder, self.changing)
         self.save()
         self.open()
         try:
@@ -230,8 +311,10 @@ class Sequence:
             await self.runner.close()
             self.open()
         elif action == "file":
-            self.log.append(action)
-            (self.folder / "given.txt").write_text("x" * self.random.randint(0, 4))
+            part = self.random.choice(self.changing)
+            self.given[part] = self.random.randint(0, 4)
+            self.log.append(f"file: {part} = {self.given[part]}")
+            self.write_given(self.folder, [part])
             self.runner.update()
         else:
             self.change_cells(action)
@@ -256,10 +339,10 @@ class Sequence:
         self.check({"all": self.cells, "cancel": ()}.get(action, [name]))
 
     def truth(self):
-        key = (*self.cells.items(), (self.folder / "given.txt").read_text())
+        key = (*self.cells.items(), *self.given.values())
         if key not in self.truths:
             with tempfile.TemporaryDirectory() as fresh:
-                shutil.copy(self.folder / "given.txt", fresh)
+                self.write_given(Path(fresh), self.changing)
                 self.truths[key] = self.oracle.run(self.cells, fresh)
         return self.truths[key]
 
@@ -317,7 +400,7 @@ async def one_pool_for_every_runner():
                 await pool.close()
 
 
-async def play_seeds(seeds, folder, on_fault=None):
+async def play_seeds(seeds, folder, on_fault=None, groups=()):
     """Returns how many ready cells were compared."""
     oracle, compared = Oracle(["numpy"]), 0
     try:
@@ -325,7 +408,7 @@ async def play_seeds(seeds, folder, on_fault=None):
             for seed in seeds:
                 for entry in os.scandir(folder):
                     (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
-                sequence = Sequence(seed, folder, oracle)
+                sequence = Sequence(seed, folder, oracle, groups)
                 try:
                     await sequence.play()
                 except AssertionError as fault:
@@ -339,7 +422,7 @@ async def play_seeds(seeds, folder, on_fault=None):
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
+    first, count = map(int, sys.argv[1:3])
     faults = []
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -348,7 +431,7 @@ if __name__ == "__main__":
             print(fault, end="\n\n", flush=True)
 
         total = asyncio.run(
-            play_seeds(range(first, first + count), Path(scratch).resolve(), report)
+            play_seeds(range(first, first + count), Path(scratch).resolve(), report, sys.argv[3:])
         )
     print(f"{count} sequences, {total} ready cells compared, {len(faults)} faults")
     sys.exit(bool(faults))
