@@ -102,6 +102,8 @@ def _facts(tree: ast.Module, names: NameFinder, has_result: bool) -> StaticAnaly
         imported=names.imported,
         imported_after_environ=_imported_after_environ(tree) if names.imports else frozenset(),
         bare_imports=dict(_bare_imports(nodes)),
+        getters=dict(_getters(tree)),
+        forward=tuple(dict.fromkeys(_forward_references(tree))),
         stars=tuple(names.stars),
         mutates=frozenset(mutation.mutates),
         passes={callee: frozenset(given) for callee, given in mutation.passes.items()},
@@ -121,6 +123,23 @@ def _facts(tree: ast.Module, names: NameFinder, has_result: bool) -> StaticAnaly
         has_result=has_result,
         recalls=any(map(is_history, names.reads.keys() - names.mentions)),
     )
+
+
+def _getters(tree: ast.Module) -> Iterator[tuple[str, str]]:
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(callee, [], [])):
+                if calls.GETTER.match(syntax.last_name(callee)):
+                    yield name, syntax.dotted(callee) or ""
+
+
+def _forward_references(tree: ast.Module) -> Iterator[str]:
+    """As in `Nested("Author")` or `relationship("Address")`, in a class that has a base."""
+    for cls in (each for each in tree.body if isinstance(each, ast.ClassDef) and each.bases):
+        for call in (node for node in _executed([cls]) if isinstance(node, ast.Call)):
+            match call.args:
+                case [ast.Constant(str(name)), *_] if name.isidentifier() and name[0].isupper():
+                    yield name
 
 
 def _bare_imports(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, str]]:

@@ -49,6 +49,8 @@ class StaticAnalysis(Struct, frozen=True):
     # Imports that may be there for their effect, each with the name whose use rules that out.
     bare_imports: Mapping[str, str] = {}
     imported_after_environ: Names = frozenset()  # Packages imported after it may set a variable.
+    getters: Mapping[str, str] = {}  # As in `Hints`.
+    forward: tuple[str, ...] = ()  # As in `Hints`.
     stars: tuple[str, ...] = ()  # The modules of `from module import *`.
 
     mutates: Names = frozenset()  # The variables that it visibly changes in place.

@@ -62,6 +62,7 @@ if TYPE_CHECKING:
 Outcome = Trace | NeedsReplay
 
 _LOOKUP_FAILED = re.compile(r"not defined|does not exist|get attribute|not found as|lookup \w+ on")
+_QUICK_MS = 500
 _LONGEST_MOVED_REPLAY_MS = 10_000  # A slower cell was put on its worker for a reason.
 
 
@@ -400,18 +401,21 @@ class CellExecutor:
                 logs.append(file)
         return logs
 
-    def _names_not_found(self, inputs: CellInputs, failure: Failure | None) -> set[str]:
+    def _names_not_found(self, inputs: CellInputs, result: Completed) -> set[str]:
         """If a cell failed to look something up, the words of its error that were no inputs."""
-        if not failure or failure.code or not _LOOKUP_FAILED.search(failure.message):
+        failure = result.failure
+        if not failure or failure.code or not self.is_current(inputs.cell):
             return set()
-        if not self.is_current(inputs.cell):
+        # Most such errors are about a dict or a frame, so only a quick cell is tried again.
+        is_key = failure.message.startswith("KeyError") and result.duration_ms < _QUICK_MS
+        if not (is_key or _LOOKUP_FAILED.search(failure.message)):
             return set()
         named = set(strings.IDENTIFIER.findall(failure.message))
         return named - inputs.hashes.keys() - inputs.cell.node.analysis.binds
 
     def _unrun_writer(self, inputs: CellInputs, result: Completed) -> NeedsReplay | None:
         """A cell that must run first, because this one failed for want of its variable."""
-        named = self._names_not_found(inputs, result.failure)
+        named = self._names_not_found(inputs, result)
         if not named or _has_side_effects(inputs, result.report):
             return None
         writes = map(self._symbols_of(inputs).pending, sorted(named))
@@ -419,7 +423,7 @@ class CellExecutor:
 
     def _unseen_reads(self, inputs: CellInputs, result: Completed) -> list[str]:
         """The variables to retry with, if a cell failed for want of one that a cell above binds."""
-        if not (named := self._names_not_found(inputs, result.failure)):
+        if not (named := self._names_not_found(inputs, result)):
             return []
         symbols = self._symbols_of(inputs)
         known = {
@@ -507,6 +511,8 @@ def _hints(cell: CompiledCell) -> Hints:
         "binds": sorted(analysis.binds),
         "imports": list(analysis.imports),
         "borrowed": {name: source for name, source in analysis.imported.items() if ":" in source},
+        "getters": dict(analysis.getters),
+        "forward": list(analysis.forward),
         "stars": list(analysis.stars),
         "magic_effects": "__future__.annotations" in analysis.imports,
         "handed": dict(analysis.handed),

@@ -41,9 +41,8 @@ class Action:
     @property
     def seeds(self) -> bool:
         in_a_query = any("seed(" in each.lower() for each in self.texts)
-        return self.kind == "call" and (
-            in_a_query or "seed" in self.dotted.rpartition(".")[2].lower()
-        )
+        is_named_so = calls.SEEDS_LIBRARY.search(self.dotted.rpartition(".")[2]) is not None
+        return self.kind == "call" and (in_a_query or is_named_so)
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,8 @@ class Hints(TypedDict, total=False):
     binds: list[str]  # The variables that it may bind or delete.
     imports: list[str]
     borrowed: dict[str, str]  # For `from module import name`: the variable and "module:name".
+    getters: dict[str, str]  # For `name = library.get_thing()`: the variable and the function.
+    forward: list[str]  # Strings in its classes that may name another class.
     stars: list[str]  # The modules of `from module import *`.
     handed: dict[str, bool]  # Variables that it may give a library; true for a lambda's globals.
     paths: list[str]  # Strings that may be paths.

@@ -64,6 +64,10 @@ CONFIGURE_IPYTHON = words("init_printing init_session output_notebook")
 RETURNS_SHARED_OBJECT = re.compile(
     r"(?:^|\.)(?:get_?(?:[lL]ogger|context|ipython|config)|instance)$"
 )
+# A call with such a name and no arguments is repeated, to see if it gives one shared object.
+GETTER = re.compile(
+    r"^(?:get_?(?:\w*_)?(?:context|config|settings|options|registry)|cur(?:doc|state))$"
+)
 # A function's body that uses one of these names may set process state.
 SET_PROCESS_STATE = words(
     """chdir environ putenv load_dotenv setrecursionlimit setlocale getcontext setcontext
@@ -75,6 +79,7 @@ RETURN_PROCESS_STATE = words("getcontext")
 
 # These seed a global random generator, draw random numbers, or read the date.
 SEED_GENERATOR = words("seed manual_seed")
+SEEDS_LIBRARY = re.compile(r"seed|^set_?(?:rng|random)", re.IGNORECASE)
 DRAWS_RANDOM = re.compile(
     r"^(?:rand(?!om_state)\w*|rvs|sample|shuffle|choices?|permutation|\w*seed|uniform|gauss"
     r"|\w*normal|\w+variate|binomial|poisson|train_test_split)$"

@@ -91,6 +91,18 @@ def end(io: IOTracer, cell: RunningCell, packages: Collection[str]) -> tuple[Rep
     return report, paths
 
 
+def signatures_of_written(io: IOTracer, report: Report) -> dict[str, object]:
+    absolute = io.fingerprinter.absolute
+    return {path: disk.signature(absolute(path)) for path in report["files_written"]}
+
+
+def update_written(io: IOTracer, report: Report, before: dict[str, object]) -> None:
+    """Checking a pickle loads it, which may write to the database that its cell had set up."""
+    for path, now in signatures_of_written(io, report).items():
+        if now != before[path]:
+            report["files_written"][path] = io.fingerprinter.fingerprint(PathView.decode(path))
+
+
 def _needs_privileges(cell: RunningCell) -> bool:
     return cell.request.get("privileged", False) or os.path.exists(_privileges_marker(cell))
 

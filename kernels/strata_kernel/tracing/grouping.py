@@ -43,6 +43,7 @@ class GroupContext:
     secrets: Collection[bytes]
     paths: Collection[str]  # The files that the cell used.
     folder: str  # The working folder.
+    forward: Collection[str]  # As in `Hints`.
     cell: RunningCell
     is_cheap_to_replay: bool = False  # It was quick, and had no effect outside the kernel.
 
@@ -283,6 +284,8 @@ class GroupBuilder:
                 paths.update(filter(strings.looks_like_a_file, strings.paths_in(text)))
                 if "://" in text and strings.is_volatile(text):
                     traits.add(Trait.VOLATILE)
+        if any(map(NameKind.CLASS.matches, values)):  # A library may find a class by its name.
+            needs.update(self._context.forward)
         if not self.holds_location and not all(map(NameKind.STATE.matches, values)):
             self.holds_location = self._holds_location(snapshot)
         packages = set(map(self._imports.label, snapshot.packages - libraries.IN_EVERY_PICKLE))

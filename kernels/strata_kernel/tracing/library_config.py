@@ -5,6 +5,7 @@ A kernel gets a setup only by replaying the cell that made it, and loses one onl
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import logging
 import sys
@@ -100,7 +101,7 @@ class ConfigTracer:
         for subject, read, before in watched.values():
             if _differs(before, read()) and subject not in found:
                 found.setdefault(subject, []).append(None)
-        for package in self._walked:
+        for package in self._walked - {each.removeprefix(CONFIG_ONLY) for each in found}:
             for key, value in self._states[package].changes():
                 is_known = type(key) in object_types.ATOMS and type(value) in object_types.ATOMS
                 found.setdefault(CONFIG_ONLY + package, []).append(
@@ -129,10 +130,11 @@ class ConfigTracer:
             if not may_configure(code, self._scope.namespace):
                 return await run_code(code, *arguments, **options)
             before, states = self._effects_so_far(cell), self._probes.read_all()
+            context = _context_variables()
             try:
                 return await run_code(code, *arguments, **options)
             finally:
-                self._after_statement(cell, code, before, states)
+                self._after_statement(cell, code, before, states, _context_variables() != context)
 
         ipython.run_code = watched
 
@@ -140,7 +142,12 @@ class ConfigTracer:
         return self._output_mark(), cell.activity.count_writes(), _open_figures()
 
     def _after_statement(
-        self, cell: RunningCell, code: types.CodeType, before: tuple[object, int, int], states: Any
+        self,
+        cell: RunningCell,
+        code: types.CodeType,
+        before: tuple[object, int, int],
+        states: Any,
+        changed_context: bool,
     ) -> None:
         probes, result = self._probes.changed_since(states), self._shell.peek_result()
         output, files, figures = self._effects_so_far(cell)
@@ -151,6 +158,7 @@ class ConfigTracer:
             lambda name: _is_imported(cell, name),
             bool(probes) or not (showed_only_result or (output, files, figures) == before),
             any(isinstance(probe, GeneratorProbe) for probe in probes),
+            changed_context,
             result,
         )
         for subject in statement.configured() | _configured_by_magics(code):
@@ -237,6 +245,14 @@ def _configured_by_magics(code: types.CodeType) -> set[str]:
             elif magics.configures_ipython(name, line):
                 found.add("IPython")
     return found
+
+
+def _context_variables() -> dict[object, int]:
+    """Those of decimal and NumPy are probed."""
+    items = contextvars.copy_context().items()
+    return {
+        v: id(value) for v, value in items if not v.name.startswith(("decimal", "numpy", "format_"))
+    }
 
 
 def _comparable(value: object) -> object:

@@ -6,7 +6,9 @@ import builtins
 import os
 import sys
 import time
+import types
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,8 +24,8 @@ from strata_kernel.common.records import (
     observes_setup,
     variant_name,
 )
-from strata_kernel.rules import calls
-from strata_kernel.tracing import cell_files, import_graph
+from strata_kernel.rules import calls, libraries
+from strata_kernel.tracing import cell_files, import_graph, statements
 from strata_kernel.tracing.cell import RunningCell
 from strata_kernel.tracing.clocks import AmbientTracer
 from strata_kernel.tracing.files import IOTracer
@@ -134,14 +136,17 @@ class OutputRecorder:
             cell.secrets,
             paths,
             self.io.fingerprinter.root,
+            cell.hints.get("forward", ()),
             cell,
             seconds < _CHEAP_SECONDS and not (report["files_written"] or "volatile" in report),
         )
         builder = GroupBuilder(self.values, self.scope, self.imports, context)
+        signatures = cell_files.signatures_of_written(self.io, report)
         if "variant" in cell.request:
             report |= self._record_variant(cell, builder, changes)
         else:
             report |= self._record(cell, builder, changes, lineage, report)
+        cell_files.update_written(self.io, report, signatures)
         report["location"] |= builder.holds_location
         return report
 
@@ -321,6 +326,22 @@ def _import_of(cell: RunningCell, name: str, value: object) -> ImportedName | No
     for module, attribute in reversed(origins):
         if getattr(sys.modules.get(module), attribute, None) is value:
             return ImportedName(module, attribute)
+    return _getter_of(cell.hints.get("getters", {}).get(name), value)
+
+
+def _getter_of(dotted: str | None, value: object) -> ImportedName | None:
+    """A library's function that gives this very object each time, as `get_context` does."""
+    getter = statements.resolve(dotted, vars(sys.modules["__main__"])) if dotted else None
+    if not isinstance(getter, types.FunctionType | types.BuiltinFunctionType):
+        return None
+    module, name = getter.__module__ or "", getter.__name__
+    if not is_third_party(package := module.partition(".")[0]) or package == "__main__":
+        return None
+    is_exported = getattr(sys.modules.get(module), name, None) is getter
+    if not is_exported or libraries.NOT_CONFIGURATION.match(f"{module}."):
+        return None
+    with suppress(Exception):
+        return ImportedName(module, name, is_called=True) if getter() is value else None
     return None
 
 

@@ -162,7 +162,8 @@ class _FaithfulPickler(cloudpickle.Pickler):
         if cls is _Amended:
             return obj.reduced
         if cls is ImportedName:
-            return self._by_reference(obj, obj.module, restore.attribute, obj.module, obj.name)
+            load = restore.result_of if obj.is_called else restore.attribute
+            return self._by_reference(obj, obj.module, load, obj.module, obj.name)
         if issubclass(cls, types.ModuleType):
             name = obj.__name__
             if sys.modules.get(name) is not obj:

@@ -305,3 +305,8 @@ def sqlite_cursor(
         names = ", ".join('0 as "{}"'.format(name.replace('"', '""')) for name in columns or ())
         cursor.execute(f"select {names} where 0" if names else "")
     return cursor
+
+
+def result_of(module_name: str, getter: str) -> Any:
+    function: Any = attribute(module_name, getter)
+    return function()

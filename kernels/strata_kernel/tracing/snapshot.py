@@ -43,6 +43,7 @@ class ImportedName:
 
     module: str
     name: str
+    is_called: bool = False  # It stands for what the attribute returns.
 
 
 class SnapshotAbandoned(Exception):

@@ -28,6 +28,7 @@ class Statement:
     is_imported: Callable[[str], bool]  # Whether a variable came from `from library import name`.
     had_visible_effect: bool  # It printed, drew, wrote a file or changed probed process state.
     changed_generator: bool
+    changed_context: bool  # It set a context variable.
     result: object  # What it displayed, if it was the cell's last expression.
     reached: list[tuple[types.CodeType, Mapping[str, Any]]] = field(default_factory=list)
 
@@ -49,7 +50,7 @@ class Statement:
             code, scope = found
             analysis = analyse_code(code)
             for dotted in analysis.called_now if code is self.code else analysis.dotted:
-                function = _resolve(dotted, scope)
+                function = resolve(dotted, scope)
                 if _is_users_function(function) and function.__code__ not in seen:
                     seen.add(function.__code__)
                     stack.append((function.__code__, function.__globals__))
@@ -59,7 +60,7 @@ class Statement:
             return None
         first, _, rest = action.dotted.partition(".")
         root = scope.get(first, _ABSENT)
-        if _is_users_function(_resolve(action.dotted, scope)) and action.kind == "call":
+        if _is_users_function(resolve(action.dotted, scope)) and action.kind == "call":
             return self._silent_users_function(action, scope) if is_own else None
         owner = _library_name(root, scope is not self.namespace or self.is_imported(first))
         if owner is None:
@@ -71,7 +72,8 @@ class Statement:
         if _is_local_module(package) or libraries.PROBED_EFFECT.match(qualified):
             return None  # Both are watched directly.
         if action.kind == "assignment":
-            if action.is_on_new_object:
+            # Assigning into a call's result makes sense only if the library keeps that object.
+            if action.is_on_new_object and libraries.NOT_CONFIGURATION.match(qualified):
                 return None
             return _scoped(package, is_contained=is_third_party(package) and not action.is_patch)
         last = qualified.rpartition(".")[2]
@@ -94,7 +96,7 @@ class Statement:
             is_harmless = libraries.NOT_CONFIGURATION.match(qualified)
             is_config = (
                 is_named_so
-                or (not is_harmless and self._is_silent(action, scope))
+                or (not is_harmless and (self.changed_context or self._is_silent(action, scope)))
                 or (last in calls.STORE_RESULT and action.is_on_new_object and not is_harmless)
             )
         return (
@@ -145,7 +147,7 @@ def may_configure(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
     return (
         bool(analysis.imports)  # Then the namespace does not show yet what its names will be.
         or any(action.dotted.partition(".")[0] in namespace for action in analysis.actions)
-        or any(_is_users_function(_resolve(each, namespace)) for each in analysis.called_now)
+        or any(_is_users_function(resolve(each, namespace)) for each in analysis.called_now)
     )
 
 
@@ -154,7 +156,7 @@ def _scoped(package: str, is_contained: bool) -> str:
     return CONFIG_ONLY + package if is_contained else package
 
 
-def _resolve(dotted: str, scope: Mapping[str, Any]) -> Any:
+def resolve(dotted: str, scope: Mapping[str, Any]) -> Any:
     """What a dotted name stands for, as far as it goes through modules and classes."""
     first, *rest = dotted.split(".")
     found = scope.get(first)
