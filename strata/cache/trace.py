@@ -23,7 +23,7 @@ from strata.cache.dependencies import (
     encode_resource,
     encode_resources,
 )
-from strata_kernel.common.disk import is_database, without_journal
+from strata_kernel.common.disk import FOLDER, is_database, without_journal
 from strata_kernel.common.records import Group, Stored, Trait, digest
 
 _INTERRUPTIONS = ("cancelled", "timeout", "kernel_died", "refused", "internal")
@@ -224,6 +224,11 @@ class Trace(Struct, frozen=True, dict=True):
     def has_side_effects(self) -> bool:
         """Whether running the cell again would repeat something outside the kernel."""
         return bool(self.volatile or self.files_written)
+
+    @property
+    def is_safe_to_repeat(self) -> bool:
+        """Making a folder that is already there does nothing."""
+        return not self.volatile and all(now == FOLDER for now in self.files_written.values())
 
 
 class _StoredTrace(Struct):

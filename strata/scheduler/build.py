@@ -17,7 +17,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from strata.backends.backends import Backends
-from strata.cache.dependencies import File, ProcessState
+from strata.cache.dependencies import File, Name, ProcessState
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
 from strata.kernels.executor import CellReport, Completed, NeedsReplay, OnInput, StartLimiter
@@ -373,10 +373,20 @@ class Build:
         for name, writer in list(validator.validate(cell).inputs.items()):
             trace = validator.ready_trace(writer)
             is_old = trace and name in trace.timers and trace.created < since
-            may_repeat = is_old and self._cells.by_id[writer].cache is None
-            if may_repeat and not unapproved_side_effect(validator, writer, self._approved):
+            if is_old and self._is_cheap_to_remake(writer, name, cell):
                 return NeedsReplay(writer)
         return None
+
+    def _is_cheap_to_remake(self, writer: str, name: Name, reader: str) -> bool:
+        """A timing is not worth running slow cells again: the writer, or its other readers."""
+        validator = self._validator
+        if self._cells.by_id[writer].cache or unapproved_side_effect(
+            validator, writer, self._approved
+        ):
+            return False
+        others = (self._traces.last_success(n.id) for n in validator.nodes if n.id != reader)
+        affected = (t for t in others if t and (t.cell == writer or name in t.reads))
+        return sum(trace.duration_ms for trace in affected) < SLOW_MS
 
     def _start_early_runs(self, cell: CompiledCell) -> None:
         last, sweep = self._traces.last_success(cell.node.id), cell.node.sweep

@@ -37,7 +37,7 @@ def unapproved_side_effect(validator: CacheValidator, cell: str, approved: Colle
     asked for that cell, or agreed to a prompt that named it.
     """
     trace = validator.standing_trace(cell) or validator.traces.last_success(cell)
-    if cell in approved or trace is None or not trace.has_side_effects:
+    if cell in approved or trace is None or trace.is_safe_to_repeat:
         return ""
     return trace.volatile or "it writes files"
 

@@ -145,3 +145,23 @@ def test_only_a_trace_kept_for_ever_holds_under_new_rules(drive):
     assert notebook.executed() == ["make"]
     notebook.edit("make", "n = 2\nnumbers = (n for n in [7])")
     assert notebook.executed() == ["make", "paid"]
+
+
+def test_a_shared_timer_does_not_repeat_slow_work(drive):
+    train = "time.sleep(0.5)\nprint(time.time() - start > 0)"
+    cells = {"start": "import time\nstart = time.time()", "train": train, "end": "start > 0"}
+    notebook = drive(cells)
+    notebook.run()
+    notebook.edit("end", "start > 1")
+    assert notebook.executed() == ["end"]
+
+
+def test_a_usual_header_needs_no_consent(drive):
+    header = "import json, logging, os, numpy\nlogging.basicConfig(level=20)\n"
+    header += "os.makedirs('out', exist_ok=True)"
+    notebook = drive({"header": header, "plain": "json.dumps(1)", "library": "numpy.ones(1)"})
+    notebook.run()
+    notebook.restart()
+    assert list(notebook.run("plain", "rerun", approved=())) == ["plain"]
+    results = notebook.run("library", "rerun", approved=())
+    assert [result.outcome for result in results.values()] == ["ok", "ok"]

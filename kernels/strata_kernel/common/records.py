@@ -239,6 +239,8 @@ def observes_setup(
         return package in packages or package in libraries_used
     if subject in libraries.AFFECT_EVERY_CELL:
         return True
+    if subject in libraries.UNUSED_BY_THE_STANDARD_LIBRARY:
+        return any(each == subject or is_local(each) or is_third_party(each) for each in packages)
     return any(map(is_local, packages)) if is_local(subject) else bool(packages)
 
 

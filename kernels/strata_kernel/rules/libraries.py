@@ -50,6 +50,8 @@ SELF_SUFFICIENT = SLOW_TO_IMPORT | words("numpy pandas polars pyarrow seaborn IP
 
 # Configuring one of these affects a cell whether or not the cell uses it.
 AFFECT_EVERY_CELL = words("builtins IPython sys")
+# Configuring one of these does not affect the other standard modules.
+UNUSED_BY_THE_STANDARD_LIBRARY = words("logging")
 # A cell that uses one of these can notice the settings of decimal, pandas or Matplotlib.
 USE_DECIMAL = words("decimal _decimal")
 USE_PANDAS = words("pandas geopandas seaborn statsmodels duckdb")

@@ -9,6 +9,7 @@ import gc
 import itertools
 import os
 import random
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from strata_kernel.rules import libraries
 _TIMERS = (time.time, time.perf_counter, time.monotonic)
 # A library that gets here within this many calls from the user's code was asked for the reading.
 _LIBRARY_FRAMES = 3
+_DATE_FIELD = re.compile(r"%[^HIMSTXpf%]")
 
 
 @dataclass
@@ -74,6 +76,13 @@ class AmbientTracer:
 
     def _on_time_function(self, position: int, *arguments: Any) -> None:
         """Such a function reads the clock if its argument at `position` is absent, or is now."""
+        if (
+            position
+            and arguments
+            and type(arguments[0]) is str
+            and not _DATE_FIELD.search(arguments[0])
+        ):
+            return  # The time of day alone is a stamp on a message.
         moment = arguments[position] if len(arguments) > position else None
         if moment is None or (type(moment) in (float, int) and abs(moment - time.time()) < 2):
             self._on_date()

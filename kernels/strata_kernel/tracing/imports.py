@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib._bootstrap
 import importlib.machinery
@@ -23,6 +24,8 @@ from strata_kernel.tracing.files import IOActivity, IOTracer
 from strata_kernel.tracing.object_types import is_code, is_immutable
 from strata_kernel.tracing.process_state import ProcessProbes
 
+_CACHED = type(functools.cache(len))
+
 
 @dataclass
 class LocalPackage:
@@ -33,6 +36,7 @@ class LocalPackage:
     stateful: bool = False  # Its functions may change its globals.
     variables: set[str] = field(default_factory=set)  # The environment variables that it read.
     modules: list[str] = field(default_factory=list)
+    cache_misses: int = 0  # Of its `functools.cache` functions, as the last cell left them.
 
 
 class _SourceLoader(importlib.machinery.SourceFileLoader):
@@ -93,6 +97,21 @@ class ImportTracer:
     def files_of(self, packages: Iterable[str]) -> dict[PathView, str | None]:
         local = map(self._package, filter(is_local, packages))
         return {view: each for package in local for view, each in package.files.items()}
+
+    def note_cached_reads(self, packages: Iterable[str], activity: IOActivity) -> None:
+        """A function that caches its result reads a file once, for every cell that calls it."""
+        for label in filter(is_local, packages):
+            package = self._package(label)
+            values = [each for module in self.modules_of(label) for each in vars(module).values()]
+            misses = sum(each.cache_info().misses for each in values if type(each) is _CACHED)
+            if misses != package.cache_misses:
+                package.cache_misses, absolute = misses, self._io.fingerprinter.absolute
+                reads = activity.reads.items()
+                package.files |= {
+                    view: then
+                    for view, then in reads
+                    if view.aspect == "content" and absolute(view.path) not in activity.changed
+                }
 
     def has_local_state(self, packages: Iterable[str]) -> bool:
         local = filter(is_local, packages)

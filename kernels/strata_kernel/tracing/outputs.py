@@ -101,6 +101,7 @@ class OutputRecorder:
         did_io = report["files_read"] or report["files_written"] or "volatile" in report
         observed = self.state.observed(CellUsage(packages, bool(did_io)))
         changes = self._state_changes(cell)
+        self.imports.note_cached_reads(packages, cell.activity)
         modules = self.imports.files_of(packages)
         report["modules"] = [
             view.path
