@@ -24,16 +24,16 @@ def verified(values: Mapping[str, object], snapshot: Snapshot, scope: NotebookSc
     """The snapshot to store for these values: this one, an amended one, or one marked as lossy."""
     if not snapshot.storable or snapshot.tree:
         return snapshot
-    first, amendments = snapshot, list[Amendment]()
+    first, amendments, dropped = snapshot, list[Amendment](), list[str]()
     for attempt in range(_MOST_ROUNDS + 1):
-        if not (found := _lost_attributes(values, snapshot, scope)):
+        if not (found := _lost_attributes(values, snapshot, scope, dropped)):
             break
         amendments += found
         amended = take_snapshot(values, scope, viewed=first.viewed, amendments=amendments)
         if attempt == _MOST_ROUNDS or not amended.storable:
             amended.release()
             amendments = []
-            snapshot = _give_up(first, found)
+            snapshot = _give_up(first, dropped)
             break
         snapshot = amended
     if snapshot.storable:
@@ -42,10 +42,10 @@ def verified(values: Mapping[str, object], snapshot: Snapshot, scope: NotebookSc
     return snapshot
 
 
-def _give_up(snapshot: Snapshot, lost: list[Amendment]) -> Snapshot:
-    """A private attribute may be only a cache. A public one is certain to be missed."""
+def _give_up(snapshot: Snapshot, dropped: list[str]) -> Snapshot:
+    """An attribute that is private, or that loading makes anew, may not be missed. Others will."""
     snapshot.doubtful = True
-    if any(not name.startswith("_") for _, _, attributes in lost for name in attributes):
+    if any(not name.startswith("_") for name in dropped):
         snapshot.storable = False
     return snapshot
 
@@ -95,11 +95,12 @@ def _outside_libraries(values: Mapping[str, object]) -> Iterator[object]:
 
 
 def _lost_attributes(
-    values: Mapping[str, object], snapshot: Snapshot, scope: NotebookScope
+    values: Mapping[str, object], snapshot: Snapshot, scope: NotebookScope, dropped: list[str]
 ) -> list[Amendment]:
     """Load the pickle, and return what puts back the attributes that it dropped.
 
-    Any other difference is marked on the snapshot.
+    The names of those that came back empty are added to `dropped`. Any other difference is marked
+    on the snapshot.
     """
     suspects = [each for each in snapshot.suspects if attributes_of(each)]
     if not suspects:
@@ -124,6 +125,8 @@ def _lost_attributes(
             other = theirs.get(name, _MISSING)
             if comparison.same(value, other):
                 continue
+            if _is_blank(other):
+                dropped.append(name)
             if _is_blank(other) or (not name.startswith("_") and type(value) is not int):
                 lost[name] = value
             else:  # It was made anew, and may hold an address that is good only in this process.
