@@ -211,7 +211,7 @@ class _EffectFinder:
                 self._effect(node, "=")
             case ast.Expr(ast.Call(callee)):
                 self._effect(callee)
-                self.statements.add((syntax.dotted(callee) or "").partition(".")[0])
+                self.statements.add(syntax.dotted(callee) or "")
             case (
                 ast.FunctionDef(decorator_list=decorators) | ast.ClassDef(decorator_list=decorators)
             ):

@@ -65,7 +65,7 @@ class StaticAnalysis(Struct, frozen=True):
     effects: tuple[str, ...] = ()  # How it may configure a library. See `common.effects`.
     # The variables that those effects give to a library; true for one that a lambda's body names.
     handed: Mapping[str, bool] = {}
-    statements: Names = frozenset()  # The first names of the calls whose result it discards.
+    statements: Names = frozenset()  # The dotted names of the calls whose result it discards.
     paths: tuple[str, ...] = ()  # Its strings that may be paths.
     handed_paths: Names = frozenset()  # Those given to a call that is not known to only read.
     writes_files: bool = False

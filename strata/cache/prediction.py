@@ -240,7 +240,8 @@ class PredictedEffects:
         """A `callee` that ends in a dot is an object on which a read-only method is called."""
         name, symbols = callee.removesuffix("."), self._symbols
         if (packages := self._library_of(name)) is not None:
-            if name in self._analysis.statements and not callee.endswith("."):
+            is_discarded = any(each.partition(".")[0] == name for each in self._analysis.statements)
+            if is_discarded and not callee.endswith("."):
                 return libraries.ONLY_SHOW_VALUES.issuperset(packages)
             return (libraries.ONLY_SHOW_VALUES | libraries.RETURN_NEW_VALUES).issuperset(packages)
         is_bound = symbols.value(name) or symbols.pending(name) or name in self._analysis.binds
@@ -351,10 +352,16 @@ class PredictedEffects:
                 yield ANY_STATE
 
     def _may_configure(self, callee: str) -> bool:
-        """Whether a call through this name, made only for its effect, may be for a library's."""
-        if (packages := self._library_of(callee)) is None:
-            return self._is_code(callee) or callee in self._analysis.definitions
-        return not all(libraries.NOT_CONFIGURATION.match(f"{each}.") for each in packages)
+        """Whether a call of this dotted name, made only for its effect, may be for a library's."""
+        if self._library_of(name := callee.partition(".")[0]) is None:
+            return self._is_code(name) or name in self._analysis.definitions
+        return bool(self._configured_by(callee))
+
+    def _configured_by(self, callee: str) -> list[str]:
+        """The packages that such a call goes into, unless it is known to configure nothing."""
+        name, _, rest = callee.partition(".")
+        packages = self._library_of(name) or ()
+        return [p for p in packages if not libraries.NOT_CONFIGURATION.match(f"{p}.{rest or name}")]
 
     def _is_seeded(self, generator: Name) -> bool:
         symbols = self._symbols
@@ -371,10 +378,7 @@ class PredictedEffects:
             owner = effect.removesuffix("=").partition(".")[0]
             found = ["os"] if effect == effects.STATE_MAGIC else self._library_of(owner) or ()
             packages.update("os" if effect.startswith("sys.path") else each for each in found)
-        for name in analysis.statements:
-            owners = self._library_of(name) or ()
-            packages.update(p for p in owners if not libraries.NOT_CONFIGURATION.match(f"{p}."))
-        return packages
+        return packages.union(*map(self._configured_by, analysis.statements))
 
 
 def _may_affect_any_library(name: Name) -> bool:
