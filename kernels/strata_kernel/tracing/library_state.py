@@ -22,7 +22,8 @@ class LibraryState:
     """The dicts and lists that a package's public names lead to, and what they last held.
 
     A library fills caches and loads parts of itself as it is used. So only two kinds of change
-    count as configuration: replacing a value, and adding something of the user's own.
+    count as configuration: replacing a value, and adding something of the user's own. Of its
+    private state only *registries* count: dicts that keep the user's code under a string.
     """
 
     def __init__(self, package: str) -> None:
@@ -30,6 +31,7 @@ class LibraryState:
         self._modules_seen = -1
         self._dicts: list[dict[Any, Any]] = []
         self._lists: list[list[Any]] = []
+        self._private: set[int] = set()  # The ids of the dicts that have private names.
 
     def remember(self) -> None:
         if self._modules_seen != len(sys.modules):
@@ -54,7 +56,11 @@ class LibraryState:
                 continue
             for key, value in dict.copy(now).items():
                 old = before.get(key)
-                if value is not old and _is_public(key) and _is_setting(old, value):
+                if value is old:
+                    continue
+                is_public = id(now) not in self._private and _is_public(key)
+                is_entry = type(key) is str and (is_public or id(now) in self._private)
+                if (is_public and _is_setting(old, value)) or (is_entry and _has_users_code(value)):
                     found.append((key, value))
         return found
 
@@ -70,7 +76,7 @@ class LibraryState:
         names = [name for name in list(sys.modules) if (name + ".").startswith(prefix)]
         level = [_attributes(sys.modules[name]) for name in names]
         self._dicts, self._lists = [], []
-        seen, entries = set[int](), 0
+        seen, entries, private = set[int](), 0, dict[int, Any]()
         for _ in range(_DEPTH):
             below = []
             for container in level:
@@ -84,7 +90,12 @@ class LibraryState:
                 self._dicts.append(container)
                 pairs = dict.copy(container).items()
                 below += [self._inside(value) for key, value in pairs if _is_public(key)]
+                private |= {
+                    id(v): v for k, v in pairs if type(v) is dict and _may_be_registry(k, v)
+                }
             level = below
+        self._private = private.keys() - seen
+        self._dicts += (private[each] for each in self._private)
 
     def _inside(self, value: Any) -> Any:
         cls = type(value)
@@ -114,6 +125,18 @@ def _is_public(key: object) -> bool:
     if type(key) is not str:
         return True
     return not key.startswith("_") and not libraries.CACHE_NAME.search(key)
+
+
+def _may_be_registry(key: object, value: dict[Any, Any]) -> bool:
+    is_private = type(key) is str and key.startswith("_") and not key.endswith("__")
+    is_small = len(value) <= _LARGEST_CONTAINER
+    return is_private and is_small and not libraries.CACHE_NAME.search(str(key))
+
+
+def _has_users_code(value: Any) -> bool:
+    """Whether this is a function or a class of the notebook's, or a plain collection with one."""
+    parts = value if type(value) in (list, tuple, set) else [value]
+    return any(issubclass(type(p), (type, types.FunctionType)) and _is_users(p) for p in parts)
 
 
 def _is_users(value: object) -> bool:
