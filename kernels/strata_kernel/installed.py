@@ -12,6 +12,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 _roots: tuple[str, ...] = ()
+_above_roots: set[str] = set()
 
 
 def add_root(folder: str | None) -> None:
@@ -19,11 +20,20 @@ def add_root(folder: str | None) -> None:
     global _roots
     if folder:
         _roots += tuple({os.path.join(path, "") for path in (folder, os.path.realpath(folder))})
+        for root in _roots:
+            _above_roots.update(root[:end] for end, char in enumerate(root) if char == os.sep)
+        _above_roots.discard("")
 
 
 def is_installed(path: str) -> bool:
     """Whether an absolute path is in the standard library, a site folder, the overlay or Strata."""
     return path.startswith(_roots)
+
+
+def leads_to_installed(path: str) -> bool:
+    """Whether a path, just as it is written, is installed or is a folder above what is."""
+    is_plain = path.startswith(os.sep) and "/.." not in path
+    return is_plain and (path in _above_roots or path.startswith(_roots))
 
 
 def cache_bytecode() -> None:

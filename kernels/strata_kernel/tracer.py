@@ -53,7 +53,7 @@ class Tracer:
         self._config = ConfigTracer(imports, scope, state, shell, output_mark)
         parts = shell, scope, self._values, self.io, state, imports, self._config, BackgroundWork()
         ambient = AmbientTracer(lambda: self.io.activity)
-        self._lookups = LookupTracer(lambda: self.io.activity)
+        self._lookups = LookupTracer(self.io.listeners)
         self._restorer = InputRestorer(*parts, ambient, self._lookups)
         self.recorder = OutputRecorder(*parts, ambient)
         self.cell: RunningCell | None = None

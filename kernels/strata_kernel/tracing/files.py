@@ -20,7 +20,7 @@ from strata_kernel.common import disk
 from strata_kernel.common.accesses import Access, AccessFilter, Sighting, absolute, kind_of_open
 from strata_kernel.common.disk import Aspect, Fingerprinter
 from strata_kernel.common.records import RAN_A_COMMAND
-from strata_kernel.installed import is_installed
+from strata_kernel.installed import is_installed, leads_to_installed
 from strata_kernel.rules import calls, libraries, text
 from strata_kernel.syscalls import log, seccomp
 from strata_kernel.tracing.activity import FileRecorder, IOActivity
@@ -62,6 +62,8 @@ class IOTracer:
         self._by_thread: dict[int, IOActivity | None] = {}  # These come before `_activity`.
         self._lock = threading.RLock()
         self._is_fork = False
+        # More audit events to handle while a cell runs. A second hook would slow every event.
+        self.listeners: dict[str, Callable[[], None]] = {}
         self._not_data = _system_and_cache_folders()
         self._folder = ""
         self.set_notebook_folder(self.fingerprinter.root)
@@ -198,7 +200,6 @@ class IOTracer:
 
     def _install(self) -> None:
         handlers: dict[str, Callable[..., None]] = {
-            "open": self._on_open,
             "os.listdir": self._on_list,
             "os.scandir": self._on_list,
             "glob.glob/2": self._on_glob,
@@ -210,11 +211,15 @@ class IOTracer:
             **dict.fromkeys(_COMMAND_EVENTS, self._on_command),
             **dict.fromkeys(("os.fork", "os.posix_spawn"), self._on_child),
         }
-        events = frozenset({*handlers, *_WRITE_EVENTS})
+        events, listeners = frozenset({"open", *handlers, *_WRITE_EVENTS}), self.listeners
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             # The common case comes first: even a call of `id` raises an event.
-            if event not in events or (activity := self.activity) is None:
+            if event not in events:
+                if event in listeners and self.activity and (listener := listeners.get(event)):
+                    listener()
+                return
+            if (activity := self.activity) is None:
                 return
             is_change = not self.syscalls and event not in _CHANGE_NO_CONTENT
             if event in _WRITE_EVENTS and (activity.check_write or is_change):
@@ -223,7 +228,9 @@ class IOTracer:
                         activity.check_write(path)
                     if is_change:
                         self._call_untraced(self._on_access, Access.REPLACE, path)
-            if event in handlers:
+            if event == "open":
+                self._call_path_handler(self._on_open, activity, *arguments)
+            elif event in handlers:
                 self._call_untraced(handlers[event], *arguments)
 
         sys.addaudithook(audit)
@@ -264,11 +271,16 @@ class IOTracer:
 
     def _wrap(self, module: Any, name: str, handler: Callable[..., None]) -> None:
         original = getattr(module, name)
+        takes_dir_fd = module is os
 
         @functools.wraps(original)
         def watched(path: Any, *arguments: Any, **options: Any) -> Any:
-            if self.activity is not None and options.get("dir_fd") is None:
-                self._call_untraced(handler, path)
+            is_plain = takes_dir_fd and not options and type(path) is str
+            if is_plain and self.syscalls and leads_to_installed(path):
+                # The first traceback alone resolves every module's path: thousands of calls.
+                return original(path, *arguments, dir_fd=seccomp.UNWATCHED_FD)
+            if (activity := self.activity) is not None and options.get("dir_fd") is None:
+                self._call_path_handler(handler, activity, path)
             while True:
                 try:
                     return original(path, *arguments, **options)
@@ -280,6 +292,15 @@ class IOTracer:
             if original in (supporters := getattr(os, f"supports_{kind}")):
                 supporters.add(watched)
         setattr(module, name, watched)
+
+    def _call_path_handler(
+        self, handler: Callable[..., None], activity: IOActivity, *arguments: Any
+    ) -> None:
+        """With the log, such a handler makes no call of its own, so it need not be hidden."""
+        if self.syscalls:
+            handler(activity, *arguments)
+        else:
+            self._call_untraced(handler, *arguments)
 
     def _call_untraced(self, handler: Callable[..., None], *arguments: Any) -> None:
         """Run a handler unobserved. The call that it watches reports any bad argument itself."""

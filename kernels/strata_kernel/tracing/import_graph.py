@@ -30,7 +30,7 @@ def install() -> None:
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         if not level:
-            _note(name)
+            _note(name, globals)
         return by_statement(name, globals, locals, fromlist, level)
 
     def _gcd_import(name: str, package: str | None = None, level: int = 0) -> Any:
@@ -51,8 +51,12 @@ def install() -> None:
     builtins.__import__, bootstrap._gcd_import = __import__, _gcd_import
 
 
-def _note(name: Any) -> None:
+def _note(name: Any, scope: Any = None) -> None:
+    """`scope` is the globals of an import statement."""
     if type(name) is not str or (package := name.partition(".")[0]) in _STANDARD:
+        return
+    # Most imports are a package's of itself, and frames are slow to look at.
+    if type(scope) is dict and str(scope.get("__name__")).partition(".")[0] == package:
         return
     # The standard library imports on its caller's behalf, as pickle and entry points do.
     frame: FrameType | None = sys._getframe(1).f_back
