@@ -167,6 +167,10 @@ class Server:
             eventually(self._healthy, "the server to start")
         except BaseException:
             self.stop()
+            # Another process may take a free port before the server binds it.
+            taken = f":{self.port}: Address already in use"
+            if port is None and taken in (self.root / "server.log").read_text():
+                return self.start()
             raise
         return self
 
