@@ -62,6 +62,7 @@ if TYPE_CHECKING:
 Outcome = Trace | NeedsReplay
 
 _LOOKUP_FAILED = re.compile(r"not defined|does not exist|get attribute|not found as|lookup \w+ on")
+_MOST_RETRIES = 8  # Each finds at least one more variable that has no stored form.
 _QUICK_MS = 500
 _LONGEST_MOVED_REPLAY_MS = 10_000  # A slower cell was put on its worker for a reason.
 
@@ -113,6 +114,8 @@ class CellExecutor:
         self._traces, self._files = validator.traces, validator.files
         self.default_timeout = default_timeout
         self._outline = Outline(())
+        # By cache key: the variables that retries showed a cell to need, until it is tried again.
+        self._found_before_replay: dict[str, list[Name]] = {}
 
     def timeout_of(self, cell: CompiledCell) -> float:
         return cell.settings.timeout or self.default_timeout
@@ -128,12 +131,16 @@ class CellExecutor:
         """Run the cell once, or one of its passes or variants. `options` are for `inputs`."""
         cell, kernel = execution.cell, execution.kernel
         options |= {"nonce": execution.nonce, "keep_result": execution.is_replay}
-        inputs, has_retried = self.inputs(cell.node.id, **options), False
+        if found := self._found_before_replay.pop(cell.node.key, None):
+            options["also"] = found
+        inputs, retries = self.inputs(cell.node.id, **options), 0
         replays = None
         while True:
             result = await self.send(inputs, kernel, outputs, execution)
             if isinstance(result, NeedsReplay):
                 if not self._must_replay_here(inputs, result):
+                    if retries or found:
+                        self._found_before_replay[cell.node.key] = options["also"]
                     return result
                 replays = replays or self.replays_in(kernel, lambda t: self._objection(t, cell))
                 if failed := await replays.replay(result):
@@ -141,11 +148,11 @@ class CellExecutor:
             elif needed := self._unrun_writer(inputs, result):
                 outputs.clear()
                 return needed
-            elif not has_retried and (unseen := self._unseen_reads(inputs, result)):
+            elif retries < _MOST_RETRIES and (unseen := self._unseen_reads(inputs, result)):
                 if _has_side_effects(inputs, result.report):  # Only the user may repeat those.
                     return replace(self.trace(inputs, result, outputs.outputs), unseen=unseen)
                 outputs.clear()
-                options["also"], has_retried = unseen, True
+                options["also"], retries = [*options.get("also", ()), *unseen], retries + 1
                 inputs = self.inputs(cell.node.id, **options)
             else:
                 return self.trace(inputs, result, outputs.outputs)
