@@ -129,8 +129,7 @@ def _getters(tree: ast.Module) -> Iterator[tuple[str, str]]:
     for statement in tree.body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(callee, [], [])):
-                if calls.GETTER.match(syntax.last_name(callee)):
-                    yield name, syntax.dotted(callee) or ""
+                yield name, syntax.dotted(callee) or ""
 
 
 def _forward_references(tree: ast.Module) -> Iterator[str]:

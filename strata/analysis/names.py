@@ -11,7 +11,7 @@ from types import CodeType
 from strata.analysis import syntax
 from strata.analysis.magics import Magic
 from strata.analysis.results import Definition
-from strata_kernel.common import strings
+from strata_kernel.common import effects, strings
 from strata_kernel.common.code import CodeAnalysis, analyse_code
 from strata_kernel.common.records import Trait
 from strata_kernel.rules import calls
@@ -30,7 +30,7 @@ def _searches_the_notebook(call: ast.Call) -> bool:
     callee = syntax.dotted(call.func) or ""
     if callee in calls.SEARCH_NOTEBOOK_DOTTED:
         return True
-    return callee.rpartition(".")[2] in calls.SEARCH_NOTEBOOK
+    return effects.searches_notebook(callee.rpartition(".")[2])
 
 
 class NameFinder(ast.NodeVisitor):

@@ -177,9 +177,13 @@ class Trace(Struct, frozen=True, dict=True):
     def keeps_open(self, file: File) -> bool:
         """Whether the file is one that this run left open, for the cells below to write to."""
         paths = {file.path, without_journal(file.path)}
-        is_stored_too = is_database(file.path)  # A connection can be stored, and opened again.
+        may_reopen = is_database(file.path)  # A library's own pickle may do so unseen.
         objects = (group for group in self.groups if Trait.MUTABLE in group.traits)
-        live = (g for g in objects if g.stored is None or (is_stored_too and g.packages))
+        live = (
+            g
+            for g in objects
+            if g.stored is None or Trait.REOPENS in g.traits or (may_reopen and g.packages)
+        )
         return not file.worker and any(not paths.isdisjoint(g.paths) for g in live)
 
     @cached_property

@@ -111,7 +111,7 @@ def analyse_code(code: CodeType) -> CodeAnalysis:
     settings = names if mutates else names - {"environ"}  # Reading a variable sets nothing.
     traits = {
         Trait.READS_ANY_GLOBAL: reads & calls.READ_ANY_GLOBAL
-        or names & calls.SEARCH_NOTEBOOK
+        or any(map(effects.searches_notebook, names))
         or any(map(names.issuperset, calls.READ_ANY_GLOBAL_TOGETHER)),
         Trait.VOLATILE: used("LOAD_ATTR", "LOAD_METHOD") & calls.READ_CLOCK
         or any(map(strings.is_volatile, texts))

@@ -25,6 +25,11 @@ def may_mutate(word: str) -> bool:
     )
 
 
+def searches_notebook(word: str) -> bool:
+    """Whether a function or method of this name looks through all that the notebook defines."""
+    return word == "__subclasses__" or word in calls.SEARCH_NOTEBOOK
+
+
 def is_read_only_query(query: object) -> bool:
     return isinstance(query, str) and text.READING_QUERY.match(query) is not None
 

@@ -71,6 +71,7 @@ class Trait(str, Enum):
     OPAQUE = "hidden"  # Pickle cannot see its state, so every reader counts as a writer.
     PLAIN = "plain"  # Large, and made only of built-in containers, numbers and text.
     LIBRARY = "library"  # A module, or something that lives in one.
+    REOPENS = "reopens"  # It is stored as the way to open its file again.
     VOLATILE = "volatile"  # Using it consults the network or today's date.
     LOCAL_STATE = "stateful"  # It leads to a local module whose functions can change that module.
     CODE = "code"  # It holds notebook functions or classes. The rest are about that code.
@@ -120,7 +121,7 @@ class Hints(TypedDict, total=False):
     binds: list[str]  # The variables that it may bind or delete.
     imports: list[str]
     borrowed: dict[str, str]  # For `from module import name`: the variable and "module:name".
-    getters: dict[str, str]  # For `name = library.get_thing()`: the variable and the function.
+    getters: dict[str, str]  # For `name = library.function()`: the variable and the function.
     forward: list[str]  # Strings in its classes that may name another class.
     stars: list[str]  # The modules of `from module import *`.
     handed: dict[str, bool]  # Variables that it may give a library; true for a lambda's globals.

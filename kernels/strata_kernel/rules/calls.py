@@ -113,7 +113,7 @@ READ_ANY_GLOBAL = words("eval exec globals")
 # So can one that uses all the names of one of these sets.
 READ_ANY_GLOBAL_TOGETHER = (words("unittest main"), words("sys modules __name__"))
 # Calls that look through all that the notebook defines: by last name, and by dotted name.
-SEARCH_NOTEBOOK = words("testmod __subclasses__")
+SEARCH_NOTEBOOK = words("testmod")
 SEARCH_NOTEBOOK_DOTTED = words("unittest.main")
 # At a cell's top level and with no arguments, these return the namespace, or its names.
 RETURN_NAMESPACE = words("globals locals vars")

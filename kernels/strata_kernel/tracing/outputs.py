@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextvars
 import os
 import sys
 import time
@@ -341,8 +342,13 @@ def _getter_of(dotted: str | None, value: object) -> ImportedName | None:
     is_exported = getattr(sys.modules.get(module), name, None) is getter
     if not is_exported or libraries.NOT_CONFIGURATION.match(f"{module}."):
         return None
-    with suppress(Exception):
-        return ImportedName(module, name, is_called=True) if getter() is value else None
+    # Calling it again is safe only if its name, or where its result is kept, says that it gets.
+    context = contextvars.copy_context()
+    is_kept = any(each is value for each in context.values())
+    if is_kept or calls.GETTER.match((dotted or "").rpartition(".")[2]):
+        with suppress(Exception):
+            if context.run(getter) is value:
+                return ImportedName(module, name, is_called=True)
     return None
 
 

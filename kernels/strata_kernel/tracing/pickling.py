@@ -228,6 +228,7 @@ class _FaithfulPickler(cloudpickle.Pickler):
             snapshot.packages.add(object_types.package_of(cls))
             if reduced[0] in (restore.sqlite_connection, restore.sqlite_engine):
                 snapshot.paths.add(reduced[1][0])
+                snapshot.traits.add(Trait.REOPENS)
             return reduced
         if object_types.pickles_unfaithfully(cls) or object_types.is_log_buffer(obj):
             for stream in ("stdout", "stderr", "stdin"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -79,7 +80,7 @@ class Statement:
         last = qualified.rpartition(".")[2]
         if package in libraries.SEED_ONLY_PROBED_GENERATORS and "seed" in last:
             return None
-        if action.seeds and is_third_party(package):
+        if is_third_party(package) and (action.seeds or self._gives_generator(action, scope)):
             return None if is_own and self.changed_generator else CONFIG_SEED + package
         if last in calls.CONFIGURE_IPYTHON:
             return "IPython"
@@ -102,6 +103,13 @@ class Statement:
         return (
             _scoped(package, package in libraries.CONFIGURE_ONLY_THEMSELVES) if is_config else None
         )
+
+    def _gives_generator(self, action: Action, scope: Mapping[str, Any]) -> bool:
+        """Whether a call with no visible effect was given a new generator, for later draws."""
+        called = (resolve(each, self.namespace) for each in analyse_code(self.code).called_now)
+        classes = (each for each in called if issubclass(type(each), type))
+        makes_one = any(issubclass(each, random.Random) for each in classes)
+        return makes_one and self._is_silent(action, scope)
 
     def _is_silent(self, action: Action, scope: Mapping[str, Any]) -> bool:
         """Whether a call's result went unused, and nothing that it could have been for was seen."""
