@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.limits import MAX_TIMEOUT_SECONDS
-from strata.notebook.models import IDENTIFIER, MOUNT_SCHEMES, MountSpec
+from strata.notebook.models import IDENTIFIER, KNOWN_TAGS, MOUNT_SCHEMES, MountSpec
 
 Severity = Literal["error", "warn", "info"]
 
@@ -77,6 +77,7 @@ class Annotations(Struct, frozen=True):
     app_hidden: bool = False
     kernel: str | None = None
     tables: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()  # Those of `KNOWN_TAGS` that have a line, such as `@parameters`.
     diagnostics: tuple[Diagnostic, ...] = ()
     lines: Mapping[str, int] = {}  # The last line number of each key.
 
@@ -85,8 +86,9 @@ NO_ANNOTATIONS = Annotations()
 
 _FIELD_OF_KEY = {"mount": "mounts", "table": "tables", "app": "app_hidden"}
 _SWITCH = {"": True, "on": True, "true": True, "off": False, "false": False}
-_HASH_LINE = re.compile(r"\s*#\s*@(\w+)(?:\s+(.*))?")
-_SQL_LINE = re.compile(r"\s*(?:#|--)\s*@(\w+)(?:\s+(.*))?")
+_KEY_AND_VALUE = rf"\s*@(\w+|{'|'.join(KNOWN_TAGS)})(?:\s+(.*))?"
+_HASH_LINE = re.compile(rf"\s*#{_KEY_AND_VALUE}")
+_SQL_LINE = re.compile(rf"\s*(?:#|--){_KEY_AND_VALUE}")
 
 
 def parse_annotations(source: str, language: str = "python") -> Annotations:
@@ -194,6 +196,8 @@ class _AnnotationParser:
             self.fields[name] = self.fields.get(name, ()) + value
         elif key == "system" and name in self.fields:
             self.fields[name] += f"\n{value}"
+        elif key in KNOWN_TAGS:
+            self.fields["tags"] = self.fields.get("tags", ()) + ((key,) if value else ())
         elif key == "per_variant":
             self.fields.update(per_variant=True, per_variant_group=value)
         else:
@@ -399,4 +403,5 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "app": lambda value: _one_of(value, "hide", "show") == "hide",
     "kernel": _nonblank,
     "table": lambda value: (_nonblank(value),),
+    **dict.fromkeys(KNOWN_TAGS, _switch),
 }

@@ -47,6 +47,11 @@ class Cell(Struct, frozen=True):
     annotations: Annotations
     active: bool = True  # False for a variant that is switched off.
 
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The tags of its entry, then those that its annotations add."""
+        return tuple(dict.fromkeys((*self.entry.tags, *self.annotations.tags)))
+
 
 class CellSettings(Struct, frozen=True):
     """A cell's effective settings. Annotations override its entry, which overrides the notebook."""

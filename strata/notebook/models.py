@@ -27,6 +27,9 @@ DRIVERS = ("duckdb", "sqlite", "postgresql", "snowflake", "bigquery", "mysql", "
 MOUNT_SCHEMES = ("file", "s3", "gs", "gcs", "az", "azure", "abfs")
 SECRET_MANAGER_KEYS = ("provider", "project_id", "environment", "path", "base_url")
 VARIANT_MODES = ("switch", "sweep")
+# The tags that Strata acts on, as papermill and nbclient spell them. Each is also an annotation.
+PARAMETERS, SKIP_EXECUTION, RAISES_EXCEPTION = "parameters", "skip-execution", "raises-exception"
+KNOWN_TAGS = (PARAMETERS, SKIP_EXECUTION, RAISES_EXCEPTION)
 ORDER_STEP = 100  # The usual gap between the `order` values of neighbouring cells.
 
 IDENTIFIER = r"^[a-zA-Z_][a-zA-Z0-9_]*$"
@@ -136,6 +139,7 @@ class CellEntry(_ManifestTable):
     env: Env = Field(default_factory=dict)
     mounts: list[MountSpec] = Field(default_factory=list)
     kernel: str | None = None
+    tags: list[Text] = Field(default_factory=list)
     created_by: str | None = None
     updated_by: str | None = None
 

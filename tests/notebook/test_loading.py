@@ -190,3 +190,15 @@ def test_discovery(tmp_path):
     (write_folder(tmp_path / "broken", {}) / "notebook.toml").write_text("[")
     found = [(notebook.path.name, notebook.name) for notebook in discover(tmp_path)]
     assert found == [("new", "New"), ("old", "Untitled Notebook"), ("broken", None)]
+
+
+def test_a_cell_has_the_tags_of_its_entry_and_of_its_annotations(tmp_path):
+    (tmp_path / "cells").mkdir()
+    (tmp_path / "cells/a.py").write_text(
+        "# @raises-exception\n# @parameters\n# @skip-execution off"
+    )
+    entry = '[[cells]]\nid = "a"\nfile = "a.py"\ntags = ["ours", "parameters"]'
+    (tmp_path / "notebook.toml").write_text(f'notebook_id = "n"\n{entry}')
+    cell = load_notebook(tmp_path).cell("a")
+    assert cell.tags == ("ours", "parameters", "raises-exception")
+    assert cell.annotations.diagnostics == ()
