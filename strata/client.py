@@ -15,6 +15,7 @@ from strata.notebook.models import describe
 from strata.notebook.protocol import MessageType, replies
 from strata.notebook.protocol.base import RunMode, WireModel
 from strata.notebook.protocol.cells import CellView
+from strata.notebook.protocol.requests import UndoStep
 from strata.notebook.protocol.state import DagView, Opened
 from strata.notebook.ws_payloads import CLIENT_PAYLOADS, SERVER_PAYLOADS, ErrorPayload
 
@@ -224,8 +225,36 @@ class RemoteSession(Struct, frozen=True):
         body = {"source": source, "base_hash": base_hash, "force": force, "author": self.author}
         return self.call(replies.EditCellReply, "PUT", _cell(cell_id), body).cell
 
-    def delete_cell(self, cell_id: str) -> None:
-        self.call(replies.DeleteCellReply, "DELETE", _cell(cell_id))
+    def delete_cell(self, cell_id: str) -> replies.DeleteCellReply:
+        return self.call(replies.DeleteCellReply, "DELETE", _cell(cell_id))
+
+    def deleted_cells(self) -> list[replies.DeletedCell]:
+        return self.call(replies.DeletedCellsReply, "GET", "/deleted-cells").cells
+
+    def restore_cell(self, cell_id: str, *, after: str | None = None) -> replies.ChangeReply:
+        return self._change(cell_id, "restore", after_cell_id=after)
+
+    def move_cell(
+        self, cell_id: str, *, after: str | None = None, before: str | None = None
+    ) -> replies.ChangeReply:
+        return self._change(cell_id, "move", after_cell_id=after, before_cell_id=before)
+
+    def split_cell(
+        self, cell_id: str, offset: int, *, base_hash: str | None = None
+    ) -> replies.ChangeReply:
+        """The reply's `cell_id` is the new cell, which has the source from `offset` on."""
+        return self._change(cell_id, "split", offset=offset, base_hash=base_hash)
+
+    def merge_cells(self, cell_id: str, other_id: str | None = None) -> replies.ChangeReply:
+        """Append `other_id`, by default the next cell, to `cell_id`."""
+        return self._change(cell_id, "merge", other_cell_id=other_id)
+
+    def undo(self, step: UndoStep) -> replies.ChangeReply:
+        """`step` is the `undo` of the reply to a deletion, move, split or merge."""
+        return self.call(replies.ChangeReply, "POST", "/undo", step.model_dump())
+
+    def _change(self, cell_id: str, action: str, **body: Any) -> replies.ChangeReply:
+        return self.call(replies.ChangeReply, "POST", f"{_cell(cell_id)}/{action}", body)
 
     def reorder(self, cell_ids: Sequence[str]) -> list[CellView]:
         body = {"cell_ids": list(cell_ids)}

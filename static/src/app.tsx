@@ -2,6 +2,7 @@ import { render } from "preact";
 import { Home } from "./home/Home";
 import { NotebookPage } from "./notebook/NotebookPage";
 import { route } from "./router";
+import { hasUnsentElsewhere } from "./state/unsent";
 import { closeDialog, DialogHost } from "./ui/dialogs";
 import { ToastHost } from "./ui/toasts";
 
@@ -9,6 +10,11 @@ function Page() {
   const current = route.value;
   return current ? <NotebookPage key={current.page + current.path} route={current} /> : <Home />;
 }
+
+addEventListener("beforeunload", (event) => {
+  const open = route.peek();
+  if (hasUnsentElsewhere(open?.page === "notebook" ? open.path : undefined)) event.preventDefault();
+});
 
 route.subscribe(() => {
   closeDialog();

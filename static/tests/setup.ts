@@ -2,6 +2,7 @@
 import { afterEach, beforeEach, vi } from "vitest";
 
 vi.mock("../src/ui/toasts", () => ({ toast: vi.fn(), toastOnError: vi.fn() }));
+vi.mock("../src/router", () => ({ linkTo: vi.fn() }));
 vi.stubGlobal("window", globalThis);
 vi.stubGlobal("document", { baseURI: "http://127.0.0.1/", documentElement: { dataset: {} } });
 

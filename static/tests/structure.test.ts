@@ -31,56 +31,33 @@ test.each([
   expect([cell("n").selected.value, cell("n").focusRequest.value]).toEqual([true, "editor"]);
 });
 
-test.each([
-  ["a", "after", "b", "bac"],
-  ["a", "after", "c", "bca"],
-  ["c", "before", "a", "cab"],
-] as const)("moving %s %s %s gives %s, and can be undone", async (id, side, target, order) => {
+test("a move is one request, and its undo sends back the reply's step", async () => {
   const { server, structure, cell, finish } = await open();
-  server.replies["PUT /s1/cells/reorder"] = { cells: [...order].map((id) => ({ id })) };
-  await finish(structure.move(cell(id), cell(target), side), order);
+  const undo = { action: "move", cell_id: "a" };
+  const cells = (ids: string) => [...ids].map((id) => ({ id }));
+  server.replies["POST /s1/cells/a/move"] = { cell_id: "a", undo, cells: cells("bac") };
+  server.replies["POST /s1/undo"] = { cell_id: "a", undo: null, cells: cells("abc") };
+  await finish(structure.move(cell("a"), cell("b"), "after"), "bac");
   await finish(structure.undo(), "abc");
-  expect(server.requests.map(([, body]) => body)).toEqual([
-    { cell_ids: [...order] },
-    { cell_ids: [..."abc"] },
-  ]);
-});
-
-test.each([
-  ["ac", { after_cell_id: "a" }],
-  ["c", { before_cell_id: "c" }],
-])("undoing a deletion restores the unsaved text among %s", async (remaining, position) => {
-  const { server, structure, cell, finish } = await open();
-  cell("b").draft.edit("unsaved");
-  await finish(structure.remove(cell("b")), remaining);
-  expect(cell("c").selected.value).toBe(true);
-  await finish(structure.undo(), "nc");
+  await structure.undo();
   expect(server.requests).toEqual([
-    ["DELETE /s1/cells/b", undefined],
-    ["POST /s1/cells", { language: "python", source: "unsaved", author: null, ...position }],
+    ["POST /s1/cells/a/move", { after_cell_id: "b" }],
+    ["POST /s1/undo", undo],
   ]);
 });
 
-test("splitting moves the text after the cursor to a new cell", async () => {
-  const { server, structure, cell, finish } = await open();
-  cell("a").draft.edit("one\n\ntwo");
-  await finish(structure.split(cell("a"), 4), "anbc");
-  expect(server.requests).toMatchObject([
-    ["POST /s1/cells", { source: "two", after_cell_id: "a" }],
-  ]);
-  expect(cell("a").draft.text.value).toBe("one");
+test("a split counts code points, and loses no text if it is refused", async () => {
+  const { server, notebook, cell } = await openNotebook([cellView("a", "🥖\nx")]);
+  server.replies["POST /s1/cells/a/split"] = 403;
+  await expect(notebook.structure.split(cell("a"), 3)).rejects.toThrow("status 403");
+  expect(server.requests).toMatchObject([["POST /s1/cells/a/split", { offset: 2 }]]);
+  expect(cell("a").draft.text.value).toBe("🥖\nx");
 });
 
-test("a split that the server refuses loses no text", async () => {
+test("a merge is not asked for while typing cannot be saved", async () => {
   const { server, structure, cell } = await open();
-  server.replies["POST /s1/cells"] = 403;
-  await expect(structure.split(cell("a"), 1)).rejects.toThrow("status 403");
-  expect(cell("a").draft.text.value).toBe("a = 1");
-});
-
-test("merging joins two cells with a blank line", async () => {
-  const { server, structure, cell, finish } = await open();
-  await finish(structure.mergeWithNext(cell("a")), "ac");
-  expect(server.requests).toEqual([["DELETE /s1/cells/b", undefined]]);
-  expect(cell("a").draft.text.value).toBe("a = 1\n\nb = 1");
+  cell("b").draft.edit("mine");
+  cell("b").draft.receive({ source: "theirs", hash: "#theirs" });
+  await expect(structure.mergeWithNext(cell("a"))).rejects.toThrow("not saved");
+  expect(server.requests).toEqual([]);
 });

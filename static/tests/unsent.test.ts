@@ -42,19 +42,19 @@ test.each([
 });
 
 test.each([
-  { text: "mine", deletedHere: false, orphans: ["mine"] },
-  { text: "mine", deletedHere: true, orphans: [] },
-  { text: "a = 1", deletedHere: false, orphans: [] },
-])("deleting a cell with $text (here: $deletedHere)", async ({ text, deletedHere, orphans }) => {
+  { text: "mine", editing: false, orphans: ["mine"] },
+  { text: "a = 1", editing: true, orphans: ["a = 1"] },
+  { text: "a = 1", editing: false, orphans: [] },
+])("deleting a cell with $text (being edited: $editing)", async ({ text, editing, orphans }) => {
   const { server, notebook, cell } = await openNotebook();
   cell("a").draft.edit(text);
-  if (deletedHere) notebook.unsent.expectDeletion(cell("a"));
+  if (editing) notebook.cells.focus(cell("a"), "editor");
   server.sendSnapshot([]);
   expect(notebook.unsent.orphans.value.map(({ source }) => source)).toEqual(orphans);
 });
 
 test.each([
-  { text: "mine", online: true, asks: false },
+  { text: "mine", online: true, asks: true },
   { text: "mine", online: false, asks: true },
   { text: "a = 1", online: false, asks: false },
 ])("closing the tab with $text (online: $online)", async ({ text, online, asks }) => {

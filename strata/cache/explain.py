@@ -25,6 +25,7 @@ from strata.cache.dependencies import (
     WorkerPackages,
     encode_resource,
 )
+from strata.cache.sweeps import VARIANTS, is_same_source
 from strata.cache.trace import Trace
 from strata.cache.validator import CellValidity
 from strata.environments.distributions import EVERYTHING
@@ -93,7 +94,7 @@ def explain(
         return "idle" if validity.failure.cancelled else "error", []
     if last is None:
         return "idle", []
-    if last.source != node.source:
+    if not is_same_source(last.source, node.source):
         return "idle", [Cause("source_changed", "Its source has changed.", node.id)]
     if last.key != node.key:
         causes = list(_environment_causes(last.context, node.context, packages_of))
@@ -170,7 +171,7 @@ def _environment_causes(
 
 
 def _changed_part(part: str) -> Cause:
-    return Cause("env_changed", f"Its {part} changed.")
+    return Cause("env_changed", f"Its {'part in a sweep' if part == VARIANTS else part} changed.")
 
 
 def _package_causes(old: Mapping[str, str], new: Mapping[str, str]) -> list[Cause]:

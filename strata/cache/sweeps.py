@@ -23,6 +23,8 @@ from strata.cache.trace import AliasGroup, Trace
 from strata.notebook.document import Notebook
 from strata_kernel.common.records import Stored, Trait, digest
 
+VARIANTS = "variants"  # The part of a cell's context that stands for its role in a sweep.
+
 Gathered = Mapping[str, Mapping[str, VariantValue]]
 """For each swept variable, its value in each variant."""
 
@@ -40,6 +42,16 @@ class InvalidSweep(Struct, frozen=True):
     """Why a cell's sweep annotations keep it from running."""
 
     message: str
+
+
+def source_in_sweep(source: str) -> str:
+    """A new source hash: what a cell wrote outside a sweep does not predict its writes in one."""
+    return digest(source, VARIANTS)
+
+
+def is_same_source(one: str, other: str) -> bool:
+    """Whether two source hashes are of the same code, in a sweep or not."""
+    return one in (other, source_in_sweep(other)) or other == source_in_sweep(one)
 
 
 def sweep_roles(

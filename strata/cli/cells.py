@@ -9,7 +9,7 @@ from typing import Any
 
 from strata.cli import outcome
 from strata.cli.outcome import FAILED, OK, SETUP, CommandFailed, SetupError, columns, finish, plural
-from strata.cli.targets import find_cell, kept_versions, open_target
+from strata.cli.targets import find_cell, kept_versions, open_target, write_missing_file
 from strata.cli.user_files import notebook_folder, output_file, read_source
 from strata.notebook.annotations import annotate as annotated
 from strata.notebook.document import language_of, tests_file
@@ -108,7 +108,7 @@ def annotate(args: Namespace) -> int:
 def remove(args: Namespace) -> int:
     with open_target(args) as notebook:
         notebook.delete_cell(args.cell)
-    lines = [f"Removed {args.cell}. `strata history` still has its source."]
+    lines = [f"Removed {args.cell}. `strata history restore` with that id brings it back."]
     return finish(args, {"removed": args.cell}, lines)
 
 
@@ -198,20 +198,23 @@ def _version_row(version: SourceVersion) -> tuple[str, ...]:
 
 
 def restore_version(args: Namespace) -> int:
-    """The replaced source goes into the history too. A deleted cell comes back as a new cell."""
+    """Takes a version's id, or a deleted cell's. The replaced source goes into the history too."""
+    was_missing = not args.server and write_missing_file(
+        notebook_folder(args.directory), args.version
+    )
     with open_target(args) as notebook:
         version = next((each for each in notebook.history() if each.id == args.version), None)
-        if version is None:
+        cell_id = version.cell_id if version else args.version
+        if not any(cell.id == cell_id for cell in notebook.cells()):
+            notebook.restore_cell(cell_id)
+        elif version is None and not was_missing:
             raise CommandFailed(f"no kept version has the id {args.version!r}")
-        exists = any(cell.id == version.cell_id for cell in notebook.cells())
-        if version.file == tests_file(version.cell_id):
-            if not exists:
-                raise CommandFailed(f"these are tests of {version.cell_id}, which has been deleted")
-            cell = notebook.set_tests(version.cell_id, version.source)
-        elif exists:
-            cell = notebook.edit_cell(version.cell_id, version.source)
+        if version is None:
+            cell = find_cell(notebook.cells(), cell_id)
+        elif version.file == tests_file(cell_id):
+            cell = notebook.set_tests(cell_id, version.source)
         else:
-            cell = notebook.add_cell(version.source, language_of(version.file))
+            cell = notebook.edit_cell(cell_id, version.source)
     return finish(args, _cell_json(cell), [f"Restored {args.version} into cell {cell.id}."])
 
 

@@ -6,7 +6,7 @@ import asyncio
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -16,6 +16,8 @@ from strata.cli.outcome import CommandFailed, SetupError, describe
 from strata.cli.sessions import open_session, prepare_to_run
 from strata.environments.environment import SyncError
 from strata.notebook import files
+from strata.notebook.deleted import DeletedCells
+from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotebookError
 from strata.notebook.protocol.base import RunMode
 from strata.notebook.protocol.cells import CellView, TestReport
@@ -66,6 +68,19 @@ def kept_versions(folder: Path, cell_id: str | None) -> list[SourceVersion]:
     return [SourceVersion(**asdict(each)) for each in SourceHistory(folder).versions(cell_id)]
 
 
+def write_missing_file(folder: Path, name: str) -> bool:
+    """Give back the file of a cell that the manifest lists, without which no session can open.
+
+    `name` is the id of the cell, or of one of its versions. Returns whether it was missing.
+    """
+    history = SourceHistory(folder)
+    cell_id = next((each.cell_id for each in history.versions() if each.id == name), name)
+    with suppress(NotebookError):  # Opening the notebook reports what is wrong.
+        record = DeletedCells(folder, history).get(cell_id)
+        return NotebookEditor(folder, history.keep).write_missing(record)
+    return False
+
+
 class LocalTarget:
     """A session in this process, with the methods of the client's `RemoteSession`."""
 
@@ -113,7 +128,10 @@ class LocalTarget:
         return self._views.cell(cell_id)
 
     def delete_cell(self, cell_id: str) -> None:
-        self._run(self._session.cells.delete(cell_id))
+        self._run(self._session.structure.delete(cell_id))
+
+    def restore_cell(self, cell_id: str) -> None:
+        self._run(self._session.structure.restore(cell_id))
 
     def reorder(self, cell_ids: Sequence[str]) -> list[CellView]:
         self._run(self._session.cells.reorder(cell_ids))

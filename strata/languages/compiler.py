@@ -16,7 +16,7 @@ from strata.cache.caches import MemoCache, TraceCache
 from strata.cache.dag import in_running_order
 from strata.cache.dependencies import RULES, KernelState, ProcessState
 from strata.cache.explain import PACKAGES
-from strata.cache.sweeps import InvalidSweep, sweep_roles
+from strata.cache.sweeps import VARIANTS, InvalidSweep, source_in_sweep, sweep_roles
 from strata.cache.symbols import Node, Sweep
 from strata.cache.trace import AliasGroup, Trace
 from strata.environments.environment import Environment
@@ -30,7 +30,6 @@ from strata_kernel.common.records import digest
 from strata_kernel.common.variables import SHORTEST_SECRET
 from strata_kernel.rules.libraries import AFFECT_LATER_IMPORTS
 
-VARIANTS = "variants"  # The part of a cell's context that stands for its role in a sweep.
 _RULES_VERSION = "2"  # Raise it when traces come to record a new kind of dependency.
 _NO_VALUES: Mapping[str, Any] = {}
 _IMPORT_STATE = (ProcessState("environ"), ProcessState("sys.path"))
@@ -321,8 +320,7 @@ def _in_sweep(cell: CompiledCell, role: Sweep | InvalidSweep) -> CompiledCell:
     context = {**node.context, VARIANTS: digest(role.variant or role.variants, role.kept)}
     carried = {name: 0 for name in role.kept if name not in node.analysis.sure}
     analysis = replace(node.analysis, reads={**carried, **node.analysis.reads})
-    # A new source hash too: what it wrote outside a sweep does not predict what it writes in one.
-    key, source = digest(node.key, context), digest(node.source, VARIANTS)
+    key, source = digest(node.key, context), source_in_sweep(node.source)
     former_key = digest(cell.former_key, _under_first_rules(context, node))
     node = replace(node, analysis=analysis, source=source, context=context, key=key, sweep=role)
     return replace(cell, node=node, former_key=former_key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import errno
 import os
 import posixpath
@@ -13,6 +14,7 @@ from functools import cached_property
 from itertools import repeat
 from operator import attrgetter, is_
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from msgspec import Struct, field
@@ -22,7 +24,7 @@ from strata import system
 from strata.notebook import files
 from strata.notebook.annotations import Annotations, parse_annotations
 from strata.notebook.errors import NotebookError, NotFound
-from strata.notebook.manifest import error_at, parse_manifest
+from strata.notebook.manifest import error_at, parse_manifest, parse_toml
 from strata.notebook.models import EXTENSIONS, CellEntry, MountSpec, NotebookToml
 from strata.notebook.secrets import Confidential
 from strata_kernel.common.disk import version
@@ -123,6 +125,17 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
             env.update(level.env)
             mounts.update((mount.name, mount) for mount in level.mounts)
         return CellSettings(worker, timeout, env, tuple(mounts.values()), kernel)
+
+    def written_settings(self, cell_id: str) -> dict[str, Any]:
+        """A cell's own settings as they were written, with any keys that Strata does not know."""
+        table = copy.deepcopy(self._entries[self.cell(cell_id).id])
+        return {key: value for key, value in table.items() if key not in ("id", "file", "language")}
+
+    @cached_property
+    def _entries(self) -> Mapping[str, dict[str, Any]]:
+        path = self.path / files.MANIFEST
+        tables = parse_toml(files.decode(self.manifest_bytes, path), path).get("cells", [])
+        return {entry.id: table for entry, table in zip(self.manifest.cells, tables, strict=True)}
 
     def with_source(self, cell_id: str, text: str) -> Notebook:
         """This notebook after one edit, with every other cell shared. It writes nothing."""

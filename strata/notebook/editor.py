@@ -6,29 +6,35 @@ made by hand since the notebook was loaded survive. Load the notebook again afte
 
 from __future__ import annotations
 
+import math
 import os
 import posixpath
-from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count, pairwise
+from contextlib import ExitStack
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
-from pydantic import BaseModel
 
 from strata import system
 from strata.notebook import files, models
-from strata.notebook.annotations import annotate
-from strata.notebook.document import Cell, Notebook, language_of, tests_file
+from strata.notebook.annotations import parse_annotations
+from strata.notebook.document import Cell, Notebook, language_of, source_hash, tests_file
 from strata.notebook.errors import AlreadyExists, InvalidEdit, NotebookError, NotFound
 from strata.notebook.manifest import is_under_cells
-from strata.notebook.saving import Data, ManifestDraft, SaveResult, editing, set_malformed_aside
+from strata.notebook.ordering import assign_orders
+from strata.notebook.saving import Data, ManifestDraft, SaveResult, blank_secrets, editing
 from strata.notebook.scaffold import check_name, is_plain_id, new_cell_id
-from strata.notebook.secrets import referenced_variable
+from strata.notebook.setting_tables import Spec, SpecKind, put, put_specs, without_nulls
 from strata.notebook.sources import CellFile, SaveToHistory, checked_source
-
-_NOT_COPIED = ("id", "file", "language", "order", "created_by", "updated_by")
+from strata.notebook.structure import (
+    CellRecord,
+    Change,
+    Rewrite,
+    inherited_settings,
+    with_free_variant_name,
+)
 
 
 class NotebookEditor:
@@ -57,12 +63,7 @@ class NotebookEditor:
         if cell.language != "python":
             raise InvalidEdit(f"only Python cells have tests, and {cell.id} is {cell.language}")
         with files.locked(self.path):
-            file = self._cell_file(cell.id, tests_file(cell.id))
-            if text.strip():
-                file.write(text, "python", cell.test_source)
-                system.start_writeback(self.path / files.CELLS / tests_file(cell.id))
-            else:
-                file.delete()
+            self._write_tests(cell.id, text, cell.test_source)
 
     # Cells
 
@@ -81,20 +82,64 @@ class NotebookEditor:
             if file is None:
                 return self._create_cell(draft, position, source, language or "python", author)
             table = self._adopt_file(draft, posixpath.normpath(file), language)
-            return _insert_cell(draft, position, table, author)
+            _insert_entry(draft, position, table | _authors(author))
+            return replace(draft.save(), cell_id=table["id"])
 
-    def remove_cell(self, notebook: Notebook, cell_id: str) -> SaveResult:
+    def add_copy(
+        self,
+        notebook: Notebook,
+        original: str,
+        source: str,
+        language: str,
+        after: str | None = None,
+        before: str | None = None,
+        author: str | None = None,
+    ) -> SaveResult:
+        """Add a cell with the settings of `original`, if the notebook has that cell.
+
+        A variant gets a name of its own, and becomes the active one.
+        """
+        settings = inherited_settings(notebook, original) if original in notebook.positions else {}
         with editing(self.path) as draft:
-            index = draft.index_of(cell_id)
-            owned = {draft.manifest.cells[index].file, tests_file(cell_id)}
-            owned -= {entry.file for entry in draft.manifest.cells if entry.id != cell_id}
-            to_delete = [self._cell_file(cell_id, file) for file in sorted(owned)]
-            del draft.data["cells"][index]
-            _leave_group(draft, notebook, cell_id)
-            saved = draft.save()
+            if variant := parse_annotations(source, language).variant:
+                source, name = with_free_variant_name(notebook, source, language, variant)
+                _set_variant_choice(draft, variant[0], name, None)
+            position = _position(draft, after, before)
+            return self._create_cell(draft, position, source, language, author, settings)
+
+    def apply(self, notebook: Notebook, change: Change) -> SaveResult:
+        """Make a change that was planned for `notebook`. If any part fails, all is put back."""
+        with editing(self.path) as draft:
+            position = 0 if change.after is None else _position(draft, change.after, None)
+            to_delete: list[CellFile] = []
+            blanked = []
+            with ExitStack() as rollback:
+                if change.insert:
+                    self._insert_record(draft, position, change.insert, rollback)
+                if change.move:
+                    _move_entry(draft, change.move, position)
+                if change.remove:
+                    to_delete = self._files_of(draft, change.remove)
+                    table = draft.data["cells"].pop(draft.index_of(change.remove))
+                    blanked = list(blank_secrets(table, change.remove))  # For an undo.
+                    _leave_group(draft, notebook, change.remove)
+                rewritten = self._rewrite(change.rewrite, rollback) if change.rewrite else {}
+                saved = draft.save()
+                rollback.pop_all()
             for file in to_delete:
                 file.delete()
-            return saved
+            return replace(saved, blanked=(*saved.blanked, *blanked), rewritten=rewritten)
+
+    def write_missing(self, record: CellRecord) -> bool:
+        """Write a cell's texts if the manifest lists it and its file is missing. Says whether."""
+        with editing(self.path) as draft:
+            entry = next((each for each in draft.manifest.cells if each.id == record.id), None)
+            if entry is None or (file := self._cell_file(entry.id, entry.file)).exists():
+                return False
+            if record.tests:
+                self._write_tests(record.id, record.tests, "")
+            file.create(_encoded(draft, record.source, entry.language))
+            return True
 
     def reorder(self, cell_ids: Iterable[str]) -> SaveResult:
         """Unknown ids are ignored, and the cells not named follow in their old order."""
@@ -147,14 +192,8 @@ class NotebookEditor:
             raise NotFound(f"no variant group is named {group!r}")
         variants = notebook.variants[group]
         cell = notebook.cell(variants.active_cell_id)
-        copies = (f"{variants.active_name}_copy{n if n > 1 else ''}" for n in count(1))
-        name = next(name for name in copies if name not in variants.members.values())
-        source = annotate(cell.source, cell.language, [("variant", f"{group} {name}")])
-        with editing(self.path) as draft:
-            _set_variant_choice(draft, group, name, None)
-            position = _position(draft, list(variants.members)[-1], None)
-            overrides = _without(draft.data["cells"][draft.index_of(cell.id)], _NOT_COPIED)
-            return self._create_cell(draft, position, source, cell.language, author, overrides)
+        last = list(variants.members)[-1]
+        return self.add_copy(notebook, cell.id, cell.source, cell.language, last, author=author)
 
     # Settings. Each replaces the whole setting; None or an empty value removes it.
 
@@ -166,7 +205,7 @@ class NotebookEditor:
 
     def set_optional(self, key: str, value: str | bool | Mapping[str, Any] | None) -> SaveResult:
         """Set a name, a switch or a table, such as `worker`, `run_on_save` or `ai`."""
-        value = value.strip() if isinstance(value, str) else _without_nulls(value)
+        value = value.strip() if isinstance(value, str) else without_nulls(value)
         return self._set(key, value or None)
 
     def set_env(self, env: Mapping[str, str]) -> SaveResult:
@@ -179,30 +218,38 @@ class NotebookEditor:
             return draft.save()
 
     def set_mounts(self, mounts: Sequence[models.MountSpec]) -> SaveResult:
-        with editing(self.path) as draft:
-            _put(draft.data, "mounts", _spec_tables(draft.data, "mount", mounts) or None)
-            return draft.save()
+        return self._set_specs("mount", mounts)
 
     def set_workers(self, workers: Sequence[models.WorkerSpec]) -> SaveResult:
-        if any(worker.name == "local" for worker in workers):
-            raise InvalidEdit("the name 'local' belongs to the built-in worker")
-        with editing(self.path) as draft:
-            _put(draft.data, "workers", _spec_tables(draft.data, "worker", workers) or None)
-            return draft.save()
+        return self._set_specs("worker", workers)
 
     def set_connections(self, connections: Sequence[models.ConnectionSpec]) -> SaveResult:
         """An `auth` value that is not `${VAR}` is saved as ""."""
+        return self._set_specs("connection", connections)
+
+    # One entry of a setting. It takes the place of the entry named `old`; None removes that.
+
+    def replace_variable(self, old: str | None, new: tuple[str, str] | None) -> SaveResult:
+        """`new` is a name and its value. A secret's value comes back in `SaveResult.blanked`."""
         with editing(self.path) as draft:
-            tables = {t.pop("name"): t for t in _spec_tables(draft.data, "connection", connections)}
-            for table in tables.values():
-                for key, value in table.get("auth", {}).items():
-                    table["auth"][key] = value if referenced_variable(value) else ""
-            _put(draft.data, "connections", tables or None)
+            draft.data["env"] = _with_entry(draft.data.get("env", {}), old, new)
+            return draft.save()
+
+    def replace_spec(self, kind: SpecKind, old: str | None, new: Spec | None) -> SaveResult:
+        with editing(self.path) as draft:
+            specs = {spec.name: spec for spec in getattr(draft.manifest, f"{kind}s")}
+            specs = _with_entry(specs, old, (new.name, new) if new else None)
+            put_specs(draft.data, kind, list(specs.values()), [new.name] if new else [])
+            return draft.save()
+
+    def _set_specs(self, kind: SpecKind, specs: Sequence[Spec]) -> SaveResult:
+        with editing(self.path) as draft:
+            put_specs(draft.data, kind, specs, [spec.name for spec in specs])
             return draft.save()
 
     def _set(self, key: str, value: object) -> SaveResult:
         with editing(self.path) as draft:
-            _put(draft.data, key, value)
+            put(draft.data, key, value)
             return draft.save()
 
     def _cell_file(self, cell_id: str, file: str) -> CellFile:
@@ -215,20 +262,78 @@ class NotebookEditor:
         source: str,
         language: str,
         author: str | None,
-        overrides: Data | None = None,
+        settings: Data | None = None,
     ) -> SaveResult:
-        _check_language(language)
         cell_id = new_cell_id({entry.id for entry in draft.manifest.cells})
-        name = cell_id + models.EXTENSIONS[language]
-        file = self._cell_file(cell_id, name)
-        style = files.TextStyle(newline=draft.style.newline)
-        file.create(style.encode(checked_source(source, language)))
-        table = {"id": cell_id, "file": name, "language": language, "order": 0}
-        try:
-            return _insert_cell(draft, position, table | (overrides or {}), author)
-        except NotebookError:
+        record = CellRecord(cell_id, language, source, settings=(settings or {}) | _authors(author))
+        with ExitStack() as rollback:
+            self._insert_record(draft, position, record, rollback)
+            saved = draft.save()
+            rollback.pop_all()
+        return replace(saved, cell_id=cell_id)
+
+    def _insert_record(
+        self, draft: ManifestDraft, position: int, record: CellRecord, rollback: ExitStack
+    ) -> None:
+        content = _encoded(draft, record.source, _check_language(record.language))
+        name = self._file_name_for(draft, record)
+        if not (file := self._cell_file(record.id, name)).exists():
+            file.create(content)
+            rollback.callback(file.unlink)
+        if record.tests:
+            tests = self._cell_file(record.id, tests_file(record.id))
+            if not tests.exists():
+                rollback.callback(tests.unlink)
+            self._write_tests(record.id, record.tests, "")
+        if choice := record.choice:
+            is_known = any(each.group == choice.group for each in draft.manifest.variant_groups)
+            _set_variant_choice(
+                draft, choice.group, choice.active, None if is_known else choice.mode
+            )
+        identity = {"id": record.id, "file": name, "language": record.language}
+        _insert_entry(draft, position, identity | without_nulls(record.settings) | identity)
+
+    def _file_name_for(self, draft: ManifestDraft, record: CellRecord) -> str:
+        """The record's own, unless another cell has it or it holds another text."""
+        stem = record.id if is_plain_id(record.id) else new_cell_id()
+        suffix = models.EXTENSIONS[record.language]
+        numbered = (f"{stem}-{number}{suffix}" for number in count(2))
+        taken = {posixpath.normpath(entry.file) for entry in draft.manifest.cells}
+
+        def is_free(name: str) -> bool:
+            if not is_under_cells(normal := posixpath.normpath(name)) or normal in taken:
+                return False
+            file = self._cell_file(record.id, name)
+            return not file.exists() or file.text() == record.source
+
+        return next(filter(is_free, chain([record.file or "", stem + suffix], numbered)))
+
+    def _files_of(self, draft: ManifestDraft, cell_id: str) -> list[CellFile]:
+        """The files that go when a cell does, its source first."""
+        owned = dict.fromkeys(
+            [draft.manifest.cells[draft.index_of(cell_id)].file, tests_file(cell_id)]
+        )
+        others = {entry.file for entry in draft.manifest.cells if entry.id != cell_id}
+        return [self._cell_file(cell_id, file) for file in owned if file not in others]
+
+    def _rewrite(self, rewrite: Rewrite, rollback: ExitStack) -> dict[str, str]:
+        """Returns the hash of the new source, by cell id."""
+        cell, source = rewrite.cell, files.normalize(rewrite.source)
+        file = self._cell_file(cell.id, cell.file)
+        file.write(source, cell.language, cell.source, cell.source_hash)
+        rollback.callback(file.write, cell.source, cell.language, source)
+        if rewrite.tests != cell.test_source:
+            self._write_tests(cell.id, rewrite.tests, cell.test_source)
+            rollback.callback(self._write_tests, cell.id, cell.test_source, rewrite.tests)
+        return {cell.id: source_hash(source)}
+
+    def _write_tests(self, cell_id: str, text: str, last_seen: str) -> None:
+        file = self._cell_file(cell_id, tests_file(cell_id))
+        if text.strip():
+            file.write(text, "python", last_seen)
+            system.start_writeback(self.path / files.CELLS / tests_file(cell_id))
+        else:
             file.delete()
-            raise
 
     def _adopt_file(self, draft: ManifestDraft, file: str, language: str | None) -> Data:
         """The manifest entry for a file that is in cells/ already."""
@@ -246,7 +351,7 @@ class NotebookEditor:
         if source is None:
             raise InvalidEdit(f"cells/{file} does not exist")
         checked_source(source, language)
-        return {"id": cell_id, "file": file, "language": language, "order": 0}
+        return {"id": cell_id, "file": file, "language": language}
 
 
 def _check_language(language: str) -> str:
@@ -275,20 +380,45 @@ def _position(draft: ManifestDraft, after: str | None, before: str | None) -> in
     return position if after is None else position + 1
 
 
-def _insert_cell(
-    draft: ManifestDraft, position: int, table: Data, author: str | None
-) -> SaveResult:
-    if author:
-        table |= {"created_by": author, "updated_by": author}
+def _encoded(draft: ManifestDraft, source: str, language: str) -> bytes:
+    """A new cell file's content, with the manifest's line ends."""
+    return files.TextStyle(newline=draft.style.newline).encode(checked_source(source, language))
+
+
+def _authors(author: str | None) -> Data:
+    return {"created_by": author, "updated_by": author} if author else {}
+
+
+def _with_entry(table: Data, old: str | None, new: tuple[str, Any] | None) -> Data:
+    """`table` with `new` in the place of `old`, or at the end."""
+    if new and new[0] != old and new[0] in table:
+        raise AlreadyExists(f"the name {new[0]} is taken")
+    entries = [new if name == old else (name, value) for name, value in table.items()]
+    return dict(filter(None, entries if old in table else [*entries, new]))
+
+
+def _move_entry(draft: ManifestDraft, cell_id: str, position: int) -> None:
+    """`position` counts the cell itself too. Only its own `order` changes, if there is room."""
+    index, old = draft.index_of(cell_id), _cell_order(draft)
+    above, below = ([i for i in part if i != index] for part in (old[:position], old[position:]))
+    if (new := [*above, index, *below]) != old:
+        orders = [None if i == index else draft.manifest.cells[i].order for i in new]
+        _renumber(draft.data["cells"], new, orders)
+
+
+def _insert_entry(draft: ManifestDraft, position: int, table: Data) -> None:
+    """An `order` in `table` is kept if it gives that position."""
     cells = draft.data.setdefault("cells", [])
     sequence = _cell_order(draft)
-    orders: list[float | None] = [draft.manifest.cells[index].order for index in sequence]
-    orders.insert(position, None)
+    present = [draft.manifest.cells[index].order for index in sequence]
+    low, high = [-math.inf, *present, math.inf][position : position + 2]
+    order = table.get("order")
+    fits = isinstance(order, int | float) and low < order < high
+    orders = [*present[:position], order if fits else None, *present[position:]]
     _renumber([*cells, table], [*sequence[:position], len(cells), *sequence[position:]], orders)
     beside_neighbour = sequence[position - 1] + 1 if position else 0
     # Within an inline array, tomlkit would insert between a cell and its comment, so append.
     cells.insert(beside_neighbour if draft.has_cell_headers else len(cells), table)
-    return replace(draft.save(), cell_id=table["id"])
 
 
 def _renumber(cells: list[Data], sequence: list[int], orders: Sequence[float | None]) -> None:
@@ -307,7 +437,7 @@ def _set_variant_choice(
     if active is not None:
         table["active"] = active
     if mode is not None:
-        _put(table, "mode", None if mode == "switch" else mode)
+        put(table, "mode", None if mode == "switch" else mode)
 
 
 def _leave_group(draft: ManifestDraft, notebook: Notebook, cell_id: str) -> None:
@@ -319,96 +449,6 @@ def _leave_group(draft: ManifestDraft, notebook: Notebook, cell_id: str) -> None
         left = [name for member, name in group.members.items() if member != cell_id]
         if not left:
             rest = [t for t in draft.data["variant_group"] if str(t["group"]) != group.group]
-            _put(draft.data, "variant_group", rest or None)
+            put(draft.data, "variant_group", rest or None)
         elif chosen[-1] not in left:
             _set_variant_choice(draft, group.group, left[0], None)
-
-
-def _spec_tables(data: Data, kind: str, specs: Sequence[Any]) -> list[Data]:
-    """`specs` as TOML tables. Malformed blocks are kept, unless a spec takes their name."""
-    names = [spec.name for spec in specs]
-    if len(set(names)) < len(names):
-        raise InvalidEdit(f"two {kind}s are named {max(names, key=names.count)!r}")
-    set_malformed_aside(data)
-    if isinstance(aside := data.get(f"malformed_{kind}"), list):
-        kept = [table for name, table in models.named_blocks(aside) or [] if name not in names]
-        _put(data, f"malformed_{kind}", kept or None)
-    written = dict(models.named_blocks(data.get(f"{kind}s", [])) or [])
-    return [_spec_table(spec, written.get(spec.name, {})) for spec in specs]
-
-
-def _spec_table(spec: BaseModel, written: Data) -> Data:
-    """Defaults are left out unless written by hand, and keys that the model lacks are kept."""
-    wanted = spec.model_dump(exclude_defaults=True).keys() | written.keys()
-    table = {key: value for key, value in spec.model_dump().items() if key in wanted}
-    unknown = {} if spec.model_extra is not None else _without(written, type(spec).model_fields)
-    return _without_nulls(table | unknown)
-
-
-def _without(table: Data, keys: Iterable[str]) -> Data:
-    return {key: value for key, value in table.items() if key not in keys}
-
-
-def _put(table: Data, key: str, value: object) -> None:
-    if value is None:
-        table.pop(key, None)
-    else:
-        table[key] = value
-
-
-def _without_nulls(value: Any) -> Any:
-    """TOML has no null."""
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | tuple):
-        return [_without_nulls(item) for item in value if item is not None]
-    return value
-
-
-def assign_orders(orders: Sequence[float | None]) -> list[float]:
-    """Rising `order` values for cells in their new sequence, given the old (None for a new cell).
-
-    As many old values as possible are kept, so that a move changes few lines.
-    """
-    kept = [-1, *_longest_rising(orders), len(orders)]
-    result: list[float] = []
-    for left, right in pairwise(kept):
-        low = result[-1] if result else None
-        high = orders[right] if right < len(orders) else None
-        result += _between(low, high, right - left - 1)
-        if high is not None:
-            result.append(high)
-    if all(a < b for a, b in pairwise(result)):
-        return [int(value) if value % 1 == 0 and abs(value) < 2**53 else value for value in result]
-    return [models.ORDER_STEP * number for number in range(1, len(orders) + 1)]  # No room was left.
-
-
-def _between(low: float | None, high: float | None, count: int) -> list[float]:
-    steps = range(1, count + 1)
-    if high is None:
-        return [(low or 0) + models.ORDER_STEP * step for step in steps]
-    if low is None:
-        low = 0 if high > count else high - models.ORDER_STEP * (count + 1)
-    gap = (high - low) / (count + 1)
-    return [round(low + gap * step, 0 if gap >= 2 else 4) for step in steps]
-
-
-def _longest_rising(orders: Sequence[float | None]) -> list[int]:
-    """The indexes of a longest strictly rising subsequence, by patience sorting."""
-    tails: list[float] = []
-    ends: list[int] = []
-    before: dict[int, int] = {}
-    for index, order in enumerate(orders):
-        if order is None:
-            continue
-        length = bisect_left(tails, order)
-        if tails[length : length + 1] == [order]:
-            continue
-        if length:
-            before[index] = ends[length - 1]
-        tails[length : length + 1] = [order]
-        ends[length : length + 1] = [index]
-    chain = ends[-1:]
-    while chain and chain[-1] in before:
-        chain.append(before[chain[-1]])
-    return chain[::-1]

@@ -11,7 +11,7 @@ import unicodedata
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -116,6 +116,7 @@ class NotebookSummary(Struct, frozen=True):
     name: str | None = None
     notebook_id: str | None = None
     updated_at: datetime | None = None
+    edited_at: datetime | None = None  # The later of that and the last save of a cell.
 
 
 def is_notebook(path: Path) -> bool:
@@ -135,10 +136,19 @@ def notebook_folders(root: Path, depth: int = 4) -> Iterator[Path]:
         folder, level = queue.popleft()
         if is_notebook(folder):
             yield folder
-        elif level < depth and (level == 0 or folder.name not in _SKIPPED):
+        elif level < depth and (level == 0 or _is_searched(folder.name)):
             with suppress(OSError), os.scandir(folder) as entries:
                 names = [e.name for e in entries if e.is_dir(follow_symlinks=False)]
-                queue += ((folder / n, level + 1) for n in sorted(names) if not n.startswith("."))
+                queue += ((folder / n, level + 1) for n in sorted(names) if not _is_unfinished(n))
+
+
+def _is_searched(name: str) -> bool:
+    """Whether to look inside a folder. One that is not searched may still be a notebook itself."""
+    return name not in _SKIPPED and not name.startswith(".")
+
+
+def _is_unfinished(name: str) -> bool:
+    return name.endswith(files.TEMPORARY_SUFFIX)
 
 
 def _summarize(folder: Path) -> NotebookSummary:
@@ -149,5 +159,16 @@ def _summarize(folder: Path) -> NotebookSummary:
         for part in (re.split(r"^\[\[cells\]\]", text, maxsplit=1, flags=re.MULTILINE)[0], text):
             with suppress(NotebookError):
                 found = parse_manifest(part, path)
-                return NotebookSummary(folder, found.name, found.notebook_id, found.updated_at)
+                edited = max(filter(None, (found.updated_at, _last_save(folder))), default=None)
+                return NotebookSummary(
+                    folder, found.name, found.notebook_id, found.updated_at, edited
+                )
     return NotebookSummary(folder)
+
+
+def _last_save(folder: Path) -> datetime | None:
+    """When a file in cells/ was last written."""
+    with suppress(OSError, ValueError, OverflowError), os.scandir(folder / files.CELLS) as entries:
+        saved = (e for e in entries if e.is_file(follow_symlinks=False) and e.name[0] != ".")
+        return datetime.fromtimestamp(max(entry.stat().st_mtime for entry in saved), UTC)
+    return None

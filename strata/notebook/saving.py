@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -40,6 +40,7 @@ class SaveResult(Struct, frozen=True):
     changed: bool
     cell_id: str | None = None  # The cell that was added, if any.
     blanked: tuple[BlankedSecret, ...] = ()
+    rewritten: Mapping[str, str] = {}  # The hash of each source that the edit changed, by cell id.
 
 
 class ManifestDraft:
@@ -122,9 +123,9 @@ def editing(folder: Path) -> Iterator[ManifestDraft]:
 
 def _clean(data: Data) -> tuple[BlankedSecret, ...]:
     """Blank secrets, drop unknown `secret_manager` keys, and set malformed blocks aside."""
-    blanked = list(_blank_secrets(data, None))
+    blanked = list(blank_secrets(data, None))
     for entry in data.get("cells", []):
-        blanked += _blank_secrets(entry, str(entry["id"]))
+        blanked += blank_secrets(entry, str(entry["id"]))
     if "secret_manager" in data:
         table = data["secret_manager"]
         data["secret_manager"] = {k: v for k, v in table.items() if k in models.SECRET_MANAGER_KEYS}
@@ -134,7 +135,7 @@ def _clean(data: Data) -> tuple[BlankedSecret, ...]:
     return tuple(blanked)
 
 
-def _blank_secrets(table: Data, cell_id: str | None) -> Iterator[BlankedSecret]:
+def blank_secrets(table: Data, cell_id: str | None) -> Iterator[BlankedSecret]:
     if "env" not in table:
         return
     for name, value in table["env"].items():

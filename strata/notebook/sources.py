@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.notebook import errors, files
 from strata.notebook.document import conflict_line, source_hash
@@ -20,6 +22,8 @@ SaveToHistory = Callable[[str, str, str, str], None]
 
 LOG_BYTES = 2 * 2**20
 TOTAL_BYTES = 128 * 2**20
+_PAUSE_SECONDS = 30  # A text that stood for this long was not half typed.
+_CORRECTION_CHARACTERS = 10  # A save that takes out more than this is not just typing on.
 
 
 def checked_source(text: str, language: str) -> str:
@@ -99,6 +103,10 @@ class CellFile:
         """If the file is a symlink, only the link is deleted."""
         if raw := self._read():
             self._save_bytes_to_history(raw, "delete")
+        self.unlink()
+
+    def unlink(self) -> None:
+        """Delete the file without keeping its text."""
         with files.reporting("delete it", self._named_path):
             self._named_path.unlink(missing_ok=True)
 
@@ -124,6 +132,7 @@ class HistoryEntry(Struct, frozen=True):
     saved_at: str  # ISO 8601, in UTC.
     reason: str
     source: str
+    autosaves: int = 0  # How many later versions `group_autosaves` has folded into this one.
 
 
 class SourceHistory:
@@ -143,14 +152,14 @@ class SourceHistory:
     def keep(self, cell_id: str, file: str, source: str, reason: str) -> None:
         """Log a text that is about to be lost.
 
-        `reason` is "edit", "delete", "external" (another program wrote this text) or "reload"
-        (another program replaced it).
+        `reason` is "edit", "delete", "external" (another program wrote this text), "reload"
+        (another program replaced it), "conflict" (it lost one) or "unsaved" (it was only typed).
         """
         saved_at = datetime.now(UTC).isoformat(timespec="microseconds")
         record = {"id": os.urandom(5).hex(), "cell_id": cell_id, "file": file}
         record |= {"saved_at": saved_at, "reason": reason, "source": source}
         line = b"\n" + json.dumps(record).encode()  # Newline first: a crash may have torn a line.
-        log = files.runtime_path(self._notebook, f"history/{_log_name(cell_id)}.jsonl")
+        log = files.runtime_path(self._notebook, f"history/{log_name(cell_id)}.jsonl")
         with files.reporting("keep the previous text", log):
             try:
                 size = _append(log, line)
@@ -160,13 +169,17 @@ class SourceHistory:
             if size > self._log_bytes:
                 with suppress(FileNotFoundError):
                     log.replace(log.with_suffix(".old"))
-                self._prune(log.parent)
+                prune(log.parent, self._total_bytes)
             elif size == len(line) and reason == "delete":
-                self._prune(log.parent)
+                prune(log.parent, self._total_bytes)
 
     def versions(self, cell_id: str | None = None, limit: int | None = None) -> list[HistoryEntry]:
         """Newest first, of one cell or of all, deleted cells included."""
-        return sorted(self._read(cell_id), key=lambda v: v.saved_at, reverse=True)[:limit]
+        return _newest_first(self._read(cell_id))[:limit]
+
+    def versions_except(self, cell_ids: Iterable[str]) -> list[HistoryEntry]:
+        """Newest first. The logs of these cells are not even read."""
+        return _newest_first(self._read(None, set(map(log_name, cell_ids))))
 
     def get(self, version_id: str) -> HistoryEntry:
         for version in self._read(None):
@@ -174,27 +187,72 @@ class SourceHistory:
                 return version
         raise errors.NotFound(f"no kept version has the id {version_id!r}")
 
-    def _read(self, cell_id: str | None) -> Iterator[HistoryEntry]:
+    def _read(self, cell_id: str | None, skipped: Container[str] = ()) -> Iterator[HistoryEntry]:
         folder = files.runtime_path(self._notebook, "history")
-        for log in folder.glob("*" if cell_id is None else f"{_log_name(cell_id)}.*"):
-            if log.is_symlink() or not log.is_file():
+        for log in folder.glob("*" if cell_id is None else f"{log_name(cell_id)}.*"):
+            if log.stem in skipped or log.is_symlink() or not log.is_file():
                 continue
             with suppress(FileNotFoundError):
                 for line in log.read_bytes().splitlines():
                     with suppress(ValueError, TypeError):
                         yield HistoryEntry(**json.loads(line))
 
-    def _prune(self, folder: Path) -> None:
-        with suppress(FileNotFoundError):  # Another process is pruning too.
-            logs = [(log.lstat(), log) for log in folder.iterdir()]
-            total = 0
-            for status, log in sorted(logs, key=lambda pair: -pair[0].st_mtime_ns):
-                total += status.st_size
-                if total > self._total_bytes:
-                    log.unlink()
+
+def group_autosaves(
+    versions: Sequence[HistoryEntry], current: Mapping[str, str]
+) -> list[HistoryEntry]:
+    """`versions`, newest first, with each stretch of typing folded into the text before it.
+
+    `current` has each file's text now. A version stays if much of it was then taken out.
+    """
+    by_file: dict[tuple[str, str], list[HistoryEntry]] = {}
+    for version in reversed(versions):
+        by_file.setdefault((version.cell_id, version.file), []).append(version)
+    groups: list[HistoryEntry] = []
+    for (_, file), chain in by_file.items():
+        texts = [*(version.source for version in chain), current.get(file, "")]
+        groups.append(chain[0])
+        for before, version, following in zip(chain, chain[1:], texts[2:], strict=False):
+            if version.source == groups[-1].source:
+                groups[-1] = groups[-1] if version.reason == "edit" else version
+            elif _is_half_typed(before, version, following):
+                groups[-1] = replace(groups[-1], autosaves=groups[-1].autosaves + 1)
+            else:
+                groups.append(version)
+    return _newest_first(groups)
 
 
-def _log_name(cell_id: str) -> str:
+def _is_half_typed(before: HistoryEntry, version: HistoryEntry, following: str) -> bool:
+    if not before.reason == version.reason == "edit":
+        return False
+    stood = datetime.fromisoformat(version.saved_at) - datetime.fromisoformat(before.saved_at)
+    text = version.source
+    start = _shared_start(text, following)
+    end = _shared_start(text[start:][::-1], following[start:][::-1])
+    is_kept = len(text) - start - end <= min(_CORRECTION_CHARACTERS, len(text) // 2)
+    return is_kept and stood.total_seconds() < _PAUSE_SECONDS
+
+
+def _shared_start(one: str, other: str) -> int:
+    return sum(takewhile(bool, map(str.__eq__, one, other)))
+
+
+def _newest_first(versions: Iterable[HistoryEntry]) -> list[HistoryEntry]:
+    return sorted(versions, key=lambda version: version.saved_at, reverse=True)
+
+
+def prune(folder: Path, total_bytes: int) -> None:
+    """Delete the least recently written files until the rest fit in `total_bytes`."""
+    with suppress(FileNotFoundError):  # Another process is pruning too.
+        logs = [(log.lstat(), log) for log in folder.iterdir()]
+        total = 0
+        for status, log in sorted(logs, key=lambda pair: -pair[0].st_mtime_ns):
+            total += status.st_size
+            if total > total_bytes:
+                log.unlink()
+
+
+def log_name(cell_id: str) -> str:
     return source_hash(cell_id)[:16]
 
 

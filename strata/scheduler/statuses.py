@@ -279,9 +279,12 @@ class Statuses:
         mutates = validity.trace.mutated if validity.trace else inputs.keys() & analysis.mutates
         if last and last.failure and last.source != node.source:
             last = None  # An error is shown only until its source changes.
+        causes = explanation.causes
+        if explanation.status == "idle" and not self._cells.by_id[node.id].cell.source.strip():
+            last, causes = None, ()  # An emptied cell never runs, so nothing would replace these.
         return CellState(
             status=explanation.status,
-            causes=explanation.causes,
+            causes=causes,
             result=self._with_updates(self._stored_result(last)) if last else None,
             defines=validity.defines,
             references=[name for name in reads if name not in predefined],

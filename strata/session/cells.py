@@ -1,4 +1,4 @@
-"""Editing cells: their sources, tests, order and variants."""
+"""Adding and editing cells: their sources, tests, order and variants."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from strata import system
 from strata.notebook import files
-from strata.notebook.document import Cell
+from strata.notebook.document import Cell, tests_file
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotebookError, SourceConflict
 from strata.notebook.limits import MAX_FILE_BYTES
@@ -72,6 +72,7 @@ class CellEditor:
             if self._document.editor.write_source(cell, source, base_hash, guard):
                 self._schedule_writeback(cell)
         except SourceConflict:
+            self._document.keep_in_history(cell.id, cell.file, files.normalize(source), "conflict")
             self._document.reload()
             raise
         self.locks.take(cell_id, author)
@@ -87,6 +88,13 @@ class CellEditor:
             self._document.reload()  # This may have been the file that was missing.
         return edited.cell(cell_id)
 
+    def keep_unsaved(self, cell_id: str, text: str, reason: str, is_tests: bool = False) -> None:
+        """Put a text that a client will not save into the cell's history."""
+        self._document.check_writable()
+        cell = self._document.find_cell(cell_id)
+        file = tests_file(cell_id) if is_tests else cell.file
+        self._document.history.keep(cell_id, file, files.normalize(text), reason)
+
     async def add(
         self,
         source: str = "",
@@ -96,16 +104,21 @@ class CellEditor:
         before: str | None = None,
         file: str | None = None,
         author: str | None = None,
+        copy_of: str | None = None,
     ) -> Cell:
-        """Add a cell, by default last. `file` adopts an unlisted file of cells/ where it is."""
-        saved = await self._save(
-            lambda editor: editor.add_cell(source, language, after, before, file, author)
-        )
-        return self._document.notebook.cell(saved.cell_id or "")
+        """Add a cell, by default last. `file` adopts an unlisted file of cells/ where it is.
 
-    async def delete(self, cell_id: str) -> None:
-        self._idle_cell(cell_id)
-        await self._save(lambda editor: editor.remove_cell(self._document.notebook, cell_id))
+        With `copy_of`, it takes that cell's settings, and as a variant a name of its own.
+        """
+
+        def add(editor: NotebookEditor) -> SaveResult:
+            if copy_of is None or file is not None:
+                return editor.add_cell(source, language, after, before, file, author)
+            notebook, kind = self._document.notebook, language or "python"
+            return editor.add_copy(notebook, copy_of, source, kind, after, before, author)
+
+        saved = await self._save(add)
+        return self._document.notebook.cell(saved.cell_id or "")
 
     async def reorder(self, cell_ids: Iterable[str]) -> None:
         await self._save(lambda editor: editor.reorder(cell_ids))

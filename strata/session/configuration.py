@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,10 +12,15 @@ from msgspec import Struct, field
 
 from strata.backends.remote.config import is_allowed
 from strata.kernels.choices import TRANSPORTS
-from strata.notebook.errors import InvalidEdit
+from strata.notebook.editor import NotebookEditor
+from strata.notebook.errors import AlreadyExists, InvalidEdit
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
+from strata.notebook.protocol.server_frames import SettingsChangedPayload
+from strata.notebook.saving import SaveResult
+from strata.notebook.secrets import MASK
+from strata.notebook.setting_tables import Spec, SpecKind
 from strata.session.errors import Forbidden
-from strata.session.events import NotebookChanged, SecretManagerChanged
+from strata.session.events import Broadcast, NotebookChanged, SecretManagerChanged
 from strata.session.secrets import Secrets, unmask_specs, unmasked
 from strata.session.state import EventBus, OpenDocument, SessionOptions
 from strata.tasks import BackgroundTasks
@@ -81,63 +86,116 @@ class SecretSync(Struct, eq=False):
 
 
 class Configuration(Struct, eq=False):
-    """The operations that replace a notebook's settings. Other clients are not told of them."""
+    """The operations that change a notebook's settings, whole or one entry at a time."""
 
     _document: OpenDocument
+    _events: EventBus
     _secrets: Secrets
     _secret_sync: SecretSync
     _options: SessionOptions
 
     async def set_name(self, name: str) -> None:
-        await self._document.save(lambda editor: editor.set_name(name))
+        await self._save(lambda editor: editor.set_name(name))
 
     async def set_timeout(self, seconds: float | None) -> None:
-        await self._document.save(lambda editor: editor.set_timeout(seconds))
+        await self._save(lambda editor: editor.set_timeout(seconds))
 
     async def set_run_on_save(self, enabled: bool) -> None:
-        await self._document.save(lambda editor: editor.set_optional("run_on_save", enabled))
+        await self._save(lambda editor: editor.set_optional("run_on_save", enabled))
 
     async def set_ai_model(self, model: str | None) -> None:
         """None or a blank means the server's default. The table's other keys stay."""
         change = {"model": (model or "").strip() or None}
-        await self._document.save(
+        await self._save(
             lambda editor: editor.set_optional("ai", self._document.notebook.manifest.ai | change)
         )
 
     async def set_env(self, env: Mapping[str, str]) -> None:
         """Secrets stay in this session's memory. The mask keeps a variable's current value."""
         values = self._secrets.unmasked(env, self._document.notebook.manifest)
-        await self._document.save(lambda editor: editor.set_env(values))
+        await self._save(lambda editor: editor.set_env(values))
         self._secrets.replace_typed(values)
         self._secrets.update_runner(self._document.notebook.manifest)
 
+    async def replace_variable(self, old: str | None, new: tuple[str, str] | None) -> None:
+        """Put a name and its value in the place of the variable `old`, and leave the others.
+
+        Without `old` the variable is added, and without `new` it is removed.
+        """
+        secrets = self._secrets
+        if new and new[1] == MASK:
+            if new[0] != old:
+                raise InvalidEdit("type the value again to give it another name")
+            return
+
+        def edit(editor: NotebookEditor) -> SaveResult:
+            manifest = self._document.notebook.manifest
+            if new and new[0] != old and new[0] in secrets.env(manifest):
+                raise AlreadyExists(f"the name {new[0]} is taken")
+            if not new and old in secrets.fetched_in_use(manifest):
+                raise InvalidEdit(f"{old} comes from {secrets.provider}, so remove it there")
+            return editor.replace_variable(old, new)
+
+        await self._save(edit)
+        others = {name: value for name, value in secrets.typed.items() if name != old}
+        secrets.replace_typed(others | dict([new] if new else []))
+        secrets.update_runner(self._document.notebook.manifest)
+
+    async def replace_spec(self, kind: SpecKind, old: str | None, new: Spec | None) -> None:
+        """As `replace_variable`, for one mount, connection or worker."""
+        if kind == "worker":
+            self._check_workers([new] if isinstance(new, WorkerSpec) else [])
+
+        def edit(editor: NotebookEditor) -> SaveResult:
+            specs = getattr(self._document.notebook.manifest, f"{kind}s")
+            saved = next((spec.model_dump() for spec in specs if spec.name == old), None)
+            spec = new.model_validate(unmasked(new.model_dump(), saved)) if new else None
+            return editor.replace_spec(kind, old, spec)
+
+        await self._save(edit)
+
     async def set_mounts(self, mounts: Sequence[MountSpec]) -> None:
         mounts = unmask_specs(mounts, self._document.notebook.manifest.mounts)
-        await self._document.save(lambda editor: editor.set_mounts(mounts))
+        await self._save(lambda editor: editor.set_mounts(mounts))
 
     async def set_connections(self, connections: Sequence[ConnectionSpec]) -> None:
         connections = unmask_specs(connections, self._document.notebook.manifest.connections)
-        await self._document.save(lambda editor: editor.set_connections(connections))
+        await self._save(lambda editor: editor.set_connections(connections))
 
     async def set_workers(self, workers: Sequence[WorkerSpec]) -> None:
-        if not self._options.workers_editable:
-            raise Forbidden("this server does not let notebooks define workers")
-        for worker in workers:
-            if worker.config.transport not in (None, *TRANSPORTS):
-                raise InvalidEdit(f"worker {worker.name}: the transport is http or signed")
+        self._check_workers(workers)
         workers = unmask_specs(workers, self._document.notebook.manifest.workers)
-        await self._document.save(lambda editor: editor.set_workers(workers))
+        await self._save(lambda editor: editor.set_workers(workers))
 
     async def set_worker(self, name: str | None) -> None:
         for worker in self._document.notebook.manifest.workers:
             if worker.name == name and not is_allowed(worker, self._options.remote):
                 raise Forbidden(f"this server does not allow the worker {name!r}")
-        await self._document.save(lambda editor: editor.set_optional("worker", name))
+        await self._save(lambda editor: editor.set_optional("worker", name))
 
     async def set_kernel(self, name: str | None) -> None:
         name = unmasked(name, self._document.notebook.manifest.kernel)
-        await self._document.save(lambda editor: editor.set_optional("kernel", name))
+        await self._save(lambda editor: editor.set_optional("kernel", name))
 
     async def set_secret_manager(self, routing: Mapping[str, Any]) -> None:
-        await self._document.save(lambda editor: editor.set_optional("secret_manager", routing))
+        await self._save(lambda editor: editor.set_optional("secret_manager", routing))
+        await self.refresh_secrets()
+
+    async def refresh_secrets(self) -> None:
         await self._secret_sync.refresh()
+        self._announce()
+
+    async def _save(self, edit: Callable[[NotebookEditor], SaveResult]) -> None:
+        await self._document.save(edit)
+        self._announce()
+
+    def _announce(self) -> None:
+        """Not with a snapshot, which the spec's clients do not expect after these operations."""
+        self._events.emit(Broadcast(SettingsChangedPayload()))
+
+    def _check_workers(self, workers: Sequence[WorkerSpec]) -> None:
+        if not self._options.workers_editable:
+            raise Forbidden("this server does not let notebooks define workers")
+        for worker in workers:
+            if worker.config.transport not in (None, *TRANSPORTS):
+                raise InvalidEdit(f"worker {worker.name}: the transport is http or signed")

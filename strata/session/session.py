@@ -19,6 +19,7 @@ from strata.session.presence import Presence
 from strata.session.runs import RunManager
 from strata.session.secrets import Secrets
 from strata.session.state import EventBus, OpenDocument, RuntimeNotes, SessionOptions, load_confined
+from strata.session.structure import StructureEditor
 from strata.tasks import BackgroundTasks
 
 if TYPE_CHECKING:
@@ -55,8 +56,9 @@ class Session:
         self.runs = runs = RunManager(document, runner, events, notes, options, self.environment)
         self.presence = Presence(document, events, runs, tasks, options)
         self.cells = CellEditor(document, runner, notes, self.presence, options.lock_seconds)
+        self.structure = StructureEditor(document, runner)
         self.secret_sync = SecretSync(document, events, secrets, tasks, options)
-        self.configuration = Configuration(document, secrets, self.secret_sync, options)
+        self.configuration = Configuration(document, events, secrets, self.secret_sync, options)
         secrets.update_runner(notebook.manifest)
         self.controls = WidgetControls(document, runner, events, notes, runs)
 

@@ -24,6 +24,7 @@ from strata.backends.remote.config import RemoteOptions
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.kernels.executor import StartLimiter
 from strata.notebook import files
+from strata.notebook.deleted import DeletedCells
 from strata.notebook.document import Cell, Notebook, conflict_line, load_notebook, tests_file
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotANotebook, NotebookError
@@ -32,6 +33,7 @@ from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.notebook.saving import SaveResult
 from strata.notebook.secrets import Confidential
 from strata.notebook.sources import SourceHistory
+from strata.notebook.structure import record_of
 from strata.scheduler.runner import Runner, RunnerOptions
 from strata.scheduler.statuses import CellChanged
 from strata.session import events
@@ -191,6 +193,7 @@ class OpenDocument:
         self._saving = asyncio.Lock()
         self.notebook, self.path = notebook, notebook.path
         self.history = SourceHistory(self.path)
+        self.deleted = DeletedCells(self.path, self.history)
         self.editor = NotebookEditor(self.path, self.history.keep)
         self.fault: NotebookError | None = None
         self.closed = False
@@ -248,21 +251,28 @@ class OpenDocument:
         self.reload()
 
     async def save(
-        self, edit: Callable[[NotebookEditor], SaveResult], announcement: events.Event | None = None
+        self,
+        edit: Callable[[NotebookEditor], SaveResult],
+        announcement: events.Event | None = None,
+        *,
+        repairs: bool = False,
     ) -> SaveResult:
         """Make one structural edit on top of what is on disk now.
 
         It runs in a thread, since rewriting a long manifest with its comments takes a while.
+        An edit that `repairs` is tried even while there is a `fault`, and may leave another.
         """
         async with self._saving:
             self.check_writable()
-            if fault := self._read(self._adopt_external):
-                raise fault
+            if (was_broken := self._read(self._adopt_external)) and not repairs:
+                raise was_broken
             saved = await asyncio.to_thread(edit, self.editor)
             self.check_open()
             self._secrets.remember(saved.blanked)
             before = self.notebook
-            if fault := self._read(lambda new: self._adopt_own_save(new, announcement)):
+            if was_broken:  # What other programs changed meanwhile can be read only now.
+                self._read(self._adopt_external)
+            elif fault := self._read(lambda new: self._adopt_own_save(new, saved, announcement)):
                 raise fault
             if announcement and self.notebook is before:
                 self._events.emit(announcement)  # Nothing changed, but the client waits for this.
@@ -303,11 +313,14 @@ class OpenDocument:
             self._events.emit(events.DiagnosticsChanged())
         return self.fault
 
-    def _adopt_own_save(self, new: Notebook, announcement: events.Event | None) -> None:
-        # No structural edit changes a source, so another program saved these cells meanwhile.
-        if rewritten := _rewritten(self.notebook, new):
+    def _adopt_own_save(
+        self, new: Notebook, saved: SaveResult, announcement: events.Event | None
+    ) -> None:
+        changed = _rewritten(self.notebook, new)
+        # Any source that the edit did not write was saved by another program meanwhile.
+        if rewritten := [c for c in changed if saved.rewritten.get(c) != new.cell(c).source_hash]:
             for cell in map(self.notebook.cell, rewritten):
-                self._keep_in_history(cell.id, cell.file, cell.source)
+                self.keep_in_history(cell.id, cell.file, cell.source)
             self._events.emit(events.SavedOutside(rewritten))
             announcement = events.NotebookChanged()
         self.adopt(new, announcement)
@@ -318,10 +331,11 @@ class OpenDocument:
         for cell in old.cells:
             now = new.cell(cell.id) if cell.id in new.positions else None
             if now is None or now.source != cell.source:
-                self._keep_in_history(cell.id, cell.file, cell.source)
+                self.keep_in_history(cell.id, cell.file, cell.source)
             if now is None or now.test_source != cell.test_source:
-                self._keep_in_history(cell.id, tests_file(cell.id), cell.test_source)
+                self.keep_in_history(cell.id, tests_file(cell.id), cell.test_source)
                 tests_changed = True
+        self._keep_deleted(old, [cell.id for cell in old.cells if cell.id not in new.positions])
         rewritten = _rewritten(old, new)
         announcement: events.Event | None = events.GraphChanged(rewritten) if rewritten else None
         if old.manifest is not new.manifest or tests_changed:
@@ -334,10 +348,16 @@ class OpenDocument:
         if old.manifest.secret_manager != new.manifest.secret_manager:
             self._events.emit(events.SecretManagerChanged())
 
-    def _keep_in_history(self, cell_id: str, file: str, text: str) -> None:
+    def _keep_deleted(self, notebook: Notebook, cell_ids: list[str]) -> None:
+        if cell_ids and not self._holds.forbids_writes(self.path):
+            with suppress(NotebookError):
+                self.deleted.keep(record_of(notebook, cell_id) for cell_id in cell_ids)
+
+    def keep_in_history(self, cell_id: str, file: str, text: str, reason: str = "reload") -> None:
+        """Keep a text if that is possible. It never raises."""
         if text and not self._holds.forbids_writes(self.path):
             with suppress(NotebookError):  # A read-only folder must still reload.
-                self.history.keep(cell_id, file, text, "reload")
+                self.history.keep(cell_id, file, text, reason)
 
 
 class RuntimeNotes:

@@ -34,7 +34,7 @@ async def test_a_sweep_gives_a_dict_and_an_edit_runs_only_that_variant(study):
     await nb.reopen()
     nb.edit("show", "print(sum(x.values()))")
     assert (await nb.printed("show"), nb.ran) == ("12", ["show"])
-    await nb.session.cells.delete("c")
+    await nb.session.structure.delete("c")
     assert (await nb.printed("show"), nb.ran) == ("9", ["show"])
 
 

@@ -6,12 +6,13 @@ import tomllib
 
 import pytest
 
-from strata.notebook import files
+from strata.notebook import files, structure
 from strata.notebook.document import load_notebook
-from strata.notebook.editor import NotebookEditor, assign_orders
+from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import AlreadyExists, InvalidEdit, NotebookError, SourceConflict
 from strata.notebook.files import RuntimeState
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
+from strata.notebook.ordering import assign_orders
 from strata.notebook.sources import SourceHistory
 from tests.support.folders import contents, write_folder
 
@@ -111,6 +112,10 @@ def by_hand(request, make):
     return folder
 
 
+def remove(editor, notebook, cell_id):
+    editor.apply(notebook, structure.delete(notebook, cell_id))
+
+
 def changed_lines(before, after):
     return [line for line in after.splitlines() if line not in before.splitlines()]
 
@@ -131,7 +136,7 @@ def test_random_edits_keep_what_was_written_by_hand(by_hand, seed):
                 position = expected.index(after) + 1 if after else len(expected)
                 expected.insert(position, folder.edit.add_cell(after=after).cell_id)
             case 2 if expected:
-                folder.edit.remove_cell(folder.notebook, expected.pop(rng.randrange(len(expected))))
+                remove(folder.edit, folder.notebook, expected.pop(rng.randrange(len(expected))))
             case 3:
                 rng.shuffle(expected)
                 folder.edit.reorder(expected)
@@ -173,7 +178,7 @@ def test_a_move_changes_one_line_and_the_time(by_hand):
 
 def test_a_comment_stays_above_its_cell(by_hand):
     by_hand.edit.add_cell(after="a")
-    by_hand.edit.remove_cell(by_hand.notebook, "a")
+    remove(by_hand.edit, by_hand.notebook, "a")
     assert re.search(r'# above b\s+(\[\[cells\]\]\n|\{ )id = "b"', by_hand.text)
 
 
@@ -255,7 +260,7 @@ def test_an_invalid_manifest_is_never_written_over(make):
     for edit in (
         folder.edit.add_cell,
         lambda: folder.edit.set_name("n"),
-        lambda: folder.edit.remove_cell(notebook, "a"),
+        lambda: remove(folder.edit, notebook, "a"),
     ):
         with pytest.raises(NotebookError, match="invalid TOML"):
             edit()
@@ -329,10 +334,10 @@ def test_variants_are_copied_and_the_pointer_follows_deletions(make):
     assert folder.ids == ["a", copy, second, "b"]
     assert folder.notebook.cell(second).source == "# @variant g one_copy2\nx = 1"
     assert folder.notebook.cell(second).entry.timeout == 9
-    folder.edit.remove_cell(folder.notebook, second)
+    remove(folder.edit, folder.notebook, second)
     assert folder.toml["variant_group"] == [{"group": "g", "active": "one"}]
     for cell_id in ("a", copy):
-        folder.edit.remove_cell(folder.notebook, cell_id)
+        remove(folder.edit, folder.notebook, cell_id)
     assert "variant_group" not in folder.toml
 
 
@@ -363,7 +368,7 @@ def test_whatever_is_overwritten_or_deleted_can_be_had_back(make):
     (folder.path / "cells/a.py").write_text("from vim")
     folder.edit.write_source(cell, "third")
     folder.edit.write_tests(cell, "def test(): ...")
-    folder.edit.remove_cell(folder.notebook, "a")
+    remove(folder.edit, folder.notebook, "a")
     versions = folder.history.versions("a")
     assert [(v.file, v.source, v.reason) for v in reversed(versions)] == [
         ("a.py", "x = 1\n", "edit"),
@@ -402,7 +407,8 @@ def test_structural_and_runtime_writers_stay_apart(make):
     folder = make()
     editor = NotebookEditor(folder.path, lambda *version: None)
     editor.write_source(folder.notebook.cell("a"), "new")
-    editor.remove_cell(folder.notebook, editor.add_cell("x").cell_id)
+    added = editor.add_cell("x").cell_id
+    remove(editor, folder.notebook, added)
     assert not (folder.path / ".strata").exists()
 
     before, state = folder.text, RuntimeState(folder.path)

@@ -28,7 +28,13 @@ async def test_a_stale_base_hash_is_a_conflict_and_every_text_stays_recoverable(
     await nb.put("/cells/a", source="typed", base_hash=detail["source_hash"])
     await nb.request("DELETE", "/cells/a")
     versions = (await nb.get("/history", cell_id="a"))["versions"]
-    assert [version["source"] for version in versions] == ["typed", "from an editor", "first"]
+    assert [version["source"] for version in versions] == [
+        "typed",
+        "from an editor",
+        "first",
+        "typed",
+    ]
+    assert versions[-1]["reason"] == "conflict"
 
 
 async def test_displays_have_their_fields_and_large_items_go_by_url(serve):

@@ -2,6 +2,7 @@ import { Plus } from "lucide-preact";
 import { KINDS } from "../editor/languages";
 import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
+import { useKeptFocus } from "../ui/focus";
 import { toastOnError } from "../ui/toasts";
 import { CellBlock } from "./CellBlock";
 import "./cells.css";
@@ -11,7 +12,8 @@ const FIRST_SCREEN = 8;
 
 export function CellList() {
   const notebook = useNotebook();
-  const cells = notebook.cells.active.value;
+  const cells = notebook.cells.shown.value;
+  useKeptFocus();
   return (
     <>
       {!cells.length && (

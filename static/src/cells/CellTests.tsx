@@ -1,7 +1,6 @@
 import { EditorView, keymap, placeholder } from "@codemirror/view";
-import { useSignal } from "@preact/signals";
 import { Check, Minus, Play, X } from "lucide-preact";
-import { useEffect, useMemo, useRef } from "preact/hooks";
+import { useMemo } from "preact/hooks";
 import { CodeEditor } from "../editor/CodeEditor";
 import { kindOf } from "../editor/languages";
 import { PlainText } from "../outputs/PlainText";
@@ -11,11 +10,10 @@ import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
-import { waitFor } from "../state/waitFor";
+import { SaveErrorNotice } from "./SaveErrorNotice";
 import "./tests.css";
 
 const ICONS = { passed: Check, failed: X, error: X, skipped: Minus };
-const TYPING_PAUSE_MS = 1000;
 
 export function testSummary(result: TestResult | null): { text: string; tone: string } {
   if (!result || result.pytest_unavailable) return { text: "tests", tone: "" };
@@ -28,30 +26,12 @@ export function testSummary(result: TestResult | null): { text: string; tone: st
 /** A cell's pytest file, and how its last run went. */
 export function CellTests({ cell }: { cell: Cell }) {
   const notebook = useNotebook();
-  const { test_source, test_result: result } = cell.view.value;
-  const text = useSignal(test_source);
-  const unsaved = useRef({ pending: false, timer: 0 }).current;
+  const result = cell.view.value.test_result;
+  const { text } = cell.tests;
 
-  useEffect(() => {
-    if (!unsaved.pending) text.value = test_source;
-  }, [test_source]);
-
-  async function save() {
-    clearTimeout(unsaved.timer);
-    const source = text.peek();
-    if (unsaved.pending) await notebook.rest.put(`${cell.path}/tests`, { source });
-    unsaved.pending = text.peek() !== source;
-  }
-  function edit(typed: string) {
-    text.value = typed;
-    clearTimeout(unsaved.timer);
-    unsaved.pending = true;
-    unsaved.timer = window.setTimeout(() => toastOnError(save()), TYPING_PAUSE_MS);
-  }
   async function run() {
-    cell.draft.save();
-    await save();
-    await waitFor(() => !cell.draft.dirty.value);
+    if (!(await notebook.unsent.flush([cell])))
+      throw new Error("Not run, as the cell is not saved.");
     notebook.socket.send("cell_run_tests", { cell_id: cell.id, test_source: text.peek() });
   }
 
@@ -74,7 +54,8 @@ export function CellTests({ cell }: { cell: Cell }) {
           Run tests
         </Button>
       </header>
-      <CodeEditor text={text} onEdit={edit} extensions={extensions} />
+      <CodeEditor text={text} onEdit={(typed) => cell.tests.edit(typed)} extensions={extensions} />
+      <SaveErrorNotice cell={cell} draft={cell.tests} />
       {result?.pytest_unavailable && (
         <Notice tone="warn">pytest is not in this notebook's environment. Add it there.</Notice>
       )}

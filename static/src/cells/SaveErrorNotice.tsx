@@ -1,4 +1,6 @@
 import type { Cell } from "../state/cell";
+import type { Draft } from "../state/draft";
+import { contentOf } from "../state/structure";
 import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { Comparison } from "../ui/Comparison";
@@ -6,12 +8,11 @@ import { Notice } from "../ui/Notice";
 import { toast, toastOnError } from "../ui/toasts";
 
 /** Why a cell's edit is not saved, with the actions that resolve it. */
-export function SaveErrorNotice({ cell }: { cell: Cell }) {
-  const { draft } = cell;
+export function SaveErrorNotice({ cell, draft = cell.draft }: { cell: Cell; draft?: Draft }) {
   const saveError = draft.saveError.value;
   if (!saveError) return null;
   if (saveError.kind === "conflict")
-    return <Conflict cell={cell} theirs={saveError.theirs.source} />;
+    return <Conflict cell={cell} draft={draft} theirs={saveError.theirs.source} />;
   if (saveError.kind === "locked") {
     return (
       <Notice tone="warn" actions={<Button onClick={() => draft.save(true)}>Take over</Button>}>
@@ -26,25 +27,25 @@ export function SaveErrorNotice({ cell }: { cell: Cell }) {
   );
 }
 
-function Conflict({ cell, theirs }: { cell: Cell; theirs: string }) {
-  const notebook = useNotebook();
-  const { draft } = cell;
+function Conflict({ cell, draft, theirs }: { cell: Cell; draft: Draft; theirs: string }) {
+  const { structure, unsent } = useNotebook();
   const mine = draft.text.value;
+  const resolve = (winner: "mine" | "theirs") => unsent.resolveConflict(cell, draft, winner);
 
-  function takeTheirs() {
-    draft.resolveConflict(theirs);
-    toast("Your version was set aside", { action: { label: "Undo", run: () => draft.edit(mine) } });
+  async function takeTheirs() {
+    await resolve("theirs");
+    toast("Your version is in History", { action: { label: "Undo", run: () => draft.edit(mine) } });
   }
   async function keepBoth() {
-    await notebook.structure.add({ language: cell.language.peek(), source: mine }, { after: cell });
-    draft.resolveConflict(theirs);
+    await structure.add(contentOf(cell), { after: cell });
+    await resolve("theirs");
   }
 
   const actions = (
     <>
-      <Button onClick={() => draft.resolveConflict(mine)}>Keep mine</Button>
-      <Button onClick={takeTheirs}>Use theirs</Button>
-      <Button onClick={() => toastOnError(keepBoth())}>Keep both</Button>
+      <Button onClick={() => toastOnError(resolve("mine"))}>Keep mine</Button>
+      <Button onClick={() => toastOnError(takeTheirs())}>Use theirs</Button>
+      {draft === cell.draft && <Button onClick={() => toastOnError(keepBoth())}>Keep both</Button>}
     </>
   );
   return (

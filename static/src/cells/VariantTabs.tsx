@@ -1,12 +1,10 @@
 import { CopyPlus } from "lucide-preact";
-import { author } from "../preferences";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import { IconButton } from "../ui/Button";
 import { Switch } from "../ui/Form";
 import { Tabs } from "../ui/Tabs";
 import { toastOnError } from "../ui/toasts";
-import { waitFor } from "../state/waitFor";
 
 /** A variant group's members. In switch mode a tab picks the one that runs; in a sweep all do. */
 export function VariantTabs({ cell, group: name }: { cell: Cell; group: string }) {
@@ -15,14 +13,6 @@ export function VariantTabs({ cell, group: name }: { cell: Cell; group: string }
   if (!group) return null;
   const { members, mode } = group;
 
-  async function choose(index: number) {
-    const member = members[index]!;
-    if (mode === "switch")
-      notebook.socket.send("variant_set_active", { group: name, name: member.name });
-    notebook.cells.focus(
-      await waitFor(() => notebook.cells.active.value.find(({ id }) => id === member.cell_id)),
-    );
-  }
   const setSweep = (on: boolean) =>
     notebook.configure(`/variant-groups/${encodeURIComponent(name)}`, {
       mode: on ? "sweep" : "switch",
@@ -35,15 +25,13 @@ export function VariantTabs({ cell, group: name }: { cell: Cell; group: string }
         label={`Variants of ${name}`}
         names={members.map((member) => member.name)}
         selected={members.findIndex((member) => member.cell_id === cell.id)}
-        onSelect={(index) => toastOnError(choose(index))}
+        onSelect={(index) => toastOnError(notebook.variants.choose(group, index))}
       />
       <IconButton
         icon={CopyPlus}
         size={13}
         label="Add a variant"
-        onClick={() =>
-          notebook.socket.send("variant_add", { group: name, author: author.peek() || null })
-        }
+        onClick={() => toastOnError(notebook.variants.add(name))}
       />
       <Switch
         label="Sweep"

@@ -124,10 +124,7 @@ export const CELL_COMMANDS = {
   cut: {
     label: "Cut cell",
     keys: ["x"],
-    run({ cell, notebook }) {
-      notebook.structure.copy(cell);
-      return notebook.structure.remove(cell, false);
-    },
+    run: ({ cell, notebook }) => notebook.structure.cut(cell),
   },
   paste: {
     label: "Paste cell below",

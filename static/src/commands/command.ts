@@ -37,6 +37,7 @@ const IS_APPLE = /Mac|iP/.test(navigator.userAgent);
 /** A key press as the command table spells it: "Mod-Shift-Enter", "Shift-m", "?". */
 export function keyName(event: KeyboardEvent): string {
   const isSymbol = event.key.length === 1 && !/\p{L}/u.test(event.key);
+  if (event.key.length === 1 && event.getModifierState("AltGraph")) return event.key;
   return [
     (event.ctrlKey || event.metaKey) && "Mod",
     event.altKey && "Alt",

@@ -8,12 +8,17 @@ const MAX_BUFFER_MS = 2000;
 const CHORD = /^(Mod|Alt)-|^Shift-Enter$/;
 const GLOBAL_KEYS = ["Mod-k", "Mod-s"];
 const IN_A_CELL = "body, .cell, .cell button, .cell-source .cm-content";
+const TEXT_FIELD = ".cm-content, textarea, input";
 const BUTTON_KEYS = /^(Enter|Arrow.*)$/;
 
 const sleep = (ms: number) => new Promise((resume) => setTimeout(resume, ms));
 
+/** Whether an input method has the key. Safari says so only by this code, on the last one. */
+const isComposed = (event: KeyboardEvent) => event.isComposing || event.keyCode === 229;
+
 /** Jupyter's two modes: a focused cell takes single keys, and its editor takes chords only. */
 export function listenToKeyboard(notebook: Notebook): () => void {
+  const { cells } = notebook;
   let previous = { key: "", at: 0 };
   /** Keys typed while a command waits for the server. They are replayed, as in a cell that it adds. */
   let buffered: KeyboardEvent[] | null = null;
@@ -55,12 +60,17 @@ export function listenToKeyboard(notebook: Notebook): () => void {
   function onChord(event: KeyboardEvent): void {
     const target = event.target as Element;
     const key = keyName(event);
-    if (event.isComposing || target.closest("dialog")) return;
+    if (isComposed(event) || target.closest("dialog")) return;
     const isTyping = !CHORD.test(key) || key.endsWith("Enter");
     if (buffered && isTyping && target.matches(IN_A_CELL)) {
       event.preventDefault();
       event.stopPropagation();
       buffered.push(event);
+    } else if (cells.typing && target.matches("body, .cell") && !GLOBAL_KEYS.includes(key)) {
+      // The field that these keys are meant for has gone. Tab would lead to where they are commands.
+      if (key === "Escape") cells.setTyping(false);
+      if (key.endsWith("Tab") || key === " ") event.preventDefault();
+      event.stopPropagation();
     } else if (GLOBAL_KEYS.includes(key) || (CHORD.test(key) && target.matches(IN_A_CELL))) {
       run(event, [key]);
     }
@@ -70,7 +80,7 @@ export function listenToKeyboard(notebook: Notebook): () => void {
   function onKey(event: KeyboardEvent): void {
     const target = event.target as Element;
     const key = keyName(event);
-    if (event.defaultPrevented || CHORD.test(key)) return;
+    if (event.defaultPrevented || isComposed(event) || CHORD.test(key)) return;
     if (key === "Escape" && target.closest(".cell")) run(event, [key]);
     const handledIn = BUTTON_KEYS.test(key) ? "body, .cell" : "body, .cell, .cell button";
     if (key === "Escape" || !target.matches(handledIn)) return;
@@ -82,7 +92,25 @@ export function listenToKeyboard(notebook: Notebook): () => void {
     previous = { key: used ? "" : key, at: event.timeStamp };
   }
 
+  /** Only the user's own move out of a field ends typing, not the field's removal. */
+  function onFocusOrPointer({ type, target }: Event): void {
+    if (!(target instanceof Element) || target.closest("dialog")) return;
+    const staysInField = type === "pointerdown" && document.activeElement?.matches(TEXT_FIELD);
+    if (staysInField) return; // If the press moves the focus, a focus event follows.
+    const cellId = target.closest<HTMLElement>(".cell")?.dataset.cellId;
+    cells.setTyping(type === "focusin" && target.matches(TEXT_FIELD), cells.get(cellId));
+  }
+
+  /** A click on the page's background takes the focus from a field, and gives it to nothing. */
+  function onClick(): void {
+    if (document.activeElement === document.body) cells.setTyping(false);
+  }
+
   const listening = new AbortController();
+  for (const type of ["focusin", "pointerdown"]) {
+    addEventListener(type, onFocusOrPointer, { capture: true, signal: listening.signal });
+  }
+  addEventListener("pointerup", onClick, { capture: true, signal: listening.signal });
   addEventListener("keydown", onChord, { capture: true, signal: listening.signal });
   addEventListener("keydown", onKey, { signal: listening.signal });
   return () => listening.abort();

@@ -22,7 +22,11 @@ export const NOTEBOOK_COMMANDS = {
     run: ({ runs }) => runs.runNotebook("notebook_rerun_all"),
   },
   stop: { label: "Stop", keys: ["i i"], run: ({ runs }) => runs.stop() },
-  undo: { label: "Undo deletion or move", keys: ["z"], run: ({ structure }) => structure.undo() },
+  undo: {
+    label: "Undo a delete, move, split or merge",
+    keys: ["z"],
+    run: ({ structure }) => structure.undo(),
+  },
   save: {
     label: "Save now",
     keys: ["Mod-s"],
@@ -45,7 +49,7 @@ export const NOTEBOOK_COMMANDS = {
   close: {
     label: "Close and stop its kernels",
     async run(notebook) {
-      notebook.cells.saveAll();
+      await notebook.unsent.flush();
       await notebook.rest.post("/close");
       location.hash = HOME;
     },

@@ -26,7 +26,7 @@ export function CellEditor({ cell }: { cell: Cell }) {
       onEdit={(text) => cell.draft.edit(text)}
       extensions={extensions}
       saved={cell.savedEditor}
-      onView={(view) => bindToCell(cell, view)}
+      onView={(view) => bindToCell(notebook, cell, view)}
     />
   );
 }
@@ -64,7 +64,9 @@ function moveToNeighbour(notebook: Notebook, cell: Cell, view: EditorView, step:
 }
 
 /** Apply the cell's focus requests and diagnostics to `view`. Returns a stop function. */
-function bindToCell(cell: Cell, view: EditorView): () => void {
+function bindToCell({ cells }: Notebook, cell: Cell, view: EditorView): () => void {
+  // This editor replaces one that had the keyboard, as when the cell's kind changes.
+  if (cells.editing === cell && document.activeElement === document.body) view.focus();
   const stops = [
     cell.focusRequest.subscribe((target) => {
       if (!target || target === "cell") return;

@@ -3,7 +3,7 @@ import { useEffect, useRef, useState } from "preact/hooks";
 import { useConfig } from "../api/config";
 import { api } from "../api/http";
 import { toggleTheme } from "../preferences";
-import type { DiscoverReply } from "../protocol.generated";
+import type { DiscoveredNotebook, DiscoverReply } from "../protocol.generated";
 import { Button, IconButton } from "../ui/Button";
 import { classes } from "../ui/format";
 import { useAsync } from "../ui/hooks";
@@ -25,12 +25,13 @@ export function Home() {
   useEffect(() => void (document.title = "Strata"), []);
 
   async function importAll(files: File[]) {
-    for (const file of files) await toastOnError(importFile(file, files.length === 1));
-    refresh();
+    for (const file of files) await toastOnError(importFile(file, files.length === 1, refresh));
   }
 
-  const matching = found?.notebooks.filter(({ name, path }) =>
-    `${name} ${path.slice(found.root.length)}`.toLowerCase().includes(query.toLowerCase()),
+  const editedAt = ({ edited_at }: DiscoveredNotebook) => (edited_at ? Date.parse(edited_at) : 0);
+  const newestFirst = found?.notebooks.toSorted((a, b) => editedAt(b) - editedAt(a));
+  const matching = newestFirst?.filter(({ name, path }) =>
+    `${name} ${path.slice(found!.root.length)}`.toLowerCase().includes(query.toLowerCase()),
   );
   return (
     <div

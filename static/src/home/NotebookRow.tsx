@@ -12,7 +12,7 @@ interface Props extends DiscoveredNotebook {
   onChange: () => void;
 }
 
-export function NotebookRow({ path, name, updated_at, root, canDelete, onChange }: Props) {
+export function NotebookRow({ path, name, edited_at, root, canDelete, onChange }: Props) {
   const folder = path.slice(root.length + 1) || ".";
   const title = name ?? folder;
 
@@ -48,7 +48,7 @@ export function NotebookRow({ path, name, updated_at, root, canDelete, onChange 
       <a href={linkTo("notebook", path)}>
         <strong class="clipped">{title}</strong>
         <code class="clipped">{folder}</code>
-        {updated_at && <time dateTime={updated_at}>{ago(updated_at)}</time>}
+        {edited_at && <time dateTime={edited_at}>{ago(edited_at)}</time>}
       </a>
       <Menu icon={Ellipsis} label={`Actions for ${title}`} groups={menu} />
     </li>

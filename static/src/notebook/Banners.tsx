@@ -71,11 +71,10 @@ export function ConnectionBanner() {
 
 function Orphan({ orphan }: { orphan: UnsentEdit }) {
   const { structure, unsent } = useNotebook();
-  const { language, source } = orphan;
-  const restore = () => structure.add({ language, source }).then(() => unsent.discard(orphan));
+  const { source } = orphan;
   const actions = (
     <>
-      <Button onClick={() => toastOnError(restore())}>Restore my text</Button>
+      <Button onClick={() => toastOnError(structure.restoreOrphan(orphan))}>Restore my text</Button>
       <Button onClick={() => unsent.discard(orphan)}>Discard it</Button>
     </>
   );

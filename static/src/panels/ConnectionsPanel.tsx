@@ -8,15 +8,16 @@ import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
 import { ConnectionDialog } from "./ConnectionDialog";
-import { SettingRow, upsertByName, removeByName } from "./parts";
+import { SettingRow } from "./parts";
 
 export function ConnectionsPanel() {
   const notebook = useNotebook();
-  const current = () => notebook.settings.connections;
-  const save = (connections: Connection[]) => notebook.configure("/connections", { connections });
   const edit = (old?: Connection) =>
     showDialog(
-      <ConnectionDialog old={old} save={(now) => save(upsertByName(current(), now, old?.name))} />,
+      <ConnectionDialog
+        old={old}
+        save={(now) => notebook.saveEntry("connections", now, old?.name)}
+      />,
     );
 
   return (
@@ -30,13 +31,13 @@ export function ConnectionsPanel() {
         </Notice>
       ))}
       <ul>
-        {current().map((connection) => (
+        {notebook.settings.connections.map((connection) => (
           <SettingRow
             key={connection.name}
             name={connection.name}
             detail={connection.driver}
             onEdit={() => edit(connection)}
-            onRemove={() => save(removeByName(current(), connection.name))}
+            onRemove={() => notebook.removeEntry("connections", connection.name)}
           >
             <Schema connection={connection} />
           </SettingRow>

@@ -1,52 +1,19 @@
 import { useState } from "preact/hooks";
-import type { HistoryReply, SourceVersion } from "../protocol.generated";
+import type { DeletedCellsReply, HistoryReply, SourceVersion } from "../protocol.generated";
+import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import { Comparison } from "../ui/Comparison";
 import { FormDialog, showDialog } from "../ui/dialogs";
-import { ago } from "../ui/format";
+import { Switch } from "../ui/Form";
+import { ago, plural } from "../ui/format";
 import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { Tabs } from "../ui/Tabs";
 
-const MAX_VERSIONS = 100;
-const LANGUAGES: Record<string, string> = { md: "markdown", sql: "sql", prompt: "prompt", r: "r" };
-
-/** Sources that were overwritten or deleted, each of which can be restored. */
+/** Sources that were overwritten and cells that were deleted, each of which can be restored. */
 export function HistoryPanel() {
-  const notebook = useNotebook();
+  const cell = useNotebook().cells.selected.value;
   const [tab, setTab] = useState(0);
-  const cell = tab === 0 ? notebook.cells.selected.value : null;
-  const { value, error } = useAsync(
-    () => notebook.rest.get<HistoryReply>("/history", { cell_id: cell?.id }),
-    [cell, cell?.draft.base.value, notebook.cells.all.value],
-  );
-  const versions = (value?.versions ?? []).filter(({ cell_id }) =>
-    tab === 0 ? cell_id === cell?.id : !notebook.cells.get(cell_id),
-  );
-
-  function review(version: SourceVersion) {
-    const { cell_id, file, source, saved_at } = version;
-    const owner = notebook.cells.get(cell_id);
-    const isTests = file.endsWith(".test.py");
-    const now = isTests ? owner?.view.peek().test_source : owner?.draft.text.peek();
-    function restore() {
-      const language = LANGUAGES[file.split(".").at(-1)!.toLowerCase()] ?? "python";
-      if (!owner) return notebook.structure.add({ language, source });
-      return isTests
-        ? notebook.rest.put(`${owner.path}/tests`, { source })
-        : owner.draft.edit(source);
-    }
-    showDialog(
-      <FormDialog title={`cells/${file}`} variant="wide" action="Restore" submit={restore}>
-        <Comparison
-          left={{ title: "Now", text: now ?? "" }}
-          right={{ title: `Replaced ${ago(saved_at)}`, text: source }}
-        />
-      </FormDialog>,
-    );
-  }
-
-  const hint = tab === 0 && !cell ? "Select a cell to see its earlier versions." : "Nothing yet.";
   return (
     <>
       <Tabs
@@ -55,16 +22,90 @@ export function HistoryPanel() {
         selected={tab}
         onSelect={setTab}
       />
+      {tab === 1 && <DeletedCells />}
+      {tab === 0 && cell && <Versions key={cell.id} cell={cell} />}
+      {tab === 0 && !cell && <p class="empty">Select a cell to see its earlier versions.</p>}
+    </>
+  );
+}
+
+function Versions({ cell }: { cell: Cell }) {
+  const { rest } = useNotebook();
+  const [everySave, setEverySave] = useState(false);
+  const { value, error } = useAsync(
+    () => rest.get<HistoryReply>("/history", { cell_id: cell.id, grouped: !everySave }),
+    [everySave, ...cell.drafts.map(({ base }) => base.value)],
+  );
+
+  function entry({ id, file, source, reason, saved_at, autosaves }: SourceVersion) {
+    const draft = file.endsWith(".test.py") ? cell.tests : cell.draft;
+    const folded = autosaves ? `, then ${plural(autosaves, "autosave")}` : "";
+    return (
+      <Entry
+        key={id}
+        file={file}
+        caption={`${reason} · ${ago(saved_at)}${folded}`}
+        source={source}
+        now={() => draft.text.peek()}
+        restore={() => draft.edit(source)}
+      />
+    );
+  }
+  return (
+    <>
+      <Switch label="Show every save" checked={everySave} onChange={setEverySave} />
       {error && <Notice tone="error">{error}</Notice>}
-      {value && !versions.length && <p class="empty">{hint}</p>}
-      {versions.slice(0, MAX_VERSIONS).map((version) => (
-        <button key={version.id} class="card" onClick={() => review(version)}>
-          <small>
-            {version.file} · {version.reason} · {ago(version.saved_at)}
-          </small>
-          <pre>{version.source.slice(0, 400)}</pre>
-        </button>
+      {value?.versions.length === 0 && <p class="empty">Nothing yet.</p>}
+      {value?.versions.map(entry)}
+    </>
+  );
+}
+
+function DeletedCells() {
+  const { rest, cells, structure } = useNotebook();
+  const { value, error } = useAsync(
+    () => rest.get<DeletedCellsReply>("/deleted-cells"),
+    [cells.all.value],
+  );
+  return (
+    <>
+      {error && <Notice tone="error">{error}</Notice>}
+      {value?.cells.length === 0 && <p class="empty">Nothing yet.</p>}
+      {value?.cells.map(({ cell_id, file, source, deleted_at }) => (
+        <Entry
+          key={cell_id}
+          file={file ?? cell_id}
+          caption={`deleted ${ago(deleted_at)}`}
+          source={source}
+          now={() => ""}
+          restore={() => structure.restore(cell_id)}
+        />
       ))}
     </>
+  );
+}
+
+interface EntryProps {
+  file: string;
+  caption: string;
+  source: string;
+  now: () => string;
+  restore: () => unknown;
+}
+
+function Entry({ file, caption, source, now, restore }: EntryProps) {
+  const review = () =>
+    showDialog(
+      <FormDialog title={file} variant="wide" action="Restore" submit={restore}>
+        <Comparison left={{ title: "Now", text: now() }} right={{ title: caption, text: source }} />
+      </FormDialog>,
+    );
+  return (
+    <button class="card" onClick={review}>
+      <small>
+        {file} · {caption}
+      </small>
+      <pre>{source.slice(0, 400)}</pre>
+    </button>
   );
 }

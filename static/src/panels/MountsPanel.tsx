@@ -4,18 +4,10 @@ import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { FormDialog, showDialog } from "../ui/dialogs";
 import { Field } from "../ui/Form";
-import {
-  SettingRow,
-  IDENTIFIER,
-  parseOptions,
-  upsertByName,
-  removeByName,
-  formatOptions,
-} from "./parts";
+import { SettingRow, IDENTIFIER, parseOptions, formatOptions } from "./parts";
 
 export function MountsPanel() {
   const notebook = useNotebook();
-  const save = (mounts: MountSpec[]) => notebook.configure("/mounts", { mounts });
 
   function edit(old?: MountSpec) {
     function submit({ name = "", uri = "", mode, pin, options }: Record<string, string>) {
@@ -24,9 +16,8 @@ export function MountsPanel() {
         pin: pin || null,
         options: parseOptions(options),
       };
-      return save(
-        upsertByName(notebook.settings.mounts, { ...old, name, uri, ...changes }, old?.name),
-      );
+      const mount = { ...old, name, uri, ...changes };
+      return notebook.saveEntry("mounts", mount, old?.name);
     }
     showDialog(
       <FormDialog title="Mount" action="Save" submit={submit}>
@@ -66,7 +57,7 @@ export function MountsPanel() {
             name={mount.name}
             detail={`${mount.mode === "rw" ? "read and write" : "read only"}${mount.pin ? ", pinned" : ""}`}
             onEdit={() => edit(mount)}
-            onRemove={() => save(removeByName(notebook.settings.mounts, mount.name))}
+            onRemove={() => notebook.removeEntry("mounts", mount.name)}
           >
             <small>{mount.uri}</small>
           </SettingRow>

@@ -6,7 +6,7 @@ import { Field } from "../ui/Form";
 import { ago } from "../ui/format";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
-import { SettingRow, omitBlank, IDENTIFIER, upsertByName, Section, removeByName } from "./parts";
+import { SettingRow, omitBlank, IDENTIFIER, Section } from "./parts";
 
 const MASK = "__strata_masked__";
 const PROVIDERS = ["infisical", "doppler", "aws"];
@@ -17,18 +17,13 @@ function variablesOf({ settings }: Notebook): Variable[] {
   return Object.entries(settings.env).map(([name, value]) => ({ name, value }));
 }
 
-function saveVariables(notebook: Notebook, variables: Variable[]) {
-  const env = Object.fromEntries(variables.map(({ name, value }) => [name, value]));
-  return notebook.configure("/env", { env });
-}
-
 function editVariable(notebook: Notebook, old?: Variable): void {
   const masked = old?.value === MASK;
   function submit({ name = "", value = "" }: Record<string, string>) {
     if (masked && !value && name !== old.name)
       throw new Error("Enter the value again to rename it.");
     const variable = { name, value: masked && !value ? MASK : value };
-    return saveVariables(notebook, upsertByName(variablesOf(notebook), variable, old?.name));
+    return notebook.saveEntry("env", variable, old?.name);
   }
   showDialog(
     <FormDialog title="Environment variable" action="Save" submit={submit}>
@@ -75,8 +70,7 @@ export function SecretsPanel() {
     string
   >;
   const variables = variablesOf(notebook);
-  const refresh = () =>
-    notebook.rest.post("/secret-manager/refresh").then(() => notebook.requestSnapshot());
+  const refresh = () => notebook.rest.post("/secret-manager/refresh");
 
   function describe({ name, value }: Variable): string {
     const source = env_sources[name] ?? "manual";
@@ -100,9 +94,7 @@ export function SecretsPanel() {
               name={variable.name}
               detail={describe(variable)}
               onEdit={() => editVariable(notebook, variable)}
-              onRemove={() =>
-                saveVariables(notebook, removeByName(variablesOf(notebook), variable.name))
-              }
+              onRemove={() => notebook.removeEntry("env", variable.name)}
             />
           ))}
         </ul>

@@ -8,7 +8,7 @@ import { Field } from "../ui/Form";
 import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
-import { SettingRow, upsertByName, Section, removeByName } from "./parts";
+import { SettingRow, Section } from "./parts";
 
 const DOT_STATUS = { healthy: "ready", unavailable: "error", unknown: "idle" };
 
@@ -20,7 +20,6 @@ export function Workers() {
     () => notebook.rest.get<Catalog>("/workers", { refresh: probes > 0 }),
     [JSON.stringify(declared), worker, probes],
   );
-  const save = (workers: WorkerSpec[]) => notebook.configure("/workers", { workers });
 
   function edit(old?: WorkerSpec) {
     function submit({
@@ -33,7 +32,7 @@ export function Workers() {
     }: Record<string, string>) {
       const config = { ...old?.config, url, transport, token_env: token_env || null };
       const spec = { name, backend, runtime_id: runtime_id || null, config } as WorkerSpec;
-      return save(upsertByName(notebook.settings.workers, spec, old?.name));
+      return notebook.saveEntry("workers", spec, old?.name);
     }
     const { url, transport, token_env } = old?.config ?? {};
     showDialog(
@@ -94,9 +93,7 @@ export function Workers() {
               name={name}
               detail={detail}
               onEdit={spec ? () => edit(spec) : undefined}
-              onRemove={
-                spec ? () => save(removeByName(notebook.settings.workers, name)) : undefined
-              }
+              onRemove={spec ? () => notebook.removeEntry("workers", name) : undefined}
             >
               {last_error && <small>{last_error}</small>}
             </SettingRow>

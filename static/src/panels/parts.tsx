@@ -52,23 +52,6 @@ export function SettingRow({ name, detail, onEdit, onRemove, children }: Setting
   );
 }
 
-/** `items` with `item` in place of the one called `oldName`, or at the end. */
-export function upsertByName<Item extends { name: string }>(
-  items: Item[],
-  item: Item,
-  oldName?: string,
-) {
-  if (item.name !== oldName && items.some(({ name }) => name === item.name)) {
-    throw new Error(`The name ${item.name} is taken.`);
-  }
-  const at = items.findIndex(({ name }) => name === oldName);
-  return at < 0 ? [...items, item] : items.with(at, item);
-}
-
-export function removeByName<Item extends { name: string }>(items: Item[], name: string): Item[] {
-  return items.filter((item) => item.name !== name);
-}
-
 /** An options table as the JSON text that a form shows. */
 export function formatOptions(table: object | undefined): string {
   return table && Object.keys(table).length ? JSON.stringify(table, null, 2) : "";

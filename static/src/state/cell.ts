@@ -6,6 +6,7 @@ import type { CellView, Display, InputRequestPayload } from "../protocol.generat
 import type { Connection } from "./connection";
 import { Draft } from "./draft";
 import { CellOutput } from "./output";
+import { testsDraft, testsVersion } from "./testsDraft";
 
 /** Where to put the keyboard focus: on the cell itself, or at a position in its editor. */
 export type FocusTarget = "cell" | "editor" | "start" | "end" | { line: number };
@@ -34,6 +35,8 @@ export class Cell {
   readonly id: string;
   readonly view: Signal<CellView>;
   readonly draft: Draft;
+  /** The cell's tests. */
+  readonly tests: Draft;
   readonly output = new CellOutput();
 
   readonly status = computed(() => this.view.value.status);
@@ -92,7 +95,13 @@ export class Cell {
           author: author.peek() || null,
         }),
     );
+    this.tests = testsDraft(view.test_source, connection, `${this.path}/tests`);
     this.showResultOf(view);
+  }
+
+  /** Every text of the cell that can be typed in. */
+  get drafts(): Draft[] {
+    return [this.draft, this.tests];
   }
 
   /** This cell's REST path, below its session. */
@@ -103,6 +112,7 @@ export class Cell {
   replace(view: CellView): void {
     if (!dequal(view, this.view.peek())) this.view.value = view;
     this.draft.receive({ source: view.source, hash: view.source_hash });
+    this.tests.receive(testsVersion(view.test_source));
     this.showResultOf(view);
     if (view.status !== "running") this.endRun();
   }

@@ -39,6 +39,7 @@ export class Draft {
   constructor(
     version: Version,
     private readonly send: SendEdit,
+    private readonly pauseMs = TYPING_PAUSE_MS,
   ) {
     this.text = signal(version.source);
     this.base = signal(version);
@@ -46,7 +47,7 @@ export class Draft {
 
   edit(text: string): void {
     this.text.value = text.replace(/^\uFEFF/, ""); // The server would drop a pasted BOM.
-    this.saveAfter(TYPING_PAUSE_MS);
+    this.saveAfter(this.pauseMs);
   }
 
   /** With `force`, the edit takes the cell over from whoever holds its lock. */
@@ -71,11 +72,20 @@ export class Draft {
     return source !== null;
   }
 
+  /** Confirm the edit in flight, if it is of `source`, even though the hash may be as before. */
+  confirm(version: Version): void {
+    if (this.inFlight.peek() === version.source) this.take(version);
+  }
+
   /** Take the server's current version, or report a conflict if it would overwrite an edit. */
   receive(version: Version): void {
-    const { source } = version;
     const unchanged = version.hash === this.base.peek().hash;
     if (unchanged && this.saveError.peek()?.kind !== "conflict") return;
+    this.take(version);
+  }
+
+  private take(version: Version): void {
+    const { source } = version;
     batch(() => {
       const known = [this.text.peek(), this.lastSent, this.base.peek().source];
       const conflicts = this.dirty.peek() && !known.includes(source);
@@ -84,7 +94,7 @@ export class Draft {
       this.saveError.value = conflicts ? { kind: "conflict", theirs: version } : null;
       this.inFlight.value = this.lastSent = null;
     });
-    if (this.dirty.peek()) this.saveAfter(TYPING_PAUSE_MS);
+    if (this.dirty.peek()) this.saveAfter(this.pauseMs);
   }
 
   /** Returns false when the error cannot be about this draft. */

@@ -65,7 +65,7 @@ export function cellFrameHandlers(cells: CellStore): FrameHandlers {
   };
 }
 
-/** Apply one entry of a `dag_update`. Returns false if the cell or its new source is unknown here. */
+/** Apply one entry of a `dag_update`. Returns false if a snapshot is needed to show the cell. */
 export function applyOutline(cells: CellStore, entry: DagCell): boolean {
   const { source, language, annotations, ...outline } = entry;
   const cell = cells.get(outline.id);
@@ -73,6 +73,16 @@ export function applyOutline(cells: CellStore, entry: DagCell): boolean {
   const edited = outline.source_hash !== cell.view.peek().source_hash;
   cell.patch({ ...outline, ...(language && { language }), ...(annotations && { annotations }) });
   if (source !== null) cell.draft.receive({ source, hash: outline.source_hash });
-  else if (edited) return cell.draft.acknowledge(outline.source_hash);
-  return true;
+  else if (edited && !cell.draft.acknowledge(outline.source_hash)) return false;
+  return !edited || !showsOldResult(cell, source !== null);
+}
+
+/**
+ * Whether an edit has ended the result that a cell shows, which no frame says. An error stays while
+ * it is being fixed in this tab, since its traceback is needed for that.
+ */
+function showsOldResult(cell: Cell, editedElsewhere: boolean): boolean {
+  const hasError = Boolean(cell.view.peek().error);
+  if (cell.draft.base.peek().source.trim()) return hasError && editedElsewhere;
+  return hasError || cell.output.shown.peek().blocks.length > 0;
 }

@@ -21,8 +21,10 @@ import { applyOutline, cellFrameHandlers } from "./frames";
 import { RunQueue } from "./runs";
 import { StructureEditor } from "./structure";
 import { UnsentEdits } from "./unsent";
+import { Variants } from "./variants";
 
 export type Settings = Omit<NotebookStatePayload, "cells" | "dag">;
+type SettingList = "env" | "mounts" | "connections" | "workers";
 
 const MAX_NOTES = 20;
 
@@ -38,6 +40,7 @@ export class Notebook {
   readonly widgets: WidgetManager;
   readonly structure: StructureEditor;
   readonly unsent: UnsentEdits;
+  readonly variants: Variants;
 
   /** Null until the first snapshot. */
   readonly snapshot = signal<Settings | null>(null);
@@ -63,7 +66,8 @@ export class Notebook {
     this.cells = new CellStore(this.connection, variantGroups);
     this.runs = new RunQueue(this.connection, this.cells, this.environmentBusy);
     this.widgets = new WidgetManager(this.connection, this.readOnly);
-    this.unsent = new UnsentEdits(this.path, this.cells, this.connection.live);
+    this.unsent = new UnsentEdits(this.path, this.cells, this.connection);
+    this.variants = new Variants(this.connection, this.cells);
     this.structure = new StructureEditor(this.rest, this.cells, this.unsent);
     this.socket.listen({ ...this.frameHandlers(), ...cellFrameHandlers(this.cells) });
     this.disposers = [
@@ -71,7 +75,7 @@ export class Notebook {
       this.widgets.start(),
       this.unsent.storeOnUnload(),
       this.connection.live.subscribe((live) => {
-        if (live) this.cells.all.peek().forEach((cell) => cell.draft.resend());
+        if (live) this.cells.drafts.forEach((draft) => draft.resend());
       }),
       effect(() => {
         if (this.readOnly || !this.connection.live.value) return;
@@ -89,11 +93,20 @@ export class Notebook {
 
   /**
    * Replace a setting. The REST reply is ignored, because later frames may already have overtaken
-   * it. A snapshot over the socket is in order with the frames.
+   * it. Every tab hears `settings_changed` and asks for a snapshot, which is in order with them.
    */
   async configure(path: string, body: object): Promise<void> {
     await this.rest.put(path, body);
-    this.requestSnapshot();
+  }
+
+  /** Add one entry to a list of settings, or replace the one called `oldName`. */
+  async saveEntry(list: SettingList, entry: { name: string }, oldName?: string): Promise<void> {
+    if (oldName === undefined) await this.rest.post(`/${list}`, entry);
+    else await this.rest.put(`/${list}/${encodeURIComponent(oldName)}`, entry);
+  }
+
+  async removeEntry(list: SettingList, name: string): Promise<void> {
+    await this.rest.delete(`/${list}/${encodeURIComponent(name)}`);
   }
 
   requestSnapshot(): void {
@@ -101,15 +114,18 @@ export class Notebook {
   }
 
   close(): void {
-    this.unsent.store();
     this.disposers.forEach((dispose) => dispose());
-    this.connection.stop();
+    void this.unsent.leave().finally(() => this.connection.stop());
   }
 
   private frameHandlers(): FrameHandlers {
     return {
       notebook_state: (state) => this.load(state),
-      notebook_diagnostics: (found) => this.merge(found),
+      settings_changed: () => this.requestSnapshot(),
+      notebook_diagnostics: (found) => {
+        this.merge(found);
+        this.cells.saveAll(); // A broken file that refused an edit may have been fixed.
+      },
       presence: ({ principals, you }) => {
         const others = principals.filter(({ principal }) => principal !== you);
         if (!dequal(others, this.collaborators.peek())) this.collaborators.value = others;
@@ -124,6 +140,7 @@ export class Notebook {
         if (!dequal(variant_groups, this.snapshot.peek()?.variant_groups)) {
           this.merge({ variant_groups });
         }
+        cells.forEach((outline) => this.variants.followEdit(outline));
         const applied = cells.map((outline) => applyOutline(this.cells, outline));
         if (applied.includes(false)) this.requestSnapshot();
       },
@@ -157,7 +174,10 @@ export class Notebook {
       this.snapshot.value = settings;
       this.edges.value = dag.edges;
       this.loadCells(cells);
-      if (first && !this.readOnly) this.unsent.restore();
+      if (!first || this.readOnly) return;
+      this.unsent.restore();
+      const isNew = cells.length === 1 && !cells[0]!.source;
+      if (isNew) this.cells.focus(this.cells.all.peek()[0], "editor");
     });
   }
 
@@ -171,6 +191,8 @@ export class Notebook {
 
   private loadCells(views: CellView[]): void {
     for (const removed of this.cells.load(views)) this.unsent.onCellRemoved(removed);
+    if (this.unsent.orphans.peek().length)
+      this.cells.all.peek().forEach((cell) => this.unsent.reunite(cell));
   }
 }
 

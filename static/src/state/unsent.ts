@@ -1,90 +1,183 @@
-import { signal, type ReadonlySignal } from "@preact/signals";
+import { signal } from "@preact/signals";
+import { linkTo } from "../router";
+import { toast, toastOnError } from "../ui/toasts";
 import type { Cell } from "./cell";
 import type { CellStore } from "./cellStore";
-import type { Version } from "./draft";
+import type { Connection } from "./connection";
+import type { Draft, Version } from "./draft";
+import { waitFor } from "./waitFor";
 
-/** A cell's text that the server has not saved, and the version that it was based on. */
+/** A cell's source or tests that the server has not saved, and the version they were based on. */
 export interface UnsentEdit {
   cellId: string;
   language: string;
   source: string;
   base: Version;
+  isTests?: boolean;
 }
 
-function unsentEditOf(cell: Cell): UnsentEdit {
-  const { id: cellId, language, draft } = cell;
-  return { cellId, language: language.peek(), source: draft.text.peek(), base: draft.base.peek() };
+const STORAGE_PREFIX = "strata.unsent:";
+
+function editOf(cell: Cell, draft: Draft): UnsentEdit {
+  const [source, base] = [draft.text.peek(), draft.base.peek()];
+  return {
+    cellId: cell.id,
+    language: cell.language.peek(),
+    source,
+    base,
+    isTests: draft === cell.tests,
+  };
 }
 
-/** The store of unsaved edits that must survive a page reload, or the deletion of their cell. */
+function unsaved(cell: Cell): Draft[] {
+  return cell.drafts.filter(({ dirty }) => dirty.peek());
+}
+
+export function draftFor(cell: Cell, { isTests }: UnsentEdit): Draft {
+  return isTests ? cell.tests : cell.draft;
+}
+
+/** Whether this tab holds unsaved typing for a notebook other than the one at `openPath`. */
+export function hasUnsentElsewhere(openPath: string | undefined): boolean {
+  return Object.keys(sessionStorage).some(
+    (key) => key.startsWith(STORAGE_PREFIX) && key !== STORAGE_PREFIX + openPath,
+  );
+}
+
+/** The keeper of typing that is not on disk: through conflicts, deletions and leaving the page. */
 export class UnsentEdits {
-  /** Edits whose cell someone else deleted. */
+  /** Edits whose cell has been deleted. */
   readonly orphans = signal<UnsentEdit[]>([]);
-  private readonly deletedHere = new WeakSet<Cell>();
   private readonly storageKey: string;
   private restored = false;
 
   constructor(
-    notebookPath: string,
+    private readonly notebookPath: string,
     private readonly cells: CellStore,
-    private readonly live: ReadonlySignal<boolean>,
+    private readonly connection: Connection,
   ) {
-    this.storageKey = `strata.unsent:${notebookPath}`;
+    this.storageKey = STORAGE_PREFIX + notebookPath;
   }
 
-  /** Note that this tab is deleting `cell`, so that its edit does not become an orphan. */
-  expectDeletion(cell: Cell): void {
-    this.deletedHere.add(cell);
+  /** Save these cells, and wait until each is saved or cannot be. Returns whether all were. */
+  async flush(cells = this.cells.all.peek()): Promise<boolean> {
+    const isSaving = (cell: Cell, draft: Draft) =>
+      draft.dirty.value &&
+      !draft.saveError.value &&
+      this.cells.all.value.includes(cell) &&
+      (draft === cell.tests || cell.status.value !== "running");
+    cells.flatMap(unsaved).forEach((draft) => draft.save());
+    await waitFor(
+      () =>
+        !this.connection.live.value ||
+        !cells.some((cell) => cell.drafts.some((draft) => isSaving(cell, draft))),
+    ).catch(() => {});
+    return !cells.flatMap(unsaved).length;
   }
 
+  /** End a conflict. The version that loses is put in the history first. */
+  async resolveConflict(cell: Cell, draft: Draft, winner: "mine" | "theirs"): Promise<void> {
+    for (;;) {
+      const [mine, conflict] = [draft.text.peek(), draft.saveError.peek()];
+      if (conflict?.kind !== "conflict") return;
+      const theirs = conflict.theirs.source;
+      await this.keepInHistory(cell, draft, winner === "mine" ? theirs : mine, "conflict");
+      // If either version changed meanwhile, the one that loses has to be kept again.
+      if (draft.text.peek() === mine && draft.saveError.peek() === conflict) {
+        return draft.resolveConflict(winner === "mine" ? mine : theirs);
+      }
+    }
+  }
+
+  /** Whoever was typing in the cell is told, even if all that they typed had been saved. */
   onCellRemoved(cell: Cell): void {
-    cell.draft.cancelSave();
-    if (!cell.draft.dirty.peek() || this.deletedHere.has(cell)) return;
-    this.orphans.value = [...this.orphans.peek(), unsentEditOf(cell)];
+    cell.drafts.forEach((draft) => draft.cancelSave());
+    const drafts = unsaved(cell);
+    if (!drafts.length && this.cells.editing === cell) drafts.push(cell.draft);
+    this.orphans.value = [...this.orphans.peek(), ...drafts.map((draft) => editOf(cell, draft))];
   }
 
   discard(orphan: UnsentEdit): void {
     this.orphans.value = this.orphans.peek().filter((other) => other !== orphan);
   }
 
-  /** Try to save every edit, and also put them in session storage for this tab's next visit. */
-  store(): void {
-    // Until `restore` has run, storing would overwrite the edits from the last visit.
-    if (!this.restored) return;
-    this.cells.saveAll();
-    const dirty = this.cells.all.peek().filter((cell) => cell.draft.dirty.peek());
-    const edits = [...dirty.map(unsentEditOf), ...this.orphans.peek()];
-    sessionStorage.setItem(this.storageKey, JSON.stringify(edits));
+  /** Give a cell that has come back the edits that it had when it was deleted. */
+  reunite(cell: Cell): void {
+    for (const orphan of this.orphans.peek().filter(({ cellId }) => cellId === cell.id)) {
+      this.discard(orphan);
+      if (orphan.source === orphan.base.source) continue;
+      draftFor(cell, orphan).restore(orphan.source, orphan.base);
+      draftFor(cell, orphan).save();
+    }
   }
 
   /** Put the stored edits back in their cells. Call it once the cells are loaded. */
   restore(): void {
     this.restored = true;
-    for (const edit of JSON.parse(
-      sessionStorage.getItem(this.storageKey) ?? "[]",
-    ) as UnsentEdit[]) {
+    const edits = JSON.parse(sessionStorage.getItem(this.storageKey) ?? "[]") as UnsentEdit[];
+    for (const edit of edits) {
       const cell = this.cells.get(edit.cellId);
-      if (cell) cell.draft.restore(edit.source, edit.base);
+      if (cell) draftFor(cell, edit).restore(edit.source, edit.base);
       else this.orphans.value = [...this.orphans.peek(), edit];
     }
     sessionStorage.removeItem(this.storageKey);
   }
 
+  /** Finish saving as the user goes to another page, and tell them of whatever cannot be saved. */
+  async leave(): Promise<void> {
+    if (!this.store()) return;
+    await this.flush();
+    this.cells.drafts.forEach((draft) => draft.cancelSave());
+    const isTakenOver = sessionStorage.getItem(this.storageKey) === null; // By a new visit.
+    if (isTakenOver || !this.store()) return;
+    this.keepAllInHistory();
+    toast("Some of your typing is not saved yet. It is kept in this tab.", {
+      failed: true,
+      action: {
+        label: "Go back",
+        run: () => (location.hash = linkTo("notebook", this.notebookPath)),
+      },
+    });
+  }
+
   /**
    * Store the edits when the page unloads. Session storage ends with the tab, so the browser asks
-   * first if an edit cannot be saved. Returns the function that stops listening.
+   * first if there are any. Returns the function that stops listening.
    */
   storeOnUnload(): () => void {
     const onUnload = (event: Event) => {
-      this.store();
-      const live = this.live.peek();
-      const cannotSave = ({ draft, status }: Cell) =>
-        draft.dirty.peek() && (!live || draft.saveError.peek() || status.peek() === "running");
-      if (this.orphans.peek().length || this.cells.all.peek().some(cannotSave)) {
-        event.preventDefault();
-      }
+      this.cells.saveAll();
+      if (!this.store()) return;
+      this.keepAllInHistory();
+      event.preventDefault();
     };
     addEventListener("beforeunload", onUnload);
     return () => removeEventListener("beforeunload", onUnload);
+  }
+
+  /** Put the unsaved edits in session storage for this tab's next visit. Says if there were any. */
+  private store(): boolean {
+    // Until `restore` has run, storing would overwrite the edits from the last visit.
+    if (!this.restored) return false;
+    const edits = [
+      ...this.cells.all.peek().flatMap((cell) => unsaved(cell).map((draft) => editOf(cell, draft))),
+      ...this.orphans.peek().filter(({ source, base }) => source !== base.source),
+    ];
+    if (edits.length) sessionStorage.setItem(this.storageKey, JSON.stringify(edits));
+    else sessionStorage.removeItem(this.storageKey);
+    return edits.length > 0;
+  }
+
+  private keepAllInHistory(): void {
+    for (const cell of this.connection.live.peek() ? this.cells.all.peek() : []) {
+      for (const draft of unsaved(cell)) {
+        void toastOnError(this.keepInHistory(cell, draft, draft.text.peek(), "unsaved"));
+      }
+    }
+  }
+
+  private keepInHistory(cell: Cell, draft: Draft, source: string, reason: "conflict" | "unsaved") {
+    const body = { source, reason, is_tests: draft === cell.tests };
+    return this.connection.rest.post(`${cell.path}/history`, body);
   }
 }

@@ -67,6 +67,7 @@ class MessageType(StrEnum):
     PRESENCE = "presence"
     NOTEBOOK_STATE = "notebook_state"
     NOTEBOOK_DIAGNOSTICS = "notebook_diagnostics"
+    SETTINGS_CHANGED = "settings_changed"
     DAG_UPDATE = "dag_update"
     RUN_STARTED = "run_started"
     RUN_FINISHED = "run_finished"

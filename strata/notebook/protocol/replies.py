@@ -10,6 +10,7 @@ from strata.notebook.protocol import state
 from strata.notebook.protocol.base import CellStatus, WireModel, absent
 from strata.notebook.protocol.cells import CellView, Display, RunReport, TestReport
 from strata.notebook.protocol.environment import Dependency, EnvInfo, OperationLog
+from strata.notebook.protocol.requests import UndoStep
 
 
 class ErrorReply(WireModel):
@@ -28,6 +29,7 @@ class DiscoveredNotebook(WireModel):
     name: str | None = None
     notebook_id: str | None = None
     updated_at: datetime | None = None
+    edited_at: datetime | None = None  # Unlike `updated_at`, it follows the cells' files too.
 
 
 class DiscoverReply(WireModel):
@@ -135,6 +137,14 @@ class DeleteCellReply(VariantsReply):
     message: str
     cell_id: str
     dag: GraphWithVariants
+    undo: UndoStep | None
+
+
+class ChangeReply(WithCells):
+    """A structural change. `cell_id` is the cell that it restored, moved, made or merged into."""
+
+    cell_id: str
+    undo: UndoStep | None
 
 
 class ExecuteReply(RunReport):
@@ -165,10 +175,28 @@ class SourceVersion(WireModel):
     saved_at: datetime
     reason: str
     source: str
+    autosaves: int = 0
 
 
 class HistoryReply(WireModel):
     versions: list[SourceVersion]
+
+
+class KeptReply(WireModel):
+    cell_id: str
+
+
+class DeletedCell(WireModel):
+    cell_id: str
+    language: str
+    file: str | None
+    source: str
+    test_source: str
+    deleted_at: datetime
+
+
+class DeletedCellsReply(WireModel):
+    cells: list[DeletedCell]
 
 
 class Iteration(WireModel):

@@ -74,13 +74,17 @@ class ExportQuery(WireRequest):
 
 
 class AddCellRequest(WireRequest):
-    """A new cell. `file` adopts a file of `cells/` that the manifest does not list."""
+    """A new cell. `file` adopts a file of `cells/` that the manifest does not list.
+
+    With `copy_of`, it takes that cell's settings, and as a variant a name of its own.
+    """
 
     after_cell_id: str | None = None
     before_cell_id: str | None = None
     language: Language | None = None
     source: Source = ""
     file: PathText | None = None
+    copy_of: str | None = None
     author: Author | None = None
 
 
@@ -99,6 +103,47 @@ class ReorderRequest(WireRequest):
     cell_ids: list[str]
 
 
+class MoveRequest(WireRequest):
+    """Where a cell goes. Give one of the two."""
+
+    after_cell_id: str | None = None
+    before_cell_id: str | None = None
+
+
+class SplitRequest(WireRequest):
+    offset: int = Field(ge=0, description="Where the new cell's text begins, in code points")
+    base_hash: str | None = None
+
+
+class MergeRequest(WireRequest):
+    other_cell_id: str | None = Field(default=None, description="By default the next cell")
+
+
+class RestoreRequest(WireRequest):
+    after_cell_id: str | None = Field(default=None, description="By default its old place")
+
+
+class UndoStep(WireRequest):
+    """What it takes to undo one change. Send it back as the change's reply gave it."""
+
+    action: Literal["delete", "move", "split", "merge"]
+    cell_id: str
+    other_id: str = ""  # The cell that a split made, or a merge removed.
+    above: list[str] = Field(default=[], max_length=100)  # A moved cell's old neighbours.
+    below: list[str] = Field(default=[], max_length=100)
+    source: str = ""  # The cell's texts before a split or a merge.
+    tests: str = ""
+    fingerprint: str = ""  # Of the texts after it.
+
+
+class KeepVersionRequest(WireRequest):
+    """A text for a cell's history that the client is not going to save."""
+
+    source: Source
+    reason: Literal["conflict", "unsaved"] = "unsaved"
+    is_tests: bool = False
+
+
 class TestsRequest(WireRequest):
     source: Source
 
@@ -110,6 +155,7 @@ class ExecuteQuery(WireRequest):
 
 class HistoryQuery(WireRequest):
     cell_id: str | None = None
+    grouped: bool = Field(default=False, description="Fold each stretch of typing into one version")
 
 
 class BlobQuery(WireRequest):
@@ -159,6 +205,11 @@ class NameRequest(WireRequest):
 
 class EnvRequest(WireRequest):
     env: dict[Identifier, EnvValue]
+
+
+class VariableRequest(WireRequest):
+    name: Identifier
+    value: EnvValue
 
 
 class TimeoutRequest(WireRequest):

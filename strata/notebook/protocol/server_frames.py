@@ -40,6 +40,10 @@ class NotebookDiagnosticsPayload(WireModel):
     unlisted_files: list[str]
 
 
+class SettingsChangedPayload(WireModel):
+    """A client changed a setting. `notebook_sync` gives the settings as they are now."""
+
+
 class DagUpdatePayload(Graph):
     variant_groups: list[VariantGroupView]
     cells: list[DagCell]

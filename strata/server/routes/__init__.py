@@ -2,7 +2,7 @@
 
 from strata.notebook.protocol import Scope
 from strata.notebook.protocol.requests import EnvironmentYamlRequest, RequirementsRequest
-from strata.server.routes import cells, inspection, lifecycle, operations, transfer
+from strata.server.routes import cells, inspection, lifecycle, operations, structure, transfer
 from strata.server.routes import configuration as conf
 from strata.server.routes import environment as env
 from strata.server.routing import Route
@@ -47,9 +47,16 @@ ROUTES = (
     Route("POST", f"{NOTEBOOK}/cells", cells.add, W),
     Route("PUT", f"{NOTEBOOK}/cells/reorder", cells.reorder, W),
     Route("GET", f"{NOTEBOOK}/dag", cells.dag, R),
-    Route("GET", f"{NOTEBOOK}/history", cells.history, R),
+    Route("GET", f"{NOTEBOOK}/history", structure.history, R),
+    Route("GET", f"{NOTEBOOK}/deleted-cells", structure.deleted_cells, R),
+    Route("POST", f"{NOTEBOOK}/undo", structure.undo, W),
     Route("PUT", CELL, cells.edit, W),
-    Route("DELETE", CELL, cells.delete, W),
+    Route("DELETE", CELL, structure.delete, W),
+    Route("POST", f"{CELL}/restore", structure.restore, W),
+    Route("POST", f"{CELL}/move", structure.move, W),
+    Route("POST", f"{CELL}/split", structure.split, W),
+    Route("POST", f"{CELL}/merge", structure.merge, W),
+    Route("POST", f"{CELL}/history", structure.keep_version, W),
     Route("PUT", f"{CELL}/language", cells.set_language, W),
     Route("PUT", f"{CELL}/tests", cells.set_tests, W),
     Route("POST", f"{CELL}/execute", cells.execute, X),
@@ -65,17 +72,29 @@ ROUTES = (
 
     Route("PUT", f"{NOTEBOOK}/name", conf.set_name, W),
     Route("PUT", f"{NOTEBOOK}/env", conf.set_env, W),
+    Route("POST", f"{NOTEBOOK}/env", conf.put_variable, W),
+    Route("PUT", NOTEBOOK + "/env/{name}", conf.put_variable, W),
+    Route("DELETE", NOTEBOOK + "/env/{name}", conf.remove_variable, W),
     Route("PUT", f"{NOTEBOOK}/timeout", conf.set_timeout, W),
     Route("PUT", f"{NOTEBOOK}/run-on-save", conf.set_run_on_save, W),
     Route("PUT", f"{NOTEBOOK}/ai", conf.set_ai, W),
     Route("PUT", f"{NOTEBOOK}/mounts", conf.set_mounts, W),
+    Route("POST", f"{NOTEBOOK}/mounts", conf.put_mount, W),
+    Route("PUT", NOTEBOOK + "/mounts/{name}", conf.put_mount, W),
+    Route("DELETE", NOTEBOOK + "/mounts/{name}", conf.remove_mount, W),
     Route("GET", f"{NOTEBOOK}/connections", conf.connections, R),
     Route("GET", f"{NOTEBOOK}/connections/{{name}}/schema", conf.connection_schema, R),
     Route("PUT", f"{NOTEBOOK}/connections", conf.set_connections, W),
+    Route("POST", f"{NOTEBOOK}/connections", conf.put_connection, W),
+    Route("PUT", NOTEBOOK + "/connections/{name}", conf.put_connection, W),
+    Route("DELETE", NOTEBOOK + "/connections/{name}", conf.remove_connection, W),
     Route("GET", f"{NOTEBOOK}/kernels", conf.kernels, R),
     Route("PUT", f"{NOTEBOOK}/kernel", conf.set_kernel, W),
     Route("GET", f"{NOTEBOOK}/workers", conf.workers, R),
     Route("PUT", f"{NOTEBOOK}/workers", conf.set_workers, W),
+    Route("POST", f"{NOTEBOOK}/workers", conf.put_worker, W),
+    Route("PUT", NOTEBOOK + "/workers/{name}", conf.put_worker, W),
+    Route("DELETE", NOTEBOOK + "/workers/{name}", conf.remove_worker, W),
     Route("PUT", f"{NOTEBOOK}/worker", conf.set_worker, W),
     Route("PUT", GROUP, conf.choose_variant, W),
     Route("POST", f"{GROUP}/variants", conf.add_variant, W),

@@ -6,8 +6,6 @@ import asyncio
 import re
 from typing import cast, get_args
 
-from msgspec.structs import asdict
-
 from strata.interchange.markup import local_picture
 from strata.notebook.errors import InvalidEdit, NotFound
 from strata.notebook.protocol import replies, requests
@@ -17,8 +15,6 @@ from strata.notebook.protocol.state import DagView
 from strata.server.errors import HttpError
 from strata.server.routing import Download, RouteRequest
 from strata.session.tables.lookup import ARROW_STREAM, TableLookup
-
-_MAX_VERSIONS = 500
 
 
 def list_cells(request: RouteRequest) -> replies.CellsReply:
@@ -42,6 +38,7 @@ async def add(request: RouteRequest, body: requests.AddCellRequest) -> CellView:
         after=body.after_cell_id,
         before=body.before_cell_id,
         file=body.file,
+        copy_of=body.copy_of,
         author=request.caller.identity(body.author),
     )
     return request.views.cell(cell.id)
@@ -58,19 +55,6 @@ def edit(
     cells = request.views.cells()
     cell = cells[request.session.notebook.positions[cell_id]]
     return replies.EditCellReply(cell=cell, dag=request.views.dag(), cells=cells)
-
-
-async def delete(request: RouteRequest, cell_id: str) -> replies.DeleteCellReply:
-    """Delete a cell. Its source stays in the history"""
-    await request.session.cells.delete(cell_id)
-    groups = request.views.variant_groups()
-    return replies.DeleteCellReply(
-        message="Cell deleted",
-        cell_id=cell_id,
-        cells=request.views.cells(),
-        variant_groups=groups,
-        dag=replies.GraphWithVariants(**request.views.graph.fields, variant_groups=groups),
-    )
 
 
 async def reorder(request: RouteRequest, body: requests.ReorderRequest) -> replies.CellsReply:
@@ -91,14 +75,6 @@ async def set_tests(request: RouteRequest, body: requests.TestsRequest, cell_id:
     """Save a cell's tests. A blank source deletes them"""
     await request.session.cells.set_tests(cell_id, body.source)
     return request.views.cell(cell_id)
-
-
-async def history(request: RouteRequest, query: requests.HistoryQuery) -> replies.HistoryReply:
-    """Sources that were overwritten or deleted, newest first"""
-    versions = await asyncio.to_thread(
-        request.session.document.history.versions, query.cell_id, _MAX_VERSIONS
-    )
-    return replies.HistoryReply(versions=[replies.SourceVersion(**asdict(v)) for v in versions])
 
 
 async def execute(

@@ -1,9 +1,10 @@
-"""A notebook's settings. Each PUT replaces the whole setting, and answers only the caller."""
+"""A notebook's settings. A route that names no entry replaces the whole setting."""
 
 from __future__ import annotations
 
 import asyncio
 
+from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Catalog
 from strata.server.routing import RouteRequest
@@ -21,6 +22,20 @@ async def set_name(request: RouteRequest, body: requests.NameRequest) -> replies
 async def set_env(request: RouteRequest, body: requests.EnvRequest) -> replies.EnvReply:
     """Set the variables that cells see. Secrets stay in the session's memory"""
     await request.session.configuration.set_env(body.env)
+    return _env(request)
+
+
+async def put_variable(
+    request: RouteRequest, body: requests.VariableRequest, name: str | None = None
+) -> replies.EnvReply:
+    """Add one variable, or replace the one that the path names"""
+    await request.session.configuration.replace_variable(name, (body.name, body.value))
+    return _env(request)
+
+
+async def remove_variable(request: RouteRequest, name: str) -> replies.EnvReply:
+    """Remove one variable"""
+    await request.session.configuration.replace_variable(name, None)
     return _env(request)
 
 
@@ -48,8 +63,21 @@ async def set_ai(request: RouteRequest, body: requests.AiRequest) -> replies.AiR
 async def set_mounts(request: RouteRequest, body: requests.MountsRequest) -> replies.MountsReply:
     """Set the mounts"""
     await request.session.configuration.set_mounts(body.mounts)
-    mounts = mask_specs(request.session.notebook.manifest.mounts)
-    return replies.MountsReply(mounts=mounts, cells=request.views.cells())
+    return _mounts(request)
+
+
+async def put_mount(
+    request: RouteRequest, body: MountSpec, name: str | None = None
+) -> replies.MountsReply:
+    """Add one mount, or replace the one that the path names"""
+    await request.session.configuration.replace_spec("mount", name, body)
+    return _mounts(request)
+
+
+async def remove_mount(request: RouteRequest, name: str) -> replies.MountsReply:
+    """Remove one mount"""
+    await request.session.configuration.replace_spec("mount", name, None)
+    return _mounts(request)
 
 
 def connections(request: RouteRequest) -> replies.ConnectionsReply:
@@ -68,9 +96,21 @@ async def set_connections(
 ) -> replies.SavedConnectionsReply:
     """Set the database connections. An `auth` value that is not `${VAR}` is saved blank"""
     await request.session.configuration.set_connections(body.connections)
-    return replies.SavedConnectionsReply(
-        **request.views.connection_fields(), cells=request.views.cells()
-    )
+    return _connections(request)
+
+
+async def put_connection(
+    request: RouteRequest, body: ConnectionSpec, name: str | None = None
+) -> replies.SavedConnectionsReply:
+    """Add one connection, or replace the one that the path names"""
+    await request.session.configuration.replace_spec("connection", name, body)
+    return _connections(request)
+
+
+async def remove_connection(request: RouteRequest, name: str) -> replies.SavedConnectionsReply:
+    """Remove one connection"""
+    await request.session.configuration.replace_spec("connection", name, None)
+    return _connections(request)
 
 
 async def workers(request: RouteRequest, query: requests.WorkersQuery) -> Catalog:
@@ -83,10 +123,21 @@ async def workers(request: RouteRequest, query: requests.WorkersQuery) -> Catalo
 async def set_workers(request: RouteRequest, body: requests.WorkersRequest) -> replies.WorkersReply:
     """Declare the workers"""
     await request.session.configuration.set_workers(body.workers)
-    declared = mask_specs(request.session.notebook.manifest.workers)
-    return replies.WorkersReply(
-        **listings.catalog_fields(request.session), configured_workers=declared
-    )
+    return _workers(request)
+
+
+async def put_worker(
+    request: RouteRequest, body: WorkerSpec, name: str | None = None
+) -> replies.WorkersReply:
+    """Add one worker, or replace the one that the path names"""
+    await request.session.configuration.replace_spec("worker", name, body)
+    return _workers(request)
+
+
+async def remove_worker(request: RouteRequest, name: str) -> replies.WorkersReply:
+    """Remove one worker"""
+    await request.session.configuration.replace_spec("worker", name, None)
+    return _workers(request)
 
 
 async def set_worker(request: RouteRequest, body: requests.WorkerRequest) -> replies.WorkerReply:
@@ -145,9 +196,27 @@ async def set_secret_manager(
 async def refresh_secrets(request: RouteRequest) -> replies.EnvReply:
     """Fetch from the secret manager again. A failure is in `env_fetch_error`"""
     request.session.document.reload()
-    await request.session.secret_sync.refresh()
+    await request.session.configuration.refresh_secrets()
     return _env(request)
 
 
 def _env(request: RouteRequest) -> replies.EnvReply:
     return replies.EnvReply(**request.views.env_fields(), cells=request.views.cells())
+
+
+def _mounts(request: RouteRequest) -> replies.MountsReply:
+    mounts = mask_specs(request.session.notebook.manifest.mounts)
+    return replies.MountsReply(mounts=mounts, cells=request.views.cells())
+
+
+def _connections(request: RouteRequest) -> replies.SavedConnectionsReply:
+    return replies.SavedConnectionsReply(
+        **request.views.connection_fields(), cells=request.views.cells()
+    )
+
+
+def _workers(request: RouteRequest) -> replies.WorkersReply:
+    declared = mask_specs(request.session.notebook.manifest.workers)
+    return replies.WorkersReply(
+        **listings.catalog_fields(request.session), configured_workers=declared
+    )

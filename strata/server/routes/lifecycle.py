@@ -33,6 +33,7 @@ async def discover(request: RouteRequest) -> replies.DiscoverReply:
             name=found.name,
             notebook_id=found.notebook_id,
             updated_at=found.updated_at,
+            edited_at=found.edited_at,
         )
         for found in await asyncio.to_thread(find_notebooks, root)
     ]

@@ -273,7 +273,7 @@ async def move_cell(ctx: ToolContext, args: MoveArguments) -> Data:
 async def delete_cell(ctx: ToolContext, args: OnCell) -> Data:
     """Delete a cell. Its source stays in the notebook's history."""
     needed_by = ctx.cell(args.cell_id).downstream_ids
-    await ctx.session.cells.delete(args.cell_id)
+    await ctx.session.structure.delete(args.cell_id)
     return {"deleted": args.cell_id, "was_needed_by": needed_by}
 
 
