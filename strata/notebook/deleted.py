@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 from msgspec import Struct
@@ -24,7 +25,7 @@ class Deletion(Struct, frozen=True):
     """A cell as it was when it was deleted."""
 
     cell: CellRecord
-    deleted_at: str  # ISO 8601, in UTC.
+    deleted_at: Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class DeletedCells:
@@ -38,13 +39,18 @@ class DeletedCells:
         self._history = history
 
     def keep(self, records: Iterable[CellRecord]) -> None:
-        now = datetime.now(UTC).isoformat(timespec="microseconds")
+        now = datetime.now(UTC)
         with files.reporting("keep the deleted cell", self._notebook / files.RUNTIME / _FOLDER):
             folder = files.make_runtime_folder(self._notebook, _FOLDER)
             for record in records:
                 content = msgspec.json.encode(Deletion(record, now))
                 files.write_atomically(self._path(record.id), content)
             prune(folder, TOTAL_BYTES)
+
+    def was_kept_since(self, cell_id: str, seconds: float) -> bool:
+        """Whether the cell's record was written after this `time.time()`."""
+        deletion = _read(self._path(cell_id))
+        return deletion is not None and deletion.deleted_at.timestamp() > seconds
 
     def find(self, cell_id: str) -> CellRecord | None:
         deletion = _read(self._path(cell_id))
@@ -88,4 +94,4 @@ def _from_versions(versions: Sequence[HistoryEntry]) -> Deletion | None:
     tests = versions[0].source if versions[0] is not last else ""  # They are deleted second.
     language = language_of(last.file) or "python"
     record = CellRecord(last.cell_id, language, last.source, tests, file=last.file)
-    return Deletion(record, last.saved_at)
+    return Deletion(record, datetime.fromisoformat(last.saved_at))

@@ -191,6 +191,7 @@ class OpenDocument:
         self._runner, self._events, self._secrets = runner, bus, secrets
         self._holds, self._root = options.holds, options.root
         self._saving = asyncio.Lock()
+        self._loaded_at = time.time()  # When all the files were last read.
         self.notebook, self.path = notebook, notebook.path
         self.history = SourceHistory(self.path)
         self.deleted = DeletedCells(self.path, self.history)
@@ -299,7 +300,7 @@ class OpenDocument:
 
     def _read(self, adopt: Callable[[Notebook], None]) -> NotebookError | None:
         """Load the files, and call `adopt` if they hold a usable notebook that has changed."""
-        before = (str(self.fault), self.unlisted_files)
+        before, began = (str(self.fault), self.unlisted_files), time.time()
         try:
             notebook = load_confined(self.path, self._root, self.notebook)
         except NotebookError as error:
@@ -309,6 +310,7 @@ class OpenDocument:
             self.unlisted_files = notebook.unlisted_files()
             if notebook is not self.notebook:
                 adopt(notebook)
+            self._loaded_at = began
         if before != (str(self.fault), self.unlisted_files):
             self._events.emit(events.DiagnosticsChanged())
         return self.fault
@@ -349,9 +351,13 @@ class OpenDocument:
             self._events.emit(events.SecretManagerChanged())
 
     def _keep_deleted(self, notebook: Notebook, cell_ids: list[str]) -> None:
+        """Another session that deleted a cell has kept a record, which may be newer than ours."""
         if cell_ids and not self._holds.forbids_writes(self.path):
             with suppress(NotebookError):
-                self.deleted.keep(record_of(notebook, cell_id) for cell_id in cell_ids)
+                unkept = [
+                    c for c in cell_ids if not self.deleted.was_kept_since(c, self._loaded_at)
+                ]
+                self.deleted.keep(record_of(notebook, cell_id) for cell_id in unkept)
 
     def keep_in_history(self, cell_id: str, file: str, text: str, reason: str = "reload") -> None:
         """Keep a text if that is possible. It never raises."""

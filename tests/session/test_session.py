@@ -135,6 +135,15 @@ async def test_a_run_cancelled_at_once_never_starts(open_session, tally):
     assert session.heard[-1] == events.RunFinished({}, success=False, cancelled=True)
 
 
+async def test_a_cell_that_another_session_deleted_comes_back_with_its_last_text(open_session):
+    first = await open_session({"a": "old", "b": ""})
+    second = await open_session()
+    second.cells.edit("a", "new")
+    await second.structure.delete("a")
+    await first.structure.restore("a")
+    assert [cell.source for cell in first.notebook.cells] == ["new", ""]
+
+
 async def test_a_closed_session_refuses_work(open_session):
     session = await open_session({"a": ""})
     await session.close()

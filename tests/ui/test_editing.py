@@ -51,6 +51,15 @@ def test_the_cursor_stays_through_moves_and_a_change_of_kind(notebook, server):
     await_sources(tab, "b=2", "a=78x1", "c=3")
 
 
+def test_typing_goes_on_in_a_cell_that_is_scrolled_away(notebook):
+    tab = notebook({f"c{n}": f"x{n} = {n}" for n in range(80)})
+    tab.type_at_end("c0", "; ")
+    tab.cell("c79").scroll_into_view_if_needed()
+    expect(tab.editor("c1")).to_have_count(0)
+    tab.keys.type("xdd")
+    tab.await_file("c0", "x0 = 0; xdd")
+
+
 def test_a_cell_becomes_a_variant_is_renamed_and_duplicated(notebook):
     first = "# @variant model low\nx = 1"
     tab = notebook({"a": first, "b": ""})

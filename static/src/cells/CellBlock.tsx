@@ -109,7 +109,7 @@ function Code({ cell, near }: Props) {
       <Source cell={cell} near={near} />
       <CellNotices cell={cell} />
       {cell.language.value === "widget" ? <Controls cell={cell} /> : <CellOutputs cell={cell} />}
-      {cell.testsOpen.value && <CellTests cell={cell} />}
+      {(cell.testsOpen.value || cell.tests.saveError.value) && <CellTests cell={cell} />}
     </div>
   );
 }

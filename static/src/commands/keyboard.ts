@@ -8,7 +8,7 @@ const MAX_BUFFER_MS = 2000;
 const CHORD = /^(Mod|Alt)-|^Shift-Enter$/;
 const GLOBAL_KEYS = ["Mod-k", "Mod-s"];
 const IN_A_CELL = "body, .cell, .cell button, .cell-source .cm-content";
-const TEXT_FIELD = ".cm-content, textarea, input";
+const TEXT_FIELD = ".cm-content, textarea, input:not([type=checkbox], [type=radio], [type=range])";
 const BUTTON_KEYS = /^(Enter|Arrow.*)$/;
 
 const sleep = (ms: number) => new Promise((resume) => setTimeout(resume, ms));

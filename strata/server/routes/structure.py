@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from datetime import datetime
 
 from msgspec.structs import asdict
 
@@ -103,7 +102,7 @@ async def deleted_cells(request: RouteRequest) -> replies.DeletedCellsReply:
             file=each.cell.file,
             source=each.cell.source,
             test_source=each.cell.tests,
-            deleted_at=datetime.fromisoformat(each.deleted_at),
+            deleted_at=each.deleted_at,
         )
         for each in deletions
     ]
