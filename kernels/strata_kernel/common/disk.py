@@ -164,7 +164,9 @@ def encode_reach(files: Mapping[str, Signature]) -> str:
     for name, found in files.items():
         top = name.partition(os.sep)[0]
         is_merged = len(files) > _MOST_LISTED and sizes[top] > _MOST_LISTED // 10
-        if not name.endswith(".py"):
+        # Merely reading a SQLite database makes its shared memory and an empty log.
+        is_empty_log = name.endswith("-wal") and found[:1] == (0,)
+        if not name.endswith((".py", "-shm")) and not is_empty_log:
             entries.setdefault(top if is_merged else name, []).append((name, found[:2]))
     return json.dumps({name: digest(each)[:12] for name, each in entries.items()})
 

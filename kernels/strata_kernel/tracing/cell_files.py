@@ -92,14 +92,16 @@ def end(io: IOTracer, cell: RunningCell, packages: Collection[str]) -> tuple[Rep
 
 
 def signatures_of_written(io: IOTracer, report: Report) -> dict[str, object]:
-    absolute = io.fingerprinter.absolute
-    return {path: disk.signature(absolute(path)) for path in report["files_written"]}
+    """The log of an open database counts with it, though the cell may have left that empty."""
+    files, written = io.fingerprinter, report["files_written"]
+    logs = [f"{path}-wal" for path in written if files.absolute(path) in files.databases]
+    return {path: disk.signature(files.absolute(path)) for path in (*written, *logs)}
 
 
 def update_written(io: IOTracer, report: Report, before: dict[str, object]) -> None:
     """Checking a pickle loads it, which may write to the database that its cell had set up."""
-    for path, now in signatures_of_written(io, report).items():
-        if now != before[path]:
+    for path, then in before.items():
+        if disk.signature(io.fingerprinter.absolute(path)) != then:
             report["files_written"][path] = io.fingerprinter.fingerprint(PathView.decode(path))
 
 
