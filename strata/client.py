@@ -16,7 +16,7 @@ from strata.notebook.protocol import MessageType, replies
 from strata.notebook.protocol.base import RunMode, WireModel
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.protocol.requests import UndoStep
-from strata.notebook.protocol.state import DagView, Opened
+from strata.notebook.protocol.state import DagView, Opened, RunQueueView
 from strata.notebook.ws_payloads import CLIENT_PAYLOADS, SERVER_PAYLOADS, ErrorPayload
 
 if TYPE_CHECKING:
@@ -263,19 +263,40 @@ class RemoteSession(Struct, frozen=True):
     def set_tests(self, cell_id: str, source: str) -> CellView:
         return self.call(CellView, "PUT", f"{_cell(cell_id)}/tests", {"source": source})
 
-    def run_tests(self, cell_id: str) -> replies.TestsReply:
+    def run_tests(self, cell_id: str, background: bool = False) -> replies.TestsReply:
         """Runs the cell first unless it is ready."""
-        return self.call(replies.TestsReply, "POST", f"{_cell(cell_id)}/tests")
+        return self.call(
+            replies.TestsReply,
+            "POST",
+            f"{_cell(cell_id)}/tests",
+            background=background,
+            author=self.author,
+        )
 
     def execute(
-        self, cell_id: str, mode: RunMode = "normal", replay: bool = False
+        self, cell_id: str, mode: RunMode = "normal", replay: bool = False, background: bool = False
     ) -> replies.ExecuteReply:
-        """Returns when the run ends, whether or not the cell failed."""
+        """Returns when the run ends, even if the cell failed. A `background` one waits its turn."""
         route = f"{_cell(cell_id)}/execute"
-        return self.call(replies.ExecuteReply, "POST", route, mode=mode, replay=replay)
+        return self.call(
+            replies.ExecuteReply,
+            "POST",
+            route,
+            mode=mode,
+            replay=replay,
+            background=background,
+            author=self.author,
+        )
 
     def cancel(self, cell_id: str) -> replies.CancelReply:
         return self.call(replies.CancelReply, "POST", f"{_cell(cell_id)}/cancel")
+
+    def keep(self, cell_id: str) -> CellView:
+        """Make what a stopped cell had done its result, marked as partial."""
+        return self.call(CellView, "POST", f"{_cell(cell_id)}/keep")
+
+    def queue(self) -> RunQueueView:
+        return self.call(RunQueueView, "GET", "/queue")
 
     def output(self, cell_id: str, index: int = -1) -> tuple[bytes, str, int]:
         """A display's bytes, their type, and its index counted from the start."""

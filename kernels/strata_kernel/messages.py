@@ -25,6 +25,8 @@ in the reply's metadata instead. That makes two messages for a silent cell, rath
 """
 PUBLISHED = "strata_published"
 """How many iopub messages a numbered request had caused by the time of its reply."""
+STORING = "strata_storing"
+"""An iopub message: the interrupted cell has ended, and the kernel is storing what it had made."""
 
 QUEUED_MESSAGES = 64  # On either end of iopub. A cell waits while both queues are full.
 PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}

@@ -69,7 +69,7 @@ class Tracer:
             cell.refusal = {"fault": traceback.format_exc()}
         return cell
 
-    def finish(self, cell: RunningCell, succeeded: bool, keep_values: bool = False) -> Report:
+    def finish(self, cell: RunningCell, succeeded: bool, was_stopped: bool = False) -> Report:
         observe = cell.request.get("observe", True)
         ending: Report = {}
         if succeeded and cell.refusal is None and (loop := cell.request.get("loop")):
@@ -81,7 +81,7 @@ class Tracer:
             try:
                 with _muted():
                     report = self.recorder.report(
-                        cell, succeeded and "error" not in ending, keep_values
+                        cell, succeeded and "error" not in ending, was_stopped
                     )
                     report |= ending
             except BaseException:

@@ -208,8 +208,16 @@ export interface CellErrorPayload {
 }
 
 export interface CellExecuteCascadePayload {
+  background?: boolean
+  request_id?: string | null
   cell_id: string
   plan_id: string
+}
+
+export interface CellExecutePayload {
+  background?: boolean
+  request_id?: string | null
+  cell_id: string
 }
 
 export interface CellFocusPayload {
@@ -291,6 +299,8 @@ export interface CellRestoredPayload {
 }
 
 export interface CellRunTestsPayload {
+  background?: boolean
+  request_id?: string | null
   cell_id: string
   test_source: string
 }
@@ -308,6 +318,8 @@ export interface CellStatusPayload {
   status: "idle" | "running" | "ready" | "stale" | "error"
   staleness_reasons: ("self" | "upstream" | "env" | "forced")[]
   causality?: Causality | null
+  partial?: boolean | null
+  interruption?: Interruption | null
   remote_worker?: string | null
   remote_transport?: string | null
   remote_build_state?: string | null
@@ -366,6 +378,9 @@ export interface CellView {
   staleness_reasons: ("self" | "upstream" | "env" | "forced")[]
   staleness: Staleness | null
   causality?: Causality | null
+  partial?: boolean | null
+  interruption?: Interruption | null
+  running_ms?: number | null
   mutation_defines: string[]
   builtin_references: string[]
   shadow_warnings?: string[] | null
@@ -382,6 +397,7 @@ export interface CellView {
   artifact_uri: string | null
   display_outputs: Display[]
   display_output: Display | null
+  displays_before_failure?: Display[] | null
   console_stdout: string
   console_stderr: string
   output_order: (ConsoleSpan | DisplaySpan)[]
@@ -767,6 +783,8 @@ export interface ErrorReply {
 }
 
 export interface ExecuteQuery {
+  background?: boolean
+  author?: string | null
   mode?: string
   replay?: boolean
 }
@@ -921,6 +939,7 @@ export interface ImportedIpynb {
   diagnostics: FileDiagnostic[]
   unlisted_files: string[]
   running_cell_ids: string[] | null
+  run_queue: RunQueueView
   cells: CellView[]
   session_id: string
   path: string
@@ -969,6 +988,7 @@ export interface ImportedSnapshot {
   diagnostics: FileDiagnostic[]
   unlisted_files: string[]
   running_cell_ids: string[] | null
+  run_queue: RunQueueView
   cells: CellView[]
   session_id: string
   path: string
@@ -989,11 +1009,22 @@ export interface InputRequestPayload {
 
 export interface InspectEvalPayload {
   cell_id: string
+  at?: "inputs" | "failure" | "frames"
+  frame?: number | null
   expr: string
 }
 
+/** `at` chooses the cell's inputs, its variables as it failed, or that failure's frames. */
+export interface InspectPayload {
+  cell_id: string
+  at?: "inputs" | "failure" | "frames"
+  frame?: number | null
+}
+
+/** An answer of the REPL. Opening the debugger also gives `frames`, and one's `variables`. */
 export interface InspectResultPayload {
   cell_id: string
+  at: "inputs" | "failure" | "frames"
   action: "open" | "eval" | "close"
   ok: boolean
   result?: string | null
@@ -1001,6 +1032,9 @@ export interface InspectResultPayload {
   stdout?: string | null
   error?: string | null
   expr?: string | null
+  frames?: StackFrame[] | null
+  frame?: number | null
+  variables?: Record<string, string> | null
 }
 
 /** A kernelspec. `support` says how its cells run, and `problem` why they cannot. */
@@ -1011,6 +1045,13 @@ export interface InstalledKernel {
   support: "python" | "r" | "other"
   path: string
   problem: string | null
+}
+
+/** The stop or timeout that ended a cell's last run. */
+export interface Interruption {
+  reason: string
+  duration_ms: number
+  can_keep: boolean
 }
 
 export interface IpynbReport {
@@ -1234,6 +1275,7 @@ export interface NotebookStatePayload {
   diagnostics: FileDiagnostic[]
   unlisted_files: string[]
   running_cell_ids: string[] | null
+  run_queue: RunQueueView
   cells: CellView[]
   dag: Graph
 }
@@ -1280,6 +1322,7 @@ export interface Opened {
   diagnostics: FileDiagnostic[]
   unlisted_files: string[]
   running_cell_ids: string[] | null
+  run_queue: RunQueueView
   cells: CellView[]
   session_id: string
   path: string
@@ -1333,6 +1376,13 @@ export interface ProfilingSummaryPayload {
 
 export interface PythonVersionRequest {
   python_version: string
+}
+
+export interface QueuedRun {
+  request_id: string
+  kind: "cell" | "all" | "stale" | "tests" | "widget"
+  cell_id: string | null
+  owner: string
 }
 
 export interface QuiesceReply {
@@ -1394,7 +1444,23 @@ export interface RestoreRequest {
 }
 
 export interface RunAllPayload {
+  background?: boolean
+  request_id?: string | null
   continue_on_error?: boolean
+}
+
+export interface RunDequeuePayload {
+  request_id: string
+}
+
+/** How the last run ended. `not_run` is what was taken off the queue because of that. */
+export interface RunEnding {
+  outcome: "ok" | "failed" | "stopped"
+  reason: string
+  cell_id: string | null
+  duration_ms: number
+  finished_at: number
+  not_run: QueuedRun[]
 }
 
 export interface RunFinishedPayload {
@@ -1409,6 +1475,26 @@ export interface RunOnSaveReply {
 
 export interface RunOnSaveRequest {
   run_on_save: boolean
+}
+
+export interface RunQuery {
+  background?: boolean
+  author?: string | null
+}
+
+export interface RunQueuePayload {
+  current: QueuedRun | null
+  waiting: QueuedRun[]
+  is_stopping: boolean
+  last_ending: RunEnding | null
+}
+
+/** The background run in progress, and those that wait. */
+export interface RunQueueView {
+  current: QueuedRun | null
+  waiting: QueuedRun[]
+  is_stopping: boolean
+  last_ending: RunEnding | null
 }
 
 /** The start of a run, with its cells as first planned. It plans again after each cell. */
@@ -1496,6 +1582,14 @@ export interface SourceVersion {
 export interface SplitRequest {
   offset: number
   base_hash?: string | null
+}
+
+export interface StackFrame {
+  file: string
+  line: number
+  function: string
+  code: string
+  is_library: boolean
 }
 
 export interface Staleness {
@@ -1691,6 +1785,8 @@ export interface WidgetDescriptor {
 }
 
 export interface WidgetUpdatePayload {
+  background?: boolean
+  request_id?: string | null
   cell_id: string
   values: Record<string, unknown>
 }
@@ -1751,19 +1847,22 @@ export interface WsClientPayloadMap {
   cell_source_update: CellSourceUpdatePayload
   variant_set_active: VariantSetActivePayload
   variant_add: VariantAddPayload
-  cell_execute: CellPayload
+  cell_execute: CellExecutePayload
   cell_execute_cascade: CellExecuteCascadePayload
-  cell_execute_force: CellPayload
-  cell_execute_rerun: CellPayload
+  cell_execute_force: CellExecutePayload
+  cell_execute_rerun: CellExecutePayload
   notebook_run_all: RunAllPayload
   notebook_rerun_all: RunAllPayload
   notebook_run_stale: RunAllPayload
   cell_cancel: CellPayload
   notebook_cancel: EmptyPayload
+  notebook_interrupt: EmptyPayload
+  run_dequeue: RunDequeuePayload
+  cell_keep: CellPayload
   cell_run_tests: CellRunTestsPayload
-  inspect_open: CellPayload
+  inspect_open: InspectPayload
   inspect_eval: InspectEvalPayload
-  inspect_close: CellPayload
+  inspect_close: InspectPayload
   dependency_add: DependencyPayload
   dependency_remove: DependencyPayload
   widget_update: WidgetUpdatePayload
@@ -1786,6 +1885,7 @@ export interface WsServerPayloadMap {
   dag_update: DagUpdatePayload
   run_started: RunStartedPayload
   run_finished: RunFinishedPayload
+  run_queue: RunQueuePayload
   cell_status: CellStatusPayload
   cell_console: CellConsolePayload
   cell_display: CellDisplayPayload

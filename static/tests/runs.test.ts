@@ -1,20 +1,47 @@
 import { expect, test } from "vitest";
+import { FORCE_STOP_AFTER_MS } from "../src/state/runs";
 import { toast } from "../src/ui/toasts";
-import { cellView, openNotebook, type FakeServer } from "./server";
+import { advance, cellView, openNotebook, type FakeServer } from "./server";
 
-const execute = (cell_id: string) => ["cell_execute", { cell_id }];
+/** A run frame's payload. Every run that the page asks for is a background one. */
+const run = (payload: object) => ({ ...payload, background: true, request_id: expect.any(String) });
+const execute = (cell_id: string) => ["cell_execute", run({ cell_id })];
 
-test.each([
-  [true, [execute("b")]],
-  [false, []],
-])("a queued cell runs once, if the run before it succeeds: %s", async (success, next) => {
+/** The request that the page sent last, as the server's queue lists it. */
+function lastRequest(server: FakeServer) {
+  return server.takeFrames().at(-1)![1];
+}
+
+test("a run goes to the server's queue at once, while another is in progress", async () => {
   const { server, notebook, cell } = await openNotebook();
   for (const id of "abb") notebook.runs.runCell(cell(id));
+  const current = lastRequest(server);
   server.emit("run_started", { cell_ids: ["a"] });
-  expect(server.takeFrames()).toEqual([execute("a")]);
+  server.emit("run_queue", { current, waiting: [] });
+  const queued = lastRequest(server);
+  expect(queued).toEqual(run({ cell_id: "b" }));
+  server.emit("run_queue", { current, waiting: [queued] });
   expect([...notebook.runs.waiting.value]).toEqual(["a", "b"]);
-  server.emit("run_finished", { success });
-  expect([server.takeFrames(), notebook.runs.busy.value]).toEqual([next, false]);
+  server.emit("run_finished", { success: true });
+  expect([server.takeFrames(), notebook.runs.busy.value]).toEqual([[], true]);
+});
+
+test("typing in the running cell holds up only that cell's next run", async () => {
+  const { server, notebook, cell } = await openNotebook();
+  server.emit("cell_status", { cell_id: "a", status: "running" });
+  cell("a").draft.edit("new");
+  for (const id of "ba") notebook.runs.runCell(cell(id));
+  const queued = lastRequest(server);
+  expect(queued).toEqual(run({ cell_id: "b" }));
+  server.emit("run_queue", { waiting: [queued] });
+  expect(server.takeFrames()).toEqual([]);
+});
+
+test("running another cell declines an open prompt", async () => {
+  const { server, notebook, cell } = await openNotebook();
+  server.emit("cascade_prompt", { cell_id: "b", plan_id: "p" });
+  notebook.runs.runCell(cell("c"));
+  expect([server.takeFrames(), notebook.runs.cascade.value]).toEqual([[execute("c")], null]);
 });
 
 test.each([
@@ -48,8 +75,8 @@ test("a cell whose edit cannot be saved is not run", async () => {
 });
 
 test.each([
-  ["all", [["cell_execute_cascade", { cell_id: "b", plan_id: "p" }]], ["c"]],
-  ["target", [["cell_execute_force", { cell_id: "b" }]], ["c"]],
+  ["all", [["cell_execute_cascade", run({ cell_id: "b", plan_id: "p" })]], ["c"]],
+  ["target", [["cell_execute_force", run({ cell_id: "b" })]], ["c"]],
   ["cancel", [], []],
 ] as const)("answering a cascade prompt with %s", async (answer, frames, waiting) => {
   const { server, notebook, cell } = await openNotebook();
@@ -60,33 +87,27 @@ test.each([
   expect([server.takeFrames(), [...notebook.runs.waiting.value]]).toEqual([frames, waiting]);
 });
 
-test("a request that loses a race with another client's run is sent again", async () => {
+test("widget changes that wait for an answer are sent as one", async () => {
   const { server, notebook, cell } = await openNotebook();
-  notebook.runs.runCell(cell("a"));
-  server.emit("run_started", { cell_ids: ["c"] });
-  server.emit("error", { code: "notebook_busy", error: "busy" });
-  server.emit("run_finished", { success: true });
-  expect(server.takeFrames()).toEqual([execute("a"), execute("a")]);
-  expect(toast).not.toHaveBeenCalled();
-});
-
-test("widget changes queued behind a package job are sent as one", async () => {
-  const { server, notebook, cell } = await openNotebook();
-  server.emit("environment_job_started", { environment_job: { status: "running" } });
+  notebook.runs.runCell(cell("b"));
+  const current = lastRequest(server);
   for (const values of [{ x: 1, y: 1 }, { x: 2 }]) notebook.runs.updateWidget(cell("a"), values);
-  server.emit("environment_job_finished", { environment_job: { status: "completed" } });
+  server.emit("run_queue", { current, waiting: [] });
   expect(server.takeFrames()).toEqual([
-    ["widget_update", { cell_id: "a", values: { x: 2, y: 1 } }],
+    ["widget_update", run({ cell_id: "a", values: { x: 2, y: 1 } })],
   ]);
 });
 
-test("Stop cancels the run and empties the queue", async () => {
-  const { server, notebook, cell } = await openNotebook();
+test("Stop interrupts, even when clicked twice, and only later kills", async () => {
+  const { server, notebook } = await openNotebook();
   server.emit("run_started", { cell_ids: ["a"] });
-  notebook.runs.runCell(cell("b"));
   notebook.runs.stop();
-  server.emit("run_finished", { success: true });
-  expect(server.takeFrames()).toEqual([["notebook_cancel", {}]]);
+  server.emit("run_queue", { waiting: [], is_stopping: true });
+  notebook.runs.stop();
+  await advance(FORCE_STOP_AFTER_MS);
+  notebook.runs.stop();
+  const types = server.takeFrames().map(([type]) => type);
+  expect(types).toEqual(["notebook_interrupt", "notebook_interrupt", "notebook_cancel"]);
 });
 
 test("a tab that joins during a run knows which cells have finished", async () => {
@@ -97,7 +118,7 @@ test("a tab that joins during a run knows which cells have finished", async () =
 });
 
 test.each([
-  [undefined, [["cell_execute_cascade", { cell_id: "b", plan_id: "p" }]]],
+  [undefined, [["cell_execute_cascade", run({ cell_id: "b", plan_id: "p" })]]],
   [[{ cell_id: "a", reason: "it writes files" }], []],
 ])("running a cell twice accepts only a prompt without side effects", async (effects, frames) => {
   const { server, notebook, cell } = await openNotebook();
@@ -109,12 +130,13 @@ test.each([
 function refuse(server: FakeServer, status: "ready" | "error", refused_replay?: string) {
   const output = { stdout: "", stderr: "", displays: [], output_order: [] };
   const failure = { error: "No.", error_code: "refused", refused_replay };
-  server.takeFrames();
+  const current = server.takeFrames().at(-1)?.[1];
   server.emit("run_started", { cell_ids: ["b"] });
+  server.emit("run_queue", { current, waiting: [] });
   server.emit("cell_error", { cell_id: "b", ...output, ...failure });
   server.emit("cell_status", { cell_id: "b", status });
   server.emit("run_finished", { success: false });
-  return server.takeFrames();
+  return server.socket.sent.map(({ type, payload }) => [type, payload]);
 }
 
 test.each([
@@ -123,7 +145,7 @@ test.each([
 ] as const)("a cell left %s for lack of consent gets its prompt, once", async (status, type) => {
   const { server, notebook } = await openNotebook();
   notebook.runs.runNotebook("notebook_run_stale");
-  expect(refuse(server, status, "a")).toEqual([[type, { cell_id: "b" }]]);
+  expect(refuse(server, status, "a")).toEqual([[type, run({ cell_id: "b" })]]);
   expect(refuse(server, status, "a")).toEqual([]);
 });
 

@@ -68,7 +68,8 @@ export class FakeServer {
   }
 
   snapshot() {
-    return { cells: this.cells, dag: { edges: [] }, variant_groups: [], running_cell_ids: null };
+    const runs = { running_cell_ids: null, run_queue: { current: null, waiting: [] } };
+    return { cells: this.cells, dag: { edges: [] }, variant_groups: [], ...runs };
   }
 
   emit<Type extends keyof WsServerPayloadMap>(

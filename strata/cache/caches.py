@@ -222,14 +222,11 @@ class TraceCache:
             self._cancelled.append(trace.cell)
         self._shown[trace.cell] = self._unsaved_shown[trace.cell] = self._shown_with(trace)
 
-    def forget_cancellations(self) -> list[str]:
-        """Have each cancelled cell show its last success again. Returns those cells."""
-        cells, self._cancelled, restored = self._cancelled, [], []
-        for shown in filter(None, map(self._shown.get, cells)):
-            if shown.last.cancelled and shown.success:
-                self.show(shown.success)
-                restored.append(shown.success.cell)
-        return restored
+    def cancelled_cells(self) -> list[str]:
+        """The cells that show a cancelled run."""
+        shown = filter(None, map(self._shown.get, dict.fromkeys(self._cancelled)))
+        self._cancelled = [each.last.cell for each in shown if each.last.cancelled]
+        return list(self._cancelled)
 
     def keep_only(self, cells: Collection[str], keys: Collection[str]) -> None:
         """Let eviction have what deleted cells showed, and forget the traces of old sources."""

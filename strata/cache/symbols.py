@@ -62,6 +62,7 @@ class Binding(Struct, frozen=True, gc=False):
     hash: str
     group: AliasGroup
     cell: str
+    is_partial: bool = False  # It comes from a partial result, directly or not.
 
     def has(self, trait: Trait) -> bool:
         return trait in self.group.traits
@@ -95,9 +96,9 @@ class Changes(Struct):
     pending: dict[Name, PendingWrite | None] = {}
 
     @classmethod
-    def of(cls, trace: Trace, cell: str) -> Changes:
+    def of(cls, trace: Trace, cell: str, is_partial: bool = False) -> Changes:
         values: dict[Name, Binding | None] = {
-            name: Binding(each, group, cell)
+            name: Binding(each, group, cell, is_partial)
             for group in trace.groups
             for name, each in group.hashes.items()
         }
@@ -105,7 +106,7 @@ class Changes(Struct):
             values[name] = None
         for file, fingerprint in trace.files_written.items():
             if file not in trace.logs:
-                values[file] = Binding(fingerprint or NO_FILE, _FILE_GROUP, cell)
+                values[file] = Binding(fingerprint or NO_FILE, _FILE_GROUP, cell, is_partial)
         return cls(values, dict.fromkeys(values))
 
     def differences(self, other: Changes) -> set[Name]:

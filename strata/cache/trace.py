@@ -134,7 +134,8 @@ class Trace(Struct, frozen=True, dict=True):
     created: float = 0.0
     duration_ms: float = 0.0
     failure: Failure | None = None  # A failed run is shown, but never reused.
-    is_partial: bool = False  # It failed, and `groups` holds what it had done by then.
+    left_values: bool = False  # It failed, and `groups` holds what it had done by then.
+    is_partial: bool = False  # It was stopped, and what it had done was kept as its result.
     output_blobs: Sequence[str] = ()
     outputs_json: str = "[]"
     notes: Mapping[str, Any] = {}  # Whatever the cell's kind needs to know later.
@@ -171,7 +172,19 @@ class Trace(Struct, frozen=True, dict=True):
         """This run, had it failed at its very end."""
         mutated = sorted({*self.mutated, *self.writes, *self.deleted}, key=encode)
         return replace(
-            self, groups=(), deleted=(), mutated=mutated, failure=failure, is_partial=False
+            self, groups=(), deleted=(), mutated=mutated, failure=failure, left_values=False
+        )
+
+    def kept(self) -> Trace:
+        """This stopped run, as a partial result."""
+        return replace(
+            self,
+            id=digest(self.id, "partial"),
+            failure=None,
+            left_values=False,
+            is_partial=True,
+            mutated=[name for name in self.mutated if not isinstance(name, File)],
+            outputs_json=to_json([each for each in self.outputs if each["output_type"] != "error"]),
         )
 
     def keeps_open(self, file: File) -> bool:
@@ -202,7 +215,8 @@ class Trace(Struct, frozen=True, dict=True):
         files = encode_resources(self.files_read) if self.files_read else {}
         reads = sorted((encode(name), each) for name, each in self.reads.items())
         pins = [sorted(self.distributions.items())] if self.distributions else []
-        return digest(self.key, (reads, sorted(files.items())), *pins)
+        partial = ["partial"] if self.is_partial else []  # It must not replace a whole result.
+        return digest(self.key, (reads, sorted(files.items())), *pins, *partial)
 
     @property
     def stored_variables(self) -> dict[str, str]:
@@ -223,6 +237,11 @@ class Trace(Struct, frozen=True, dict=True):
     @property
     def cancelled(self) -> bool:
         return self.failure is not None and self.failure.code == "cancelled"
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether a cancel or its time limit ended it."""
+        return self.failure is not None and self.failure.code in ("cancelled", "timeout")
 
     @property
     def has_side_effects(self) -> bool:
@@ -255,6 +274,7 @@ class _StoredTrace(Struct):
     local_code: LocalCode | None = None
     chance: bool = False
     timers: Sequence[str] = ()
+    left_values: bool = False
     is_partial: bool = False
     files_read: dict[str, str | None] = {}
     files_written: dict[str, str | None] = {}

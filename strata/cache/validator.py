@@ -54,6 +54,7 @@ class CellValidity(Struct):
 
     node: Node
     trace: Trace | None = None  # Set when the cell is ready.
+    is_partial: bool = False  # That trace is a partial result, or was computed from one.
     failure: Trace | None = None  # Its last run, if that failed and its inputs have not changed.
     blockers: dict[str, Name] = {}  # The cells to run first, each with the name that it may write.
     surely_blocked: bool = False  # One of them visibly writes an input, and not merely could.
@@ -68,7 +69,7 @@ class CellValidity(Struct):
     def publishes_failure(self) -> bool:
         """Whether the cells below see what it did before its error, as they would in Jupyter."""
         failure = self.failure
-        return bool(failure and failure.is_partial and not (failure.interrupted or self.blockers))
+        return bool(failure and failure.left_values and not (failure.interrupted or self.blockers))
 
     @property
     def defines(self) -> list[str]:
@@ -340,7 +341,9 @@ class CacheValidator:
         if match:
             self._find_inputs(validity, index, _dependencies_of(match))
             if not validity.blockers:
-                validity.trace, validity.changes = match, Changes.of(match, node.id)
+                validity.trace = match
+                validity.is_partial |= match.is_partial
+                validity.changes = Changes.of(match, node.id, validity.is_partial)
                 return validity
         predicted = self._predict(node, symbols)
         self._find_inputs(validity, index, predicted.reads(), predicted.reads_anything)
@@ -370,6 +373,8 @@ class CacheValidator:
             value, write = symbols.value(name), symbols.pending(name)
             if source := (write and write.definer) or (value and value.cell):
                 validity.inputs[name] = source
+            if value and value.is_partial:
+                validity.is_partial = True
             if write:
                 validity.blockers.update(dict.fromkeys(write.cells, name))
                 validity.surely_blocked |= write.definer is not None

@@ -79,7 +79,7 @@ def add(args: Namespace) -> int:
         )
         if not args.run:
             return _show(args, cell)
-        reply = notebook.execute(cell.id)
+        reply = notebook.run_cell(cell.id)
         cell = find_cell(notebook.cells(), cell.id)
     document = _cell_json(cell) | {"run": _run_json(reply)}
     lines = [f"Added {cell.id} as cells/{cell.file}.", *_run_lines(reply)]
@@ -129,7 +129,7 @@ def _show(args: Namespace, cell: CellView) -> int:
 def run(args: Namespace) -> int:
     mode: RunMode = "rerun" if args.rerun else "normal"
     with open_target(args) as notebook:
-        reply = notebook.execute(args.cell, "force" if args.force else mode, args.replay)
+        reply = notebook.run_cell(args.cell, "force" if args.force else mode, args.replay)
     code = OK if reply.status == "ready" else FAILED
     return finish(args, _run_json(reply), _run_lines(reply), code)
 
@@ -137,8 +137,16 @@ def run(args: Namespace) -> int:
 def cancel(args: Namespace) -> int:
     with open_target(args) as notebook:
         reply = notebook.cancel(args.cell)
-    line = f"Cancelled {args.cell}." if reply.cancelled else f"{args.cell} is not running."
+    line = (
+        f"Cancelled {args.cell}." if reply.cancelled else f"{args.cell} is not running or queued."
+    )
     return finish(args, reply.model_dump(), [line], OK if reply.cancelled else FAILED)
+
+
+def keep(args: Namespace) -> int:
+    with open_target(args) as notebook:
+        cell = notebook.keep(args.cell)
+    return finish(args, _cell_json(cell), [f"Kept what {cell.id} had done, as a partial result."])
 
 
 def test(args: Namespace) -> int:
@@ -146,7 +154,7 @@ def test(args: Namespace) -> int:
     with open_target(args) as notebook:
         if source is not None:
             notebook.set_tests(args.cell, source)
-        tests = notebook.run_tests(args.cell)
+        tests = notebook.test_cell(args.cell)
     unavailable = tests.pytest_unavailable
     document = {"cell_id": args.cell, **_tests_json(tests), "pytest_unavailable": unavailable}
     code = FAILED if tests.failed or tests.errored else OK
@@ -225,6 +233,7 @@ def _summary_json(cell: CellView) -> dict[str, Any]:
         "file": cell.file,
         **{name: getattr(cell, name) for name in _BRIEF},
         "causality": cell.causality and cell.causality.model_dump(),
+        **cell.model_dump(include={"partial", "interruption"}),
     }
 
 
@@ -263,12 +272,17 @@ def _status_lines(cells: Sequence[CellView]) -> Iterator[str]:
             yield f"    {detail.message}" + (f" See cells/{origin}" if origin else "")
         if cell.error:
             yield f"    {cell.error.splitlines()[0]}"
+        elif cell.interruption:
+            yield f"    {cell.interruption.reason}"
+        if cell.interruption and cell.interruption.can_keep:
+            yield "    `strata cell keep` makes what it had done its result."
 
 
 def _status_row(cell: CellView) -> tuple[str, ...]:
     first_line = cell.source.strip().partition("\n")[0]
     label = cell.annotations.name or ", ".join(cell.defines) or first_line
-    return cell.id, cell.status if cell.variant_active else "inactive", cell.language, label[:60]
+    status = "partial" if cell.partial else cell.status
+    return cell.id, status if cell.variant_active else "inactive", cell.language, label[:60]
 
 
 def _dag_lines(graph: DagView) -> list[str]:

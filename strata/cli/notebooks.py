@@ -200,7 +200,7 @@ async def _export(args: Namespace, fmt: str) -> None:
             raise outcome.CommandFailed(f"no cell has the id {unknown[0]!r}")
         states = {cell.id: session.runner.state(cell.id) for cell in notebook.cells}
         results = {cell_id: state.result for cell_id, state in states.items()}
-        statuses = {cell_id: state.status for cell_id, state in states.items()}
+        statuses = {cell_id: state.label for cell_id, state in states.items()}
         with output_file(args.out) if args.out else nullcontext(sys.stdout.buffer) as out:
             exporting.export(notebook, results, fmt, out, options, statuses)
     runnable = (cell.id for cell in notebook.cells if cell.active and cell.source.strip())

@@ -17,6 +17,8 @@ from strata.client import Client, RemoteSession, ServerError
 from strata.notebook import files
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import NotebookError
+from strata.notebook.protocol.base import RunMode
+from strata.notebook.protocol.replies import ExecuteReply, TestsReply
 from strata.notebook.protocol.state import Opened
 from strata.notebook.ws_payloads import NotebookStatePayload
 
@@ -56,6 +58,14 @@ class RemoteTarget(RemoteSession, frozen=True):
         except NotebookError:
             return None
         return path.name if is_same_notebook else None
+
+    def run_cell(
+        self, cell_id: str, mode: RunMode = "normal", replay: bool = False
+    ) -> ExecuteReply:
+        return self.execute(cell_id, mode, replay, background=True)
+
+    def test_cell(self, cell_id: str) -> TestsReply:
+        return self.run_tests(cell_id, background=True)
 
     def change_dependency(self, action: Literal["add", "remove"], package: str) -> bool:
         change = self.add_dependency if action == "add" else self.remove_dependency

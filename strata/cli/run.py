@@ -73,7 +73,7 @@ def _stop_on_signals(session: Session) -> asyncio.Event:
 
     def cancel() -> None:
         stop.set()
-        session.tasks.start(session.runs.cancel())
+        session.tasks.start(session.runs.cancel(reason="It was stopped from the command line."))
 
     system.on_interrupt(cancel, or_terminate=True)
     return stop

@@ -12,7 +12,6 @@ from pathlib import Path
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.cli.outcome import SetupError, describe, short_path
 from strata.notebook import files
-from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.notebook.manifest import error_at
 from strata.notebook.secrets import is_secret_name
 from strata.session.events import Event, JobStarted
@@ -27,7 +26,7 @@ async def open_session(
     options = SessionOptions(
         pool_size=1 if long_lived else 0,
         warm=long_lived,
-        default_timeout=timeout or DEFAULT_TIMEOUT_SECONDS,
+        default_timeout=timeout,
         store_cap_bytes=_store_cap_bytes(),
     )
     session = Session(directory, options)

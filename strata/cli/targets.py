@@ -141,14 +141,23 @@ class LocalTarget:
         self._run(self._session.cells.set_tests(cell_id, source))
         return self._views.cell(cell_id)
 
-    def execute(self, cell_id: str, mode: RunMode = "normal", replay: bool = False) -> ExecuteReply:
+    def run_cell(
+        self, cell_id: str, mode: RunMode = "normal", replay: bool = False
+    ) -> ExecuteReply:
         self._run(prepare_to_run(self._session, self._sync))
         results = self._run(self._session.runs.run_cell(cell_id, mode, replay))
         return self._views.results.execution(cell_id, results)
 
-    def run_tests(self, cell_id: str) -> TestReport:
+    def test_cell(self, cell_id: str) -> TestReport:
         self._run(prepare_to_run(self._session, self._sync))
         return self._run(self._session.feature(CellTests).run(cell_id))
+
+    def keep(self, cell_id: str) -> CellView:
+        async def keep() -> None:  # Async only so that it runs on the loop, for the timers.
+            self._session.runs.keep(cell_id)
+
+        self._run(keep())
+        return self._views.cell(cell_id)
 
     def cancel(self, cell_id: str) -> CancelReply:
         raise SetupError("only a server's run can be cancelled: give --server and --session")

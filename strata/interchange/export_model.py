@@ -13,6 +13,7 @@ from strata.kernels.outputs import Output, overwritten
 from strata.notebook.document import Cell, Notebook
 from strata.scheduler.statuses import CellResult
 
+_PARTIAL = "Partial: this comes from a run that was stopped before its end.\n"
 _PRIVATE_MIME_PREFIX = "application/vnd.strata."
 
 
@@ -37,7 +38,7 @@ class NotebookExport(Struct, frozen=True):
 
     def is_current(self, cell_id: str) -> bool:
         """False when the cell's outputs are from before a change."""
-        return self.statuses.get(cell_id, "ready") in ("ready", "error")
+        return self.statuses.get(cell_id, "ready") in ("ready", "partial", "error")
 
     def cells(self) -> Iterator[Cell]:
         for cell in self.notebook.cells:
@@ -63,6 +64,8 @@ class NotebookExport(Struct, frozen=True):
         reported = any(output["output_type"] == "error" for output in outputs)
         if result.outcome == "error" and result.failure and not reported:
             outputs.append(_error_output(result.failure))
+        if self.statuses.get(cell_id) == "partial":
+            outputs.insert(0, {"output_type": "stream", "name": "stderr", "text": _PARTIAL})
         return outputs
 
     def too_large(self, content: Any) -> bool:

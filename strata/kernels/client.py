@@ -16,7 +16,7 @@ import zmq
 from msgspec import Struct
 
 from strata_kernel import messages
-from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message
+from strata_kernel.messages import NUMBER, PUBLISHED, STORING, LeanSession, Message
 from strata_kernel.process import KernelDied, Process
 
 OnMessage = Callable[[str, dict[str, Any], dict[str, Any], Sequence[bytes]], None]
@@ -28,6 +28,8 @@ Handler = Callable[[Message], None]
 
 _HANDSHAKE_SECONDS = 30
 _SHUTDOWN_SECONDS = 2
+GRACE_SECONDS = 2.0  # For an interrupted cell to end, before its kernel is killed.
+_STORING_SECONDS = 60  # After that, for the kernel to store what the cell had made.
 _READ_SECONDS = 0.005  # After this long, a flood gives the event loop a turn.
 _END_OF_INPUT = "\x04"
 
@@ -52,6 +54,7 @@ class PendingRequest(Struct):
     received: int = 0  # How many iopub messages it has caused so far.
     input_task: asyncio.Task[None] | None = None
     ended: asyncio.Event | None = None
+    is_storing: bool = False
 
 
 @asynccontextmanager
@@ -141,17 +144,21 @@ class KernelClient:
         """Interrupt whatever the kernel is running, even for another client."""
         self._process.interrupt(0)
 
-    async def stop_running(self, grace: float = 2.0) -> None:
-        """Interrupt what was sent to `execute`, and kill the kernel if that does not end it."""
+    async def stop_running(self, grace: float | None = GRACE_SECONDS) -> None:
+        """Interrupt what was sent to `execute`, and kill the kernel if it runs on for `grace`."""
         running = [request for request in self._requests.values() if request.on_message]
         if not running:
             return
         last = running[-1]
         last.ended = last.ended or asyncio.Event()
+        was_storing = last.is_storing
         self._process.interrupt(last.number)
-        try:
+        with suppress(TimeoutError):
             await asyncio.wait_for(last.ended.wait(), grace)
-        except TimeoutError:
+        if last.is_storing and not was_storing:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(last.ended.wait(), _STORING_SECONDS)
+        if not last.ended.is_set():
             await self._process.kill()
 
     async def close(self) -> None:
@@ -210,6 +217,7 @@ class KernelClient:
         request = self._requests.get(request_id)
         if request and request.on_message:
             request.received += 1
+            request.is_storing |= msg_type == STORING
             try:
                 if not request.result.done():
                     request.on_message(*parts)

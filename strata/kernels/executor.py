@@ -48,6 +48,15 @@ _SLOTS = 3
 _HELD_SECONDS = 0.06  # A cell that takes longer goes on without its slot.
 FAILED = "cell_failed"  # The code of a failure that is explained in words, with no traceback.
 CANCELLED = Failure("The run was cancelled.", code="cancelled")
+_HIDDEN_ANSWER = "········"
+
+
+class Stop(Struct, frozen=True):
+    """A request to end a run early."""
+
+    reason: str = CANCELLED.message
+    is_patient: bool = False  # The cell is interrupted, and its kernel is never killed.
+    keeps_result: bool = False  # If the cell catches the interrupt and ends, that is its result.
 
 
 class ExecuteRequest(Struct):
@@ -55,7 +64,7 @@ class ExecuteRequest(Struct):
 
     cell_id: str
     code: str
-    timeout: float
+    timeout: float | None
     values: Mapping[Name, Binding] = {}  # Variables, classes, results and process state.
     configs: Mapping[Name, Binding] = {}  # Library configuration, which is checked, not loaded.
     aliases: Mapping[str, Name] = {}  # History variables such as `_`, and the value of each.
@@ -225,6 +234,8 @@ class KernelExecutor:
     def __init__(self, source: Callable[[], KernelSource], listener: OutputListener) -> None:
         self.kernel: KernelClient | None = None
         self.stopped: Failure | None = None  # Set by `stop`, until the next request or `resume`.
+        self.raised_in: str | None = None  # The cell whose traceback the kernel holds.
+        self.last_cell: str | None = None  # The one whose variables its namespace holds.
         self._current_source, self._listener = source, listener
         self._source: KernelSource | None = None
         self._resident: Collection[str] = ()
@@ -266,38 +277,49 @@ class KernelExecutor:
         if isinstance(result, NeedsRestart):
             self.discard_kernel()
             result = Completed(_tracer_fault("no kernel suits it"))
-        if self.stopped:
-            completed = result if isinstance(result, Completed) else Completed()
-            return replace(completed, failure=self.stopped)
-        return result
+        if not self.stopped:
+            return result
+        completed = result if isinstance(result, Completed) else Completed()
+        if self.stopped == CANCELLED and completed.report.has_values and not completed.failure:
+            return completed  # It had ended before the interrupt came.
+        return replace(completed, failure=self.stopped)
 
-    async def supervise(self, work: Awaitable[Any], timeout: float) -> Failure | None:
+    async def supervise(self, work: Awaitable[Any], timeout: float | None) -> Failure | None:
         """Await the server's own share of a cell's work, which `stop` ends like the kernel's."""
         finished = await self._unless_stopped(_result_or_message(work), timeout)
         if self.stopped or not finished:
-            return self.stopped or timed_out(timeout)
+            return self.stopped or timed_out(timeout or 0)
         _, error = finished.result()
         return Failure(error, code=FAILED) if error else None
 
-    async def stop(self, why: Failure = CANCELLED) -> None:
-        """Interrupt the request, and kill the kernel if need be. It fails even if it goes on."""
+    async def stop(self, why: Failure = CANCELLED, is_patient: bool = False) -> None:
+        """Interrupt the request, which fails even if it goes on. Kill the kernel if need be."""
         self.stopped = why
         if self._waiting_for:
             self._waiting_for.cancel()
         if self.kernel:
-            await self.kernel.stop_running()
+            await (self.kernel.stop_running(None) if is_patient else self.kernel.stop_running())
 
     def resume(self) -> None:
         self.stopped = None
 
     def discard_kernel(self) -> None:
-        kernel, self.kernel, self._resident = self.kernel, None, ()
-        if kernel:
+        if kernel := self._release_kernel():
             self._tasks.start(kernel.close())
+
+    def hand_over(self, other: KernelExecutor) -> None:
+        """Give the kernel, with all that it holds, to a new executor of the same backend."""
+        other._source, other._resident = self._source, self._resident
+        other.kernel = self._release_kernel()
 
     async def close(self) -> None:
         self.discard_kernel()
         await self._tasks.wait()
+
+    def _release_kernel(self) -> KernelClient | None:
+        kernel, self.kernel, self._resident = self.kernel, None, ()
+        self.raised_in = self.last_cell = None
+        return kernel
 
     async def _execute(
         self, kernel: KernelClient, request: ExecuteRequest, outputs: OutputCollector
@@ -305,8 +327,9 @@ class KernelExecutor:
         """One round trip. Other backends override this to do more before and after."""
         loop, asked_for_input = asyncio.get_running_loop(), False
 
-        def start_timer() -> asyncio.TimerHandle:
-            seconds = request.timeout
+        def start_timer() -> asyncio.TimerHandle | None:
+            if (seconds := request.timeout) is None:
+                return None
             return loop.call_later(
                 seconds, lambda: self._tasks.start(self.stop(timed_out(seconds)))
             )
@@ -322,8 +345,10 @@ class KernelExecutor:
             asked_for_input = True
             if request.on_input is None:
                 return None
-            timer.cancel()  # The time that a person takes is not the cell's.
+            if timer:
+                timer.cancel()  # The time that a person takes is not the cell's.
             text = await request.on_input(prompt, password)
+            outputs.write("stdout", f"{prompt}{_HIDDEN_ANSWER if password else text or ''}\n")
             timer = start_timer()
             return text
 
@@ -335,14 +360,15 @@ class KernelExecutor:
         try:
             reply = await kernel.execute(request.code, {"strata": metadata}, outputs.take, on_input)
         finally:
-            timer.cancel()
+            if timer:
+                timer.cancel()
         duration_ms = (time.perf_counter() - began) * 1000
 
         if isinstance(described := reply.metadata.get("variables"), dict):
             outputs.variables = described
         report: Report = reply.metadata.get("strata", {"fault": "The kernel was interrupted."})
         self._resident = set(report.get("resident", ()))
-        failure = None
+        self.last_cell, failure = request.cell_id, None
         if error := report.get("error"):
             failure = Failure(error[:10_000], code=FAILED)
         elif "needs_restart" in report:
@@ -351,8 +377,11 @@ class KernelExecutor:
             return request.lacking([decode(name) for name in missing])
         elif reply.content["status"] != "ok":
             failure = failure_of(reply.content)
+            self.raised_in = request.cell_id if failure.traceback else None
             if asked_for_input and request.on_input is None:
                 failure = Failure(_NO_INPUT, failure.traceback, "no_input")
+        elif self.raised_in == request.cell_id:
+            self.raised_in = None
         if fault := report.get("fault"):
             self.discard_kernel()
             failure = failure or _tracer_fault(fault)

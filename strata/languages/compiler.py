@@ -79,7 +79,7 @@ class CompiledCell(Struct, frozen=True):
 
     def may_reuse(self, trace: Trace, session_began: float) -> bool:
         """Whether its cache policy lets a trace that holds stand in for running it."""
-        if self.always_runs:
+        if self.always_runs or trace.is_partial:
             return False
         match self.cache:
             case CachePolicy(kind="forever"):

@@ -4,5 +4,4 @@ MAX_CELLS = 50_000
 MAX_SOURCE_CHARACTERS = 1_000_000  # For one edit, as the protocol says, and for code that runs.
 MAX_FILE_BYTES = 16 * 2**20  # For notebook.toml and for each cell file.
 MAX_NAME_CHARACTERS = 255
-DEFAULT_TIMEOUT_SECONDS = 300.0
 MAX_TIMEOUT_SECONDS = 86_400.0

@@ -9,7 +9,7 @@ from pydantic import Field
 from pydantic.alias_generators import to_snake
 
 from strata.notebook.protocol import MessageType, server_frames
-from strata.notebook.protocol.base import Author, Package, Source, WireModel, WireRequest
+from strata.notebook.protocol.base import Author, InspectAt, Package, Source, WireModel, WireRequest
 from strata.notebook.protocol.server_frames import *  # noqa: F403
 
 
@@ -43,19 +43,41 @@ class VariantAddPayload(WireRequest):
     author: Author | None = None
 
 
-class CellExecuteCascadePayload(CellPayload):
+class RunPayload(WireRequest):
+    """The base of frames that start a run. `request_id` names a background one in `run_queue`."""
+
+    background: bool = False
+    request_id: str | None = Field(default=None, pattern=r"^[\w-]{1,64}$")
+
+
+class CellExecutePayload(CellPayload, RunPayload):
+    pass
+
+
+class RunDequeuePayload(WireRequest):
+    request_id: str
+
+
+class CellExecuteCascadePayload(CellExecutePayload):
     plan_id: str
 
 
-class RunAllPayload(WireRequest):
+class RunAllPayload(RunPayload):
     continue_on_error: bool = True
 
 
-class CellRunTestsPayload(CellPayload):
+class CellRunTestsPayload(CellExecutePayload):
     test_source: Source
 
 
-class InspectEvalPayload(CellPayload):
+class InspectPayload(CellPayload):
+    """`at` chooses the cell's inputs, its variables as it failed, or that failure's frames."""
+
+    at: InspectAt = "inputs"
+    frame: int | None = Field(default=None, ge=0)  # By default the last that is the user's code.
+
+
+class InspectEvalPayload(InspectPayload):
     expr: Source
 
 
@@ -63,7 +85,7 @@ class DependencyPayload(WireRequest):
     package: Package
 
 
-class WidgetUpdatePayload(CellPayload):
+class WidgetUpdatePayload(CellExecutePayload):
     values: dict[str, Any]
 
 
@@ -108,19 +130,22 @@ CLIENT_PAYLOADS: dict[MessageType, type[WireRequest]] = {
     MessageType.CELL_SOURCE_UPDATE: CellSourceUpdatePayload,
     MessageType.VARIANT_SET_ACTIVE: VariantSetActivePayload,
     MessageType.VARIANT_ADD: VariantAddPayload,
-    MessageType.CELL_EXECUTE: CellPayload,
+    MessageType.CELL_EXECUTE: CellExecutePayload,
     MessageType.CELL_EXECUTE_CASCADE: CellExecuteCascadePayload,
-    MessageType.CELL_EXECUTE_FORCE: CellPayload,
-    MessageType.CELL_EXECUTE_RERUN: CellPayload,
+    MessageType.CELL_EXECUTE_FORCE: CellExecutePayload,
+    MessageType.CELL_EXECUTE_RERUN: CellExecutePayload,
     MessageType.NOTEBOOK_RUN_ALL: RunAllPayload,
     MessageType.NOTEBOOK_RERUN_ALL: RunAllPayload,
     MessageType.NOTEBOOK_RUN_STALE: RunAllPayload,
     MessageType.CELL_CANCEL: CellPayload,
     MessageType.NOTEBOOK_CANCEL: EmptyPayload,
+    MessageType.NOTEBOOK_INTERRUPT: EmptyPayload,
+    MessageType.RUN_DEQUEUE: RunDequeuePayload,
+    MessageType.CELL_KEEP: CellPayload,
     MessageType.CELL_RUN_TESTS: CellRunTestsPayload,
-    MessageType.INSPECT_OPEN: CellPayload,
+    MessageType.INSPECT_OPEN: InspectPayload,
     MessageType.INSPECT_EVAL: InspectEvalPayload,
-    MessageType.INSPECT_CLOSE: CellPayload,
+    MessageType.INSPECT_CLOSE: InspectPayload,
     MessageType.DEPENDENCY_ADD: DependencyPayload,
     MessageType.DEPENDENCY_REMOVE: DependencyPayload,
     MessageType.WIDGET_UPDATE: WidgetUpdatePayload,

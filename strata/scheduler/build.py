@@ -20,7 +20,7 @@ from strata.backends.backends import Backends
 from strata.cache.dependencies import File, Name, ProcessState
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
-from strata.kernels.executor import CellReport, Completed, NeedsReplay, OnInput, StartLimiter
+from strata.kernels.executor import CellReport, Completed, NeedsReplay, OnInput, StartLimiter, Stop
 from strata.kernels.outputs import OutputCollector
 from strata.languages.compiler import CompiledCell, CompiledNotebook
 from strata.scheduler.execution import CellExecutor, Execution, Outcome
@@ -31,6 +31,7 @@ from strata.scheduler.parallel import SLOW_MS, EarlyCells
 from strata.scheduler.replay import ConsentMissing, ReplayFailed, replay, unapproved_side_effect
 from strata.scheduler.statuses import REFUSED_REPLAY, CellResult, CellStarted, Statuses, result_of
 from strata.scheduler.upgrade import upgrade_trace
+from strata_kernel.common.records import CAUGHT_INTERRUPT
 
 if TYPE_CHECKING:
     from strata.scheduler.sharing import ResultSharing
@@ -117,7 +118,7 @@ class Build:
         self._approved, self._on_input, self._on_side_effects = approved, on_input, on_side_effects
         self.results: dict[str, CellResult] = {}
         self.current: str | None = None
-        self.cancelled = False
+        self._stop: Stop | None = None
         self._upcoming = dict.fromkeys(expected)
         self._failed: set[str] = set()  # Or skipped.
         self._parts: dict[str, dict[str, Trace]] = {}  # See `Execution.parts`.
@@ -126,6 +127,10 @@ class Build:
         self._describes_variables = True
         self._announced = time.monotonic()
         self._started_as: tuple[str, set[str]] = "", set()  # The current cell's key and blockers.
+
+    @property
+    def cancelled(self) -> bool:
+        return self._stop is not None
 
     async def build(self, cell: str, rerun: bool = False, force: bool = False) -> None:
         """Make a cell ready, running first whatever it needs unless `force`."""
@@ -147,9 +152,9 @@ class Build:
             if is_candidate and self._went_stale(cell):
                 await self.build(cell)
 
-    async def cancel(self) -> None:
-        self.cancelled = True
-        stopping = [executor.stop() for executor in self._backends.executors]
+    async def cancel(self, stop: Stop) -> None:
+        self._stop = stop
+        stopping = [each.stop(is_patient=stop.is_patient) for each in self._backends.executors]
         if self._early:
             stopping.append(self._early.scheduler.stop())
         await asyncio.gather(*stopping)
@@ -439,6 +444,8 @@ class Build:
         self._statuses.abandon(cell)
 
     def _finish(self, trace: Trace, is_hit: bool = False, record: bool = True) -> None:
+        if self._stop and trace.cancelled:
+            trace = _as_stopped(trace, self._stop)
         cell, outputs = trace.cell, self._statuses.running.pop(trace.cell, None)
         result = result_of(trace, is_hit, 0.0 if is_hit else trace.duration_ms)
         if outputs and outputs.variables and not trace.failure:
@@ -507,6 +514,12 @@ class Build:
                 self.results[cell] = CellResult(cell, "skipped")
                 self._statuses.finish(self.results[cell])
                 self._statuses.announce(cell, always=True)
+
+
+def _as_stopped(trace: Trace, stop: Stop) -> Trace:
+    if stop.keeps_result and trace.left_values and trace.notes.get(CAUGHT_INTERRUPT):
+        return trace.kept()
+    return replace(trace, failure=Failure(stop.reason, code="cancelled"))
 
 
 def _consent_message(missing: ConsentMissing) -> str:

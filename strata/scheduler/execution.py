@@ -33,7 +33,15 @@ from strata.cache.dependencies import (
     encode_resources,
 )
 from strata.cache.explain import label
-from strata.cache.symbols import IMPORTED, NO_FILE, Binding, Node, SymbolTable, configs_hash
+from strata.cache.symbols import (
+    IMPORTED,
+    NO_FILE,
+    Binding,
+    Changes,
+    Node,
+    SymbolTable,
+    configs_hash,
+)
 from strata.cache.trace import Failure, Trace, to_json
 from strata.cache.validator import CacheValidator
 from strata.environments.distributions import EVERYTHING, pins_of
@@ -108,7 +116,7 @@ class CellExecutor:
         cells: CompiledNotebook,
         validator: CacheValidator,
         backends: Backends,
-        default_timeout: float,
+        default_timeout: float | None,
     ) -> None:
         self._cells, self._validator, self._backends = cells, validator, backends
         self._traces, self._files = validator.traces, validator.files
@@ -117,7 +125,7 @@ class CellExecutor:
         # By cache key: the variables that retries showed a cell to need, until it is tried again.
         self._found_before_replay: dict[str, list[Name]] = {}
 
-    def timeout_of(self, cell: CompiledCell) -> float:
+    def timeout_of(self, cell: CompiledCell) -> float | None:
         return cell.settings.timeout or self.default_timeout
 
     def is_current(self, cell: CompiledCell) -> bool:
@@ -314,6 +322,13 @@ class CellExecutor:
         inputs.request.options.pop("variant", None)
         return inputs
 
+    def inputs_at(self, failure: Trace) -> CellInputs:
+        """Like `inputs`, with the values as they were when that run failed or was stopped."""
+        symbols = self._validator.symbols_before(failure.cell).copy()
+        symbols.apply(Changes.of(failure, failure.cell))
+        names = [name for name in (*failure.reads, *failure.writes) if isinstance(name, str)]
+        return self.inputs(failure.cell, also=names, symbols=symbols)
+
     def trace(self, inputs: CellInputs, result: Completed, outputs: Sequence[Output] = ()) -> Trace:
         node, report, failure = inputs.cell.node, result.report, result.failure
         read = {each: then for each, then in report.files_read.items() if self._may_see(each)}
@@ -365,7 +380,7 @@ class CellExecutor:
             created=created,
             duration_ms=result.duration_ms,
             failure=failure,
-            is_partial=failure is not None and report.has_values,
+            left_values=failure is not None and report.has_values,
             output_blobs=report.output_blobs,
             outputs_json=to_json(outputs) if outputs else "[]",
             notes=report.notes,

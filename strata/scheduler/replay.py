@@ -89,6 +89,8 @@ class UnrecordedReplay:
         trace = self._validator.ready_trace(needed.cell)
         if trace is None:
             return ReplayFailed(needed, "it is no longer ready")
+        if trace.is_partial:
+            return ReplayFailed(needed, "its result is partial")
         if self._repeats[needed.cell] >= _MOST_REPEATS:
             return ReplayFailed(needed, "it finds other files or variables there")
         if objection := self._objection(trace):

@@ -21,11 +21,10 @@ from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
 from strata.environments.environment import Environment, current_environment
 from strata.environments.sandbox import Sandbox
-from strata.kernels.executor import OnInput, StartLimiter
+from strata.kernels.executor import OnInput, StartLimiter, Stop
 from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
-from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.scheduler.build import Build, known_replays, plan
 from strata.scheduler.execution import CellExecutor
 from strata.scheduler.loops import Pass, stored_passes
@@ -50,7 +49,7 @@ class RunnerOptions(Struct, frozen=True):
     """The operator's settings for running a notebook."""
 
     pool_size: int = 2
-    default_timeout: float = DEFAULT_TIMEOUT_SECONDS
+    default_timeout: float | None = None
     store_cap_bytes: int = DEFAULT_CAP_BYTES
     keep_superseded: int | None = None  # Older results for each cell. If None, the cap decides.
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
@@ -106,8 +105,9 @@ class Runner:
         self._build_ended = asyncio.Event()
         self._tasks = BackgroundTasks()
         self._tidying: asyncio.TimerHandle | None = None
-        self._forget_cancellations()
+        self._debugger: ScratchKernel | None = None
         self._compile(environment)
+        self._forget_cancellations()
 
     # Changes
 
@@ -174,6 +174,11 @@ class Runner:
 
     def last_success(self, cell_id: str) -> Trace | None:
         return self._traces.last_success(cell_id)
+
+    def last_failure(self, cell_id: str) -> Trace | None:
+        """A cell's last run, if that failed or was stopped."""
+        last = self._traces.last(cell_id)
+        return last if last and last.failure else None
 
     def passes(self, cell_id: str, variable: str) -> list[Pass]:
         """The stored passes of a loop's last run."""
@@ -279,10 +284,18 @@ class Runner:
             await build.build_all(cells, rerun, continue_on_error)
         return build.results
 
-    async def cancel(self) -> None:
+    async def cancel(self, stop: Stop | None = None) -> None:
         if build := self._build:
-            await build.cancel()
+            await build.cancel(stop or Stop())
             await self._build_ended.wait()
+
+    def keep(self, cell_id: str) -> None:
+        """Make what a stopped cell had done its result. Its `Interruption` must allow that."""
+        stopped = self._validator.validate(cell_id).failure
+        assert stopped is not None
+        self._validator.record(stopped.kept())
+        self._traces.commit()
+        self._statuses.announce_all()
 
     def warm(self) -> None:
         """Start spare kernels, with the notebook's libraries imported."""
@@ -299,6 +312,22 @@ class Runner:
     def scratch(self, cell_id: str | None = None) -> ScratchKernel:
         """A spare kernel for copies of values, in that cell's Python. The caller closes it."""
         return ScratchKernel(self._cells, self._validator, self._backends, self._executor, cell_id)
+
+    async def debugger(self, cell_id: str) -> ScratchKernel | None:
+        """The kernel in which a cell failed, if that still has the traceback. Not during a run.
+
+        Code run in the debugger may change anything, so no cell runs in that kernel again. It is
+        closed when the next run starts, as it may hold locks and memory that the run needs.
+        """
+        cell, failure = self._cells.by_id.get(cell_id), self.last_failure(cell_id)
+        if not (cell and cell.is_traced and failure):
+            return None
+        executor = self._backends.of(cell).executor
+        if executor.raised_in != cell_id or not executor.is_usable():
+            return None
+        self._debugger = debugger = self.scratch(cell_id)
+        await debugger.take_over(executor, failure)
+        return debugger
 
     def copy_of(self, cell_id: str, approve_all: bool) -> AbstractAsyncContextManager[KernelCopy]:
         """A kernel in the state that a cell leaves. Entering raises `ScratchFailed`."""
@@ -379,6 +408,10 @@ class Runner:
         )
         self._build_ended.clear()
         try:
+            if debugger := self._debugger:
+                self._debugger = None
+                await debugger.cancel()
+                await debugger.close()
             if self._backends.has_others:
                 await self._refresh_backends(expected)
             yield build
@@ -427,9 +460,14 @@ class Runner:
         return filter(None, (self._traces.last(node.id) for node in self._validator.nodes))
 
     def _forget_cancellations(self) -> None:
-        """What a cancelled cell had stored before is as good as it was."""
-        for cell_id in self._traces.forget_cancellations():
-            self._validator.invalidate(cell_id)
+        """Show a cancelled cell's earlier result again, if it has one that holds."""
+        validator = self._validator
+        for cell_id in self._traces.cancelled_cells():
+            cell = self._cells.by_id.get(cell_id)
+            stored = self._traces.under(cell.node.key) if cell else ()
+            if earlier := next(filter(validator.holds, stored), None):
+                self._traces.show(earlier)
+                validator.invalidate(cell_id)
 
     def _pass_over(self, cell_id: str) -> CellResult:
         """Prose has nothing to run, and a variant that is switched off may not run."""

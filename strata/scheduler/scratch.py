@@ -104,6 +104,20 @@ class ScratchKernel:
         inputs = self._executor.inputs_after if after else self._executor.inputs
         return await self._load(inputs(cell, also=also), replay)
 
+    async def arrange_failure(self, failure: Trace) -> list[str]:
+        """Like `arrange`, with the variables as they were when a run failed or was stopped."""
+        if failure.cell not in self._validator.positions:
+            return []
+        return await self._load(self._executor.inputs_at(failure), replay=True)
+
+    async def take_over(self, executor: KernelExecutor, failure: Trace) -> None:
+        """Take the kernel in which a run failed, and bind that run's variables there again."""
+        has_moved_on = executor.last_cell != failure.cell
+        self._kernel = self._backends.of(self._cells.by_id[failure.cell]).new_executor(ignore)
+        executor.hand_over(self._kernel)
+        if has_moved_on:
+            await self._load(self._executor.inputs_at(failure), replay=False)
+
     async def arrange_stored(self, cell: str, trace: Trace, variable: str | None) -> bool:
         """Bind one variable as `trace` left it, running no cell. False if it cannot be loaded.
 
@@ -156,7 +170,7 @@ class ScratchKernel:
         self._tools = str(folder) if folder else None
         return folder is not None
 
-    async def execute(self, code: str, on_message: OnMessage, timeout: float) -> None:
+    async def execute(self, code: str, on_message: OnMessage, timeout: float | None) -> None:
         """Run code. After `timeout` it is interrupted, and failing that its kernel is killed."""
         kernel = await self.kernel()
         running = asyncio.ensure_future(kernel.execute(code, {}, on_message))
@@ -178,7 +192,7 @@ class ScratchKernel:
     async def call(
         self,
         function: str,
-        timeout: float,
+        timeout: float | None,
         on_answer: Callable[[Any], None] | None = None,
         **arguments: Any,
     ) -> Any:

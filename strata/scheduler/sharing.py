@@ -102,6 +102,8 @@ class ResultSharing:
             return
         if cell is None or cell.node.key != trace.key or not self._is_shareable(cell):
             return
+        if self._validator.validate(trace.cell).is_partial:
+            return
         is_short_lived = cell.cache.kind == "session" if cell.cache else trace.volatile
         # A variable's fingerprint is salted for this checkout, and its value may be private.
         if is_short_lived or self._traces.is_private(trace) or _variables_set(trace.files_read):

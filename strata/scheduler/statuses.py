@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any, Literal
@@ -53,6 +54,7 @@ class CellResult(Struct, frozen=True):
     described: Mapping[str, Any] = {}  # Previews of its variables, which are never stored.
     revision: Revision = ()  # Set if other cells have updated its displays.
     refused_replay: str | None = None  # The cell that it needed, and had no consent to replay.
+    left_values: bool = False  # It failed or was stopped, and its state at that moment is stored.
 
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""
@@ -61,6 +63,14 @@ class CellResult(Struct, frozen=True):
     @property
     def displays(self) -> list[Output]:
         return [output for output in self.outputs if "data" in output]
+
+
+class Interruption(Struct, frozen=True):
+    """The stop or timeout that ended a cell's last run, while its code and inputs are the same."""
+
+    reason: str
+    duration_ms: float
+    can_keep: bool
 
 
 class CellState(Struct, frozen=True, gc=False):
@@ -75,6 +85,14 @@ class CellState(Struct, frozen=True, gc=False):
     builtins: Sequence[str] = ()
     exports: Mapping[str, str] = {}  # Name to "function" or "class".
     diagnostics: Sequence[Diagnostic] = ()  # For its code. Annotations have their own.
+    is_partial: bool = False
+    interruption: Interruption | None = None
+    began: float | None = None  # While it runs, by `time.monotonic`.
+
+    @property
+    def label(self) -> str:
+        """The status, with partial results told apart from whole ones."""
+        return "partial" if self.is_partial else self.status
 
 
 class CellStarted(Struct, frozen=True):
@@ -98,6 +116,13 @@ class CellChanged(Struct, frozen=True):
     status: CellStatus
     causes: Sequence[Cause]
     result: CellResult | None = None
+    is_partial: bool = False
+    interruption: Interruption | None = None
+
+    @classmethod
+    def of(cls, cell_id: str, state: CellState) -> CellChanged:
+        marks = state.is_partial, state.interruption
+        return cls(cell_id, state.status, state.causes, state.result, *marks)
 
 
 RunEvent = CellStarted | OutputEvent | CellFinished | CellChanged
@@ -124,6 +149,7 @@ def result_of(trace: Trace, cache_hit: bool, duration_ms: float) -> CellResult:
         method=trace.notes.get("method", "warm"),
         worker=trace.notes.get("worker", ()),
         refused_replay=trace.notes.get(REFUSED_REPLAY),
+        left_values=trace.left_values,
     )
 
 
@@ -140,6 +166,7 @@ class Statuses:
         self._cells, self._validator, self._traces = cells, validator, validator.traces
         self._explainer, self._listener = Explainer(validator, packages_of, self._title), listener
         self.running: dict[str, OutputCollector] = {}
+        self._began: dict[str, float] = {}
         self._announced: dict[str, CellState] = {}
         self._due: set[str] = set()  # The cells whose states may differ from those announced.
         self._displays = SharedDisplays()
@@ -158,7 +185,8 @@ class Statuses:
             known = self._states[cell_id] = explanation, self._describe(explanation)
         if outputs := self.running.get(cell_id):
             so_far = CellResult(cell_id, "ok", without_updates(outputs.outputs))
-            return replace(known[1], status="running", causes=(), result=so_far)
+            state = replace(known[1], status="running", causes=(), result=so_far)
+            return replace(state, is_partial=False, interruption=None, began=self._began[cell_id])
         return known[1]
 
     def states(self) -> list[CellState]:
@@ -178,6 +206,7 @@ class Statuses:
 
     def start(self, event: CellStarted) -> OutputCollector:
         outputs = self.running[event.cell_id] = OutputCollector(event.cell_id, self.relay)
+        self._began[event.cell_id] = time.monotonic()
         self._listener(event)
         self.announce(event.cell_id)
         return outputs
@@ -220,7 +249,7 @@ class Statuses:
         state, before = self.state(cell_id), self._announced.get(cell_id)
         self._announced[cell_id] = state
         if always or before is None or _summary(before) != _summary(state):
-            self._listener(CellChanged(cell_id, state.status, state.causes, state.result))
+            self._listener(CellChanged.of(cell_id, state))
 
     def announce_all(self) -> None:
         self._collect_due()
@@ -230,7 +259,7 @@ class Statuses:
         if len(self._announced) > len(cells):
             for deleted in self._announced.keys() - cells.keys():
                 self._explainer.forget(deleted)
-                for table in (self._announced, self._states, self._results):
+                for table in (self._announced, self._states, self._results, self._began):
                     table.pop(deleted, None)
 
     def _share_displays(self, cell_id: str) -> set[str]:
@@ -292,6 +321,8 @@ class Statuses:
             builtins=predefined,
             exports={name: each.kind for name, each in analysis.definitions.items()},
             diagnostics=self._cells.by_id[node.id].program.diagnostics,
+            is_partial=validity.trace is not None and validity.is_partial,
+            interruption=_interruption(validity.failure),
         )
 
     def _stored_result(self, trace: Trace) -> CellResult:
@@ -324,6 +355,12 @@ class Statuses:
                 yield cell.id if cell.language == PROSE else next(nodes).id
 
 
+def _interruption(trace: Trace | None) -> Interruption | None:
+    if trace and trace.failure and trace.was_stopped:
+        return Interruption(trace.failure.message, trace.duration_ms, trace.left_values)
+    return None
+
+
 def _same_edges(old: CellValidity | None, new: CellValidity) -> bool:
     return old is not None and old.inputs == new.inputs and old.defines == new.defines
 
@@ -331,4 +368,5 @@ def _same_edges(old: CellValidity | None, new: CellValidity) -> bool:
 def _summary(state: CellState) -> object:
     """The part of a state that a `CellChanged` event is sent for."""
     result = state.result
-    return state.status, state.causes, result and (result.provenance, result.revision)
+    version = result and (result.provenance, result.revision)
+    return state.status, state.causes, version, state.is_partial, state.interruption

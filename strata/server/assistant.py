@@ -93,7 +93,7 @@ class Consent:
         A run plans again after each cell, so any code that nobody has approved may come to run.
         A model at a host that only the notebook names is not `trusted` to run even the rest.
         """
-        if tool.risk == "writes" and self._session.runs.current:
+        if tool.risk == "writes" and (self._session.runs.current or self._session.queue.waiting):
             raise NotebookBusy(
                 "a run is in progress, and would run this code before it is approved"
             )

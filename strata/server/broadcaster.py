@@ -86,7 +86,7 @@ class Broadcaster:
         self._flushed_at = 0.0
         self._pause: asyncio.TimerHandle | None = None
         self._backlog: list[events.Event] = []
-        self._statuses: dict[str, tuple[str, object]] = {}  # Statuses sent since the last flush.
+        self._statuses: dict[str, object] = {}  # Statuses sent since the last flush.
         self._shown: dict[str, object] = {}  # Which result of each cell the clients have.
         session.events.subscribe(self._on_event)
 
@@ -216,6 +216,8 @@ class Broadcaster:
                 return frames.RunFinishedPayload(
                     success=success, cancelled=cancelled, cell_ids=list(finished)
                 )
+            case events.QueueChanged():
+                return frames.RunQueuePayload(**dict(self.views.run_queue()))
             case events.CascadeProgressed(plan_id, cell_id, completed, total):
                 return frames.CascadeProgressPayload(
                     plan_id=plan_id, current_cell_id=cell_id, completed=completed, total=total
@@ -267,7 +269,7 @@ class Broadcaster:
 
     def _send_status(self, change: run.CellChanged) -> None:
         self._send_restored(change)
-        status = (change.status, tuple(change.causes))
+        status = change.status, tuple(change.causes), change.is_partial, change.interruption
         if self._statuses.get(change.cell_id) != status:
             self._statuses[change.cell_id] = status
             self.broadcast(self.views.results.status(change))

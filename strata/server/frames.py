@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.errors import NotFound
 from strata.notebook.protocol import MessageType, Scope
-from strata.notebook.protocol.base import RunMode, WireModel
+from strata.notebook.protocol.base import RunKind, RunMode, WireModel
 from strata.notebook.protocol.environment import JobAction
 from strata.notebook.protocol.server_frames import RepeatedSideEffect
 from strata.server.broadcaster import input_request
@@ -21,8 +21,9 @@ from strata.server.socket import ClientSocket, FrameRoute
 from strata.session.cell_tests import CellTests
 from strata.session.code_help import CodeHelp
 from strata.session.environment import EnvironmentChange
+from strata.session.queue import RunRequest, Submission, new_request_id
 from strata.session.repl import Repls
-from strata.session.runs import CascadePlan, Run
+from strata.session.runs import CascadePlan
 
 if TYPE_CHECKING:
     from strata.server.assistant import Assistant
@@ -75,9 +76,9 @@ async def add_variant(client: ClientSocket, frame: payloads.VariantAddPayload) -
 
 
 def execute(
-    client: ClientSocket, frame: payloads.CellPayload, mode: RunMode = "normal"
-) -> Run | WireModel:
-    outcome = client.session.runs.start_or_propose(frame.cell_id, mode)
+    client: ClientSocket, frame: payloads.CellExecutePayload, mode: RunMode = "normal"
+) -> Submission | WireModel:
+    outcome = client.session.queue.submit_or_propose(_request(client, frame, "cell"), mode)
     if not isinstance(outcome, CascadePlan):
         return outcome
     effects = [RepeatedSideEffect(cell_id=c, reason=why) for c, why in outcome.side_effects.items()]
@@ -91,32 +92,49 @@ def execute(
     )
 
 
-def execute_cascade(client: ClientSocket, frame: payloads.CellExecuteCascadePayload) -> Run:
-    return client.session.runs.start_proposed(frame.cell_id, frame.plan_id)
+def execute_cascade(client: ClientSocket, frame: payloads.CellExecuteCascadePayload) -> Submission:
+    return client.session.queue.submit_proposed(_request(client, frame, "cell"), frame.plan_id)
 
 
-def execute_force(client: ClientSocket, frame: payloads.CellPayload) -> Run:
-    return client.session.runs.start_cell(frame.cell_id, "force", interactive=True)
+def execute_force(client: ClientSocket, frame: payloads.CellExecutePayload) -> Submission:
+    start = partial(client.session.runs.start_cell, frame.cell_id, "force", interactive=True)
+    return client.session.queue.submit(_request(client, frame, "cell"), start, options="force")
 
 
-def update_widget(client: ClientSocket, frame: payloads.WidgetUpdatePayload) -> Run:
-    return client.session.controls.update(frame.cell_id, frame.values)
+def update_widget(client: ClientSocket, frame: payloads.WidgetUpdatePayload) -> Submission:
+    start = partial(client.session.controls.update, frame.cell_id, frame.values)
+    request = _request(client, frame, "widget")
+    return client.session.queue.submit(request, start, options=frozenset(frame.values))
 
 
-def run_all(client: ClientSocket, frame: payloads.RunAllPayload, rerun: bool = False) -> Run:
-    return client.session.runs.start_all(rerun, frame.continue_on_error, interactive=True)
+def run_all(client: ClientSocket, frame: payloads.RunAllPayload, rerun: bool = False) -> Submission:
+    start = partial(client.session.runs.start_all, rerun, frame.continue_on_error, interactive=True)
+    return client.session.queue.submit(_request(client, frame, "all"), start, options=rerun)
 
 
-def run_stale(client: ClientSocket, frame: payloads.RunAllPayload) -> Run:
-    return client.session.runs.start_stale(frame.continue_on_error, interactive=True)
+def run_stale(client: ClientSocket, frame: payloads.RunAllPayload) -> Submission:
+    start = partial(client.session.runs.start_stale, frame.continue_on_error, interactive=True)
+    return client.session.queue.submit(_request(client, frame, "stale"), start)
 
 
 async def cancel_cell(client: ClientSocket, frame: payloads.CellPayload) -> None:
-    await client.session.runs.cancel(frame.cell_id)
+    await client.session.queue.cancel_cell(frame.cell_id)
 
 
 async def cancel_run(client: ClientSocket, _: payloads.EmptyPayload) -> None:
-    await client.session.runs.cancel()
+    await client.session.queue.cancel_all()
+
+
+def interrupt(client: ClientSocket, _: payloads.EmptyPayload) -> None:
+    client.session.queue.interrupt()
+
+
+def dequeue(client: ClientSocket, frame: payloads.RunDequeuePayload) -> None:
+    client.session.queue.remove(frame.request_id)
+
+
+def keep(client: ClientSocket, frame: payloads.CellPayload) -> None:
+    client.session.runs.keep(frame.cell_id)
 
 
 def answer_input(client: ClientSocket, frame: payloads.InputReplyPayload) -> None:
@@ -132,19 +150,22 @@ async def run_tests(client: ClientSocket, frame: payloads.CellRunTestsPayload) -
     session = client.session
     if frame.test_source != session.document.find_cell(frame.cell_id).test_source:
         await session.cells.set_tests(frame.cell_id, frame.test_source)
-    client.report_failure_of(session.feature(CellTests).start(frame.cell_id))
+    tests = session.feature(CellTests)
+    submission = tests.submit(_request(client, frame, "tests"))
+    client.report_failure_of(session.tasks.start(tests.result(submission)))
 
 
-async def open_repl(client: ClientSocket, frame: payloads.CellPayload) -> WireModel:
-    return await client.session.feature(Repls).open(frame.cell_id)
+async def open_repl(client: ClientSocket, frame: payloads.InspectPayload) -> WireModel:
+    return await client.session.feature(Repls).open(frame.cell_id, frame.at, frame.frame)
 
 
 async def evaluate(client: ClientSocket, frame: payloads.InspectEvalPayload) -> WireModel:
-    return await client.session.feature(Repls).evaluate(frame.cell_id, frame.expr)
+    repls = client.session.feature(Repls)
+    return await repls.evaluate(frame.cell_id, frame.expr, frame.at, frame.frame)
 
 
-async def close_repl(client: ClientSocket, frame: payloads.CellPayload) -> WireModel:
-    return await client.session.feature(Repls).close_one(frame.cell_id)
+async def close_repl(client: ClientSocket, frame: payloads.InspectPayload) -> WireModel:
+    return await client.session.feature(Repls).close_one(frame.cell_id, frame.at)
 
 
 async def complete(client: ClientSocket, frame: payloads.CodeQueryPayload) -> WireModel:
@@ -157,6 +178,12 @@ async def signature(client: ClientSocket, frame: payloads.CodeQueryPayload) -> W
 
 def send_comm(client: ClientSocket, frame: payloads.CommSendPayload) -> None:
     client.session.controls.send_comm(frame)
+
+
+def _request(client: ClientSocket, frame: payloads.RunPayload, kind: RunKind) -> RunRequest:
+    cell_id = frame.cell_id if isinstance(frame, payloads.CellPayload) else None
+    request_id = frame.request_id or new_request_id()
+    return RunRequest(kind, cell_id, client.participant.identity, frame.background, request_id)
 
 
 def _identity(client: ClientSocket, author: str | None) -> str:
@@ -212,6 +239,9 @@ FRAMES: Mapping[MessageType, FrameRoute] = {
     MessageType.NOTEBOOK_RUN_STALE: FrameRoute(run_stale),
     MessageType.CELL_CANCEL: FrameRoute(cancel_cell),
     MessageType.NOTEBOOK_CANCEL: FrameRoute(cancel_run),
+    MessageType.NOTEBOOK_INTERRUPT: FrameRoute(interrupt),
+    MessageType.RUN_DEQUEUE: FrameRoute(dequeue),
+    MessageType.CELL_KEEP: FrameRoute(keep),
     MessageType.INPUT_REPLY: FrameRoute(answer_input),
     MessageType.DEPENDENCY_ADD: FrameRoute(partial(dependency, action="add")),
     MessageType.DEPENDENCY_REMOVE: FrameRoute(partial(dependency, action="remove")),

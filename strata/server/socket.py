@@ -18,7 +18,7 @@ from strata.notebook.protocol import ErrorCode, MessageType, Scope
 from strata.notebook.ws_payloads import CLIENT_PAYLOADS, ErrorPayload
 from strata.server.errors import EXPECTED, HttpError, error_frame
 from strata.server.handlers import BaseHandler
-from strata.session.runs import Run
+from strata.session.queue import Submission
 from strata.session.session import Session
 from strata.session.views import Views
 from strata.tasks import BackgroundTasks
@@ -35,8 +35,8 @@ _KEY_CHECK_SECONDS = 5.0
 class FrameRoute(Struct, frozen=True):
     """An entry of the frame table. `handler` gets the sender's `ClientSocket` and the payload.
 
-    A payload that it returns goes to the sender alone, as does the failure of a `Run` that it
-    returns. A client's frames are served in order, so one that may take long is `concurrent`.
+    A payload that it returns goes to the sender alone, as does the failure of a run that it
+    submits. A client's frames are served in order, so one that may take long is `concurrent`.
     """
 
     handler: Callable[..., Any]
@@ -144,8 +144,8 @@ class ClientSocket(BaseHandler, WebSocketHandler):
         if frame.scope is not Scope.READ:
             self.session.document.touch()
         answer = frame.handler(self, CLIENT_PAYLOADS[kind].model_validate(envelope.payload or {}))
-        if isinstance(answer, Run):
-            self.report_failure_of(answer.task)
+        if isinstance(answer, Submission):
+            self.report_failure_of(answer.ended)
         elif not inspect.isawaitable(answer):
             self.reply(answer)
         elif frame.concurrent and len(self._concurrent) < _MAX_CONCURRENT_FRAMES:
@@ -154,7 +154,7 @@ class ClientSocket(BaseHandler, WebSocketHandler):
             return self._reply_when_done(answer)
         return None
 
-    def report_failure_of(self, task: asyncio.Task[Any]) -> None:
+    def report_failure_of(self, task: asyncio.Future[Any]) -> None:
         """Tell this client if work that it started fails. Results reach everyone as events."""
 
         def check(_: object) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -20,7 +21,9 @@ from strata.notebook.secrets import MASK
 from strata.notebook.ws_payloads import CellTestResultsPayload, CellTestStatusPayload
 from strata.scheduler.scratch import ScratchFailed, ScratchKernel
 from strata.scheduler.statuses import CellState
+from strata.session.errors import SessionError
 from strata.session.events import Broadcast
+from strata.session.queue import RunRequest, Submission
 from strata.session.runs import Results, Run
 from strata.session.session import Session
 
@@ -90,6 +93,16 @@ class CellTests:
         run = session.runs.start_with_followup(cell_id, lambda *ran: self._test(cell, report, *ran))
         self._announce(cell_id, "running")
         return session.tasks.start(self._finish(cell, report, run))
+
+    def submit(self, request: RunRequest) -> Submission:
+        return self._session.queue.submit(request, partial(self.start, request.cell_id or ""))
+
+    async def result(self, submission: Submission) -> TestResult:
+        await asyncio.wait([submission.ended])
+        if submission.run is None:
+            submission.ended.result()  # Raises if the tests could not start.
+            raise SessionError("the tests were taken off the queue", submission.request.cell_id)
+        return await asyncio.shield(submission.outcome)
 
     async def run(self, cell_id: str) -> TestResult:
         return await asyncio.shield(self.start(cell_id))

@@ -86,6 +86,12 @@ class RunFinished(SessionEvent, frozen=True):
     results: Mapping[str, CellResult]
     success: bool
     cancelled: bool
+    duration_ms: float = 0.0
+    reason: str = ""  # Why it was stopped, or could not begin.
+
+
+class QueueChanged(SessionEvent, frozen=True):
+    """A background run was queued, began, is being stopped, ended or was taken off the queue."""
 
 
 class InputRequested(SessionEvent, frozen=True):

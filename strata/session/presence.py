@@ -92,8 +92,11 @@ class Presence(Struct, eq=False):
 
     def _abandon(self, run: Run | None) -> None:
         """Only the run that was going when the last connection left is stopped."""
-        if run is self._runs.current and not self._options.finish_abandoned_runs:
-            self._tasks.start(self._runs.cancel())
+        goes_on = run is None or run.is_background or self._options.finish_abandoned_runs
+        if run is self._runs.current and not goes_on:
+            seconds = self._options.grace_seconds
+            reason = f"It was stopped because no client was connected for {seconds:g} s."
+            self._tasks.start(self._runs.cancel(reason=reason))
         self._events.emit(Abandoned())
 
 

@@ -154,7 +154,7 @@ async def _drain(session: Session, timeout: float) -> str | None:
     if work := [task for task in (run and run.task, job) if task]:
         await asyncio.wait(work, timeout=timeout)
     stopped = session.runner.running
-    await session.runs.cancel()
+    await session.runs.cancel(reason="It was stopped because the notebook was quiesced.")
     await session.environment.cancel()
     session.notes.flush()
     return stopped

@@ -1,16 +1,18 @@
-"""Running cells. One run at a time holds a session, and nothing is queued."""
+"""Running cells. One run at a time holds a session. Those that wait are in `queue`."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
 
+from strata.kernels.executor import Stop
 from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellFinished, CellResult, CellStarted
 from strata.session import events
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from strata.notebook.protocol.base import RunMode
 
 Results = dict[str, CellResult]
+STOPPED = "It was stopped."
 
 
 class CascadePlan(Struct, frozen=True):
@@ -43,8 +46,14 @@ class Run:
         self, cell_ids: Sequence[str], target: str | None = None, plan_id: str | None = None
     ) -> None:
         self.cell_ids, self.target, self.plan_id = cell_ids, target, plan_id
-        self.cancelled = False
-        self.interrupt: Callable[[], Awaitable[None]] | None = None
+        self.began = time.monotonic()
+        self.is_background = False  # It goes on when its clients have left.
+        self.stop: Stop | None = None
+        self.interrupt: Callable[[], Coroutine[Any, Any, None]] | None = None
+
+    @property
+    def cancelled(self) -> bool:
+        return self.stop is not None
 
 
 class RunStats(Struct):
@@ -107,22 +116,34 @@ class RunManager(Struct, eq=False):
         A normal run asks if any other cell must run. A rerun asks only to repeat side effects.
         """
         self.prepare(cell_id)
-        cell_ids = self._runner.plan(cell_id, mode)
-        effects = self._runner.repeated_side_effects(cell_ids)
-        if len(cell_ids) > 1 and (mode == "normal" or effects):
-            self._plan = CascadePlan(
-                cell_ids, mode, effects, self._runner.force_would_fail(cell_id)
-            )
-            return self._plan
-        return self._start_plan(CascadePlan(cell_ids, mode), interactive=True, approved=())
+        plan = self.plan(cell_id, mode)
+        return self.propose(plan) or self._start_plan(plan, interactive=True, approved=())
 
-    def start_proposed(self, cell_id: str, plan_id: str) -> Run:
-        self.prepare(cell_id)
+    def plan(self, cell_id: str, mode: RunMode, leave_out: Collection[str] = ()) -> CascadePlan:
+        """What running a cell takes, less the cells that will have run by then."""
+        *above, _ = self._runner.plan(cell_id, mode)
+        return CascadePlan([*(each for each in above if each not in leave_out), cell_id], mode)
+
+    def propose(self, plan: CascadePlan) -> CascadePlan | None:
+        """The plan as the user is to see it, if it needs their consent."""
+        effects = self._runner.repeated_side_effects(plan.cell_ids)
+        if len(plan.cell_ids) == 1 or (plan.mode != "normal" and not effects):
+            return None
+        would_fail = self._runner.force_would_fail(plan.cell_ids[-1])
+        self._plan = CascadePlan(plan.cell_ids, plan.mode, effects, would_fail)
+        return self._plan
+
+    def accept(self, cell_id: str, plan_id: str) -> CascadePlan:
+        """Take the proposed plan, which only one client can do."""
         if not self._plan or (self._plan.id, self._plan.cell_ids[-1]) != (plan_id, cell_id):
             raise SessionError("that plan is not the latest one; run the cell again", cell_id)
         accepted, self._plan = self._plan, None
-        run = Run(self._runner.plan(cell_id, accepted.mode), cell_id, plan_id)
-        return self._start_cell(run, accepted.mode, True, accepted.cell_ids)
+        return accepted
+
+    def start_accepted(self, plan: CascadePlan) -> Run:
+        self.prepare(cell_id := plan.cell_ids[-1])
+        run = Run(self._runner.plan(cell_id, plan.mode), cell_id, plan.id)
+        return self._start_cell(run, plan.mode, True, plan.cell_ids)
 
     def start_all(
         self,
@@ -192,18 +213,44 @@ class RunManager(Struct, eq=False):
         if self.current:
             raise NotebookBusy("another run is in progress; retry when it ends", cell_id)
 
-    async def cancel(self, cell_id: str | None = None) -> bool:
-        """Stop the whole run, if `cell_id` is None, its current cell or its target."""
+    async def cancel(self, cell_id: str | None = None, reason: str = STOPPED) -> bool:
+        """Stop the whole run, if `cell_id` is None, its current cell or its target.
+
+        A cell that does not end soon after the interrupt has its kernel killed.
+        """
         run = self.current
         if run is None or cell_id not in (None, run.target, self._runner.running):
             if cell_id is not None:
                 self._document.notebook.cell(cell_id)  # A running cell may be gone from the disk.
             return False
-        run.cancelled = True
+        run.stop = Stop(reason, keeps_result=run.is_background)
         if run.interrupt:
             await run.interrupt()
         await asyncio.wait([run.task])
         return True
+
+    def interrupt(self) -> Coroutine[Any, Any, None] | None:
+        """Stop the run as Jupyter does: its cell may take as long as it needs to end."""
+        if (run := self.current) is None or run.cancelled:
+            return None
+        run.stop = Stop(STOPPED, is_patient=True, keeps_result=True)
+        return run.interrupt() if run.interrupt else None
+
+    def keep(self, cell_id: str) -> None:
+        """Make what a cell had done when it was stopped its result, marked as partial."""
+        self._document.check_writable()
+        self._document.find_cell(cell_id)
+        if not self.current:
+            self._document.reload()
+            self._runner.update()
+        interruption = self._runner.state(cell_id).interruption
+        if not (interruption and interruption.can_keep):
+            raise SessionError(
+                "there is nothing to keep: that needs a Python cell that was stopped or timed out, "
+                "and whose code and inputs have not changed since",
+                cell_id,
+            )
+        self._runner.keep(cell_id)
 
     def reply_to_input(self, cell_id: str, value: str) -> None:
         """Reply to the `input()` that a cell is waiting in."""
@@ -254,20 +301,23 @@ class RunManager(Struct, eq=False):
 
     async def _execute(self, run: Run, work: Callable[[], Awaitable[Results]]) -> Results:
         results: Results = {}
-        success = False
+        success, reason = False, ""
         try:
             if not run.cancelled and self._environment.needs_sync:
                 run.interrupt = self._environment.cancel
                 await self._environment.sync_for_run()
             if not run.cancelled:
                 self._environment.check_usable()
-                run.interrupt = self._runner.cancel
+                run.interrupt = lambda: self._runner.cancel(run.stop)
                 results = await work()
                 success = all(result.outcome == "ok" for result in results.values())
                 self._uses_files = self._uses_files or bool(self._runner.file_uses())
                 if self._uses_files:
                     self._events.emit(events.FilesUsed())
             return results
+        except SessionError as error:
+            reason = str(error)
+            raise
         finally:
             self.current, self._environment.is_run_active = None, False
             self._clear_pending_input()
@@ -276,7 +326,11 @@ class RunManager(Struct, eq=False):
             if success and run.plan_id and run.target:
                 total = len(results)
                 self._events.emit(events.CascadeProgressed(run.plan_id, run.target, total, total))
-            self._events.emit(events.RunFinished(results, success, run.cancelled))
+            took, reason = (
+                (time.monotonic() - run.began) * 1000,
+                run.stop.reason if run.stop else reason,
+            )
+            self._events.emit(events.RunFinished(results, success, run.cancelled, took, reason))
 
     async def _request_input(self, prompt: str, password: bool) -> str:
         self.pending_input = events.InputRequested(self._runner.running or "", prompt, password)

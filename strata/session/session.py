@@ -16,6 +16,7 @@ from strata.session.controls import WidgetControls
 from strata.session.environment import EnvironmentManager
 from strata.session.events import SessionClosed
 from strata.session.presence import Presence
+from strata.session.queue import RunQueue
 from strata.session.runs import RunManager
 from strata.session.secrets import Secrets
 from strata.session.state import EventBus, OpenDocument, RuntimeNotes, SessionOptions, load_confined
@@ -54,6 +55,9 @@ class Session:
         self.notes = notes = RuntimeNotes(document, options.holds)
         self.environment = EnvironmentManager(document, runner, events, notes, options, current)
         self.runs = runs = RunManager(document, runner, events, notes, options, self.environment)
+        self.queue = RunQueue(
+            document, runner, runs, self.environment, events, tasks, options.holds
+        )
         self.presence = Presence(document, events, runs, tasks, options)
         self.cells = CellEditor(document, runner, notes, self.presence, options.lock_seconds)
         self.structure = StructureEditor(document, runner)
@@ -68,7 +72,7 @@ class Session:
 
     @property
     def is_evictable(self) -> bool:
-        working = self.runs.current or self.environment.job or self.cells.locks.any_held()
+        working = self.queue.is_busy or self.cells.locks.any_held()
         return not working and not self.options.holds.is_held(self.path)
 
     async def open(self, sync: bool = True) -> None:
@@ -99,7 +103,9 @@ class Session:
         """Stop whatever runs. Results stay in the store."""
         self.end("closed")
         try:
-            await self.runs.cancel()
+            await self.runs.cancel(
+                reason="It was stopped because the notebook or the server closed."
+            )
             await self.environment.cancel()
             await self.tasks.cancel()
             self.cells.close()

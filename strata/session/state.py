@@ -29,7 +29,6 @@ from strata.notebook.document import Cell, Notebook, conflict_line, load_noteboo
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotANotebook, NotebookError
 from strata.notebook.files import RuntimeState
-from strata.notebook.limits import DEFAULT_TIMEOUT_SECONDS
 from strata.notebook.saving import SaveResult
 from strata.notebook.secrets import Confidential
 from strata.notebook.sources import SourceHistory
@@ -136,7 +135,7 @@ class SessionOptions(Confidential, frozen=True):
 
     pool_size: int = 2
     warm: bool = False  # Start kernels ahead of the first run.
-    default_timeout: float = DEFAULT_TIMEOUT_SECONDS
+    default_timeout: float | None = None
     store_cap_bytes: int = DEFAULT_CAP_BYTES
     keep_superseded: int | None = None  # Older results for each cell; else the cap decides.
     lock_seconds: float = 5
@@ -295,8 +294,7 @@ class OpenDocument:
     def announce_statuses(self, cell_ids: Iterable[str]) -> None:
         """Emit these cells' statuses, changed or not, where the protocol promises them."""
         for cell_id in cell_ids:
-            state = self._runner.state(cell_id)
-            self._events.emit(CellChanged(cell_id, state.status, state.causes, state.result))
+            self._events.emit(CellChanged.of(cell_id, self._runner.state(cell_id)))
 
     def _read(self, adopt: Callable[[Notebook], None]) -> NotebookError | None:
         """Load the files, and call `adopt` if they hold a usable notebook that has changed."""

@@ -51,8 +51,10 @@ class Viewer(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "on_cell('cell_execute')", "Run"),
         Binding("R", "on_cell('cell_execute_rerun')", "Rerun"),
-        Binding("a", "send('notebook_run_all')", "Run all"),
-        Binding("s", "send('notebook_cancel')", "Stop"),
+        Binding("a", "run_all", "Run all"),
+        Binding("s", "stop", "Stop"),
+        Binding("x", "on_cell('cell_cancel')", "Unqueue", show=False),
+        Binding("K", "on_cell('cell_keep')", "Keep", show=False),
         Binding("e", "edit", "Edit"),
         Binding("c", "go_to_cause", "Cause"),
         Binding("f", "follow", "Follow"),
@@ -100,16 +102,19 @@ class Viewer(App[None]):
         self._select(click.option_id)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action in ("on_cell", "send", "edit"):
+        if action in ("on_cell", "run_all", "stop", "edit"):
             return self.connection.phase == "live"
         return action != "reopen" or self.connection.phase == "closed"
 
-    def action_send(self, kind: str) -> None:
-        self._send(kind)
+    def action_run_all(self) -> None:
+        self._send("notebook_run_all", background=True)
+
+    def action_stop(self) -> None:
+        self._send("notebook_cancel" if self.state.is_stopping else "notebook_interrupt")
 
     def action_on_cell(self, kind: str) -> None:
         if self._selected:
-            self._send(kind, cell_id=self._selected)
+            self._send(kind, cell_id=self._selected, background=True)
 
     def action_step(self, step: int) -> None:
         if self._selected in (ids := list(self.state.cells)):
@@ -195,7 +200,9 @@ class Viewer(App[None]):
 
     def _answer_cascade(self, plan: frames.CascadePromptPayload, agreed: bool | None) -> None:
         if agreed:
-            self._send("cell_execute_cascade", cell_id=plan.cell_id, plan_id=plan.plan_id)
+            self._send(
+                "cell_execute_cascade", cell_id=plan.cell_id, plan_id=plan.plan_id, background=True
+            )
 
     def _answer_input(self, cell_id: str, value: str | None) -> None:
         if value is not None:
@@ -221,7 +228,9 @@ class Viewer(App[None]):
         state = self.state
         facts = [
             self.connection.phase,
-            "running" if state.is_running else "",
+            "stopping; s again kills the kernel" if state.is_stopping else "",
+            "running" if state.is_running and not state.is_stopping else "",
+            f"{len(state.queued)} queued" if state.queued else "",
             state.job and f"environment: {state.job}",
             "following" if self._follows else "",
             ", ".join(each.principal for each in state.collaborators),
@@ -236,7 +245,7 @@ class Viewer(App[None]):
         rows = {}
         for key, cell in self.state.cells.items():
             here = [p.principal for p in self.state.collaborators if p.focused_cell_id == key]
-            rows[key] = drawing.row(cell.view, here)
+            rows[key] = drawing.row(cell.view, here, key in self.state.queued)
         if list(rows) != list(self._rows):
             self._list.set_options([Option(row, key) for key, row in rows.items()])
         else:

@@ -47,9 +47,11 @@ def title(view: CellView) -> str:
     return plain(view.annotations.name or code.partition("\n")[0][:100] or "(empty)")
 
 
-def row(view: CellView, collaborators: Sequence[str]) -> Text:
+def row(view: CellView, collaborators: Sequence[str], is_queued: bool = False) -> Text:
     is_prose = view.language == "markdown"
     mark, style = ("¶", "dim") if is_prose else _MARKS[view.status]
+    if is_queued and view.status != "running":
+        mark, style = "…", "blue"
     who = plain("".join(f"[{name}] " for name in collaborators))
     name = (title(view), "" if view.variant_active else "dim strike")
     return Text.assemble((mark, style), " ", (who, "magenta"), name)
@@ -72,6 +74,11 @@ def status(cell: ViewerCell) -> Text:
     if view.status == "ready" and view.duration_ms is not None:
         text.append("  cached" if view.cache_hit else f"  {view.duration_ms:,.0f} ms", "dim")
     text.append(f"  {plain(cell.progress)}", "dim")
+    if view.partial:
+        text.append("\nPartial: it comes from a run that was stopped.", "not bold yellow")
+    if stop := view.interruption:
+        offer = " K keeps what it had done." if stop.can_keep else ""
+        text.append(f"\n{plain(stop.reason)}{offer}", "not bold yellow")
     for detail in view.causality.details if view.causality else ():
         text.append(f"\n{plain(detail.message)}", "not bold yellow")
     for diagnostic in view.annotation_diagnostics:

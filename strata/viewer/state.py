@@ -10,6 +10,7 @@ from msgspec import Struct
 from strata.notebook import ws_payloads as frames
 from strata.notebook.protocol.base import WireModel
 from strata.notebook.protocol.cells import CellView, ConsoleSpan, Display, DisplaySpan
+from strata.notebook.protocol.state import RunQueueView
 
 _MAX_NOTES = 3
 _MAX_STREAM_CHARACTERS = 200_000  # The end of it is kept.
@@ -33,7 +34,10 @@ class ViewerCell(Struct, eq=False):
     def of(cls, view: CellView) -> ViewerCell:
         cell = cls(view)
         cell.set_output(
-            view.console_stdout, view.console_stderr, view.display_outputs, view.output_order
+            view.console_stdout,
+            view.console_stderr,
+            view.displays_before_failure or view.display_outputs,
+            view.output_order,
         )
         return cell
 
@@ -77,7 +81,7 @@ class ViewerCell(Struct, eq=False):
                 if frame.status == "running" and self.view.status != "running":
                     self.output, self.view.error, self.view.traceback = [], None, None
                 self.progress = ""
-                self.patch(frame, "status", "causality")
+                self.patch(frame, "status", "causality", "partial", "interruption")
             case frames.CellConsolePayload():
                 self.write(frame.stream, frame.text)
             case frames.CellOutputDeltaPayload(kind="delta"):
@@ -112,7 +116,8 @@ class ViewerState:
         self.notes: deque[frames.AgentNotePayload] = deque(maxlen=_MAX_NOTES)
         self.collaborators: list[frames.PresenceEntry] = []
         self.file_errors: list[str] = []
-        self.is_running = False
+        self.is_running = self.is_stopping = False
+        self.queued: list[str | None] = []  # The cell of each queued run, if it is for one.
         self.job = ""
 
     def apply(self, frame: WireModel) -> None:
@@ -120,6 +125,9 @@ class ViewerState:
             case frames.NotebookStatePayload():
                 self.name, self.is_running = frame.name, frame.running_cell_ids is not None
                 self.cells = {view.id: ViewerCell.of(view) for view in frame.cells}
+                self._apply_queue(frame.run_queue)
+            case frames.RunQueuePayload():
+                self._apply_queue(frame)
             case frames.EnvironmentJobFinishedPayload():
                 self.cells = {view.id: ViewerCell.of(view) for view in frame.cells}
             case frames.CellRestoredPayload(cell=view) if view.id in self.cells:
@@ -128,6 +136,7 @@ class ViewerState:
                 self._apply_dag(frame)
             case frames.RunStartedPayload() | frames.RunFinishedPayload():
                 self.is_running = isinstance(frame, frames.RunStartedPayload)
+                self.is_stopping = False
             case frames.AgentNotePayload():
                 self.notes.append(frame)
             case frames.PresencePayload():
@@ -142,6 +151,9 @@ class ViewerState:
         if job := getattr(frame, "environment_job", None):
             label = f"{job.action} {job.package or ''}".strip()
             self.job = label if job.status == "running" else ""
+
+    def _apply_queue(self, queue: RunQueueView) -> None:
+        self.queued, self.is_stopping = [each.cell_id for each in queue.waiting], queue.is_stopping
 
     def _apply_dag(self, update: frames.DagUpdatePayload) -> None:
         for outline in update.cells:

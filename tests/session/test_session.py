@@ -132,7 +132,8 @@ async def test_a_run_cancelled_at_once_never_starts(open_session, tally):
     session.runs.start_cell("a")
     assert await session.runs.cancel("a")
     assert (tally.count, session.runs.current) == (0, None)
-    assert session.heard[-1] == events.RunFinished({}, success=False, cancelled=True)
+    ended = session.heard[-1]
+    assert (ended.results, ended.success, ended.cancelled) == ({}, False, True)
 
 
 async def test_a_cell_that_another_session_deleted_comes_back_with_its_last_text(open_session):

@@ -28,6 +28,7 @@ GENERATORS = (f"{STATE}random", f"{STATE}numpy.random", f"{STATE}torch.random")
 
 QUESTION = "\0strata:"  # Starts an input request that is for the server, not for a person.
 
+CAUGHT_INTERRUPT = "caught_interrupt"  # A note on a stopped cell that went on to its end.
 RAN_A_COMMAND = "it ran a command"  # One value of `Report.volatile`.
 
 LOCAL = "./"  # Starts the label of a package that is the user's own code, not an installed one.

@@ -1,4 +1,4 @@
-"""What the server asks of a scratch kernel. Nothing here runs in the kernel that cells use."""
+"""What the server asks of a scratch kernel. No cell runs in a kernel after any of this has."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ipykernel import displayhook, zmqshell
@@ -23,11 +24,12 @@ from IPython.display import Markdown
 from traitlets import Type
 
 from strata_kernel import messages
+from strata_kernel.common.records import CAUGHT_INTERRUPT
 from strata_kernel.displays import DescribingFormatter, describe_variables
 from strata_kernel.kernel import iopub
 from strata_kernel.kernel.iopub import NO_REQUEST, ActiveRequest, IOPubPublisher
 from strata_kernel.kernel.supervisor import SupervisorHandle
-from strata_kernel.messages import NUMBER, PUBLISHED, LeanSession, Message
+from strata_kernel.messages import NUMBER, PUBLISHED, STORING, LeanSession, Message
 from strata_kernel.tracing.shell import show_figures_inline
 
 _ESCAPE = re.compile(r"[%!?]|^\s*[,;/]")
@@ -218,7 +220,7 @@ class StrataKernel(IPythonKernel):
             self.iopub.publish("execute_input", echo)
         run = None
         if trace_request is not None:
-            run = _interruptibly(self.tracer.begin, trace_request)
+            run = _interruptibly(partial(self.tracer.begin, trace_request))
         reply: Message = {"status": "ok"}
         if trace_request is not None and run is None:
             reply = _error_reply(KeyboardInterrupt())
@@ -227,19 +229,25 @@ class StrataKernel(IPythonKernel):
         if not self.iopub.connected:  # The cell forked, and this is the child.
             sys.stdout.flush()
             os._exit(0)
-        if reply["status"] == "ok" and self.supervisor.cancelled:
-            reply = _error_reply(KeyboardInterrupt())  # The cell swallowed the interrupt.
+        was_stopped = self.supervisor.cancelled
+        caught_interrupt = was_stopped and reply["status"] == "ok"
+        if caught_interrupt:
+            reply = _error_reply(KeyboardInterrupt())
+        if was_stopped and run is not None:
+            self.iopub.publish(STORING, {})
         self.iopub.drain()
         metadata: Message = {PUBLISHED: request.published}
         iopub.set_current_request(NO_REQUEST)
         if run is not None:
-            trace = _interruptibly(
-                self.tracer.finish, run, reply["status"] == "ok", not self.supervisor.cancelled
-            )
+            finish = partial(self.tracer.finish, run, reply["status"] == "ok", was_stopped)
+            # The work is done by now, so it takes a second interrupt to throw it away.
+            trace = _interruptibly(finish, ignore_first=not was_stopped)
             if trace is None:
                 reply = _error_reply(KeyboardInterrupt())
             else:
                 metadata["strata"] = trace
+                if caught_interrupt:
+                    trace["notes"] = {CAUGHT_INTERRUPT: True}
                 if trace_request.get("describe") and (groups := trace.get("groups")):
                     metadata["variables"] = describe_variables(groups, self.shell.user_ns)
         reply["execution_count"] = self.execution_count
@@ -319,12 +327,20 @@ def _do_nothing(*_: object) -> None:
     pass
 
 
-def _interruptibly(call: Callable[..., Any], *arguments: Any) -> Any:
+def _raise(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
+def _raise_next_time(*_: object) -> None:
+    _on_interrupt(_raise)
+
+
+def _interruptibly(call: Callable[[], Any], ignore_first: bool = False) -> Any:
     """Call with interrupts on. Returns None if one escapes from the call."""
     try:
         try:
-            _on_interrupt(signal.default_int_handler)
-            return call(*arguments)
+            _on_interrupt(_raise_next_time if ignore_first else _raise)
+            return call()
         finally:
             _ignore_interrupts()
     except KeyboardInterrupt:

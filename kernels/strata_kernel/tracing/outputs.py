@@ -92,8 +92,8 @@ class OutputRecorder:
         cell.output_blobs += [handle, *blobs_of({"stored": stored})]
         return handle
 
-    def report(self, cell: RunningCell, succeeded: bool, keep_values: bool) -> Report:
-        """With `keep_values`, what a failed cell did before its error is recorded too."""
+    def report(self, cell: RunningCell, succeeded: bool, was_stopped: bool) -> Report:
+        """What a cell did before an error or a stop is recorded too."""
         ambient = self.ambient.reads
         seconds = time.perf_counter() - cell.began
         imported = self.imports.imported | import_graph.imported_by(import_graph.NOTEBOOK)
@@ -126,10 +126,13 @@ class OutputRecorder:
         if ambient.date:
             report.setdefault("volatile", "it reads today's date")
         is_part = "variant" in cell.request or "loop" in cell.request
-        if not succeeded and (is_part or not keep_values):
+        if is_part and not succeeded:
             report["mutated"] = self._discard(cell, changes)
             return report
         lineage = _lineage(cell.request["lineage"], cell.request, report)
+        if was_stopped:  # No other run makes these values, so none may pass for them or redo them.
+            lineage = digest(lineage, os.urandom(8))
+        is_repeatable = not (was_stopped or report["files_written"] or "volatile" in report)
         nonce = os.urandom(8) if "volatile" in report else cell.request.get("nonce")
         context = GroupContext(
             cell.blobs,
@@ -140,7 +143,7 @@ class OutputRecorder:
             self.io.fingerprinter.root,
             cell.hints.get("forward", ()),
             cell,
-            seconds < _CHEAP_SECONDS and not (report["files_written"] or "volatile" in report),
+            seconds < _CHEAP_SECONDS and is_repeatable,
         )
         builder = GroupBuilder(self.values, self.scope, self.imports, context)
         signatures = cell_files.signatures_of_written(self.io, report)

@@ -1,4 +1,5 @@
-import { Ellipsis, FlaskConical, GripVertical, Pencil, Play, Square } from "lucide-preact";
+import { useComputed } from "@preact/signals";
+import { Ellipsis, FlaskConical, GripVertical, Pencil, Play, Square, X } from "lucide-preact";
 import { CELL_COMMANDS, LANGUAGE_COMMANDS, type CellTarget } from "../commands/cellCommands";
 import { bind } from "../commands/command";
 import { kindOf } from "../editor/languages";
@@ -76,10 +77,18 @@ export function CellHeader({ cell }: { cell: Cell }) {
 
 export function RunButton({ cell }: { cell: Cell }) {
   const { runs } = useNotebook();
+  const queued = useComputed(() => runs.requested.value.has(cell.id) && runs.plan.value !== null);
   return (
     <div class="cell-run">
       {cell.status.value === "running" ? (
         <IconButton icon={Square} size={12} label="Stop cell" onClick={() => runs.stop()} />
+      ) : queued.value ? (
+        <IconButton
+          icon={X}
+          size={14}
+          label="Take off the queue"
+          onClick={() => runs.dequeueCell(cell)}
+        />
       ) : (
         <IconButton icon={Play} size={14} label="Run cell" onClick={() => runs.runCell(cell)} />
       )}

@@ -6,6 +6,7 @@ import { useNotebook } from "../state/notebook";
 import { duration } from "../ui/format";
 
 const VOLATILE = "It used the network, the clock or input(), so running it skips the cache.";
+const PARTIAL = "It comes from a run that was stopped before its end. Run that cell to redo it.";
 
 export function CellStatus({ cell }: { cell: Cell }) {
   const { runs } = useNotebook();
@@ -21,6 +22,11 @@ export function CellStatus({ cell }: { cell: Cell }) {
           {`${progress.label} ${progress.done} of ${progress.total} · `}
         </>
       )}
+      {view.partial && status === "ready" && (
+        <span class="partial" title={PARTIAL}>
+          partial ·
+        </span>
+      )}
       {view.volatile && status === "ready" && <span title={VOLATILE}>volatile ·</span>}
       {view.remote_worker && `on ${view.remote_worker} · `}
       {status === "running" ? <Elapsed since={cell.startedAt} /> : statusText(view, status)}
@@ -34,17 +40,19 @@ export function displayStatus(view: CellView, status: string = view.status): str
   return status === "idle" && view.causality ? "stale" : status;
 }
 
-function statusText({ cache_hit, duration_ms, causality }: CellView, status: string): string {
+function statusText(view: CellView, status: string): string {
+  const { cache_hit, duration_ms, causality, interruption } = view;
   const time = duration_ms === null ? "" : duration(duration_ms);
   if (status === "ready") return cache_hit ? "cached" : time;
   if (status === "error") return time ? `failed after ${time}` : "failed";
   if (status !== "idle") return status;
+  if (interruption) return `stopped after ${duration(interruption.duration_ms)}`;
   if (!causality) return "not run";
   return causality.reason === "self" ? "edited" : "stale";
 }
 
 function Elapsed({ since }: { since: number }) {
-  const [now, setNow] = useState(since);
+  const [now, setNow] = useState(Date.now);
   useEffect(() => {
     const timer = setInterval(() => setNow(Date.now()), 200);
     return () => clearInterval(timer);

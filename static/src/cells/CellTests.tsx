@@ -32,7 +32,11 @@ export function CellTests({ cell }: { cell: Cell }) {
   async function run() {
     if (!(await notebook.unsent.flush([cell])))
       throw new Error("Not run, as the cell is not saved.");
-    notebook.socket.send("cell_run_tests", { cell_id: cell.id, test_source: text.peek() });
+    notebook.socket.send("cell_run_tests", {
+      cell_id: cell.id,
+      test_source: text.peek(),
+      background: true,
+    });
   }
 
   const extensions = useMemo(

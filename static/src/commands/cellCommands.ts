@@ -22,6 +22,11 @@ function insert(
   return notebook.structure.add({ language: "python" }, { [side]: cell }, focus);
 }
 
+/** The run follows the new cell, so that a prompt for it is the last to take the focus. */
+function runAndInsert(target: CellTarget) {
+  return insert(target, "after", "editor").finally(() => target.notebook.runs.runCell(target.cell));
+}
+
 function selectNeighbour({ cell, notebook }: CellTarget, direction: 1 | -1): void {
   notebook.cells.focus(notebook.cells.neighbour(cell, direction));
 }
@@ -51,18 +56,15 @@ export const CELL_COMMANDS = {
     keys: ["Shift-Enter"],
     run(target) {
       const { cell, notebook } = target;
+      if (!notebook.cells.neighbour(cell, 1)) return runAndInsert(target);
       notebook.runs.runCell(cell);
-      if (notebook.cells.neighbour(cell, 1)) return selectNeighbour(target, 1);
-      return insert(target, "after", "editor");
+      return selectNeighbour(target, 1);
     },
   },
   runAndInsert: {
     label: "Run cell and add one below",
     keys: ["Alt-Enter"],
-    run(target) {
-      target.notebook.runs.runCell(target.cell);
-      return insert(target, "after", "editor");
-    },
+    run: runAndInsert,
   },
   rerun: {
     label: "Run again, without the cache",

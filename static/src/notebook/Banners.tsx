@@ -6,6 +6,7 @@ import { Button, IconButton } from "../ui/Button";
 import { plural } from "../ui/format";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
+import { RunEndingNotice } from "./Queue";
 
 const MAX_UNLISTED_FILES = 3;
 
@@ -18,6 +19,7 @@ export function Banners() {
     <>
       <div class="banners pinned">
         <ConnectionBanner />
+        <RunEndingNotice />
         {diagnostics.map(({ file, line, message }) => (
           <Notice tone="error">
             <code>{line === null ? file : `${file}:${line}`}</code> {message}

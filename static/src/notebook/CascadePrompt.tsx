@@ -1,11 +1,9 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { CellLink } from "../cells/CellLink";
 import { useNotebook } from "../state/notebook";
+import { hasActedSince } from "../ui/activity";
 import { Button } from "../ui/Button";
 import { duration, plural } from "../ui/format";
-
-/** A prompt that comes later than this does not take the focus: the user may be typing again. */
-const TAKE_FOCUS_WITHIN_MS = 1000;
 
 /** Names the cells that must run before the one asked for, and the side effects they repeat. */
 export function CascadePrompt() {
@@ -14,7 +12,8 @@ export function CascadePrompt() {
   const element = useRef<HTMLDivElement>(null);
 
   useLayoutEffect(() => {
-    if (!prompt || Date.now() - prompt.requestedAt > TAKE_FOCUS_WITHIN_MS) return;
+    // A user who has gone on typing keeps the keyboard.
+    if (!prompt || hasActedSince(prompt.requestedAt)) return;
     const before = document.activeElement as HTMLElement;
     // With no button focused, a repeated Enter cannot agree to a side effect.
     const dialog = element.current!;

@@ -1,4 +1,3 @@
-import { useSignalEffect } from "@preact/signals";
 import { useEffect, useLayoutEffect, useMemo } from "preact/hooks";
 import { CellList } from "../cells/CellList";
 import { listenToKeyboard } from "../commands/keyboard";
@@ -7,6 +6,7 @@ import { wide } from "../preferences";
 import { HOME, type NotebookRoute } from "../router";
 import { Notebook, NotebookContext, useNotebook } from "../state/notebook";
 import { classes } from "../ui/format";
+import { useRunAlerts } from "./alerts";
 import { AppView } from "./AppView";
 import { Banners, ConnectionBanner } from "./Banners";
 import { CascadePrompt } from "./CascadePrompt";
@@ -16,10 +16,7 @@ import "./notebook.css";
 export function NotebookPage({ route }: { route: NotebookRoute }) {
   const notebook = useMemo(() => new Notebook(route), []);
   useEffect(() => () => notebook.close(), [notebook]);
-  useSignalEffect(() => {
-    const name = notebook.snapshot.value?.name;
-    document.title = `${notebook.runs.busy.value ? "● " : ""}${name ? `${name} · ` : ""}Strata`;
-  });
+  useRunAlerts(notebook);
   const Loaded = notebook.readOnly ? AppView : Workspace;
   return (
     <NotebookContext.Provider value={notebook}>

@@ -1,14 +1,18 @@
 import { useComputed } from "@preact/signals";
-import { Ellipsis, FastForward, Play, Search, Square } from "lucide-preact";
+import { Bell, Ellipsis, FastForward, Play, Search, Square } from "lucide-preact";
 import { bind, keyLabel } from "../commands/command";
 import { NOTEBOOK_COMMANDS as COMMANDS } from "../commands/notebookCommands";
 import { displayStatus } from "../cells/CellStatus";
 import { HOME } from "../router";
 import { useNotebook, type Notebook } from "../state/notebook";
+import { FORCE_STOP_AFTER_MS } from "../state/runs";
 import { Button, IconButton } from "../ui/Button";
+import { useDebounced } from "../ui/hooks";
 import { Logo } from "../ui/Logo";
 import { Menu } from "../ui/Menu";
+import { allowNotifications, LONG_RUN_MS, notifications } from "./alerts";
 import { Presence } from "./Presence";
+import { QueueMenu } from "./Queue";
 
 function menuOf(notebook: Notebook) {
   const { rerunAll, undo, rename, appView, theme, wide, lineNumbers, author } = COMMANDS;
@@ -33,6 +37,7 @@ export function TopBar() {
         </button>
       </h1>
       <Activity />
+      <QueueMenu />
       <Presence />
       <RunButtons />
       <IconButton
@@ -53,9 +58,12 @@ function Activity() {
     if (!connection.live.value) return "Offline";
     if (notebook.environmentBusy.value) return "Installing packages";
     const plan = runs.plan.value;
+    const queued = runs.queued.value.length;
+    if (!plan && queued) return `${queued} queued`;
     if (!plan) return cells.all.value.some(({ draft }) => draft.dirty.value) ? "Unsaved" : "Saved";
     const position = Math.min(runs.finished.value.size + 1, plan.length);
-    return plan.length > 1 ? `Running ${position} of ${plan.length}` : "Running";
+    const running = plan.length > 1 ? `Running ${position} of ${plan.length}` : "Running";
+    return queued ? `${running}, ${queued} queued` : running;
   }).value;
   const show = () => {
     if (notebook.environmentBusy.peek()) notebook.panel.value = "environment";
@@ -75,6 +83,29 @@ function Activity() {
   );
 }
 
+function WhileBusy() {
+  const notebook = useNotebook();
+  const stopping = notebook.runs.stoppingSince.value !== null;
+  const canForce = useDebounced(stopping, FORCE_STOP_AFTER_MS) && stopping;
+  const isLong = useDebounced(true, LONG_RUN_MS / 2, false);
+  return (
+    <>
+      {isLong && notifications.value === "default" && (
+        <IconButton icon={Bell} label="Notify me when long runs end" onClick={allowNotifications} />
+      )}
+      <Button
+        key="stop"
+        icon={Square}
+        tone="danger"
+        title={canForce ? "Kill the kernel. What the cell has made is lost" : undefined}
+        onClick={() => COMMANDS.stop.run(notebook)}
+      >
+        {canForce ? "Force stop" : stopping ? "Stopping" : "Stop"}
+      </Button>
+    </>
+  );
+}
+
 function RunButtons() {
   const notebook = useNotebook();
   const stale = useComputed(() => {
@@ -85,13 +116,7 @@ function RunButtons() {
     );
     return due.some(({ view }) => displayStatus(view.value) === "stale") ? due.length : 0;
   }).value;
-  if (notebook.runs.busy.value) {
-    return (
-      <Button icon={Square} tone="danger" onClick={() => COMMANDS.stop.run(notebook)}>
-        Stop
-      </Button>
-    );
-  }
+  if (notebook.runs.busy.value) return <WhileBusy />;
   return (
     <>
       {stale > 0 && (

@@ -1,6 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import { Terminal } from "../state/terminal";
+import { Terminal, type ConsoleText } from "../state/terminal";
 import { plural } from "../ui/format";
 import { Ansi } from "./Ansi";
 
@@ -8,7 +8,7 @@ const TAIL_LINES = 400;
 const TAIL_CHARACTERS = 60_000;
 
 interface Props {
-  terminal: Terminal;
+  terminal: ConsoleText;
   stream?: string;
   /** Offered when some of the text is not shown. */
   downloadLink?: ComponentChildren;
@@ -52,7 +52,7 @@ export function Console({ terminal, stream = "stdout", downloadLink }: Props) {
   );
 }
 
-function startOfTail(lines: string[]): number {
+function startOfTail(lines: readonly string[]): number {
   let start = lines.length;
   let size = 0;
   while (start > 0 && lines.length - start < TAIL_LINES && size < TAIL_CHARACTERS) {
@@ -66,7 +66,7 @@ export function Log({ text, stream }: { text: string; stream?: string }) {
   const terminal = useMemo(() => {
     const fresh = new Terminal();
     fresh.write(text);
-    return fresh;
+    return fresh.text;
   }, [text]);
   return <Console terminal={terminal} stream={stream} />;
 }

@@ -25,7 +25,7 @@ export function RuntimePanel() {
           min={1}
           max={86400}
           step="any"
-          placeholder="300"
+          placeholder="None"
           defaultValue={String(timeout ?? "")}
           onChange={({ currentTarget: input }) =>
             input.reportValidity() &&

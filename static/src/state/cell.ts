@@ -2,7 +2,12 @@ import type { EditorState } from "@codemirror/state";
 import { computed, signal, type ReadonlySignal, type Signal } from "@preact/signals";
 import { dequal } from "dequal";
 import { author } from "../preferences";
-import type { CellView, Display, InputRequestPayload } from "../protocol.generated";
+import type {
+  CellView,
+  Display,
+  InputRequestPayload,
+  InspectResultPayload,
+} from "../protocol.generated";
 import type { Connection } from "./connection";
 import { Draft } from "./draft";
 import { CellOutput } from "./output";
@@ -10,6 +15,8 @@ import { testsDraft, testsVersion } from "./testsDraft";
 
 /** Where to put the keyboard focus: on the cell itself, or at a position in its editor. */
 export type FocusTarget = "cell" | "editor" | "start" | "end" | { line: number };
+
+export type InspectAt = InspectResultPayload["at"];
 
 /** How far a loop or a sweep of variants has got. */
 export interface Progress {
@@ -62,7 +69,7 @@ export class Cell {
   readonly progress = signal<Progress | null>(null);
   /** A prompt cell's reply while it is arriving. */
   readonly streamed = signal<{ text: string; notice: string | null } | null>(null);
-  readonly inputRequest = signal<InputRequestPayload | null>(null);
+  readonly inputRequest = signal<(InputRequestPayload & { answered?: boolean }) | null>(null);
   readonly variables = signal<Record<string, Display>>({});
   readonly testsRunning = signal(false);
   startedAt = Date.now();
@@ -71,6 +78,7 @@ export class Cell {
   readonly focusRequest = signal<FocusTarget | null>(null);
   readonly editingProse = signal(false);
   readonly outputHidden = signal(false);
+  readonly inspectAt = signal<InspectAt>("inputs");
   readonly testsOpen = signal(false);
   /** Undo history and the cursor, kept while the editor is off screen. */
   readonly savedEditor: { state?: EditorState } = {};
@@ -127,6 +135,7 @@ export class Cell {
 
   beginRun(): void {
     this.startedAt = Date.now();
+    this.inspectAt.value = "inputs";
     this.output.begin();
     this.patch({ error: null, traceback: null, suggest_install: null });
   }
@@ -137,10 +146,11 @@ export class Cell {
   }
 
   private showResultOf(view: CellView): void {
+    if (view.running_ms) this.startedAt = Date.now() - view.running_ms;
     this.output.replace({
       stdout: view.console_stdout,
       stderr: view.console_stderr,
-      displays: view.display_outputs,
+      displays: view.displays_before_failure ?? view.display_outputs,
       order: view.output_order,
     });
   }

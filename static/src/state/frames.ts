@@ -13,13 +13,15 @@ export function cellFrameHandlers(cells: CellStore): FrameHandlers {
     };
 
   return {
-    cell_status: forCell((cell, { status, staleness_reasons, causality, remote_worker }) => {
+    cell_status: forCell((cell, change) => {
+      const { status, staleness_reasons, causality, remote_worker, partial, interruption } = change;
       if (status !== "running") cell.endRun();
       else if (cell.status.peek() !== "running") cell.beginRun();
       const { test_result } = cell.view.peek();
       if (test_result && status !== "ready" && status !== "running") {
         cell.patch({ test_result: { ...test_result, stale: true } });
       }
+      cell.patch({ partial, interruption });
       cell.patch({ status, staleness_reasons, causality, ...(remote_worker && { remote_worker }) });
     }),
     cell_restored: ({ cell: view }) => cells.get(view.id)?.replace(view),

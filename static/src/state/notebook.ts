@@ -64,7 +64,7 @@ export class Notebook {
     this.rest = this.connection.rest;
     const variantGroups = computed(() => this.snapshot.value?.variant_groups ?? []);
     this.cells = new CellStore(this.connection, variantGroups);
-    this.runs = new RunQueue(this.connection, this.cells, this.environmentBusy);
+    this.runs = new RunQueue(this.connection, this.cells);
     this.widgets = new WidgetManager(this.connection, this.readOnly);
     this.unsent = new UnsentEdits(this.path, this.cells, this.connection);
     this.variants = new Variants(this.connection, this.cells);
@@ -159,7 +159,6 @@ export class Notebook {
   }
 
   private onError(error: ErrorPayload): void {
-    if (this.runs.requeueIfBusy(error)) return;
     // An error that names no cell, such as a missing scope, applies to every edit in flight.
     const affected = error.cell_id ? [this.cells.get(error.cell_id)] : this.cells.all.peek();
     const handled = affected.map((cell) => cell?.draft.handleError(error));

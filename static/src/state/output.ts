@@ -1,12 +1,12 @@
 import { signal } from "@preact/signals";
 import { dequal } from "dequal";
 import type { CellView, Display } from "../protocol.generated";
-import { Terminal } from "./terminal";
+import { Terminal, type ConsoleText } from "./terminal";
 
 type Stream = "stdout" | "stderr";
 /** A stretch of one console stream, or one display. */
-export type Block =
-  { kind: Stream; terminal: Terminal } | { kind: "display"; index: number; display: Display };
+export type Block<Text = ConsoleText> =
+  { kind: Stream; terminal: Text } | { kind: "display"; index: number; display: Display };
 
 /** The whole output of a finished run. */
 export interface RunOutput {
@@ -27,7 +27,7 @@ export class CellOutput {
   readonly superseded = signal(false);
   /** The complete text, which is known only between runs. */
   result: RunOutput | null = null;
-  private blocks: Block[] = [];
+  private blocks: Block<Terminal>[] = [];
   private dropped = 0;
   private timer = 0;
 
@@ -76,7 +76,10 @@ export class CellOutput {
     clearTimeout(this.timer);
     this.timer = 0;
     this.superseded.value = false;
-    this.shown.value = { blocks: [...this.blocks], dropped: this.dropped };
+    const blocks = this.blocks.map((block) =>
+      block.kind === "display" ? block : { kind: block.kind, terminal: block.terminal.text },
+    );
+    this.shown.value = { blocks, dropped: this.dropped };
   }
 
   private reset(): void {
@@ -92,7 +95,7 @@ export class CellOutput {
     last.terminal.write(text);
   }
 
-  private push(block: Block): void {
+  private push(block: Block<Terminal>): void {
     if (this.blocks.push(block) <= MAX_BLOCKS) return;
     this.blocks.shift();
     this.dropped++;

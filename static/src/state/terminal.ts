@@ -5,6 +5,13 @@ const MAX_LINE_LENGTH = 20_000;
 // eslint-disable-next-line no-control-regex
 const CONTROLS = /(\r|\n|\x08|\x1b\[\d*[AK])/;
 
+/** A terminal's text at one moment. It never changes, so components can tell when to redraw. */
+export interface ConsoleText {
+  lines: readonly string[];
+  dropped: number;
+  clipped: boolean;
+}
+
 /** Console text as a terminal would show it, in bounded memory. Colour codes stay in the lines. */
 export class Terminal {
   lines = [""];
@@ -14,8 +21,14 @@ export class Terminal {
   clipped = false;
   private row = 0;
   private column = 0;
+  private copy: ConsoleText | null = null;
+
+  get text(): ConsoleText {
+    return (this.copy ??= { lines: [...this.lines], dropped: this.dropped, clipped: this.clipped });
+  }
 
   write(text: string): void {
+    this.copy = null;
     for (const piece of text.split(CONTROLS)) {
       if (piece === "\n") this.newLine();
       else if (piece === "\r") this.column = 0;

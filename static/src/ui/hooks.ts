@@ -24,8 +24,8 @@ export function useAsync<T>(load: () => Promise<T> | undefined, inputs: unknown[
 }
 
 /** `value`, once it has stopped changing for `ms`. */
-export function useDebounced<T>(value: T, ms: number): T {
-  const [debounced, setDebounced] = useState(value);
+export function useDebounced<T>(value: T, ms: number, initial = value): T {
+  const [debounced, setDebounced] = useState(initial);
   useEffect(() => {
     const timer = setTimeout(() => setDebounced(value), ms);
     return () => clearTimeout(timer);

@@ -97,10 +97,10 @@ class JupyterKernel(KernelClient):
         }
         return (await self._submit("execute_request", content, None, lambda *_: None)).content
 
-    async def stop_running(self, grace: float = 2.0) -> None:
+    async def stop_running(self, grace: float | None = client.GRACE_SECONDS) -> None:
         """An interrupt hits whatever runs, so it is sent only once that is a request of ours."""
         waiting = {key for key, request in self._requests.items() if request.on_message}
-        deadline = self._loop.time() + grace
+        deadline = self._loop.time() + (grace or client.GRACE_SECONDS)
         while waiting & self._requests.keys() and waiting.isdisjoint(self._busy):
             self._activity.clear()
             try:

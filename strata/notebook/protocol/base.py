@@ -45,5 +45,8 @@ CauseKind = Literal[
 ]
 Stream = Literal["stdout", "stderr"]
 RunMode = Literal["normal", "rerun", "force"]
+RunKind = Literal["cell", "all", "stale", "tests", "widget"]
+RunOutcome = Literal["ok", "failed", "stopped"]
+InspectAt = Literal["inputs", "failure", "frames"]
 VariantMode = Literal["switch", "sweep"]
 CloseReason = Literal["idle", "session_limit", "memory", "closed", "deleted", "shutdown"]

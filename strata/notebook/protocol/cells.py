@@ -60,6 +60,14 @@ class Causality(WireModel):
     details: list[CausalityDetail]
 
 
+class Interruption(WireModel):
+    """The stop or timeout that ended a cell's last run."""
+
+    reason: str
+    duration_ms: float
+    can_keep: bool
+
+
 class Staleness(WireModel):
     status: CellStatus
     reasons: list[base.StalenessReason]
@@ -196,6 +204,9 @@ class CellView(CellOutline):
     staleness_reasons: list[base.StalenessReason]
     staleness: Staleness | None
     causality: Causality | None = absent()
+    partial: bool | None = absent()
+    interruption: Interruption | None = absent()
+    running_ms: float | None = absent()
     mutation_defines: list[str]
     builtin_references: list[str]
     shadow_warnings: list[str] | None = absent()
@@ -212,6 +223,7 @@ class CellView(CellOutline):
     artifact_uri: str | None = None
     display_outputs: list[Display] = Field(default_factory=list)
     display_output: Display | None = None
+    displays_before_failure: list[Display] | None = absent()
     console_stdout: str = ""
     console_stderr: str = ""
     output_order: list[ConsoleSpan | DisplaySpan] = Field(default_factory=list)

@@ -148,7 +148,12 @@ class TestsRequest(WireRequest):
     source: Source
 
 
-class ExecuteQuery(WireRequest):
+class RunQuery(WireRequest):
+    background: bool = Field(default=False, description="wait for its turn if another run is on")
+    author: Author | None = None
+
+
+class ExecuteQuery(RunQuery):
     mode: str = Field(default="normal", description="normal, rerun or force")
     replay: bool = Field(default=False, description="allow replays that repeat side effects")
 

@@ -12,12 +12,19 @@ from strata.notebook.protocol.cells import (
     DagCell,
     Display,
     DisplaySpan,
+    Interruption,
     RemoteRun,
     RunReport,
     TestResult,
 )
 from strata.notebook.protocol.environment import Dependency, EnvironmentView, Job, REnvironment
-from strata.notebook.protocol.state import FileDiagnostic, Graph, NotebookView, VariantGroupView
+from strata.notebook.protocol.state import (
+    FileDiagnostic,
+    Graph,
+    NotebookView,
+    RunQueueView,
+    VariantGroupView,
+)
 
 
 class PresenceEntry(WireModel):
@@ -61,11 +68,17 @@ class RunFinishedPayload(WireModel):
     cell_ids: list[str]
 
 
+class RunQueuePayload(RunQueueView):
+    pass
+
+
 class CellStatusPayload(WireModel):
     cell_id: str
     status: CellStatus
     staleness_reasons: list[base.StalenessReason] = []
     causality: Causality | None = absent()
+    partial: bool | None = absent()
+    interruption: Interruption | None = absent()
     remote_worker: str | None = absent()
     remote_transport: str | None = absent()
     remote_build_state: str | None = absent()
@@ -184,8 +197,19 @@ class CellTestResultsPayload(TestResult):
     cell_id: str
 
 
+class StackFrame(WireModel):
+    file: str
+    line: int
+    function: str
+    code: str
+    is_library: bool
+
+
 class InspectResultPayload(WireModel):
+    """An answer of the REPL. Opening the debugger also gives `frames`, and one's `variables`."""
+
     cell_id: str
+    at: base.InspectAt = "inputs"
     action: Literal["open", "eval", "close"]
     ok: bool
     result: str | None = absent()
@@ -193,6 +217,9 @@ class InspectResultPayload(WireModel):
     stdout: str | None = absent()
     error: str | None = absent()
     expr: str | None = absent()
+    frames: list[StackFrame] | None = absent()
+    frame: int | None = absent()
+    variables: dict[str, str] | None = absent()
 
 
 class UpstreamImpact(WireModel):

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
-from strata.notebook.protocol.base import VariantMode, WireModel, absent
+from strata.notebook.protocol.base import RunKind, RunOutcome, VariantMode, WireModel, absent
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.protocol.environment import EnvironmentStatus
 
@@ -68,6 +68,33 @@ class EnvStatus(WireModel):
     secret_manager_config: dict[str, Any]
 
 
+class QueuedRun(WireModel):
+    request_id: str
+    kind: RunKind
+    cell_id: str | None
+    owner: str
+
+
+class RunEnding(WireModel):
+    """How the last run ended. `not_run` is what was taken off the queue because of that."""
+
+    outcome: RunOutcome
+    reason: str
+    cell_id: str | None
+    duration_ms: float
+    finished_at: float
+    not_run: list[QueuedRun]
+
+
+class RunQueueView(WireModel):
+    """The background run in progress, and those that wait."""
+
+    current: QueuedRun | None
+    waiting: list[QueuedRun]
+    is_stopping: bool
+    last_ending: RunEnding | None
+
+
 class NotebookView(EnvStatus, EnvironmentStatus):
     """The notebook's snapshot. `id` is the manifest's `notebook_id`, not the session's."""
 
@@ -93,6 +120,7 @@ class NotebookView(EnvStatus, EnvironmentStatus):
     diagnostics: list[FileDiagnostic]
     unlisted_files: list[str]
     running_cell_ids: list[str] | None
+    run_queue: RunQueueView
     cells: list[CellView]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+from functools import partial
 from typing import cast, get_args
 
 from strata.interchange.markup import local_picture
@@ -11,9 +12,10 @@ from strata.notebook.errors import InvalidEdit, NotFound
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.base import CellStatus, RunMode
 from strata.notebook.protocol.cells import CellView
-from strata.notebook.protocol.state import DagView
+from strata.notebook.protocol.state import DagView, RunQueueView
 from strata.server.errors import HttpError
 from strata.server.routing import Download, RouteRequest
+from strata.session.queue import RunRequest
 from strata.session.tables.lookup import ARROW_STREAM, TableLookup
 
 
@@ -86,13 +88,35 @@ async def execute(
     """
     if query.mode not in get_args(RunMode):
         raise InvalidEdit("the mode is normal, rerun or force")
-    results = await request.session.runs.run_cell(cell_id, cast(RunMode, query.mode), query.replay)
-    return request.views.results.execution(cell_id, results)
+    session, owner = request.session, request.caller.identity(query.author)
+    mode = cast(RunMode, query.mode)
+    start = partial(session.runs.start_cell, cell_id, mode, replay=query.replay)
+    run = RunRequest("cell", cell_id, owner, query.background)
+    submission = session.queue.submit(run, start, options=(mode, query.replay))
+    return request.views.results.execution(cell_id, await asyncio.shield(submission.ended))
+
+
+def keep(request: RouteRequest, cell_id: str) -> CellView:
+    """Make what a stopped cell had done its result, marked as partial"""
+    request.session.runs.keep(cell_id)
+    return request.views.cell(cell_id)
+
+
+def queue(request: RouteRequest) -> RunQueueView:
+    """The background runs, and how the last run ended"""
+    return request.views.run_queue()
+
+
+def dequeue(request: RouteRequest, request_id: str) -> RunQueueView:
+    """Take a run off the queue"""
+    if not request.session.queue.remove(request_id):
+        raise NotFound("no queued run has that id")
+    return request.views.run_queue()
 
 
 async def cancel(request: RouteRequest, cell_id: str) -> replies.CancelReply:
-    """Stop the run that this cell is the target or the current cell of"""
-    cancelled = await request.session.runs.cancel(cell_id)
+    """Take a cell off the queue, or stop the run that it is the target or the current cell of"""
+    cancelled = await request.session.queue.cancel_cell(cell_id)
     exists = cell_id in request.session.notebook.positions
     status: CellStatus = request.session.runner.state(cell_id).status if exists else "idle"
     return replies.CancelReply(cell_id=cell_id, cancelled=cancelled, status=status)

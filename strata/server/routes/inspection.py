@@ -6,6 +6,7 @@ from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol import replies, requests
 from strata.server.routing import Download, RouteRequest
 from strata.session.cell_tests import CellTests
+from strata.session.queue import RunRequest
 from strata.session.tables.lookup import TableLookup, in_thread
 
 _MAX_PAGE_ROWS = 500
@@ -54,7 +55,10 @@ async def export(request: RouteRequest, query: requests.TableExportQuery, cell_i
     return Download(content, _MEDIA_TYPES[query.fmt], f"{cell_id}.{query.fmt}")
 
 
-async def run_tests(request: RouteRequest, cell_id: str) -> replies.TestsReply:
+async def run_tests(
+    request: RouteRequest, query: requests.RunQuery, cell_id: str
+) -> replies.TestsReply:
     """Run a cell's tests, and the cell first unless it is ready"""
-    result = await request.session.feature(CellTests).run(cell_id)
+    tests, owner = request.session.feature(CellTests), request.caller.identity(query.author)
+    result = await tests.result(tests.submit(RunRequest("tests", cell_id, owner, query.background)))
     return replies.TestsReply(cell_id=cell_id, **vars(result))

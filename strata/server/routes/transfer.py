@@ -85,7 +85,7 @@ async def export(request: RouteRequest, query: requests.ExportQuery) -> Download
             query.fmt,
             file,
             options,
-            {cell_id: state.status for cell_id, state in states.items()},
+            {cell_id: state.label for cell_id, state in states.items()},
         )
     except BaseException:
         file.close()

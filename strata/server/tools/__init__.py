@@ -37,6 +37,7 @@ _TABLE = (
     NotebookTool(functions.run_tests, X, risk="runs"),
     NotebookTool(functions.evaluate, X, risk="evaluates"),
     NotebookTool(functions.cancel_run, X),
+    NotebookTool(functions.keep_partial, X),
     NotebookTool(functions.wait_for_run, R),
     NotebookTool(functions.list_dependencies, R),
     NotebookTool(functions.add_dependency, X, risk="installs"),

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import Language
-from strata.notebook.protocol.base import Package, RunMode, Source
+from strata.notebook.protocol.base import Package, RunKind, RunMode, Source
 from strata.notebook.protocol.requests import CreateRequest, Name, PathText, PythonVersion
 from strata.notebook.secrets import MASK
 from strata.notebook.ws_payloads import AgentNotePayload
@@ -26,6 +26,7 @@ from strata.session.cell_tests import CellTests
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError
 from strata.session.events import Broadcast
+from strata.session.queue import RunRequest, Submission
 from strata.session.repl import Repls
 from strata.session.runs import Results, Run
 
@@ -323,31 +324,42 @@ class RunNotebookArguments(WithWait):
 
 class EvaluateArguments(OnCell):
     code: Source = Field(description="Python statements; the last expression's value is given")
+    at: Literal["inputs", "failure"] = Field(
+        default="inputs", description="failure: its variables as it failed or was stopped"
+    )
 
 
 async def run_cell(ctx: ToolContext, args: RunCellArguments) -> Data:
     """Run a cell and the cells that it needs, and see its output."""
-    run = ctx.session.runs.start_cell(args.cell_id, args.mode, replay=args.replay)
-    _cancel_with(ctx, run)
-    return await _run_report(ctx, run, args)
+    start = partial(ctx.session.runs.start_cell, args.cell_id, args.mode, replay=args.replay)
+    request = _request(ctx, "cell", args.cell_id)
+    submission = ctx.session.queue.submit(request, start, options=(args.mode, args.replay))
+    return await _submission_report(ctx, submission, args)
 
 
 async def run_notebook(ctx: ToolContext, args: RunNotebookArguments) -> Data:
     """Run every cell, or those that are not ready. A failure skips only the cells that need it."""
-    runs = ctx.session.runs
-    run = runs.start_stale() if args.cells == "stale" else runs.start_all(args.cells == "rerun")
-    _cancel_with(ctx, run)
-    return await _run_report(ctx, run, args)
+    runs, is_stale = ctx.session.runs, args.cells == "stale"
+    start = runs.start_stale if is_stale else partial(runs.start_all, args.cells == "rerun")
+    request = _request(ctx, "stale" if is_stale else "all")
+    submission = ctx.session.queue.submit(request, start, options=args.cells)
+    return await _submission_report(ctx, submission, args)
 
 
 async def run_tests(ctx: ToolContext, args: WithWaitOnCell) -> Data:
     """Run a cell's tests, and the cell first unless it is ready."""
-    task = ctx.session.feature(CellTests).start(args.cell_id)
-    if run := ctx.session.runs.current:
-        _cancel_with(ctx, run)
+    tests = ctx.session.feature(CellTests)
+    _cancel_with(ctx, submission := tests.submit(_request(ctx, "tests", args.cell_id)))
+    task = ctx.session.tasks.start(tests.result(submission))
     if not await _wait_until_done(task, args):
         return _unfinished(ctx)
     return reports.tests(ctx, task.result())
+
+
+async def keep_partial(ctx: ToolContext, args: OnCell) -> Data:
+    """Make what a stopped cell had done its result, so that the cells below can use it."""
+    ctx.session.runs.keep(args.cell_id)
+    return reports.status_report(ctx, ctx.cell(args.cell_id))
 
 
 async def evaluate(ctx: ToolContext, args: EvaluateArguments) -> Data:
@@ -356,22 +368,24 @@ async def evaluate(ctx: ToolContext, args: EvaluateArguments) -> Data:
     The notebook's values are not changed. What you define stays for your next call on that cell.
     """
     repls = ctx.session.feature(Repls)
-    ctx.cancellers.append(partial(repls.abort, args.cell_id))
-    if not (opened := await repls.open(args.cell_id)).ok:
+    ctx.cancellers.append(partial(repls.abort, args.cell_id, args.at))
+    if not (opened := await repls.open(args.cell_id, args.at)).ok:
         raise SessionError(opened.error or "")
-    answer = await repls.evaluate(args.cell_id, args.code)
+    answer = await repls.evaluate(args.cell_id, args.code, args.at)
     texts = answer.model_dump(include={"result", "type", "stdout", "error"})
     return {name: reports.shortened(ctx, t, reports.PAGE_CHARACTERS) for name, t in texts.items()}
 
 
 async def cancel_run(ctx: ToolContext, args: InSession) -> Data:
-    """Stop the run in progress. The cells that it has finished keep their results."""
-    return {"cancelled": await ctx.session.runs.cancel()}
+    """Stop the run in progress and empty the queue. Finished cells keep their results."""
+    return {"cancelled": await ctx.session.queue.cancel_all()}
 
 
 async def wait_for_run(ctx: ToolContext, args: WithWait) -> Data:
-    """Wait for the run or the change of dependencies that is in progress."""
+    """Wait for your last queued run, or else the run or change of dependencies in progress."""
     session = ctx.session
+    if own := [each for each in session.queue.waiting if each.request.owner == ctx.author]:
+        return await _submission_report(ctx, own[-1], args)
     if run := session.runs.current:
         return await _run_report(ctx, run, args)
     if (task := session.environment.task) and not await _wait_until_done(task, args):
@@ -380,7 +394,7 @@ async def wait_for_run(ctx: ToolContext, args: WithWait) -> Data:
     return {"finished": True, "not_ready": session.runs.not_ready()} | (job or {})
 
 
-async def _wait_until_done(task: asyncio.Task[Any], args: WithWait) -> bool:
+async def _wait_until_done(task: asyncio.Future[Any], args: WithWait) -> bool:
     await asyncio.wait([task], timeout=args.wait_seconds)
     if task.cancelled():
         raise SessionError("the session was closed meanwhile")
@@ -389,18 +403,35 @@ async def _wait_until_done(task: asyncio.Task[Any], args: WithWait) -> bool:
 
 def _unfinished(ctx: ToolContext) -> Data:
     advice = "It goes on. Call wait_for_run; get_output has a cell's output so far."
-    running = reports.without_blanks(running=ctx.session.runner.running)
+    running = reports.without_blanks(
+        running=ctx.session.runner.running, queued=len(ctx.session.queue.waiting)
+    )
     return {"finished": False, "advice": advice} | running
 
 
-def _cancel_with(ctx: ToolContext, run: Run) -> None:
-    runs = ctx.session.runs
+def _request(ctx: ToolContext, kind: RunKind, cell_id: str | None = None) -> RunRequest:
+    return RunRequest(kind, cell_id, ctx.author, background=True)
+
+
+def _cancel_with(ctx: ToolContext, submission: Submission) -> None:
+    session = ctx.session
 
     async def stop() -> None:
-        if runs.current is run:
-            await runs.cancel()
+        session.queue.remove(submission.request.id)
+        if submission.run and session.runs.current is submission.run:
+            await session.runs.cancel()
 
     ctx.cancellers.append(stop)
+
+
+async def _submission_report(ctx: ToolContext, submission: Submission, args: WithWait) -> Data:
+    _cancel_with(ctx, submission)
+    if not await _wait_until_done(submission.ended, args):
+        return _unfinished(ctx)
+    submission.ended.result()  # Raises if the run could not start.
+    if submission.run is None:
+        return {"finished": True, "cancelled": True, "advice": "It was taken off the queue."}
+    return await _run_report(ctx, submission.run, args)
 
 
 async def _run_report(ctx: ToolContext, run: Run, args: WithWait) -> Data:

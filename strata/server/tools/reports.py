@@ -49,6 +49,8 @@ def status_report(ctx: ToolContext, cell: CellView) -> Data:
         causes=[detail.message for detail in details],
         caused_by=[each for each in origins if each not in (None, cell.id)],
         error=cell.error and shortened(ctx, cell.error),
+        partial=cell.partial,
+        stopped=cell.interruption and cell.interruption.model_dump(),
         missing_package=cell.suggest_install,
         diagnostics=[each.model_dump(exclude_none=True) for each in cell.annotation_diagnostics],
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ from strata.session.cell_tests import CellTests
 from strata.session.controls import LANGUAGE
 from strata.session.secrets import mask_specs
 from strata.session.session import Session
-from strata.session.views.results import ResultViews, staleness_reasons
+from strata.session.views.results import ResultViews, staleness_reasons, stop_fields
 
 Key = tuple[Any, ...]
 """All that a view was made from. Comparing tuples tries identity first, so a hit is quick."""
@@ -198,6 +199,8 @@ class CellViews:
             staleness_reasons=reasons,
             staleness=wire.Staleness(status=state.status, reasons=reasons),
             causality=self._results.causality(state.causes),
+            **stop_fields(state),
+            running_ms=state.began and (time.monotonic() - state.began) * 1000,
             mutation_defines=list(state.mutates),
             builtin_references=list(state.builtins),
             shadow_warnings=shadowed or None,

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from msgspec.structs import asdict
+
 from strata.cache.trace import AliasGroup
 from strata.environments import dependencies
 from strata.environments.environment import sync_inputs
@@ -21,6 +23,7 @@ from strata.notebook.protocol.cells import CellView
 from strata.notebook.protocol.environment import EnvironmentView, REnvironment
 from strata.notebook.protocol.replies import Iteration, IterationsReply
 from strata.notebook.secrets import masked
+from strata.session.queue import RunRequest
 from strata.session.secrets import mask_specs, mask_table
 from strata.session.session import Session
 from strata.session.views.cells import CellViews, GraphView, annotations_view, widget_view
@@ -172,8 +175,22 @@ class Views:
             "variant_active_selections": {g.group: g.active for g in manifest.variant_groups},
             "variant_modes": {g.group: g.mode for g in manifest.variant_groups},
             "running_cell_ids": run.cell_ids if run else None,
+            "run_queue": self.run_queue(),
             "cells": self.cells(),
         }
+
+    def run_queue(self) -> wire.RunQueueView:
+        queue, run = self._session.queue, self._session.runs.current
+        ending = None
+        if last := queue.last_ending:
+            fields: dict[str, Any] = asdict(last) | {"not_run": list(map(_queued, last.not_run))}
+            ending = wire.RunEnding(**fields)
+        return wire.RunQueueView(
+            current=_queued(queue.current.request) if queue.current else None,
+            waiting=[_queued(each.request) for each in queue.waiting],
+            is_stopping=bool(run and run.cancelled),
+            last_ending=ending,
+        )
 
     def ai(self) -> dict[str, Any]:
         return mask_table(self._session.notebook.manifest.ai)
@@ -254,6 +271,12 @@ class Views:
                     )
                 )
         return IterationsReply(cell_id=cell_id, variable=variable, iterations=found)
+
+
+def _queued(request: RunRequest) -> wire.QueuedRun:
+    return wire.QueuedRun(
+        request_id=request.id, kind=request.kind, cell_id=request.cell_id, owner=request.owner
+    )
 
 
 def _size(session: Session, group: AliasGroup) -> int:

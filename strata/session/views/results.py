@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from msgspec.structs import asdict
 from pydantic import ValidationError
 
 from strata.cache.explain import Cause
@@ -22,7 +23,7 @@ from strata.notebook.protocol import cells as wire
 from strata.notebook.protocol.base import CellStatus, StalenessReason
 from strata.notebook.protocol.replies import ExecuteReply
 from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload, CellStatusPayload
-from strata.scheduler.statuses import CellChanged, CellResult
+from strata.scheduler.statuses import CellChanged, CellResult, CellState
 from strata.session.session import Session
 
 OutputUrl = Callable[[str, int, str, str], str]
@@ -58,6 +59,7 @@ class ResultViews:
             status=status,
             staleness_reasons=staleness_reasons(status, causes),
             causality=self.causality(causes),
+            **stop_fields(change),
         )
 
     def causality(self, causes: Sequence[Cause]) -> wire.Causality | None:
@@ -130,16 +132,18 @@ class ResultViews:
 
     def cell_fields(self, result: CellResult, failure: Failure | None) -> dict[str, Any]:
         """The part of a `CellView` that comes from its result. `failure` is the one to show."""
-        displays = [] if result.failure else self.displays(result)
+        shown = self.displays(result)
+        displays = [] if result.failure else shown
         uris = _artifact_uris(result)
         return {
             "artifact_uris": uris,
             "artifact_uri": next(iter(uris.values()), None),
             "display_outputs": displays,
             "display_output": displays[-1] if displays else None,
+            "displays_before_failure": shown if result.failure and shown else None,
             "console_stdout": result.console("stdout"),
             "console_stderr": result.console("stderr"),
-            "output_order": output_order(result, with_displays=bool(displays)),
+            "output_order": output_order(result),
             "error": failure and failure.message,
             "traceback": failure and failure.traceback,
             "suggest_install": failure and _suggestion(failure),
@@ -159,15 +163,19 @@ def staleness_reasons(status: CellStatus, causes: Sequence[Cause]) -> list[Stale
     return list(dict.fromkeys(cause.reason for cause in causes)) or ["upstream"]
 
 
-def output_order(
-    result: CellResult, with_displays: bool = True
-) -> list[wire.ConsoleSpan | wire.DisplaySpan]:
+def stop_fields(state: CellState | CellChanged) -> dict[str, Any]:
+    stop = state.interruption
+    interruption = wire.Interruption(**asdict(stop)) if stop else None
+    return {"partial": state.is_partial or None, "interruption": interruption}
+
+
+def output_order(result: CellResult) -> list[wire.ConsoleSpan | wire.DisplaySpan]:
     spans: list[wire.ConsoleSpan | wire.DisplaySpan] = []
     index = 0
     for output in result.outputs:
         if output.get("name") in ("stdout", "stderr"):
             spans.append(wire.ConsoleSpan(kind=output["name"], length=len(output["text"])))
-        elif "data" in output and with_displays:
+        elif "data" in output:
             spans.append(wire.DisplaySpan(index=index))
             index += 1
     return spans

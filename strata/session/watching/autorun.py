@@ -209,7 +209,7 @@ class Autorun:
         await asyncio.sleep(_SUPERSEDED_GRACE_SECONDS)
         if run is self._run and not run.cancelled and self._session.runner.is_superseded():
             self._is_superseded = True
-            await self._session.runs.cancel()
+            await self._session.runs.cancel(reason="It was stopped by a newer save.")
 
     def _with_status(self, *statuses: str) -> set[str]:
         session = self._session
