@@ -122,7 +122,7 @@ async def test_evaluating_testing_and_cancelling(serve, gate):
         assert (await agent("run_cell", cell_id="b"))["outcomes"] == {"cached": 1}
 
         await agent("run_cell", cell_id="slow", wait_seconds=0)
-        assert "cancel_run" in await agent.refused("run_cell", cell_id="a")
+        assert (await agent("run_cell", cell_id="a", wait_seconds=0))["queued"] == 1
         assert await agent("cancel_run") == {"cancelled": True}
         assert (await agent("wait_for_run"))["not_ready"] == ["slow"]
 

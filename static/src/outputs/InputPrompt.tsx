@@ -22,7 +22,10 @@ export function InputPrompt({ cell, prompt, password, answered }: Props) {
 
   useLayoutEffect(() => {
     const input = field.current;
-    return () => void (document.activeElement === input && notebook.cells.focus(cell));
+    return () => {
+      // Keys of a user who is still typing must not reach the cell as commands.
+      if (document.activeElement === input && !input?.value) notebook.cells.focus(cell);
+    };
   }, []);
 
   useEffect(() => {
