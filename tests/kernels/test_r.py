@@ -106,7 +106,7 @@ async def test_plots_errors_variables_and_an_interrupt(study, r):
 
     assert (await nb.session.runner.run("b", on_input=answer))["b"].console(
         "stdout"
-    ) == "hello NAME? "
+    ) == "name? NAME? \nhello NAME? "
 
     added = await nb.session.cells.add('message("begun")\nSys.sleep(600)', "r")
     heard = asyncio.Event()

@@ -51,7 +51,7 @@ def test_the_console_is_live_and_a_cell_can_ask_and_be_cancelled(machine, open_n
     assert socket.expect("cell_status", status="running")["remote_worker"] == "far"
     assert socket.expect("input_request")["prompt"] == "who? "
     socket.send("input_reply", cell_id="ask", value="Ada")
-    assert socket.expect("cell_output")["stdout"] == "hello Ada\n"
+    assert socket.expect("cell_output")["stdout"] == "who? Ada\nhello Ada\n"
     socket.expect("run_finished")
 
     socket.send("cell_execute", cell_id="wait")
