@@ -308,8 +308,10 @@ class RemoteSession(Struct, frozen=True):
     def history(self, cell_id: str | None = None) -> list[replies.SourceVersion]:
         return self.call(replies.HistoryReply, "GET", "/history", cell_id=cell_id).versions
 
-    def add_dependency(self, package: str) -> replies.EnvChange:
-        return self.call(replies.EnvChange, "POST", "/dependencies", {"package": package})
+    def add_dependency(self, package: str, cell_id: str | None = None) -> replies.EnvChange:
+        """With `cell_id`, it goes to the Python of that cell's kernel."""
+        body = {"package": package, "cell_id": cell_id}
+        return self.call(replies.EnvChange, "POST", "/dependencies", body)
 
     def remove_dependency(self, package: str) -> replies.EnvChange:
         return self.call(replies.EnvChange, "DELETE", f"/dependencies/{_segment(package)}")

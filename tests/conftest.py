@@ -1,5 +1,6 @@
 """Fixtures that more than one layer's tests use."""
 
+import os
 import signal
 
 import pytest
@@ -11,6 +12,8 @@ from tests.support.server import server_factory
 def pytest_configure(config):
     # Treat SIGTERM like Ctrl-C, so that a run cut short still stops its servers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):  # Notebooks would run in the active environment.
+        os.environ.pop(name, None)
 
 
 @pytest.fixture

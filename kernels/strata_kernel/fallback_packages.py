@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 FOLDER = ".lent"  # In the overlay, with one folder for each package.
+COMMANDS = ".bin"  # In the overlay, with a `pip` for environments that have none.
 
 _hidden_modules: dict[str, ModuleType] = {}
 

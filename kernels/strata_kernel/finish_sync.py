@@ -8,7 +8,7 @@ import os
 import sys
 import sysconfig
 
-_PIP = '''\
+PIP = '''\
 """Stands in for pip, so that `%pip` and `!pip` act on this environment. Real pip overrides it."""
 
 import os
@@ -36,7 +36,7 @@ def main(stamp: str, inputs: str, uv: str) -> None:
     version = ".".join(map(str, sys.version_info[:3]))
     if sys.version_info[:2] < (3, 10):  # noqa: UP036
         sys.exit(f"error: Cells need Python 3.10 or later, and this project selects {version}.")
-    _write(os.path.join(sysconfig.get_path("purelib"), "pip.py"), _PIP.format(uv=uv))
+    _write(os.path.join(sysconfig.get_path("purelib"), "pip.py"), PIP.format(uv=uv))
     for name in ("pip", "pip3"):
         if not os.path.exists(command := os.path.join(sysconfig.get_path("scripts"), name)):
             _write(command, _PIP_COMMAND, 0o755)

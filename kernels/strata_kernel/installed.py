@@ -7,9 +7,12 @@ import os
 import site
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from typing import Any
+
+STAMP = "strata-sync.json"
+"""In an environment that Strata made: what it was synced from, and its Python."""
 
 _roots: tuple[str, ...] = ()
 _above_roots: set[str] = set()
@@ -36,19 +39,33 @@ def leads_to_installed(path: str) -> bool:
     return is_plain and (path in _above_roots or path.startswith(_roots))
 
 
-def cache_bytecode() -> None:
+def cache_bytecode(is_servers_python: bool) -> None:
     """Write bytecode for installed modules, and for no others, whatever the environment says.
 
     Syncs compile nothing, so without this every import would stay about four times slower. For a
-    local module, bytecode hides an edit that keeps the file's size within the same second.
+    local module, bytecode hides an edit that keeps the file's size within the same second. For an
+    environment that Strata did not make, it goes to Strata's cache folder.
     """
-    write = SourceFileLoader.set_data
+    read, write = SourceFileLoader.get_data, SourceFileLoader.set_data
+    is_ours = is_servers_python or os.path.exists(os.path.join(sys.prefix, STAMP))
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    elsewhere, prefix = f"{cache}/strata/bytecode", os.path.join(sys.prefix, "")
+
+    def get_data(loader: SourceFileLoader, path: str) -> bytes:
+        if isinstance(path, str) and path.endswith(".pyc") and path.startswith(prefix):
+            with suppress(OSError):
+                return read(loader, elsewhere + path)
+        return read(loader, path)
 
     def set_data(loader: SourceFileLoader, path: str, data: Any, **options: Any) -> None:
         if is_installed(loader.path):
-            write(loader, path, data, **options)
+            is_redirected = not is_ours and path.startswith(prefix)
+            write(loader, elsewhere + path if is_redirected else path, data, **options)
 
     SourceFileLoader.set_data = set_data  # type: ignore[method-assign, assignment]
+    if not is_ours:
+        SourceFileLoader.get_data = get_data  # type: ignore[method-assign, assignment]
+        add_root(elsewhere)
     sys.dont_write_bytecode = False
 
 

@@ -29,7 +29,7 @@ def _run_kernel(overlay: str, descriptor: str) -> None:
     from strata_kernel import installed
 
     installed.add_root(overlay)
-    installed.cache_bytecode()
+    installed.cache_bytecode(is_servers_python=not overlay)
 
     import json
     import socket

@@ -605,6 +605,7 @@ export interface Dependency {
 
 export interface DependencyPayload {
   package: string
+  cell_id?: string | null
 }
 
 export interface DiscoverReply {
@@ -758,6 +759,9 @@ export interface EnvironmentView {
   last_sync_duration_ms: number | null
   venv_python: string | null
   interpreter_source: "venv" | "path" | "unknown"
+  python_source: "option" | "setting" | "kernelspec" | "notebook" | "project" | "active" | "own"
+  python_reason: string
+  actions: ("sync" | "add" | "remove" | "import" | "change_python")[]
 }
 
 export interface EnvironmentYamlRequest {
@@ -1340,6 +1344,7 @@ export interface OperationLog {
 
 export interface PackageRequest {
   package: string
+  cell_id?: string | null
 }
 
 export interface PathRequest {

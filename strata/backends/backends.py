@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -12,7 +13,9 @@ from strata.backends.remote.config import RemoteOptions
 from strata.cache.trace import Trace
 from strata.cache.validator import CacheValidator
 from strata.environments.environment import Environment, SyncError
+from strata.environments.interpreters import Interpreter, probe, python_in
 from strata.environments.sandbox import Sandbox, runtime_folders
+from strata.environments.selection import find_python
 from strata.kernels.executor import KernelExecutor, StartLimiter
 from strata.kernels.outputs import OutputListener
 from strata.kernels.pool import KernelPool, LaunchSpec
@@ -100,6 +103,7 @@ class Backends:
         self.pool_size, self._limiter = pool_size, limiter
         self._sandbox, self._remote = sandbox, remote
         self._tasks = BackgroundTasks()
+        self._reads = _operators_python(cells.python_override) if sandbox else []
         self.spec: LaunchSpec | None = None  # How the notebook's own kernels are started.
         self.own = PythonBackend(self._own_spec, self._new_pool, pool_size + 1, listener)
         self._open: dict[BackendId, Backend] = {OWN_BACKEND: self.own}
@@ -115,7 +119,7 @@ class Backends:
         if cells.environment:
             folder, variables = cells.notebook.working_dir, cells.kernel_variables
             self.spec = LaunchSpec(
-                cells.environment, folder, variables, self._sandbox, inode_of(folder)
+                cells.environment, folder, variables, self._sandbox, inode_of(folder), self._reads
             )
 
     def check_folder(self) -> None:
@@ -205,5 +209,18 @@ class Backends:
             own,
             environment=choice.environment,
             variables={**own.variables, **choice.interpreter.variables, **self._cells.variables},
-            reads=[part for each in choice.interpreter.prefixes for part in runtime_folders(each)],
+            reads=_folders_of(choice.interpreter),
         )
+
+
+def _folders_of(interpreter: Interpreter) -> list[Path]:
+    return [part for prefix in interpreter.prefixes for part in runtime_folders(prefix)]
+
+
+def _operators_python(name: str | None) -> list[Path]:
+    """The folders of the Python that `--python` names, for a sandbox to show."""
+    if name is None:
+        return []
+    path = find_python(name, Path.cwd())
+    interpreter = probe([str(python_in(path) if path.is_dir() else path)], {})
+    return _folders_of(interpreter) if interpreter else []

@@ -31,9 +31,19 @@ def status(args: Namespace) -> int:
     with open_target(args) as notebook:
         cells = notebook.cells()
         notebook_id, name = notebook.identity()
+        python = notebook.python()
     summaries = list(map(_summary_json, cells))
-    document = {"notebook_id": notebook_id, "name": name, "cells": summaries}
-    return finish(args, document, [name, *_status_lines(cells)])
+    document: dict[str, Any] = {"notebook_id": notebook_id, "name": name, "cells": summaries}
+    document["python"] = {
+        "path": python.venv_python,
+        "version": python.python_version or None,
+        "source": python.python_source,
+        "reason": python.python_reason,
+        "error": python.sync_error,
+    }
+    version = python.python_version and f"Python {python.python_version}. "
+    header = [name, python.sync_error or version + python.python_reason]
+    return finish(args, document, [*header, *_status_lines(cells)])
 
 
 def dag(args: Namespace) -> int:
@@ -179,7 +189,7 @@ def change_dependency(args: Namespace) -> int:
     changed, error = False, None
     try:
         with open_target(args) as notebook:
-            changed = notebook.change_dependency(action, args.package)
+            changed = notebook.change_dependency(action, args.package, args.cell)
     except CommandFailed as failure:
         if args.format == "human":
             raise

@@ -44,7 +44,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(args: Namespace) -> int:
     try:
-        return _handler(args.handler)(args)
+        handler = _handler(args.handler)
+        if python := getattr(args, "interpreter", None):
+            from strata.environments.selection import override_python
+
+            override_python(python)
+        return handler(args)
     except BrokenPipeError:
         raise
     except outcome.CommandFailed as error:
@@ -75,6 +80,8 @@ def parse(arguments: Sequence[str]) -> Namespace:
     command = getattr(args, "parser", parser)
     if unknown := [word for word in extra if word.startswith("-") or "words" not in args]:
         command.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if getattr(args, "interpreter", None) and getattr(args, "server", None):
+        command.error("--python cannot change a running server; give it to strata-notebook")
     if "words" in args:
         _assign_positionals(command, args, args.words + extra)
     return args
@@ -92,9 +99,10 @@ def _parser() -> ArgumentParser:
     _cell_commands(_group(commands, "cell", "list, edit and run single cells"))
     dep = _group(commands, "dep", "add or remove a package")
     add = _on_target(dep, "add", "cells.change_dependency", "add a requirement", "package")
+    add.add_argument("--cell", metavar="ID", help="add it to the Python of this cell's kernel")
     add.set_defaults(action="add")
     remove = _on_target(dep, "rm", "cells.change_dependency", "remove a package", "package")
-    remove.set_defaults(action="remove")
+    remove.set_defaults(action="remove", cell=None)
     history = _group(commands, "history", "get back an overwritten or deleted source")
     _on_target(history, "list", "cells.list_versions", "list kept versions, newest first", "cell?")
     _on_target(history, "restore", "cells.restore_version", "bring a version back", "version")
@@ -139,6 +147,7 @@ def _transfer_commands(commands: Any) -> None:
     import_.add_argument("--check-deps", action="store_true", help="install its packages now")
     export = _command(commands, "export", "notebooks.export", "write a notebook and its outputs")
     export.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    _python_option(export)
     formats = ("markdown", "html", "ipynb", "zip", "snapshot")
     export.add_argument("--to", choices=formats, help="default: as --out ends, else markdown")
     export.add_argument("--out", metavar="FILE", help="default: standard output")
@@ -201,6 +210,7 @@ def _kernel_commands(commands: Any) -> None:
     console = _command(commands, "console", "kernels.console", summary)
     console.add_argument("directory", nargs="?", default=".", metavar="DIR")
     console.add_argument("cell", nargs="?", metavar="CELL", help="default: the last")
+    _python_option(console)
     console.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
     console.add_argument(
         "--replay", action="store_true", help="in another language, repeat cells that have effects"
@@ -211,9 +221,11 @@ def _client_commands(commands: Any) -> None:
     summary = "serve a notebook to a coding agent, and print the agent's configuration"
     agent = _command(commands, "agent", "agents.agent", summary, "human")
     agent.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    _python_option(agent)
     agent.add_argument("--port", type=_count, help="0 picks a free one")
     mcp = _command(commands, "mcp", "agents.mcp", "speak MCP on standard input and output")
     mcp.add_argument("directory", nargs="?", metavar="DIR", help="a notebook, or a folder of them")
+    _python_option(mcp)
     mcp.add_argument("--port", type=_count, help="also serve the web UI and the viewer there")
     mcp.add_argument("--server", metavar="URL", help="act through a running server instead")
     watch = _command(
@@ -259,7 +271,13 @@ def _command(
 def _on_folder(commands: Any, name: str, handler: str, summary: str) -> ArgumentParser:
     command = _command(commands, name, handler, summary, "human")
     command.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    _python_option(command)
     return command
+
+
+def _python_option(command: ArgumentParser) -> None:
+    help_ = "run cells in this interpreter, or in this environment's folder"
+    command.add_argument("--python", dest="interpreter", metavar="PATH", help=help_)
 
 
 def _on_target(commands: Any, name: str, handler: str, summary: str, word: str = "") -> Any:
@@ -272,6 +290,7 @@ def _on_target(commands: Any, name: str, handler: str, summary: str, word: str =
     command.add_argument("--server", metavar="URL", help="act through a running server")
     command.add_argument("--session", metavar="ID", help="the session there")
     command.add_argument("--author", metavar="NAME", help="whose edit this is")
+    _python_option(command)
     return command
 
 

@@ -18,6 +18,7 @@ from strata.notebook import files
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import NotebookError
 from strata.notebook.protocol.base import RunMode
+from strata.notebook.protocol.environment import EnvInfo, EnvironmentView
 from strata.notebook.protocol.replies import ExecuteReply, TestsReply
 from strata.notebook.protocol.state import Opened
 from strata.notebook.ws_payloads import NotebookStatePayload
@@ -67,9 +68,15 @@ class RemoteTarget(RemoteSession, frozen=True):
     def test_cell(self, cell_id: str) -> TestsReply:
         return self.run_tests(cell_id, background=True)
 
-    def change_dependency(self, action: Literal["add", "remove"], package: str) -> bool:
-        change = self.add_dependency if action == "add" else self.remove_dependency
-        return change(package).lockfile_changed
+    def change_dependency(
+        self, action: Literal["add", "remove"], package: str, cell_id: str | None
+    ) -> bool:
+        if action == "add":
+            return self.add_dependency(package, cell_id).lockfile_changed
+        return self.remove_dependency(package).lockfile_changed
+
+    def python(self) -> EnvironmentView:
+        return self.call(EnvInfo, "GET", "/environment").environment
 
     def _state(self) -> NotebookStatePayload:
         """Asked over the socket, since in service mode no route gives the state by session id."""

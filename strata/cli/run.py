@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import os
 import re
 import shlex
 import sys
@@ -20,7 +21,9 @@ from strata.cache.trace import Failure
 from strata.cli import outcome
 from strata.cli.outcome import SetupError, coloured, duration, plural, short_path
 from strata.cli.sessions import open_session, prepare_to_run
+from strata.environments.selection import PYTHON_VARIABLE
 from strata.kernels import outputs
+from strata.kernels.choices import has_own_kernel
 from strata.notebook import files
 from strata.notebook.document import Notebook
 from strata.scheduler.statuses import CellFinished, CellResult, CellStarted
@@ -350,8 +353,12 @@ def _failure_text(notebook: Notebook, cell_id: str, failure: Failure) -> str:
         from strata.interchange.packages import distribution_for
 
         package = distribution_for(failure.missing_module) or "PACKAGE"
-        command = shlex.join(["strata", "dep", "add", short_path(notebook.path), package])
-        text += f"To install it: {command}\n"
+        command = ["strata", "dep", "add", short_path(notebook.path), package]
+        if python := os.environ.get(PYTHON_VARIABLE):
+            command += ["--python", python]
+        if cell_id in notebook.positions and has_own_kernel(notebook, cell_id):
+            command += ["--cell", cell_id]
+        text += f"To install it: {shlex.join(command)}\n"
     return text
 
 

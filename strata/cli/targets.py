@@ -21,6 +21,7 @@ from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotebookError
 from strata.notebook.protocol.base import RunMode
 from strata.notebook.protocol.cells import CellView, TestReport
+from strata.notebook.protocol.environment import EnvironmentView
 from strata.notebook.protocol.replies import CancelReply, ExecuteReply, SourceVersion
 from strata.notebook.protocol.state import DagView
 from strata.notebook.sources import SourceHistory
@@ -170,7 +171,12 @@ class LocalTarget:
     def history(self, cell_id: str | None = None) -> list[SourceVersion]:
         return kept_versions(self._session.path, cell_id)
 
-    def change_dependency(self, action: Literal["add", "remove"], package: str) -> bool:
+    def python(self) -> EnvironmentView:
+        return self._views.environment.status()["environment"]
+
+    def change_dependency(
+        self, action: Literal["add", "remove"], package: str, cell_id: str | None
+    ) -> bool:
         """Whether the lock file changed."""
-        job = self._run(self._session.environment.run(EnvironmentChange(action, package)))
-        return job.lockfile_changed
+        change = EnvironmentChange(action, package, cell_id=cell_id)
+        return self._run(self._session.environment.run(change)).lockfile_changed

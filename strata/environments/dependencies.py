@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -19,6 +20,7 @@ from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 
 from strata.environments.environment import SyncError, normalize
+from strata.environments.projects import PIN, Project, table, tables_in
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata.notebook.protocol.environment import Dependency
@@ -62,71 +64,81 @@ class ImportPreview(Struct, frozen=True):
     warnings: list[str]
 
 
-def declared(notebook_dir: Path) -> list[Dependency]:
+def declared(project: Project | None) -> list[Dependency]:
     """The project's dependencies. A broken file counts as empty here: a sync reports it."""
-    versions = {each.name: each.version for each in resolved(notebook_dir)}
+    versions = {each.name: each.version for each in resolved(project)}
     return [
-        _dependency(each, versions.get(normalize(each.name)))
-        for each in _requirements(notebook_dir)
+        _dependency(each, versions.get(normalize(each.name))) for each in _requirements(project)
     ]
 
 
-def resolved(notebook_dir: Path) -> list[Dependency]:
+def resolved(project: Project | None) -> list[Dependency]:
     """Every package in the lock, except the project itself."""
-    packages = _list(_table(notebook_dir, "uv.lock").get("package"), dict)
     return [
         Dependency(name=str(package.get("name")), version=str(package.get("version") or "") or None)
-        for package in packages
-        if "." not in _dict(package.get("source")).values()
+        for package in _locked(project)
+        if "." not in table(package, "source").values()
     ]
 
 
-def requested_python(notebook_dir: Path) -> str | None:
+def locked_versions(project: Project) -> str:
+    """Constraints for the packages from an index of which the lock has one version."""
+    packages = _locked(project)
+    counts = Counter(str(each.get("name")) for each in packages)
+    return "".join(
+        f"{each['name']}=={each['version']}\n"
+        for each in packages
+        if "registry" in table(each, "source") and counts[each["name"]] == 1
+    )
+
+
+def requested_python(project: Project | None) -> str | None:
     """The version that `.python-version` names, or else the lowest that the project allows."""
-    pinned = re.search(rb"^[^#\n]*?(3\.\d+)", _read(notebook_dir, ".python-version"), re.MULTILINE)
-    if pinned:
+    if project is None:
+        return None
+    if pinned := re.search(rb"^[^#\n]*?(3\.\d+)", _read(project.folder / PIN), re.MULTILINE):
         return pinned[1].decode()
-    allowed = str(_project(notebook_dir).get("requires-python"))
+    allowed = str(_metadata(project).get("requires-python"))
     lowest = re.search(r"(?:==|>=?|~=)\s*(3\.\d+)", allowed)
     return lowest[1] if lowest else None
 
 
-def lockfile_hash(notebook_dir: Path) -> str:
-    content = _read(notebook_dir, "uv.lock")
+def lockfile_hash(project: Project | None) -> str:
+    content = _read(project.lock) if project else b""
     return hashlib.sha256(content).hexdigest() if content else ""
 
 
-def export_requirements(notebook_dir: Path) -> str:
+def export_requirements(project: Project) -> str:
     """The declared requirements, with the URLs from `[tool.uv.sources]` put back."""
-    uv = _dict(_dict(_table(notebook_dir, "pyproject.toml").get("tool")).get("uv"))
-    sources = {normalize(name): source for name, source in _dict(uv.get("sources")).items()}
+    listed = table(_tables(project), "tool", "uv", "sources")
+    sources = {normalize(name): source for name, source in listed.items()}
     lines = []
-    for requirement in _requirements(notebook_dir):
+    for requirement in _requirements(project):
         source = _applicable_source(sources.get(normalize(requirement.name)))
-        if url := _source_url(notebook_dir, source):
+        if url := _source_url(project.folder, source):
             requirement.url = url
             requirement.specifier = type(requirement.specifier)()
         lines.append(f"{requirement}\n")
     return "".join(lines)
 
 
-def preview_requirements(notebook_dir: Path, text: str) -> ImportPreview:
+def preview_requirements(project: Project | None, text: str) -> ImportPreview:
     """Raises SyncError for a line that cannot be imported."""
-    return _preview(notebook_dir, read_requirements(text))
+    return _preview(project, read_requirements(text))
 
 
-def preview_environment_yaml(notebook_dir: Path, text: str) -> ImportPreview:
+def preview_environment_yaml(project: Project | None, text: str) -> ImportPreview:
     """Raises SyncError for a file that cannot be imported."""
-    return _preview(notebook_dir, _read_environment_yaml(text))
+    return _preview(project, _read_environment_yaml(text))
 
 
-def _preview(notebook_dir: Path, parsed: ParsedRequirements) -> ImportPreview:
+def _preview(project: Project | None, parsed: ParsedRequirements) -> ImportPreview:
     def keyed(dependencies: Sequence[Dependency]) -> dict[tuple[str, str | None], Dependency]:
         return {(normalize(each.name), each.specifier): each for each in dependencies}
 
     requirements = list(dict.fromkeys(parsed.requirements))
     wanted = [_dependency(each) for each in requirements]
-    old, new = keyed(declared(notebook_dir)), keyed(wanted)
+    old, new = keyed(declared(project)), keyed(wanted)
     return ImportPreview(
         requirements=[str(each) for each in requirements],
         dependencies=wanted,
@@ -148,53 +160,54 @@ def _applicable_source(sources: Any) -> dict[str, Any]:
         with suppress(ValueError):
             if "marker" not in source or Marker(str(source["marker"])).evaluate():
                 return source
-    return _dict(sources)
+    return table(sources)
 
 
-def _source_url(notebook_dir: Path, source: dict[str, Any]) -> str | None:
+def _source_url(folder: Path, source: dict[str, Any]) -> str | None:
     if "path" in source:
-        return Path(notebook_dir.absolute(), str(source["path"])).as_uri()
+        return Path(folder.absolute(), str(source["path"])).as_uri()
     url = f"git+{source['git']}" if "git" in source else source.get("url")
     if url and (revision := source.get("rev") or source.get("tag") or source.get("branch")):
         url = f"{url}@{revision}"
     return f"{url}#subdirectory={source['subdirectory']}" if "subdirectory" in source else url
 
 
-def _requirements(notebook_dir: Path) -> list[Requirement]:
-    lines = _list(_project(notebook_dir).get("dependencies"), str)
+def _requirements(project: Project | None) -> list[Requirement]:
+    lines = _list(_metadata(project).get("dependencies"), str) if project else []
     try:
         return [Requirement(line) for line in lines]
     except InvalidRequirement:
         return []
 
 
-def _project(notebook_dir: Path) -> dict[str, Any]:
-    return _dict(_table(notebook_dir, "pyproject.toml").get("project"))
+def _metadata(project: Project) -> dict[str, Any]:
+    return _tables(project) if project.is_script else table(_tables(project), "project")
 
 
-def _table(notebook_dir: Path, name: str) -> dict[str, Any]:
-    return _parse(_read(notebook_dir, name), name == "uv.lock")
+def _tables(project: Project) -> dict[str, Any]:
+    return table(tables_in(project.file)) if _read(project.file) else {}
 
 
-def _read(notebook_dir: Path, name: str) -> bytes:
+def _locked(project: Project | None) -> list[dict[str, Any]]:
+    return _list(_parse_lock(_read(project.lock)).get("package"), dict) if project else []
+
+
+def _read(path: Path) -> bytes:
+    """Nothing if it is a link out of its folder, as clients are shown what it holds."""
     try:
-        return files.read_bytes(files.inside(notebook_dir.resolve(), name))
+        return files.read_bytes(files.inside(path.parent.resolve(), path.name))
     except (OSError, NotebookError):
         return b""
 
 
 @lru_cache(maxsize=128)
-def _parse(content: bytes, is_lock: bool) -> dict[str, Any]:
-    if is_lock:  # Nine tenths of it lists wheels, which would make parsing stall the event loop.
-        content = re.sub(rb"(?m)^(    |sdist = )\{ url = .*\n", b"", content)
+def _parse_lock(content: bytes) -> dict[str, Any]:
+    # Nine tenths of it lists wheels, which would make parsing stall the event loop.
+    content = re.sub(rb"(?m)^(    |sdist = )\{ url = .*\n", b"", content)
     try:
         return tomllib.loads(content.decode("utf-8-sig"))
     except (ValueError, RecursionError):
         return {}
-
-
-def _dict(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def _list(value: Any, kind: type) -> list[Any]:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import lru_cache
+from pathlib import Path
 
 from strata.environments.environment import Environment, normalize, read_or_empty
+from strata.notebook import files
+from strata_kernel.common.disk import version_at
+from strata_kernel.common.records import LOCAL
 
 EVERYTHING = "*"  # Pins the whole environment.
 _MODULE = "import "  # Starts the pin of an import name, which says what provides it, if anything.
@@ -20,6 +24,7 @@ def pins_of(environment: Environment, modules: frozenset[str]) -> Mapping[str, s
     """What code that imported these top-level modules depends on. An absent thing's pin is "".
 
     Requirements count although they were not imported: they may hold native libraries or data.
+    For a local module, given by its label, the pin says only how the environment leads to it.
     """
     if EVERYTHING in modules:
         return {EVERYTHING: environment.fingerprint}
@@ -41,9 +46,30 @@ def _pin(environment: Environment, name: str) -> str:
     if name == EVERYTHING:
         return environment.fingerprint
     if name.startswith(_MODULE):
-        return " ".join(_providers(environment).get(name.removeprefix(_MODULE), ()))
+        return _origin(environment, name.removeprefix(_MODULE).removeprefix(LOCAL))
     found = environment.distributions.get(name)
     return f"{found.version} {found.content}".strip() if found else ""
+
+
+def _origin(environment: Environment, module: str) -> str:
+    """What provides a module: distributions, or a folder that the environment points to."""
+    names = _providers(environment).get(module, [])
+    places = [folder for name, folder in environment.editables if name in names]
+    for folder in environment.import_folders:
+        if environment.within and not Path(os.path.realpath(folder)).is_relative_to(
+            environment.within
+        ):
+            continue
+        if module in _modules_in(folder, version_at(folder)):
+            places.append(folder)
+    return " ".join(
+        filter(None, [*names, *map(environment.portable, places), environment.path_code])
+    )
+
+
+@lru_cache(maxsize=64)
+def _modules_in(folder: str, _version: Hashable) -> set[str]:
+    return {name.partition(".")[0] for name in files.names_in(folder)}
 
 
 def distribution_of(environment: Environment, pinned: str) -> str:

@@ -10,8 +10,7 @@ import site
 import subprocess
 import sys
 from collections.abc import Hashable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -21,16 +20,15 @@ from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.disk import version_at
 
-VENV = ".venv"
-STAMP = "strata-sync.json"
-"""Written in a virtual environment after a sync: what it was synced from, and its Python."""
-
-SYNC_INPUTS = ("pyproject.toml", "uv.lock", "uv.toml", ".python-version")
 # Every run calls these functions. Each takes its files' versions, so a change is a cache miss.
 _cached = lru_cache(maxsize=256)
 
 OLDEST = (3, 10)
+UNKNOWN_PATCH = ".x"  # Ends the version of a Python that could not be asked for it.
 _LISTING_SECONDS = 30
+_EDITABLE = "editable"
+_ORIGIN = "direct_url.json"  # In the metadata of a package from a path or URL.
+_Versions = tuple[tuple[str, Hashable], ...]  # Paths, each with its version.
 
 
 class SyncError(Exception):
@@ -61,6 +59,16 @@ class Environment:
     own: bool = False  # It is the server's own Python.
     abi: str = ""  # What compiled modules must be built for: "cpython-313".
     distributions: Mapping[str, Distribution] = field(default_factory=dict, compare=False)
+    packages_fingerprint: str = ""  # The part of `fingerprint` that leaves out `.pth` files.
+    import_folders: tuple[str, ...] = ()  # What its `.pth` files add to `sys.path`.
+    path_code: str = ""  # A digest of the code in those files that changes `sys.path`.
+    editables: tuple[tuple[str, str], ...] = ()  # Each editable package, and its source folder.
+    watched: tuple[str, ...] = field(default=(), compare=False)  # These change when it does.
+    within: Path | None = field(default=None, compare=False)  # Look in no folder outside this.
+
+    def portable(self, folder: str) -> str:
+        """A folder's path, written the same in two checkouts that each hold their environment."""
+        return os.path.relpath(folder, self.python.parent)
 
 
 def own_abi() -> str:
@@ -75,76 +83,10 @@ def own_environment() -> Environment:
     return describe(Path(sys.executable), version, own_abi(), folders, own=True)
 
 
-def current_environment(notebook_dir: Path) -> Environment | None:
-    """The notebook's environment as it is now, or None when it needs a sync."""
-    if not has_project(notebook_dir):
-        return own_environment()
-    return last_environment(notebook_dir, inputs=sync_inputs(notebook_dir))
-
-
-def has_project(notebook_dir: Path) -> bool:
-    """Whether there is a pyproject.toml that holds more than other tools' settings."""
-    path = f"{notebook_dir}/pyproject.toml"
-    return _is_project(path, version_at(path))
-
-
-@_cached
-def _is_project(path: str, _version: Hashable) -> bool:
-    content = read_or_empty(path)
-    if not content or re.search(rb"(?m)^\[project\]", content):
-        return os.path.exists(path)
-    import tomllib
-
-    try:
-        tables = tomllib.loads(content.decode("utf-8-sig"))
-        tools = set(tables.get("tool", ()))
-    except (ValueError, TypeError, RecursionError):
-        return True  # A sync will say what is wrong with it.
-    return bool(tables.keys() - {"tool", "build-system"} or tools & {"uv", "poetry"})
-
-
-def last_environment(notebook_dir: Path, inputs: str | None = None) -> Environment | None:
-    """The environment that the last sync left. Given `inputs`, only if it was synced from those."""
-    venv, python = _venv_of(notebook_dir.absolute())
-    path = f"{venv}/{STAMP}"
-    stamp = _stamp(path, version_at(path))
-    if stamp is None or not python.exists():
-        return None
-    synced_from, version, abi = stamp
-    if inputs not in (None, synced_from):
-        return None
-    folder = f"python{version.rpartition('.')[0]}{'t' if abi.endswith('t') else ''}"
-    return describe(python, version, abi, [f"{venv}/lib/{folder}/site-packages"])
-
-
-@_cached
-def _stamp(path: str, _version: Hashable) -> tuple[str, str, str] | None:
-    with suppress(ValueError, KeyError, TypeError):
-        stamp = json.loads(read_or_empty(path))
-        version, abi = stamp["python_version"], stamp["abi"]
-        # Cells can write the stamp, and its fields end up in paths and commands.
-        if re.fullmatch(r"\d+\.\d+\.\d+", version) and re.fullmatch(r"[\w-]+", abi):
-            return stamp["inputs"], version, abi
-    return None
-
-
-@_cached
-def _venv_of(notebook_dir: Path) -> tuple[Path, Path]:
-    return notebook_dir / VENV, notebook_dir / VENV / system.SCRIPTS / "python"
-
-
-def sync_inputs(notebook_dir: Path) -> str:
-    """A digest of all that decides a sync, including the folder's path, which scripts hold."""
-    versions = tuple(version_at(f"{notebook_dir}/{name}") for name in SYNC_INPUTS)
-    return _digest_of_inputs(notebook_dir.absolute(), versions)
-
-
-@_cached
-def _digest_of_inputs(notebook_dir: Path, _versions: Hashable) -> str:
-    digest = hashlib.sha256(os.fsencode(os.path.realpath(notebook_dir)))
-    for name in SYNC_INPUTS:
-        digest.update(b"\0" + read_or_empty(f"{notebook_dir}/{name}"))
-    return digest.hexdigest()
+def site_folder(venv: Path, version: str, abi: str) -> str:
+    """Where a virtual environment keeps its packages."""
+    name = f"python{version.rpartition('.')[0]}{'t' if abi.endswith('t') else ''}"
+    return f"{venv}/lib/{name}/site-packages"
 
 
 def normalize(name: str) -> str:
@@ -163,26 +105,73 @@ def describe(
     python: Path, version: str, abi: str, folders: Iterable[str], own: bool = False
 ) -> Environment:
     """The environment of a Python whose packages are in `folders`."""
-    versions = tuple((folder, version_at(folder)) for folder in folders)
-    return _from_folders(python, version, abi, own, versions)
+    sites = tuple((folder, version_at(folder)) for folder in folders)
+    # Editing one of these in place leaves its folder's version as it was.
+    path_files = tuple((path, version_at(path)) for path in _path_files(sites))
+    return _from_folders(python, version, abi, own, sites, path_files)
+
+
+@_cached
+def _path_files(sites: _Versions) -> list[str]:
+    names = ((folder, name) for folder, _ in sites for name in sorted(files.names_in(folder)))
+    return [f"{folder}/{name}" for folder, name in names if name.endswith(".pth")]
 
 
 @_cached
 def _from_folders(
-    python: Path, version: str, abi: str, own: bool, folders: tuple[tuple[str, Hashable], ...]
+    python: Path, version: str, abi: str, own: bool, sites: _Versions, path_files: _Versions
 ) -> Environment:
     """Read names and versions from the metadata folders' names: opening each would take 50 ms."""
     found: dict[str, Distribution] = {}
-    for folder, _ in folders:
+    for folder, _ in sites:
         for entry in sorted(files.names_in(folder)):
             match = re.fullmatch(r"([^-]+)-?([^-]*).*\.(dist|egg)-info", entry)
             if match and (name := normalize(match[1])) not in found:
                 metadata = os.path.join(folder, entry)
                 found[name] = Distribution(match[2], _content_digest(metadata), metadata)
     lines = sorted(f"{name}=={each.version} {each.content}" for name, each in found.items())
-    fingerprint = hashlib.sha256("\n".join([abi, version, *lines]).encode()).hexdigest()[:32]
-    packages = {name: each.version for name, each in found.items()}
-    return Environment(python, version, packages, fingerprint, own, abi, found)
+    fingerprint = _digest([abi, version, *lines])
+    folders, code = _read_path_files(path for path, _ in path_files)
+    editables = [(n, _source_of(each)) for n, each in found.items() if each.content == _EDITABLE]
+    environment = Environment(
+        python,
+        version,
+        {name: each.version for name, each in found.items()},
+        fingerprint,
+        own,
+        abi,
+        found,
+        packages_fingerprint=fingerprint,
+        import_folders=tuple(folders),
+        path_code=_digest(code) if code else "",
+        editables=tuple(editables),
+        watched=tuple(path for path, _ in (*sites, *path_files)),
+    )
+    if not (folders or code or editables):
+        return environment
+    places = map(environment.portable, [*folders, *(folder for _, folder in editables)])
+    return replace(environment, fingerprint=_digest([fingerprint, *code, *places]))
+
+
+def _digest(lines: Iterable[str]) -> str:
+    return hashlib.sha256(os.fsencode("\n".join(lines))).hexdigest()[:32]
+
+
+def _read_path_files(paths: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The folders that `.pth` files add to `sys.path`, and their code that may add more."""
+    folders, code = [], []
+    for path in paths:
+        for line in files.normalize(os.fsdecode(read_or_empty(path))).split("\n"):
+            if line.startswith(("import ", "import\t")):
+                code += [line] if re.search(r"sys\.path\b|addsitedir", line) else []
+            elif line.strip() and not line.startswith("#") and "\0" not in line:
+                folders.append(os.path.normpath(os.path.join(os.path.dirname(path), line.rstrip())))
+    return folders, code
+
+
+def _source_of(editable: Distribution) -> str:
+    url = re.search(rb'"url":\s*"file://([^"]+)', read_or_empty(f"{editable.metadata}/{_ORIGIN}"))
+    return os.fsdecode(url[1]) if url else os.sep
 
 
 def _content_digest(metadata: str) -> str:
@@ -190,10 +179,10 @@ def _content_digest(metadata: str) -> str:
 
     An editable package has only a pointer here; its files are traced as local modules.
     """
-    if not os.path.exists(f"{metadata}/direct_url.json"):
+    if not os.path.exists(f"{metadata}/{_ORIGIN}"):
         return ""
-    if re.search(rb'"editable":\s*true', read_or_empty(Path(metadata, "direct_url.json"))):
-        return "editable"
+    if re.search(rb'"editable":\s*true', read_or_empty(Path(metadata, _ORIGIN))):
+        return _EDITABLE
     record = read_or_empty(Path(metadata, "RECORD")).splitlines()
     portable = (line for line in record if not re.search(rb"^\.\./|\.dist-info/|\.pyc,", line))
     return hashlib.sha256(b"\n".join(sorted(portable))).hexdigest()

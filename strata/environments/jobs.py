@@ -1,38 +1,41 @@
-"""Making and changing a notebook's environment with uv. A job takes effect whole, or not at all."""
+"""Making and changing a notebook's environment with uv. A job takes effect whole, or not at all.
+
+An environment that Strata did not make can only gain a package, when someone asks for that.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import codecs
 import os
 import re
 import shlex
-import shutil
-import tomllib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from strata import system
-from strata.environments import environment
-from strata.environments.dependencies import check_requirement, parse_requirement
-from strata.environments.environment import STAMP, VENV, Environment, SyncError, normalize
-from strata.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
+from strata.environments.checkpoint import Checkpoint, remove_folder
+from strata.environments.dependencies import check_requirement, locked_versions
+from strata.environments.environment import Environment, SyncError, uv_binary
+from strata.environments.interpreters import python_in
+from strata.environments.projects import PIN, Project, has_project, table, tables_in
+from strata.environments.sandbox import KERNEL_PACKAGE, Sandbox
+from strata.environments.scripts import ScriptDraft
+from strata.environments.selection import (
+    PythonChoice,
+    PythonQuery,
+    choose_python,
+    folder_project,
+    gets_a_project,
+    possible_actions,
+)
+from strata.environments.uv import UvFailed, UvRunner, check_project, explain_failure
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
+from strata.notebook.protocol.environment import JobAction
 from strata.notebook.scaffold import write_project
-
-_PROJECT, _LOCK, _PIN = "pyproject.toml", "uv.lock", ".python-version"
-_KEPT_CHARACTERS = 20_000
-_LONGEST_MESSAGE = 4000
-# These are set for the server's own project. They would point uv away from the notebook's, stop
-# it from changing the lock, or have a job succeed and not install what was asked for.
-_NOT_INHERITED = re.compile(
-    r"VIRTUAL_ENV|UV_(PYTHON|SYSTEM_PYTHON|PROJECT|NO_PROJECT|WORKING_DIR(ECTORY)?"
-    r"|FROZEN|LOCKED|NO_SYNC|DEV|NO_EDITABLE|(NO|ONLY)_INSTALL_(PROJECT|WORKSPACE|LOCAL))"
-)
+from strata_kernel.installed import STAMP
 
 
 class EnvironmentJobs:
@@ -40,272 +43,269 @@ class EnvironmentJobs:
 
     def __init__(
         self,
-        notebook_dir: Path,
+        query: PythonQuery,
         on_output: Callable[[str, str], None] | None = None,
         variables: Mapping[str, str] = os.environ,
         sandbox: Sandbox | None = None,
+        choice: PythonChoice | None = None,
     ) -> None:
+        """`choice` replaces the Python that `query` leads to."""
         self.command = ""  # The last uv command, as a person would type it.
-        self._folder = notebook_dir.resolve()
-        self._venv = self._folder / VENV
+        self._query, self._given_choice = query, choice
         self._on_output, self._variables, self._sandbox = on_output, variables, sandbox
 
+    @property
+    def _choice(self) -> PythonChoice:
+        return self._given_choice or choose_python(self._query)
+
+    @property
+    def project(self) -> Project | None:
+        """The project that a job changes, or makes."""
+        choice = self._choice
+        return (
+            folder_project(self._query) if gets_a_project(self._query, choice) else choice.project
+        )
+
     async def sync(self) -> Environment:
-        """Install exactly what the project declares, which removes what `%pip` added."""
-        if not environment.has_project(self._folder):
-            return environment.own_environment()
-        async with self._transaction() as checkpoint:
-            return await self._install(checkpoint, "sync")
+        """Install exactly what the project declares, if the environment is Strata's to sync."""
+        if not (project := self._choice.managed):
+            return self._environment()
+        async with self._transaction(project) as job:
+            return await job.install("sync")
 
     async def add(self, requirement: str) -> Environment:
         requirement = check_requirement(requirement)
-        async with self._transaction() as checkpoint:
-            self._make_project()
-            return await self._install(checkpoint, "add", "--no-workspace", "--", requirement)
+        if "sync" not in self._check_possible("add", "add a package to"):
+            return await self._add_to_existing(requirement)
+        async with self._transaction(self.project) as job:
+            job.make_project()
+            return await job.install("add", requirement)
 
     async def remove(self, name: str) -> Environment:
         name = check_requirement(name)
-        if not environment.has_project(self._folder):
+        self._check_possible("remove", "remove a package from")
+        if not (project := self._choice.managed):
             raise SyncError(f"{name} cannot be removed, as this notebook declares no packages.")
-        async with self._transaction() as checkpoint:
-            return await self._install(checkpoint, "remove", "--", name)
+        async with self._transaction(project) as job:
+            return await job.install("remove", name)
 
     async def replace_dependencies(self, requirements: Sequence[str]) -> Environment:
         import tomlkit
 
         array = tomlkit.array()
         array.extend(map(check_requirement, requirements))
-        async with self._transaction() as checkpoint:
-            self._set("dependencies", array.multiline(bool(requirements)))
-            return await self._install(checkpoint, "sync")
+        self._check_possible("import", "replace the packages of")
+        async with self._transaction(self.project) as job:
+            job.set("dependencies", array.multiline(bool(requirements)))
+            return await job.install("sync")
 
     async def change_python(self, version: str) -> Environment:
         if not re.fullmatch(r"3\.[1-9][0-9]", version):
             raise SyncError(f"A Python version is 3.10 or later, written like 3.12: {version!r}")
-        async with self._transaction() as checkpoint:
-            self._set("requires-python", f"=={version}.*")
-            if (pin := self._path(_PIN)).exists():
-                files.write_atomically(pin, f"{version}\n".encode())
-            return await self._install(checkpoint, "sync")
+        self._check_possible("change_python", "change the Python of")
+        async with self._transaction(self.project) as job:
+            job.set("requires-python", f"=={version}.*")
+            if job.pin and job.pin.exists():
+                files.write_atomically(job.pin, f"{version}\n".encode())
+            return await job.install("sync")
+
+    def _environment(self) -> Environment:
+        choice = self._choice
+        if environment := choice.environment():
+            return environment
+        raise SyncError(choice.problem or "The environment has gone.")
+
+    def _check_possible(self, action: JobAction, verb: str) -> list[JobAction]:
+        choice = self._choice
+        if action in (actions := possible_actions(self._query, choice)):
+            return actions
+        refusal = f"Cells use {choice.reason}. Strata does not {verb} an environment that others"
+        advice = "use the tool that made it" if actions else "ask the server's operator"
+        raise SyncError(choice.problem or f"{refusal} may rely on; {advice}.")
+
+    async def _add_to_existing(self, requirement: str) -> Environment:
+        """Install one requirement. A uv project declares it too, or a sync would remove it."""
+        python, project = self._environment().python, self._choice.project
+        install = ["pip", "install", "--python", str(python)]
+        if project is None or not project.lock.exists():
+            self.command = shlex.join(["uv", *install, "--", requirement])
+            try:
+                runner = self._runner(self._query.folder, python.parent.parent)
+                await runner.run([uv_binary(), *install, "--", requirement])
+            except UvFailed as failure:
+                raise explain_failure(failure.message, None, "") from None
+        else:
+            async with self._transaction(project, is_managed=False) as job:
+                declare = ["add", "--no-sync", "--no-workspace", "--python", str(python)]
+                await job.uv(*declare, "--", requirement)
+                job.checkpoint.restore_style()
+                constraints = locked_versions(project)
+                await job.uv(*install, "--constraints=-", "--", requirement, stdin=constraints)
+        return self._environment()
+
+    def _runner(self, folder: Path, venv: Path) -> UvRunner:
+        return UvRunner(folder, venv, self._variables, self._sandbox, self._on_output)
 
     @asynccontextmanager
-    async def _transaction(self) -> AsyncIterator[_Checkpoint]:
+    async def _transaction(
+        self, project: Project | None, is_managed: bool = True
+    ) -> AsyncIterator[_ProjectJob]:
+        assert project
+
+        def on_command(command: str) -> None:
+            self.command = command
+
         try:
-            paths = [self._path(name) for name in (_PROJECT, _LOCK, _PIN)]
-            checkpoint = _Checkpoint(paths, self._venv)
-            try:
-                yield checkpoint
-            except BaseException:
-                await _wait_uncancelled(asyncio.ensure_future(self._roll_back(checkpoint)))
-                raise
-            if checkpoint.old_venv:
-                await asyncio.to_thread(_remove, checkpoint.old_venv)
+            with ExitStack() as cleanup:
+                runner = self._runner(project.folder, project.venv)
+                job = _ProjectJob(project, runner, is_managed, on_command, cleanup)
+                try:
+                    yield job
+                except BaseException:
+                    await _wait_uncancelled(asyncio.ensure_future(job.roll_back()))
+                    raise
+                if old_venv := job.checkpoint.old_venv:
+                    await asyncio.to_thread(remove_folder, old_venv)
         except NotebookError as error:
             raise SyncError(error.message, error.file, error.line) from error
         except (OSError, ValueError) as error:
             raise SyncError(f"The environment could not be changed: {error}") from error
 
-    async def _roll_back(self, checkpoint: _Checkpoint) -> None:
-        if await asyncio.to_thread(checkpoint.restore):
-            with suppress(SyncError):
-                await self._run([environment.uv_binary(), "sync", "--frozen", "--reinstall"])
 
-    async def _install(self, checkpoint: _Checkpoint, *arguments: str) -> Environment:
-        self.command = shlex.join(["uv", *arguments])
-        uv = environment.uv_binary()
-        _check_project(self._folder / _PROJECT, self._project_text())
-        if self._venv.exists() and not await self._keeps_python(uv):
+class _ProjectJob:
+    """The steps of one job on a project, and the checkpoint that undoes them."""
+
+    def __init__(
+        self,
+        project: Project,
+        runner: UvRunner,
+        is_managed: bool,
+        on_command: Callable[[str], None],
+        cleanup: ExitStack,
+    ) -> None:
+        self._project, self._runner, self._venv = project, runner, project.venv
+        self._on_command, self._cleanup = on_command, cleanup
+        self._draft: ScriptDraft | None = None
+        self.pin: Path | None = None
+        file, lock = self._real(project.file), self._real(project.lock)
+        if project.is_script:
+            self._draft = ScriptDraft(file, lock)
+            cleanup.callback(self._draft.discard)
+            file, lock = self._draft.path, self._draft.lock
+        else:
+            self.pin = self._real(project.folder / PIN)
+        self._file, self._lock = file, lock
+        self._script_option = ["--active", "--script", str(file)] if project.is_script else []
+        paths = [file, lock, *filter(None, [self.pin])]
+        self.checkpoint = Checkpoint(paths, self._venv if is_managed else None)
+
+    async def install(self, verb: str, package: str = "") -> Environment:
+        """Run `uv sync`, `uv add` or `uv remove`, and stamp the environment."""
+        project, checkpoint = self._project, self.checkpoint
+        self._on_command(shlex.join(filter(None, ["uv", verb, package])))
+        if not project.is_script:
+            check_project(project.file, self._text())
+        if self._venv.exists() and not await self._keeps_python():
             # uv would delete it before it knows that the new one can be made.
             checkpoint.move_venv_aside()
-        if arguments[0] == "sync":
-            while checkpoint.accept_user_edits():  # Once more if it is saved meanwhile.
-                await self._run([uv, *arguments])
-        else:
-            await self._run([uv, *arguments])
+        if not (self._venv / STAMP).exists():
+            self._venv.parent.mkdir(parents=True, exist_ok=True)
+            self._cleanup.callback(project.unfinished_marker.unlink, missing_ok=True)
+            files.write_atomically(project.unfinished_marker, b"")
+        if package:
+            options = ["--no-workspace"] if verb == "add" and not project.is_script else []
+            await self.uv(verb, *options, *self._script_option, "--", package)
             checkpoint.restore_style()
-        python, script = self._venv / system.SCRIPTS / "python", KERNEL_PACKAGE / "finish_sync.py"
-        inputs = environment.sync_inputs(self._folder)
-        await self._run([str(python), "-I", str(script), STAMP, inputs, uv])
-        if synced := environment.last_environment(self._folder):
+        if self._draft:
+            await self._sync()
+            self._draft.commit()
+        elif not package:
+            while checkpoint.accept_user_edits():  # Once more if it is saved meanwhile.
+                await self._sync()
+        python, script = python_in(self._venv), KERNEL_PACKAGE / "finish_sync.py"
+        # With no digest, the next run syncs again, for a block that was edited meanwhile.
+        inputs = "" if self._draft and self._draft.is_outdated else project.inputs()
+        await self._run([str(python), "-I", str(script), STAMP, inputs, uv_binary()])
+        if synced := project.environment():
             return synced
         raise SyncError(f"uv made no usable environment in {self._venv}.")
 
-    async def _keeps_python(self, uv: str) -> bool:
+    async def _sync(self, *options: str) -> None:
+        """A repository's lock is used as it is, and it is given none if it has none."""
+        if not self._project.is_shared:
+            await self.uv("sync", *self._script_option, *options)
+        elif self._lock.exists():
+            await self.uv("sync", "--frozen", *options)
+        else:
+            tables = table(tables_in(self._file))
+            wanted = ["--requirements", str(self._file)] if "project" in tables else []
+            wanted += ["--editable", "."] if "build-system" in tables else []
+            wanted += ["--group", "dev"] if "dev" in table(tables, "dependency-groups") else []
+            await self.uv("venv", "--quiet", "--allow-existing", str(self._venv))
+            if wanted:
+                await self.uv("pip", "install", "--exact", "--python", str(self._venv), *wanted)
+
+    async def roll_back(self) -> None:
+        if await asyncio.to_thread(self.checkpoint.restore):
+            frozen = ["--frozen"] if self._lock.exists() and not self._project.is_shared else []
+            with suppress(SyncError):
+                await self._sync(*frozen, "--reinstall")
+
+    async def uv(self, *arguments: str, stdin: str = "") -> None:
+        shown = (str(self._project.file) if a == str(self._file) else a for a in arguments)
+        if "--reinstall" not in arguments:  # The command to report is the one that failed.
+            self._on_command(shlex.join(["uv", *shown]))
+        await self._run([uv_binary(), *arguments], stdin)
+
+    def make_project(self) -> None:
+        folder = self._project.folder
+        if not self._file.exists():
+            write_project(folder, folder.name, None)
+        elif not (self._draft or has_project(folder)):
+            raise SyncError("add a [project] table with a name and version", self._file)
+
+    def set(self, key: str, value: Any) -> None:
+        """Set a key of `[project]`, or of a script's metadata."""
+        import tomlkit
+        from tomlkit.exceptions import TOMLKitError
+
+        self.make_project()
+        try:
+            document: Any = tomlkit.parse(self._draft.toml() if self._draft else self._text())
+            (document if self._draft else document["project"])[key] = value
+        except (TOMLKitError, TypeError) as error:
+            raise SyncError(str(error), self._project.file, getattr(error, "line", None)) from error
+        if self._draft:
+            self._draft.set_toml(tomlkit.dumps(document))
+        else:
+            style = files.TextStyle.of(files.read_bytes(self._file))
+            files.write_atomically(self._file, style.encode(tomlkit.dumps(document)))
+
+    async def _run(self, arguments: list[str], stdin: str = "") -> None:
+        try:
+            await self._runner.run(arguments, stdin=stdin)
+        except UvFailed as failure:
+            text = self._draft.as_in_script() if self._draft else self._text()
+            raise explain_failure(failure.message, self._project.file, text) from None
+
+    async def _keeps_python(self) -> bool:
         """Whether the environment's interpreter still suits the project."""
         if not (self._venv / "pyvenv.cfg").exists():
             return True  # It is not ours to move, and uv will say what is wrong with it.
+        if self._draft:
+            return self._draft.allows(self._project.environment())
         try:
-            found = await self._run([uv, "python", "find"], show=False)
+            found = await self._runner.run([uv_binary(), "python", "find"], show=False)
         except SyncError:
             return False
         return Path(found.strip()).parent.resolve() == (self._venv / system.SCRIPTS).resolve()
 
-    async def _run(self, arguments: list[str], show: bool = True) -> str:
-        """Run a program to its end, and return the end of its standard output."""
-        command = Command(arguments, self._folder, self._uv_variables())
-        process = await command.start(self._sandbox, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
-        try:
-            output, errors, code = await asyncio.gather(
-                self._read_stream("stdout", process.stdout, show),
-                self._read_stream("stderr", process.stderr, show),
-                process.wait(),
-            )
-        except BaseException:
-            system.kill_process_group(process.pid)
-            await process.wait()
-            raise
-        if code:
-            raise _explain_failure(errors, self._folder / _PROJECT, self._project_text())
-        return output
-
-    async def _read_stream(self, name: str, stream: Any, show: bool) -> str:
-        decoder, tail = codecs.getincrementaldecoder("utf-8")("replace"), ""
-        while data := await stream.read(1 << 16):
-            text = decoder.decode(data)
-            tail = (tail + text)[-_KEPT_CHARACTERS:]
-            if show and self._on_output:
-                self._on_output(name, text)
-        return tail
-
-    def _uv_variables(self) -> dict[str, str]:
-        inherited = {k: v for k, v in self._variables.items() if not _NOT_INHERITED.fullmatch(k)}
-        ours = {"UV_PROJECT_ENVIRONMENT": str(self._venv), "NO_COLOR": "1", "UV_NO_WRAP": "1"}
-        folders, defaults = environment.search_path(), {}
-        if self._sandbox:
-            folders = [str(python.parent) for python in environment.installed_pythons().values()]
-            defaults = self._sandbox.variables | {"UV_PYTHON_DOWNLOADS": "never"}
-        return {"UV_PYTHON_SEARCH_PATH": os.pathsep.join(folders)} | defaults | inherited | ours
-
-    def _path(self, name: str) -> Path:
+    def _real(self, path: Path) -> Path:
         """Where a project file really is. A tenant's link must not make the server read for it."""
-        if self._sandbox:
-            return files.inside(self._folder, name)
-        return (self._folder / name).resolve()
+        return files.inside(path.parent, path.name) if self._runner.sandbox else path.resolve()
 
-    def _project_text(self) -> str:
-        path = self._path(_PROJECT)
-        return files.decode(files.read_bytes(path, system.NO_FOLLOW), path)
-
-    def _make_project(self) -> None:
-        if not self._path(_PROJECT).exists():
-            write_project(self._folder, self._folder.name, None)
-        elif not environment.has_project(self._folder):
-            raise SyncError("add a [project] table with a name and version", self._path(_PROJECT))
-
-    def _set(self, key: str, value: Any) -> None:
-        import tomlkit
-        from tomlkit.exceptions import TOMLKitError
-
-        self._make_project()
-        path = self._path(_PROJECT)
-        try:
-            document: Any = tomlkit.parse(self._project_text())
-            document["project"][key] = value
-        except (TOMLKitError, TypeError) as error:
-            raise SyncError(str(error), path, getattr(error, "line", None)) from error
-        style = files.TextStyle.of(files.read_bytes(path))
-        files.write_atomically(path, style.encode(tomlkit.dumps(document)))
-
-
-class _Checkpoint:
-    """The project's files and environment as a job found them, to restore if it fails."""
-
-    def __init__(self, paths: Sequence[Path], venv: Path) -> None:
-        self._project, self._venv = paths[0], venv
-        self._contents = {path: _content(path) for path in paths}
-        self.old_venv: Path | None = None
-        self._last_seen: bytes | None = None
-        self._times_before = self._package_times()
-
-    def accept_user_edits(self) -> bool:
-        """Keep edits to pyproject.toml since the last call. True if any, or on the first call."""
-        before, self._last_seen = self._last_seen, _content(self._project)
-        if before not in (None, self._last_seen):
-            self._contents[self._project] = self._last_seen
-        return before != self._last_seen
-
-    def move_venv_aside(self) -> None:
-        name = f"{VENV}-{os.urandom(4).hex()}"
-        self.old_venv = self._venv.rename(self._venv.with_name(name))
-
-    def restore_style(self) -> None:
-        """Give pyproject.toml back its line ends and byte order mark, which uv drops."""
-        old, new = self._contents[self._project], _content(self._project)
-        if old and new and new != old:
-            styled = files.TextStyle.of(old).encode(files.decode(new, self._project))
-            if styled != new:
-                files.write_atomically(self._project, styled)
-
-    def restore(self) -> bool:
-        """Put everything back. True if packages were changed too, and must be reinstalled."""
-        if self._last_seen is not None:
-            self.accept_user_edits()
-        for path, content in self._contents.items():
-            if content is None:
-                path.unlink(missing_ok=True)
-            elif _content(path) != content:
-                files.write_atomically(path, content)
-        if self.old_venv:
-            _remove(self._venv)
-            self.old_venv.rename(self._venv)
-        return bool(self._times_before) and self._times_before != self._package_times()
-
-    def _package_times(self) -> list[int]:
-        return [folder.stat().st_mtime_ns for folder in self._venv.glob("lib/*/site-packages")]
-
-
-def _check_project(project: Path, project_text: str) -> None:
-    """Refuse what uv would pass over in silence, or hand to a build backend to complain about."""
-    try:
-        tables = tomllib.loads(project_text)
-        by_poetry = "project" not in tables and "poetry" in tables.get("tool", ())
-        listed = list(tables.get("project", {}).get("dependencies", ()))
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        return  # uv explains these well.
-    if by_poetry:
-        raise SyncError("uv does not read [tool.poetry]; add a [project] table", project)
-    for text in listed:
-        if isinstance(text, str):
-            before, found, _ = project_text.partition(text)
-            parse_requirement(text, project, before.count("\n") + 1 if found else None)
-
-
-def _explain_failure(stderr: str, project: Path, project_text: str) -> SyncError:
-    """uv's error output as one message, with the file and line that it is about."""
-    start = re.search(r"^(error:|\s*\u00d7) ", stderr, re.MULTILINE)
-    message = (stderr[start.end() :] if start else stderr).strip()[:_LONGEST_MESSAGE]
-    message = re.sub(r"\s*(hint|help): .*--frozen.*", "", message)
-    if parse := re.search(r"TOML parse error at line (\d+).*\n(?:.*\|.*\n)*\s*(.*)", message):
-        file = project.with_name(_LOCK) if _LOCK in message[: parse.start()] else project
-        return SyncError(parse[2], file, int(parse[1]))
-    message = re.sub(r"\n\s*(?:cause|Caused by): ", ": ", message) or "uv failed without a message."
-    return SyncError(message, project, _blamed_line(message, project_text))
-
-
-def _blamed_line(message: str, project_text: str) -> int | None:
-    """The line of the first requirement that the message names."""
-    lines: dict[str, int] = {}
-    for number, line in enumerate(project_text.split("\n"), 1):
-        if re.match(r"\s*requires-python\b", line):
-            lines["interpreter"] = number
-        elif re.match(r"""\s*(["']|[\w-]+\s*=\s*\[)""", line):
-            for name in re.findall(r"""(?:^|[\[,])\s*["']([A-Za-z0-9][\w.-]*)""", line):
-                lines.setdefault(normalize(name), number)
-    words = map(normalize, re.findall(r"[A-Za-z0-9](?:[\w.-]*[A-Za-z0-9])?", message))
-    return next((lines[word] for word in words if word in lines), None)
-
-
-def _content(path: Path) -> bytes | None:
-    try:
-        return files.read_bytes(path, system.NO_FOLLOW)
-    except FileNotFoundError:
-        return None
-
-
-def _remove(folder: Path) -> None:
-    if folder.is_symlink():
-        folder.unlink()
-    shutil.rmtree(folder, ignore_errors=True)
+    def _text(self) -> str:
+        return files.decode(files.read_bytes(self._file, system.NO_FOLLOW), self._file)
 
 
 async def _wait_uncancelled(task: asyncio.Future[None]) -> None:

@@ -16,10 +16,11 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from strata.environments.environment import (
+    UNKNOWN_PATCH,
     Environment,
     SyncError,
     normalize,
@@ -27,11 +28,19 @@ from strata.environments.environment import (
     own_environment,
     uv_binary,
 )
+from strata_kernel.fallback_packages import COMMANDS
 from strata_kernel.fallback_packages import FOLDER as FALLBACK_FOLDER
+from strata_kernel.finish_sync import PIP
 
 # The kernel overrides private methods of ipykernel and IPython, so both are capped, as they are in
 # pyproject.toml. Python 3.10 gets IPython 8. Release 8.23 does not declare all that it needs.
-_REQUIREMENTS = ("ipykernel>=6.29,<7.5", "ipython>=8.10,!=8.23.*,<10", "cloudpickle>=3", "xxhash")
+_REQUIREMENTS = (
+    "ipykernel>=6.29,<7.5",
+    "ipython>=8.10,!=8.23.*,<10",
+    "cloudpickle>=3",
+    "xxhash",
+    "nbformat",  # plotly and `%run other.ipynb` count on it wherever Jupyter runs.
+)
 _UNUSED = {"debugpy"}
 _INSTALL_SECONDS = 600
 _NEEDS = ".needs.json"  # In an overlay: for each package, the versions that it needs of others.
@@ -50,13 +59,13 @@ def overlay_path(environment: Environment) -> Path | None:
 
 
 def _path(environment: Environment, pins: Sequence[str] = ()) -> Path:
-    recipe = [*_REQUIREMENTS, *pins, _NEEDS, sysconfig.get_platform()]
+    recipe = [*_REQUIREMENTS, *pins, _NEEDS, sysconfig.get_platform(), _pip_script()]
     if environment.abi == own_abi() and not pins:  # It links to the server's, which may change.
         packages = sysconfig.get_path("purelib")
         recipe += [packages, str(os.stat(packages).st_mtime_ns)]
     digest = hashlib.sha256(os.fsencode(" ".join(recipe))).hexdigest()[:12]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "strata" / "overlays" / f"{environment.abi}-{digest}"
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return caches / "strata" / "overlays" / f"{environment.abi}-{digest}"
 
 
 def ensure_overlay(environment: Environment) -> Path | None:
@@ -153,6 +162,8 @@ def _build(
                 _link(draft, requirements)
             else:
                 _install(draft, environment.python_version, requirements)
+            if path.parent.name != FALLBACK_FOLDER:
+                _write_pip(draft / COMMANDS)
             (draft / _NEEDS).write_text(json.dumps(_needs_in(draft, environment.python_version)))
             draft.rename(path)
         finally:
@@ -161,6 +172,18 @@ def _build(
         if not path.exists():
             raise SyncError(f"Could not set up the kernel's packages: {error}") from error
     return path
+
+
+@cache
+def _pip_script() -> str:
+    return "#!/usr/bin/env python\n" + PIP.format(uv=uv_binary())
+
+
+def _write_pip(folder: Path) -> None:
+    folder.mkdir()
+    for name in ("pip", "pip3"):
+        (folder / name).write_text(_pip_script(), "utf-8")
+        (folder / name).chmod(0o755)
 
 
 def _link(target: Path, requirements: Sequence[str]) -> None:
@@ -191,6 +214,7 @@ def _link(target: Path, requirements: Sequence[str]) -> None:
 def _install(target: Path, python_version: str, requirements: Sequence[str]) -> None:
     # uv gets only the version: the interpreter may be a tenant's file, not to be run unconfined.
     command = [uv_binary(), "pip", "install", "--quiet", "--only-binary=:all:"]
+    python_version = python_version.removesuffix(UNKNOWN_PATCH)
     command += [f"--python={sys.executable}", f"--python-version={python_version}"]
     done = subprocess.run(
         [*command, f"--target={target}", *requirements],

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Literal
 
 from strata.environments.environment import Environment
+from strata.environments.interpreters import Interpreter
+from strata.environments.selection import PythonQuery
 from strata.kernels import specs
-from strata.kernels.specs import InstalledKernelspec, Interpreter, interpreter_of, is_own_python
-from strata.notebook.document import Cell
+from strata.kernels.specs import InstalledKernelspec, interpreter_of, is_own_python
+from strata.notebook import files
+from strata.notebook.document import Cell, Notebook
 from strata.notebook.models import WorkerSpec
 from strata.notebook.secrets import Confidential
 from strata_kernel.common.records import digest
@@ -41,6 +45,11 @@ class KernelChoice(Confidential, frozen=True):
     target: str = ""  # A running kernel's connection file or URL.
     problem: str | None = None
 
+    @property
+    def may_be_python(self) -> bool:
+        """A kernel that is missing may be a Python."""
+        return self.kind == "python" or (self.kind == "other" and self.problem is not None)
+
     def refusal(self, has_own_variables: bool) -> str | None:
         if has_own_variables and self.kind in ("other", "running") and not self.problem:
             return f"{self.name} has one environment for all its cells, so this one can set none."
@@ -68,27 +77,27 @@ class KernelResolver:
         self.choices: dict[str, KernelChoice | None] = {}
         self.version = 0  # Counts the changes that `refresh` has found.
 
-    def for_cell(self, cell: Cell, setting: str | None) -> KernelChoice | None:
+    def for_cell(self, cell: Cell, setting: str | None, has_python: bool) -> KernelChoice | None:
         """The cell's kernel, or None for the notebook's own Python.
 
         A setting that is the notebook's applies only to the cells that its kernel can run.
+        If `has_python`, an interpreter has been named, which comes before such a Python kernel.
         """
         choice = self._named(setting) if setting and setting.strip() else None
+        if has_python and choice and choice.may_be_python and not _own_setting(cell):
+            choice = None
         if cell.language == "python":
             return choice
         if cell.language == "r":
             return self._for_r_cell(cell, setting, choice)
-        # The other languages compile to Python, and a kernel that is missing may be a Python.
-        if choice and (choice.kind == "python" or (choice.kind == "other" and choice.problem)):
-            return choice
-        return None
+        return choice if choice and choice.may_be_python else None  # The rest compile to Python.
 
     def _for_r_cell(
         self, cell: Cell, setting: str | None, choice: KernelChoice | None
     ) -> KernelChoice | None:
         if choice and choice.kind == "r":
             return choice
-        if not (cell.annotations.kernel or cell.entry.kernel):  # The setting is the notebook's.
+        if not _own_setting(cell):  # The setting is the notebook's.
             return self._named(_ANY_R)
         if choice and (choice.problem or choice.kind == "running"):
             return choice
@@ -138,6 +147,38 @@ class KernelResolver:
         interpreter = interpreter_of(spec)
         environment = interpreter.environment() if interpreter else None
         return KernelChoice(kind_of(spec), spec.name, spec, interpreter, environment)
+
+
+def _own_setting(cell: Cell) -> str | None:
+    return cell.annotations.kernel or cell.entry.kernel
+
+
+def python_query(notebook: Notebook, override: str | None, root: Path | None) -> PythonQuery:
+    """What decides a notebook's Python. `override` is from `--python`, and `root` confines it."""
+    path, manifest = notebook.path, notebook.manifest
+    kernelspec = None if override or manifest.python else python_kernelspec(manifest.kernel)
+    if kernelspec:
+        # A cell can go back to the Python that the notebook has without its kernel.
+        named = map(specs.find, set(filter(None, map(_own_setting, notebook.cells))))
+        kernelspec = None if any(spec and is_own_python(spec) for spec in named) else kernelspec
+    folder, runtime, file = path, path / files.RUNTIME, None
+    if path.is_file():
+        folder, runtime, file = path.parent, path.parent / files.RUNTIME / path.name, path
+    return PythonQuery(folder, runtime, file, override, manifest.python, kernelspec, root)
+
+
+def has_own_kernel(notebook: Notebook, cell_id: str) -> bool:
+    """Whether a cell runs in the Python of a kernelspec that may not be the notebook's Python."""
+    found = python_kernelspec(notebook.settings(notebook.cell(cell_id)).kernel)
+    return found is not None and found != python_query(notebook, None, None).kernelspec
+
+
+def python_kernelspec(setting: str | None) -> tuple[str, Interpreter] | None:
+    """The name and interpreter of the kernelspec that a setting names, if it has a Python."""
+    spec = specs.find(setting.strip()) if setting else None
+    if spec is None or spec.problem or is_own_python(spec):
+        return None
+    return (spec.name, interpreter) if (interpreter := interpreter_of(spec)) else None
 
 
 def _r_kernel() -> InstalledKernelspec | None:

@@ -24,6 +24,7 @@ from strata.environments.environment import Environment, SyncError
 from strata.environments.overlay import ensure_overlay, overlay_path
 from strata.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
 from strata.kernels.executor import StartLimiter
+from strata_kernel.fallback_packages import COMMANDS
 from strata_kernel.process import KernelDied, KernelProcess
 
 if TYPE_CHECKING:
@@ -370,9 +371,14 @@ class _Launcher:
         variables = {**(spec.sandbox.variables if spec.sandbox else {}), **spec.variables}
         # Sets of strings then keep one order, so a rerun prints and stores what the last run did.
         variables["PYTHONHASHSEED"] = variables.get("PYTHONHASHSEED") or "0"
-        variables["PATH"] = f"{python.parent}{os.pathsep}{variables.get('PATH', os.defpath)}"
-        if (python.parent.parent / "pyvenv.cfg").exists():
-            variables["VIRTUAL_ENV"] = str(python.parent.parent)
+        # Without the overlay's `pip`, another environment's would be found.
+        commands = [str(python.parent), *([str(overlay / COMMANDS)] if overlay else [])]
+        variables["PATH"] = os.pathsep.join([*commands, variables.get("PATH", os.defpath)])
+        variables.pop("VIRTUAL_ENV", None)  # uv would install there, and not where cells run.
+        if ((prefix := python.parent.parent) / "pyvenv.cfg").exists():
+            variables["VIRTUAL_ENV"] = str(prefix)
+        elif (prefix / "conda-meta").exists():
+            variables["CONDA_PREFIX"] = str(prefix)
         launcher = KERNEL_PACKAGE / "launcher.py"
         arguments = [str(python), str(launcher), str(overlay or ""), str(descriptors[0])]
         reads = [overlay, *spec.reads] if overlay else spec.reads

@@ -105,7 +105,9 @@ class CompiledNotebook:
         inherited: Mapping[str, str],
         models: ModelSettings,
         confined: bool,
+        python_override: str | None = None,
     ) -> None:
+        self.python_override = python_override  # From `--python`.
         self._memos, self._models, self._confined = memos, models, confined
         self._inherited = {name: value for name, value in inherited.items() if name != API_KEY}
         self.kernels = KernelResolver(confined)
@@ -210,7 +212,8 @@ class CompiledNotebook:
         own = {name: each for name, each in variables.items() if self.variables.get(name) != each}
         worker = next((w for w in notebook.manifest.workers if w.name == settings.worker), None)
         is_remote = worker and worker.backend != "local" and cell.language == "python"
-        kernel = None if is_remote else self.kernels.for_cell(cell, settings.kernel)
+        has_python = bool(self.python_override or notebook.manifest.python)
+        kernel = None if is_remote else self.kernels.for_cell(cell, settings.kernel, has_python)
         is_traced = kernel is None or kernel.kind == "python"
         plain, program = self._program(cell, kernel, variables, control_values, old)
 
@@ -243,7 +246,8 @@ class CompiledNotebook:
         if loop and loop.start_from_cell and loop.start_from_cell != cell.id:
             after = (*after, loop.start_from_cell)
         source = digest(cell.language, program.identity, after, *filter(None, [loop]))
-        former_key = digest(cell.id, source, context, refusal)
+        former_packages = {} if remote else _former_packages(environment)
+        former_key = digest(cell.id, source, context | former_packages, refusal)
         context[RULES] = _RULES_VERSION
         if remote or cell.language != "python":
             environment = None
@@ -328,7 +332,11 @@ def _in_sweep(cell: CompiledCell, role: Sweep | InvalidSweep) -> CompiledCell:
 
 def _under_first_rules(context: Mapping[str, str], node: Node) -> dict[str, str]:
     former = {part: each for part, each in context.items() if part != RULES}
-    return former | {PACKAGES: node.environment.fingerprint} if node.environment else former
+    return former | _former_packages(node.environment)
+
+
+def _former_packages(environment: Environment | None) -> dict[str, str]:
+    return {PACKAGES: environment.packages_fingerprint} if environment else {}
 
 
 def _fill_blanks(env: Mapping[str, str], secrets: Mapping[str, str]) -> dict[str, str]:

@@ -155,6 +155,7 @@ class NotebookToml(_ManifestTable):
     worker: str | None = None
     timeout: Timeout | None = None
     kernel: str | None = None
+    python: Line | None = None  # An interpreter, or an environment's folder.
     working_dir: Line | None = None
     run_on_save: bool = False
     env: Env = {}

@@ -83,6 +83,7 @@ class InspectEvalPayload(InspectPayload):
 
 class DependencyPayload(WireRequest):
     package: Package
+    cell_id: str | None = None  # Change the Python that this cell runs in.
 
 
 class WidgetUpdatePayload(CellExecutePayload):

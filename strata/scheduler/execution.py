@@ -61,7 +61,7 @@ from strata.notebook.files import CELLS
 from strata.scheduler.outline import ENVIRON, Outline, import_environs, reachable_code
 from strata.scheduler.replay import ReplayFailed, UnrecordedReplay
 from strata_kernel.common import disk, strings
-from strata_kernel.common.records import Hints, Request, Trait, digest
+from strata_kernel.common.records import Hints, Request, Trait, digest, is_local
 from strata_kernel.rules import libraries
 
 if TYPE_CHECKING:
@@ -564,7 +564,9 @@ def _add_mentioned(
 def _modules_used(report: CellReport) -> frozenset[str]:
     """A run that was not followed to its end, or that asks what is installed, may rest on all."""
     asks = not libraries.INSPECT_PACKAGES.isdisjoint(report.packages)
-    return frozenset([EVERYTHING] if asks or not report.has_values else report.libraries)
+    if asks or not report.has_values:
+        return frozenset([EVERYTHING])
+    return frozenset([*report.libraries, *filter(is_local, report.packages)])
 
 
 def _shows(outputs: Sequence[Output], folder: str) -> bool:

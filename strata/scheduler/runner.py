@@ -19,8 +19,10 @@ from strata.cache.dag import Dag
 from strata.cache.store import DEFAULT_CAP_BYTES, Store
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
-from strata.environments.environment import Environment, current_environment
+from strata.environments.environment import Environment
 from strata.environments.sandbox import Sandbox
+from strata.environments.selection import choose_python
+from strata.kernels.choices import python_query
 from strata.kernels.executor import OnInput, StartLimiter, Stop
 from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
@@ -54,6 +56,7 @@ class RunnerOptions(Struct, frozen=True):
     keep_superseded: int | None = None  # Older results for each cell. If None, the cap decides.
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
     sandbox: Sandbox | None = None
+    python: str | None = None  # From `--python`.
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)
     remote: RemoteOptions = field(default_factory=RemoteOptions)
     limiter: StartLimiter = field(default_factory=StartLimiter)
@@ -80,7 +83,7 @@ class Runner:
         self._traces = TraceCache(self.store, memos, self._files)
         self._validator = validator = CacheValidator(self._traces, self._files)
         self._cells = cells = CompiledNotebook(
-            notebook, memos, options.inherited, options.models, confined=sandbox is not None
+            notebook, memos, options.inherited, options.models, sandbox is not None, options.python
         )
         self._statuses = Statuses(cells, validator, memos.packages_of, listener)
         self._backends = backends = Backends(
@@ -381,7 +384,9 @@ class Runner:
             self._mirrors.listed.clear()
         self._refresh()
         if trace.volatile == RAN_A_COMMAND:  # Which may have been pip.
-            environment = current_environment(self._cells.notebook.path)
+            python, sandbox = self._options.python, self._options.sandbox
+            query = python_query(self._cells.notebook, python, sandbox.root if sandbox else None)
+            environment = choose_python(query).environment(must_be_current=True)
             if environment and environment != self._cells.environment:
                 self._compile(environment)
 

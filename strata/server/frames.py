@@ -142,7 +142,7 @@ def answer_input(client: ClientSocket, frame: payloads.InputReplyPayload) -> Non
 
 
 def dependency(client: ClientSocket, frame: payloads.DependencyPayload, action: JobAction) -> None:
-    change = EnvironmentChange(action, frame.package)
+    change = EnvironmentChange(action, frame.package, cell_id=frame.cell_id)
     client.report_failure_of(client.session.environment.start(change))
 
 

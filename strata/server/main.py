@@ -48,7 +48,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--notebook-dir", dest="notebook_storage_dir", metavar="DIR", type=Path)
     parser.add_argument("--host")
     parser.add_argument("--port", type=int, help="0 picks a free one")
-    return start(**vars(parser.parse_args(arguments)))
+    parser.add_argument(
+        "--python", metavar="PATH", help="run cells in this interpreter or environment folder"
+    )
+    given = vars(parser.parse_args(arguments))
+    if python := given.pop("python"):
+        from strata.environments.selection import override_python
+
+        override_python(python)
+    return start(**given)
 
 
 def start(work: Work | None = None, listen: bool = True, **given: Any) -> int:

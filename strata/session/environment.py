@@ -13,17 +13,19 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from pydantic import ValidationError
 
-from strata.environments.environment import (
-    Environment,
-    SyncError,
-    current_environment,
-    last_environment,
-    sync_inputs,
+from strata.environments.environment import Environment, SyncError
+from strata.environments.selection import (
+    PythonChoice,
+    PythonQuery,
+    choose_python,
+    kernelspec_choice,
+    searched_paths,
 )
+from strata.kernels.choices import python_kernelspec, python_query
 from strata.notebook.protocol.environment import Job, JobAction
 from strata.scheduler.runner import Runner
 from strata.session.errors import EnvironmentBusy, Forbidden, JobFailed, SessionError
-from strata.session.events import JobFinished, JobProgressed, JobStarted
+from strata.session.events import JobFinished, JobProgressed, JobStarted, NotebookChanged
 from strata.session.state import EventBus, OpenDocument, RuntimeNotes, SessionOptions
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class EnvironmentChange(Struct, frozen=True):
     python_version: str | None = None
     requirements: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    cell_id: str | None = None  # Change the Python that this cell runs in.
 
     def apply(self, jobs: EnvironmentJobs) -> Awaitable[Environment]:
         actions: dict[JobAction, Callable[[], Awaitable[Environment]]] = {
@@ -57,7 +60,8 @@ class EnvironmentChange(Struct, frozen=True):
 class EnvironmentManager(Struct, eq=False, dict=True):
     """A session's Python environment, and the jobs that change it.
 
-    `job` and `task` are those running now. `problem` is why the last needed sync failed.
+    `job` and `task` are those running now. `problem` is why there is no usable Python, or why
+    the last needed sync failed.
     """
 
     _document: OpenDocument
@@ -65,6 +69,7 @@ class EnvironmentManager(Struct, eq=False, dict=True):
     _events: EventBus
     _notes: RuntimeNotes
     _options: SessionOptions
+    choice: PythonChoice
     current: Environment | None
     problem: str | None = None
     is_run_active: bool = False  # Set by `RunManager`, since a run and a job exclude each other.
@@ -77,7 +82,22 @@ class EnvironmentManager(Struct, eq=False, dict=True):
     _warmed: Environment | None = None
 
     def __post_init__(self) -> None:
-        self.problem = self._options.refusal
+        self.problem = self._options.refusal or self.choice.problem
+
+    @property
+    def query(self) -> PythonQuery:
+        return python_query(self._document.notebook, self._options.python, self._options.root)
+
+    def choice_for(self, cell_id: str | None) -> PythonChoice:
+        """The Python of a cell, which may have a kernel of its own, or else the notebook's."""
+        if cell_id is not None:
+            notebook = self._document.notebook
+            cell, query = notebook.cell(cell_id), self.query
+            name = notebook.settings(cell).kernel
+            is_overridden = name == notebook.manifest.kernel and (query.override or query.setting)
+            if not is_overridden and (kernelspec := python_kernelspec(name)):
+                return kernelspec_choice(query, *kernelspec)
+        return choose_python(self.query)
 
     @cached_property
     def history(self) -> list[Job]:
@@ -99,14 +119,17 @@ class EnvironmentManager(Struct, eq=False, dict=True):
 
     def refresh(self) -> None:
         """Notice changes made outside a job: an edited pyproject.toml, a `%pip install`."""
-        path = self._document.path
-        if environment := current_environment(path):
-            self.needs_sync, self.problem = False, self._options.refusal
+        before, choice = self.choice, choose_python(self.query)
+        self.choice, environment = choice, choice.environment(must_be_current=True)
+        if environment or choice.problem:
+            self.needs_sync, self.problem = False, self._options.refusal or choice.problem
         else:
             # A sync that failed is not tried before every run while an older environment works.
-            environment = last_environment(path)
-            has_failed = environment is not None and sync_inputs(path) == self._failed_inputs
+            environment = choice.environment()
+            has_failed = environment is not None and choice.inputs() == self._failed_inputs
             self.needs_sync = self._may_sync and not has_failed
+            if choice != before:
+                self.problem = self._options.refusal
         previous, self.current = self.current, environment
         if environment and environment != previous:
             self._runner.update(environment=environment)
@@ -114,6 +137,14 @@ class EnvironmentManager(Struct, eq=False, dict=True):
             self._warmed = environment
             if self._options.warm and not self._options.refusal:
                 self._runner.warm()
+        if choice != before:
+            self._events.emit(NotebookChanged())
+
+    def watched_paths(self) -> set[str]:
+        """The files and folders whose change calls for a `refresh`."""
+        project, current = self.choice.project, self.current
+        paths = {*searched_paths(self.query), *(project.input_files if project else ())}
+        return paths.union(current.watched if current else ())
 
     def check_usable(self) -> None:
         if self.current is None:
@@ -154,13 +185,14 @@ class EnvironmentManager(Struct, eq=False, dict=True):
             await asyncio.wait([task])
 
     def _launch(self, change: EnvironmentChange) -> asyncio.Task[Job]:
+        choice = self.choice_for(change.cell_id)
         job_id = os.urandom(8).hex()
         self.job = Job(id=job_id, action=change.action, package=change.package, started_at=_now())
-        self.task = asyncio.create_task(self._run_job(self.job, change))
+        self.task = asyncio.create_task(self._run_job(self.job, change, choice))
         self._events.emit(JobStarted(self.job))
         return self.task
 
-    async def _run_job(self, job: Job, change: EnvironmentChange) -> Job:
+    async def _run_job(self, job: Job, change: EnvironmentChange, choice: PythonChoice) -> Job:
         from strata.environments.dependencies import lockfile_hash
         from strata.environments.jobs import EnvironmentJobs
 
@@ -168,9 +200,9 @@ class EnvironmentManager(Struct, eq=False, dict=True):
             job.command = jobs.command
             self._append_log(job, stream, text)
 
-        path, options = self._document.path, self._options
-        jobs = EnvironmentJobs(path, on_output, options.inherited, options.sandbox)
-        lock_before = lockfile_hash(path)
+        options = self._options
+        jobs = EnvironmentJobs(self.query, on_output, options.inherited, options.sandbox, choice)
+        lock_before = lockfile_hash(jobs.project)
         failure: str | None = "the job stopped unexpectedly"
         try:
             await change.apply(jobs)
@@ -181,7 +213,7 @@ class EnvironmentManager(Struct, eq=False, dict=True):
             failure = "the job was cancelled"
         finally:
             job.command, job.error = jobs.command, failure
-            job.lockfile_changed = lockfile_hash(path) != lock_before
+            job.lockfile_changed = lockfile_hash(jobs.project) != lock_before
             self._finish(job, change)
         return job
 
@@ -207,9 +239,10 @@ class EnvironmentManager(Struct, eq=False, dict=True):
         job.finished_at = _now()
         job.duration_ms = job.finished_at - job.started_at
         if job.error and job.action == "sync":
-            self.problem, self._failed_inputs = job.error, sync_inputs(self._document.path)
+            self.problem, self._failed_inputs = job.error, self.choice.inputs()
         if not self._document.closed:
             self.refresh()
+            self._runner.update()  # The job may have changed a kernelspec's packages.
         cells, state = self._document.notebook.cells, self._runner.state
         job.stale_cell_ids = [cell.id for cell in cells if state(cell.id).status != "ready"]
         job.stale_cell_count = len(job.stale_cell_ids)

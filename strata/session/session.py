@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from strata.environments.environment import current_environment
+from strata.environments.selection import choose_python
+from strata.kernels.choices import python_query
 from strata.notebook.document import Notebook
 from strata.scheduler.runner import Runner
 from strata.session.cells import CellEditor
@@ -45,7 +46,8 @@ class Session:
         self.options = options = options or SessionOptions()
         self._features: dict[Callable[[Session], Any], Any] = {}
         notebook = load_confined(self.path, options.root)
-        current = current_environment(self.path)
+        python = choose_python(python_query(notebook, options.python, options.root))
+        current = python.environment(must_be_current=True)
 
         self.events = events = EventBus()
         self.tasks = tasks = BackgroundTasks()  # Cancelled when the session closes.
@@ -53,7 +55,9 @@ class Session:
         self.secrets = secrets = Secrets(options.inherited, runner)
         self.document = document = OpenDocument(notebook, runner, events, secrets, options)
         self.notes = notes = RuntimeNotes(document, options.holds)
-        self.environment = EnvironmentManager(document, runner, events, notes, options, current)
+        self.environment = EnvironmentManager(
+            document, runner, events, notes, options, python, current
+        )
         self.runs = runs = RunManager(document, runner, events, notes, options, self.environment)
         self.queue = RunQueue(
             document, runner, runs, self.environment, events, tasks, options.holds

@@ -22,6 +22,7 @@ from msgspec import Struct, field
 from strata.ai.endpoints import ModelSettings
 from strata.backends.remote.config import RemoteOptions
 from strata.cache.store import DEFAULT_CAP_BYTES
+from strata.environments.selection import PYTHON_VARIABLE
 from strata.kernels.executor import StartLimiter
 from strata.notebook import files
 from strata.notebook.deleted import DeletedCells
@@ -154,6 +155,9 @@ class SessionOptions(Confidential, frozen=True):
     root: Path | None = None
     """If set, nothing in the notebook may lead outside this folder."""
 
+    python: str | None = field(default_factory=lambda: os.environ.get(PYTHON_VARIABLE) or None)
+    """An interpreter or an environment's folder, which comes before all that a notebook says."""
+
     sandbox: Sandbox | None = None
     refusal: str | None = None
     """If set, why no code may run, be it a cell or a package's build."""
@@ -164,6 +168,7 @@ class SessionOptions(Confidential, frozen=True):
             default_timeout=self.default_timeout,
             inherited=self.inherited,
             sandbox=self.sandbox,
+            python=self.python,
             remote=self.remote,
             limiter=self.limiter,
             models=self.models,

@@ -1,9 +1,8 @@
-import subprocess
 import sys
 
 import pytest
 
-from strata.environments.environment import installed_pythons, uv_binary
+from strata.environments.environment import installed_pythons
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.kernels import specs
 from strata.kernels.specs import interpreter_of
@@ -11,21 +10,10 @@ from strata.session.repl import Repls
 from tests.support.api import Api
 from tests.support.cli import Cli
 from tests.support.kernels import missing
-from tests.support.packages import write_wheel
+from tests.support.packages import make_environment, uv, write_wheel
 from tests.support.server import ok
 
 LAUNCH = ["-m", "ipykernel_launcher", "-f", "{connection_file}"]
-
-
-def uv(*arguments):
-    subprocess.run([uv_binary(), "--quiet", *map(str, arguments)], check=True, cwd="/")
-
-
-def make_environment(folder, *packages, python=sys.executable):
-    uv("venv", "--python", python, folder)
-    if packages:
-        uv("pip", "install", "--python", folder / "bin" / "python", *packages)
-    return folder / "bin" / "python"
 
 
 @pytest.mark.parametrize("major", [6, 7])

@@ -9,7 +9,7 @@ import pytest
 from strata.environments.environment import installed_pythons
 from strata.environments.jobs import EnvironmentJobs
 from strata_kernel.tracing import trees
-from tests.support.packages import write_project
+from tests.support.packages import query, write_project
 
 ROWS = "rows = [{{'id': i, 'name': f'n{{i}}', 'more': {}}} for i in range(80_000)]"
 
@@ -33,7 +33,9 @@ def test_an_objects_own_dict_in_a_large_value_on_python_3_13(drive):
     config = "class Options: pass\noptions = Options()\noptions.span = range(3)"
     (notebook.path / "config.py").write_text(config)
     write_project(notebook.path, python="==3.13.*")
-    notebook.runner.update(environment=notebook.loop.run(EnvironmentJobs(notebook.path).sync()))
+    notebook.runner.update(
+        environment=notebook.loop.run(EnvironmentJobs(query(notebook.path)).sync())
+    )
     notebook.run()
     assert notebook.shown("show") == "{'span': range(0, 3)}"
 

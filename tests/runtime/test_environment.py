@@ -11,14 +11,20 @@ import pytest
 from strata.environments import dependencies
 from strata.environments.environment import (
     SyncError,
-    current_environment,
     installed_pythons,
-    last_environment,
 )
 from strata.environments.jobs import EnvironmentJobs
 from strata.environments.overlay import ensure_overlay
 from tests.support.kernels import eventually, is_running, missing, open_kernel, printed, run, start
-from tests.support.packages import OFFLINE, write_project, write_source_package, write_wheel
+from tests.support.packages import (
+    OFFLINE,
+    current_environment,
+    project,
+    query,
+    write_project,
+    write_source_package,
+    write_wheel,
+)
 
 
 @pytest.fixture
@@ -35,7 +41,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def jobs(folder, variables):
-    return EnvironmentJobs(folder, variables=variables)
+    return EnvironmentJobs(query(folder), variables=variables)
 
 
 def project_files(folder):
@@ -50,7 +56,7 @@ def another_python():
 async def test_without_a_project_the_servers_python_is_used(tmp_path, text):
     if text:
         (tmp_path / "pyproject.toml").write_text(text)
-    environment = await EnvironmentJobs(tmp_path).sync()
+    environment = await EnvironmentJobs(query(tmp_path)).sync()
     assert environment.own and str(environment.python) == sys.executable
     assert "tornado" in environment.packages
     assert not (tmp_path / ".venv").exists()
@@ -58,7 +64,7 @@ async def test_without_a_project_the_servers_python_is_used(tmp_path, text):
 
 async def test_a_sync_is_needed_only_when_something_changed(folder, variables):
     output = []
-    jobs = EnvironmentJobs(folder, lambda _stream, text: output.append(text), variables)
+    jobs = EnvironmentJobs(query(folder), lambda _stream, text: output.append(text), variables)
     assert current_environment(folder) is None
     first = await jobs.sync()
     assert first.packages == {"alpha": "1.0"} and "alpha==1.0" in "".join(output)
@@ -76,9 +82,9 @@ async def test_a_sync_is_needed_only_when_something_changed(folder, variables):
 async def test_settings_for_the_servers_own_project_do_not_apply(folder, jobs, variables, name):
     await jobs.sync()
     (kept := folder / ".venv" / "kept").touch()
-    jobs = EnvironmentJobs(folder, variables=variables | {f"UV_{name}": "1"})
+    jobs = EnvironmentJobs(query(folder), variables=variables | {f"UV_{name}": "1"})
     assert set((await jobs.add("beta")).packages) == {"alpha", "beta"}
-    assert [each.name for each in dependencies.declared(folder)] == ["alpha", "beta"]
+    assert [each.name for each in dependencies.declared(project(folder))] == ["alpha", "beta"]
     assert kept.exists()
 
 
@@ -89,14 +95,16 @@ def test_an_export_has_the_source_that_a_marker_chooses(folder):
             """    { url = "https://a.invalid/old.whl", marker = "python_version < '3'" },\n"""
             """    { url = "https://a.invalid/new.whl", marker = "python_version > '3'" },\n]"""
         )
-    assert dependencies.export_requirements(folder) == "alpha @ https://a.invalid/new.whl\n"
+    assert (
+        dependencies.export_requirements(project(folder)) == "alpha @ https://a.invalid/new.whl\n"
+    )
 
 
 async def test_checkouts_agree_on_a_fingerprint_that_follows_the_code(tmp_path, variables):
     fingerprints = []
     for name, code in [("one", "A = 1"), ("two", "A = 1"), ("three", "A = 22")]:
         wheel = write_wheel(write_project(tmp_path / name) / "vendor", "gamma", code=code)
-        environment = await EnvironmentJobs(tmp_path / name, None, variables).add(str(wheel))
+        environment = await EnvironmentJobs(query(tmp_path / name), None, variables).add(str(wheel))
         fingerprints.append(environment.fingerprint)
     assert fingerprints[0] == fingerprints[1] != fingerprints[2]
 
@@ -110,11 +118,13 @@ async def test_changes_keep_a_hand_written_file_as_it_was_saved(folder, jobs):
     content = path.read_bytes()
     assert content.startswith(b"\xef\xbb\xbf# Mine.\r\n")
     assert content.count(b"\n") == content.count(b"\r\n")
-    assert dependencies.declared(folder) == [
+    assert dependencies.declared(project(folder)) == [
         dependencies.Dependency(name="alpha", version="1.0", specifier="<2")
     ]
-    assert dependencies.resolved(folder) == [dependencies.Dependency(name="alpha", version="1.0")]
-    assert dependencies.export_requirements(folder) == "alpha<2\n"
+    assert dependencies.resolved(project(folder)) == [
+        dependencies.Dependency(name="alpha", version="1.0")
+    ]
+    assert dependencies.export_requirements(project(folder)) == "alpha<2\n"
 
 
 async def test_adding_a_package_gives_a_notebook_its_own_project(folder, jobs):
@@ -183,7 +193,7 @@ async def test_a_bad_project_names_its_line_and_keeps_the_environment(folder, jo
         await jobs.sync()
     assert str(raised.value).startswith(f"{path}:{line}: ")
     assert new in path.read_text()
-    assert last_environment(folder) == before
+    assert project(folder).environment() == before
 
 
 async def test_changing_python(folder, jobs):
@@ -192,7 +202,7 @@ async def test_changing_python(folder, jobs):
     await jobs.sync()
     changed = await jobs.change_python(version)
     assert changed.python_version.startswith(f"{version}.") and "alpha" in changed.packages
-    assert dependencies.requested_python(folder) == version
+    assert dependencies.requested_python(project(folder)) == version
     assert [path.name for path in folder.glob(".venv*")] == [".venv"]
 
 
@@ -231,12 +241,22 @@ async def test_overlays_built_at_once_agree(jobs, tmp_path, monkeypatch):
     assert (overlay / "ipykernel" / "__init__.py").exists()
 
 
-@pytest.mark.parametrize("locked", ["typing-extensions==4.5.0 psutil==5.9.8", "pygments==2.3.1"])
+@pytest.mark.parametrize(
+    "locked",
+    [
+        "typing-extensions==4.5.0 psutil==5.9.8",
+        "typing-extensions==4.12.2",
+        "traitlets==5.9.0",
+        "pygments==2.3.1",
+    ],
+)
 async def test_a_lock_too_old_for_the_usual_overlay_gets_a_kernel(tmp_path, locked):
-    """The first gets older kernel packages from the index. None suit the second."""
+    """They get older kernel packages from the index, but for the last, which none suit."""
     write_project(tmp_path, *locked.split())
     name, _, version = locked.split()[0].partition("==")
-    async with open_kernel(tmp_path, environment=await EnvironmentJobs(tmp_path).sync()) as kernel:
+    async with open_kernel(
+        tmp_path, environment=await EnvironmentJobs(query(tmp_path)).sync()
+    ) as kernel:
         code = f"import importlib.metadata as m; print(m.version({name!r}))"
         assert await printed(kernel, code) == version
 
@@ -250,7 +270,9 @@ async def test_other_pythons_and_ipykernels(tmp_path, python, locked):
     if python not in installed_pythons():
         pytest.skip(f"Python {python} is not installed")
     write_project(tmp_path, *locked.split(), python=f"=={python}.*")
-    async with open_kernel(tmp_path, environment=await EnvironmentJobs(tmp_path).sync()) as kernel:
+    async with open_kernel(
+        tmp_path, environment=await EnvironmentJobs(query(tmp_path)).sync()
+    ) as kernel:
         code = "import asyncio, ipykernel, sys; print(sys.version[:4], ipykernel.version_info[0])"
         assert await printed(kernel, code) == f"{python} {6 if locked else 7}"
         for number in range(1000):

@@ -4,7 +4,7 @@ import pytest
 
 from strata.environments.dependencies import preview_environment_yaml, preview_requirements
 from strata.environments.environment import SyncError
-from tests.support.packages import write_project
+from tests.support.packages import project, write_project
 
 
 def test_requirements_as_people_save_them(tmp_path):
@@ -14,7 +14,7 @@ def test_requirements_as_people_save_them(tmp_path):
         "--index-url https://me:secret@index.invalid\r\nrich[jupyter]; python_version > '3'\r\n"
         "pandas>=2\r\n-e git+https://host.invalid/tool#egg=tool"
     )
-    preview = preview_requirements(tmp_path, text)
+    preview = preview_requirements(project(tmp_path), text)
     assert preview.requirements == [
         "pandas>=2",
         "numpy==2.1",
@@ -41,8 +41,8 @@ def test_requirements_as_people_save_them(tmp_path):
         ("pip: [rich>=13]", ["rich>=13"]),
     ],
 )
-def test_conda_packages(tmp_path, spec, expected):
-    preview = preview_environment_yaml(tmp_path, f"dependencies:\n  - pip\n  - {spec}\n")
+def test_conda_packages(spec, expected):
+    preview = preview_environment_yaml(None, f"dependencies:\n  - pip\n  - {spec}\n")
     assert preview.requirements == expected
     assert bool(preview.warnings) == (not expected)
 
@@ -60,7 +60,7 @@ def test_conda_packages(tmp_path, spec, expected):
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
-def test_bad_files_name_their_line(tmp_path, read, text, start):
+def test_bad_files_name_their_line(read, text, start):
     with pytest.raises(SyncError) as raised:
-        read(tmp_path, text)
+        read(None, text)
     assert str(raised.value).startswith(start)

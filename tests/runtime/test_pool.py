@@ -16,7 +16,7 @@ from strata.environments.environment import own_environment
 from strata.environments.jobs import EnvironmentJobs
 from strata_kernel.process import KernelDied
 from tests.support.kernels import eventually, is_running, kernel_of, open_pool, printed, run
-from tests.support.packages import OFFLINE, write_project
+from tests.support.packages import OFFLINE, query, write_project
 
 both_ways = pytest.mark.parametrize("fork", [True, False], ids=["forked", "spawned"])
 
@@ -72,7 +72,9 @@ def environment(tmp_path_factory):
     """An environment in which MODULES are installed."""
     folder = write_project(tmp_path_factory.mktemp("project"))
     loop = asyncio.new_event_loop()
-    made = loop.run_until_complete(EnvironmentJobs(folder, None, os.environ | OFFLINE).sync())
+    made = loop.run_until_complete(
+        EnvironmentJobs(query(folder), None, os.environ | OFFLINE).sync()
+    )
     loop.close()
     (site,) = folder.glob(".venv/lib/*/site-packages")
     for name, code in MODULES.items():

@@ -31,7 +31,14 @@ from tests.support.kernels import (
     run,
     start,
 )
-from tests.support.packages import OFFLINE, write_project, write_source_package, write_wheel
+from tests.support.packages import (
+    OFFLINE,
+    project,
+    query,
+    write_project,
+    write_source_package,
+    write_wheel,
+)
 
 
 @pytest.fixture
@@ -55,7 +62,7 @@ async def test_a_cell_sees_only_its_tenant(sandbox, secret, own_project):
     folder.mkdir()
     if own_project:
         write_project(folder)
-    environment = await EnvironmentJobs(folder, None, OFFLINE, sandbox).sync()
+    environment = await EnvironmentJobs(query(folder), None, OFFLINE, sandbox).sync()
     options = {"environment": environment, "variables": {"GIVEN": "yes"}, "sandbox": sandbox}
     async with (
         open_kernel(secret.parent) as theirs,
@@ -83,7 +90,7 @@ async def test_a_cell_sees_only_its_tenant(sandbox, secret, own_project):
 
 async def test_a_build_sees_only_its_tenant_and_has_its_own_cache(sandbox, secret):
     folder = write_project(sandbox.root / "notebook")
-    jobs = EnvironmentJobs(folder, None, OFFLINE, sandbox)
+    jobs = EnvironmentJobs(query(folder), None, OFFLINE, sandbox)
     assert "alpha" in (await jobs.add(str(write_wheel(sandbox.root / "wheels", "alpha")))).packages
     assert (sandbox.root / ".home" / ".cache" / "uv").is_dir()
     code = f"import os; print('saw', os.path.exists({str(secret)!r}), os.getenv('SERVER_TOKEN'))"
@@ -93,9 +100,9 @@ async def test_a_build_sees_only_its_tenant_and_has_its_own_cache(sandbox, secre
 
 async def test_the_server_follows_no_link_out_of_a_notebook(sandbox, secret):
     (sandbox.root / "pyproject.toml").symlink_to(secret)
-    assert dependencies.declared(sandbox.root) == []
+    assert dependencies.declared(project(sandbox.root)) == []
     with pytest.raises(SyncError, match="outside"):
-        await EnvironmentJobs(sandbox.root, None, OFFLINE, sandbox).replace_dependencies([])
+        await EnvironmentJobs(query(sandbox.root), None, OFFLINE, sandbox).replace_dependencies([])
     assert "their-private-package" in secret.read_text()
 
 

@@ -2,10 +2,39 @@
 
 import base64
 import hashlib
+import subprocess
+import sys
 import zipfile
+
+from strata.environments.environment import uv_binary
+from strata.environments.selection import PythonQuery, choose_python, folder_project
 
 # A folder with no packages as the index, so that not even uv's cache can supply one.
 OFFLINE = {"UV_OFFLINE": "1", "UV_DEFAULT_INDEX": "file:///usr/bin"}
+
+
+def query(folder):
+    """What decides the Python of a folder notebook that has no settings."""
+    return PythonQuery(folder, folder / ".strata")
+
+
+def project(folder):
+    return folder_project(query(folder))
+
+
+def current_environment(folder):
+    return choose_python(query(folder)).environment(must_be_current=True)
+
+
+def uv(*arguments, cwd="/"):
+    subprocess.run([uv_binary(), "--quiet", *map(str, arguments)], check=True, cwd=cwd)
+
+
+def make_environment(folder, *packages, python=sys.executable):
+    uv("venv", "--python", python, folder)
+    if packages:
+        uv("pip", "install", "--python", folder / "bin" / "python", *packages)
+    return folder / "bin" / "python"
 
 
 def write_wheel(folder, name, version="1.0", code="ANSWER = 42"):

@@ -21,6 +21,7 @@ from tornado.ioloop import IOLoop
 from traitlets.config import Application, Config
 
 from strata_kernel import system
+from strata_kernel.fallback_packages import COMMANDS
 from strata_kernel.installed import add_root, importing_without_gc, is_installed
 from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream, propagate_to_threads
 from strata_kernel.kernel.supervisor import SupervisorHandle
@@ -59,6 +60,7 @@ def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
     kernel.app = IPKernelApp.instance(kernel=kernel, shell=kernel.shell, log=log)
     del sys.modules["debugpy"]
     _use_interruptible_debugger()
+    _use_pip_command(kernel.shell)
     propagate_to_threads()
     from strata_kernel import displays, tracer  # Imported once for all kernels forked from here.
 
@@ -110,6 +112,13 @@ def _use_interruptible_debugger() -> None:
 
     debugger.Pdb = pdb.Pdb = debugger.InterruptiblePdb  # type: ignore[misc, assignment]
     pdb.set_trace = debugger.set_trace
+
+
+def _use_pip_command(shell: Any) -> None:
+    """uv's environments have no pip for `%pip` to run, but the overlay has a command for it."""
+    has_command = any(os.path.isdir(os.path.join(entry, COMMANDS)) for entry in sys.path)
+    if has_command and PathFinder.find_spec("pip") is None:
+        shell.register_magic_function(lambda line: shell.system(f"pip {line}"), magic_name="pip")
 
 
 def _make_cwd_importable() -> None:

@@ -11,7 +11,7 @@ export function Failure({ cell }: { cell: Cell }) {
   const { error, traceback, suggest_install: missing } = cell.view.value;
   const notebook = useNotebook();
   const install = () => {
-    notebook.socket.send("dependency_add", { package: missing! });
+    notebook.socket.send("dependency_add", { package: missing!, cell_id: cell.id });
     notebook.panel.value = "environment";
   };
   return (

@@ -19,8 +19,12 @@ export function EnvironmentPanel() {
   const { rest } = notebook;
   const { environment, environment_job: job, environment_job_history: history } = notebook.settings;
   const busy = notebook.environmentBusy.value;
-  const info = useAsync(() => rest.get<EnvInfo>("/environment"), [job?.id, job?.status]).value;
+  const info = useAsync(
+    () => rest.get<EnvInfo>("/environment"),
+    [job?.id, job?.status, environment.python_reason, environment.resolved_package_count],
+  ).value;
   const versions = useConfig()?.available_python_versions ?? [];
+  const can = (action: Job["action"]) => environment.actions.includes(action);
   const start = (request: JobRequest) => rest.post("/environment/jobs", request);
 
   const changePython = () =>
@@ -63,21 +67,23 @@ export function EnvironmentPanel() {
       <p class="muted">
         Python {environment.python_version || environment.requested_python_version}
         {environment.last_synced_at && `, synced ${ago(environment.last_synced_at)}`}.{" "}
-        {versions.length > 1 && (
+        {versions.length > 1 && can("change_python") && (
           <button class="link" disabled={busy} onClick={changePython}>
             Change
           </button>
         )}
       </p>
-      {environment.sync_notice && <Notice tone="info">{environment.sync_notice}</Notice>}
+      <p class="muted" title={environment.venv_python ?? undefined}>
+        {environment.python_reason}
+      </p>
       {environment.sync_error && <Notice tone="error">{environment.sync_error}</Notice>}
       <EnterInput
         label="Add a package"
         placeholder="Add a package, such as pandas>=2"
-        disabled={busy}
+        disabled={busy || !can("add")}
         onEnter={(requirement) => toastOnError(start({ action: "add", package: requirement }))}
       />
-      <ul>{info?.dependencies.map((dependency) => row(dependency, true))}</ul>
+      <ul>{info?.dependencies.map((dependency) => row(dependency, can("remove")))}</ul>
       {resolved.length > 0 && (
         <details>
           <summary>{plural(resolved.length, "package")} in all</summary>
@@ -85,20 +91,24 @@ export function EnvironmentPanel() {
         </details>
       )}
       <div class="actions start">
-        <Button
-          icon={RefreshCw}
-          disabled={busy}
-          onClick={() => toastOnError(start({ action: "sync" }))}
-        >
-          Sync
-        </Button>
-        <Button
-          icon={FileUp}
-          disabled={busy}
-          onClick={() => showDialog(<ImportPackages rest={rest} />)}
-        >
-          Import
-        </Button>
+        {can("sync") && (
+          <Button
+            icon={RefreshCw}
+            disabled={busy}
+            onClick={() => toastOnError(start({ action: "sync" }))}
+          >
+            Sync
+          </Button>
+        )}
+        {can("import") && (
+          <Button
+            icon={FileUp}
+            disabled={busy}
+            onClick={() => showDialog(<ImportPackages rest={rest} />)}
+          >
+            Import
+          </Button>
+        )}
         <Button icon={Download} onClick={() => download(rest.url("/environment/requirements.txt"))}>
           Export
         </Button>

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from strata.notebook.protocol.base import WireModel
 
 JobAction = Literal["sync", "add", "remove", "import", "change_python"]
+PythonSource = Literal["option", "setting", "kernelspec", "notebook", "project", "active", "own"]
 
 
 class EnvironmentView(WireModel):
@@ -23,6 +24,9 @@ class EnvironmentView(WireModel):
     last_sync_duration_ms: int | None = None
     venv_python: str | None = None
     interpreter_source: Literal["venv", "path", "unknown"] = "unknown"
+    python_source: PythonSource = "own"
+    python_reason: str = ""  # Which Python cells use and why, as a sentence.
+    actions: list[JobAction] = []  # The jobs that can change this environment.
 
 
 class OperationLog(WireModel):

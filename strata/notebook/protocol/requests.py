@@ -285,6 +285,7 @@ class PythonVersionRequest(WireRequest):
 
 class PackageRequest(WireRequest):
     package: Package
+    cell_id: str | None = None  # Add it to the Python that this cell runs in.
 
 
 class RequirementsRequest(WireRequest):

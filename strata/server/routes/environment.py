@@ -55,7 +55,7 @@ async def set_python(
 async def add_dependency(request: RouteRequest, body: requests.PackageRequest) -> replies.EnvChange:
     """Add a package, and wait"""
     _check_package(body.package)
-    return await _apply(request, EnvironmentChange("add", body.package))
+    return await _apply(request, EnvironmentChange("add", body.package, cell_id=body.cell_id))
 
 
 async def remove_dependency(request: RouteRequest, package: str) -> replies.EnvChange:
@@ -90,7 +90,11 @@ def preview_import(request: RouteRequest, body: ImportRequest) -> replies.Import
 
 def export_requirements(request: RouteRequest) -> Download:
     """The declared packages, as requirements.txt"""
-    text = dependencies.export_requirements(request.session.path)
+    if project := request.session.environment.choice.project:
+        text = dependencies.export_requirements(project)
+    else:  # Nothing is declared, so list what is installed.
+        installed = info(request).resolved_dependencies
+        text = "".join(f"{each.name}=={each.version}\n" for each in installed)
     return Download(text.encode(), "text/plain; charset=utf-8", "requirements.txt")
 
 
@@ -104,10 +108,10 @@ def _check_package(package: str | None) -> None:
 
 
 def _preview(request: RouteRequest, body: ImportRequest) -> dependencies.ImportPreview:
-    path = request.session.path
+    project = request.session.environment.choice.project
     if (text := getattr(body, "requirements", None)) is not None:
-        return dependencies.preview_requirements(path, text)
-    return dependencies.preview_environment_yaml(path, dict(body)["environment_yaml"])
+        return dependencies.preview_requirements(project, text)
+    return dependencies.preview_environment_yaml(project, dict(body)["environment_yaml"])
 
 
 def _import(request: RouteRequest, body: ImportRequest) -> EnvironmentChange:

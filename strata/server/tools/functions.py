@@ -103,7 +103,7 @@ def list_dependencies(ctx: ToolContext, args: InSession) -> Data:
 
 
 async def add_dependency(ctx: ToolContext, args: OnPackage) -> Data:
-    """Add a package to the notebook's pyproject.toml, and install it."""
+    """Install a package where the notebook's cells run, and declare it in their project."""
     return await _change(ctx, EnvironmentChange("add", args.package), args)
 
 

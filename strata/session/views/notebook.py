@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from msgspec.structs import asdict
 
 from strata.cache.trace import AliasGroup
 from strata.environments import dependencies
-from strata.environments.environment import sync_inputs
+from strata.environments.projects import Project
+from strata.environments.selection import possible_actions
 from strata.notebook import files
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.diagnostics import notebook_warnings
@@ -20,7 +20,7 @@ from strata.notebook.errors import NotebookError, NotFound
 from strata.notebook.files import artifact_uri
 from strata.notebook.protocol import state as wire
 from strata.notebook.protocol.cells import CellView
-from strata.notebook.protocol.environment import EnvironmentView, REnvironment
+from strata.notebook.protocol.environment import Dependency, EnvironmentView, REnvironment
 from strata.notebook.protocol.replies import Iteration, IterationsReply
 from strata.notebook.secrets import masked
 from strata.session.queue import RunRequest
@@ -292,8 +292,8 @@ class EnvironmentViews:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._inputs = ""
-        self._read: dict[Callable[[Path], Any], Any] = {}
+        self._inputs: object = None
+        self._read: dict[Callable[[Project | None], Any], Any] = {}
 
     def status(self) -> dict[str, Any]:
         """The fields of `EnvironmentStatus`."""
@@ -309,12 +309,22 @@ class EnvironmentViews:
         """The fields of `EnvInfo`."""
         return self.status() | {
             "dependencies": self._project(dependencies.declared),
-            "resolved_dependencies": self._project(dependencies.resolved),
+            "resolved_dependencies": self._resolved(),
         }
+
+    def _resolved(self) -> list[Dependency]:
+        """What is locked, or else what is installed: only Strata's syncs make the two agree."""
+        choice, current = self._session.environment.choice, self._session.environment.current
+        if current is None or choice.source == "own":
+            return self._project(dependencies.resolved)
+        if choice.managed and (locked := self._project(dependencies.resolved)):
+            return locked
+        return [Dependency(name=name, version=v) for name, v in sorted(current.packages.items())]
 
     def _environment(self) -> EnvironmentView:
         manager = self._session.environment
-        if (inputs := sync_inputs(self._session.path)) != self._inputs:
+        choice = manager.choice
+        if (inputs := (choice.project, choice.inputs())) != self._inputs:
             self._inputs, self._read = inputs, {}
         declared = len(self._project(dependencies.declared))
         lock = self._project(dependencies.lockfile_hash)
@@ -325,17 +335,20 @@ class EnvironmentViews:
             has_lockfile=bool(lock),
             package_count=declared,
             declared_package_count=declared,
-            resolved_package_count=len(self._project(dependencies.resolved)),
+            resolved_package_count=len(self._resolved()),
             sync_error=manager.problem,
+            python_source=choice.source,
+            python_reason=f"Cells use {choice.reason}.",
+            actions=possible_actions(manager.query, choice),
             last_synced_at=synced.finished_at if synced else None,
             last_sync_duration_ms=synced.duration_ms if synced else None,
         )
         if current := manager.current:
             view.python_version = view.runtime_python_version = current.python_version
             view.venv_python = str(current.python)
-            view.interpreter_source = "path" if current.own else "venv"
+            view.interpreter_source = "path" if choice.source == "own" else "venv"
             view.sync_state = "ready"
-            if current.own:
+            if choice.source == "own":
                 view.sync_notice = "There is no pyproject.toml, so cells use the server's Python."
         if manager.job and (manager.job.action == "sync" or not current):
             view.sync_state = "pending"
@@ -343,8 +356,8 @@ class EnvironmentViews:
             view.sync_state = "fallback" if current else "failed"
         return view
 
-    def _project(self, read: Callable[[Path], Value]) -> Value:
+    def _project(self, read: Callable[[Project | None], Value]) -> Value:
         """Parsing a lock is too slow to do for every snapshot."""
         if read not in self._read:
-            self._read[read] = read(self._session.path)
+            self._read[read] = read(self._session.environment.choice.project)
         return self._read[read]

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Literal
 
 from strata.cache.caches import FileUse
-from strata.environments.environment import SYNC_INPUTS, sync_inputs
 from strata.notebook import files
 from strata.notebook.document import Notebook, language_of, tests_file
 from strata.notebook.errors import NotANotebook, NotebookError
@@ -50,7 +49,12 @@ class WatchedPaths:
     """
 
     def __init__(
-        self, notebook: Notebook, uses: Iterable[FileUse], index: Path, root: Path | None
+        self,
+        notebook: Notebook,
+        uses: Iterable[FileUse],
+        environment: Iterable[str],
+        index: Path,
+        root: Path | None,
     ) -> None:
         top = str(notebook.path)
         self._cells = cells = os.path.join(top, files.CELLS)
@@ -60,7 +64,7 @@ class WatchedPaths:
         folders = {cells, *(folder for path in sources for folder in _between(top, path))}
         document = {os.path.join(top, files.MANIFEST), *sources, *tests, *folders}
         self._document = document | {top}
-        self._environment = {os.path.join(top, name) for name in SYNC_INPUTS}
+        self._environment = set(environment)
         self._results = {str(index), f"{index}-wal"}
 
         used = {(use.path, use.is_deep) for use in uses if _may_follow(use.path, top, root)}
@@ -142,7 +146,7 @@ class SessionWatcher:
         self._paths_key: object = None  # What `_paths` was made from.
         self._git = _git_folder(session.path)
         self._last_read: tuple[set[str], float] = (set(), 0.0)
-        self._tried_inputs = sync_inputs(session.path)
+        self._tried_inputs = session.environment.choice.inputs()
         self._expected_until = 0.0
         self._queues: dict[PathRole, PathQueue] = {
             "document": self._start_worker(self._on_document_changed),
@@ -163,6 +167,7 @@ class SessionWatcher:
         )
         subscribe(lambda _: self._path_updates.put(), *affect_paths)
         subscribe(lambda _: self._retries.put(), events.DiagnosticsChanged)
+        subscribe(lambda _: self._queues["environment"].put(), events.NotebookChanged)
         subscribe(self._on_saved_outside, events.SavedOutside)
         self._path_updates.put()
 
@@ -198,11 +203,12 @@ class SessionWatcher:
         key = (
             [(cell.id, cell.file, bool(cell.test_source)) for cell in notebook.cells],
             {(use.path, use.is_deep) for use in uses},
+            environment := session.environment.watched_paths(),
         )
         if queue.take() or key != self._paths_key:
             index, self._paths_key = session.runner.store.index.path, key
             self._paths = await asyncio.to_thread(
-                WatchedPaths, notebook, uses, index, session.options.root
+                WatchedPaths, notebook, uses, environment, index, session.options.root
             )
             shared_monitor().set_paths(self._watch, self._paths.targets)
         await asyncio.sleep(_PATH_UPDATE_SECONDS)
@@ -250,12 +256,12 @@ class SessionWatcher:
         await queue.debounce(_PROJECT_DEBOUNCE_SECONDS)
         await self.autorun.wait_until_idle()
         queue.take()
-        inputs, tried = sync_inputs(session.path), self._tried_inputs
-        if inputs == tried or isinstance(session.document.fault, NotANotebook):
+        if isinstance(session.document.fault, NotANotebook):
             return
-        self._tried_inputs = inputs
         session.environment.refresh()
-        if session.environment.needs_sync:
+        self._path_updates.put()
+        tried, self._tried_inputs = self._tried_inputs, session.environment.choice.inputs()
+        if session.environment.needs_sync and tried != self._tried_inputs:
             with suppress(SessionError):  # The operator lets nothing be built.
                 session.environment.start(EnvironmentChange("sync"))
                 self.autorun.after_sync()
