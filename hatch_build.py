@@ -1,4 +1,4 @@
-"""Compile the web UI into the wheel, so that installed users need neither Node nor a network."""
+"""Compile the web UI into the wheel, so that an installed Strata needs no network to serve it."""
 
 import os
 import subprocess
@@ -10,12 +10,11 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
 class WebUIHook(BuildHookInterface):
-    """The server and the CLI work without the UI, so failing to build it only warns."""
+    """A build step that runs scripts/build-ui, and fails if that does."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable" or os.environ.get("STRATA_SKIP_UI_BUILD"):
             return
-        if subprocess.call([sys.executable, Path(self.root, "scripts", "build-ui")]) == 0:
-            build_data["artifacts"].append("/strata/static")
-        else:
-            self.app.display_warning("The web UI was not built, and this wheel does not hold it.")
+        if subprocess.call([sys.executable, Path(self.root, "scripts", "build-ui")]):
+            self.app.abort("To install Strata without its web UI, set STRATA_SKIP_UI_BUILD=1.")
+        build_data["artifacts"].append("/strata/static")

@@ -45,9 +45,11 @@ def test_an_installed_strata_runs_a_notebook(repository, tmp_path, source):
         call(uv, "build", "--wheel", "--python", sys.executable, "-o", tmp_path, cwd=repository)
         (package,) = tmp_path.glob("*.whl")
     call(uv, "venv", "--python", sys.executable, venv, cwd=tmp_path)
-    call(uv, "pip", "install", "--python", venv, package, cwd=repository)
+    with_ui = {name: value for name, value in VARIABLES.items() if "STRATA" not in name}
+    call(uv, "pip", "install", "--python", venv, package, cwd=repository, variables=with_ui)
     (site,) = venv.glob("lib/*/site-packages")
     assert not {"kernels", "static", "tests"} & {path.name for path in site.iterdir()}
+    assert (site / "strata" / "static" / "index.html").exists() == (source == "git")
 
     notebook = write_project(tmp_path / "notebook")
     (notebook / "cells").mkdir()

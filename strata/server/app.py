@@ -26,8 +26,8 @@ _NOT_BUILT = """\
 <meta charset="utf-8">
 <title>Strata</title>
 <h1>The web UI has not been built</h1>
-<p>The server works, but building its pages needs Node.js 20.19 or later. With that in place,
-install Strata again. If it runs from a checkout, run this there instead, then reload:</p>
+<p>The server works, but it has no pages. Install Strata again, without STRATA_SKIP_UI_BUILD.
+If it runs from a checkout, run this there instead, then reload:</p>
 <pre>scripts/build-ui</pre>
 <p>The API is described at <a href="{base}/openapi.json">openapi.json</a>.</p>
 """

@@ -20,8 +20,6 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="session")
 def build():
     """Built once, however many workers ask."""
-    if not shutil.which("npm"):
-        missing("npm")
     script = ROOT / "scripts" / "build-ui"
     with script.open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,6 +1,7 @@
-"""A wheel holds the UI when Node is there, and still builds when it is not."""
+"""A wheel holds the UI, which is built with no Node. A build that cannot make the UI fails."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
+
+from tests.support.folders import contents
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,30 +28,43 @@ def checkout(tmp_path):
     return root
 
 
-def wheel_files(checkout, **variables):
-    command = [sys.executable, "-m", "hatchling", "build", "--target", "wheel"]
+def build_wheel(checkout, **variables):
+    """As pip does it, with the build's requirements in an environment of their own."""
+    command = [find_uv_bin(), "build", "--wheel", "--python", sys.executable]
     inherited = {name: value for name, value in os.environ.items() if "STRATA" not in name}
-    subprocess.run(command, cwd=checkout, env=inherited | variables, check=True)
+    variables = inherited | {"PATH": str(checkout / "no-programs")} | variables
+    return subprocess.run(command, cwd=checkout, env=variables, capture_output=True, text=True)
+
+
+def wheel_files(checkout, **variables):
+    done = build_wheel(checkout, **variables)
+    assert done.returncode == 0, done.stderr
     (wheel,) = checkout.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
         return set(archive.namelist())
 
 
-@pytest.fixture
-def packages(build, checkout):
-    (checkout / "static" / "node_modules").symlink_to(ROOT / "static" / "node_modules")
-
-
-def test_the_wheel_holds_the_ui_and_its_prebuilt_renderers(checkout, packages):
+def test_the_wheel_holds_the_ui_and_its_prebuilt_renderers(checkout):
+    before = contents(checkout / "static")
     pages = {"index.html", "docs/index.html", "assets/frame.js", "assets/prebuilt/plotly.min.js"}
     assert {f"strata/static/{page}" for page in pages} <= wheel_files(checkout)
+    assert contents(checkout / "static") == before
 
 
-@pytest.mark.parametrize("reason", ["no Node", "broken source", "skipped"])
-def test_the_wheel_builds_without_the_ui(checkout, packages, reason):
-    if reason == "broken source":
-        (checkout / "static" / "src" / "main.ts").write_text("import {")
-    variables = {"no Node": {"PATH": ""}, "skipped": {"STRATA_SKIP_UI_BUILD": "1"}}
-    files = wheel_files(checkout, **variables.get(reason, {}))
+def test_the_ui_can_be_left_out(checkout):
+    files = wheel_files(checkout, STRATA_SKIP_UI_BUILD="1")
     assert "strata/__init__.py" in files
     assert not any(name.startswith("strata/static/") for name in files)
+
+
+@pytest.mark.parametrize("fault", ["broken source", "outdated lock"])
+def test_a_build_that_cannot_make_the_ui_fails_and_says_why(checkout, fault):
+    if fault == "broken source":
+        (checkout / "static" / "vite.config.ts").write_text("import {")
+    else:
+        path = checkout / "static" / "package.json"
+        path.write_text(re.sub(r'"dequal": "[^"]+"', '"dequal": "2.0.2"', path.read_text()))
+    done = build_wheel(checkout)
+    assert done.returncode and not list(checkout.glob("dist/*.whl"))
+    assert ("vite.config.ts" if fault == "broken source" else "not pin dequal@2.0.2") in done.stderr
+    assert "STRATA_SKIP_UI_BUILD=1" in done.stderr
