@@ -9,6 +9,7 @@ standard error in the file LOG. SOCKET and LOG are file descriptors.
 
 import os
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
 
 
 def _import_package(package_dir: str) -> None:
@@ -21,6 +22,16 @@ def _import_package(package_dir: str) -> None:
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = package = module_from_spec(spec)
     spec.loader.exec_module(package)
+
+
+class _OverlayFinder:
+    """An import hook that takes some packages from the overlay, though the environment has them."""
+
+    def __init__(self, overlay: str, names: list[str]) -> None:
+        self._overlay, self._names = overlay, names
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [self._overlay]) if name in self._names else None
 
 
 def _run_kernel(overlay: str, descriptor: str) -> None:
@@ -40,6 +51,8 @@ def _run_kernel(overlay: str, descriptor: str) -> None:
     with server.makefile("rb", buffering=0) as reader:
         options = json.loads(reader.readline())
     del sys.argv[1:]
+    if names := options.get("from_overlay"):
+        sys.meta_path.insert(0, _OverlayFinder(overlay, names))
     for name in options["unset"]:
         del os.environ[name]
     requests = socket.socket(fileno=options["requests"]) if options["requests"] else None

@@ -41,6 +41,7 @@ _REQUIREMENTS = (
     "xxhash",
     "nbformat",  # plotly and `%run other.ipynb` count on it wherever Jupyter runs.
 )
+_REPLACEABLE = ("ipykernel", "IPython")
 _UNUSED = {"debugpy"}
 _INSTALL_SECONDS = 600
 _NEEDS = ".needs.json"  # In an overlay: for each package, the versions that it needs of others.
@@ -109,10 +110,24 @@ def _name(package: str) -> str:
 
 
 @lru_cache(maxsize=64)
+def replaced_modules(environment: Environment) -> list[str]:
+    """The kernel's modules to take from the overlay, as the environment's versions will not do."""
+    present = [name for name in _REPLACEABLE if normalize(name) in environment.packages]
+    if environment.own or not present:
+        return []
+    from packaging.requirements import Requirement
+
+    wanted = {each.name: each.specifier for each in map(Requirement, _REQUIREMENTS)}
+    versions = ((name, environment.packages[normalize(name)]) for name in present)
+    return [n for n, v in versions if not any(wanted[normalize(n)].filter([v], prereleases=True))]
+
+
+@lru_cache(maxsize=64)
 def _pins(overlay: Path, environment: Environment) -> Sequence[str]:
     """The environment's versions of the overlay's packages, if one of them does not suit it."""
     needs: dict[str, dict[str, str]] = json.loads((overlay / _NEEDS).read_text())
-    own = {name: version for name, version in environment.packages.items() if name in needs}
+    used = needs.keys() - set(map(normalize, replaced_modules(environment)))
+    own = {name: version for name, version in environment.packages.items() if name in used}
     if not own:
         return ()
     from packaging.specifiers import SpecifierSet

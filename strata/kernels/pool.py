@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from strata import system
 from strata.environments.environment import Environment, SyncError
-from strata.environments.overlay import ensure_overlay, overlay_path
+from strata.environments.overlay import ensure_overlay, overlay_path, replaced_modules
 from strata.environments.sandbox import KERNEL_PACKAGE, Command, Sandbox
 from strata.kernels.executor import StartLimiter
 from strata_kernel.fallback_packages import COMMANDS
@@ -347,6 +347,7 @@ class _Launcher:
             "directory": str(self.directory),
             "key": self._key,
             "modules": self.modules,
+            "from_overlay": replaced_modules(spec.environment),
             "requests": requests and requests.fileno(),
             "unset": [] if spec.variables.get("PYTHONHASHSEED") else ["PYTHONHASHSEED"],
         }

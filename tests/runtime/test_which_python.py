@@ -339,3 +339,16 @@ async def test_plotly_and_running_a_notebook_need_no_nbformat_of_their_own(study
     shown = (await nb.run("a")).outputs
     assert any("application/vnd.plotly.v1+json" in each.get("data", ()) for each in shown)
     assert await nb.printed("b") == "42"
+
+
+async def test_an_environment_whose_jupyter_is_too_old_still_gets_a_kernel(
+    study, tmp_path, monkeypatch
+):
+    """These come from the package index."""
+    monkeypatch.undo()
+    make_environment(tmp_path / ".venv", "ipykernel==6.15.3", "ipython==7.34.0")
+    nb = await study({"a": "x = [1]\ndisplay(x)\nx;", "b": f"x.append(2)\n{PREFIX}"})
+    assert await nb.printed("b") == str(tmp_path / ".venv")
+    assert len((await nb.run("a")).outputs) == 1
+    nb.edit("b", "1 / 0")
+    assert "ZeroDivisionError" in await nb.error("b")
