@@ -67,6 +67,14 @@ def take_file(folder: int, name: str) -> bytes | None:
         return file.read()
 
 
+def copy_owner(descriptor: int, status: os.stat_result) -> None:
+    """Give a new file the owner and group of the one that it replaces, as far as we may."""
+    own = os.fstat(descriptor)
+    if (own.st_uid, own.st_gid) != (status.st_uid, status.st_gid):
+        with suppress(OSError):
+            os.fchown(descriptor, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
+
+
 def start_writeback(path: Path | str) -> None:
     """Have a new file written out without waiting for it, so that a power cut finds it whole."""
     with suppress(OSError, AttributeError):  # macOS has no such advice.

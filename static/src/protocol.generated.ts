@@ -372,6 +372,7 @@ export interface CellView {
   updated_by: string | null
   source: string
   file: string
+  location: string
   language: string
   order: number
   status: "idle" | "running" | "ready" | "stale" | "error"

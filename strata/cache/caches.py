@@ -83,9 +83,10 @@ class FileStateCache:
         self._known: dict[Resource, str | None] = {}
         self._reached: dict[object, str | None] = {}
 
-    def set_folder(self, working_dir: str) -> None:
+    def set_folder(self, working_dir: str, notebook: str = "") -> None:
         if working_dir != self.disk.root:
             self.disk = Fingerprinter(working_dir, self.disk.within)
+        self.disk.notebook = notebook
 
     def fingerprint(self, resource: Resource) -> str | None:
         if resource not in self._known:

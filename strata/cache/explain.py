@@ -31,7 +31,7 @@ from strata.cache.validator import CellValidity
 from strata.environments.distributions import EVERYTHING
 from strata.notebook.files import CELLS
 from strata.notebook.protocol.base import CauseKind, CellStatus
-from strata_kernel.common.disk import MIRRORS
+from strata_kernel.common.disk import CELL_COPIES, MIRRORS
 
 PACKAGES = "packages"  # The part of a cell's context that stands for its installed packages.
 MOST_CAUSES = 12
@@ -131,9 +131,12 @@ def _input_cause(name: Name, writer: str | None) -> Cause:
             return Cause("file_changed", f"{path} has changed on worker {worker}.", writer)
         case EnvVariable(variable):
             return Cause("env_changed", f"The environment variable {variable} has changed.")
-        case File(path) if MIRRORS in path:
-            mount = path.partition(MIRRORS)[2].partition("-")[0]
+        case File(path) if found := MIRRORS.search(path):
+            mount = path[found.end() :].partition("-")[0]
             return Cause("file_changed", f"The files of the mount {mount} have changed.", writer)
+        case File(path) if CELL_COPIES.search(path):
+            cell_id = path.rpartition("/")[2].removesuffix(".py")
+            return Cause("file_changed", f"The text of cell {cell_id} changed.")
         case File(path) if path.endswith(".py") and f"/{CELLS}/" in f"/{path}":
             return Cause("file_changed", f"The text of {path} changed.", path=path)
         case File(path) if path.endswith(".py"):

@@ -65,7 +65,7 @@ class Index:
 
     def __init__(self, notebook: Path) -> None:
         self._notebook = notebook
-        self.path = notebook / files.RUNTIME / FOLDER / FILE
+        self.path = files.state_folder(notebook) / FOLDER / FILE
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._version: object = None

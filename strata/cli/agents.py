@@ -21,8 +21,9 @@ from strata.server.routing import RouteRequest
 
 
 def agent(args: Namespace) -> int:
-    """The server's storage folder is the notebook's own, so the tools can open no other."""
-    path = load_notebook(Path(args.directory)).path
+    """The server's storage folder is the notebook's, so the tools can open none outside it."""
+    notebook = load_notebook(Path(args.directory))
+    path, folder = notebook.path, notebook.folder
 
     async def print_configuration(server: ServerContext, url: str) -> None:
         if server.settings.is_service:
@@ -40,7 +41,7 @@ def agent(args: Namespace) -> int:
         write_flushed(configuration + "\n")
         await asyncio.Event().wait()
 
-    return start(print_configuration, notebook_storage_dir=path, port=args.port, mcp_enabled=True)
+    return start(print_configuration, notebook_storage_dir=folder, port=args.port, mcp_enabled=True)
 
 
 def mcp(args: Namespace) -> int:

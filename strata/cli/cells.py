@@ -10,10 +10,10 @@ from typing import Any
 from strata.cli import outcome
 from strata.cli.outcome import FAILED, OK, SETUP, CommandFailed, SetupError, columns, finish, plural
 from strata.cli.targets import find_cell, kept_versions, open_target, write_missing_file
-from strata.cli.user_files import notebook_folder, output_file, read_source
+from strata.cli.user_files import notebook_path, output_file, read_source
 from strata.notebook.annotations import annotate as annotated
-from strata.notebook.document import language_of, tests_file
 from strata.notebook.errors import InvalidEdit
+from strata.notebook.folder import language_of, tests_file
 from strata.notebook.protocol.base import RunMode
 from strata.notebook.protocol.cells import CellView, TestReport
 from strata.notebook.protocol.replies import ExecuteReply, SourceVersion
@@ -92,7 +92,7 @@ def add(args: Namespace) -> int:
         reply = notebook.run_cell(cell.id)
         cell = find_cell(notebook.cells(), cell.id)
     document = _cell_json(cell) | {"run": _run_json(reply)}
-    lines = [f"Added {cell.id} as cells/{cell.file}.", *_run_lines(reply)]
+    lines = [f"Added {cell.id} as {cell.location}.", *_run_lines(reply)]
     return finish(args, document, lines, OK if reply.status == "ready" else FAILED)
 
 
@@ -204,7 +204,7 @@ def list_versions(args: Namespace) -> int:
         with open_target(args) as notebook:
             found = notebook.history(args.cell)
     else:  # Without a session, since a notebook whose cell file is missing does not load.
-        found = kept_versions(notebook_folder(args.directory), args.cell)
+        found = kept_versions(notebook_path(args.directory), args.cell)
     document = [version.model_dump(mode="json") for version in found]
     lines = columns(map(_version_row, found)) or ["No versions have been kept."]
     return finish(args, document, lines)
@@ -218,7 +218,7 @@ def _version_row(version: SourceVersion) -> tuple[str, ...]:
 def restore_version(args: Namespace) -> int:
     """Takes a version's id, or a deleted cell's. The replaced source goes into the history too."""
     was_missing = not args.server and write_missing_file(
-        notebook_folder(args.directory), args.version
+        notebook_path(args.directory), args.version
     )
     with open_target(args) as notebook:
         version = next((each for each in notebook.history() if each.id == args.version), None)
@@ -274,12 +274,12 @@ def _tests_json(tests: TestReport) -> dict[str, Any]:
 
 def _status_lines(cells: Sequence[CellView]) -> Iterator[str]:
     """A line for each cell, and below it why it is not ready."""
-    cell_files = {cell.id: cell.file for cell in cells}
+    cell_files = {cell.id: cell.location for cell in cells}
     for cell, line in zip(cells, columns(map(_status_row, cells)), strict=True):
         yield line
         for detail in cell.causality.details if cell.causality else ():
             origin = detail.cell_id != cell.id and cell_files.get(detail.cell_id or "")
-            yield f"    {detail.message}" + (f" See cells/{origin}" if origin else "")
+            yield f"    {detail.message}" + (f" See {origin}" if origin else "")
         if cell.error:
             yield f"    {cell.error.splitlines()[0]}"
         elif cell.interruption:
@@ -310,7 +310,7 @@ def _dag_lines(graph: DagView) -> list[str]:
 
 def _cell_lines(cell: CellView) -> Iterator[str]:
     yield from _status_lines([cell])
-    yield f"--- cells/{cell.file}"
+    yield f"--- {cell.location}"
     yield cell.source.rstrip("\n")
     displays = (outcome.display_text(each.data) for each in cell.display_outputs)
     if output := cell.console_stdout + cell.console_stderr + "".join(displays):

@@ -1,4 +1,4 @@
-"""Commands on a whole notebook's folder: `new`, `validate`, `import` and `export`."""
+"""Commands on a whole notebook: `new`, `validate`, `import` and `export`."""
 
 from __future__ import annotations
 
@@ -23,8 +23,9 @@ from strata.cli.user_files import output_file
 from strata.interchange import exporting
 from strata.notebook import files
 from strata.notebook.diagnostics import notebook_warnings
+from strata.notebook.discovery import discover, is_notebook
+from strata.notebook.document import Notebook
 from strata.notebook.errors import AlreadyExists, NotANotebook, NotebookError
-from strata.notebook.manifest import discover, is_notebook
 from strata.notebook.models import IDENTIFIER
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.scaffold import create_notebook, folder_name
@@ -72,6 +73,7 @@ class _Findings(Struct):
     errors: dict[str, str] = {}  # By code.
     warnings: list[str] = []
     cells: list[CellView] = []
+    notebook: Notebook | None = None
 
 
 def validate(args: Namespace) -> int:
@@ -93,7 +95,7 @@ def validate(args: Namespace) -> int:
         "summary": summary,
     }
     return finish(
-        args, document, _validation_lines(path, found, summary), FAILED if summary["errors"] else OK
+        args, document, _validation_lines(found, summary), FAILED if summary["errors"] else OK
     )
 
 
@@ -103,12 +105,13 @@ async def _check(path: Path) -> _Findings:
     try:
         async with open_session(path) as session:
             warnings = list(notebook_warnings(session.notebook))
-            for name in session.notebook.unlisted_files():
+            for name in session.notebook.storage.unlisted_files():
                 message = "not in the manifest; `strata cell add --file` adopts it"
                 warnings.append(NotebookError(message, path / files.CELLS / name))
             error = session.runner.dag().error
             errors = {"dag_build_failed": error} if error else {}
-            return _Findings(errors, list(map(describe, warnings)), Views(session).cells())
+            cells = Views(session).cells()
+            return _Findings(errors, list(map(describe, warnings)), cells, session.notebook)
     except NotANotebook:
         raise
     except NotebookError as fault:
@@ -120,13 +123,15 @@ def _diagnostics_json(cell: CellView) -> dict[str, Any]:
     return cell.model_dump(include=_CELL_FIELDS) | {"diagnostics": diagnostics}
 
 
-def _validation_lines(path: Path, found: _Findings, summary: dict[str, int]) -> Iterator[str]:
+def _validation_lines(found: _Findings, summary: dict[str, int]) -> Iterator[str]:
+    notebook = found.notebook
     yield from (f"error: {text}" for text in found.errors.values())
     yield from (f"warn: {text}" for text in found.warnings)
     for cell in found.cells:
-        file = short_path(path / files.CELLS / cell.file)
         for each in cell.annotation_diagnostics:
-            yield f"{each.severity}: {file}:{each.line or 1}: {each.message} [{each.code}]"
+            assert notebook
+            place = outcome.short_location(notebook.locate(notebook.cell(cell.id), each.line or 1))
+            yield f"{each.severity}: {place}: {each.message} [{each.code}]"
     tally = ", ".join(plural(number, noun[:-1]) for noun, number in summary.items())
     yield f"{'Invalid' if summary['errors'] else 'Valid'}: {tally}"
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from strata.notebook.errors import NotebookError
+from strata.notebook.storage import Location
 
 OK, FAILED, SETUP, INTERRUPTED = 0, 1, 2, 130
 
@@ -26,6 +27,10 @@ class SetupError(Exception):
 
 class CommandFailed(Exception):
     """An operation that was tried and did not succeed: exit status 1."""
+
+
+def short_location(location: Location) -> str:
+    return str(location._replace(file=Path(short_path(location.file))))
 
 
 def describe(error: Exception) -> str:

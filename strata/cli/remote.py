@@ -117,7 +117,7 @@ def watch(args: Namespace) -> int:
 def _find_session(client: Client, args: Namespace) -> tuple[str, str | None]:
     """A session's id, and the path by which to open its notebook again, if that is known."""
     path = args.directory or "."
-    if os.path.isdir(path):  # Otherwise it is a path in the server's storage.
+    if os.path.exists(path):  # Otherwise it is a path in the server's storage.
         path = os.path.realpath(path)
     if not args.session:
         opened = client.open(path)

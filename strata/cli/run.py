@@ -38,7 +38,8 @@ MAX_CONSOLE_CHARACTERS = 10_000
 _STREAM_AFTER_SECONDS = 0.4  # A quicker cell is printed once, when it ends.
 _TICK_SECONDS = 0.1
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_FRAME = re.compile(r"File (cells/.+?)(?::|, line )(\d+)")
+_COLOURS = r"(?:\x1b\[[\d;]*m)*"
+_FRAME = re.compile(rf"File {_COLOURS}(cells/[^\x1b\n]+?){_COLOURS}(?::|, line ){_COLOURS}(\d+)")
 
 
 def run(args: Namespace) -> int:
@@ -177,7 +178,7 @@ class _WatchReporter:
             case events.JobStarted():
                 _log(_timestamped("syncing the environment"))
             case events.JobFinished(job) if job.error:
-                folder = self._session.path
+                folder = self._session.folder
                 problem = job.error.replace(str(folder), short_path(folder), 1)
                 _log(coloured(f"error: {problem}", "red"))
 
@@ -297,7 +298,7 @@ class _TextReporter:
         if cell_id not in notebook.positions:
             return cell_id  # It was deleted while it ran.
         cell = notebook.cell(cell_id)
-        path = short_path(notebook.cell_path(cell))
+        path = outcome.short_location(notebook.locate(cell))
         name = cell.annotations.name
         return f"{name}  {coloured(path, 'dim')}" if name else path
 
@@ -343,11 +344,18 @@ def _failure_text(notebook: Notebook, cell_id: str, failure: Failure) -> str:
     """The traceback, then `path:line: message` for the last frame that is in a cell."""
     traceback = failure.traceback or ""
     location = cell_id
-    if frames := _FRAME.findall(outputs.without_colours(traceback)):
-        file, line = frames[-1]
-        location = f"{short_path(notebook.path / file)}:{line}"
-    elif cell_id in notebook.positions:
-        location = f"{short_path(notebook.cell_path(notebook.cell(cell_id)))}:1"
+    by_file = {f"{files.CELLS}/{cell.file}": cell for cell in notebook.cells}
+
+    def locate(frame: re.Match[str]) -> str:
+        nonlocal location
+        if frame[1] not in by_file:
+            return frame[0]
+        location = outcome.short_location(notebook.locate(by_file[frame[1]], int(frame[2])))
+        return frame[0] if notebook.path == notebook.folder else f"File {location}"
+
+    if cell_id in notebook.positions:
+        location = outcome.short_location(notebook.locate(notebook.cell(cell_id), 1))
+    traceback = _FRAME.sub(locate, traceback)
     text = f"{_indented(traceback)}{coloured(f'{location}: {failure.message}', 'red')}\n"
     if failure.missing_module:
         from strata.interchange.packages import distribution_for

@@ -1,4 +1,4 @@
-"""Opening a notebook's folder for the length of one command."""
+"""Opening a notebook for the length of one command."""
 
 from __future__ import annotations
 
@@ -11,8 +11,6 @@ from pathlib import Path
 
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.cli.outcome import SetupError, describe, short_path
-from strata.notebook import files
-from strata.notebook.manifest import error_at
 from strata.notebook.secrets import is_secret_name
 from strata.session.events import Event, JobStarted
 from strata.session.session import Session, SessionOptions
@@ -37,16 +35,16 @@ async def open_session(
     finally:
         await session.close()
         if not long_lived and (blanked := sorted(secrets_on_disk - _literal_secrets(session))):
-            note = f"note: saving notebook.toml blanked {', '.join(blanked)}"
+            name = session.notebook.storage.settings_file.name
+            note = f"note: saving {name} blanked {', '.join(blanked)}"
             print(f"{note}; set secrets in the environment instead", file=sys.stderr)
 
 
 async def prepare_to_run(session: Session, sync: bool = True) -> None:
     """Raises `SetupError` unless the notebook then has an environment and a folder to run in."""
     if not (folder := session.notebook.working_dir).is_dir():
-        path, message = session.path / files.MANIFEST, f"working_dir: {folder} is not a folder"
-        text = files.decode(session.notebook.manifest_bytes, path)
-        raise SetupError(describe(error_at(text, path, ["working_dir"], message)))
+        message = f"working_dir: {folder} is not a folder"
+        raise SetupError(describe(session.notebook.storage.error_at(["working_dir"], message)))
     unsubscribe = session.events.subscribe(_announce_sync)
     try:
         await session.open(sync)
@@ -55,7 +53,7 @@ async def prepare_to_run(session: Session, sync: bool = True) -> None:
     if error := session.secrets.fetch_error:
         print(f"warning: secrets were not fetched. {error}", file=sys.stderr)
     if problem := session.environment.problem:
-        raise SetupError(problem.replace(str(session.path), short_path(session.path), 1))
+        raise SetupError(problem.replace(str(session.folder), short_path(session.folder), 1))
     if session.environment.current is None:
         raise SetupError(f"{short_path(session.path)} has no environment yet; leave out --no-sync")
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from strata.cli.outcome import OK, CommandFailed, SetupError, columns, finish, plural, short_path
-from strata.cli.user_files import notebook_folder
+from strata.cli.user_files import notebook_path
 from strata.server.apikeys import KeyRecord, KeyStore
 
 
 def show_cache(args: Namespace) -> int:
     from strata.cache.store import Store  # Slow to import, and `apikey` does not need it.
 
-    with closing(Store(notebook_folder(args.directory))) as store:
+    with closing(Store(notebook_path(args.directory))) as store:
         path, size, cells = store.index.path.parent, store.size(), len(store.shown())
     line = f"{short_path(path)}: {_size(size)}, with results for {plural(cells, 'cell')}."
     return finish(args, {"path": str(path), "bytes": size, "cells": cells}, [line])
@@ -26,7 +26,7 @@ def show_cache(args: Namespace) -> int:
 def clear_cache(args: Namespace) -> int:
     from strata.cache.store import Store
 
-    with closing(Store(notebook_folder(args.directory))) as store:
+    with closing(Store(notebook_path(args.directory))) as store:
         before = store.size()
         store.evict(everything=True)
     freed = max(before - store.size(), 0)

@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import BinaryIO
 
 from strata.notebook import files
+from strata.notebook.discovery import is_notebook
+from strata.notebook.document import load_notebook
 from strata.notebook.errors import TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
 
 
-def notebook_folder(directory: str) -> Path:
+def notebook_path(directory: str) -> Path:
     """For commands that need only .strata/, and so work while the notebook cannot be loaded."""
-    folder = Path(os.path.realpath(directory))
-    files.read_manifest_bytes(folder)  # Raises if this is not a notebook.
-    return folder
+    path = Path(os.path.realpath(directory))
+    if not is_notebook(path):
+        load_notebook(path)  # It raises, and says why.
+    return path
 
 
 def read_source(name: str) -> str:

@@ -53,7 +53,7 @@ class ScriptDraft:
 
     def commit(self) -> None:
         """Put a changed block into the script as it is now. No other line changes."""
-        with files.locked(self._script.parent):
+        with files.locked_notebook(self._script):
             raw, new = _read(self._script), self._block()
             block = find_block(text := files.decode(raw, self._script))
             self.is_outdated = block is None or block[0] != self._original

@@ -16,8 +16,8 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, Validation
 from strata.interchange.dependencies import find_dependencies
 from strata.interchange.markup import embed_attachments, fenced
 from strata.notebook import files, scaffold
-from strata.notebook.document import conflict_line
 from strata.notebook.errors import InvalidEdit, NotebookError, TooLarge
+from strata.notebook.files import conflict_line
 from strata.notebook.limits import MAX_CELLS, MAX_FILE_BYTES, MAX_SOURCE_CHARACTERS
 from strata.notebook.models import LANGUAGES, describe
 from strata.notebook.protocol.replies import IpynbReport

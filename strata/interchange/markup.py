@@ -44,8 +44,8 @@ def local_picture(notebook: Notebook, relative: str) -> tuple[bytes, str] | None
     """
     for folder, start in (
         (notebook.working_dir, ""),
-        (notebook.path, ""),
-        (notebook.path, files.CELLS),
+        (notebook.folder, ""),
+        (notebook.folder, files.CELLS),
     ):
         with suppress(OSError, ValueError, NotebookError):
             path = files.inside(folder, os.path.join(start, relative))

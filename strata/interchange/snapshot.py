@@ -28,12 +28,14 @@ from strata.cache.store import FORMAT, Shown, Store
 from strata.cache.trace import Trace
 from strata.interchange.export_model import ExportOptions, NotebookExport
 from strata.notebook import files, scaffold
-from strata.notebook.document import Notebook, load_notebook, tests_file
+from strata.notebook.document import Notebook, load_notebook
+from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import InvalidEdit, NotebookError, TooLarge
+from strata.notebook.folder import tests_file
 from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.models import describe
 from strata.notebook.protocol.replies import SnapshotReport
-from strata.notebook.saving import ManifestDraft, editing
+from strata.notebook.saving import ManifestDraft
 
 MAX_UNPACKED_BYTES = 16 * 2**30
 MAX_MEMBERS = 500_000
@@ -59,7 +61,7 @@ def write_archive(export: NotebookExport, out: BinaryIO, *, with_results: bool) 
     names |= {tests_file(cell.id) for cell in notebook.cells if cell.test_source}
     cell_files = sorted(posixpath.normpath(f"{files.CELLS}/{name}") for name in names)
     with ZipFile(out, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
-        archive.writestr(files.MANIFEST, ManifestDraft(notebook.path).shareable())
+        archive.writestr(files.MANIFEST, ManifestDraft(notebook.path, _no_history).shareable())
         for name in (*_PROJECT_FILES, *cell_files):
             with suppress(FileNotFoundError):
                 archive.writestr(name, files.read_bytes(files.inside(notebook.path, name)))
@@ -160,7 +162,7 @@ def _unpack(zipped: ZipFile, members: list[ZipInfo], folder: Path) -> str:
 
 
 def _relabel(folder: Path, name: str | None, owner: str | None, *, new_id: bool) -> None:
-    with editing(folder) as draft:
+    with NotebookEditor(folder, _no_history).editing() as draft:
         draft.data.pop("owner", None)
         if new_id:
             draft.data["notebook_id"] = str(uuid.uuid4())
@@ -169,6 +171,10 @@ def _relabel(folder: Path, name: str | None, owner: str | None, *, new_id: bool)
         if owner:
             draft.data["owner"] = owner
         draft.save()
+
+
+def _no_history(*version: str) -> None:
+    """No text is replaced here."""
 
 
 def _add_results(archive: ZipFile, notebook: Notebook, options: ExportOptions) -> None:
@@ -191,7 +197,7 @@ def _add_results(archive: ZipFile, notebook: Notebook, options: ExportOptions) -
             blobs |= trace.blobs
         for name in sorted(blobs):
             with suppress(FileNotFoundError):  # Evicted meanwhile; a run will make it again.
-                path = files.inside(notebook.path, str(store.blobs.path(name)))
+                path = files.inside(notebook.folder, str(store.blobs.path(name)))
                 archive.write(path, BLOBS + name, ZIP_STORED)
     archive.writestr(CATALOGUE, json.dumps({"format": _STORE_FORMAT, "cells": cells}, indent=1))
 

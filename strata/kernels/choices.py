@@ -156,14 +156,14 @@ def _own_setting(cell: Cell) -> str | None:
 def python_query(notebook: Notebook, override: str | None, root: Path | None) -> PythonQuery:
     """What decides a notebook's Python. `override` is from `--python`, and `root` confines it."""
     path, manifest = notebook.path, notebook.manifest
-    kernelspec = None if override or manifest.python else python_kernelspec(manifest.kernel)
+    kernel = manifest.kernel or notebook.storage.kernelspec
+    kernelspec = None if override or manifest.python else python_kernelspec(kernel)
     if kernelspec:
         # A cell can go back to the Python that the notebook has without its kernel.
         named = map(specs.find, set(filter(None, map(_own_setting, notebook.cells))))
         kernelspec = None if any(spec and is_own_python(spec) for spec in named) else kernelspec
-    folder, runtime, file = path, path / files.RUNTIME, None
-    if path.is_file():
-        folder, runtime, file = path.parent, path.parent / files.RUNTIME / path.name, path
+    folder, runtime = notebook.folder, files.state_folder(path)
+    file = None if path == folder else path
     return PythonQuery(folder, runtime, file, override, manifest.python, kernelspec, root)
 
 

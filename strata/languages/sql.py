@@ -108,7 +108,7 @@ def connection_of(spec: ConnectionSpec, notebook: Notebook) -> Connection:
         "auth": table.pop("auth"),
         "options": table.pop("options"),
         "keys": table,
-        "folder": os.fspath(notebook.path),
+        "folder": os.fspath(notebook.folder),
     }
 
 

@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from strata.notebook import files
-from strata.notebook.document import language_of, tests_file
 from strata.notebook.errors import NotebookError, NotFound
+from strata.notebook.folder import language_of, tests_file
 from strata.notebook.sources import TOTAL_BYTES, HistoryEntry, SourceHistory, log_name, prune
 from strata.notebook.structure import CellRecord
 
@@ -40,7 +40,7 @@ class DeletedCells:
 
     def keep(self, records: Iterable[CellRecord]) -> None:
         now = datetime.now(UTC)
-        with files.reporting("keep the deleted cell", self._notebook / files.RUNTIME / _FOLDER):
+        with files.reporting("keep the deleted cell", files.state_folder(self._notebook) / _FOLDER):
             folder = files.make_runtime_folder(self._notebook, _FOLDER)
             for record in records:
                 content = msgspec.json.encode(Deletion(record, now))

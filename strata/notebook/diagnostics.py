@@ -5,11 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterator
 
-from strata.notebook import files
 from strata.notebook.annotations import Diagnostic, is_supported_mount
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import NotebookError
-from strata.notebook.manifest import error_at
 from strata.notebook.models import DRIVERS, VARIANT_MODES, ConnectionSpec
 from strata.notebook.secrets import is_secret_name, referenced_variable, without_password
 
@@ -39,7 +37,7 @@ def notebook_warnings(notebook: Notebook) -> list[NotebookError]:
         ("connection", manifest.malformed_connections),
         ("worker", manifest.malformed_workers),
     ):
-        is_set_aside = f"[[malformed_{kind}]]".encode() in notebook.manifest_bytes
+        is_set_aside = bool(blocks) and f"malformed_{kind}" in notebook.storage.data
         for block in blocks:
             keys = (f"malformed_{kind}",) if is_set_aside else (f"{kind}s", block.name)
             problems.append((keys, f"{kind} {block.name!r} is malformed: {block.error}"))
@@ -50,9 +48,7 @@ def notebook_warnings(notebook: Notebook) -> list[NotebookError]:
         for name, value in env.items()
         if value and is_secret_name(name)
     ]
-    path = notebook.path / files.MANIFEST
-    text = files.decode(notebook.manifest_bytes, path) if problems else ""
-    return [error_at(text, path, keys, message) for keys, message in problems[:20]]
+    return [notebook.storage.error_at(keys, message) for keys, message in problems[:20]]
 
 
 def _check_worker(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
@@ -67,7 +63,7 @@ def _check_worker(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     if url.startswith("ssh://") or (malformed and malformed.body.get("backend") == "ssh"):
         yield Diagnostic("error", "not_built", "SSH workers are not built yet", line)
     elif worker is None:
-        reason = f"is malformed: {malformed.error}" if malformed else "is not in notebook.toml"
+        reason = f"is malformed: {malformed.error}" if malformed else "is not declared"
         yield Diagnostic("warn", "worker_unknown", f"worker {name!r} {reason}", line)
 
 
@@ -117,7 +113,7 @@ def sql_diagnostics(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
         message = f"connection {name!r} is malformed: {malformed[0].error}"
         yield Diagnostic("error", "connection_malformed", message, line)
     else:
-        message = f"connection {name!r} is not in notebook.toml"
+        message = f"connection {name!r} is not declared"
         yield Diagnostic("warn", "sql_connection_unknown", message, line)
 
 

@@ -1,45 +1,34 @@
-"""The in-memory notebook, and loading it from its folder."""
+"""The in-memory notebook, and loading it from its files."""
 
 from __future__ import annotations
 
-import ast
 import copy
-import errno
 import os
-import posixpath
-import re
-import stat
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import repeat
 from operator import attrgetter, is_
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
-from strata import system
 from strata.notebook import files
 from strata.notebook.annotations import Annotations, parse_annotations
-from strata.notebook.errors import NotebookError, NotFound
-from strata.notebook.manifest import error_at, parse_manifest, parse_toml
-from strata.notebook.models import EXTENSIONS, CellEntry, MountSpec, NotebookToml
+from strata.notebook.errors import NotFound
+from strata.notebook.folder import FolderStorage, tests_file
+from strata.notebook.models import CellEntry, MountSpec, NotebookToml
 from strata.notebook.secrets import Confidential
-from strata_kernel.common.disk import version
-
-TEST_SUFFIX = ".test.py"
-_TextCache = dict[str, tuple[Hashable, str]]
-"""By file name, the file's signature when it was last read, and its text."""
-_LANGUAGE_OF_SUFFIX = {suffix.lower(): name for name, suffix in reversed(EXTENSIONS.items())}
+from strata.notebook.single_file import read_file
+from strata.notebook.storage import Location, Storage
 
 
 class Cell(Struct, frozen=True):
     """One cell: its manifest entry, its source and its annotations."""
 
     id: str
-    file: str  # Relative to cells/.
+    file: str  # Relative to cells/. In a notebook that is one file, made from its id.
     language: str
     order: float
     source: str  # With LF line ends and no BOM.
@@ -81,11 +70,15 @@ class VariantCells(Struct, frozen=True):
 class Notebook(Confidential, frozen=True, eq=False, dict=True):
     """An immutable snapshot of a notebook's manifest and cells."""
 
-    path: Path  # Absolute, with symlinks resolved.
+    path: Path  # Its folder or its file. Absolute, with symlinks resolved.
     manifest: NotebookToml
     cells: tuple[Cell, ...]  # By order.
-    manifest_bytes: bytes = b""
-    texts: _TextCache = field(default_factory=dict)
+    storage: Storage
+
+    @cached_property
+    def folder(self) -> Path:
+        """Its own folder, or the one that its file is in."""
+        return files.folder_of(self.path)
 
     @cached_property
     def positions(self) -> Mapping[str, int]:
@@ -99,7 +92,7 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
     @cached_property
     def working_dir(self) -> Path:
         """Where cells run. It may lie outside the notebook: a server must check it."""
-        return Path(os.path.realpath(self.path / (self.manifest.working_dir or "")))
+        return Path(os.path.realpath(self.folder / (self.manifest.working_dir or "")))
 
     def cell(self, cell_id: str) -> Cell:
         """Raises `NotFound`."""
@@ -108,7 +101,26 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
         return self.cells[self.positions[cell_id]]
 
     def cell_path(self, cell: Cell) -> Path:
-        return self.path / files.CELLS / cell.file
+        """A file with the cell's source. It is only a copy if the notebook is one file."""
+        return self.storage.cells_root / files.CELLS / cell.file
+
+    def locate(self, cell: Cell, line: int | None = None) -> Location:
+        """Where a person finds a cell, or one line of it."""
+        return self.storage.locate(cell.entry, line)
+
+    def label(self, cell: Cell) -> str:
+        """A short name for where a cell is, which stays true as other cells change."""
+        if self.path == self.folder:
+            return f"{files.CELLS}/{cell.file}"
+        return f"{self.path.name}#{cell.id}"
+
+    def python_files(self) -> Iterator[tuple[str, str]]:
+        """The name in cells/ and the text of each Python source, and of each cell's tests."""
+        for cell in self.cells:
+            if cell.language == "python":
+                yield cell.file, cell.source
+            if cell.test_source:
+                yield tests_file(cell.id), cell.test_source
 
     def settings(self, cell: Cell, *, annotations: bool = True) -> CellSettings:
         """The cell's effective settings. Without `annotations`, only the manifest's count."""
@@ -133,8 +145,7 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
 
     @cached_property
     def _entries(self) -> Mapping[str, dict[str, Any]]:
-        path = self.path / files.MANIFEST
-        tables = parse_toml(files.decode(self.manifest_bytes, path), path).get("cells", [])
+        tables = self.storage.data.get("cells", [])
         return {entry.id: table for entry, table in zip(self.manifest.cells, tables, strict=True)}
 
     def with_source(self, cell_id: str, text: str) -> Notebook:
@@ -155,128 +166,47 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
         )
         return edited
 
-    def unlisted_files(self) -> list[str]:
-        """Files in cells/ that look like cells but are not in the manifest."""
-        listed = {
-            posixpath.normpath(cell.file) if "/" in cell.file else cell.file for cell in self.cells
-        }
-        return sorted(
-            name
-            for name in files.names_in(self.path / files.CELLS) - listed
-            if language_of(name)
-            and not name.startswith((".", "#", "__"))
-            and not name.endswith(TEST_SUFFIX)
-        )
-
 
 def source_hash(source: str) -> str:
     return xxhash.xxh3_128_hexdigest(source.encode(errors="surrogatepass"))
 
 
-def tests_file(cell_id: str) -> str:
-    """Where a cell's tests are, relative to cells/."""
-    return cell_id.replace("/", "%2F") + TEST_SUFFIX
-
-
-def language_of(file: str) -> str | None:
-    """The language that a file's extension suggests."""
-    return _LANGUAGE_OF_SUFFIX.get(posixpath.splitext(file)[1].lower())
-
-
-def conflict_line(source: str, language: str) -> int | None:
-    """Where an unresolved merge begins. Markers quoted in a string or code block are not one."""
-    line = files.merge_conflict_line(source)
-    if line is None:
-        return None
-    if language in ("markdown", "prompt"):
-        above = source.split("\n")[:line]
-        fences = [text for text in above if re.match(" *(```|~~~)", text)]
-        return None if len(fences) % 2 else line
-    try:
-        ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None if source.startswith("%%") else line
-    return None
-
-
 def load_notebook(path: Path | str, previous: Notebook | None = None) -> Notebook:
-    """Read a notebook's folder. Raises `NotebookError`, with the file and line at fault.
+    """Read a folder, an .ipynb or a script. Raises `NotebookError`, with the file and line.
 
     Whatever is equal to its counterpart in `previous` is reused, so callers can compare with `is`:
-    each cell, the manifest, and the whole notebook. A cell's file is read again unless its size,
-    inode and times are unchanged, and were already old enough to trust at the last reading.
+    each cell, the manifest, and the whole notebook. It writes nothing.
     """
     real = os.path.realpath(path)
-    folder = previous.path if previous and str(previous.path) == real else Path(real)
-    raw = files.read_manifest_bytes(folder)
-    if previous and previous.manifest_bytes == raw:
-        manifest = previous.manifest
-    else:
-        manifest_path = folder / files.MANIFEST
-        manifest = parse_manifest(files.decode(raw, manifest_path), manifest_path)
-        if previous and manifest == previous.manifest:
-            manifest = previous.manifest
+    path = previous.path if previous and str(previous.path) == real else Path(real)
+    last = previous.storage if previous and previous.path is path else None
+    storage = read_file(path) if files.is_single_file(path) else FolderStorage(path, last)
+    if previous and storage.manifest is not previous.manifest:
+        is_equal = storage.manifest == previous.manifest
+        storage.manifest = previous.manifest if is_equal else storage.manifest
+    manifest = storage.manifest
     known = {cell.id: cell for cell in previous.cells} if previous else {}
-    texts = previous.texts if previous and previous.path is folder else {}
-    reader = _CellReader(folder, raw, texts)
-    found = [reader.read(i, entry, known.get(entry.id)) for i, entry in enumerate(manifest.cells)]
-    is_same = previous and (folder, raw) == (previous.path, previous.manifest_bytes)
+    found = []
+    for entry, (source, tests) in zip(manifest.cells, storage.texts, strict=True):
+        cell = known.get(entry.id)
+        if not (cell and (cell.source, cell.test_source, cell.entry) == (source, tests, entry)):
+            if line := files.conflict_line(source, entry.language):
+                raise storage.source_error(entry, line, "unresolved merge conflict")
+            cell = _make_cell(entry, source, tests, cell.active if cell else True)
+        found.append(cell)
+    is_same = last and last.version == storage.version
     if previous and is_same and all(cell is known[cell.id] for cell in found):
         return previous
     cells = _with_active_flags(manifest, sorted(found, key=attrgetter("order")))
     if previous and len(cells) == len(previous.cells) and all(map(is_, cells, previous.cells)):
         cells = previous.cells
-    return Notebook(folder, manifest, cells, raw, texts)
-
-
-class _CellReader:
-    """A reader of cell files. It runs before every run, so it makes few system calls."""
-
-    def __init__(self, folder: Path, manifest_bytes: bytes, texts: _TextCache) -> None:
-        self._folder = folder
-        self._manifest_bytes = manifest_bytes
-        self._cells = files.inside(folder, files.CELLS)
-        self._names = files.names_in(self._cells)
-        self._prefix = f"{self._cells}/"
-        self._has_tests = any(map(str.endswith, self._names, repeat(TEST_SUFFIX)))
-        self._texts = texts
-        if len(texts) > len(self._names):
-            texts.clear()
-
-    def read(self, index: int, entry: CellEntry, old: Cell | None) -> Cell:
-        try:
-            source = self._read_text(entry.file)
-            has_tests = self._has_tests and tests_file(entry.id) in self._names
-            test_source = self._read_text(tests_file(entry.id)) if has_tests else ""
-        except OSError as error:
-            file = os.path.relpath(error.filename or entry.file, self._folder)
-            problem = f"cannot read {file} ({error.strerror})"
-            if error.errno == errno.ENOENT:
-                problem = f"{file} is missing"
-            path = self._folder / files.MANIFEST
-            text = files.decode(self._manifest_bytes, path)
-            message = f"cell {entry.id}: {problem}"
-            raise error_at(text, path, ("cells", index, "file"), message) from None
-        if old and (old.source, old.test_source, old.entry) == (source, test_source, entry):
-            return old
-        if line := conflict_line(source, entry.language):
-            raise NotebookError("unresolved merge conflict", self._cells / entry.file, line)
-        return _make_cell(entry, source, test_source, old.active if old else True)
-
-    def _read_text(self, file: str) -> str:
-        path = self._prefix + file
-        if "/" in file or stat.S_ISLNK((status := os.lstat(path)).st_mode):
-            real = files.inside(self._folder, f"{files.CELLS}/{file}")
-            return files.decode(files.read_bytes(real), path)
-        now = version(status)
-        if (known := self._texts.get(file)) and known[0] == now:
-            return known[1]
-        text = files.decode(files.read_bytes(path, system.NO_FOLLOW), path)
-        self._texts[file] = now, text
-        return text
+    return Notebook(path, manifest, cells, storage)
 
 
 def _make_cell(entry: CellEntry, source: str, test_source: str, active: bool) -> Cell:
+    annotations = parse_annotations(source, entry.language)
+    if entry.title and not annotations.name and entry.language in ("python", "r"):
+        annotations = replace(annotations, name=entry.title)
     return Cell(
         entry.id,
         entry.file,
@@ -286,7 +216,7 @@ def _make_cell(entry: CellEntry, source: str, test_source: str, active: bool) ->
         source_hash(source),
         test_source,
         entry,
-        parse_annotations(source, entry.language),
+        annotations,
         active,
     )
 

@@ -1,4 +1,4 @@
-"""Every edit to notebook.toml and cells/. Nothing here touches .strata/.
+"""Every edit to a notebook's files, whichever format they have.
 
 Each edit starts from what is on disk now, under a lock that other processes respect, so changes
 made by hand since the notebook was loaded survive. Load the notebook again afterwards.
@@ -9,25 +9,34 @@ from __future__ import annotations
 import math
 import os
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from strata import system
 from strata.notebook import files, models
 from strata.notebook.annotations import parse_annotations
-from strata.notebook.document import Cell, Notebook, language_of, source_hash, tests_file
-from strata.notebook.errors import AlreadyExists, InvalidEdit, NotebookError, NotFound
+from strata.notebook.document import Cell, Notebook, source_hash
+from strata.notebook.errors import (
+    AlreadyExists,
+    ChangedMeanwhile,
+    InvalidEdit,
+    NotebookError,
+    NotFound,
+)
+from strata.notebook.file_draft import FileDraft, sources_lost_in
+from strata.notebook.folder import language_of, tests_file
+from strata.notebook.formats.document import Outputs
 from strata.notebook.manifest import is_under_cells
 from strata.notebook.ordering import assign_orders
-from strata.notebook.saving import Data, ManifestDraft, SaveResult, blank_secrets, editing
+from strata.notebook.saving import Data, Draft, ManifestDraft, SaveResult, blank_secrets
 from strata.notebook.scaffold import check_name, is_plain_id, new_cell_id
 from strata.notebook.setting_tables import Spec, SpecKind, put, put_specs, without_nulls
-from strata.notebook.sources import CellFile, SaveToHistory, checked_source
+from strata.notebook.sources import CellText, SaveToHistory, checked_source
 from strata.notebook.structure import (
     CellRecord,
     Change,
@@ -36,6 +45,10 @@ from strata.notebook.structure import (
     with_free_variant_name,
 )
 
+Result = TypeVar("Result")
+
+_ATTEMPTS = 3
+
 
 class NotebookEditor:
     """The writer of one notebook's files. A text goes to `save_to_history` before it is lost."""
@@ -43,8 +56,17 @@ class NotebookEditor:
     def __init__(self, path: Path, save_to_history: SaveToHistory) -> None:
         self.path = Path(os.path.realpath(path))
         self._save_to_history = save_to_history
+        self._is_single_file = files.is_single_file(self.path)
+        self._last_draft: Draft | None = None  # While it is held, what it saved is not parsed.
 
-    # Sources. These leave notebook.toml alone.
+    @contextmanager
+    def editing(self) -> Iterator[Draft]:
+        """Lock the notebook and yield a draft. An invalid one raises, so it is never rewritten."""
+        with self._drafting(timeout=30) as draft:  # Unlike a source edit, this is off the loop.
+            assert draft.manifest
+            yield draft
+
+    # Sources and outputs. These leave the manifest alone.
 
     def write_source(
         self,
@@ -54,16 +76,38 @@ class NotebookEditor:
         on_displaced: files.OnDisplaced | None = None,
     ) -> bool:
         """Whether the file changed. Raises `SourceConflict` if it is not at `base_hash`."""
-        with files.locked(self.path):
-            file = self._cell_file(cell.id, cell.file)
-            return file.write(text, cell.language, cell.source, base_hash, on_displaced)
+        return self._change_texts(
+            lambda draft: draft.cell_text(cell.id, cell.file).write(
+                text, cell.language, cell.source, base_hash, on_displaced
+            )
+        )
 
     def write_tests(self, cell: Cell, text: str) -> None:
         """A blank text deletes the file."""
         if cell.language != "python":
             raise InvalidEdit(f"only Python cells have tests, and {cell.id} is {cell.language}")
-        with files.locked(self.path):
-            self._write_tests(cell.id, text, cell.test_source)
+        self._change_texts(lambda draft: self._write_tests(draft, cell.id, text, cell.test_source))
+
+    def write_outputs(self, outputs: Sequence[tuple[Cell, Outputs]]) -> None:
+        """Save what cells showed, but for those whose source is by now another on disk."""
+
+        def put(draft: Draft) -> None:
+            for cell, shown in outputs:
+                if draft.cell_text(cell.id, cell.file).text() == cell.source:
+                    draft.put_outputs({cell.id: shown})
+
+        self._change_texts(put)
+
+    def keep_displaced(self, cell: Cell, raw: bytes) -> None:
+        """Keep what another program wrote to a file that a save of `cell` had replaced."""
+        with suppress(NotebookError):
+            if self._is_single_file:
+                lost = sources_lost_in(raw, self.path)
+            else:
+                text = files.normalize(raw.decode(errors="backslashreplace"))
+                lost = [(cell.id, cell.file, text)]
+            for cell_id, file, text in lost:
+                self._save_to_history(cell_id, file, text, "external")
 
     # Cells
 
@@ -77,7 +121,7 @@ class NotebookEditor:
         author: str | None = None,
     ) -> SaveResult:
         """Add a cell, by default last. With `file`, adopt that file of cells/ where it is."""
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             position = _position(draft, after, before)
             if file is None:
                 return self._create_cell(draft, position, source, language or "python", author)
@@ -100,7 +144,7 @@ class NotebookEditor:
         A variant gets a name of its own, and becomes the active one.
         """
         settings = inherited_settings(notebook, original) if original in notebook.positions else {}
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             if variant := parse_annotations(source, language).variant:
                 source, name = with_free_variant_name(notebook, source, language, variant)
                 _set_variant_choice(draft, variant[0], name, None)
@@ -109,9 +153,9 @@ class NotebookEditor:
 
     def apply(self, notebook: Notebook, change: Change) -> SaveResult:
         """Make a change that was planned for `notebook`. If any part fails, all is put back."""
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             position = 0 if change.after is None else _position(draft, change.after, None)
-            to_delete: list[CellFile] = []
+            to_delete: list[CellText] = []
             blanked = []
             with ExitStack() as rollback:
                 if change.insert:
@@ -123,7 +167,7 @@ class NotebookEditor:
                     table = draft.data["cells"].pop(draft.index_of(change.remove))
                     blanked = list(blank_secrets(table, change.remove))  # For an undo.
                     _leave_group(draft, notebook, change.remove)
-                rewritten = self._rewrite(change.rewrite, rollback) if change.rewrite else {}
+                rewritten = self._rewrite(draft, change.rewrite, rollback) if change.rewrite else {}
                 saved = draft.save()
                 rollback.pop_all()
             for file in to_delete:
@@ -132,18 +176,18 @@ class NotebookEditor:
 
     def write_missing(self, record: CellRecord) -> bool:
         """Write a cell's texts if the manifest lists it and its file is missing. Says whether."""
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             entry = next((each for each in draft.manifest.cells if each.id == record.id), None)
-            if entry is None or (file := self._cell_file(entry.id, entry.file)).exists():
+            if entry is None or (file := draft.cell_text(entry.id, entry.file)).exists():
                 return False
             if record.tests:
-                self._write_tests(record.id, record.tests, "")
+                self._write_tests(draft, record.id, record.tests, "")
             file.create(_encoded(draft, record.source, entry.language))
             return True
 
     def reorder(self, cell_ids: Iterable[str]) -> SaveResult:
         """Unknown ids are ignored, and the cells not named follow in their old order."""
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             old = _cell_order(draft)
             index_of = {entry.id: index for index, entry in enumerate(draft.manifest.cells)}
             new = list(dict.fromkeys([index_of[c] for c in cell_ids if c in index_of] + old))
@@ -154,15 +198,17 @@ class NotebookEditor:
     def set_language(self, cell_id: str, language: str) -> SaveResult:
         """A file that we named gets the new language's extension; any other keeps its name."""
         _check_language(language)
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             index = draft.index_of(cell_id)
             entry, table = draft.manifest.cells[index], draft.data["cells"][index]
-            old = self._cell_file(cell_id, entry.file)
+            old = draft.cell_text(cell_id, entry.file)
             checked_source(old.text() or "", language)
             table["language"] = language
+            if language != entry.language:
+                table.pop("raw", None)
             if entry.file != cell_id + models.EXTENSIONS[entry.language]:
                 return draft.save()
-            new = self._cell_file(cell_id, cell_id + models.EXTENSIONS[language])
+            new = draft.cell_text(cell_id, cell_id + models.EXTENSIONS[language])
             if new.exists():
                 return draft.save()
             table["file"] = cell_id + models.EXTENSIONS[language]
@@ -182,7 +228,7 @@ class NotebookEditor:
             raise InvalidEdit("give the active variant, the mode, or both")
         if mode not in (None, *models.VARIANT_MODES):
             raise InvalidEdit(f"a variant group's mode is switch or sweep, not {mode!r}")
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             _set_variant_choice(draft, group, active, mode)
             return draft.save()
 
@@ -210,7 +256,7 @@ class NotebookEditor:
 
     def set_env(self, env: Mapping[str, str]) -> SaveResult:
         """The values of secrets come back in `SaveResult.blanked`, and are not written."""
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             draft.data["env"] = {
                 name: draft.data["env"][name] if draft.manifest.env.get(name) == value else value
                 for name, value in env.items()
@@ -231,33 +277,46 @@ class NotebookEditor:
 
     def replace_variable(self, old: str | None, new: tuple[str, str] | None) -> SaveResult:
         """`new` is a name and its value. A secret's value comes back in `SaveResult.blanked`."""
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             draft.data["env"] = _with_entry(draft.data.get("env", {}), old, new)
             return draft.save()
 
     def replace_spec(self, kind: SpecKind, old: str | None, new: Spec | None) -> SaveResult:
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             specs = {spec.name: spec for spec in getattr(draft.manifest, f"{kind}s")}
             specs = _with_entry(specs, old, (new.name, new) if new else None)
             put_specs(draft.data, kind, list(specs.values()), [new.name] if new else [])
             return draft.save()
 
+    @contextmanager
+    def _drafting(self, timeout: float = 2) -> Iterator[Draft]:
+        with files.locked_notebook(self.path, timeout):
+            kind = FileDraft if self._is_single_file else ManifestDraft
+            self._last_draft = draft = kind(self.path, self._save_to_history)
+            yield draft
+
+    def _change_texts(self, change: Callable[[Draft], Result]) -> Result:
+        """If another program saves the same file meanwhile, start again from what it saved."""
+        for _ in range(_ATTEMPTS):
+            with suppress(ChangedMeanwhile), self._drafting() as draft:
+                result = change(draft)
+                draft.save_texts()
+                return result
+        raise ChangedMeanwhile(self.path)
+
     def _set_specs(self, kind: SpecKind, specs: Sequence[Spec]) -> SaveResult:
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             put_specs(draft.data, kind, specs, [spec.name for spec in specs])
             return draft.save()
 
     def _set(self, key: str, value: object) -> SaveResult:
-        with editing(self.path) as draft:
+        with self.editing() as draft:
             put(draft.data, key, value)
             return draft.save()
 
-    def _cell_file(self, cell_id: str, file: str) -> CellFile:
-        return CellFile(self.path, cell_id, file, self._save_to_history)
-
     def _create_cell(
         self,
-        draft: ManifestDraft,
+        draft: Draft,
         position: int,
         source: str,
         language: str,
@@ -273,18 +332,19 @@ class NotebookEditor:
         return replace(saved, cell_id=cell_id)
 
     def _insert_record(
-        self, draft: ManifestDraft, position: int, record: CellRecord, rollback: ExitStack
+        self, draft: Draft, position: int, record: CellRecord, rollback: ExitStack
     ) -> None:
         content = _encoded(draft, record.source, _check_language(record.language))
         name = self._file_name_for(draft, record)
-        if not (file := self._cell_file(record.id, name)).exists():
+        if not (file := draft.cell_text(record.id, name)).exists():
             file.create(content)
             rollback.callback(file.unlink)
+        draft.spell_as(record.id, record.text)
         if record.tests:
-            tests = self._cell_file(record.id, tests_file(record.id))
+            tests = draft.cell_text(record.id, tests_file(record.id))
             if not tests.exists():
                 rollback.callback(tests.unlink)
-            self._write_tests(record.id, record.tests, "")
+            self._write_tests(draft, record.id, record.tests, "")
         if choice := record.choice:
             is_known = any(each.group == choice.group for each in draft.manifest.variant_groups)
             _set_variant_choice(
@@ -293,7 +353,7 @@ class NotebookEditor:
         identity = {"id": record.id, "file": name, "language": record.language}
         _insert_entry(draft, position, identity | without_nulls(record.settings) | identity)
 
-    def _file_name_for(self, draft: ManifestDraft, record: CellRecord) -> str:
+    def _file_name_for(self, draft: Draft, record: CellRecord) -> str:
         """The record's own, unless another cell has it or it holds another text."""
         stem = record.id if is_plain_id(record.id) else new_cell_id()
         suffix = models.EXTENSIONS[record.language]
@@ -303,39 +363,39 @@ class NotebookEditor:
         def is_free(name: str) -> bool:
             if not is_under_cells(normal := posixpath.normpath(name)) or normal in taken:
                 return False
-            file = self._cell_file(record.id, name)
+            file = draft.cell_text(record.id, name)
             return not file.exists() or file.text() == record.source
 
         return next(filter(is_free, chain([record.file or "", stem + suffix], numbered)))
 
-    def _files_of(self, draft: ManifestDraft, cell_id: str) -> list[CellFile]:
+    def _files_of(self, draft: Draft, cell_id: str) -> list[CellText]:
         """The files that go when a cell does, its source first."""
         owned = dict.fromkeys(
             [draft.manifest.cells[draft.index_of(cell_id)].file, tests_file(cell_id)]
         )
         others = {entry.file for entry in draft.manifest.cells if entry.id != cell_id}
-        return [self._cell_file(cell_id, file) for file in owned if file not in others]
+        return [draft.cell_text(cell_id, file) for file in owned if file not in others]
 
-    def _rewrite(self, rewrite: Rewrite, rollback: ExitStack) -> dict[str, str]:
+    def _rewrite(self, draft: Draft, rewrite: Rewrite, rollback: ExitStack) -> dict[str, str]:
         """Returns the hash of the new source, by cell id."""
         cell, source = rewrite.cell, files.normalize(rewrite.source)
-        file = self._cell_file(cell.id, cell.file)
+        file = draft.cell_text(cell.id, cell.file)
         file.write(source, cell.language, cell.source, cell.source_hash)
         rollback.callback(file.write, cell.source, cell.language, source)
         if rewrite.tests != cell.test_source:
-            self._write_tests(cell.id, rewrite.tests, cell.test_source)
-            rollback.callback(self._write_tests, cell.id, cell.test_source, rewrite.tests)
+            self._write_tests(draft, cell.id, rewrite.tests, cell.test_source)
+            rollback.callback(self._write_tests, draft, cell.id, cell.test_source, rewrite.tests)
         return {cell.id: source_hash(source)}
 
-    def _write_tests(self, cell_id: str, text: str, last_seen: str) -> None:
-        file = self._cell_file(cell_id, tests_file(cell_id))
+    def _write_tests(self, draft: Draft, cell_id: str, text: str, last_seen: str) -> None:
+        file = draft.cell_text(cell_id, tests_file(cell_id))
         if text.strip():
             file.write(text, "python", last_seen)
             system.start_writeback(self.path / files.CELLS / tests_file(cell_id))
         else:
             file.delete()
 
-    def _adopt_file(self, draft: ManifestDraft, file: str, language: str | None) -> Data:
+    def _adopt_file(self, draft: Draft, file: str, language: str | None) -> Data:
         """The manifest entry for a file that is in cells/ already."""
         if not is_under_cells(file) or not file.isprintable():
             raise InvalidEdit(f"{file!r} is not a file in cells/")
@@ -347,7 +407,7 @@ class NotebookEditor:
         cell_id = posixpath.splitext(file)[0]
         if cell_id in taken or not is_plain_id(cell_id):
             cell_id = new_cell_id(taken)
-        source = self._cell_file(cell_id, file).text()
+        source = draft.cell_text(cell_id, file).text()
         if source is None:
             raise InvalidEdit(f"cells/{file} does not exist")
         checked_source(source, language)
@@ -361,13 +421,13 @@ def _check_language(language: str) -> str:
     return language
 
 
-def _cell_order(draft: ManifestDraft) -> list[int]:
+def _cell_order(draft: Draft) -> list[int]:
     """The indexes of the manifest's cells, in notebook order."""
     cells = draft.manifest.cells
     return sorted(range(len(cells)), key=lambda index: cells[index].order)
 
 
-def _position(draft: ManifestDraft, after: str | None, before: str | None) -> int:
+def _position(draft: Draft, after: str | None, before: str | None) -> int:
     if after is not None and before is not None:
         raise InvalidEdit("a new cell goes after one cell or before one, not both")
     neighbour = before if after is None else after
@@ -380,9 +440,9 @@ def _position(draft: ManifestDraft, after: str | None, before: str | None) -> in
     return position if after is None else position + 1
 
 
-def _encoded(draft: ManifestDraft, source: str, language: str) -> bytes:
+def _encoded(draft: Draft, source: str, language: str) -> bytes:
     """A new cell file's content, with the manifest's line ends."""
-    return files.TextStyle(newline=draft.style.newline).encode(checked_source(source, language))
+    return files.TextStyle(newline=draft.newline).encode(checked_source(source, language))
 
 
 def _authors(author: str | None) -> Data:
@@ -397,7 +457,7 @@ def _with_entry(table: Data, old: str | None, new: tuple[str, Any] | None) -> Da
     return dict(filter(None, entries if old in table else [*entries, new]))
 
 
-def _move_entry(draft: ManifestDraft, cell_id: str, position: int) -> None:
+def _move_entry(draft: Draft, cell_id: str, position: int) -> None:
     """`position` counts the cell itself too. Only its own `order` changes, if there is room."""
     index, old = draft.index_of(cell_id), _cell_order(draft)
     above, below = ([i for i in part if i != index] for part in (old[:position], old[position:]))
@@ -406,7 +466,7 @@ def _move_entry(draft: ManifestDraft, cell_id: str, position: int) -> None:
         _renumber(draft.data["cells"], new, orders)
 
 
-def _insert_entry(draft: ManifestDraft, position: int, table: Data) -> None:
+def _insert_entry(draft: Draft, position: int, table: Data) -> None:
     """An `order` in `table` is kept if it gives that position."""
     cells = draft.data.setdefault("cells", [])
     sequence = _cell_order(draft)
@@ -427,9 +487,7 @@ def _renumber(cells: list[Data], sequence: list[int], orders: Sequence[float | N
             cells[index]["order"] = new
 
 
-def _set_variant_choice(
-    draft: ManifestDraft, group: str, active: str | None, mode: str | None
-) -> None:
+def _set_variant_choice(draft: Draft, group: str, active: str | None, mode: str | None) -> None:
     tables = draft.data.setdefault("variant_group", [])
     table = next((t for t in reversed(tables) if str(t["group"]) == group), None)
     if table is None:
@@ -440,7 +498,7 @@ def _set_variant_choice(
         put(table, "mode", None if mode == "switch" else mode)
 
 
-def _leave_group(draft: ManifestDraft, notebook: Notebook, cell_id: str) -> None:
+def _leave_group(draft: Draft, notebook: Notebook, cell_id: str) -> None:
     """Keep a variant group's `active` valid when one of its cells is removed."""
     for group in notebook.variants.values():
         chosen = [c.active for c in draft.manifest.variant_groups if c.group == group.group]

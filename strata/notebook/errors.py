@@ -22,7 +22,7 @@ class NotebookError(Exception):
 
 
 class NotANotebook(NotebookError):
-    """A path that is not a folder with a notebook.toml in it."""
+    """A path that is not a folder with a notebook.toml in it, an .ipynb or a `# %%` script."""
 
 
 class NotFound(NotebookError):
@@ -39,6 +39,13 @@ class InvalidEdit(NotebookError):
 
 class TooLarge(NotebookError):
     """An input that is over one of the documented limits."""
+
+
+class ChangedMeanwhile(NotebookError):
+    """A save that gave way to another program's, since text editors take no lock."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__("it changed while being saved; try again", file)
 
 
 class SourceConflict(NotebookError):

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ast
 import codecs
+import errno
 import json
 import os
 import re
+import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from msgspec import Struct
 
 from strata import system
@@ -23,7 +27,11 @@ MANIFEST = "notebook.toml"
 CELLS = "cells"
 RUNTIME = ".strata"
 TEMPORARY_SUFFIX = ".strata-tmp"
+SCRIPT_LANGUAGES = {".py": "python", ".r": "r", ".jl": "julia", ".sh": "bash"}
+_FILE_SUFFIXES = (".ipynb", *SCRIPT_LANGUAGES)
 _STATE_FILE = "runtime.json"
+
+Content = bytes | Sequence[bytes]
 
 OnDisplaced = Callable[[Path], None]
 """Called with a replaced file just before it is unlinked, when it can still be opened."""
@@ -49,10 +57,32 @@ class TextStyle(Struct, frozen=True):
             raise InvalidEdit("the text holds a character that is not valid Unicode") from None
 
 
+def is_single_file(notebook: Path) -> bool:
+    """Whether a notebook's path names an .ipynb or a script, and not a folder."""
+    return notebook.name.lower().endswith(_FILE_SUFFIXES) and not os.path.isdir(notebook)
+
+
+def folder_of(notebook: Path) -> Path:
+    """The notebook's own folder, or the one that its file is in."""
+    return notebook.parent if is_single_file(notebook) else notebook
+
+
+def state_folder(notebook: Path) -> Path:
+    """Where a notebook's results and history go. It may not exist yet."""
+    if is_single_file(notebook):
+        return notebook.parent / RUNTIME / notebook.name
+    return notebook / RUNTIME
+
+
 def normalize(text: str) -> str:
     """`text` as it will read back from a file: LF line ends and no BOM."""
     text = text.lstrip("\ufeff")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def lines_of(text: str) -> list[str]:
+    """With their line ends. Unlike in `str.splitlines`, a form feed ends no line."""
+    return re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)
 
 
 def decode(raw: bytes, path: Path | str) -> str:
@@ -63,15 +93,15 @@ def decode(raw: bytes, path: Path | str) -> str:
         raise NotebookError("this is not UTF-8 text; save it as UTF-8", path, line) from None
 
 
-def read_bytes(path: Path | str, flags: int = 0) -> bytes:
+def read_bytes(path: Path | str, flags: int = 0, limit: int = MAX_FILE_BYTES) -> bytes:
     """A regular file's content. It never waits on a pipe, or reads past the size limit."""
     descriptor = os.open(path, system.READ | flags)
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise NotebookError("this is not a regular file", path)
-        if status.st_size > MAX_FILE_BYTES:
-            raise TooLarge(f"this file is over the limit of {MAX_FILE_BYTES >> 20} MiB", path)
+        if status.st_size > limit:
+            raise TooLarge(f"this file is over the limit of {limit >> 20} MiB", path)
         return os.read(descriptor, status.st_size + 4096)
     finally:
         os.close(descriptor)
@@ -93,9 +123,7 @@ def _why_no_notebook(path: Path) -> str:
         return f"not a notebook: it has no {MANIFEST}"
     if not path.exists():
         return "no such folder"
-    if path.suffix.lower() == ".ipynb":
-        return "not a notebook folder; make one from this file with `strata import`"
-    return f"not a notebook: give the folder that holds {MANIFEST}"
+    return f"not a notebook: give an .ipynb, a `# %%` script, or the folder that holds {MANIFEST}"
 
 
 def names_in(folder: Path | str) -> set[str]:
@@ -115,6 +143,22 @@ def merge_conflict_line(text: str) -> int | None:
             return None
         starts.append(match.start())
     return text.count("\n", 0, starts[1]) + 1
+
+
+def conflict_line(source: str, language: str) -> int | None:
+    """Where an unresolved merge begins. Markers quoted in a string or code block are not one."""
+    line = merge_conflict_line(source)
+    if line is None:
+        return None
+    if language in ("markdown", "prompt"):
+        above = source.split("\n")[:line]
+        fences = [text for text in above if re.match(" *(```|~~~)", text)]
+        return None if len(fences) % 2 else line
+    try:
+        ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None if source.startswith("%%") else line
+    return None
 
 
 def inside(folder: Path, relative: str) -> Path:
@@ -159,6 +203,47 @@ def swap(path: Path, content: bytes, on_displaced: OnDisplaced | None = None) ->
         return displaced
 
 
+def replace_unchanged(
+    path: Path, content: Content, digest: str, scratch: Path, on_displaced: OnDisplaced | None
+) -> bool:
+    """Replace a file if it still has `digest`, and say whether it did.
+
+    On Linux the two files are exchanged, and back again if the old one turns out to have changed,
+    so even a program that is halfway through writing it loses nothing. The new file is prepared in
+    `scratch` if it can be, so that no program that lists the file's folder sees it.
+    """
+    try:
+        with staged(path, content, durable=True, folder=scratch) as temporary:
+            exchange = system.file_exchanger()
+            if exchange and exchange(temporary, path):
+                if on_displaced:
+                    on_displaced(temporary)
+                return _digest_at(temporary) == digest or not exchange(temporary, path)
+            if _digest_at(path) != digest:
+                return False
+            if on_displaced:
+                on_displaced(path)
+            os.replace(temporary, path)
+            return True
+    except OSError as error:
+        if error.errno != errno.EXDEV or scratch == path.parent:
+            raise
+    return replace_unchanged(path, content, digest, path.parent, on_displaced)
+
+
+def digest_of(chunks: Iterable[bytes]) -> str:
+    hasher = xxhash.xxh3_128()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def _digest_at(path: Path) -> str | None:
+    with suppress(OSError), open(os.open(path, system.READ | system.NO_FOLLOW), "rb") as file:
+        return digest_of(iter(lambda: file.read(2**20), b""))
+    return None
+
+
 def _read_displaced(path: Path, on_displaced: OnDisplaced | None) -> bytes:
     if on_displaced:
         on_displaced(path)
@@ -166,14 +251,21 @@ def _read_displaced(path: Path, on_displaced: OnDisplaced | None) -> bytes:
 
 
 @contextmanager
-def staged(path: Path, content: bytes, *, durable: bool = False) -> Iterator[Path]:
-    """A hidden file beside `path`, with its permissions and `content`, removed afterwards."""
-    temporary = path.with_name(f".{os.urandom(6).hex()}{TEMPORARY_SUFFIX}")
+def staged(
+    path: Path, content: Content, *, durable: bool = False, folder: Path | None = None
+) -> Iterator[Path]:
+    """A hidden file with `content` and the permissions of `path`, removed afterwards.
+
+    It is beside `path`, or in `folder`.
+    """
+    temporary = (folder or path.parent) / f".{os.urandom(6).hex()}{TEMPORARY_SUFFIX}"
     try:
         with open(temporary, "xb") as file:
             with suppress(FileNotFoundError):
-                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
-            file.write(content)
+                status = os.stat(path)
+                os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
+                system.copy_owner(file.fileno(), status)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             if durable:
                 os.fsync(file.fileno())
@@ -203,6 +295,16 @@ def locked(folder: Path, timeout: float = 2) -> Iterator[None]:
         os.close(descriptor)
 
 
+def locked_notebook(notebook: Path, timeout: float = 2) -> AbstractContextManager[None]:
+    """The lock of a notebook's writers. A file's is not on its folder, which others share."""
+    if not is_single_file(notebook):
+        return locked(notebook, timeout)
+    if not notebook.exists():
+        raise NotANotebook("no such file", notebook)
+    with reporting("save", notebook):
+        return locked(make_runtime_folder(notebook, "lock"), timeout)
+
+
 def _acquire(descriptor: int, folder: Path, deadline: float) -> None:
     while True:
         with suppress(BlockingIOError):
@@ -229,20 +331,36 @@ def structural_path(folder: Path, relative: str) -> Path:
     return real
 
 
-def runtime_path(folder: Path, relative: str) -> Path:
-    """The real path of `relative` in .strata/. Raises if it leads anywhere else."""
-    real = os.path.realpath(os.path.join(folder, RUNTIME, relative))
-    if not _is_within(real, os.path.join(folder, RUNTIME)):
-        raise NotebookError(f"this path leads outside {RUNTIME}/", folder / RUNTIME / relative)
+def runtime_path(notebook: Path, relative: str) -> Path:
+    """The real path of `relative` in the state folder. Raises if it leads anywhere else."""
+    state = state_folder(notebook)
+    real = os.path.realpath(os.path.join(state, relative))
+    if not _is_within(real, str(state)):
+        raise NotebookError(f"this path leads outside {RUNTIME}/", state / relative)
     return Path(real)
 
 
-def make_runtime_folder(folder: Path, relative: str = "") -> Path:
-    """Make a folder in .strata/, without recreating a notebook that was moved or deleted."""
-    path = runtime_path(folder, relative)
-    (folder / RUNTIME).mkdir(exist_ok=True)
-    path.mkdir(exist_ok=True)
+def make_runtime_folder(notebook: Path, relative: str = "") -> Path:
+    """Make a folder in the state folder, but not for a notebook that was moved or deleted."""
+    path = runtime_path(notebook, relative)
+    os.stat(notebook)
+    (top := folder_of(notebook) / RUNTIME).mkdir(exist_ok=True)
+    with suppress(FileExistsError), open(top / ".gitignore", "xb") as file:
+        file.write(b"*\n")
+    path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def delete_notebook(notebook: Path) -> None:
+    if not is_single_file(notebook):
+        shutil.rmtree(notebook)
+        return
+    state = runtime_path(notebook, "")
+    notebook.unlink()
+    with suppress(FileNotFoundError):
+        shutil.rmtree(state)
+        if os.listdir(state.parent) == [".gitignore"]:
+            shutil.rmtree(state.parent)
 
 
 def artifact_uri(artifact_id: str) -> str:
@@ -251,7 +369,7 @@ def artifact_uri(artifact_id: str) -> str:
 
 
 class RuntimeState:
-    """`.strata/runtime.json`: the small part of a notebook's state that outlives a session."""
+    """The file `runtime.json`: the small part of a notebook's state that outlives a session."""
 
     def __init__(self, path: Path) -> None:
         self._notebook = Path(os.path.realpath(path))

@@ -140,6 +140,9 @@ class CellEntry(_ManifestTable):
     mounts: list[MountSpec] = Field(default_factory=list)
     kernel: str | None = None
     tags: list[Text] = Field(default_factory=list)
+    title: Text | None = None  # A label, as on a script's `# %%` line.
+    raw: bool = False  # A Markdown cell that is shown as it is, like Jupyter's raw cells.
+    attachments: dict[str, dict[str, str]] = Field(default_factory=dict)
     created_by: str | None = None
     updated_by: str | None = None
 

@@ -1,22 +1,26 @@
-"""The one way that notebook.toml is written, and the rules that every save applies."""
+"""The rules that every save of a manifest applies, and the one way notebook.toml is written."""
 
 from __future__ import annotations
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from strata.notebook import files, models
-from strata.notebook.errors import InvalidEdit, NotebookError, NotFound, TooLarge
+from strata.notebook.errors import ChangedMeanwhile, InvalidEdit, NotebookError, NotFound, TooLarge
+from strata.notebook.formats.document import Outputs
 from strata.notebook.limits import MAX_FILE_BYTES
-from strata.notebook.manifest import parse_toml, validate_manifest
+from strata.notebook.manifest import parse_manifest, validate_manifest
 from strata.notebook.secrets import Confidential, hide_credentials, is_secret_name, without_password
+from strata.notebook.sources import CellFile, CellText, SaveToHistory
 from strata.notebook.toml_layout import read_layout
+from strata.notebook.toml_text import parse_toml, rewritten_toml
 
 Data = dict[str, Any]
 
@@ -43,22 +47,30 @@ class SaveResult(Struct, frozen=True):
     rewritten: Mapping[str, str] = {}  # The hash of each source that the edit changed, by cell id.
 
 
-class ManifestDraft:
-    """An editable copy of the manifest on disk. Change `data`, plain TOML data, then `save`."""
+class Draft(ABC):
+    """An editable copy of a notebook as it is on disk. Change `data` and texts, then `save`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._path = folder / files.MANIFEST
-        self._raw = files.read_manifest_bytes(folder)
-        self._text = files.decode(self._raw, self._path)
-        self._old = parse_toml(self._text, self._path)
-        self.style = files.TextStyle.of(self._raw)
-        self.manifest = validate_manifest(self._old, self._text, self._path)
-        self.data: Data = copy.deepcopy(self._old)
+    _path: Path
+    newline = "\n"  # For the text of a new cell.
+    has_cell_headers = True  # Whether a new cell's table may go between the others.
 
     @property
-    def has_cell_headers(self) -> bool:
-        return isinstance(read_layout(self._text)[0].children.get("cells"), list)
+    @abstractmethod
+    def manifest(self) -> models.NotebookToml: ...
+
+    @cached_property
+    def data(self) -> Data:
+        """The manifest as plain data."""
+        return copy.deepcopy(self._written())
+
+    @abstractmethod
+    def cell_text(self, cell_id: str, file: str) -> CellText: ...
+
+    def spell_as(self, cell_id: str, text: str) -> None:  # noqa: B027
+        """Start a cell that is being added from what `Storage.cell_text` gave for it."""
+
+    def put_outputs(self, outputs: Mapping[str, Outputs]) -> None:  # noqa: B027
+        """Replace these cells' outputs, in a format that holds any."""
 
     def index_of(self, cell_id: str) -> int:
         """A cell's index in `manifest.cells`, and in `data["cells"]` until that is changed."""
@@ -68,57 +80,98 @@ class ManifestDraft:
         raise NotFound(f"no cell has the id {cell_id!r}")
 
     def save(self) -> SaveResult:
-        """Write `data`, unless it means the same as the file does already."""
-        if self._validated() == self.manifest:
-            return SaveResult(changed=False)
-        blanked = _clean(self.data)
-        if self._validated() == self.manifest:
-            return SaveResult(changed=False, blanked=blanked)
+        """Write `data`, unless it means the same as the file does already, and the texts."""
+        blanked: tuple[BlankedSecret, ...] = ()
+        if self._validated() != self.manifest:
+            blanked = _clean(self.data)
+            if self._validated() != self.manifest:
+                self._write()
+                return SaveResult(changed=True, blanked=blanked)
+        self.save_texts()
+        return SaveResult(changed=False, blanked=blanked)
+
+    def save_texts(self) -> None:  # noqa: B027
+        """Write the texts that changed, unless each was written as it changed."""
+
+    @abstractmethod
+    def _written(self) -> Data: ...
+
+    @abstractmethod
+    def _write(self) -> None: ...
+
+    def _validated(self) -> models.NotebookToml:
+        try:
+            return validate_manifest(self.data, self._path, lambda _, text: NotebookError(text))
+        except NotebookError as error:
+            raise InvalidEdit(error.message) from None
+
+
+class ManifestDraft(Draft):
+    """The draft of a folder. It reads notebook.toml only if asked, and writes texts at once."""
+
+    def __init__(self, folder: Path, save_to_history: SaveToHistory) -> None:
+        self._folder, self._save_to_history = folder, save_to_history
+        self._path = folder / files.MANIFEST
+
+    @cached_property
+    def manifest(self) -> models.NotebookToml:
+        return parse_manifest(self._text, self._path)
+
+    @property
+    def newline(self) -> str:  # type: ignore[override]
+        return files.TextStyle.of(self._raw).newline
+
+    @property
+    def has_cell_headers(self) -> bool:  # type: ignore[override]
+        return isinstance(read_layout(self._text)[0].children.get("cells"), list)
+
+    def cell_text(self, cell_id: str, file: str) -> CellText:
+        return CellFile(self._folder, cell_id, file, self._save_to_history)
+
+    @cached_property
+    def _raw(self) -> bytes:
+        return files.read_manifest_bytes(self._folder)
+
+    @cached_property
+    def _text(self) -> str:
+        return files.decode(self._raw, self._path)
+
+    def _written(self) -> Data:
+        return parse_toml(self._text, self._path)
+
+    def _write(self) -> None:
         self.data["updated_at"] = datetime.now(UTC)
-        content = self.style.encode(self._rewritten())
+        content = self._encoded(self.data)
         if len(content) > MAX_FILE_BYTES:
             raise TooLarge(f"it would be over the limit of {MAX_FILE_BYTES >> 20} MiB", self._path)
         path = files.structural_path(self._folder, files.MANIFEST)
         with files.reporting("save", path), files.staged(path, content, durable=True) as temporary:
-            if files.read_manifest_bytes(self._folder) != self._raw:  # Text editors take no lock.
-                raise NotebookError("it changed while being saved; try again", self._path)
+            if files.read_manifest_bytes(self._folder) != self._raw:
+                raise ChangedMeanwhile(self._path)
             temporary.replace(path)
-        return SaveResult(changed=True, blanked=blanked)
 
     def shareable(self) -> bytes:
         """The manifest's bytes for an export, without any secret that was written by hand."""
-        for table in (self.data, *self.data.get("cells", [])):
-            for name, value in table.get("env", {}).items():
-                if is_secret_name(name):
-                    table["env"][name] = ""
-                elif isinstance(value, str):
-                    table["env"][name] = without_password(value)
-            for key in table.keys() & _MAY_HOLD_CREDENTIALS:
-                table[key] = hide_credentials(table[key], "")
-        return self._raw if self.data == self._old else self.style.encode(self._rewritten())
+        data = without_credentials(self._written())
+        return self._raw if data == self._written() else self._encoded(data)
 
-    def _validated(self) -> models.NotebookToml:
-        try:
-            return validate_manifest(self.data, "", self._path)
-        except NotebookError as error:
-            raise InvalidEdit(error.message) from None
-
-    def _rewritten(self) -> str:
-        from strata.notebook.toml_edit import rewrites  # It imports tomlkit.
-
-        with suppress(ValueError, TypeError):
-            for text in rewrites(self._text, self._old, self.data):
-                with suppress(NotebookError):
-                    if parse_toml(text, self._path) == self.data:
-                        return text
-        raise InvalidEdit("this change cannot be written as TOML", self._path)
+    def _encoded(self, data: Data) -> bytes:
+        text = rewritten_toml(self._text, self._written(), data, self._path)
+        return files.TextStyle.of(self._raw).encode(text)
 
 
-@contextmanager
-def editing(folder: Path) -> Iterator[ManifestDraft]:
-    """Lock the notebook and yield a draft. An invalid manifest raises, so it is never rewritten."""
-    with files.locked(folder, timeout=30):  # Unlike a source edit, this is off the event loop.
-        yield ManifestDraft(folder)
+def without_credentials(data: Data) -> Data:
+    """A copy of a manifest's data, without any secret that was written by hand."""
+    data = copy.deepcopy(data)
+    for table in (data, *data.get("cells", [])):
+        for name, value in table.get("env", {}).items():
+            if is_secret_name(name):
+                table["env"][name] = ""
+            elif isinstance(value, str):
+                table["env"][name] = without_password(value)
+        for key in table.keys() & _MAY_HOLD_CREDENTIALS:
+            table[key] = hide_credentials(table[key], "")
+    return data
 
 
 def _clean(data: Data) -> tuple[BlankedSecret, ...]:

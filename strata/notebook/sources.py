@@ -1,9 +1,10 @@
-"""Writing and deleting the files in cells/, and the history that keeps what they held."""
+"""Writing and deleting cells' texts, and the history that keeps what they held."""
 
 from __future__ import annotations
 
 import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.notebook import errors, files
-from strata.notebook.document import conflict_line, source_hash
+from strata.notebook.document import source_hash
 from strata.notebook.limits import MAX_SOURCE_CHARACTERS
 
 SaveToHistory = Callable[[str, str, str, str], None]
@@ -31,38 +32,39 @@ def checked_source(text: str, language: str) -> str:
     if len(text) > MAX_SOURCE_CHARACTERS:
         raise errors.InvalidEdit(f"a cell may have at most {MAX_SOURCE_CHARACTERS:,} characters")
     text = files.normalize(text)
-    if line := conflict_line(text, language):
+    if line := files.conflict_line(text, language):
         raise errors.InvalidEdit(f"line {line} starts an unresolved merge conflict")
     return text
 
 
-class CellFile:
-    """One file in cells/. The caller holds the notebook's lock."""
+class CellText(ABC):
+    """A cell's source or its tests, wherever they are stored. The caller holds the lock."""
 
-    def __init__(
-        self, folder: Path, cell_id: str, file: str, save_to_history: SaveToHistory
-    ) -> None:
+    def __init__(self, cell_id: str, file: str, path: Path, save_to_history: SaveToHistory) -> None:
         self._cell_id = cell_id
         self._file = file
+        self._named_path = path
         self._save_to_history = save_to_history
-        self._named_path = folder / files.CELLS / file
-        self._real_path = files.structural_path(folder, f"{files.CELLS}/{file}")
-        if self._real_path == folder / files.MANIFEST:
-            raise errors.NotebookError("this path leads to the manifest", self._named_path)
 
-    def exists(self) -> bool:
-        return os.path.lexists(self._named_path)
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def create(self, content: bytes) -> None: ...
+
+    @abstractmethod
+    def rename(self, other: CellText) -> None: ...
+
+    @abstractmethod
+    def delete(self) -> None: ...
+
+    @abstractmethod
+    def unlink(self) -> None:
+        """Delete it without keeping its text."""
 
     def text(self) -> str | None:
         raw = self._read()
         return None if raw is None else files.decode(raw, self._named_path)
-
-    def create(self, content: bytes) -> None:
-        if self.exists():
-            raise errors.AlreadyExists("this file exists already", self._named_path)
-        with files.reporting("save", self._named_path):
-            self._real_path.parent.mkdir(exist_ok=True)
-            files.write_atomically(self._real_path, content)
 
     def write(
         self,
@@ -79,7 +81,7 @@ class CellFile:
         if current is not None and current != text:
             if base_hash is not None and base_hash != source_hash(current):
                 raise errors.SourceConflict(self._cell_id, current, source_hash(current))
-            if line := conflict_line(current, language):
+            if line := files.conflict_line(current, language):
                 raise errors.NotebookError("unresolved merge conflict", self._named_path, line)
         if last_seen not in ("", current, text):  # Another program has replaced the text since.
             self._save_to_history(self._cell_id, self._file, last_seen, "reload")
@@ -87,15 +89,47 @@ class CellFile:
             return False
         content = files.TextStyle.of(raw or b"").encode(text)
         self._save_bytes_to_history(raw or b"", "edit" if current == last_seen else "external")
-        with files.reporting("save", self._named_path):
-            if raw is None:
-                self._real_path.parent.mkdir(exist_ok=True)
-            displaced = files.swap(self._real_path, content, on_displaced)
-        if displaced != raw:
-            self._save_bytes_to_history(displaced, "external")
+        if (displaced := self._replace(raw, content, on_displaced)) != raw:
+            self._save_bytes_to_history(displaced or b"", "external")
         return True
 
-    def rename(self, other: CellFile) -> None:
+    @abstractmethod
+    def _read(self) -> bytes | None: ...
+
+    @abstractmethod
+    def _replace(
+        self, old: bytes | None, content: bytes, on_displaced: files.OnDisplaced | None
+    ) -> bytes | None:
+        """Returns what it replaced, which is not `old` if another program has just saved."""
+
+    def _save_bytes_to_history(self, raw: bytes, reason: str) -> None:
+        if raw:
+            text = files.normalize(raw.decode(errors="backslashreplace"))
+            self._save_to_history(self._cell_id, self._file, text, reason)
+
+
+class CellFile(CellText):
+    """One file in cells/."""
+
+    def __init__(
+        self, folder: Path, cell_id: str, file: str, save_to_history: SaveToHistory
+    ) -> None:
+        super().__init__(cell_id, file, folder / files.CELLS / file, save_to_history)
+        self._real_path = files.structural_path(folder, f"{files.CELLS}/{file}")
+        if self._real_path == folder / files.MANIFEST:
+            raise errors.NotebookError("this path leads to the manifest", self._named_path)
+
+    def exists(self) -> bool:
+        return os.path.lexists(self._named_path)
+
+    def create(self, content: bytes) -> None:
+        if self.exists():
+            raise errors.AlreadyExists("this file exists already", self._named_path)
+        with files.reporting("save", self._named_path):
+            self._real_path.parent.mkdir(exist_ok=True)
+            files.write_atomically(self._real_path, content)
+
+    def rename(self, other: CellText) -> None:
         with files.reporting("rename it", self._named_path):
             os.rename(self._named_path, other._named_path)
 
@@ -106,7 +140,6 @@ class CellFile:
         self.unlink()
 
     def unlink(self) -> None:
-        """Delete the file without keeping its text."""
         with files.reporting("delete it", self._named_path):
             self._named_path.unlink(missing_ok=True)
 
@@ -117,10 +150,13 @@ class CellFile:
             except FileNotFoundError:
                 return None
 
-    def _save_bytes_to_history(self, raw: bytes, reason: str) -> None:
-        if raw:
-            text = files.normalize(raw.decode(errors="backslashreplace"))
-            self._save_to_history(self._cell_id, self._file, text, reason)
+    def _replace(
+        self, old: bytes | None, content: bytes, on_displaced: files.OnDisplaced | None
+    ) -> bytes:
+        with files.reporting("save", self._named_path):
+            if old is None:
+                self._real_path.parent.mkdir(exist_ok=True)
+            return files.swap(self._real_path, content, on_displaced)
 
 
 class HistoryEntry(Struct, frozen=True):

@@ -20,7 +20,7 @@ from strata.notebook.scaffold import new_cell_id
 from strata.notebook.secrets import Confidential, is_secret_name
 
 _NEIGHBOURS = 20  # How many are remembered on each side, since the nearest may go too.
-_NOT_INHERITED = ("order", "created_by", "updated_by")
+_NOT_INHERITED = ("order", "title", "created_by", "updated_by")
 _TEST_DEFINITION = re.compile(r"^((?:async +)?def +(?=test)|class +(?=Test))(\w+)", re.MULTILINE)
 
 
@@ -50,6 +50,7 @@ class CellRecord(Confidential, frozen=True):
     place: Place | None = None
     file: str | None = None
     choice: VariantChoice | None = None  # If it was chosen as its group's active variant.
+    text: str = ""  # As a notebook that is one file spelled it, saved outputs included.
 
 
 class Rewrite(Struct, frozen=True):
@@ -94,9 +95,8 @@ def record_of(notebook: Notebook, cell_id: str) -> CellRecord:
         if is_explicit and group.active_cell_id == cell_id:
             choice = VariantChoice(group.group, group.active_name, group.mode)
     place = _place_of(notebook, cell_id)
-    return CellRecord(
-        cell_id, cell.language, cell.source, cell.test_source, settings, place, cell.file, choice
-    )
+    texts, spelling = (cell.source, cell.test_source), notebook.storage.cell_text(cell_id)
+    return CellRecord(cell_id, cell.language, *texts, settings, place, cell.file, choice, spelling)
 
 
 def inherited_settings(notebook: Notebook, cell_id: str) -> dict[str, Any]:

@@ -251,10 +251,13 @@ class CellExecutor:
             self._outline = Outline(self._cells.nodes)
         outline, index, store = self._outline, validator.positions[cell_id], self._traces.store
         pairs = [(encode(name), value.hash) for name, value in values.items()]
+        notebook = self._cells.notebook
         options: Request = {
             "file": f"{CELLS}/{cell.cell.file}",
             "count": outline.counts[index],
-            "folder": str(store.notebook),
+            "folder": str(notebook.folder),
+            "notebook": str(notebook.path),
+            "cells_root": str(notebook.storage.cells_root),
             "blobs": str(store.blobs.folder),
             "lineage": digest(node.key, pairs, encode_names(aggregates) if aggregates else {}),
             "nonce": nonce,

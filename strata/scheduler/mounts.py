@@ -45,7 +45,7 @@ class BucketMirrors:
         sandbox: Sandbox | None,
     ) -> None:
         self._cells, self._validator, self._executor, self._own = cells, validator, executor, own
-        self._copier = MountCopier(cells.notebook.path, sandbox)
+        self._copier = MountCopier(cells.notebook.folder, sandbox)
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         # The paths of the mounts that are known to match their buckets. It is cleared when a run
         # begins, and when a cell may have changed a bucket.

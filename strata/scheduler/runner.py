@@ -365,7 +365,7 @@ class Runner:
             cells.environment = environment
             self._memos.add_environment(environment)
         cells.update()
-        self._files.set_folder(str(cells.notebook.working_dir))
+        self._files.set_folder(str(cells.notebook.working_dir), str(cells.notebook.path))
         self._files.variables, self._traces.secrets = cells.kernel_variables, cells.secrets
         self._validator.set_nodes(cells.nodes)
         self._traces.keep_only(cells.notebook.positions, [node.key for node in cells.nodes])

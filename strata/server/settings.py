@@ -17,7 +17,7 @@ from pydantic_settings import (
 
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.notebook import files
-from strata.notebook.manifest import parse_toml
+from strata.notebook.toml_text import parse_toml
 from strata.system import is_loopback
 
 

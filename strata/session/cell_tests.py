@@ -13,9 +13,10 @@ from msgspec import Struct
 from pydantic import ValidationError
 
 from strata.environments.environment import SyncError
-from strata.notebook.document import Cell, source_hash, tests_file
+from strata.notebook.document import Cell, source_hash
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.files import CELLS
+from strata.notebook.folder import tests_file
 from strata.notebook.protocol.cells import TestCase, TestResult
 from strata.notebook.secrets import MASK
 from strata.notebook.ws_payloads import CellTestResultsPayload, CellTestStatusPayload
@@ -150,7 +151,7 @@ class CellTests:
             "inspection.testing.run",
             session.notebook.settings(cell).timeout or session.options.default_timeout,
             report.on_message,
-            folder=str(session.path),
+            folder=str(session.notebook.storage.cells_root),
             file=report.file,
             unavailable=await scratch.arrange(cell.id, after=True),
             plugins=not (environment and environment.own),  # Skip the server's own plugins.

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from strata import system
 from strata.notebook import files
-from strata.notebook.document import Cell, tests_file
+from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
-from strata.notebook.errors import NotebookError, SourceConflict
-from strata.notebook.limits import MAX_FILE_BYTES
+from strata.notebook.errors import SourceConflict
+from strata.notebook.folder import tests_file
+from strata.notebook.limits import MAX_DOCUMENT_BYTES
 from strata.notebook.saving import SaveResult
-from strata.notebook.sources import SourceHistory
 from strata.scheduler.runner import Runner
 from strata.session.errors import CellBusy
 from strata.session.events import GraphChanged, NotebookChanged
@@ -28,6 +28,7 @@ from strata.session.state import OpenDocument, RuntimeNotes
 _WRITEBACK_SECONDS = 0.02  # A run that follows the save does not wait for the write-back.
 _HOLD_SECONDS = 1.0
 _MAX_HELD = 16
+_SMALL_BYTES = 2**20
 
 
 class CellEditor:
@@ -43,7 +44,7 @@ class CellEditor:
     ) -> None:
         self._document, self._runner, self._notes = document, runner, notes
         self._presence = presence
-        self._replaced_files = ReplacedFileGuard(document.history)
+        self._replaced_files = ReplacedFileGuard(document.editor)
         self._unflushed: set[str] = set()
         self.locks = SoftLocks(lock_seconds)
 
@@ -182,23 +183,23 @@ class CellEditor:
 
 
 class _ReplacedFile(NamedTuple):
-    """An open descriptor of a replaced file, and the text that the file had then."""
+    """An open descriptor of a replaced file, and the state that the file had then."""
 
     cell: Cell
     descriptor: int
-    text: str
+    state: object
     timer: asyncio.TimerHandle
 
 
 class ReplacedFileGuard:
-    """A guard that keeps each cell file that a save replaced open, to catch late writes to it.
+    """A guard that keeps each file that a save replaced open, to catch late writes to it.
 
     An editor that saves in place opens the file, then writes. If our save comes between the two,
     its text goes into a file that no longer has a name. That text is put in the history.
     """
 
-    def __init__(self, history: SourceHistory) -> None:
-        self._history = history
+    def __init__(self, editor: NotebookEditor) -> None:
+        self._editor = editor
         self._held: deque[_ReplacedFile] = deque()
 
     def guard(self, cell: Cell, path: Path) -> None:
@@ -207,7 +208,7 @@ class ReplacedFileGuard:
         with suppress(OSError):
             descriptor = os.open(path, system.READ | system.NO_FOLLOW)
             timer = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._release)
-            self._held.append(_ReplacedFile(cell, descriptor, _read_text(descriptor), timer))
+            self._held.append(_ReplacedFile(cell, descriptor, _state_of(descriptor), timer))
 
     def close(self) -> None:
         while self._held:
@@ -216,14 +217,20 @@ class ReplacedFileGuard:
     def _release(self) -> None:
         cell, descriptor, before, timer = self._held.popleft()
         timer.cancel()
-        with suppress(NotebookError):
-            if (text := _read_text(descriptor)) not in ("", before):
-                self._history.keep(cell.id, cell.file, text, "external")
+        if _state_of(descriptor) != before and (raw := _read(descriptor, MAX_DOCUMENT_BYTES)):
+            self._editor.keep_displaced(cell, raw)
         os.close(descriptor)
 
 
-def _read_text(descriptor: int) -> str:
+def _state_of(descriptor: int) -> object:
+    """A small file can be written twice within one tick of the clock, so its content counts."""
+    status = os.fstat(descriptor)
+    if status.st_size > _SMALL_BYTES:
+        return status.st_size, status.st_mtime_ns
+    return _read(descriptor, _SMALL_BYTES)
+
+
+def _read(descriptor: int, limit: int) -> bytes:
     with suppress(OSError):
-        raw = system.read_at(descriptor, min(os.fstat(descriptor).st_size, MAX_FILE_BYTES), 0)
-        return files.normalize(raw.decode(errors="backslashreplace"))
-    return ""
+        return system.read_at(descriptor, min(os.fstat(descriptor).st_size, limit), 0)
+    return b""

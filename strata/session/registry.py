@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import shutil
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from pathlib import Path
@@ -11,8 +10,9 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct, field
 
+from strata.notebook import files
+from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit, NotANotebook
-from strata.notebook.manifest import is_notebook
 from strata.notebook.protocol.base import CloseReason
 from strata.session.errors import Quiesced
 from strata.session.session import Session
@@ -21,7 +21,7 @@ from strata.tasks import BackgroundTasks
 
 
 class SessionRegistry(Struct, eq=False):
-    """The open sessions of a server. An owner has at most one on each folder."""
+    """The open sessions of a server. An owner has at most one on each notebook."""
 
     _idle_seconds: float
     _max_sessions: int
@@ -66,7 +66,7 @@ class SessionRegistry(Struct, eq=False):
         await asyncio.shield(self._end(session, "closed"))
 
     async def delete(self, path: Path) -> None:
-        """Close every session on a notebook, and remove its folder."""
+        """Close every session on a notebook, and remove it. A file goes with its state alone."""
         async with self._lock_for(path):
             pass  # A session that is being made must be among those closed.
         if not is_notebook(path):
@@ -81,7 +81,7 @@ class SessionRegistry(Struct, eq=False):
         self._deleting.add(path)
         try:
             await asyncio.gather(*(self._end(session, "deleted") for session in sessions))
-            await asyncio.to_thread(shutil.rmtree, path)
+            await asyncio.to_thread(files.delete_notebook, path)
         finally:
             self._deleting.discard(path)
 

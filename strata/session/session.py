@@ -20,7 +20,14 @@ from strata.session.presence import Presence
 from strata.session.queue import RunQueue
 from strata.session.runs import RunManager
 from strata.session.secrets import Secrets
-from strata.session.state import EventBus, OpenDocument, RuntimeNotes, SessionOptions, load_confined
+from strata.session.state import (
+    EventBus,
+    OpenDocument,
+    RuntimeNotes,
+    SessionOptions,
+    keep_state,
+    load_confined,
+)
 from strata.session.structure import StructureEditor
 from strata.tasks import BackgroundTasks
 
@@ -46,6 +53,8 @@ class Session:
         self.options = options = options or SessionOptions()
         self._features: dict[Callable[[Session], Any], Any] = {}
         notebook = load_confined(self.path, options.root)
+        self.folder = notebook.folder
+        keep_state(notebook, options.holds)
         python = choose_python(python_query(notebook, options.python, options.root))
         current = python.environment(must_be_current=True)
 

@@ -26,10 +26,11 @@ from strata.environments.selection import PYTHON_VARIABLE
 from strata.kernels.executor import StartLimiter
 from strata.notebook import files
 from strata.notebook.deleted import DeletedCells
-from strata.notebook.document import Cell, Notebook, conflict_line, load_notebook, tests_file
+from strata.notebook.document import Cell, Notebook, load_notebook
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotANotebook, NotebookError
 from strata.notebook.files import RuntimeState
+from strata.notebook.folder import tests_file
 from strata.notebook.saving import SaveResult
 from strata.notebook.secrets import Confidential
 from strata.notebook.sources import SourceHistory
@@ -196,7 +197,7 @@ class OpenDocument:
         self._holds, self._root = options.holds, options.root
         self._saving = asyncio.Lock()
         self._loaded_at = time.time()  # When all the files were last read.
-        self.notebook, self.path = notebook, notebook.path
+        self.notebook, self.path, self.folder = notebook, notebook.path, notebook.folder
         self.history = SourceHistory(self.path)
         self.deleted = DeletedCells(self.path, self.history)
         self.editor = NotebookEditor(self.path, self.history.keep)
@@ -206,7 +207,7 @@ class OpenDocument:
 
     @cached_property
     def unlisted_files(self) -> list[str]:
-        return self.notebook.unlisted_files()
+        return self.notebook.storage.unlisted_files()
 
     @property
     def is_saving(self) -> bool:
@@ -250,7 +251,7 @@ class OpenDocument:
                 text = files.decode(files.read_bytes(files.inside(self.path, path)), path)
                 if text == cell.source:
                     return
-                if not conflict_line(text, cell.language):
+                if not files.conflict_line(text, cell.language):
                     self._adopt_external(self.notebook.with_source(cell.id, text))
                     return
         self.reload()
@@ -291,6 +292,7 @@ class OpenDocument:
     def adopt(self, notebook: Notebook, announcement: events.Event | None) -> None:
         """Make `notebook` current. `announcement` is emitted before the statuses that change."""
         previous, self.notebook = self.notebook, notebook
+        keep_state(notebook, self._holds)
         with self._events.preceded_by(announcement):
             self._runner.update(notebook=notebook)
             if notebook.manifest is not previous.manifest:
@@ -310,9 +312,11 @@ class OpenDocument:
             self.fault = error
         else:
             self.fault = None
-            self.unlisted_files = notebook.unlisted_files()
+            self.unlisted_files = notebook.storage.unlisted_files()
             if notebook is not self.notebook:
                 adopt(notebook)
+            else:
+                keep_state(notebook, self._holds)  # The state folder may have been deleted.
             self._loaded_at = began
         if before != (str(self.fault), self.unlisted_files):
             self._events.emit(events.DiagnosticsChanged())
@@ -417,11 +421,16 @@ class RuntimeNotes:
         return asyncio.get_running_loop().call_later(_NOTES_DELAY_SECONDS, self.flush)
 
 
+def keep_state(notebook: Notebook, holds: QuiesceHolds) -> None:
+    if not holds.forbids_writes(notebook.path):
+        notebook.storage.keep_state(notebook.python_files())
+
+
 def load_confined(path: Path, root: Path | None, previous: Notebook | None = None) -> Notebook:
     """The notebook at the real path `path`, which must not lead outside `root`."""
     notebook = load_notebook(path, previous)
     if notebook.path != path:
-        raise NotANotebook("the folder has been replaced by a link", path)
+        raise NotANotebook("it has been replaced by a link", path)
     if root:
         check_confined(notebook, root)
     return notebook
@@ -430,11 +439,12 @@ def load_confined(path: Path, root: Path | None, previous: Notebook | None = Non
 def check_confined(notebook: Notebook, root: Path) -> None:
     """Raise if a path leads outside `root`. Loading has checked the cells' files already."""
     if not notebook.working_dir.is_relative_to(root):
-        manifest = notebook.path / files.MANIFEST
+        manifest = notebook.storage.settings_file
         raise NotebookError("working_dir leads outside the permitted folder", manifest)
-    opened = (notebook.path / name for name in _OPENED_BY_SERVER)
-    links = _links(str(notebook.path / files.RUNTIME), _RUNTIME_DEPTH)
-    for path in chain(opened, notebook.path.glob(_PACKAGES), links):
+    opened = (notebook.folder / name for name in _OPENED_BY_SERVER)
+    state = files.state_folder(notebook.path)
+    links = _links(str(state), _RUNTIME_DEPTH)
+    for path in chain(opened, [state], notebook.folder.glob(_PACKAGES), links):
         if not Path(os.path.realpath(path)).is_relative_to(root):
             raise NotebookError("this leads outside the permitted folder", path)
 

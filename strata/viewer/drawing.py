@@ -68,7 +68,7 @@ def source(view: CellView) -> RenderableType:
 def status(cell: ViewerCell) -> Text:
     """The cell's file and status, with the causes of staleness and any diagnostics."""
     view = cell.view
-    text = Text(plain(f"cells/{view.file}  "), "bold")
+    text = Text(plain(f"{view.location}  "), "bold")
     if view.language != "markdown":
         text.append(view.status, _MARKS[view.status][1])
     if view.status == "ready" and view.duration_ms is not None:

@@ -163,7 +163,7 @@ def test_random_edits_keep_what_was_written_by_hand(by_hand, seed):
     assert folder.manifest.stat().st_mode & 0o777 == 0o640
     assert re.findall("# .*", folder.text) == comments
     assert folder.toml["lab"] == {"flags": [1, 2]}
-    assert folder.notebook.unlisted_files() == []
+    assert folder.notebook.storage.unlisted_files() == []
 
 
 def test_a_move_changes_one_line_and_the_time(by_hand):
@@ -323,7 +323,11 @@ def test_a_new_language_brings_its_extension(make):
     folder = make()
     folder.edit.set_language("a", "markdown")
     cell = folder.notebook.cell("a")
-    assert (cell.file, cell.source, folder.notebook.unlisted_files()) == ("a.md", "x = 1\n", [])
+    assert (cell.file, cell.source, folder.notebook.storage.unlisted_files()) == (
+        "a.md",
+        "x = 1\n",
+        [],
+    )
 
 
 def test_variants_are_copied_and_the_pointer_follows_deletions(make):

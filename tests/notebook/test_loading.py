@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from strata.notebook.discovery import discover
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import AlreadyExists, InvalidEdit, NotANotebook, NotebookError, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
-from strata.notebook.manifest import discover
 from strata.notebook.scaffold import create_notebook
 from tests.support.folders import contents, write_folder
 
@@ -43,7 +43,7 @@ def test_values_as_people_type_them(folder):
     assert notebook.manifest.env == {"PORT": "80", "ON": "true"}
     assert notebook.manifest.created_at.tzinfo
     assert [(c.id, c.language) for c in notebook.cells] == [("1", "markdown"), ("2", "python")]
-    assert notebook.unlisted_files() == []
+    assert notebook.storage.unlisted_files() == []
 
 
 @pytest.mark.parametrize(
@@ -105,8 +105,8 @@ def test_a_pipe_or_a_huge_file_is_refused_at_once(folder):
 
 
 def test_what_is_no_notebook(tmp_path):
-    (tmp_path / "a.ipynb").touch()
-    for name, words in (("", "no notebook.toml"), ("no", "no such"), ("a.ipynb", "strata import")):
+    (tmp_path / "a.txt").touch()
+    for name, words in (("", "no notebook.toml"), ("no", "no such"), ("a.txt", "an .ipynb")):
         with pytest.raises(NotANotebook, match=words):
             load_notebook(tmp_path / name)
 
@@ -163,7 +163,7 @@ def test_active_variants(tmp_path, choice, active):
 def test_editors_litter_is_not_offered_as_a_cell(folder):
     for name in ("new.py", "q.sql", ".a.py.swp", "a.py~", "#a.py#", "4913", "a.test.py"):
         (folder / "cells" / name).touch()
-    assert load_notebook(folder).unlisted_files() == ["new.py", "q.sql"]
+    assert load_notebook(folder).storage.unlisted_files() == ["new.py", "q.sql"]
 
 
 def test_a_new_notebook_loads_and_overwrites_nothing(tmp_path):

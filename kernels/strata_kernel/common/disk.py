@@ -10,6 +10,7 @@ import glob
 import itertools
 import json
 import os
+import re
 import stat
 import time
 from collections import Counter
@@ -26,7 +27,9 @@ from strata_kernel.rules import text as rules
 
 FOLDER = "folder"  # The fingerprint of anything that is there but is not a regular file.
 OUR_OWN = frozenset({".strata", ".venv", "__pycache__"})  # Folders that hold no data of a cell's.
-MIRRORS = os.path.join(".strata", "mounts", "")  # Inside `.strata`, but these do hold data.
+# These are inside `.strata`, but do hold data. A notebook that is one file has a folder there.
+MIRRORS = re.compile(r"\.strata/(?:[^/]+\.\w+/)?mounts/")
+CELL_COPIES = re.compile(r"\.strata/[^/]+\.\w+/cells/")
 _STORAGE = os.path.join(".strata", "notebooks", "")  # Where a server keeps notebooks by default.
 
 LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
@@ -88,7 +91,7 @@ def is_our_own(path: str, working_dir: str) -> bool:
     if OUR_OWN.isdisjoint(path.split(os.sep)):
         return False
     path = os.path.relpath(os.path.join(working_dir, path), working_dir)
-    return not OUR_OWN.isdisjoint(path.replace(MIRRORS, "").replace(_STORAGE, "").split(os.sep))
+    return not OUR_OWN.isdisjoint(MIRRORS.sub("", path).replace(_STORAGE, "").split(os.sep))
 
 
 def is_database(path: str) -> bool:
@@ -202,6 +205,8 @@ class Fingerprinter:
 
     def __init__(self, root: str, within: str | None = None) -> None:
         self.root, self.within = root, within
+        # The notebook's own file, whose size and time change with every save and every run.
+        self.notebook = ""
         self.hashed: dict[str, tuple[Signature, str]] = {}  # By relative path.
         # Descriptors of open SQLite files. Closing another would release this process's locks.
         self.databases: dict[str, int] = {}
@@ -240,7 +245,8 @@ class Fingerprinter:
                 is_spelled_out = view.aspect == "names" and len(names) <= _MOST_LISTED
                 return json.dumps(dict.fromkeys(names, "")) if is_spelled_out else digest(names)
             if view.aspect == "tree":
-                return digest(sorted(itertools.islice(_walk(path, self.may_see), _MOST_ENTRIES)))
+                below = _walk(path, lambda each: each != self.notebook and self.may_see(each))
+                return digest(sorted(itertools.islice(below, _MOST_ENTRIES)))
             if view.aspect == "link":
                 return digest(target) if (target := link_target(path)) else None
             if view.aspect == "reach":
@@ -251,6 +257,8 @@ class Fingerprinter:
                 return None if current is None else FOLDER
             if not current[0] and path.endswith("-wal"):  # Even a reader may leave an empty log.
                 return None
+            if view.aspect == "stat" and path == self.notebook:
+                return FOLDER
             if view.aspect == "stat" or current[0] > LARGEST_HASHED:
                 return digest(current[:2])
             return self._hash(view.path, path, current)

@@ -149,6 +149,8 @@ class Request(TypedDict, total=False):
     file: str  # Its file name, for tracebacks.
     count: int  # Its number in a top-to-bottom run.
     folder: str  # The notebook's folder.
+    notebook: str  # The same, or its file if it is one.
+    cells_root: str  # Where `file` is, and every other cell's.
     blobs: str  # The folder that values are stored in.
     lineage: str  # A hash of the cell and its inputs, to identify values with no content hash.
     nonce: str  # Sets such values apart from an earlier run's, when a rerun is forced.

@@ -163,7 +163,8 @@ class Relay:
             "download": cache.download,
             "upload": cache.upload,
         }
-        places = {"folder": self._disk.root, "blobs": str(cache.blobs.folder)}
+        places = dict.fromkeys(("folder", "cells_root"), self._disk.root)
+        places["blobs"] = str(cache.blobs.folder)
         return {**describe_python(), **places}
 
     def _fingerprint(self, view: str) -> str | None:

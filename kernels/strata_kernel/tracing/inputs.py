@@ -96,6 +96,7 @@ class InputRestorer:
         self.shell.clear()
         self.scope.classes.begin_cell(request["cell"])
         self.io.set_notebook_folder(request["folder"])
+        self.io.fingerprinter.notebook = request["notebook"]
         if refusal := cell_files.before_loading(self.io, self.values, cell):
             return refusal
         if file := self.imports.changed_file():

@@ -50,7 +50,7 @@ class SourceTracer:
 
     def _read(self, file: str) -> str:
         """Record a read of a cell's file, and return its path."""
-        path = os.path.join(self._shell.request["folder"], file)
+        path = os.path.join(self._shell.request["cells_root"], file)
         if activity := self._io.activity:
             with self._io.recording(None):
                 self._io.record_read(activity, path)

@@ -64,7 +64,7 @@ class JupyterBackend:
         cells, folder = self._cells, self._cells.notebook.working_dir
         choice = cells.kernels.get(self._which.name)
         settings = folder, inode_of(folder), cells.kernel_variables, self._sandbox
-        new = _Launcher(choice, cells.notebook.path, *settings)
+        new = _Launcher(choice, cells.notebook.folder, *settings)
         if self._launcher is None or new != self._launcher:
             self._launcher = new
         return self._launcher

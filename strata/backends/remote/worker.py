@@ -198,6 +198,7 @@ class WorkerExecutor(KernelExecutor):
         given = {**backend.ensure_pool().spec.variables, **own}
         there: Request = {
             "folder": connection.info.folder,
+            "cells_root": connection.info.folder,
             "blobs": connection.info.blobs,
             "variables": own,
             "secrets": [each for each in request.options["secrets"] if each in given.values()],

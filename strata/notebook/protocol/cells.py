@@ -198,6 +198,7 @@ class CellView(CellOutline):
 
     source: str
     file: str
+    location: str = ""  # For people: `cells/load.py`, or `sales.ipynb#load`.
     language: str
     order: float
     status: CellStatus

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from strata.notebook.discovery import discover as find_notebooks
+from strata.notebook.discovery import is_notebook, notebook_paths
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.manifest import discover as find_notebooks
-from strata.notebook.manifest import is_notebook, notebook_folders
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Config, Opened
 from strata.notebook.scaffold import create_notebook
@@ -98,7 +98,7 @@ async def close(request: RouteRequest) -> replies.ClosedReply:
 
 
 async def delete(request: RouteRequest) -> replies.DeletedReply:
-    """Close a session and remove its notebook's folder"""
+    """Close a session and remove its notebook"""
     session = request.session
     await _delete(request, session.path)
     name = session.notebook.manifest.name
@@ -106,7 +106,7 @@ async def delete(request: RouteRequest) -> replies.DeletedReply:
 
 
 async def delete_by_path(request: RouteRequest, body: requests.PathRequest) -> replies.DeletedReply:
-    """Remove a notebook's folder, open or not"""
+    """Remove a notebook's folder, or its file and state, open or not"""
     path = request.storage.resolve(body.path)
     await _delete(request, path)
     return replies.DeletedReply(path=str(path))
@@ -181,7 +181,7 @@ async def _quiesce(
     )
     return replies.QuiesceReply(
         path=str(path),
-        notebooks=await asyncio.to_thread(lambda: list(map(str, notebook_folders(path)))),
+        notebooks=await asyncio.to_thread(lambda: list(map(str, notebook_paths(path)))),
         cancelled_cells={str(folder): cells for folder, cells in cancelled.items()},
         hold_expires_in_seconds=body.max_hold_seconds,
     )

@@ -6,7 +6,7 @@ import asyncio
 
 from msgspec.structs import asdict
 
-from strata.notebook.document import tests_file
+from strata.notebook.folder import tests_file
 from strata.notebook.protocol import replies, requests
 from strata.notebook.sources import HistoryEntry, group_autosaves
 from strata.notebook.structure import Change

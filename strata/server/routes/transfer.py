@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Literal, cast, get_args
 
+from strata.notebook.discovery import discover
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.manifest import discover
 from strata.notebook.protocol import replies, requests
 from strata.server.routes.lifecycle import offered_python, open_new, owner
 from strata.server.routing import Download, RouteRequest
@@ -92,7 +92,8 @@ async def export(request: RouteRequest, query: requests.ExportQuery) -> Download
         raise
     file.seek(0)
     kind = exporting.FORMATS[query.fmt]
-    return Download(file, kind.content_type, session.path.name + kind.suffix)
+    stem = session.path.name if session.path == session.folder else session.path.stem
+    return Download(file, kind.content_type, stem + kind.suffix)
 
 
 def _destination(request: RouteRequest, form: requests.ImportForm) -> tuple[str, Path]:

@@ -154,7 +154,7 @@ def get_cell(ctx: ToolContext, args: CellPage) -> Data:
     part, text = ("tests", cell.test_source) if args.tests else ("source", cell.source)
     return reports.outline(ctx, cell) | {
         part: reports.page(ctx, text, args.offset),
-        "file": f"cells/{cell.file}",
+        "file": cell.location,
         "needs": cell.upstream_ids,
         "needed_by": cell.downstream_ids,
         "has_tests": bool(cell.test_source.strip()),

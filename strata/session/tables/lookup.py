@@ -140,7 +140,9 @@ class TableLookup:
         module = await asyncio.to_thread(importlib.import_module, "strata.session.tables.table")
         # A tenant's cell could rewrite a mapped file after it was checked.
         mapped = self._session.options.root is None
-        read = partial(module.read_table, self._session.path, store.blobs.path(stored.blob), mapped)
+        read = partial(
+            module.read_table, self._session.folder, store.blobs.path(stored.blob), mapped
+        )
         table = None
         with suppress(OSError):
             table = await in_thread(read)

@@ -193,6 +193,7 @@ class CellViews:
             **(self._results.cell_fields(result, _shown_failure(state)) if result else {}),
             source=cell.source,
             file=cell.file,
+            location=self._session.notebook.label(cell),
             language=cell.language,
             order=cell.order,
             status=state.status,

@@ -13,7 +13,6 @@ from strata.cache.trace import AliasGroup
 from strata.environments import dependencies
 from strata.environments.projects import Project
 from strata.environments.selection import possible_actions
-from strata.notebook import files
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.diagnostics import notebook_warnings
 from strata.notebook.errors import NotebookError, NotFound
@@ -144,7 +143,9 @@ class Views:
             faults.append(NotebookError(error))
         diagnostics = []
         for fault in faults:
-            file = os.path.relpath(fault.file, session.path) if fault.file else files.MANIFEST
+            file = os.path.relpath(
+                fault.file or session.notebook.storage.settings_file, session.folder
+            )
             diagnostics.append(
                 wire.FileDiagnostic(file=file, line=fault.line, message=fault.message)
             )

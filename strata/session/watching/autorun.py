@@ -76,7 +76,7 @@ class Autorun:
         self._follow_runs()
 
     def is_run_elsewhere(self) -> bool:
-        if self._forced or not (self._session.path / files.RUNTIME / _LOCK).exists():
+        if self._forced or not (files.state_folder(self._session.path) / _LOCK).exists():
             return False
         with self._lock(system.EXCLUSIVE) as is_ours:
             return not is_ours and self._run is None

@@ -14,8 +14,9 @@ from typing import Literal
 
 from strata.cache.caches import FileUse
 from strata.notebook import files
-from strata.notebook.document import Notebook, language_of, tests_file
+from strata.notebook.document import Notebook
 from strata.notebook.errors import NotANotebook, NotebookError
+from strata.notebook.folder import language_of
 from strata.session import events
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError
@@ -56,14 +57,12 @@ class WatchedPaths:
         index: Path,
         root: Path | None,
     ) -> None:
-        top = str(notebook.path)
-        self._cells = cells = os.path.join(top, files.CELLS)
-        sources = {os.path.normpath(os.path.join(cells, cell.file)) for cell in notebook.cells}
-        sources |= {os.path.realpath(path) for path in sources if os.path.islink(path)}
-        tests = (os.path.join(cells, tests_file(c.id)) for c in notebook.cells if c.test_source)
-        folders = {cells, *(folder for path in sources for folder in _between(top, path))}
-        document = {os.path.join(top, files.MANIFEST), *sources, *tests, *folders}
+        top = str(notebook.folder)
+        stored, folders = notebook.storage.paths()
+        self._cells = os.path.join(notebook.path, files.CELLS)
+        document = stored | folders
         self._document = document | {top}
+        self._own_file = None if notebook.path == notebook.folder else str(notebook.path)
         self._environment = set(environment)
         self._results = {str(index), f"{index}-wal"}
 
@@ -85,6 +84,8 @@ class WatchedPaths:
         looks_like_cell = folder == self._cells and language_of(name) and name[0] not in ".#"
         if path in self._document or looks_like_cell:
             yield "document"
+        if path == self._own_file:
+            return  # As data, saving outputs into it would set off run-on-save again.
         if path in self._environment:
             yield "environment"
         if path in self._results:
@@ -93,13 +94,8 @@ class WatchedPaths:
             yield "data"
 
 
-def _between(top: str, path: str) -> Iterator[str]:
-    while (path := os.path.dirname(path)).startswith(top + os.sep):
-        yield path
-
-
 def _may_follow(path: str, top: str, root: Path | None) -> bool:
-    if "\0" in path or MIRRORS in path or is_our_own(path, top):
+    if "\0" in path or MIRRORS.search(path) or is_our_own(path, top):
         return False
     return root is None or Path(os.path.realpath(path)).is_relative_to(root)
 
@@ -144,7 +140,7 @@ class SessionWatcher:
         self.autorun = Autorun(session, self._has_unread_saves)
         self._paths: WatchedPaths | None = None
         self._paths_key: object = None  # What `_paths` was made from.
-        self._git = _git_folder(session.path)
+        self._git = _git_folder(session.folder)
         self._last_read: tuple[set[str], float] = (set(), 0.0)
         self._tried_inputs = session.environment.choice.inputs()
         self._expected_until = 0.0

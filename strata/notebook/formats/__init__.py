@@ -1,0 +1,1 @@
+"""Reading and writing the notebooks that are one file. Nothing here touches the disk."""

@@ -1,0 +1,48 @@
+"""Commands on an .ipynb or a script, where it is."""
+
+import json
+
+from tests.support.notebook_files import write_ipynb
+
+SALES = {
+    "settings": "region = 'north'\nlimit = 2",
+    "load": "rows = {'north': [1, 2, 3], 'south': [10, 20, 30]}",
+    "total": "total = sum(rows[region][:limit])\nprint(region, total)",
+}
+
+
+def run(strata, path):
+    return {cell["id"]: cell for cell in strata("run", path, "--format", "json").json["cells"]}
+
+
+def test_an_ipynb_runs_where_it_is_and_is_not_written(strata, tmp_path):
+    path = write_ipynb(tmp_path / "sales.ipynb", SALES)
+    before = path.read_bytes()
+    assert run(strata, path)["total"]["stdout"] == "north 3\n"
+    assert all(cell["cache_hit"] for cell in run(strata, path).values())
+    assert path.read_bytes() == before
+
+
+def test_a_save_from_jupyter_reruns_only_what_it_changed(strata, tmp_path):
+    path = write_ipynb(tmp_path / "sales.ipynb", SALES)
+    run(strata, path)
+    write_ipynb(path, SALES | {"settings": "region = 'south'\nlimit = 2"})
+    cells = run(strata, path)
+    assert (cells["load"]["cache_hit"], cells["total"]["stdout"]) == (True, "south 30\n")
+
+
+def test_an_edit_changes_only_that_source(strata, tmp_path):
+    path = write_ipynb(tmp_path / "sales.ipynb", SALES, settings="parameters")
+    expected = json.loads(path.read_text())
+    expected["cells"][1]["source"] = ["rows = {}"]
+    (tmp_path / "new.py").write_text("rows = {}")
+    strata("cell", "edit", path, "load", "--file", tmp_path / "new.py")
+    assert json.loads(path.read_text()) == expected
+
+
+def test_a_percent_script_runs_where_it_is(strata, tmp_path):
+    path = tmp_path / "sales.py"
+    path.write_text("".join(f"# %%\n{source}\n\n" for source in SALES.values()))
+    run(strata, path)
+    path.write_text("# %%\nprint('new')\n\n" + path.read_text())
+    assert [cell["cache_hit"] for cell in run(strata, path).values()] == [False, True, True, True]
