@@ -181,3 +181,12 @@ def test_a_new_notebook_has_the_keyboard_and_a_second_import_gets_a_name(noteboo
     tab.submit_dialog("Save")
     expect(tab.page.get_by_role("heading", name="twice 2")).to_be_visible()
     tab.forgive("status of 409")
+
+
+def test_escape_straight_after_typing_leaves_the_editor(notebook):
+    tab = notebook({"a": "a = 1"})
+    tab.type_at_end("a", " # note")
+    tab.keys.press("Escape")
+    tab.keys.press("b")
+    expect(tab.page.locator(".cell")).to_have_count(2)
+    tab.await_file("a", "a = 1 # note")

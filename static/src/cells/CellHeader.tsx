@@ -6,7 +6,7 @@ import { kindOf } from "../editor/languages";
 import { Avatar } from "../notebook/Presence";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
-import { IconButton } from "../ui/Button";
+import { IconButton, singleClick } from "../ui/Button";
 import { Menu } from "../ui/Menu";
 import { CellStatus } from "./CellStatus";
 import { testSummary } from "./CellTests";
@@ -81,16 +81,26 @@ export function RunButton({ cell }: { cell: Cell }) {
   return (
     <div class="cell-run">
       {cell.status.value === "running" ? (
-        <IconButton icon={Square} size={12} label="Stop cell" onClick={() => runs.stop()} />
+        <IconButton
+          icon={Square}
+          size={12}
+          label="Stop cell"
+          onClick={singleClick(() => runs.stop())}
+        />
       ) : queued.value ? (
         <IconButton
           icon={X}
           size={14}
           label="Take off the queue"
-          onClick={() => runs.dequeueCell(cell)}
+          onClick={singleClick(() => runs.dequeueCell(cell))}
         />
       ) : (
-        <IconButton icon={Play} size={14} label="Run cell" onClick={() => runs.runCell(cell)} />
+        <IconButton
+          icon={Play}
+          size={14}
+          label="Run cell"
+          onClick={singleClick(() => runs.runCell(cell))}
+        />
       )}
     </div>
   );

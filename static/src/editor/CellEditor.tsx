@@ -1,6 +1,11 @@
-import { autocompletion, completionStatus } from "@codemirror/autocomplete";
+import {
+  autocompletion,
+  closeCompletion,
+  completionStatus,
+  currentCompletions,
+} from "@codemirror/autocomplete";
 import { setDiagnostics, type Diagnostic } from "@codemirror/lint";
-import type { EditorState, Extension } from "@codemirror/state";
+import { Prec, type EditorState, type Extension } from "@codemirror/state";
 import { EditorView, keymap, lineNumbers, placeholder } from "@codemirror/view";
 import { computed } from "@preact/signals";
 import { useMemo } from "preact/hooks";
@@ -34,6 +39,7 @@ export function CellEditor({ cell }: { cell: Cell }) {
 function extensionsFor(notebook: Notebook, cell: Cell, language: string): Extension {
   const kind = kindOf(language);
   return [
+    Prec.highest(keymap.of([{ key: "Escape", run: dropUnseenCompletion }])),
     kind.grammar ?? [],
     kind.marks,
     kind.placeholder ? placeholder(kind.placeholder) : [],
@@ -47,6 +53,12 @@ function extensionsFor(notebook: Notebook, cell: Cell, language: string): Extens
       { key: "ArrowDown", run: (view) => moveToNeighbour(notebook, cell, view, 1) },
     ]),
   ];
+}
+
+/** Completions that are still being fetched would use up the Esc that is to leave the editor. */
+function dropUnseenCompletion(view: EditorView): boolean {
+  if (!currentCompletions(view.state).length) closeCompletion(view);
+  return false;
 }
 
 /** An arrow key on the first or last row goes on to the neighbouring cell. */

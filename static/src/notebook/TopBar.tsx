@@ -6,7 +6,7 @@ import { displayStatus } from "../cells/CellStatus";
 import { HOME } from "../router";
 import { useNotebook, type Notebook } from "../state/notebook";
 import { FORCE_STOP_AFTER_MS } from "../state/runs";
-import { Button, IconButton } from "../ui/Button";
+import { Button, IconButton, singleClick } from "../ui/Button";
 import { useDebounced } from "../ui/hooks";
 import { Logo } from "../ui/Logo";
 import { Menu } from "../ui/Menu";
@@ -98,7 +98,7 @@ function WhileBusy() {
         icon={Square}
         tone="danger"
         title={canForce ? "Kill the kernel. What the cell has made is lost" : undefined}
-        onClick={() => COMMANDS.stop.run(notebook)}
+        onClick={singleClick(() => COMMANDS.stop.run(notebook))}
       >
         {canForce ? "Force stop" : stopping ? "Stopping" : "Stop"}
       </Button>
@@ -120,7 +120,11 @@ function RunButtons() {
   return (
     <>
       {stale > 0 && (
-        <Button key="stale" icon={Play} onClick={() => COMMANDS.runStale.run(notebook)}>
+        <Button
+          key="stale"
+          icon={Play}
+          onClick={singleClick(() => COMMANDS.runStale.run(notebook))}
+        >
           Run {stale} stale
         </Button>
       )}
@@ -128,7 +132,7 @@ function RunButtons() {
         key="all"
         icon={FastForward}
         tone="primary"
-        onClick={() => COMMANDS.runAll.run(notebook)}
+        onClick={singleClick(() => COMMANDS.runAll.run(notebook))}
       >
         Run all
       </Button>

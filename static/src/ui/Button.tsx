@@ -8,6 +8,11 @@ type Props = ButtonHTMLAttributes<HTMLButtonElement> & {
   tone?: "primary" | "danger" | "quiet";
 };
 
+/** For a button that takes another's place when that is clicked: a double click must not do both. */
+export function singleClick(act: () => unknown) {
+  return ({ detail }: MouseEvent) => void (detail <= 1 && act());
+}
+
 export function Button({ icon: Icon, tone, children, ...rest }: Props) {
   return (
     <button type="button" class={classes("button", tone)} {...rest}>
