@@ -141,6 +141,16 @@ def process_group_options(descriptors: Sequence[int]) -> dict[str, Any]:
     return {"pass_fds": descriptors, "start_new_session": True}
 
 
+def process_exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return True
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
 def kill_process_group(leader: int) -> None:
     import signal
 

@@ -1057,6 +1057,7 @@ export interface Interruption {
   reason: string
   duration_ms: number
   can_keep: boolean
+  unstored: string[]
 }
 
 export interface IpynbReport {

@@ -286,6 +286,8 @@ def _status_lines(cells: Sequence[CellView]) -> Iterator[str]:
             yield f"    {cell.interruption.reason}"
         if cell.interruption and cell.interruption.can_keep:
             yield "    `strata cell keep` makes what it had done its result."
+            if names := ", ".join(cell.interruption.unstored):
+                yield f"    Not stored, so lost with its kernel: {names}"
 
 
 def _status_row(cell: CellView) -> tuple[str, ...]:

@@ -264,7 +264,7 @@ class KernelExecutor:
 
     async def execute(self, request: ExecuteRequest, outputs: OutputCollector) -> ExecuteResult:
         """Run a request. Whatever goes wrong is the result's `failure`, never an exception."""
-        self.stopped = None
+        self.stopped, began = None, time.monotonic()
         try:
             result = await self._execute(await self.acquire(), request, outputs)
             if isinstance(result, NeedsRestart):
@@ -273,7 +273,8 @@ class KernelExecutor:
                     await self._tasks.wait()
                 result = await self._execute(await self.acquire(), request, outputs)
         except KernelDied as death:
-            result = Completed(Failure(str(death), code=death.code))
+            took = (time.monotonic() - began) * 1000
+            result = Completed(Failure(str(death), code=death.code), duration_ms=took)
         if isinstance(result, NeedsRestart):
             self.discard_kernel()
             result = Completed(_tracer_fault("no kernel suits it"))

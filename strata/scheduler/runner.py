@@ -23,7 +23,7 @@ from strata.environments.environment import Environment
 from strata.environments.sandbox import Sandbox
 from strata.environments.selection import choose_python
 from strata.kernels.choices import python_query
-from strata.kernels.executor import OnInput, StartLimiter, Stop
+from strata.kernels.executor import Completed, OnInput, StartLimiter, Stop
 from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
 from strata.notebook.document import Notebook
@@ -300,6 +300,18 @@ class Runner:
         self._traces.commit()
         self._statuses.announce_all()
 
+    def record_lost_run(self, cell_id: str, began: float, reason: str) -> None:
+        """Show as stopped a run that left no trace, unless the cell has something better."""
+        if cell_id not in self._validator.positions:
+            return
+        validity, last = self._validator.validate(cell_id), self._traces.last(cell_id)
+        has_values = validity.trace or (validity.failure and validity.failure.left_values)
+        if not has_values and not (last and last.created > began):
+            lost = Completed(Failure(reason, code="cancelled"))
+            self._validator.record(self._executor.trace(self._executor.inputs(cell_id), lost))
+            self._traces.commit()
+            self._statuses.announce_all()
+
     def warm(self) -> None:
         """Start spare kernels, with the notebook's libraries imported."""
         cells = self._cells
@@ -470,7 +482,8 @@ class Runner:
         for cell_id in self._traces.cancelled_cells():
             cell = self._cells.by_id.get(cell_id)
             stored = self._traces.under(cell.node.key) if cell else ()
-            if earlier := next(filter(validator.holds, stored), None):
+            earlier = next(filter(validator.holds, stored), None)
+            if earlier and not _got_further(self._traces.last(cell_id), earlier):
                 self._traces.show(earlier)
                 validator.invalidate(cell_id)
 
@@ -495,3 +508,10 @@ class Runner:
         store = Store(self.store.notebook, self.store.cap_bytes)  # A connection for this thread.
         store.evict(keep_superseded=self._options.keep_superseded)
         store.close()
+
+
+def _got_further(stopped: Trace | None, earlier: Trace) -> bool:
+    """Whether a stopped run left more work than an earlier one that was stopped and kept."""
+    if stopped is None or not (stopped.left_values and earlier.is_partial):
+        return False
+    return stopped.duration_ms > earlier.duration_ms

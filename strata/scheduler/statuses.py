@@ -71,6 +71,7 @@ class Interruption(Struct, frozen=True):
     reason: str
     duration_ms: float
     can_keep: bool
+    unstored: list[str]  # Its variables that only the kernel has.
 
 
 class CellState(Struct, frozen=True, gc=False):
@@ -357,7 +358,9 @@ class Statuses:
 
 def _interruption(trace: Trace | None) -> Interruption | None:
     if trace and trace.failure and trace.was_stopped:
-        return Interruption(trace.failure.message, trace.duration_ms, trace.left_values)
+        names = (name for group in trace.groups if group.stored is None for name in group.hashes)
+        unstored = sorted(name for name in names if isinstance(name, str))
+        return Interruption(trace.failure.message, trace.duration_ms, trace.left_values, unstored)
     return None
 
 

@@ -48,6 +48,7 @@ class Submission:
         self, request: RunRequest, start: Callable[[], Any], covers: Collection[str], key: Hashable
     ) -> None:
         self.request, self.start, self.covers, self.key = request, start, covers, key
+        self.counts_on: Collection[str] = ()  # Cells that it needs, and that runs ahead cover.
         self.run: Run | None = None  # Stays None if it is taken off the queue.
         self.outcome: Any = None
         self.ended: asyncio.Future[Results] = asyncio.get_running_loop().create_future()
@@ -142,23 +143,24 @@ class RunQueue(Struct, eq=False):
         covered.update(runs.current.cell_ids if runs.current else ())
         start = partial(runs.start_cell, cell_id, mode, interactive=True)
         proposed = runs.propose(runs.plan(cell_id, mode, leave_out=covered))
-        return proposed or self.submit(request, start, options=mode)
+        return proposed or self._note_needs(self.submit(request, start, options=mode), mode)
 
     def submit_proposed(self, request: RunRequest, plan_id: str) -> Submission:
         if not request.background:
             self._runs.check_idle(request.cell_id)  # Before the plan is used up.
         plan = self._runs.accept(request.cell_id or "", plan_id)
         start = partial(self._runs.start_accepted, plan)
-        return self.submit(request, start, covers=plan.cell_ids, options=plan.mode)
+        submission = self.submit(request, start, covers=plan.cell_ids, options=plan.mode)
+        return self._note_needs(submission, plan.mode)
 
     def remove(self, request_id: str) -> bool:
         """Take a run off the queue. False if it is not waiting, as when it has just begun."""
-        return bool(self._drop([each for each in self.waiting if each.request.id == request_id]))
+        return self._take_off([each for each in self.waiting if each.request.id == request_id])
 
     async def cancel_cell(self, cell_id: str) -> bool:
         """Take a cell off the queue, and stop the run that it is the target or current cell of."""
-        dropped = self._drop([each for each in self.waiting if each.request.cell_id == cell_id])
-        return await self._runs.cancel(cell_id) or bool(dropped)
+        dropped = self._take_off([each for each in self.waiting if each.request.cell_id == cell_id])
+        return await self._runs.cancel(cell_id) or dropped
 
     async def cancel_all(self) -> bool:
         had_any = self._clear()
@@ -170,6 +172,24 @@ class RunQueue(Struct, eq=False):
         if stopping := self._runs.interrupt():
             self._tasks.start(stopping)
         self._events.emit(events.QueueChanged())
+
+    def _note_needs(self, submission: Submission, mode: RunMode) -> Submission:
+        if submission in self.waiting:
+            needed = self._runner.plan(submission.request.cell_id or "", mode)
+            submission.counts_on = set(needed).difference(submission.covers)
+        return submission
+
+    def _take_off(self, chosen: list[Submission]) -> bool:
+        """Drop these runs, and those behind them that would run their cells in their stead."""
+        covered = set(self._runs.current.cell_ids if self._runs.current else ())
+        unwanted, dropped = set[str](), []
+        for each in self.waiting:
+            if each in chosen or (unwanted - covered).intersection(each.counts_on):
+                dropped.append(each)
+                unwanted.update(each.covers)
+            else:
+                covered.update(each.covers)
+        return bool(self._drop(dropped))
 
     def _check(self, request: RunRequest) -> None:
         self._runs.check_allowed(request.cell_id)

@@ -14,6 +14,7 @@ from strata.scheduler.runner import Runner
 from strata.session.cells import CellEditor
 from strata.session.configuration import Configuration, SecretSync
 from strata.session.controls import WidgetControls
+from strata.session.crashes import CrashMarker
 from strata.session.environment import EnvironmentManager
 from strata.session.events import SessionClosed
 from strata.session.presence import Presence
@@ -71,6 +72,7 @@ class Session:
         self.queue = RunQueue(
             document, runner, runs, self.environment, events, tasks, options.holds
         )
+        self._crash_marker = CrashMarker(document, runner, events, notes)
         self.presence = Presence(document, events, runs, tasks, options)
         self.cells = CellEditor(document, runner, notes, self.presence, options.lock_seconds)
         self.structure = StructureEditor(document, runner)
@@ -95,6 +97,7 @@ class Session:
         """
         await self.secret_sync.refresh_if_outdated()
         await self.environment.prepare(sync)
+        self._crash_marker.recover()
 
     def feature(self, make: Callable[[Session], Feature]) -> Feature:
         """This session's one instance of an optional feature, such as the REPL, made on first use.

@@ -126,6 +126,23 @@ async def test_the_stopped_state_outlasts_other_runs_and_an_earlier_result(serve
     assert (await nb.run("show"))["stdout"] == "12\n"
 
 
+@pytest.mark.parametrize(("pauses", "expected"), [((0, 0.7), "idle"), ((0.7, 0), True)])
+async def test_of_a_kept_run_and_a_later_stopped_one_the_longer_stays(serve, pauses, expected):
+    nb = await serve().notebook({"a": "import time\nx = 1\nprint(flush=True)\ntime.sleep(60)"})
+    for number, pause in enumerate(pauses):
+        ws = await nb.connect()
+        ws.send("cell_execute", cell_id="a", background=True)
+        await ws.expect("cell_console")
+        await asyncio.sleep(pause)
+        ws.send("notebook_interrupt")
+        await ws.expect("run_finished")
+        if number == 0:
+            await nb.post("/cells/a/keep")
+    nb = await reopen(nb)
+    assert await marks(nb) == {"a": expected}
+    assert expected is True or (await nb.cell("a"))["interruption"]["can_keep"]
+
+
 async def test_keep_is_refused_once_the_inputs_have_changed(serve):
     nb = await serve().notebook(CELLS)
     await stop(nb, "study")
@@ -166,7 +183,8 @@ async def test_a_cancel_after_an_interrupt_kills_a_cell_that_ignores_both(serve)
     ws.send("notebook_interrupt")
     await ws.expect("run_queue", is_stopping=True)
     ws.send("notebook_cancel")
-    assert not (await ws.expect("cell_status", status="idle"))["interruption"]["can_keep"]
+    stopped = (await ws.expect("cell_status", status="idle"))["interruption"]
+    assert not stopped["can_keep"] and stopped["duration_ms"] > 1000
 
 
 SLOW_TO_STORE = """\

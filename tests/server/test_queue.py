@@ -162,3 +162,19 @@ async def test_stop_empties_the_queue_and_says_what_did_not_run(serve, gate):
     ending = (await ws.expect("run_queue", current=None))["last_ending"]
     assert (ending["outcome"], [run["cell_id"] for run in ending["not_run"]]) == ("stopped", ["b"])
     assert await statuses(nb) == {"slow": "idle", "b": "idle"}
+
+
+@pytest.mark.parametrize("by_cell", [False, True])
+async def test_a_cell_taken_off_the_queue_is_not_run_for_those_behind_it(serve, gate, by_cell):
+    cells = {"slow": gate.source, "send": "sent = 1", "log": "n = sent", "show": "n", "other": "2"}
+    nb = await serve().notebook(cells)
+    ws = await start(nb, gate)
+    send, *_ = [await queue(ws, cell_id=cell_id) for cell_id in list(cells)[1:]]
+    ws.send("cell_cancel", cell_id="send") if by_cell else ws.send("run_dequeue", request_id=send)
+    await ws.expect("run_queue")
+    assert await waiting(nb) == ["other"]
+    gate.release()
+    assert [c for c, status in (await statuses(nb)).items() if status == "ready"] == [
+        "slow",
+        "other",
+    ]

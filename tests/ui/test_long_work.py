@@ -164,3 +164,48 @@ def test_the_title_and_a_notification_say_that_a_long_run_is_over(new_tab, serve
     assert notification.startswith("Failed after 10 min")
     tab.editor("a").click()
     expect(tab.page).not_to_have_title(re.compile("Failed"))
+
+
+@pytest.mark.parametrize("name", ["Stop", "Stop cell"])
+def test_a_double_click_neither_stops_a_new_run_nor_restarts_a_stopped_one(notebook, name):
+    tab = notebook({"a": STUDY.replace("print", "lazy = (n for n in [1])\nprint")})
+    mouse = tab.page.mouse
+
+    def click_again():
+        mouse.down(click_count=2)
+        mouse.up(click_count=2)
+
+    tab.button("Run all" if name == "Stop" else "Run cell").click()
+    expect(tab.outputs("a")).to_have_text("twelve")
+    click_again()
+    tab.button(name).click()
+    expect(tab.outputs("a")).to_contain_text("saved, except lazy, which cannot be stored")
+    expect(tab.button("Run all")).to_be_visible()
+    click_again()
+    tab.button("Keep").click()
+    tab.await_status("a", "ready")
+
+
+def test_a_running_cell_says_that_an_edit_is_waiting(notebook, gate):
+    tab = notebook({"a": gate.source})
+    tab.run("a", "running")
+    tab.type_at_end("a", "# note")
+    expect(tab.cell("a").locator(".cell-status")).to_contain_text("edit not saved yet")
+    gate.release()
+    tab.await_file("a", gate.source + "# note")
+
+
+def test_a_cell_says_that_its_server_was_killed(new_tab, start_server):
+    server = start_server()
+    tab = new_tab(server).open(server.write({"a": "seed = 1", "b": STUDY + "seed"}))
+    tab.forgive("Failed to load resource|WebSocket")
+    tab.button("Run all").click()
+    expect(tab.outputs("b")).to_have_text("twelve")
+    notes = tab.path / ".strata" / "runtime.json"
+    tab.await_true(lambda: notes.exists() and '"cell_id": "b"' in notes.read_text(), "the note")
+    server.process.kill()
+    server.process.wait()
+    server.start(server.port)
+    expect(tab.outputs("b")).to_contain_text("was killed")
+    expect(tab.cell("b").locator(".cell-status")).to_have_text("stopped")
+    assert "was killed" in server.open(tab.path).reopen().cell("b")["interruption"]["reason"]

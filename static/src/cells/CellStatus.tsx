@@ -7,6 +7,7 @@ import { duration } from "../ui/format";
 
 const VOLATILE = "It used the network, the clock or input(), so running it skips the cache.";
 const PARTIAL = "It comes from a run that was stopped before its end. Run that cell to redo it.";
+const UNSAVED = "The run uses the code as it began. Your edit is saved when it ends.";
 
 export function CellStatus({ cell }: { cell: Cell }) {
   const { runs } = useNotebook();
@@ -28,6 +29,9 @@ export function CellStatus({ cell }: { cell: Cell }) {
         </span>
       )}
       {view.volatile && status === "ready" && <span title={VOLATILE}>volatile ·</span>}
+      {status === "running" && cell.draft.dirty.value && (
+        <span title={UNSAVED}>edit not saved yet ·</span>
+      )}
       {view.remote_worker && `on ${view.remote_worker} · `}
       {status === "running" ? <Elapsed since={cell.startedAt} /> : statusText(view, status)}
       <i class="dot" role="img" aria-label={status} />
@@ -46,7 +50,8 @@ function statusText(view: CellView, status: string): string {
   if (status === "ready") return cache_hit ? "cached" : time;
   if (status === "error") return time ? `failed after ${time}` : "failed";
   if (status !== "idle") return status;
-  if (interruption) return `stopped after ${duration(interruption.duration_ms)}`;
+  if (interruption?.duration_ms) return `stopped after ${duration(interruption.duration_ms)}`;
+  if (interruption) return "stopped";
   if (!causality) return "not run";
   return causality.reason === "self" ? "edited" : "stale";
 }

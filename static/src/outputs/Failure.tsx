@@ -32,7 +32,7 @@ export function Failure({ cell }: { cell: Cell }) {
 }
 
 /** Why a cell was stopped, with the offer to keep what it had done. */
-export function Stopped({ cell, reason, can_keep }: Interruption & { cell: Cell }) {
+export function Stopped({ cell, reason, can_keep, unstored }: Interruption & { cell: Cell }) {
   const { runs, readOnly } = useNotebook();
   const actions = can_keep && !readOnly && (
     <>
@@ -48,7 +48,14 @@ export function Stopped({ cell, reason, can_keep }: Interruption & { cell: Cell 
   );
   return (
     <Notice tone="warn" actions={actions}>
-      {reason} {actions && "What it had done is saved."}
+      {reason} {actions && "What it had done is saved"}
+      {actions && unstored.length > 0 && (
+        <>
+          , except <code>{unstored.join(", ")}</code>, which cannot be stored. Debug or a restart
+          loses that
+        </>
+      )}
+      {actions && "."}
     </Notice>
   );
 }

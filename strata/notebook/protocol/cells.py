@@ -66,6 +66,7 @@ class Interruption(WireModel):
     reason: str
     duration_ms: float
     can_keep: bool
+    unstored: list[str]
 
 
 class Staleness(WireModel):
