@@ -44,7 +44,8 @@ def test_a_folder_and_a_server_answer_alike(strata, notebook, tmp_path):
     assert cell("rm", "a") == {"removed": "a"}
     assert "a" in cell("show", "a", status=1)["error"]
     oldest = strata("history", "list", *where, "a").json[-1]
-    assert strata("history", "restore", *where, oldest["id"]).json["source"] == CELLS["a"]
+    restored = strata("history", "restore", *where, oldest["id"], "--author", "ann").json
+    assert restored["source"] == CELLS["a"]
     status = strata("status", *where).json
     assert (status["notebook_id"], len(status["cells"])) == ("test", 4)
     assert strata("dag", *where).json["error"] is None
