@@ -13,7 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import socket
 
 CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork.
 PRIVATE_TRANSPORT = "ipc"  # ZeroMQ over socket files, which other users cannot connect to.
@@ -183,3 +186,44 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def is_from_own_user(connection: socket.socket) -> bool:
+    """Whether this process's user made a TCP connection. False if that cannot be told."""
+    import psutil
+
+    with suppress(OSError):
+        here, there = connection.getsockname()[:2], connection.getpeername()[:2]
+        if there[0] != here[0] and not is_loopback(there[0]):
+            return False
+        if _socket_owner(connection.family, here, there) is not None:  # So Linux can be asked.
+            return _socket_owner(connection.family, there, here) == os.geteuid()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                ends = process.net_connections("tcp") if process.uids()[1] == os.geteuid() else ()
+                if any((each.laddr, each.raddr) == (there, here) for each in ends):
+                    return True
+    return False
+
+
+def _socket_owner(family: int, local: tuple[str, int], remote: tuple[str, int]) -> int | None:
+    """The user id of one end of a connection, by sock_diag(7). It takes microseconds."""
+    import socket
+    import struct
+
+    sock_diag, by_family, is_request, all_bits = 4, 20, 1, 0xFFFFFFFF
+    with suppress(OSError, AttributeError, struct.error):
+        ports = struct.pack("!HH", local[1], remote[1])
+        hosts = b"".join(
+            socket.inet_pton(family, end[0]).ljust(16, b"\0") for end in (local, remote)
+        )
+        query = struct.pack("BBxxI", family, socket.IPPROTO_TCP, all_bits) + ports + hosts
+        query += struct.pack("III", 0, all_bits, all_bits)  # Any interface, and no cookie.
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, sock_diag) as kernel:
+            kernel.send(struct.pack("IHHII", 16 + len(query), by_family, is_request, 0, 0) + query)
+            kind, found_ports, user, inode = struct.unpack_from("4xH14x4s56xII", kernel.recv(1024))
+        # A listener answers for a port that has no such connection, and a closed socket, which has
+        # no inode, may be reported as root's.
+        if kind == by_family and found_ports == ports and inode:
+            return user
+    return None

@@ -1,5 +1,6 @@
 import { render } from "preact";
 import { Home } from "./home/Home";
+import { SignIn } from "./home/SignIn";
 import { NotebookPage } from "./notebook/NotebookPage";
 import { route } from "./router";
 import { hasUnsentElsewhere } from "./state/unsent";
@@ -25,6 +26,7 @@ render(
   <>
     <Page />
     <DialogHost />
+    <SignIn />
     <ToastHost />
   </>,
   document.getElementById("app")!,

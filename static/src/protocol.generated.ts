@@ -494,6 +494,7 @@ export interface Config {
   python_selection_fixed: boolean
   registry_enabled: boolean
   team_store_configured: boolean
+  principal?: string | null
   workers_panel: "shown" | "hidden"
 }
 
@@ -911,6 +912,7 @@ export interface ImportedIpynb {
   python_selection_fixed: boolean
   registry_enabled: boolean
   team_store_configured: boolean
+  principal?: string | null
   workers_panel: "shown" | "hidden"
   environment: EnvironmentView
   environment_job: Job | null
@@ -960,6 +962,7 @@ export interface ImportedSnapshot {
   python_selection_fixed: boolean
   registry_enabled: boolean
   team_store_configured: boolean
+  principal?: string | null
   workers_panel: "shown" | "hidden"
   environment: EnvironmentView
   environment_job: Job | null
@@ -1286,6 +1289,17 @@ export interface NotebookStatePayload {
   dag: Graph
 }
 
+export interface OidcCallbackQuery {
+  code?: string
+  state?: string
+  error?: string
+}
+
+/** `page` is where to come back to: the part of the web UI's address after the `#`. */
+export interface OidcQuery {
+  page?: string
+}
+
 /** The reply to opening a notebook: its state, the session and the server's options. */
 export interface Opened {
   deployment_mode: "personal" | "service"
@@ -1295,6 +1309,7 @@ export interface Opened {
   python_selection_fixed: boolean
   registry_enabled: boolean
   team_store_configured: boolean
+  principal?: string | null
   workers_panel: "shown" | "hidden"
   environment: EnvironmentView
   environment_job: Job | null
@@ -1562,6 +1577,15 @@ export interface SessionsReply {
 
 /** A client changed a setting. `notebook_sync` gives the settings as they are now. */
 export interface SettingsChangedPayload {
+}
+
+/** `methods` has "token", "key" and "oidc" as the server takes them. */
+export interface SignInReply {
+  methods: string[]
+}
+
+export interface SignInRequest {
+  key: string
 }
 
 export interface SignatureReplyPayload {

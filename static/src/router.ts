@@ -1,7 +1,7 @@
 import { signal } from "@preact/signals";
 
 export interface NotebookRoute {
-  page: "notebook" | "app";
+  page: "notebook" | "app" | "view";
   path: string;
   /** A session to join, for someone who may read a notebook but not open it. */
   session: string | null;
@@ -11,7 +11,7 @@ function parse(): NotebookRoute | null {
   const [page, ...rest] = location.hash.slice(2).split("?");
   const query = new URLSearchParams(rest.join("?"));
   const path = query.get("path");
-  if (!path || (page !== "notebook" && page !== "app")) return null;
+  if (!path || (page !== "notebook" && page !== "app" && page !== "view")) return null;
   // A session id grants access, so the editing page removes it from the address bar.
   if (page === "notebook") history.replaceState(null, "", linkTo(page, path));
   return { page, path, session: query.get("session") };

@@ -26,7 +26,7 @@ test.each([
   [403, { phase: "closed", message: "status 403", canReopen: true }],
 ])("opening fails with status %i", async (status, state) => {
   const server = new FakeServer([]);
-  server.replies["POST /open"] = status;
+  server.replies["POST /open"] = server.replies["POST /view"] = status;
   const connection = new Connection(ROUTE, () => {});
   await connection.start();
   expect(connection.state.value).toEqual(state);

@@ -14,6 +14,7 @@ from urllib.parse import quote
 from strata.cli.outcome import OK, SetupError, short_path, write_flushed
 from strata.cli.remote import client_of, credentials
 from strata.notebook.document import load_notebook
+from strata.server.auth import PERSONAL_USER
 from strata.server.context import ServerContext
 from strata.server.errors import HttpError
 from strata.server.main import MISSING_SDK, start
@@ -28,7 +29,7 @@ def agent(args: Namespace) -> int:
     async def print_configuration(server: ServerContext, url: str) -> None:
         if server.settings.is_service:
             raise SetupError("this starts a personal server; a service sets STRATA_MCP_ENABLED")
-        session = (await server.open_session(path, server.authenticator.authenticate({}))).session
+        session = (await server.open_session(path, PERSONAL_USER)).session
         session.tasks.start(session.open())
         entry = {"type": "http", "url": f"{url}mcp"}
         configuration = json.dumps({"mcpServers": {"strata": entry}}, indent=2)
@@ -62,7 +63,7 @@ def mcp(args: Namespace) -> int:
 
     async def serve(server: ServerContext, url: str) -> None:
         try:
-            caller = server.authenticator.authenticate(credentials())
+            caller = server.authenticator.authenticate(credentials(), lambda: True)
         except HttpError as error:
             raise SetupError(f"{error}; set STRATA_API_KEY") from None
         await serve_stdio(server_for(RouteRequest(server, caller, {}, None)))

@@ -55,6 +55,7 @@ class KeyStore:
         self._db.row_factory = sqlite3.Row
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute(_SCHEMA)
+        self._db.execute("CREATE TABLE IF NOT EXISTS signing (id INTEGER PRIMARY KEY, secret TEXT)")
 
     def create(
         self,
@@ -94,6 +95,11 @@ class KeyStore:
                 "UPDATE api_keys SET last_used_at = ? WHERE key_id = ?", (now, match[1])
             )
         return record
+
+    def signing_secret(self) -> str:
+        """The secret that signs cookies. It is kept, so that a restart signs nobody out."""
+        self._db.execute("INSERT OR IGNORE INTO signing VALUES (1, ?)", (secrets.token_hex(32),))
+        return self._db.execute("SELECT secret FROM signing").fetchone()[0]
 
     def is_active(self, key_id: str) -> bool:
         row = self._row(key_id)

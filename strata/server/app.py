@@ -13,7 +13,7 @@ from strata.server.context import ServerContext
 from strata.server.errors import HttpError
 from strata.server.frames import FRAMES
 from strata.server.handlers import BaseHandler, RouteHandler, log_request
-from strata.server.routes import BASE, MCP_ROUTE, ROUTES
+from strata.server.routes import BASE, MCP_ROUTE, ROUTES, SIGN_IN_ROUTES
 from strata.server.routing import Route, describe_api
 from strata.server.settings import Settings
 from strata.server.socket import MAX_FRAME_BYTES, ClientSocket
@@ -36,7 +36,7 @@ If it runs from a checkout, run this there instead, then reload:</p>
 def make_app(settings: Settings) -> Application:
     """Its `ServerContext` is `app.settings["server"]`."""
     by_pattern: dict[str, dict[str, Route]] = {}
-    for route in ROUTES:
+    for route in (*ROUTES, *SIGN_IN_ROUTES):
         by_pattern.setdefault(route.pattern, {})[route.method] = route
     rules: list[tuple[str, Any, dict[str, Any]]] = [
         (BASE + "/ws/(?P<session_id>[^/]+)", ClientSocket, {"frames": FRAMES}),

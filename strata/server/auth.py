@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import hmac
 import ipaddress
+import secrets
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from strata.notebook.protocol import ErrorCode, Scope
 from strata.server.apikeys import TENANT, KeyStore
+from strata.server.cookies import SignedCookie
 from strata.server.errors import HttpError
 from strata.server.settings import Settings
 
 DEFAULT_TENANT = "_default"
 LOCAL_IDENTITY = "local"
 _MAX_CLIENTS = 10_000
+_SIGNED_IN_SECONDS = 7 * 86_400
+_NEEDS_TOKEN = (
+    "this server belongs to another user. Open the address that it printed, or send the token in "
+    "that address as `Authorization: Bearer TOKEN`"
+)
 
 
 class Caller(Struct, frozen=True):
@@ -27,6 +35,11 @@ class Caller(Struct, frozen=True):
     tenant: str = DEFAULT_TENANT
     scopes: frozenset[str] = frozenset()
     key_id: str | None = None
+    expires_at: float | None = None
+    sees_only: str | None = None  # If set, notebooks that have another `owner` are hidden.
+
+    def may_see(self, owner: str | None) -> bool:
+        return self.sees_only is None or not owner or owner == self.sees_only
 
     def has(self, scope: Scope) -> bool:
         return scope in self.scopes or Scope.ADMIN in self.scopes
@@ -41,33 +54,58 @@ class Caller(Struct, frozen=True):
         return self.principal or author or LOCAL_IDENTITY
 
 
-_PERSONAL_USER = Caller(scopes=frozenset({Scope.ADMIN}))
+PERSONAL_USER = Caller(scopes=frozenset({Scope.ADMIN}))
 
 
 class Authenticator:
-    """The checker of credentials: an API key, a trusted proxy's headers, or none."""
+    """The checker of credentials: a key or token, a cookie, a trusted proxy, or the OS user."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        folder = settings.artifact_dir if settings.auth_mode == "api_key" else None
+        folder = settings.artifact_dir if settings.takes_keys else None
         self._keys = KeyStore(folder) if folder else None
+        self.token = settings.token.get_secret_value() if settings.token else secrets.token_hex(24)
+        self.signing_secret = self._keys.signing_secret() if self._keys else self.token
+        self.cookie = SignedCookie("strata", self.signing_secret, _SIGNED_IN_SECONDS)
 
-    def authenticate(self, headers: Mapping[str, str]) -> Caller:
+    def authenticate(self, headers: Mapping[str, str], is_own_user: Callable[[], bool]) -> Caller:
         """Raises 401 for missing or wrong credentials, and 400 for a bad tenant."""
+        settings = self._settings
+        if settings.auth_mode == "trusted_proxy":
+            return self._by_proxy(headers)
+        scheme, _, key = headers.get("Authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            caller = self.by_key(key)
+        else:
+            caller = self.cookie.read(headers, Caller)
+            caller = caller if caller and self.still_valid(caller) else None
+        if settings.is_service:
+            if caller is None:
+                raise HttpError(401, "a valid API key is needed, as `Authorization: Bearer KEY`")
+            return caller
+        if caller is None and not is_own_user():
+            raise HttpError(401, _NEEDS_TOKEN)
+        if not settings.personal_mode_user_header:
+            return PERSONAL_USER
+        user = headers.get(settings.personal_mode_user_header, "").strip()
+        # The server's own user has the files anyway, so nothing is hidden from them.
+        return replace(PERSONAL_USER, sees_only=user or (None if is_own_user() else ""))
+
+    def by_key(self, key: str) -> Caller | None:
+        """Whoever holds an API key or, on a personal server, its token."""
         if not self._settings.is_service:
-            return _PERSONAL_USER
-        return self._by_key(self._keys, headers) if self._keys else self._by_proxy(headers)
+            given = key.strip().encode(errors="replace")
+            return PERSONAL_USER if hmac.compare_digest(given, self.token.encode()) else None
+        if not (self._keys and (record := self._keys.verify(key.strip()))):
+            return None
+        tenant = self.tenant(record.tenant)
+        return Caller(record.principal_id, tenant, frozenset(record.scopes), record.key_id)
 
     def still_valid(self, caller: Caller) -> bool:
-        """False once the caller's key has been revoked or has expired."""
+        """False once the caller's key has been revoked, or it or their sign-in has expired."""
+        if caller.expires_at is not None and caller.expires_at < time.time():
+            return False
         return not (self._keys and caller.key_id) or self._keys.is_active(caller.key_id)
-
-    def _by_key(self, keys: KeyStore, headers: Mapping[str, str]) -> Caller:
-        scheme, _, key = headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not (record := keys.verify(key.strip())):
-            raise HttpError(401, "a valid API key is needed, as `Authorization: Bearer KEY`")
-        tenant = self._tenant(record.tenant)
-        return Caller(record.principal_id, tenant, frozenset(record.scopes), record.key_id)
 
     def _by_proxy(self, headers: Mapping[str, str]) -> Caller:
         settings = self._settings
@@ -78,9 +116,9 @@ class Authenticator:
         if not (principal := headers.get(settings.principal_header, "").strip()):
             raise HttpError(401, f"{settings.principal_header} is missing")
         scopes = frozenset(headers.get(settings.scopes_header, "").split())
-        return Caller(principal, self._tenant(headers.get(settings.tenant_header)), scopes)
+        return Caller(principal, self.tenant(headers.get(settings.tenant_header)), scopes)
 
-    def _tenant(self, tenant: str | None) -> str:
+    def tenant(self, tenant: str | None) -> str:
         if not tenant and self._settings.require_tenant_header:
             raise HttpError(400, f"a tenant is required ({self._settings.tenant_header})")
         if tenant and not TENANT.fullmatch(tenant):

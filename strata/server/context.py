@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,7 +18,8 @@ from strata.backends.remote.config import AllowlistEntry, RemoteOptions
 from strata.environments.environment import installed_pythons
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.kernels.executor import StartLimiter
-from strata.notebook.errors import InvalidEdit
+from strata.notebook.document import load_notebook
+from strata.notebook.errors import InvalidEdit, NotANotebook, NotFound
 from strata.notebook.protocol import Scope
 from strata.notebook.protocol.state import Config
 from strata.notebook.scaffold import folder_name
@@ -33,7 +34,12 @@ from strata.session.session import Session
 from strata.session.state import QuiesceHolds, SessionOptions
 from strata.session.watching.watcher import SessionWatcher
 
+if TYPE_CHECKING:
+    from strata.server.oidc import OidcProvider
+
 log = logging.getLogger(__name__)
+_CREDENTIALS = {"STRATA_PROXY_TOKEN", "STRATA_TOKEN", "STRATA_OIDC_CLIENT_SECRET"}
+_READ_ONLY = "this notebook was opened only to be read"
 _SANDBOX_SETS = ("PATH", "HOME", "TMPDIR")
 # What programs need to work at all. None of them says anything of the server's secrets.
 _ESSENTIAL_VARIABLES = (*_SANDBOX_SETS, "LANG", "LC_ALL", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR")
@@ -93,17 +99,36 @@ class ServerContext:
     def broadcaster(self, session_id: str, caller: Caller) -> Broadcaster:
         """Another tenant's session looks exactly like a missing one."""
         broadcaster = self.broadcasters.get(session_id)
-        if broadcaster and (broadcaster.tenant == caller.tenant or caller.has(Scope.ADMIN)):
+        is_visible = broadcaster and caller.may_see(broadcaster.session.notebook.manifest.owner)
+        if (
+            broadcaster
+            and is_visible
+            and (broadcaster.tenant == caller.tenant or caller.has(Scope.ADMIN))
+        ):
             return broadcaster
         raise SessionGone("there is no such session; open the notebook by its path")
 
     def sessions_of(self, caller: Caller) -> list[Session]:
-        return self.registry.owned_by(_owner(caller))
+        sessions = self.registry.owned_by(_owner(caller))
+        return [each for each in sessions if caller.may_see(each.notebook.manifest.owner)]
 
-    async def open_session(self, path: Path, caller: Caller) -> Broadcaster:
-        """The caller's session on `path`, made if need be. Its environment may not be ready."""
+    async def check_visible(self, path: Path, caller: Caller) -> None:
+        """Another owner's notebook looks like a missing one. An unreadable one raises its fault."""
+        if caller.sees_only is not None:
+            notebook = await asyncio.to_thread(load_notebook, path)
+            if not caller.may_see(notebook.manifest.owner):
+                raise NotANotebook("there is no notebook here", path)
+
+    async def open_session(self, path: Path, caller: Caller, to_read: bool = False) -> Broadcaster:
+        """The caller's session on `path`, made if need be. Its environment may not be ready.
+
+        A session `to_read` is a separate one, in which no code runs.
+        """
+        await self.check_visible(path, caller)
         settings, holds = self.settings, self.registry.holds
         options = await _session_options(settings, path, holds, self._start_limiter)
+        if to_read:
+            options = replace(options, refusal=_READ_ONLY, may_run_on_save=False)
 
         def read() -> Broadcaster:
             """The steps that are slow in a large notebook, so they run in a thread."""
@@ -121,7 +146,7 @@ class ServerContext:
             log.info("session opened", extra={"notebook": str(path), "principal": caller.principal})
             return session
 
-        session = await self.registry.session_for(path, _owner(caller), make)
+        session = await self.registry.session_for(path, _owner(caller, to_read), make)
         return self.broadcasters[session.id]
 
     async def python_versions(self) -> list[str]:
@@ -133,6 +158,14 @@ class ServerContext:
     def installed_pythons(self) -> asyncio.Future[list[str]]:
         """Asking uv takes a moment, so the server asks as it starts."""
         return asyncio.get_running_loop().run_in_executor(None, lambda: list(installed_pythons()))
+
+    @cached_property
+    def oidc(self) -> OidcProvider:
+        if self.settings.auth_mode != "oidc":
+            raise NotFound("this server has no identity provider")
+        from strata.server.oidc import OidcProvider
+
+        return OidcProvider(self.settings, self.authenticator)
 
     @cached_property
     def description(self) -> asyncio.Future[dict[str, Any]]:
@@ -148,6 +181,7 @@ class ServerContext:
             default_python_version=versions[0],
             python_selection_fixed=len(versions) == 1,
             team_store_configured=self.settings.notebook_shared_cache is not None,
+            principal=caller.principal,
             workers_panel=self.settings.notebook_workers_panel,
         )
 
@@ -157,8 +191,8 @@ class ServerContext:
         log.info("session closed", extra={"notebook": str(session.path), "reason": event.reason})
 
 
-def _owner(caller: Caller) -> tuple[str, str | None]:
-    return caller.tenant, caller.principal
+def _owner(caller: Caller, to_read: bool = False) -> tuple[str, str | None, bool]:
+    return caller.tenant, caller.principal, to_read
 
 
 async def _session_options(
@@ -226,5 +260,5 @@ def _inherited(settings: Settings) -> dict[str, str]:
     names = set(_ESSENTIAL_VARIABLES if settings.is_service or allowlist else os.environ)
     if _is_confined(settings):
         names -= set(_SANDBOX_SETS)
-    names = (names | set(allowlist)) - {"STRATA_PROXY_TOKEN"}
+    names = (names | set(allowlist)) - _CREDENTIALS
     return {name: value for name, value in os.environ.items() if name in names}

@@ -11,12 +11,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, ValidationError
 from tornado.http1connection import HTTP1Connection
 from tornado.iostream import StreamClosedError
 from tornado.web import HTTPError, RequestHandler, stream_request_body
 
+from strata import system
 from strata.notebook.protocol import Scope
 from strata.server.auth import Caller, host_allowed, origin_allowed
 from strata.server.broadcaster import to_json
@@ -32,6 +34,7 @@ _MAX_FIELD_BYTES = 2**16
 log = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 2**20
+_is_own_by_stream: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
 # What a cell made is served from our origin, so it must not be able to run there.
 _SANDBOX_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -109,11 +112,20 @@ class BaseHandler(RequestHandler):
         if not host_allowed(self.server.settings, self.request.host_name):
             raise HttpError(400, "this Host is not allowed; see STRATA_ALLOWED_HOSTS")
 
+    def is_own_user(self) -> bool:
+        """Whether the server's own OS user made this connection."""
+        stream = getattr(self.request.connection, "stream", None)
+        if stream is None or stream.socket is None:
+            return False
+        if stream not in _is_own_by_stream:
+            _is_own_by_stream[stream] = system.is_from_own_user(stream.socket)
+        return _is_own_by_stream[stream]
+
     def identify(self, rate_limited: bool = True) -> Caller:
         """Wrong credentials count against the address that they came from."""
         client: object = self.request.remote_ip
         try:
-            caller = self.server.authenticator.authenticate(self.request.headers)
+            caller = self.server.authenticator.authenticate(self.request.headers, self.is_own_user)
             client = (caller.tenant, caller.principal) if caller.principal else client
         except HttpError:
             self._check_rate(client)
@@ -186,8 +198,11 @@ class RouteHandler(BaseHandler):
         caller.require(*route.scopes)
         if route.personal_only and self.server.settings.is_service:
             raise HttpError(403, "this route is for personal mode only")
+        headers, session_id = self.request.headers, self.path_kwargs.get(SESSION)
+        scheme = "https" if headers.get("X-Forwarded-Proto") == "https" else "http"
+        address = f"{scheme}://{self.request.host}{self.server.settings.public_base_path}"
         self._route_request = RouteRequest(
-            self.server, caller, self.request.headers, self.path_kwargs.get(SESSION)
+            self.server, caller, headers, session_id, address, self.is_own_user
         )
         if "form" in route.hints:
             self._form = MultipartBody(self.request.headers.get("Content-Type", ""))

@@ -103,7 +103,9 @@ async def _serve(settings: Settings, sockets: list[socket.socket], work: Work | 
     if sockets:
         host, port = sockets[0].getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}{settings.public_base_path}/"
-        log.info("serving %s at %s", settings.notebook_storage_dir, url)
+        is_shown = not (settings.is_service or settings.token)  # A chosen one stays out of logs.
+        query = f"?token={server.authenticator.token}" if is_shown else ""
+        log.info("serving %s at %s%s", settings.notebook_storage_dir, url, query)
     if task := work and asyncio.create_task(work(server, url)):
         task.add_done_callback(lambda _: stop.set())
     await server.python_versions()

@@ -57,6 +57,8 @@ class RouteRequest(Struct, frozen=True, dict=True):
     caller: Caller
     headers: Mapping[str, str]
     session_id: str | None
+    address: str = ""  # The server's, as the caller's browser knows it, without a final slash.
+    is_own_user: Callable[[], bool] = bool  # Whether the server's OS user made the connection.
 
     @cached_property
     def broadcaster(self) -> Broadcaster:
@@ -195,7 +197,7 @@ def _parameters(route: Route) -> Iterator[Schema]:
 
 
 def _security_schemes(settings: Settings) -> Schema:
-    if settings.auth_mode == "api_key":
+    if settings.takes_keys:
         return {"key": {"type": "http", "scheme": "bearer"}}
     headers = (
         settings.proxy_token_header,

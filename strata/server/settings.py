@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -63,7 +64,8 @@ class Settings(BaseSettings):
     public_base_path: Annotated[str, AfterValidator(_as_prefix)] = ""
 
     deployment_mode: Literal["personal", "service"] = "personal"
-    auth_mode: Literal["none", "trusted_proxy", "api_key"] = "none"
+    auth_mode: Literal["none", "trusted_proxy", "api_key", "oidc"] = "none"
+    token: Annotated[SecretStr, Field(min_length=16)] | None = None
     proxy_token: SecretStr | None = None
     proxy_token_header: str = "X-Strata-Proxy-Token"
     principal_header: str = "X-Strata-Principal"
@@ -73,6 +75,14 @@ class Settings(BaseSettings):
     require_tenant_header: bool = False
     personal_mode_user_header: str | None = None
     artifact_dir: Folder | None = None
+    oidc_issuer: str = ""
+    oidc_client_id: str = ""
+    oidc_client_secret: SecretStr | None = None
+    oidc_request_scopes: Names = ["openid", "email", "profile"]
+    oidc_principal_claim: str = "email"
+    oidc_tenant_claim: str = "tenant"
+    oidc_scopes_claim: str = "strata_scopes"
+    oidc_default_scopes: Names = []
 
     rate_limit_enabled: bool = True
     rate_limit_client_rps: float = Field(default=100, gt=0)
@@ -123,6 +133,10 @@ class Settings(BaseSettings):
     def is_service(self) -> bool:
         return self.deployment_mode == "service"
 
+    @property
+    def takes_keys(self) -> bool:
+        return self.auth_mode in ("api_key", "oidc")
+
     @model_validator(mode="after")
     def _refuse_unsafe_combinations(self) -> Self:
         if self.is_service:
@@ -131,18 +145,24 @@ class Settings(BaseSettings):
             raise ValueError("authentication and tenants need STRATA_DEPLOYMENT_MODE=service")
         elif not is_loopback(self.host) and not self.allow_remote_clients_in_personal:
             raise ValueError(
-                f"a personal server lets every caller run code, so it will not listen on "
+                f"a personal server speaks plain HTTP and has one token, so it will not listen on "
                 f"{self.host}; use service mode, or STRATA_ALLOW_REMOTE_CLIENTS_IN_PERSONAL=true"
             )
         return self
 
     def _check_service(self) -> None:
         if self.auth_mode == "none":
-            raise ValueError("service mode needs STRATA_AUTH_MODE=trusted_proxy or api_key")
+            raise ValueError("service mode needs STRATA_AUTH_MODE=trusted_proxy, api_key or oidc")
         if self.auth_mode == "trusted_proxy" and not self.proxy_token:
             raise ValueError("STRATA_AUTH_MODE=trusted_proxy needs STRATA_PROXY_TOKEN")
-        if self.auth_mode == "api_key" and not self.artifact_dir:
-            raise ValueError("STRATA_AUTH_MODE=api_key needs STRATA_ARTIFACT_DIR")
+        if self.takes_keys and not self.artifact_dir:
+            raise ValueError(f"STRATA_AUTH_MODE={self.auth_mode} needs STRATA_ARTIFACT_DIR")
+        if self.auth_mode == "oidc" and not (self.oidc_issuer and self.oidc_client_id):
+            raise ValueError(
+                "STRATA_AUTH_MODE=oidc needs STRATA_OIDC_ISSUER and STRATA_OIDC_CLIENT_ID"
+            )
+        if self.auth_mode == "oidc" and not find_spec("authlib"):
+            raise ValueError("STRATA_AUTH_MODE=oidc needs Strata's `oidc` extra")
         if self.artifact_dir and self.artifact_dir.is_relative_to(self.notebook_storage_dir):
             raise ValueError(
                 "STRATA_ARTIFACT_DIR must be outside the notebooks' folder, which cells can read"

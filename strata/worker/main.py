@@ -6,11 +6,13 @@ import argparse
 import asyncio
 import hmac
 import os
+import secrets
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from tornado.http1connection import HTTP1Connection
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 from tornado.web import Application, HTTPError, RequestHandler
@@ -83,7 +85,8 @@ class WorkerApp(Application):
 
     def __init__(self, config: RelayConfig, kernels: WorkerKernels, token: str | None) -> None:
         super().__init__([("/health", _HealthHandler), (EXECUTE_ROUTE, _ExecuteHandler)])
-        self.config, self.kernels, self.token = config, kernels, token
+        self.config, self.kernels, self.token = config, kernels, token or secrets.token_hex(24)
+        self.trusts_own_user = token is None
         self.sockets: set[_ExecuteHandler] = set()
         self.relays = BackgroundTasks()
 
@@ -119,12 +122,13 @@ class _ExecuteHandler(WebSocketHandler):
     application: WorkerApp
 
     def prepare(self) -> None:
-        token, headers = self.application.token, self.request.headers
-        if token:
-            given = headers.get("Authorization", "").encode()
-            if not hmac.compare_digest(given, f"Bearer {token}".encode()):
-                raise HTTPError(401)
-        elif not is_loopback(self.request.host_name.strip("[]")):  # DNS rebinding, by a page.
+        worker, given = self.application, self.request.headers.get("Authorization", "").encode()
+        if hmac.compare_digest(given, f"Bearer {worker.token}".encode()):
+            return
+        connection = cast(HTTP1Connection, self.request.connection).stream.socket
+        if not (worker.trusts_own_user and system.is_from_own_user(connection)):
+            raise HTTPError(401)
+        if not is_loopback(self.request.host_name.strip("[]")):  # DNS rebinding, by a page.
             raise HTTPError(403)
 
     def check_origin(self, origin: str) -> bool:
@@ -219,6 +223,8 @@ async def _serve(options: argparse.Namespace, token: str | None) -> None:
     stopping = asyncio.Event()
     system.on_interrupt(stopping.set, or_terminate=True)
     print(f"Listening on http://{options.host}:{sockets[0].getsockname()[1]}", flush=True)
+    if worker.trusts_own_user:
+        print(f"Other users of this machine need the token {worker.token}", flush=True)
     await stopping.wait()
     server.stop()
     await worker.close()

@@ -29,9 +29,9 @@ def test_only_the_health_checks_and_the_description_are_public():
     assert open_to_all == {"/health", "/health/ready", "/openapi.json"}
 
 
-def test_only_previews_need_no_more_than_the_read_scope_without_being_a_get():
+def test_only_previews_and_views_need_no_more_than_the_read_scope_without_being_a_get():
     reads = [route for route in ROUTES if route.scopes == (Scope.READ,) and route.method != "GET"]
-    assert all(route.path.endswith("/preview") for route in reads)
+    assert all(route.path.endswith(("/preview", "/view")) for route in reads)
 
 
 def test_the_manual_lists_every_route_and_frame():

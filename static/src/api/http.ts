@@ -1,3 +1,4 @@
+import { signal } from "@preact/signals";
 import type { Opened } from "../protocol.generated";
 
 type Query = Record<string, string | number | boolean | null | undefined>;
@@ -10,6 +11,30 @@ export class ApiError extends Error {
   ) {
     super(message);
   }
+}
+
+/** Set while requests wait for the user to sign in. They go on once `done` is called. */
+export const signInNeeded = signal<{ methods: string[]; done: () => void } | null>(null);
+let signingIn: Promise<boolean> | null = null;
+
+export const authUrl = (path = "") => new URL(`v1/auth${path}`, document.baseURI).href;
+
+/** False if this server has no way to sign in, as behind a proxy that does that. */
+async function awaitSignIn(): Promise<boolean> {
+  const { methods } = await request<{ methods: string[] }>("GET", authUrl());
+  if (methods.length) await new Promise<void>((done) => (signInNeeded.value = { methods, done }));
+  return methods.length > 0;
+}
+
+export async function signIn(key: string): Promise<void> {
+  await request("POST", authUrl(), { key });
+  signInNeeded.peek()?.done();
+  signInNeeded.value = null;
+}
+
+export async function signOut(): Promise<void> {
+  await request("DELETE", authUrl());
+  location.reload();
 }
 
 /** Relative to the page, so that the app works under any base path. */
@@ -38,6 +63,10 @@ export async function fetchOk(url: string, init?: RequestInit): Promise<Response
     const seconds = Number(response.headers.get("Retry-After")) || 1;
     await new Promise((resume) => setTimeout(resume, seconds * 1000));
     return fetchOk(url, init);
+  }
+  if (response.status === 401 && url !== authUrl()) {
+    signingIn ??= awaitSignIn().finally(() => (signingIn = null));
+    if (await signingIn) return fetchOk(url, init);
   }
   // A proxy in front of the server may answer with a page of its own.
   const body = (await response.json().catch(() => ({}))) as { detail?: Detail };
@@ -69,7 +98,9 @@ export const api = restClient(() => "");
 
 const prefetched = new Map<string, Promise<Opened>>();
 
-export function openNotebook(path: string): Promise<Opened> {
+/** `toRead` opens a session in which nothing runs, which needs only the right to read. */
+export function openNotebook(path: string, toRead = false): Promise<Opened> {
+  if (toRead) return api.post<Opened>("/view", { path });
   const reply = prefetched.get(path) ?? api.post<Opened>("/open", { path });
   prefetched.delete(path);
   return reply;

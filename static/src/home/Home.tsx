@@ -1,7 +1,7 @@
 import { FileUp, Plus, SunMoon } from "lucide-preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { useConfig } from "../api/config";
-import { api } from "../api/http";
+import { api, signOut } from "../api/http";
 import { toggleTheme } from "../preferences";
 import type { DiscoveredNotebook, DiscoverReply } from "../protocol.generated";
 import { Button, IconButton } from "../ui/Button";
@@ -51,6 +51,11 @@ export function Home() {
         <Logo />
         <strong>Strata</strong>
         <a href="docs">API</a>
+        {config?.principal && (
+          <button class="link" title={config.principal} onClick={() => toastOnError(signOut())}>
+            Sign out
+          </button>
+        )}
         <IconButton icon={SunMoon} label="Switch light and dark" onClick={toggleTheme} />
       </header>
       <main>

@@ -3,13 +3,14 @@ import { CellList } from "../cells/CellList";
 import { listenToKeyboard } from "../commands/keyboard";
 import { SidePanel } from "../panels/SidePanel";
 import { wide } from "../preferences";
-import { HOME, type NotebookRoute } from "../router";
+import { HOME, linkTo, type NotebookRoute } from "../router";
 import { Notebook, NotebookContext, useNotebook } from "../state/notebook";
 import { classes } from "../ui/format";
 import { useRunAlerts } from "./alerts";
 import { AppView } from "./AppView";
 import { Banners, ConnectionBanner } from "./Banners";
 import { CascadePrompt } from "./CascadePrompt";
+import { ReadView } from "./ReadView";
 import { TopBar } from "./TopBar";
 import "./notebook.css";
 
@@ -17,7 +18,11 @@ export function NotebookPage({ route }: { route: NotebookRoute }) {
   const notebook = useMemo(() => new Notebook(route), []);
   useEffect(() => () => notebook.close(), [notebook]);
   useRunAlerts(notebook);
-  const Loaded = notebook.readOnly ? AppView : Workspace;
+  const mayOnlyRead = notebook.connection.mayOnlyRead.value;
+  useLayoutEffect(() => {
+    if (mayOnlyRead) location.replace(linkTo("view", route.path));
+  }, [mayOnlyRead]);
+  const Loaded = { notebook: Workspace, app: AppView, view: ReadView }[route.page];
   return (
     <NotebookContext.Provider value={notebook}>
       {notebook.loaded.value ? <Loaded /> : <Opening />}

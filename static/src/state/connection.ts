@@ -18,6 +18,8 @@ export class Connection {
   /** Connected, and holding a snapshot from this connection. */
   readonly live = computed(() => this.state.value.phase === "live");
   readonly sessionId = signal<string | null>(null);
+  /** The user asked for the editing page, and the server allows only reading. */
+  readonly mayOnlyRead = signal(false);
   readonly rest = restClient(() => `/${this.sessionId.peek()}`);
   private attempts = 0;
   private timer = 0;
@@ -45,7 +47,7 @@ export class Connection {
   async start(): Promise<void> {
     try {
       if (!(await this.sessionExists())) {
-        const opened = await openNotebook(this.route.path);
+        const opened = await this.open();
         if (this.stopped) return;
         this.sessionId.value = opened.session_id;
         this.onOpened(opened);
@@ -60,7 +62,7 @@ export class Connection {
     if (this.stopped) return;
     this.socket.connect(
       this.sessionId.value!,
-      this.route.page === "app",
+      this.route.page !== "notebook",
       () => this.socket.send("notebook_sync", {}),
       () => this.retry(),
     );
@@ -75,6 +77,19 @@ export class Connection {
     this.stopped = true;
     clearTimeout(this.timer);
     this.socket.close();
+  }
+
+  /** Someone who may only read is given a session for that. */
+  private async open(): Promise<Opened> {
+    const { path, page } = this.route;
+    try {
+      return await openNotebook(path, page === "view");
+    } catch (error) {
+      if (!(error instanceof ApiError && error.status === 403) || page === "view") throw error;
+      const opened = await openNotebook(path, true);
+      if (page === "notebook") this.mayOnlyRead.value = true;
+      return opened;
+    }
   }
 
   /** Asks over REST, because a browser cannot see why a WebSocket upgrade was refused. */

@@ -58,7 +58,7 @@ export class Notebook {
 
   constructor(route: NotebookRoute) {
     this.path = route.path;
-    this.readOnly = route.page === "app";
+    this.readOnly = route.page !== "notebook";
     this.connection = new Connection(route, (opened) => this.load(opened));
     this.socket = this.connection.socket;
     this.rest = this.connection.rest;

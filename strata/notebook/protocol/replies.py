@@ -158,6 +158,12 @@ class ExecuteReply(RunReport):
     suggest_install_language: str | None = absent()
 
 
+class SignInReply(WireModel):
+    """`methods` has "token", "key" and "oidc" as the server takes them."""
+
+    methods: list[str]
+
+
 class CancelReply(WireModel):
     cell_id: str
     cancelled: bool

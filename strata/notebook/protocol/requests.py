@@ -32,6 +32,22 @@ _OR_400 = pydantic.WrapValidator(
 )  # For fields where clients expect 400, not 422.
 
 
+class SignInRequest(WireRequest):
+    key: ShortText
+
+
+class OidcQuery(WireRequest):
+    """`page` is where to come back to: the part of the web UI's address after the `#`."""
+
+    page: str = Field(default="", pattern=r"^[!-~]*$", max_length=1500)
+
+
+class OidcCallbackQuery(WireRequest):
+    code: str = Field(default="", max_length=8192)
+    state: ShortText = ""
+    error: ShortText = ""
+
+
 class PathRequest(WireRequest):
     path: PathText
 

@@ -134,6 +134,7 @@ class Config(WireModel):
     python_selection_fixed: bool
     registry_enabled: bool = False
     team_store_configured: bool = False
+    principal: str | None = absent()
     workers_panel: Literal["shown", "hidden"]
 
 

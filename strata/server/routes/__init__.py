@@ -2,7 +2,15 @@
 
 from strata.notebook.protocol import Scope
 from strata.notebook.protocol.requests import EnvironmentYamlRequest, RequirementsRequest
-from strata.server.routes import cells, inspection, lifecycle, operations, structure, transfer
+from strata.server.routes import (
+    cells,
+    inspection,
+    lifecycle,
+    operations,
+    sign_in,
+    structure,
+    transfer,
+)
 from strata.server.routes import configuration as conf
 from strata.server.routes import environment as env
 from strata.server.routing import Route
@@ -27,6 +35,7 @@ ROUTES = (
     Route("GET", f"{BASE}/config", lifecycle.config, R),
     Route("GET", f"{BASE}/discover", lifecycle.discover, R),
     Route("POST", f"{BASE}/open", lifecycle.open_notebook, W),
+    Route("POST", f"{BASE}/view", lifecycle.view_notebook, R),
     Route("POST", f"{BASE}/create", lifecycle.create, W),
     Route("POST", f"{BASE}/import", transfer.import_ipynb, W, max_bytes=transfer.MAX_IPYNB_BYTES),
     Route("POST", f"{BASE}/import-snapshot", transfer.import_snapshot, W,
@@ -119,6 +128,15 @@ ROUTES = (
     Route("POST", f"{ENV}/environment.yaml/preview", env.preview_import, R, EnvironmentYamlRequest),
 )
 # fmt: on
+
+# For browsers, and so not part of the OpenAPI description.
+SIGN_IN_ROUTES = (
+    Route("GET", "/v1/auth", sign_in.methods, (), public=True),
+    Route("POST", "/v1/auth", sign_in.sign_in, (), public=True),
+    Route("DELETE", "/v1/auth", sign_in.sign_out, (), public=True),
+    Route("GET", "/v1/auth/oidc", sign_in.begin_oidc, (), public=True),
+    Route("GET", sign_in.CALLBACK, sign_in.finish_oidc, (), public=True),
+)
 
 # Not part of the OpenAPI description. It needs no scope, since each tool names its own.
 MCP_ROUTE = Route("POST", "/mcp", operations.mcp, ())

@@ -9,7 +9,7 @@ from typing import Any
 
 from strata.notebook.discovery import discover as find_notebooks
 from strata.notebook.discovery import is_notebook, notebook_paths
-from strata.notebook.errors import InvalidEdit
+from strata.notebook.errors import InvalidEdit, NotANotebook, NotebookError
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Config, Opened
 from strata.notebook.scaffold import create_notebook
@@ -36,16 +36,19 @@ async def discover(request: RouteRequest) -> replies.DiscoverReply:
             edited_at=found.edited_at,
         )
         for found in await asyncio.to_thread(find_notebooks, root)
+        if await _is_listed(request, found.path)
     ]
     return replies.DiscoverReply(root=str(root), notebooks=notebooks)
 
 
-def validate_recents(request: RouteRequest, body: requests.RecentsRequest) -> replies.RecentsReply:
+async def validate_recents(
+    request: RouteRequest, body: requests.RecentsRequest
+) -> replies.RecentsReply:
     """Keep the paths that are still notebooks"""
     storage, valid = request.storage, []
     for path in body.paths:
         with suppress(InvalidEdit):
-            if is_notebook(storage.resolve(path)):
+            if is_notebook(real := storage.resolve(path)) and await _is_listed(request, real):
                 valid.append(path)
     return replies.RecentsReply(valid=valid)
 
@@ -58,6 +61,14 @@ async def open_notebook(request: RouteRequest, body: requests.PathRequest) -> Op
     path = request.storage.resolve(body.path)
     broadcaster = await request.server.open_session(path, request.caller)
     await broadcaster.session.open()
+    return Opened(**await opened_fields(request, broadcaster))
+
+
+async def view_notebook(request: RouteRequest, body: requests.PathRequest) -> Opened:
+    """Open a notebook to read it. Nothing is installed, and no code runs in this session"""
+    path = request.storage.resolve(body.path)
+    broadcaster = await request.server.open_session(path, request.caller, to_read=True)
+    await broadcaster.session.open(sync=False)
     return Opened(**await opened_fields(request, broadcaster))
 
 
@@ -81,6 +92,7 @@ def list_sessions(request: RouteRequest) -> replies.SessionsReply:
             updated_at=session.notebook.manifest.updated_at,
         )
         for session in request.server.registry.sessions()
+        if request.caller.may_see(session.notebook.manifest.owner)
     ]
     return replies.SessionsReply(sessions=sessions)
 
@@ -142,10 +154,7 @@ async def offered_python(request: RouteRequest, version: str | None) -> str:
 
 
 def owner(request: RouteRequest) -> str | None:
-    settings = request.server.settings
-    if settings.is_service or not settings.personal_mode_user_header:
-        return None
-    return request.headers.get(settings.personal_mode_user_header, "").strip() or None
+    return request.caller.sees_only or None
 
 
 async def open_new(request: RouteRequest, path: Path) -> dict[str, Any]:
@@ -167,9 +176,19 @@ async def opened_fields(request: RouteRequest, broadcaster: Broadcaster) -> dict
     return vars(offer) | views.state_fields() | place
 
 
+async def _is_listed(request: RouteRequest, path: Path) -> bool:
+    """One whose owner cannot be read stays listed, so that its owner can see what is wrong."""
+    try:
+        await request.server.check_visible(path, request.caller)
+    except NotebookError as error:
+        return not isinstance(error, NotANotebook)
+    return True
+
+
 async def _delete(request: RouteRequest, path: Path) -> None:
     if path == request.storage.root:
         raise InvalidEdit("the storage folder itself cannot be deleted")
+    await request.server.check_visible(path, request.caller)
     await request.server.registry.delete(path)
 
 

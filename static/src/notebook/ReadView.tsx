@@ -1,0 +1,44 @@
+import { CellStatus } from "../cells/CellStatus";
+import { CellOutputs } from "../outputs/CellOutputs";
+import { Markdown } from "../outputs/Markdown";
+import { HOME } from "../router";
+import type { Cell } from "../state/cell";
+import { useNotebook } from "../state/notebook";
+import { ConnectionBanner } from "./Banners";
+
+/** The notebook for someone who may not change or run it: its code, prose and stored results. */
+export function ReadView() {
+  const notebook = useNotebook();
+  return (
+    <main class="column app-view">
+      <header>
+        <h1>{notebook.settings.name}</h1>
+        <span class="muted">
+          Read only · <a href={HOME}>All notebooks</a>
+        </span>
+      </header>
+      <div class="banners">
+        <ConnectionBanner />
+      </div>
+      {notebook.cells.active.value.map((cell) => (
+        <ReadCell key={cell.id} cell={cell} />
+      ))}
+    </main>
+  );
+}
+
+function ReadCell({ cell }: { cell: Cell }) {
+  if (cell.language.value === "markdown") return <Markdown text={cell.draft.text.value} />;
+  return (
+    <section class="cell seen" data-cell-id={cell.id} data-status={cell.status}>
+      <div class="cell-header">
+        <span class="cell-name clipped">{cell.names.value.join(", ")}</span>
+        <CellStatus cell={cell} />
+      </div>
+      <div class="cell-card">
+        <pre class="source-text">{cell.draft.text}</pre>
+        <CellOutputs cell={cell} />
+      </div>
+    </section>
+  );
+}
