@@ -1,1 +1,30 @@
-"""Strata: a notebook server whose ready cells show what a fresh run would show."""
+"""Strata: a notebook server whose ready cells show what a fresh run would show.
+
+`strata.load` gives a notebook's value, and `strata.run` runs a whole notebook. They are imported
+on first use, so that importing this package costs nothing.
+"""
+
+import sys
+
+TYPE_CHECKING = False  # Importing `typing` would take longer than all the rest.
+if TYPE_CHECKING:
+    from strata.api import CellFailed, RunResult, StrataError, load, run
+
+__all__ = ["CellFailed", "RunResult", "StrataError", "load", "run"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'strata' has no attribute {name!r}")
+    if name in ("load", "run", "StrataError") and "strata_kernel.tracer" in sys.modules:
+        from strata_kernel import strata_module, tracer
+
+        if tracer.current:  # This is one of Strata's kernels, whose server does the work.
+            return getattr(strata_module, name)
+    from strata import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

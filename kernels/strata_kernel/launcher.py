@@ -58,9 +58,11 @@ def _run_kernel(overlay: str, descriptor: str) -> None:
     requests = socket.socket(fileno=options["requests"]) if options["requests"] else None
     supervisor = fork_under_supervisor(server, options["directory"], requests)
 
+    from strata_kernel import strata_module
     from strata_kernel.kernel import forkserver, startup
 
     kernel = startup.build_kernel(supervisor, options["directory"])
+    strata_module.install()
     if requests:
         server.close()
         forkserver.ForkServer(kernel, requests).serve()

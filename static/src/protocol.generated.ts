@@ -413,6 +413,7 @@ export interface CellView {
   test_source: string
   test_result: TestResult | null
   widget?: Widget | null
+  parameters?: ParameterField[] | null
   remote_worker: string | null
   remote_transport: string | null
   remote_build_id: string | null
@@ -550,6 +551,7 @@ export interface DagCell {
   language?: string | null
   annotations?: CellAnnotations | null
   widget?: Widget | null
+  parameters?: ParameterField[] | null
 }
 
 export interface DagUpdatePayload {
@@ -1362,6 +1364,19 @@ export interface OperationLog {
 export interface PackageRequest {
   package: string
   cell_id?: string | null
+}
+
+/** One field of the parameters form. But for `text`, values are spelled as in Python. */
+export interface ParameterField {
+  name: string
+  kind: "text" | "checkbox" | "literal"
+  default: string
+  value: string | null
+}
+
+/** The form's fields by name, spelled as a `ParameterField` is. Null is the default. */
+export interface ParametersRequest {
+  values: Record<string, string | null>
 }
 
 export interface PathRequest {

@@ -18,7 +18,7 @@ from strata.environments.sandbox import Sandbox, runtime_folders
 from strata.environments.selection import find_python
 from strata.kernels.executor import KernelExecutor, StartLimiter
 from strata.kernels.outputs import OutputListener
-from strata.kernels.pool import KernelPool, LaunchSpec
+from strata.kernels.pool import KernelPool, LaunchSpec, SharedPools
 from strata.languages.compiler import OWN_BACKEND, BackendId, CompiledCell, CompiledNotebook
 from strata.notebook.errors import CellError
 from strata.notebook.files import inode_of
@@ -98,7 +98,9 @@ class Backends:
         limiter: StartLimiter,
         sandbox: Sandbox | None,
         remote: RemoteOptions,
+        shared: SharedPools | None = None,
     ) -> None:
+        self._shared = shared
         self._cells, self._validator, self._listener = cells, validator, listener
         self.pool_size, self._limiter = pool_size, limiter
         self._sandbox, self._remote = sandbox, remote
@@ -191,7 +193,10 @@ class Backends:
         return (self.of(cell) if cell and cell.is_traced else self.own).executor
 
     def _new_pool(self, spec: LaunchSpec) -> KernelPool:
-        pool = KernelPool(spec, self.pool_size, self._limiter)
+        shared, limiter = self._shared, self._limiter
+        pool = (
+            shared.pool_for(spec, limiter) if shared else KernelPool(spec, self.pool_size, limiter)
+        )
         pool.warm(self._cells.safe_imports(self._validator.traces))
         return pool
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from strata.analysis import local_code
-from strata.cache.dependencies import EnvVariable, File, Resource
+from strata.cache.dependencies import EnvVariable, File, NotebookValue, Resource
 from strata.cache.store import SALT, TRACES_PER_KEY, Shown, Store
 from strata.cache.trace import LocalCode, Trace
 from strata.environments.environment import Environment
@@ -67,7 +67,7 @@ class FileUse(Struct, frozen=True):
     path: str  # Absolute. For a glob, the folder where it starts.
     is_deep: bool  # What lies in its subfolders counts too.
     is_written: bool
-    file: File
+    file: Resource
     fingerprint: str | None  # When the cell used it.
     may_have_written_until: float  # Commands write unseen, so an earlier change may be the cell's.
 
@@ -80,6 +80,7 @@ class FileStateCache:
         self.disk = Fingerprinter("", str(confined_to) if confined_to else None)
         self.variables: Mapping[str, str] = {}  # What kernels start with.
         self.on_workers: dict[Resource, str | None] = {}  # As last seen there.
+        self.of_notebook_value: Callable[[NotebookValue], str | None] = lambda _: None
         self._known: dict[Resource, str | None] = {}
         self._reached: dict[object, str | None] = {}
 
@@ -101,6 +102,8 @@ class FileStateCache:
                 return self.disk.fingerprint(resource.view) if visible else NOT_VISIBLE
             case EnvVariable(name, worker=""):
                 return self.salted(self.variables[name]) if name in self.variables else None
+            case NotebookValue():
+                return self.of_notebook_value(resource)
         return self.on_workers.get(resource, "not seen yet")
 
     def sources(self, paths: Sequence[str]) -> dict[str, bytes] | None:
@@ -135,7 +138,7 @@ class FileStateCache:
 
     async def hash_in_thread(self, resources: Collection[Resource]) -> None:
         """Read changed files off the event loop, so that the next `refresh` is quick."""
-        resources = {*resources, *self._known}
+        resources = {each for each in (*resources, *self._known) if isinstance(each, File)}
         await asyncio.to_thread(lambda: [self.read(each) for each in resources])
 
     def add_signatures(self, trace: Trace) -> None:
@@ -167,10 +170,15 @@ class TraceCache:
     """The traces of one notebook, and which of them each cell shows.
 
     New traces reach the store in batches. A private one, which holds a secret or could not be
-    written, stays in memory only.
+    written, stays in memory only. If `is_detached`, so do failures and what cells show, and other
+    sessions gain results from this one but are not otherwise affected.
     """
 
-    def __init__(self, store: Store, memos: MemoCache, files: FileStateCache) -> None:
+    def __init__(
+        self, store: Store, memos: MemoCache, files: FileStateCache, is_detached: bool = False
+    ) -> None:
+        self._is_detached = is_detached
+        self._own_shown: dict[str, Shown] = {}  # If it is detached.
         self.store, self._memos, self._files = store, memos, files
         self.opened = time.time()
         self.secrets: Sequence[str] = ()
@@ -207,7 +215,12 @@ class TraceCache:
     def add(self, trace: Trace) -> None:
         if not trace.failure:
             others = [each for each in self.under(trace.key) if each.input_key != trace.input_key]
-            self._by_key[trace.key] = [self._intern(trace), *others[: TRACES_PER_KEY - 1]]
+            alike = [each for each in others if each.is_parameterised == trace.is_parameterised]
+            surplus = set(map(id, alike[TRACES_PER_KEY[trace.is_parameterised] - 1 :]))
+            kept = (each for each in others if id(each) not in surplus)
+            self._by_key[trace.key] = [self._intern(trace), *kept]
+        elif self._is_detached:
+            return
         self._private.pop(trace.input_key, None)
         if self._holds_a_secret(trace):
             self._private[trace.input_key] = trace
@@ -222,6 +235,8 @@ class TraceCache:
         if trace.cancelled:
             self._cancelled.append(trace.cell)
         self._shown[trace.cell] = self._unsaved_shown[trace.cell] = self._shown_with(trace)
+        if self._is_detached:
+            self._own_shown[trace.cell] = self._shown[trace.cell]
 
     def cancelled_cells(self) -> list[str]:
         """The cells that show a cancelled run."""
@@ -257,13 +272,17 @@ class TraceCache:
             self._timer.cancel()
             self._timer = None
         traces, shown, memos = self._unsaved, self._unsaved_shown, self._memos.unsaved
+        if self._is_detached and shown:
+            if self.store.index.path.exists():
+                self.store.touch(each.last for each in shown.values() if each)
+            shown = self._unsaved_shown = {}
         if traces or ((shown or memos) and self.store.index.path.exists()):
             self._unsaved, self._unsaved_shown, self._memos.unsaved = [], {}, {}
             if not self.store.commit(traces, shown, memos):
                 self._private.update((trace.input_key, trace) for trace in traces)
 
     def _load(self) -> None:
-        self._by_key, self._shown = {}, self.store.shown()
+        self._by_key, self._shown = {}, self.store.shown() | self._own_shown
         self._cancelled = [cell for cell, each in self._shown.items() if each.last.cancelled]
         private = {trace.cell: trace for trace in self._private.values() if trace.source}
         for cell, trace in private.items():

@@ -6,9 +6,10 @@ spell them all as strings, and only `encode` and `decode` know how.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from msgspec import Struct
 
@@ -18,7 +19,7 @@ from strata_kernel.remote import PACKAGES_VIEW
 
 _V = TypeVar("_V")
 RULES = "rules"  # The part of a cell's context that says which kinds of these a run records.
-_AFTER, _ENV, _WORKER = "@after:", "env:", "worker://"
+_AFTER, _ENV, _WORKER, _NOTEBOOK = "@after:", "env:", "worker://", "notebook:"
 
 
 class _Dependency(Struct, frozen=True, gc=False):
@@ -82,7 +83,7 @@ class File(_Dependency, frozen=True):
 
     @classmethod
     def of(cls, view: PathView) -> File:
-        is_ambiguous = view.path.startswith((_ENV, _WORKER, PACKAGES_VIEW))
+        is_ambiguous = view.path.startswith((_ENV, _WORKER, _NOTEBOOK, PACKAGES_VIEW))
         return cls(f"./{view.path}" if is_ambiguous else view.path, view.aspect)
 
     @property
@@ -109,6 +110,15 @@ class WorkerPackages(_Dependency, frozen=True):
     """All the packages that are installed on a worker."""
 
     worker: str
+
+
+class NotebookValue(_Dependency, frozen=True):
+    """A variable at the end of another notebook, which `strata.load` gives."""
+
+    path: str  # From the working folder.
+    name: str
+    parameters: str  # A dict, as a Python literal.
+    worker: ClassVar[str] = ""  # The server looks it up, wherever its reader runs.
 
 
 class Import(_Dependency, frozen=True):
@@ -139,7 +149,7 @@ ANY_VARIABLE = Aggregate("*", "any variable")
 ANY_STATE = Aggregate("@settings", "process state")
 ANY_FILE = Aggregate("@disk", "any file")
 
-Resource = File | EnvVariable | WorkerPackages
+Resource = File | EnvVariable | WorkerPackages | NotebookValue
 """Something outside the kernel, which is compared by its fingerprint."""
 
 Name = (
@@ -182,7 +192,7 @@ def encode(name: Name) -> str:
             return code
         case VariantValue(cell, variant, variable):
             return f"{records.VARIANT}{cell}:{variant}:{variable}"
-        case File() | EnvVariable() | WorkerPackages():
+        case File() | EnvVariable() | WorkerPackages() | NotebookValue():
             return records.FILE + encode_resource(name)
     return _PREFIXES[type(name)] + getattr(name, name.__struct_fields__[0])
 
@@ -201,6 +211,8 @@ def decode(text: str) -> Name:
 
 
 def encode_resource(resource: Resource) -> str:
+    if isinstance(resource, NotebookValue):
+        return _NOTEBOOK + json.dumps([resource.path, resource.name, resource.parameters])
     where = f"{_WORKER}{resource.worker}/" if resource.worker else ""
     if isinstance(resource, File):
         return PathView(where + resource.path, resource.aspect).encode()
@@ -208,6 +220,8 @@ def encode_resource(resource: Resource) -> str:
 
 
 def decode_resource(text: str) -> Resource:
+    if text.startswith(f'{_NOTEBOOK}["'):
+        return NotebookValue(*json.loads(text.removeprefix(_NOTEBOOK)))
     (path, aspect), worker = PathView.decode(text), ""
     if path.startswith(_WORKER):
         worker, _, path = path.removeprefix(_WORKER).partition("/")

@@ -19,6 +19,7 @@ from strata.cache.dependencies import (
     LibraryConfig,
     Name,
     NotebookClass,
+    NotebookValue,
     Package,
     ProcessState,
     VariantValue,
@@ -80,6 +81,8 @@ def label(name: Name) -> str:
             return ""
         case Import(module):
             return f"the import of {module}"
+        case NotebookValue(path, variable):
+            return f"{variable} of {path}"
         case Package(package):
             return package
     return encode_resource(name)
@@ -131,6 +134,9 @@ def _input_cause(name: Name, writer: str | None) -> Cause:
             return Cause("file_changed", f"{path} has changed on worker {worker}.", writer)
         case EnvVariable(variable):
             return Cause("env_changed", f"The environment variable {variable} has changed.")
+        case NotebookValue(path, variable):
+            message = f"{variable} of {path} has changed, or has yet to be computed there."
+            return Cause("file_changed", message, path=path)
         case File(path) if found := MIRRORS.search(path):
             mount = path[found.end() :].partition("-")[0]
             return Cause("file_changed", f"The files of the mount {mount} have changed.", writer)

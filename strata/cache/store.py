@@ -13,14 +13,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from strata.cache.trace import Trace
+from strata.cache.trace import PARAMETERISED, Trace
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.blobs import Blobs, hash_bytes
 
 DEFAULT_CAP_BYTES = 10 * 2**30
 SALT = "salt"  # The one memo that cannot be worked out again.
-TRACES_PER_KEY = 16
+# The most traces under one key: of runs without parameters and, counted apart, of runs with them.
+TRACES_PER_KEY = {False: 16, True: 1000}
 _MOST_MEMOS = 20_000
 _YOUNG_SECONDS = 60  # A blob this new may belong to a trace that is not committed yet.
 FORMAT = 1
@@ -210,6 +211,15 @@ class Store:
             )
         return self.index.write(statements)
 
+    def touch(self, traces: Iterable[Trace]) -> None:
+        """Count traces as used now, for eviction."""
+        query = "update traces set used = ? where slot = ?"
+        self.index.write((query, [time.time(), trace.input_key]) for trace in traces)
+
+    def forget(self, traces: Iterable[Trace]) -> None:
+        slots, tables = [trace.input_key for trace in traces], ("traces", "blobs")
+        self.index.write((f"delete from {t} where slot = ?", [s]) for s in slots for t in tables)
+
     def attach(self, trace: Trace, blob: str) -> None:
         """Keep a blob that was derived from a trace's values for as long as the trace."""
         self.index.write([("insert or ignore into blobs values (?, ?)", [trace.input_key, blob])])
@@ -244,22 +254,22 @@ class Store:
         for slot, name in index.read("select slot, name from blobs join traces using (slot)"):
             users.setdefault(name, set()).add(slot)
             blobs.setdefault(slot, []).append(name)
-        rows = index.read("""select slot, key, ifnull(length(body) + length(outputs), 0),
-            slot in (select last from shown union select success from shown where success not null)
-            from traces order by used""")
+        rows = index.read(f"""select slot, key, ifnull(length(body) + length(outputs), 0),
+            slot in (select last from shown union select success from shown where success not null),
+            ifnull(instr(body, '"{PARAMETERISED}":true'), 0) > 0 from traces order by used""")
         total = sum(sizes[name].st_size for name in users if name in sizes)
         total += sum(row[2] for row in rows)
-        per_key = Counter(key for _, key, _, _ in rows)
+        per_key = Counter((key, kind) for _, key, _, _, kind in rows)
         statements: list[Statement] = []
         if everything or index.read("select 1 from memo limit 1 offset ?", [_MOST_MEMOS]):
             statements.append(("delete from memo where key != ?", [SALT]))
         freed = set()
         surplus = set() if keep_superseded is None else self._superseded(keep_superseded)
-        for slot, key, length, is_shown in rows:
-            fits = total <= self.cap_bytes and per_key[key] <= TRACES_PER_KEY
+        for slot, key, length, is_shown, kind in rows:
+            fits = total <= self.cap_bytes and per_key[key, kind] <= TRACES_PER_KEY[bool(kind)]
             if is_shown or (fits and slot not in surplus):
                 continue
-            per_key[key] -= 1
+            per_key[key, kind] -= 1
             total -= length
             statements += [(f"delete from {t} where slot = ?", [slot]) for t in ("traces", "blobs")]
             for name in blobs.get(slot, ()):

@@ -68,6 +68,18 @@ class Binding(Struct, frozen=True, gc=False):
         return trait in self.group.traits
 
 
+class Parameters(Struct, frozen=True):
+    """Values that are bound just after a cell, or above the first if `cell` is empty."""
+
+    cell: str = ""
+    values: Mapping[str, Binding] = {}
+
+    def add_to(self, changes: Changes) -> Changes:
+        for name, value in self.values.items():
+            changes.values[name], changes.pending[name] = value, None
+        return changes
+
+
 class PendingWrite(Struct, frozen=True, gc=False):
     """A write that cells without a valid trace may make to a name, once they run.
 

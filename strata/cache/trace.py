@@ -16,6 +16,7 @@ from strata.cache.dependencies import (
     Fingerprints,
     LastExpression,
     Name,
+    NotebookValue,
     decode,
     decode_resource,
     encode,
@@ -38,6 +39,7 @@ _ENCODERS: Mapping[str, Callable[[Any], Any]] = {
     "failure": asdict,
     "local_code": asdict,
 }
+PARAMETERISED = "parameterised"  # In the notes of a run that was given parameters.
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -206,6 +208,15 @@ class Trace(Struct, frozen=True, dict=True):
     @cached_property
     def writes(self) -> dict[Name, str]:
         return {name: each for group in self.groups for name, each in group.hashes.items()}
+
+    @cached_property
+    def loads(self) -> dict[NotebookValue, str | None]:
+        """What it took from other notebooks, in order."""
+        return {r: then for r, then in self.files_read.items() if isinstance(r, NotebookValue)}
+
+    @property
+    def is_parameterised(self) -> bool:
+        return PARAMETERISED in self.notes
 
     @cached_property
     def input_key(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import compress, count, islice, takewhile
+from itertools import chain, compress, count, islice, takewhile
 from operator import is_, is_not
 
 from msgspec import Struct, field
@@ -37,6 +37,7 @@ from strata.cache.symbols import (
     Changes,
     History,
     Node,
+    Parameters,
     SymbolTable,
     configs_hash,
     visible_configs,
@@ -94,6 +95,7 @@ class CacheValidator:
         self.nodes: Sequence[Node] = ()
         self.positions: dict[str, int] = {}
         self.refusals: dict[str, Trace] = {}  # Unrecorded, by cache key. Kept until any cell runs.
+        self._parameters = Parameters()
         self._symbols = SymbolTable()
         self._undo: list[Changes] = []  # One for each cell that `_symbols` has been moved past.
         self._results: list[CellValidity | None] = []
@@ -116,6 +118,13 @@ class CacheValidator:
         self.positions = {node.id: index for index, node in enumerate(nodes)}
         self._rearrange(old, first=min([*edited[:1], len(old), len(nodes)]))
         self._invalidate_files()
+
+    def set_parameters(self, parameters: Parameters) -> None:
+        if parameters != self._parameters:
+            self._parameters, self._symbols, self._undo = parameters, SymbolTable(), []
+            if not parameters.cell:
+                self._symbols.apply(parameters.add_to(Changes()))
+            self.invalidate_all()
 
     def record(self, trace: Trace) -> None:
         """Take a cell's new trace, and make it what the cell shows."""
@@ -189,6 +198,9 @@ class CacheValidator:
 
     def symbols_after(self, cell: str) -> SymbolTable:
         return self._symbols_at(self.positions[cell] + 1)
+
+    def symbols_at_end(self) -> SymbolTable:
+        return self._symbols_at(len(self.nodes))
 
     def holds(self, trace: Trace, symbols: SymbolTable | None = None) -> bool:
         """Whether a trace holds, provided that the cells which block its own change nothing."""
@@ -292,6 +304,8 @@ class CacheValidator:
                 self._replaced.setdefault(new.node.id, old)
                 if sweep := new.node.sweep:
                     self._hold_back(new, sweep.cells)
+                if new.node.id == self._parameters.cell:
+                    self._parameters.add_to(new.changes)
                 if old:  # Otherwise there are no old results below it either.
                     self._mark_dirty(old, new, islice(self.nodes, index + 1, None))
             self._up_to_date = index + 1
@@ -379,7 +393,7 @@ class CacheValidator:
                 validity.blockers.update(dict.fromkeys(write.cells, name))
                 validity.surely_blocked |= write.definer is not None
             if wildcard and (isinstance(name, str) or name is ANY_VARIABLE):
-                since = self.positions[value.cell] if value and not write else -1
+                since = self.positions.get(value.cell, -1) if value and not write else -1
                 later = [cell for cell in wildcard.cells if self.positions[cell] > since]
                 validity.blockers.update(dict.fromkeys(later, name))
                 validity.surely_blocked |= bool(later)
@@ -455,6 +469,8 @@ class CacheValidator:
                 elif not self._is_unaffected(trace, resource, index):
                     yield resource
         for file, then in () if trace.failure else trace.files_written.items():
+            if is_accepted and file in trace.logs:
+                continue  # Another run may be adding to it.
             now = self.files.fingerprint(file)
             if _differs(now, then) and not self._was_written_below(file, now, index):
                 yield file
@@ -491,7 +507,11 @@ class CacheValidator:
     ) -> bool:
         """Whether a later cell left the file as it is now, even in a run that then failed."""
         runs = self.traces.last_success, self.traces.last
-        later = filter(None, (run(node.id) for node in self.nodes[index + 1 :] for run in runs))
+        below = self.nodes[index + 1 :]
+        shown = filter(None, (run(node.id) for node in below for run in runs))
+        # A run with parameters is not what its cell shows, and yet it may have been the last.
+        stored = (trace for node in below for trace in self.traces.under(node.key))
+        later = chain(shown, (trace for trace in stored if trace.is_parameterised))
         writers = (trace for trace in later if trace.files_written.get(file, ...) == now)
         return any(not in_place or file in trace.files_read for trace in writers)
 

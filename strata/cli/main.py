@@ -19,6 +19,8 @@ from strata.notebook.limits import MAX_TIMEOUT_SECONDS
 
 _FORCE = "ignore the cache, and run every cell"
 _NO_SYNC = "use the environment as it is, even if pyproject.toml has changed"
+_TAKE_A_PAIR = ("-p", "--parameters", "-r", "--parameters_raw", "--each")
+_SHIELD = "\0"  # No real argument can hold it.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -76,7 +78,7 @@ def _handler(name: str) -> Callable[[Namespace], int]:
 
 def parse(arguments: Sequence[str]) -> Namespace:
     parser = _parser()
-    args, extra = parser.parse_known_args(arguments)
+    args, extra = parser.parse_known_args(_shielded(arguments))
     command = getattr(args, "parser", parser)
     if unknown := [word for word in extra if word.startswith("-") or "words" not in args]:
         command.error(f"unrecognized arguments: {' '.join(unknown)}")
@@ -137,7 +139,37 @@ def _notebook_commands(commands: Any) -> None:
     run.add_argument("--timeout", type=_seconds, metavar="S", help="for cells that set none")
     run.add_argument("--quiet", action="store_true", help="show only failures and the summary")
     run.add_argument("--watch", action="store_true", help="stay, and run what each save changes")
+    _parameter_options(run)
     _on_folder(commands, "validate", "notebooks.validate", "check a notebook without running it")
+
+
+def _parameter_options(run: ArgumentParser) -> None:
+    group = run.add_argument_group("parameters and reports", "Each of these may be repeated.")
+
+    def add(*names: str, **options: Any) -> None:
+        group.add_argument(*names, action="append", default=[], type=_unshielded, **options)
+
+    pair = {"nargs": 2, "metavar": ("NAME", "VALUE")}
+    add("-p", "--parameters", **pair, help="a number, True, False, None, or else text")
+    add("-r", "--parameters_raw", **pair, help="always text")
+    add("-f", "--parameters_file", metavar="FILE", help="a mapping in a YAML or JSON file")
+    add("-y", "--parameters_yaml", metavar="YAML", help="a mapping in YAML")
+    add("-b", "--parameters_base64", metavar="TEXT", help="a mapping in YAML, as base64")
+    add("--each", nargs=2, metavar=("NAME", "A,B"), help="run with each value, in parallel")
+    add("--out", metavar="FILE", help="write an .html, .ipynb or .md; it may have {NAME} fields")
+
+
+def _shielded(arguments: Sequence[str]) -> list[str]:
+    """Keep a parameter's value, such as -1e-3, from being taken for an option."""
+    words = list(arguments)
+    for index in range(len(words) - 2) if words[:1] == ["run"] else ():
+        if words[index] in _TAKE_A_PAIR and words[index + 2].startswith("-"):
+            words[index + 2] = _SHIELD + words[index + 2]
+    return words
+
+
+def _unshielded(word: str) -> str:
+    return word.removeprefix(_SHIELD)
 
 
 def _transfer_commands(commands: Any) -> None:

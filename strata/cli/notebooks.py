@@ -208,7 +208,7 @@ async def _export(args: Namespace, fmt: str) -> None:
         statuses = {cell_id: state.label for cell_id, state in states.items()}
         with output_file(args.out) if args.out else nullcontext(sys.stdout.buffer) as out:
             exporting.export(notebook, results, fmt, out, options, statuses)
-    runnable = (cell.id for cell in notebook.cells if cell.active and cell.source.strip())
+    runnable = (cell.id for cell in notebook.cells if cell.has_code)
     outdated = [cell_id for cell_id in runnable if statuses[cell_id] in ("idle", "stale")]
     if outdated and fmt != "zip":
         problem = f"{plural(len(outdated), 'cell')} had no current result"

@@ -1,149 +1,174 @@
-"""`strata run`: the whole notebook, once or after every save, reported as text or as JSON."""
+"""`strata run`: the whole notebook, once, for each combination of parameters, or on every save."""
 
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import os
-import re
 import shlex
 import sys
 import time
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any
 
-from msgspec import Struct, field
+from msgspec.structs import replace
 
 from strata import system
-from strata.cache.trace import Failure
-from strata.cli import outcome
+from strata.cli import outcome, parameters, reports, run_json
 from strata.cli.outcome import SetupError, coloured, duration, plural, short_path
+from strata.cli.run_text import TextReporter
 from strata.cli.sessions import open_session, prepare_to_run
-from strata.environments.selection import PYTHON_VARIABLE
-from strata.kernels import outputs
-from strata.kernels.choices import has_own_kernel
+from strata.interchange.run_report import RunRecord, RunRecorder
 from strata.notebook import files
-from strata.notebook.document import Notebook
-from strata.scheduler.statuses import CellFinished, CellResult, CellStarted
+from strata.notebook.errors import NotebookError
 from strata.session import events
+from strata.session.combinations import CombinationRuns
 from strata.session.errors import SessionError
 from strata.session.session import Session
+from strata_kernel.common.parameters import literal
 
-if TYPE_CHECKING:
-    from rich.live import Live
-
-MAX_CONSOLE_CHARACTERS = 10_000
-_STREAM_AFTER_SECONDS = 0.4  # A quicker cell is printed once, when it ends.
-_TICK_SECONDS = 0.1
-_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_COLOURS = r"(?:\x1b\[[\d;]*m)*"
-_FRAME = re.compile(rf"File {_COLOURS}(cells/[^\x1b\n]+?){_COLOURS}(?::|, line ){_COLOURS}(\d+)")
+_STOPPED = "It was stopped from the command line."
 
 
 def run(args: Namespace) -> int:
+    if args.each and args.watch:
+        raise SetupError("--each and --watch do not go together")
     try:
-        return asyncio.run(_run(args))
+        return asyncio.run(_run(args, parameters.combinations(args)))
     except SessionError as error:
         raise SetupError(str(error)) from None
 
 
-async def _run(args: Namespace) -> int:
-    async with open_session(args.directory, timeout=args.timeout, long_lived=args.watch) as session:
+async def _run(args: Namespace, combinations: Sequence[Mapping[str, Any]]) -> int:
+    async with open_session(
+        args.directory,
+        timeout=args.timeout,
+        long_lived=args.watch,
+        is_detached=bool(combinations[0]),
+    ) as session:
+        session.runner.set_parameters(combinations[0])
+        targets = reports.plan(args.out, session.notebook, combinations)
         await prepare_to_run(session, sync=not args.no_sync)
         if error := session.runner.dag().error:
             raise SetupError(error)
-        as_text = args.format == "human"
-        reporter = _TextReporter(session, args.quiet) if as_text else _JsonReporter(session)
-        session.events.subscribe(reporter)
-        stop = _stop_on_signals(session)
+        for name, cell_id in session.runner.overwritten_parameters().items():
+            _log(f"warning: cell {cell_id} sets {name} again, so the parameter has no effect")
+        if args.each:
+            return await _run_each(session, args, combinations, targets)
+        if args.format == "human":
+            session.events.subscribe(TextReporter(session, args.quiet))
+        session.events.subscribe(reporter := _RunReporter(session, args, targets[0]))
+        stop = _stop_on_signals(session, lambda: session.runs.cancel(reason=_STOPPED))
         if args.watch:
             await _run_on_every_save(session, stop, args.force)
             return outcome.OK
-        results = await session.runs.run_all(rerun=args.force)
-        if stop.is_set():
-            return outcome.INTERRUPTED
-        return (
-            outcome.OK
-            if all(result.outcome == "ok" for result in results.values())
-            else outcome.FAILED
-        )
+        await session.runs.run_all(rerun=args.force)
+        return _status(stop, reporter.success)
 
 
-def _stop_on_signals(session: Session) -> asyncio.Event:
+async def _run_each(
+    session: Session,
+    args: Namespace,
+    combinations: Sequence[Mapping[str, Any]],
+    targets: Sequence[Sequence[str]],
+) -> int:
+    """Each combination is printed, and its files are written, as soon as it ends."""
+    began, text = time.monotonic(), TextReporter(session, args.quiet)
+    documents: dict[int, dict[str, Any]] = {}
+    succeeded: dict[int, bool] = {}
+
+    def title(index: int) -> str:
+        values, names = combinations[index], dict.fromkeys(name for name, _ in args.each)
+        return ", ".join(f"{name}={literal(v)}" for name, v in values.items() if name in names)
+
+    async def on_done(index: int, record: RunRecord) -> None:
+        if args.format == "human":
+            text.print_whole(record, f"[{index + 1}/{len(combinations)}] {title(index)}")
+        else:
+            documents[index] = run_json.describe(record)
+        is_written = await asyncio.to_thread(_write_reports, record, targets[index])
+        succeeded[index] = record.success and is_written
+
+    def on_repeat(index: int, file: str) -> None:
+        del succeeded[index]
+        _log(f"note: two combinations used {file} at once, so {title(index)} runs again by itself")
+
+    runs = CombinationRuns(session, combinations, args.force, on_done, on_repeat)
+    stop = _stop_on_signals(session, lambda: runs.cancel(_STOPPED))
+    await runs.run()
+    took = (time.monotonic() - began) * 1000
+    success = sum(succeeded.values()) == len(combinations)
+    document = {
+        "notebook": str(session.path),
+        "success": success,
+        "duration_ms": round(took),
+        "runs": [documents[index] for index in sorted(documents)],
+    }
+    summary = f"{sum(succeeded.values())} of {plural(len(combinations), 'combination')} succeeded"
+    lines = [coloured(f"{summary} in {duration(took)}", "green" if success else "red")]
+    lines += (f"failed: {title(index)}" for index in sorted(succeeded) if not succeeded[index])
+    return outcome.finish(args, document, lines, _status(stop, success))
+
+
+def _status(stop: asyncio.Event, success: bool) -> int:
+    if stop.is_set():
+        return outcome.INTERRUPTED
+    return outcome.OK if success else outcome.FAILED
+
+
+def _stop_on_signals(
+    session: Session, cancel: Callable[[], Coroutine[Any, Any, Any]]
+) -> asyncio.Event:
     """Ctrl-C cancels the run, so that what finished is still stored and reported."""
     stop = asyncio.Event()
 
-    def cancel() -> None:
+    def on_signal() -> None:
         stop.set()
-        session.tasks.start(session.runs.cancel(reason="It was stopped from the command line."))
+        session.tasks.start(cancel())
 
-    system.on_interrupt(cancel, or_terminate=True)
+    system.on_interrupt(on_signal, or_terminate=True)
     return stop
 
 
-class _JsonReporter:
-    """A subscriber that prints one JSON document when a run ends."""
+class _RunReporter:
+    """A subscriber that writes `--out` when a run ends, and prints any JSON."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._started = time.perf_counter()
+    def __init__(self, session: Session, args: Namespace, targets: Sequence[str]) -> None:
+        self._runner, self._args, self._targets = session.runner, args, targets
+        self._recorder = RunRecorder()
+        self.success = False  # Of the last run, and of writing its files.
 
     def __call__(self, event: events.Event) -> None:
+        self._recorder(event)
         if isinstance(event, events.RunStarted):
-            self._started = time.perf_counter()
+            self._recorder.begin()
         elif isinstance(event, events.RunFinished):
-            order = self._session.runner.dag().topological_order
-            outcome.print_json(
-                {
-                    "notebook": str(self._session.path),
-                    "success": event.success,
-                    "duration_ms": round((time.perf_counter() - self._started) * 1000),
-                    "cells": [self._cell(cell_id, event) for cell_id in order],
-                }
-            )
+            record = self._recorder.record(self._runner, event.results, event.cancelled)
+            is_written = _write_reports(self._with_standing_results(record), self._targets)
+            if self._args.format == "json":
+                outcome.print_json(run_json.describe(record) | {"success": event.success})
+            self.success = event.success and is_written
 
-    def _cell(self, cell_id: str, run: events.RunFinished) -> dict[str, Any]:
-        result = run.results.get(cell_id) or CellResult(cell_id, "skipped")
-        report: dict[str, Any] = {
-            "id": cell_id,
-            "status": "error" if result.outcome == "cancelled" else result.outcome,
-            "duration_ms": round(result.duration_ms),
-            "cache_hit": result.cache_hit,
+    def _with_standing_results(self, record: RunRecord) -> RunRecord:
+        """A run on a save has only the cells that the save concerned."""
+        if not self._args.watch:
+            return record
+        states = {cell_id: self._runner.state(cell_id) for cell_id in record.order}
+        standing = {
+            c: s.result for c, s in states.items() if s.result and s.label in ("ready", "error")
         }
-        cell = self._session.notebook.cell(cell_id)
-        if cell.language == "markdown" or not cell.source.strip():
-            return report | {"status": "ok", "reason": "nothing to run"}
-        if cell_id not in run.results:
-            return report | {"reason": "cancelled" if run.cancelled else "not part of this run"}
-        if result.outcome == "skipped":
-            return report | {"reason": "upstream failed"}
-        report |= {stream: _truncate(result.console(stream)) for stream in ("stdout", "stderr")}
-        if failure := result.failure:
-            traceback = failure.traceback and outputs.without_colours(failure.traceback)
-            report |= {"error": failure.message, "traceback": traceback, "error_code": failure.code}
-        elif result.outcome == "ok":
-            report |= {"provenance_hash": result.provenance, "outputs": _values(result.values)}
-        return report
+        return replace(record, results={**standing, **record.results})
 
 
-def _truncate(text: str) -> str:
-    extra = len(text) - MAX_CONSOLE_CHARACTERS
-    return text if extra <= 0 else f"{text[:MAX_CONSOLE_CHARACTERS]}\n[{extra:,} more characters]"
-
-
-def _values(values: Mapping[str, str]) -> list[dict[str, Any]]:
-    """`content_sha256` hashes the stored digest: that compares as well, and reads no value."""
-    return [
-        {
-            "name": name,
-            "artifact_id": digest,
-            "version": 1,
-            "content_sha256": hashlib.sha256(digest.encode()).hexdigest(),
-        }
-        for name, digest in values.items()
-    ]
+def _write_reports(record: RunRecord, targets: Sequence[str]) -> bool:
+    """Whether all could be written. One that cannot does not keep the others from it."""
+    is_written = True
+    for target in targets:
+        try:
+            reports.write(record, target)
+        except NotebookError as error:
+            _log(f"error: {outcome.describe(error)}")
+            is_written = False
+    return is_written
 
 
 async def _run_on_every_save(session: Session, stop: asyncio.Event, rerun: bool) -> None:
@@ -202,206 +227,3 @@ def _timestamped(text: str) -> str:
 
 def _log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-class _TextReporter:
-    """A subscriber that prints a run as it goes. With `quiet`, only failures and the summary."""
-
-    def __init__(self, session: Session, quiet: bool) -> None:
-        self._session = session
-        self._quiet = quiet
-        self._cells: dict[str, _PendingOutput] = {}
-        self._streaming_cell: str | None = None  # The cell whose output was printed last.
-        self._started = time.monotonic()
-        self._timer: asyncio.TimerHandle | None = None
-        self._live: Live | None = None
-
-    def __call__(self, event: events.Event) -> None:
-        match event:
-            case events.RunStarted():
-                self._started = time.monotonic()
-                self._tick()
-            case CellStarted() if not self._quiet:
-                self._cells[event.cell_id] = _PendingOutput(f"{event.done + 1}/{event.total}")
-            case outputs.ConsoleWritten() if event.cell_id in self._cells:
-                self._cells[event.cell_id].add(event.text)
-            case outputs.Displayed() if event.cell_id in self._cells:
-                self._cells[event.cell_id].display(event.index, event.output)
-            case outputs.OutputCleared() if event.cell_id in self._cells:
-                self._cells[event.cell_id].clear()
-            case outputs.Progressed(frame) if cell := self._cells.get(
-                getattr(frame, "cell_id", "")
-            ):
-                cell.stage = _stage(dict(frame)) or cell.stage
-            case CellFinished():
-                self._finish(event.result)
-            case events.RunFinished():
-                self._summarize(event)
-
-    def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
-        for cell_id, cell in self._cells.items():
-            if time.monotonic() - cell.started < _STREAM_AFTER_SECONDS:
-                continue
-            if text := cell.take_lines():
-                if self._streaming_cell != cell_id:
-                    self._write(f"{coloured('…', 'dim')} {self._title(cell_id)}\n")
-                self._write(_indented(text))
-                self._streaming_cell, cell.streamed = cell_id, True
-            if outcome.is_terminal():
-                self._show_spinner(cell_id, cell)
-
-    def _show_spinner(self, cell_id: str, cell: _PendingOutput) -> None:
-        from rich.live import Live
-        from rich.text import Text
-
-        elapsed = duration((time.monotonic() - cell.started) * 1000)
-        unfinished = outputs.without_colours(
-            outputs.overwritten(cell.text)
-        )  # Most often a progress bar.
-        title = f"{outputs.without_colours(self._title(cell_id))}  {cell.stage}".rstrip()
-        frame = _SPINNER[int(time.monotonic() / _TICK_SECONDS) % len(_SPINNER)]
-        label = Text(
-            f"{frame} {cell.position}  {title}  {elapsed}  {unfinished[:200]}", no_wrap=True
-        )
-        if self._live is None:
-            self._live = Live(auto_refresh=False, transient=True)
-            self._live.start()
-        self._live.update(label, refresh=True)
-
-    def _finish(self, result: CellResult) -> None:
-        cell = self._cells.pop(result.cell_id, None)
-        if self._quiet and result.outcome != "error":
-            return
-        text = cell.text if cell and cell.streamed else _whole_output(result)
-        line = f"{_mark(result)} {self._title(result.cell_id)}  {_note(result)}\n"
-        was_streaming = self._streaming_cell == result.cell_id
-        self._write(_indented(text) + line if was_streaming else line + _indented(text))
-        self._streaming_cell = None
-        if result.outcome == "error" and result.failure:
-            self._write(_failure_text(self._session.notebook, result.cell_id, result.failure))
-
-    def _summarize(self, run: events.RunFinished) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._cells.clear()
-        kinds = Counter("cached" if r.cache_hit else r.outcome for r in run.results.values())
-        names = {"ok": "ran", "cached": "cached", "error": "failed", "skipped": "skipped"}
-        tally = ", ".join(f"{kinds[kind]} {name}" for kind, name in names.items() if kinds[kind])
-        took = duration((time.monotonic() - self._started) * 1000)
-        start = "Cancelled after" if run.cancelled else f"{plural(len(run.results), 'cell')} in"
-        summary = f"{start} {took}: {tally}".removesuffix(": ")
-        self._write(coloured(summary, "green" if run.success else "red") + "\n")
-
-    def _title(self, cell_id: str) -> str:
-        notebook = self._session.notebook
-        if cell_id not in notebook.positions:
-            return cell_id  # It was deleted while it ran.
-        cell = notebook.cell(cell_id)
-        path = outcome.short_location(notebook.locate(cell))
-        name = cell.annotations.name
-        return f"{name}  {coloured(path, 'dim')}" if name else path
-
-    def _write(self, text: str) -> None:
-        if self._live:
-            self._live.stop()
-            self._live = None
-        outcome.write_flushed(text if outcome.has_colour() else outputs.without_colours(text))
-
-
-class _PendingOutput(Struct, eq=False):
-    """The output of a running cell that has not been shown yet."""
-
-    position: str
-    started: float = field(default_factory=time.monotonic)
-    streamed: bool = False
-    stage: str = ""
-    _pieces: list[str] = []
-    _displays: int = 0
-
-    @property
-    def text(self) -> str:
-        return "".join(self._pieces)
-
-    def add(self, text: str) -> None:
-        self._pieces.append(text)
-
-    def display(self, index: int, output: outputs.Output) -> None:
-        if index >= self._displays:  # Updates are skipped: they may come many times a second.
-            self._displays = index + 1
-            self.add(outcome.display_text(output.get("data", {})))
-
-    def clear(self) -> None:
-        self._pieces, self._displays = [], 0
-
-    def take_lines(self) -> str:
-        lines, newline, rest = self.text.rpartition("\n")
-        self._pieces = [rest[rest.rstrip("\r").rfind("\r") + 1 :]]
-        return lines + newline
-
-
-def _failure_text(notebook: Notebook, cell_id: str, failure: Failure) -> str:
-    """The traceback, then `path:line: message` for the last frame that is in a cell."""
-    traceback = failure.traceback or ""
-    location = cell_id
-    by_file = {f"{files.CELLS}/{cell.file}": cell for cell in notebook.cells}
-
-    def locate(frame: re.Match[str]) -> str:
-        nonlocal location
-        if frame[1] not in by_file:
-            return frame[0]
-        location = outcome.short_location(notebook.locate(by_file[frame[1]], int(frame[2])))
-        return frame[0] if notebook.path == notebook.folder else f"File {location}"
-
-    if cell_id in notebook.positions:
-        location = outcome.short_location(notebook.locate(notebook.cell(cell_id), 1))
-    traceback = _FRAME.sub(locate, traceback)
-    text = f"{_indented(traceback)}{coloured(f'{location}: {failure.message}', 'red')}\n"
-    if failure.missing_module:
-        from strata.interchange.packages import distribution_for
-
-        package = distribution_for(failure.missing_module) or "PACKAGE"
-        command = ["strata", "dep", "add", short_path(notebook.path), package]
-        if python := os.environ.get(PYTHON_VARIABLE):
-            command += ["--python", python]
-        if cell_id in notebook.positions and has_own_kernel(notebook, cell_id):
-            command += ["--cell", cell_id]
-        text += f"To install it: {shlex.join(command)}\n"
-    return text
-
-
-def _stage(frame: dict[str, object]) -> str:
-    match frame:
-        case {"iteration": int(index), "max_iter": most}:
-            return f"pass {index + 1}/{most}"
-        case {"variant": _, "index": int(index), "total": total}:
-            return f"variant {index + 1}/{total}"
-        case {"kind": "retry", "attempt": attempt}:
-            return f"attempt {attempt}"
-    return ""
-
-
-def _whole_output(result: CellResult) -> str:
-    parts = (
-        outcome.display_text(output["data"]) if "data" in output else output.get("text", "")
-        for output in result.outputs
-    )
-    return "".join(parts)
-
-
-def _indented(text: str) -> str:
-    lines = outputs.overwritten(text).removesuffix("\n").split("\n") if text else []
-    return "".join(f"    {line}\n" for line in lines)
-
-
-def _mark(result: CellResult) -> str:
-    marks = {"ok": ("✓", "green"), "error": ("✗", "red")}
-    return coloured(*marks.get(result.outcome, ("-", "yellow")))
-
-
-def _note(result: CellResult) -> str:
-    if result.outcome == "skipped":
-        return coloured("skipped: a cell that it needs failed", "dim")
-    if result.outcome == "cancelled":
-        return coloured("cancelled", "yellow")
-    return coloured("cached" if result.cache_hit else duration(result.duration_ms), "dim")

@@ -18,13 +18,19 @@ from strata.session.session import Session, SessionOptions
 
 @asynccontextmanager
 async def open_session(
-    directory: Path | str, *, timeout: float | None = None, long_lived: bool = False
+    directory: Path | str,
+    *,
+    timeout: float | None = None,
+    long_lived: bool = False,
+    is_detached: bool = False,
 ) -> AsyncIterator[Session]:
     """Open a session without syncing packages. Only a `long_lived` one keeps spare kernels."""
     options = SessionOptions(
         pool_size=1 if long_lived else 0,
         warm=long_lived,
         default_timeout=timeout,
+        uses_form=False,
+        is_detached=is_detached,
         store_cap_bytes=_store_cap_bytes(),
     )
     session = Session(directory, options)

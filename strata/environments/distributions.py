@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -94,3 +94,9 @@ def _requirements(environment: Environment, name: str) -> list[str]:
     found = environment.distributions.get(name)
     metadata = read_or_empty(f"{found.metadata}/METADATA") if found else b""
     return [normalize(each.decode()) for each in _REQUIREMENT.findall(metadata)]
+
+
+def versions_of(environment: Environment, modules: Iterable[str]) -> dict[str, str]:
+    """The distributions that install these top-level modules, with their versions."""
+    names = (name for module in modules for name in _providers(environment).get(module, ()))
+    return {name: environment.distributions[name].version for name in names}

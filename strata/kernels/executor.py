@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from strata.cache.dependencies import File, Name, Resource, decode, encode
+from strata.cache.dependencies import File, Name, NotebookValue, Resource, decode, encode
 from strata.cache.symbols import Binding
 from strata.cache.trace import AliasGroup, Failure
 from strata.kernels.outputs import (
@@ -115,6 +115,8 @@ class CellReport(Struct):
     files_read: dict[Resource, str | None] = {}
     files_written: dict[File, str | None] = {}
     appended: Sequence[File] = ()  # Those of `files_written` that it added to.
+    temporary: Sequence[str] = ()
+    loaded: Mapping[NotebookValue, str] = {}
     variables_read: Sequence[str] = ()  # Inherited environment variables.
     signatures: Mapping[str, Sequence[Any]] = {}
     volatile: str = ""
@@ -145,12 +147,26 @@ class CellReport(Struct):
             files_read={file(v): each for v, each in report.get("files_read", {}).items()},
             files_written={file(p): each for p, each in report.get("files_written", {}).items()},
             appended=[file(path) for path in report.get("extended", ())],
+            temporary=report.get("temporary", ()),
+            loaded=_first_loads(report.get("loaded", ())),
             variables_read=report.get("variables_read", ()),
             signatures=report.get("signatures", {}),
             volatile=report.get("volatile", ""),
             output_blobs=report.get("blobs", ()),
             notes=report.get("notes", {}),
         )
+
+
+def _first_loads(loaded: Sequence[Sequence[str]]) -> dict[NotebookValue, str]:
+    """A value that changed between two loads gets a fingerprint that nothing has."""
+    found: dict[NotebookValue, str] = {}
+    for path, name, parameters, fingerprint in loaded:
+        if (
+            found.setdefault(wanted := NotebookValue(path, name, parameters), fingerprint)
+            != fingerprint
+        ):
+            found[wanted] = "changed"
+    return found
 
 
 class Completed(Struct):
@@ -356,6 +372,8 @@ class KernelExecutor:
         metadata = {**request.encode(), "describe": outputs.variables is not None}
         if request.serve is None:
             metadata.pop("services", None)  # A call would wait for ever.
+        elif request.on_input is None:
+            metadata["unattended"] = True
         on_input = answer if request.on_input or request.serve else None
         began = time.perf_counter()
         try:

@@ -173,6 +173,37 @@ class KernelPool:
                     self._limiter.release(self)
 
 
+class SharedPools:
+    """The pools of several runners that work at once, so that libraries are imported only once."""
+
+    def __init__(self) -> None:
+        self._pools: list[_SharedPool] = []
+
+    def pool_for(self, spec: LaunchSpec, limiter: StartLimiter) -> KernelPool:
+        pool = next((each for each in self._pools if each.spec == spec), None)
+        if pool is None:
+            self._pools.append(pool := _SharedPool(spec, 1, limiter))
+        return pool
+
+    async def close(self) -> None:
+        await asyncio.gather(*(KernelPool.close(pool) for pool in self._pools))
+
+
+class _SharedPool(KernelPool):
+    """A pool whose first kernels wait for its imports, and that only `SharedPools` closes."""
+
+    _has_imported = False
+
+    async def acquire(self) -> KernelClient:
+        if not self._has_imported:
+            await self.ready()
+            self._has_imported = True
+        return await super().acquire()
+
+    async def close(self) -> None:
+        """Other runners may still need it."""
+
+
 async def _load_client() -> None:
     """Import ZeroMQ and jupyter_client while the first kernel starts, off the event loop."""
     if not hasattr(sys.modules.get("strata.kernels.client"), "KernelClient"):

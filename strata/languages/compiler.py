@@ -17,14 +17,16 @@ from strata.cache.dag import in_running_order
 from strata.cache.dependencies import RULES, KernelState, ProcessState
 from strata.cache.explain import PACKAGES
 from strata.cache.sweeps import VARIANTS, InvalidSweep, source_in_sweep, sweep_roles
-from strata.cache.symbols import Node, Sweep
+from strata.cache.symbols import Node, Parameters, Sweep
 from strata.cache.trace import AliasGroup, Trace
 from strata.environments.environment import Environment
 from strata.kernels.choices import KernelChoice, KernelResolver, worker_identity, worker_transport
-from strata.languages import kinds
+from strata.languages import kinds, parameters
 from strata.languages.program import CompileContext, Mount, Program
 from strata.notebook.annotations import CachePolicy, Diagnostic, Loop
 from strata.notebook.document import Cell, CellSettings, Notebook
+from strata.notebook.errors import InvalidEdit
+from strata.notebook.models import PARAMETERS, RAISES_EXCEPTION, SKIP_EXECUTION
 from strata.notebook.secrets import is_secret_name
 from strata_kernel.common.records import digest
 from strata_kernel.common.variables import SHORTEST_SECRET
@@ -32,6 +34,7 @@ from strata_kernel.rules.libraries import AFFECT_LATER_IMPORTS
 
 _RULES_VERSION = "2"  # Raise it when traces come to record a new kind of dependency.
 _NO_VALUES: Mapping[str, Any] = {}
+_SKIPPED = Diagnostic("info", "skip_execution", f"It is tagged {SKIP_EXECUTION}, so it never runs.")
 _IMPORT_STATE = (ProcessState("environ"), ProcessState("sys.path"))
 
 
@@ -115,8 +118,11 @@ class CompiledNotebook:
         self.notebook = notebook
         self.environment: Environment | None = None
         self.secret_values: Mapping[str, str] = {}  # A cell's own secret is named "cell/NAME".
-        self.control_values: Mapping[str, Mapping[str, Any]] = {}  # By widget cell.
+        self.control_values: Mapping[str, Mapping[str, Any]] = {}  # By widget or parameters cell.
+        self.given: Mapping[str, Any] = {}  # Parameters from a command or a caller.
         # The results.
+        self.parameter_values: Mapping[str, Any] = {}  # Those given, over those of the form.
+        self.parameters = Parameters()
         self.by_id: dict[str, CompiledCell] = {}
         self.nodes: Sequence[Node] = ()  # In running order.
         self.error: str | None = None  # Why there is no such order.
@@ -125,13 +131,15 @@ class CompiledNotebook:
         self.secrets: list[str] = []  # The values that must not reach the disk.
         self.bucket_mounts: dict[str, Mount] = {}  # Of all cells, by path.
         self._outside_sweeps: dict[str, CompiledCell] = {}
+        self._replaced: str | None = None  # A cell with an earlier run's parameters.
         self._basis: object = None  # All that every cell was compiled from.
 
     def update(self) -> None:
         manifest, secrets = self.notebook.manifest, self.secret_values
         shared = {k: v for k, v in vars(manifest).items() if k not in ("cells", "updated_at")}
         packages = self.environment and self.environment.fingerprint
-        basis = shared, packages, secrets, self.kernels.version
+        self._update_parameters()
+        basis = shared, packages, secrets, self.kernels.version, self._replaced
         if not (is_same_basis := basis == self._basis):
             self._basis = basis
             common = {name: value for name, value in secrets.items() if "/" not in name}
@@ -155,6 +163,24 @@ class CompiledNotebook:
         except graphlib.CycleError as cycle:
             self.error = f"These cells wait for each other: {' -> '.join(cycle.args[1])}"
         self._add_sweeps(before, old)
+
+    def check_parameters(self, names: Collection[str]) -> None:
+        """Raises `InvalidEdit` unless the notebook can take parameters of these names."""
+        after, cells = parameters.anchor(self.notebook), self.by_id.values()
+        if after and not (cell := self.by_id[after.id]).is_traced:
+            where = f"cell {after.id} runs in {cell.backend}"
+            raise InvalidEdit(f"parameters need a parameters cell in Python, and {where}")
+        if cells and not any(cell.is_traced for cell in cells):
+            raise InvalidEdit("parameters need a Python cell, and this notebook has none")
+        parameters.check_names(names, self.nodes, self.notebook)
+
+    def _update_parameters(self) -> None:
+        values, notebook = self.given, self.notebook
+        if self.control_values and (cell := parameters.tagged(notebook, PARAMETERS)):
+            values = {**parameters.from_form(cell, self.control_values.get(cell.id, {})), **values}
+        after = parameters.anchor(notebook) if values else None
+        self.parameter_values, self.parameters = values, parameters.bind(values, after)
+        self._replaced = after.id if after and parameters.INJECTED in after.tags else None
 
     def mounts_used(
         self, cell: CompiledCell, named: Collection[str], inputs: Iterable[AliasGroup]
@@ -229,6 +255,8 @@ class CompiledNotebook:
             "working folder": notebook.manifest.working_dir or "",
             **program.context,
         }
+        if RAISES_EXCEPTION in cell.tags:
+            context["tags"] = RAISES_EXCEPTION
         backend, remote, refusal = OWN_BACKEND, tuple[str, ...](), program.refusal
         if settings.worker not in (None, "local") and worker is None:
             refusal = f"No worker is named {settings.worker!r}. Declare it under [[workers]]."
@@ -291,6 +319,9 @@ class CompiledNotebook:
         old: CompiledCell | None,
     ) -> tuple[Program, Program]:
         """The cell's program, without and with what its annotations and settings add."""
+        if SKIP_EXECUTION in cell.tags or cell.id == self._replaced:
+            nothing = Program("", "", diagnostics=[_SKIPPED] if cell.id != self._replaced else [])
+            return nothing, nothing
         memos, notebook = self._memos, self.notebook
         context = CompileContext(
             memos.get_or_compute,
@@ -309,7 +340,7 @@ class CompiledNotebook:
             warning = Diagnostic("warn", "kernel_unavailable", kernel.problem, line)
             return plain, replace(plain, diagnostics=[warning])
         is_python = old and old.is_traced and cell.language == old.cell.language == "python"
-        if old and is_python and old.cell.source == cell.source:
+        if old and is_python and old.cell.source == cell.source and old.plain.code:
             plain = old.plain  # Analysing the source again would give the same.
         else:
             plain = kinds.prepare(cell, notebook, context)

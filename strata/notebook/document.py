@@ -18,7 +18,7 @@ from strata.notebook import files
 from strata.notebook.annotations import Annotations, parse_annotations
 from strata.notebook.errors import NotFound
 from strata.notebook.folder import FolderStorage, tests_file
-from strata.notebook.models import CellEntry, MountSpec, NotebookToml
+from strata.notebook.models import SKIP_EXECUTION, CellEntry, MountSpec, NotebookToml
 from strata.notebook.secrets import Confidential
 from strata.notebook.single_file import read_file
 from strata.notebook.storage import Location, Storage
@@ -42,6 +42,12 @@ class Cell(Struct, frozen=True):
     def tags(self) -> tuple[str, ...]:
         """The tags of its entry, then those that its annotations add."""
         return tuple(dict.fromkeys((*self.entry.tags, *self.annotations.tags)))
+
+    @property
+    def has_code(self) -> bool:
+        """Whether a run of the whole notebook includes it."""
+        is_code = self.active and self.language != "markdown" and bool(self.source.strip())
+        return is_code and SKIP_EXECUTION not in self.tags
 
 
 class CellSettings(Struct, frozen=True):

@@ -9,6 +9,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ from strata.cache.validator import CacheValidator
 from strata.kernels.executor import CellReport, Completed, NeedsReplay, OnInput, StartLimiter, Stop
 from strata.kernels.outputs import OutputCollector
 from strata.languages.compiler import CompiledCell, CompiledNotebook
+from strata.scheduler.batch import BatchMember
 from strata.scheduler.execution import CellExecutor, Execution, Outcome
 from strata.scheduler.fanout import FanOutRun, report_variant
 from strata.scheduler.loops import LoopRun
@@ -93,7 +95,8 @@ class Build:
 
     `expected` is the plan that clients were shown, and is used only to report progress. `approved`
     holds the cells whose side effects may be repeated by a replay. `on_side_effects` is called
-    after a cell that may have changed something outside its kernel.
+    after a cell that may have changed something outside its kernel. `member` is set while other
+    combinations of parameters run beside this one.
     """
 
     def __init__(
@@ -111,7 +114,9 @@ class Build:
         approved: Collection[str],
         on_input: OnInput | None,
         on_side_effects: Callable[[Trace], None],
+        member: BatchMember | None = None,
     ) -> None:
+        self._member = member
         self._cells, self._validator, self._traces = cells, validator, validator.traces
         self._backends, self._executor, self._statuses = backends, executor, statuses
         self._mirrors, self._sharing, self._limiter = mirrors, sharing, limiter
@@ -154,6 +159,8 @@ class Build:
 
     async def cancel(self, stop: Stop) -> None:
         self._stop = stop
+        if self._member:
+            self._member.wake()
         stopping = [each.stop(is_patient=stop.is_patient) for each in self._backends.executors]
         if self._early:
             stopping.append(self._early.scheduler.stop())
@@ -168,6 +175,8 @@ class Build:
 
     async def close(self) -> None:
         self._limiter.release(self)
+        if self._member:
+            self._member.close()
         if self._early:
             await self._early.scheduler.close()
 
@@ -179,13 +188,23 @@ class Build:
 
     async def _step(self, target: Target) -> Progress:
         """Reuse the target's trace, or run the target, one ancestor, or the replays for one."""
+        if self._member and self._member.catch_up(self._validator):
+            target.queue.clear()
         ancestor = None if target.force else self._next_ancestor(target.cell, target.queue)
         if ancestor in self._failed:
             return Progress.BLOCKED
+        if (ancestor or not target.rerun) and await self._check_load(ancestor or target.cell):
+            target.queue.clear()
+            return Progress.CONTINUE
         if not (ancestor or target.rerun) and (trace := self._reusable_trace(target.cell)):
             return await self._reuse(target, trace)
         cell = ancestor or target.cell
-        needed = await self._execute(target, cell)
+        if self._member and (shared := self._member.take_shared(self._validator, cell)):
+            await self._report_shared(shared)
+            return self._after_cell(target, cell)
+        if await self._wait_for_turn(cell):
+            return Progress.CONTINUE
+        needed = await self._execute_in_turn(target, cell)
         if needed and target.force:
             message = f"It needs a value that only running cell {needed.cell} can give."
             self._refuse(cell, message, keep_result=True)
@@ -204,8 +223,10 @@ class Build:
         """Run a cell again, as an ordinary run: its values may turn out different this time."""
         while await self._may_continue(needed.cell):
             cell = self._next_ancestor(needed.cell, []) or needed.cell
+            if cell not in self._failed and await self._wait_for_turn(cell):
+                continue
             known = self._validator.validate(cell).publishes_failure and cell not in self._failed
-            if cell not in self._failed and (earlier := await self._execute(target, cell)):
+            if cell not in self._failed and (earlier := await self._execute_in_turn(target, cell)):
                 return earlier
             if known and self._validator.standing_trace(cell):
                 self._failed.discard(cell)  # It failed as it did before, having remade its values.
@@ -287,7 +308,39 @@ class Build:
             return True
         return bool(validator.overwritten_writers(cell))
 
+    async def _check_load(self, cell: str) -> bool:
+        """Bring up to date a value that a cell took from another notebook. False if none is due."""
+        loads = self._executor.loads
+        if not (loads and (wanted := loads.next_to_check(cell))):
+            return False
+        own = self._backends.own.executor
+        own.resume()
+        await own.supervise(loads.check(wanted), self._executor.timeout_of(self._cells.by_id[cell]))
+        return True
+
+    async def _wait_for_turn(self, cell: str) -> bool:
+        """Whether another combination was in the way, so that all must be planned again."""
+        if self._member is None or self._member.try_start(self._validator, cell):
+            return False
+        await self._member.wait()
+        return True
+
     # Running one cell
+
+    async def _report_shared(self, trace: Trace) -> None:
+        self._validator.accept(trace)
+        self._validator.record(trace)
+        if trace.failure:
+            self._start(trace.cell)
+            self._finish(trace, record=False, is_shared=True)
+        else:
+            await self._report_hit(trace)
+            if self._member:  # It may have been reported before.
+                self._member.add(self._validator, trace, has_run=False)
+
+    async def _execute_in_turn(self, target: Target, cell: str) -> NeedsReplay | None:
+        with self._member.running(self._validator, cell) if self._member else nullcontext():
+            return await self._execute(target, cell)
 
     async def _reuse(self, target: Target, trace: Trace) -> Progress:
         is_unchecked = not target.mounts_checked and target.cell not in self.results
@@ -443,7 +496,9 @@ class Build:
         self.current = None
         self._statuses.abandon(cell)
 
-    def _finish(self, trace: Trace, is_hit: bool = False, record: bool = True) -> None:
+    def _finish(
+        self, trace: Trace, is_hit: bool = False, record: bool = True, is_shared: bool = False
+    ) -> None:
         if self._stop and trace.cancelled:
             trace = _as_stopped(trace, self._stop)
         cell, outputs = trace.cell, self._statuses.running.pop(trace.cell, None)
@@ -458,6 +513,8 @@ class Build:
             self._validator.record(trace)
             if trace.has_side_effects:
                 self._on_side_effects(trace)
+        if self._member:
+            self._member.add(self._validator, trace, has_run=not (is_hit or is_shared))
         if self._sharing:
             self._sharing.publish(trace, is_hit)
         if trace.failure:

@@ -42,10 +42,11 @@ from strata.cache.symbols import (
     SymbolTable,
     configs_hash,
 )
-from strata.cache.trace import Failure, Trace, to_json
+from strata.cache.trace import PARAMETERISED, Failure, Trace, to_json
 from strata.cache.validator import CacheValidator
 from strata.environments.distributions import EVERYTHING, pins_of
 from strata.kernels.executor import (
+    FAILED,
     CellReport,
     Completed,
     ExecuteRequest,
@@ -54,20 +55,25 @@ from strata.kernels.executor import (
     NeedsReplay,
     OnInput,
 )
-from strata.kernels.outputs import Output, OutputCollector
+from strata.kernels.outputs import Output, OutputCollector, allowed_error
 from strata.languages.compiler import OWN_BACKEND, CompiledCell, CompiledNotebook
 from strata.languages.program import Mount
 from strata.notebook.files import CELLS
+from strata.notebook.models import RAISES_EXCEPTION
+from strata.scheduler.loads import ValueLoads
 from strata.scheduler.outline import ENVIRON, Outline, import_environs, reachable_code
 from strata.scheduler.replay import ReplayFailed, UnrecordedReplay
 from strata_kernel.common import disk, strings
-from strata_kernel.common.records import Hints, Request, Trait, digest, is_local
+from strata_kernel.common.records import LOAD, LOAD_BLOB, Hints, Request, Trait, digest, is_local
 from strata_kernel.rules import libraries
 
 if TYPE_CHECKING:
     from strata.notebook.protocol.base import WireModel
 
 Outcome = Trace | NeedsReplay
+TEMPORARY = (
+    "temporary"  # In the notes of a run with parameters: the files that it made and deleted.
+)
 
 _LOOKUP_FAILED = re.compile(r"not defined|does not exist|get attribute|not found as|lookup \w+ on")
 _MOST_RETRIES = 8  # Each finds at least one more variable that has no stored form.
@@ -117,7 +123,9 @@ class CellExecutor:
         validator: CacheValidator,
         backends: Backends,
         default_timeout: float | None,
+        loads: ValueLoads | None = None,
     ) -> None:
+        self.loads = loads
         self._cells, self._validator, self._backends = cells, validator, backends
         self._traces, self._files = validator.traces, validator.files
         self.default_timeout = default_timeout
@@ -162,6 +170,8 @@ class CellExecutor:
                 outputs.clear()
                 options["also"], retries = [*options.get("also", ()), *unseen], retries + 1
                 inputs = self.inputs(cell.node.id, **options)
+            elif _is_allowed(cell, result):
+                return self.trace(inputs, replace(result, failure=None), _shown(result, outputs))
             else:
                 return self.trace(inputs, result, outputs.outputs)
 
@@ -189,6 +199,8 @@ class CellExecutor:
         if cell.program.services:
             is_rerun = execution is not None and execution.is_rerun
             request.serve = CellServices(cell, self._traces, outputs, is_rerun).serve
+        elif self.loads and cell.is_traced and request.code:
+            request.serve, request.options["services"] = self.loads.serve, [LOAD, LOAD_BLOB]
         return await kernel.execute(request, outputs)
 
     def replays_in(
@@ -199,7 +211,9 @@ class CellExecutor:
     ) -> UnrecordedReplay:
         async def execute(trace: Trace) -> ExecuteResult:
             inputs = self.inputs(trace.cell, nonce=trace.nonce)
-            return await self.send(inputs, kernel, OutputCollector())
+            result = await self.send(inputs, kernel, OutputCollector())
+            is_allowed = isinstance(result, Completed) and _is_allowed(inputs.cell, result)
+            return replace(result, failure=None) if is_allowed else result
 
         return UnrecordedReplay(self._validator, execute, objection, approved)
 
@@ -340,6 +354,11 @@ class CellExecutor:
         logs = self._link_to_writers(inputs, read, written, report.appended)
         for variable in map(EnvVariable, report.variables_read):
             read[variable] = self._files.fingerprint(variable)
+        read.update(report.loaded.items())
+        notes = dict(report.notes)
+        if self._cells.parameter_values:
+            notes[PARAMETERISED] = True
+            notes |= {TEMPORARY: report.temporary} if report.temporary else {}
         reads, created = _reads(inputs, report), time.time()
         if report.location or _shows(outputs, self._files.disk.root):
             reads[LOCATION] = digest(self._files.disk.root)
@@ -386,7 +405,7 @@ class CellExecutor:
             left_values=failure is not None and report.has_values,
             output_blobs=report.output_blobs,
             outputs_json=to_json(outputs) if outputs else "[]",
-            notes=report.notes,
+            notes=notes,
         )
 
     def _may_see(self, resource: Resource) -> bool:
@@ -528,6 +547,23 @@ class CellServices:
         self._traces.add(
             Trace(key, key, self.cell_id, "", {}, {}, created=time.time(), notes=notes)
         )
+
+
+def _is_allowed(cell: CompiledCell, result: Completed) -> bool:
+    """Whether the cell's own code raised, and its tag lets the cells below go on from there."""
+    has_raised = result.failure is not None and result.failure.code in (None, FAILED)
+    return has_raised and result.report.has_values and RAISES_EXCEPTION in cell.cell.tags
+
+
+def _shown(result: Completed, collector: OutputCollector) -> list[Output]:
+    """The outputs of a cell whose error is allowed. Clients show only a failed cell's error."""
+    errors = [each for each in collector.outputs if each["output_type"] == "error"]
+    if errors:
+        collector.add(allowed_error(*map(errors[-1].__getitem__, ("ename", "evalue", "traceback"))))
+    elif failure := result.failure:
+        name, _, value = failure.message.partition(": ")
+        collector.add(allowed_error(name, value, [failure.traceback or failure.message]))
+    return [each for each in collector.outputs if each["output_type"] != "error"]
 
 
 def _hints(cell: CompiledCell) -> Hints:

@@ -110,7 +110,7 @@ class PartTraces:
             volatile=next((part.volatile for part in parts if part.volatile), volatile),
             created=time.time(),
             output_blobs=sorted({blob for part in shows_tables for blob in part.output_blobs}),
-            notes=notes,
+            notes={**whole.notes, **notes},
         )
         return trace.failed(failure) if failure else trace
 

@@ -10,6 +10,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from strata.ai.endpoints import ModelSettings
 from strata.backends.backends import Backend, Backends
@@ -26,14 +27,18 @@ from strata.kernels.choices import python_query
 from strata.kernels.executor import Completed, OnInput, StartLimiter, Stop
 from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
+from strata.languages.parameters import overwritten
 from strata.notebook.document import Notebook
+from strata.scheduler.batch import Batch, BatchMember
 from strata.scheduler.build import Build, known_replays, plan
 from strata.scheduler.execution import CellExecutor
+from strata.scheduler.loads import ValueLoads, ValueSource
 from strata.scheduler.loops import Pass, stored_passes
 from strata.scheduler.mounts import BucketMirrors
 from strata.scheduler.replay import unapproved_side_effect
 from strata.scheduler.scratch import KernelCopy, ScratchKernel
 from strata.scheduler.statuses import CellResult, CellState, Listener, Statuses
+from strata.scheduler.values import FinalValues
 from strata.tasks import BackgroundTasks
 from strata_kernel.common.records import RAN_A_COMMAND
 
@@ -60,6 +65,7 @@ class RunnerOptions(Struct, frozen=True):
     models: ModelSettings = field(default_factory=ModelSettings.from_environment)
     remote: RemoteOptions = field(default_factory=RemoteOptions)
     limiter: StartLimiter = field(default_factory=StartLimiter)
+    is_detached: bool = False  # See `TraceCache`.
 
 
 class Runner:
@@ -74,13 +80,18 @@ class Runner:
         listener: Listener,
         options: RunnerOptions | None = None,
         environment: Environment | None = None,
+        others: ValueSource | None = None,
+        batch: Batch | None = None,
     ) -> None:
+        self._others = others
         self._options = options = options or RunnerOptions()
         sandbox = options.sandbox
-        self.store = Store(notebook.path, options.store_cap_bytes)
+        self.store = batch.store if batch else Store(notebook.path, options.store_cap_bytes)
         self._memos = memos = MemoCache(self.store)
         self._files = FileStateCache(memos.salted, sandbox.root if sandbox else None)
-        self._traces = TraceCache(self.store, memos, self._files)
+        self._traces = TraceCache(self.store, memos, self._files, options.is_detached)
+        if others:
+            self._files.of_notebook_value = others.fingerprint
         self._validator = validator = CacheValidator(self._traces, self._files)
         self._cells = cells = CompiledNotebook(
             notebook, memos, options.inherited, options.models, sandbox is not None, options.python
@@ -94,8 +105,10 @@ class Runner:
             limiter=options.limiter,
             sandbox=sandbox,
             remote=options.remote,
+            shared=batch.pools if batch else None,
         )
-        self._executor = CellExecutor(cells, validator, backends, options.default_timeout)
+        loads = ValueLoads(others, validator) if others else None
+        self._executor = CellExecutor(cells, validator, backends, options.default_timeout, loads)
         self._mirrors = BucketMirrors(cells, validator, self._executor, backends.own, sandbox)
         self._sharing: ResultSharing | None = None
         if options.remote.shared_cache:
@@ -131,9 +144,25 @@ class Runner:
         self._statuses.announce_all()
 
     def choose(self, values: Mapping[str, Mapping[str, Any]]) -> None:
-        """Take the values that users have given these widget cells' controls."""
+        """Take the values that users have given these widget cells' controls, or the form."""
         self._cells.control_values = {**self._cells.control_values, **values}
         self.update(self._cells.notebook)
+
+    def set_parameters(self, values: Mapping[str, Any]) -> None:
+        """Take plain data, by name. Raises `InvalidEdit` if the notebook has no use for one."""
+        if values:
+            self.check_parameters(values)
+        if values or self._cells.given:
+            self._cells.given = values
+            self.update(self._cells.notebook)
+
+    def branch(self, listener: Listener, batch: Batch) -> Runner:
+        """A detached runner of this notebook as it is now, for the caller to close."""
+        cells, options = self._cells, replace(self._options, is_detached=True)
+        runner = Runner(cells.notebook, listener, options, cells.environment, self._others, batch)
+        runner._cells.control_values = cells.control_values
+        runner.update(secrets=cells.secret_values)
+        return runner
 
     def take_in_stored(self) -> None:
         """Show what other processes have stored. It costs little when there is nothing."""
@@ -165,6 +194,41 @@ class Runner:
     def secrets(self) -> Sequence[str]:
         """The values that must not reach the disk."""
         return self._cells.secrets
+
+    @property
+    def notebook(self) -> Notebook:
+        return self._cells.notebook
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        return self._cells.parameter_values
+
+    def check_parameters(self, names: Collection[str]) -> None:
+        self._cells.check_parameters(names)
+
+    def overwritten_parameters(self) -> dict[str, str]:
+        """Those that have no effect, each with the cell that assigns it again."""
+        cells = self._cells
+        return overwritten(cells.parameter_values, cells.nodes, cells.parameters.cell)
+
+    def final_values(self) -> FinalValues:
+        return FinalValues.of(self._cells, self._validator)
+
+    def most_at_once(self, cores: int) -> int:
+        """How many runs of the whole notebook its backends can take at a time."""
+        cells = self._cells.by_id.values()
+        if any(cell.backend.kind == "running" for cell in cells):
+            return 1  # They would share that kernel's variables.
+        return min((self._backends.of(c).width for c in cells if c.worker), default=cores)
+
+    def with_ancestors(self, cell_ids: Iterable[str]) -> set[str]:
+        """These cells, and all that they read from or wait for."""
+        found, stack = set[str](), list(cell_ids)
+        while stack:
+            if (cell_id := stack.pop()) not in found and cell_id in self._cells.by_id:
+                found.add(cell_id)
+                stack += self._parents(cell_id)
+        return found
 
     def state(self, cell_id: str) -> CellState:
         return self._statuses.state(cell_id)
@@ -204,7 +268,7 @@ class Runner:
     def file_uses(self) -> list[FileUse]:
         """The files, folders and local modules that each cell's last run used."""
         traces = (each for each in self._last_runs() if each.files_read or each.files_written)
-        return [use for trace in traces for use in self._files.uses(trace)]
+        return [use for t in traces for use in (*self._files.uses(t), *self._uses_by_loading(t))]
 
     def fingerprint_now(self, use: FileUse) -> str | None:
         """As of the last `update()`."""
@@ -278,12 +342,13 @@ class Runner:
         continue_on_error: bool = True,
         only: Collection[str] | None = None,
         on_input: OnInput | None = None,
+        member: BatchMember | None = None,
     ) -> Results:
         """Asking for these cells also approves replaying them."""
         nodes = self._validator.nodes
         cells = [node.id for node in nodes if not node.blank and (only is None or node.id in only)]
         self._forget_cancellations()
-        async with self._building(cells, set(cells), on_input) as build:
+        async with self._building(cells, set(cells), on_input, member) as build:
             await build.build_all(cells, rerun, continue_on_error)
         return build.results
 
@@ -377,9 +442,12 @@ class Runner:
             cells.environment = environment
             self._memos.add_environment(environment)
         cells.update()
+        if self._others:
+            self._others.working_dir = cells.notebook.working_dir
         self._files.set_folder(str(cells.notebook.working_dir), str(cells.notebook.path))
         self._files.variables, self._traces.secrets = cells.kernel_variables, cells.secrets
         self._validator.set_nodes(cells.nodes)
+        self._validator.set_parameters(cells.parameters)
         self._traces.keep_only(cells.notebook.positions, [node.key for node in cells.nodes])
         self._backends.update()
         if self._backends.spec != spec:  # Cells may see another folder, or other variables.
@@ -404,8 +472,14 @@ class Runner:
 
     @asynccontextmanager
     async def _building(
-        self, expected: Sequence[str], approved: Collection[str], on_input: OnInput | None
+        self,
+        expected: Sequence[str],
+        approved: Collection[str],
+        on_input: OnInput | None,
+        member: BatchMember | None = None,
     ) -> AsyncIterator[Build]:
+        if self._executor.loads:
+            self._executor.loads.begin_run()
         self._mirrors.listed.clear()
         if self._sharing:
             self._sharing.begin_run()
@@ -422,6 +496,7 @@ class Runner:
             approved=approved,
             on_input=on_input,
             on_side_effects=self._on_side_effects,
+            member=member,
         )
         self._build_ended.clear()
         try:
@@ -448,15 +523,11 @@ class Runner:
 
     async def _refresh_backends(self, expected: Sequence[str]) -> None:
         """Ask workers whether the traces of these cells and their ancestors still hold."""
-        cells, found = self._cells.by_id, set[str]()
+        cells = self._cells.by_id
         traces: dict[Backend, list[Trace]] = {}
-        stack = list(expected)
-        while stack:
-            if (cell_id := stack.pop()) not in found and cell_id in cells:
-                found.add(cell_id)
-                stack += self._parents(cell_id)
-                stored = self._traces.under(cells[cell_id].node.key)
-                traces.setdefault(self._backends.of(cells[cell_id]), []).extend(stored)
+        for cell_id in self.with_ancestors(expected):
+            stored = self._traces.under(cells[cell_id].node.key)
+            traces.setdefault(self._backends.of(cells[cell_id]), []).extend(stored)
         needed = {self._backends.of(cells[each]) for each in expected if each in cells}
 
         async def check() -> None:
@@ -465,6 +536,11 @@ class Runner:
         own = self._backends.own.executor
         own.resume()
         await own.supervise(check(), _LONGEST_BACKEND_CHECK_SECONDS)
+
+    def _uses_by_loading(self, trace: Trace) -> Iterable[FileUse]:
+        for wanted, then in trace.loads.items():
+            for path, is_deep in self._others.paths(wanted) if self._others else ():
+                yield FileUse(trace.cell, path, is_deep, False, wanted, then, 0.0)
 
     def _resident(self) -> set[str]:
         return {group for executor in self._backends.executors for group in executor.resident}

@@ -310,7 +310,7 @@ class Statuses:
         if last and last.failure and last.source != node.source:
             last = None  # An error is shown only until its source changes.
         causes = explanation.causes
-        if explanation.status == "idle" and not self._cells.by_id[node.id].cell.source.strip():
+        if explanation.status == "idle" and not self._cells.by_id[node.id].cell.has_code:
             last, causes = None, ()  # An emptied cell never runs, so nothing would replace these.
         return CellState(
             status=explanation.status,

@@ -270,8 +270,7 @@ class RunManager(Struct, eq=False):
                 self._record(event.result)
 
     def _runnable(self) -> list[str]:
-        cells = self._document.notebook.cells
-        return [c.id for c in cells if c.active and c.language != "markdown" and c.source.strip()]
+        return [cell.id for cell in self._document.notebook.cells if cell.has_code]
 
     def _start_plan(self, plan: CascadePlan, interactive: bool, approved: Collection[str]) -> Run:
         is_cascade = interactive and len(plan.cell_ids) > 1
@@ -354,4 +353,5 @@ class RunManager(Struct, eq=False):
             stats.saved_ms += result.compute_ms
         else:
             stats.misses += 1
-        self._notes.set("provenance", result.cell_id, result.provenance or "")
+        if not self._options.is_detached:
+            self._notes.set("provenance", result.cell_id, result.provenance or "")

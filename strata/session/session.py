@@ -17,6 +17,7 @@ from strata.session.controls import WidgetControls
 from strata.session.crashes import CrashMarker
 from strata.session.environment import EnvironmentManager
 from strata.session.events import SessionClosed
+from strata.session.parameters import ParameterForm
 from strata.session.presence import Presence
 from strata.session.queue import RunQueue
 from strata.session.runs import RunManager
@@ -30,6 +31,7 @@ from strata.session.state import (
     load_confined,
 )
 from strata.session.structure import StructureEditor
+from strata.session.values import OtherNotebooks
 from strata.tasks import BackgroundTasks
 
 if TYPE_CHECKING:
@@ -61,7 +63,8 @@ class Session:
 
         self.events = events = EventBus()
         self.tasks = tasks = BackgroundTasks()  # Cancelled when the session closes.
-        self.runner = runner = Runner(notebook, events.emit, options.for_runner(), current)
+        self._others = others = OtherNotebooks(self.path, options, Session)
+        self.runner = runner = Runner(notebook, events.emit, options.for_runner(), current, others)
         self.secrets = secrets = Secrets(options.inherited, runner)
         self.document = document = OpenDocument(notebook, runner, events, secrets, options)
         self.notes = notes = RuntimeNotes(document, options.holds)
@@ -80,6 +83,7 @@ class Session:
         self.configuration = Configuration(document, events, secrets, self.secret_sync, options)
         secrets.update_runner(notebook.manifest)
         self.controls = WidgetControls(document, runner, events, notes, runs)
+        self.parameter_form = ParameterForm(document, runner, events, notes, options.uses_form)
 
     @property
     def notebook(self) -> Notebook:
@@ -131,3 +135,4 @@ class Session:
         finally:
             self.notes.flush()
             await self.runner.close()
+            await self._others.close()

@@ -145,6 +145,9 @@ class SessionOptions(Confidential, frozen=True):
     finish_abandoned_runs: bool = False
     may_run_on_save: bool = True
     workers_editable: bool = True
+    uses_form: bool = True  # Parameters have the values that were set in the page.
+    is_detached: bool = False  # It stores results, and leaves alone what other sessions show.
+    loaded_by: tuple[Path, ...] = ()  # The notebooks that wait for a value of this one.
     remote: RemoteOptions = field(default_factory=RemoteOptions.from_environment)
     holds: QuiesceHolds = field(default_factory=QuiesceHolds)
     limiter: StartLimiter = field(default_factory=StartLimiter)  # Like `holds`, one for a server.
@@ -175,6 +178,7 @@ class SessionOptions(Confidential, frozen=True):
             models=self.models,
             store_cap_bytes=self.store_cap_bytes,
             keep_superseded=self.keep_superseded,
+            is_detached=self.is_detached,
         )
 
 

@@ -27,6 +27,7 @@ KERNEL = "@kernel:"  # The whole state of a Jupyter kernel that we cannot trace.
 GENERATORS = (f"{STATE}random", f"{STATE}numpy.random", f"{STATE}torch.random")
 
 QUESTION = "\0strata:"  # Starts an input request that is for the server, not for a person.
+LOAD, LOAD_BLOB = "load", "load_blob"  # The services behind `strata.load`. Any cell may ask.
 
 CAUGHT_INTERRUPT = "caught_interrupt"  # A note on a stopped cell that went on to its end.
 RAN_A_COMMAND = "it ran a command"  # One value of `Report.volatile`.
@@ -112,6 +113,19 @@ class Group(TypedDict, total=False):
     paths: list[str]  # The files that using them may read.
 
 
+class StoredValue(TypedDict):
+    """A variable at the end of a notebook, with all that another process needs to load it."""
+
+    name: str
+    fingerprint: str  # Changes when the value does, or anything that its code reads.
+    groups: dict[str, Group]  # By name: its own, and those of its classes and its code's globals.
+    notebook: str
+    folder: str  # Where the notebook's cells run, and its own modules are.
+    blobs: str
+    python: str  # The version that made it.
+    versions: dict[str, str]  # Of the distributions that it uses.
+
+
 ImportEnviron = tuple[str, "Group | None"]
 """`os.environ` at a package's first import: a hash of how it came to be, and its group."""
 
@@ -179,6 +193,7 @@ class Request(TypedDict, total=False):
     privileged: bool  # Some cell may run a program such as sudo.
     arguments: dict[str, Any]  # For the kernel-side code of the cell's kind.
     services: list[str]  # What that code may ask of the server.
+    unattended: bool  # Input requests reach the server, but nobody is there to answer `input()`.
     provided: dict[str, str]  # Variables that it starts with, and the "module:function" for each.
     variant: str  # In a sweep: its writes go under this variant's names, and change nothing else.
     kept: list[str]  # Variables that count as the variant's even if it leaves them as they are.
@@ -210,6 +225,8 @@ class Report(TypedDict, total=False):
     files_read: dict[str, str | None]  # Fingerprints, by encoded `PathView`.
     files_written: dict[str, str | None]  # Fingerprints, by path.
     extended: list[str]  # The written files that it added to instead of replacing.
+    temporary: list[str]  # Files that it made and deleted again.
+    loaded: list[list[str]]  # For each `strata.load`: path, name, parameters and fingerprint.
     variables_read: list[str]  # Environment variables.
     signatures: dict[str, list[int | str]]  # Each file's signature and hash, to save rehashing it.
     volatile: str  # Why its result cannot be reused, if it cannot.

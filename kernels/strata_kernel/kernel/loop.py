@@ -220,6 +220,8 @@ class StrataKernel(IPythonKernel):
             self.iopub.publish("execute_input", echo)
         run = None
         if trace_request is not None:
+            if trace_request.get("unattended"):
+                content["allow_stdin"] = False
             run = _interruptibly(partial(self.tracer.begin, trace_request))
         reply: Message = {"status": "ok"}
         if trace_request is not None and run is None:

@@ -103,3 +103,6 @@ INSPECT_FRAMES_ONLY = words(
     """IPython traitlets codeop ast asyncio collections dataclasses enum functools importlib logging
     _frozen_importlib _frozen_importlib_external threading traceback warnings"""
 )
+
+# Distributions whose pickles another version either loads rightly, or refuses with an error.
+PORTABLE_PICKLES = words("numpy pandas pyarrow python-dateutil pytz")

@@ -30,6 +30,7 @@ class RunningCell:
         self.activity = IOActivity()
         self.unseen_files: UnseenFiles | None = None  # Only where system calls are not seen.
         self.output_blobs: list[str] = []
+        self.loaded: list[list[str]] = []  # As in `Report`.
         self.began = 0.0
         self.looked_up = False  # As in `Report`.
 

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import islice
 
 from strata_kernel import system
 from strata_kernel.common import disk, strings
@@ -20,6 +21,8 @@ from strata_kernel.tracing.live_values import AliasGroup, LiveValues
 from strata_kernel.tracing.mounts import MountGuard
 from strata_kernel.tracing.open_files import Handle
 from strata_kernel.tracing.unseen import UnseenFiles, may_open_natively
+
+_MOST_TEMPORARY = 100
 
 
 def before_loading(io: IOTracer, values: LiveValues, cell: RunningCell) -> Report | None:
@@ -82,6 +85,9 @@ def end(io: IOTracer, cell: RunningCell, packages: Collection[str]) -> tuple[Rep
         "extended": [files.relative(path) for path in activity.extended],
         "signatures": {p: [*files.hashed[p][0], files.hashed[p][1]] for p in hashed},
     }
+    if len(activity.changed) > len(written):
+        temporary = (path for path in map(files.relative, activity.changed) if path not in written)
+        report["temporary"] = list(islice(temporary, _MOST_TEMPORARY))
     if activity.volatile or not libraries.NATIVE_CLIENTS.isdisjoint(packages):
         report["volatile"] = activity.volatile or "it used a database or a service"
     paths = _paths_used(cell, read, written)

@@ -198,7 +198,7 @@ class LiveValues:
         missing = [n for n, g in wanted.items() if g.id not in held and g.stored is None]
         if missing:
             return {}, missing
-        loader = _GroupLoader(self._scope, blobs, wanted, held)
+        loader = GroupLoader(self._scope, blobs, wanted, held)
         found = {}
         for name in wanted:
             try:
@@ -218,7 +218,7 @@ class LiveValues:
             self.drop(live)
 
 
-class _GroupLoader:
+class GroupLoader:
     """A loader of one cell's groups. It is recursive: a pickle asks for its classes as it goes."""
 
     def __init__(

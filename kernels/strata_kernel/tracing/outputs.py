@@ -123,6 +123,8 @@ class OutputRecorder:
             "location": ambient.location,
             "chance": ambient.entropy or self.state.drew_unseeded(),
         }
+        if cell.loaded:
+            report["loaded"] = cell.loaded
         if ambient.date:
             report.setdefault("volatile", "it reads today's date")
         is_part = "variant" in cell.request or "loop" in cell.request
@@ -317,6 +319,7 @@ def _lineage(basis: str, request: Request, report: Report, less: Collection[str]
         list(map(os.environ.get, report["variables_read"])),
         sorted(filter(None, map(request.get("values", {}).get, report["observed"]))),
         sorted(setups),
+        *report.get("loaded", ()),
     )
 
 

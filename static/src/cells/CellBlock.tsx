@@ -15,6 +15,7 @@ import { CellNotices } from "./CellNotices";
 import { CellTests } from "./CellTests";
 import { Controls } from "./Controls";
 import { dropTarget } from "./dragging";
+import { Parameters } from "./Parameters";
 import { SaveErrorNotice } from "./SaveErrorNotice";
 
 /**
@@ -108,6 +109,7 @@ function Code({ cell, near }: Props) {
       <RunButton cell={cell} />
       <Source cell={cell} near={near} />
       <CellNotices cell={cell} />
+      <Parameters cell={cell} />
       {cell.language.value === "widget" ? <Controls cell={cell} /> : <CellOutputs cell={cell} />}
       {(cell.testsOpen.value || cell.tests.saveError.value) && <CellTests cell={cell} />}
     </div>

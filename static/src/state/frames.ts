@@ -74,6 +74,8 @@ export function applyOutline(cells: CellStore, entry: DagCell): boolean {
   if (!cell) return false;
   const edited = outline.source_hash !== cell.view.peek().source_hash;
   cell.patch({ ...outline, ...(language && { language }), ...(annotations && { annotations }) });
+  // An edited cell that has no form is sent without one, so this takes away any that it had.
+  if (language) cell.patch({ parameters: entry.parameters });
   if (source !== null) cell.draft.receive({ source, hash: outline.source_hash });
   else if (edited && !cell.draft.acknowledge(outline.source_hash)) return false;
   return !edited || !showsOldResult(cell, source !== null);

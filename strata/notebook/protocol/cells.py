@@ -149,6 +149,15 @@ class Widget(WireModel):
     values: dict[str, Any]
 
 
+class ParameterField(WireModel):
+    """One field of the parameters form. But for `text`, values are spelled as in Python."""
+
+    name: str
+    kind: Literal["text", "checkbox", "literal"]
+    default: str
+    value: str | None  # None while it has its default.
+
+
 class CellInput(WireModel):
     """A mount or other outside source that a cell reads."""
 
@@ -192,6 +201,7 @@ class DagCell(CellOutline):
     language: str | None = absent()
     annotations: CellAnnotations | None = absent()
     widget: Widget | None = absent()
+    parameters: list[ParameterField] | None = absent()
 
 
 class CellView(CellOutline):
@@ -240,6 +250,7 @@ class CellView(CellOutline):
     test_source: str = ""
     test_result: TestResult | None = None
     widget: Widget | None = absent()
+    parameters: list[ParameterField] | None = absent()
     remote_worker: str | None = None
     remote_transport: str | None = None
     remote_build_id: str | None = None

@@ -52,6 +52,12 @@ class PathRequest(WireRequest):
     path: PathText
 
 
+class ParametersRequest(WireRequest):
+    """The form's fields by name, spelled as a `ParameterField` is. Null is the default."""
+
+    values: dict[Name, Annotated[str, Field(max_length=100_000)] | None] = Field(max_length=1000)
+
+
 class CreateRequest(WireRequest):
     parent_path: PathText
     name: Name

@@ -87,6 +87,7 @@ ROUTES = (
     Route("POST", f"{NOTEBOOK}/env", conf.put_variable, W),
     Route("PUT", NOTEBOOK + "/env/{name}", conf.put_variable, W),
     Route("DELETE", NOTEBOOK + "/env/{name}", conf.remove_variable, W),
+    Route("PUT", f"{NOTEBOOK}/parameters", conf.set_parameters, W),
     Route("PUT", f"{NOTEBOOK}/timeout", conf.set_timeout, W),
     Route("PUT", f"{NOTEBOOK}/run-on-save", conf.set_run_on_save, W),
     Route("PUT", f"{NOTEBOOK}/ai", conf.set_ai, W),

@@ -6,6 +6,7 @@ import asyncio
 
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.notebook.protocol import replies, requests
+from strata.notebook.protocol.cells import CellView
 from strata.notebook.protocol.state import Catalog
 from strata.server.routing import RouteRequest
 from strata.session import listings
@@ -37,6 +38,11 @@ async def remove_variable(request: RouteRequest, name: str) -> replies.EnvReply:
     """Remove one variable"""
     await request.session.configuration.replace_variable(name, None)
     return _env(request)
+
+
+def set_parameters(request: RouteRequest, body: requests.ParametersRequest) -> CellView:
+    """Set fields of the parameters form. It runs nothing, and gives the parameters cell"""
+    return request.views.cell(request.session.parameter_form.update(body.values).id)
 
 
 async def set_timeout(request: RouteRequest, body: requests.TimeoutRequest) -> replies.TimeoutReply:

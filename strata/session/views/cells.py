@@ -15,6 +15,7 @@ from strata.cache.trace import Failure
 from strata.languages import widget
 from strata.notebook.diagnostics import cell_diagnostics
 from strata.notebook.document import Cell, Notebook
+from strata.notebook.models import PARAMETERS
 from strata.notebook.protocol import cells as wire
 from strata.notebook.protocol.state import Edge
 from strata.notebook.secrets import masked
@@ -104,6 +105,7 @@ class CellViews:
             key = (outline, cell, state, shadowed, env, tested := tests.last_result(cell, state))
             cached = self._views.get(cell.id)
             is_uncacheable = state.status == "running" or cell.language == "widget"
+            is_uncacheable |= PARAMETERS in cell.tags
             if cached is None or is_uncacheable or cached[0] != key:
                 cached = self._views[cell.id] = key, self._view(cell, state, outline, shadowed, env)
                 cached[1].test_result = tested
@@ -215,6 +217,7 @@ class CellViews:
             mount_overrides=mask_specs(cell.entry.mounts),
             annotations=annotations_view(cell),
             widget=widget_view(self._session, cell),
+            parameters=self._session.parameter_form.fields(cell),
             test_source=cell.test_source,
         )
 

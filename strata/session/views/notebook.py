@@ -78,6 +78,7 @@ class Views:
                 "language": cell.language,
                 "annotations": annotations_view(cell),
                 "widget": widget_view(self._session, cell),
+                "parameters": self._session.parameter_form.fields(cell),
                 "source": cell.source if with_source else None,
             }
             cells[index] = cells[index].model_copy(update=details)

@@ -1,0 +1,153 @@
+"""The report of one run: the notebook with its parameters as a cell, and that run's outputs."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from strata.languages.parameters import INJECTED, anchor, defaults, tagged
+from strata.notebook.annotations import NO_ANNOTATIONS
+from strata.notebook.document import Cell, Notebook, source_hash
+from strata.notebook.models import PARAMETERS, CellEntry
+from strata.scheduler.runner import Runner
+from strata.scheduler.statuses import CellFinished, CellResult
+from strata_kernel.common.parameters import literal
+
+FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".ipynb": "ipynb"}
+
+
+class RunRecord(Struct, frozen=True):
+    """One finished run of a whole notebook. Times are seconds since the epoch."""
+
+    notebook: Notebook
+    parameters: Mapping[str, Any]
+    order: Sequence[str]  # The active cells, in running order.
+    results: Mapping[str, CellResult]
+    finished_at: Mapping[str, float]  # By cell.
+    began: float
+    ended: float
+    cancelled: bool
+
+    @property
+    def success(self) -> bool:
+        return not self.cancelled and all(each.outcome == "ok" for each in self.results.values())
+
+
+class RunRecorder:
+    """A runner's listener, which keeps the times for a `RunRecord`."""
+
+    def __init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
+        self._began, self._finished_at = time.time(), dict[str, float]()
+
+    def __call__(self, event: object) -> None:
+        if isinstance(event, CellFinished):
+            self._finished_at[event.result.cell_id] = time.time()
+
+    def record(
+        self, runner: Runner, results: Mapping[str, CellResult], cancelled: bool
+    ) -> RunRecord:
+        shown = dict(results)
+        for cell_id in shown.keys() & runner.notebook.positions.keys():
+            now = runner.state(cell_id).result  # A later cell may have updated its displays.
+            if now and now.revision and now.provenance == shown[cell_id].provenance:
+                shown[cell_id] = replace(shown[cell_id], outputs=now.outputs)
+        order, times = runner.dag().topological_order, (self._began, time.time())
+        return RunRecord(
+            runner.notebook, runner.parameters, order, shown, self._finished_at, *times, cancelled
+        )
+
+
+def render(run: RunRecord, fmt: str, input_path: str, output_path: str) -> bytes:
+    """The report in one of `FORMATS`. The paths are only recorded in it."""
+    from strata.interchange import exporting
+
+    notebook, results = _with_injected_cell(run)
+    out = io.BytesIO()
+    exporting.export(notebook, results, fmt, out)
+    if fmt != "ipynb":
+        return out.getvalue()
+    document = json.loads(out.getvalue())
+    cells = [cell for cell in notebook.cells if cell.active]
+    for cell, written in zip(cells, document["cells"], strict=True):
+        written["metadata"]["tags"] = list(cell.tags)
+        written["metadata"]["papermill"] = _cell_metadata(run, cell, results.get(cell.id))
+    declared = defaults(tagged(run.notebook, PARAMETERS)).items()
+    document["metadata"]["papermill"] = {
+        "default_parameters": as_json({name: d.value for name, d in declared if d.is_literal}),
+        "parameters": as_json(dict(run.parameters)),
+        "environment_variables": {},
+        "input_path": input_path,
+        "output_path": output_path,
+        "exception": None if run.success else True,
+        **_times(run.began, run.ended),
+    }
+    text = json.dumps(document, indent=1, ensure_ascii=False)
+    return f"{text}\n".encode(errors="replace")
+
+
+def _with_injected_cell(run: RunRecord) -> tuple[Notebook, Mapping[str, CellResult]]:
+    notebook = run.notebook
+    if not run.parameters:
+        return notebook, run.results
+    cells, after = list(notebook.cells), anchor(notebook)
+    index = notebook.positions[after.id] + 1 if after else 0
+    if after and INJECTED in after.tags:
+        del cells[(index := index - 1)]
+    cell_id = INJECTED
+    while any(cell.id == cell_id for cell in cells):
+        cell_id += "_"
+    lines = (f"{name} = {literal(value)}\n" for name, value in run.parameters.items())
+    source = "# Parameters\n" + "".join(lines)
+    entry = CellEntry(id=cell_id, file=f"{cell_id}.py", tags=[INJECTED])
+    injected = Cell(
+        id=cell_id,
+        file=entry.file,
+        language="python",
+        order=after.order if after else 0,
+        source=source,
+        source_hash=source_hash(source),
+        test_source="",
+        entry=entry,
+        annotations=NO_ANNOTATIONS,
+    )
+    cells.insert(index, injected)
+    results = {**run.results, cell_id: CellResult(cell_id, "ok")}
+    return replace(notebook, cells=tuple(cells)), results
+
+
+def _cell_metadata(run: RunRecord, cell: Cell, result: CellResult | None) -> dict[str, Any]:
+    if result.outcome == "skipped" if result else cell.has_code:
+        unset = dict.fromkeys(("exception", "start_time", "end_time", "duration"))
+        return {**unset, "status": "pending"}
+    has_failed = result is not None and result.outcome != "ok"
+    ended = run.finished_at.get(cell.id, run.began)
+    return {
+        "exception": has_failed,
+        "status": "failed" if has_failed else "completed",
+        **_times(ended - (result.duration_ms / 1000 if result else 0), ended),
+    }
+
+
+def _times(began: float, ended: float) -> dict[str, Any]:
+    start, end = (datetime.fromtimestamp(each, UTC).isoformat() for each in (began, ended))
+    return {"start_time": start, "end_time": end, "duration": round(ended - began, 6)}
+
+
+def as_json(value: Any) -> Any:
+    """Plain data, with text for what JSON cannot hold."""
+    if isinstance(value, dict):
+        return {str(key): as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(each) for each in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

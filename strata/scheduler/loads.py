@@ -1,0 +1,100 @@
+"""The values that cells take from other notebooks with `strata.load`."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from strata.cache.dependencies import NotebookValue
+from strata.cache.trace import Trace
+from strata.cache.validator import CacheValidator
+from strata.notebook.errors import CellError
+from strata_kernel.common.blobs import Blobs
+from strata_kernel.common.records import LOAD, StoredValue, blobs_of
+
+
+class ValueSource(Protocol):
+    """What a runner needs of other notebooks."""
+
+    working_dir: Path
+
+    def fingerprint(self, wanted: NotebookValue) -> str | None:
+        """None unless the value is ready there. It runs nothing."""
+
+    async def evaluate(self, wanted: NotebookValue) -> StoredValue:
+        """Run what the value needs. Raises `CellError`."""
+
+    def paths(self, wanted: NotebookValue) -> Iterable[tuple[str, bool]]:
+        """The files that it rests on, each with whether a folder's subfolders count."""
+
+
+class ValueLoads:
+    """A runner's use of other notebooks. In one run, each value is brought up to date once."""
+
+    def __init__(self, source: ValueSource, validator: CacheValidator) -> None:
+        self._source, self._validator = source, validator
+        self._outcomes: dict[NotebookValue, StoredValue | CellError] = {}
+        self._granted: dict[str, str] = {}  # The blobs that kernels may ask for, and their folders.
+
+    def begin_run(self) -> None:
+        self._outcomes, self._granted = {}, {}
+
+    def next_to_check(self, cell_id: str) -> NotebookValue | None:
+        """A value that decides whether one of a cell's stored traces holds, and is yet unchecked.
+
+        A trace's later loads are left alone once one has changed, as they may no longer happen.
+        """
+        validator = self._validator
+        for trace in validator.traces.under(validator.nodes[validator.positions[cell_id]].key):
+            if not trace.loads or not validator.holds(_without_loads(trace)):
+                continue
+            for wanted, then in trace.loads.items():
+                if wanted not in self._outcomes:
+                    return wanted
+                if validator.files.fingerprint(wanted) != then:
+                    break
+            else:
+                return None
+        return None
+
+    async def check(self, wanted: NotebookValue) -> None:
+        self._outcomes[wanted] = CellError("Loading it was stopped.")
+        try:
+            self._outcomes[wanted] = await self._source.evaluate(wanted)
+        except CellError as error:
+            self._outcomes[wanted] = error
+        self._validator.refresh()
+
+    async def serve(self, service: str, question: Any) -> Any:
+        """Answer a kernel. Raises `CellError`."""
+        match question:
+            case [str(path), str(name), str(parameters)] if service == LOAD:
+                return await self._load(NotebookValue(path, name, parameters))
+            case [str(blob), int(offset)] if blob in self._granted:
+                with suppress(OSError):
+                    piece = Blobs(Path(self._granted[blob])).read_piece(blob, offset)
+                    return base64.b64encode(piece).decode()
+        raise CellError("The stored value cannot be read.")
+
+    async def _load(self, wanted: NotebookValue) -> StoredValue:
+        known = self._outcomes.get(wanted)
+        is_current = isinstance(known, dict) and (
+            known["fingerprint"] == self._source.fingerprint(wanted)
+        )
+        if not is_current:
+            await self.check(wanted)
+        if isinstance(value := self._outcomes[wanted], CellError):
+            raise value
+        for group in value["groups"].values():
+            self._granted |= dict.fromkeys(blobs_of(group), value["blobs"])
+        return value
+
+
+def _without_loads(trace: Trace) -> Trace:
+    others = {each: then for each, then in trace.files_read.items() if each not in trace.loads}
+    return replace(trace, files_read=others)

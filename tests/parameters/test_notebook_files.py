@@ -1,0 +1,76 @@
+"""Parameters and values of an .ipynb and of a script, as users meet them."""
+
+import subprocess
+import sys
+
+import nbformat
+
+from tests.support.sales import SALES
+
+
+def ipynb(path, cells, **tags):
+    """Write a Jupyter notebook. Each keyword gives the tag of the cell with that id."""
+    made = [nbformat.v4.new_code_cell(source, id=name) for name, source in cells.items()]
+    for cell in made:
+        if cell.id in tags:
+            cell.metadata.tags = [tags[cell.id]]
+    spec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(nbformat.v4.new_notebook(cells=made, metadata={"kernelspec": spec}), path)
+    return path
+
+
+def test_parameters_rerun_only_their_readers(tmp_path, run, strata):
+    path = ipynb(tmp_path / "sales.ipynb", SALES, settings="parameters")
+    before = path.read_bytes()
+    run(path)
+    out = tmp_path / "south.ipynb"
+    cells = run(path, "-p", "region", "south", "-p", "limit", "3", "--out", out)
+    assert (cells["load"]["cache_hit"], cells["total"]["stdout"]) == (True, "south 60\n")
+    report = nbformat.read(out, 4)
+    nbformat.validate(report)
+    tags = [cell.metadata.get("tags") for cell in report.cells[:2]]
+    assert tags == [["parameters"], ["injected-parameters"]]
+    assert report.cells[-1].outputs[0].text == "south 60\n"
+    assert run(path)["total"]["cache_hit"]
+    assert "own source" in strata("run", path, "--out", path, status=2).err
+    assert path.read_bytes() == before
+
+    run(out, "-p", "limit", "1", "--out", "again.ipynb")  # A report is a notebook too.
+    again = nbformat.read(tmp_path / "again.ipynb", 4)
+    assert (len(again.cells), again.cells[-1].outputs[0].text) == (4, "north 1\n")
+
+
+def test_one_report_for_each_value(tmp_path, strata):
+    path = ipynb(tmp_path / "sales.ipynb", SALES, settings="parameters")
+    strata("run", path, "--each", "region", "north,south", "--out", tmp_path / "{region}.html")
+    assert "north 3" in (tmp_path / "north.html").read_text()
+    assert "south 30" in (tmp_path / "south.html").read_text()
+
+
+def test_a_script_gets_a_value(tmp_path):
+    ipynb(tmp_path / "sales.ipynb", SALES, settings="parameters")
+    code = (
+        "import strata\nprint(strata.load('sales.ipynb', 'total', parameters={'region': 'south'}))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "30\n"
+
+
+def test_a_notebook_follows_the_one_that_it_loads_from(tmp_path, run):
+    ipynb(tmp_path / "sales.ipynb", SALES)
+    show = "import strata\nprint(strata.load('sales.ipynb', 'total'))"
+    path = ipynb(tmp_path / "report.ipynb", {"show": show})
+    assert run(path)["show"]["stdout"] == "3\n"
+    assert run(path)["show"]["cache_hit"]
+    ipynb(tmp_path / "sales.ipynb", SALES | {"settings": "region = 'north'\nlimit = 3"})
+    assert run(path)["show"]["stdout"] == "6\n"
+
+
+def test_a_percent_script_has_tags_in_jupytexts_spelling(tmp_path, strata):
+    script = (
+        '# %% tags=["parameters"]\nn = 1\n\n# %% tags=["skip-execution"]\nn = 0\n\n# %%\nprint(n)\n'
+    )
+    (tmp_path / "a.py").write_text(script)
+    assert (
+        strata("run", "a.py", "-p", "n", "7", "--format", "json").json["cells"][-1]["stdout"]
+        == "7\n"
+    )

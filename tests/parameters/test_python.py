@@ -1,0 +1,109 @@
+"""`strata.load` and `strata.run` in a program."""
+
+import asyncio
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import numpy as np
+import pytest
+
+import strata
+from strata_kernel.common.blobs import Blobs
+from strata_kernel.loading import load_stored
+from tests.support.sales import ANNOTATED
+
+
+def test_importing_it_imports_nothing_else():
+    code = "import sys; before = set(sys.modules); import strata; print(set(sys.modules) - before)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{'strata'}\n"
+
+
+def test_load_runs_only_what_the_value_needs_even_in_an_event_loop(write):
+    nb = write("nb", ANNOTATED | {"other": "open('ran', 'w').close()\n1 / 0"})
+
+    async def main():
+        return strata.load(nb, "total", parameters={"region": "south", "limit": np.int64(3)})
+
+    assert asyncio.run(main()) == 60
+    assert not (nb / "ran").exists()
+    with pytest.raises(strata.CellFailed, match=r"cell total .* KeyError: 'west'"):
+        strata.load(nb, "total", parameters={"region": "west"})
+    for name, parameters, message in [
+        ("totl", {}, "the nearest is total"),
+        ("total", {"regoin": 1}, "the nearest is region"),
+        ("total", {"region": object()}, "holds the type object"),
+    ]:
+        with pytest.raises(strata.StrataError, match=message):
+            strata.load(nb, name, parameters=parameters)
+    with pytest.raises(strata.StrataError, match="missing"):
+        strata.load(nb / "missing", "total")
+
+
+def test_a_value_is_as_the_last_cell_leaves_it(write, tmp_path):
+    cells = {
+        "code": "from sizes_helper import Size\nrate = 2\n"
+        "class Model:\n    def predict(self, x): return scale(x) + self.size.n\n"
+        "def scale(x): return x * rate",
+        "make": "model = Model()\nmodel.size = Size()\nlazy = (n for n in [1])\nbig = 'x' * 5000",
+        "later": "def grow(m): m.size.n = 100\ngrow(model)\nrate = 3",
+    }
+    nb = write("nb", cells)
+    (nb / "sizes_helper.py").write_text("class Size:\n    n = 1")
+    assert strata.load(nb, "model").predict(2) == 106
+    assert str(nb) not in sys.path
+    with pytest.raises(strata.StrataError, match="lazy cannot be stored"):
+        strata.load(nb, "lazy")
+    for blob in (nb / ".strata/artifacts/blobs").iterdir():
+        blob.write_bytes(b"damaged")
+    assert strata.load(nb, "big") == "x" * 5000
+    shutil.rmtree(nb / ".strata/artifacts/blobs")
+    assert strata.load(nb, "big") == "x" * 5000
+
+    other = shutil.copytree(nb, tmp_path / "other")
+    with pytest.raises(strata.StrataError, match="is imported as sizes_helper"):
+        strata.load(other, "model")
+    del sys.modules["sizes_helper"]
+
+
+def test_a_volatile_ancestor_runs_again(write):
+    nb = write("nb", {"a": "# @nocache\nimport os\nkey = os.urandom(8)", "b": "text = key.hex()"})
+    assert strata.load(nb, "text") != strata.load(nb, "text")
+
+
+def test_run_gives_values_cells_and_reports(write, tmp_path):
+    nb = write("nb", ANNOTATED)
+    result = strata.run(nb, parameters={"region": "south"})
+    assert (result["total"], result["region"], "rows" in result) == (30, "south", True)
+    assert [(c.id, c.status, c.stdout) for c in result.cells][-1] == ("total", "ok", "south 30\n")
+    with pytest.raises(KeyError):
+        result["absent"]
+    with pytest.raises(strata.CellFailed, match="KeyError") as failed:
+        strata.run(nb, parameters={"region": "west"})
+    assert (failed.value.cell_id, failed.value.result["limit"]) == ("total", 2)
+    with pytest.raises(strata.StrataError, match="did not succeed"):
+        failed.value.result["total"]
+    result.export(tmp_path / "{region}.ipynb")
+    assert nbformat.read(tmp_path / "south.ipynb", 4).cells[-1].outputs[0].text == "south 30\n"
+
+
+@pytest.mark.parametrize(
+    ("differs", "message"),
+    [
+        ({"python": "3.9.0"}, "Only data passes between versions"),
+        ({"versions": {"scikit-learn": "0.1"}}, "was made with scikit-learn 0.1"),
+    ],
+)
+def test_another_environment_is_named(differs, message, tmp_path):
+    group = {"id": "g", "hashes": {"f": "h"}, "traits": ["code"], "stored": {}}
+    python = "{}.{}.0".format(*sys.version_info)
+    value = {
+        "name": "f",
+        "notebook": "nb",
+        "groups": {"f": group},
+        "python": python,
+        "versions": {},
+    }
+    with pytest.raises(strata.StrataError, match=message):
+        load_stored(value | differs, Blobs(tmp_path))
