@@ -141,6 +141,8 @@ def _notebook_commands(commands: Any) -> None:
     run.add_argument("--watch", action="store_true", help="stay, and run what each save changes")
     _parameter_options(run)
     _on_folder(commands, "validate", "notebooks.validate", "check a notebook without running it")
+    summary = "name a folder's cell files after their cells, and configure ruff for them"
+    _on_folder(commands, "tidy", "notebooks.tidy", summary)
 
 
 def _parameter_options(run: ArgumentParser) -> None:

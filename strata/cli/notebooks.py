@@ -1,4 +1,4 @@
-"""Commands on a whole notebook: `new`, `validate`, `import` and `export`."""
+"""Commands on a whole notebook: `new`, `tidy`, `validate`, `import` and `export`."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ from strata.notebook.document import Notebook
 from strata.notebook.errors import AlreadyExists, NotANotebook, NotebookError
 from strata.notebook.models import IDENTIFIER
 from strata.notebook.protocol.cells import CellView
+from strata.notebook.ruff_config import update_ruff_config
 from strata.notebook.scaffold import create_notebook, folder_name
 
 _CELL_FIELDS = {"id", "language", "defines", "references"}
@@ -55,6 +56,24 @@ def new(args: Namespace) -> int:
     first = f"Created {shown}." if created else f"{shown} is a notebook already; it is unchanged."
     hint = f"Add a cell with: strata cell add {shlex.quote(shown)} -c 'print(6 * 7)' --run"
     return finish(args, document, [first, hint])
+
+
+def tidy(args: Namespace) -> int:
+    path = Path(os.path.realpath(args.directory))
+    if files.is_single_file(path):
+        raise SetupError(f"{short_path(path)} is one file, so it has no cell files to tidy")
+
+    async def rename() -> dict[str, str]:
+        async with open_session(path) as session:
+            before = {cell.id: cell.file for cell in session.notebook.cells}
+            update_ruff_config(path)
+            await session.document.save(lambda editor: editor.tidy())
+            after = ((before.get(cell.id, cell.file), cell.file) for cell in session.notebook.cells)
+            return {old: new for old, new in after if old != new}
+
+    renamed = asyncio.run(rename())
+    lines = [f"cells/{old} is now cells/{new}" for old, new in renamed.items()]
+    return finish(args, {"renamed": renamed}, [*lines, f"{short_path(path)} is tidy."])
 
 
 def _project_mount(args: Namespace, parent: Path) -> dict[str, object]:

@@ -92,6 +92,11 @@ class KernelResolver:
             return self._for_r_cell(cell, setting, choice)
         return choice if choice and choice.may_be_python else None  # The rest compile to Python.
 
+    def if_python(self, name: str | None) -> str | None:
+        """The kernel that a file's Jupyter metadata names, unless only its author has that one."""
+        choice = self._named(name) if name else None
+        return name if choice and choice.kind == "python" else None
+
     def _for_r_cell(
         self, cell: Cell, setting: str | None, choice: KernelChoice | None
     ) -> KernelChoice | None:

@@ -6,6 +6,7 @@ import graphlib
 import sys
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -139,7 +140,8 @@ class CompiledNotebook:
         shared = {k: v for k, v in vars(manifest).items() if k not in ("cells", "updated_at")}
         packages = self.environment and self.environment.fingerprint
         self._update_parameters()
-        basis = shared, packages, secrets, self.kernels.version, self._replaced
+        kernelspec = self.notebook.storage.kernelspec
+        basis = shared, packages, secrets, self.kernels.version, self._replaced, kernelspec
         if not (is_same_basis := basis == self._basis):
             self._basis = basis
             common = {name: value for name, value in secrets.items() if "/" not in name}
@@ -153,7 +155,7 @@ class CompiledNotebook:
             elif cell.active and cell.language != kinds.PROSE:
                 new[cell.id] = self._compile(cell, values, known)
         before, self.by_id, self._outside_sweeps = self.by_id, dict(new), new
-        self.kernels.keep_only(each.settings.kernel for each in new.values())
+        self.kernels.keep_only(chain([kernelspec], (c.settings.kernel for c in new.values())))
         self.secrets = self._find_secrets()
         mounts = (mount for each in new.values() for mount in each.program.mounts)
         self.bucket_mounts = {mount.path: mount for mount in mounts if mount.home}
@@ -239,7 +241,8 @@ class CompiledNotebook:
         worker = next((w for w in notebook.manifest.workers if w.name == settings.worker), None)
         is_remote = worker and worker.backend != "local" and cell.language == "python"
         has_python = bool(self.python_override or notebook.manifest.python)
-        kernel = None if is_remote else self.kernels.for_cell(cell, settings.kernel, has_python)
+        named = settings.kernel or self.kernels.if_python(notebook.storage.kernelspec)
+        kernel = None if is_remote else self.kernels.for_cell(cell, named, has_python)
         is_traced = kernel is None or kernel.kind == "python"
         plain, program = self._program(cell, kernel, variables, control_values, old)
 

@@ -16,6 +16,7 @@ from msgspec import Struct
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata.notebook.formats.script import has_markers
+from strata.notebook.git import last_update
 from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.manifest import parse_manifest
 from strata.notebook.single_file import implied_identity, read_file
@@ -105,10 +106,9 @@ def _summarize_folder(folder: Path) -> NotebookSummary:
         for part in (re.split(r"^\[\[cells\]\]", text, maxsplit=1, flags=re.MULTILINE)[0], text):
             with suppress(NotebookError):
                 found = parse_manifest(part, path)
-                edited = max(filter(None, (found.updated_at, _last_save(folder))), default=None)
-                return NotebookSummary(
-                    folder, found.name, found.notebook_id, found.updated_at, edited
-                )
+                updated = last_update(folder, found.updated_at)
+                edited = max(filter(None, (updated, _last_save(folder))), default=None)
+                return NotebookSummary(folder, found.name, found.notebook_id, updated, edited)
     return NotebookSummary(folder)
 
 

@@ -29,6 +29,7 @@ from strata.notebook.errors import (
     NotFound,
 )
 from strata.notebook.file_draft import FileDraft, sources_lost_in
+from strata.notebook.file_names import is_generated, is_random_id, named_stem
 from strata.notebook.folder import language_of, tests_file
 from strata.notebook.formats.document import Outputs
 from strata.notebook.manifest import is_under_cells
@@ -206,18 +207,22 @@ class NotebookEditor:
             table["language"] = language
             if language != entry.language:
                 table.pop("raw", None)
-            if entry.file != cell_id + models.EXTENSIONS[entry.language]:
+            stem, suffix = posixpath.splitext(entry.file)
+            is_ours = is_generated(stem, cell_id, old.text() or "", entry.language)
+            if suffix != models.EXTENSIONS[entry.language] or not is_ours:
                 return draft.save()
-            new = draft.cell_text(cell_id, cell_id + models.EXTENSIONS[language])
-            if new.exists():
-                return draft.save()
-            table["file"] = cell_id + models.EXTENSIONS[language]
-            old.rename(new)
-            try:
-                return draft.save()
-            except NotebookError:
-                new.rename(old)
-                raise
+            return _save_with_names(draft, {index: stem + models.EXTENSIONS[language]})
+
+    def tidy(self) -> SaveResult:
+        """Put each named cell's name in its file's, if that is only a random id."""
+        with self.editing() as draft:
+            names = {}
+            for index, entry in enumerate(() if self._is_single_file else draft.manifest.cells):
+                stem, suffix = posixpath.splitext(entry.file)
+                if stem == entry.id and is_random_id(stem):
+                    source = draft.cell_text(entry.id, entry.file).text() or ""
+                    names[index] = named_stem(stem, source, entry.language) + suffix
+            return _save_with_names(draft, names)
 
     # Variants
 
@@ -356,6 +361,8 @@ class NotebookEditor:
     def _file_name_for(self, draft: Draft, record: CellRecord) -> str:
         """The record's own, unless another cell has it or it holds another text."""
         stem = record.id if is_plain_id(record.id) else new_cell_id()
+        if not self._is_single_file:
+            stem = named_stem(stem, record.source, record.language)
         suffix = models.EXTENSIONS[record.language]
         numbered = (f"{stem}-{number}{suffix}" for number in count(2))
         taken = {posixpath.normpath(entry.file) for entry in draft.manifest.cells}
@@ -464,6 +471,21 @@ def _move_entry(draft: Draft, cell_id: str, position: int) -> None:
     if (new := [*above, index, *below]) != old:
         orders = [None if i == index else draft.manifest.cells[i].order for i in new]
         _renumber(draft.data["cells"], new, orders)
+
+
+def _save_with_names(draft: Draft, names: Mapping[int, str]) -> SaveResult:
+    """Rename the files of the cells at these indexes, where the name is free, and save."""
+    with ExitStack() as rollback:
+        for index, name in names.items():
+            entry = draft.manifest.cells[index]
+            old, new = (draft.cell_text(entry.id, each) for each in (entry.file, name))
+            if not new.exists():
+                draft.data["cells"][index]["file"] = name
+                old.rename(new)
+                rollback.callback(new.rename, old)
+        saved = draft.save()
+        rollback.pop_all()
+    return saved
 
 
 def _insert_entry(draft: Draft, position: int, table: Data) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,10 @@ from msgspec import Struct
 from strata.notebook import files, models
 from strata.notebook.errors import ChangedMeanwhile, InvalidEdit, NotebookError, NotFound, TooLarge
 from strata.notebook.formats.document import Outputs
+from strata.notebook.git import is_tracked
 from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.manifest import parse_manifest, validate_manifest
+from strata.notebook.ruff_config import update_ruff_config
 from strata.notebook.secrets import Confidential, hide_credentials, is_secret_name, without_password
 from strata.notebook.sources import CellFile, CellText, SaveToHistory
 from strata.notebook.toml_layout import read_layout
@@ -140,7 +143,8 @@ class ManifestDraft(Draft):
         return parse_toml(self._text, self._path)
 
     def _write(self) -> None:
-        self.data["updated_at"] = datetime.now(UTC)
+        if not (in_git := is_tracked(self._path)):  # Any two branches would conflict on it.
+            self.data["updated_at"] = datetime.now(UTC)
         content = self._encoded(self.data)
         if len(content) > MAX_FILE_BYTES:
             raise TooLarge(f"it would be over the limit of {MAX_FILE_BYTES >> 20} MiB", self._path)
@@ -149,6 +153,8 @@ class ManifestDraft(Draft):
             if files.read_manifest_bytes(self._folder) != self._raw:
                 raise ChangedMeanwhile(self._path)
             temporary.replace(path)
+        with suppress(OSError, NotebookError):  # The edit has been made all the same.
+            update_ruff_config(self._folder, may_create=in_git)
 
     def shareable(self) -> bytes:
         """The manifest's bytes for an export, without any secret that was written by hand."""
@@ -156,7 +162,7 @@ class ManifestDraft(Draft):
         return self._raw if data == self._written() else self._encoded(data)
 
     def _encoded(self, data: Data) -> bytes:
-        text = rewritten_toml(self._text, self._written(), data, self._path)
+        text = rewritten_toml(self._text, self._written(), data, self._path, is_tracked(self._path))
         return files.TextStyle.of(self._raw).encode(text)
 
 

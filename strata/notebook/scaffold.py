@@ -18,8 +18,10 @@ from msgspec import Struct
 
 from strata.notebook import files
 from strata.notebook.errors import AlreadyExists, InvalidEdit, TooLarge
+from strata.notebook.file_names import imported_stem
 from strata.notebook.limits import MAX_CELLS, MAX_NAME_CHARACTERS
 from strata.notebook.models import EXTENSIONS, ORDER_STEP
+from strata.notebook.ruff_config import update_ruff_config
 
 STARTING_DEPENDENCIES = ("pyarrow",)  # Clients expect a new notebook to be able to make tables.
 GITIGNORE = f".strata/\n.venv/\n__pycache__/\n*{files.TEMPORARY_SUFFIX}\n"
@@ -126,11 +128,13 @@ def write_manifest(
     parts = [tomlkit.dumps({key: value for key, value in data.items() if value is not None})]
     (folder / files.CELLS).mkdir()
     taken: set[str] = set()  # In lower case, as some file systems ignore case.
+    stems: set[str] = set()
     for number, cell in enumerate(cells, 1):
         usable = cell.id and is_plain_id(cell.id) and cell.id.lower() not in taken
         cell_id = cell.id if cell.id and usable else new_cell_id(taken)
         taken.add(cell_id.lower())
-        file = cell_id + (cell.extension or EXTENSIONS[cell.language])
+        stems.add(stem := imported_stem(cell_id, cell.source, cell.language, stems))
+        file = stem + (cell.extension or EXTENSIONS[cell.language])
         (folder / files.CELLS / file).write_bytes(files.TextStyle().encode(cell.source))
         parts.append(
             f'[[cells]]\nid = "{cell_id}"\nfile = "{file}"\n'
@@ -138,6 +142,7 @@ def write_manifest(
         )
     (folder / files.MANIFEST).write_bytes(files.TextStyle().encode("\n".join(parts)))
     (folder / ".gitignore").write_text(GITIGNORE, "utf-8")
+    update_ruff_config(folder)
 
 
 def write_project(

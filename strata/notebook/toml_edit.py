@@ -19,14 +19,15 @@ from strata.notebook.toml_layout import TableNode, comments_in, read_layout
 Data = dict[str, Any]
 Keys = tuple[str, ...]
 
+_SHARED_LINES = 2  # Git splits a conflict at more than three, and a blank line may follow these.
 _IDENTITY_KEYS = ("id", "name", "group")
 # A section removed under these keys is being moved, so the comments beside its keys are kept too.
 _MOVED = ("connections", "workers")
 
 
-def rewrites(text: str, old: Data, new: Data) -> Iterator[str]:
+def rewrites(text: str, old: Data, new: Data, in_git: bool) -> Iterator[str]:
     """Candidates for `text`, which holds `old`. The caller takes the first that parses to `new`."""
-    editor = _SectionEditor(text if text.endswith("\n") or not text else text + "\n")
+    editor = _SectionEditor(text if text.endswith("\n") or not text else text + "\n", in_git)
     editor.update_table(editor.root, (), old, new)
     yield editor.render()
     yield _edit_keys(text, old, new)  # For a table defined by both dotted keys and headers.
@@ -35,7 +36,8 @@ def rewrites(text: str, old: Data, new: Data) -> Iterator[str]:
 class _SectionEditor:
     """A TOML text as a list of sections, which can be edited, added and removed."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, in_git: bool) -> None:
+        self._in_git = in_git
         self.root, self._sections = read_layout(text)
         self._position = {section: index for index, section in enumerate(self._sections)}
         self._added: defaultdict[int, list[str]] = defaultdict(list)  # By preceding section.
@@ -108,7 +110,10 @@ class _SectionEditor:
             value = {key: value}
         added = self._added[after]
         above_cells = keys[0] != "cells" and added and added[-1].startswith("[[cells]]")
-        added.insert(0 if above_cells else len(added), tomlkit.dumps(value))
+        text = tomlkit.dumps(value)
+        if self._in_git and keys == ("cells",):
+            text = "\n".join(_with_id_comments(cell) for cell in value["cells"])
+        added.insert(0 if above_cells else len(added), text)
 
     def _remove(self, child: TableNode | list[TableNode], keys: Keys) -> None:
         """Comments on lines of their own stay, as they may be about other things."""
@@ -118,6 +123,24 @@ class _SectionEditor:
                 lead = section.lead + "".join(f"{comment}\n" for comment in comments)
                 section.lead = lead if lead.strip() else ""
                 section.header = section.body = ""
+
+
+def _with_id_comments(cell: Data) -> str:
+    """A new cell's table, with its id in a comment on enough lines for git to keep it whole.
+
+    If two branches add a cell at one place, git moves the lines that they share out of the
+    conflict: those at either end, and longer runs inside. Keeping both would then mix the tables.
+    """
+    lines = tomlkit.dumps({"cells": [cell]}).strip("\n").split("\n")
+    shared = 0
+    for index, line in enumerate(lines):
+        if line.startswith(("id = ", "file = ")):
+            shared = 0
+        elif line and (index in (0, len(lines) - 1) or shared >= _SHARED_LINES):
+            lines[index], shared = f"{line}  # {cell['id']}", 0
+        else:
+            shared += 1
+    return "\n".join(lines) + "\n"
 
 
 def _has_headers(value: object) -> bool:

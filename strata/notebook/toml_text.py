@@ -55,12 +55,14 @@ def _float(text: str) -> float:
     return math.nan if text.endswith("nan") else float(text)
 
 
-def rewritten_toml(text: str, old: dict[str, Any], new: dict[str, Any], path: Path) -> str:
+def rewritten_toml(
+    text: str, old: dict[str, Any], new: dict[str, Any], path: Path, in_git: bool = False
+) -> str:
     """`text`, which holds `old`, changed to hold `new`. Raises `InvalidEdit` if it cannot."""
     from strata.notebook.toml_edit import rewrites  # It imports tomlkit.
 
     with suppress(ValueError, TypeError):
-        for candidate in rewrites(text, old, new):
+        for candidate in rewrites(text, old, new, in_git):
             with suppress(NotebookError):
                 if parse_toml(candidate, path) == new:
                     return candidate

@@ -1,7 +1,7 @@
 from playwright.sync_api import expect
 
 from tests.support.clouds import json_service
-from tests.support.packages import write_project, write_wheel
+from tests.support.packages import make_environment, write_project, write_wheel
 from tests.support.server import read_toml
 
 
@@ -96,3 +96,14 @@ def test_a_package_is_added_and_a_failed_job_shows_its_log(new_tab, server, tmp_
     expect(tab.button("Remove seaborn")).to_be_enabled()
     tab.run("a")
     expect(tab.outputs("a")).to_have_text("42")
+
+
+def test_the_packages_panel_follows_which_python_is_used(notebook, tmp_path):
+    tab = notebook({"a": "1"})
+    make_environment(tmp_path / "lab", write_wheel(tmp_path / "wheels", "answers"))
+    packages, manifest = tab.panel("Packages"), tab.path / "notebook.toml"
+    expect(tab.button("Sync", packages)).to_be_visible()
+    manifest.write_text(f'python = "{tmp_path / "lab"}"\n{manifest.read_text()}')
+    expect(packages).to_contain_text("lab, which the notebook's python setting names")
+    expect(packages).to_contain_text("1 package in all")
+    expect(tab.button("Sync", packages)).to_have_count(0)

@@ -10,6 +10,7 @@ from typing import Any
 from strata.notebook.discovery import discover as find_notebooks
 from strata.notebook.discovery import is_notebook, notebook_paths
 from strata.notebook.errors import InvalidEdit, NotANotebook, NotebookError
+from strata.notebook.git import last_update
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Config, Opened
 from strata.notebook.scaffold import create_notebook
@@ -89,7 +90,7 @@ def list_sessions(request: RouteRequest) -> replies.SessionsReply:
             name=session.notebook.manifest.name,
             notebook_id=session.notebook.manifest.notebook_id,
             created_at=session.notebook.manifest.created_at,
-            updated_at=session.notebook.manifest.updated_at,
+            updated_at=last_update(session.path, session.notebook.manifest.updated_at),
         )
         for session in request.server.registry.sessions()
         if request.caller.may_see(session.notebook.manifest.owner)

@@ -17,6 +17,7 @@ from strata.notebook import ws_payloads as payloads
 from strata.notebook.diagnostics import notebook_warnings
 from strata.notebook.errors import NotebookError, NotFound
 from strata.notebook.files import artifact_uri
+from strata.notebook.git import last_update
 from strata.notebook.protocol import state as wire
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.protocol.environment import Dependency, EnvironmentView, REnvironment
@@ -168,7 +169,7 @@ class Views:
             "run_on_save": manifest.run_on_save,
             "ai": self.ai(),
             "created_at": manifest.created_at,
-            "updated_at": manifest.updated_at,
+            "updated_at": last_update(self._session.path, manifest.updated_at),
             "workers": mask_specs(manifest.workers),
             "mounts": mask_specs(manifest.mounts),
             "catalogs": mask_table(manifest.catalogs),

@@ -15,8 +15,9 @@ from typing import Literal
 from strata.cache.caches import FileUse
 from strata.notebook import files
 from strata.notebook.document import Notebook
-from strata.notebook.errors import NotANotebook, NotebookError
+from strata.notebook.errors import NotANotebook
 from strata.notebook.folder import language_of
+from strata.notebook.git import find_repository
 from strata.session import events
 from strata.session.environment import EnvironmentChange
 from strata.session.errors import SessionError
@@ -84,10 +85,10 @@ class WatchedPaths:
         looks_like_cell = folder == self._cells and language_of(name) and name[0] not in ".#"
         if path in self._document or looks_like_cell:
             yield "document"
-        if path == self._own_file:
-            return  # As data, saving outputs into it would set off run-on-save again.
         if path in self._environment:
             yield "environment"
+        if path == self._own_file:
+            return  # As data, saving outputs into it would set off run-on-save again.
         if path in self._results:
             yield "results"
         elif path in self._data or (folder in self._data and name not in OUR_OWN):
@@ -140,7 +141,7 @@ class SessionWatcher:
         self.autorun = Autorun(session, self._has_unread_saves)
         self._paths: WatchedPaths | None = None
         self._paths_key: object = None  # What `_paths` was made from.
-        self._git = _git_folder(session.folder)
+        self._git = repository[1] if (repository := find_repository(session.folder)) else None
         self._last_read: tuple[set[str], float] = (set(), 0.0)
         self._tried_inputs = session.environment.choice.inputs()
         self._expected_until = 0.0
@@ -301,16 +302,6 @@ class SessionWatcher:
             while time.monotonic() < self._expected_until:
                 self._queues["results"].put()
                 await asyncio.sleep(_DEBOUNCE_SECONDS)
-
-
-def _git_folder(notebook: Path) -> Path | None:
-    for folder in (notebook, *notebook.parents):
-        if os.path.isdir(marker := folder / ".git"):
-            return marker
-        with suppress(OSError, NotebookError):  # In a work tree or submodule it is a pointer.
-            pointer = os.fsdecode(files.read_bytes(marker))
-            return folder / pointer.removeprefix("gitdir:").strip()
-    return None
 
 
 def _is_git_busy(folder: Path | None) -> bool:
