@@ -33,7 +33,9 @@ _STREAM_AFTER_SECONDS = 0.4  # A quicker cell is printed once, when it ends.
 _TICK_SECONDS = 0.1
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _COLOURS = r"(?:\x1b\[[\d;]*m)*"
-_FRAME = re.compile(rf"File {_COLOURS}(cells/[^\x1b\n]+?){_COLOURS}(?::|, line ){_COLOURS}(\d+)")
+_FRAME = re.compile(
+    rf"File{_COLOURS} {_COLOURS}(cells/[^\x1b\n]+?){_COLOURS}(?::|, line ){_COLOURS}(\d+)"
+)
 
 
 class TextReporter:
