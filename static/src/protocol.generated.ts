@@ -410,6 +410,9 @@ export interface CellView {
   duration_ms: number | null
   volatile: boolean
   last_provenance_hash: string | null
+  saved_outputs?: string | null
+  raw?: boolean | null
+  attachments?: Record<string, string> | null
   test_source: string
   test_result: TestResult | null
   widget?: Widget | null
@@ -623,6 +626,7 @@ export interface DiscoveredNotebook {
   notebook_id: string | null
   updated_at: string | null
   edited_at: string | null
+  is_file?: boolean | null
 }
 
 /** One displayed value. `data` is its MIME bundle, less the large items in `data_urls`. */
@@ -1543,6 +1547,18 @@ export interface SavedConnectionsReply {
   cells: CellView[]
   connections: ConnectionSpec[]
   malformed_connections: MalformedConnectionView[]
+}
+
+/** An output that a notebook's file holds. A display has `data`, and any other `text`. */
+export interface SavedOutput {
+  kind: "stdout" | "stderr" | "error" | "display"
+  text: string
+  data: Record<string, unknown>
+  metadata: Record<string, unknown>
+}
+
+export interface SavedOutputsReply {
+  outputs: SavedOutput[]
 }
 
 export interface SchemaColumn {

@@ -109,8 +109,8 @@ def _parser() -> ArgumentParser:
     _on_target(history, "list", "cells.list_versions", "list kept versions, newest first", "cell?")
     _on_target(history, "restore", "cells.restore_version", "bring a version back", "version")
     cache = _group(commands, "cache", "show or clear a notebook's stored results")
-    _on_folder(cache, "show", "stores.show_cache", "show the size of the stored results")
-    _on_folder(
+    _on_notebook(cache, "show", "stores.show_cache", "show the size of the stored results")
+    _on_notebook(
         cache, "clear", "stores.clear_cache", "delete the stored results, but not the history"
     )
     _kernel_commands(commands)
@@ -133,16 +133,17 @@ def _notebook_commands(commands: Any) -> None:
         metavar="NAME",
         help="give cells the parent folder as a pinned, read-only Path (default name: project)",
     )
-    run = _on_folder(commands, "run", "run.run", "run every cell that needs it")
+    run = _on_notebook(commands, "run", "run.run", "run every cell that needs it")
     run.add_argument("--force", action="store_true", help=_FORCE)
     run.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
     run.add_argument("--timeout", type=_seconds, metavar="S", help="for cells that set none")
     run.add_argument("--quiet", action="store_true", help="show only failures and the summary")
     run.add_argument("--watch", action="store_true", help="stay, and run what each save changes")
+    run.add_argument("--inplace", action="store_true", help="save the outputs in the .ipynb")
     _parameter_options(run)
-    _on_folder(commands, "validate", "notebooks.validate", "check a notebook without running it")
+    _on_notebook(commands, "validate", "notebooks.validate", "check a notebook without running it")
     summary = "name a folder's cell files after their cells, and configure ruff for them"
-    _on_folder(commands, "tidy", "notebooks.tidy", summary)
+    _on_notebook(commands, "tidy", "notebooks.tidy", summary)
 
 
 def _parameter_options(run: ArgumentParser) -> None:
@@ -180,12 +181,12 @@ def _transfer_commands(commands: Any) -> None:
     import_.add_argument("--out", metavar="DIR", help="default: beside FILE, named after it")
     import_.add_argument("--check-deps", action="store_true", help="install its packages now")
     export = _command(commands, "export", "notebooks.export", "write a notebook and its outputs")
-    export.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    export.add_argument("directory", nargs="?", default=".", metavar="PATH")
     _python_option(export)
-    formats = ("markdown", "html", "ipynb", "zip", "snapshot")
+    formats = ("markdown", "html", "ipynb", "script", "zip", "snapshot")
     export.add_argument("--to", choices=formats, help="default: as --out ends, else markdown")
     export.add_argument("--out", metavar="FILE", help="default: standard output")
-    export.add_argument("--force", action="store_true", help="overwrite a zip, snapshot or ipynb")
+    export.add_argument("--force", action="store_true", help="overwrite any but HTML and Markdown")
     export.add_argument("--include-inactive-variants", action="store_true")
     export.add_argument("--no-console", action="store_true", help="leave out printed text")
     export.add_argument("--app-view", action="store_true", help="leave out code and hidden cells")
@@ -242,7 +243,7 @@ def _kernel_commands(commands: Any) -> None:
     )
     summary = "open a Jupyter console on a copy of the state after a cell"
     console = _command(commands, "console", "kernels.console", summary)
-    console.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    console.add_argument("directory", nargs="?", default=".", metavar="PATH")
     console.add_argument("cell", nargs="?", metavar="CELL", help="default: the last")
     _python_option(console)
     console.add_argument("--no-sync", action="store_true", help=_NO_SYNC)
@@ -254,20 +255,20 @@ def _kernel_commands(commands: Any) -> None:
 def _client_commands(commands: Any) -> None:
     summary = "serve a notebook to a coding agent, and print the agent's configuration"
     agent = _command(commands, "agent", "agents.agent", summary, "human")
-    agent.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    agent.add_argument("directory", nargs="?", default=".", metavar="PATH")
     _python_option(agent)
     agent.add_argument("--port", type=_count, help="0 picks a free one")
     mcp = _command(commands, "mcp", "agents.mcp", "speak MCP on standard input and output")
-    mcp.add_argument("directory", nargs="?", metavar="DIR", help="a notebook, or a folder of them")
+    mcp.add_argument("directory", nargs="?", metavar="PATH", help="a notebook, or a folder of them")
     _python_option(mcp)
     mcp.add_argument("--port", type=_count, help="also serve the web UI and the viewer there")
     mcp.add_argument("--server", metavar="URL", help="act through a running server instead")
     watch = _command(
         commands, "watch", "remote.watch", "follow a server's notebook in the terminal"
     )
-    watch.add_argument("directory", nargs="?", metavar="DIR", help="default: the current folder")
+    watch.add_argument("directory", nargs="?", metavar="PATH", help="default: the current folder")
     watch.add_argument("--server", metavar="URL", help="default: this machine, at STRATA_PORT")
-    watch.add_argument("--session", metavar="ID", help="join this session instead of opening DIR")
+    watch.add_argument("--session", metavar="ID", help="join this session instead of opening PATH")
     watch.add_argument("--author", metavar="NAME", help="your name, as others see it")
 
 
@@ -302,9 +303,9 @@ def _command(
     return command
 
 
-def _on_folder(commands: Any, name: str, handler: str, summary: str) -> ArgumentParser:
+def _on_notebook(commands: Any, name: str, handler: str, summary: str) -> ArgumentParser:
     command = _command(commands, name, handler, summary, "human")
-    command.add_argument("directory", nargs="?", default=".", metavar="DIR")
+    command.add_argument("directory", nargs="?", default=".", metavar="PATH")
     _python_option(command)
     return command
 
@@ -318,7 +319,7 @@ def _on_target(commands: Any, name: str, handler: str, summary: str, word: str =
     """A command on a folder or a server's session. `word` is its argument, optional with `?`."""
     command = _command(commands, name, handler, summary, "json")
     shown = f"[{word[:-1].upper()}]" if word.endswith("?") else word.upper()
-    command.usage = f"%(prog)s [DIR | --server URL --session ID] {shown}".rstrip() + " [options]"
+    command.usage = f"%(prog)s [PATH | --server URL --session ID] {shown}".rstrip() + " [options]"
     command.set_defaults(word=word)
     command.add_argument("words", nargs="*", help=SUPPRESS)
     command.add_argument("--server", metavar="URL", help="act through a running server")

@@ -202,8 +202,13 @@ def export(args: Namespace) -> int:
     fmt = args.to or _format_of(args.out or "")
     if fmt in _ARCHIVES and not args.out:
         raise SetupError(f"a {fmt} needs --out FILE")
-    # HTML and Markdown are disposable, but an .ipynb may be the original that was imported.
-    if args.out and fmt in (*_ARCHIVES, "ipynb") and Path(args.out).is_file() and not args.force:
+    # HTML and Markdown are disposable, but a notebook may be the original that was imported.
+    if (
+        args.out
+        and fmt in (*_ARCHIVES, "ipynb", "script")
+        and Path(args.out).is_file()
+        and not args.force
+    ):
         raise SetupError(f"{args.out} exists; --force overwrites it")
     asyncio.run(_export(args, fmt))
     return OK
@@ -229,7 +234,7 @@ async def _export(args: Namespace, fmt: str) -> None:
             exporting.export(notebook, results, fmt, out, options, statuses)
     runnable = (cell.id for cell in notebook.cells if cell.has_code)
     outdated = [cell_id for cell_id in runnable if statuses[cell_id] in ("idle", "stale")]
-    if outdated and fmt != "zip":
+    if outdated and fmt not in ("zip", "script"):
         problem = f"{plural(len(outdated), 'cell')} had no current result"
         print(f"note: {problem}; `strata run` brings them up to date", file=sys.stderr)
 

@@ -23,6 +23,7 @@ from strata.notebook.errors import NotebookError
 from strata.session import events
 from strata.session.combinations import CombinationRuns
 from strata.session.errors import SessionError
+from strata.session.output_saver import OutputSaver
 from strata.session.session import Session
 from strata_kernel.common.parameters import literal
 
@@ -47,6 +48,7 @@ async def _run(args: Namespace, combinations: Sequence[Mapping[str, Any]]) -> in
     ) as session:
         session.runner.set_parameters(combinations[0])
         targets = reports.plan(args.out, session.notebook, combinations)
+        saver = _output_saver(session, args, combinations) if args.inplace else None
         await prepare_to_run(session, sync=not args.no_sync)
         if error := session.runner.dag().error:
             raise SetupError(error)
@@ -62,7 +64,21 @@ async def _run(args: Namespace, combinations: Sequence[Mapping[str, Any]]) -> in
             await _run_on_every_save(session, stop, args.force)
             return outcome.OK
         await session.runs.run_all(rerun=args.force)
+        if saver:
+            await saver.save()
         return _status(stop, reporter.success)
+
+
+def _output_saver(
+    session: Session, args: Namespace, combinations: Sequence[Mapping[str, Any]]
+) -> OutputSaver:
+    if session.path == session.folder or session.path.suffix.lower() != ".ipynb":
+        raise SetupError("--inplace needs an .ipynb, as no other notebook holds outputs")
+    if any(combinations):
+        raise SetupError("parameters never touch the source file; use --out in place of --inplace")
+    saver = session.feature(OutputSaver)
+    saver.even_if_stripped = True
+    return saver
 
 
 async def _run_each(

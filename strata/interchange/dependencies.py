@@ -82,10 +82,15 @@ _CELL_MAGICS_OVER_PYTHON = ("%%time", "%%capture", "%%prun", "%%memit", "%%debug
 
 
 def find_dependencies(
-    sources: Sequence[str], origin: Path | None = None, python_version: str | None = None
+    sources: Sequence[str],
+    origin: Path | None = None,
+    python_version: str | None = None,
+    declared: Sequence[str] = (),
 ) -> FoundDependencies:
     """`origin` is the folder where the code ran, whose modules are followed, not installed."""
     found = FoundDependencies(origin)
+    for requirement in declared:
+        found.add_requirement(requirement)
     for source in sources:
         found.scan_install_lines(source)
     code = found.scan_imports(sources)
@@ -134,7 +139,7 @@ class FoundDependencies:
             elif word.startswith("-"):
                 continue
             elif not from_conda:
-                self._add_requirement(word)
+                self.add_requirement(word)
             elif (name := canonicalize_name(re.split("[=<>]", word)[0])) in WELL_KNOWN:
                 self._add(name)
             else:
@@ -151,11 +156,11 @@ class FoundDependencies:
         for line in lines:  # One at a time, so that a line such as `-e .` costs only itself.
             try:
                 for requirement in read_requirements(line).requirements:
-                    self._add_requirement(str(requirement))
+                    self.add_requirement(str(requirement))
             except SyncError:
                 self._skip(line, "it is not a named requirement")
 
-    def _add_requirement(self, text: str) -> None:
+    def add_requirement(self, text: str) -> None:
         if egg := re.fullmatch(r"(\S+://\S+)#egg=([\w.-]+)", text):
             text = f"{egg[2]} @ {egg[1]}"
         try:

@@ -1,21 +1,20 @@
-"""Every export format behind one call, and the writers of Markdown and .ipynb."""
+"""Every export format behind one call, and the writer of Markdown."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from msgspec import Struct
 
-from strata.interchange import markup
+from strata.interchange import converting, markup
 from strata.interchange.export_model import ExportOptions as ExportOptions
 from strata.interchange.export_model import NotebookExport, terminal_text
-from strata.kernels import specs
 from strata.kernels.outputs import Output, without_colours
-from strata.notebook.document import Cell, Notebook, source_hash
+from strata.notebook.document import Notebook
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.scaffold import is_plain_id
+from strata.notebook.formats.document import Outputs
 from strata.scheduler.statuses import CellResult
 
 _FENCE_LANGUAGES = {"widget": "python", "prompt": "text"}
@@ -32,6 +31,7 @@ FORMATS = {
     "markdown": ExportFormat(".md", "text/markdown; charset=utf-8"),
     "html": ExportFormat(".html", "text/html; charset=utf-8"),
     "ipynb": ExportFormat(".ipynb", "application/x-ipynb+json"),
+    "script": ExportFormat(".py", "text/x-python; charset=utf-8"),
     "zip": ExportFormat(".zip", "application/zip"),
     "snapshot": ExportFormat(".snapshot.zip", "application/zip"),
 }
@@ -61,9 +61,12 @@ def export(
             from strata.interchange.html_writer import to_html
 
             out.write(to_html(exported).encode(errors="replace"))
-        case "markdown" | "ipynb":
-            render = _to_markdown if fmt == "markdown" else _to_ipynb
-            out.write(render(exported).encode(errors="replace"))
+        case "markdown":
+            out.write(_to_markdown(exported).encode(errors="replace"))
+        case "ipynb":
+            out.write(_to_ipynb(exported))
+        case "script":
+            out.write(converting.to_script(notebook, exported.cells()))
         case _:
             raise InvalidEdit(f"the format is one of {', '.join(FORMATS)}, not {fmt!r}")
 
@@ -73,7 +76,7 @@ def _to_markdown(export: NotebookExport) -> str:
     blocks = []
     for cell in export.cells():
         if cell.language == "markdown":
-            blocks.append(cell.source.strip("\n"))
+            blocks.append(markup.prose_of(cell).strip("\n"))
             continue
         if cell.source.strip() and not export.options.app_view:
             if not cell.active:
@@ -114,55 +117,10 @@ def _without_html(markdown: str) -> str:
     return markup.fenced(markdown, "markdown") if risky else markdown.strip("\n")
 
 
-def _to_ipynb(export: NotebookExport) -> str:
+def _to_ipynb(export: NotebookExport) -> bytes:
     """Outputs from before a change are left out: Jupyter would show them as current."""
-    import nbformat
-
-    kernel = _kernelspec(export.notebook)
-    language = "r" if kernel.get("language", "").lower() == "r" else "python"
-    cells = []
-    count = 0
-    for cell in export.cells():
-        ran = export.is_current(cell.id) and export.results.get(cell.id) is not None
-        if ran and cell.language != "markdown":
-            count += 1
-        cells.append(_ipynb_cell(export, cell, language, count if ran else None))
-    metadata: dict[str, Any] = {"kernelspec": kernel, "title": export.notebook.manifest.name}
-    if "language" in kernel:
-        metadata["language_info"] = {"name": kernel["language"]}
-    document = {"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": cells}
-    return nbformat.v4.writes(nbformat.from_dict(document)) + "\n"
-
-
-def _kernelspec(notebook: Notebook) -> dict[str, str]:
-    kernel = notebook.manifest.kernel
-    if kernel and ":" not in kernel:  # A running kernel has no name, and its URL may hold a token.
-        spec = specs.find(kernel)
-        known = {"language": spec.language} if spec and spec.language else {}
-        return {"name": kernel, "display_name": spec.display_name if spec else kernel, **known}
-    if {cell.language for cell in notebook.cells} - {"markdown"} == {"r"}:
-        return {"name": "ir", "display_name": "R", "language": "R"}
-    return {"name": "python3", "display_name": "Python 3", "language": "python"}
-
-
-def _ipynb_cell(
-    export: NotebookExport, cell: Cell, language: str, count: int | None
-) -> dict[str, Any]:
-    """`language` is the kernel's, which a cell's metadata need not repeat."""
-    metadata = {"id": cell.id}
-    if cell.language not in ("markdown", language):
-        metadata["language"] = cell.language
-    common = {
-        "id": cell.id if is_plain_id(cell.id) else source_hash(cell.id),
-        "metadata": {"strata": metadata},
-    }
-    if cell.language == "markdown":
-        source, pictures = markup.extract_attachments(cell.source)
-        extra = {"attachments": pictures} if pictures else {}
-        return {**common, "cell_type": "markdown", "source": source, **extra}
-    outputs = [
-        output | {"execution_count": count} if output["output_type"] == "execute_result" else output
-        for output in (export.outputs(cell.id) if export.is_current(cell.id) else [])
-    ]
-    code = {"source": cell.source, "execution_count": count, "outputs": outputs}
-    return {**common, "cell_type": "code", **code}
+    cells = list(export.cells())
+    current = (c for c in cells if export.is_current(c.id) and export.results.get(c.id))
+    ran = (cell.id for cell in current if cell.language != "markdown")
+    outputs = {each: Outputs(export.outputs(each), count) for count, each in enumerate(ran, 1)}
+    return converting.to_ipynb(export.notebook, cells, outputs)

@@ -23,7 +23,7 @@ from rich.style import Style
 from rich.text import Text
 
 from strata.interchange.export_model import NotebookExport, terminal_text
-from strata.interchange.markup import PICTURES, is_blank, picture_url, sanitize
+from strata.interchange.markup import PICTURES, is_blank, picture_url, prose_of, sanitize
 from strata.kernels.outputs import Output
 from strata.notebook.document import Cell
 
@@ -58,7 +58,7 @@ def to_html(export: NotebookExport) -> str:
 
 def _cell(export: NotebookExport, cell: Cell) -> str:
     if cell.language == "markdown":
-        return f'<section class="prose">{_prose(export, cell.source)}</section>'
+        return f'<section class="prose">{_prose(export, prose_of(cell))}</section>'
     parts = []
     if cell.source.strip() and not export.options.app_view:
         if cell.language != "python" or not cell.active:

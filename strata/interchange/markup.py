@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import re
 from base64 import b64encode
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from strata import system
 from strata.notebook import files
-from strata.notebook.document import Notebook
+from strata.notebook.attachments import embed_attachments
+from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import NotebookError
 
 # By suffix. An export shows the first of these types that an output has.
@@ -24,7 +24,6 @@ PICTURE_TYPES = {
     ".gif": "image/gif",
     ".webp": "image/webp",
 }
-_ATTACHMENT = re.compile(r"\n+\[attachment:([^\]]+)\]: data:([\w.+/-]+);base64,([\w+/=]+)")
 
 PICTURES = tuple(PICTURE_TYPES.values())
 
@@ -55,35 +54,11 @@ def local_picture(notebook: Notebook, relative: str) -> tuple[bytes, str] | None
     return None
 
 
-def embed_attachments(source: str, attachments: Mapping[str, Mapping[str, str]]) -> str:
-    """Move a Jupyter cell's attachments into its source, in a form that any viewer shows.
-
-    `![alt](attachment:a.png)` becomes `![alt][attachment:a.png]`, defined at the cell's end as a
-    data URL, so that the prose stays readable.
-    """
-    definitions = ""
-    for name, bundle in attachments.items():
-        for mime, data in list(bundle.items())[:1]:
-            if data.lstrip().startswith("<"):  # An SVG may be stored as plain text.
-                data = b64encode(data.encode(errors="replace")).decode()
-            url = f"data:{mime};base64,{''.join(data.split())}"
-            label = f"attachment:{quote(name)}"
-            for spelling in {f"attachment:{name}", label}:
-                source = source.replace(f"]({spelling})", f"][{label}]")
-                for opening, closing in ('""', "''", "( "):  # In HTML, or before a title.
-                    source = source.replace(opening + spelling + closing, opening + url + closing)
-            if url not in source or f"[{label}]" in source:
-                definitions += f"\n\n[{label}]: {url}"
-    return source + definitions
-
-
-def extract_attachments(source: str) -> tuple[str, dict[str, dict[str, str]]]:
-    """The reverse of `embed_attachments`."""
-    attachments = {name: {mime: data} for name, mime, data in _ATTACHMENT.findall(source)}
-    source = _ATTACHMENT.sub("", source)
-    for name in attachments:
-        source = source.replace(f"][attachment:{name}]", f"](attachment:{name})")
-    return source, {unquote(name): bundle for name, bundle in attachments.items()}
+def prose_of(cell: Cell) -> str:
+    """A Markdown cell as Markdown that needs nothing else. A raw one is a code block."""
+    if cell.entry.raw:
+        return fenced(cell.source) if cell.source.strip() else ""
+    return embed_attachments(cell.source, cell.entry.attachments)
 
 
 def fenced(text: str, language: str = "") -> str:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+import tempfile
 import uuid
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 from urllib.parse import quote
@@ -26,7 +27,9 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from strata.cache.dependencies import EnvVariable
 from strata.cache.store import FORMAT, Shown, Store
 from strata.cache.trace import Trace
+from strata.interchange.converting import to_folder
 from strata.interchange.export_model import ExportOptions, NotebookExport
+from strata.interchange.importing import declared_dependencies, name_from_file
 from strata.notebook import files, scaffold
 from strata.notebook.document import Notebook, load_notebook
 from strata.notebook.editor import NotebookEditor
@@ -57,17 +60,36 @@ _STORE_FORMAT = f"strata-jupyter/{FORMAT}"
 
 def write_archive(export: NotebookExport, out: BinaryIO, *, with_results: bool) -> None:
     notebook = export.notebook
-    names = {cell.file for cell in notebook.cells}
-    names |= {tests_file(cell.id) for cell in notebook.cells if cell.test_source}
-    cell_files = sorted(posixpath.normpath(f"{files.CELLS}/{name}") for name in names)
     with ZipFile(out, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
-        archive.writestr(files.MANIFEST, ManifestDraft(notebook.path, _no_history).shareable())
-        for name in (*_PROJECT_FILES, *cell_files):
-            with suppress(FileNotFoundError):
-                archive.writestr(name, files.read_bytes(files.inside(notebook.path, name)))
+        with _as_folder(notebook) as folder:
+            _add_files(archive, folder)
         archive.writestr("provenance.json", json.dumps(_provenance(export), indent=1))
         if with_results:
             _add_results(archive, notebook, export.options)
+
+
+@contextmanager
+def _as_folder(notebook: Notebook) -> Iterator[Notebook]:
+    """An archive has one layout. The rest of a file's folder is not the notebook's to give."""
+    if notebook.path == notebook.folder:
+        yield notebook
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        name = name_from_file(f"{notebook.manifest.name}.ipynb")
+        scaffold.write_manifest(Path(folder), name, *to_folder(notebook))
+        if declared := declared_dependencies(notebook.storage.metadata):
+            scaffold.write_project(Path(folder), name, None, declared)
+        yield load_notebook(folder)
+
+
+def _add_files(archive: ZipFile, notebook: Notebook) -> None:
+    names = {cell.file for cell in notebook.cells}
+    names |= {tests_file(cell.id) for cell in notebook.cells if cell.test_source}
+    cell_files = sorted(posixpath.normpath(f"{files.CELLS}/{name}") for name in names)
+    archive.writestr(files.MANIFEST, ManifestDraft(notebook.path, _no_history).shareable())
+    for name in (*_PROJECT_FILES, *cell_files):
+        with suppress(FileNotFoundError):
+            archive.writestr(name, files.read_bytes(files.inside(notebook.path, name)))
 
 
 def _provenance(export: NotebookExport) -> dict[str, object]:

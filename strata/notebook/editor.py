@@ -89,13 +89,15 @@ class NotebookEditor:
             raise InvalidEdit(f"only Python cells have tests, and {cell.id} is {cell.language}")
         self._change_texts(lambda draft: self._write_tests(draft, cell.id, text, cell.test_source))
 
-    def write_outputs(self, outputs: Sequence[tuple[Cell, Outputs]]) -> None:
+    def write_outputs(
+        self, outputs: Sequence[tuple[Cell, Outputs]], even_if_stripped: bool
+    ) -> None:
         """Save what cells showed, but for those whose source is by now another on disk."""
 
         def put(draft: Draft) -> None:
             for cell, shown in outputs:
                 if draft.cell_text(cell.id, cell.file).text() == cell.source:
-                    draft.put_outputs({cell.id: shown})
+                    draft.put_outputs({cell.id: shown}, even_if_stripped)
 
         self._change_texts(put)
 

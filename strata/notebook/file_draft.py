@@ -15,11 +15,10 @@ from strata.notebook.folder import tests_file
 from strata.notebook.formats import entries
 from strata.notebook.formats.document import Data, Document, DocumentCell, Outputs, with_settings
 from strata.notebook.formats.matching import KnownCell, assign_ids
-from strata.notebook.formats.reading import read_document
-from strata.notebook.limits import MAX_DOCUMENT_BYTES
+from strata.notebook.formats.reading import read_document, size_limit
 from strata.notebook.models import NotebookToml
 from strata.notebook.saving import Draft
-from strata.notebook.single_file import FileStorage, implied_settings, read_file
+from strata.notebook.single_file import FileStorage, implied_settings, read_file, read_when_whole
 from strata.notebook.sources import CellText, SaveToHistory
 
 _Key = tuple[str, bool]  # A cell's id, and whether its tests are meant.
@@ -30,7 +29,7 @@ class FileDraft(Draft):
 
     def __init__(self, path: Path, save_to_history: SaveToHistory) -> None:
         self._path, self._save_to_history = path, save_to_history
-        self.storage = read_file(path)
+        self.storage = read_when_whole(path)
         self.texts: dict[_Key, str | None] = {}  # Those that changed. None if one was deleted.
         self.on_displaced: files.OnDisplaced | None = None
         self._spellings: dict[str, str] = {}
@@ -53,8 +52,9 @@ class FileDraft(Draft):
     def spell_as(self, cell_id: str, text: str) -> None:
         self._spellings[cell_id] = text
 
-    def put_outputs(self, outputs: Mapping[str, Outputs]) -> None:
-        self._outputs |= outputs
+    def put_outputs(self, outputs: Mapping[str, Outputs], even_if_stripped: bool) -> None:
+        if self.storage.holds_outputs or even_if_stripped:
+            self._outputs |= outputs
 
     def save_texts(self) -> None:
         if self.texts or self._outputs:
@@ -70,9 +70,8 @@ class FileDraft(Draft):
         old = self.storage
         document, cells = self._document(data)
         chunks = document.chunks()
-        if sum(map(len, chunks)) > MAX_DOCUMENT_BYTES:
-            limit = f"the limit of {MAX_DOCUMENT_BYTES >> 20} MiB"
-            raise TooLarge(f"it would be over {limit}", self._path)
+        if sum(map(len, chunks)) > (limit := size_limit(self._path)):
+            raise TooLarge(f"it would be over the limit of {limit >> 20} MiB", self._path)
         known = old.known.followed_by(files.digest_of(chunks), cells)
         known.is_saved = document.has_ids and all(
             entries.own_id(cell) == each.id

@@ -15,7 +15,7 @@ from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata.notebook.formats.document import Document
 from strata.notebook.formats.matching import KnownCell, assign_ids
-from strata.notebook.limits import MAX_DOCUMENT_BYTES
+from strata.notebook.limits import MAX_IPYNB_BYTES
 
 _FILE = "cells.json"
 _MAX_GONE = 100
@@ -77,7 +77,7 @@ class KnownCells(Struct, dict=True):
     @classmethod
     def _load(cls, path: Path) -> KnownCells | None:
         with suppress(OSError, NotebookError, ValueError, msgspec.DecodeError):
-            raw = files.read_bytes(files.runtime_path(path, _FILE), 0, MAX_DOCUMENT_BYTES)
+            raw = files.read_bytes(files.runtime_path(path, _FILE), 0, MAX_IPYNB_BYTES)
             known = msgspec.json.decode(raw, type=cls)
             ids = [cell.id for cell in (*known.cells, *known.gone)]
             if len(set(ids)) == len(ids) and all(each and each.isprintable() for each in ids):

@@ -2,7 +2,7 @@
 
 MAX_CELLS = 50_000
 MAX_SOURCE_CHARACTERS = 1_000_000  # For one edit, as the protocol says, and for code that runs.
-MAX_FILE_BYTES = 16 * 2**20  # For notebook.toml and for each cell file.
-MAX_DOCUMENT_BYTES = 2**30  # For an .ipynb or a script.
+MAX_FILE_BYTES = 16 * 2**20  # For notebook.toml, each cell file, and a script.
+MAX_IPYNB_BYTES = 512 * 2**20
 MAX_NAME_CHARACTERS = 255
 MAX_TIMEOUT_SECONDS = 86_400.0

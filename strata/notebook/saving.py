@@ -72,7 +72,7 @@ class Draft(ABC):
     def spell_as(self, cell_id: str, text: str) -> None:  # noqa: B027
         """Start a cell that is being added from what `Storage.cell_text` gave for it."""
 
-    def put_outputs(self, outputs: Mapping[str, Outputs]) -> None:  # noqa: B027
+    def put_outputs(self, outputs: Mapping[str, Outputs], even_if_stripped: bool) -> None:  # noqa: B027
         """Replace these cells' outputs, in a format that holds any."""
 
     def index_of(self, cell_id: str) -> int:

@@ -19,6 +19,8 @@ from msgspec import Struct
 from strata.notebook import files
 from strata.notebook.errors import AlreadyExists, InvalidEdit, TooLarge
 from strata.notebook.file_names import imported_stem
+from strata.notebook.folder import tests_file
+from strata.notebook.formats.document import is_usable_id
 from strata.notebook.limits import MAX_CELLS, MAX_NAME_CHARACTERS
 from strata.notebook.models import EXTENSIONS, ORDER_STEP
 from strata.notebook.ruff_config import update_ruff_config
@@ -34,6 +36,8 @@ class NewCell(Struct, frozen=True):
     source: str
     id: str | None = None
     extension: str | None = None
+    tests: str = ""
+    settings: Mapping[str, Any] = {}  # More keys for its table.
 
 
 def is_plain_id(cell_id: str) -> bool:
@@ -130,7 +134,7 @@ def write_manifest(
     taken: set[str] = set()  # In lower case, as some file systems ignore case.
     stems: set[str] = set()
     for number, cell in enumerate(cells, 1):
-        usable = cell.id and is_plain_id(cell.id) and cell.id.lower() not in taken
+        usable = cell.id and is_usable_id(cell.id) and cell.id.lower() not in taken
         cell_id = cell.id if cell.id and usable else new_cell_id(taken)
         taken.add(cell_id.lower())
         stems.add(stem := imported_stem(cell_id, cell.source, cell.language, stems))
@@ -140,6 +144,11 @@ def write_manifest(
             f'[[cells]]\nid = "{cell_id}"\nfile = "{file}"\n'
             f'language = "{cell.language}"\norder = {number * ORDER_STEP}\n'
         )
+        if cell.settings:
+            parts[-1] += tomlkit.dumps({"cells": [cell.settings]}).partition("\n")[2]
+        if cell.tests:
+            tests = files.TextStyle().encode(cell.tests)
+            (folder / files.CELLS / tests_file(cell_id)).write_bytes(tests)
     (folder / files.MANIFEST).write_bytes(files.TextStyle().encode("\n".join(parts)))
     (folder / ".gitignore").write_text(GITIGNORE, "utf-8")
     update_ruff_config(folder)

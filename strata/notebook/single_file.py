@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 import uuid
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
@@ -17,14 +19,16 @@ from strata.notebook.file_state import CellCopies, KnownCells
 from strata.notebook.formats import entries
 from strata.notebook.formats.document import OURS, Data, Document, table_at, text_at, with_settings
 from strata.notebook.formats.matching import KnownCell
-from strata.notebook.formats.reading import read_document
-from strata.notebook.limits import MAX_DOCUMENT_BYTES
+from strata.notebook.formats.reading import read_document, size_limit
 from strata.notebook.manifest import validate_manifest
 from strata.notebook.models import CellEntry
 from strata.notebook.ordering import assign_orders
 from strata.notebook.storage import Keys, Location, Storage
 from strata_kernel.common.disk import version
 
+_WRITING_SECONDS = 0.5
+_PAUSE_SECONDS = 0.025
+_LARGE_BYTES = 2**20
 _DEFAULT_KERNELS = ("", "python", "python2", "python3")
 
 _latest: WeakValueDictionary[Path, FileStorage] = WeakValueDictionary()
@@ -39,9 +43,11 @@ class FileStorage(Storage):
         self.settings_file = path = document.path
         self.cells_root = files.state_folder(path)
         self.file_version: Hashable = object()  # The file's, when it last had these contents.
-        self.holds_outputs = any(cell.has_outputs for cell in document.cells)
         self.index_of = {cell.id: index for index, cell in enumerate(known.cells)}
         pairs = list(zip(document.cells, known.cells, strict=True))
+        digests = ((each.id, cell.outputs_digest) for cell, each in pairs)
+        self.output_digests = {cell_id: digest for cell_id, digest in digests if digest}
+        self.holds_outputs = bool(self.output_digests)
         self.texts = [(each.source, entries.tests_of(cell)) for cell, each in pairs]
         self._copies: CellCopies = previous._copies if previous else CellCopies(path)
 
@@ -56,6 +62,9 @@ class FileStorage(Storage):
             self.manifest = previous.manifest
         else:
             self.manifest = validate_manifest(self._data, path, self.error_at)
+        for entry, (source, _) in zip(self.manifest.cells, self.texts, strict=True):
+            if line := files.conflict_line(source, entry.language):  # Then no cell may be saved.
+                raise self.source_error(entry, line, "unresolved merge conflict")
 
     @property
     def settings(self) -> Data:
@@ -129,6 +138,32 @@ def implied_settings(document: Document) -> Data:
     return implied_identity(document.path) | ({"kernel": kernel} if kernel else {})
 
 
+def read_when_whole(path: Path) -> FileStorage:
+    """`read_file`, which waits a moment for a program that writes in place, as Jupyter does."""
+    deadline = time.monotonic() + _WRITING_SECONDS
+    while time.monotonic() < deadline and _age(path) < _WRITING_SECONDS:
+        with suppress(NotebookError):
+            return read_file(path)
+        time.sleep(_PAUSE_SECONDS)
+    return read_file(path)
+
+
+def read_ahead(path: Path) -> FileStorage | None:
+    """Read a file so that `read_file` need not, for as long as the result is held."""
+    with suppress(OSError, NotebookError):
+        if path.stat().st_size > _LARGE_BYTES and _age(path) < _PAUSE_SECONDS:
+            time.sleep(_PAUSE_SECONDS)  # A newer time stamp could not vouch for this reading.
+        return read_when_whole(path)
+    return None
+
+
+def _age(path: Path) -> float:
+    try:
+        return abs(time.time() - path.stat().st_ctime)
+    except OSError:
+        return math.inf
+
+
 def read_file(path: Path) -> FileStorage:
     """The notebook at a real path. Raises `NotebookError` with the line. It writes nothing."""
     previous = _latest.get(path)
@@ -136,7 +171,7 @@ def read_file(path: Path) -> FileStorage:
         now = version(os.lstat(path))
         if previous and previous.file_version == now:
             return previous
-        raw = files.read_bytes(path, system.NO_FOLLOW, MAX_DOCUMENT_BYTES)
+        raw = files.read_bytes(path, system.NO_FOLLOW, size_limit(path))
     except (FileNotFoundError, NotADirectoryError):
         raise NotANotebook("no such file", path) from None
     except OSError as error:

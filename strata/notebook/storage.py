@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,9 @@ class Storage(ABC):
     texts: Sequence[tuple[str, str]]  # The source and tests of each of the manifest's cells.
     version: Hashable  # Equal for two readings that differ at most in `texts`.
     cells_root: Path  # The folder that has each text as a file, under cells/.
+
+    output_digests: Mapping[str, str] = {}
+    """By cell id, for the cells that have outputs in the notebook's file."""
 
     holds_outputs = False
     """Whether the outputs of runs belong in the notebook's file."""

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from strata.notebook.annotations import annotate
+from strata.notebook.attachments import embed_attachments
 from strata.notebook.document import Cell, Notebook, source_hash
 from strata.notebook.errors import AlreadyExists, InvalidEdit
 from strata.notebook.protocol.requests import UndoStep
@@ -176,7 +177,7 @@ def merge(notebook: Notebook, cell_id: str, other_id: str | None = None) -> Chan
         raise InvalidEdit(f"cannot merge {kinds}; change the kind of one first")
     if other.annotations.variant:
         raise InvalidEdit("cannot merge a variant into another cell; remove its @variant first")
-    source = _joined(cell.source, other.source, "\n\n")
+    source = _joined(cell.source, embed_attachments(other.source, other.entry.attachments), "\n\n")
     tests = _joined(cell.test_source, _renamed_tests(other.test_source, cell.test_source), "\n\n\n")
     undo = _undo_rewrite("merge", cell, other_id, [source, tests])
     return Change(cell_id, remove=other_id, rewrite=Rewrite(cell, source, tests), undo=undo)

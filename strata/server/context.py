@@ -29,6 +29,7 @@ from strata.server.metrics import Metrics
 from strata.server.settings import Settings
 from strata.session.errors import SessionGone
 from strata.session.events import SessionClosed
+from strata.session.output_saver import OutputSaver
 from strata.session.registry import SessionRegistry
 from strata.session.session import Session
 from strata.session.state import QuiesceHolds, SessionOptions
@@ -143,6 +144,7 @@ class ServerContext:
             self.broadcasters[session.id] = broadcaster
             session.events.subscribe(lambda event: self._forget(session, event), SessionClosed)
             session.feature(SessionWatcher)
+            session.feature(OutputSaver)
             log.info("session opened", extra={"notebook": str(path), "principal": caller.principal})
             return session
 

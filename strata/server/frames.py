@@ -52,8 +52,8 @@ def profile(client: ClientSocket, _: payloads.EmptyPayload) -> WireModel:
     return client.views.profiling_summary()
 
 
-def edit(client: ClientSocket, frame: payloads.CellSourceUpdatePayload) -> None:
-    client.session.cells.edit(
+async def edit(client: ClientSocket, frame: payloads.CellSourceUpdatePayload) -> None:
+    await client.session.cells.edit_without_blocking(
         frame.cell_id,
         frame.source,
         _identity(client, frame.author),

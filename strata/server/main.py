@@ -22,6 +22,7 @@ from tornado.netutil import bind_sockets
 
 from strata import system
 from strata.notebook.errors import NotebookError
+from strata.server.opening import StartPage, find_start, show_in_browser
 from strata.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -42,10 +43,14 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message"}
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="strata-notebook",
-        description="Serve the notebooks in a folder.",
+        description="Serve the notebooks in a folder, or open one.",
         epilog="Other settings are STRATA_* variables, or keys of [tool.strata] in pyproject.toml.",
     )
-    parser.add_argument("--notebook-dir", dest="notebook_storage_dir", metavar="DIR", type=Path)
+    place = parser.add_mutually_exclusive_group()
+    about = "a folder, an .ipynb or a `# %%%%` script; from a terminal, it opens in the browser"
+    place.add_argument("path", nargs="?", metavar="PATH", type=Path, help=about)
+    place.add_argument("--notebook-dir", dest="notebook_storage_dir", metavar="DIR", type=Path)
+    parser.add_argument("--no-browser", action="store_true", help="only print the address")
     parser.add_argument("--host")
     parser.add_argument("--port", type=int, help="0 picks a free one")
     parser.add_argument(
@@ -56,19 +61,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from strata.environments.selection import override_python
 
         override_python(python)
-    return start(**given)
+    path, page, in_browser = given.pop("path"), None, not given.pop("no_browser")
+    if path:
+        try:
+            given["notebook_storage_dir"], page = find_start(path, in_browser)
+        except NotebookError as error:
+            return _fail(str(error))
+    return start(page=page, **given)
 
 
-def start(work: Work | None = None, listen: bool = True, **given: Any) -> int:
+def start(
+    work: Work | None = None, listen: bool = True, page: StartPage | None = None, **given: Any
+) -> int:
     """`run`, with these settings, unless they are None, over those of the environment."""
     try:
         settings = Settings(**{name: value for name, value in given.items() if value is not None})
     except (NotebookError, OSError, ValueError) as error:
         return _fail(_explain(error))
-    return run(settings, work, listen)
+    return run(settings, work, listen, page)
 
 
-def run(settings: Settings, work: Work | None = None, listen: bool = True) -> int:
+def run(
+    settings: Settings, work: Work | None = None, listen: bool = True, page: StartPage | None = None
+) -> int:
     """Serve until SIGINT or SIGTERM, and return the exit status."""
     gc.disable()  # Until all is loaded: looking for garbage in modules is a tenth of starting.
     if settings.mcp_enabled and not find_spec("mcp"):
@@ -76,18 +91,30 @@ def run(settings: Settings, work: Work | None = None, listen: bool = True) -> in
     configure_logging(settings)
     system.raise_descriptor_limit(settings.notebook_max_sessions * _DESCRIPTORS_PER_SESSION)
     try:
-        sockets = bind_sockets(settings.port, settings.host) if listen else []
+        sockets = _bind(settings, may_choose=page is not None) if listen else []
     except OSError as error:
         place = f"{settings.host}:{settings.port}"
         return _fail(f"cannot listen on {place}: {error.strerror}; choose another with --port")
     try:
-        asyncio.run(_serve(settings, sockets, work))
+        asyncio.run(_serve(settings, sockets, work, page or StartPage()))
     except OSError as error:
         return _fail(str(error))
     return 0
 
 
-async def _serve(settings: Settings, sockets: list[socket.socket], work: Work | None) -> None:
+def _bind(settings: Settings, may_choose: bool) -> list[socket.socket]:
+    """With `may_choose`, a default port that is taken gives way to a free one."""
+    try:
+        return bind_sockets(settings.port, settings.host)
+    except OSError:
+        if not may_choose or "port" in settings.model_fields_set:
+            raise
+    return bind_sockets(0, settings.host)
+
+
+async def _serve(
+    settings: Settings, sockets: list[socket.socket], work: Work | None, page: StartPage
+) -> None:
     from strata.server.app import make_app
 
     stop = asyncio.Event()
@@ -105,7 +132,9 @@ async def _serve(settings: Settings, sockets: list[socket.socket], work: Work | 
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}{settings.public_base_path}/"
         is_shown = not (settings.is_service or settings.token)  # A chosen one stays out of logs.
         query = f"?token={server.authenticator.token}" if is_shown else ""
-        log.info("serving %s at %s%s", settings.notebook_storage_dir, url, query)
+        log.info("serving %s at %s%s", settings.notebook_storage_dir, url, query + page.fragment)
+        if page.in_browser and not settings.is_service:
+            show_in_browser(url + page.fragment)
     if task := work and asyncio.create_task(work(server, url)):
         task.add_done_callback(lambda _: stop.set())
     await server.python_versions()

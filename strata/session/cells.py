@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import SourceConflict
 from strata.notebook.folder import tests_file
-from strata.notebook.limits import MAX_DOCUMENT_BYTES
+from strata.notebook.limits import MAX_IPYNB_BYTES
 from strata.notebook.saving import SaveResult
 from strata.scheduler.runner import Runner
 from strata.session.errors import CellBusy
@@ -64,18 +65,57 @@ class CellEditor:
         participant: Participant | None = None,
     ) -> Cell:
         """Save a cell's source. `force` overrides a soft lock, but never a stale `base_hash`."""
+        with self._keeping_if_refused(cell_id, source):
+            cell = self._editable_cell(cell_id, author, force)
+            guard = self._replaced_files.guard_for(cell)
+            if self._document.editor.write_source(cell, source, base_hash, guard):
+                self._schedule_writeback(cell)
+        return self._adopt_edit(cell_id, source, author, participant)
+
+    async def edit_without_blocking(
+        self,
+        cell_id: str,
+        source: str,
+        author: str = "local",
+        *,
+        force: bool = False,
+        base_hash: str | None = None,
+        participant: Participant | None = None,
+    ) -> Cell:
+        """`edit`, in a thread if that rewrites a whole notebook, which may be large."""
+        if self._document.path == self._document.folder:
+            return self.edit(
+                cell_id, source, author, force=force, base_hash=base_hash, participant=participant
+            )
+        self._document.find_cell(cell_id)
+        with self._keeping_if_refused(cell_id, source):
+            async with self._document.saving():
+                cell = self._editable_cell(cell_id, author, force)
+                guard, editor = self._replaced_files.guard_for(cell), self._document.editor
+                await asyncio.to_thread(editor.write_source, cell, source, base_hash, guard)
+                self._document.check_open()
+        return self._adopt_edit(cell_id, source, author, participant)
+
+    def _editable_cell(self, cell_id: str, author: str, force: bool) -> Cell:
         self._document.check_writable()
         cell = self._idle_cell(cell_id)
         if not force:
             self.locks.check(cell_id, author)
+        return cell
+
+    @contextmanager
+    def _keeping_if_refused(self, cell_id: str, source: str) -> Iterator[None]:
         try:
-            guard = partial(self._replaced_files.guard, cell)
-            if self._document.editor.write_source(cell, source, base_hash, guard):
-                self._schedule_writeback(cell)
+            yield
         except SourceConflict:
-            self._document.keep_in_history(cell.id, cell.file, files.normalize(source), "conflict")
+            file = self._document.notebook.cell(cell_id).file
+            self._document.keep_in_history(cell_id, file, files.normalize(source), "conflict")
             self._document.reload()
             raise
+
+    def _adopt_edit(
+        self, cell_id: str, source: str, author: str, participant: Participant | None
+    ) -> Cell:
         self.locks.take(cell_id, author)
         self._notes.set("updated_by", cell_id, author)
         edited = self._document.notebook.with_source(cell_id, source)
@@ -202,13 +242,26 @@ class ReplacedFileGuard:
         self._editor = editor
         self._held: deque[_ReplacedFile] = deque()
 
-    def guard(self, cell: Cell, path: Path) -> None:
+    def guard_for(self, cell: Cell) -> files.OnDisplaced:
+        """The result may be called from any thread."""
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+
+        def guard(path: Path) -> None:
+            with suppress(OSError):
+                descriptor = os.open(path, system.READ | system.NO_FOLLOW)
+                hold = partial(self._hold, cell, descriptor, _state_of(descriptor))
+                if threading.get_ident() == thread:
+                    hold()
+                else:
+                    loop.call_soon_threadsafe(hold)
+
+        return guard
+
+    def _hold(self, cell: Cell, descriptor: int, state: object) -> None:
         if len(self._held) >= _MAX_HELD:
             self._release()
-        with suppress(OSError):
-            descriptor = os.open(path, system.READ | system.NO_FOLLOW)
-            timer = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._release)
-            self._held.append(_ReplacedFile(cell, descriptor, _state_of(descriptor), timer))
+        timer = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._release)
+        self._held.append(_ReplacedFile(cell, descriptor, state, timer))
 
     def close(self) -> None:
         while self._held:
@@ -217,7 +270,7 @@ class ReplacedFileGuard:
     def _release(self) -> None:
         cell, descriptor, before, timer = self._held.popleft()
         timer.cancel()
-        if _state_of(descriptor) != before and (raw := _read(descriptor, MAX_DOCUMENT_BYTES)):
+        if _state_of(descriptor) != before and (raw := _read(descriptor, MAX_IPYNB_BYTES)):
             self._editor.keep_displaced(cell, raw)
         os.close(descriptor)
 

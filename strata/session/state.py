@@ -10,8 +10,8 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -33,6 +33,7 @@ from strata.notebook.files import RuntimeState
 from strata.notebook.folder import tests_file
 from strata.notebook.saving import SaveResult
 from strata.notebook.secrets import Confidential
+from strata.notebook.single_file import read_ahead
 from strata.notebook.sources import SourceHistory
 from strata.notebook.structure import record_of
 from strata.scheduler.runner import Runner, RunnerOptions
@@ -272,11 +273,12 @@ class OpenDocument:
         It runs in a thread, since rewriting a long manifest with its comments takes a while.
         An edit that `repairs` is tried even while there is a `fault`, and may leave another.
         """
-        async with self._saving:
-            self.check_writable()
+        async with self.saving():
+            _reading = await self.read_ahead()
             if (was_broken := self._read(self._adopt_external)) and not repairs:
                 raise was_broken
             saved = await asyncio.to_thread(edit, self.editor)
+            _reading = await self.read_ahead()
             self.check_open()
             self._secrets.remember(saved.blanked)
             before = self.notebook
@@ -288,6 +290,23 @@ class OpenDocument:
                 self._events.emit(announcement)  # Nothing changed, but the client waits for this.
         self._secrets.update_runner(self.notebook.manifest)
         return saved
+
+    @asynccontextmanager
+    async def saving(self) -> AsyncIterator[None]:
+        """Keep reloads and other saves waiting, while a thread writes the files."""
+        async with self._saving:
+            self.check_writable()
+            yield
+
+    async def save_outputs(self, write: Callable[[NotebookEditor], None]) -> None:
+        """It works while the session closes too. No cell changes, so nothing is read again."""
+        async with self._saving:
+            self._holds.check_writable(self.path)
+            await asyncio.to_thread(write, self.editor)
+
+    async def read_ahead(self) -> object:
+        """Do the slow part of a `reload` in a thread. It is spared while the result is held."""
+        return await asyncio.to_thread(read_ahead, self.path) if self.path != self.folder else None
 
     async def wait_for_saves(self) -> None:
         async with self._saving:
@@ -351,7 +370,7 @@ class OpenDocument:
         self._keep_deleted(old, [cell.id for cell in old.cells if cell.id not in new.positions])
         rewritten = _rewritten(old, new)
         announcement: events.Event | None = events.GraphChanged(rewritten) if rewritten else None
-        if old.manifest is not new.manifest or tests_changed:
+        if old.manifest is not new.manifest or tests_changed or self._shows_others(old, new):
             announcement = events.NotebookChanged()
         if rewritten or old.manifest is not new.manifest:
             was_active = {cell.id for cell in old.cells if cell.active}
@@ -360,6 +379,12 @@ class OpenDocument:
         self.adopt(new, announcement)
         if old.manifest.secret_manager != new.manifest.secret_manager:
             self._events.emit(events.SecretManagerChanged())
+
+    def _shows_others(self, old: Notebook, new: Notebook) -> bool:
+        """Whether the file has other outputs for a cell that shows the file's."""
+        before, after = old.storage.output_digests, new.storage.output_digests
+        changed = {cell_id for cell_id, _ in before.items() ^ after.items()} & old.positions.keys()
+        return any(self._runner.state(cell_id).result is None for cell_id in changed)
 
     def _keep_deleted(self, notebook: Notebook, cell_ids: list[str]) -> None:
         """Another session that deleted a cell has kept a record, which may be newer than ours."""

@@ -2,7 +2,9 @@
 
 import json
 
-from tests.support.notebook_files import write_ipynb
+import nbformat
+
+from tests.support.notebook_files import add_saved_output, write_ipynb
 
 SALES = {
     "settings": "region = 'north'\nlimit = 2",
@@ -46,3 +48,23 @@ def test_a_percent_script_runs_where_it_is(strata, tmp_path):
     run(strata, path)
     path.write_text("# %%\nprint('new')\n\n" + path.read_text())
     assert [cell["cache_hit"] for cell in run(strata, path).values()] == [False, True, True, True]
+
+
+def test_run_saves_outputs_only_in_place(strata, tmp_path):
+    path = add_saved_output(write_ipynb(tmp_path / "sales.ipynb", SALES, settings="parameters"))
+    before = path.read_bytes()
+    strata("run", path)
+    assert "--out" in strata("run", path, "--inplace", "-p", "limit", "1", status=2).err
+    assert path.read_bytes() == before
+    write_ipynb(path, SALES)
+    strata("run", path, "--inplace")
+    nbformat.validate(document := nbformat.read(path, 4))
+    assert [(cell.execution_count, len(cell.outputs)) for cell in document.cells] == [
+        *((1, 0), (2, 0), (3, 1))
+    ]
+
+
+def test_a_failure_names_the_line_of_the_script(strata, tmp_path):
+    (tmp_path / "a.py").write_text("# %%\ndef f():\n    1 / 0\n\n# %% Call it\nx = 1\nf()\n")
+    out = strata("run", "a.py", "--format", "human", status=1).out
+    assert "File a.py:7" in out and "a.py:3: ZeroDivisionError" in out and "cells/" not in out

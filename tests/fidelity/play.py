@@ -3,17 +3,25 @@
 After each run, every cell that shows as ready must print and display what the oracle's does,
 whether or not it was asked to run. The oracle works in a copy of the files that the scenario
 wrote, so the server's mistakes cannot leak into the answer.
+
+A hash of its name gives each scenario one of the notebook formats. To play all in the same one, set
+STRATA_TEST_FORMAT to folder, ipynb or script.
 """
 
 import contextlib
+import os
 import re
 import shutil
 import sqlite3
+import tempfile
 import time
+import zlib
+from pathlib import Path
 
 import psutil
 
 from tests.fidelity.scenarios import CELL_CHANGES, EVERY_CELL, FILE_CHANGES, GATE
+from tests.support.notebook_files import FORMATS, add_saved_output, write_ipynb, write_script
 from tests.support.oracle import plain_newlines
 from tests.support.server import PATIENCE
 
@@ -37,13 +45,18 @@ class WrongResult(AssertionError):
 VERDICTS = {"needless": NeedlessRun, "error": FailedRun, "wrong": WrongResult}  # Mildest first.
 
 
-def play(scenario, server, oracle, scratch, allow_needless=False):
+def format_of(scenario):
+    by_name = FORMATS[zlib.crc32(scenario.name.encode()) % len(FORMATS)]
+    return os.environ.get("STRATA_TEST_FORMAT") or by_name
+
+
+def play(scenario, server, oracle, scratch, allow_needless=False, fmt=None):
     """Raises the worst verdict. A plain AssertionError means a miswritten scenario or protocol."""
-    faults = []
-    with contextlib.closing(Player(server, scenario)) as player:
+    faults, fmt = [], fmt or format_of(scenario)
+    with contextlib.closing(Player(server, scenario, fmt)) as player:
         for number, verdict, detail in _faults(scenario, player, oracle, scratch):
             if not (allow_needless and verdict is NeedlessRun):
-                faults.append((verdict, f"step {number}: {detail}"))
+                faults.append((verdict, f"{fmt}, step {number}: {detail}"))
     if faults:
         worst = max((verdict for verdict, _ in faults), key=list(VERDICTS.values()).index)
         raise worst("; ".join(detail for _, detail in faults))
@@ -59,7 +72,7 @@ def _faults(scenario, player, oracle, scratch):
             player.come_back(restart=step.action == "restart")
         elif step.action in FILE_CHANGES:
             step.change_files(authored)
-            step.change_files(player.notebook.path)
+            step.change_files(player.folder)
             history.append(step)
         elif step.action in CELL_CHANGES:
             sources = step.change_cells(sources)
@@ -81,7 +94,7 @@ def _faults(scenario, player, oracle, scratch):
             assert held == [(name, source.strip()) for name, source in _gated(sources).items()]
             found = [
                 *judge(scenario, step, truth, cells, executed),
-                *count_effects(step, player.notebook.path),
+                *count_effects(step, player.folder),
             ]
             yield from ((number, *fault) for fault in found)
             if any(verdict is not NeedlessRun for verdict, _ in found):
@@ -141,16 +154,26 @@ def _gated(sources):
 class Player:
     """A user at one notebook, who knows its cells by the scenario's names."""
 
-    def __init__(self, server, scenario):
+    def __init__(self, server, scenario, fmt):
+        assert fmt in FORMATS, f"there is no format {fmt}"
         self.server = server
-        self.ids = {name: name for name in scenario.cells}  # An insert adds its own id.
         self.has_gate = any(map(GATE.search, scenario.cells.values()))
-        folder = server.write(_gated(scenario.cells))
-        scenario.write_files(folder)
-        self._open(folder)
+        cells = _gated(scenario.cells)
+        if fmt == "folder":
+            self.folder = path = server.write(cells)
+        else:
+            self.folder = Path(tempfile.mkdtemp(dir=server.storage))
+            if fmt == "script":
+                path = write_script(self.folder / "scenario.py", cells)
+            else:  # With an output, so that each run is saved into the file.
+                path = add_saved_output(write_ipynb(self.folder / "scenario.ipynb", cells))
+        scenario.write_files(self.folder)
+        self._open(path)
+        ids = (cell["id"] for cell in self.notebook.opened["cells"])
+        self.ids = dict(zip(cells, ids, strict=True))  # An insert adds its own id.
 
-    def _open(self, folder):
-        self.notebook = self.server.open(folder)
+    def _open(self, path):
+        self.notebook = self.server.open(path)
         self.socket = self.notebook.connect()
 
     def close(self):
@@ -223,6 +246,6 @@ class Player:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if process.status() == psutil.STATUS_STOPPED:
                     if self.pending_change:
-                        self.pending_change.change_files(self.notebook.path)
+                        self.pending_change.change_files(self.folder)
                         self.pending_change = None
                     process.resume()

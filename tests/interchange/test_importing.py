@@ -1,6 +1,7 @@
 import json
 import tomllib
 
+import jupytext
 import pytest
 
 from strata.interchange.dependencies import find_dependencies
@@ -38,8 +39,9 @@ def test_sources_stay_as_they_are(imported, tmp_path):
         ("python", "%%time\nimport numpy  \n"),
         ("python", "!ls"),
         ("python", ""),
-        ("markdown", "````\n``` kept\n````"),
+        ("markdown", "``` kept"),
     ]
+    assert [cell.entry.raw for cell in notebook.cells] == [False, False, False, False, True]
     assert (notebook.manifest.name, notebook.working_dir) == ("Mine", tmp_path)
     assert (report.code_cells, report.markdown_cells, report.suppressed_outputs) == (3, 2, 2)
     project = tomllib.loads((notebook.path / "pyproject.toml").read_text())["project"]
@@ -70,13 +72,7 @@ def test_an_id_from_the_file_cannot_name_a_path(imported):
     assert [cell.id in ids for cell in notebook.cells] == [True, False, False]
 
 
-SCRIPT = '''# ---
-# jupyter:
-#   kernelspec:
-#     name: python3
-# ---
-
-import os
+SCRIPT = '''import os
 
 # %% [markdown]
 # # Title
@@ -116,13 +112,33 @@ def test_a_percent_script(imported):
         ("markdown", "# Title\n\nText"),
         (
             "python",
-            "# @name Load it\n%matplotlib inline\n# rm old rows first\n# ! Important: a remark\n"
+            "%matplotlib inline\n# rm old rows first\n# ! Important: a remark\n"
             '# %s is a placeholder\ntext = """\n# %%\n# %time\n"""\nfor f in "ab":\n    !echo {f}',
         ),
         ("python", "%%time\nx = 1"),
         ("python", "%%bash -e\necho hi"),
         ("markdown", "Quoted"),
     ]
+    assert (notebook.cells[2].annotations.name, notebook.cells[2].tags) == ("Load it", ("a",))
+
+
+@pytest.mark.parametrize("header", ["", "# ---\n# jupyter:\n#   title: t\n# ---\n\n"])
+def test_commands_and_inactive_cells_are_what_jupytext_gives(imported, header):
+    text = header + (
+        "# %%\n# ! wget https://example.invalid/a.csv\n\n"
+        "# %%\n# %pip install rich \\\n#     tqdm\n\n"
+        '# %% active="ipynb"\n# print("only here")\n'
+    )
+    notebook, report = imported(text.encode(), "script.py")
+    sources = [cell.source for cell in jupytext.reads(text, "py:percent").cells]
+    assert [cell.source for cell in notebook.cells] == sources
+    assert [source[0] for source in sources] == ["!", "%", "p"]
+    assert report.captured_deps == ["pip", "rich", "tqdm"]
+
+
+def test_a_scripts_own_dependencies_are_kept(imported):
+    text = b'# /// script\n# dependencies = ["rich<99"]\n# ///\n# %%\nimport rich\n'
+    assert imported(text, "script.py")[1].captured_deps == ["rich<99"]
 
 
 @pytest.mark.parametrize(

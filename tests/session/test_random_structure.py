@@ -1,9 +1,11 @@
 """Random edits, structural changes and undos, from two clients and the disk, follow a model."""
 
 import random
+from contextlib import contextmanager
 from copy import deepcopy
 from itertools import count
 
+import jupytext
 import pytest
 import tomlkit
 
@@ -11,6 +13,7 @@ from strata.notebook.document import load_notebook, source_hash
 from strata.notebook.errors import NotebookError, SourceConflict
 from strata.session.session import Session, SessionOptions
 from tests.support.folders import write_folder
+from tests.support.notebook_files import FORMATS, write_ipynb
 from tests.support.server import read_toml
 
 
@@ -19,8 +22,8 @@ class Play:
 
     def __init__(self, session, rng):
         self.session, self.rng, self.numbers = session, rng, count()
-        self.order = list("abcde")
-        self.cells = {c: [f"{c} = 1", "", n + 1] for n, c in enumerate(self.order)}
+        self.order = list(session.notebook.positions)
+        self.cells = {c: [f"{'abcde'[n]} = 1", "", n + 1] for n, c in enumerate(self.order)}
         self.seen = {"ann": {}, "bob": {}}  # The source that each client last saw in each cell.
         self.undos = {"ann": [], "bob": []}
         self.places = {}  # The order just before each cell was last deleted.
@@ -29,6 +32,12 @@ class Play:
     def line(self):
         self.typed.append(f"v{next(self.numbers)} = 0")
         return self.typed[-1]
+
+    @contextmanager
+    def in_another_program(self):
+        document = jupytext.read(self.session.path)
+        yield document.cells
+        jupytext.write(document, self.session.path)
 
     def drop(self, cell):
         self.places[cell] = list(self.order)
@@ -49,7 +58,9 @@ class Play:
         base = self.seen[who].get(cell, self.cells[cell][0])
         text = f"{self.line()}\n{base}" if self.rng.random() < 0.8 else self.line()
         try:
-            self.session.cells.edit(cell, text, who, base_hash=source_hash(base))
+            await self.session.cells.edit_without_blocking(
+                cell, text, who, base_hash=source_hash(base)
+            )
         except SourceConflict:
             assert base != self.cells[cell][0]
         else:
@@ -64,13 +75,21 @@ class Play:
     async def save_on_disk(self, who, cell):
         self.cells[cell][0] = self.line()
         notebook = self.session.notebook
-        notebook.cell_path(notebook.cell(cell)).write_text(self.cells[cell][0])
+        if notebook.path.is_dir():
+            notebook.cell_path(notebook.cell(cell)).write_text(self.cells[cell][0])
+        else:
+            with self.in_another_program() as cells:
+                cells[self.order.index(cell)].source = self.cells[cell][0]
         self.session.document.reload()
 
     async def remove_on_disk(self, who, cell):
-        data = read_toml(self.session.path)
-        data["cells"] = [entry for entry in data["cells"] if entry["id"] != cell]
-        (self.session.path / "notebook.toml").write_text(tomlkit.dumps(data))
+        if self.session.path.is_dir():
+            data = read_toml(self.session.path)
+            data["cells"] = [entry for entry in data["cells"] if entry["id"] != cell]
+            (self.session.path / "notebook.toml").write_text(tomlkit.dumps(data))
+        else:
+            with self.in_another_program() as cells:
+                del cells[self.order.index(cell)]
         self.session.document.reload()
         self.drop(cell)
 
@@ -149,10 +168,24 @@ class Play:
                 )
 
 
+def write_notebook(folder, fmt):
+    timeouts = {cell: number + 1 for number, cell in enumerate("abcde")}
+    sources = {cell: f"{cell} = 1" for cell in timeouts}
+    if fmt == "folder":
+        entries = {cell: f"timeout = {seconds}\n" for cell, seconds in timeouts.items()}
+        return write_folder(folder / "study", sources, entries=entries)
+    document = jupytext.read(write_ipynb(folder / "study.ipynb", sources))
+    for cell in document.cells:
+        cell.metadata["strata"] = {"timeout": timeouts[cell.id]}
+    path = folder / ("study.py" if fmt == "script" else "study.ipynb")
+    jupytext.write(document, path, fmt="py:percent" if fmt == "script" else "ipynb")
+    return path
+
+
 @pytest.mark.parametrize("seed", range(6))
-async def test_no_text_is_lost_and_the_model_holds(io_loop, tmp_path, seed):
-    entries = {cell: f"timeout = {number + 1}\n" for number, cell in enumerate("abcde")}
-    path = write_folder(tmp_path / "study", {c: f"{c} = 1" for c in entries}, entries=entries)
+@pytest.mark.parametrize("fmt", FORMATS)
+async def test_no_text_is_lost_and_the_model_holds(io_loop, tmp_path, fmt, seed):
+    path = write_notebook(tmp_path, fmt)
     session = Session(path, SessionOptions(pool_size=0, lock_seconds=0))
     play = Play(session, random.Random(seed))
     try:

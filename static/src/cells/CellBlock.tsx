@@ -3,7 +3,7 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { CellEditor } from "../editor/CellEditor";
 import { kindOf } from "../editor/languages";
 import { CellOutputs } from "../outputs/CellOutputs";
-import { Markdown } from "../outputs/Markdown";
+import { CellProse } from "../outputs/Markdown";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import { IconButton } from "../ui/Button";
@@ -126,7 +126,7 @@ function Prose({ cell, near }: Props) {
       {editing && <Source cell={cell} near={near} />}
       {(text.trim() || !editing) && (
         <div class="cell-prose" onDblClick={() => notebook.cells.focus(cell, "editor")}>
-          {text.trim() ? <Markdown text={text} /> : <p class="muted">Double-click to write.</p>}
+          {text.trim() ? <CellProse cell={cell} /> : <p class="muted">Double-click to write.</p>}
         </div>
       )}
     </div>

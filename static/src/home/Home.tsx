@@ -73,7 +73,7 @@ export function Home() {
           <input
             ref={picker}
             type="file"
-            accept=".ipynb,.zip"
+            accept=".ipynb,.py,.zip"
             multiple
             hidden
             onChange={({ currentTarget: input }) => {
@@ -109,7 +109,8 @@ export function Home() {
         {found && (
           <p class="empty">
             {!matching?.length && (query ? "Nothing matches. " : "No notebooks here yet. ")}
-            Drop an .ipynb file or a snapshot on this page to import it.
+            The .ipynb files and <code># %%</code> scripts in this folder open as they are. Drop one
+            from elsewhere, or a snapshot, on this page to import it.
           </p>
         )}
       </main>

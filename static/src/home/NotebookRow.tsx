@@ -12,7 +12,8 @@ interface Props extends DiscoveredNotebook {
   onChange: () => void;
 }
 
-export function NotebookRow({ path, name, edited_at, root, canDelete, onChange }: Props) {
+export function NotebookRow(props: Props) {
+  const { path, name, edited_at, is_file, root, canDelete, onChange } = props;
   const folder = path.slice(root.length + 1) || ".";
   const title = name ?? folder;
 
@@ -30,8 +31,11 @@ export function NotebookRow({ path, name, edited_at, root, canDelete, onChange }
         submit={() => api.post("/delete-by-path", { path }).then(onChange)}
       >
         <p>
-          This removes <code>{path}</code> and everything in it, data files included. It cannot be
-          undone.
+          This removes <code>{path}</code>{" "}
+          {is_file
+            ? "with its stored results and history"
+            : "and everything in it, data files included"}
+          . It cannot be undone.
         </p>
       </FormDialog>,
     );

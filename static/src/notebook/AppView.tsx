@@ -2,7 +2,7 @@ import { SunMoon } from "lucide-preact";
 import { displayStatus } from "../cells/CellStatus";
 import { Controls } from "../cells/Controls";
 import { CellOutputs } from "../outputs/CellOutputs";
-import { Markdown } from "../outputs/Markdown";
+import { CellProse } from "../outputs/Markdown";
 import { toggleTheme } from "../preferences";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
@@ -31,7 +31,7 @@ export function AppView() {
 function AppCell({ cell }: { cell: Cell }) {
   const view = cell.view.value;
   if (view.annotations.app_hidden) return null;
-  if (view.language === "markdown") return <Markdown text={cell.draft.text.value} />;
+  if (view.language === "markdown") return <CellProse cell={cell} />;
   if (view.language === "widget") return <Controls cell={cell} />;
   const outdated = displayStatus(view) === "stale" && cell.output.shown.value.blocks.length > 0;
   return (

@@ -12,16 +12,19 @@ import { Console } from "./Console";
 import { Failure, Stopped } from "./Failure";
 import { InputPrompt } from "./InputPrompt";
 import { Markdown } from "./Markdown";
+import { SavedOutputs } from "./SavedOutputs";
 import "./outputs.css";
 
 /** Everything under a cell's source: console text, displays, an error, an `input()` prompt. */
 export function CellOutputs({ cell }: { cell: Cell }) {
   const notebook = useNotebook();
   const { blocks, dropped } = cell.output.shown.value;
-  const { status, error, interruption } = cell.view.value;
+  const { status, error, interruption, saved_outputs: saved } = cell.view.value;
   const streamed = cell.streamed.value;
   const inputRequest = cell.inputRequest.value;
-  if (!blocks.length && !error && !interruption && !streamed && !inputRequest) return null;
+  const isEmpty = !blocks.length && !error && !interruption && !streamed && !inputRequest;
+  const showsSaved = isEmpty && saved && status !== "ready";
+  if (isEmpty && !showsSaved) return null;
 
   if (cell.outputHidden.value && !inputRequest) {
     return (
@@ -30,6 +33,7 @@ export function CellOutputs({ cell }: { cell: Cell }) {
       </button>
     );
   }
+  if (showsSaved) return <SavedOutputs cell={cell} digest={saved} />;
   const outdated =
     cell.output.superseded.value || status === "stale" || (status === "idle" && !interruption);
   return (

@@ -2,8 +2,9 @@ import { highlightCode } from "@lezer/highlight";
 import { Marked, type TokenizerAndRendererExtension } from "marked";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { highlighter, KINDS } from "../editor/languages";
+import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
-import { resolveImageUrls } from "./pictures";
+import { resolveImageUrls, withAttachments, type Attachments } from "./pictures";
 import { sanitize } from "./sanitize";
 import "./prose.css";
 
@@ -53,17 +54,25 @@ function highlight(code: HTMLElement): void {
   highlightCode(text, grammar.language.parser.parse(text), highlighter, put, () => put("\n"));
 }
 
-export function Markdown({ text }: { text: string }) {
+/** A Markdown cell with its attachments, or a raw cell as it is. */
+export function CellProse({ cell }: { cell: Cell }) {
+  const { raw, attachments } = cell.view.value;
+  const text = cell.draft.text.value;
+  if (raw) return <pre class="source-text">{text}</pre>;
+  return <Markdown text={text} attachments={attachments ?? undefined} />;
+}
+
+export function Markdown({ text, attachments }: { text: string; attachments?: Attachments }) {
   const notebook = useNotebook();
   const host = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
-    const content = sanitize(parser.parse(text, { async: false }));
+    const content = sanitize(withAttachments(parser.parse(text, { async: false }), attachments));
     resolveImageUrls(content, notebook);
     content.querySelectorAll<HTMLElement>("[data-language]").forEach(highlight);
     const formulas = content.querySelectorAll<HTMLElement>("[data-maths]");
     if (formulas.length) void import("./maths").then(({ typeset }) => formulas.forEach(typeset));
     host.current!.replaceChildren(content);
-  }, [text, notebook]);
+  }, [text, attachments, notebook]);
   return <div class="prose contained" ref={host} onClick={followHeadingLink} />;
 }
 

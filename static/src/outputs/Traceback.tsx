@@ -21,7 +21,7 @@ export function Traceback({ text }: { text: string }) {
               class="link"
               onClick={() => notebook.cells.focus(cell, { line: Number(number) })}
             >
-              cells/{file}:{number}
+              {cell.view.peek().location}:{number}
             </button>
             {`${rest}\n`}
           </>

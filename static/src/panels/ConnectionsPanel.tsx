@@ -27,7 +27,7 @@ export function ConnectionsPanel() {
       </p>
       {notebook.settings.malformed_connections.map(({ name, error }) => (
         <Notice tone="error">
-          <code>{name}</code> in notebook.toml: {error}
+          <code>{name}</code> is malformed: {error}
         </Notice>
       ))}
       <ul>

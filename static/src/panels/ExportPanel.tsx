@@ -6,6 +6,7 @@ const FORMATS = [
   { fmt: "html", title: "HTML page", about: "One file with the outputs, to read anywhere" },
   { fmt: "markdown", title: "Markdown", about: "Code, prose and outputs as text" },
   { fmt: "ipynb", title: "Jupyter notebook", about: "An .ipynb file with the outputs" },
+  { fmt: "script", title: "Script", about: "A .py file with a # %% line for each cell" },
   { fmt: "zip", title: "Project", about: "The cells, the manifest and the locked packages" },
   { fmt: "snapshot", title: "Snapshot", about: "The project with its stored results" },
 ];

@@ -137,7 +137,7 @@ export class Cell {
     this.startedAt = Date.now();
     this.inspectAt.value = "inputs";
     this.output.begin();
-    this.patch({ error: null, traceback: null, suggest_install: null });
+    this.patch({ error: null, traceback: null, suggest_install: null, saved_outputs: undefined });
   }
 
   endRun(): void {

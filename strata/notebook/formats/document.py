@@ -10,6 +10,9 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from strata.notebook.errors import TooLarge
+from strata.notebook.limits import MAX_CELLS
+
 Data = dict[str, Any]
 Kind = Literal["code", "markdown", "raw"]
 Attachments = Mapping[str, Mapping[str, str]]  # By name, then by MIME type.
@@ -33,7 +36,8 @@ class DocumentCell(Struct, frozen=True, eq=False):
     id: str | None = None  # The one in the file, which may be absent or repeated.
     attachments: Attachments = field(default_factory=dict)
     text: bytes = b""  # As it was read. A writer changes as little of this as it can.
-    has_outputs: bool = False
+    output_count: int = 0
+    outputs_digest: str = ""  # Of the outputs in `text`, if it has any.
     new_outputs: Outputs | None = None  # For a writer to put in the place of those in `text`.
 
     @property
@@ -82,6 +86,11 @@ class Document(ABC):
     def outputs(self, cell: DocumentCell) -> list[Data]:
         """The outputs that the file holds for a cell, without any that are malformed."""
         return []
+
+
+def check_cell_count(count: int, path: Path) -> None:
+    if count > MAX_CELLS:
+        raise TooLarge(f"a notebook may have at most {MAX_CELLS:,} cells", path)
 
 
 def table_at(table: Mapping[str, Any], key: str) -> Data:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import codecs
 import json
+import marshal
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ from strata.notebook.formats.document import (
     DocumentCell,
     Kind,
     Outputs,
+    check_cell_count,
     table_at,
 )
 from strata.notebook.formats.ipynb_outputs import read_outputs, written_outputs
@@ -105,7 +107,7 @@ class Ipynb(Document):
         return 1 + text.count("\n", 0, at) + sum(chunk.count(b"\n") for chunk in inner)
 
     def outputs(self, cell: DocumentCell) -> list[Data]:
-        if not cell.has_outputs:
+        if not cell.outputs_digest:
             return []
         return read_outputs(json.loads(cell.text)["outputs"], self._frame.version[0])
 
@@ -158,11 +160,13 @@ def _put_source(fields: Data, source: str, key: str) -> None:
 
 
 def _put_outputs(fields: Data, outputs: Outputs, is_v3: bool) -> None:
-    fields["outputs"] = written_outputs(outputs.items, 3 if is_v3 else 4)
-    if not is_v3:
-        fields["execution_count"] = outputs.execution_count
-    elif outputs.execution_count is not None:
-        fields["prompt_number"] = outputs.execution_count
+    """Outputs that show the same as those there change nothing, not even their count."""
+    version, count_key = (3, "prompt_number") if is_v3 else (4, "execution_count")
+    new = written_outputs(outputs.items, outputs.execution_count, version)
+    old = fields["outputs"] if isinstance(fields.get("outputs"), list) else []
+    is_same = len(old) == len(new) and read_outputs(old, version) == read_outputs(new, version)
+    if not (is_same and fields.get(count_key)):
+        fields["outputs"], fields[count_key] = new, outputs.execution_count
 
 
 def new_ipynb(path: Path) -> Ipynb:
@@ -183,7 +187,9 @@ def read_ipynb(raw: bytes, path: Path, previous: Document | None = None) -> Ipyn
         problem = f"not a Jupyter notebook: invalid JSON ({reason})"
         raise NotebookError(problem, path, text.count("\n", 0, at) + 1) from None
     except (ValueError, RecursionError):
-        raise NotebookError("not a Jupyter notebook: it is too deeply nested", path, 1) from None
+        raise NotebookError(
+            "not a Jupyter notebook: it must be a JSON object, and less deeply nested", path, 1
+        ) from None
 
 
 class _Reader:
@@ -237,6 +243,7 @@ class _Reader:
         return end
 
     def _skip_cell(self, at: int) -> int:
+        check_cell_count(len(self._cells) + 1, self._path)
         upcoming = self._known[self._next_known : self._next_known + 1]
         if upcoming and self._raw.startswith(upcoming[0].text, at):
             cell = upcoming[0]
@@ -267,7 +274,8 @@ def _read_cell(fields: Any, text: bytes) -> DocumentCell:
     if cell_type == "heading":
         level = fields["level"] if fields.get("level") in range(1, 7) else 1
         source = f"{'#' * int(level)} {' '.join(source.splitlines())}"
-    cell_id, outputs = fields.get("id"), fields.get("outputs")
+    cell_id = fields.get("id")
+    outputs = fields["outputs"] if isinstance(fields.get("outputs"), list) else []
     attachments = {
         name: {mime: _joined(data, name) for mime, data in bundle.items() if "json" not in mime}
         for name, bundle in table_at(fields, "attachments").items()
@@ -280,8 +288,13 @@ def _read_cell(fields: Any, text: bytes) -> DocumentCell:
         cell_id if isinstance(cell_id, str) else None,
         attachments,
         text,
-        has_outputs=isinstance(outputs, list) and bool(outputs),
+        len(outputs),
+        _digest(outputs) if outputs else "",
     )
+
+
+def _digest(outputs: list[Any]) -> str:
+    return files.digest_of([marshal.dumps(outputs, 2)])  # Later versions depend on identities.
 
 
 def _joined(value: object, name: str) -> str:

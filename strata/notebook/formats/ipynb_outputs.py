@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from strata.notebook.formats.document import Data, table_at
 
+_JSON_TYPE = re.compile(r"application/(.*\+)?json")
 _SPLIT_TYPES = ("text/", "application/javascript", "image/svg+xml")  # As nbformat chooses.
 
 
@@ -21,7 +24,11 @@ def read_outputs(stored: Sequence[Any], nbformat: int) -> list[Data]:
     return outputs
 
 
-def written_outputs(outputs: Sequence[Data], nbformat: int) -> list[Data]:
+def written_outputs(outputs: Sequence[Data], count: int | None, nbformat: int) -> list[Data]:
+    outputs = [
+        output | {"execution_count": count} if output["output_type"] == "execute_result" else output
+        for output in outputs
+    ]
     if nbformat == 3:
         return [_to_v3(output) for output in outputs]
     return [_written(output) for output in outputs]
@@ -49,13 +56,13 @@ def _written(output: Data) -> Data:
         return output | {"text": output["text"].splitlines(keepends=True)}
     if "data" not in output:
         return output
-    data = {
-        mime: item.splitlines(keepends=True)
-        if isinstance(item, str) and mime.startswith(_SPLIT_TYPES)
-        else item
-        for mime, item in output["data"].items()
-    }
-    return output | {"data": data}
+    return output | {"data": {mime: _item(mime, each) for mime, each in output["data"].items()}}
+
+
+def _item(mime: str, item: Any) -> Any:
+    if not isinstance(item, str):  # Only under a JSON type does nbformat allow more than text.
+        return item if _JSON_TYPE.fullmatch(mime) else json.dumps(item)
+    return item.splitlines(keepends=True) if mime.startswith(_SPLIT_TYPES) else item
 
 
 def _from_v3(output: Data) -> Data:

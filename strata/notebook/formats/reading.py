@@ -5,17 +5,20 @@ from __future__ import annotations
 from pathlib import Path
 
 from strata.notebook import files
-from strata.notebook.errors import TooLarge
 from strata.notebook.formats.document import Document
 from strata.notebook.formats.ipynb import read_ipynb
 from strata.notebook.formats.script import Script
-from strata.notebook.limits import MAX_CELLS
+from strata.notebook.limits import MAX_FILE_BYTES, MAX_IPYNB_BYTES
 
 
 def read_document(raw: bytes, path: Path, previous: Document | None = None) -> Document:
     """Raises `NotebookError` with the line. What is unchanged since `previous` is reused."""
-    is_script = path.suffix.lower() in files.SCRIPT_LANGUAGES
-    document = Script(raw, path, previous) if is_script else read_ipynb(raw, path, previous)
-    if len(document.cells) > MAX_CELLS:
-        raise TooLarge(f"a notebook may have at most {MAX_CELLS:,} cells", path)
-    return document
+    return Script(raw, path, previous) if _is_script(path) else read_ipynb(raw, path, previous)
+
+
+def size_limit(path: Path) -> int:
+    return MAX_FILE_BYTES if _is_script(path) else MAX_IPYNB_BYTES
+
+
+def _is_script(path: Path) -> bool:
+    return path.suffix.lower() in files.SCRIPT_LANGUAGES

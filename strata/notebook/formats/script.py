@@ -21,6 +21,7 @@ from strata.notebook.formats.document import (
     Data,
     Document,
     DocumentCell,
+    check_cell_count,
     table_at,
     with_settings,
 )
@@ -33,7 +34,9 @@ from strata.notebook.formats.script_cells import (
 )
 from strata.notebook.formats.script_magics import open_quote
 
+SCRIPT_METADATA = "script_metadata"  # In the metadata: the rest of the PEP 723 block.
 _NO_CELLS = "# %% [no cells]"  # A script without any marker would not be a notebook.
+_NEXT_CELL = f"# %%\n# {'`' * 99}\n# {'~' * 99}\n"  # It would close any open code block.
 _FENCE = re.compile(r"# {1,4}(`{3,}|~{3,})")
 _ANY_MARKER = re.compile(rb"(?m)^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*(?:%%|In\[|<codecell>)")
 
@@ -68,7 +71,10 @@ class Script(Document):
         ]
         block = script_header.read_block(self._text, path)
         settings = table_at(table_at(block, "tool"), OURS)
-        super().__init__(path, with_settings(header.jupyter or {}, settings), cells)
+        metadata = with_settings(header.jupyter or {}, settings)
+        if rest := script_header.with_tool_settings(block, {}):
+            metadata = metadata | {SCRIPT_METADATA: rest}
+        super().__init__(path, metadata, cells)
 
     @property
     def language(self) -> str:
@@ -144,17 +150,25 @@ class Script(Document):
                     not may_lack_marker or script_header.read_header(text, self.path).text
                 ):
                     continue
-                found = _split(text + "# %%", self._dialect, self.path)
-                back = read_cell(found[0], self._dialect)
-                if len(found) == 2 and (back.kind, back.source) == wanted:
-                    return lines
+                for spaced in (lines, lines._replace(gap=[self._dialect.newline])):
+                    found = _split(spaced.text + _NEXT_CELL, self._dialect, self.path)
+                    back = read_cell(found[0], self._dialect)
+                    if (
+                        len(found) == 2
+                        and found[1].text == _NEXT_CELL
+                        and (back.kind, back.source) == wanted
+                    ):
+                        return spaced
         raise InvalidEdit("this cell cannot be written in a script", self.path)
 
 
 def new_script(path: Path, metadata: Data) -> Script:
-    """One with no cells, and with all of `metadata` but Strata's settings in its header."""
-    header = script_header.yaml_header(with_settings(metadata, {}))
-    return Script(f"{header}{_NO_CELLS}\n".encode(errors="replace"), path)
+    """One with no cells, and with all of `metadata` but Strata's settings."""
+    jupyter = {key: value for key, value in metadata.items() if key not in (OURS, SCRIPT_METADATA)}
+    text = f"{script_header.yaml_header(jupyter)}{_NO_CELLS}\n"
+    if block := table_at(metadata, SCRIPT_METADATA):
+        text = script_header.with_block(text, block, path, "\n")
+    return Script(text.encode(errors="replace"), path)
 
 
 def has_markers(raw: bytes) -> bool:
@@ -176,7 +190,10 @@ def _ended(lines: CellLines, newline: str) -> CellLines:
 
 def _split(text: str, dialect: Dialect, path: Path, lines_above: int = 0) -> list[CellLines]:
     lines = lines_of(text)
-    unquoted = list(_unquoted(lines, dialect))
+    unquoted, markers = [], 0
+    for index, is_marker in _unquoted(lines, dialect):
+        unquoted.append((index, is_marker))
+        check_cell_count(markers := markers + is_marker, path)
     if "<<<<<<< " in text:
         bare = "\n".join(lines[index].rstrip("\r\n") for index, _ in unquoted)
         if line := files.merge_conflict_line(bare):

@@ -204,6 +204,15 @@ class DagCell(CellOutline):
     parameters: list[ParameterField] | None = absent()
 
 
+class SavedOutput(WireModel):
+    """An output that a notebook's file holds. A display has `data`, and any other `text`."""
+
+    kind: Literal["stdout", "stderr", "error", "display"]
+    text: str = ""
+    data: dict[str, Any] = Field(default_factory=dict)
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+
 class CellView(CellOutline):
     """A cell, with all that a client needs to draw it."""
 
@@ -247,6 +256,9 @@ class CellView(CellOutline):
     duration_ms: float | None = None
     volatile: bool = False
     last_provenance_hash: str | None = None
+    saved_outputs: str | None = absent()  # Until it has run: a digest of those in the file.
+    raw: bool | None = absent()  # A Markdown cell that is shown as it is.
+    attachments: dict[str, str] | None = absent()  # Data URLs, by name.
     test_source: str = ""
     test_result: TestResult | None = None
     widget: Widget | None = absent()

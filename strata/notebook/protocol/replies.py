@@ -8,7 +8,7 @@ from pydantic import Field
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.notebook.protocol import state
 from strata.notebook.protocol.base import CellStatus, WireModel, absent
-from strata.notebook.protocol.cells import CellView, Display, RunReport, TestReport
+from strata.notebook.protocol.cells import CellView, Display, RunReport, SavedOutput, TestReport
 from strata.notebook.protocol.environment import Dependency, EnvInfo, OperationLog
 from strata.notebook.protocol.requests import UndoStep
 
@@ -30,6 +30,7 @@ class DiscoveredNotebook(WireModel):
     notebook_id: str | None = None
     updated_at: datetime | None = None
     edited_at: datetime | None = None  # Unlike `updated_at`, it follows the cells' files too.
+    is_file: bool | None = absent()  # It is an .ipynb or a script.
 
 
 class DiscoverReply(WireModel):
@@ -113,6 +114,10 @@ class WithCells(WireModel):
 
 class CellsReply(WithCells):
     notebook_id: str
+
+
+class SavedOutputsReply(WireModel):
+    outputs: list[SavedOutput]
 
 
 class EditCellReply(WithCells):

@@ -88,7 +88,7 @@ class QuiesceRequest(WireRequest):
 
 
 class ExportQuery(WireRequest):
-    fmt: str = Field(default="zip", description="zip, markdown, html, snapshot or ipynb")
+    fmt: str = Field(default="zip", description="zip, markdown, html, snapshot, ipynb or script")
     include_inactive_variants: bool = False
     app_view: bool = False
     include: str = Field(default="selected", description="For a snapshot: selected, all or none")

@@ -80,6 +80,7 @@ ROUTES = (
     Route("GET", f"{CELL}/iterations", cells.iterations, R),
     # A page asks for all of its pictures at once.
     Route("GET", CELL + "/outputs/{index}/blob", cells.output_blob, R, rate_limited=False),
+    Route("GET", f"{CELL}/saved-outputs", cells.saved_outputs, R, rate_limited=False),
     Route("GET", f"{NOTEBOOK}/picture", cells.picture, R, rate_limited=False),
 
     Route("PUT", f"{NOTEBOOK}/name", conf.set_name, W),

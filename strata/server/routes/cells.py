@@ -17,6 +17,7 @@ from strata.server.errors import HttpError
 from strata.server.routing import Download, RouteRequest
 from strata.session.queue import RunRequest
 from strata.session.tables.lookup import ARROW_STREAM, TableLookup
+from strata.session.views.results import saved_output_view
 
 
 def list_cells(request: RouteRequest) -> replies.CellsReply:
@@ -46,12 +47,12 @@ async def add(request: RouteRequest, body: requests.AddCellRequest) -> CellView:
     return request.views.cell(cell.id)
 
 
-def edit(
+async def edit(
     request: RouteRequest, body: requests.EditCellRequest, cell_id: str
 ) -> replies.EditCellReply:
     """Save a cell's source"""
     author = request.caller.identity(body.author)
-    request.session.cells.edit(
+    await request.session.cells.edit_without_blocking(
         cell_id, body.source, author, force=body.force, base_hash=body.base_hash
     )
     cells = request.views.cells()
@@ -143,6 +144,14 @@ async def output_blob(
         cell_id, int(index), query.mime
     )
     return Download(content, media_type, headers={"X-Strata-Output-Index": str(position)})
+
+
+async def saved_outputs(request: RouteRequest, cell_id: str) -> replies.SavedOutputsReply:
+    """The outputs that the notebook's file holds for a cell, whichever program saved them"""
+    document = request.session.document
+    cell, storage = document.find_cell(cell_id), document.notebook.storage
+    outputs = await asyncio.to_thread(storage.saved_outputs, cell.id)
+    return replies.SavedOutputsReply(outputs=[saved_output_view(each) for each in outputs])
 
 
 async def picture(request: RouteRequest, query: requests.PictureQuery) -> Download:

@@ -10,6 +10,7 @@ from typing import Any
 from strata.notebook.discovery import discover as find_notebooks
 from strata.notebook.discovery import is_notebook, notebook_paths
 from strata.notebook.errors import InvalidEdit, NotANotebook, NotebookError
+from strata.notebook.files import is_single_file
 from strata.notebook.git import last_update
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Config, Opened
@@ -35,6 +36,7 @@ async def discover(request: RouteRequest) -> replies.DiscoverReply:
             notebook_id=found.notebook_id,
             updated_at=found.updated_at,
             edited_at=found.edited_at,
+            is_file=is_single_file(found.path) or None,
         )
         for found in await asyncio.to_thread(find_notebooks, root)
         if await _is_listed(request, found.path)

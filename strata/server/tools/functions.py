@@ -250,14 +250,16 @@ async def add_cell(ctx: ToolContext, args: AddArguments) -> Data:
     return reports.outline(ctx, ctx.cell(cell.id))
 
 
-def edit_cell(ctx: ToolContext, args: EditArguments) -> Data:
+async def edit_cell(ctx: ToolContext, args: EditArguments) -> Data:
     """Replace a cell's source, or one piece of it, without running it."""
     cell, source = ctx.cell(args.cell_id), _unmasked(args.source)
     if args.replace:
         if (count := cell.source.count(_unmasked(args.replace))) != 1:
             raise InvalidEdit(f"the cell has the text of `replace` {count} times, and not once")
         source = cell.source.replace(args.replace, source)
-    ctx.session.cells.edit(cell.id, source, ctx.author, base_hash=args.base_hash or None)
+    await ctx.session.cells.edit_without_blocking(
+        cell.id, source, ctx.author, base_hash=args.base_hash or None
+    )
     ctx.on_write(cell.id, "source")
     stale = [each.id for each in ctx.request.views.cells() if each.status == "stale"]
     return reports.outline(ctx, ctx.cell(cell.id)) | {"stale_cells": stale}

@@ -6,8 +6,7 @@ import asyncio
 import inspect
 import json
 import logging
-import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -19,12 +18,11 @@ from strata.notebook.errors import NotFound, SourceConflict
 from strata.notebook.models import describe
 from strata.notebook.protocol import ErrorCode, Scope
 from strata.notebook.protocol.cells import CellView
-from strata.notebook.secrets import MASK, is_secret_name, map_credentials, passwords_in
 from strata.server.errors import EXPECTED, HttpError, error_frame
 from strata.server.routing import RouteRequest
 from strata.session.errors import SessionGone
+from strata.session.redaction import Redactor
 from strata.session.session import Session
-from strata_kernel.common.variables import SHORTEST_SECRET
 
 log = logging.getLogger(__name__)
 
@@ -38,51 +36,6 @@ _ADVICE = {
     ErrorCode.CELL_LOCKED: "They may still be typing. Read the cell again before you retry.",
     ErrorCode.CELL_CONFLICT: "Read it again with get_cell, and redo the edit on what it has now.",
 }
-
-
-class Redactor:
-    """A masker of secrets, as they are or as Python or JSON quotes them, but not encoded."""
-
-    def __init__(self, secrets: Iterable[str]) -> None:
-        values = {secret.strip() for secret in secrets}
-        forms = {form for v in values for form in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
-        long_enough = (form for form in forms if len(form) >= SHORTEST_SECRET)
-        self._secrets = sorted((f for f in long_enough if f not in MASK), key=len, reverse=True)
-
-    @classmethod
-    def of(cls, session: Session) -> Redactor:
-        notebook, options = session.notebook, session.options
-        found = [*session.runner.secrets, options.models.api_key]
-        tables = [options.inherited, session.secrets.env(notebook.manifest)]
-        tables += [cell.annotations.env for cell in notebook.cells]
-        tables += [cell.entry.env for cell in notebook.cells]
-        for name, value in (item for table in tables for item in table.items()):
-            # SSH_KEY_PATH and the like only say where a secret is.
-            if is_secret_name(name) and not (os.path.isabs(value) and os.path.exists(value)):
-                found.append(value)
-            found += passwords_in(value)
-
-        def note(text: str, is_whole: bool) -> str:
-            found.extend([text] if is_whole else passwords_in(text))
-            return text
-
-        manifest = notebook.manifest
-        specs = (*manifest.connections, *manifest.mounts, *manifest.workers)
-        kernels = [manifest.kernel, *(entry.kernel for entry in manifest.cells)]
-        map_credentials([*kernels, *(spec.model_dump() for spec in specs)], note)
-        return cls(found)
-
-    def text(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, MASK)
-        return text
-
-    def data(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self.data(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self.data, value))
-        return self.text(value) if isinstance(value, str) else value
 
 
 # Argument models have no docstrings, since pydantic would put them in the tools' schemas.

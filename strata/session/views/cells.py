@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 from strata.cache.dag import Dag
 from strata.cache.trace import Failure
 from strata.languages import widget
+from strata.notebook.attachments import data_urls
 from strata.notebook.diagnostics import cell_diagnostics
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.models import PARAMETERS
@@ -98,17 +99,20 @@ class CellViews:
         env = session.secrets.env(session.notebook.manifest)
         shadows = self._shadow_warnings()
         tests = session.feature(CellTests)
+        digests = session.notebook.storage.output_digests
         views = []
         for cell in cells:
             state = session.runner.state(cell.id)
             outline, shadowed = self._outline(cell, state, graph), shadows.get(cell.id, [])
-            key = (outline, cell, state, shadowed, env, tested := tests.last_result(cell, state))
+            tested = tests.last_result(cell, state)
+            saved = None if state.result else digests.get(cell.id)
+            key = (outline, cell, state, shadowed, env, tested, saved)
             cached = self._views.get(cell.id)
             is_uncacheable = state.status == "running" or cell.language == "widget"
             is_uncacheable |= PARAMETERS in cell.tags
             if cached is None or is_uncacheable or cached[0] != key:
                 cached = self._views[cell.id] = key, self._view(cell, state, outline, shadowed, env)
-                cached[1].test_result = tested
+                cached[1].test_result, cached[1].saved_outputs = tested, saved
             views.append(cached[1])
         return views
 
@@ -218,6 +222,8 @@ class CellViews:
             annotations=annotations_view(cell),
             widget=widget_view(self._session, cell),
             parameters=self._session.parameter_form.fields(cell),
+            raw=cell.entry.raw or None,
+            attachments=data_urls(cell.entry.attachments) or None,
             test_source=cell.test_source,
         )
 

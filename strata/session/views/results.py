@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from strata.cache.explain import Cause
 from strata.cache.trace import Failure
+from strata.interchange.export_model import terminal_text
 from strata.kernels.outputs import Output, without_colours
 from strata.notebook.document import source_hash
 from strata.notebook.errors import NotFound
@@ -263,6 +264,14 @@ def _suggestion(failure: Failure) -> str | None:
     from strata.interchange.packages import distribution_for
 
     return distribution_for(failure.missing_module)
+
+
+def saved_output_view(output: Output) -> wire.SavedOutput:
+    """A widget is left out, since the kernel that held it is gone."""
+    if "data" not in output:
+        return wire.SavedOutput(kind=output.get("name", "error"), text=terminal_text(output))
+    data = {mime: item for mime, item in output["data"].items() if "jupyter.widget" not in mime}
+    return wire.SavedOutput(kind="display", data=data, metadata=output["metadata"])
 
 
 def display_view(output: Output, item_url: ItemUrl | None) -> wire.Display:

@@ -231,6 +231,8 @@ class SessionWatcher:
             while _is_git_busy(self._git) and time.monotonic() < deadline:
                 await queue.debounce()
         await self._session.document.wait_for_saves()
+        _reading = await self._session.document.read_ahead()
+        await self._session.document.wait_for_saves()
         before, paths = self._session.notebook, queue.take()
         if len(paths) == 1:
             self._session.document.reload_file(*paths)
