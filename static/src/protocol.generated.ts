@@ -343,6 +343,14 @@ export interface CellTestStatusPayload {
   status: "running" | "ready" | "error"
 }
 
+/** A cell's new source, and its new tests unless they stay. */
+export interface CellTexts {
+  cell_id: string
+  source: string
+  tests?: string | null
+  base_hash?: string | null
+}
+
 export interface CellVariantProgressPayload {
   cell_id: string
   variant: string
@@ -1484,6 +1492,10 @@ export interface RestoreRequest {
   after_cell_id?: string | null
 }
 
+export interface RewriteRequest {
+  edits: CellTexts[]
+}
+
 export interface RunAllPayload {
   background?: boolean
   request_id?: string | null
@@ -1767,13 +1779,14 @@ export interface TimeoutRequest {
 
 /** What it takes to undo one change. Send it back as the change's reply gave it. */
 export interface UndoStep {
-  action: "delete" | "move" | "split" | "merge"
+  action: "delete" | "move" | "split" | "merge" | "rewrite"
   cell_id: string
   other_id?: string
   above?: string[]
   below?: string[]
   source?: string
   tests?: string
+  edits?: CellTexts[]
   fingerprint?: string
 }
 

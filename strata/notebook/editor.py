@@ -170,7 +170,9 @@ class NotebookEditor:
                     table = draft.data["cells"].pop(draft.index_of(change.remove))
                     blanked = list(blank_secrets(table, change.remove))  # For an undo.
                     _leave_group(draft, notebook, change.remove)
-                rewritten = self._rewrite(draft, change.rewrite, rollback) if change.rewrite else {}
+                rewritten: dict[str, str] = {}
+                for rewrite in change.rewrites:
+                    rewritten |= self._rewrite(draft, rewrite, rollback)
                 saved = draft.save()
                 rollback.pop_all()
             for file in to_delete:

@@ -189,7 +189,8 @@ class SourceHistory:
         """Log a text that is about to be lost.
 
         `reason` is "edit", "delete", "external" (another program wrote this text), "reload"
-        (another program replaced it), "conflict" (it lost one) or "unsaved" (it was only typed).
+        (another program replaced it), "conflict" (it lost one), "unsaved" (it was only typed) or
+        "rewrite" (a change to many cells replaced it).
         """
         saved_at = datetime.now(UTC).isoformat(timespec="microseconds")
         record = {"id": os.urandom(5).hex(), "cell_id": cell_id, "file": file}

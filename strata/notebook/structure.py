@@ -1,4 +1,4 @@
-"""Deleting, restoring, moving, splitting and merging cells, and undoing each.
+"""Deleting, restoring, moving, splitting, merging and rewriting cells, and undoing each.
 
 The functions here only plan: each returns a `Change`, which an editor makes as one step.
 """
@@ -15,8 +15,9 @@ from msgspec import Struct, field
 from strata.notebook.annotations import annotate
 from strata.notebook.attachments import embed_attachments
 from strata.notebook.document import Cell, Notebook, source_hash
-from strata.notebook.errors import AlreadyExists, InvalidEdit
-from strata.notebook.protocol.requests import UndoStep
+from strata.notebook.errors import AlreadyExists, InvalidEdit, SourceConflict
+from strata.notebook.files import normalize
+from strata.notebook.protocol.requests import CellTexts, UndoStep
 from strata.notebook.scaffold import new_cell_id
 from strata.notebook.secrets import Confidential, is_secret_name
 
@@ -70,14 +71,13 @@ class Change(Struct, frozen=True):
     move: str | None = None
     after: str | None = None
     remove: str | None = None
-    rewrite: Rewrite | None = None
+    rewrites: Sequence[Rewrite] = ()
     undo: UndoStep | None = None
 
     @property
     def altered(self) -> list[str]:
         """The cells that lose or change their source."""
-        rewritten = self.rewrite.cell.id if self.rewrite else None
-        return [cell_id for cell_id in (rewritten, self.remove) if cell_id]
+        return [*(each.cell.id for each in self.rewrites), *filter(None, [self.remove])]
 
 
 FindDeleted = Callable[[str], CellRecord | None]
@@ -160,7 +160,7 @@ def split(notebook: Notebook, cell_id: str, offset: int) -> Change:
     new = CellRecord(new_cell_id(notebook.positions), cell.language, tail, settings=settings)
     undo = _undo_rewrite("split", cell, new.id, [head, cell.test_source, tail, ""])
     rewrite = Rewrite(cell, head, cell.test_source)
-    return Change(new.id, insert=new, after=cell_id, rewrite=rewrite, undo=undo)
+    return Change(new.id, insert=new, after=cell_id, rewrites=[rewrite], undo=undo)
 
 
 def merge(notebook: Notebook, cell_id: str, other_id: str | None = None) -> Change:
@@ -180,31 +180,58 @@ def merge(notebook: Notebook, cell_id: str, other_id: str | None = None) -> Chan
     source = _joined(cell.source, embed_attachments(other.source, other.entry.attachments), "\n\n")
     tests = _joined(cell.test_source, _renamed_tests(other.test_source, cell.test_source), "\n\n\n")
     undo = _undo_rewrite("merge", cell, other_id, [source, tests])
-    return Change(cell_id, remove=other_id, rewrite=Rewrite(cell, source, tests), undo=undo)
+    return Change(cell_id, remove=other_id, rewrites=[Rewrite(cell, source, tests)], undo=undo)
+
+
+def rewrite_cells(notebook: Notebook, edits: Sequence[CellTexts]) -> Change:
+    """Give many cells new texts, unless one of them is no longer at its `base_hash`."""
+    if not edits or len({edit.cell_id for edit in edits}) < len(edits):
+        raise InvalidEdit("give at least one cell, and each only once")
+    rewrites = []
+    for edit in edits:
+        cell = notebook.cell(edit.cell_id)
+        if edit.base_hash not in (None, cell.source_hash):
+            raise SourceConflict(cell.id, cell.source, cell.source_hash)
+        tests = cell.test_source if edit.tests is None else normalize(edit.tests)
+        if tests != cell.test_source and cell.language != "python":
+            raise InvalidEdit(f"only Python cells have tests, and {cell.id} is {cell.language}")
+        rewrites.append(Rewrite(cell, normalize(edit.source), tests if tests.strip() else ""))
+    cells = [each.cell for each in rewrites]
+    step = UndoStep(
+        action="rewrite",
+        cell_id=cells[0].id,
+        edits=[CellTexts(cell_id=c.id, source=c.source, tests=c.test_source) for c in cells],
+        fingerprint=_fingerprint([text for each in rewrites for text in (each.source, each.tests)]),
+    )
+    return Change(step.cell_id, rewrites=rewrites, undo=step)
 
 
 def undo(notebook: Notebook, step: UndoStep, find_deleted: FindDeleted) -> Change:
-    """Reverse a move, a split or a merge. The last two only while their texts are as they left."""
+    """Reverse a change. One that changed texts, only while they are as it left them."""
     cell = notebook.cell(step.cell_id)
     if step.action == "move":
         others = [each for each in notebook.positions if each != cell.id]
         after = _cell_above(others, cell.id, Place(step.above, step.below), find_deleted)
         return Change(cell.id, move=cell.id, after=after)
     left = [cell, notebook.cell(step.other_id)] if step.action == "split" else [cell]
+    if step.action == "rewrite":
+        left = [notebook.cell(edit.cell_id) for edit in step.edits]
     texts = [text for each in left for text in (each.source, each.test_source)]
     if step.other_id == cell.id or _fingerprint(texts) != step.fingerprint:
         raise InvalidEdit(f"cannot undo the {step.action}, as the text has been edited since")
+    if step.action == "rewrite":
+        return Change(cell.id, rewrites=rewrite_cells(notebook, step.edits).rewrites)
     if len({each.language for each in left}) > 1:
         raise InvalidEdit("cannot undo the split, as its cells are now of different kinds")
     rewrite = Rewrite(cell, step.source, step.tests)
     if step.action == "split":
-        return Change(cell.id, remove=step.other_id, rewrite=rewrite)
+        return Change(cell.id, remove=step.other_id, rewrites=[rewrite])
     if step.other_id in notebook.positions:  # It has been restored by itself.
-        return Change(cell.id, rewrite=rewrite)
+        return Change(cell.id, rewrites=[rewrite])
     if (record := find_deleted(step.other_id)) is None:
         raise InvalidEdit(f"cannot undo the merge, as the history has no cell {step.other_id}")
     after = restore(notebook, record, find_deleted).after
-    return Change(cell.id, insert=record, after=after, rewrite=rewrite)
+    return Change(cell.id, insert=record, after=after, rewrites=[rewrite])
 
 
 def _undo_rewrite(action: Any, cell: Cell, other_id: str, left: Sequence[str]) -> UndoStep:

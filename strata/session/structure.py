@@ -1,8 +1,9 @@
-"""Deleting, restoring, moving, splitting and merging a session's cells, and undoing that."""
+"""Deleting, restoring, moving, splitting, merging and rewriting cells, and undoing that."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -10,7 +11,7 @@ from strata.notebook import structure
 from strata.notebook.document import Notebook
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import SourceConflict
-from strata.notebook.protocol.requests import UndoStep
+from strata.notebook.protocol.requests import CellTexts, UndoStep
 from strata.notebook.saving import SaveResult
 from strata.notebook.structure import Change
 from strata.scheduler.runner import Runner
@@ -70,6 +71,26 @@ class StructureEditor(Struct, eq=False):
 
     async def merge(self, cell_id: str, other_id: str | None = None) -> Change:
         return await self._make(lambda notebook: structure.merge(notebook, cell_id, other_id))
+
+    async def rewrite(self, edits: Sequence[CellTexts], basis: Notebook | None = None) -> Change:
+        """Give many cells new texts. With `basis`, no cell at all may have changed since then."""
+
+        def plan(notebook: Notebook) -> Change:
+            for cell in notebook.cells if basis else ():
+                old = basis.cell(cell.id) if basis and cell.id in basis.positions else None
+                if not old or (old.source, old.test_source) != (cell.source, cell.test_source):
+                    raise SourceConflict(cell.id, cell.source, cell.source_hash)
+            return structure.rewrite_cells(notebook, edits)
+
+        change = await self._make(plan)
+
+        def label_history() -> None:
+            """Or the history would fold a small change into the typing before it."""
+            for cell in (each.cell for each in change.rewrites if each.source != each.cell.source):
+                self._document.keep_in_history(cell.id, cell.file, cell.source, "rewrite")
+
+        await asyncio.to_thread(label_history)
+        return change
 
     async def undo(self, step: UndoStep) -> Change:
         if step.action == "delete":

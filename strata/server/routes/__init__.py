@@ -58,6 +58,7 @@ ROUTES = (
     Route("GET", f"{NOTEBOOK}/dag", cells.dag, R),
     Route("GET", f"{NOTEBOOK}/history", structure.history, R),
     Route("GET", f"{NOTEBOOK}/deleted-cells", structure.deleted_cells, R),
+    Route("POST", f"{NOTEBOOK}/rewrite", structure.rewrite, W),
     Route("POST", f"{NOTEBOOK}/undo", structure.undo, W),
     Route("PUT", CELL, cells.edit, W),
     Route("DELETE", CELL, structure.delete, W),

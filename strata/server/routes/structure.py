@@ -61,8 +61,13 @@ async def merge(
     return _reply(request, await request.session.structure.merge(cell_id, body.other_cell_id))
 
 
+async def rewrite(request: RouteRequest, body: requests.RewriteRequest) -> replies.ChangeReply:
+    """Give many cells new texts, all or none"""
+    return _reply(request, await request.session.structure.rewrite(body.edits))
+
+
 async def undo(request: RouteRequest, body: requests.UndoStep) -> replies.ChangeReply:
-    """Reverse a deletion, move, split or merge"""
+    """Reverse a deletion, move, split, merge or rewrite"""
     return _reply(request, await request.session.structure.undo(body))
 
 
