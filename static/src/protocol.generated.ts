@@ -250,6 +250,12 @@ export interface CellIterationProgressPayload {
   duration_ms: number
 }
 
+export interface CellLint {
+  cell_id: string
+  source_hash: string
+  diagnostics: CodeDiagnostic[]
+}
+
 export interface CellOutputDeltaPayload {
   cell_id: string
   attempt: number
@@ -452,7 +458,16 @@ export interface ClosedReply {
   path: string
 }
 
-/** A request for completions or a signature. `cursor_pos` counts code points. */
+/** A finding of ruff or ty. `start` and `end` count code points in the cell's source. */
+export interface CodeDiagnostic {
+  start: number
+  end: number
+  severity: "error" | "warning" | "hint"
+  message: string
+  source: string
+}
+
+/** A question about the code at a cursor. `cursor_pos` counts code points. */
 export interface CodeQueryPayload {
   cell_id: string
   request_id: string | number
@@ -581,6 +596,15 @@ export interface DagView {
   topological_order: string[]
   variable_producer: Record<string, string>
   error?: string | null
+}
+
+/** A place in a cell, or in a file, or neither. */
+export interface DefinitionReplyPayload {
+  request_id: string | number
+  cell_id: string | null
+  start: number
+  end: number
+  file: FileExcerpt | null
 }
 
 export interface DeleteCellReply {
@@ -852,6 +876,25 @@ export interface FileDiagnostic {
   message: string
 }
 
+/** Part of a file, from `first_line` on, with a definition at `line`. Both count from 1. */
+export interface FileExcerpt {
+  path: string
+  line: number
+  first_line: number
+  text: string
+}
+
+/** `undo` is null if nothing changed. `skipped` lists the cells with a syntax error. */
+export interface FormatReply {
+  cells: CellView[]
+  undo: UndoStep | null
+  skipped: string[]
+}
+
+export interface FormatRequest {
+  cell_ids?: string[] | null
+}
+
 export interface Graph {
   edges: Edge[]
   roots: string[]
@@ -886,6 +929,13 @@ export interface HistoryQuery {
 
 export interface HistoryReply {
   versions: SourceVersion[]
+}
+
+export interface HoverReplyPayload {
+  request_id: string | number
+  text: string
+  start: number
+  end: number
 }
 
 export interface ImpactPreviewPayload {
@@ -1190,6 +1240,17 @@ export interface LanguageRequest {
   language: "python" | "markdown" | "sql" | "prompt" | "r" | "widget"
 }
 
+/** The cells that have findings. `problem` is why ruff failed, as for a bad configuration. */
+export interface LintReplyPayload {
+  request_id: string | number
+  cells: CellLint[]
+  problem: string | null
+}
+
+export interface LintRequestPayload {
+  request_id: string | number
+}
+
 export interface LoopAnnotation {
   max_iter: number | null
   carry: string | null
@@ -1472,6 +1533,21 @@ export interface RecentsRequest {
 export interface ReleaseReply {
   path: string
   released: boolean
+}
+
+/** `left_in` lists the cells that still have the old name, as in a string or a comment. */
+export interface RenameReply {
+  cells: CellView[]
+  cell_id: string
+  undo: UndoStep | null
+  count: number
+  left_in: string[]
+}
+
+export interface RenameRequest {
+  offset: number
+  new_name: string
+  base_hash?: string | null
 }
 
 export interface ReorderRequest {
@@ -1943,6 +2019,9 @@ export interface WsClientPayloadMap {
   widget_update: WidgetUpdatePayload
   complete_request: CodeQueryPayload
   signature_request: CodeQueryPayload
+  lint_request: LintRequestPayload
+  hover_request: CodeQueryPayload
+  definition_request: CodeQueryPayload
   input_reply: InputReplyPayload
   comm_send: CommSendPayload
   assistant_sync: EmptyPayload
@@ -1976,6 +2055,9 @@ export interface WsServerPayloadMap {
   cell_inputs: CellInputsPayload
   cell_test_status: CellTestStatusPayload
   cell_test_results: CellTestResultsPayload
+  lint_reply: LintReplyPayload
+  hover_reply: HoverReplyPayload
+  definition_reply: DefinitionReplyPayload
   inspect_result: InspectResultPayload
   impact_preview: ImpactPreviewPayload
   profiling_summary: ProfilingSummaryPayload

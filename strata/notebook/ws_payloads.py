@@ -91,11 +91,15 @@ class WidgetUpdatePayload(CellExecutePayload):
 
 
 class CodeQueryPayload(CellPayload):
-    """A request for completions or a signature. `cursor_pos` counts code points."""
+    """A question about the code at a cursor. `cursor_pos` counts code points."""
 
     request_id: str | int
     code: Source
     cursor_pos: int
+
+
+class LintRequestPayload(WireRequest):
+    request_id: str | int
 
 
 class InputReplyPayload(CellPayload):
@@ -152,6 +156,9 @@ CLIENT_PAYLOADS: dict[MessageType, type[WireRequest]] = {
     MessageType.WIDGET_UPDATE: WidgetUpdatePayload,
     MessageType.COMPLETE_REQUEST: CodeQueryPayload,
     MessageType.SIGNATURE_REQUEST: CodeQueryPayload,
+    MessageType.LINT_REQUEST: LintRequestPayload,
+    MessageType.HOVER_REQUEST: CodeQueryPayload,
+    MessageType.DEFINITION_REQUEST: CodeQueryPayload,
     MessageType.INPUT_REPLY: InputReplyPayload,
     MessageType.COMM_SEND: CommSendPayload,
     MessageType.ASSISTANT_SYNC: EmptyPayload,

@@ -32,7 +32,7 @@ from strata.notebook.protocol.base import CellStatus
 from strata.scheduler.displays import Revision, SharedDisplays
 
 REFUSED_REPLAY = "refused_replay"  # In the notes of a failed trace: the cell that lacked consent.
-_PREDEFINED = frozenset(vars(builtins)) | {"display", "Markdown", "get_ipython"}
+PREDEFINED = frozenset(vars(builtins)) | {"display", "Markdown", "get_ipython"}
 
 
 class CellResult(Struct, frozen=True):
@@ -305,7 +305,7 @@ class Statuses:
         validity, last = explanation.validity, explanation.last
         node, analysis, inputs = validity.node, validity.node.analysis, validity.inputs
         reads = sorted(n for n in analysis.reads if n in inputs or n not in analysis.mentions)
-        predefined = [name for name in reads if name in _PREDEFINED and name not in inputs]
+        predefined = [name for name in reads if name in PREDEFINED and name not in inputs]
         mutates = validity.trace.mutated if validity.trace else inputs.keys() & analysis.mutates
         if last and last.failure and last.source != node.source:
             last = None  # An error is shown only until its source changes.

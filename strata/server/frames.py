@@ -19,7 +19,7 @@ from strata.server.broadcaster import input_request
 from strata.server.routing import RouteRequest
 from strata.server.socket import ClientSocket, FrameRoute
 from strata.session.cell_tests import CellTests
-from strata.session.code_help import CodeHelp
+from strata.session.code_help import CodeHelp, code_tools
 from strata.session.environment import EnvironmentChange
 from strata.session.queue import RunRequest, Submission, new_request_id
 from strata.session.repl import Repls
@@ -176,6 +176,18 @@ async def signature(client: ClientSocket, frame: payloads.CodeQueryPayload) -> W
     return await client.session.feature(CodeHelp).signature(frame, client)
 
 
+async def lint(client: ClientSocket, frame: payloads.LintRequestPayload) -> WireModel:
+    return await code_tools(client.session).lint(frame.request_id)
+
+
+async def hover(client: ClientSocket, frame: payloads.CodeQueryPayload) -> WireModel:
+    return await code_tools(client.session).hover(frame)
+
+
+async def definition(client: ClientSocket, frame: payloads.CodeQueryPayload) -> WireModel:
+    return await code_tools(client.session).definition(frame)
+
+
 def send_comm(client: ClientSocket, frame: payloads.CommSendPayload) -> None:
     client.session.controls.send_comm(frame)
 
@@ -251,6 +263,9 @@ FRAMES: Mapping[MessageType, FrameRoute] = {
     MessageType.INSPECT_CLOSE: FrameRoute(close_repl, concurrent=True),
     MessageType.COMPLETE_REQUEST: FrameRoute(complete, concurrent=True),
     MessageType.SIGNATURE_REQUEST: FrameRoute(signature, concurrent=True),
+    MessageType.LINT_REQUEST: FrameRoute(lint, concurrent=True),
+    MessageType.HOVER_REQUEST: FrameRoute(hover, concurrent=True),
+    MessageType.DEFINITION_REQUEST: FrameRoute(definition, concurrent=True),
     MessageType.COMM_SEND: FrameRoute(send_comm),
     MessageType.ASSISTANT_SYNC: FrameRoute(assistant_sync, Scope.READ),
     MessageType.ASSISTANT_ASK: FrameRoute(assistant_ask),

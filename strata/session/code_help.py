@@ -10,7 +10,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -20,6 +20,9 @@ from strata.session.errors import SessionError
 from strata.session.events import Abandoned
 from strata.session.session import Session
 from strata_kernel.process import KernelDied
+
+if TYPE_CHECKING:
+    from strata.session.code_tools.tools import CodeTools
 
 _SECONDS = 30.0
 _IDLE_SECONDS = 600.0
@@ -197,6 +200,13 @@ class CodeHelp:
         session.document.find_cell(cell_id)
         above = session.notebook.cells[: session.notebook.positions[cell_id]]
         return {name: c.id for c in above for name in session.runner.state(c.id).defines}
+
+
+def code_tools(session: Session) -> CodeTools:
+    """The help that needs no kernel. It is imported late, so that it costs nothing until used."""
+    from strata.session.code_tools.tools import CodeTools
+
+    return session.feature(CodeTools)
 
 
 def _cursor(query: payloads.CodeQueryPayload) -> int:

@@ -152,6 +152,20 @@ class ChangeReply(WithCells):
     undo: UndoStep | None
 
 
+class RenameReply(ChangeReply):
+    """`left_in` lists the cells that still have the old name, as in a string or a comment."""
+
+    count: int
+    left_in: list[str]
+
+
+class FormatReply(WithCells):
+    """`undo` is null if nothing changed. `skipped` lists the cells with a syntax error."""
+
+    undo: UndoStep | None
+    skipped: list[str]
+
+
 class ExecuteReply(RunReport):
     status: Literal["ready", "error"]
     displays: list[Display]

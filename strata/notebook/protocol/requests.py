@@ -158,6 +158,16 @@ class RewriteRequest(WireRequest):
     edits: list[CellTexts]
 
 
+class RenameRequest(WireRequest):
+    offset: int = Field(ge=0, description="A place in the name, in code points")
+    new_name: Name
+    base_hash: str | None = None
+
+
+class FormatRequest(WireRequest):
+    cell_ids: list[str] | None = Field(default=None, description="By default every Python cell")
+
+
 class UndoStep(WireRequest):
     """What it takes to undo one change. Send it back as the change's reply gave it."""
 

@@ -197,6 +197,56 @@ class CellTestResultsPayload(TestResult):
     cell_id: str
 
 
+class CodeDiagnostic(WireModel):
+    """A finding of ruff or ty. `start` and `end` count code points in the cell's source."""
+
+    start: int
+    end: int
+    severity: Literal["error", "warning", "hint"]
+    message: str
+    source: str
+
+
+class CellLint(WireModel):
+    cell_id: str
+    source_hash: str
+    diagnostics: list[CodeDiagnostic]
+
+
+class LintReplyPayload(WireModel):
+    """The cells that have findings. `problem` is why ruff failed, as for a bad configuration."""
+
+    request_id: str | int
+    cells: list[CellLint] = []
+    problem: str | None = None
+
+
+class HoverReplyPayload(WireModel):
+    request_id: str | int
+    text: str = ""
+    start: int = 0
+    end: int = 0
+
+
+class FileExcerpt(WireModel):
+    """Part of a file, from `first_line` on, with a definition at `line`. Both count from 1."""
+
+    path: str
+    line: int
+    first_line: int
+    text: str
+
+
+class DefinitionReplyPayload(WireModel):
+    """A place in a cell, or in a file, or neither."""
+
+    request_id: str | int
+    cell_id: str | None = None
+    start: int = 0
+    end: int = 0
+    file: FileExcerpt | None = None
+
+
 class StackFrame(WireModel):
     file: str
     line: int

@@ -11,6 +11,7 @@ from strata.notebook.protocol import replies, requests
 from strata.notebook.sources import HistoryEntry, group_autosaves
 from strata.notebook.structure import Change
 from strata.server.routing import RouteRequest
+from strata.session.code_help import code_tools
 
 _MAX_VERSIONS = 500
 
@@ -64,6 +65,24 @@ async def merge(
 async def rewrite(request: RouteRequest, body: requests.RewriteRequest) -> replies.ChangeReply:
     """Give many cells new texts, all or none"""
     return _reply(request, await request.session.structure.rewrite(body.edits))
+
+
+async def rename(
+    request: RouteRequest, body: requests.RenameRequest, cell_id: str
+) -> replies.RenameReply:
+    """Rename a variable, function, class, parameter or attribute in every cell"""
+    tools = code_tools(request.session)
+    change, plan = await tools.rename(cell_id, body.offset, body.new_name, body.base_hash)
+    return replies.RenameReply(
+        **vars(_reply(request, change)), count=plan.places, left_in=list(plan.left_in)
+    )
+
+
+async def format_cells(request: RouteRequest, body: requests.FormatRequest) -> replies.FormatReply:
+    """Format Python cells with ruff"""
+    change, skipped = await code_tools(request.session).format(body.cell_ids)
+    undo = change.undo if change else None
+    return replies.FormatReply(undo=undo, skipped=skipped, cells=request.views.cells())
 
 
 async def undo(request: RouteRequest, body: requests.UndoStep) -> replies.ChangeReply:

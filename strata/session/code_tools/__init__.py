@@ -1,0 +1,1 @@
+"""Diagnostics, hover, definitions, rename and formatting across cells, from ty and ruff."""

@@ -1,0 +1,188 @@
+"""A client of ty's language server, which is given the notebook as one unsaved file."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from asyncio.subprocess import Process
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote, urlsplit
+
+from strata.environments.environment import Environment
+from strata.environments.overlay import overlay_path
+from strata.session.code_tools.module import NotebookModule, Position
+from strata.session.code_tools.programs import Programs, ToolFailed, end
+from strata.session.framing import JsonPeer, Message
+
+_FILE = "__notebook__.py"
+_MAX_SCANNED = 5000
+_CREATED, _CHANGED, _DELETED = 1, 2, 3
+_CAPABILITIES = {
+    "general": {"positionEncodings": ["utf-32"]},  # Code points, as Python counts.
+    "textDocument": {"diagnostic": {}, "hover": {"contentFormat": ["plaintext"]}},
+}
+
+
+class Location(NamedTuple):
+    """A stretch of a file, or of the notebook's module if `path` is None."""
+
+    path: str | None
+    start: Position
+    end: Position
+
+
+class Finding(NamedTuple):
+    """One diagnostic of either tool, in the module's positions."""
+
+    code: str
+    message: str
+    start: Position
+    end: Position
+
+
+class LanguageServer:
+    """A running `ty server`. Ask one thing at a time, and call `show` first."""
+
+    def __init__(self, process: Process, folder: Path, reads: Sequence[Path]) -> None:
+        assert process.stdout and process.stdin
+        self._process, self._folder, self.reads = process, folder, reads
+        self._peer = JsonPeer(process.stdout, process.stdin, _answered, self._on_other)
+        self._document = {"uri": (folder / _FILE).as_uri()}
+        self._text, self._version = "", 0
+        self._modules: Mapping[str, object] = {}
+
+    @classmethod
+    async def start(cls, programs: Programs, environment: Environment) -> Self:
+        from ty import find_ty_bin
+
+        folder, overlay = programs.folder, overlay_path(environment)
+        reads = [overlay] if overlay and overlay.exists() else []
+        modules = await asyncio.to_thread(_local_modules, folder)
+        server = cls(await programs.start([find_ty_bin(), "server"], reads), folder, reads)
+        server._modules = modules
+        search = {
+            "python": str(environment.python),
+            "python-version": environment.python_version.rpartition(".")[0],
+            "root": [str(folder)],
+            "extra-paths": list(map(str, reads)),
+        }
+        try:
+            await server._request(
+                "initialize",
+                processId=None,
+                workspaceFolders=[{"uri": folder.as_uri(), "name": folder.name}],
+                capabilities=_CAPABILITIES,
+                initializationOptions={"configuration": {"environment": search}},
+            )
+        except BaseException:
+            await server.close()
+            raise
+        server._notify("initialized")
+        opened = {**server._document, "languageId": "python", "version": 0, "text": ""}
+        server._notify("textDocument/didOpen", textDocument=opened)
+        return server
+
+    @property
+    def is_alive(self) -> bool:
+        return self._peer.is_open
+
+    async def show(self, module: NotebookModule) -> None:
+        """Tell it of the notebook's text, and of local modules that changed. It watches nothing."""
+        old, new = self._modules, await asyncio.to_thread(_local_modules, self._folder)
+        changes = dict.fromkeys(old.keys() - new.keys(), _DELETED)
+        for path in (path for path in new if new[path] != old.get(path)):
+            changes[path] = _CHANGED if path in old else _CREATED
+        if changes:
+            self._modules = new
+            events = [{"uri": Path(path).as_uri(), "type": kind} for path, kind in changes.items()]
+            self._notify("workspace/didChangeWatchedFiles", changes=events)
+        if module.text != self._text:
+            self._text, self._version = module.text, self._version + 1
+            self._notify(
+                "textDocument/didChange",
+                textDocument={**self._document, "version": self._version},
+                contentChanges=[{"text": module.text}],
+            )
+
+    async def diagnostics(self) -> list[Finding]:
+        report = await self._request("textDocument/diagnostic", textDocument=self._document)
+        return [
+            Finding(str(item.get("code")), item["message"], *_range(item))
+            for item in report.get("items", ())
+        ]
+
+    async def hover(self, position: Position) -> tuple[str, Position, Position] | None:
+        found = await self._at("hover", position)
+        return (found["contents"]["value"], *_range(found)) if found else None
+
+    async def definitions(self, position: Position) -> list[Location]:
+        found = await self._at("definition", position) or ()
+        return [Location(self._path(each["uri"]), *_range(each)) for each in found]
+
+    async def occurrences(self, position: Position) -> list[Position]:
+        """Where the notebook would change if the name at `position` did."""
+        found = await self._at("rename", position, newName="renamed") or {}
+        files = found.get("changes", {}).items()
+        return sorted({_range(e)[0] for uri, edits in files if not self._path(uri) for e in edits})
+
+    async def close(self) -> None:
+        self._peer.close()
+        await end(self._process)
+
+    def _path(self, uri: str) -> str | None:
+        path = unquote(urlsplit(uri).path)
+        return None if path == str(self._folder / _FILE) else path
+
+    async def _at(self, what: str, position: Position, **more: str) -> Any:
+        place = {"textDocument": self._document, "position": position._asdict()}
+        return await self._request(f"textDocument/{what}", **place, **more)
+
+    async def _request(self, method: str, **params: Any) -> Any:
+        try:
+            reply = await self._peer.ask("id", _message(method, params))
+        except ConnectionError:
+            raise ToolFailed("the language server has ended; try again") from None
+        if "error" in reply:
+            raise ToolFailed(f"the language server failed: {reply['error'].get('message')}")
+        return reply.get("result")
+
+    def _notify(self, method: str, **params: Any) -> None:
+        self._peer.send(_message(method, params))
+
+    def _on_other(self, message: Message) -> None:
+        if "id" in message:  # It may wait for an answer, though we offered it nothing.
+            self._peer.send({"jsonrpc": "2.0", "id": message["id"], "result": None})
+
+
+def _message(method: str, params: Message) -> Message:
+    return {"jsonrpc": "2.0", "method": method, "params": params}
+
+
+def _answered(message: Message) -> int | None:
+    return None if "method" in message else message.get("id")
+
+
+def _range(item: Message) -> tuple[Position, Position]:
+    return Position(**item["range"]["start"]), Position(**item["range"]["end"])
+
+
+def _local_modules(folder: Path) -> dict[str, object]:
+    """The version of each Python file that an import could find, the nearest folders first."""
+    found: dict[str, object] = {}
+    folders, scanned = [str(folder)], 0
+    for each in folders:
+        with suppress(OSError), os.scandir(each) as scan:
+            entries = {entry.name: entry for entry in scan}
+            for name, entry in () if "pyvenv.cfg" in entries else entries.items():
+                if name.endswith((".py", ".pyi")):
+                    status = entry.stat(follow_symlinks=False)
+                    found[entry.path] = status.st_mtime_ns, status.st_size
+                elif name.isidentifier() and entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+            scanned += len(entries)
+        if scanned > _MAX_SCANNED:
+            break
+    return found
