@@ -32,7 +32,7 @@ def update_ruff_config(folder: Path, may_create: bool = True) -> None:
     """
     cells = files.inside(folder, files.CELLS)
     old = files.normalize(_read(cells / FILE).decode(errors="replace"))
-    if not old.startswith(_HEADER) and (_config_in(cells) or not may_create):
+    if not old.startswith(_HEADER) and (config_in(cells) or not may_create):
         return
     parent = _nearest_config(cells.parent)
     extend = f"extend = {json.dumps(os.path.relpath(parent, cells))}\n" if parent else ""
@@ -43,12 +43,12 @@ def update_ruff_config(folder: Path, may_create: bool = True) -> None:
 def _nearest_config(start: Path) -> Path | None:
     """It stops at the repository's root, as another checkout would not have what is above."""
     for folder in (start, *start.parents):
-        if (found := _config_in(folder)) or os.path.exists(folder / ".git"):
+        if (found := config_in(folder)) or os.path.exists(folder / ".git"):
             return found
     return None
 
 
-def _config_in(folder: Path) -> Path | None:
+def config_in(folder: Path) -> Path | None:
     for name in (FILE, "ruff.toml"):
         if os.path.isfile(folder / name):
             return folder / name

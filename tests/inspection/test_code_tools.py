@@ -87,7 +87,7 @@ def test_mistakes_are_found_at_their_place_and_local_modules_are_followed(notebo
         ("b", "totl", "ruff F821"),
     ]
     wrong_call = ("b", "2", "ty too-many-positional-arguments")
-    assert lint(ws, nb) == [*always, wrong_call, ("b", "thrice", "ty missing-attribute")]
+    assert lint(ws, nb) == [*always, wrong_call, ("b", "helpers.thrice", "ty missing-attribute")]
     helpers.write_text("def twice(x, y):\n    return 2 * x\nthrice = 3\n")
     assert lint(ws, nb) == always
 

@@ -54,6 +54,7 @@ class DiagnosticFilter:
         self._module, self._code = module, "\n".join(sources)
         self._words = Counter(IDENTIFIER.findall(self._code))
         self._provided = {*provided, *PREDEFINED, "__IPYTHON__", "_dh", "_exit_code"}
+        self._provided.update(re.findall(r"builtins(?:__)?\.(\w+)\s*=", self._code))
         self._packages = environment.packages
         sites = {os.path.dirname(each.metadata) for each in environment.distributions.values()}
         self._installed = _module_names(sites)

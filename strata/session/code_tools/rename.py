@@ -83,6 +83,9 @@ async def plan_rename(
     if old == new:
         raise InvalidEdit(f"it is called {new} already")
     places, uses = await _occurrences(server, module, position, old)
+    for each in uses.imports.values():
+        if "." in each.name and not each.asname and position not in uses.members:
+            raise InvalidEdit(f"`import {each.name}` cannot give {old} another name")
     await _check_is_ours(server, position, places, uses, old)
 
     edits: dict[str, list[tuple[int, str]]] = {}
@@ -91,8 +94,6 @@ async def plan_rename(
         if span is None:
             cell = module.section_at(place).cell
             raise InvalidEdit(f"cell {cell.id} defines {old} in a way that cannot be renamed")
-        if alias and not alias.asname and "." in alias.name:
-            raise InvalidEdit(f"`import {alias.name}` cannot give {old} another name")
         text = f"{old} as {new}" if alias and not alias.asname else new
         edits.setdefault(span.cell_id, []).append((span.start, text))
     renamed = [_edited(cell, edits.get(cell.id, []), old, new) for cell in cells]

@@ -7,18 +7,15 @@ from __future__ import annotations
 
 import asyncio
 import json
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from strata.environments.environment import read_or_empty
+from strata.notebook.ruff_config import config_in
 from strata.session.code_tools.language_server import Finding
 from strata.session.code_tools.module import NotebookModule, Position
 from strata.session.code_tools.programs import Programs
 
 # Without a configuration: mistakes only, less those that are the usual way to work in a notebook.
 _UNCONFIGURED = ("--isolated", "--select=F", "--ignore=F403,F404,F405,F541,F811")
-_SECTION = re.compile(rb"(?m)^\s*(?:\[+\s*tool\s*\.\s*ruff\b|(?:tool\s*\.\s*)?ruff\s*\.)")
 
 
 async def check(programs: Programs, module: NotebookModule) -> list[Finding]:
@@ -49,8 +46,10 @@ async def format_cells(programs: Programs, sources: Sequence[str]) -> list[str]:
 async def _run(programs: Programs, arguments: Sequence[str], sources: Sequence[str]) -> str:
     from ruff import find_ruff_bin
 
-    blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
-    cells = [{**blank, "source": source} for source in sources]
+    cells = [
+        {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None, "source": s}
+        for s in sources
+    ]
     notebook = {"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4}
     file = f"--stdin-filename={programs.folder / 'notebook.ipynb'}"
     return await programs.run(
@@ -60,12 +59,5 @@ async def _run(programs: Programs, arguments: Sequence[str], sources: Sequence[s
 
 def _is_configured(programs: Programs) -> bool:
     """Whether ruff will find settings in the notebook's folder or above it."""
-    top = programs.sandbox.root if programs.sandbox else Path(programs.folder.anchor)
-    for folder in (programs.folder, *programs.folder.parents):
-        files = [folder / name for name in ("ruff.toml", ".ruff.toml", "pyproject.toml")]
-        *own, project = (path if path.resolve().is_relative_to(top) else None for path in files)
-        if any(path and path.is_file() for path in own):
-            return True
-        if project and _SECTION.search(read_or_empty(project).removeprefix(b"\xef\xbb\xbf")):
-            return True
-    return False
+    folders, sandbox = (programs.folder, *programs.folder.parents), programs.sandbox
+    return any(config_in(f) for f in folders if not sandbox or f.is_relative_to(sandbox.root))
