@@ -32,14 +32,14 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
 
 
-def machine() -> str:
+def machine(python: str = PYTHON) -> str:
     """Call before measuring, so that the load is other programs'."""
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
         f"Measured on {date.today()} with {len(os.sched_getaffinity(0))} cores"
         f" ({model[1] if model else platform.machine()}),"
         f" {psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}"
-        f" and Python {PYTHON}. Other programs used {psutil.cpu_percent(1):.0f}% of the processor"
+        f" and Python {python}. Other programs used {psutil.cpu_percent(1):.0f}% of the processor"
         " at the start."
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from strata.notebook.models import PARAMETERS
 from strata.notebook.secrets import passwords_in
 from strata_kernel.common.variables import redact
 
+_SLOW_IMPORTS = {"ipynb": "nbformat", "html": "strata.interchange.html_writer"}
 # What would lead to another folder or host, be taken for a pattern, or be refused in a name.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|%#\[\]~@]|^\.|\.$')
 
@@ -65,6 +67,14 @@ def write(run: run_report.RunRecord, target: str) -> None:
     """Raises `NotebookError`."""
     content = run_report.render(run, _format_of(target), str(run.notebook.path), shown(target))
     write_file_or_url(target, content)
+
+
+def import_writers(targets: Sequence[str]) -> None:
+    """That takes most of a second, which a thread can spend while the cells run."""
+    for fmt in set(map(_format_of, targets)):
+        importlib.import_module("strata.interchange.exporting")
+        if fmt in _SLOW_IMPORTS:
+            importlib.import_module(_SLOW_IMPORTS[fmt])
 
 
 def shown(target: str) -> str:

@@ -27,6 +27,7 @@ from strata.session.output_saver import OutputSaver
 from strata.session.session import Session
 from strata_kernel.common.parameters import literal
 
+_KERNEL_START_SECONDS = 0.3  # Until then, a thread would slow the start of the first kernel.
 _STOPPED = "It was stopped from the command line."
 
 
@@ -54,6 +55,15 @@ async def _run(args: Namespace, combinations: Sequence[Mapping[str, Any]]) -> in
             raise SetupError(error)
         for name, cell_id in session.runner.overwritten_parameters().items():
             _log(f"warning: cell {cell_id} sets {name} again, so the parameter has no effect")
+        if args.out:
+            loop = asyncio.get_running_loop()
+            loop.call_later(
+                _KERNEL_START_SECONDS,
+                loop.run_in_executor,
+                None,
+                reports.import_writers,
+                targets[0],
+            )
         if args.each:
             return await _run_each(session, args, combinations, targets)
         if args.format == "human":
