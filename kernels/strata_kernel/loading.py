@@ -74,9 +74,10 @@ def _importable(packages: set[str], folder: str) -> Iterator[None]:
     beside = []
     for name in sorted(packages):
         spec = importlib.machinery.PathFinder.find_spec(name, [folder])
-        loaded = getattr(sys.modules.get(name), "__file__", None)
-        if spec and spec.origin and loaded and not os.path.samefile(loaded, spec.origin):
-            raise ImportError(f"it needs {spec.origin}, and {loaded} is imported as {name}")
+        here = importlib.machinery.PathFinder.find_spec(name)
+        ours = getattr(sys.modules.get(name), "__file__", here and here.origin)
+        if spec and spec.origin and ours and not os.path.samefile(ours, spec.origin):
+            raise ImportError(f"it needs {spec.origin}, and here {name} is {ours}")
         if spec and name not in sys.modules:
             beside.append(name)
     if not beside:

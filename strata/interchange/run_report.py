@@ -72,7 +72,7 @@ def render(run: RunRecord, fmt: str, input_path: str, output_path: str) -> bytes
     """The report in one of `FORMATS`. The paths are only recorded in it."""
     from strata.interchange import exporting
 
-    notebook, results = _with_injected_cell(run)
+    notebook, results = with_injected_cell(run.notebook, run.parameters, run.results)
     out = io.BytesIO()
     exporting.export(notebook, results, fmt, out)
     if fmt != "ipynb":
@@ -96,10 +96,12 @@ def render(run: RunRecord, fmt: str, input_path: str, output_path: str) -> bytes
     return f"{text}\n".encode(errors="replace")
 
 
-def _with_injected_cell(run: RunRecord) -> tuple[Notebook, Mapping[str, CellResult]]:
-    notebook = run.notebook
-    if not run.parameters:
-        return notebook, run.results
+def with_injected_cell(
+    notebook: Notebook, parameters: Mapping[str, Any], results: Mapping[str, CellResult | None]
+) -> tuple[Notebook, Mapping[str, CellResult | None]]:
+    """A notebook and its results with a cell for the parameters, so that its code explains them."""
+    if not parameters:
+        return notebook, results
     cells, after = list(notebook.cells), anchor(notebook)
     index = notebook.positions[after.id] + 1 if after else 0
     if after and INJECTED in after.tags:
@@ -107,7 +109,7 @@ def _with_injected_cell(run: RunRecord) -> tuple[Notebook, Mapping[str, CellResu
     cell_id = INJECTED
     while any(cell.id == cell_id for cell in cells):
         cell_id += "_"
-    lines = (f"{name} = {literal(value)}\n" for name, value in run.parameters.items())
+    lines = (f"{name} = {literal(value)}\n" for name, value in parameters.items())
     source = "# Parameters\n" + "".join(lines)
     entry = CellEntry(id=cell_id, file=f"{cell_id}.py", tags=[INJECTED])
     injected = Cell(
@@ -122,7 +124,7 @@ def _with_injected_cell(run: RunRecord) -> tuple[Notebook, Mapping[str, CellResu
         annotations=NO_ANNOTATIONS,
     )
     cells.insert(index, injected)
-    results = {**run.results, cell_id: CellResult(cell_id, "ok")}
+    results = {**results, cell_id: CellResult(cell_id, "ok")}
     return replace(notebook, cells=tuple(cells)), results
 
 

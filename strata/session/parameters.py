@@ -12,6 +12,7 @@ from strata.notebook.document import Cell
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import PARAMETERS
 from strata.notebook.protocol.cells import ParameterField
+from strata.notebook.secrets import is_secret_name
 from strata.scheduler.runner import Runner
 from strata.session.events import GraphChanged
 from strata.session.state import EventBus, OpenDocument, RuntimeNotes
@@ -21,7 +22,7 @@ _TABLE = "parameter_values"
 
 
 class ParameterForm(Struct, eq=False):
-    """The form's values, as literals by cell and name. They survive a reopen.
+    """The form's values, as literals by cell and name. All but secrets survive a reopen.
 
     Commands and `strata.run` leave them out, so that a script's result rests on its arguments.
     """
@@ -31,19 +32,19 @@ class ParameterForm(Struct, eq=False):
     _events: EventBus
     _notes: RuntimeNotes
     _is_used: bool
+    _literals: dict[str, dict[str, Any]] = {}
 
     def __post_init__(self) -> None:
         noted = self._notes.table(_TABLE) if self._is_used else {}
-        if chosen := {
-            cell: each for cell, each in noted.items() if each and isinstance(each, dict)
-        }:
-            self._runner.choose(chosen)
+        self._literals = {c: each for c, each in noted.items() if each and isinstance(each, dict)}
+        if self._literals:
+            self._runner.choose(self._literals)
 
     def fields(self, cell: Cell) -> list[ParameterField] | None:
         """None for any cell but the parameters cell."""
         if PARAMETERS not in cell.tags or cell is not self._cell:
             return None
-        values = parameters.from_form(cell, self._chosen(cell))
+        values = parameters.from_form(cell, self._literals.get(cell.id, {}))
         fields = []
         for name, default in parameters.defaults(cell).items():
             value = values.get(name, default.value)
@@ -68,7 +69,7 @@ class ParameterForm(Struct, eq=False):
             raise InvalidEdit("no cell is tagged parameters")
         self._runner.check_parameters(())
         fields = {field.name: field for field in self.fields(cell) or ()}
-        chosen = dict(self._chosen(cell))
+        chosen = dict(self._literals.get(cell.id, {}))
         for name, text in texts.items():
             if (field := fields.get(name)) is None:
                 hint = parameters.nearest(name, fields)
@@ -79,7 +80,8 @@ class ParameterForm(Struct, eq=False):
                     chosen[name] = literal(text if field.kind == "text" else parse_literal(text))
                 except ValueError as error:
                     raise InvalidEdit(f"{name} {error}") from None
-        self._notes.set(_TABLE, cell.id, chosen)
+        self._literals[cell.id] = chosen
+        self._notes.set(_TABLE, cell.id, {n: v for n, v in chosen.items() if not is_secret_name(n)})
         with self._events.preceded_by(GraphChanged([cell.id])):
             self._runner.choose({cell.id: chosen})
         return cell
@@ -87,7 +89,3 @@ class ParameterForm(Struct, eq=False):
     @property
     def _cell(self) -> Cell | None:
         return parameters.tagged(self._document.notebook, PARAMETERS)
-
-    def _chosen(self, cell: Cell) -> Mapping[str, Any]:
-        values = self._notes.get(_TABLE, cell.id) if self._is_used else None
-        return values if isinstance(values, dict) else {}

@@ -21,8 +21,12 @@ def test_the_reader_runs_again_only_if_the_value_changes(write, run):
 
 
 def test_a_loaded_object_with_code_serves_later_cells_and_kernels(write, run):
-    code = "rate = 2\nclass Model:\n    def predict(self, x): return x * rate\nmodel = Model()"
+    code = "from bases import Base\nrate = 2\n"
+    code += (
+        "class Model(Base):\n    def predict(self, x): return x * rate + self.bias\nmodel = Model()"
+    )
     source = write("source", {"a": code})
+    (source / "bases.py").write_text("class Base:\n    bias = 0")
     cells = {"get": "from strata import load\nrate = 100\nmodel = load('../source', 'model')"}
     nb = write("nb", cells | {"use": "print(model.predict(1))"})
     assert run(nb)["use"]["stdout"] == "2\n"
@@ -30,6 +34,8 @@ def test_a_loaded_object_with_code_serves_later_cells_and_kernels(write, run):
     assert run(nb)["use"]["stdout"] == "4\n"
     (source / "cells/a.py").write_text(code.replace("rate = 2", "rate = 3"))
     assert run(nb)["use"]["stdout"] == "6\n"
+    (source / "bases.py").write_text("class Base:\n    bias = 10")
+    assert run(nb)["use"]["stdout"] == "16\n"
 
 
 def test_a_cycle_is_named(write, run):

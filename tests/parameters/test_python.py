@@ -2,9 +2,11 @@
 
 import asyncio
 import shutil
+import signal
 import subprocess
 import sys
 
+import nbclient
 import nbformat
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ import pytest
 import strata
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.loading import load_stored
+from tests.support.cli import Cli
 from tests.support.sales import ANNOTATED
+from tests.support.server import PATIENCE, eventually
 
 
 def test_importing_it_imports_nothing_else():
@@ -62,7 +66,7 @@ def test_a_value_is_as_the_last_cell_leaves_it(write, tmp_path):
     assert strata.load(nb, "big") == "x" * 5000
 
     other = shutil.copytree(nb, tmp_path / "other")
-    with pytest.raises(strata.StrataError, match="is imported as sizes_helper"):
+    with pytest.raises(strata.StrataError, match="and here sizes_helper is"):
         strata.load(other, "model")
     del sys.modules["sizes_helper"]
 
@@ -107,3 +111,28 @@ def test_another_environment_is_named(differs, message, tmp_path):
     }
     with pytest.raises(strata.StrataError, match=message):
         load_stored(value | differs, Blobs(tmp_path))
+
+
+def test_it_works_from_jupyter(write):
+    nb = write("nb", ANNOTATED)
+    source = f"import strata\nprint(strata.run({str(nb)!r})['total'])"
+    notebook = nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)]))
+    assert notebook.cells[0].outputs[0].text == "3\n"
+
+
+def test_an_interrupt_stops_the_cell_and_its_partial_result_is_never_given(write, tmp_path):
+    fit = "import os, time\nepochs = 1\nif not os.path.exists('../done'):\n"
+    fit += "    open('began', 'w').close()\n    time.sleep(60)\nepochs = 2"
+    nb = write("nb", {"fit": fit, "use": "twice = epochs * 2"})
+    code = "import strata\nstrata.load('nb', 'twice')"
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=tmp_path, stderr=subprocess.PIPE
+    ) as call:
+        eventually((nb / "began").exists, "the cell to begin")
+        call.send_signal(signal.SIGINT)
+        assert call.communicate(timeout=PATIENCE)[1].endswith(b"KeyboardInterrupt\n")
+    cli = Cli(tmp_path)
+    cli("cell", "keep", nb, "fit")
+    assert cli("cell", "run", nb, "use").json["status"] == "ok"
+    (tmp_path / "done").touch()
+    assert strata.load(nb, "twice") == 4

@@ -112,7 +112,10 @@ function RunButtons() {
     const cells = notebook.cells.active.value;
     // "Run stale" takes every cell that is not ready, so those are the ones counted.
     const due = cells.filter(
-      ({ status, draft }) => status.value !== "ready" && draft.base.value.source.trim(),
+      ({ status, draft, view }) =>
+        status.value !== "ready" &&
+        draft.base.value.source.trim() &&
+        !view.value.annotation_diagnostics.some(({ code }) => code === "skip_execution"),
     );
     return due.some(({ view }) => displayStatus(view.value) === "stale") ? due.length : 0;
   }).value;

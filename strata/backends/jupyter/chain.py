@@ -25,6 +25,7 @@ from strata.kernels.executor import Completed, ExecuteRequest, ExecuteResult, Ke
 from strata.kernels.outputs import OutputCollector, OutputListener
 from strata.languages.compiler import CompiledNotebook
 from strata.languages.program import kernel_call
+from strata.notebook.models import RAISES_EXCEPTION
 from strata_kernel.common.blobs import Blobs, hash_bytes
 from strata_kernel.common.records import Trait, digest
 from strata_kernel.exchange.offering import OFFER
@@ -104,6 +105,10 @@ class ChainExecutor(KernelExecutor):
         if result.failure and not result.failure.code:
             # A failure without a code may be retried with more inputs, which cannot help here.
             result.failure = replace(result.failure, code=executor.FAILED)
+        cell, allowed = self._cells.by_id.get(request.cell_id), None
+        has_raised = result.failure is not None and result.failure.code == executor.FAILED
+        if has_raised and cell and RAISES_EXCEPTION in cell.cell.tags:
+            allowed, result.failure = result.failure, None  # The cells below go on from this state.
         if kernel.alive and not self.stopped:
             await self._after_cell(jupyter, request, result)
         if self.stopped:
@@ -111,6 +116,8 @@ class ChainExecutor(KernelExecutor):
         if result.failure is None:
             group = self._state_after(request, result.report, outputs)
             result.report.groups, self._state = [*result.report.groups, group], group.id
+            if allowed:
+                result.failure, result.report.has_values = allowed, True
         elif self._left_state_alone(result.failure):
             self._state = before
         return result

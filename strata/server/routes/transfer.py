@@ -60,7 +60,7 @@ async def import_snapshot(
 
 async def export(request: RouteRequest, query: requests.ExportQuery) -> Download:
     """Download the notebook"""
-    from strata.interchange import exporting
+    from strata.interchange import exporting, run_report
 
     if query.fmt not in exporting.FORMATS:
         raise InvalidEdit(f"fmt is one of {', '.join(exporting.FORMATS)}")
@@ -76,12 +76,15 @@ async def export(request: RouteRequest, query: requests.ExportQuery) -> Download
         include=cast(Included, query.include),
         cells=tuple(filter(None, map(str.strip, query.cells.split(",")))),
     )
+    results = {cell_id: state.result for cell_id, state in states.items()}
+    given = session.runner.parameters if query.fmt in run_report.FORMATS.values() else {}
+    notebook, shown = run_report.with_injected_cell(session.notebook, given, results)
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the download closes it)
     try:
         await asyncio.to_thread(
             exporting.export,
-            session.notebook,
-            {cell_id: state.result for cell_id, state in states.items()},
+            notebook,
+            shown,
             query.fmt,
             file,
             options,
