@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from strata.cache.trace import Failure
-from strata.kernels.outputs import ERROR_MIME, Output, overwritten
+from strata.kernels.outputs import ALLOWED_ERROR, Output, overwritten
 from strata.notebook.document import Cell, Notebook
 from strata.scheduler.statuses import CellResult
 
@@ -102,7 +102,7 @@ def terminal_text(output: Output) -> str:
 
 
 def _as_nbformat(output: Output) -> Output:
-    match output.get("data", {}).get(ERROR_MIME):
+    match output.get("metadata", {}).get(ALLOWED_ERROR):
         case {"ename": str(name), "evalue": str(value), "traceback": list(lines)}:
             traceback = list(map(str, lines))
             return {"output_type": "error", "ename": name, "evalue": value, "traceback": traceback}

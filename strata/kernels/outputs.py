@@ -27,7 +27,7 @@ Output = dict[str, Any]
 A trace also has one of type `UPDATE` for each display of another cell that its run updated.
 """
 UPDATE = "update_display_data"
-ERROR_MIME = "application/vnd.strata.error+json"  # See `allowed_error`.
+ALLOWED_ERROR = "strata_error"  # In a display's metadata. See `allowed_error`.
 
 
 class ConsoleWritten(Struct, frozen=True):
@@ -98,8 +98,8 @@ def update_of(content: dict[str, Any]) -> Output:
 def allowed_error(name: str, value: str, traceback: Sequence[str]) -> Output:
     """The display of an error that a cell was allowed to raise. Exports turn it back."""
     error = {"ename": name, "evalue": value, "traceback": list(traceback)}
-    data = {"text/plain": "\n".join(traceback) or f"{name}: {value}", ERROR_MIME: error}
-    return {"output_type": "display_data", "data": data, "metadata": {}}
+    data = {"text/plain": "\n".join(traceback) or f"{name}: {value}"}
+    return {"output_type": "display_data", "data": data, "metadata": {ALLOWED_ERROR: error}}
 
 
 def without_updates(outputs: Sequence[Output]) -> list[Output]:

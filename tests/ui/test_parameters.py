@@ -36,3 +36,9 @@ def test_the_form_sets_values_for_every_tab_and_resets(notebook, new_tab):
 
     tab.replace("settings", "region, limit = 'north', 2")
     expect(other.page.get_by_role("form", name="Parameters")).to_have_count(0)
+
+
+def test_an_allowed_error_shows_as_a_traceback(notebook):
+    tab = notebook({"a": "# @raises-exception\n1 / 0"})
+    tab.run("a")
+    expect(tab.outputs("a").locator("pre")).to_contain_text("ZeroDivisionError: division by zero")
