@@ -53,9 +53,8 @@ def measure(server, name, work, rounds=ROUNDS):
                 time.sleep(0.005)
             job.result()
             waits.append(longest)
-    print(
-        f"| {name} | {statistics.median(took) * 1000:.0f} ms | {statistics.median(waits) * 1000:.0f} ms |"
-    )
+    times = (f"{statistics.median(each) * 1000:.0f} ms" for each in (took, waits))
+    print(f"| {name} | {' | '.join(times)} |")
 
 
 def main():

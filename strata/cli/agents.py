@@ -47,7 +47,7 @@ def agent(args: Namespace) -> int:
 
 def mcp(args: Namespace) -> int:
     if args.server and (args.directory or args.port is not None):
-        raise SetupError("--server takes neither DIR nor --port; that server has the notebooks")
+        raise SetupError("--server takes neither PATH nor --port; that server has the notebooks")
     if not find_spec("mcp"):
         raise SetupError(MISSING_SDK)
     from strata.server.mcp import relay, serve_stdio, server_for
@@ -58,8 +58,9 @@ def mcp(args: Namespace) -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing here to shut down.
         asyncio.run(relay(client.mcp_url, client.headers))
         return OK
-    if args.directory and not Path(args.directory).is_dir():
-        raise SetupError(f"{args.directory} is not a folder")
+    folder = args.directory
+    if folder and not Path(folder).is_dir():
+        folder = load_notebook(folder).folder
 
     async def serve(server: ServerContext, url: str) -> None:
         try:
@@ -68,4 +69,4 @@ def mcp(args: Namespace) -> int:
             raise SetupError(f"{error}; set STRATA_API_KEY") from None
         await serve_stdio(server_for(RouteRequest(server, caller, {}, None)))
 
-    return start(serve, args.port is not None, notebook_storage_dir=args.directory, port=args.port)
+    return start(serve, args.port is not None, notebook_storage_dir=folder, port=args.port)

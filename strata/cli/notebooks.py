@@ -202,6 +202,8 @@ def export(args: Namespace) -> int:
     fmt = args.to or _format_of(args.out or "")
     if fmt in _ARCHIVES and not args.out:
         raise SetupError(f"a {fmt} needs --out FILE")
+    if args.out and os.path.realpath(args.out) == os.path.realpath(args.directory):
+        raise SetupError(f"{args.out} is the notebook itself; export to another file")
     # HTML and Markdown are disposable, but a notebook may be the original that was imported.
     if (
         args.out

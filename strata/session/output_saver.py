@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import accumulate
 
 from strata.interchange.export_model import ExportOptions, NotebookExport
+from strata.kernels.outputs import Output
 from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotebookError
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _DELAY_SECONDS = 0.3  # So that quick cells share a save.
 _WHILE_RUNNING_SECONDS = 5.0
+_WRITTEN_BY_CELLS = {"text", "ename", "evalue", "traceback", "metadata"}
+_BASE64_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
 class OutputSaver:
@@ -52,7 +55,10 @@ class OutputSaver:
             cells = export.notebook.cells
             counts = accumulate(cell.language != "markdown" for cell in cells)
             outputs = [
-                (pending[cell.id][0], Outputs(redactor.data(export.outputs(cell.id)), int(count)))
+                (
+                    pending[cell.id][0],
+                    Outputs([_masked(o, redactor) for o in export.outputs(cell.id)], int(count)),
+                )
                 for cell, count in zip(cells, counts, strict=True)
                 if cell.id in pending
             ]
@@ -103,3 +109,14 @@ class OutputSaver:
                 await self.save()
             except NotebookError as error:
                 log.warning("cannot save outputs", extra={"reason": type(error).__name__})
+
+
+def _masked(output: Output, redactor: Redactor) -> Output:
+    """A short secret may be part of nbformat's own words, or of a picture's base64."""
+    masked = {key: redactor.data(output[key]) for key in output.keys() & _WRITTEN_BY_CELLS}
+    if "data" in output:
+        masked["data"] = {
+            mime: item if mime in _BASE64_TYPES else redactor.data(item)
+            for mime, item in output["data"].items()
+        }
+    return output | masked

@@ -68,3 +68,17 @@ def test_a_failure_names_the_line_of_the_script(strata, tmp_path):
     (tmp_path / "a.py").write_text("# %%\ndef f():\n    1 / 0\n\n# %% Call it\nx = 1\nf()\n")
     out = strata("run", "a.py", "--format", "human", status=1).out
     assert "File a.py:7" in out and "a.py:3: ZeroDivisionError" in out and "cells/" not in out
+
+
+def test_an_export_never_replaces_the_notebook(strata, tmp_path):
+    before = write_ipynb(path := tmp_path / "sales.ipynb", SALES).read_bytes()
+    strata("export", path, "--to", "html", "--out", "sales.ipynb", status=2)
+    assert path.read_bytes() == before
+
+
+def test_a_projects_own_cells_folder_is_data(strata, tmp_path):
+    path = write_ipynb(tmp_path / "a.ipynb", {"a": "print(open('cells/x.py').read())"})
+    (tmp_path / "cells").mkdir()
+    for text in ("one", "two"):
+        (tmp_path / "cells/x.py").write_text(text)
+        assert run(strata, path)["a"]["stdout"] == f"{text}\n"

@@ -14,6 +14,7 @@ from strata.notebook.discovery import discover
 from strata.notebook.document import load_notebook
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotebookError, NotFound, SourceConflict
+from strata.notebook.formats.document import Outputs
 from strata.notebook.formats.matching import KnownCell, assign_ids
 from strata.notebook.formats.reading import read_document
 from tests.support.folders import write_folder
@@ -140,6 +141,9 @@ def test_nbformat_3_stays_nbformat_3(tmp_path):
     file.edit(0, "### New")
     file.edit(1, "x = 3")
     file.editor.add_cell("z = 4")
+    shown = [{"output_type": "execute_result", "data": {"text/plain": "4"}, "metadata": {}}]
+    file.editor.write_outputs([(file.notebook.cells[-1], Outputs(shown, 3))], False)
+    assert file.notebook.storage.saved_outputs(file.ids[-1]) == shown
     saved = nbformat.read(file.path, nbformat.NO_CONVERT)
     nbformat.validate(saved)
     heading, code, *_, added = saved.worksheets[0].cells

@@ -81,7 +81,8 @@ class IOTracer:
         self._activity = activity
         self._begin_era()
 
-    def set_notebook_folder(self, folder: str) -> None:
+    def set_notebook_folder(self, folder: str, cells_root: str | None = None) -> None:
+        self._cells = os.path.join(cells_root or folder, "cells", "")
         if self._folder != (inside := folder + os.sep):
             self._folder = inside
             self._not_data_inside = tuple(f for f in self._not_data if f.startswith(inside))
@@ -162,7 +163,7 @@ class IOTracer:
             return False
         if not path.startswith(self._folder):
             return not (path + os.sep).startswith(self._not_data) and "/site-packages/" not in path
-        if path.startswith(f"{self._folder}cells{os.sep}") and path.endswith(".py"):
+        if path.startswith(self._cells) and path.endswith(".py"):
             return False
         return not (path + os.sep).startswith(self._not_data_inside)
 

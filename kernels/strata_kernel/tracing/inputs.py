@@ -95,7 +95,7 @@ class InputRestorer:
             return {"needs_restart": "a stored value that it had loaded is damaged"}
         self.shell.clear()
         self.scope.classes.begin_cell(request["cell"])
-        self.io.set_notebook_folder(request["folder"])
+        self.io.set_notebook_folder(request["folder"], request["cells_root"])
         self.io.fingerprinter.notebook = request["notebook"]
         if refusal := cell_files.before_loading(self.io, self.values, cell):
             return refusal

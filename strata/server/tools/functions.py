@@ -42,7 +42,7 @@ class WithWait(InSession):
 
 
 class OpenArguments(Arguments):
-    path: PathText = Field(description="The notebook's folder, as list_notebooks gives it")
+    path: PathText = Field(description="The notebook's folder or file, as list_notebooks gives it")
 
 
 class CreateArguments(Arguments):
