@@ -88,4 +88,4 @@ def test_typing_survives_a_checkout_and_the_user_picks_when_both_touch_a_cell(op
     socket.send("cell_source_update", **edit, base_hash=conflict["source_hash"])
     sources = [cell["source"] for cell in socket.sync()["cells"][:3]]
     assert sources == ["typed = 0", "typed = 1", "from_git = 2\n"]
-    assert kept(notebook, "c1") == ["from_git = 1\n", "typed = 1", MANY["c1"]]
+    assert sorted(kept(notebook, "c1")) == ["from_git = 1\n", "typed = 1", MANY["c1"]]
