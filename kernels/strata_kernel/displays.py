@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import types
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -11,9 +10,9 @@ from typing import Any
 
 from IPython.core.formatters import DisplayFormatter
 
-from strata_kernel import previews
+from strata_kernel import layouts, previews
 from strata_kernel.common.records import Group
-from strata_kernel.common.variables import SHORTEST_SECRET, is_secret_name
+from strata_kernel.common.variables import environment_secrets, is_secret_name
 from strata_kernel.previews import distinct_names, flat_frame, is_a, table_cell
 
 VALUE_MIME = "application/vnd.strata.value+json"
@@ -25,8 +24,8 @@ _DESCRIBED_VARIABLES = 50
 
 Description = dict[str, Any]
 
-store_table: Callable[[object], str | None] = lambda table: None  # noqa: E731
-"""Stores a table for paging, and returns its handle. A kernel sets this to the tracer's."""
+store_table: Callable[[object, dict[str, Any]], str | None] = lambda *_: None  # noqa: E731
+"""Stores a table and its display options, and returns a handle. A kernel sets the tracer's."""
 
 
 class DescribingFormatter(DisplayFormatter):
@@ -36,8 +35,17 @@ class DescribingFormatter(DisplayFormatter):
         data, metadata = super().format(obj, include=include, exclude=exclude)
         if data and not include:
             with suppress(Exception):  # A description is never worth a failed cell.
-                data = {**data, VALUE_MIME: describe(obj, data)}
+                data = {**data, VALUE_MIME: describe_display(obj, data)}
         return data, metadata
+
+
+def describe_display(value: Any, bundle: dict[str, Any]) -> Description:
+    """Like `describe`, and a table also gets its first rows as they are to be shown."""
+    description = describe(value, bundle)
+    if "columns" in description:
+        with suppress(Exception):  # Its raw preview is shown instead.
+            description["formatted"] = _formatted_rows(value, description["columns"])
+    return description
 
 
 def describe_variables(groups: Iterable[Group], namespace: Mapping[str, Any]) -> Description:
@@ -66,8 +74,7 @@ def _shows_a_secret(name: str, preview: Any) -> bool:
     if not isinstance(preview, (str, list, dict)):
         return False
     text = repr(preview)
-    secrets = (os.environ[each] for each in os.environ if is_secret_name(each))
-    return any(len(secret) >= SHORTEST_SECRET and repr(secret)[1:-1] in text for secret in secrets)
+    return any(repr(secret)[1:-1] in text for secret in environment_secrets())
 
 
 def describe(value: Any, bundle: dict[str, Any], as_table: bool = True) -> Description:
@@ -101,20 +108,14 @@ def _describe_table(value: Any) -> Description | None:
         head = flat_frame(head.iloc[:, :_NAMED_COLUMNS] if head.ndim == 2 else head)
         columns = head.columns
         rows = zip(*(head.iloc[:, i] for i in range(len(columns))[:_PREVIEW_COLUMNS]), strict=True)
-    elif is_a(value, "polars", "DataFrame", "Series"):
-        head = value.head(_PREVIEW_ROWS)
-        head = head.to_frame() if is_a(head, "polars", "Series") else head
-        columns = head.columns
-        rows = head[:, :_PREVIEW_COLUMNS].rows()
-    elif is_a(value, "pyarrow", "Table", "RecordBatch"):
-        columns = value.schema.names
-        head = value.slice(0, _PREVIEW_ROWS)
-        rows = zip(*(each.to_pylist() for each in head.columns[:_PREVIEW_COLUMNS]), strict=True)
+        options = layouts.display_options()
+    elif found := _first_rows(value, _PREVIEW_ROWS):
+        columns, rows, options = found[0], zip(*found[1], strict=True), {}
     else:
         return None
     handle = None
     with suppress(Exception):
-        handle = store_table(value)
+        handle = store_table(value, options)
     return {
         "content_type": "arrow/ipc",
         "preview": [[table_cell(item) for item in row] for row in rows],
@@ -122,3 +123,24 @@ def _describe_table(value: Any) -> Description | None:
         "columns": distinct_names(itertools.islice(columns, _NAMED_COLUMNS)),
         "table": handle,
     }
+
+
+def _formatted_rows(table: Any, names: list[str]) -> Description | None:
+    count = layouts.SHOWN_WHOLE if len(table) <= layouts.SHOWN_WHOLE else _PREVIEW_ROWS
+    if is_a(table, "pandas", "DataFrame", "Series"):
+        head = table.iloc[:count, :_PREVIEW_COLUMNS] if table.ndim == 2 else table.iloc[:count]
+        return layouts.pandas_rows(head, _PREVIEW_ROWS)
+    found = _first_rows(table, count)
+    return layouts.plain_rows(names, found[1], _PREVIEW_ROWS) if found else None
+
+
+def _first_rows(value: Any, count: int) -> tuple[list[str], list[list[Any]]] | None:
+    """A polars or Arrow table's column names, and the first values of its first columns."""
+    if is_a(value, "polars", "DataFrame", "Series"):
+        head = value.head(count)
+        head = head.to_frame() if is_a(head, "polars", "Series") else head
+        return head.columns, [each.to_list() for each in head[:, :_PREVIEW_COLUMNS].get_columns()]
+    if is_a(value, "pyarrow", "Table", "RecordBatch"):
+        columns = value.slice(0, count).columns[:_PREVIEW_COLUMNS]
+        return value.schema.names, [each.to_pylist() for each in columns]
+    return None

@@ -112,17 +112,21 @@ def table_text(value: Any) -> str:
 def flat_frame(value: Any) -> Any:
     """A frame or series as a new frame with distinct, textual column names.
 
-    Row labels that mean something, being named or not integers, become the leading columns.
+    Row labels that are named, or are not integers, become the leading columns.
     """
     frame = value
     if value.ndim == 1:
         frame = value.to_frame("value" if value.name is None else value.name)
     frame = frame.set_axis([_column_name(label) for label in frame.columns], axis=1)
     index = frame.index
-    if index.nlevels > 1 or index.name is not None or index.dtype.kind not in "iu":
+    if not is_plain_index(index):
         labels = ["index" if label is None else _column_name(label) for label in index.names]
         frame = frame.rename_axis(labels).reset_index(allow_duplicates=True)
     return frame.set_axis(distinct_names(frame.columns), axis=1)
+
+
+def is_plain_index(index: Any) -> bool:
+    return index.nlevels == 1 and index.name is None and index.dtype.kind in "iu"
 
 
 def distinct_names(labels: Iterable[str]) -> list[str]:

@@ -10,8 +10,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from strata_kernel.common.records import Report, Request
+from strata_kernel.common.records import SUMMARIES, Report, Request, is_variable
 from strata_kernel.displays import describe
+from strata_kernel.summaries import summarise
 from strata_kernel.tracing.cell import RunningCell
 from strata_kernel.tracing.clocks import AmbientTracer
 from strata_kernel.tracing.definitions import ClassRegistry
@@ -30,11 +31,11 @@ from strata_kernel.tracing.source_text import SourceTracer
 current: Tracer | None = None  # This process's tracer. It installs hooks, so there is only one.
 
 
-def keep_table(value: object) -> str | None:
+def keep_table(value: object, options: dict[str, Any]) -> str | None:
     """Store a displayed table so that it can be paged later, and return a handle for it."""
     if current is None or current.cell is None:
         return None
-    return current.recorder.store_table(current.cell, value)
+    return current.recorder.store_table(current.cell, value, options)
 
 
 class Tracer:
@@ -84,6 +85,7 @@ class Tracer:
                         cell, succeeded and "error" not in ending, was_stopped
                     )
                     report |= ending
+                    self._add_summaries(cell, report)
             except BaseException:
                 report = {"fault": traceback.format_exc()}
         if observe:
@@ -97,6 +99,14 @@ class Tracer:
         """Bind every variable, for completion and for widgets' callbacks."""
         if self.cell is None:
             self._namespace.update(self._values.expose())
+
+    def _add_summaries(self, cell: RunningCell, report: Report) -> None:
+        notes = report.get("notes", {})
+        written = (name for group in report.get("groups", ()) for name in group["hashes"])
+        # A variant's groups have private names, and its notes the public ones.
+        names = notes["changed"] if "changed" in notes else filter(is_variable, written)
+        if summaries := summarise(names, self._namespace, cell.request.get("secrets", ())):
+            report["notes"] = {**notes, SUMMARIES: summaries}
 
     def _end_loop_pass(self, carry: str, until: str | None) -> Report:
         """Whether the loop is done and what its carried variable is like, or else an error."""

@@ -281,6 +281,7 @@ export interface CellOutputPayload {
   artifact_uri: string | null
   artifact_uris: Record<string, string>
   mutation_warnings: MutationWarning[]
+  next_input?: NextInput | null
   displays?: Display[] | null
   display?: Display | null
 }
@@ -482,6 +483,7 @@ export interface ColumnSummary {
   distinct: number | null
   min: unknown
   max: unknown
+  range?: string[] | null
 }
 
 /** A Jupyter comm message from the kernel. `buffers` are base64. */
@@ -670,6 +672,7 @@ export interface Display {
   type?: string | null
   rows: number | null
   columns: string[] | null
+  formatted?: FormattedRows | null
   inline_data_url: string | null
   markdown_text: string | null
   width: number | null
@@ -851,6 +854,7 @@ export interface ExecuteReply {
   artifact_uri: string | null
   artifact_uris: Record<string, string>
   mutation_warnings: MutationWarning[]
+  next_input?: NextInput | null
   status: "ready" | "error"
   displays: Display[]
   display: Display | null
@@ -895,6 +899,12 @@ export interface FormatRequest {
   cell_ids?: string[] | null
 }
 
+/** A table's rows as pandas writes them. Unlike raw rows, they have any plain integer index. */
+export interface FormattedRows {
+  headings: Heading[]
+  rows: string[][]
+}
+
 export interface Graph {
   edges: Edge[]
   roots: string[]
@@ -908,6 +918,14 @@ export interface GraphWithVariants {
   leaves: string[]
   topological_order: string[]
   variant_groups: VariantGroupView[]
+}
+
+/** A shown column. A view names it by `name`, and `lines` are the levels of its label. */
+export interface Heading {
+  name: string
+  lines: string[]
+  is_label: boolean
+  is_number: boolean
 }
 
 export interface Health {
@@ -1154,12 +1172,17 @@ export interface Iteration {
 
 export interface IterationsQuery {
   variable?: string | null
+  last?: number
 }
 
+/** `iterations` has only the passes that stored the variable. `count` is of all that ended. */
 export interface IterationsReply {
   cell_id: string
   variable: string | null
   iterations: Iteration[]
+  passes: LoopPass[]
+  count: number
+  ending: "until" | "max_iter" | "failed" | "stopped" | null
 }
 
 /** One change of the environment. Times are milliseconds since the Unix epoch. */
@@ -1259,6 +1282,14 @@ export interface LoopAnnotation {
   start_from_iter: number | null
 }
 
+/** One pass of a loop, with the variables that it wrote. `table_uri` is a carried table's. */
+export interface LoopPass {
+  iteration: number
+  duration_ms: number
+  variables: Record<string, VariableSummary>
+  table_uri: string | null
+}
+
 export interface MalformedConnectionView {
   name: string
   body: unknown
@@ -1319,6 +1350,12 @@ export interface NewVariantReply {
   variant_groups: VariantGroupView[]
   new_variant_name: string
   new_cell_id: string
+}
+
+/** Source that a cell proposes for itself, or else for a new cell below it. */
+export interface NextInput {
+  text: string
+  replace: boolean
 }
 
 export interface NotebookDiagnosticsPayload {
@@ -1752,7 +1789,9 @@ export interface TableExportQuery {
   sort_by?: string | null
   sort_dir?: "asc" | "desc"
   search?: string | null
+  formatted?: boolean
   filters?: string | null
+  index?: boolean | null
   fmt?: "csv" | "parquet"
 }
 
@@ -1774,6 +1813,7 @@ export interface TablePage {
   limit: number
   sort_by: string | null
   sort_dir: "asc" | "desc"
+  formatted?: FormattedRows | null
 }
 
 export interface TablePageQuery {
@@ -1781,6 +1821,7 @@ export interface TablePageQuery {
   sort_by?: string | null
   sort_dir?: "asc" | "desc"
   search?: string | null
+  formatted?: boolean
   filters?: string | null
   offset?: number
   limit?: number
@@ -1801,11 +1842,27 @@ export interface TableSummary {
   columns: ColumnSummary[]
 }
 
+export interface TableText {
+  text: string | null
+}
+
+export interface TableTextQuery {
+  artifact_uri: string
+  sort_by?: string | null
+  sort_dir?: "asc" | "desc"
+  search?: string | null
+  formatted?: boolean
+  filters?: string | null
+  offset: number
+  column: string
+}
+
 export interface TableViewQuery {
   artifact_uri: string
   sort_by?: string | null
   sort_dir?: "asc" | "desc"
   search?: string | null
+  formatted?: boolean
   filters?: string | null
 }
 
@@ -1882,6 +1939,18 @@ export interface UpstreamImpact {
 export interface VariableRequest {
   name: string
   value: string
+}
+
+/** A line about a value. A container's or a text's `shape` is its length. */
+export interface VariableSummary {
+  type: string
+  shape: number[] | null
+  text: string
+  is_table: boolean
+}
+
+export interface VariablesReply {
+  cells: Record<string, Record<string, VariableSummary>>
 }
 
 export interface VariantAddPayload {

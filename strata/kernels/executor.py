@@ -47,6 +47,7 @@ _NO_INPUT = "This cell asks for input, and this run has nobody to answer. Run it
 _SLOTS = 3
 _HELD_SECONDS = 0.06  # A cell that takes longer goes on without its slot.
 FAILED = "cell_failed"  # The code of a failure that is explained in words, with no traceback.
+NEXT_INPUT = "next_input"  # In a trace's notes: source that the cell proposes, as `%load` does.
 CANCELLED = Failure("The run was cancelled.", code="cancelled")
 _HIDDEN_ANSWER = "········"
 
@@ -406,6 +407,13 @@ class KernelExecutor:
             failure = failure or _tracer_fault(fault)
         if asked_for_input:
             report["volatile"] = "it asked for input"
+        for payload in reply.content.get("payload") or ():
+            if payload.get("source") == "set_next_input":
+                proposed = {
+                    "text": str(payload.get("text")),
+                    "replace": bool(payload.get("replace")),
+                }
+                report.setdefault("notes", {})[NEXT_INPUT] = proposed
         return Completed(failure, CellReport.decode(report), duration_ms)
 
     async def _unless_stopped(

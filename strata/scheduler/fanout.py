@@ -20,7 +20,7 @@ from strata.languages.compiler import VARIANTS
 from strata.scheduler.execution import CellExecutor, Execution, Outcome
 from strata.scheduler.parallel import Job, ParallelScheduler, may_write_files
 from strata.scheduler.parts import PartTraces, part_holds
-from strata_kernel.common.records import digest
+from strata_kernel.common.records import SUMMARIES, digest
 
 _PATIENCE_SECONDS = 0.25  # Quicker variants are done before another kernel is ready.
 _LONGEST_WAIT_SECONDS = 7 * 24 * 3600  # Each variant has a time limit of its own.
@@ -60,6 +60,7 @@ class FanOutRun:
         execution, parts = self._execution, self._parts
         changed: set[str] = set()
         failures: list[Failure] = []
+        texts: dict[str, list[str]] = {}  # For each variable, its value in each variant.
         for variant in self._variants:
             if early := parallel.claim(variant):  # It leaves its trace in `execution.parts`.
                 await execution.kernel.supervise(asyncio.wait([early.task]), _LONGEST_WAIT_SECONDS)
@@ -71,6 +72,9 @@ class FanOutRun:
                 return outcome
             parts.add(replace(outcome, groups=(), mutated=()) if outcome.failure else outcome)
             changed.update(outcome.notes.get("changed", ()))
+            for name, summary in outcome.notes.get(SUMMARIES, {}).items():
+                text = summary.get("text") or f"<{summary.get('type')}>"
+                texts.setdefault(name, []).append(f"{variant!r}: {text}")
             if outcome.cancelled:
                 return parts.combined(CANCELLED, {})
             report_variant(execution.outputs, outcome, variant, self._variants)
@@ -80,7 +84,8 @@ class FanOutRun:
         if len(failures) == len(self._variants):
             return parts.combined(failures[0], {})
         volatile = "a variant failed" if failures else ""
-        return parts.combined(None, {"changed": sorted(changed)}, volatile)
+        summaries = {n: {"type": "dict", "text": f"{{{', '.join(t)}}}"} for n, t in texts.items()}
+        return parts.combined(None, {"changed": sorted(changed), SUMMARIES: summaries}, volatile)
 
     async def _run_early(
         self, variant: str, kernel: KernelExecutor, outputs: OutputCollector

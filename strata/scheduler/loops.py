@@ -19,7 +19,7 @@ from strata.notebook.annotations import Loop
 from strata.notebook.files import artifact_uri
 from strata.scheduler.execution import CellExecutor, Execution, Outcome
 from strata.scheduler.parts import PartTraces, part_holds
-from strata_kernel.common.records import digest
+from strata_kernel.common.records import SUMMARIES, digest
 
 _PASSES_PER_YIELD = 64  # Reusing stored passes awaits nothing, and must not block the event loop.
 
@@ -32,9 +32,9 @@ class Pass(Struct, frozen=True):
     group: AliasGroup | None  # None if the pass did not change the variable.
 
 
-def stored_passes(traces: TraceCache, loop: Trace, variable: str) -> Iterator[Pass]:
-    """The passes of a loop's run that have not been evicted."""
-    for number, input_key in enumerate(loop.notes.get("passes", ())):
+def stored_passes(traces: TraceCache, loop: Trace, variable: str, last: int = 0) -> Iterator[Pass]:
+    """The passes of a loop's run, or its `last` few, that have not been evicted."""
+    for number, input_key in list(enumerate(loop.notes.get("passes", ())))[-last:]:
         stored = traces.under(digest(loop.notes["series"], number))
         if trace := next((each for each in stored if each.input_key == input_key), None):
             group = next((each for each in trace.groups if variable in each.hashes), None)
@@ -227,7 +227,13 @@ class LoopRun:
         return replace(trace, groups=[*classes, *outcome.groups], mutated=(), notes=notes)
 
     def _end(self, failure: Failure | None) -> Trace:
-        notes = {"series": self._key, "passes": [trace.input_key for trace in self._passes]}
+        passes = self._passes
+        notes = {
+            "series": self._key,
+            "passes": [trace.input_key for trace in passes],
+            "done": bool(passes and passes[-1].notes.get("done")),
+            SUMMARIES: {n: s for each in passes for n, s in each.notes.get(SUMMARIES, {}).items()},
+        }
         return self._parts.combined(failure, notes)
 
 

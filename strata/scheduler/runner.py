@@ -247,10 +247,13 @@ class Runner:
         last = self._traces.last(cell_id)
         return last if last and last.failure else None
 
-    def passes(self, cell_id: str, variable: str) -> list[Pass]:
-        """The stored passes of a loop's last run."""
-        last = self._traces.last(cell_id)
-        return list(stored_passes(self._traces, last, variable)) if last else []
+    def last_run(self, cell_id: str) -> Trace | None:
+        return self._traces.last(cell_id)
+
+    def passes(self, cell_id: str, variable: str, last: int = 0) -> list[Pass]:
+        """The stored passes of a loop's last run, or only the `last` few."""
+        run = self._traces.last(cell_id)
+        return list(stored_passes(self._traces, run, variable, last)) if run else []
 
     def blockers(self, cell_id: str) -> list[str]:
         """The cells that have to run before this one's inputs are known."""

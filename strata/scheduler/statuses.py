@@ -16,6 +16,7 @@ from strata.cache.explain import Cause, PackagesOf, label
 from strata.cache.origins import Explainer, Explanation
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator, CellValidity
+from strata.kernels.executor import NEXT_INPUT
 from strata.kernels.outputs import (
     Displayed,
     DisplayUpdated,
@@ -30,6 +31,7 @@ from strata.languages.kinds import PROSE
 from strata.notebook.annotations import Diagnostic
 from strata.notebook.protocol.base import CellStatus
 from strata.scheduler.displays import Revision, SharedDisplays
+from strata_kernel.common.records import SUMMARIES
 
 REFUSED_REPLAY = "refused_replay"  # In the notes of a failed trace: the cell that lacked consent.
 PREDEFINED = frozenset(vars(builtins)) | {"display", "Markdown", "get_ipython"}
@@ -52,6 +54,8 @@ class CellResult(Struct, frozen=True):
     method: str = "warm"  # The protocol's word for how it ran.
     worker: Sequence[str] = ()  # Its name and transport, if it ran on one.
     described: Mapping[str, Any] = {}  # Previews of its variables, which are never stored.
+    summaries: Mapping[str, Any] = {}  # A line about each of them, which is.
+    next_input: Mapping[str, Any] | None = None  # Source that it proposes, as `%load` does.
     revision: Revision = ()  # Set if other cells have updated its displays.
     refused_replay: str | None = None  # The cell that it needed, and had no consent to replay.
     left_values: bool = False  # It failed or was stopped, and its state at that moment is stored.
@@ -149,6 +153,8 @@ def result_of(trace: Trace, cache_hit: bool, duration_ms: float) -> CellResult:
         volatile=bool(trace.volatile),
         method=trace.notes.get("method", "warm"),
         worker=trace.notes.get("worker", ()),
+        summaries=trace.notes.get(SUMMARIES, {}),
+        next_input=trace.notes.get(NEXT_INPUT),
         refused_replay=trace.notes.get(REFUSED_REPLAY),
         left_values=trace.left_values,
     )

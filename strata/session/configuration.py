@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import keyword
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -12,9 +13,10 @@ from msgspec import Struct, field
 
 from strata.backends.remote.config import is_allowed
 from strata.kernels.choices import TRANSPORTS
+from strata.notebook.annotations import is_supported_mount
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import AlreadyExists, InvalidEdit
-from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
+from strata.notebook.models import MOUNT_SCHEMES, ConnectionSpec, MountSpec, WorkerSpec
 from strata.notebook.protocol.server_frames import SettingsChangedPayload
 from strata.notebook.saving import SaveResult
 from strata.notebook.secrets import MASK
@@ -145,6 +147,8 @@ class Configuration(Struct, eq=False):
         """As `replace_variable`, for one mount, connection or worker."""
         if kind == "worker":
             self._check_workers([new] if isinstance(new, WorkerSpec) else [])
+        if new and (problem := _why_unusable(new)):
+            raise InvalidEdit(problem)
 
         def edit(editor: NotebookEditor) -> SaveResult:
             specs = getattr(self._document.notebook.manifest, f"{kind}s")
@@ -199,3 +203,22 @@ class Configuration(Struct, eq=False):
         for worker in workers:
             if worker.config.transport not in (None, *TRANSPORTS):
                 raise InvalidEdit(f"worker {worker.name}: the transport is http or signed")
+
+
+def _why_unusable(spec: Spec) -> str | None:
+    """A whole list is not checked so, since it may hold entries that were written by hand."""
+    if isinstance(spec, MountSpec):
+        if keyword.iskeyword(spec.name):
+            return f"{spec.name} is a Python keyword, so no cell could use it as a variable"
+        if not spec.uri.strip() or not is_supported_mount(spec.uri):
+            return f"the URI is a folder, or starts with one of {'://, '.join(MOUNT_SCHEMES)}://"
+    elif isinstance(spec, ConnectionSpec):
+        keys = {**spec.options, **(spec.model_extra or {})}
+        has_place = any(str(keys.get(key) or "").strip() for key in ("path", "uri", "url"))
+        if spec.driver in ("sqlite", "duckdb") and not has_place:
+            return f"a {spec.driver} connection needs a path, or :memory:"
+    elif spec.backend != "local":
+        url = (spec.config.url or "").strip().lower()
+        if not url.startswith(("http://", "https://", MASK)):
+            return "the URL starts with http:// or https://"
+    return None

@@ -87,10 +87,10 @@ def test_the_table_viewer_pages_sorts_filters_and_summarises(notebook):
     first_row = table.locator("tbody tr").first.locator("td")
     expect(table).to_contain_text("1,000 rows, 2 columns")
     expect(table.get_by_role("cell", name="<b>King</b>").first).to_be_visible()
-    expect(tab.outputs("b").get_by_role("cell", name="mean")).to_be_visible()
+    expect(tab.outputs("b").get_by_role("rowheader", name="mean")).to_be_visible()
 
     tab.button("Last page", table).click()
-    expect(first_row).to_have_text(["990", "null"])
+    expect(first_row).to_have_text(["990", "NaN"])
     tab.button("id", table).click()
     tab.button("id", table).click()
     expect(first_row).to_have_text(["999", "<b>King</b>"])

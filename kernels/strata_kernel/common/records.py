@@ -29,6 +29,7 @@ GENERATORS = (f"{STATE}random", f"{STATE}numpy.random", f"{STATE}torch.random")
 QUESTION = "\0strata:"  # Starts an input request that is for the server, not for a person.
 LOAD, LOAD_BLOB = "load", "load_blob"  # The services behind `strata.load`. Any cell may ask.
 
+SUMMARIES = "variables"  # In a report's notes: a line about each variable that was written.
 CAUGHT_INTERRUPT = "caught_interrupt"  # A note on a stopped cell that went on to its end.
 RAN_A_COMMAND = "it ran a command"  # One value of `Report.volatile`.
 
@@ -208,7 +209,7 @@ class Report(TypedDict, total=False):
     holds_locks: bool  # With that: this kernel must have ended before the next one runs the cell.
     fault: str  # The traceback, if the tracer itself failed.
     error: str  # The message, if the cell failed outside its own code.
-    notes: dict[str, Any]  # For the server's loops and sweeps.
+    notes: dict[str, Any]  # For the server's loops, sweeps and list of variables.
     groups: list[Group]  # What it wrote.
     deleted: list[str]
     mutated: list[str]  # What it changed in place. If it failed, all that it had changed by then.

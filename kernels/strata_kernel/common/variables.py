@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -13,8 +14,15 @@ SHORTEST_SECRET = 6  # Anything shorter turns up in ordinary text.
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL", re.IGNORECASE)
 
 
+@lru_cache(4096)
 def is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name) is not None
+
+
+def environment_secrets() -> list[str]:
+    """Including those that the server does not know of, such as a `.env` file's."""
+    values = (os.environ[name] for name in os.environ if is_secret_name(name))
+    return [value for value in values if len(value) >= SHORTEST_SECRET]
 
 
 class UnsetVariable(Exception):

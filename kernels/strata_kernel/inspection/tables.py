@@ -1,10 +1,12 @@
 """A stored table as an Arrow file, which the server can read without unpickling anything.
 
-Each column is one chunk of a standard Arrow type. What has no such type becomes text.
+Each column is one chunk of a standard Arrow type. What has no such type becomes text. A pandas
+value's file also has a layout, which `strata.session.tables.layout` describes.
 """
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,21 +15,34 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from strata_kernel import layouts
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.inspection import shell
-from strata_kernel.previews import PACKED, distinct_names, flat_frame, is_a, is_missing, table_text
+from strata_kernel.previews import (
+    PACKED,
+    distinct_names,
+    is_a,
+    is_missing,
+    is_plain_index,
+    table_text,
+)
 from strata_kernel.tracing.snapshot import load_handle
 
 # What pandas calls the object columns that Arrow takes without changing a value.
 _UNIFORM = {"string", "bytes", "floating", "boolean", "decimal", "date", "empty", "integer"}
 _SAMPLE_ROWS = 10_000
+# And those that the server writes as pandas does.
+_PLAIN = _UNIFORM - {"bytes", "decimal"}
+_FORMATTED_VALUES = 300_000  # pandas takes seconds for more, so further ones are shown by `str`.
 
 
 def convert(folder: str, blob: str, handle: str | None, variable: str | None) -> bool:
     """Write the value to `blob`, and say whether it is a table at all."""
     blobs = Blobs(Path(folder))
-    table = as_arrow(load_handle(handle, blobs) if handle else shell().user_ns[variable])
+    value, options = load_handle(handle, blobs) if handle else (shell().user_ns[variable], {})
+    table = as_arrow(value, options)
     if table is None:
         return False
     blobs.folder.mkdir(parents=True, exist_ok=True)
@@ -41,17 +56,84 @@ def convert(folder: str, blob: str, handle: str | None, variable: str | None) ->
     return True
 
 
-def as_arrow(value: Any) -> pa.Table | None:
+def as_arrow(value: Any, options: dict[str, Any]) -> pa.Table | None:
+    """`options` are those of pandas' display options that are not at their defaults."""
     if is_a(value, "pandas", "DataFrame", "Series"):
-        frame = flat_frame(value)
-        names, columns = frame.columns, [_from_pandas(series) for _, series in frame.items()]
-    elif is_a(value, "polars", "DataFrame", "Series"):
+        import pandas
+
+        options = layouts.DISPLAY_OPTIONS | options
+        pairs = [part for key, each in options.items() for part in (f"display.{key}", each)]
+        with pandas.option_context(*pairs):
+            return _pandas_table(value, options)
+    if is_a(value, "polars", "DataFrame", "Series"):
         frame = value.to_frame() if is_a(value, "polars", "Series") else value
         names, columns = frame.columns, [_from_polars(series) for series in frame.get_columns()]
     elif isinstance(value, pa.Table | pa.RecordBatch):
         names, columns = value.schema.names, [_from_arrow(column) for column in value.columns]
     else:
         return None
+    return _packed_table(names, columns)
+
+
+def _pandas_table(value: Any, options: dict[str, Any]) -> pa.Table:
+    import pandas
+
+    found, index = layouts.pandas_columns(value), value.index
+    is_apart = is_plain_index(index)
+    counts_rows = (
+        is_apart and isinstance(index, pandas.RangeIndex) and (index.start, index.step) == (0, 1)
+    )
+    arrays: dict[str, pa.Array] = {}
+    described: list[dict[str, Any]] = [{**heading} for heading, _ in found]
+    names, allowance = [heading["name"] for heading, _ in found], _FORMATTED_VALUES
+    text_names = distinct_names([*names, *(f"{name} as text" for name in names)])[len(names) :]
+    columns = list(zip(described, text_names, found, strict=True))
+    for column, text_name, (_, series) in columns[1:] if counts_rows else columns:
+        array = arrays[column["name"]] = _from_pandas(series)
+        column["precision"] = min(options["precision"], 100)
+        column["chop"] = float(options["chop_threshold"] or 0)
+        column["has_lone_floats"] = series.dtype == object or hasattr(series.dtype, "na_value")
+        with suppress(Exception):  # A value's own formatting may raise anything.
+            if array.null_count:
+                first = pc.index(array.is_null(), True).as_py()
+                column["missing"] = layouts.pandas_texts(series.iloc[first : first + 1])[0]
+            is_custom = options["float_format"] and pa.types.is_floating(array.type)
+            if is_custom or not _is_plain(series, array):
+                texts = _pandas_texts(series, len(series) if is_custom else allowance)
+                if texts is not None:
+                    arrays[text_name], column["texts"] = texts, text_name
+                    allowance -= 0 if is_custom else len(getattr(texts, "dictionary", texts))
+    layout = {"columns": described, "index": names[0] if is_apart else None}
+    metadata = {layouts.LAYOUT: json.dumps(layout | {"counts_rows": counts_rows})}
+    return _packed_table(list(arrays), list(arrays.values())).replace_schema_metadata(metadata)
+
+
+def _is_plain(series: Any, array: pa.Array) -> bool:
+    """Whether the server can tell from the array what pandas would write."""
+    from pandas.api.types import infer_dtype
+
+    if series.dtype == "category":
+        return infer_dtype(series.cat.categories) == "string"
+    if series.dtype == object:
+        return infer_dtype(series, skipna=True) in _PLAIN
+    if pa.types.is_temporal(array.type):
+        return not hasattr(series.dtype, "pyarrow_dtype")
+    return series.dtype.kind in "iufb" or infer_dtype(series) == "string"
+
+
+def _pandas_texts(series: Any, most: int) -> pa.Array | None:
+    """The column as pandas writes it. None if that means formatting over `most` values."""
+    if series.dtype != object:
+        with suppress(TypeError, NotImplementedError):  # The values cannot be hashed.
+            codes, distinct = series.factorize()
+            if len(distinct) > most:
+                return None
+            indices = pa.array(codes.astype("int32"), mask=codes < 0)
+            return pa.DictionaryArray.from_arrays(indices, _as_text(layouts.pandas_texts(distinct)))
+    return _as_text(layouts.pandas_texts(series)) if len(series) <= most else None
+
+
+def _packed_table(names: list[str], columns: list[pa.Array]) -> pa.Table:
     packed = list(map(_dictionary_encoded, columns))
     fields = [
         pa.field(name, new.type, metadata=None if new is old else {PACKED: ""})

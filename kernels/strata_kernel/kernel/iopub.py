@@ -27,6 +27,7 @@ import zmq
 from strata_kernel import system
 from strata_kernel.displays import VALUE_MIME
 from strata_kernel.messages import LeanSession, Message, pack_content, send_frames
+from strata_kernel.previews import is_a
 
 _BUFFER_SECONDS = 0.03
 _BURST_OF_FLUSHES = 20
@@ -89,6 +90,9 @@ def propagate_to_threads() -> None:
 
     @functools.wraps(submit)
     def submit_owned(pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Its work is pickled for another interpreter, which has no requests.
+        if is_a(pool, "concurrent.futures.interpreter", "InterpreterPoolExecutor"):
+            return submit(pool, work, *args, **kwargs)
         return submit(pool, _run_for, owning_request(), functools.partial(work, *args, **kwargs))
 
     threading.Thread.start = start_owned  # type: ignore[method-assign, assignment]
@@ -109,6 +113,7 @@ class IOPubPublisher:
 
     def __init__(self) -> None:
         self.connected = False
+        self.descriptors = _DESCRIPTORS
         self._lock = threading.RLock()
         self._widgets = OutputWidgets()
         self._text: list[str] = []
@@ -127,6 +132,8 @@ class IOPubPublisher:
         self._pipes = {pipe: (name, decoder("replace")) for name, pipe in pipes.items()}
         self._pipe_poller = system.poller(self._pipes)
         self._timer_source, self._timer_sink = os.pipe()
+        # As in ipykernel, `sys.stdout` is not descriptor 1, so that one can be sent to the other.
+        self.descriptors = {name: os.dup(each) for name, each in _DESCRIPTORS.items()}
         self.connected = True
         system.after_fork_in_child(lambda: setattr(self, "connected", False))
         system.start_hidden_thread(self._flush_in_background)
@@ -296,7 +303,7 @@ class OutputStream(io.TextIOBase):
         """Stay open: later cells need this stream."""
 
     def fileno(self) -> int:
-        return _DESCRIPTORS[self.name]
+        return self._iopub.descriptors[self.name]
 
     def writable(self) -> bool:
         return True

@@ -6,10 +6,12 @@ import asyncio
 import builtins
 import codeop
 import inspect
+import io
 import os
 import re
 import signal
 import sys
+import tokenize
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -42,7 +44,11 @@ class DisplayHook(displayhook.ZMQShellDisplayHook):
     cell = ""  # The running cell, which IPython would look up in its history.
 
     def quiet(self) -> bool:
-        return ";" in self.cell and bool(self.semicolon_at_end_of_expression(self.cell))
+        if ";" not in self.cell:
+            return False
+        tokens = tokenize.generate_tokens(io.StringIO(self.cell).readline)
+        code = [each.string for each in tokens if each.type != tokenize.COMMENT]
+        return next((text for text in reversed(code) if text.strip()), "") == ";"
 
     def log_output(self, format_dict: Any) -> None:
         """Keep no history of results."""
@@ -249,7 +255,7 @@ class StrataKernel(IPythonKernel):
             else:
                 metadata["strata"] = trace
                 if caught_interrupt:
-                    trace["notes"] = {CAUGHT_INTERRUPT: True}
+                    trace.setdefault("notes", {})[CAUGHT_INTERRUPT] = True
                 if trace_request.get("describe") and (groups := trace.get("groups")):
                     metadata["variables"] = describe_variables(groups, self.shell.user_ns)
         reply["execution_count"] = self.execution_count

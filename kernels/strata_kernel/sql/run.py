@@ -54,7 +54,7 @@ def query() -> Any:
 
 def _show(table: Any) -> None:
     """Display a Markdown table, as clients expect, with the description that ours pages by."""
-    described = displays.describe(table, {})
+    described = displays.describe_display(table, {})
     columns, rows, total = described["columns"], described["preview"], described["rows"]
     width = len(rows[0]) if rows else len(columns)
     lines = []

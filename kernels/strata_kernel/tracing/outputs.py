@@ -17,6 +17,7 @@ from strata_kernel.common.records import (
     NameKind,
     Report,
     Request,
+    Stored,
     Trait,
     blobs_of,
     digest,
@@ -46,7 +47,7 @@ from strata_kernel.tracing.pickling import take_snapshot
 from strata_kernel.tracing.probes import CellUsage, StateProbe
 from strata_kernel.tracing.process_state import ProcessProbes
 from strata_kernel.tracing.shell import ShellState
-from strata_kernel.tracing.snapshot import ImportedName, NotebookScope, save_handle
+from strata_kernel.tracing.snapshot import OPTIONS, ImportedName, NotebookScope, save_handle
 
 # Pickling one value may take this long, or this many times as long as the cell took.
 _PICKLING_SECONDS = 1.0
@@ -76,21 +77,38 @@ class OutputRecorder:
     background: BackgroundWork
     ambient: AmbientTracer
 
-    def store_table(self, cell: RunningCell, table: object) -> str | None:
-        """Store a value that belongs to no variable, and return its handle."""
-        with self.io.recording(None):
-            snapshot = take_snapshot({"table": table}, self.scope, _PICKLING_SECONDS)
-            try:
-                if not snapshot.storable or snapshot.needs or snapshot.contains(cell.secrets):
-                    return None
-                stored = snapshot.save(cell.blobs)
-                handle = save_handle(stored, cell.blobs)
-            except OSError:
+    def store_table(self, cell: RunningCell, table: object, options: dict[str, Any]) -> str | None:
+        """Store a table that belongs to no variable, and its display options. Returns a handle."""
+        with self.io.recording(None), suppress(OSError):
+            if stored := self._store_apart(cell, {"table": table}, with_globals=False):
+                parts = [stored]
+                # Failing that without `float_format`, which may be any callable.
+                for kept in (options, {**options, "float_format": None}) if options else ():
+                    if own := self._store_apart(cell, {OPTIONS: kept}, with_globals=True):
+                        parts.append(own)
+                        break
+                handle = save_handle(cell.blobs, *parts)
+                cell.output_blobs += [handle, *(b for p in parts for b in blobs_of({"stored": p}))]
+                return handle
+        return None
+
+    def _store_apart(
+        self, cell: RunningCell, values: dict[str, object], with_globals: bool
+    ) -> Stored | None:
+        """Store values so that they load without the notebook. None if that cannot be done."""
+        namespace = self.scope.namespace
+        snapshot = take_snapshot(values, self.scope, _PICKLING_SECONDS)
+        try:
+            needs = snapshot.needs - values.keys()
+            if needs and not (with_globals and all(map(is_variable, needs))):
                 return None
-            finally:
-                snapshot.release()
-        cell.output_blobs += [handle, *blobs_of({"stored": stored})]
-        return handle
+            if more := {name: namespace[name] for name in sorted(needs & namespace.keys())}:
+                return self._store_apart(cell, values | more, with_globals)
+            if not snapshot.storable or snapshot.contains(cell.secrets):
+                return None
+            return snapshot.save(cell.blobs)
+        finally:
+            snapshot.release()
 
     def report(self, cell: RunningCell, succeeded: bool, was_stopped: bool) -> Report:
         """What a cell did before an error or a stop is recorded too."""

@@ -9,6 +9,7 @@ import json
 import linecache
 import math
 import pickle
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from strata_kernel.tracing import arrays, definitions, object_types, restore, tr
 _OWN_BLOB_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 18
 _INLINE_BYTES = 1024  # Most values are this small, and a file costs more than the cell did.
+OPTIONS = "display options"  # No variable can have this name.
 PICKLED_NAN = b"G\x7f\xf8\0\0\0\0\0\0"
 
 # A function of `restore`, the object that it changes once the values are loaded, and its argument.
@@ -265,16 +267,27 @@ def load_values(
         return restore.Unpickler(io.BytesIO(pickled), buffers=buffers).load()
 
 
-def save_handle(stored: Stored, blobs: Blobs) -> str:
-    """Return one blob name that stands for a stored value with no variable."""
-    return blobs.put(json.dumps(stored).encode())
+def save_handle(blobs: Blobs, stored: Stored, options: Stored | None = None) -> str:
+    """Return one blob name that stands for a stored value with no variable, and its options."""
+    extra = {"options": options, "python": sys.implementation.cache_tag} if options else {}
+    return blobs.put(json.dumps({**stored, **extra}).encode())
 
 
-def load_handle(handle: str, blobs: Blobs) -> Any:
-    """The value behind a handle. It holds no notebook code."""
+def load_handle(handle: str, blobs: Blobs) -> tuple[Any, dict[str, Any]]:
+    """The value behind a handle, and its display options."""
     stored = json.loads(blobs.read(handle))
+    (value,) = _load_apart(stored, blobs).values()
+    options = stored.get("options")
+    # Another Python would misread the bytecode of a function among them.
+    if not options or ("code" in options and stored["python"] != sys.implementation.cache_tag):
+        return value, {}
+    return value, _load_apart(options, blobs)[OPTIONS]
+
+
+def _load_apart(stored: Stored, blobs: Blobs) -> dict[str, Any]:
+    """The values are also the globals of any functions among them."""
     classes = definitions.ClassRegistry()
-    (value,) = load_values(
-        stored, blobs, NotebookScope({}, classes), classes.by_name.__getitem__
-    ).values()
-    return value
+    scope = NotebookScope({}, classes)
+    values = load_values(stored, blobs, scope, classes.by_name.__getitem__)
+    scope.namespace.update(values)
+    return values

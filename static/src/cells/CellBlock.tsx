@@ -15,6 +15,7 @@ import { CellNotices } from "./CellNotices";
 import { CellTests } from "./CellTests";
 import { Controls } from "./Controls";
 import { dropTarget } from "./dragging";
+import { LoopPasses } from "./LoopPasses";
 import { Parameters } from "./Parameters";
 import { SaveErrorNotice } from "./SaveErrorNotice";
 
@@ -111,6 +112,7 @@ function Code({ cell, near }: Props) {
       <CellNotices cell={cell} />
       <Parameters cell={cell} />
       {cell.language.value === "widget" ? <Controls cell={cell} /> : <CellOutputs cell={cell} />}
+      <LoopPasses cell={cell} />
       {(cell.testsOpen.value || cell.tests.saveError.value) && <CellTests cell={cell} />}
     </div>
   );

@@ -4,6 +4,7 @@ import type { WidgetDescriptor } from "../protocol.generated";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import { asText } from "../ui/format";
+import { toast } from "../ui/toasts";
 import "./controls.css";
 
 /** The controls that a widget cell declares. */
@@ -37,6 +38,7 @@ export function Controls({ cell }: { cell: Cell }) {
               {...control}
               value={values[control.name] ?? control.default}
               choose={(value, committed = true) => choose(control.name, value, committed)}
+              revert={() => setEditing({})}
             />
           </label>
         ))}
@@ -49,9 +51,11 @@ export function Controls({ cell }: { cell: Cell }) {
 type Props = WidgetDescriptor & {
   value: unknown;
   choose: (value: unknown, committed?: boolean) => void;
+  /** Drop what was typed, and show the value in use again. */
+  revert: () => void;
 };
 
-function Control({ name, kind, params, value, choose }: Props) {
+function Control({ name, kind, params, value, choose, revert }: Props) {
   const { min, max, step } = params as Record<string, number | undefined>;
   const options = (params.options ?? []) as unknown[];
   switch (kind) {
@@ -76,9 +80,13 @@ function Control({ name, kind, params, value, choose }: Props) {
           {...{ min, max, step: step ?? "any" }}
           value={String(value ?? "")}
           onInput={(event) => choose(event.currentTarget.value, false)}
-          onChange={({ currentTarget: input }) =>
-            input.value && input.reportValidity() && choose(input.valueAsNumber)
-          }
+          onChange={({ currentTarget: input }) => {
+            if (input.value && input.checkValidity()) return choose(input.valueAsNumber);
+            toast(`${name} is unchanged. ${input.validationMessage || "Enter a number."}`, {
+              failed: true,
+            });
+            revert();
+          }}
         />
       );
     case "dropdown":

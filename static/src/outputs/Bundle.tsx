@@ -6,7 +6,7 @@ import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { WidgetOutput } from "../widgets/WidgetOutput";
 import { Html } from "./Html";
-import { JsonTree } from "./JsonTree";
+import { ExactJsonTree, JsonTree } from "./JsonTree";
 import { Latex, Markdown } from "./Markdown";
 import { PlainText } from "./PlainText";
 import { Sandbox } from "./Sandbox";
@@ -49,6 +49,7 @@ const RENDERERS: [RegExp, Renderer | null][] = [
   [/^text\/markdown$/, (text) => <Markdown text={text} />],
   [/^text\/latex$/, (text) => <Latex text={text} />],
   [IMAGE, null],
+  [/^text\/x-json-source$/, (text) => <ExactJsonTree text={text} />],
   [/^application\/([\w.]+\+)?json$/, (value) => <JsonTree value={value} />],
   [
     /^application\/javascript$/,

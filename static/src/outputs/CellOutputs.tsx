@@ -59,7 +59,7 @@ export function CellOutputs({ cell }: { cell: Cell }) {
 
 function drawBlock(cell: Cell, block: Block, position: number) {
   if (block.kind === "display") {
-    return <DisplayOutput key={`display ${block.index}`} cell={cell} display={block.display} />;
+    return <DisplayOutput key={`display ${block.index}`} cell={cell} {...block} />;
   }
   const text = cell.output.result?.[block.kind];
   const downloadLink = text && (
@@ -77,8 +77,10 @@ function drawBlock(cell: Cell, block: Block, position: number) {
   );
 }
 
-function DisplayOutput({ cell, display }: { cell: Cell; display: Display }) {
+function DisplayOutput({ cell, index, display }: { cell: Cell; index: number; display: Display }) {
   const { columns, artifact_uri } = display;
   if (!columns || !artifact_uri) return <Bundle bundle={display} />;
-  return <TableViewer key={artifact_uri} cell={cell} uri={artifact_uri} display={display} />;
+  return (
+    <TableViewer cell={cell} uri={artifact_uri} display={display} view={cell.tableView(index)} />
+  );
 }

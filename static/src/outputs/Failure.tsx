@@ -1,7 +1,8 @@
 import { Bug, Download, SquareTerminal } from "lucide-preact";
 import type { Interruption } from "../protocol.generated";
-import type { Cell, InspectAt } from "../state/cell";
+import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
+import type { InspectAt } from "../state/repls";
 import { Button } from "../ui/Button";
 import { Notice } from "../ui/Notice";
 import { Traceback } from "./Traceback";

@@ -1,5 +1,7 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { useNotebook } from "../state/notebook";
+import { hasOwnColours } from "./colours";
+import { typesetInShadow } from "./formulas";
 import defaults from "./html.css?inline";
 import { resolveImageUrls } from "./pictures";
 import { sanitize } from "./sanitize";
@@ -17,6 +19,8 @@ export function Html({ markup }: { markup: string }) {
     const content = sanitize(markup, { styleSheets: true });
     resolveImageUrls(content, notebook);
     root.replaceChildren(content);
+    typesetInShadow(root);
+    host.current!.classList.toggle("paper", hasOwnColours(root));
   }, [markup, notebook]);
   // The content can restyle its shadow host, so an outer box that it cannot style contains it.
   return (

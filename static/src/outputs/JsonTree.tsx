@@ -1,4 +1,4 @@
-import { useState } from "preact/hooks";
+import { useMemo, useState } from "preact/hooks";
 import { plural } from "../ui/format";
 
 const PAGE = 100;
@@ -11,6 +11,16 @@ export function JsonTree({ value }: { value: unknown }) {
   );
 }
 
+/** JSON whose integers are too long for a number, and so must be read from its text. */
+export function ExactJsonTree({ text }: { text: string }) {
+  return <JsonTree value={useMemo(() => JSON.parse(text, keepDigits), [text])} />;
+}
+
+function keepDigits(_: string, value: unknown, context?: { source?: string }): unknown {
+  const source = context?.source ?? "";
+  return /^-?\d{16,}$/.test(source) ? BigInt(source) : value;
+}
+
 function JsonNode({ name, value, depth }: { name?: string; value: unknown; depth: number }) {
   const [open, setOpen] = useState(depth < 2);
   const [limit, setLimit] = useState(PAGE);
@@ -20,7 +30,9 @@ function JsonNode({ name, value, depth }: { name?: string; value: unknown; depth
     return (
       <div>
         {label}
-        <span class={colour}>{JSON.stringify(value)}</span>
+        <span class={colour}>
+          {typeof value === "string" ? JSON.stringify(value) : String(value)}
+        </span>
       </div>
     );
   }

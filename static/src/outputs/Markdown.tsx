@@ -4,32 +4,24 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { highlighter, KINDS } from "../editor/languages";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
+import { suitColoursToTheme } from "./colours";
+import { formulaAtStart, markFormulas, OPENING, placeholder, typesetAll } from "./formulas";
 import { resolveImageUrls, withAttachments, type Attachments } from "./pictures";
 import { sanitize } from "./sanitize";
 import "./prose.css";
-
-// As in Pandoc, a dollar next to a space or before a digit is money.
-const INLINE = /^(?:\$(?![\s$])((?:\\.|[^\\$])+?)(?<!\s)\$(?!\d)|\\\(([^]+?)\\\))/;
-const DISPLAY = /^(?:\$\$([^]+?)\$\$|(\\begin\{([a-z]+\*?)\}[^]+?\\end\{\3\}))/;
 
 /** Sets maths aside before Markdown can read its underscores as emphasis. */
 function maths(level: "inline" | "block"): TokenizerAndRendererExtension {
   return {
     name: `${level}Maths`,
     level,
-    start: (text) => (level === "inline" ? /\$|\\\(|\\begin/.exec(text)?.index : undefined),
+    start: (text) => (level === "inline" ? OPENING.exec(text)?.index : undefined),
     tokenizer(text) {
-      const display = DISPLAY.exec(text);
-      const match = display ?? (level === "inline" ? INLINE.exec(text) : null);
-      if (!match) return undefined;
-      const mode = display ? "display" : "inline";
-      return { type: `${level}Maths`, raw: match[0], tex: match[1] ?? match[2], mode };
+      const formula = formulaAtStart(text, "prose");
+      if (!formula || (level === "block" && !formula.display)) return undefined;
+      return { type: `${level}Maths`, raw: formula.raw, formula };
     },
-    renderer({ tex, mode }) {
-      const span = Object.assign(document.createElement("span"), { textContent: tex });
-      span.dataset.maths = mode;
-      return span.outerHTML;
-    },
+    renderer: ({ formula }) => placeholder(formula).outerHTML,
   };
 }
 
@@ -69,9 +61,9 @@ export function Markdown({ text, attachments }: { text: string; attachments?: At
     const content = sanitize(withAttachments(parser.parse(text, { async: false }), attachments));
     resolveImageUrls(content, notebook);
     content.querySelectorAll<HTMLElement>("[data-language]").forEach(highlight);
-    const formulas = content.querySelectorAll<HTMLElement>("[data-maths]");
-    if (formulas.length) void import("./maths").then(({ typeset }) => formulas.forEach(typeset));
+    typesetAll([...content.querySelectorAll<HTMLElement>("[data-maths]")]);
     host.current!.replaceChildren(content);
+    suitColoursToTheme(host.current!);
   }, [text, attachments, notebook]);
   return <div class="prose contained" ref={host} onClick={followHeadingLink} />;
 }
@@ -87,8 +79,19 @@ function followHeadingLink(event: MouseEvent): void {
     ?.scrollIntoView({ block: "center" });
 }
 
-/** A `text/latex` item, which may or may not come with its delimiters. */
+/** A `text/latex` item: text with formulas in it, or else one formula with no delimiters. */
 export function Latex({ text }: { text: string }) {
-  const bare = text.trim().replace(/^\\\[([^]*)\\\]$/, "$1");
-  return <Markdown text={bare.includes("$") ? bare : `$$${bare}$$`} />;
+  const host = useRef<HTMLDivElement>(null);
+  const source = text.trim();
+  useLayoutEffect(() => {
+    const element = host.current!;
+    element.textContent = source;
+    const formulas = markFormulas(element, "latex");
+    if (!formulas.length) {
+      formulas.push(placeholder({ raw: source, tex: source, display: true }));
+      element.replaceChildren(...formulas);
+    }
+    typesetAll(formulas);
+  }, [source]);
+  return <div class="prose contained" ref={host} />;
 }

@@ -1,4 +1,4 @@
-import { Play, Plus } from "lucide-preact";
+import { Play, Plus, RefreshCw } from "lucide-preact";
 import { useState } from "preact/hooks";
 import type { ConnectionSpec as Connection, SchemaReply, SchemaTable } from "../protocol.generated";
 import { useNotebook } from "../state/notebook";
@@ -55,10 +55,11 @@ export function ConnectionsPanel() {
 function Schema({ connection }: { connection: Connection }) {
   const notebook = useNotebook();
   const [open, setOpen] = useState(false);
+  const [refreshes, setRefreshes] = useState(0);
   const path = `/connections/${encodeURIComponent(connection.name)}/schema`;
   const { value, error, loading } = useAsync(
     () => (open ? notebook.rest.get<SchemaReply>(path) : undefined),
-    [open, JSON.stringify(connection)],
+    [open, JSON.stringify(connection), refreshes],
   );
 
   function query(table: SchemaTable) {
@@ -72,6 +73,14 @@ function Schema({ connection }: { connection: Connection }) {
   return (
     <details class="schema" onToggle={(event) => setOpen(event.currentTarget.open)}>
       <summary>Tables</summary>
+      <Button
+        icon={RefreshCw}
+        tone="quiet"
+        disabled={loading}
+        onClick={() => setRefreshes(refreshes + 1)}
+      >
+        Refresh
+      </Button>
       {loading && <progress />}
       {error && <Notice tone="error">{error}</Notice>}
       {value?.tables.length === 0 && <p class="muted">No tables.</p>}

@@ -83,6 +83,13 @@ export function EnvironmentPanel() {
         disabled={busy || !can("add")}
         onEnter={(requirement) => toastOnError(start({ action: "add", package: requirement }))}
       />
+      {busy && (
+        <div class="actions start">
+          <Button onClick={() => toastOnError(rest.post("/environment/jobs/cancel"))}>
+            Cancel {job?.action.replace("_", " ")} {job?.package}
+          </Button>
+        </div>
+      )}
       <ul>{info?.dependencies.map((dependency) => row(dependency, can("remove")))}</ul>
       {resolved.length > 0 && (
         <details>

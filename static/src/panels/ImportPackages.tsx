@@ -18,7 +18,8 @@ export function ImportPackages({ rest }: Pick<Notebook, "rest">) {
     await rest.post("/environment/jobs", { action: "import", ...body });
     closeDialog();
   }
-  const names = (list: Dependency[]) => list.map(({ name }) => name).join(", ") || "nothing";
+  const names = (list: Dependency[]) =>
+    list.map(({ name, specifier }) => name + (specifier ?? "")).join(", ") || "nothing";
 
   return (
     <Dialog title="Import packages">

@@ -1,9 +1,10 @@
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useEffect, useRef } from "preact/hooks";
 import { CellLink } from "../cells/CellLink";
 import { PlainText } from "../outputs/PlainText";
-import type { InspectResultPayload } from "../protocol.generated";
-import type { Cell, InspectAt } from "../state/cell";
+import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
+import type { InspectAt } from "../state/repls";
+import { Button } from "../ui/Button";
 import { Notice } from "../ui/Notice";
 import { Tabs } from "../ui/Tabs";
 import { Frames } from "./Frames";
@@ -61,55 +62,23 @@ function Introduction({ cell, at }: { cell: Cell; at: InspectAt }) {
 }
 
 function Repl({ cell, at }: { cell: Cell; at: InspectAt }) {
-  const { socket, connection } = useNotebook();
-  const cell_id = cell.id;
-  const [answers, setAnswers] = useState<InspectResultPayload[]>([]);
-  const [pending, setPending] = useState(false);
-  const [stack, setStack] = useState<InspectResultPayload | null>(null);
-  const frame = stack?.frame;
-  // Opening takes a kernel, so it waits for the first expression.
-  const repl = useRef({ open: false, history: [] as string[], back: 0 }).current;
+  const { repls, connection } = useNotebook();
+  const repl = repls.of(cell.id, at);
+  const [answers, stack] = [repl.answers.value, repl.stack.value];
+  const back = useRef(0); // How far the arrow keys have gone into the history.
 
   useEffect(() => {
-    const stop = socket.listen({
-      inspect_result(answer) {
-        if (answer.cell_id !== cell_id || answer.at !== at) return;
-        if (answer.action === "open") setStack(answer.frames ? answer : null);
-        if (answer.ok && answer.action !== "eval") return;
-        if (answer.action === "open") repl.open = false;
-        setAnswers((before) => [...before, answer]);
-        setPending(false);
-      },
-      error: () => setPending(false),
-    });
-    if (at === "frames") socket.send("inspect_open", { cell_id, at });
-    return () => {
-      stop();
-      // Closing the debugger would end its frames for good.
-      if (repl.open && at !== "frames") socket.send("inspect_close", { cell_id, at });
-      repl.open = false;
-      setPending(false);
-    };
-  }, [cell, connection.live.value]);
-
-  function evaluate(expr: string): boolean {
-    // Tabs share a REPL, and another may have closed it.
-    repl.open = socket.send("inspect_open", { cell_id, at, frame });
-    if (!socket.send("inspect_eval", { cell_id, at, frame, expr })) return false;
-    repl.history.push(expr);
-    repl.back = 0;
-    setPending(true);
-    return true;
-  }
+    if (at === "frames") repl.open();
+  }, [repl, connection.live.value]);
 
   function onKeyDown(event: KeyboardEvent) {
     const input = event.currentTarget as HTMLTextAreaElement;
     const step = { ArrowUp: 1, ArrowDown: -1 }[event.key];
     if (step && !input.value.includes("\n")) {
-      repl.back = Math.max(0, Math.min(repl.history.length, repl.back + step));
-      input.value = repl.back ? repl.history.at(-repl.back)! : "";
+      back.current = Math.max(0, Math.min(repl.history.length, back.current + step));
+      input.value = back.current ? repl.history.at(-back.current)! : "";
     } else if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-      if (input.value.trim() && evaluate(input.value)) input.value = "";
+      if (input.value.trim() && repl.evaluate(input.value)) [input.value, back.current] = ["", 0];
     } else return;
     event.preventDefault();
   }
@@ -117,12 +86,7 @@ function Repl({ cell, at }: { cell: Cell; at: InspectAt }) {
   return (
     <>
       <Introduction cell={cell} at={at} />
-      {stack && (
-        <Frames
-          {...stack}
-          onSelect={(frame) => socket.send("inspect_open", { cell_id, at, frame })}
-        />
-      )}
+      {stack && <Frames {...stack} onSelect={(frame) => repl.open(frame)} />}
       <div class="repl" role="log">
         {answers.map(({ expr, stdout, result, error }) => (
           <div>
@@ -132,7 +96,7 @@ function Repl({ cell, at }: { cell: Cell; at: InspectAt }) {
             {error && <Notice tone="error">{error}</Notice>}
           </div>
         ))}
-        {pending && <progress />}
+        {repl.pending.value > 0 && <progress />}
       </div>
       <textarea
         rows={2}
@@ -142,6 +106,13 @@ function Repl({ cell, at }: { cell: Cell; at: InspectAt }) {
         onKeyDown={onKeyDown}
         ref={(input) => void (answers.length && input?.scrollIntoView({ block: "nearest" }))}
       />
+      {answers.length > 0 && (
+        <div class="actions start">
+          <Button tone="quiet" onClick={() => repl.clear()}>
+            {at === "frames" ? "Clear" : "Clear and start afresh"}
+          </Button>
+        </div>
+      )}
     </>
   );
 }

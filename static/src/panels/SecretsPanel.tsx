@@ -57,7 +57,13 @@ function editManager(notebook: Notebook): void {
       <Field label="Project" name="project_id" defaultValue={config.project_id} />
       <Field label="Environment" name="environment" defaultValue={config.environment} />
       <Field label="Path" name="path" defaultValue={config.path} />
-      <Field label="Base URL" name="base_url" defaultValue={config.base_url} />
+      <Field
+        label="Base URL"
+        name="base_url"
+        defaultValue={config.base_url}
+        pattern="https?://.+"
+        placeholder="https://"
+      />
     </FormDialog>,
   );
 }

@@ -1,21 +1,26 @@
-import { Search } from "lucide-preact";
+import { useComputed } from "@preact/signals";
 import { useState } from "preact/hooks";
 import { CellLink } from "../cells/CellLink";
 import { displayStatus } from "../cells/CellStatus";
-import type { Display } from "../protocol.generated";
+import type { VariablesReply, VariableSummary } from "../protocol.generated";
 import type { Cell } from "../state/cell";
-import { NotebookContext, useNotebook } from "../state/notebook";
-import { TableViewer } from "../table/TableViewer";
-import { IconButton } from "../ui/Button";
-import { Dialog, showDialog } from "../ui/dialogs";
-import { asText, plural } from "../ui/format";
+import { useNotebook } from "../state/notebook";
+import { BrowseButton } from "../table/TableViewer";
+import { typeAndShape } from "../ui/format";
+import { useAsync, useDebounced } from "../ui/hooks";
+import { Notice } from "../ui/Notice";
 
 const MAX_ROWS = 300;
 
-/** Each name, where it is set, and who reads it. A name set twice has two rows. */
+/** Each name, its value, where it is set, and who reads it. A name set twice has two rows. */
 export function VariablesPanel() {
   const notebook = useNotebook();
   const [query, setQuery] = useState("");
+  const views = useComputed(() => notebook.cells.active.value.map((cell) => cell.view.value));
+  const values = useAsync(
+    () => notebook.rest.get<VariablesReply>("/variables"),
+    [useDebounced(views.value, 100)],
+  );
   const all = notebook.cells.active.value.flatMap((cell) =>
     cell.names.value.map((name) => ({ cell, name })),
   );
@@ -29,9 +34,16 @@ export function VariablesPanel() {
         placeholder="Filter"
         onInput={(event) => setQuery(event.currentTarget.value)}
       />
+      {values.error && <Notice tone="error">{values.error}</Notice>}
       <ul>
         {found.slice(0, MAX_ROWS).map(({ cell, name }) => (
-          <Row key={`${cell.id} ${name}`} cell={cell} name={name} />
+          <Row
+            key={`${cell.id} ${name}`}
+            cell={cell}
+            name={name}
+            value={values.value?.cells[cell.id]?.[name]}
+            isLoaded={!!values.value}
+          />
         ))}
       </ul>
       {found.length > MAX_ROWS && <p class="muted">And {found.length - MAX_ROWS} more.</p>}
@@ -39,27 +51,22 @@ export function VariablesPanel() {
   );
 }
 
-function describe({ rows, columns, preview, type }: Display): string {
-  if (rows !== null) return `${plural(rows, "row")} × ${columns?.length}`;
-  return preview === null ? (type ?? "") : asText(preview).slice(0, 200);
+interface RowProps {
+  cell: Cell;
+  name: string;
+  value?: VariableSummary;
+  isLoaded: boolean;
 }
 
-function Row({ cell, name }: { cell: Cell; name: string }) {
+function Row({ cell, name, value, isLoaded }: RowProps) {
   const notebook = useNotebook();
   const view = cell.view.value;
-  const value = cell.variables.value[name];
   const uri = view.artifact_uris[name];
   const readers = notebook.edges.value.filter(
     ({ from_cell_id, variable }) => from_cell_id === cell.id && variable === name,
   );
-  const browse = () =>
-    showDialog(
-      <NotebookContext.Provider value={notebook}>
-        <Dialog title={name} variant="wide">
-          <TableViewer cell={cell} uri={uri!} />
-        </Dialog>
-      </NotebookContext.Provider>,
-    );
+  // A result from an earlier release, or from another language, does not say what its values are.
+  const mayBeTable = value ? value.is_table : isLoaded;
   return (
     <li class="entry" data-status={displayStatus(view)}>
       <div class="entry-line">
@@ -67,9 +74,14 @@ function Row({ cell, name }: { cell: Cell; name: string }) {
         <code class="entry-name">
           <CellLink id={cell.id}>{name}</CellLink>
         </code>
-        <span class="entry-detail clipped">{value && describe(value)}</span>
-        {uri && <IconButton icon={Search} size={13} label={`Browse ${name}`} onClick={browse} />}
+        <span class="entry-detail clipped">{value && typeAndShape(value)}</span>
+        {uri && mayBeTable && <BrowseButton cell={cell} uri={uri} title={name} />}
       </div>
+      {value?.text && (
+        <code class="variable-value clipped" title={value.text}>
+          {value.text}
+        </code>
+      )}
       {readers.length > 0 && (
         <small class="readers">
           Read by

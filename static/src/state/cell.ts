@@ -2,21 +2,16 @@ import type { EditorState } from "@codemirror/state";
 import { computed, signal, type ReadonlySignal, type Signal } from "@preact/signals";
 import { dequal } from "dequal";
 import { author } from "../preferences";
-import type {
-  CellView,
-  Display,
-  InputRequestPayload,
-  InspectResultPayload,
-} from "../protocol.generated";
+import type { CellView, InputRequestPayload } from "../protocol.generated";
+import { WHOLE_TABLE, type TableView } from "../table/view";
 import type { Connection } from "./connection";
 import { Draft } from "./draft";
 import { CellOutput } from "./output";
+import type { InspectAt } from "./repls";
 import { testsDraft, testsVersion } from "./testsDraft";
 
 /** Where to put the keyboard focus: on the cell itself, or at a position in its editor. */
 export type FocusTarget = "cell" | "editor" | "start" | "end" | { line: number };
-
-export type InspectAt = InspectResultPayload["at"];
 
 /** How far a loop or a sweep of variants has got. */
 export interface Progress {
@@ -70,7 +65,6 @@ export class Cell {
   /** A prompt cell's reply while it is arriving. */
   readonly streamed = signal<{ text: string; notice: string | null } | null>(null);
   readonly inputRequest = signal<(InputRequestPayload & { answered?: boolean }) | null>(null);
-  readonly variables = signal<Record<string, Display>>({});
   readonly testsRunning = signal(false);
   startedAt = Date.now();
 
@@ -82,6 +76,7 @@ export class Cell {
   readonly testsOpen = signal(false);
   /** Undo history and the cursor, kept while the editor is off screen. */
   readonly savedEditor: { state?: EditorState } = {};
+  private readonly tableViews: Signal<TableView>[] = [];
 
   constructor(
     view: CellView,
@@ -115,6 +110,11 @@ export class Cell {
   /** This cell's REST path, below its session. */
   get path(): string {
     return `/cells/${encodeURIComponent(this.id)}`;
+  }
+
+  /** The sort and filters of the table in one of its displays, which outlast a rerun. */
+  tableView(display: number): Signal<TableView> {
+    return (this.tableViews[display] ??= signal(WHOLE_TABLE));
   }
 
   replace(view: CellView): void {

@@ -34,7 +34,6 @@ export function cellFrameHandlers(cells: CellStore): FrameHandlers {
       cell.output.replace({ stdout, stderr, displays: displays ?? [], order });
       cell.patch({ cache_hit, duration_ms, volatile, artifact_uri, artifact_uris });
       cell.patch({ error: null, traceback: null, remote_worker: report.remote_worker ?? null });
-      cell.variables.value = report.outputs;
     }),
     cell_error: forCell((cell, failure) => {
       const { stdout, stderr, displays, output_order: order } = failure;

@@ -6,6 +6,7 @@ import type { FrameHandlers } from "../api/socket";
 import { author } from "../preferences";
 import type {
   AgentNotePayload,
+  CellOutputPayload,
   CellView,
   ErrorPayload,
   Graph,
@@ -13,11 +14,12 @@ import type {
   PresenceEntry,
 } from "../protocol.generated";
 import type { NotebookRoute } from "../router";
-import { toast } from "../ui/toasts";
+import { toast, toastOnError } from "../ui/toasts";
 import { WidgetManager } from "../widgets/models";
 import { CellStore } from "./cellStore";
 import { Connection } from "./connection";
 import { applyOutline, cellFrameHandlers } from "./frames";
+import { Repls } from "./repls";
 import { RunQueue } from "./runs";
 import { StructureEditor } from "./structure";
 import { UnsentEdits } from "./unsent";
@@ -37,6 +39,7 @@ export class Notebook {
   readonly rest: Connection["rest"];
   readonly cells: CellStore;
   readonly runs: RunQueue;
+  readonly repls: Repls;
   readonly widgets: WidgetManager;
   readonly structure: StructureEditor;
   readonly unsent: UnsentEdits;
@@ -66,10 +69,12 @@ export class Notebook {
     this.cells = new CellStore(this.connection, variantGroups);
     this.runs = new RunQueue(this.connection, this.cells);
     this.widgets = new WidgetManager(this.connection, this.readOnly);
+    this.repls = new Repls(this.connection);
     this.unsent = new UnsentEdits(this.path, this.cells, this.connection);
     this.variants = new Variants(this.connection, this.cells);
     this.structure = new StructureEditor(this.rest, this.cells, this.unsent);
     this.socket.listen({ ...this.frameHandlers(), ...cellFrameHandlers(this.cells) });
+    this.socket.listen({ cell_output: (report) => this.takeNextInput(report) });
     this.disposers = [
       this.runs.start(),
       this.widgets.start(),
@@ -156,6 +161,15 @@ export class Notebook {
         this.merge({ environment, environment_job, environment_job_history, cells });
       },
     };
+  }
+
+  /** `%load` and its kin propose source, which the tab that ran the cell puts in place. */
+  private takeNextInput({ cell_id, cache_hit, next_input }: CellOutputPayload): void {
+    const cell = this.cells.get(cell_id);
+    if (!next_input || !cell || this.readOnly || !this.runs.askedFor(cell, cache_hit)) return;
+    const { text: source, replace } = next_input;
+    if (replace && !cell.draft.dirty.peek()) cell.draft.edit(source);
+    else void toastOnError(this.structure.add({ language: "python", source }, { after: cell }));
   }
 
   private onError(error: ErrorPayload): void {

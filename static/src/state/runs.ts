@@ -122,6 +122,11 @@ export class RunQueue {
     return this.ownRun?.request.requestedAt;
   }
 
+  /** Whether a result comes of this tab's asking. A hit on the way to another cell does not. */
+  askedFor(cell: Cell, isHit: boolean): boolean {
+    return this.ownRun !== null && (!isHit || this.ownRun.request.cell === cell);
+  }
+
   runCell(cell: Cell, type: CellRun = "cell_execute"): void {
     if (cell.language.peek() === "markdown") {
       cell.editingProse.value = false;

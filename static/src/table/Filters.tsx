@@ -1,7 +1,8 @@
 import { X } from "lucide-preact";
 import { useState } from "preact/hooks";
-import type { TableFilter } from "../protocol.generated";
+import type { Heading, TableFilter } from "../protocol.generated";
 import { Button, IconButton } from "../ui/Button";
+import { titleOf } from "./view";
 
 const OPERATORS: Record<TableFilter["op"], string> = {
   eq: "=",
@@ -17,7 +18,7 @@ const OPERATORS: Record<TableFilter["op"], string> = {
 };
 
 interface Props {
-  columns: string[];
+  columns: Heading[];
   filters: TableFilter[];
   onChange: (filters: TableFilter[]) => void;
 }
@@ -25,6 +26,7 @@ interface Props {
 /** A table's row filters. Values are sent as text, since the server knows each column's type. */
 export function Filters({ columns, filters, onChange }: Props) {
   const [op, setOp] = useState<TableFilter["op"]>("eq");
+  const labelsLast = [...columns].sort((a, b) => Number(a.is_label) - Number(b.is_label));
   return (
     <>
       <form
@@ -35,8 +37,8 @@ export function Filters({ columns, filters, onChange }: Props) {
         }}
       >
         <select name="col" aria-label="Column">
-          {columns.map((name) => (
-            <option value={name}>{name}</option>
+          {labelsLast.map(({ name }) => (
+            <option value={name}>{titleOf(name)}</option>
           ))}
         </select>
         <select
@@ -53,7 +55,7 @@ export function Filters({ columns, filters, onChange }: Props) {
       </form>
       {filters.map((filter) => (
         <span class="chip">
-          {filter.col} {OPERATORS[filter.op]}{" "}
+          {titleOf(filter.col)} {OPERATORS[filter.op]}{" "}
           {[filter.value, filter.value2].filter((value) => value != null).join(" and ")}
           <IconButton
             icon={X}

@@ -1,3 +1,4 @@
+import { useSignal, type Signal } from "@preact/signals";
 import {
   ChartNoAxesColumn,
   ChevronLeft,
@@ -6,72 +7,96 @@ import {
   ChevronsRight,
   Ellipsis,
   ListFilter,
+  Search,
 } from "lucide-preact";
 import { useState } from "preact/hooks";
 import { Bundle } from "../outputs/Bundle";
-import type { Display, TableFilter, TablePage, TableSummary } from "../protocol.generated";
+import type { Display, TablePage, TableSummary, TableText } from "../protocol.generated";
 import type { Cell } from "../state/cell";
-import { useNotebook } from "../state/notebook";
+import { NotebookContext, useNotebook } from "../state/notebook";
 import { IconButton } from "../ui/Button";
+import { Dialog, showDialog } from "../ui/dialogs";
 import { download } from "../ui/download";
 import { plural } from "../ui/format";
 import { useAsync, useDebounced } from "../ui/hooks";
 import { Menu } from "../ui/Menu";
 import { Notice } from "../ui/Notice";
 import { Filters } from "./Filters";
-import { Grid, type Sort } from "./Grid";
-import "./table.css";
-
-type Page = Pick<TablePage, "columns" | "rows" | "total" | "offset"> & { pageable?: boolean };
+import { Grid } from "./Grid";
+import { firstRows, pageOf, slice, WHOLE_TABLE, type Page, type TableView } from "./view";
 
 interface Props {
   cell: Cell;
   uri: string;
   /** Holds the first rows, so that no request is made until the user pages, sorts or filters. */
   display?: Display;
+  /** Where to keep the sort and the filters, if they are to outlast this component. */
+  view?: Signal<TableView>;
+}
+
+/** A button that opens a stored table in a dialog. */
+export function BrowseButton({ title, ...table }: Props & { title: string }) {
+  const notebook = useNotebook();
+  const browse = () =>
+    showDialog(
+      <NotebookContext.Provider value={notebook}>
+        <Dialog title={title} variant="wide">
+          <TableViewer {...table} />
+        </Dialog>
+      </NotebookContext.Provider>,
+    );
+  return <IconButton icon={Search} size={13} label={`Browse ${title}`} onClick={browse} />;
 }
 
 /** A stored table, paged, sorted and filtered by the server. */
-export function TableViewer({ cell, uri, display }: Props) {
+export function TableViewer({ cell, uri, display, view: kept }: Props) {
   const { rest } = useNotebook();
-  const [size, setSize] = useState(10);
-  const [sort, setSort] = useState<Sort | null>(null);
-  const [typed, setTyped] = useState("");
-  const [filters, setFilters] = useState<TableFilter[]>([]);
-  const [shows, setShows] = useState({ filters: false, summary: false, original: false });
+  const own = useSignal(WHOLE_TABLE);
+  const view = kept ?? own;
+  const change = (part: Partial<TableView>) => (view.value = { ...view.peek(), ...part });
+  const preview = display && firstRows(display);
+  // A rerun may have dropped a column that the view names.
+  const has = (column: string) =>
+    !preview || display.columns!.includes(column) || preview.headings[0]?.name === column;
+  const { size, search: typed } = view.value;
+  const sort = view.value.sort && has(view.value.sort.column) ? view.value.sort : null;
+  const filters = view.value.filters.filter(({ col }) => has(col));
+  const search = useDebounced(typed, 200);
+  const isFiltered = search !== "" || filters.length > 0;
+  const [shows, setShows] = useState({ filters: isFiltered, summary: false, original: false });
   const toggle = (part: keyof typeof shows) => setShows({ ...shows, [part]: !shows[part] });
 
-  const search = useDebounced(typed, 200);
-  const view = {
+  const selection = {
     artifact_uri: uri,
-    sort_by: sort?.column,
-    sort_dir: sort?.direction,
+    formatted: true,
     search,
     filters: filters.length ? JSON.stringify(filters) : null,
   };
-  // Changing the sort, the filters or the page size goes back to the first page.
-  const viewKey = JSON.stringify([view, size]);
+  const query = { ...selection, sort_by: sort?.column, sort_dir: sort?.direction };
+  // Changing the table, the sort, the filters or the page size goes back to the first page.
+  const viewKey = JSON.stringify([query, size]);
   const [position, setPosition] = useState({ viewKey, offset: 0 });
   const offset = position.viewKey === viewKey ? position.offset : 0;
 
-  const plain = !sort && !search && !filters.length;
-  const preview = display && previewPage(display, plain ? offset : 0, size);
-  const complete = preview && preview.rows.length === Math.min(size, preview.total - offset);
-  const local = plain && complete ? preview : undefined;
-  const loaded = useAsync<Page>(
-    async () => local ?? rest.get(`${cell.path}/data`, { ...view, offset, limit: size }),
-    [viewKey, offset],
-  );
+  const carried = preview && !sort && !isFiltered && slice(preview, offset, size);
+  const isWhole = carried && carried.texts.length === Math.min(size, carried.total - offset);
+  const local = isWhole ? carried : undefined;
+  const loaded = useAsync(async () => {
+    if (local) return { uri, page: local };
+    const reply = await rest.get<TablePage>(`${cell.path}/data`, { ...query, offset, limit: size });
+    return { uri, page: reply.pageable ? pageOf(reply) : null };
+  }, [viewKey, offset]);
   const summary = useAsync(
     () =>
-      shows.summary
-        ? rest.get<TableSummary>(`${cell.path}/data/summary`, { artifact_uri: uri })
-        : undefined,
-    [uri, shows.summary],
+      shows.summary ? rest.get<TableSummary>(`${cell.path}/data/summary`, selection) : undefined,
+    [JSON.stringify(selection), shows.summary],
   );
 
-  const page = local ?? loaded.value ?? preview;
-  const error = loaded.error ?? summary.error;
+  // The last page stays while the next one loads, unless it is of an earlier run's table.
+  const last = loaded.value?.uri === uri ? loaded.value.page : preview && slice(preview, 0, size);
+  const page = local ?? last;
+  const failure = local ? undefined : loaded.error;
+  const error = failure ?? summary.error;
   if (shows.original && display) {
     return (
       <div>
@@ -84,17 +109,23 @@ export function TableViewer({ cell, uri, display }: Props) {
       </div>
     );
   }
+  if (page === null) return <p class="muted">This value is not a table.</p>;
   if (!page) return error ? <Notice tone="error">{error}</Notice> : <p class="muted">Loading…</p>;
-  if (page.pageable === false) return <p class="muted">This value is not a table.</p>;
 
+  // Rows and counts beside an error would be taken for the answer.
+  const isAnswered = !failure || (!isFiltered && !sort);
+  const loadText = async (offset: number, column: string) =>
+    (await rest.get<TableText>(`${cell.path}/data/text`, { ...query, offset, column })).text;
   const exportAs = (fmt: string) =>
-    download(rest.url(`${cell.path}/data/export`, { ...view, fmt }));
+    download(rest.url(`${cell.path}/data/export`, { ...query, fmt }));
   const menu = () => [
-    [10, 25, 100].map((rows) => ({ label: `${rows} rows a page`, run: () => setSize(rows) })),
-    [
-      { label: "Download CSV", run: () => exportAs("csv") },
-      { label: "Download Parquet", run: () => exportAs("parquet") },
-    ],
+    [10, 25, 100].map((size) => ({ label: `${size} rows a page`, run: () => change({ size }) })),
+    failure
+      ? []
+      : [
+          { label: "Download CSV", run: () => exportAs("csv") },
+          { label: "Download Parquet", run: () => exportAs("parquet") },
+        ],
     display ? [{ label: "Show the library's own view", run: () => toggle("original") }] : [],
   ];
   return (
@@ -106,19 +137,27 @@ export function TableViewer({ cell, uri, display }: Props) {
             aria-label="Search rows"
             placeholder="Search rows"
             value={typed}
-            onInput={(event) => setTyped(event.currentTarget.value)}
+            onInput={(event) => change({ search: event.currentTarget.value })}
           />
-          <Filters columns={page.columns} filters={filters} onChange={setFilters} />
+          <Filters columns={page.headings} filters={filters} onChange={(filters) => change({ filters })} />
         </div>
       )}
       {error && <Notice tone="error">{error}</Notice>}
-      <Grid {...page} sort={sort} onSort={setSort} summary={summary.value?.columns} />
+      <Grid
+        page={isAnswered ? page : slice(page, 0, 0)}
+        sort={sort}
+        onSort={(sort) => change({ sort })}
+        summary={error ? undefined : summary.value?.columns}
+        loadText={loadText}
+      />
       <div class="table-bar">
         <span>
-          {plural(page.total, search || filters.length ? "matching row" : "row")},{" "}
-          {plural(page.columns.length, "column")}
+          {isAnswered && `${plural(page.total, isFiltered ? "matching row" : "row")}, `}
+          {plural(page.width, "column")}
         </span>
-        <Pager {...page} size={size} onGo={(to) => setPosition({ viewKey, offset: to })} />
+        {isAnswered && (
+          <Pager {...page} size={size} onGo={(to) => setPosition({ viewKey, offset: to })} />
+        )}
         <IconButton
           icon={ListFilter}
           label="Search and filter"
@@ -135,15 +174,6 @@ export function TableViewer({ cell, uri, display }: Props) {
       </div>
     </div>
   );
-}
-
-function previewPage(
-  { columns, preview, rows }: Display,
-  offset: number,
-  size: number,
-): Page | undefined {
-  if (!columns || !Array.isArray(preview)) return undefined;
-  return { columns, rows: preview.slice(offset, offset + size), total: rows ?? 0, offset };
 }
 
 function Pager({ offset, total, size, onGo }: Page & { size: number; onGo: (to: number) => void }) {

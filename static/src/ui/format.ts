@@ -1,3 +1,5 @@
+import type { VariableSummary } from "../protocol.generated";
+
 export function plural(count: number, noun: string): string {
   return `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 }
@@ -29,6 +31,11 @@ export function ago(time: string | number): string {
 /** Any JSON value as text, with strings left bare. */
 export function asText(value: unknown): string {
   return typeof value === "string" ? value : JSON.stringify(value);
+}
+
+export function typeAndShape({ type, shape }: VariableSummary): string {
+  const lengths = shape?.map((length) => length.toLocaleString()).join(" × ");
+  return lengths ? `${type}, ${lengths}` : type;
 }
 
 export function classes(...names: (string | false | null | undefined)[]): string {

@@ -9,6 +9,22 @@ from strata.notebook.protocol import base
 from strata.notebook.protocol.base import CellStatus, WireModel, absent
 
 
+class Heading(WireModel):
+    """A shown column. A view names it by `name`, and `lines` are the levels of its label."""
+
+    name: str
+    lines: list[str]
+    is_label: bool
+    is_number: bool
+
+
+class FormattedRows(WireModel):
+    """A table's rows as pandas writes them. Unlike raw rows, they have any plain integer index."""
+
+    headings: list[Heading]
+    rows: list[list[str]]
+
+
 class Display(WireModel):
     """One displayed value. `data` is its MIME bundle, less the large items in `data_urls`."""
 
@@ -19,6 +35,7 @@ class Display(WireModel):
     type: str | None = absent()
     rows: int | None = None
     columns: list[str] | None = None
+    formatted: FormattedRows | None = absent()
     inline_data_url: str | None = None
     markdown_text: str | None = None
     width: int | None = None
@@ -282,6 +299,13 @@ class RemoteRun(WireModel):
     remote_error_code: str | None = absent()
 
 
+class NextInput(WireModel):
+    """Source that a cell proposes for itself, or else for a new cell below it."""
+
+    text: str
+    replace: bool
+
+
 class RunReport(RemoteRun):
     """The result of one run of a cell. `stdout` and `stderr` are complete."""
 
@@ -297,3 +321,4 @@ class RunReport(RemoteRun):
     artifact_uri: str | None
     artifact_uris: dict[str, str]
     mutation_warnings: list[MutationWarning]
+    next_input: NextInput | None = absent()

@@ -8,7 +8,14 @@ from pydantic import Field
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.notebook.protocol import state
 from strata.notebook.protocol.base import CellStatus, WireModel, absent
-from strata.notebook.protocol.cells import CellView, Display, RunReport, SavedOutput, TestReport
+from strata.notebook.protocol.cells import (
+    CellView,
+    Display,
+    FormattedRows,
+    RunReport,
+    SavedOutput,
+    TestReport,
+)
 from strata.notebook.protocol.environment import Dependency, EnvInfo, OperationLog
 from strata.notebook.protocol.requests import UndoStep
 
@@ -235,10 +242,40 @@ class Iteration(WireModel):
     created_at: float
 
 
+class VariableSummary(WireModel):
+    """A line about a value. A container's or a text's `shape` is its length."""
+
+    type: str
+    shape: list[int] | None = None
+    text: str = ""
+    is_table: bool = False
+
+
+class VariablesReply(WireModel):
+    cells: dict[str, dict[str, VariableSummary]]
+
+
+class LoopPass(WireModel):
+    """One pass of a loop, with the variables that it wrote. `table_uri` is a carried table's."""
+
+    iteration: int
+    duration_ms: float
+    variables: dict[str, VariableSummary]
+    table_uri: str | None
+
+
+LoopEnding = Literal["until", "max_iter", "failed", "stopped"]
+
+
 class IterationsReply(WireModel):
+    """`iterations` has only the passes that stored the variable. `count` is of all that ended."""
+
     cell_id: str
     variable: str | None
     iterations: list[Iteration]
+    passes: list[LoopPass] = []
+    count: int = 0
+    ending: LoopEnding | None = None
 
 
 class TableReply(WireModel):
@@ -255,6 +292,11 @@ class TablePage(TableReply):
     limit: int = 0
     sort_by: str | None = None
     sort_dir: Literal["asc", "desc"] = "asc"
+    formatted: FormattedRows | None = absent()
+
+
+class TableText(WireModel):
+    text: str | None
 
 
 class ColumnSummary(WireModel):
@@ -264,6 +306,7 @@ class ColumnSummary(WireModel):
     distinct: int | None
     min: Any = None
     max: Any = None
+    range: list[str] | None = absent()  # `min` and `max` as they are shown.
 
 
 class TableSummary(TableReply):

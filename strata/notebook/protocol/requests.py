@@ -219,6 +219,7 @@ class PictureQuery(WireRequest):
 
 class IterationsQuery(WireRequest):
     variable: str | None = None
+    last: int = Field(default=0, ge=0, description="Only this many, from the end. 0: all")
 
 
 class TableFilter(WireRequest):
@@ -236,6 +237,7 @@ class TableViewQuery(ArtifactQuery):
     sort_by: str | None = None
     sort_dir: Annotated[Literal["asc", "desc"], _OR_400] = "asc"
     search: str | None = None
+    formatted: bool = Field(default=False, description="Also give, and search, the shown text")
     filters: Annotated[
         pydantic.Json[list[TableFilter]] | None, BeforeValidator(lambda text: text or None), _OR_400
     ] = None
@@ -246,7 +248,15 @@ class TablePageQuery(TableViewQuery):
     limit: int = Field(default=100, description="Clamped to 1-500")
 
 
+class TableTextQuery(TableViewQuery):
+    offset: int = Field(ge=0, description="The row's place in the view")
+    column: str
+
+
 class TableExportQuery(TableViewQuery):
+    index: bool | None = Field(
+        default=None, description="Whether to add a plain integer index. Unset: unless it is 0, 1…"
+    )
     fmt: Annotated[Literal["csv", "parquet"], _OR_400] = "csv"
 
 

@@ -77,8 +77,10 @@ ROUTES = (
     Route("GET", f"{NOTEBOOK}/queue", cells.queue, R),
     Route("DELETE", NOTEBOOK + "/queue/{request_id}", cells.dequeue, X),
     Route("POST", f"{CELL}/tests", inspection.run_tests, X),
+    Route("GET", f"{NOTEBOOK}/variables", inspection.variables, R),
     Route("GET", f"{CELL}/data", inspection.page, R),
     Route("GET", f"{CELL}/data/summary", inspection.summary, R),
+    Route("GET", f"{CELL}/data/text", inspection.text, R),
     Route("GET", f"{CELL}/data/export", inspection.export, R),
     Route("GET", f"{CELL}/iterations", cells.iterations, R),
     # A page asks for all of its pictures at once.
@@ -125,6 +127,7 @@ ROUTES = (
     Route("PUT", f"{NOTEBOOK}/python-version", env.set_python, X, status=202),
     Route("POST", f"{ENV}/jobs", env.start_job, X, status=202),
     Route("GET", f"{ENV}/jobs/current", env.current_job, R),
+    Route("POST", f"{ENV}/jobs/cancel", env.cancel_job, X),
     Route("POST", f"{ENV}/sync", env.sync, X),
     Route("GET", f"{ENV}/requirements.txt", env.export_requirements, R),
     Route("POST", f"{ENV}/requirements.txt", env.import_dependencies, X, RequirementsRequest),

@@ -127,7 +127,7 @@ def iterations(
     request: RouteRequest, query: requests.IterationsQuery, cell_id: str
 ) -> replies.IterationsReply:
     """The stored passes of a loop's last run"""
-    return request.views.iterations(cell_id, query.variable)
+    return request.views.iterations(cell_id, query.variable, query.last)
 
 
 async def output_blob(

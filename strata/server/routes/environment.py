@@ -26,6 +26,12 @@ def current_job(request: RouteRequest) -> replies.JobReply:
     return replies.JobReply(**request.views.environment.info(), cells=request.views.cells())
 
 
+async def cancel_job(request: RouteRequest) -> replies.JobReply:
+    """Stop the running job, if there is one, and wait until its changes are undone"""
+    await request.session.environment.cancel()
+    return current_job(request)
+
+
 def start_job(request: RouteRequest, body: requests.JobRequest) -> replies.JobAccepted:
     """Start a job. Its outcome arrives as frames"""
     is_import = body.action == "import"

@@ -1,16 +1,21 @@
-"""The data viewer and cell tests."""
+"""Variables, the data viewer and cell tests."""
 
 from __future__ import annotations
 
-from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol import replies, requests
 from strata.server.routing import Download, RouteRequest
 from strata.session.cell_tests import CellTests
 from strata.session.queue import RunRequest
 from strata.session.tables.lookup import TableLookup, in_thread
+from strata.session.views.values import variables_view
 
 _MAX_PAGE_ROWS = 500
 _MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "parquet": "application/vnd.apache.parquet"}
+
+
+def variables(request: RouteRequest) -> replies.VariablesReply:
+    """A line about each variable, by the cell that wrote it"""
+    return variables_view(request.session)
 
 
 async def page(
@@ -27,32 +32,45 @@ async def page(
         sort_dir=query.sort_dir,
     )
     if table:
-        reply.rows, reply.total = await in_thread(table.page, query, reply.offset, reply.limit)
+        asked = query, reply.offset, reply.limit
+        reply.rows, reply.total = await in_thread(table.page, *asked)
         reply.columns = list(table.columns)
-        reply.sort_by = query.sort_by if query.sort_by in table.columns else None
+        reply.sort_by = query.sort_by if table.sorts(query) else None
+        if query.formatted:
+            reply.formatted = await in_thread(
+                table.formatted_page, query, reply.offset, reply.limit
+            )
     return reply
 
 
+async def text(
+    request: RouteRequest, query: requests.TableTextQuery, cell_id: str
+) -> replies.TableText:
+    """All the text of one value, which a page cuts short"""
+    table = await request.session.feature(TableLookup).get(cell_id, query.artifact_uri)
+    return replies.TableText(text=await in_thread(table.text, query, query.offset, query.column))
+
+
 async def summary(
-    request: RouteRequest, query: requests.ArtifactQuery, cell_id: str
+    request: RouteRequest, query: requests.TableViewQuery, cell_id: str
 ) -> replies.TableSummary:
-    """Each column's type, nulls, distinct values and range"""
+    """Each column's type, nulls, distinct values and range, over the rows of a view"""
     table = await request.session.feature(TableLookup).find(cell_id, query.artifact_uri)
     reply = replies.TableSummary(
         cell_id=cell_id, artifact_uri=query.artifact_uri, pageable=table is not None
     )
     if table:
-        reply.total, reply.columns = table.total, await in_thread(table.summary)
+        reply.columns, reply.total = await in_thread(table.summary, query)
     return reply
 
 
 async def export(request: RouteRequest, query: requests.TableExportQuery, cell_id: str) -> Download:
     """Every row of a view, as CSV or Parquet"""
-    table = await request.session.feature(TableLookup).find(cell_id, query.artifact_uri)
-    if table is None:
-        raise InvalidEdit("this artifact is not a table")
-    content = await in_thread(table.export, query.fmt, query)
-    return Download(content, _MEDIA_TYPES[query.fmt], f"{cell_id}.{query.fmt}")
+    tables = request.session.feature(TableLookup)
+    table = await tables.get(cell_id, query.artifact_uri)
+    name = tables.name_of(cell_id, query.artifact_uri)
+    content = await in_thread(table.export, query.fmt, query, query.index)
+    return Download(content, _MEDIA_TYPES[query.fmt], f"{name}.{query.fmt}")
 
 
 async def run_tests(

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 ARROW_STREAM = "application/vnd.apache.arrow.stream"
 
-_FORMAT = 1  # Of the Arrow files. Another number makes kernels convert again.
+_FORMAT = 2  # Of the Arrow files. Another number makes kernels convert again.
 _URI = re.compile(r"strata://artifact/([^@/]+)@v=[0-9]+")
 _OPEN_TABLES = 4
 _IDLE_SECONDS = 300.0
@@ -94,6 +94,11 @@ class TableLookup:
                         return await self._table(stored)
         raise NotFound("this artifact is not in the store")
 
+    async def get(self, cell_id: str, uri: str) -> Table:
+        if (table := await self.find(cell_id, uri)) is None:
+            raise InvalidEdit("this artifact is not a table")
+        return table
+
     async def arrow_stream(self, cell_id: str, index: int) -> tuple[IO[bytes], str, int] | None:
         """If a display is a stored table: its bytes, their type, and its index from the start."""
         self._session.document.find_cell(cell_id)
@@ -101,7 +106,25 @@ class TableLookup:
         handle = -len(displays) <= index < len(displays) and _handle(displays[index])
         if not handle or not (table := await self.find(cell_id, artifact_uri(handle))):
             return None
-        return table.export("arrow"), ARROW_STREAM, index % len(displays)
+        return table.export("arrow", index=False), ARROW_STREAM, index % len(displays)
+
+    def name_of(self, cell_id: str, uri: str) -> str:
+        """What to call a table's download: after its variable, else its cell, else the notebook."""
+        cell, trace = (
+            self._session.notebook.cell(cell_id),
+            self._session.runner.last_success(cell_id),
+        )
+        variables = trace.stored_variables if trace else {}
+        shown = cell.source.rstrip().rpartition("\n")[2]
+        names = (
+            *(name for name, value in variables.items() if artifact_uri(value) == uri),
+            cell.annotations.name,
+            cell.annotations.loop and cell.annotations.loop.carry,
+            shown.isidentifier() and shown,
+            *(variables if cell.language == "sql" else ()),
+            self._session.notebook.manifest.name,
+        )
+        return re.sub(r"[^\w-]+", "-", next(filter(None, names), ""))[:80].strip("-") or "table"
 
     async def close(self) -> None:
         if self._idle:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import datetime
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import cache, cached_property
@@ -21,6 +22,8 @@ from pyarrow import types
 
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.protocol.requests import TableFilter
+from strata.session.tables.layout import ColumnLayout, is_number
+from strata_kernel import formats
 from strata_kernel.previews import table_cell, table_text
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -30,19 +33,56 @@ _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 _BATCH_ROWS = 122_880  # DuckDB gives each thread one batch at a time.
 _COMPARISONS = {"eq": "=", "ne": "<>", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 _SAMPLE_STEP = 997
+_UTC_OFFSET = re.compile(r"(:\d\d(?:\.\d+)?)[+-]\d\d:\d\d$")
+# Ignoring case does not pair these letters up by itself. U+0131 is the dotless i.
+_LETTERS = re.compile("(?P<i>[iI\u0130\u0131]\u0307?)|(?P<ss>[sS]{2}|[ßẞ])|.", re.DOTALL)
+_SPELLINGS = {"i": "[iI\u0130\u0131]\u0307?", "ss": "(?:ss|ß)"}
 
 
 class Column:
     """One column of a table, with the forms of it that queries need, each made on first use."""
 
-    def __init__(self, name: str, array: pa.Array) -> None:
-        self.name, self.array = name, array
+    def __init__(self, layout: ColumnLayout, array: pa.Array, texts: pa.Array | None) -> None:
+        self.name, self.layout, self.array, self._texts = layout.name, layout, array, texts
         kind = array.type
         self.type = kind = kind.value_type if types.is_dictionary(kind) else kind
         self.is_text = types.is_large_string(kind)
-        self.is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
+        self.is_number = is_number(kind)
         self.has_order = self.is_number or types.is_temporal(kind)
         self._counts_ticks = hasattr(kind, "unit")  # Timestamps, durations and times of day.
+
+    @classmethod
+    def of(cls, array: pa.Array) -> Column:
+        return cls(ColumnLayout("", []), array, None)
+
+    def take(self, rows: pa.Array) -> Column:
+        texts = None if self._texts is None else self._texts.take(rows)
+        return Column(self.layout, self.array.take(rows), texts)
+
+    def formatted(self) -> list[str]:
+        """Every value as it is shown. This is slow, so take the rows of a page first."""
+        layout = self.layout
+        if self._texts is not None:
+            return [layout.missing if text is None else text for text in self._texts.to_pylist()]
+        kind: formats.Kind = "plain"
+        if types.is_floating(self.type):
+            kind = "lone_float" if layout.has_lone_floats else "float"
+        elif types.is_timestamp(self.type) or types.is_duration(self.type):
+            kind = "timestamp" if types.is_timestamp(self.type) else "duration"
+        values = _values_of(self.array)
+        return formats.column_texts(values, kind, layout.missing, layout.precision, layout.chop)
+
+    @cached_property
+    def shown(self) -> Column | None:
+        """The shown text, if DuckDB cannot make that from the values."""
+        if self._texts is None and types.is_duration(self.type):
+            return Column.of(pa.array(self.formatted(), pa.large_string()))
+        return None if self._texts is None else Column.of(self._texts)
+
+    @cached_property
+    def is_ascii(self) -> bool:
+        text = self.text
+        return not types.is_large_string(text.type) or not pc.string_is_ascii(text).false_count
 
     @cached_property
     def values(self) -> pa.Array:
@@ -98,7 +138,7 @@ class Column:
             alphabet = "0123456789-" if types.is_integer(kind) else "0123456789-."
             return needle if set(needle) <= set(alphabet) else None
         if self.has_order and not types.is_duration(kind):
-            needle = needle.replace("t", " ")
+            needle = _UTC_OFFSET.sub(r"\1", needle).replace("t", " ")
             return needle if set(needle) <= set("0123456789-:. ") else None
         return needle
 
@@ -229,18 +269,26 @@ class _Query:
 
 
 def matching(
-    columns: Mapping[str, Column], rows: pa.Array, filters: Sequence[TableFilter], search: str
+    columns: Mapping[str, Column],
+    rows: pa.Array,
+    filters: Sequence[TableFilter],
+    search: str,
+    searched: Sequence[str],
+    formatted: bool,
 ) -> pa.Array:
-    """The row numbers in `rows` that pass every filter and contain the search text."""
+    """The row numbers in `rows` that pass every filter, and have the text in a searched column.
+
+    With `formatted`, a value also contains whatever is shown for it.
+    """
     query = _Query()
     conditions = [
         condition
         for each in filters
         if each.col in columns
-        for condition in _conditions(query, columns[each.col], each)
+        for condition in _conditions(query, columns[each.col], each, formatted)
     ]
     if search:
-        found = [_contains(query, column, search) for column in columns.values()]
+        found = [_contains(query, columns[name], search, formatted) for name in searched]
         conditions.append(_joined([each for each in found if each != "false"] or ["false"], "or"))
     if not conditions:
         return rows
@@ -260,13 +308,14 @@ def distinct(column: Column) -> int:
     return query.column(f"select count(distinct {query.array(column.sort_key)}) from t")[0].as_py()
 
 
-def _conditions(query: _Query, column: Column, rule: TableFilter) -> list[str]:
+def _conditions(query: _Query, column: Column, rule: TableFilter, formatted: bool) -> list[str]:
     """A comparison with no value is one that is still being typed, and passes every row."""
     if rule.op in ("is_null", "not_null"):
         valid = query.array(column.values.is_valid())
         return [valid if rule.op == "not_null" else f"not {valid}"]
     if rule.op == "contains":
-        return [] if rule.value in (None, "") else [_contains(query, column, str(rule.value))]
+        is_blank = rule.value in (None, "")
+        return [] if is_blank else [_contains(query, column, str(rule.value), formatted)]
     bounds = [(rule.op, rule.value)]
     if rule.op == "between":
         bounds = [("ge", rule.value), ("le", rule.value2)]
@@ -286,21 +335,67 @@ def _operand(column: Column, value: object) -> object:
         raise InvalidEdit(f"{column.name} holds {column.type}, and {shown} is not one") from None
 
 
-def _contains(query: _Query, column: Column, needle: str) -> str:
+def narrows(earlier: str, search: str) -> bool:
+    """Whether every row that has `search` is sure to have `earlier` too."""
+    added = search.removeprefix(earlier)
+    if not (earlier and search.startswith(earlier) and search.isascii()):
+        return False
+    # These turn on other spellings: of a number, a time, or "ss".
+    is_numeric = not earlier.strip("0123456789.:+- eEtT")
+    return not (is_numeric and set(added) & set(".:eE")) and not added.lower().startswith("s")
+
+
+def _contains(query: _Query, column: Column, needle: str, formatted: bool) -> str:
     """A condition that the column's text contains `needle`, ignoring case."""
-    spelled = column.spelling(needle.encode(errors="replace").decode().lower())
+    needle = unicodedata.normalize("NFC", needle.encode(errors="replace").decode())
+    found = [_text_contains(query, column, needle)]
+    if formatted and column.shown:
+        found.append(_text_contains(query, column.shown, needle))
+    elif formatted and "." in needle and (spelled := column.spelling(needle.lower())):
+        # What is shown is the start of this, since only trailing zeros are dropped.
+        if types.is_floating(column.type):
+            spec = f"%.{column.layout.precision}{'e' if 'e' in spelled else 'f'}"
+            padded = f"printf('{spec}', {query.array(column.values)}::double)"
+            found.append(f"contains({padded}, {query.value(spelled)})")
+        elif types.is_timestamp(column.type):
+            padded = f"strftime({query.array(column.text)}, '%Y-%m-%d %H:%M:%S.%n')"
+            found.append(f"contains({padded}, {query.value(spelled)})")
+    found = [each for each in found if each != "false"]
+    return _joined(found, "or") if found else "false"
+
+
+def _text_contains(query: _Query, column: Column, needle: str) -> str:
+    spelled = column.spelling(needle.lower())
     if spelled is None:
         return "false"
     text = column.text
-    if pa.types.is_dictionary(text.type):  # Each category is looked at once.
-        found = pc.match_substring(text.dictionary, spelled, ignore_case=True)
+    if types.is_dictionary(text.type):  # Each category is looked at once.
+        found = pc.match_substring_regex(text.dictionary, _pattern(needle))
         return query.array(found.take(text.indices))
     name = f"{query.array(text)}::varchar"
+    # A regular expression is several times slower than the rest.
+    if not needle.isascii() or (re.search("i|ss", spelled) and not column.is_ascii):
+        return f"regexp_matches({name}, {query.value(_pattern(needle))})"
     if spelled == spelled.upper():
         return f"contains({name}, {query.value(spelled)})"
-    if re.search(r"[%_\\]", spelled) or not spelled.isascii():
-        return f"contains(lower({name}), lower({query.value(needle)}))"
+    if re.search(r"[%_\\]", spelled):
+        return f"contains(lower({name}), {query.value(spelled)})"
     return f"{name} ilike {query.value(f'%{spelled}%')}"
+
+
+def _pattern(needle: str) -> str:
+    """An RE2 pattern for the text in any case, with its accents composed or not."""
+
+    def escaped(text: str) -> str:
+        return "".join(f"\\x{{{ord(letter):x}}}" for letter in text)
+
+    def spellings(match: re.Match[str]) -> str:
+        if match.lastgroup:
+            return _SPELLINGS[match.lastgroup]
+        forms = dict.fromkeys([match[0], unicodedata.normalize("NFD", match[0])])
+        return f"(?:{'|'.join(map(escaped, forms))})"
+
+    return "(?i)" + _LETTERS.sub(spellings, needle)
 
 
 def _joined(conditions: Sequence[str], word: str) -> str:

@@ -28,6 +28,7 @@ from strata.session.secrets import mask_specs, mask_table
 from strata.session.session import Session
 from strata.session.views.cells import CellViews, GraphView, annotations_view, widget_view
 from strata.session.views.results import OutputUrl, ResultViews, item_bytes
+from strata.session.views.values import loop_ending, pass_view
 
 Value = TypeVar("Value")
 
@@ -252,12 +253,13 @@ class Views:
             ],
         )
 
-    def iterations(self, cell_id: str, variable: str | None) -> IterationsReply:
+    def iterations(self, cell_id: str, variable: str | None, last: int = 0) -> IterationsReply:
         """The passes of a loop's last run in which a variable, by default the carry, was stored."""
         loop = self._session.document.find_cell(cell_id).annotations.loop
         variable = variable or (loop.carry if loop else None)
-        found = []
-        for each in self._session.runner.passes(cell_id, variable) if loop and variable else ():
+        found, runner = [], self._session.runner
+        passes = runner.passes(cell_id, variable, last) if loop and variable else []
+        for each in passes:
             if each.group and each.group.stored is not None:
                 notes = each.trace.notes if loop and variable == loop.carry else {}
                 artifact_id = notes.get("table") or each.group.hashes[variable or ""]
@@ -273,7 +275,11 @@ class Views:
                         created_at=each.trace.created,
                     )
                 )
-        return IterationsReply(cell_id=cell_id, variable=variable, iterations=found)
+        reply = IterationsReply(cell_id=cell_id, variable=variable, iterations=found)
+        if loop and (run := runner.last_run(cell_id)) and "passes" in run.notes:
+            reply.count, reply.ending = len(run.notes["passes"]), loop_ending(run, loop.max_iter)
+            reply.passes = [pass_view(each, loop.carry) for each in passes]
+        return reply
 
 
 def _queued(request: RunRequest) -> wire.QueuedRun:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -35,11 +36,14 @@ _SKIPPED = Failure("a cell that this one needs failed", code="upstream_failed")
 _VALUE_FIELDS = ("content_type", "bytes", "preview", "type", "rows", "columns", "width", "height")
 _MUTATED = "{} was changed in place, and the cells below see it as changed"
 VALUE_MIME = "application/vnd.strata.value+json"
+EXACT_JSON = "text/x-json-source"
 MAX_INLINE_CHARACTERS = 256 * 2**10
 
 _MAX_DATA_URL_CHARACTERS = 8 * 2**20
 _MAX_PREVIEW_CHARACTERS = 10_000
-_DESCRIBED = ("content_type", "preview", "type", "rows", "columns")
+_LONG_INTEGER = re.compile(r"(?:^|[ \[-])\d{16}")
+_PLAIN_JSON = re.compile(r"application/((?!vnd\.)[\w.]+\+)?json")
+_DESCRIBED = ("content_type", "preview", "type", "rows", "columns", "formatted")
 
 ItemUrl = Callable[[str, str], str]
 """Where to fetch an item, given its MIME type and a digest that tells its versions apart."""
@@ -198,6 +202,7 @@ def _report(result: CellResult, last: wire.Display | None) -> dict[str, Any]:
         "volatile": result.volatile,
         "artifact_uri": next(iter(uris.values()), None),
         "artifact_uris": uris,
+        "next_input": result.next_input,
         "mutation_warnings": [
             wire.MutationWarning(var_name=name, message=_MUTATED.format(name))
             for name in result.mutated
@@ -276,7 +281,7 @@ def saved_output_view(output: Output) -> wire.SavedOutput:
 
 def display_view(output: Output, item_url: ItemUrl | None) -> wire.Display:
     """Without `item_url`, every item is inline however large."""
-    bundle = dict(output["data"])
+    bundle = _with_exact_json(output["data"])
     described = bundle.pop(VALUE_MIME, None)
     display = described_value(described) or _described_by_bundle(bundle)
     texts = {mime: _text(item) for mime, item in bundle.items()}
@@ -289,8 +294,9 @@ def display_view(output: Output, item_url: ItemUrl | None) -> wire.Display:
     display.metadata = output.get("metadata") or {}
     display.display_id = (output.get("transient") or {}).get("display_id")
     table = described.get("table") if isinstance(described, dict) else None
-    display.artifact_uri = artifact_uri(str(table or source_hash("".join(digests.values()))))
-    display.bytes = sum(map(len, texts.values()))
+    own = [mime for mime in texts if mime != EXACT_JSON]
+    display.artifact_uri = artifact_uri(str(table or source_hash("".join(digests[m] for m in own))))
+    display.bytes = sum(len(texts[mime]) for mime in own)
     if display.content_type == "text/markdown":
         display.markdown_text = texts.get("text/markdown")
     elif display.content_type == "image/png":
@@ -300,7 +306,7 @@ def display_view(output: Output, item_url: ItemUrl | None) -> wire.Display:
 
 def item_bytes(output: Output, mime: str | None) -> tuple[bytes, str]:
     """One item of a display, by default the one that stands for the value, and its type."""
-    bundle = output["data"]
+    bundle = _with_exact_json(output["data"])
     display = described_value(bundle.get(VALUE_MIME)) or _described_by_bundle(bundle)
     if mime is None and display.content_type == "json/object":
         return json.dumps(display.preview).encode(), "application/json"
@@ -314,6 +320,13 @@ def item_bytes(output: Output, mime: str | None) -> tuple[bytes, str]:
         return base64.b64decode(text), mime
     except ValueError:
         return text.encode(errors="replace"), mime
+
+
+def _with_exact_json(bundle: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy, which has its JSON as text too if a browser would round an integer in it."""
+    texts = (json.dumps(item) for mime, item in bundle.items() if _PLAIN_JSON.fullmatch(mime))
+    text = next(texts, "")
+    return {**bundle, EXACT_JSON: text} if _LONG_INTEGER.search(text) else dict(bundle)
 
 
 def _text(item: Any) -> str:

@@ -1,0 +1,48 @@
+"""What a cell's variables hold, and what each pass of a loop left."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from strata.cache.trace import Trace
+from strata.notebook.files import artifact_uri
+from strata.notebook.protocol.replies import LoopEnding, LoopPass, VariablesReply, VariableSummary
+from strata.scheduler.loops import Pass
+from strata.session.session import Session
+from strata_kernel.common.records import SUMMARIES
+
+
+def variables_view(session: Session) -> VariablesReply:
+    results = (state.result for state in session.runner.states())
+    return VariablesReply(cells={r.cell_id: _summaries(r.summaries) for r in results if r})
+
+
+def pass_view(each: Pass, carry: str) -> LoopPass:
+    notes = each.trace.notes
+    variables = _summaries(notes.get(SUMMARIES))
+    is_table = carry in variables and variables[carry].is_table
+    stored = notes.get("table") or (is_table and each.trace.stored_variables.get(carry))
+    return LoopPass(
+        iteration=each.number,
+        duration_ms=each.trace.duration_ms,
+        variables=variables,
+        table_uri=artifact_uri(stored) if stored else None,
+    )
+
+
+def loop_ending(run: Trace, max_iter: int) -> LoopEnding:
+    if run.was_stopped or run.is_partial:
+        return "stopped"
+    if run.failure:
+        return "failed"
+    return "until" if run.notes.get("done", len(run.notes["passes"]) < max_iter) else "max_iter"
+
+
+def _summaries(recorded: object) -> dict[str, VariableSummary]:
+    """Validated, since they come from a kernel."""
+    if isinstance(recorded, dict):
+        with suppress(ValidationError):
+            return {name: VariableSummary.model_validate(each) for name, each in recorded.items()}
+    return {}
