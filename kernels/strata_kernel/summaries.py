@@ -27,6 +27,7 @@ _ITEMS = 8
 _DEPTH = 2
 _LONGEST_INTEGER_BITS = 1000
 _HIDDEN = "***"
+_LONGEST_LOGIN = 4000  # A URL's password may be a signed token.
 _LOGIN = re.compile(r"(://[^/:@\s]*:)[^@\s]+(?=@)")
 _BY_REPR = (type(None), bool, float, complex, range)
 _BY_STR = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta)
@@ -160,7 +161,7 @@ class _Writer:
 
     def _quoted(self, value: str | bytes) -> str:
         # Far enough to find all of any secret that begins in the part that is shown.
-        start = value[: 2 * _CHARACTERS + 3 * max(map(len, self._secrets), default=0)]
+        start = value[: _LONGEST_LOGIN + 3 * max(map(len, self._secrets), default=0)]
         if isinstance(start, bytes):
             return repr(os.fsencode(self._masked(os.fsdecode(start))))
         return repr(self._masked(start))

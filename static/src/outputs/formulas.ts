@@ -36,7 +36,7 @@ export function formulaAtStart(text: string, context: Context): Formula | null {
   const tex = match[1]!;
   // As in Pandoc, a dollar next to a space or before a digit is money. But `$ x^2 $` is not.
   const isPadded = /^\s/.test(tex) && /\s$/.test(tex) && TEX_SIGN.test(tex);
-  const isMoney = !isLatex && (match[2] || (/^\s|\s$/.test(tex) && !isPadded));
+  const isMoney = !isLatex && (match[2] || tex.includes("`") || (/^\s|\s$/.test(tex) && !isPadded));
   return isMoney ? null : { raw: `$${tex}$`, tex, display: false };
 }
 

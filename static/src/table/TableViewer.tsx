@@ -139,7 +139,11 @@ export function TableViewer({ cell, uri, display, view: kept }: Props) {
             value={typed}
             onInput={(event) => change({ search: event.currentTarget.value })}
           />
-          <Filters columns={page.headings} filters={filters} onChange={(filters) => change({ filters })} />
+          <Filters
+            columns={page.headings}
+            filters={filters}
+            onChange={(filters) => change({ filters })}
+          />
         </div>
       )}
       {error && <Notice tone="error">{error}</Notice>}

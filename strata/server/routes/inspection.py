@@ -61,6 +61,8 @@ async def summary(
     )
     if table:
         reply.columns, reply.total = await in_thread(table.summary, query)
+        if not query.formatted:
+            reply.columns = [each.model_copy(update={"range": None}) for each in reply.columns]
     return reply
 
 

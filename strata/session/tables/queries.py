@@ -351,7 +351,7 @@ def _contains(query: _Query, column: Column, needle: str, formatted: bool) -> st
     found = [_text_contains(query, column, needle)]
     if formatted and column.shown:
         found.append(_text_contains(query, column.shown, needle))
-    elif formatted and "." in needle and (spelled := column.spelling(needle.lower())):
+    elif formatted and set(needle) & set(".eE") and (spelled := column.spelling(needle.lower())):
         # What is shown is the start of this, since only trailing zeros are dropped.
         if types.is_floating(column.type):
             spec = f"%.{column.layout.precision}{'e' if 'e' in spelled else 'f'}"
