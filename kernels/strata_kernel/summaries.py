@@ -146,12 +146,12 @@ class _Writer:
                 for key, item in dict.items(value)
             )
             return "{" + (_listed(pairs) if depth else "…") + "}"
-        for base, (opening, closing) in _BRACKETS.items():
+        for base, brackets in _BRACKETS.items():
             if _is(value, base):
                 fields = getattr(type(value), "_fields", ()) if base is tuple else ()
                 named = zip(base.__iter__(value), itertools.chain(fields, itertools.repeat("")))  # type: ignore[attr-defined]  # noqa: B905
                 items = (self._item(item, is_hidden, depth, name) for item, name in named)
-                return opening + (_listed(items) if depth else "…") + closing
+                return brackets[0] + (_listed(items) if depth else "…") + brackets[1]
         return None
 
     def _item(self, value: Any, is_hidden: bool, depth: int, name: object = None) -> str:
@@ -174,7 +174,8 @@ class _Writer:
 
 
 def _listed(texts: Iterable[str]) -> str:
-    shown, length = [], 0
+    shown: list[str] = []
+    length = 0
     for text in texts:
         if len(shown) == _ITEMS or length > _CHARACTERS:
             return ", ".join([*shown, "…"])

@@ -119,8 +119,8 @@ class TableLookup:
         names = (
             *(name for name, value in variables.items() if artifact_uri(value) == uri),
             cell.annotations.name,
-            cell.annotations.loop and cell.annotations.loop.carry,
-            shown.isidentifier() and shown,
+            cell.annotations.loop.carry if cell.annotations.loop else None,
+            shown if shown.isidentifier() else None,
             *(variables if cell.language == "sql" else ()),
             self._session.notebook.manifest.name,
         )
