@@ -138,7 +138,7 @@ async def test_a_merge_keeps_tests_or_changes_nothing(serve, gate, monkeypatch):
     [
         ("env", {"value": "text"}),
         ("mounts", {"uri": "file:///nowhere"}),
-        ("connections", {"driver": "sqlite"}),
+        ("connections", {"driver": "sqlite", "path": "a.db"}),
         ("workers", {"backend": "local"}),
     ],
 )

@@ -104,7 +104,7 @@ def test_the_table_viewer_pages_sorts_filters_and_summarises(notebook):
     expect(first_row).to_have_text(["97", "Gentoo"])
 
     tab.button("Column summaries", table).click()
-    expect(table.locator(".grid-summary")).to_contain_text("250 null")
+    expect(table.locator(".grid-summary")).to_contain_text("1 to 97")
     tab.button("Table options", table).click()
     with tab.page.expect_download() as saved:
         tab.page.get_by_role("menuitem", name="Download CSV").click()

@@ -13,7 +13,7 @@ export function hasOwnColours(root: ParentNode): boolean {
 
 /**
  * For prose, where a white box around one red word would be out of place. Text on a background of
- * its own gets the theme that suits that background, and other coloured text is lightened.
+ * its own gets a colour that suits that background, and other coloured text is lightened.
  */
 export function suitColoursToTheme(root: HTMLElement): void {
   for (const element of root.querySelectorAll<HTMLElement>("[style], [color], [bgcolor]")) {
@@ -24,8 +24,10 @@ export function suitColoursToTheme(root: HTMLElement): void {
       computed.backgroundColor.match(/[\d.]+/g)?.map(Number) ?? [];
     const hasOwnBackground = style.backgroundColor || element.hasAttribute("bgcolor");
     if (hasOwnBackground && alpha > 0.5) {
-      style.colorScheme = 0.3 * red + 0.59 * green + 0.11 * blue > 128 ? "light" : "dark";
-      style.color ||= ownColour || "var(--text)";
+      const isLight = 0.3 * red + 0.59 * green + 0.11 * blue > 128;
+      style.colorScheme = isLight ? "light" : "dark";
+      style.color ||= ownColour || (isLight ? "#22262a" : "#e2e4e6");
+      style.setProperty("--accent-text", isLight ? "#116b61" : "#62c7b8");
     } else if (ownColour) {
       style.color = `light-dark(${ownColour}, oklch(from ${ownColour} max(l, 0.75) c h))`;
     }
