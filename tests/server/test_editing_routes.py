@@ -158,7 +158,7 @@ async def test_entries_are_changed_one_at_a_time_and_others_hear(serve, setting,
 async def test_a_new_connection_leaves_anothers_password(serve):
     top = '[connections.old]\ndriver = "sqlite"\nauth = {password = "by hand"}\n'
     nb = await serve().notebook(CELLS, top)
-    await nb.post("/connections", name="new", driver="sqlite", auth={"password": "typed"})
+    await nb.post("/connections", name="new", driver="mysql", auth={"password": "typed"})
     saved = read_toml(nb.path)["connections"]
     assert [saved[name]["auth"]["password"] for name in ("old", "new")] == ["by hand", ""]
 
