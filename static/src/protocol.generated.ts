@@ -600,6 +600,41 @@ export interface DagView {
   error?: string | null
 }
 
+export interface DebugBreakpointsPayload {
+  cell_id: string
+  lines: number[]
+}
+
+/** `frame` is for select. `text` is the code to evaluate, or the answer to `input()`. */
+export interface DebugCommandPayload {
+  action: "continue" | "step_over" | "step_in" | "step_out" | "pause" | "select" | "evaluate" | "answer"
+  frame?: number
+  text?: string
+}
+
+/** `breakpoints` has lines by cell. `replay` allows replays that repeat side effects. */
+export interface DebugStartPayload {
+  background?: boolean
+  request_id?: string | null
+  cell_id: string
+  breakpoints?: Record<string, number[]>
+  replay?: boolean
+}
+
+/** A run under the debugger. `prompt` is set while it waits in `input()`. `left_out` lists the inputs that only a replay with side effects could have made. */
+export interface DebugStatePayload {
+  cell_id: string
+  status: "starting" | "running" | "paused" | "ended"
+  breakpoints: Record<string, number[]>
+  frames: StackFrame[]
+  frame: number
+  variables: Record<string, string>
+  log: LogEntry[]
+  prompt: string | null
+  password: boolean
+  left_out: string[]
+}
+
 /** A place in a cell, or in a file, or neither. */
 export interface DefinitionReplyPayload {
   request_id: string | number
@@ -1274,6 +1309,14 @@ export interface LintRequestPayload {
   request_id: string | number
 }
 
+/** One item of the debugger's log: code that was evaluated, printed text, a value or an error. */
+export interface LogEntry {
+  expr?: string | null
+  stdout?: string | null
+  result?: string | null
+  error?: string | null
+}
+
 export interface LoopAnnotation {
   max_iter: number | null
   carry: string | null
@@ -1777,6 +1820,7 @@ export interface StackFrame {
   function: string
   code: string
   is_library: boolean
+  cell_id?: string | null
 }
 
 export interface Staleness {
@@ -2091,6 +2135,9 @@ export interface WsClientPayloadMap {
   lint_request: LintRequestPayload
   hover_request: CodeQueryPayload
   definition_request: CodeQueryPayload
+  debug_start: DebugStartPayload
+  debug_breakpoints: DebugBreakpointsPayload
+  debug_command: DebugCommandPayload
   input_reply: InputReplyPayload
   comm_send: CommSendPayload
   assistant_sync: EmptyPayload
@@ -2127,6 +2174,7 @@ export interface WsServerPayloadMap {
   lint_reply: LintReplyPayload
   hover_reply: HoverReplyPayload
   definition_reply: DefinitionReplyPayload
+  debug_state: DebugStatePayload
   inspect_result: InspectResultPayload
   impact_preview: ImpactPreviewPayload
   profiling_summary: ProfilingSummaryPayload

@@ -207,7 +207,8 @@ def _link(target: Path, requirements: Sequence[str]) -> None:
 
     from packaging.requirements import Requirement
 
-    wanted, seen = list(map(Requirement, requirements)), set(_UNUSED)
+    wanted = list(map(Requirement, requirements))
+    seen = _UNUSED - {each.name for each in wanted}
     while wanted:
         requirement = wanted.pop()
         if (name := normalize(requirement.name)) in seen:

@@ -3,7 +3,7 @@
 The server's payloads can be imported from here too.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from pydantic.alias_generators import to_snake
@@ -102,6 +102,30 @@ class LintRequestPayload(WireRequest):
     request_id: str | int
 
 
+Lines = Annotated[list[Annotated[int, Field(ge=1, le=10**7)]], Field(max_length=1000)]
+
+
+class DebugStartPayload(CellExecutePayload):
+    """`breakpoints` has lines by cell. `replay` allows replays that repeat side effects."""
+
+    breakpoints: dict[str, Lines] = {}
+    replay: bool = False
+
+
+class DebugBreakpointsPayload(CellPayload):
+    lines: Lines
+
+
+class DebugCommandPayload(WireRequest):
+    """`frame` is for select. `text` is the code to evaluate, or the answer to `input()`."""
+
+    action: Literal[
+        "continue", "step_over", "step_in", "step_out", "pause", "select", "evaluate", "answer"
+    ]
+    frame: int = Field(default=0, ge=0)
+    text: Source = ""
+
+
 class InputReplyPayload(CellPayload):
     value: Source
 
@@ -159,6 +183,9 @@ CLIENT_PAYLOADS: dict[MessageType, type[WireRequest]] = {
     MessageType.LINT_REQUEST: LintRequestPayload,
     MessageType.HOVER_REQUEST: CodeQueryPayload,
     MessageType.DEFINITION_REQUEST: CodeQueryPayload,
+    MessageType.DEBUG_START: DebugStartPayload,
+    MessageType.DEBUG_BREAKPOINTS: DebugBreakpointsPayload,
+    MessageType.DEBUG_COMMAND: DebugCommandPayload,
     MessageType.INPUT_REPLY: InputReplyPayload,
     MessageType.COMM_SEND: CommSendPayload,
     MessageType.ASSISTANT_SYNC: EmptyPayload,

@@ -58,6 +58,7 @@ from strata.kernels.executor import (
 from strata.kernels.outputs import Output, OutputCollector, allowed_error
 from strata.languages.compiler import OWN_BACKEND, CompiledCell, CompiledNotebook
 from strata.languages.program import Mount
+from strata.notebook.document import Cell
 from strata.notebook.files import CELLS
 from strata.notebook.models import RAISES_EXCEPTION
 from strata.scheduler.loads import ValueLoads
@@ -267,7 +268,7 @@ class CellExecutor:
         pairs = [(encode(name), value.hash) for name, value in values.items()]
         notebook = self._cells.notebook
         options: Request = {
-            "file": f"{CELLS}/{cell.cell.file}",
+            "file": code_file(cell.cell),
             "count": outline.counts[index],
             "folder": str(notebook.folder),
             "notebook": str(notebook.path),
@@ -564,6 +565,11 @@ def _shown(result: Completed, collector: OutputCollector) -> list[Output]:
         name, _, value = failure.message.partition(": ")
         collector.add(allowed_error(name, value, [failure.traceback or failure.message]))
     return [each for each in collector.outputs if each["output_type"] != "error"]
+
+
+def code_file(cell: Cell) -> str:
+    """The file name that a cell's code is compiled with."""
+    return f"{CELLS}/{cell.file}"
 
 
 def _hints(cell: CompiledCell) -> Hints:

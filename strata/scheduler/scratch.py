@@ -17,11 +17,11 @@ from strata.cache.symbols import Changes
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
 from strata.environments.overlay import ensure_tool
-from strata.kernels.executor import CANCELLED, KernelExecutor, NeedsReplay, failure_of
+from strata.kernels.executor import CANCELLED, KernelExecutor, NeedsReplay, OnInput, failure_of
 from strata.kernels.outputs import OutputCollector, ignore
 from strata.kernels.pool import KernelPool
 from strata.languages.compiler import OWN_BACKEND, CompiledNotebook
-from strata.scheduler.execution import CellExecutor, CellInputs
+from strata.scheduler.execution import CellExecutor, CellInputs, code_file
 from strata.scheduler.replay import unapproved_side_effect
 from strata_kernel.common.records import digest
 from strata_kernel.inspection import ANSWER_MIME, call_code
@@ -48,7 +48,7 @@ class KernelCopy(Struct, frozen=True):
 
 
 class ScratchKernel:
-    """A spare kernel for the REPL, completion, tests and tables. Nothing in it is recorded.
+    """A spare kernel for the REPL, completion, tests, tables and the debugger. Nothing is recorded.
 
     It is taken from the pool when first needed. Use it for one thing at a time.
     """
@@ -67,6 +67,8 @@ class ScratchKernel:
         self._kernel = KernelExecutor(self._pool, ignore)
         self._tools: str | None = None
         self._cancelled = False
+        self._arranged: CellInputs | None = None
+        self.approved: Collection[str] = ()  # The cells with side effects that it may replay.
 
     async def __aenter__(self) -> Self:
         return self
@@ -77,6 +79,12 @@ class ScratchKernel:
     @property
     def is_alive(self) -> bool:
         return self._kernel.is_usable()
+
+    @property
+    def timeout(self) -> float | None:
+        """That of the cell whose Python it is in."""
+        cell = self._cells.by_id.get(self._cell_id)
+        return self._executor.timeout_of(cell) if cell else None
 
     async def kernel(self) -> KernelClient:
         self._check_cancelled()
@@ -189,6 +197,19 @@ class ScratchKernel:
         if failure:
             raise ScratchFailed(failure)
 
+    async def run(self, outputs: OutputCollector, on_input: OnInput) -> Failure | None:
+        """Run the cell that `arrange` was last given, with no timeout. Returns how it failed."""
+        inputs = self._arranged
+        assert inputs is not None
+        request, cell = inputs.request, inputs.cell
+        request.code, request.timeout, request.on_input = cell.program.code, None, on_input
+        request.options["file"] = code_file(cell.cell)
+        self._check_cancelled()
+        result = await self._kernel.execute(request, outputs)
+        if isinstance(result, NeedsReplay):
+            return Failure("The kernel has lost the cell's inputs.", code="refused")
+        return result.failure
+
     async def call(
         self,
         function: str,
@@ -228,7 +249,7 @@ class ScratchKernel:
     async def _load(self, inputs: CellInputs, replay: bool) -> list[str]:
         """Send the inputs with no code, dropping those that the kernel cannot be given."""
         request, options = inputs.request, inputs.request.options
-        self._cell_id = request.cell_id
+        self._cell_id, self._arranged = request.cell_id, inputs
         request.code, request.timeout, options["observe"] = (
             "",
             self._executor.default_timeout,
@@ -238,7 +259,8 @@ class ScratchKernel:
         options["hints"] = {**options["hints"], "binds": []}
         if not replay:
             options["provided"] = {}  # A mount would be fetched.
-        replays, left_out = self._executor.replays_in(self._kernel, self._objection), list[str]()
+        replays = self._executor.replays_in(self._kernel, self._objection, self.approved)
+        left_out: list[str] = []
         while True:
             self._check_cancelled()
             result = await self._executor.send(inputs, self._kernel, OutputCollector())

@@ -20,6 +20,7 @@ from strata.server.routing import RouteRequest
 from strata.server.socket import ClientSocket, FrameRoute
 from strata.session.cell_tests import CellTests
 from strata.session.code_help import CodeHelp, code_tools
+from strata.session.debugging.debugger import Debugger
 from strata.session.environment import EnvironmentChange
 from strata.session.queue import RunRequest, Submission, new_request_id
 from strata.session.repl import Repls
@@ -34,6 +35,8 @@ def sync(client: ClientSocket, _: payloads.EmptyPayload) -> None:
     client.reply(client.views.state())
     if question := client.session.runs.pending_input:
         client.reply(input_request(question))
+    if client.caller.has(Scope.EXECUTE):
+        client.reply(client.session.feature(Debugger).state)
 
 
 def focus(client: ClientSocket, frame: payloads.CellFocusPayload) -> None:
@@ -188,6 +191,22 @@ async def definition(client: ClientSocket, frame: payloads.CodeQueryPayload) -> 
     return await code_tools(client.session).definition(frame)
 
 
+def debug(client: ClientSocket, frame: payloads.DebugStartPayload) -> Submission:
+    request = _request(client, frame, "cell")
+    return client.session.feature(Debugger).submit(request, frame.breakpoints, frame.replay)
+
+
+async def set_breakpoints(client: ClientSocket, frame: payloads.DebugBreakpointsPayload) -> None:
+    client.session.document.find_cell(frame.cell_id)
+    if run := client.session.feature(Debugger).current:
+        await run.set_breakpoints(frame.cell_id, frame.lines)
+
+
+async def command_debugger(client: ClientSocket, frame: payloads.DebugCommandPayload) -> None:
+    if run := client.session.feature(Debugger).current:
+        await run.obey(frame)
+
+
 def send_comm(client: ClientSocket, frame: payloads.CommSendPayload) -> None:
     client.session.controls.send_comm(frame)
 
@@ -266,6 +285,9 @@ FRAMES: Mapping[MessageType, FrameRoute] = {
     MessageType.LINT_REQUEST: FrameRoute(lint, concurrent=True),
     MessageType.HOVER_REQUEST: FrameRoute(hover, concurrent=True),
     MessageType.DEFINITION_REQUEST: FrameRoute(definition, concurrent=True),
+    MessageType.DEBUG_START: FrameRoute(debug),
+    MessageType.DEBUG_BREAKPOINTS: FrameRoute(set_breakpoints, concurrent=True),
+    MessageType.DEBUG_COMMAND: FrameRoute(command_debugger, concurrent=True),
     MessageType.COMM_SEND: FrameRoute(send_comm),
     MessageType.ASSISTANT_SYNC: FrameRoute(assistant_sync, Scope.READ),
     MessageType.ASSISTANT_ASK: FrameRoute(assistant_ask),

@@ -156,9 +156,14 @@ class RunManager(Struct, eq=False):
         self.prepare()
         return self._start_all(rerun, continue_on_error, only, interactive)
 
-    def start_custom(self, cell_id: str, work: Callable[[], Awaitable[Results]]) -> Run:
+    def start_custom(
+        self,
+        cell_id: str,
+        work: Callable[[], Awaitable[Results]],
+        expected: Sequence[str] | None = None,
+    ) -> Run:
         """Start a run in which `work` decides what follows this cell. Call `prepare` first."""
-        return self._start(Run([cell_id], cell_id), work)
+        return self._start(Run([cell_id] if expected is None else expected, cell_id), work)
 
     def start_stale(self, continue_on_error: bool = True, interactive: bool = False) -> Run:
         self.prepare()

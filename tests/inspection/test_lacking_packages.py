@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from tests.inspection.test_code_tools import ask, lint
+from tests.inspection.test_debugger import ended, paused, step
 from tests.support.kernels import missing
 from tests.support.packages import OFFLINE, write_project
 from tests.support.server import PROXY_TOKEN, READ, ok, proxy_headers, server_factory
@@ -85,3 +87,30 @@ def test_pytest_that_cannot_be_provided_is_reported(nb):
         assert nb.post("/cells/look/tests")["pytest_unavailable"] is True
     finally:
         hidden.rename(lent)
+
+
+def test_the_debugger_is_lent_and_the_code_tools_see_only_the_sandbox(nb, tmp_path):
+    (tmp_path / "private.py").write_text("def secret(): 'Of another tenant.'")
+    (nb.path / "linked.py").symlink_to(tmp_path / "private.py")
+    source = (
+        "import pandas, IPython, scipy\nimport linked\nprint(pandas, IPython, scipy, linked.secret)"
+    )
+    cell, ws = nb.add(source), nb.connect()
+    assert lint(ws, nb) == [(cell, "scipy", "ty import-not-found")]
+    assert ask(ws, "hover", cell, "import linked\nlinked.sec|ret")["text"] == ""
+    assert ask(ws, "definition", cell, "import linked\nlinked.sec|ret")["file"] is None
+    file = ask(ws, "definition", cell, "import pandas\npandas.Data|Frame")["file"]
+    assert "class DataFrame" in file["text"]
+
+    nb.put(f"/cells/{cell}", source="import json\nx = json.dumps(1)\ny = 2")
+    ws.send("debug_start", cell_id=cell, breakpoints={cell: [2]})
+    paused(ws, cell, 2)
+    state = step(ws, "step_in", cell, 3)
+    assert (len(state["frames"]), state["variables"]) == (1, {"x": "'1'"})
+    onlooker = nb.seen_by(proxy_headers("ann", scopes=[READ])).connect()
+    onlooker.sync(), onlooker.catch_up()
+    assert onlooker.seen("debug_state") == []
+    ws.send("debug_command", action="continue")
+    assert ended(ws) == ""
+    nb.put(f"/cells/{cell}", source="import importlib.util as u\nprint(u.find_spec('debugpy'))")
+    assert nb.run(cell)["stdout"] == "None\n"

@@ -253,6 +253,34 @@ class StackFrame(WireModel):
     function: str
     code: str
     is_library: bool
+    cell_id: str | None = absent()
+
+
+class LogEntry(WireModel):
+    """One item of the debugger's log: evaluated code, printed text, a value or an error."""
+
+    expr: str | None = absent()
+    stdout: str | None = absent()
+    result: str | None = absent()
+    error: str | None = absent()
+
+
+class DebugStatePayload(WireModel):
+    """A run under the debugger. `prompt` is set while it waits in `input()`.
+
+    `left_out` lists the inputs that only a replay with side effects could have made.
+    """
+
+    cell_id: str
+    status: base.DebugStatus = "starting"
+    breakpoints: dict[str, list[int]]
+    frames: list[StackFrame] = []
+    frame: int = 0
+    variables: dict[str, str] = {}
+    log: list[LogEntry] = []
+    prompt: str | None = None
+    password: bool = False
+    left_out: list[str] = []
 
 
 class InspectResultPayload(WireModel):

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
 
-from strata.environments.environment import Environment
-from strata.environments.overlay import overlay_path
+from strata.environments.environment import Environment, SyncError
+from strata.environments.overlay import ensure_overlay
 from strata.session.code_tools.module import NotebookModule, Position
 from strata.session.code_tools.programs import Programs, ToolFailed, end
 from strata.session.framing import JsonPeer, Message
@@ -58,8 +58,10 @@ class LanguageServer:
     async def start(cls, programs: Programs, environment: Environment) -> Self:
         from ty import find_ty_bin
 
-        folder, overlay = programs.folder, overlay_path(environment)
-        reads = [overlay] if overlay and overlay.exists() else []
+        folder, reads = programs.folder, []
+        with suppress(SyncError):  # Cells can import the kernel's packages, such as IPython.
+            overlay = await asyncio.to_thread(ensure_overlay, environment)
+            reads = [overlay] if overlay else []
         modules = await asyncio.to_thread(_local_modules, folder)
         server = cls(await programs.start([find_ty_bin(), "server"], reads), folder, reads)
         server._modules = modules

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from strata.analysis.plain_python import from_ipython
 from strata.analysis.syntax import parse_python
 from strata.languages.program import is_variable
 from strata.notebook.errors import InvalidEdit
@@ -193,4 +194,5 @@ def _globals(cell: CellCode) -> set[str]:
         return {*cell.defines, *cell.references}
     facts = facts_of(cell.source)
     inner = (name for each in facts.definitions.values() for name in each.assigns)
-    return {*facts.reads.keys() - facts.mentions, *facts.binds, *inner}
+    in_strings = facts.mentions if from_ipython(cell.source).is_readable else ()
+    return {*facts.reads.keys() - in_strings, *facts.binds, *inner}

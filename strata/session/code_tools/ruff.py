@@ -46,7 +46,7 @@ async def format_cells(programs: Programs, sources: Sequence[str]) -> list[str]:
 async def _run(programs: Programs, arguments: Sequence[str], sources: Sequence[str]) -> str:
     from ruff import find_ruff_bin
 
-    cells = [
+    cells: list[dict[str, object]] = [
         {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None, "source": s}
         for s in sources
     ]

@@ -1,0 +1,1 @@
+"""Running a cell under debugpy, with breakpoints and stepping."""
