@@ -213,7 +213,7 @@ def _why_unusable(spec: Spec) -> str | None:
         if not spec.uri.strip() or not is_supported_mount(spec.uri):
             return f"the URI is a folder, or starts with one of {'://, '.join(MOUNT_SCHEMES)}://"
     elif isinstance(spec, ConnectionSpec):
-        keys = {**spec.options, **(spec.model_extra or {})}
+        keys = spec.model_extra or {}
         has_place = any(str(keys.get(key) or "").strip() for key in ("path", "uri", "url"))
         if spec.driver in ("sqlite", "duckdb") and not has_place:
             return f"a {spec.driver} connection needs a path, or :memory:"

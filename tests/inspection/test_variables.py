@@ -75,6 +75,18 @@ point, lazy, rows = Point(), (n for n in "ab"), [1]"""
     assert cells["b"]["rows"]["text"] == "[1, 2]"
 
 
+def test_a_secret_is_masked_whether_it_was_set_before_the_run_or_after(notebook):
+    source = "import os\nheader, later = 'Bearer ' + os.environ['A_TOKEN'], 'retal-tes'[::-1]"
+    nb = notebook({"a": source})
+    nb.put("/env", env={"A_TOKEN": SECRET})
+    nb.run("a")
+    nb.put("/env", env={"A_TOKEN": SECRET, "B_TOKEN": "set-later"})
+    found = nb.get("/variables")["cells"]["a"]
+    assert (found["header"]["text"], found["later"]["text"]) == ("'Bearer ***'", "'***'")
+    stored = (file.read_bytes() for file in nb.path.rglob("*") if file.is_file())
+    assert not any(SECRET.encode() in content for content in stored)
+
+
 def test_the_variables_of_a_sweep(notebook):
     cells = {
         "low": "# @variant model low\nscore = 1",

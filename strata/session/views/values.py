@@ -9,19 +9,23 @@ from pydantic import ValidationError
 from strata.cache.trace import Trace
 from strata.notebook.files import artifact_uri
 from strata.notebook.protocol.replies import LoopEnding, LoopPass, VariablesReply, VariableSummary
+from strata.notebook.secrets import MASK
 from strata.scheduler.loops import Pass
+from strata.session.redaction import Redactor
 from strata.session.session import Session
 from strata_kernel.common.records import SUMMARIES
 
 
 def variables_view(session: Session) -> VariablesReply:
     results = (state.result for state in session.runner.states())
-    return VariablesReply(cells={r.cell_id: _summaries(r.summaries) for r in results if r})
+    redactor = Redactor.of(session)
+    cells = {each.cell_id: _summaries(each.summaries, redactor) for each in results if each}
+    return VariablesReply(cells=cells)
 
 
-def pass_view(each: Pass, carry: str) -> LoopPass:
+def pass_view(each: Pass, carry: str, redactor: Redactor) -> LoopPass:
     notes = each.trace.notes
-    variables = _summaries(notes.get(SUMMARIES))
+    variables = _summaries(notes.get(SUMMARIES), redactor)
     is_table = carry in variables and variables[carry].is_table
     stored = notes.get("table") or (is_table and each.trace.stored_variables.get(carry))
     return LoopPass(
@@ -40,9 +44,11 @@ def loop_ending(run: Trace, max_iter: int) -> LoopEnding:
     return "until" if run.notes.get("done", len(run.notes["passes"]) < max_iter) else "max_iter"
 
 
-def _summaries(recorded: object) -> dict[str, VariableSummary]:
-    """Validated, since they come from a kernel."""
-    if isinstance(recorded, dict):
+def _summaries(recorded: object, redactor: Redactor) -> dict[str, VariableSummary]:
+    """Validated, as they come from a kernel, and masked again for secrets that it did not know."""
+    summaries = {}
+    for name, each in recorded.items() if isinstance(recorded, dict) else ():
         with suppress(ValidationError):
-            return {name: VariableSummary.model_validate(each) for name, each in recorded.items()}
-    return {}
+            summaries[name] = summary = VariableSummary.model_validate(each)
+            summary.text = redactor.text(summary.text).replace(MASK, "***")
+    return summaries
