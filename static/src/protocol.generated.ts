@@ -1309,7 +1309,7 @@ export interface LintRequestPayload {
   request_id: string | number
 }
 
-/** One item of the debugger's log: code that was evaluated, printed text, a value or an error. */
+/** One item of the debugger's log: evaluated code, printed text, a value or an error. */
 export interface LogEntry {
   expr?: string | null
   stdout?: string | null
