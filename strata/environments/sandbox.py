@@ -8,19 +8,26 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
 import strata_kernel
 from strata import system
 from strata.environments.environment import installed_pythons, uv_binary
+from strata.environments.tenant.namespaces import (
+    TenantNamespaces,
+    TenantPolicy,
+    resolver_configuration,
+)
 
 KERNEL_PACKAGE = Path(strata_kernel.__file__).parent
 
@@ -30,11 +37,14 @@ _PREFIX_PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "
 # Not all of /etc: it holds the machine's secrets, which a server that runs as root may read.
 _SYSTEM_FILES = """
     alternatives fonts group hosts ld.so.cache localtime mime.types nsswitch.conf os-release passwd
-    pki/ca-trust pki/tls/certs protocols resolv.conf services ssl/cert.pem ssl/certs ssl/openssl.cnf
+    pki/ca-trust pki/tls/certs protocols services ssl/cert.pem ssl/certs ssl/openssl.cnf
 """
 
 PopenOptions = dict[str, Any]
 """Keyword arguments for `subprocess.Popen`, `args` included."""
+
+_namespaces: WeakValueDictionary[object, TenantNamespaces] = WeakValueDictionary()
+_namespaces_lock = threading.Lock()
 
 
 class SandboxUnavailable(Exception):
@@ -76,21 +86,33 @@ class Sandbox(ABC):
         home = str(self.root / _HOME)
         return {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": home, "LANG": "C.UTF-8"}
 
+    @property
+    def network_problem(self) -> str | None:
+        """Why its programs have no network, if they have none."""
+        return None
+
     @abstractmethod
     def confine(self, command: Command) -> AbstractContextManager[PopenOptions]: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Bubblewrap(Sandbox):
-    """A sandbox of new user, mount, process and IPC namespaces. The network is the host's."""
+    """A sandbox of new user, mount, process and IPC namespaces, within its tenant's."""
 
     program: str
+    namespaces: TenantNamespaces
+    user: tuple[int, int]  # Its user id and group id.
     runtime: tuple[Path, ...] = field(repr=False)  # Visible, and read-only.
     hidden: tuple[Path, ...] = ()  # Never visible, even if they lie within the runtime.
+
+    @property
+    def network_problem(self) -> str | None:
+        return self.namespaces.network_problem
 
     @contextmanager
     def confine(self, command: Command) -> Iterator[PopenOptions]:
         settings = ["--unshare-all", "--share-net", "--unshare-user", "--cap-drop", "ALL"]
+        settings += ["--uid", str(self.user[0]), "--gid", str(self.user[1])]
         settings += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         reads = [path for path in command.reads if not any(map(path.is_relative_to, self.runtime))]
         for path in (*self.runtime, *reads):
@@ -107,13 +129,22 @@ class Bubblewrap(Sandbox):
             settings += ["--setenv", name, value]
         if any("\0" in setting for setting in settings):
             raise ValueError("embedded null byte")
-        with tempfile.TemporaryFile() as file:
-            file.write(b"".join(os.fsencode(setting) + b"\0" for setting in settings))
-            file.seek(0)
-            arguments = [self.program, "--args", str(file.fileno()), "--", *command.arguments]
-            outer = Command(arguments, Path("/"), {}, [*command.descriptors, file.fileno()])
-            with outer.options(None) as options:
-                yield options
+        with _file_of(resolver_configuration()) as resolver:
+            settings += ["--ro-bind-data", str(resolver.fileno()), "/etc/resolv.conf"]
+            with _file_of(b"".join(os.fsencode(setting) + b"\0" for setting in settings)) as file:
+                arguments = [*self.namespaces.entry(), self.program, "--args", str(file.fileno())]
+                descriptors = [*command.descriptors, file.fileno(), resolver.fileno()]
+                outer = Command([*arguments, "--", *command.arguments], Path("/"), {}, descriptors)
+                with outer.options(None) as options:
+                    yield options | system.switch_user_options(*self.user, command.writes)
+
+
+@contextmanager
+def _file_of(content: bytes) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        file.write(content)
+        file.seek(0)
+        yield file
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,18 +161,33 @@ class OtherUser(Sandbox):
 
 
 def choose_sandbox(
-    tenant_root: Path, user: str | None = None, hidden: Iterable[Path] = ()
+    tenant_root: Path,
+    user: str | None = None,
+    hidden: Iterable[Path] = (),
+    policy: TenantPolicy | None = None,
+    user_is_enough: bool = True,
 ) -> Sandbox:
-    """The named OS user, or else bubblewrap, once it is seen to work. Blocks.
+    """The named OS user if that is enough, or else bubblewrap, once it is seen to work. Blocks.
 
     `hidden` names the server's own data, such as its key store. Raises SandboxUnavailable.
     """
     root = tenant_root.resolve()
     root.mkdir(parents=True, exist_ok=True)
-    return _as_user(root, user) if user else _in_bubblewrap(root, [root.parent, *hidden])
+    remedy = "Service mode runs cells only under bubblewrap or as STRATA_NOTEBOOK_HARNESS_USER"
+    ids = os.geteuid(), os.getegid()
+    if user:
+        account = _as_user(root, user)
+        if user_is_enough:
+            return account
+        ids = ids if account.uid == ids[0] else (account.uid, account.gid)
+        remedy = (
+            "An OS user that all tenants share does not keep them apart, so their cells need "
+            "bubblewrap too, unless STRATA_TENANTS_TRUST_EACH_OTHER is true"
+        )
+    return _in_bubblewrap(root, [root.parent, *hidden], policy or TenantPolicy(), ids, remedy)
 
 
-def _as_user(root: Path, user: str) -> Sandbox:
+def _as_user(root: Path, user: str) -> OtherUser:
     try:
         uid, gid = system.user_ids(user)
     except KeyError:
@@ -155,11 +201,12 @@ def _as_user(root: Path, user: str) -> Sandbox:
     return sandbox
 
 
-def _in_bubblewrap(root: Path, private: list[Path]) -> Sandbox:
-    remedy = "Service mode runs cells only under bubblewrap or as STRATA_NOTEBOOK_HARNESS_USER"
+def _in_bubblewrap(
+    root: Path, private: list[Path], policy: TenantPolicy, user: tuple[int, int], remedy: str
+) -> Sandbox:
     program = shutil.which("bwrap")
     if not program:
-        raise SandboxUnavailable(f"{remedy}. Install the first, or set the second.")
+        raise SandboxUnavailable(f"{remedy}. Install it on the server: apt install bubblewrap")
     if exposed := [path for path in private if path.resolve().is_relative_to(root)]:
         raise SandboxUnavailable(f"Cells could read {exposed[0]}. Move it out of {root}.")
     runtime = _runtime()
@@ -170,7 +217,13 @@ def _in_bubblewrap(root: Path, private: list[Path]) -> Sandbox:
         for path, real in visible
         if secret.is_relative_to(real)
     }
-    sandbox = Bubblewrap(root, program, runtime, tuple(sorted(hidden)))
+    try:
+        with _namespaces_lock:
+            key = root, policy, user
+            namespaces = _namespaces[key] = _namespaces.get(key) or TenantNamespaces(policy, user)
+    except OSError as error:
+        raise SandboxUnavailable(f"{remedy}, and namespaces do not work here: {error}.") from None
+    sandbox = Bubblewrap(root, program, namespaces, user, runtime, tuple(sorted(hidden)))
     if problem := _problem_with(sandbox):
         raise SandboxUnavailable(f"{remedy}, and bubblewrap does not work here: {problem}.")
     return sandbox
@@ -193,9 +246,8 @@ def _runtime() -> tuple[Path, ...]:
     return tuple(sorted(path for path in found if found.isdisjoint(path.parents)))
 
 
-@cache
 def _check_works(sandbox: Sandbox) -> None:
-    """Run a small program in the sandbox. A failure raises, so that only success is cached."""
+    """Run a small program in the sandbox."""
     code = "import os, sys; os.listdir(sys.argv[1]); os.makedirs(os.environ['HOME'], exist_ok=True)"
     arguments = [sys.executable, "-I", "-S", "-c", code, str(KERNEL_PACKAGE)]
     with Command(arguments, sandbox.root, sandbox.variables).options(sandbox) as options:

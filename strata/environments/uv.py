@@ -63,7 +63,8 @@ class UvRunner(Struct, frozen=True):
             await process.wait()
             raise
         if code:
-            raise UvFailed(errors)
+            offline = self.sandbox and self.sandbox.network_problem
+            raise UvFailed(f"{errors}\n{offline}" if offline else errors)
         return output
 
     async def _read_stream(self, name: str, stream: Any, show: bool) -> str:

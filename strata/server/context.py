@@ -17,6 +17,7 @@ from strata.ai.endpoints import ModelSettings
 from strata.backends.remote.config import AllowlistEntry, RemoteOptions
 from strata.environments.environment import installed_pythons
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
+from strata.environments.tenant.namespaces import TenantPolicy
 from strata.kernels.executor import StartLimiter
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import InvalidEdit, NotANotebook, NotFound
@@ -226,8 +227,11 @@ async def _session_options(
         return options
     root = _permitted_folder(settings, notebook)
     user, keys = settings.notebook_harness_user, settings.artifact_dir
+    hidden, policy = [keys] if keys else [], TenantPolicy(tuple(settings.notebook_local_ports))
     try:
-        sandbox = await asyncio.to_thread(choose_sandbox, root, user, [keys] if keys else [])
+        sandbox = await asyncio.to_thread(
+            choose_sandbox, root, user, hidden, policy, not settings.separates_tenants
+        )
     except SandboxUnavailable as reason:
         return replace(options, root=root, refusal=str(reason))
     return replace(options, root=root, sandbox=sandbox)

@@ -36,6 +36,7 @@ def _as_prefix(path: str) -> str:
 
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_as_list)]
+Ports = Annotated[list[Annotated[int, Field(ge=1, le=65535)]], NoDecode, BeforeValidator(_as_list)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 LogLevel = Annotated[
@@ -72,6 +73,7 @@ class Settings(BaseSettings):
     scopes_header: str = "X-Strata-Scopes"
     tenant_header: str = "X-Tenant-ID"
     multi_tenant_enabled: bool = False
+    tenants_trust_each_other: bool = False
     require_tenant_header: bool = False
     personal_mode_user_header: str | None = None
     artifact_dir: Folder | None = None
@@ -101,6 +103,7 @@ class Settings(BaseSettings):
     notebook_keep_superseded_versions: int | None = Field(default=None, ge=0)
     notebook_harness_user: str | None = None
     notebook_harness_env_allowlist: Names = []
+    notebook_local_ports: Ports = []
     notebook_workers_editable: bool = True
     notebook_workers_panel: Literal["shown", "hidden"] = "shown"
     notebook_worker_allowlist: Names = []
@@ -132,6 +135,10 @@ class Settings(BaseSettings):
     @property
     def is_service(self) -> bool:
         return self.deployment_mode == "service"
+
+    @property
+    def separates_tenants(self) -> bool:
+        return self.multi_tenant_enabled and not self.tenants_trust_each_other
 
     @property
     def takes_keys(self) -> bool:

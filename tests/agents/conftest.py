@@ -50,6 +50,7 @@ def service(serve, keys, models, tmp_path):
         auth_mode="api_key",
         artifact_dir=tmp_path / "keys",
         multi_tenant_enabled=True,
+        tenants_trust_each_other=True,
         notebook_harness_user=getpass.getuser(),
         notebook_harness_env_allowlist=list(models.variables),
     )

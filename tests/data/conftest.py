@@ -43,4 +43,5 @@ def service_mode():
         "STRATA_AUTH_MODE": "trusted_proxy",
         "STRATA_PROXY_TOKEN": PROXY_TOKEN,
         "STRATA_MULTI_TENANT_ENABLED": "true",
+        "STRATA_TENANTS_TRUST_EACH_OTHER": "true",
     }

@@ -81,6 +81,7 @@ def test_a_tenant_loads_only_its_own_notebooks(start_server):
         STRATA_AUTH_MODE="trusted_proxy",
         STRATA_PROXY_TOKEN=PROXY_TOKEN,
         STRATA_MULTI_TENANT_ENABLED="true",
+        STRATA_TENANTS_TRUST_EACH_OTHER="true",
         STRATA_NOTEBOOK_HARNESS_USER=getpass.getuser(),
     )
     ours, theirs = (server.write({"a": "x = 1"}, under=each) for each in ("acme", "zenith"))

@@ -93,6 +93,7 @@ def test_a_service_reaches_only_the_workers_on_its_allowlist(start_server, execu
         STRATA_AUTH_MODE="trusted_proxy",
         STRATA_PROXY_TOKEN=PROXY_TOKEN,
         STRATA_MULTI_TENANT_ENABLED="true",
+        STRATA_TENANTS_TRUST_EACH_OTHER="true",
         STRATA_NOTEBOOK_HARNESS_USER=getpass.getuser(),
         STRATA_NOTEBOOK_WORKER_ALLOWLIST=f"{TOKEN_ENV}={executor.url}",
         **{TOKEN_ENV: TOKEN},

@@ -17,7 +17,10 @@ SERVICE = {
     "proxy_token": PROXY_TOKEN,
     "multi_tenant_enabled": True,
 }
-AS_OURSELVES = SERVICE | {"notebook_harness_user": getpass.getuser()}
+AS_OURSELVES = SERVICE | {
+    "notebook_harness_user": getpass.getuser(),
+    "tenants_trust_each_other": True,
+}
 ANN = proxy_headers("ann", "acme")
 
 LOOK_AROUND = """\
@@ -45,8 +48,12 @@ def bubblewrap():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("bwrap is not installed")
 
 
-def test_a_cell_sees_only_its_tenants_files_and_allowed_variables(bubblewrap, start_server):
+@pytest.mark.parametrize("shared_user", ["", getpass.getuser()])
+def test_a_cell_sees_only_its_tenants_files_and_allowed_variables(
+    bubblewrap, start_server, shared_user
+):
     server = start_server(
+        STRATA_NOTEBOOK_HARNESS_USER=shared_user,
         **{f"STRATA_{name.upper()}": value for name, value in SERVICE.items()},
         STRATA_NOTEBOOK_HARNESS_ENV_ALLOWLIST="SHARED_TOKEN",
         SERVER_TOKEN="the server's own",
@@ -73,6 +80,19 @@ async def test_without_a_sandbox_nothing_runs_and_the_refusal_says_why(serve, mo
         assert refused.status_code == 403
         assert "STRATA_NOTEBOOK_HARNESS_USER" in refused.json()["detail"]
     await nb.put("/cells/a", source="2")
+
+
+async def test_a_shared_os_user_alone_is_refused_unless_tenants_trust_each_other(
+    serve, monkeypatch
+):
+    monkeypatch.setenv("PATH", "")
+    wary = serve(**AS_OURSELVES | {"tenants_trust_each_other": False})
+    nb = await wary.notebook({"a": "1"}, name="acme/study", headers=ANN)
+    refused = await nb.request("POST", "/cells/a/execute")
+    assert refused.status_code == 403
+    assert "STRATA_TENANTS_TRUST_EACH_OTHER" in refused.json()["detail"]
+    nb = await serve(**AS_OURSELVES).notebook({"a": "1"}, name="acme/other", headers=ANN)
+    assert (await nb.request("POST", "/cells/a/execute")).json()["status"] == "ready"
 
 
 @pytest.mark.parametrize(

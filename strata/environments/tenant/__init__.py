@@ -1,0 +1,1 @@
+"""What all of one tenant's sandboxes share: Linux namespaces, a network and limits."""

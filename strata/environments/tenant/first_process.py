@@ -1,0 +1,30 @@
+"""Process 1 of a tenant's namespaces. When the server closes its socket, all in them ends.
+
+It runs without site-packages, and no cell can see it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import signal
+import socket
+import struct
+import sys
+
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+
+
+def main(server: socket.socket, ports: list[int]) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So orphans leave no zombies.
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    listeners = [socket.create_server(("127.0.0.1", port)) for port in ports]
+    socket.send_fds(server, [b"ready"], [listener.fileno() for listener in listeners])
+    for listener in listeners:
+        listener.close()
+    server.recv(1)
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=0), **json.loads(sys.argv[1]))
