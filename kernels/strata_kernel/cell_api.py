@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-import json
-import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython import get_ipython
 
 from strata_kernel import tracer
-from strata_kernel.common.records import QUESTION, Request
+from strata_kernel.common.records import Request
+from strata_kernel.kernel import questions
 from strata_kernel.kernel.iopub import current_request
 
 if TYPE_CHECKING:
     from strata_kernel.tracer import Tracer
     from strata_kernel.tracing.files import IOTracer
-
-_POLL_MS = 50
-_ENDED = "This works only while its cell is running."
-
-_ask_lock = threading.Lock()
-_numbers = itertools.count()
 
 
 class CellError(Exception):
@@ -43,30 +35,13 @@ def arguments() -> dict[str, Any]:
 
 
 def ask(service: str, question: Any = None) -> Any:
-    """Wait for one of the program's services to answer. Any thread may ask. Raises `CellError`.
-
-    The question goes as an input request, which every Jupyter transport carries mid-cell.
-    """
-    state, kernel = _tracer(), get_ipython().kernel
-    run, parent = state.cell, current_request().message
-    if run is None or service not in run.request.get("services", ()):
-        raise CellError(_ENDED)
-    with _ask_lock:
-        number = next(_numbers)
-        content = {"prompt": QUESTION + json.dumps([number, service, question]), "password": False}
-        client = parent["header"]["session"].encode()
-        kernel.iopub.drain()
-        kernel.session.send(kernel.stdin_socket, "input_request", content, parent, ident=client)
-        while state.cell is run:
-            if not kernel.stdin_socket.poll(_POLL_MS):
-                continue
-            text = kernel.session.recv(kernel.stdin_socket)[1]["content"]["value"]
-            if text.startswith(f"{QUESTION}[{number},"):  # Else its asker was interrupted.
-                _, answer, error = json.loads(text.removeprefix(QUESTION))
-                if error is not None:
-                    raise CellError(error)
-                return answer
-    raise CellError(_ENDED)
+    """Wait for one of the program's services to answer. Any thread may ask. Raises `CellError`."""
+    _tracer()
+    kernel, parent = get_ipython().kernel, current_request().message
+    answer, error = questions.ask(kernel, parent, service, question)
+    if error is not None:
+        raise CellError(error)
+    return answer
 
 
 def mount_path(name: str) -> Path:
@@ -87,5 +62,5 @@ def io_tracer() -> IOTracer:
 
 def _tracer() -> Tracer:
     if tracer.current is None:
-        raise CellError(_ENDED)
+        raise CellError(questions.ENDED)
     return tracer.current

@@ -15,7 +15,8 @@ from msgspec import Struct
 
 from strata.analysis import local_code
 from strata.cache.dependencies import EnvVariable, File, NotebookValue, Resource
-from strata.cache.store import SALT, TRACES_PER_KEY, Shown, Store
+from strata.cache.eviction import TRACES_PER_KEY
+from strata.cache.store import SALT, Shown, Store
 from strata.cache.trace import LocalCode, Trace
 from strata.environments.environment import Environment
 from strata_kernel.common.disk import Fingerprinter
@@ -188,6 +189,9 @@ class TraceCache:
         self._private: dict[str, Trace] = {}  # By input key.
         self._unsaved: list[Trace] = []
         self._unsaved_shown: dict[str, Shown | None] = {}
+        self._refused: dict[str, Trace] = {}  # The private ones that the disk did not take.
+        self._forever: Collection[str] = ()
+        self._unsaved_forever: dict[str, bool] = {}
         self._timer: asyncio.TimerHandle | None = None
         store.index.changed_elsewhere()
         self._load()
@@ -222,6 +226,7 @@ class TraceCache:
         elif self._is_detached:
             return
         self._private.pop(trace.input_key, None)
+        self._refused.pop(trace.input_key, None)
         if self._holds_a_secret(trace):
             self._private[trace.input_key] = trace
             return
@@ -253,6 +258,25 @@ class TraceCache:
             self.commit()
             self._by_key = {key: self._by_key[key] for key in keys if key in self._by_key}
 
+    def keep_forever(self, forever: Collection[str], keys: Collection[str]) -> None:
+        """Spare the traces under these keys from eviction, even after their cells are edited.
+
+        `keys` has those of all cells, so that one whose annotation was removed loses that.
+        """
+        self._unsaved_forever |= {k: False for k in self._forever if k not in forever and k in keys}
+        self._unsaved_forever |= {key: True for key in forever if key not in self._forever}
+        self._forever = forever
+
+    def retry(self) -> None:
+        """`flush`, with the traces that the disk had no room for."""
+        refused, self._refused = self._refused, {}
+        for slot, trace in refused.items():
+            del self._private[slot]
+            if (shown := self._shown.get(trace.cell)) and shown.last is trace:
+                self._unsaved_shown[trace.cell] = shown
+        self._unsaved[:0] = refused.values()
+        self.flush()
+
     def refresh(self) -> bool:
         """Load what other processes have stored. Returns whether there was anything."""
         self.commit()
@@ -276,10 +300,16 @@ class TraceCache:
             if self.store.index.path.exists():
                 self.store.touch(each.last for each in shown.values() if each)
             shown = self._unsaved_shown = {}
-        if traces or ((shown or memos) and self.store.index.path.exists()):
+        forever = self._unsaved_forever
+        if traces or ((shown or memos or forever) and self.store.index.path.exists()):
             self._unsaved, self._unsaved_shown, self._memos.unsaved = [], {}, {}
-            if not self.store.commit(traces, shown, memos):
-                self._private.update((trace.input_key, trace) for trace in traces)
+            forever |= {trace.key: True for trace in traces if trace.key in self._forever}
+            if self.store.commit(traces, shown, memos, forever):
+                self._unsaved_forever = {}
+            else:
+                refused = {trace.input_key: trace for trace in traces}
+                self._private |= refused
+                self._refused |= refused
 
     def _load(self) -> None:
         self._by_key, self._shown = {}, self.store.shown() | self._own_shown

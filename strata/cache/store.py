@@ -3,52 +3,28 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
-import sqlite3
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from strata.cache.trace import PARAMETERISED, Trace
+from strata.cache.eviction import REPLACED, Eviction, files_in
+from strata.cache.index import FOLDER, Index, Statement
+from strata.cache.trace import Trace
 from strata.notebook import files
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.blobs import Blobs, hash_bytes
 
 DEFAULT_CAP_BYTES = 10 * 2**30
 SALT = "salt"  # The one memo that cannot be worked out again.
-# The most traces under one key: of runs without parameters and, counted apart, of runs with them.
-TRACES_PER_KEY = {False: 16, True: 1000}
 _MOST_MEMOS = 20_000
-_YOUNG_SECONDS = 60  # A blob this new may belong to a trace that is not committed yet.
-FORMAT = 1
-FOLDER = "artifacts"
-FILE = f"index-{FORMAT}.sqlite"  # So releases with different formats never share a file.
-_MAPPING_SLACK_BYTES = 1 << 24  # More than SQLite's mapping can grow by in one statement.
-
-# A trace's `slot` is its `Trace.input_key`.
-_SCHEMA = f"""
-pragma auto_vacuum = incremental;
-pragma journal_mode = wal;
-begin immediate;
-create table if not exists traces (
-    slot text primary key, key text, used real, checksum text, body text, outputs text);
-create index if not exists traces_by_key on traces (key);
-create table if not exists blobs (slot text, name text, primary key (slot, name)) without rowid;
-create table if not exists shown (cell text primary key, last text, success text) without rowid;
-create table if not exists memo (key text primary key, checksum text, value text) without rowid;
-pragma user_version = {FORMAT};
-commit;
-"""
-
-# SQLite's complaint about a damaged schema quotes it, and so may not be UTF-8.
-_TROUBLE = (sqlite3.Error, UnicodeDecodeError, OSError, NotebookError)
-
-Statement = tuple[str, Sequence[Any]]
-log = logging.getLogger(__name__)
+_FORGET_MEMOS: Statement = "delete from memo where key != ?", [SALT]
+_REPLACE_BLOBS = """update or replace blobs set slot = ?
+    where slot = ? and name not in (select value from json_each(?))"""
+# The keys of `@cache forever` cells. Older stores of the same format lack this table.
+_FOREVER = "create table if not exists forever (key text primary key) without rowid"
 
 
 class Shown(NamedTuple):
@@ -56,105 +32,6 @@ class Shown(NamedTuple):
 
     last: Trace
     success: Trace | None
-
-
-class Index:
-    """The store's SQLite file. It is only a cache, so trouble with it is a miss, never an error.
-
-    The file is opened when it is first needed, and created only by a write.
-    """
-
-    def __init__(self, notebook: Path) -> None:
-        self._notebook = notebook
-        self.path = files.state_folder(notebook) / FOLDER / FILE
-        self._connection: sqlite3.Connection | None = None
-        self._inode: int | None = None
-        self._version: object = None
-        self._shm_path = f"{self.path}-shm"
-        self._mapped = 0, 0  # The inode and size of the shared-memory file.
-
-    def read(self, query: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        try:
-            connection = self._connect(create=False)
-            return connection.execute(query, parameters).fetchall() if connection else []
-        except _TROUBLE as error:
-            self._recover(error)
-            return []
-
-    def write(self, statements: Iterable[Statement]) -> bool:
-        """Run the statements in one transaction. Returns whether it was committed."""
-        try:
-            connection = self._connect(create=True)
-            assert connection is not None
-            with connection:
-                connection.execute("begin immediate")
-                for statement in statements:
-                    connection.execute(*statement)
-        except _TROUBLE as error:
-            self._recover(error)
-            return False
-        return True
-
-    def changed_elsewhere(self) -> bool:
-        """Whether another process has written, replaced or deleted the file since the last call."""
-        if self._inode != files.inode_of(self.path):
-            self.close()
-        rows = self.read("pragma data_version")
-        before, self._version = self._version, (self._inode, rows)
-        return before is not None and before != self._version
-
-    def close(self) -> None:
-        if self._connection:
-            self._repair_shared_memory()
-            with suppress(sqlite3.Error):
-                self._connection.close()
-        self._connection = self._inode = None
-        self._mapped = 0, 0
-
-    def _repair_shared_memory(self) -> bool:
-        """Regrow the file that SQLite maps if it was cut short, to avoid SIGBUS. True if it was."""
-        with suppress(OSError):
-            status, (inode, size) = os.lstat(self._shm_path), self._mapped
-            if status.st_ino == inode and status.st_size < size:
-                os.truncate(self._shm_path, size + _MAPPING_SLACK_BYTES)
-                return True
-            self._mapped = status.st_ino, status.st_size
-        return False
-
-    def _connect(self, create: bool) -> sqlite3.Connection | None:
-        if self._connection and self._repair_shared_memory():
-            self._discard()
-        if self._connection is None and (create or files.inode_of(self.path) is not None):
-            files.make_runtime_folder(self._notebook, FOLDER)
-            path = files.runtime_path(self._notebook, f"{FOLDER}/{FILE}")
-            self._connection = connection = sqlite3.connect(
-                path, timeout=10, isolation_level=None, check_same_thread=False
-            )
-            # Waiting for the disk would stall the server, and a torn entry fails its checksum.
-            connection.execute("pragma synchronous = off")
-            if connection.execute("pragma user_version").fetchone()[0] != FORMAT:
-                connection.executescript(_SCHEMA)
-            self._inode = files.inode_of(self.path)
-            self._repair_shared_memory()
-            if create:  # Creating the file is not a change made elsewhere.
-                self._version = (self._inode, connection.execute("pragma data_version").fetchall())
-        return self._connection
-
-    def _recover(self, error: Exception) -> None:
-        self.close()
-        name = getattr(error, "sqlite_errorname", "")
-        is_garbled = isinstance(error, sqlite3.OperationalError | UnicodeDecodeError)
-        is_garbled &= name in ("", "SQLITE_ERROR")
-        # The error's own text may quote what a cell printed.
-        log.warning("The result store cannot be used: %s", "it is damaged" if is_garbled else error)
-        if is_garbled or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            self._discard()
-
-    def _discard(self) -> None:
-        self.close()
-        for suffix in ("", "-wal", "-shm"):
-            with suppress(OSError):
-                os.unlink(f"{self.path}{suffix}")
 
 
 class Store:
@@ -190,13 +67,26 @@ class Store:
         }
 
     def commit(
-        self, traces: Iterable[Trace], shown: Mapping[str, Shown | None], memos: Mapping[str, str]
+        self,
+        traces: Iterable[Trace],
+        shown: Mapping[str, Shown | None],
+        memos: Mapping[str, str],
+        forever: Mapping[str, bool] | None = None,
     ) -> bool:
         """Add traces, whose blobs are in place, and say what cells show. None forgets a cell.
 
-        The first text given for a memo's key stays.
+        The first text given for a memo's key stays. `forever` says, by cache key, whether traces
+        are spared by eviction.
         """
         statements = [statement for trace in traces for statement in _insertion(trace)]
+        size = sum(len(each) for _, row in statements for each in row if isinstance(each, str))
+        if size and not self.blobs.has_room(size, may_use_floor=True):
+            return False
+        if forever is not None:
+            statements.append((_FOREVER, ()))
+            add = "insert or ignore into forever select key from traces where key = ? limit 1"
+            remove = "delete from forever where key = ?"
+            statements += [(add if is_kept else remove, [key]) for key, is_kept in forever.items()]
         for key, text in memos.items():
             row = [key, _checksum(key, text), text]
             statements.append(("insert or ignore into memo values (?, ?, ?)", row))
@@ -236,66 +126,42 @@ class Store:
 
     def size(self) -> int:
         folders = (self.index.path.parent, self.blobs.folder)
-        return sum(status.st_size for folder in folders for _, status in _files_in(folder))
+        return sum(status.st_size for folder in folders for _, status in files_in(folder))
 
-    def evict(self, everything: bool = False, keep_superseded: int | None = None) -> None:
-        """Drop the least recently used results that no cell shows, until the store fits its cap.
+    def eviction(self) -> Eviction:
+        return Eviction(self.index, self.blobs.folder)
+
+    def evict(self, keep_superseded: int | None = None) -> None:
+        """Drop the least recently used results that can be made again, until it fits its cap.
 
         With `keep_superseded`, a cell keeps no more than that many besides those that it shows.
         """
-        index = self.index
-        if not index.path.exists():
-            return
-        if everything:
-            index.write([(f"delete from {table}", ()) for table in ("traces", "blobs", "shown")])
-        sizes = dict(_files_in(self.blobs.folder))
-        users: dict[str, set[str]] = {}
-        blobs: dict[str, list[str]] = {}
-        for slot, name in index.read("select slot, name from blobs join traces using (slot)"):
-            users.setdefault(name, set()).add(slot)
-            blobs.setdefault(slot, []).append(name)
-        rows = index.read(f"""select slot, key, ifnull(length(body) + length(outputs), 0),
-            slot in (select last from shown union select success from shown where success not null),
-            ifnull(instr(body, '"{PARAMETERISED}":true'), 0) > 0 from traces order by used""")
-        total = sum(sizes[name].st_size for name in users if name in sizes)
-        total += sum(row[2] for row in rows)
-        per_key = Counter((key, kind) for _, key, _, _, kind in rows)
-        statements: list[Statement] = []
-        if everything or index.read("select 1 from memo limit 1 offset ?", [_MOST_MEMOS]):
-            statements.append(("delete from memo where key != ?", [SALT]))
-        freed = set()
-        surplus = set() if keep_superseded is None else self._superseded(keep_superseded)
-        for slot, key, length, is_shown, kind in rows:
-            fits = total <= self.cap_bytes and per_key[key, kind] <= TRACES_PER_KEY[bool(kind)]
-            if is_shown or (fits and slot not in surplus):
-                continue
-            per_key[key, kind] -= 1
-            total -= length
-            statements += [(f"delete from {t} where slot = ?", [slot]) for t in ("traces", "blobs")]
-            for name in blobs.get(slot, ()):
-                users[name].discard(slot)
-                if not users[name] and name in sizes:
-                    total -= sizes[name].st_size
-                    freed.add(name)
-        if statements and not index.write(statements):
-            return
-        if statements or everything:
-            index.read("pragma incremental_vacuum")
-            index.read("pragma wal_checkpoint(truncate)")
-        old = time.time() - _YOUNG_SECONDS
-        for name, status in sizes.items():
-            if not users.get(name) and (everything or name in freed or status.st_mtime < old):
-                with suppress(OSError):
-                    os.unlink(self.blobs.folder / name)
+        plan = self.eviction()
+        plan.drop_surplus(keep_superseded)
+        for result in plan.replaceable():
+            if plan.size > self.cap_bytes:
+                plan.drop(result)
+        plan.apply()
+        if self.index.read("select 1 from memo limit 1 offset ?", [_MOST_MEMOS]):
+            self.index.write([_FORGET_MEMOS])
 
-    def _superseded(self, keep: int) -> set[str]:
-        query = """select slot from (
-            select slot, row_number() over (
-                partition by json_extract(body, '$.cell') order by used desc) as age
-            from traces where json_valid(body) and json_extract(body, '$.source') != ''
-            and slot not in (select last from shown union select ifnull(success, '') from shown)
-        ) where age > ?"""
-        return {slot for (slot,) in self.index.read(query, [keep])}
+    def clear(self) -> None:
+        """Delete every result, and give its space back. It needs no free space itself."""
+        try:
+            files.runtime_path(self.notebook, FOLDER)
+        except NotebookError:  # A link leads elsewhere, to files that are not the store's.
+            return
+        for name, _ in files_in(self.blobs.folder):
+            with suppress(OSError):
+                os.unlink(self.blobs.folder / name)
+        if not self.index.path.exists():
+            return
+        tables = ("traces", "blobs", "shown", "forever")
+        deletions = [(f"delete from {table}", ()) for table in tables]
+        if self.index.write([(_FOREVER, ()), *deletions, _FORGET_MEMOS]):
+            self.index.shrink()
+        else:
+            self.index.discard()
 
     def close(self) -> None:
         self.index.close()
@@ -305,9 +171,10 @@ def _insertion(trace: Trace) -> Iterator[Statement]:
     body, outputs = trace.encode(), trace.outputs_json
     row = [trace.input_key, trace.key, time.time(), _checksum(body, outputs), body, outputs]
     yield "insert or replace into traces values (?, ?, ?, ?, ?, ?)", row
-    yield "delete from blobs where slot = ?", [trace.input_key]
+    replaced = [f"{REPLACED}{time.time()}", trace.input_key, json.dumps(list(trace.blobs))]
+    yield _REPLACE_BLOBS, replaced
     for name in trace.blobs:
-        yield "insert into blobs values (?, ?)", [trace.input_key, name]
+        yield "insert or ignore into blobs values (?, ?)", [trace.input_key, name]
 
 
 def _checksum(body: str, outputs: str) -> str:
@@ -321,12 +188,3 @@ def _decode(checksum: str, body: str, outputs: str) -> Trace | None:
     except (ValueError, TypeError, AttributeError):
         pass
     return None
-
-
-def _files_in(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
-    with suppress(OSError):
-        if not folder.is_symlink():
-            for entry in os.scandir(folder):
-                with suppress(OSError):
-                    if entry.is_file(follow_symlinks=False):
-                        yield entry.name, entry.stat()

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from strata.cache.disk_space import DiskSpace
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.cli.outcome import SetupError, describe, short_path
 from strata.notebook.secrets import is_secret_name
@@ -31,7 +32,8 @@ async def open_session(
         default_timeout=timeout,
         uses_form=False,
         is_detached=is_detached,
-        store_cap_bytes=_store_cap_bytes(),
+        store_cap_bytes=_bytes_setting("STRATA_NOTEBOOK_STORE_CAP_MB", 1) or DEFAULT_CAP_BYTES,
+        disk=_disk_space(Path(os.path.realpath(directory))),
     )
     session = Session(directory, options)
     secrets_on_disk = _literal_secrets(session)
@@ -75,12 +77,19 @@ def _announce_sync(event: Event) -> None:
         print("Setting up the environment...", file=sys.stderr)
 
 
-def _store_cap_bytes() -> int:
+def _disk_space(notebook: Path) -> DiskSpace:
+    """The notebooks beside this one give way to it, and so do those that a server would list."""
+    served = os.environ.get("STRATA_NOTEBOOK_STORAGE_DIR") or "~/.strata/notebooks"
+    roots = {notebook.parent: 2, Path(os.path.expanduser(served)): 4}
+    return DiskSpace(_bytes_setting("STRATA_NOTEBOOK_STORE_MIN_FREE_MB", 0), roots)
+
+
+def _bytes_setting(variable: str, least: int) -> int | None:
     """Read here, since the server's settings take longer to import than a cached run takes."""
-    megabytes = os.environ.get("STRATA_NOTEBOOK_STORE_CAP_MB", "").strip()
-    if megabytes and not (megabytes.isdecimal() and int(megabytes)):
-        raise SetupError("STRATA_NOTEBOOK_STORE_CAP_MB must be a whole number above 0")
-    return int(megabytes) * 2**20 if megabytes else DEFAULT_CAP_BYTES
+    megabytes = os.environ.get(variable, "").strip()
+    if megabytes and not (megabytes.isdecimal() and int(megabytes) >= least):
+        raise SetupError(f"{variable} must be a whole number{' above 0' if least else ''}")
+    return int(megabytes) * 2**20 if megabytes else None
 
 
 def sync_environment(path: Path) -> None:

@@ -28,7 +28,7 @@ def clear_cache(args: Namespace) -> int:
 
     with closing(Store(notebook_path(args.directory))) as store:
         before = store.size()
-        store.evict(everything=True)
+        store.clear()
     freed = max(before - store.size(), 0)
     return finish(args, {"freed_bytes": freed}, [f"Freed {_size(freed)}."])
 

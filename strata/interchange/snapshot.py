@@ -25,7 +25,8 @@ from msgspec.structs import replace
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from strata.cache.dependencies import EnvVariable
-from strata.cache.store import FORMAT, Shown, Store
+from strata.cache.index import FORMAT
+from strata.cache.store import Shown, Store
 from strata.cache.trace import Trace
 from strata.interchange.converting import to_folder
 from strata.interchange.export_model import ExportOptions, NotebookExport

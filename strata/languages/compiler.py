@@ -78,6 +78,10 @@ class CompiledCell(Struct, frozen=True):
         return self.cell.annotations.cache or self.program.cache
 
     @property
+    def is_forever(self) -> bool:
+        return self.cache is not None and self.cache.kind == "forever"
+
+    @property
     def always_runs(self) -> bool:
         return self.cell.annotations.nocache or self.program.always_runs
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
@@ -54,6 +56,7 @@ from strata.kernels.executor import (
     KernelExecutor,
     NeedsReplay,
     OnInput,
+    Serve,
 )
 from strata.kernels.outputs import Output, OutputCollector, allowed_error
 from strata.languages.compiler import OWN_BACKEND, CompiledCell, CompiledNotebook
@@ -65,7 +68,16 @@ from strata.scheduler.loads import ValueLoads
 from strata.scheduler.outline import ENVIRON, Outline, import_environs, reachable_code
 from strata.scheduler.replay import ReplayFailed, UnrecordedReplay
 from strata_kernel.common import disk, strings
-from strata_kernel.common.records import LOAD, LOAD_BLOB, Hints, Request, Trait, digest, is_local
+from strata_kernel.common.records import (
+    LOAD,
+    LOAD_BLOB,
+    MAKE_ROOM,
+    Hints,
+    Request,
+    Trait,
+    digest,
+    is_local,
+)
 from strata_kernel.rules import libraries
 
 if TYPE_CHECKING:
@@ -197,12 +209,25 @@ class CellExecutor:
             if failure := await kernel.supervise(lend(), request.timeout):
                 return Completed(failure)
         request.on_input = execution.on_input if execution else None
+        request.serve = None
         if cell.program.services:
             is_rerun = execution is not None and execution.is_rerun
             request.serve = CellServices(cell, self._traces, outputs, is_rerun).serve
         elif self.loads and cell.is_traced and request.code:
             request.serve, request.options["services"] = self.loads.serve, [LOAD, LOAD_BLOB]
+        if cell.is_traced and not cell.worker:
+            services = request.options.get("services", ())
+            request.options["services"] = sorted({*services, MAKE_ROOM})
+            request.serve = partial(self._serve, request.serve)
         return await kernel.execute(request, outputs)
+
+    async def _serve(self, others: Serve | None, service: str, question: Any) -> Any:
+        if service != MAKE_ROOM:
+            return await others(service, question) if others else None
+        size, may_use_floor = question
+        self._traces.flush()  # Eviction must know what cells show now.
+        make_room = self._traces.store.blobs.make_room
+        return await asyncio.to_thread(make_room, int(size), bool(may_use_floor))
 
     def replays_in(
         self,
@@ -285,6 +310,10 @@ class CellExecutor:
             "keep_result": keep_result or index < outline.last_history_reader,
             "hints": _hints(cell),
         }
+        if store.blobs.floor is not None:
+            options["floor"] = store.blobs.floor
+        if cell.is_forever:
+            options["forever"] = True
         if (last := self._traces.last_success(cell_id)) and last.files_written:
             options["wrote"] = [file.path for file in last.files_written]
         if node.analysis.writes_files:

@@ -6,7 +6,8 @@ import asyncio
 import builtins
 import os
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from msgspec import Struct, field
@@ -17,6 +18,7 @@ from strata.backends.backends import Backend, Backends
 from strata.backends.remote.config import RemoteOptions
 from strata.cache.caches import FileStateCache, FileUse, MemoCache, TraceCache
 from strata.cache.dag import Dag
+from strata.cache.disk_space import DiskSpace
 from strata.cache.store import DEFAULT_CAP_BYTES, Store
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
@@ -59,6 +61,7 @@ class RunnerOptions(Struct, frozen=True):
     default_timeout: float | None = None
     store_cap_bytes: int = DEFAULT_CAP_BYTES
     keep_superseded: int | None = None  # Older results for each cell. If None, the cap decides.
+    disk: DiskSpace = DiskSpace()
     inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
     sandbox: Sandbox | None = None
     python: str | None = None  # From `--python`.
@@ -87,6 +90,8 @@ class Runner:
         self._options = options = options or RunnerOptions()
         sandbox = options.sandbox
         self.store = batch.store if batch else Store(notebook.path, options.store_cap_bytes)
+        self.store.blobs.floor = options.disk.floor
+        self.store.blobs.make_room = partial(options.disk.make_room, notebook.path)
         self._memos = memos = MemoCache(self.store)
         self._files = FileStateCache(memos.salted, sandbox.root if sandbox else None)
         self._traces = TraceCache(self.store, memos, self._files, options.is_detached)
@@ -434,10 +439,10 @@ class Runner:
             await self._sharing.close()
         await self._mirrors.close()
         await self._tasks.wait()
-        self._traces.flush()
-        self.store.close()
         if tidying:
-            await asyncio.to_thread(self._evict)
+            await self._evict()
+        self._traces.retry()
+        self.store.close()
 
     def _compile(self, environment: Environment | None = None) -> None:
         cells, spec = self._cells, self._backends.spec
@@ -451,7 +456,10 @@ class Runner:
         self._files.variables, self._traces.secrets = cells.kernel_variables, cells.secrets
         self._validator.set_nodes(cells.nodes)
         self._validator.set_parameters(cells.parameters)
-        self._traces.keep_only(cells.notebook.positions, [node.key for node in cells.nodes])
+        keys = {node.key for node in cells.nodes}
+        self._traces.keep_only(cells.notebook.positions, keys)
+        forever = (cell for cell in cells.by_id.values() if cell.is_forever)
+        self._traces.keep_forever({k for c in forever for k in (c.node.key, c.former_key)}, keys)
         self._backends.update()
         if self._backends.spec != spec:  # Cells may see another folder, or other variables.
             self._refresh()
@@ -578,15 +586,20 @@ class Runner:
 
     def _tidy(self) -> None:
         self._tidying = None
-        self._traces.flush()
-        self._tasks.start(asyncio.to_thread(self._evict))
+        self._tasks.start(self._evict())
         if self._backends.own.has_started and not self._build:
             self.warm()  # Cells may have gained imports.
 
-    def _evict(self) -> None:
-        store = Store(self.store.notebook, self.store.cap_bytes)  # A connection for this thread.
-        store.evict(keep_superseded=self._options.keep_superseded)
-        store.close()
+    async def _evict(self) -> None:
+        def evict() -> None:
+            # A connection for this thread.
+            with closing(Store(self.store.notebook, self.store.cap_bytes)) as store:
+                store.evict(self._options.keep_superseded)
+            self._options.disk.keep_floor(self.store.notebook)
+
+        self._traces.flush()
+        await asyncio.to_thread(evict)
+        self._traces.retry()
 
 
 def _got_further(stopped: Trace | None, earlier: Trace) -> bool:

@@ -19,7 +19,7 @@ def upgrade_trace(validator: CacheValidator, cells: CompiledNotebook, cell_id: s
     """Record, under the cell's present key, an old trace that holds for it."""
     cell = cells.by_id[cell_id]
     node, traces = cell.node, validator.traces
-    if cell.cache is None or cell.cache.kind != "forever":
+    if not cell.is_forever:
         return None
     is_first = not traces.under(node.key)
     for old in traces.under(cell.former_key):

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from strata.ai.endpoints import ModelSettings
 from strata.backends.remote.config import AllowlistEntry, RemoteOptions
+from strata.cache.disk_space import DiskSpace
 from strata.environments.environment import installed_pythons
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata.environments.tenant.namespaces import TenantPolicy
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _CREDENTIALS = {"STRATA_PROXY_TOKEN", "STRATA_TOKEN", "STRATA_OIDC_CLIENT_SECRET"}
+_STORE_SEARCH_DEPTH = 8
+_DISK_CHECK_SECONDS = 5
 _READ_ONLY = "this notebook was opened only to be read"
 _SANDBOX_SETS = ("PATH", "HOME", "TMPDIR")
 # What programs need to work at all. None of them says anything of the server's secrets.
@@ -86,7 +89,16 @@ class ServerContext:
             settings.notebook_session_ttl_seconds,
             settings.notebook_max_sessions,
             settings.notebook_session_min_available_mb,
+            self.keep_disk_floor,
         )
+        floor = settings.notebook_store_min_free_mb
+        self.disk = DiskSpace(
+            floor and floor * 2**20,
+            {settings.notebook_storage_dir: _STORE_SEARCH_DEPTH},
+            settings.multi_tenant_enabled,
+            self.registry.holds.forbids_writes,
+        )
+        self._has_room: asyncio.Future[bool] | None = None
         self.broadcasters: dict[str, Broadcaster] = {}
         self._describe_api = describe_api
         self._start_limiter = StartLimiter()
@@ -129,6 +141,7 @@ class ServerContext:
         await self.check_visible(path, caller)
         settings, holds = self.settings, self.registry.holds
         options = await _session_options(settings, path, holds, self._start_limiter)
+        options = replace(options, disk=self.disk)
         if to_read:
             options = replace(options, refusal=_READ_ONLY, may_run_on_save=False)
 
@@ -151,6 +164,16 @@ class ServerContext:
 
         session = await self.registry.session_for(path, _owner(caller, to_read), make)
         return self.broadcasters[session.id]
+
+    async def keep_disk_floor(self) -> bool:
+        """Whether there is room for saves, after eviction. Callers share one recent answer."""
+        if self._has_room is None:
+            loop, root = asyncio.get_running_loop(), self.settings.notebook_storage_dir
+            self._has_room = loop.run_in_executor(None, self.disk.keep_floor, root)
+            self._has_room.add_done_callback(
+                lambda _: loop.call_later(_DISK_CHECK_SECONDS, setattr, self, "_has_room", None)
+            )
+        return await asyncio.shield(self._has_room)
 
     async def python_versions(self) -> list[str]:
         if self.settings.notebook_python_versions:

@@ -100,6 +100,7 @@ class Settings(BaseSettings):
     notebook_grace_seconds: Seconds = 60
     notebook_finish_abandoned_runs: bool = False
     notebook_store_cap_mb: int = Field(default=DEFAULT_CAP_BYTES // 2**20, gt=0)
+    notebook_store_min_free_mb: int | None = Field(default=None, ge=0)
     notebook_keep_superseded_versions: int | None = Field(default=None, ge=0)
     notebook_harness_user: str | None = None
     notebook_harness_env_allowlist: Names = []

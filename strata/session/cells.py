@@ -68,7 +68,7 @@ class CellEditor:
         with self._keeping_if_refused(cell_id, source):
             cell = self._editable_cell(cell_id, author, force)
             guard = self._replaced_files.guard_for(cell)
-            if self._document.editor.write_source(cell, source, base_hash, guard):
+            if self._document.write(lambda it: it.write_source(cell, source, base_hash, guard)):
                 self._schedule_writeback(cell)
         return self._adopt_edit(cell_id, source, author, participant)
 
@@ -91,8 +91,10 @@ class CellEditor:
         with self._keeping_if_refused(cell_id, source):
             async with self._document.saving():
                 cell = self._editable_cell(cell_id, author, force)
-                guard, editor = self._replaced_files.guard_for(cell), self._document.editor
-                await asyncio.to_thread(editor.write_source, cell, source, base_hash, guard)
+                guard = self._replaced_files.guard_for(cell)
+                await asyncio.to_thread(
+                    self._document.write, lambda it: it.write_source(cell, source, base_hash, guard)
+                )
                 self._document.check_open()
         return self._adopt_edit(cell_id, source, author, participant)
 

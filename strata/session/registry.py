@@ -26,6 +26,7 @@ class SessionRegistry(Struct, eq=False):
     _idle_seconds: float
     _max_sessions: int
     _min_available_mb: int | None
+    _keep_disk_floor: Callable[[], Awaitable[object]]
     _sessions: dict[tuple[Path, Hashable], Session] = {}
     _closing: BackgroundTasks = field(default_factory=BackgroundTasks)
     _sweeper: asyncio.Task[None] | None = None
@@ -123,6 +124,7 @@ class SessionRegistry(Struct, eq=False):
         while True:
             await asyncio.sleep(min(60.0, self._idle_seconds / 4))
             await self.sweep()
+            await self._keep_disk_floor()
 
     def _evictable(self) -> list[Session]:
         """Least recently used first."""

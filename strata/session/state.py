@@ -21,6 +21,7 @@ from msgspec import Struct, field
 
 from strata.ai.endpoints import ModelSettings
 from strata.backends.remote.config import RemoteOptions
+from strata.cache.disk_space import DiskSpace, Saved
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.environments.selection import PYTHON_VARIABLE
 from strata.kernels.executor import StartLimiter
@@ -141,6 +142,7 @@ class SessionOptions(Confidential, frozen=True):
     default_timeout: float | None = None
     store_cap_bytes: int = DEFAULT_CAP_BYTES
     keep_superseded: int | None = None  # Older results for each cell; else the cap decides.
+    disk: DiskSpace = DiskSpace()
     lock_seconds: float = 5
     grace_seconds: float = 60
     finish_abandoned_runs: bool = False
@@ -179,6 +181,7 @@ class SessionOptions(Confidential, frozen=True):
             models=self.models,
             store_cap_bytes=self.store_cap_bytes,
             keep_superseded=self.keep_superseded,
+            disk=self.disk,
             is_detached=self.is_detached,
         )
 
@@ -199,7 +202,7 @@ class OpenDocument:
         options: SessionOptions,
     ) -> None:
         self._runner, self._events, self._secrets = runner, bus, secrets
-        self._holds, self._root = options.holds, options.root
+        self._holds, self._root, self._disk = options.holds, options.root, options.disk
         self._saving = asyncio.Lock()
         self._loaded_at = time.time()  # When all the files were last read.
         self.notebook, self.path, self.folder = notebook, notebook.path, notebook.folder
@@ -261,6 +264,10 @@ class OpenDocument:
                     return
         self.reload()
 
+    def write(self, edit: Callable[[NotebookEditor], Saved]) -> Saved:
+        """Make an edit, for which stored results give way if the disk is full."""
+        return self._disk.saving(self.path, lambda: edit(self.editor))
+
     async def save(
         self,
         edit: Callable[[NotebookEditor], SaveResult],
@@ -277,7 +284,7 @@ class OpenDocument:
             _reading = await self.read_ahead()
             if (was_broken := self._read(self._adopt_external)) and not repairs:
                 raise was_broken
-            saved = await asyncio.to_thread(edit, self.editor)
+            saved = await asyncio.to_thread(self.write, edit)
             _reading = await self.read_ahead()
             self.check_open()
             self._secrets.remember(saved.blanked)
@@ -302,7 +309,7 @@ class OpenDocument:
         """It works while the session closes too. No cell changes, so nothing is read again."""
         async with self._saving:
             self._holds.check_writable(self.path)
-            await asyncio.to_thread(write, self.editor)
+            await asyncio.to_thread(self.write, write)
 
     async def read_ahead(self) -> object:
         """Do the slow part of a `reload` in a thread. It is spared while the result is held."""

@@ -59,8 +59,12 @@ def main(root):
         assert notebook.run("b", mode="rerun")["stdout"] == "b'a' 3000000\n"
         notebook.put("/cells/a", source=CELLS["a"])
 
+        notebook.close()
+        assert server.http.get("/health/ready").status_code == 200
         for path in (used, never_run):
+            Cli(server.root)("cache", "clear", used)  # Or its results would give way.
             fill(disk)
+            assert server.http.get("/health/ready").status_code == 503
             saves_are_refused_and_cells_still_run(server, path, "No space left").close()
         (disk / "filler").unlink()
         notebook = server.open(used)
@@ -69,9 +73,16 @@ def main(root):
         notebook = notebook.reopen()
         assert notebook.run("b")["cache_hit"]
         notebook.put("/cells/b", source=CELLS["b"])
+        notebook.run("b")
         notebook.close()
 
         subprocess.run(["mount", "-o", "remount,ro,bind", disk], check=True)
+        notebook = server.open(used)
+        assert notebook.run("b")["cache_hit"]
+        assert notebook.run("b", mode="force")["stdout"] == "b'a' 300000\n"  # With no replay.
+        notebook.close()
+        again = Cli(server.root)("run", used)
+        assert "cached" in again.out and again.err.count("cannot be used") <= 1, again
         for path in (used, never_run):
             saves_are_refused_and_cells_still_run(server, path, "Read-only").close()
     finally:

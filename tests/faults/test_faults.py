@@ -26,10 +26,11 @@ def test_a_kill_loses_no_save_and_leaves_no_wrong_cell_and_no_process(tmp_path):
     assert site.counts["ready cells compared"] > 0
 
 
-def test_a_full_or_read_only_disk_refuses_saves_and_cells_still_run(tmp_path):
+@pytest.mark.parametrize("scenario", ["bad_disks", "small_disk"])
+def test_on_a_disk_of_its_own(tmp_path, scenario):
     if not shutil.which("unshare") or subprocess.call(["unshare", "-rm", "true"]):
         missing("a mount namespace")
-    command = ["unshare", "-rm", sys.executable, "-m", "tests.faults.bad_disks", tmp_path]
+    command = ["unshare", "-rm", sys.executable, "-m", f"tests.faults.{scenario}", tmp_path]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
 
 

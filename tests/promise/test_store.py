@@ -2,8 +2,10 @@
 
 import os
 import shutil
+from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from strata.cache.store import Shown, Store
 from strata.cache.trace import Trace
@@ -115,6 +117,55 @@ def test_eviction_drops_the_oldest_results_and_never_the_current_ones(drive):
     assert notebook.statuses() == "ready"
     notebook.edit("a", ARRAY.format(2))
     assert notebook.statuses() == "idle"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"volatile": "it used the network"},
+        {"is_partial": True},
+        {"source": "", "notes": {"value": "a model's answer"}},
+    ],
+    ids=["volatile", "partial", "answer"],
+)
+def test_what_cannot_be_made_again_is_not_evicted(tmp_path, fields):
+    with closing(Store(tmp_path, cap_bytes=1)) as store:
+        blobs = [store.blobs.put(content) for content in (b"plain", b"precious")]
+        plain = Trace("1", "1", "a", "source", {}, {"volatile": "x"}, output_blobs=blobs[:1])
+        precious = replace(plain, key="2", output_blobs=blobs[1:], **fields)
+        store.commit([plain, precious], {}, {})
+        store.evict()
+        assert [len(store.traces(key)) for key in "12"] == [0, 1]
+        assert store.blobs.missing(blobs) == blobs[:1]
+
+
+def test_a_result_kept_forever_outlasts_edits_and_the_cap(drive):
+    source = "# @cache forever\nimport os\nx = os.urandom(2000)\nprint(x[:8])"
+    notebook = drive({"a": source}, store_cap_bytes=1, keep_superseded=0)
+    notebook.run()
+    drawn = notebook.shown("a")
+    notebook.edit("a", "x = 1")
+    notebook.run()
+    notebook.restart()
+    notebook.edit("a", source)
+    assert (notebook.executed(), notebook.shown("a"), len(blobs(notebook))) == ([], drawn, 1)
+
+
+def test_the_values_that_a_rerun_replaced_go_at_once_and_a_running_cells_stay(tmp_path):
+    with closing(Store(tmp_path)) as store:
+        names = [store.blobs.put(content) for content in (b"first", b"second", b"uncommitted")]
+        for name in names[:2]:
+            store.commit([Trace(name, "key", "a", "source", {}, {}, output_blobs=[name])], {}, {})
+        store.evict()
+        assert store.blobs.missing(names) == names[:1]
+
+
+def test_clearing_gives_back_the_space_of_outputs(tmp_path):
+    with closing(Store(tmp_path)) as store:
+        trace = Trace("1", "1", "a", "source", {}, {}, outputs_json=f'["{"x" * 3_000_000}"]')
+        store.commit([trace], {"a": Shown(trace, trace)}, {})
+        store.clear()
+        assert store.size() < 100_000
 
 
 def test_a_moved_project_keeps_its_results(drive):

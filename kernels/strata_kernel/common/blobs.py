@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import mmap
 import os
 import stat
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 from weakref import WeakKeyDictionary
 
 import xxhash
+
+from strata_kernel.common.floor import FreeSpace
 
 Bytes = bytes | bytearray | memoryview
 
@@ -21,6 +24,7 @@ Bytes = bytes | bytearray | memoryview
 # one value, such as a random forest, can have thousands of blobs.
 _FEWEST_MAPPED_BYTES = 1 << 20
 _mapped: WeakKeyDictionary[mmap.mmap, tuple[Path, os.stat_result]] = WeakKeyDictionary()
+_SMALL_BYTES = 1 << 20  # A smaller value may use the floor, so that most cells go on being cached.
 PIECE_BYTES = 4 << 20  # Blobs travel between machines in pieces of this size.
 
 
@@ -53,8 +57,23 @@ def damaged_while_mapped() -> bool:
 class Blobs:
     """The blob store. Several processes may share it, and its folder may be deleted at any time."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, floor: int | None = None) -> None:
+        self.folder, self.floor = folder, floor  # See `FreeSpace`.
+        self.may_use_floor = False  # What is being stored cannot be made again.
+        # Asked to evict, with the arguments of `has_room`.
+        self.make_room: Callable[[int, bool], object] = lambda *_: None
+
+    def has_room(self, size: int, may_use_floor: bool) -> bool:
+        space = FreeSpace.of(self.folder, self.floor)
+        return space is None or not space.shortfall(size, may_use_floor)
+
+    def require_room(self, size: int, may_use_floor: bool = False) -> None:
+        """Have old results evicted if need be. Raises OSError if that is not enough."""
+        may_use_floor |= self.may_use_floor or size < _SMALL_BYTES
+        if not self.has_room(size, may_use_floor):
+            self.make_room(size, may_use_floor)
+            if not self.has_room(size, may_use_floor):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def path(self, name: str) -> Path:
         if not name.isalnum():
@@ -62,15 +81,29 @@ class Blobs:
         return self.folder / name
 
     def put(self, content: Bytes) -> str:
-        return self.put_hashed(hash_bytes(content), [content])
+        self.put_all({(name := hash_bytes(content)): [content]})
+        return name
 
-    def put_hashed(self, name: str, chunks: Sequence[Bytes]) -> str:
-        """Store chunks whose joint hash the caller already has."""
+    def put_all(self, contents: Mapping[str, Sequence[Bytes]]) -> None:
+        """Store one value's blobs, each given by its hash and chunks, if there is room for all."""
+        sizes = {n: sum(memoryview(c).nbytes for c in chunks) for n, chunks in contents.items()}
+        if new := [name for name, size in sizes.items() if self._touch(name) != size]:
+            self.require_room(sum(map(sizes.__getitem__, new)))
+        for name in new:
+            self._write(name, contents[name])
+
+    def _touch(self, name: str) -> int | None:
+        """A blob's size, if it is there. Eviction spares it, as its trace may not be stored yet."""
+        try:
+            path = self.path(name)
+            with contextlib.suppress(OSError):  # The disk may be read-only.
+                os.utime(path, follow_symlinks=False)
+            return path.lstat().st_size
+        except OSError:
+            return None
+
+    def _write(self, name: str, chunks: Sequence[Bytes]) -> None:
         target = self.path(name)
-        with contextlib.suppress(FileNotFoundError):
-            if target.stat().st_size == sum(memoryview(chunk).nbytes for chunk in chunks):
-                os.utime(target)  # Eviction spares new blobs, whose trace may not be stored yet.
-                return name
         self.folder.mkdir(parents=True, exist_ok=True)
         draft = self.folder / f"{name}.{os.getpid()}.{threading.get_ident()}"
         try:
@@ -79,7 +112,6 @@ class Blobs:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-        return name
 
     def read(self, name: str) -> bytes:
         content = self.path(name).read_bytes()
@@ -117,17 +149,12 @@ class Blobs:
 
     def missing(self, names: list[str]) -> list[str]:
         """The blobs that are absent. The rest are touched, so that eviction spares them."""
-        absent = []
-        for name in names:
-            try:
-                os.utime(self.path(name), follow_symlinks=False)
-            except OSError:
-                absent.append(name)
-        return absent
+        return [name for name in names if self._touch(name) is None]
 
     def _verify(self, name: str, content: Bytes) -> None:
         if hash_bytes(content) != name:
-            self.path(name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                self.path(name).unlink()
             raise DamagedBlobError(f"blob {name} is damaged")
 
 
@@ -135,6 +162,7 @@ class IncomingBlob:
     """A blob that is being received in pieces. It is stored only if its hash matches its name."""
 
     def __init__(self, blobs: Blobs, name: str) -> None:
+        self._blobs = blobs
         self._target, self._hasher = blobs.path(name), xxhash.xxh3_128()
         blobs.folder.mkdir(parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=blobs.folder, prefix=f"{name}.")
@@ -148,6 +176,7 @@ class IncomingBlob:
         self.close()
 
     def write(self, piece: bytes) -> None:
+        self._blobs.require_room(len(piece), may_use_floor=True)
         self._hasher.update(piece)
         self._file.write(piece)
 

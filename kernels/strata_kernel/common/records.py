@@ -28,6 +28,7 @@ GENERATORS = (f"{STATE}random", f"{STATE}numpy.random", f"{STATE}torch.random")
 
 QUESTION = "\0strata:"  # Starts an input request that is for the server, not for a person.
 LOAD, LOAD_BLOB = "load", "load_blob"  # The services behind `strata.load`. Any cell may ask.
+MAKE_ROOM = "make_room"  # The service that evicts old results, for a value that would not fit.
 
 SUMMARIES = "variables"  # In a report's notes: a line about each variable that was written.
 CAUGHT_INTERRUPT = "caught_interrupt"  # A note on a stopped cell that went on to its end.
@@ -167,6 +168,8 @@ class Request(TypedDict, total=False):
     notebook: str  # The same, or its file if it is one.
     cells_root: str  # Where `file` is, and every other cell's.
     blobs: str  # The folder that values are stored in.
+    floor: int  # The bytes to leave free on its disk, if that is not the default.
+    forever: bool  # Its result is never evicted, and so may use some of those.
     lineage: str  # A hash of the cell and its inputs, to identify values with no content hash.
     nonce: str  # Sets such values apart from an earlier run's, when a rerun is forced.
     values: dict[str, str]  # Each name to restore, and its group's id.

@@ -45,6 +45,7 @@ def convert(folder: str, blob: str, handle: str | None, variable: str | None) ->
     table = as_arrow(value, options)
     if table is None:
         return False
+    blobs.require_room(table.nbytes, may_use_floor=True)
     blobs.folder.mkdir(parents=True, exist_ok=True)
     draft = blobs.folder / f"{blob}.{os.urandom(8).hex()}"
     try:

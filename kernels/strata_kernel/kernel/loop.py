@@ -30,6 +30,7 @@ from strata_kernel.common.records import CAUGHT_INTERRUPT
 from strata_kernel.displays import DescribingFormatter, describe_variables
 from strata_kernel.kernel import iopub
 from strata_kernel.kernel.iopub import NO_REQUEST, ActiveRequest, IOPubPublisher
+from strata_kernel.kernel.questions import ask_for_room
 from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import NUMBER, PUBLISHED, STORING, LeanSession, Message
 from strata_kernel.tracing.shell import show_figures_inline
@@ -229,6 +230,8 @@ class StrataKernel(IPythonKernel):
             if trace_request.get("unattended"):
                 content["allow_stdin"] = False
             run = _interruptibly(partial(self.tracer.begin, trace_request))
+        if run is not None:
+            run.blobs.make_room = partial(ask_for_room, self, request.message)
         reply: Message = {"status": "ok"}
         if trace_request is not None and run is None:
             reply = _error_reply(KeyboardInterrupt())

@@ -18,7 +18,8 @@ class RunningCell:
 
     def __init__(self, request: Request) -> None:
         self.request, self.hints = request, request.get("hints", {})
-        self.blobs = Blobs(Path(request["blobs"]))
+        self.blobs = Blobs(Path(request["blobs"]), request.get("floor"))
+        self.blobs.may_use_floor = request.get("forever", False)
         self.secrets = [secret.encode() for secret in request.get("secrets", ())]
         self.refusal: Report | None = None  # Why it cannot start.
         self.read: dict[str, LiveValue] = {}  # Its inputs, by name.

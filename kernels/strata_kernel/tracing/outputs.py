@@ -154,6 +154,7 @@ class OutputRecorder:
             lineage = digest(lineage, os.urandom(8))
         is_repeatable = not (was_stopped or report["files_written"] or "volatile" in report)
         nonce = os.urandom(8) if "volatile" in report else cell.request.get("nonce")
+        cell.blobs.may_use_floor |= was_stopped or "volatile" in report
         context = GroupContext(
             cell.blobs,
             digest(lineage, nonce),

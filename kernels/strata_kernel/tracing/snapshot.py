@@ -11,7 +11,7 @@ import math
 import pickle
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, compress, filterfalse
@@ -233,16 +233,21 @@ class Snapshot:
     def save(self, blobs: Blobs) -> Stored:
         """Raises OSError if the blobs cannot be written."""
         stored: Stored = {}
+        contents: dict[str, Sequence[Bytes]] = {}
         if self.size() <= _INLINE_BYTES:
             stored["inline"] = base64.b64encode(b"".join(self.chunks)).decode()
         else:
-            stored["pickle"] = blobs.put_hashed(self.pickle_hash, self.chunks)
+            stored["pickle"], contents[self.pickle_hash] = self.pickle_hash, self.chunks
         if self.buffers:
+            stored["buffers"] = self.buffer_hashes
             pairs = zip(self.buffer_hashes, self.buffers, strict=True)
-            stored["buffers"] = [blobs.put_hashed(name, [buffer]) for name, buffer in pairs]
+            contents |= {name: [buffer] for name, buffer in pairs}
         if self.locations:
             sources = {file: linecache.getlines(file) for file, _ in self.locations}
-            stored["code"] = blobs.put(json.dumps([self.locations, sources]).encode())
+            code = json.dumps([self.locations, sources]).encode()
+            stored["code"] = name = hash_bytes(code)
+            contents[name] = [code]
+        blobs.put_all(contents)
         return stored
 
 

@@ -17,10 +17,12 @@ def health(request: RouteRequest) -> Health:
     return Health(status="ok")
 
 
-def readiness(request: RouteRequest) -> Health | WithStatus:
-    """Whether the server can open notebooks"""
-    storage = request.server.settings.notebook_storage_dir
+async def readiness(request: RouteRequest) -> Health | WithStatus:
+    """Whether the server can open and save notebooks"""
+    server = request.server
+    storage = server.settings.notebook_storage_dir
     checks = {"storage": os.access(storage, os.R_OK | os.X_OK)}
+    checks["space"] = server.disk.has_room_for_saves(storage) or await server.keep_disk_floor()
     if all(checks.values()):
         return Health(status="ready", checks=checks)
     return WithStatus(503, Health(status="unavailable", checks=checks))
