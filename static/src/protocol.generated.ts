@@ -25,8 +25,19 @@ export interface AiRequest {
   model?: string | null
 }
 
+/** A request to bring the app up to date. `cell_id`, one of its cells, runs even if ready. */
+export interface AppUpdatePayload {
+  background?: boolean
+  request_id?: string | null
+  cell_id?: string | null
+}
+
 export interface ArtifactQuery {
   artifact_uri: string
+}
+
+export interface AssetQuery {
+  name: string
 }
 
 /** A question for the assistant. `cell_id` is the cell that the user is on. */
@@ -492,14 +503,36 @@ export interface CommMessagePayload {
   content: Record<string, unknown>
   metadata: Record<string, unknown>
   buffers: string[]
+  reply_to?: string | null
 }
 
-/** A Jupyter comm message for the kernel. `buffers` are base64. */
+/** A Jupyter comm message for the kernel. `buffers` are base64. What the kernel prints while it handles the message shows in `cell_id`. With a `message_id`, a "status" message says when it is done. */
 export interface CommSendPayload {
   msg_type: "comm_open" | "comm_msg" | "comm_close"
   content: Record<string, unknown>
   metadata?: Record<string, unknown>
   buffers?: string[]
+  cell_id?: string | null
+  message_id?: string | null
+}
+
+/** The answer to `comm_sync`: models as in Jupyter's widget state, and messages to apply. */
+export interface CommStatePayload {
+  request_id: string
+  models: Record<string, unknown>
+  messages: CommMessagePayload[]
+}
+
+/** A request for the state of a live widget, or for the open comms of another target. */
+export interface CommSyncPayload {
+  request_id: string
+  model_id?: string | null
+  target_name?: string | null
+}
+
+/** These comms have no kernel any more. */
+export interface CommsLostPayload {
+  comm_ids: string[]
 }
 
 export interface CompleteReplyPayload {
@@ -921,6 +954,11 @@ export interface FileExcerpt {
   line: number
   first_line: number
   text: string
+}
+
+/** The address that stands for the working folder. It lasts as long as the session. */
+export interface FilesAddress {
+  url: string
 }
 
 /** `undo` is null if nothing changed. `skipped` lists the cells with a syntax error. */
@@ -2140,6 +2178,8 @@ export interface WsClientPayloadMap {
   debug_command: DebugCommandPayload
   input_reply: InputReplyPayload
   comm_send: CommSendPayload
+  comm_sync: CommSyncPayload
+  app_update: AppUpdatePayload
   assistant_sync: EmptyPayload
   assistant_ask: AssistantAskPayload
   assistant_decide: AssistantDecidePayload
@@ -2182,6 +2222,8 @@ export interface WsServerPayloadMap {
   signature_reply: SignatureReplyPayload
   input_request: InputRequestPayload
   comm_message: CommMessagePayload
+  comm_state: CommStatePayload
+  comms_lost: CommsLostPayload
   environment_job_started: EnvironmentJobStartedPayload
   environment_job_progress: EnvironmentJobProgressPayload
   environment_job_finished: EnvironmentJobFinishedPayload

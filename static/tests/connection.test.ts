@@ -5,7 +5,7 @@ import { advance, FakeServer, openNotebook, ROUTE } from "./server";
 test.each([
   [{}, "POST /open", "ws/s1"],
   [{ session: "s0" }, "GET /s0/dag", "ws/s0"],
-  [{ session: "s0", page: "app" as const }, "GET /s0/dag", "ws/s0?role=viewer"],
+  [{ session: "s0", page: "app" as const }, "GET /s0/dag", "ws/s0?role=app"],
 ])("the route %j starts with %s, and is live after a snapshot", async (route, request, path) => {
   const server = new FakeServer([]);
   const connection = new Connection({ ...ROUTE, ...route }, () => {});

@@ -15,6 +15,9 @@ from typing import Any, Self
 import zmq
 from msgspec import Struct
 
+from strata.kernels.comms import CommMessage, Comms
+from strata.kernels.outputs import UPDATE
+from strata.kernels.widget_displays import follow_displays
 from strata_kernel import messages
 from strata_kernel.messages import NUMBER, PUBLISHED, STORING, LeanSession, Message
 from strata_kernel.process import KernelDied, Process
@@ -26,6 +29,7 @@ OnInput = Callable[[str, bool], Awaitable[str | None]]
 Handler = Callable[[Message], None]
 """Takes each message that arrives on one channel."""
 
+ORIGIN = "strata_origin"  # A header field of a request, which the messages that it causes echo.
 _HANDSHAKE_SECONDS = 30
 _SHUTDOWN_SECONDS = 2
 GRACE_SECONDS = 2.0  # For an interrupted cell to end, before its kernel is killed.
@@ -34,6 +38,17 @@ _READ_SECONDS = 0.005  # After this long, a flood gives the event loop a turn.
 _END_OF_INPUT = "\x04"
 
 log = logging.getLogger(__name__)
+
+
+class Origin(Struct, frozen=True):
+    """What a request is for: the cell that is to show its late output, and a page's id for it."""
+
+    cell_id: str | None = None
+    message_id: str | None = None
+
+
+OnUnclaimed = Callable[[str, dict[str, Any], dict[str, Any], Sequence[bytes], Origin], None]
+"""Like `OnMessage`, with the origin of the request that caused the message."""
 
 
 class KernelReply(Struct, frozen=True):
@@ -75,7 +90,10 @@ class KernelClient:
     """A client of one of Strata's kernels. Subclasses reach kernels by other channels."""
 
     def __init__(self, process: Process) -> None:
-        self.on_unclaimed: OnMessage | None = None  # For output of no running request.
+        self.on_unclaimed: OnUnclaimed | None = None  # For output of no running request.
+        self.on_comms_lost: Callable[[list[str]], None] | None = None
+        self.comms = Comms()
+        self._last_request: dict[str, int] = {}  # The number of each cell's latest.
         self._process = process
         self._loop = asyncio.get_running_loop()
         self._session = LeanSession(key=process.key.encode())
@@ -132,12 +150,15 @@ class KernelClient:
         content: dict[str, Any],
         metadata: dict[str, Any] | None = None,
         buffers: Sequence[bytes] = (),
+        origin: Origin = Origin(),  # noqa: B008 (it is frozen)
     ) -> None:
         """Send a widget's message. What it causes goes to `on_unclaimed`."""
         if msg_type not in ("comm_open", "comm_msg", "comm_close"):
             raise ValueError(f"{msg_type!r} is not a comm message.")
         if self.alive:
             header = self._session.msg_header(msg_type) | {NUMBER: next(self._numbers)}
+            header[ORIGIN] = [origin.cell_id, origin.message_id]
+            self.comms.take(CommMessage(msg_type, content, {}, buffers), from_kernel=False)
             self._send(self._shell, header, content, metadata, buffers)
 
     def interrupt(self) -> None:
@@ -190,6 +211,8 @@ class KernelClient:
             raise KernelDied(self._process.death or "The kernel was closed.")
         number, result = next(self._numbers), self._loop.create_future()
         header: Message = self._session.msg_header(msg_type) | {NUMBER: number}
+        if cell_id := (metadata or {}).get("strata", {}).get("cell"):
+            header[ORIGIN], self._last_request[cell_id] = [cell_id, None], number
         self._send(self._shell, header, content, metadata)
         self._requests[header["msg_id"]] = PendingRequest(number, result, on_message, on_input)
         return result
@@ -212,20 +235,38 @@ class KernelClient:
             self._finish_if_complete(request_id, request)
 
     def _on_output(self, message: Message) -> None:
-        msg_type, request_id = message["msg_type"], message["parent_header"].get("msg_id")
-        parts = (msg_type, message["content"], message["metadata"], message["buffers"])
-        request = self._requests.get(request_id)
+        msg_type, parent = message["msg_type"], message["parent_header"]
+        content, rest = message["content"], (message["metadata"], message["buffers"])
+        if msg_type.startswith("comm_"):
+            self.comms.take(CommMessage(msg_type, content, *rest), from_kernel=True)
+        update = None
+        if self.comms.targets or self.comms.displays:
+            content, update = follow_displays(self.comms, msg_type, content)
+        taken: list[tuple[str, Message, Message, Sequence[bytes]]] = [(msg_type, content, *rest)]
+        if update:
+            taken.append((UPDATE, update, {}, ()))
+        request = self._requests.get(request_id := parent.get("msg_id"))
         if request and request.on_message:
             request.received += 1
             request.is_storing |= msg_type == STORING
             try:
-                if not request.result.done():
+                for parts in () if request.result.done() else taken:
                     request.on_message(*parts)
             except Exception as error:
                 request.result.set_exception(error)
             self._finish_if_complete(request_id, request)
-        elif self.on_unclaimed and msg_type not in ("status", "execute_input", "shutdown_reply"):
-            self.on_unclaimed(*parts)
+        elif self.on_unclaimed and msg_type not in ("execute_input", "shutdown_reply"):
+            origin = self._origin_of(parent)
+            if msg_type != "status" or origin.message_id:
+                for parts in taken:
+                    self.on_unclaimed(*parts, origin)
+
+    def _origin_of(self, parent: Message) -> Origin:
+        """A thread that an earlier run of a cell started no longer belongs to that cell."""
+        origin = Origin(*parent.get(ORIGIN, ()))
+        is_run = parent.get("msg_type") == "execute_request"
+        is_old = is_run and self._last_request.get(origin.cell_id or "") != parent.get(NUMBER)
+        return Origin() if is_old else origin
 
     def _on_stdin(self, message: Message) -> None:
         request = self._requests.get(message["parent_header"].get("msg_id"))
@@ -261,6 +302,8 @@ class KernelClient:
     def _on_death(self) -> None:
         for channel in (self._iopub, self._shell, self._stdin):
             channel.close()
+        if self.on_comms_lost and self.comms.targets:
+            self.on_comms_lost(list(self.comms.targets))
         for request_id, request in list(self._requests.items()):
             if not request.result.done():
                 request.result.set_exception(KernelDied(self._process.death))

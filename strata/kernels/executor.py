@@ -17,15 +17,19 @@ from msgspec.structs import replace
 from strata.cache.dependencies import File, Name, NotebookValue, Resource, decode, encode
 from strata.cache.symbols import Binding
 from strata.cache.trace import AliasGroup, Failure
+from strata.kernels.comms import CommMessage
 from strata.kernels.outputs import (
     UPDATE,
     CommReceived,
+    CommsLost,
     DisplayUpdated,
+    LateOutput,
     OutputCollector,
     OutputListener,
     shortened,
     update_of,
 )
+from strata.kernels.widget_displays import WidgetRecorder
 from strata.notebook.errors import CellError
 from strata.tasks import BackgroundTasks
 from strata_kernel.common.disk import PathView
@@ -33,7 +37,7 @@ from strata_kernel.common.records import QUESTION, Report, Request
 from strata_kernel.process import KernelDied
 
 if TYPE_CHECKING:
-    from strata.kernels.client import KernelClient
+    from strata.kernels.client import KernelClient, Origin
 
 OnInput = Callable[[str, bool], Awaitable[str | None]]
 """Answers `input()`, given its prompt and whether it is for a password."""
@@ -275,6 +279,7 @@ class KernelExecutor:
             if acquired := await self._unless_stopped(self._source.acquire()):
                 self.kernel = acquired.result()
                 self.kernel.on_unclaimed = self._forward_unclaimed
+                self.kernel.on_comms_lost = lambda ids: self._listener(CommsLost(ids))
         if self.kernel is None or self.stopped:
             raise KernelDied("The run was stopped before a kernel was ready.")
         return self.kernel
@@ -376,10 +381,11 @@ class KernelExecutor:
         elif request.on_input is None:
             metadata["unattended"] = True
         on_input = answer if request.on_input or request.serve else None
-        began = time.perf_counter()
+        began, widgets = time.perf_counter(), WidgetRecorder(kernel.comms, outputs)
         try:
-            reply = await kernel.execute(request.code, {"strata": metadata}, outputs.take, on_input)
+            reply = await kernel.execute(request.code, {"strata": metadata}, widgets.take, on_input)
         finally:
+            widgets.store(request.options.get("secrets", ()))
             if timer:
                 timer.cancel()
         duration_ms = (time.perf_counter() - began) * 1000
@@ -427,12 +433,22 @@ class KernelExecutor:
             task.cancel()
         return task if done and not task.cancelled() else None
 
-    def _forward_unclaimed(self, kind: str, *message: Any) -> None:
+    def _forward_unclaimed(
+        self,
+        kind: str,
+        content: dict[str, Any],
+        metadata: dict[str, Any],
+        buffers: Sequence[bytes],
+        origin: Origin,
+    ) -> None:
         """Widgets and threads may send messages after their cell has ended."""
-        if kind.startswith("comm_"):
-            self._listener(CommReceived(kind, *message))
+        if kind.startswith("comm_") or content.get("execution_state") == "idle":
+            message = CommMessage(kind, content, metadata, buffers)
+            self._listener(CommReceived(message, origin.message_id))
         elif kind == UPDATE:
-            self._listener(DisplayUpdated("", update_of(message[0])))
+            self._listener(DisplayUpdated("", update_of(content)))
+        elif origin.cell_id and kind != "status":
+            self._listener(LateOutput(origin.cell_id, kind, content))
 
 
 async def _result_or_message(work: Awaitable[Any]) -> tuple[Any, str | None]:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from strata.kernels.comms import CommMessage
+
 if TYPE_CHECKING:
     from strata.notebook.protocol.base import WireModel
 
@@ -28,6 +30,7 @@ A trace also has one of type `UPDATE` for each display of another cell that its 
 """
 UPDATE = "update_display_data"
 ALLOWED_ERROR = "strata_error"  # In a display's metadata. See `allowed_error`.
+WIDGET_DISPLAY = "strata-widget-"  # With its model's id, the id of a widget's display.
 
 
 class ConsoleWritten(Struct, frozen=True):
@@ -60,12 +63,24 @@ class OutputCleared(Struct, frozen=True):
 
 
 class CommReceived(Struct, frozen=True):
-    """A widget's message from the kernel."""
+    """A widget's message from the kernel. `reply_to` is the id of the page's that caused it."""
 
+    message: CommMessage
+    reply_to: str | None = None
+
+
+class CommsLost(Struct, frozen=True):
+    """The end of these comms, as their kernel has gone."""
+
+    comm_ids: Sequence[str]
+
+
+class LateOutput(Struct, frozen=True):
+    """An iopub message from a thread or a widget's callback, for a cell that has ended."""
+
+    cell_id: str
     msg_type: str
     content: dict[str, Any]
-    metadata: dict[str, Any]
-    buffers: Sequence[bytes]
 
 
 class Progressed(Struct, frozen=True):
@@ -75,7 +90,14 @@ class Progressed(Struct, frozen=True):
 
 
 OutputEvent = (
-    ConsoleWritten | Displayed | DisplayUpdated | OutputCleared | CommReceived | Progressed
+    ConsoleWritten
+    | Displayed
+    | DisplayUpdated
+    | OutputCleared
+    | CommReceived
+    | CommsLost
+    | LateOutput
+    | Progressed
 )
 OutputListener = Callable[[OutputEvent], None]
 
@@ -104,6 +126,12 @@ def allowed_error(name: str, value: str, traceback: Sequence[str]) -> Output:
 
 def without_updates(outputs: Sequence[Output]) -> list[Output]:
     return [output for output in outputs if output["output_type"] != UPDATE]
+
+
+def is_closed_widget(output: Output) -> bool:
+    """Whether it is the display of a widget that was closed, and so shows nothing."""
+    is_empty = output.get("data") == {} and output["output_type"] != UPDATE
+    return is_empty and display_id(output).startswith(WIDGET_DISPLAY)
 
 
 class OutputCollector:
@@ -151,7 +179,7 @@ class OutputCollector:
         if self._follower and (passed := self._results_as if kind == "execute_result" else kind):
             self._follower.take(passed, content, metadata, buffers)
         if kind.startswith("comm_"):
-            self._listener(CommReceived(kind, content, metadata, buffers))
+            self._listener(CommReceived(CommMessage(kind, content, metadata, buffers)))
         elif kind == "clear_output":
             self._clear_on_next = True
             if not content.get("wait"):
@@ -179,11 +207,14 @@ class OutputCollector:
         """Take a finished output, such as one from a stored trace."""
         self.take(output["output_type"], output, {}, ())
 
+    def shows(self, update: Output) -> bool:
+        """Whether it has a display with an update's id."""
+        return display_id(update) in map(display_id, self._displays)
+
     def show_progress(self, text: str) -> None:
         """Show a line in place of the last one that was shown in this way."""
         content = {"data": {"text/plain": text}, "transient": {"display_id": _PROGRESS}}
-        is_shown = _PROGRESS in map(display_id, self._displays)
-        self.take(UPDATE if is_shown else "display_data", content, {}, ())
+        self.take(UPDATE if self.shows(content) else "display_data", content, {}, ())
 
     def write(self, stream: str, text: str) -> None:
         self.add(_stream(stream, text))
@@ -254,6 +285,10 @@ class OutputCollector:
         bundle, name = _bundle(content), display_id(content)
         if name:  # As in Jupyter, showing an id again also updates where it was shown before.
             self._replace(name, bundle)
+        if self._outputs and not self._tail and is_closed_widget(self._outputs[-1]):
+            # Each inner progress bar takes the place of the last, so any number of them fit.
+            self._outputs.pop()
+            self._displays.pop()
         if len(self._displays) >= MOST_DISPLAYS:
             self._cut_displays += 1
             return

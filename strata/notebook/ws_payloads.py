@@ -130,13 +130,33 @@ class InputReplyPayload(CellPayload):
     value: Source
 
 
+class AppUpdatePayload(RunPayload):
+    """A request to bring the app up to date. `cell_id`, one of its cells, runs even if ready."""
+
+    cell_id: str | None = None
+
+
 class CommSendPayload(WireRequest):
-    """A Jupyter comm message for the kernel. `buffers` are base64."""
+    """A Jupyter comm message for the kernel. `buffers` are base64.
+
+    What the kernel prints while it handles the message shows in `cell_id`. With a `message_id`, a
+    "status" message says when it is done.
+    """
 
     msg_type: Literal["comm_open", "comm_msg", "comm_close"]
     content: dict[str, Any]
     metadata: dict[str, Any] = {}
     buffers: list[str] = []
+    cell_id: str | None = Field(default=None, max_length=500)
+    message_id: str | None = Field(default=None, max_length=100)
+
+
+class CommSyncPayload(WireRequest):
+    """A request for the state of a live widget, or for the open comms of another target."""
+
+    request_id: str = Field(max_length=100)
+    model_id: str | None = None
+    target_name: str | None = None
 
 
 class AssistantAskPayload(WireRequest):
@@ -188,6 +208,8 @@ CLIENT_PAYLOADS: dict[MessageType, type[WireRequest]] = {
     MessageType.DEBUG_COMMAND: DebugCommandPayload,
     MessageType.INPUT_REPLY: InputReplyPayload,
     MessageType.COMM_SEND: CommSendPayload,
+    MessageType.COMM_SYNC: CommSyncPayload,
+    MessageType.APP_UPDATE: AppUpdatePayload,
     MessageType.ASSISTANT_SYNC: EmptyPayload,
     MessageType.ASSISTANT_ASK: AssistantAskPayload,
     MessageType.ASSISTANT_DECIDE: AssistantDecidePayload,

@@ -21,7 +21,15 @@ from strata.backends.backends import Backends
 from strata.cache.dependencies import File, Name, ProcessState
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
-from strata.kernels.executor import CellReport, Completed, NeedsReplay, OnInput, StartLimiter, Stop
+from strata.kernels.executor import (
+    CellReport,
+    Completed,
+    KernelExecutor,
+    NeedsReplay,
+    OnInput,
+    StartLimiter,
+    Stop,
+)
 from strata.kernels.outputs import OutputCollector
 from strata.languages.compiler import CompiledCell, CompiledNotebook
 from strata.scheduler.batch import BatchMember
@@ -136,6 +144,10 @@ class Build:
     @property
     def cancelled(self) -> bool:
         return self._stop is not None
+
+    @property
+    def early_executors(self) -> list[KernelExecutor]:
+        return self._early.scheduler.executors if self._early else []
 
     async def build(self, cell: str, rerun: bool = False, force: bool = False) -> None:
         """Make a cell ready, running first whatever it needs unless `force`."""

@@ -58,7 +58,7 @@ from strata.kernels.executor import (
     OnInput,
     Serve,
 )
-from strata.kernels.outputs import Output, OutputCollector, allowed_error
+from strata.kernels.outputs import Output, OutputCollector, allowed_error, is_closed_widget
 from strata.languages.compiler import OWN_BACKEND, CompiledCell, CompiledNotebook
 from strata.languages.program import Mount
 from strata.notebook.document import Cell
@@ -378,6 +378,7 @@ class CellExecutor:
 
     def trace(self, inputs: CellInputs, result: Completed, outputs: Sequence[Output] = ()) -> Trace:
         node, report, failure = inputs.cell.node, result.report, result.failure
+        outputs = [output for output in outputs if not is_closed_widget(output)]
         read = {each: then for each, then in report.files_read.items() if self._may_see(each)}
         written = {file: now for file, now in report.files_written.items() if self._may_see(file)}
         hidden = report.files_read.keys() - read.keys() - report.files_written.keys()

@@ -77,6 +77,10 @@ class ParallelScheduler:
         self._timer: asyncio.TimerHandle | None = None
         self._tasks = BackgroundTasks()
 
+    @property
+    def executors(self) -> list[KernelExecutor]:
+        return list(self._kernels)
+
     def offer(self, jobs: Iterable[Job]) -> None:
         """Replace the queue, and start as many kernels as its jobs allow."""
         self._clear_queue()

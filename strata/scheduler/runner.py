@@ -192,6 +192,18 @@ class Runner:
         return [kernel for kernel in kernels if kernel and kernel.alive]
 
     @property
+    def all_kernels(self) -> list[KernelClient]:
+        """`kernels`, and the further ones that are running cells early."""
+        early = (each.kernel for each in (self._build.early_executors if self._build else ()))
+        return [*self.kernels, *(kernel for kernel in early if kernel and kernel.alive)]
+
+    @property
+    def environments(self) -> list[Environment]:
+        """The Pythons on this machine that cells run in."""
+        found = map(self._backends.environment_of, (None, *self._cells.by_id.values()))
+        return list({each.python: each for each in found if each}.values())
+
+    @property
     def kernel(self) -> KernelClient | None:
         return next(iter(self.kernels), None)
 
@@ -435,6 +447,7 @@ class Runner:
         if tidying := self._tidying:
             tidying.cancel()
         await self._backends.close()
+        self._statuses.close()
         if self._sharing:
             await self._sharing.close()
         await self._mirrors.close()

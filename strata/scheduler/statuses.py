@@ -20,6 +20,7 @@ from strata.kernels.executor import NEXT_INPUT
 from strata.kernels.outputs import (
     Displayed,
     DisplayUpdated,
+    LateOutput,
     Output,
     OutputCollector,
     OutputEvent,
@@ -31,6 +32,7 @@ from strata.languages.kinds import PROSE
 from strata.notebook.annotations import Diagnostic
 from strata.notebook.protocol.base import CellStatus
 from strata.scheduler.displays import Revision, SharedDisplays
+from strata.scheduler.late import LateOutputs
 from strata_kernel.common.records import SUMMARIES
 
 REFUSED_REPLAY = "refused_replay"  # In the notes of a failed trace: the cell that lacked consent.
@@ -130,7 +132,13 @@ class CellChanged(Struct, frozen=True):
         return cls(cell_id, state.status, state.causes, state.result, *marks)
 
 
-RunEvent = CellStarted | OutputEvent | CellFinished | CellChanged
+class OutputAdded(Struct, frozen=True):
+    """A cell that has ended shows more than it did, from a thread or a widget's callback."""
+
+    cell_id: str
+
+
+RunEvent = CellStarted | OutputEvent | OutputAdded | CellFinished | CellChanged
 Listener = Callable[[RunEvent], None]
 
 
@@ -177,6 +185,7 @@ class Statuses:
         self._announced: dict[str, CellState] = {}
         self._due: set[str] = set()  # The cells whose states may differ from those announced.
         self._displays = SharedDisplays()
+        self._late = LateOutputs(self._announce_late)
         # Memos, each with what it was made from.
         self._results: dict[str, tuple[Trace, CellResult]] = {}
         self._states: dict[str, tuple[Explanation, CellState]] = {}
@@ -214,13 +223,18 @@ class Statuses:
     def start(self, event: CellStarted) -> OutputCollector:
         outputs = self.running[event.cell_id] = OutputCollector(event.cell_id, self.relay)
         self._began[event.cell_id] = time.monotonic()
+        self._forget_late(event.cell_id)
         self._listener(event)
         self.announce(event.cell_id)
         return outputs
 
     def relay(self, event: OutputEvent) -> None:
         """Pass on a cell's output, and show an update in the cells that have that display."""
-        if not isinstance(event, DisplayUpdated):
+        if isinstance(event, LateOutput):
+            self._late.add(event)
+        elif isinstance(event, DisplayUpdated):
+            self._late.update(event.output)
+        else:
             self._listener(event)
         if isinstance(event, (Displayed, DisplayUpdated)) and "transient" in event.output:
             for cell_id in self._displays.add(event.cell_id, event.output) - self.running.keys():
@@ -231,6 +245,8 @@ class Statuses:
     def finish(self, result: CellResult, trace: Trace | None = None) -> CellResult:
         """Report a result, and return it as shown. The caller records it and calls `announce`."""
         cell_id = result.cell_id
+        if result.cache_hit:
+            self._forget_late(cell_id)
         self._listener(CellFinished(shown := self._with_updates(result)))
         self._explainer.note_run(cell_id, trace)
         if trace:
@@ -266,8 +282,31 @@ class Statuses:
         if len(self._announced) > len(cells):
             for deleted in self._announced.keys() - cells.keys():
                 self._explainer.forget(deleted)
+                self._late.forget(deleted)
                 for table in (self._announced, self._states, self._results, self._began):
                     table.pop(deleted, None)
+
+    def close(self) -> None:
+        """Announce no more late output."""
+        self._late.clear()
+
+    def _announce_late(self, cell_id: str) -> None:
+        if cell_id in self.running:
+            self._late.announce_soon(cell_id)
+        elif cell_id in self._cells.notebook.positions:
+            self._states.pop(cell_id, None)
+            self.announce(cell_id)
+            self._listener(OutputAdded(cell_id))
+
+    def _forget_late(self, cell_id: str) -> None:
+        if self._late.forget(cell_id):
+            self._states.pop(cell_id, None)
+
+    def _shown_result(self, trace: Trace) -> CellResult:
+        result = self._with_updates(self._stored_result(trace))
+        if trace.cell in self.running or not (late := self._late.after(trace.cell, trace.created)):
+            return result
+        return replace(result, outputs=[*result.outputs, *late])
 
     def _share_displays(self, cell_id: str) -> set[str]:
         """Take a cell's displays if its result is current. Returns the cells that this affects."""
@@ -321,7 +360,7 @@ class Statuses:
         return CellState(
             status=explanation.status,
             causes=causes,
-            result=self._with_updates(self._stored_result(last)) if last else None,
+            result=self._shown_result(last) if last else None,
             defines=validity.defines,
             references=[name for name in reads if name not in predefined],
             mutates=sorted(map(label, mutates)),

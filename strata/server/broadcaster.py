@@ -182,7 +182,11 @@ class Broadcaster:
                 self._statuses.clear()
                 self.broadcast(self.views.state())
             case outputs.CommReceived():
-                self._send_comm(event)
+                # A widget's state holds what people type into it, so readers do not get it.
+                self.send(comm_message(event), self._with_execute_scope())
+            case outputs.CommsLost(comm_ids):
+                lost = frames.CommsLostPayload(comm_ids=list(comm_ids))
+                self.send(lost, self._with_execute_scope())
             case events.Broadcast(frame, needs_execute_scope=True):
                 self.send(frame, self._with_execute_scope())
             case events.PresenceChanged():
@@ -208,6 +212,8 @@ class Broadcaster:
                 return frames.CellDisplayPayload(cell_id=cell_id, index=index, display=display)
             case outputs.Progressed(frame) | events.Broadcast(frame):
                 return frame
+            case run.OutputAdded(cell_id):
+                return frames.CellRestoredPayload(cell=self.views.cell(cell_id))
             case outputs.OutputCleared(cell_id):
                 return frames.CellClearPayload(cell_id=cell_id)
             case events.RunStarted(cell_ids):
@@ -298,16 +304,6 @@ class Broadcaster:
         if error != before:
             self._on_event(events.DiagnosticsChanged())
 
-    def _send_comm(self, comm: outputs.CommReceived) -> None:
-        """A widget's state holds what people type into it, so readers do not get it."""
-        payload = frames.CommMessagePayload(
-            msg_type=comm.msg_type,
-            content=comm.content,
-            metadata=comm.metadata,
-            buffers=[base64.b64encode(buffer).decode() for buffer in comm.buffers],
-        )
-        self.send(payload, self._with_execute_scope())
-
     def _send_presence(self) -> None:
         principals = [
             frames.PresenceEntry(principal=p.identity, focused_cell_id=p.cell_id, since=p.since)
@@ -326,6 +322,17 @@ class Broadcaster:
 
 def _version(result: run.CellResult) -> object:
     return result.provenance, result.revision, result.failure and result.failure.message
+
+
+def comm_message(event: outputs.CommReceived) -> frames.CommMessagePayload:
+    message = event.message
+    return frames.CommMessagePayload(
+        msg_type=message.msg_type,
+        content=message.content,
+        metadata=message.metadata,
+        buffers=[base64.b64encode(buffer).decode() for buffer in message.buffers],
+        reply_to=event.reply_to,
+    )
 
 
 def input_request(question: events.InputRequested) -> frames.InputRequestPayload:

@@ -5,23 +5,29 @@ A frame's payload model is in `CLIENT_PAYLOADS`.
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from strata.kernels.client import Origin
+from strata.kernels.comms import WIDGET_TARGET, CommMessage
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.errors import NotFound
 from strata.notebook.protocol import MessageType, Scope
 from strata.notebook.protocol.base import RunKind, RunMode, WireModel
 from strata.notebook.protocol.environment import JobAction
 from strata.notebook.protocol.server_frames import RepeatedSideEffect
-from strata.server.broadcaster import input_request
+from strata.server.broadcaster import comm_message, input_request
 from strata.server.routing import RouteRequest
-from strata.server.socket import ClientSocket, FrameRoute
+from strata.server.socket import APP, VIEWER, ClientSocket, FrameRoute
+from strata.session.app import start_app_update
 from strata.session.cell_tests import CellTests
 from strata.session.code_help import CodeHelp, code_tools
+from strata.session.comms import CommRouter
 from strata.session.debugging.debugger import Debugger
 from strata.session.environment import EnvironmentChange
+from strata.session.errors import SessionError
 from strata.session.queue import RunRequest, Submission, new_request_id
 from strata.session.repl import Repls
 from strata.session.runs import CascadePlan
@@ -105,9 +111,15 @@ def execute_force(client: ClientSocket, frame: payloads.CellExecutePayload) -> S
 
 
 def update_widget(client: ClientSocket, frame: payloads.WidgetUpdatePayload) -> Submission:
-    start = partial(client.session.controls.update, frame.cell_id, frame.values)
+    update, from_app = client.session.controls.update, client.role == APP
+    start = partial(update, frame.cell_id, frame.values, frame.background, from_app)
     request = _request(client, frame, "widget")
     return client.session.queue.submit(request, start, options=frozenset(frame.values))
+
+
+def update_app(client: ClientSocket, frame: payloads.AppUpdatePayload) -> Submission:
+    start = partial(start_app_update, client.session, frame.cell_id)
+    return client.session.queue.submit(_request(client, frame, "stale"), start, options=APP)
 
 
 def run_all(client: ClientSocket, frame: payloads.RunAllPayload, rerun: bool = False) -> Submission:
@@ -141,7 +153,7 @@ def keep(client: ClientSocket, frame: payloads.CellPayload) -> None:
 
 
 def answer_input(client: ClientSocket, frame: payloads.InputReplyPayload) -> None:
-    client.session.runs.reply_to_input(frame.cell_id, frame.value)
+    client.session.runs.reply_to_input(frame.cell_id, frame.value, client.role == APP)
 
 
 def dependency(client: ClientSocket, frame: payloads.DependencyPayload, action: JobAction) -> None:
@@ -208,7 +220,26 @@ async def command_debugger(client: ClientSocket, frame: payloads.DebugCommandPay
 
 
 def send_comm(client: ClientSocket, frame: payloads.CommSendPayload) -> None:
-    client.session.controls.send_comm(frame)
+    try:
+        buffers = [base64.b64decode(each, validate=True) for each in frame.buffers]
+    except ValueError:
+        raise SessionError("buffers must be base64") from None
+    message = CommMessage(frame.msg_type, frame.content, frame.metadata, buffers)
+    origin = Origin(frame.cell_id, frame.message_id)
+    client.session.feature(CommRouter).send(message, origin, client.role == APP)
+
+
+def sync_comms(client: ClientSocket, frame: payloads.CommSyncPayload) -> WireModel:
+    """To a caller who may not use widgets, none is live."""
+    reply = payloads.CommStatePayload(request_id=frame.request_id)
+    if client.caller.has(Scope.EXECUTE):
+        router = client.session.feature(CommRouter)
+        models, messages = router.follow_widget(frame.model_id or "")
+        if frame.target_name and not frame.target_name.startswith(WIDGET_TARGET):
+            messages += router.follow_target(frame.target_name)
+        reply.models = {model_id: model.encode() for model_id, model in models.items()}
+        reply.messages = [comm_message(each) for each in messages]
+    return reply
 
 
 def _request(client: ClientSocket, frame: payloads.RunPayload, kind: RunKind) -> RunRequest:
@@ -253,7 +284,7 @@ def _assistant(client: ClientSocket) -> Assistant:
 
 
 FRAMES: Mapping[MessageType, FrameRoute] = {
-    MessageType.NOTEBOOK_SYNC: FrameRoute(sync, Scope.READ, for_viewers=True),
+    MessageType.NOTEBOOK_SYNC: FrameRoute(sync, Scope.READ, roles=(VIEWER, APP)),
     MessageType.CELL_FOCUS: FrameRoute(focus, Scope.READ),
     MessageType.IMPACT_PREVIEW_REQUEST: FrameRoute(preview_impact, Scope.READ),
     MessageType.PROFILING_REQUEST: FrameRoute(profile, Scope.READ),
@@ -264,7 +295,8 @@ FRAMES: Mapping[MessageType, FrameRoute] = {
     MessageType.CELL_EXECUTE_CASCADE: FrameRoute(execute_cascade),
     MessageType.CELL_EXECUTE_FORCE: FrameRoute(execute_force),
     MessageType.CELL_EXECUTE_RERUN: FrameRoute(partial(execute, mode="rerun")),
-    MessageType.WIDGET_UPDATE: FrameRoute(update_widget, for_viewers=True),
+    MessageType.WIDGET_UPDATE: FrameRoute(update_widget, roles=(VIEWER, APP)),
+    MessageType.APP_UPDATE: FrameRoute(update_app, roles=(APP,)),
     MessageType.NOTEBOOK_RUN_ALL: FrameRoute(run_all),
     MessageType.NOTEBOOK_RERUN_ALL: FrameRoute(partial(run_all, rerun=True)),
     MessageType.NOTEBOOK_RUN_STALE: FrameRoute(run_stale),
@@ -273,7 +305,7 @@ FRAMES: Mapping[MessageType, FrameRoute] = {
     MessageType.NOTEBOOK_INTERRUPT: FrameRoute(interrupt),
     MessageType.RUN_DEQUEUE: FrameRoute(dequeue),
     MessageType.CELL_KEEP: FrameRoute(keep),
-    MessageType.INPUT_REPLY: FrameRoute(answer_input),
+    MessageType.INPUT_REPLY: FrameRoute(answer_input, roles=(APP,)),
     MessageType.DEPENDENCY_ADD: FrameRoute(partial(dependency, action="add")),
     MessageType.DEPENDENCY_REMOVE: FrameRoute(partial(dependency, action="remove")),
     MessageType.CELL_RUN_TESTS: FrameRoute(run_tests),
@@ -288,7 +320,8 @@ FRAMES: Mapping[MessageType, FrameRoute] = {
     MessageType.DEBUG_START: FrameRoute(debug),
     MessageType.DEBUG_BREAKPOINTS: FrameRoute(set_breakpoints, concurrent=True),
     MessageType.DEBUG_COMMAND: FrameRoute(command_debugger, concurrent=True),
-    MessageType.COMM_SEND: FrameRoute(send_comm),
+    MessageType.COMM_SEND: FrameRoute(send_comm, roles=(APP,)),
+    MessageType.COMM_SYNC: FrameRoute(sync_comms, Scope.READ, roles=(APP,)),
     MessageType.ASSISTANT_SYNC: FrameRoute(assistant_sync, Scope.READ),
     MessageType.ASSISTANT_ASK: FrameRoute(assistant_ask),
     MessageType.ASSISTANT_DECIDE: FrameRoute(assistant_decide),

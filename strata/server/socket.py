@@ -30,6 +30,7 @@ MAX_UNSENT_BYTES = 64 * 2**20
 _BEHIND_BYTES = 4 * 2**20
 _MAX_CONCURRENT_FRAMES = 64
 _KEY_CHECK_SECONDS = 5.0
+RESTRICTED_ROLES = VIEWER, APP = "viewer", "app"
 
 
 class FrameRoute(Struct, frozen=True):
@@ -41,7 +42,7 @@ class FrameRoute(Struct, frozen=True):
 
     handler: Callable[..., Any]
     scope: Scope = Scope.EXECUTE
-    for_viewers: bool = False
+    roles: tuple[str, ...] = ()  # Those of `RESTRICTED_ROLES` that may send it.
     concurrent: bool = False
 
 
@@ -98,7 +99,7 @@ class ClientSocket(BaseHandler, WebSocketHandler):
             return self.close(1000, "Session closed")
         self.set_nodelay(True)
         self._stream = self.ws_connection.stream if self.ws_connection else None
-        self.is_viewer = self.get_query_argument("role", "") == "viewer"
+        self.role = self.get_query_argument("role", "")
         self.may_listen = any(map(self.caller.has, (Scope.READ, Scope.WRITE, Scope.EXECUTE)))
         self.participant = self.session.presence.join(self.caller.identity())
         return self.broadcaster.add(self)
@@ -139,7 +140,7 @@ class ClientSocket(BaseHandler, WebSocketHandler):
         if not self._key_is_valid(check_now=frame.scope is not Scope.READ):
             return None
         self.caller.require(frame.scope)
-        if self.is_viewer and not frame.for_viewers:
+        if self.role in RESTRICTED_ROLES and self.role not in frame.roles:
             raise HttpError(403, "the app view is read-only", ErrorCode.READ_ONLY)
         if frame.scope is not Scope.READ:
             self.session.document.touch()

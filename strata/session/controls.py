@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import base64
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
+from strata.kernels.executor import OnInput
 from strata.languages import widget
 from strata.notebook.document import Cell
 from strata.scheduler.runner import Runner
@@ -15,9 +16,6 @@ from strata.session.errors import SessionError
 from strata.session.events import GraphChanged
 from strata.session.runs import Results, Run, RunManager
 from strata.session.state import EventBus, OpenDocument, RuntimeNotes
-
-if TYPE_CHECKING:
-    from strata.notebook.ws_payloads import CommSendPayload
 
 LANGUAGE = "widget"
 _TABLE = "widget_values"
@@ -42,41 +40,43 @@ class WidgetControls(Struct, eq=False):
         values = self._notes.get(_TABLE, cell.id)
         return values if isinstance(values, dict) else {}
 
-    def update(self, cell_id: str, values: Mapping[str, Any]) -> Run:
-        """Store values and run the cell, and if it is `@live` its cheap dependants too."""
+    def update(
+        self,
+        cell_id: str,
+        values: Mapping[str, Any],
+        interactive: bool = False,
+        from_app: bool = False,
+    ) -> Run:
+        """Store values and run the cell, and if it is `@live` its cheap dependants too.
+
+        In the app view any cell's dependants follow, if they are known to have no side effects.
+        """
         self._runs.prepare(cell_id)
         cell = self._document.notebook.cell(cell_id)
         chosen = {**self.chosen(cell), **_accepted(cell, values)}
         self._notes.set(_TABLE, cell_id, chosen)
         self._runner.choose({cell_id: chosen})
         self._events.emit(GraphChanged([cell_id]))
-        if not cell.annotations.live:
+        if not (cell.annotations.live or from_app):
             return self._runs.start_cell(cell_id)
-        return self._runs.start_custom(cell_id, lambda: self._run_live(cell_id))
+        on_input = self._runs.request_input_from_app if interactive else None
+        may_follow = self._is_cheap if cell.annotations.live else self._is_harmless
+        work = partial(self._run_live, cell_id, may_follow, on_input)
+        return self._runs.start_custom(cell_id, work)
 
-    def send_comm(self, message: CommSendPayload) -> None:
-        """Pass a message from a page's ipywidget to the kernel. Without a kernel it is dropped."""
-        if not isinstance(message.content.get("comm_id"), str):
-            raise SessionError("a comm message needs content.comm_id")
-        try:
-            buffers = [base64.b64decode(each, validate=True) for each in message.buffers]
-        except ValueError:
-            raise SessionError("buffers must be base64") from None
-        for kernel in self._runner.kernels:  # Each ignores the widgets that it does not know.
-            self._runs.check_allowed()  # A widget's callbacks are the notebook's code.
-            kernel.send_comm(message.msg_type, message.content, message.metadata, buffers)
-
-    async def _run_live(self, cell_id: str) -> Results:
+    async def _run_live(
+        self, cell_id: str, may_follow: Callable[[str], bool], on_input: OnInput | None
+    ) -> Results:
         """Run in rounds: each may show a costly cell to be unaffected, unblocking those below."""
         runner, run = self._runner, self._runs.current
         results = await runner.run(cell_id)
-        while run and not run.cancelled and (due := self._due(cell_id, results)):
-            results |= await runner.run_all(only=due)
+        while run and not run.cancelled and (due := self._due(cell_id, results, may_follow)):
+            results |= await runner.run_all(only=due, on_input=on_input)
             if due.isdisjoint(results):
                 break
         return results
 
-    def _due(self, cell_id: str, done: Results) -> set[str]:
+    def _due(self, cell_id: str, done: Results, may_follow: Callable[[str], bool]) -> set[str]:
         """The dependants that are not ready, and that no costly or failed cell must run for."""
         runner = self._runner
         failed = {other for other, result in done.items() if result.outcome != "ok"}
@@ -85,8 +85,12 @@ class WidgetControls(Struct, eq=False):
             for other in runner.descendants(cell_id)
             if other not in done
             and runner.state(other).status != "ready"
-            and all(self._is_cheap(each) and each not in failed for each in runner.plan(other))
+            and all(may_follow(each) and each not in failed for each in runner.plan(other))
         }
+
+    def _is_harmless(self, cell_id: str) -> bool:
+        last = self._runner.last_success(cell_id)
+        return last is not None and not last.has_side_effects and self._is_cheap(cell_id)
 
     def _is_cheap(self, cell_id: str) -> bool:
         """A cell that has never run counts as cheap. A prompt never does, as it costs money."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 Results = dict[str, CellResult]
 STOPPED = "It was stopped."
+_DEBUGGER_PROMPT = re.compile(r"\(*(ipdb>|Pdb\S*\))\)* $")
+_CONSOLE_PROMPT = re.compile(r"(>>>|\.\.\.) $")
 
 
 class CascadePlan(Struct, frozen=True):
@@ -158,12 +161,12 @@ class RunManager(Struct, eq=False):
 
     def start_custom(
         self,
-        cell_id: str,
+        cell_id: str | None,
         work: Callable[[], Awaitable[Results]],
         expected: Sequence[str] | None = None,
     ) -> Run:
         """Start a run in which `work` decides what follows this cell. Call `prepare` first."""
-        return self._start(Run([cell_id] if expected is None else expected, cell_id), work)
+        return self._start(Run([cell_id or ""] if expected is None else expected, cell_id), work)
 
     def start_stale(self, continue_on_error: bool = True, interactive: bool = False) -> Run:
         self.prepare()
@@ -257,12 +260,20 @@ class RunManager(Struct, eq=False):
             )
         self._runner.keep(cell_id)
 
-    def reply_to_input(self, cell_id: str, value: str) -> None:
+    def reply_to_input(self, cell_id: str, value: str, from_app: bool = False) -> None:
         """Reply to the `input()` that a cell is waiting in."""
         asked = self.pending_input is not None and self.pending_input.cell_id == cell_id
         if not asked or self._input_reply is None or self._input_reply.done():
             raise SessionError("this cell is not waiting for input", cell_id)
+        if from_app and self.pending_input and _takes_code(self.pending_input.prompt):
+            raise Forbidden("the app view cannot answer a debugger", cell_id)
         self._input_reply.set_result(value)
+
+    async def request_input_from_app(self, prompt: str, password: bool) -> str | None:
+        """Ask for `input()` in a run that a control or the app started, which skips debuggers."""
+        if _takes_code(prompt):
+            return "continue" if _DEBUGGER_PROMPT.match(prompt) else None
+        return await self._request_input(prompt, password)
 
     def _on_event(self, event: CellStarted | CellFinished) -> None:
         if isinstance(event, CellStarted):
@@ -360,3 +371,7 @@ class RunManager(Struct, eq=False):
             stats.misses += 1
         if not self._options.is_detached:
             self._notes.set("provenance", result.cell_id, result.provenance or "")
+
+
+def _takes_code(prompt: str) -> bool:
+    return bool(_DEBUGGER_PROMPT.match(prompt) or _CONSOLE_PROMPT.match(prompt))

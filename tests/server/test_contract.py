@@ -24,9 +24,9 @@ def test_every_frame_type_has_one_payload_model():
     assert FRAMES.keys() <= CLIENT_PAYLOADS.keys()
 
 
-def test_only_the_health_checks_and_the_description_are_public():
+def test_only_health_checks_the_description_and_files_behind_a_token_are_public():
     open_to_all = {route.path for route in ROUTES if route.public or not route.scopes}
-    assert open_to_all == {"/health", "/health/ready", "/openapi.json"}
+    assert open_to_all == {"/health", "/health/ready", "/openapi.json", "/files-{token}/{path*}"}
 
 
 def test_only_previews_and_views_need_no_more_than_the_read_scope_without_being_a_get():

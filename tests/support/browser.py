@@ -63,6 +63,10 @@ class Tab:
     def outputs(self, cell_id):
         return self.cell(cell_id).locator(".outputs")
 
+    def frame(self, cell_id):
+        """The sandboxed frame among a cell's outputs."""
+        return self.cell(cell_id).frame_locator("iframe")
+
     def button(self, name, within=None):
         return (within or self.page).get_by_role("button", name=name, exact=True)
 

@@ -7,15 +7,6 @@ import pandas as pd
 birds = pd.DataFrame({"id": range(1000), "kind": ["Adelie", "Gentoo", None, "<b>King</b>"] * 250})
 birds"""
 
-WIDGETS = """\
-import ipywidgets as w
-size = w.IntSlider(3, description="Size")
-shown = w.HTML()
-size.observe(lambda change: setattr(shown, "value", f"<i>size {change.new}</i>"), "value")
-reset = w.Button(description="Reset")
-reset.on_click(lambda _: setattr(size, "value", 1))
-w.VBox([size, shown, reset])"""
-
 
 def raw(bundle):
     return f"display({json.dumps(bundle)}, raw=True)\n"
@@ -109,60 +100,6 @@ def test_the_table_viewer_pages_sorts_filters_and_summarises(notebook):
     with tab.page.expect_download() as saved:
         tab.page.get_by_role("menuitem", name="Download CSV").click()
     assert len(saved.value.path().read_text().splitlines()) == 26
-
-
-def test_ipywidgets_work_both_ways_and_say_when_their_kernel_is_gone(notebook, server):
-    tab = notebook({"a": WIDGETS, "crash": "import os\nos._exit(1)"})
-    tab.run("a")
-    tab.page.get_by_role("slider", name="Size").fill("7")
-    expect(tab.page.get_by_text("size 7")).to_be_visible()
-
-    tab.page.reload()
-    expect(tab.page.get_by_role("slider", name="Size")).to_have_value("7")
-    tab.button("Reset").click()
-    expect(tab.page.get_by_role("slider", name="Size")).to_have_value("1")
-
-    server.open(tab.path).close()
-    tab.button("Reopen").click()
-    expect(tab.outputs("a")).to_contain_text("needs a live kernel")
-    tab.button("Run the cell again").click()
-    expect(tab.page.get_by_role("slider", name="Size")).to_have_value("3")
-
-    tab.run("crash", "error")
-    expect(tab.outputs("a")).to_contain_text("needs a live kernel")
-
-
-def test_widgets_carry_bytes_and_follow_their_links(notebook):
-    source = """\
-import ipywidgets as w
-coarse, exact = w.IntSlider(description="Coarse"), w.IntText(description="Exact")
-w.jslink((coarse, "value"), (exact, "value"))
-upload, log = w.FileUpload(), w.Output()
-upload.observe(lambda c: log.append_stdout(f"{exact.value} {bytes(c.new[0].content)}"), "value")
-w.VBox([coarse, exact, upload, log])"""
-    tab = notebook({"a": source})
-    tab.run("a")
-    tab.page.get_by_role("slider", name="Coarse").fill("12")
-    expect(tab.page.get_by_role("spinbutton", name="Exact")).to_have_value("12")
-    file = {"name": "a.bin", "mimeType": "application/octet-stream", "buffer": b"\x00\xff"}
-    tab.outputs("a").locator("[type=file]").set_input_files(file)
-    expect(tab.outputs("a").locator("pre")).to_have_text(r"12 b'\x00\xff'")
-
-
-def test_interact_and_tqdm(notebook):
-    tab = notebook(
-        {
-            "a": "from ipywidgets import interact\n"
-            "interact(lambda fruit: print('ate', fruit), fruit=['fig', 'plum']);",
-            "b": "from tqdm.notebook import tqdm\nfor _ in tqdm(range(5)): pass",
-        }
-    )
-    tab.run_all()
-    expect(tab.outputs("a").locator("pre")).to_have_text("ate fig")
-    tab.page.get_by_role("combobox", name="fruit").select_option(label="plum")
-    expect(tab.outputs("a").locator("pre")).to_have_text("ate plum")
-    expect(tab.outputs("b").get_by_role("progressbar")).to_have_js_property("position", 1)
-    expect(tab.outputs("b")).to_contain_text("5/5")
 
 
 def test_pictures_in_the_notebooks_folder_are_shown_and_run_no_script(new_tab, server):

@@ -195,7 +195,8 @@ class StrataKernel(IPythonKernel):
             else:
                 await self._handle_other(socket, idents, message)
         finally:
-            if not number:
+            # A widget sends its next change only once the kernel is done with the last.
+            if not number or message["msg_type"].startswith("comm_"):
                 iopub.set_current_request(request)
                 self.iopub.publish("status", {"execution_state": "idle"})
             iopub.set_current_request(NO_REQUEST)

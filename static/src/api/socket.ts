@@ -11,9 +11,9 @@ export class Socket {
   private current: WebSocket | null = null;
   private readonly listeners = new Set<FrameHandlers>();
 
-  connect(sessionId: string, viewer: boolean, onOpen: () => void, onDrop: () => void): void {
+  connect(sessionId: string, role: string | null, onOpen: () => void, onDrop: () => void): void {
     this.close();
-    const url = apiUrl(`/ws/${sessionId}`, { role: viewer ? "viewer" : null });
+    const url = apiUrl(`/ws/${sessionId}`, { role });
     this.current = Object.assign(new WebSocket(url.replace(/^http/, "ws")), {
       onopen: onOpen,
       onclose: onDrop,

@@ -1,17 +1,19 @@
 import { SunMoon } from "lucide-preact";
-import { displayStatus } from "../cells/CellStatus";
 import { Controls } from "../cells/Controls";
 import { CellOutputs } from "../outputs/CellOutputs";
+import { InputPrompt } from "../outputs/InputPrompt";
 import { CellProse } from "../outputs/Markdown";
 import { toggleTheme } from "../preferences";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
-import { IconButton } from "../ui/Button";
+import { Button, IconButton } from "../ui/Button";
+import { Notice } from "../ui/Notice";
 import { ConnectionBanner } from "./Banners";
 
 /** The notebook for its readers: prose, controls and outputs, without code. */
 export function AppView() {
   const notebook = useNotebook();
+  const cells = notebook.cells.active.value;
   return (
     <main class="column app-view">
       <header>
@@ -21,23 +23,52 @@ export function AppView() {
       <div class="banners">
         <ConnectionBanner />
       </div>
-      {notebook.cells.active.value.map((cell) => (
+      {cells.map((cell) => (
         <AppCell key={cell.id} cell={cell} />
       ))}
+      <UpdateOffer cells={cells} />
     </main>
   );
 }
 
 function AppCell({ cell }: { cell: Cell }) {
   const view = cell.view.value;
-  if (view.annotations.app_hidden) return null;
+  if (view.annotations.app_hidden) {
+    const request = cell.inputRequest.value;
+    return request && <InputPrompt cell={cell} {...request} />;
+  }
   if (view.language === "markdown") return <CellProse cell={cell} />;
-  if (view.language === "widget") return <Controls cell={cell} />;
-  const outdated = displayStatus(view) === "stale" && cell.output.shown.value.blocks.length > 0;
   return (
-    <>
-      <CellOutputs cell={cell} />
-      {outdated && <p class="output-note">This result is out of date.</p>}
-    </>
+    <div class="app-cell" data-cell-id={cell.id} data-status={cell.status}>
+      {view.language === "widget" ? <Controls cell={cell} /> : <CellOutputs cell={cell} />}
+    </div>
+  );
+}
+
+/** It stays in sight at the foot of the window, so that nothing moves under a control in use. */
+function UpdateOffer({ cells }: { cells: Cell[] }) {
+  const { runs, connection } = useNotebook();
+  const due = cells.filter((cell) => {
+    const { annotations, status, language } = cell.view.value;
+    const isCode = language !== "markdown" && language !== "widget";
+    return isCode && !annotations.app_hidden && status !== "ready" && cell.draft.text.value.trim();
+  });
+  if (!connection.live.value || (runs.idle.value && !due.length)) return null;
+  const hasFailed = due.every((cell) => cell.status.value === "error");
+  const offer = (
+    <Button tone="primary" onClick={() => runs.updateApp()}>
+      {hasFailed ? "Try again" : "Update"}
+    </Button>
+  );
+  return (
+    <div class="app-offer">
+      {runs.idle.value ? (
+        <Notice tone="warn" actions={offer}>
+          {hasFailed ? "Some results could not be computed." : "Some results are out of date."}
+        </Notice>
+      ) : (
+        <Notice tone="info">Updating…</Notice>
+      )}
+    </div>
   );
 }

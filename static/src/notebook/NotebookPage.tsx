@@ -4,6 +4,7 @@ import { listenToKeyboard } from "../commands/keyboard";
 import { SidePanel } from "../panels/SidePanel";
 import { wide } from "../preferences";
 import { HOME, linkTo, type NotebookRoute } from "../router";
+import { HostContext, type OutputHost } from "../sandbox/host";
 import { Notebook, NotebookContext, useNotebook } from "../state/notebook";
 import { classes } from "../ui/format";
 import { useRunAlerts } from "./alerts";
@@ -17,6 +18,7 @@ import "./notebook.css";
 export function NotebookPage({ route }: { route: NotebookRoute }) {
   const notebook = useMemo(() => new Notebook(route), []);
   useEffect(() => () => notebook.close(), [notebook]);
+  const loadHost = useMemo(() => hostLoader(notebook), [notebook]);
   useRunAlerts(notebook);
   const mayOnlyRead = notebook.connection.mayOnlyRead.value;
   useLayoutEffect(() => {
@@ -25,9 +27,17 @@ export function NotebookPage({ route }: { route: NotebookRoute }) {
   const Loaded = { notebook: Workspace, app: AppView, view: ReadView }[route.page];
   return (
     <NotebookContext.Provider value={notebook}>
-      {notebook.loaded.value ? <Loaded /> : <Opening />}
+      <HostContext.Provider value={loadHost}>
+        {notebook.loaded.value ? <Loaded /> : <Opening />}
+      </HostContext.Provider>
     </NotebookContext.Provider>
   );
+}
+
+function hostLoader(notebook: Notebook): () => Promise<OutputHost> {
+  let host: Promise<OutputHost>;
+  return () =>
+    (host ??= import("../sandbox/serverHost").then(({ serverHost }) => serverHost(notebook)));
 }
 
 function Workspace() {

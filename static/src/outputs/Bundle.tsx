@@ -1,60 +1,30 @@
 import type { VNode } from "preact";
 import { useEffect, useErrorBoundary } from "preact/hooks";
 import { fetchOk } from "../api/http";
-import type { Display } from "../protocol.generated";
 import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
-import { WidgetOutput } from "../widgets/WidgetOutput";
 import { Html } from "./Html";
 import { ExactJsonTree, JsonTree } from "./JsonTree";
 import { Latex, Markdown } from "./Markdown";
+import { activeType, HTML, IMAGE, needsSandbox, offeredTypes, pictureUrl } from "./mime";
+import type { MimeBundle } from "./mime";
 import { PlainText } from "./PlainText";
 import { Sandbox } from "./Sandbox";
-import { needsSandbox } from "./sanitize";
-
-export type MimeBundle = Pick<Display, "data" | "metadata"> & Partial<Pick<Display, "data_urls">>;
 
 type Renderer = (content: never, bundle: MimeBundle) => VNode;
-const IMAGE = /^image\/(svg\+xml|png|jpeg|gif|webp)$/;
 
 /** Richest first. Images are drawn by `Picture`, and the browser fetches them itself. */
 const RENDERERS: [RegExp, Renderer | null][] = [
   [
-    /^application\/vnd\.jupyter\.widget-view\+json$/,
-    ({ model_id }: { model_id: string }, { data }) => (
-      <WidgetOutput
-        id={model_id}
-        fallback={String(data["text/plain"] ?? "")}
-        renderBundle={(bundle) => <Bundle bundle={bundle} />}
-      />
-    ),
-  ],
-  [
-    /^application\/vnd\.plotly\.v1\+json$/,
-    (figure) => <Sandbox renderer="plotly" content={figure} />,
-  ],
-  [
-    /^application\/vnd\.vega(lite)?\.v\d+[+.]json$/,
-    (spec) => <Sandbox renderer="vega" content={spec} />,
-  ],
-  [
     /^text\/html$/,
-    (markup: string) =>
-      needsSandbox(markup) ? (
-        <Sandbox renderer="html" content={markup} />
-      ) : (
-        <Html markup={markup} />
-      ),
+    (markup: string, bundle) =>
+      needsSandbox(markup) ? <Sandbox bundles={[bundle]} /> : <Html markup={markup} />,
   ],
   [/^text\/markdown$/, (text) => <Markdown text={text} />],
   [/^text\/latex$/, (text) => <Latex text={text} />],
   [IMAGE, null],
   [/^text\/x-json-source$/, (text) => <ExactJsonTree text={text} />],
   [/^application\/([\w.]+\+)?json$/, (value) => <JsonTree value={value} />],
-  [
-    /^application\/javascript$/,
-    (code: string) => <Sandbox renderer="html" content={`<script>${code}</script>`} />,
-  ],
   [/^text\/plain$/, (text) => <PlainText text={text} />],
 ];
 
@@ -67,7 +37,9 @@ export function Bundle({ bundle }: { bundle: MimeBundle }) {
 }
 
 function RichestItem({ bundle }: { bundle: MimeBundle }) {
-  const offered = Object.keys({ ...bundle.data, ...bundle.data_urls });
+  const active = activeType(bundle);
+  if (active && active !== HTML) return <Sandbox bundles={[bundle]} />;
+  const offered = offeredTypes(bundle);
   for (const [pattern, draw] of RENDERERS) {
     const mime = offered.find((name) => pattern.test(name));
     if (!mime) continue;
@@ -90,13 +62,11 @@ function RemoteItem({ mime, bundle, draw }: { mime: string; bundle: MimeBundle; 
 
 /** An SVG in an `img` runs no scripts and loads nothing. */
 function Picture({ mime, bundle }: { mime: string; bundle: MimeBundle }) {
-  const content = String(bundle.data[mime]);
-  const inline = mime.includes("svg") ? `,${encodeURIComponent(content)}` : `;base64,${content}`;
   const { width, height } = (bundle.metadata[mime] ?? {}) as { width?: number; height?: number };
   return (
     <img
       class="picture"
-      src={bundle.data_urls?.[mime] ?? `data:${mime}${inline}`}
+      src={bundle.data_urls?.[mime] ?? pictureUrl(mime, String(bundle.data[mime]))}
       alt={String(bundle.data["text/plain"] ?? "Image")}
       width={width}
       height={height}

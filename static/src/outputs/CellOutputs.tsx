@@ -1,4 +1,5 @@
 import type { Display } from "../protocol.generated";
+import { CellIdContext } from "../sandbox/host";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import type { Block } from "../state/output";
@@ -6,19 +7,22 @@ import { TableViewer } from "../table/TableViewer";
 import { download } from "../ui/download";
 import { classes, plural } from "../ui/format";
 import { Notice } from "../ui/Notice";
-import { CellContext } from "../widgets/WidgetOutput";
 import { Bundle } from "./Bundle";
 import { Console } from "./Console";
 import { Failure, Stopped } from "./Failure";
+import { groupBlocks, type SandboxGroup } from "./groups";
 import { InputPrompt } from "./InputPrompt";
 import { Markdown } from "./Markdown";
 import { SavedOutputs } from "./SavedOutputs";
+import { Sandbox } from "./Sandbox";
+import { blocksWithoutSource } from "./withoutSource";
 import "./outputs.css";
 
 /** Everything under a cell's source: console text, displays, an error, an `input()` prompt. */
 export function CellOutputs({ cell }: { cell: Cell }) {
   const notebook = useNotebook();
-  const { blocks, dropped } = cell.output.shown.value;
+  const { blocks: all, dropped } = cell.output.shown.value;
+  const blocks = notebook.isApp ? blocksWithoutSource(all) : all;
   const { status, error, interruption, saved_outputs: saved } = cell.view.value;
   const streamed = cell.streamed.value;
   const inputRequest = cell.inputRequest.value;
@@ -37,27 +41,31 @@ export function CellOutputs({ cell }: { cell: Cell }) {
   const outdated =
     cell.output.superseded.value || status === "stale" || (status === "idle" && !interruption);
   return (
-    <CellContext.Provider value={cell}>
+    <CellIdContext.Provider value={cell.id}>
       <div class={classes("outputs", outdated && !streamed && !inputRequest && "outdated")}>
         {dropped > 0 && <p class="output-note">{plural(dropped, "earlier output")} not shown.</p>}
         {streamed?.notice && <Notice tone="info">{streamed.notice}</Notice>}
         {streamed ? (
           <Markdown text={streamed.text} />
         ) : (
-          blocks.map((block, index) => drawBlock(cell, block, dropped + index))
+          groupBlocks(blocks).map(([block, index]) => drawBlock(cell, block, dropped + index))
         )}
         {interruption ? (
           <Stopped cell={cell} {...interruption} />
         ) : (
           error && <Failure cell={cell} />
         )}
-        {inputRequest && !notebook.readOnly && <InputPrompt cell={cell} {...inputRequest} />}
+        {inputRequest && (notebook.isApp || !notebook.readOnly) && (
+          <InputPrompt cell={cell} {...inputRequest} />
+        )}
       </div>
-    </CellContext.Provider>
+    </CellIdContext.Provider>
   );
 }
 
-function drawBlock(cell: Cell, block: Block, position: number) {
+function drawBlock(cell: Cell, block: Block | SandboxGroup, position: number) {
+  if (block.kind === "sandbox")
+    return <Sandbox key={`sandbox ${position}`} bundles={block.displays} />;
   if (block.kind === "display") {
     return <DisplayOutput key={`display ${block.index}`} cell={cell} {...block} />;
   }

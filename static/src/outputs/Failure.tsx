@@ -6,6 +6,7 @@ import type { InspectAt } from "../state/repls";
 import { Button } from "../ui/Button";
 import { Notice } from "../ui/Notice";
 import { Traceback } from "./Traceback";
+import { withoutSource } from "./withoutSource";
 
 /** A cell's error, and what can be done about it. */
 export function Failure({ cell }: { cell: Cell }) {
@@ -15,6 +16,7 @@ export function Failure({ cell }: { cell: Cell }) {
     notebook.socket.send("dependency_add", { package: missing!, cell_id: cell.id });
     notebook.panel.value = "environment";
   };
+  if (notebook.isApp) return <Notice tone="error">{withoutSource(error!)}</Notice>;
   return (
     <div class="failure">
       <Traceback text={traceback ?? error!} />

@@ -54,11 +54,15 @@ export function CellProse({ cell }: { cell: Cell }) {
   return <Markdown text={text} attachments={attachments ?? undefined} />;
 }
 
+export function parseMarkdown(text: string, attachments?: Attachments): DocumentFragment {
+  return sanitize(withAttachments(parser.parse(text, { async: false }), attachments));
+}
+
 export function Markdown({ text, attachments }: { text: string; attachments?: Attachments }) {
   const notebook = useNotebook();
   const host = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
-    const content = sanitize(withAttachments(parser.parse(text, { async: false }), attachments));
+    const content = parseMarkdown(text, attachments);
     resolveImageUrls(content, notebook);
     content.querySelectorAll<HTMLElement>("[data-language]").forEach(highlight);
     typesetAll([...content.querySelectorAll<HTMLElement>("[data-maths]")]);
@@ -83,15 +87,17 @@ function followHeadingLink(event: MouseEvent): void {
 export function Latex({ text }: { text: string }) {
   const host = useRef<HTMLDivElement>(null);
   const source = text.trim();
-  useLayoutEffect(() => {
-    const element = host.current!;
-    element.textContent = source;
-    const formulas = markFormulas(element, "latex");
-    if (!formulas.length) {
-      formulas.push(placeholder({ raw: source, tex: source, display: true }));
-      element.replaceChildren(...formulas);
-    }
-    typesetAll(formulas);
-  }, [source]);
+  useLayoutEffect(() => typesetAll(markLatex(host.current!, source)), [source]);
   return <div class="prose contained" ref={host} />;
+}
+
+/** Put the source in the element, with a placeholder for each formula, and return those. */
+export function markLatex(element: HTMLElement, source: string): HTMLElement[] {
+  element.textContent = source;
+  const formulas = markFormulas(element, "latex");
+  if (!formulas.length) {
+    formulas.push(placeholder({ raw: source, tex: source, display: true }));
+    element.replaceChildren(...formulas);
+  }
+  return formulas;
 }

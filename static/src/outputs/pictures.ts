@@ -13,12 +13,19 @@ export function withAttachments(html: string, attachments?: Attachments): string
   return template.innerHTML;
 }
 
-/** Points the pictures that are named by a relative path at the notebook's own files. */
+const NOT_RELATIVE = /^([^/?#]*:|[/?#]|$)/;
+
+/** Points the pictures and links that name a relative path at the notebook's own files. */
 export function resolveImageUrls(content: DocumentFragment, notebook: Notebook): void {
+  const url = (route: string, address: string) =>
+    notebook.rest.url(route, { path: decoded(address.replace(/[?#].*/, "")) });
   for (const picture of content.querySelectorAll("img")) {
     const address = picture.getAttribute("src") ?? "";
-    if (/^([^/?#]*:|[/?#]|$)/.test(address)) continue;
-    picture.src = notebook.rest.url("/picture", { path: decoded(address.replace(/[?#].*/, "")) });
+    if (!NOT_RELATIVE.test(address)) picture.src = url("/picture", address);
+  }
+  for (const link of content.querySelectorAll("a[href]")) {
+    const address = link.getAttribute("href")!;
+    if (!NOT_RELATIVE.test(address)) link.setAttribute("href", url("/file", address));
   }
 }
 

@@ -21,8 +21,3 @@ export function sanitize(markup: string, { styleSheets = false } = {}): Document
     SANITIZE_NAMED_PROPS: !styleSheets,
   })!;
 }
-
-/** Whether the markup relies on scripts or embedded pages, which sanitising would remove. */
-export function needsSandbox(markup: string): boolean {
-  return /<(script|iframe|object|embed)\b/i.test(markup);
-}

@@ -10,6 +10,7 @@ export type ConnectionState =
   | { phase: "closed"; message: string; canReopen: boolean };
 
 const MAX_RETRY_MS = 3000;
+const ROLES = { notebook: null, app: "app", view: "viewer" };
 
 /** A notebook's session and socket, reopened after dropped connections and server restarts. */
 export class Connection {
@@ -62,7 +63,7 @@ export class Connection {
     if (this.stopped) return;
     this.socket.connect(
       this.sessionId.value!,
-      this.route.page !== "notebook",
+      ROLES[this.route.page],
       () => this.socket.send("notebook_sync", {}),
       () => this.retry(),
     );

@@ -15,7 +15,6 @@ import type {
 } from "../protocol.generated";
 import type { NotebookRoute } from "../router";
 import { toast, toastOnError } from "../ui/toasts";
-import { WidgetManager } from "../widgets/models";
 import { CellStore } from "./cellStore";
 import { Connection } from "./connection";
 import { applyOutline, cellFrameHandlers } from "./frames";
@@ -34,13 +33,14 @@ const MAX_NOTES = 20;
 export class Notebook {
   readonly path: string;
   readonly readOnly: boolean;
+  /** The app view, which is read-only but for its controls, and shows no code. */
+  readonly isApp: boolean;
   readonly connection: Connection;
   readonly socket: Connection["socket"];
   readonly rest: Connection["rest"];
   readonly cells: CellStore;
   readonly runs: RunQueue;
   readonly repls: Repls;
-  readonly widgets: WidgetManager;
   readonly structure: StructureEditor;
   readonly unsent: UnsentEdits;
   readonly variants: Variants;
@@ -62,13 +62,13 @@ export class Notebook {
   constructor(route: NotebookRoute) {
     this.path = route.path;
     this.readOnly = route.page !== "notebook";
+    this.isApp = route.page === "app";
     this.connection = new Connection(route, (opened) => this.load(opened));
     this.socket = this.connection.socket;
     this.rest = this.connection.rest;
     const variantGroups = computed(() => this.snapshot.value?.variant_groups ?? []);
     this.cells = new CellStore(this.connection, variantGroups);
     this.runs = new RunQueue(this.connection, this.cells);
-    this.widgets = new WidgetManager(this.connection, this.readOnly);
     this.repls = new Repls(this.connection);
     this.unsent = new UnsentEdits(this.path, this.cells, this.connection);
     this.variants = new Variants(this.connection, this.cells);
@@ -77,7 +77,6 @@ export class Notebook {
     this.socket.listen({ cell_output: (report) => this.takeNextInput(report) });
     this.disposers = [
       this.runs.start(),
-      this.widgets.start(),
       this.unsent.storeOnUnload(),
       this.connection.live.subscribe((live) => {
         if (live) this.cells.drafts.forEach((draft) => draft.resend());

@@ -142,6 +142,11 @@ export class RunQueue {
     this.enqueue({ type, payload: {} });
   }
 
+  /** Bring all that the app view shows up to date, and run this cell of it even if it is ready. */
+  updateApp(cell_id?: string): void {
+    this.enqueue({ type: "app_update", payload: { cell_id } });
+  }
+
   /** Queue new values for a widget cell, merged with any that are still queued for it. */
   updateWidget(cell: Cell, changes: Record<string, unknown>): void {
     const queued = this.outbox.peek().find((request) => request.cell === cell)?.frame;
@@ -263,7 +268,7 @@ export class RunQueue {
     const { request, refusals } = this.ownRun;
     const refused = refusals.find(({ refused_replay }) => refused_replay);
     const cell = refused && (request.cell ?? this.cells.get(refused.cell_id));
-    if (cell && !request.seeksConsent && request.frame.type !== "widget_update") {
+    if (cell && !request.seeksConsent && !/^(widget|app)_update$/.test(request.frame.type)) {
       // A plain run of a ready cell would be a cache hit.
       const type = cell.status.peek() === "ready" ? "cell_execute_rerun" : "cell_execute";
       const frame: ClientFrame = { type, payload: { cell_id: cell.id } };

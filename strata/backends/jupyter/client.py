@@ -126,7 +126,9 @@ class JupyterKernel(KernelClient):
         if message["msg_type"] == "error":
             message["content"] = _as_error(content)
         if request_id not in self._requests:
-            return  # It answers another client's request, or none.
+            if client.ORIGIN in message["parent_header"]:  # It answers a widget's message.
+                super()._on_output(message)
+            return  # Or another client's request, or none.
         if message["msg_type"] == "status":
             if content.get("execution_state") == "idle":
                 self._idle.add(request_id)

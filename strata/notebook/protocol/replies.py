@@ -267,6 +267,12 @@ class LoopPass(WireModel):
 LoopEnding = Literal["until", "max_iter", "failed", "stopped"]
 
 
+class FilesAddress(WireModel):
+    """The address that stands for the working folder. It lasts as long as the session."""
+
+    url: str
+
+
 class IterationsReply(WireModel):
     """`iterations` has only the passes that stored the variable. `count` is of all that ended."""
 

@@ -217,6 +217,10 @@ class PictureQuery(WireRequest):
     path: PathText = Field(description="As a Markdown cell writes it, without percent-encoding")
 
 
+class AssetQuery(WireRequest):
+    name: PathText = Field(description="Such as `nbextensions/anywidget/index.js`")
+
+
 class IterationsQuery(WireRequest):
     variable: str | None = None
     last: int = Field(default=0, ge=0, description="Only this many, from the end. 0: all")

@@ -376,6 +376,21 @@ class CommMessagePayload(WireModel):
     content: dict[str, Any]
     metadata: dict[str, Any]
     buffers: list[str]
+    reply_to: str | None = absent()  # The `message_id` of the `comm_send` that caused it.
+
+
+class CommStatePayload(WireModel):
+    """The answer to `comm_sync`: models as in Jupyter's widget state, and messages to apply."""
+
+    request_id: str
+    models: dict[str, Any] = {}
+    messages: list[CommMessagePayload] = []
+
+
+class CommsLostPayload(WireModel):
+    """These comms have no kernel any more."""
+
+    comm_ids: list[str]
 
 
 class EnvironmentJobStartedPayload(WireModel):

@@ -4,6 +4,7 @@ from strata.notebook.protocol import Scope
 from strata.notebook.protocol.requests import EnvironmentYamlRequest, RequirementsRequest
 from strata.server.routes import (
     cells,
+    files,
     inspection,
     lifecycle,
     operations,
@@ -87,6 +88,10 @@ ROUTES = (
     Route("GET", CELL + "/outputs/{index}/blob", cells.output_blob, R, rate_limited=False),
     Route("GET", f"{CELL}/saved-outputs", cells.saved_outputs, R, rate_limited=False),
     Route("GET", f"{NOTEBOOK}/picture", cells.picture, R, rate_limited=False),
+    Route("GET", f"{NOTEBOOK}/asset", files.asset, R, rate_limited=False),
+    Route("GET", f"{NOTEBOOK}/file", files.download, R),
+    Route("GET", f"{NOTEBOOK}/files-address", files.frame_address, R),
+    Route("GET", "/files-{token}/{path*}", files.frame_file, (), public=True),
 
     Route("PUT", f"{NOTEBOOK}/name", conf.set_name, W),
     Route("PUT", f"{NOTEBOOK}/env", conf.set_env, W),

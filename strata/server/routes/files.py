@@ -1,0 +1,60 @@
+"""What outputs load: files in the working folder, and code from the environment."""
+
+from __future__ import annotations
+
+import asyncio
+import mimetypes
+import os
+
+from strata.environments.assets import find_asset
+from strata.notebook.errors import NotFound
+from strata.notebook.protocol import Scope, replies, requests
+from strata.server.routing import Download, RouteRequest
+from strata.session.local_files import LocalFiles
+
+# Even when it is opened in a tab of its own, such a file has no origin.
+_FRAME_HEADERS = {
+    "Content-Security-Policy": "sandbox allow-scripts allow-downloads allow-forms allow-popups",
+    "Access-Control-Allow-Origin": "*",
+}
+# Browsers show no PDF in a sandbox. Their viewers give it no access to the origin.
+_PDF_HEADERS = _FRAME_HEADERS | {"Content-Security-Policy": "base-uri 'none'"}
+
+
+async def asset(request: RouteRequest, query: requests.AssetQuery) -> Download:
+    """Browser code that a package in the notebook's environment installed"""
+    session = request.session
+    environments, root = session.runner.environments, session.options.root
+    path = await asyncio.to_thread(find_asset, environments, query.name, root)
+    if path is None:
+        raise NotFound("the notebook's environment has no such asset")
+    media_type = mimetypes.guess_type(query.name)[0] or "application/octet-stream"
+    return Download(path.open("rb"), media_type)
+
+
+async def download(request: RouteRequest, query: requests.PictureQuery) -> Download:
+    """A file in the working folder that an output links to"""
+    local = request.session.feature(LocalFiles)
+    wanted = local.request(query.path, request.caller.has(Scope.EXECUTE), for_frame=False)
+    file, media_type = await asyncio.to_thread(wanted.open)
+    return Download(file, media_type, os.path.basename(query.path))
+
+
+def frame_address(request: RouteRequest) -> replies.FilesAddress:
+    """Where sandboxed frames find the files of the working folder"""
+    token = request.session.feature(LocalFiles).tokens[request.caller.has(Scope.EXECUTE)]
+    return replies.FilesAddress(url=f"{request.server.settings.public_base_path}/files-{token}/")
+
+
+async def frame_file(request: RouteRequest, token: str, path: str) -> Download:
+    """A file for a sandboxed frame. The token stands in for credentials"""
+    for broadcaster in request.server.broadcasters.values():
+        local = broadcaster.session.feature(LocalFiles)
+        if (may_execute := local.scope_of(token)) is not None:
+            wanted = local.request(path, may_execute, for_frame=True)
+            file, media_type = await asyncio.to_thread(wanted.open)
+            if media_type == "application/pdf":
+                return Download(file, media_type, headers=_PDF_HEADERS)
+            charset = "; charset=utf-8" if media_type.startswith("text/") else ""
+            return Download(file, media_type + charset, headers=_FRAME_HEADERS)
+    raise NotFound("this notebook has no such file")
