@@ -19,6 +19,7 @@ from strata.cache.eviction import TRACES_PER_KEY
 from strata.cache.store import SALT, Shown, Store
 from strata.cache.trace import LocalCode, Trace
 from strata.environments.environment import Environment
+from strata.notebook.redaction import Redactor
 from strata_kernel.common.disk import Fingerprinter
 from strata_kernel.common.records import RAN_A_COMMAND, digest
 
@@ -182,7 +183,7 @@ class TraceCache:
         self._own_shown: dict[str, Shown] = {}  # If it is detached.
         self.store, self._memos, self._files = store, memos, files
         self.opened = time.time()
-        self.secrets: Sequence[str] = ()
+        self._secrets: Redactor | None = None
         self._by_key: dict[str, list[Trace]] = {}
         self._shown: dict[str, Shown] = {}
         self._cancelled: list[str] = []
@@ -216,6 +217,18 @@ class TraceCache:
     def is_private(self, trace: Trace) -> bool:
         return trace.input_key in self._private
 
+    def keep_off_disk(self, secrets: Redactor) -> None:
+        """Also take back what cells show of a new secret, which a later session may not know."""
+        old, self._secrets = self._secrets, secrets
+        if old is None or old is secrets:
+            return
+        new = Redactor({*secrets.secrets} - {*old.secrets})
+        shown = (t for each in self._shown.values() for t in (each.success, each.last) if t)
+        if found := [t for t in shown if t.shows_a_secret(new) and not self.is_private(t)]:
+            self.commit()
+            self.store.forget(found)
+            self._private.update((trace.input_key, trace) for trace in found)
+
     def add(self, trace: Trace) -> None:
         if not trace.failure:
             others = [each for each in self.under(trace.key) if each.input_key != trace.input_key]
@@ -227,7 +240,7 @@ class TraceCache:
             return
         self._private.pop(trace.input_key, None)
         self._refused.pop(trace.input_key, None)
-        if self._holds_a_secret(trace):
+        if self._secrets and trace.shows_a_secret(self._secrets):
             self._private[trace.input_key] = trace
             return
         self._unsaved.append(trace)
@@ -332,9 +345,3 @@ class TraceCache:
         if shown and (shown.input_key, shown.created) == (trace.input_key, trace.created):
             return shown
         return trace
-
-    def _holds_a_secret(self, trace: Trace) -> bool:
-        if not self.secrets:
-            return False
-        text = trace.outputs_json + repr((trace.failure, trace.files_read, trace.notes))
-        return any(secret in text or json.dumps(secret)[1:-1] in text for secret in self.secrets)

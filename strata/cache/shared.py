@@ -9,19 +9,19 @@ writers need no lock.
 
 from __future__ import annotations
 
-import base64
 import hashlib
 import io
 import json
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.cache.bucket import Bucket, MissingFileError
 from strata.cache.trace import Trace
+from strata.notebook.redaction import Redactor
 from strata_kernel.common.blobs import (
     PIECE_BYTES,
     Blobs,
@@ -71,16 +71,14 @@ class SharedCache:
             return False
         return True
 
-    def publish(self, key: str, trace: Trace, secrets: Collection[str]) -> None:
+    def publish(self, key: str, trace: Trace, secrets: Redactor) -> None:
         """Blobs first, then the trace. Nothing goes if any part holds one of the secrets."""
         body = replace(trace, signatures={}).encode()  # Signatures hold only on this machine.
-        spellings = {form.encode() for s in secrets for form in (s, json.dumps(s)[1:-1])}
-        inline = (base64.b64decode((g.stored or {}).get("inline", "")) for g in trace.groups)
-        texts = (body.encode(), trace.outputs_json.encode(), *inline)
-        if any(secret in text for text in texts for secret in spellings):
+        parts = (body.encode(), *(group.inline for group in trace.groups))
+        if trace.shows_a_secret(secrets) or any(map(secrets.is_in_bytes, parts)):
             return
         try:
-            blobs = {name: self._checked_name(name, spellings) for name in sorted(trace.blobs)}
+            blobs = {name: self._checked_name(name, secrets) for name in sorted(trace.blobs)}
         except FileNotFoundError:  # Evicted meanwhile.
             return
         content = json.dumps(
@@ -120,13 +118,13 @@ class SharedCache:
                 raise DamagedBlobError(f"blob {shared} does not have that hash")
             arrival.finish()
 
-    def _checked_name(self, name: str, secrets: Collection[bytes]) -> str | None:
+    def _checked_name(self, name: str, secrets: Redactor) -> str | None:
         """A blob's SHA-256, or None if it holds a secret."""
-        hasher, tail, overlap = hashlib.sha256(), b"", max(map(len, secrets), default=0)
         with self._blobs.open(name) as file:
+            if secrets.is_in_file(file):
+                return None
+            file.seek(0)
+            hasher = hashlib.sha256()
             while piece := file.read(PIECE_BYTES):
                 hasher.update(piece)
-                if secrets and any(map((tail + piece).__contains__, secrets)):
-                    return None
-                tail = piece[-overlap:]
         return hasher.hexdigest()

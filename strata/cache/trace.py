@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -24,6 +25,7 @@ from strata.cache.dependencies import (
     encode_resource,
     encode_resources,
 )
+from strata.notebook.redaction import Redactor
 from strata_kernel.common.disk import FOLDER, is_database, without_journal
 from strata_kernel.common.records import Group, Stored, Trait, digest
 
@@ -50,6 +52,10 @@ class Failure(Struct, frozen=True, forbid_unknown_fields=True):
     traceback: str | None = None  # With IPython's colours.
     code: str | None = None  # Such as "cancelled" or "timeout". None if the cell's code raised.
     missing_module: str | None = None
+
+    def masked(self, redactor: Redactor) -> Failure:
+        message, traceback = redactor.data((self.message, self.traceback))
+        return replace(self, message=message, traceback=traceback)
 
 
 class AliasGroup(Struct, frozen=True):
@@ -88,6 +94,11 @@ class AliasGroup(Struct, frozen=True):
         stored = self.stored or Stored()
         pickles = filter(None, (stored.get("pickle"), stored.get("code")))
         return [*pickles, *stored.get("buffers", ())]
+
+    @property
+    def inline(self) -> bytes:
+        """The pickle, if it is small enough to be in the trace itself."""
+        return base64.b64decode((self.stored or Stored()).get("inline", ""))
 
     @property
     def needs_replay(self) -> bool:
@@ -187,6 +198,17 @@ class Trace(Struct, frozen=True, dict=True):
             is_partial=True,
             mutated=[name for name in self.mutated if not isinstance(name, File)],
             outputs_json=to_json([each for each in self.outputs if each["output_type"] != "error"]),
+        )
+
+    def shows_a_secret(self, redactor: Redactor) -> bool:
+        """Whether one is in its outputs, its failure, its notes or the names of its files."""
+        if not redactor:
+            return False
+        rest = repr((self.notes, list(self.files_read), list(self.files_written)))
+        return (
+            redactor.outputs(self.outputs) != self.outputs
+            or (self.failure is not None and self.failure.masked(redactor) != self.failure)
+            or redactor.text(rest) != rest
         )
 
     def keeps_open(self, file: File) -> bool:

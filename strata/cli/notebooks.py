@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.cli import outcome
 from strata.cli.outcome import FAILED, OK, SetupError, describe, finish, plural, short_path
@@ -226,7 +227,7 @@ async def _export(args: Namespace, fmt: str) -> None:
         cells=tuple(filter(None, map(str.strip, args.cells.split(",")))),
     )
     async with open_session(args.directory) as session:
-        notebook = session.notebook
+        notebook, options = session.notebook, replace(options, redactor=session.runner.redactor)
         if unknown := [cell_id for cell_id in options.cells if cell_id not in notebook.positions]:
             raise outcome.CommandFailed(f"no cell has the id {unknown[0]!r}")
         states = {cell.id: session.runner.state(cell.id) for cell in notebook.cells}

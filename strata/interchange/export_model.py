@@ -11,6 +11,7 @@ from msgspec import Struct
 from strata.cache.trace import Failure
 from strata.kernels.outputs import ALLOWED_ERROR, Output, overwritten
 from strata.notebook.document import Cell, Notebook
+from strata.notebook.redaction import Redactor
 from strata.scheduler.statuses import CellResult
 
 _PARTIAL = "Partial: this comes from a run that was stopped before its end.\n"
@@ -26,6 +27,7 @@ class ExportOptions(Struct, frozen=True):
     max_output_bytes: int = 2**20  # For each output in HTML and Markdown; 0 lifts the cap.
     include: Literal["selected", "all", "none"] = "selected"  # Which results a snapshot carries.
     cells: Sequence[str] = ()  # The selected ones; none means all.
+    redactor: Redactor = Redactor()  # The session's, which knows its secrets.
 
 
 class NotebookExport(Struct, frozen=True):

@@ -11,6 +11,7 @@ from msgspec import Struct
 from strata.interchange import converting, markup
 from strata.interchange.export_model import ExportOptions as ExportOptions
 from strata.interchange.export_model import NotebookExport, terminal_text
+from strata.interchange.masking import masked
 from strata.kernels.outputs import Output, without_colours
 from strata.notebook.document import Notebook
 from strata.notebook.errors import InvalidEdit
@@ -49,6 +50,8 @@ def export(
 
     It runs nothing. Libraries that are slow to load are imported on use.
     """
+    if options:
+        notebook, results = masked(notebook, results, options.redactor)
     exported = NotebookExport(notebook, results, statuses or {}, options or ExportOptions())
     if unknown := [c for c in exported.options.cells if c not in notebook.positions]:
         raise InvalidEdit(f"no cell has the id {unknown[0]!r}")

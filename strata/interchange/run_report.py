@@ -17,6 +17,7 @@ from strata.languages.parameters import INJECTED, anchor, defaults, tagged
 from strata.notebook.annotations import NO_ANNOTATIONS
 from strata.notebook.document import Cell, Notebook, source_hash
 from strata.notebook.models import PARAMETERS, CellEntry
+from strata.notebook.redaction import Redactor
 from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellFinished, CellResult
 from strata_kernel.common.parameters import literal
@@ -35,6 +36,7 @@ class RunRecord(Struct, frozen=True):
     began: float
     ended: float
     cancelled: bool
+    redactor: Redactor
 
     @property
     def success(self) -> bool:
@@ -64,7 +66,14 @@ class RunRecorder:
                 shown[cell_id] = replace(shown[cell_id], outputs=now.outputs)
         order, times = runner.dag().topological_order, (self._began, time.time())
         return RunRecord(
-            runner.notebook, runner.parameters, order, shown, self._finished_at, *times, cancelled
+            runner.notebook,
+            runner.parameters,
+            order,
+            shown,
+            self._finished_at,
+            *times,
+            cancelled,
+            runner.redactor,
         )
 
 
@@ -72,9 +81,10 @@ def render(run: RunRecord, fmt: str, input_path: str, output_path: str) -> bytes
     """The report in one of `FORMATS`. The paths are only recorded in it."""
     from strata.interchange import exporting
 
-    notebook, results = with_injected_cell(run.notebook, run.parameters, run.results)
+    parameters = run.redactor.data(dict(run.parameters))
+    notebook, results = with_injected_cell(run.notebook, parameters, run.results)
     out = io.BytesIO()
-    exporting.export(notebook, results, fmt, out)
+    exporting.export(notebook, results, fmt, out, exporting.ExportOptions(redactor=run.redactor))
     if fmt != "ipynb":
         return out.getvalue()
     document = json.loads(out.getvalue())
@@ -92,6 +102,7 @@ def render(run: RunRecord, fmt: str, input_path: str, output_path: str) -> bytes
         "exception": None if run.success else True,
         **_times(run.began, run.ended),
     }
+    document["metadata"]["papermill"] = run.redactor.data(document["metadata"]["papermill"])
     text = json.dumps(document, indent=1, ensure_ascii=False)
     return f"{text}\n".encode(errors="replace")
 

@@ -31,6 +31,7 @@ from strata.cache.trace import Trace
 from strata.interchange.converting import to_folder
 from strata.interchange.export_model import ExportOptions, NotebookExport
 from strata.interchange.importing import declared_dependencies, name_from_file
+from strata.interchange.masking import masked_file, masked_trace
 from strata.notebook import files, scaffold
 from strata.notebook.document import Notebook, load_notebook
 from strata.notebook.editor import NotebookEditor
@@ -39,6 +40,7 @@ from strata.notebook.folder import tests_file
 from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.models import describe
 from strata.notebook.protocol.replies import SnapshotReport
+from strata.notebook.redaction import Redactor
 from strata.notebook.saving import ManifestDraft
 
 MAX_UNPACKED_BYTES = 16 * 2**30
@@ -63,7 +65,7 @@ def write_archive(export: NotebookExport, out: BinaryIO, *, with_results: bool) 
     notebook = export.notebook
     with ZipFile(out, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
         with _as_folder(notebook) as folder:
-            _add_files(archive, folder)
+            _add_files(archive, folder, export.options.redactor)
         archive.writestr("provenance.json", json.dumps(_provenance(export), indent=1))
         if with_results:
             _add_results(archive, notebook, export.options)
@@ -83,14 +85,15 @@ def _as_folder(notebook: Notebook) -> Iterator[Notebook]:
         yield load_notebook(folder)
 
 
-def _add_files(archive: ZipFile, notebook: Notebook) -> None:
+def _add_files(archive: ZipFile, notebook: Notebook, redactor: Redactor) -> None:
     names = {cell.file for cell in notebook.cells}
     names |= {tests_file(cell.id) for cell in notebook.cells if cell.test_source}
     cell_files = sorted(posixpath.normpath(f"{files.CELLS}/{name}") for name in names)
     archive.writestr(files.MANIFEST, ManifestDraft(notebook.path, _no_history).shareable())
     for name in (*_PROJECT_FILES, *cell_files):
         with suppress(FileNotFoundError):
-            archive.writestr(name, files.read_bytes(files.inside(notebook.path, name)))
+            content = files.read_bytes(files.inside(notebook.path, name))
+            archive.writestr(name, masked_file(content, redactor))
 
 
 def _provenance(export: NotebookExport) -> dict[str, object]:
@@ -210,12 +213,15 @@ def _add_results(archive: ZipFile, notebook: Notebook, options: ExportOptions) -
     cells = {}
     blobs: set[str] = set()
     with closing(Store(notebook.path)) as store:
-        for cell_id, (trace, _) in store.shown().items():
+        for cell_id, (stored, _) in store.shown().items():
             if cell_id not in notebook.positions:
                 continue
+            if not (trace := masked_trace(stored, options.redactor, store)):
+                continue
             whole = cell_id in chosen[options.include]
+            is_intact = trace.groups == list(stored.groups)
             trace = _portable(trace, notebook.settings(notebook.cell(cell_id)).env, whole)
-            cells[cell_id] = {"whole": whole, "trace": json.loads(trace.encode())}
+            cells[cell_id] = {"whole": whole and is_intact, "trace": json.loads(trace.encode())}
             archive.writestr(_outputs_name(cell_id), trace.outputs_json)
             blobs |= trace.blobs
         for name in sorted(blobs):

@@ -24,13 +24,13 @@ from strata.environments.environment import Environment
 from strata.kernels.choices import KernelChoice, KernelResolver, worker_identity, worker_transport
 from strata.languages import kinds, parameters
 from strata.languages.program import CompileContext, Mount, Program
+from strata.languages.secrets import KnownSecrets
 from strata.notebook.annotations import CachePolicy, Diagnostic, Loop
 from strata.notebook.document import Cell, CellSettings, Notebook
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.models import PARAMETERS, RAISES_EXCEPTION, SKIP_EXECUTION
 from strata.notebook.secrets import is_secret_name
 from strata_kernel.common.records import digest
-from strata_kernel.common.variables import SHORTEST_SECRET
 from strata_kernel.rules.libraries import AFFECT_LATER_IMPORTS
 
 _RULES_VERSION = "2"  # Raise it when traces come to record a new kind of dependency.
@@ -133,11 +133,16 @@ class CompiledNotebook:
         self.error: str | None = None  # Why there is no such order.
         self.variables: dict[str, str] = {}  # The notebook's own environment variables.
         self.kernel_variables: dict[str, str] = {}  # Those, over the inherited ones.
-        self.secrets: list[str] = []  # The values that must not reach the disk.
+        self.known_secrets = KnownSecrets(inherited, models.api_key)
         self.bucket_mounts: dict[str, Mount] = {}  # Of all cells, by path.
         self._outside_sweeps: dict[str, CompiledCell] = {}
         self._replaced: str | None = None  # A cell with an earlier run's parameters.
         self._basis: object = None  # All that every cell was compiled from.
+
+    @property
+    def secrets(self) -> list[str]:
+        """The values that must not reach the disk."""
+        return self.known_secrets.of_variables
 
     def update(self) -> None:
         manifest, secrets = self.notebook.manifest, self.secret_values
@@ -149,7 +154,7 @@ class CompiledNotebook:
         if not (is_same_basis := basis == self._basis):
             self._basis = basis
             common = {name: value for name, value in secrets.items() if "/" not in name}
-            self.variables = _fill_blanks(common | manifest.env, secrets)
+            self.variables = _fill_blanks(common | manifest.env, secrets, manifest.secret_env)
             self.kernel_variables = self._inherited | self.variables
         old, new = self._outside_sweeps, {}
         for cell in self.notebook.cells:
@@ -160,7 +165,7 @@ class CompiledNotebook:
                 new[cell.id] = self._compile(cell, values, known)
         before, self.by_id, self._outside_sweeps = self.by_id, dict(new), new
         self.kernels.keep_only(chain([kernelspec], (c.settings.kernel for c in new.values())))
-        self.secrets = self._find_secrets()
+        self._note_secrets()
         mounts = (mount for each in new.values() for mount in each.program.mounts)
         self.bucket_mounts = {mount.path: mount for mount in mounts if mount.home}
         self.nodes, self.error = [each.node for each in new.values()], None
@@ -213,12 +218,11 @@ class CompiledNotebook:
             modules.update(dict.fromkeys(node.analysis.imports))
         return [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]
 
-    def _find_secrets(self) -> list[str]:
-        cells = self.by_id.values()
-        tables = [self.variables, *(each.variables for each in cells if each.variables)]
-        named = (value for env in tables for name, value in env.items() if is_secret_name(name))
-        found = {*self.secret_values.values(), *named}
-        return sorted(secret for secret in found if len(secret) >= SHORTEST_SECRET)
+    def _note_secrets(self) -> None:
+        cells = self.notebook.cells  # Inactive variants too, whose source is exported.
+        own = (env for cell in cells for env in (cell.entry.env, cell.annotations.env) if env)
+        tables = (self.variables, *own)
+        self.known_secrets.add(self.notebook.manifest, self.secret_values.values(), tables)
 
     def _add_sweeps(
         self, before: Mapping[str, CompiledCell], outside_before: Mapping[str, CompiledCell]
@@ -240,7 +244,8 @@ class CompiledNotebook:
         notebook, secrets, salted = self.notebook, self.secret_values, self._memos.salted
         settings = notebook.settings(cell)
         blanked = {n: secrets[key] for n in settings.env if (key := f"{cell.id}/{n}") in secrets}
-        variables = self.variables | _fill_blanks(settings.env, {**secrets, **blanked})
+        marked = notebook.manifest.secret_env
+        variables = self.variables | _fill_blanks(settings.env, {**secrets, **blanked}, marked)
         own = {name: each for name, each in variables.items() if self.variables.get(name) != each}
         worker = next((w for w in notebook.manifest.workers if w.name == settings.worker), None)
         is_remote = worker and worker.backend != "local" and cell.language == "python"
@@ -377,7 +382,11 @@ def _former_packages(environment: Environment | None) -> dict[str, str]:
     return {PACKAGES: environment.packages_fingerprint} if environment else {}
 
 
-def _fill_blanks(env: Mapping[str, str], secrets: Mapping[str, str]) -> dict[str, str]:
+def _fill_blanks(
+    env: Mapping[str, str], secrets: Mapping[str, str], marked: Collection[str]
+) -> dict[str, str]:
     """A blank variable takes the secret of its name. A secret that nobody gave stays unset."""
     filled = {name: value or secrets.get(name, "") for name, value in env.items()}
-    return {name: value for name, value in filled.items() if value or not is_secret_name(name)}
+    return {
+        n: value for n, value in filled.items() if value or not (n in marked or is_secret_name(n))
+    }

@@ -12,6 +12,7 @@ from strata.ai.endpoints import ModelSettings
 from strata.analysis.results import StaticAnalysis
 from strata.notebook.annotations import CachePolicy, Diagnostic
 from strata.notebook.document import Cell
+from strata.notebook.redaction import Redactor
 from strata.notebook.secrets import Confidential
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class ServiceContext(Protocol):
     """The interface that a `Service` has to the run of the cell that called it."""
 
     cell_id: str
+    redactor: Redactor
 
     def emit(self, frame: WireModel) -> None:
         """Send a progress frame to clients."""

@@ -87,11 +87,12 @@ class _PromptService(Struct, frozen=True):
             )
 
         settings, endpoint = self.settings, self.endpoint
-        pairs = zip(self.texts, [*rendered, ""], strict=True)
+        texts, slots = map(run.redactor.code, self.texts), map(run.redactor.text, rendered)
+        pairs = zip(texts, [*slots, ""], strict=True)
         chat = Chat(
             [Message("user", "".join(text + slot for text, slot in pairs))],
             self.max_tokens,
-            settings.system or "",
+            run.redactor.code(settings.system or ""),
             settings.temperature,
             self.wants_json,
             settings.output_schema,

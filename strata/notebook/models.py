@@ -162,6 +162,7 @@ class NotebookToml(_ManifestTable):
     working_dir: Line | None = None
     run_on_save: bool = False
     env: Env = {}
+    secret_env: list[Text] = []  # Variables that are secret whatever their names.
     ai: dict[str, Any] = {}
     secret_manager: dict[str, Any] = {}
     catalogs: dict[str, Any] = {}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from msgspec import Struct
 
-from strata_kernel.common.variables import VARIABLE
+from strata_kernel.common.variables import SHORTEST_SECRET, VARIABLE
 from strata_kernel.common.variables import is_secret_name as is_secret_name
 
 MASK = "__strata_masked__"
@@ -17,6 +19,7 @@ _CREDENTIAL_KEY = re.compile(
     r"(?:.*[_-])?(?:pass|passwd|passphrase|pwd|authorization)", re.IGNORECASE
 )
 _REFERENCE_KEY = re.compile(r"credential|.*_(env|path|file)")  # Say only where a secret is.
+_SWITCH_OR_COUNT = re.compile(r"true|false|yes|no|on|off|\d{1,3}", re.IGNORECASE)
 _ACCOUNT_KEYS = ("user", "username")
 _CREDENTIAL_IN_TEXT = re.compile(
     r"""(?P<login>://[^/@:]*):(?!\$\{|\d+[/?])(?P<password>[^@\s]+(?:@[^@/?\s]+)*|[^/@]+)(?=@)
@@ -43,6 +46,50 @@ def referenced_variable(value: object) -> str | None:
 def passwords_in(text: str) -> list[str]:
     """The passwords in a URI's login, and in settings such as `?token=` or `;Pwd=`."""
     return [match["password"] or match["value"] for match in _CREDENTIAL_IN_TEXT.finditer(text)]
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """Whether a variable is a secret without being marked, as `DB_PASS` or a URI's login is."""
+    return _names_a_secret(name, value) or bool(passwords_in(value))
+
+
+def _names_a_secret(name: str, value: str) -> bool:
+    is_password = name != "PWD" and _CREDENTIAL_KEY.fullmatch(name)
+    return is_secret_name(name) or bool(is_password and not _SWITCH_OR_COUNT.fullmatch(value))
+
+
+def secrets_in_variables(env: Mapping[str, str], marked: Collection[str] = ()) -> Iterator[str]:
+    for name, value in env.items():
+        # SSH_KEY_PATH and the like only say where a secret is.
+        if name in marked or (_names_a_secret(name, value) and not _is_a_path(value)):
+            yield value
+        yield from secrets_in_text(value)
+
+
+def secrets_in_settings(settings: Any) -> list[str]:
+    """The credentials that are written out in manifest data."""
+    found: list[str] = []
+
+    def note(text: str, is_whole: bool) -> str:
+        found.extend([text] if is_whole and not _is_a_path(text) else secrets_in_text(text))
+        return text
+
+    map_credentials(settings, note)
+    return found
+
+
+def secrets_in_text(text: str) -> Iterator[str]:
+    """A URI's passwords. One that is short, or is also the user's name, comes with its context."""
+    for match in _CREDENTIAL_IN_TEXT.finditer(text):
+        password = match["password"] or match["value"]
+        if len(password) < SHORTEST_SECRET or password in without_password(text):
+            yield match[0].lstrip(":/?&; ")
+        else:
+            yield from (password, unquote(password))
+
+
+def _is_a_path(value: str) -> bool:
+    return os.path.isabs(value) and os.path.exists(value)
 
 
 def without_password(text: str, placeholder: str = "") -> str:

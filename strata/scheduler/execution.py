@@ -64,6 +64,7 @@ from strata.languages.program import Mount
 from strata.notebook.document import Cell
 from strata.notebook.files import CELLS
 from strata.notebook.models import RAISES_EXCEPTION
+from strata.notebook.redaction import Redactor
 from strata.scheduler.loads import ValueLoads
 from strata.scheduler.outline import ENVIRON, Outline, import_environs, reachable_code
 from strata.scheduler.replay import ReplayFailed, UnrecordedReplay
@@ -212,7 +213,8 @@ class CellExecutor:
         request.serve = None
         if cell.program.services:
             is_rerun = execution is not None and execution.is_rerun
-            request.serve = CellServices(cell, self._traces, outputs, is_rerun).serve
+            redactor = self._cells.known_secrets.redactor
+            request.serve = CellServices(cell, self._traces, outputs, is_rerun, redactor).serve
         elif self.loads and cell.is_traced and request.code:
             request.serve, request.options["services"] = self.loads.serve, [LOAD, LOAD_BLOB]
         if cell.is_traced and not cell.worker:
@@ -553,9 +555,14 @@ class CellServices:
     """The `ServiceContext` of one run: what a cell kind's server-side code may do."""
 
     def __init__(
-        self, cell: CompiledCell, traces: TraceCache, outputs: OutputCollector, is_rerun: bool
+        self,
+        cell: CompiledCell,
+        traces: TraceCache,
+        outputs: OutputCollector,
+        is_rerun: bool,
+        redactor: Redactor,
     ) -> None:
-        self.cell_id = cell.node.id
+        self.cell_id, self.redactor = cell.node.id, redactor
         self._cell, self._traces, self._outputs, self._is_rerun = cell, traces, outputs, is_rerun
 
     async def serve(self, service: str, question: Any) -> Any:

@@ -31,6 +31,7 @@ from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
 from strata.languages.parameters import overwritten
 from strata.notebook.document import Notebook
+from strata.notebook.redaction import Redactor
 from strata.scheduler.batch import Batch, BatchMember
 from strata.scheduler.build import Build, known_replays, plan
 from strata.scheduler.execution import CellExecutor
@@ -211,6 +212,11 @@ class Runner:
     def secrets(self) -> Sequence[str]:
         """The values that must not reach the disk."""
         return self._cells.secrets
+
+    @property
+    def redactor(self) -> Redactor:
+        """The masker for all that leaves the session. It knows replaced secrets too."""
+        return self._cells.known_secrets.redactor
 
     @property
     def notebook(self) -> Notebook:
@@ -466,7 +472,8 @@ class Runner:
         if self._others:
             self._others.working_dir = cells.notebook.working_dir
         self._files.set_folder(str(cells.notebook.working_dir), str(cells.notebook.path))
-        self._files.variables, self._traces.secrets = cells.kernel_variables, cells.secrets
+        self._files.variables = cells.kernel_variables
+        self._traces.keep_off_disk(cells.known_secrets.unstorable)
         self._validator.set_nodes(cells.nodes)
         self._validator.set_parameters(cells.parameters)
         keys = {node.key for node in cells.nodes}

@@ -24,10 +24,10 @@ from strata.cache.shared import SharedCache, SharedEntry
 from strata.cache.trace import Trace
 from strata.cache.validator import CacheValidator
 from strata.languages.compiler import CompiledCell, CompiledNotebook
+from strata.notebook.redaction import Redactor
 from strata.notebook.secrets import is_secret_name
 from strata.scheduler.mounts import BucketMirrors
 from strata_kernel.common.records import digest
-from strata_kernel.common.variables import SHORTEST_SECRET
 
 _LOOK_AHEAD = 16
 _THREADS = 8
@@ -113,8 +113,7 @@ class ResultSharing:
         self._handled.add(trace.id)
         if is_hit and self._store.recall(digest(self._label, trace.id)):
             return
-        named = (value for name, value in files.variables.items() if is_secret_name(name))
-        secrets = {*self._cells.secrets, *(each for each in named if len(each) >= SHORTEST_SECRET)}
+        secrets = self._cells.known_secrets.redactor
         self._writer.submit(self._guarded, self._upload, _key(cell), trace, secrets)
 
     async def close(self) -> None:
@@ -123,7 +122,7 @@ class ResultSharing:
         await asyncio.to_thread(self._writer.shutdown)
         self._save_done()
 
-    def _upload(self, key: str, trace: Trace, secrets: set[str]) -> None:
+    def _upload(self, key: str, trace: Trace, secrets: Redactor) -> None:
         self._cache.publish(key, trace, secrets)
         self._done.append(trace.id)
 
@@ -136,7 +135,7 @@ class ResultSharing:
     def _is_shareable(self, cell: CompiledCell) -> bool:
         """What was computed with credentials is not for those who may lack them."""
         values = (*self._cells.variables.values(), *cell.variables.values())
-        has_secret = not set(self._cells.secrets).isdisjoint(values)
+        has_secret = any(secret in value for value in values for secret in self._cells.secrets)
         return not (has_secret or cell.always_runs or cell.refusal)
 
     async def _suits(self, cell: CompiledCell, trace: Trace) -> bool:

@@ -31,6 +31,7 @@ from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
 from strata.notebook.annotations import Diagnostic
 from strata.notebook.protocol.base import CellStatus
+from strata.notebook.redaction import Redactor
 from strata.scheduler.displays import Revision, SharedDisplays
 from strata.scheduler.late import LateOutputs
 from strata_kernel.common.records import SUMMARIES
@@ -65,6 +66,12 @@ class CellResult(Struct, frozen=True):
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""
         return "".join(output["text"] for output in self.outputs if output.get("name") == stream)
+
+    def masked(self, redactor: Redactor) -> CellResult:
+        """This result as it may leave the session."""
+        failure = self.failure and self.failure.masked(redactor)
+        outputs, described = redactor.outputs(self.outputs), redactor.data(self.described)
+        return replace(self, outputs=outputs, failure=failure, described=described)
 
     @property
     def displays(self) -> list[Output]:

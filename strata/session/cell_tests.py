@@ -18,7 +18,6 @@ from strata.notebook.errors import InvalidEdit
 from strata.notebook.files import CELLS
 from strata.notebook.folder import tests_file
 from strata.notebook.protocol.cells import TestCase, TestResult
-from strata.notebook.secrets import MASK
 from strata.notebook.ws_payloads import CellTestResultsPayload, CellTestStatusPayload
 from strata.scheduler.scratch import ScratchFailed, ScratchKernel
 from strata.scheduler.statuses import CellState
@@ -186,8 +185,7 @@ class CellTests:
         secrets = self._session.runner.secrets
         for case in saved["tests"]:
             for name in ("name", "nodeid"):
-                for secret in secrets:
-                    case[name] = case[name].replace(secret, MASK)
+                case[name] = self._session.runner.redactor.text(case[name])
             # pytest shortens and splits values, so a secret in a message cannot be looked for.
             if secrets and case["message"]:
                 case["message"] = "Not kept, as it might show a secret. Run the tests again."

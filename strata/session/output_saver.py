@@ -8,7 +8,6 @@ from contextlib import suppress
 from itertools import accumulate
 
 from strata.interchange.export_model import ExportOptions, NotebookExport
-from strata.kernels.outputs import Output
 from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotebookError
@@ -16,15 +15,12 @@ from strata.notebook.formats.document import Outputs
 from strata.scheduler.statuses import CellFinished, CellResult, CellStarted
 from strata.session import events
 from strata.session.errors import SessionError
-from strata.session.redaction import Redactor
 from strata.session.session import Session
 
 log = logging.getLogger(__name__)
 
 _DELAY_SECONDS = 0.3  # So that quick cells share a save.
 _WHILE_RUNNING_SECONDS = 5.0
-_WRITTEN_BY_CELLS = {"text", "ename", "evalue", "traceback", "metadata"}
-_BASE64_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
 class OutputSaver:
@@ -49,7 +45,7 @@ class OutputSaver:
             c: session.runner.state(c).label for c in results if c in session.notebook.positions
         }
         export = NotebookExport(session.notebook, results, labels, ExportOptions())
-        redactor = Redactor.of(session)
+        redactor = session.runner.redactor
 
         def write(editor: NotebookEditor) -> None:
             cells = export.notebook.cells
@@ -57,7 +53,7 @@ class OutputSaver:
             outputs = [
                 (
                     pending[cell.id][0],
-                    Outputs([_masked(o, redactor) for o in export.outputs(cell.id)], int(count)),
+                    Outputs(redactor.outputs(export.outputs(cell.id)), int(count)),
                 )
                 for cell, count in zip(cells, counts, strict=True)
                 if cell.id in pending
@@ -109,14 +105,3 @@ class OutputSaver:
                 await self.save()
             except NotebookError as error:
                 log.warning("cannot save outputs", extra={"reason": type(error).__name__})
-
-
-def _masked(output: Output, redactor: Redactor) -> Output:
-    """A short secret may be part of nbformat's own words, or of a picture's base64."""
-    masked = {key: redactor.data(output[key]) for key in output.keys() & _WRITTEN_BY_CELLS}
-    if "data" in output:
-        masked["data"] = {
-            mime: item if mime in _BASE64_TYPES else redactor.data(item)
-            for mime, item in output["data"].items()
-        }
-    return output | masked

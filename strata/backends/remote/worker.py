@@ -201,7 +201,11 @@ class WorkerExecutor(KernelExecutor):
             "cells_root": connection.info.folder,
             "blobs": connection.info.blobs,
             "variables": own,
-            "secrets": [each for each in request.options["secrets"] if each in given.values()],
+            "secrets": [
+                each
+                for each in request.options["secrets"]
+                if any(each in v for v in given.values())
+            ],
         }
         request = replace(request, options=request.options | there)
         try:

@@ -75,6 +75,7 @@ async def export(request: RouteRequest, query: requests.ExportQuery) -> Download
         app_view=query.app_view,
         include=cast(Included, query.include),
         cells=tuple(filter(None, map(str.strip, query.cells.split(",")))),
+        redactor=session.runner.redactor,
     )
     results = {cell_id: state.result for cell_id, state in states.items()}
     given = session.runner.parameters if query.fmt in run_report.FORMATS.values() else {}

@@ -72,7 +72,7 @@ def output(
 ) -> Data:
     """A page of what a cell printed and displayed, in order. Pictures go to `ctx.pictures`."""
     pictures: list[Picture] = []
-    text = "".join(_pieces(result, pictures)) if result else ""
+    text = "".join(_pieces(result.masked(ctx.redactor), pictures)) if result else ""
     report = page(ctx, overwritten(without_colours(text)), offset)
     if first_picture or not offset:
         ctx.pictures += pictures[first_picture : first_picture + _MAX_PICTURES]

@@ -18,10 +18,10 @@ from strata.notebook.errors import NotFound, SourceConflict
 from strata.notebook.models import describe
 from strata.notebook.protocol import ErrorCode, Scope
 from strata.notebook.protocol.cells import CellView
+from strata.notebook.redaction import Redactor
 from strata.server.errors import EXPECTED, HttpError, error_frame
 from strata.server.routing import RouteRequest
 from strata.session.errors import SessionGone
-from strata.session.redaction import Redactor
 from strata.session.session import Session
 
 log = logging.getLogger(__name__)
@@ -75,9 +75,9 @@ class ToolContext(Struct, eq=False, dict=True):
     def session(self) -> Session:
         return self.request.session
 
-    @cached_property
+    @property
     def redactor(self) -> Redactor:
-        return Redactor.of(self.session)
+        return self.session.runner.redactor
 
     def cell(self, cell_id: str) -> CellView:
         """Raises `NotFound`, with the ids that do exist."""

@@ -1,0 +1,106 @@
+"""Secrets on every way out of a session: exports, snapshots, reports and models."""
+
+import io
+import json
+import zipfile
+
+from strata.interchange.snapshot import import_snapshot
+from strata.notebook.secrets import MASK
+from tests.support.agents import agent_at
+from tests.support.api import OpenNotebook
+from tests.support.cli import Cli
+from tests.support.folders import contents, write_folder
+from tests.support.models import Says
+from tests.support.server import ok
+
+SECRET = 'hunter2<&"/hunter3'
+READ = "import os\nkey = os.environ['API_TOKEN']\n"
+CELLS = {
+    "prints": READ + "import sys, urllib.parse\nprint(key[:7], end='', flush=True)\n"
+    "print('x', file=sys.stderr, flush=True)\nprint(key[7:], urllib.parse.quote(key))",
+    "shows": READ + "import html\ndisplay({'text/html': html.escape(key)}, raw=True)\n{'k': key}",
+    "raises": READ + "raise ValueError(key[:3] + '\\x1b[1m' + key[3:])",
+}
+
+
+async def exported(notebook, fmt):
+    response = await notebook.request("GET", "/export", params={"fmt": fmt})
+    assert response.status_code == 200, response.text
+    return response.content
+
+
+def unpacked(content):
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return b"".join(map(archive.read, archive.namelist()))
+
+
+async def reopened(notebook):
+    await notebook.post("/close")
+    opened = ok(await notebook.api.request("POST", "/open", {"path": str(notebook.path)}))
+    return OpenNotebook(notebook.api, notebook.path, opened, None)
+
+
+async def test_a_replaced_secret_is_in_no_export_and_reaches_no_model(serve, models):
+    api = serve()
+    notebook = await api.notebook(CELLS | {"literal": f"x = {SECRET!r}"})
+    await notebook.put("/env", env={"API_TOKEN": SECRET})
+    shown = [await notebook.run(cell) for cell in CELLS]
+    assert SECRET in shown[0]["stdout"]
+    for _ in ("as it is", "replaced"):
+        for fmt in ("html", "markdown", "ipynb"):
+            text = (await exported(notebook, fmt)).decode()
+            assert MASK in text and "nter2" not in text and "hunter3" not in text, fmt
+        assert b"nter2" not in unpacked(await exported(notebook, "snapshot"))
+        await notebook.put("/env", env={"API_TOKEN": "another-value"})
+    async with agent_at(api.url, notebook=notebook) as agent:
+        for cell in CELLS:
+            text = json.dumps(await agent("get_output", cell_id=cell))
+            assert "nter2" not in text and "hunter3" not in text, cell
+    models.script = [Says("Seen.")]
+    socket = await notebook.connect()
+    socket.send("assistant_ask", text=f"It was {SECRET}", cell_id="raises")
+    await socket.expect("assistant_delta")
+    assert "nter2" not in json.dumps(models.asked[0].body)
+    await notebook.post("/close")
+    assert not any(b"hunter2" in each for each in contents(notebook.path / ".strata").values())
+
+
+async def test_a_prompt_slot_that_holds_a_secret_is_masked(serve, models):
+    cells = {
+        "a": READ + "config = {'k': key, 'n': 1}",
+        "ask": "# @model gpt-test\nSee {{ config }}",
+    }
+    notebook = await serve().notebook(cells, entries={"ask": 'language = "prompt"\n'})
+    await notebook.put("/env", env={"API_TOKEN": SECRET})
+    models.script = [Says("Seen.")]
+    await notebook.run("ask")
+    assert models.asked[0].prompt == f'See {{"k": "{MASK}", "n": 1}}'
+
+
+async def test_what_was_stored_before_a_value_became_secret_does_not_leave(serve, tmp_path):
+    (tmp_path / "word").write_text("hunter2-hunter2")
+    source = f"word = open({str(tmp_path / 'word')!r}).read()\nbig = word * 10**5\nprint(word)"
+    api = serve()
+    notebook = await api.notebook({"a": source, "b": "kept = [0] * 999 + [word]", "c": "n = 1"})
+    for cell in "abc":
+        await notebook.run(cell)
+    await notebook.put("/env", env={"API_TOKEN": "hunter2-hunter2"})
+    snapshot = await exported(notebook, "snapshot")
+    assert b"hunter2" not in unpacked(snapshot) and b"aHVudGVyMi1odW50" not in unpacked(snapshot)
+    report = import_snapshot(io.BytesIO(snapshot), api.storage / "copy")
+    assert "b" in report.by_reference_cells and "c" not in report.by_reference_cells
+    ok(await api.request("POST", "/open", {"path": str(api.storage / "copy")}))
+    assert b"hunter2" not in await exported(await reopened(notebook), "html")
+
+
+def test_the_command_lines_reports_mask_a_secret_of_its_environment(tmp_path):
+    cells = {"holds": READ + "print('fine')", "raises": "raise ValueError(key)"}
+    folder, cli = write_folder(tmp_path / "nb", cells), Cli(tmp_path)
+    cli("run", folder, "--out", "report.ipynb", status=1, API_TOKEN=SECRET)
+    report = (tmp_path / "report.ipynb").read_text()
+    assert MASK in report and "hunter" not in report
+    cli("export", folder, "--out", "later.snapshot.zip")  # Where the variable is not set.
+    snapshot = (tmp_path / "later.snapshot.zip").read_bytes()
+    assert b"hunter" not in unpacked(snapshot)
+    report = import_snapshot(io.BytesIO(snapshot), tmp_path / "copy")
+    assert "holds" in report.by_reference_cells
