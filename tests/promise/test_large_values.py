@@ -68,7 +68,7 @@ def test_random_trees(seed, monkeypatch):
     value = [tree(rng) for _ in range(6)]
     alone, held = trees.hash_tree(value)
     assert list(held) == [id(value)]
-    assert repr(pickle.loads(trees.pickled({"v": value}))["v"]) == repr(value)
+    assert repr(pickle.loads(b"".join(trees.pickled({"v": value})))["v"]) == repr(value)
 
     del held
     taken = rng.choice(list(parts(value))[1:])

@@ -34,6 +34,21 @@ def test_adding_a_column_stores_one_column(drive):
     assert 800_000 <= sum(blob.stat().st_size for blob in blobs(notebook)) - before < 900_000
 
 
+@pytest.mark.parametrize("extra", ["", ".assign(lists=[[]] * 140_000)"], ids=["plain", "objects"])
+def test_replacing_a_column_stores_one_column(drive, extra):
+    make = "import numpy as np, pandas as pd\ndf = pd.DataFrame(np.ones((140_000, 4)).cumsum(1))"
+    cells = {"make": f"{make}.add_prefix('c'){extra}"}
+    cells |= {f"c{n}": f"df = df.assign(c{n}=df.c{n} * 10)" for n in (1, 0)}
+    notebook = drive(cells | {"show": "df.iloc[-1, 3] = 5\nprint(*df.iloc[-1, :4])"})
+    notebook.run("c0")
+    assert [b.stat().st_size for b in blobs(notebook) if b.stat().st_size > 2**20] == [
+        1_120_000
+    ] * 6
+    notebook.restart()
+    assert notebook.executed("show") == ["show"]
+    assert notebook.shown("show") == "10.0 20.0 3.0 5.0"
+
+
 def test_a_loaded_array_is_writable_and_its_blob_stays_as_it_was(drive):
     notebook = drive({"a": ARRAY.format(1), "b": "big += 1\nprint(big[0])"})
     notebook.run("a")

@@ -25,6 +25,7 @@ Bytes = bytes | bytearray | memoryview
 _FEWEST_MAPPED_BYTES = 1 << 20
 _mapped: WeakKeyDictionary[mmap.mmap, tuple[Path, os.stat_result]] = WeakKeyDictionary()
 _SMALL_BYTES = 1 << 20  # A smaller value may use the floor, so that most cells go on being cached.
+_HASHED_BYTES = 1 << 18
 PIECE_BYTES = 4 << 20  # Blobs travel between machines in pieces of this size.
 
 
@@ -115,8 +116,35 @@ class Blobs:
 
     def read(self, name: str) -> bytes:
         content = self.path(name).read_bytes()
-        self._verify(name, content)
+        self._verify(name, hash_bytes(content))
         return content
+
+    def stream(self, name: str) -> BinaryIO:
+        """The blob as a file that has been checked, so that none of it need be in memory."""
+        with contextlib.ExitStack() as stack:
+            file, hasher = stack.enter_context(self.path(name).open("rb")), xxhash.xxh3_128()
+            while piece := file.read(_HASHED_BYTES):
+                hasher.update(piece)
+            self._verify(name, hasher.hexdigest())
+            file.seek(0)
+            stack.pop_all()
+        return file
+
+    def join(self, names: Sequence[str]) -> memoryview:
+        """The blobs end to end, as writable memory."""
+        if len(names) == 1:
+            return self.map(names[0])
+        sizes = [self.path(name).stat().st_size for name in names]
+        mapping = mmap.mmap(-1, sum(sizes), access=mmap.ACCESS_COPY)
+        with contextlib.suppress(AttributeError, OSError):  # As NumPy does, to save page faults.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        rest = memoryview(mapping)
+        for name, size in zip(names, sizes, strict=True):
+            part, rest = rest[:size], rest[size:]
+            with self.path(name).open("rb") as file:
+                file.readinto(part)
+            self._verify(name, hash_bytes(part))
+        return memoryview(mapping)
 
     def map(self, name: str) -> memoryview:
         """The blob as writable memory. Writes to it never reach the file."""
@@ -128,7 +156,7 @@ class Blobs:
             else:
                 mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
                 _mapped[mapping], content = (self.path(name), status), memoryview(mapping)
-        self._verify(name, content)
+        self._verify(name, hash_bytes(content))
         return content
 
     def open(self, name: str) -> BinaryIO:
@@ -151,8 +179,8 @@ class Blobs:
         """The blobs that are absent. The rest are touched, so that eviction spares them."""
         return [name for name in names if self._touch(name) is None]
 
-    def _verify(self, name: str, content: Bytes) -> None:
-        if hash_bytes(content) != name:
+    def _verify(self, name: str, found: str) -> None:
+        if found != name:
             with contextlib.suppress(OSError):
                 self.path(name).unlink()
             raise DamagedBlobError(f"blob {name} is damaged")

@@ -93,6 +93,7 @@ class Stored(TypedDict, total=False):
     inline: str  # A short pickle, as base64.
     pickle: str  # The blob that holds a longer one.
     buffers: list[str]  # The blobs of its out-of-band buffers.
+    parts: list[int]  # How many of those blobs make each buffer, unless that is always one.
     code: str  # The blob of its functions' locations and sources, which are no part of the hash.
     # Below a sweep, a variable is made from other names instead of a pickle:
     alias: str  # It is the value of this name.

@@ -73,6 +73,7 @@ def _with_exact_builtins(
     amendments = [*amendments, *layouts]
     exact = take_snapshot(values, scope, math.inf, snapshot.viewed, amendments, names_nan=True)
     if not exact.storable:
+        snapshot.doubtful |= not exact.complete
         return snapshot
     exact.digest, exact.doubtful = snapshot.digest, snapshot.doubtful
     snapshot.release()

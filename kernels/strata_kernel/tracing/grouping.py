@@ -7,10 +7,12 @@ import linecache
 import math
 import os
 import re
+import types
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from strata_kernel.common import strings
@@ -66,6 +68,8 @@ class GroupBuilder:
         self, values: LiveValues, scope: NotebookScope, imports: ImportTracer, context: GroupContext
     ) -> None:
         self._live, self._scope, self._imports, self._context = values, scope, imports, context
+        self._steps: list[Callable[[], None]] = []
+        self._is_frugal = False  # Memory ran out, so no variable is walked.
         self._members: list[_Member] = []
         self._snapshots: list[Snapshot] = []
         self.groups: list[AliasGroup] = []
@@ -75,6 +79,30 @@ class GroupBuilder:
 
     def add_read(self, live: LiveValue, names: Collection[str]) -> None:
         """Add a mutable input group. `names` are those of its names that were not rebound."""
+        self._steps.append(partial(self._read, live, names))
+
+    def add_write(
+        self,
+        name: str,
+        value: object,
+        imported: ImportedName | None = None,
+        before: LiveValue | None = None,
+    ) -> None:
+        """Add a binding. `before` is the name's earlier value, which this may turn out to equal."""
+        self._steps.append(partial(self._write, name, value, imported, before))
+
+    def build(self) -> None:
+        """If memory runs out, it starts again, and leaves the values unstored in this kernel."""
+        try:
+            with suppress(MemoryError):
+                return self._build()
+            self._is_frugal = True
+            self.groups, self.mutated, self.regrouped = [], [], []
+            return self._build()
+        finally:
+            self._steps = []
+
+    def _read(self, live: LiveValue, names: Collection[str]) -> None:
         names = [name for name in names if name in live.values]
         values, group = {name: live.values[name] for name in names}, live.group
         if not values:  # The objects may have changed, and no name is left to record that under.
@@ -82,9 +110,9 @@ class GroupBuilder:
             return
         if live.frame_watch and self._may_reach_raw_columns:
             live.frame_watch = None
-        snapshot = live.take_snapshot(self._scope)
+        snapshot = Snapshot().abandoned() if self._is_frugal else live.take_snapshot(self._scope)
         self._snapshots.append(snapshot)
-        is_same = snapshot.fingerprint == live.fingerprint
+        is_same = snapshot.fingerprint == live.fingerprint and not live.was_lost_in(snapshot)
         if not is_same and len(live.values) == 1:
             snapshot = self._verified(values, snapshot)
             # What changed may be only a cache, which loading makes again.
@@ -99,15 +127,15 @@ class GroupBuilder:
         self._live.drop(live)
         self.mutated += names
         self.regrouped += group.hashes
-        if not live.complete:
+        if not snapshot.complete:
             snapshot.inherit(group.needs, group.assigns, group.packages)
-        if not live.complete or len(live.values) == 1:
+        if not snapshot.complete or len(live.values) == 1:
             self._add_member(values, snapshot)
             return
         for name, value in values.items():  # They may no longer share anything.
-            self.add_write(name, value, time_limit=math.inf)
+            self._write(name, value, time_limit=math.inf)
 
-    def add_write(
+    def _write(
         self,
         name: str,
         value: object,
@@ -115,7 +143,6 @@ class GroupBuilder:
         before: LiveValue | None = None,
         time_limit: float | None = None,
     ) -> None:
-        """Add a binding. `before` is the name's earlier value, which this may turn out to equal."""
         if imported:
             snapshot = self._take_snapshot({name: imported})
             snapshot.traits.add(Trait.LIBRARY)
@@ -123,30 +150,35 @@ class GroupBuilder:
         elif not self._join_figure(name, value):
             snapshot = self._take_snapshot({name: value}, time_limit)
             member = self._add_member({name: value}, snapshot)
-            is_same = (
-                before and snapshot.fingerprint == before.fingerprint and not snapshot.doubtful
-            )
+            is_known = bool(snapshot.fingerprint) and not snapshot.doubtful
+            is_same = before and is_known and snapshot.fingerprint == before.fingerprint
             if before and is_same and not before.has(Trait.OPAQUE):
                 before.values, before.filled = member.values, snapshot.filled
                 before.watch_frame()
                 member.unchanged, member.hashes = before, before.group.hashes
 
-    def build(self) -> None:
+    def _build(self) -> None:
         classes = self._scope.classes
         try:
+            for step in self._steps:
+                step()
             while classes.new:
                 name, cls = classes.new.popitem()
                 self._live.drop_users_of([name])
-                self.add_write(name, cls)
+                self.add_write(name, cls)  # For a second attempt.
+                self._write(name, cls)
             for cluster in _clusters(self._members):
                 self._build_group(cluster)
         finally:
             for snapshot in self._snapshots:
                 snapshot.release()
+            self._members, self._snapshots = [], []
 
     def _take_snapshot(
         self, values: Mapping[str, Any], limit: float | None = None, viewed: Collection[int] = ()
     ) -> Snapshot:
+        if self._is_frugal and not all(itertools.starmap(_is_quick_to_walk, values.items())):
+            return Snapshot().abandoned()
         snapshot = take_snapshot(values, self._scope, limit or self._context.time_limit, viewed)
         self._snapshots.append(snapshot)
         return self._verified(values, snapshot)
@@ -239,8 +271,8 @@ class GroupBuilder:
             try:
                 group.stored = snapshot.save(self._context.blobs)
                 group.id = snapshot.digest
-            except OSError:
-                pass  # A full disk costs a replay later, not this result.
+            except (OSError, MemoryError):
+                pass  # It costs a replay later, not this result.
         live = LiveValue(group, values, snapshot.fingerprint, complete=snapshot.complete)
         live.filled, live.weakly_held = snapshot.filled, weakly_held
         if len(values) > 1 and any(member.snapshot.frame_roots for member in cluster):
@@ -251,17 +283,18 @@ class GroupBuilder:
 
     def _joint_snapshot(self, values: dict[str, Any], cluster: list[_Member]) -> Snapshot:
         parts = [member.snapshot for member in cluster]
-        if not all(part.complete for part in parts):
+        if all(part.complete for part in parts):
+            roots = {root for part in parts for root in part.frame_roots}
+            viewed = [root for root in roots if any(root in part.mutables for part in parts)]
+            joint = self._take_snapshot(values, math.inf, viewed)
+            if any(a.shares_foreign_memory_with(b) for a, b in itertools.combinations(parts, 2)):
+                joint.storable = False
+        else:
             joint = Snapshot(storable=False, complete=False)
+        if not joint.complete:
             for part in parts:
                 joint.traits |= part.traits
                 joint.inherit(part.needs, part.assigns, part.packages)
-            return joint
-        roots = {root for part in parts for root in part.frame_roots}
-        viewed = [root for root in roots if any(root in part.mutables for part in parts)]
-        joint = self._take_snapshot(values, math.inf, viewed)
-        if any(a.shares_foreign_memory_with(b) for a, b in itertools.combinations(parts, 2)):
-            joint.storable = False
         return joint
 
     def _describe(
@@ -321,6 +354,11 @@ class GroupBuilder:
             pickled = b"".join(snapshot.pickled())
             paths = itertools.islice(self._context.paths, _MOST_STRINGS)
             yield from (path for path in paths if os.fsencode(os.path.basename(path)) in pickled)
+
+
+def _is_quick_to_walk(name: str, value: object) -> bool:
+    is_definition = NameKind.STATE.matches(name) or NameKind.CLASS.matches(name)
+    return is_definition or type(value) in (*ATOMS, types.ModuleType, ImportedName)
 
 
 def _is_mutable(name: str, value: object, snapshot: Snapshot) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import logging
+import os
 import sys
 import types
 from collections.abc import Callable, Collection, Mapping
@@ -214,7 +215,7 @@ class ConfigTracer:
                     held.append((name, _comparable(value)))
         snapshot = take_snapshot({"held": held}, self._scope)
         snapshot.release()
-        return snapshot.digest
+        return os.urandom(16).hex() if snapshot.ran_out_of_memory else snapshot.digest
 
 
 def _by_name(group: Any) -> Collection[str]:

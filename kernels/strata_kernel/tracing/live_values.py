@@ -104,7 +104,11 @@ class LiveValue:
         snapshot = self.take_snapshot(scope)
         snapshot.release()
         before, self.fingerprint = self.fingerprint, snapshot.fingerprint
-        return before != snapshot.fingerprint
+        return before != snapshot.fingerprint or self.was_lost_in(snapshot)
+
+    def was_lost_in(self, snapshot: Snapshot) -> bool:
+        """Whether there was no memory to walk it this time, so that it may have changed."""
+        return self.complete and not snapshot.complete
 
 
 class LiveValues:

@@ -79,7 +79,7 @@ class OutputRecorder:
 
     def store_table(self, cell: RunningCell, table: object, options: dict[str, Any]) -> str | None:
         """Store a table that belongs to no variable, and its display options. Returns a handle."""
-        with self.io.recording(None), suppress(OSError):
+        with self.io.recording(None), suppress(OSError, MemoryError):
             if stored := self._store_apart(cell, {"table": table}, with_globals=False):
                 parts = [stored]
                 # Failing that without `float_format`, which may be any callable.

@@ -32,8 +32,10 @@ from strata_kernel.tracing import (
     tensors,
     trees,
 )
+from strata_kernel.tracing.memory import MemoryBudget
 from strata_kernel.tracing.snapshot import (
     PICKLED_NAN,
+    UNCHECKED_BYTES,
     Amendment,
     ImportedName,
     NotebookScope,
@@ -65,9 +67,9 @@ def take_snapshot(
     of `np.nan`, slowly. With `filled`, any other cached property is left out.
     """
     if object_types.are_atoms(values) and not names_nan:
-        return _hashed(Snapshot(chunks=[pickle.dumps(dict(values), 5)]))
+        return _snapshot_of_atoms(values)
     if len(values) == 1 and not (amendments or names_nan):
-        with suppress(trees.NotATreeError):
+        with suppress(trees.NotATreeError, MemoryError):
             return Snapshot.of_tree(values)
     deadline = time.thread_time() + seconds
     for pickler_class in (_NanPickler if names_nan else _FaithfulPickler, _ExploringPickler):
@@ -82,14 +84,23 @@ def take_snapshot(
             with _own_recursion_limit():
                 pickler.dump(_Amended(whole, amendments) if amendments else whole)
             return pickler.finish()
-        except SnapshotAbandoned:
+        except (SnapshotAbandoned, MemoryError) as error:
+            snapshot.ran_out_of_memory = isinstance(error, MemoryError)
             break
         except Exception:  # A `__reduce__` may raise anything. Try the exploring pickler.
             snapshot.release()
-    snapshot.storable = snapshot.complete = snapshot.plain = False
-    snapshot.traits |= {Trait.MUTABLE, Trait.OPAQUE}
-    snapshot.release()
-    return snapshot
+    return snapshot.abandoned()
+
+
+def _snapshot_of_atoms(values: Mapping[str, object]) -> Snapshot:
+    """A pickler hands large bytes to its file as they are, but copies text."""
+    snapshot = Snapshot()
+    text = sum(len(value) for value in values.values() if type(value) is str)
+    with suppress(MemoryError):
+        if text < UNCHECKED_BYTES or MemoryBudget().allows(text):
+            pickle.dump(dict(values), snapshot, 5)
+            return _hashed(snapshot)
+    return Snapshot(storable=False)
 
 
 def _hashed(snapshot: Snapshot) -> Snapshot:
@@ -345,7 +356,12 @@ class _FaithfulPickler(cloudpickle.Pickler):
                 self.snapshot.foreign_memory.add(id(root.base.obj))
             if object_types.reduces_itself(type(array)):  # NumPy leaves out its attributes.
                 self.snapshot.suspects.append(array)
-        return arrays.reduce_array(array) or NotImplemented
+        if not (reduced := arrays.reduce_array(array)):
+            return NotImplemented
+        if id(array) in self.snapshot.blocks and array.ndim == 2 and not array.flags.fnc:
+            buffer = reduced[1][0]
+            self.snapshot.column_bytes[id(buffer)] = buffer, array.nbytes // len(array)
+        return reduced
 
     def _frame(self, frame: Any) -> Any:
         """Pickle a frame or index separately, since loading loses copy-on-write's bookkeeping."""
@@ -359,11 +375,13 @@ class _FaithfulPickler(cloudpickle.Pickler):
                 attributes = (own, None, None, restore.fill_instance)
             roots = arrays.roots_of(frame)
             snapshot.frame_roots |= roots
+            snapshot.blocks.update(map(id, arrays.columns_of(frame)))
             if not self.viewed.isdisjoint(roots):
                 self.viewed -= roots.keys()
                 return NotImplemented
             if arrays.holds_objects(frame):
                 self._frame_copy = frame.copy(deep=True)  # New arrays around the same objects.
+                snapshot.blocks.update(map(id, arrays.columns_of(self._frame_copy)))
                 return restore.same, (self._frame_copy,), *attributes
         else:
             snapshot.indexes.add(id(frame))
@@ -408,7 +426,7 @@ class _ExploringPickler(_FaithfulPickler):
             if reduced is not NotImplemented or issubclass(cls, type | types.FunctionType):
                 return reduced
             reduced = self._default_reduction(obj)
-        except (SnapshotAbandoned, RecursionError):
+        except (SnapshotAbandoned, RecursionError, MemoryError):
             raise
         except Exception:
             return self.on_unpicklable(obj)

@@ -14,17 +14,20 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain, compress, filterfalse
+from itertools import chain, compress, filterfalse, islice, repeat
 from typing import Any
 
 from strata_kernel.common.blobs import Blobs, Bytes, hash_bytes
 from strata_kernel.common.records import Stored, Trait, digest
 from strata_kernel.tracing import arrays, definitions, object_types, restore, trees
+from strata_kernel.tracing.memory import MemoryBudget
 
 _OWN_BLOB_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 18
 _INLINE_BYTES = 1024  # Most values are this small, and a file costs more than the cell did.
 OPTIONS = "display options"  # No variable can have this name.
+_OWN_COLUMN_BYTES = 1 << 20
+UNCHECKED_BYTES = 1 << 20  # How much is pickled between two looks at the memory that is left.
 PICKLED_NAN = b"G\x7f\xf8\0\0\0\0\0\0"
 
 # A function of `restore`, the object that it changes once the values are loaded, and its argument.
@@ -62,6 +65,7 @@ class Snapshot:
     storable: bool = True  # Loading the pickle gives a faithful copy.
     doubtful: bool = False  # The copy may differ in some way, so a replay is the safer choice.
     complete: bool = True  # False when the walk was abandoned, so the values may reach anything.
+    ran_out_of_memory: bool = False  # That was why.
     plain: bool = False  # The pickler met only built-in containers, numbers and text.
     # As in `Group`:
     traits: set[Trait] = field(default_factory=set)
@@ -87,6 +91,10 @@ class Snapshot:
     has_native_state: bool = False  # An opaque object could hold a function where none can see it.
     filled: set[tuple[int, str]] = field(default_factory=set)  # Cached properties, by owner's id.
     pickler_parts: list[object] = field(default_factory=list)  # The pickler's own, not the values'.
+    blocks: set[int] = field(default_factory=set)  # Frames' arrays, which have a row per column.
+    # By id, their buffers, each with the size of a column:
+    column_bytes: dict[int, tuple[object, int]] = field(default_factory=dict)
+    part_bytes: list[int] = field(default_factory=list)  # For each buffer, the size of its blobs.
     pickle_hash: str = ""
     buffer_hashes: list[str] = field(default_factory=list)
     digest: str = ""  # The hash of the pickle and its buffers together.
@@ -94,6 +102,8 @@ class Snapshot:
     pickler: pickle.Pickler | None = None  # Kept for its memo of the objects that it met.
     deadline: float = math.inf  # In thread time.
     tree: Mapping[str, object] | None = None  # The values, if `trees` has yet to pickle them.
+    _unchecked_bytes: int = 0
+    _budget: MemoryBudget | None = None
     _mutables: dict[int, object] | None = None
     _memo: dict[int, tuple[int, object]] | None = None
 
@@ -141,7 +151,7 @@ class Snapshot:
 
     def pickled(self) -> list[Bytes]:
         if self.tree:
-            self.chunks, self.tree = [trees.pickled(self.tree)], None
+            self.chunks, self.tree = trees.pickled(self.tree), None
             self.pickle_hash = hash_bytes(*self.chunks)
         return self.chunks
 
@@ -153,11 +163,21 @@ class Snapshot:
         """Let go of the values now, rather than at some later collection."""
         self.pickler = self._mutables = self._memo = self.tree = None
         self.chunks, self.buffers, self.pickler_parts, self.frame_roots = [], [], [], {}
-        self.suspects, self.hidden = [], {}
+        self.suspects, self.hidden, self.column_bytes = [], {}, {}
+
+    def abandoned(self) -> Snapshot:
+        """Make it stand for values that were not walked, and so may reach anything."""
+        self.storable = self.complete = self.plain = False
+        self.digest = self.fingerprint = ""
+        self.traits |= {Trait.MUTABLE, Trait.OPAQUE}
+        self.release()
+        return self
 
     def count(self, needle: bytes) -> int:
         """How often the pickle has these bytes. An opcode is never split between two chunks."""
-        return sum(bytes(chunk).count(needle) for chunk in self.chunks)
+        return sum(
+            chunk.count(needle) for chunk in self.chunks if not isinstance(chunk, memoryview)
+        )
 
     def trial_load(self, scope: NotebookScope) -> dict[int, object]:
         """Load the pickle, and return each copy by the id of its original."""
@@ -213,14 +233,25 @@ class Snapshot:
     def contains(self, needles: Collection[bytes]) -> bool:
         if not needles:
             return False
-        parts = (b"".join(self.pickled()), *(each.tobytes() for each in self.buffers))
-        return any(needle in part for part in parts for needle in needles)
+        # A piece at a time, as there may be no memory for a copy. No text spans two chunks.
+        overlap = max(map(len, needles))
+        pieces = (
+            bytes(part[start : start + UNCHECKED_BYTES + overlap])
+            for part in (*self.pickled(), *self.buffers)
+            for start in range(0, len(part), UNCHECKED_BYTES)
+        )
+        return any(needle in piece for piece in pieces for needle in needles)
 
     def write(self, chunk: Bytes | pickle.PickleBuffer) -> None:
         """The pickler writes to its snapshot as to a file."""
         self.chunks.append(bytes(chunk.raw()) if isinstance(chunk, pickle.PickleBuffer) else chunk)
         if time.thread_time() > self.deadline:
             raise SnapshotAbandoned
+        self._unchecked_bytes += len(self.chunks[-1])
+        if self._unchecked_bytes > UNCHECKED_BYTES:
+            self._unchecked_bytes, self._budget = 0, self._budget or MemoryBudget()
+            if not self._budget.allows():
+                raise MemoryError
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         """The pickler's buffer callback. A large buffer gets a blob of its own."""
@@ -228,6 +259,9 @@ class Snapshot:
         if raw.nbytes < _OWN_BLOB_BYTES:
             return True
         self.buffers.append(raw)
+        # Else replacing one column of a frame would store its neighbours again.
+        _, column = self.column_bytes.get(id(buffer), (None, 0))
+        self.part_bytes.append(column if column >= _OWN_COLUMN_BYTES else raw.nbytes)
         return False
 
     def save(self, blobs: Blobs) -> Stored:
@@ -239,9 +273,11 @@ class Snapshot:
         else:
             stored["pickle"], contents[self.pickle_hash] = self.pickle_hash, self.chunks
         if self.buffers:
-            stored["buffers"] = self.buffer_hashes
-            pairs = zip(self.buffer_hashes, self.buffers, strict=True)
-            contents |= {name: [buffer] for name, buffer in pairs}
+            split = list(map(_blobs_of_buffer, self.buffers, self.buffer_hashes, self.part_bytes))
+            stored["buffers"] = [name for parts in split for name, _ in parts]
+            contents |= {name: [part] for parts in split for name, part in parts}
+            if len(stored["buffers"]) > len(split):
+                stored["parts"] = list(map(len, split))
         if self.locations:
             sources = {file: linecache.getlines(file) for file, _ in self.locations}
             code = json.dumps([self.locations, sources]).encode()
@@ -249,6 +285,13 @@ class Snapshot:
             contents[name] = [code]
         blobs.put_all(contents)
         return stored
+
+
+def _blobs_of_buffer(buffer: memoryview, name: str, size: int) -> list[tuple[str, memoryview]]:
+    if size == buffer.nbytes:
+        return [(name, buffer)]
+    parts = (buffer[start : start + size] for start in range(0, buffer.nbytes, size))
+    return [(hash_bytes(part), part) for part in parts]
 
 
 @cache
@@ -263,13 +306,15 @@ def load_values(
     stored: Stored, blobs: Blobs, scope: NotebookScope, find_class: Callable[[str], type]
 ) -> dict[str, Any]:
     """Raises whatever a damaged blob or a value's own `__setstate__` does."""
-    inline = stored.get("inline")
-    pickled = base64.b64decode(inline) if inline else blobs.read(stored["pickle"])
-    buffers = [blobs.map(name) for name in stored.get("buffers", ())]
+    names = iter(stored.get("buffers", ()))
+    counts = stored.get("parts") or repeat(1, len(stored.get("buffers", ())))
+    buffers = [blobs.join(list(islice(names, count))) for count in counts]
     locations, sources = json.loads(blobs.read(stored["code"])) if "code" in stored else ([], {})
     context = restore.LoadContext(scope.namespace, locations, find_class, scope.classes.register)
-    with restore.loading(context, sources):
-        return restore.Unpickler(io.BytesIO(pickled), buffers=buffers).load()
+    inline = stored.get("inline")
+    file = io.BytesIO(base64.b64decode(inline)) if inline else blobs.stream(stored["pickle"])
+    with file, restore.loading(context, sources):
+        return restore.Unpickler(file, buffers=buffers).load()
 
 
 def save_handle(blobs: Blobs, stored: Stored, options: Stored | None = None) -> str:

@@ -12,9 +12,12 @@ import pickle
 import sys
 from collections.abc import Iterator, Mapping
 from itertools import compress, islice
+from types import SimpleNamespace
 from typing import Any
 
 import xxhash
+
+from strata_kernel.tracing.memory import MemoryBudget
 
 _CONTAINERS = frozenset({list, dict, tuple})
 _NUMBERS = frozenset({type(None), bool, int, float})
@@ -44,12 +47,17 @@ def hash_tree(value: Any) -> tuple[str, dict[int, object]]:
     pickler = pickle.Pickler(sink, 5)
     pickler.fast = True
     pickler.dump(value)
+    if not MemoryBudget().allows(sink.size):  # For `pickled`.
+        raise NotATreeError
     return sink.hasher.hexdigest(), walk.held
 
 
-def pickled(values: Mapping[str, object]) -> bytes:
+def pickled(values: Mapping[str, object]) -> list[Any]:
     """Marshal keeps repeated text shared, and remembers only objects with several references."""
-    return pickle.dumps(_Marshalled(marshal.dumps(dict(values), 4)), 5)
+    chunks: list[bytes] = []  # `dumps` would copy it.
+    file: Any = SimpleNamespace(write=chunks.append)
+    pickle.dump(_Marshalled(marshal.dumps(dict(values), 4)), file, 5)
+    return chunks
 
 
 def _is_mostly_numbers(value: Any) -> bool:
@@ -143,12 +151,12 @@ class _HashingFile:
     """A file that only hashes what is written, and gives up after `room` bytes."""
 
     def __init__(self, room: int) -> None:
-        self.hasher, self._room = xxhash.xxh3_128(), room
+        self.hasher, self.size, self._room = xxhash.xxh3_128(), 0, room
 
     def write(self, chunk: bytes) -> None:
         self.hasher.update(chunk)
-        self._room -= len(chunk)
-        if self._room < 0:
+        self.size += len(chunk)
+        if self.size > self._room:
             raise NotATreeError
 
 
