@@ -7,7 +7,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from strata.cache.store import SALT, Shown, Store
 from strata.cache.trace import LocalCode, Trace
 from strata.environments.environment import Environment
 from strata.notebook.redaction import Redactor
-from strata_kernel.common.disk import Fingerprinter
+from strata_kernel.common.disk import Fingerprinter, Signature, is_settled, signature
 from strata_kernel.common.records import RAN_A_COMMAND, digest
 
 NOT_VISIBLE = "?"  # The fingerprint of a file that only a sandboxed kernel may look at.
@@ -84,16 +84,20 @@ class FileStateCache:
         self.on_workers: dict[Resource, str | None] = {}  # As last seen there.
         self.of_notebook_value: Callable[[NotebookValue], str | None] = lambda _: None
         self._known: dict[Resource, str | None] = {}
+        # The absolute path of a known file, and its signature then, which spares reading it again.
+        self._signatures: dict[Resource, tuple[str, Signature]] = {}
+        self._uses: dict[str, tuple[Trace, list[FileUse]]] = {}  # By cell, for its last run.
         self._reached: dict[object, str | None] = {}
 
     def set_folder(self, working_dir: str, notebook: str = "") -> None:
         if working_dir != self.disk.root:
             self.disk = Fingerprinter(working_dir, self.disk.within)
+            self._signatures, self._uses = {}, {}
         self.disk.notebook = notebook
 
     def fingerprint(self, resource: Resource) -> str | None:
         if resource not in self._known:
-            self._known[resource] = self.read(resource)
+            self._known[resource] = self._read_and_sign(resource)
         return self._known[resource]
 
     def read(self, resource: Resource) -> str | None:
@@ -135,18 +139,41 @@ class FileStateCache:
 
     def refresh(self) -> bool:
         """Whether any fingerprint that was asked for has changed."""
-        before, self._known = self._known, {each: self.read(each) for each in self._known}
-        return before != self._known
+        has_changed = False
+        for resource in self._maybe_changed(list(self._known)):
+            before, self._known[resource] = self._known[resource], self._read_and_sign(resource)
+            has_changed |= before != self._known[resource]
+        return has_changed
+
+    def _maybe_changed(self, resources: Iterable[Resource]) -> Iterator[Resource]:
+        for resource in resources:
+            signed = self._signatures.get(resource)
+            if signed is None or signature(signed[0]) != signed[1]:
+                yield resource
+
+    def _read_and_sign(self, resource: Resource) -> str | None:
+        self._signatures.pop(resource, None)
+        match resource:
+            case File(path, "content" | "stat", ""):
+                now = signature(absolute := self.disk.absolute(path))
+                is_trusted = now and is_settled(now[2])
+                found = self.read(resource)
+                if now and is_trusted and found not in (None, NOT_VISIBLE):
+                    self._signatures[resource] = absolute, now
+                return found
+        return self.read(resource)
 
     async def hash_in_thread(self, resources: Collection[Resource]) -> None:
         """Read changed files off the event loop, so that the next `refresh` is quick."""
         resources = {each for each in (*resources, *self._known) if isinstance(each, File)}
-        await asyncio.to_thread(lambda: [self.read(each) for each in resources])
+        await asyncio.to_thread(
+            lambda: [self.read(each) for each in self._maybe_changed(resources)]
+        )
 
     def add_signatures(self, trace: Trace) -> None:
         """Take the hashes that a kernel worked out, so that unchanged files are not read again."""
-        for path, (*signature, fingerprint) in trace.signatures.items():
-            self.disk.hashed.setdefault(path, (tuple(signature), fingerprint))
+        for path, (*signed, fingerprint) in trace.signatures.items():
+            self.disk.hashed.setdefault(path, (tuple(signed), fingerprint))
 
     def assume_workers_unchanged(self, trace: Trace) -> None:
         """Until a worker is asked, it is taken to be as the trace found it."""
@@ -154,7 +181,13 @@ class FileStateCache:
             if resource.worker:
                 self.on_workers.setdefault(resource, then)
 
-    def uses(self, trace: Trace) -> Iterator[FileUse]:
+    def uses(self, trace: Trace) -> Sequence[FileUse]:
+        known = self._uses.get(trace.cell)
+        if known is None or known[0] is not trace:
+            known = self._uses[trace.cell] = trace, list(self._find_uses(trace))
+        return known[1]
+
+    def _find_uses(self, trace: Trace) -> Iterator[FileUse]:
         for file, then in dict([*trace.files_read.items(), *trace.files_written.items()]).items():
             if not isinstance(file, File) or file.worker:
                 continue

@@ -162,7 +162,8 @@ class ServerContext:
             log.info("session opened", extra={"notebook": str(path), "principal": caller.principal})
             return session
 
-        session = await self.registry.session_for(path, _owner(caller, to_read), make)
+        tenant = caller.tenant if settings.multi_tenant_enabled else ""
+        session = await self.registry.session_for(path, _owner(caller, to_read), make, tenant)
         return self.broadcasters[session.id]
 
     async def keep_disk_floor(self) -> bool:

@@ -35,6 +35,7 @@ Work = Callable[["ServerContext", str], Coroutine[Any, Any, None]]
 
 MISSING_SDK = "MCP needs the mcp package. Install Strata with its `mcp` extra."
 _CLOSING_SECONDS = 0.05
+_BUSY_TENANTS = 10  # How many may be at their limit of sessions at once.
 _DESCRIPTORS_PER_SESSION = 100  # An idle one has 17; sweeps, REPLs and tabs add more.
 _OBJECTS_PER_COLLECTION = 20_000  # At Python 3.11's 700, a large notebook's edits often stall.
 _STANDARD = {*vars(logging.makeLogRecord({})), "message"}
@@ -89,7 +90,10 @@ def run(
     if settings.mcp_enabled and not find_spec("mcp"):
         return _fail(MISSING_SDK)
     configure_logging(settings)
-    system.raise_descriptor_limit(settings.notebook_max_sessions * _DESCRIPTORS_PER_SESSION)
+    tenants = _BUSY_TENANTS if settings.multi_tenant_enabled else 1
+    system.raise_descriptor_limit(
+        tenants * settings.notebook_max_sessions * _DESCRIPTORS_PER_SESSION
+    )
     try:
         sockets = _bind(settings, may_choose=page is not None) if listen else []
     except OSError as error:

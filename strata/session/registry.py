@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -24,10 +25,11 @@ class SessionRegistry(Struct, eq=False):
     """The open sessions of a server. An owner has at most one on each notebook."""
 
     _idle_seconds: float
-    _max_sessions: int
+    _max_sessions: int  # For each tenant.
     _min_available_mb: int | None
     _keep_disk_floor: Callable[[], Awaitable[object]]
     _sessions: dict[tuple[Path, Hashable], Session] = {}
+    _tenants: dict[Session, str] = {}
     _closing: BackgroundTasks = field(default_factory=BackgroundTasks)
     _sweeper: asyncio.Task[None] | None = None
     _deleting: set[Path] = set()
@@ -43,7 +45,7 @@ class SessionRegistry(Struct, eq=False):
         return [session for (_, whose), session in self._sessions.items() if whose == owner]
 
     async def session_for(
-        self, path: Path, owner: Hashable, make: Callable[[], Awaitable[Session]]
+        self, path: Path, owner: Hashable, make: Callable[[], Awaitable[Session]], tenant: str = ""
     ) -> Session:
         """The owner's session on `path`, read from disk again, or else a new one from `make`."""
         if (path, owner) not in self._sessions:
@@ -57,6 +59,7 @@ class SessionRegistry(Struct, eq=False):
                 session.document.touch()
                 return session
             session = self._sessions[path, owner] = await make()
+            self._tenants[session] = tenant
             self._sweeper = self._sweeper or asyncio.create_task(self._sweep_forever())
             self._trim(keep=session)
             return session
@@ -132,9 +135,14 @@ class SessionRegistry(Struct, eq=False):
         return sorted(evictable, key=lambda session: session.document.last_used)
 
     def _trim(self, keep: Session | None = None) -> None:
-        excess = max(0, len(self._sessions) - self._max_sessions)
-        for session in [s for s in self._evictable() if s is not keep][:excess]:
-            self._end(session, "session_limit")
+        counts = Counter(self._tenants.values())
+        for session in self._evictable():
+            if (
+                session is not keep
+                and counts[tenant := self._tenants[session]] > self._max_sessions
+            ):
+                counts[tenant] -= 1
+                self._end(session, "session_limit")
 
     async def _relieve_memory(self) -> None:
         if (floor := self._min_available_mb) is None:
@@ -142,10 +150,13 @@ class SessionRegistry(Struct, eq=False):
         import psutil
 
         while psutil.virtual_memory().available < floor * 2**20 and (idle := self._evictable()):
-            await asyncio.wait([self._end(idle[0], "memory")])
+            counts = Counter(self._tenants.values())
+            oldest_of_largest = max(idle, key=lambda session: counts[self._tenants[session]])
+            await asyncio.wait([self._end(oldest_of_largest, "memory")])
 
     def _end(self, session: Session, reason: CloseReason) -> asyncio.Task[None]:
         self._sessions = {key: s for key, s in self._sessions.items() if s is not session}
+        self._tenants.pop(session, None)
         session.end(reason)
         return self._closing.start(session.close())
 

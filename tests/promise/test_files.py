@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from strata.cache import caches
+from strata.cache.dependencies import File
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
 from strata_kernel.syscalls import seccomp
 from tests.support.runners import drivers
@@ -266,3 +268,27 @@ def test_a_set_user_id_program_keeps_working(name, runs):
         for _ in range(runs):
             notebook.run("who")
         assert notebook.shown("who") == "54321"
+
+
+def test_text_that_is_too_long_for_a_path_is_no_dependency(drive):
+    notebook = drive({"a": "from IPython.display import HTML\nHTML('<td>1</td>' * 4000)"})
+    notebook.run()
+    assert not [each for each in notebook.runner.file_uses() if "<td>" in each.path]
+
+
+def test_only_changed_files_are_resolved_and_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(caches, "is_settled", lambda _: True)
+    (inside := tmp_path / "inside").mkdir()
+    for path in (inside / "same", inside / "edited", inside / "linked", tmp_path / "private"):
+        path.write_text("1")
+    files = caches.FileStateCache(str, inside)
+    files.set_folder(str(inside))
+    before = [files.fingerprint(File(name)) for name in ("same", "edited", "linked")]
+    (inside / "edited").write_text("22")
+    (inside / "linked").unlink()
+    (inside / "linked").symlink_to(tmp_path / "private")
+    read, seen = files.read, []
+    monkeypatch.setattr(files, "read", lambda file: seen.append(file.path) or read(file))
+    assert files.refresh() and seen == ["edited", "linked"]
+    assert files.fingerprint(File("edited")) not in before
+    assert files.fingerprint(File("linked")) == caches.NOT_VISIBLE

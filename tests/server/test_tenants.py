@@ -112,6 +112,16 @@ async def test_a_link_into_another_tenant_is_not_followed(serve, link):
     assert not (theirs / ".strata").exists()
 
 
+async def test_a_tenant_at_its_session_limit_closes_only_its_own(serve):
+    api = serve(**AS_OURSELVES, notebook_max_sessions=2)
+    opened = [
+        await api.notebook({"a": ""}, name="zenith/a", headers=proxy_headers("zoe", "zenith"))
+    ]
+    opened += [await api.notebook({"a": ""}, name=f"acme/{name}", headers=ANN) for name in "abc"]
+    is_open = [(await each.request("GET", "/cells")).is_success for each in opened]
+    assert is_open == [True, False, True, True]
+
+
 async def test_no_picture_comes_from_a_working_folder_that_became_a_link(serve):
     api = serve(**AS_OURSELVES)
     nb = await api.notebook({"a": "1"}, 'working_dir = "data"', name="acme/study", headers=ANN)

@@ -32,6 +32,7 @@ MIRRORS = re.compile(r"\.strata/(?:[^/]+\.\w+/)?mounts/")
 CELL_COPIES = re.compile(r"\.strata/[^/]+\.\w+/cells/")
 _STORAGE = os.path.join(".strata", "notebooks", "")  # Where a server keeps notebooks by default.
 
+LONGEST_PATH = 4096  # No system takes a path this long, so it names no file and never will.
 LARGEST_HASHED = 1 << 30  # Past this, size and time stand for the content.
 _MOST_ENTRIES = 100_000
 MOST_WITHIN_REACH = 20_000
@@ -229,7 +230,8 @@ class Fingerprinter:
     def may_see(self, path: str) -> bool:
         if self.within is None:
             return True
-        real = "" if "\0" in path else os.path.realpath(self.absolute(path))
+        is_no_path = "\0" in path or len(path) >= LONGEST_PATH  # Resolving takes quadratic time.
+        real = "" if is_no_path else os.path.realpath(self.absolute(path))
         return os.path.join(real, "").startswith(os.path.join(self.within, ""))
 
     def fingerprint(self, view: PathView) -> str | None:

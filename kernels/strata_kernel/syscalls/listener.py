@@ -11,12 +11,11 @@ from contextlib import suppress
 
 from strata_kernel import system
 from strata_kernel.common.accesses import Access, AccessFilter, absolute, kind_of_open
-from strata_kernel.common.disk import Fingerprinter
+from strata_kernel.common.disk import LONGEST_PATH, Fingerprinter
 from strata_kernel.installed import is_installed
 from strata_kernel.syscalls import seccomp
 from strata_kernel.syscalls.log import GREETING, SyscallLog
 
-_LONGEST_PATH = 4096
 _MOST_THREADS = 256
 
 
@@ -92,7 +91,7 @@ class Listener:
         if action == "openat2":
             action, (flags,) = "open", struct.unpack("Q", _read_memory(thread, flags, 8))
         for fd_position, position in call.paths:
-            raw = _read_memory(thread, arguments[position], _LONGEST_PATH)
+            raw = _read_memory(thread, arguments[position], LONGEST_PATH)
             if not (given := os.fsdecode(raw.partition(b"\0")[0])):
                 continue
             dir_fd = seccomp.AT_FDCWD if fd_position is None else arguments[fd_position]

@@ -157,6 +157,8 @@ class IOTracer:
 
     def is_data(self, path: str) -> bool:
         """Whether a cell can depend on this path: cell sources, packages and caches are no data."""
+        if len(path) >= disk.LONGEST_PATH:  # IPython asks whether the text of a display is a file.
+            return False
         if disk.is_our_own(path, self.fingerprinter.root) or is_installed(path):
             return False
         if path.endswith("-shm"):  # SQLite's shared memory, which even its readers write.
