@@ -24,7 +24,6 @@ from strata.notebook.protocol.environment import Dependency, EnvironmentView, RE
 from strata.notebook.protocol.replies import Iteration, IterationsReply
 from strata.notebook.secrets import masked
 from strata.session.queue import RunRequest
-from strata.session.redaction import Redactor
 from strata.session.secrets import mask_specs, mask_table
 from strata.session.session import Session
 from strata.session.views.cells import CellViews, GraphView, annotations_view, widget_view
@@ -279,7 +278,7 @@ class Views:
         reply = IterationsReply(cell_id=cell_id, variable=variable, iterations=found)
         if loop and (run := runner.last_run(cell_id)) and "passes" in run.notes:
             reply.count, reply.ending = len(run.notes["passes"]), loop_ending(run, loop.max_iter)
-            redactor = Redactor.of(self._session)
+            redactor = self._session.runner.redactor
             reply.passes = [pass_view(each, loop.carry, redactor) for each in passes]
         return reply
 

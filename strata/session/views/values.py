@@ -9,16 +9,16 @@ from pydantic import ValidationError
 from strata.cache.trace import Trace
 from strata.notebook.files import artifact_uri
 from strata.notebook.protocol.replies import LoopEnding, LoopPass, VariablesReply, VariableSummary
+from strata.notebook.redaction import Redactor
 from strata.notebook.secrets import MASK
 from strata.scheduler.loops import Pass
-from strata.session.redaction import Redactor
 from strata.session.session import Session
 from strata_kernel.common.records import SUMMARIES
 
 
 def variables_view(session: Session) -> VariablesReply:
     results = (state.result for state in session.runner.states())
-    redactor = Redactor.of(session)
+    redactor = session.runner.redactor
     cells = {each.cell_id: _summaries(each.summaries, redactor) for each in results if each}
     return VariablesReply(cells=cells)
 
