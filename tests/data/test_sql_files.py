@@ -275,7 +275,7 @@ def test_faults_name_their_cause(notebook):
     (diagnostic,) = nb.cell("quote")["annotation_diagnostics"]
     assert (diagnostic["code"], diagnostic["line"]) == ("sql_parse_error", 3)
     assert "never closed" in failure(nb, "quote")
-    assert "not in notebook.toml" in failure(nb, "unknown")
+    assert "is not declared" in failure(nb, "unknown")
     assert "'dbase' is not one of" in failure(nb, "odd")
     error = failure(nb, "driver")
     assert "oracledb" in error and "dependencies" in error and "hunter2" not in error
