@@ -12,6 +12,7 @@ from pathlib import Path
 from strata.cache.disk_space import DiskSpace
 from strata.cache.store import Shown, Store
 from strata.cache.trace import Trace
+from strata.notebook.scaffold import create_notebook
 from tests.faults.bad_disks import fill
 from tests.support.cli import Cli
 from tests.support.folders import write_folder
@@ -76,8 +77,11 @@ def the_tenant_that_stores_most_gives_way(disk):
         return store.notebook
 
     modest, greedy = store_results("modest", 3), store_results("greedy", 9)
-    DiskSpace(None, {disk: 2}, has_tenants=True).make_room(greedy, 8 * MB)
+    space = DiskSpace(None, {disk: 2}, has_tenants=True)
+    space.make_room(greedy, 8 * MB)
     assert is_stored(modest, 0) and not is_stored(greedy, 0) and is_stored(greedy, 5)
+    fill(disk)
+    assert space.saving(disk, lambda: create_notebook(disk, "new", "3.12")).is_dir()
 
 
 def main(root):

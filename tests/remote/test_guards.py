@@ -15,7 +15,7 @@ from strata.notebook.document import load_notebook
 from strata.notebook.models import WorkerSpec
 from strata.scheduler.runner import Runner, RunnerOptions
 from strata.worker.main import main
-from strata_kernel.common.blobs import DamagedBlobError, hash_bytes
+from strata_kernel.common.blobs import Blobs, DamagedBlobError, hash_bytes
 from strata_kernel.remote import relay
 from tests.support.clouds import json_service
 from tests.support.server import PROXY_TOKEN, proxy_headers, write_notebook
@@ -175,6 +175,25 @@ def test_another_python_is_an_error_and_nothing_is_cached(machine, tally, tmp_pa
     assert (failure.code, success, tally.count) == ("worker_python_mismatch", None, 0)
     assert f"runs Python {own_environment().python_version}" in failure.message
     assert "this notebook runs 3.99.0" in failure.message
+
+
+def test_no_room_here_for_a_workers_value_costs_a_replay(executor, tmp_path, monkeypatch):
+    monkeypatch.setattr(Blobs, "has_room", lambda *_, **__: False)  # In this process only.
+    cells = {"a": "x = bytes(5000)", "b": {"source": "print(len(x))", "worker": "local"}}
+    path = write_notebook(tmp_path, {}, cells, worker="far", workers=[executor.entry()])
+
+    async def run():
+        options = RunnerOptions(pool_size=0, inherited={TOKEN_ENV: TOKEN})
+        runner = Runner(load_notebook(path), lambda event: None, options)
+        runner.update(environment=own_environment())
+        try:
+            return await runner.run_all()
+        finally:
+            await runner.close()
+
+    results = asyncio.run(run())
+    assert (results["a"].failure, results["b"].failure) == (None, None)
+    assert results["b"].console("stdout") == "5000\n"
 
 
 def test_a_workers_cache_keeps_only_sound_blobs_and_stays_within_its_cap(tmp_path):

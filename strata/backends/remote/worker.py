@@ -7,6 +7,7 @@ looked up on this machine. So a worker's trace cannot pass for a local one.
 from __future__ import annotations
 
 import asyncio
+import errno
 import hashlib
 import logging
 import math
@@ -21,7 +22,7 @@ from strata.backends.remote.config import RemoteOptions, WorkerError, resolve
 from strata.backends.remote.connection import RemoteKernel, RemotePool, RemoteSpec, WorkerConnection
 from strata.cache.bucket import Bucket, BucketError
 from strata.cache.dependencies import EnvVariable, File, Fingerprints, Resource, WorkerPackages
-from strata.cache.trace import Failure, Trace
+from strata.cache.trace import AliasGroup, Failure, Trace
 from strata.cache.validator import CacheValidator
 from strata.kernels import executor
 from strata.kernels.executor import Completed, ExecuteRequest, ExecuteResult, KernelExecutor
@@ -215,6 +216,7 @@ class WorkerExecutor(KernelExecutor):
             if isinstance(result, Completed) and (report := result.report).is_complete:
                 made = [blob for group in report.groups for blob in group.blobs]
                 await self._untimed(transfer.fetch([*made, *report.output_blobs]))
+                report.groups = list(map(transfer.as_fetched, report.groups))
                 await self._untimed(backend.adopt(report, kernel, given))
         except KernelDied:
             connection.raise_if_lost()
@@ -239,6 +241,7 @@ class BlobTransfer:
 
     def __init__(self, connection: WorkerConnection, blobs: Blobs, tenant: str) -> None:
         self._connection, self._blobs = connection, blobs
+        self._skipped: set[str] = set()
         store = connection.address.signed_store
         # An upload is not verified until we read it, so each worker has a folder of its own.
         route = hashlib.sha256(connection.address.url.encode()).hexdigest()[:32]
@@ -250,7 +253,20 @@ class BlobTransfer:
             await self._move(self._send_one, await self._connection.call("lacking", names))
 
     async def fetch(self, names: Iterable[str]) -> None:
-        await self._move(self._fetch_one, self._blobs.missing(sorted(set(names))))
+        """Skips a blob that our disk has no room for."""
+        await self._move(self._fetch_if_room, self._blobs.missing(sorted(set(names))))
+
+    def as_fetched(self, group: AliasGroup) -> AliasGroup:
+        """Without all its blobs it has no stored form, and only a replay brings it back."""
+        return group if self._skipped.isdisjoint(group.blobs) else replace(group, stored=None)
+
+    async def _fetch_if_room(self, name: str) -> None:
+        try:
+            await self._fetch_one(name)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                raise
+            self._skipped.add(name)
 
     async def _move(self, move_one: Callable[[str], Awaitable[None]], names: list[str]) -> None:
         pending = iter(names)

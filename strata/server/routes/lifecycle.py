@@ -79,7 +79,10 @@ async def create(request: RouteRequest, body: requests.CreateRequest) -> Opened:
     """Create a notebook and open it, while its environment is still being made"""
     target = request.storage.path_for_new(body.parent_path, body.name)
     version = await offered_python(request, body.python_version)
-    create_notebook(target.parent, body.name, version, owner(request), body.starter_cell)
+    details = body.name, version, owner(request), body.starter_cell
+    request.server.disk.saving(
+        request.storage.root, lambda: create_notebook(target.parent, *details)
+    )
     return Opened(**await open_new(request, target))
 
 

@@ -29,16 +29,19 @@ async def import_ipynb(request: RouteRequest, form: requests.ImportForm) -> repl
 
     name, target = _destination(request, form)
     version = await offered_python(request, None)
+    content = await asyncio.to_thread(form.file.content.read)
     report = await asyncio.to_thread(
+        request.server.disk.saving,
+        request.storage.root,
         lambda: import_notebook(
-            form.file.content.read(),
+            content,
             form.file.filename,
             target,
             name=name,
             owner=owner(request),
             python_version=version,
             origin=target.parent,
-        )
+        ),
     )
     return replies.ImportedIpynb(**await open_new(request, target), import_report=report)
 
