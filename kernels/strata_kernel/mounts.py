@@ -13,7 +13,8 @@ import stat
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, TextIO
@@ -97,6 +98,7 @@ class BucketMirror:
         drafts.mkdir(parents=True)
         sizes = {name: info["size"] or 0 for name, info in objects.items() if name not in current}
         self._transfer(sizes, lambda name: self._download(name, objects[name], drafts))
+        self._check_names(objects)
         self._complete = True
         self._save()
         return skipped
@@ -112,6 +114,16 @@ class BucketMirror:
         changed = {name: now[0] for name, now in local.items() if now != known.get(name)}
         self._transfer(changed, lambda name: self._send(name, local[name]))
         self._transfer(dict.fromkeys(known.keys() - local.keys(), 0), self._delete)
+
+    def _check_names(self, objects: Collection[str]) -> None:
+        """A disk may take two names for one. An upload would then delete or overwrite an object."""
+        on_disk = dict(self._scan())
+        if lost := min((name for name in objects if name not in on_disk), default=None):
+            twins = (name for name in on_disk if _folded(name) == _folded(lost))
+            raise MirrorError(
+                f"this disk cannot tell {lost!r} from {next(twins, 'another name')!r}. Rename one "
+                "in the bucket, mount a narrower prefix, or use a disk that tells case apart"
+            )
 
     def _list(self) -> tuple[dict[str, Any], list[str]]:
         self._remote.invalidate_cache()
@@ -228,6 +240,10 @@ def _is_a_file_name(name: str) -> bool:
     )
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def _version(info: Mapping[str, Any]) -> str:
     mark = next((info[key] for key in (*_VERSION_KEYS, *_TIME_KEYS) if info.get(key)), None)
     return f"{info['size']} {mark or os.urandom(8).hex()}"
@@ -308,6 +324,8 @@ def _advice(error: Exception) -> str:
 def _secrets(value: Any, key: str = "") -> list[str]:
     if isinstance(value, dict):
         return [secret for name, item in value.items() for secret in _secrets(item, name)]
+    if isinstance(value, list):
+        return [secret for item in value for secret in _secrets(item, key)]
     return [value] if isinstance(value, str) and key not in _NOT_SECRET else []
 
 

@@ -822,6 +822,7 @@ export interface EnvReply {
   env: Record<string, string>
   env_sources: Record<string, string>
   env_session_only: string[]
+  secret_env: string[]
   env_fetch_error: string | null
   env_fetched_at: string | null
   secret_manager_config: Record<string, unknown>
@@ -1076,6 +1077,7 @@ export interface ImportedIpynb {
   env: Record<string, string>
   env_sources: Record<string, string>
   env_session_only: string[]
+  secret_env: string[]
   env_fetch_error: string | null
   env_fetched_at: string | null
   secret_manager_config: Record<string, unknown>
@@ -1126,6 +1128,7 @@ export interface ImportedSnapshot {
   env: Record<string, string>
   env_sources: Record<string, string>
   env_session_only: string[]
+  secret_env: string[]
   env_fetch_error: string | null
   env_fetched_at: string | null
   secret_manager_config: Record<string, unknown>
@@ -1452,6 +1455,7 @@ export interface NotebookStatePayload {
   env: Record<string, string>
   env_sources: Record<string, string>
   env_session_only: string[]
+  secret_env: string[]
   env_fetch_error: string | null
   env_fetched_at: string | null
   secret_manager_config: Record<string, unknown>
@@ -1511,6 +1515,7 @@ export interface Opened {
   env: Record<string, string>
   env_sources: Record<string, string>
   env_session_only: string[]
+  secret_env: string[]
   env_fetch_error: string | null
   env_fetched_at: string | null
   secret_manager_config: Record<string, unknown>
@@ -2021,6 +2026,7 @@ export interface UpstreamImpact {
 export interface VariableRequest {
   name: string
   value: string
+  secret?: boolean | null
 }
 
 /** A line about a value. A container's or a text's `shape` is its length. */

@@ -69,7 +69,8 @@ async def prepare_to_run(session: Session, sync: bool = True) -> None:
 def _literal_secrets(session: Session) -> set[str]:
     manifest = session.notebook.manifest
     tables = (manifest.env, *(entry.env for entry in manifest.cells))
-    return {name for env in tables for name, value in env.items() if value and is_secret_name(name)}
+    names = {name for env in tables for name, value in env.items() if value}
+    return {name for name in names if name in manifest.secret_env or is_secret_name(name)}
 
 
 def _announce_sync(event: Event) -> None:

@@ -9,7 +9,12 @@ from strata.notebook.annotations import Diagnostic, is_supported_mount
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import NotebookError
 from strata.notebook.models import DRIVERS, VARIANT_MODES, ConnectionSpec
-from strata.notebook.secrets import is_secret_name, referenced_variable, without_password
+from strata.notebook.secrets import (
+    is_secret_name,
+    looks_secret,
+    referenced_variable,
+    without_password,
+)
 
 Defines = Callable[[str], Collection[str]]
 """Takes a cell's id, and returns the names that the cell binds."""
@@ -46,7 +51,15 @@ def notebook_warnings(notebook: Notebook) -> list[NotebookError]:
         ((*location, "env", name), f"{name} looks like a secret, so the next save will blank it")
         for location, env in tables
         for name, value in env.items()
-        if value and is_secret_name(name)
+        if value and (name in manifest.secret_env or is_secret_name(name))
+    ]
+    problems += [
+        ((*location, "env", name), f"{name} holds a password; list it in secret_env to blank it")
+        for location, env in tables
+        for name, value in env.items()
+        if value
+        and looks_secret(name, value)
+        and not (name in manifest.secret_env or is_secret_name(name))
     ]
     return [notebook.storage.error_at(keys, message) for keys, message in problems[:20]]
 
@@ -81,7 +94,7 @@ def _check_mounts(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
 
 def _check_env(notebook: Notebook, cell: Cell) -> Iterator[Diagnostic]:
     for name, value in cell.annotations.env.items():
-        if value and is_secret_name(name):
+        if value and (name in notebook.manifest.secret_env or looks_secret(name, value)):
             message = f"{name} looks like a secret, and a cell's source is saved as written"
             yield Diagnostic("info", "env_literal_secret", message, cell.annotations.lines["env"])
 

@@ -36,7 +36,16 @@ from strata.notebook.manifest import is_under_cells
 from strata.notebook.ordering import assign_orders
 from strata.notebook.saving import Data, Draft, ManifestDraft, SaveResult, blank_secrets
 from strata.notebook.scaffold import check_name, is_plain_id, new_cell_id
-from strata.notebook.setting_tables import Spec, SpecKind, put, put_specs, without_nulls
+from strata.notebook.secrets import looks_secret
+from strata.notebook.setting_tables import (
+    Spec,
+    SpecKind,
+    mark_secret,
+    put,
+    put_secrets,
+    put_specs,
+    without_nulls,
+)
 from strata.notebook.sources import CellText, SaveToHistory, checked_source
 from strata.notebook.structure import (
     CellRecord,
@@ -46,6 +55,8 @@ from strata.notebook.structure import (
     with_free_variant_name,
 )
 
+Variables = Mapping[str, str]
+_NONE: Variables = {}
 Result = TypeVar("Result")
 
 _ATTEMPTS = 3
@@ -168,7 +179,8 @@ class NotebookEditor:
                 if change.remove:
                     to_delete = self._files_of(draft, change.remove)
                     table = draft.data["cells"].pop(draft.index_of(change.remove))
-                    blanked = list(blank_secrets(table, change.remove))  # For an undo.
+                    marked = draft.manifest.secret_env
+                    blanked = list(blank_secrets(table, change.remove, marked))  # For an undo.
                     _leave_group(draft, notebook, change.remove)
                 rewritten: dict[str, str] = {}
                 for rewrite in change.rewrites:
@@ -263,38 +275,63 @@ class NotebookEditor:
         value = value.strip() if isinstance(value, str) else without_nulls(value)
         return self._set(key, value or None)
 
-    def set_env(self, env: Mapping[str, str]) -> SaveResult:
-        """The values of secrets come back in `SaveResult.blanked`, and are not written."""
+    def set_env(self, env: Variables, secret: Sequence[str] = ()) -> SaveResult:
+        """Secrets, with those named in `secret`, are not written but given back in `blanked`."""
         with self.editing() as draft:
             draft.data["env"] = {
                 name: draft.data["env"][name] if draft.manifest.env.get(name) == value else value
                 for name, value in env.items()
             }
+            old = draft.manifest
+            typed = (
+                n for n, text in env.items() if old.env.get(n) != text and looks_secret(n, text)
+            )
+            mark_secret(draft.data, [*filter(env.__contains__, old.secret_env), *secret, *typed])
             return draft.save()
 
-    def set_mounts(self, mounts: Sequence[models.MountSpec]) -> SaveResult:
-        return self._set_specs("mount", mounts)
+    def set_mounts(
+        self, mounts: Sequence[models.MountSpec], secrets: Variables = _NONE
+    ) -> SaveResult:
+        """`secrets` are variables to add for them, here and below."""
+        return self._set_specs("mount", mounts, secrets)
+
+    def set_kernel(self, kernel: str | None, secrets: Variables) -> SaveResult:
+        with self.editing() as draft:
+            put(draft.data, "kernel", (kernel or "").strip() or None)
+            put_secrets(draft.data, secrets)
+            return draft.save()
 
     def set_workers(self, workers: Sequence[models.WorkerSpec]) -> SaveResult:
-        return self._set_specs("worker", workers)
+        return self._set_specs("worker", workers, _NONE)
 
-    def set_connections(self, connections: Sequence[models.ConnectionSpec]) -> SaveResult:
+    def set_connections(
+        self, connections: Sequence[models.ConnectionSpec], secrets: Variables = _NONE
+    ) -> SaveResult:
         """An `auth` value that is not `${VAR}` is saved as ""."""
-        return self._set_specs("connection", connections)
+        return self._set_specs("connection", connections, secrets)
 
     # One entry of a setting. It takes the place of the entry named `old`; None removes that.
 
-    def replace_variable(self, old: str | None, new: tuple[str, str] | None) -> SaveResult:
+    def replace_variable(
+        self, old: str | None, new: tuple[str, str] | None, secret: bool = False
+    ) -> SaveResult:
         """`new` is a name and its value. A secret's value comes back in `SaveResult.blanked`."""
         with self.editing() as draft:
             draft.data["env"] = _with_entry(draft.data.get("env", {}), old, new)
+            marked = [name for name in draft.manifest.secret_env if name != old]
+            if new and (secret or looks_secret(*new)):
+                marked.append(new[0])
+            mark_secret(draft.data, marked)
             return draft.save()
 
-    def replace_spec(self, kind: SpecKind, old: str | None, new: Spec | None) -> SaveResult:
+    def replace_spec(
+        self, kind: SpecKind, old: str | None, new: Spec | None, secrets: Variables = _NONE
+    ) -> SaveResult:
         with self.editing() as draft:
             specs = {spec.name: spec for spec in getattr(draft.manifest, f"{kind}s")}
             specs = _with_entry(specs, old, (new.name, new) if new else None)
             put_specs(draft.data, kind, list(specs.values()), [new.name] if new else [])
+            put_secrets(draft.data, secrets)
             return draft.save()
 
     @contextmanager
@@ -313,9 +350,10 @@ class NotebookEditor:
                 return result
         raise ChangedMeanwhile(self.path)
 
-    def _set_specs(self, kind: SpecKind, specs: Sequence[Spec]) -> SaveResult:
+    def _set_specs(self, kind: SpecKind, specs: Sequence[Spec], secrets: Variables) -> SaveResult:
         with self.editing() as draft:
             put_specs(draft.data, kind, specs, [spec.name for spec in specs])
+            put_secrets(draft.data, secrets)
             return draft.save()
 
     def _set(self, key: str, value: object) -> SaveResult:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
@@ -20,7 +20,13 @@ from strata.notebook.git import is_tracked
 from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.manifest import parse_manifest, validate_manifest
 from strata.notebook.ruff_config import update_ruff_config
-from strata.notebook.secrets import Confidential, hide_credentials, is_secret_name, without_password
+from strata.notebook.secrets import (
+    Confidential,
+    hide_credentials,
+    is_secret_name,
+    names_a_secret,
+    without_password,
+)
 from strata.notebook.sources import CellFile, CellText, SaveToHistory
 from strata.notebook.toml_layout import read_layout
 from strata.notebook.toml_text import parse_toml, rewritten_toml
@@ -171,7 +177,7 @@ def without_credentials(data: Data) -> Data:
     data = copy.deepcopy(data)
     for table in (data, *data.get("cells", [])):
         for name, value in table.get("env", {}).items():
-            if is_secret_name(name):
+            if name in data.get("secret_env", ()) or names_a_secret(name, str(value)):
                 table["env"][name] = ""
             elif isinstance(value, str):
                 table["env"][name] = without_password(value)
@@ -182,9 +188,10 @@ def without_credentials(data: Data) -> Data:
 
 def _clean(data: Data) -> tuple[BlankedSecret, ...]:
     """Blank secrets, drop unknown `secret_manager` keys, and set malformed blocks aside."""
-    blanked = list(blank_secrets(data, None))
+    marked = data.get("secret_env", ())
+    blanked = list(blank_secrets(data, None, marked))
     for entry in data.get("cells", []):
-        blanked += blank_secrets(entry, str(entry["id"]))
+        blanked += blank_secrets(entry, str(entry["id"]), marked)
     if "secret_manager" in data:
         table = data["secret_manager"]
         data["secret_manager"] = {k: v for k, v in table.items() if k in models.SECRET_MANAGER_KEYS}
@@ -194,11 +201,13 @@ def _clean(data: Data) -> tuple[BlankedSecret, ...]:
     return tuple(blanked)
 
 
-def blank_secrets(table: Data, cell_id: str | None) -> Iterator[BlankedSecret]:
+def blank_secrets(
+    table: Data, cell_id: str | None, marked: Collection[str]
+) -> Iterator[BlankedSecret]:
     if "env" not in table:
         return
     for name, value in table["env"].items():
-        if value != "" and is_secret_name(name):
+        if value != "" and (name in marked or is_secret_name(name)):
             yield BlankedSecret(name, str(value), cell_id)
             table["env"][name] = ""
     if all(value == "" for value in table["env"].values()):

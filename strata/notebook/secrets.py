@@ -18,7 +18,7 @@ MASK = "__strata_masked__"
 _CREDENTIAL_KEY = re.compile(
     r"(?:.*[_-])?(?:pass|passwd|passphrase|pwd|authorization)", re.IGNORECASE
 )
-_REFERENCE_KEY = re.compile(r"credential|.*_(env|path|file)")  # Say only where a secret is.
+_REFERENCE_KEY = re.compile(r"credential|ssl_?key|.*_(env|path|file)")  # Say where a secret is.
 _SWITCH_OR_COUNT = re.compile(r"true|false|yes|no|on|off|\d{1,3}", re.IGNORECASE)
 _ACCOUNT_KEYS = ("user", "username")
 _CREDENTIAL_IN_TEXT = re.compile(
@@ -50,10 +50,10 @@ def passwords_in(text: str) -> list[str]:
 
 def looks_secret(name: str, value: str) -> bool:
     """Whether a variable is a secret without being marked, as `DB_PASS` or a URI's login is."""
-    return _names_a_secret(name, value) or bool(passwords_in(value))
+    return names_a_secret(name, value) or bool(passwords_in(value))
 
 
-def _names_a_secret(name: str, value: str) -> bool:
+def names_a_secret(name: str, value: str) -> bool:
     is_password = name != "PWD" and _CREDENTIAL_KEY.fullmatch(name)
     return is_secret_name(name) or bool(is_password and not _SWITCH_OR_COUNT.fullmatch(value))
 
@@ -61,7 +61,7 @@ def _names_a_secret(name: str, value: str) -> bool:
 def secrets_in_variables(env: Mapping[str, str], marked: Collection[str] = ()) -> Iterator[str]:
     for name, value in env.items():
         # SSH_KEY_PATH and the like only say where a secret is.
-        if name in marked or (_names_a_secret(name, value) and not _is_a_path(value)):
+        if name in marked or (names_a_secret(name, value) and not _is_a_path(value)):
             yield value
         yield from secrets_in_text(value)
 
@@ -101,6 +101,16 @@ def without_password(text: str, placeholder: str = "") -> str:
     return _CREDENTIAL_IN_TEXT.sub(replace, text)
 
 
+def replace_passwords(text: str, change: Callable[[str, str, str], str]) -> str:
+    """`change` takes a password, and the text before and after it."""
+
+    def replace(match: re.Match[str]) -> str:
+        start, end = match.span("password" if match["password"] else "value")
+        return text[match.start() : start] + change(text[start:end], text[:start], text[end:])
+
+    return _CREDENTIAL_IN_TEXT.sub(replace, text)
+
+
 def map_credentials(
     value: Any, change: Callable[[str, bool], str], key: str = "", table: str = ""
 ) -> Any:
@@ -115,8 +125,12 @@ def map_credentials(
     if not isinstance(value, str) or not value or referenced_variable(value):
         return value
     is_login = table == "auth" and key not in _ACCOUNT_KEYS
+    return change(value, is_credential_key(key, is_login))
+
+
+def is_credential_key(key: str, is_login: bool = False) -> bool:
     is_secret = is_login or is_secret_name(key) or bool(_CREDENTIAL_KEY.fullmatch(key))
-    return change(value, is_secret and not _REFERENCE_KEY.fullmatch(key))
+    return is_secret and not _REFERENCE_KEY.fullmatch(key)
 
 
 def hide_credentials(value: Any, placeholder: str) -> Any:
@@ -129,6 +143,6 @@ def hide_credentials(value: Any, placeholder: str) -> Any:
 def masked(env: Mapping[str, str], also: Collection[str] = ()) -> dict[str, str]:
     """`env` as a client may see it. `also` names more variables to hide, such as fetched ones."""
     return {
-        name: MASK if value and (name in also or is_secret_name(name)) else value
+        name: MASK if value and (name in also or looks_secret(name, value)) else value
         for name, value in env.items()
     }

@@ -1,4 +1,4 @@
-"""Writing mounts, connections and workers into a manifest's data."""
+"""Writing mounts, connections, workers and secrets' names into a manifest's data."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from strata.notebook import models
 from strata.notebook.errors import InvalidEdit
 from strata.notebook.saving import Data, set_malformed_aside
-from strata.notebook.secrets import referenced_variable
+from strata.notebook.secrets import is_secret_name, referenced_variable
 
 SpecKind = Literal["mount", "connection", "worker"]
 Spec = models.MountSpec | models.ConnectionSpec | models.WorkerSpec
@@ -28,6 +28,18 @@ def put_specs(data: Data, kind: SpecKind, specs: Sequence[Spec], given: Collecti
     for auth in (by_name[name].get("auth", {}) for name in given):
         auth.update({key: "" for key, value in auth.items() if not referenced_variable(value)})
     put(data, "connections", by_name or None)
+
+
+def mark_secret(data: Data, names: Iterable[str]) -> None:
+    """Replace `secret_env`. It leaves out the names that say so themselves."""
+    put(data, "secret_env", [n for n in dict.fromkeys(names) if not is_secret_name(n)] or None)
+
+
+def put_secrets(data: Data, secrets: Mapping[str, str]) -> None:
+    """Add variables whose values the save will blank."""
+    if secrets:
+        data["env"] = data.get("env", {}) | dict(secrets)
+        mark_secret(data, [*data.get("secret_env", ()), *secrets])
 
 
 def _spec_tables(data: Data, kind: str, specs: Sequence[Any]) -> list[Data]:

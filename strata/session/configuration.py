@@ -21,6 +21,12 @@ from strata.notebook.protocol.server_frames import SettingsChangedPayload
 from strata.notebook.saving import SaveResult
 from strata.notebook.secrets import MASK
 from strata.notebook.setting_tables import Spec, SpecKind
+from strata.notebook.typed_passwords import (
+    AnySpec,
+    move_jupyter_token,
+    move_passwords,
+    referenced_by,
+)
 from strata.session.errors import Forbidden
 from strata.session.events import Broadcast, NotebookChanged, SecretManagerChanged
 from strata.session.secrets import Secrets, unmask_specs, unmasked
@@ -115,20 +121,28 @@ class Configuration(Struct, eq=False):
     async def set_env(self, env: Mapping[str, str]) -> None:
         """Secrets stay in this session's memory. The mask keeps a variable's current value."""
         values = self._secrets.unmasked(env, self._document.notebook.manifest)
-        await self._save(lambda editor: editor.set_env(values))
-        self._secrets.replace_typed(values)
-        self._secrets.update_runner(self._document.notebook.manifest)
+        kept = [name for name in values if env[name] == MASK and self._secrets.typed.get(name)]
+        await self._save(lambda editor: editor.set_env(values, kept))
+        self._secrets.replace_typed(values, self._document.notebook.manifest)
 
-    async def replace_variable(self, old: str | None, new: tuple[str, str] | None) -> None:
+    async def replace_variable(
+        self, old: str | None, new: tuple[str, str] | None, secret: bool | None = None
+    ) -> None:
         """Put a name and its value in the place of the variable `old`, and leave the others.
 
-        Without `old` the variable is added, and without `new` it is removed.
+        Without `old` the variable is added, and without `new` it is removed. Unless `secret` is
+        given, it stays marked as it was.
         """
-        secrets = self._secrets
+        secrets, before = self._secrets, self._document.notebook.manifest
+        was_marked = old in before.secret_env
         if new and new[1] == MASK:
             if new[0] != old:
                 raise InvalidEdit("type the value again to give it another name")
-            return
+            if was_marked and secret is False:
+                raise InvalidEdit("type the value again to save it in the notebook")
+            if not secret or old in secrets.fetched_in_use(before):
+                return
+            new = new[0], secrets.env(before).get(new[0], "")
 
         def edit(editor: NotebookEditor) -> SaveResult:
             manifest = self._document.notebook.manifest
@@ -136,12 +150,11 @@ class Configuration(Struct, eq=False):
                 raise AlreadyExists(f"the name {new[0]} is taken")
             if not new and old in secrets.fetched_in_use(manifest):
                 raise InvalidEdit(f"{old} comes from {secrets.provider}, so remove it there")
-            return editor.replace_variable(old, new)
+            return editor.replace_variable(old, new, was_marked if secret is None else secret)
 
         await self._save(edit)
         others = {name: value for name, value in secrets.typed.items() if name != old}
-        secrets.replace_typed(others | dict([new] if new else []))
-        secrets.update_runner(self._document.notebook.manifest)
+        secrets.replace_typed(others | dict([new] if new else []), self._document.notebook.manifest)
 
     async def replace_spec(self, kind: SpecKind, old: str | None, new: Spec | None) -> None:
         """As `replace_variable`, for one mount, connection or worker."""
@@ -152,19 +165,27 @@ class Configuration(Struct, eq=False):
 
         def edit(editor: NotebookEditor) -> SaveResult:
             specs = getattr(self._document.notebook.manifest, f"{kind}s")
-            saved = next((spec.model_dump() for spec in specs if spec.name == old), None)
-            spec = new.model_validate(unmasked(new.model_dump(), saved)) if new else None
-            return editor.replace_spec(kind, old, spec)
+            replaced = [spec for spec in specs if spec.name == old]
+            if new is None:
+                return editor.replace_spec(kind, old, None)
+            (spec,), secrets = self._move_passwords([new], replaced)
+            saved = replaced[0].model_dump() if replaced else None
+            spec = spec.model_validate(unmasked(spec.model_dump(), saved))
+            return editor.replace_spec(kind, old, spec, secrets)
 
         await self._save(edit)
 
     async def set_mounts(self, mounts: Sequence[MountSpec]) -> None:
-        mounts = unmask_specs(mounts, self._document.notebook.manifest.mounts)
-        await self._save(lambda editor: editor.set_mounts(mounts))
+        current = self._document.notebook.manifest.mounts
+        mounts, secrets = self._move_passwords(mounts, current)
+        await self._save(lambda editor: editor.set_mounts(unmask_specs(mounts, current), secrets))
 
     async def set_connections(self, connections: Sequence[ConnectionSpec]) -> None:
-        connections = unmask_specs(connections, self._document.notebook.manifest.connections)
-        await self._save(lambda editor: editor.set_connections(connections))
+        current = self._document.notebook.manifest.connections
+        specs, secrets = self._move_passwords(connections, current)
+        await self._save(
+            lambda editor: editor.set_connections(unmask_specs(specs, current), secrets)
+        )
 
     async def set_workers(self, workers: Sequence[WorkerSpec]) -> None:
         self._check_workers(workers)
@@ -178,8 +199,9 @@ class Configuration(Struct, eq=False):
         await self._save(lambda editor: editor.set_optional("worker", name))
 
     async def set_kernel(self, name: str | None) -> None:
+        name, secrets = move_jupyter_token(name)
         name = unmasked(name, self._document.notebook.manifest.kernel)
-        await self._save(lambda editor: editor.set_optional("kernel", name))
+        await self._save(lambda editor: editor.set_kernel(name, secrets))
 
     async def set_secret_manager(self, routing: Mapping[str, Any]) -> None:
         await self._save(lambda editor: editor.set_optional("secret_manager", routing))
@@ -192,6 +214,18 @@ class Configuration(Struct, eq=False):
     async def _save(self, edit: Callable[[NotebookEditor], SaveResult]) -> None:
         await self._document.save(edit)
         self._announce()
+
+    def _move_passwords(
+        self, specs: Sequence[AnySpec], replaced: Sequence[AnySpec]
+    ) -> tuple[list[AnySpec], dict[str, str]]:
+        """A password takes a new variable, or the typed one that only `replaced` used."""
+        manifest = self._document.notebook.manifest
+        mounts = (mount for entry in manifest.cells for mount in entry.mounts)
+        existing = (*manifest.connections, *manifest.mounts, *mounts)
+        used = referenced_by([*specs, *(spec for spec in existing if spec not in replaced)])
+        known = {*self._secrets.env(manifest), *self._options.inherited}
+        freed = referenced_by(replaced) & {*self._secrets.typed, *manifest.secret_env}
+        return move_passwords(specs, used | (known - freed))
 
     def _announce(self) -> None:
         """Not with a snapshot, which the spec's clients do not expect after these operations."""

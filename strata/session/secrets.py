@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from strata.notebook.errors import InvalidEdit
@@ -26,6 +26,7 @@ class Secrets:
         self.typed: dict[str, str] = {}  # Also blank entries that were not saved in `[env]`.
         self.of_cells: dict[tuple[str, str], str] = {}  # By (cell id, name).
         self.fetched: dict[str, str] = {}
+        self._save_names: Callable[[list[str]], None] = lambda names: None
         self.provider = ""
         self.fetch_error: str | None = None
         self.fetched_at: str | None = None
@@ -37,8 +38,20 @@ class Secrets:
             else:
                 self.of_cells[secret.cell_id, secret.name] = secret.value
 
-    def replace_typed(self, env: Mapping[str, str]) -> None:
-        self.typed = {name: text for name, text in env.items() if is_secret_name(name) or not text}
+    def restore_names(self, saved: object, save: Callable[[list[str]], None]) -> None:
+        """An `[env]` of only blanks is not written, so such names are kept outside the manifest."""
+        names = saved if isinstance(saved, list) else []
+        self.typed = {name: "" for name in names if isinstance(name, str) and name.isidentifier()}
+        self._save_names = save
+
+    def note_save(self, old: NotebookToml, new: NotebookToml) -> None:
+        dropped = () if new.env else filter(is_secret_name, old.env)
+        self.replace_typed(dict.fromkeys(dropped, "") | self.typed, new)
+
+    def replace_typed(self, env: Mapping[str, str], saved: NotebookToml) -> None:
+        self.typed = {name: text for name, text in env.items() if not saved.env.get(name)}
+        self._save_names([n for n in self.typed if n not in (*saved.env, *saved.secret_env)])
+        self.update_runner(saved)
 
     def unmasked(self, env: Mapping[str, str], manifest: NotebookToml) -> dict[str, str]:
         """`env` from a client, with each mask replaced by the value typed before."""
@@ -46,19 +59,27 @@ class Secrets:
         for name, value in env.items():
             if value != MASK:
                 kept[name] = value
-            elif name in manifest.env or name in self.typed or name not in self.fetched:
+            elif (
+                name in (*manifest.env, *manifest.secret_env, *self.typed)
+                or name not in self.fetched
+            ):
                 kept[name] = manifest.env.get(name) or self.typed.get(name, "")
         return kept
 
     def env(self, manifest: NotebookToml) -> dict[str, str]:
         """The notebook's variables as the user set them. Mask them before showing them."""
-        env = dict(manifest.env)
+        env = manifest.env | {name: "" for name in manifest.secret_env if name not in manifest.env}
         for name, value in (*self.typed.items(), *self.fetched.items()):
             env[name] = env.get(name) or value
         return env
 
     def fetched_in_use(self, manifest: NotebookToml) -> set[str]:
         return {n for n in self.fetched if not (manifest.env.get(n) or self.typed.get(n))}
+
+    def hidden(self, manifest: NotebookToml) -> set[str]:
+        """The variables to mask whatever they are called."""
+        typed = (name for name, value in self.typed.items() if value)
+        return {*self.fetched_in_use(manifest), *manifest.secret_env, *typed}
 
     def sources(self, manifest: NotebookToml) -> dict[str, str]:
         fetched = self.fetched_in_use(manifest)
@@ -75,11 +96,8 @@ class Secrets:
         """
         tables = [manifest.env, self.typed, *(entry.env for entry in manifest.cells if entry.env)]
         blanks = {name for env in tables for name, value in env.items() if not value}
-        values = {
-            name: self._inherited[name]
-            for name in blanks
-            if is_secret_name(name) and name in self._inherited
-        }
+        names = (*filter(is_secret_name, blanks), *manifest.secret_env)
+        values = {name: self._inherited[name] for name in names if name in self._inherited}
         values |= self.fetched
         values |= {f"{cell}/{name}": value for (cell, name), value in self.of_cells.items()}
         values |= {name: value for name, value in self.typed.items() if value}

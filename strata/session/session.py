@@ -81,6 +81,9 @@ class Session:
         self.structure = StructureEditor(document, runner)
         self.secret_sync = SecretSync(document, events, secrets, tasks, options)
         self.configuration = Configuration(document, events, secrets, self.secret_sync, options)
+        secrets.restore_names(
+            notes.get("env", "names"), lambda names: notes.set("env", "names", names or None)
+        )
         secrets.update_runner(notebook.manifest)
         self.controls = WidgetControls(document, runner, events, notes, runs)
         self.parameter_form = ParameterForm(document, runner, events, notes, options.uses_form)

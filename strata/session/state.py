@@ -295,7 +295,7 @@ class OpenDocument:
                 raise fault
             if announcement and self.notebook is before:
                 self._events.emit(announcement)  # Nothing changed, but the client waits for this.
-        self._secrets.update_runner(self.notebook.manifest)
+        self._secrets.note_save(before.manifest, self.notebook.manifest)
         return saved
 
     @asynccontextmanager

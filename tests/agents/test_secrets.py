@@ -7,7 +7,6 @@ import zipfile
 from strata.interchange.snapshot import import_snapshot
 from strata.notebook.secrets import MASK
 from tests.support.agents import agent_at
-from tests.support.api import OpenNotebook
 from tests.support.cli import Cli
 from tests.support.folders import contents, write_folder
 from tests.support.models import Says
@@ -32,12 +31,6 @@ async def exported(notebook, fmt):
 def unpacked(content):
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         return b"".join(map(archive.read, archive.namelist()))
-
-
-async def reopened(notebook):
-    await notebook.post("/close")
-    opened = ok(await notebook.api.request("POST", "/open", {"path": str(notebook.path)}))
-    return OpenNotebook(notebook.api, notebook.path, opened, None)
 
 
 async def test_a_replaced_secret_is_in_no_export_and_reaches_no_model(serve, models):
@@ -90,7 +83,7 @@ async def test_what_was_stored_before_a_value_became_secret_does_not_leave(serve
     report = import_snapshot(io.BytesIO(snapshot), api.storage / "copy")
     assert "b" in report.by_reference_cells and "c" not in report.by_reference_cells
     ok(await api.request("POST", "/open", {"path": str(api.storage / "copy")}))
-    assert b"hunter2" not in await exported(await reopened(notebook), "html")
+    assert b"hunter2" not in await exported(await notebook.reopen(), "html")
 
 
 def test_the_command_lines_reports_mask_a_secret_of_its_environment(tmp_path):

@@ -198,3 +198,10 @@ def test_aws(aws, monkeypatch):
     assert fetched(routing | {"environment": ""}, **keys, AWS_DEFAULT_REGION=REGION) == one
     assert "Check path" in refusal(routing | {"path": "absent"}, **keys)
     assert "is a region" in refusal(routing | {"environment": "example.invalid/"}, **keys)
+
+
+def test_removing_a_fetched_secret_says_why_it_stays(start_server, manager):
+    server = start_server(**manager.hosts, INFISICAL_TOKEN=TOKEN)
+    nb = server.open(server.write({"a": ""}, secret_manager=INFISICAL))
+    refused = nb.request("DELETE", "/env/DB_PASSWORD")
+    assert (refused.status_code, "comes from infisical" in refused.text) == (400, True)

@@ -1,5 +1,12 @@
 """SQL cells on PostgreSQL and MariaDB."""
 
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.parse import quote
+
 import pytest
 
 from tests.support import databases
@@ -7,6 +14,7 @@ from tests.support.databases import PASSWORD, USER
 from tests.support.server import eventually, free_port
 from tests.support.sql import everything_kept, failure, rows, sql, writing
 
+IS_ENCRYPTED = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
 TOTAL = "SELECT sum(n) FROM stock"
 
 
@@ -167,3 +175,57 @@ def test_a_list_with_more_items_than_postgres_takes_parameters(notebook, db):
     }
     nb = notebook(cells, connections={"db": db.connection})
     assert (rows(nb, "in"), rows(nb, "out")) == (["pear"], ["5"])
+
+
+def test_a_password_typed_into_a_uri_connects_and_is_not_saved(notebook, db):
+    nb = notebook({"q": sql(TOTAL)})
+    uri = f"{db.driver}://{USER}:{quote(PASSWORD, safe='')}@127.0.0.1:{db.port}/{db.name}"
+    nb.post("/connections", name="db", driver=db.driver, uri=uri)
+    assert f"{USER}:${{DB_PASSWORD_2}}@" in nb.toml_text  # The server has a DB_PASSWORD.
+    assert rows(nb, "q") == ["8"]
+    assert b"w0rd" not in everything_kept(nb)
+
+
+def test_a_key_that_cannot_be_honoured_is_refused(notebook, db, tmp_path):
+    root = certificate(tmp_path, "root")
+    tls = {"sslmode": "require"} if db.driver == "postgresql" else {"ssl_ca": str(root)}
+    connections = {
+        "tls": db.connection | tls,
+        "typo": db.connection | {"sslmod": "require"},
+        "sqlite": {"driver": "sqlite", "path": ":memory:", "sslmod": "require"},
+        "duckdb": {"driver": "duckdb", "path": ":memory:", "sslmod": "require"},
+    }
+    nb = notebook({name: sql("SELECT 1", on=name) for name in connections}, connections=connections)
+    assert re.search("SSL|TLS", failure(nb, "tls"))
+    for name in ("typo", "sqlite", "duckdb"):
+        assert "sslmod" in failure(nb, name)
+
+
+def test_sslmode_beside_host_encrypts_and_checks_the_server(notebook, tmp_path):
+    ours, other = certificate(tmp_path, "ours"), certificate(tmp_path, "other")
+    with databases.postgresql() as db:
+        data = Path(db.run("SHOW data_directory")[0][0])
+        for suffix in (".crt", ".key"):
+            file = shutil.copy(ours.with_suffix(suffix), data / f"server{suffix}")
+            os.chown(file, data.stat().st_uid, -1)
+            os.chmod(file, 0o600)
+        db.run("ALTER SYSTEM SET ssl = on", "SELECT pg_reload_conf()")
+        eventually(lambda: db.run(IS_ENCRYPTED) == [(True,)], "TLS")
+        connections = {
+            "ours": db.connection | {"sslmode": "verify-full", "sslrootcert": str(ours)},
+            "other": db.connection | {"sslmode": "verify-full", "sslrootcert": str(other)},
+            "plain": db.connection | {"sslmode": "disable"},
+        }
+        cells = {name: sql(IS_ENCRYPTED, on=name) for name in connections}
+        nb = notebook(cells, connections=connections)
+        assert (rows(nb, "ours"), rows(nb, "plain")) == (["True"], ["False"])
+        assert "certificate verify failed" in failure(nb, "other")
+
+
+def certificate(folder, name):
+    """A self-signed one for 127.0.0.1, with its key beside it."""
+    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 "
+    command += f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 "
+    command += f"-keyout {name}.key -out {name}.crt"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / f"{name}.crt"

@@ -89,6 +89,11 @@ class OpenNotebook:
     async def cell(self, cell_id):
         return next(cell for cell in (await self.get("/cells"))["cells"] if cell["id"] == cell_id)
 
+    async def reopen(self):
+        await self.post("/close")
+        opened = await self.api.request("POST", "/open", {"path": str(self.path)})
+        return OpenNotebook(self.api, self.path, ok(opened), self.headers)
+
     async def connect(self):
         listener = await self.api.connect(self.id, self.headers)
         await listener.expect("presence")

@@ -39,7 +39,13 @@ def fill_in_variables(value: Any) -> Any:
     """Replace each `${VAR}` from this process's environment, which is all the notebook may see."""
     if isinstance(value, dict):
         return {key: fill_in_variables(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(fill_in_variables, value))
     return VARIABLE.sub(_look_up, value) if isinstance(value, str) else value
+
+
+def is_in_a_login(before: str, after: str) -> bool:
+    return "://" in before and "@" in after
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
@@ -52,6 +58,5 @@ def redact(text: str, secrets: Iterable[str]) -> str:
 def _look_up(match: re.Match[str]) -> str:
     if match[1] not in os.environ:
         raise UnsetVariable(match[1])
-    before, after = match.string[: match.start()], match.string[match.end() :]
-    in_a_login = "://" in before and "@" in after
+    in_a_login = is_in_a_login(match.string[: match.start()], match.string[match.end() :])
     return quote(os.environ[match[1]], safe="") if in_a_login else os.environ[match[1]]

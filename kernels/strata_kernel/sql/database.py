@@ -32,6 +32,7 @@ _OWN_TRANSACTIONS = frozenset(
     | {"ATTACH", "DETACH"}
 )
 _PASSWORD_IN_URL = re.compile(r"://[^/@:]*:(.+)@|\b(?:password|pwd|token)=([^&;\s]+)", re.I)
+_PASSWORD_KEY = re.compile(r"(?:passw(?:or)?d|pwd|secret|token)$", re.I)
 _NOT_SECRET = ("user", "username", "authenticator")
 _SHOWN_CHARACTERS = 80
 Parameters = list[Any] | dict[str, Any]
@@ -80,10 +81,16 @@ class ConnectionSettings:
             raise CellError(f'Connection {self.name} needs a path, or path = ":memory:".')
         return None if given in ("", ":memory:") else self.path(given)
 
+    def other_keys(self, used: Collection[str]) -> dict[str, Any]:
+        """The keys that the caller has no use of its own for. None may be dropped in silence."""
+        return {key: value for key, value in self.keys.items() if key not in (*used, "uri", "url")}
+
     def without_secrets(self, text: str) -> str:
         secrets = [value for key, value in self.auth.items() if key not in _NOT_SECRET]
         secrets += [unquote("".join(found)) for found in _PASSWORD_IN_URL.findall(self.url)]
-        return redact(text, [*secrets, str(self.keys.get("password", ""))])
+        given = (self.keys | self.options).items()
+        secrets += [str(value) for key, value in given if _PASSWORD_KEY.search(key)]
+        return redact(text, secrets)
 
 
 @dataclass

@@ -65,7 +65,8 @@ class DuckDb(Database):
         self._path = path = self.settings.database_file()
         # The user agent keeps DuckDB from handing us a cell's instance, whose settings are its own.
         defaults = {"python_enable_replacements": False, "custom_user_agent": "strata"}
-        config: dict[str, Any] = defaults | self.settings.options
+        given = self.settings.other_keys(["path"]) | self.settings.options
+        config: dict[str, Any] = defaults | given
         if path is None:
             self._connection = duckdb.connect(":memory:", config=config)
             return

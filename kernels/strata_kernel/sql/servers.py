@@ -23,6 +23,7 @@ from strata_kernel.sql.tables import QueryResult
 
 _QUERIES = frozenset({"SELECT", "WITH", "SHOW", "DESCRIBE", "DESC", "EXPLAIN", "VALUES", "TABLE"})
 _SYSTEM_SCHEMAS = frozenset({"information_schema", "performance_schema", "mysql", "sys"})
+_ADDRESS_KEYS = ("user", "username", "password", "host", "port", "database")
 _CONNECT_SECONDS = 10
 # Unless this is set, Snowflake's driver probes clouds' metadata services for its telemetry.
 _NO_PROBES = "SNOWFLAKE_DISABLE_PLATFORM_DETECTION"
@@ -33,6 +34,7 @@ class SqlAlchemyDatabase(Database):
 
     scheme = ""
     allowed_in_reads = _QUERIES
+    own_keys: ClassVar[tuple[str, ...]] = _ADDRESS_KEYS  # The others go to the driver.
     defaults: ClassVar[Mapping[str, Any]] = {}
     _driver: Any = None
     _connection: Any = None  # SQLAlchemy's, around the driver's.
@@ -53,7 +55,10 @@ class SqlAlchemyDatabase(Database):
         url = sqlalchemy.make_url(self.settings.url or f"{self.scheme}://")
         return url.set(
             drivername=url.drivername if "+" in url.drivername else self.scheme or None,
-            username=auth.get("user") or auth.get("username") or keys.get("user"),
+            username=auth.get("user")
+            or auth.get("username")
+            or keys.get("user")
+            or keys.get("username"),
             password=auth.get("password") or keys.get("password"),
             host=keys.get("host"),
             port=int(keys["port"]) if keys.get("port") else None,
@@ -65,7 +70,8 @@ class SqlAlchemyDatabase(Database):
         more = {key: value for key, value in auth if key not in ("user", "username", "password")}
         in_url = self.url().query
         defaults = {key: value for key, value in self.defaults.items() if key not in in_url}
-        return {"connect_args": defaults | more | self.settings.options}
+        keys = self.settings.other_keys(self.own_keys)
+        return {"connect_args": defaults | keys | more | self.settings.options}
 
     def prepare(self) -> None:
         """Set up the new session."""
@@ -143,6 +149,7 @@ class Postgres(SqlAlchemyDatabase):
     """A PostgreSQL database, read in a read-only transaction."""
 
     scheme = "postgresql+psycopg"
+    own_keys = (*_ADDRESS_KEYS, "role", "search_path")
     # The database itself refuses changes to rows, but it would allow `COPY ... TO` a file.
     allowed_in_reads = _QUERIES | CHANGE_ROWS
     defaults: ClassVar = {"connect_timeout": _CONNECT_SECONDS}
@@ -167,10 +174,23 @@ class MySql(SqlAlchemyDatabase):
     defaults: ClassVar = {"connect_timeout": _CONNECT_SECONDS}
 
     def prepare(self) -> None:
+        self._check_encrypted()
         self._session = int(self._execute("SELECT CONNECTION_ID()").fetchone()[0])
         self._execute("SET autocommit = 0")  # Whatever `options` say.
         if not self.writes:
             self._execute("SET SESSION TRANSACTION READ ONLY")
+
+    def _check_encrypted(self) -> None:
+        """PyMySQL may go on in plain text with a server that has no TLS."""
+        given = {**self.url().query, **self.engine_options()["connect_args"]}
+        if not any(
+            value for key, value in given.items() if key.startswith("ssl") and key != "ssl_disabled"
+        ):
+            return
+        if not self._execute("SHOW SESSION STATUS LIKE 'Ssl_cipher'").fetchone()[1]:
+            raise CellError(
+                f"Connection {self.settings.name} asks for TLS, which its server lacks."
+            )
 
     def cancel(self) -> None:
         with self._engine.connect() as other:
@@ -189,6 +209,7 @@ class Snowflake(SqlAlchemyDatabase):
     """
 
     scheme = "snowflake"
+    own_keys = (*_ADDRESS_KEYS, "account", "schema", "warehouse", "role", "write_role")
 
     def connect(self) -> None:
         from snowflake import connector
@@ -209,6 +230,8 @@ class Snowflake(SqlAlchemyDatabase):
             "user": url.username,
             "password": url.password,
             "account": keys.get("account") or url.host,
+            "host": keys.get("account") and keys.get("host"),
+            "port": url.port,
             "database": database,
             "schema": keys.get("schema") or schema,
             "warehouse": keys.get("warehouse"),
@@ -269,6 +292,7 @@ class BigQuery(SqlAlchemyDatabase):
     """
 
     scheme = "bigquery"
+    own_keys = ("project_id", "dataset_id", "credentials_path", "write_credentials_path")
 
     def url(self) -> URL:
         keys = self.settings.keys
@@ -278,7 +302,8 @@ class BigQuery(SqlAlchemyDatabase):
         keys = self.settings.keys
         file = (self.writes and keys.get("write_credentials_path")) or keys.get("credentials_path")
         credentials = {"credentials_path": self.settings.path(file)} if file else {}
-        return self.settings.options | credentials
+        others = self.settings.other_keys(self.own_keys) | self.settings.auth
+        return others | self.settings.options | credentials
 
     def prepare(self) -> None:
         self.style = "at"

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from strata_kernel.cell_api import CellError
 from strata_kernel.common import disk
 from strata_kernel.common.sql import Statement
 from strata_kernel.sql import database
@@ -35,12 +36,16 @@ class Sqlite(Database):
     _connection: Any = None
 
     def connect(self) -> None:
+        keys = self.settings.other_keys(["path"]) | self.settings.options
+        if unknown := self.settings.other_keys(["path", "timeout"]):
+            name, listed = self.settings.name, ", ".join(unknown)
+            raise CellError(f"Connection {name}: SQLite takes path and timeout, and not {listed}.")
         address = ":memory:"
         if path := self.settings.database_file():
             self._record_files(path)
             self.require_file(path)
             address = f"{Path(path).as_uri()}?mode={'rwc' if self.writes else 'ro'}"
-        timeout = float(self.settings.options.get("timeout", 5))
+        timeout = float(keys.get("timeout", 5))
         self._connection = sqlite3.connect(address, timeout, isolation_level=None, uri=True)
         # Signals are handled only while Python code runs, so run some now and then.
         self._connection.set_progress_handler(lambda: None, _STEPS_BETWEEN_SIGNALS)

@@ -1,8 +1,9 @@
 import { Plus, RefreshCw } from "lucide-preact";
+import { useState } from "preact/hooks";
 import { useNotebook, type Notebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { FormDialog, showDialog } from "../ui/dialogs";
-import { Field } from "../ui/Form";
+import { Field, Switch } from "../ui/Form";
 import { ago } from "../ui/format";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
@@ -17,27 +18,39 @@ function variablesOf({ settings }: Notebook): Variable[] {
   return Object.entries(settings.env).map(([name, value]) => ({ name, value }));
 }
 
-function editVariable(notebook: Notebook, old?: Variable): void {
+function VariableDialog({ notebook, old }: { notebook: Notebook; old?: Variable }) {
   const masked = old?.value === MASK;
+  const { secret_env, env_session_only } = notebook.settings;
+  const [secret, setSecret] = useState(
+    !!old && [...secret_env, ...env_session_only].includes(old.name),
+  );
   function submit({ name = "", value = "" }: Record<string, string>) {
     if (masked && !value && name !== old.name)
       throw new Error("Enter the value again to rename it.");
-    const variable = { name, value: masked && !value ? MASK : value };
+    const variable = { name, value: masked && !value ? MASK : value, secret };
     return notebook.saveEntry("env", variable, old?.name);
   }
-  showDialog(
+  return (
     <FormDialog title="Environment variable" action="Save" submit={submit}>
       <Field label="Name" name="name" defaultValue={old?.name} pattern={IDENTIFIER} required />
       <Field
         label="Value"
         name="value"
-        secret={masked}
+        secret={masked || secret}
         defaultValue={masked ? "" : old?.value}
         placeholder={masked ? "Unchanged" : undefined}
-        hint="With KEY, SECRET, TOKEN, PASSWORD or CREDENTIAL in its name, it is never saved to disk."
       />
-    </FormDialog>,
+      <Switch label="Secret" checked={secret} onChange={setSecret} />
+      <small>
+        A secret is never saved to disk. A name such as API_KEY or DB_PASS always makes one, as does
+        a URL with a password.
+      </small>
+    </FormDialog>
   );
+}
+
+function editVariable(notebook: Notebook, old?: Variable): void {
+  showDialog(<VariableDialog notebook={notebook} old={old} />);
 }
 
 function editManager(notebook: Notebook): void {

@@ -275,6 +275,7 @@ class EnvRequest(WireRequest):
 class VariableRequest(WireRequest):
     name: Identifier
     value: EnvValue
+    secret: bool | None = None
 
 
 class TimeoutRequest(WireRequest):

@@ -63,6 +63,7 @@ class EnvStatus(WireModel):
     env: dict[str, str]
     env_sources: dict[str, str]
     env_session_only: list[str]
+    secret_env: list[str]
     env_fetch_error: str | None
     env_fetched_at: str | None
     secret_manager_config: dict[str, Any]

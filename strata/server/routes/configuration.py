@@ -30,7 +30,7 @@ async def put_variable(
     request: RouteRequest, body: requests.VariableRequest, name: str | None = None
 ) -> replies.EnvReply:
     """Add one variable, or replace the one that the path names"""
-    await request.session.configuration.replace_variable(name, (body.name, body.value))
+    await request.session.configuration.replace_variable(name, (body.name, body.value), body.secret)
     return _env(request)
 
 

@@ -191,7 +191,7 @@ class CellViews:
         env: dict[str, str],
     ) -> wire.CellView:
         settings = self._session.notebook.settings(cell, annotations=False)
-        fetched = self._session.secrets.fetched_in_use(self._session.notebook.manifest)
+        hidden = self._session.secrets.hidden(self._session.notebook.manifest)
         reasons = staleness_reasons(state.status, state.causes)
         result = state.result
         return wire.CellView(
@@ -213,11 +213,11 @@ class CellViews:
             shadow_warnings=shadowed or None,
             worker=settings.worker,
             timeout=settings.timeout,
-            env=masked(env | cell.entry.env, fetched),
+            env=masked(env | cell.entry.env, hidden),
             mounts=mask_specs(settings.mounts),
             worker_override=cell.entry.worker,
             timeout_override=cell.entry.timeout,
-            env_overrides=masked(cell.entry.env),
+            env_overrides=masked(cell.entry.env, self._session.notebook.manifest.secret_env),
             mount_overrides=mask_specs(cell.entry.mounts),
             annotations=annotations_view(cell),
             widget=widget_view(self._session, cell),

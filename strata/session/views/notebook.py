@@ -118,7 +118,8 @@ class Views:
     def env_fields(self) -> dict[str, Any]:
         secrets, manifest = self._session.secrets, self._session.notebook.manifest
         return {
-            "env": masked(secrets.env(manifest), secrets.fetched_in_use(manifest)),
+            "env": masked(secrets.env(manifest), secrets.hidden(manifest)),
+            "secret_env": manifest.secret_env,
             "env_sources": secrets.sources(manifest),
             "env_session_only": secrets.session_only(manifest),
             "env_fetch_error": secrets.fetch_error,
