@@ -28,7 +28,7 @@ class OutputSaver:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._started: Cell | None = None
+        self._started: dict[str, Cell] = {}
         self._pending: dict[str, tuple[Cell, CellResult]] = {}  # With the source that ran.
         self._wake = asyncio.Event()
         self.even_if_stripped = False
@@ -50,14 +50,11 @@ class OutputSaver:
         def write(editor: NotebookEditor) -> None:
             cells = export.notebook.cells
             counts = accumulate(cell.language != "markdown" for cell in cells)
-            outputs = [
-                (
-                    pending[cell.id][0],
-                    Outputs(redactor.outputs(export.outputs(cell.id)), int(count)),
-                )
-                for cell, count in zip(cells, counts, strict=True)
-                if cell.id in pending
-            ]
+            outputs = []
+            for cell, count in zip(cells, counts, strict=True):
+                if cell.id in pending:
+                    masked = redactor.outputs(export.outputs(cell.id))
+                    outputs.append((pending[cell.id][0], Outputs(masked, int(count))))
             editor.write_outputs(outputs, self.even_if_stripped)
 
         await session.document.save_outputs(write)
@@ -72,11 +69,9 @@ class OutputSaver:
             return
         match event:
             case CellStarted(cell_id) if cell_id in notebook.positions:
-                self._started = notebook.cell(cell_id)
+                self._started[cell_id] = notebook.cell(cell_id)
             case CellFinished(result) if result.cell_id in notebook.positions:
-                cell, self._started = self._started, None
-                if cell is None or cell.id != result.cell_id:
-                    cell = notebook.cell(result.cell_id)
+                cell = self._started.pop(result.cell_id, None) or notebook.cell(result.cell_id)
                 if result.outcome in ("ok", "error") and cell.language != "markdown":
                     self._note(cell, result)
             case events.RunFinished():

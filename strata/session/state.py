@@ -203,7 +203,7 @@ class OpenDocument:
     ) -> None:
         self._runner, self._events, self._secrets = runner, bus, secrets
         self._holds, self._root, self._disk = options.holds, options.root, options.disk
-        self._saving = asyncio.Lock()
+        self._saving, self._saves_outputs = asyncio.Lock(), False
         self._loaded_at = time.time()  # When all the files were last read.
         self.notebook, self.path, self.folder = notebook, notebook.path, notebook.folder
         self.history = SourceHistory(self.path)
@@ -219,7 +219,8 @@ class OpenDocument:
 
     @property
     def is_saving(self) -> bool:
-        return self._saving.locked()
+        """Whether a save is changing cells or settings."""
+        return self._saving.locked() and not self._saves_outputs
 
     def touch(self) -> None:
         """Keep the session from being closed as idle."""
@@ -306,10 +307,14 @@ class OpenDocument:
             yield
 
     async def save_outputs(self, write: Callable[[NotebookEditor], None]) -> None:
-        """It works while the session closes too. No cell changes, so nothing is read again."""
+        """It works while the session closes too. No cell changes, so reloads and runs go on."""
         async with self._saving:
             self._holds.check_writable(self.path)
-            await asyncio.to_thread(self.write, write)
+            self._saves_outputs = True
+            try:
+                await asyncio.to_thread(self.write, write)
+            finally:
+                self._saves_outputs = False
 
     async def read_ahead(self) -> object:
         """Do the slow part of a `reload` in a thread. It is spared while the result is held."""
