@@ -85,8 +85,6 @@ def _read(content: bytes, file_name: str) -> Document:
         raise TooLarge(f"this file is over {limit}; clear its outputs in Jupyter", file_name)
     try:
         return read_document(content, Path(file_name))
-    except TooLarge:
-        raise
     except NotebookError as error:
         raise InvalidEdit(error.message, file_name, error.line) from None
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.notebook_files import add_saved_output, write_ipynb
 from tests.support.server import EXECUTE, READ, WRITE, cli_command, ok, proxy_headers, seats
 
 ANN = proxy_headers("ann", "acme")
@@ -132,3 +133,13 @@ def test_revoking_an_api_key_closes_its_socket(start_server):
         ws.send("cell_source_update", cell_id="a", source="x = 2")
     assert ws.close_code() == 1008
     assert (nb.path / "cells" / "a.py").read_text() == "x = 1"
+
+
+def test_a_tenant_runs_and_edits_a_file_that_no_other_can_open(service):
+    path = add_saved_output(write_ipynb(service.storage / "acme/team/a.ipynb", {"a": ""}))
+    assert service.request("POST", "/open", {"path": str(path)}, ZOE).is_error
+    notebook = service.open(path, ANN)
+    notebook.put("/cells/a", source="x = [1]\nprint('ran')")
+    assert notebook.run("a")["stdout"] == "ran\n"
+    notebook.close()
+    assert "from Jupyter" not in path.read_text()

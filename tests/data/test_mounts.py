@@ -10,6 +10,7 @@ import pytest
 from tests.support.clouds import AWS_KEY, AWS_SECRET, NO_REAL_CLOUDS, json_service
 from tests.support.folders import contents
 from tests.support.kernels import missing
+from tests.support.notebook_files import write_ipynb
 from tests.support.server import eventually, free_port, proxy_headers
 from tests.support.sql import everything_kept, failure, in_sqlite, rows, sql
 
@@ -308,3 +309,15 @@ def test_a_fault_does_not_repeat_a_signature_in_the_uri(notebook, bucket):
     mount = bucket.mount() | {"uri": "s3://no-such-bucket/in?sig=hunter2"}
     error = failure(notebook({"a": "print(data)"}, mounts=[mount]), "a")
     assert ("no-such-bucket" in error, "hunter2" in error) == (True, False)
+
+
+def test_a_notebook_that_is_one_file_follows_its_bucket(server, bucket):
+    bucket.put({"in/a.txt": "1"})
+    nb = server.open(write_ipynb(server.storage / "mounted/a.ipynb", {"a": LIST}))
+    nb.put("/mounts", mounts=[bucket.mount()])
+    assert nb.run("a")["stdout"] == "a.txt=1\n"
+    assert nb.run("a")["cache_hit"]
+    bucket.put({"in/a.txt": "2"})
+    assert nb.run("a")["stdout"] == "a.txt=2\n"
+    assert list(nb.path.parent.glob(".strata/a.ipynb/mounts/*/copy/in/a.txt"))
+    nb.close()

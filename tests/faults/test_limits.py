@@ -40,7 +40,7 @@ def test_an_upload_with_too_many_cells_is_refused(server):
     cells = ",".join(['{"cell_type": "code"}'] * (MAX_CELLS + 1))
     upload = {"file": ("many.ipynb", f'{{"nbformat": 4, "cells": [{cells}]}}')}
     response = server.request("POST", "/import", files=upload)
-    assert response.status_code == 400 and "at most 50000" in response.text
+    assert response.status_code == 400 and "at most 50,000" in response.text
 
 
 @pytest.mark.parametrize(
