@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import os
 import posixpath
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, count
@@ -59,7 +60,7 @@ Variables = Mapping[str, str]
 _NONE: Variables = {}
 Result = TypeVar("Result")
 
-_ATTEMPTS = 3
+_RETRY_SECONDS = 10  # For an edit that keeps giving way to another program's saves.
 
 
 class NotebookEditor:
@@ -343,7 +344,8 @@ class NotebookEditor:
 
     def _change_texts(self, change: Callable[[Draft], Result]) -> Result:
         """If another program saves the same file meanwhile, start again from what it saved."""
-        for _ in range(_ATTEMPTS):
+        deadline = time.monotonic() + _RETRY_SECONDS
+        while time.monotonic() < deadline:
             with suppress(ChangedMeanwhile), self._drafting() as draft:
                 result = change(draft)
                 draft.save_texts()

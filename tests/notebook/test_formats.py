@@ -353,7 +353,7 @@ def test_a_damaged_file_gets_its_line_and_is_never_written(
 
 def test_a_save_that_comes_during_ours_is_kept(tmp_path):
     file = Opened(write_ipynb(tmp_path / "a.ipynb", {"a": "1", "b": "2"}))
-    saves = [{"a": "1", "b": "theirs"}]
+    saves = [{"a": "1", "b": text} for text in ("theirs", *"3456")]  # The last comes first.
 
     def save_in_between(*version):  # The history is written after the file is read.
         if saves:
