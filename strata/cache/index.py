@@ -51,6 +51,7 @@ class Index:
     def __init__(self, notebook: Path) -> None:
         self._notebook = notebook
         self.path = files.state_folder(notebook) / FOLDER / FILE
+        self.lock_seconds = 10.0  # How long a statement waits for another program's lock.
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._version: object = None
@@ -147,7 +148,7 @@ class Index:
     def _open(self, path: Path, create: bool) -> None:
         files.make_runtime_folder(self._notebook, FOLDER)
         self._connection = connection = sqlite3.connect(
-            path, timeout=10, isolation_level=None, check_same_thread=False
+            path, timeout=self.lock_seconds, isolation_level=None, check_same_thread=False
         )
         # Waiting for the disk would stall the server, and a torn entry fails its checksum.
         connection.execute("pragma synchronous = off")

@@ -166,7 +166,7 @@ class LocalTarget:
     def output(self, cell_id: str, index: int = -1) -> tuple[bytes, str, int]:
         if table := self._run(self._session.feature(TableLookup).arrow_stream(cell_id, index)):
             return table[0].read(), table[1], table[2]
-        return self._views.output_item(cell_id, index)
+        return self._run(self._views.output_item(cell_id, index))
 
     def history(self, cell_id: str | None = None) -> list[SourceVersion]:
         return kept_versions(self._session.path, cell_id)

@@ -218,7 +218,7 @@ class _ProjectJob:
             checkpoint.restore_style()
         if self._draft:
             await self._sync()
-            self._draft.commit()
+            await asyncio.to_thread(self._draft.commit)  # It may wait for the script's lock.
         elif not package:
             while checkpoint.accept_user_edits():  # Once more if it is saved meanwhile.
                 await self._sync()

@@ -28,6 +28,7 @@ from strata.environments.tenant.namespaces import (
     TenantPolicy,
     resolver_configuration,
 )
+from strata_kernel.common import packed
 
 KERNEL_PACKAGE = Path(strata_kernel.__file__).parent
 
@@ -84,7 +85,8 @@ class Sandbox(ABC):
     def variables(self) -> dict[str, str]:
         """What any program expects, in place of the server's environment."""
         home = str(self.root / _HOME)
-        return {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": home, "LANG": "C.UTF-8"}
+        usual = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": home, "LANG": "C.UTF-8"}
+        return usual | {packed.VARIABLE: "1"}
 
     @property
     def network_problem(self) -> str | None:
@@ -220,7 +222,8 @@ def _in_bubblewrap(
     try:
         with _namespaces_lock:
             key = root, policy, user
-            namespaces = _namespaces[key] = _namespaces.get(key) or TenantNamespaces(policy, user)
+            namespaces = _namespaces.get(key) or TenantNamespaces(root, policy, user)
+            _namespaces[key] = namespaces
     except OSError as error:
         raise SandboxUnavailable(f"{remedy}, and namespaces do not work here: {error}.") from None
     sandbox = Bubblewrap(root, program, namespaces, user, runtime, tuple(sorted(hidden)))

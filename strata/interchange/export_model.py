@@ -13,6 +13,7 @@ from strata.kernels.outputs import ALLOWED_ERROR, Output, overwritten
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.redaction import Redactor
 from strata.scheduler.statuses import CellResult
+from strata_kernel.common.packed import unpack
 
 _PARTIAL = "Partial: this comes from a run that was stopped before its end.\n"
 _PRIVATE_MIME_PREFIX = "application/vnd.strata."
@@ -111,7 +112,7 @@ def _as_nbformat(output: Output) -> Output:
     plain = {key: value for key, value in output.items() if key != "transient"}
     if "data" in plain:
         plain["data"] = {
-            m: d for m, d in plain["data"].items() if not m.startswith(_PRIVATE_MIME_PREFIX)
+            m: d for m, d in unpack(plain["data"]).items() if not m.startswith(_PRIVATE_MIME_PREFIX)
         }
         plain.setdefault("metadata", {})
     return plain

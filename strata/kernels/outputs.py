@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from strata.kernels.comms import CommMessage
+from strata_kernel.common.packed import packed_items
 
 if TYPE_CHECKING:
     from strata.notebook.protocol.base import WireModel
@@ -317,7 +318,10 @@ def _bundle(content: dict[str, Any]) -> Output:
 
 def _size(display: Output) -> int:
     items = display["data"].values()
-    return sum(len(item if isinstance(item, str) else json.dumps(item)) for item in items)
+    unpacked = sum(size for size, _ in packed_items(display["data"]).values())
+    return unpacked + sum(
+        len(item if isinstance(item, str) else json.dumps(item)) for item in items
+    )
 
 
 def _stream(name: str, text: str) -> Output:

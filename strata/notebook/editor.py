@@ -87,12 +87,14 @@ class NotebookEditor:
         text: str,
         base_hash: str | None = None,
         on_displaced: files.OnDisplaced | None = None,
+        timeout: float = 2,
     ) -> bool:
         """Whether the file changed. Raises `SourceConflict` if it is not at `base_hash`."""
         return self._change_texts(
             lambda draft: draft.cell_text(cell.id, cell.file).write(
                 text, cell.language, cell.source, base_hash, on_displaced
-            )
+            ),
+            timeout,
         )
 
     def write_tests(self, cell: Cell, text: str) -> None:
@@ -342,11 +344,11 @@ class NotebookEditor:
             self._last_draft = draft = kind(self.path, self._save_to_history)
             yield draft
 
-    def _change_texts(self, change: Callable[[Draft], Result]) -> Result:
+    def _change_texts(self, change: Callable[[Draft], Result], timeout: float = 2) -> Result:
         """If another program saves the same file meanwhile, start again from what it saved."""
         deadline = time.monotonic() + _RETRY_SECONDS
         while time.monotonic() < deadline:
-            with suppress(ChangedMeanwhile), self._drafting() as draft:
+            with suppress(ChangedMeanwhile), self._drafting(timeout) as draft:
                 result = change(draft)
                 draft.save_texts()
                 return result

@@ -37,6 +37,10 @@ class InvalidEdit(NotebookError):
     """An invalid value from the caller. Nothing was written."""
 
 
+class LockHeld(NotebookError):
+    """Another program kept a folder's lock for as long as we would wait."""
+
+
 class TooLarge(NotebookError):
     """An input that is over one of the documented limits."""
 

@@ -20,7 +20,7 @@ import xxhash
 from msgspec import Struct
 
 from strata import system
-from strata.notebook.errors import InvalidEdit, NotANotebook, NotebookError, TooLarge
+from strata.notebook.errors import InvalidEdit, LockHeld, NotANotebook, NotebookError, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
 
 MANIFEST = "notebook.toml"
@@ -309,8 +309,8 @@ def _acquire(descriptor: int, folder: Path, deadline: float) -> None:
     while True:
         with suppress(BlockingIOError):
             return system.lock(descriptor, system.EXCLUSIVE)
-        if time.monotonic() > deadline:
-            raise NotebookError("another program holds this folder's lock; try again", folder)
+        if time.monotonic() >= deadline:
+            raise LockHeld("another program holds this folder's lock; try again", folder)
         time.sleep(0.002)
 
 
@@ -382,10 +382,10 @@ class RuntimeState:
             return {}
         return state if isinstance(state, dict) else {}
 
-    def update(self, **keys: Any) -> None:
+    def update(self, timeout: float = 2, /, **keys: Any) -> None:
         """Replace these top-level keys, and keep the others, whoever wrote them."""
         path = runtime_path(self._notebook, _STATE_FILE)
-        with reporting("save", path), locked(make_runtime_folder(self._notebook)):
+        with reporting("save", path), locked(make_runtime_folder(self._notebook), timeout):
             old = self.read()
             if old | keys != old or not path.exists():
                 write_atomically(path, json.dumps(old | keys).encode())

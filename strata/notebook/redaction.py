@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from urllib.parse import quote, quote_plus
 
 from strata.notebook.secrets import MASK
+from strata_kernel.common import packed
 from strata_kernel.common.variables import SHORTEST_SECRET
 
 Span = tuple[int, int]
@@ -28,7 +29,14 @@ _BACKSLASHES = r"\\{0,8}+"  # Each round of quoting doubles them.
 _ESCAPE_LETTERS = {"\n": "n", "\r": "r", "\t": "t"}
 _ENTITIES = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 # A short secret may be in these by chance.
-_BASE64 = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+_BASE64 = (
+    "image/png",
+    "image/jpeg",
+    "image/gif",
+    "image/webp",
+    "application/pdf",
+    packed.PACKED_MIME,
+)
 _PIECE_BYTES = 2**20
 
 
@@ -77,8 +85,7 @@ class Redactor:
             for part in each.keys() & {"metadata", "ename", "evalue", "traceback"}:
                 each[part] = self.data(each[part])
             if "data" in each:
-                items = each["data"].items()
-                each["data"] = {m: item if m in _BASE64 else self.data(item) for m, item in items}
+                each["data"] = self._bundle(each["data"])
         return masked
 
     def is_in_bytes(self, content: bytes) -> bool:
@@ -92,6 +99,19 @@ class Redactor:
                 return True
             tail = content[-overlap:]
         return False
+
+    def _bundle(self, bundle: Mapping[str, Any]) -> dict[str, Any]:
+        """Packed items stay packed unless they hold a secret."""
+        items = packed.packed_items(bundle).values() if self.secrets else ()
+        if any(self._may_be_in_json(packed.json_of(*item)) for item in items):
+            whole = packed.unpack(bundle)
+            if (masked := self._bundle(whole)) != whole:
+                return masked
+        return {m: item if m in _BASE64 else self.data(item) for m, item in bundle.items()}
+
+    def _may_be_in_json(self, raw: bytes) -> bool:
+        signs = (sign for each in self._finders for sign in each.signs_in_json)
+        return any(sign in raw for sign in (b"\\u001b", b"<span", *signs))
 
     @cached_property
     def _needles(self) -> set[bytes]:
@@ -138,6 +158,12 @@ class _SecretFinder:
         # Every spelling has this, and most text is ruled out quickly by looking for it.
         self._anchor = max(_NEVER_ESCAPED.findall(secret), key=len, default="")
         self._start = secret[:_SHORTEST_START] if len(secret) > _SHORTEST_START else ""
+
+    @property
+    def signs_in_json(self) -> list[bytes]:
+        """JSON that has none of these has no string in which `find` finds anything."""
+        start = json.dumps(self._start, ensure_ascii=False)[1:-1]
+        return [self._anchor.encode(), *([_encoded(start)] if start else [])]
 
     def find(self, text: str) -> Iterator[Span]:
         if self._anchor in text:

@@ -91,6 +91,8 @@ class Runner:
         self._options = options = options or RunnerOptions()
         sandbox = options.sandbox
         self.store = batch.store if batch else Store(notebook.path, options.store_cap_bytes)
+        if sandbox:  # Other tenants wait too. A commit that is refused is tried again later.
+            self.store.index.lock_seconds = 0.04
         self.store.blobs.floor = options.disk.floor
         self.store.blobs.make_room = partial(options.disk.make_room, notebook.path)
         self._memos = memos = MemoCache(self.store)

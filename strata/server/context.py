@@ -18,6 +18,7 @@ from strata.backends.remote.config import AllowlistEntry, RemoteOptions
 from strata.cache.disk_space import DiskSpace
 from strata.environments.environment import installed_pythons
 from strata.environments.sandbox import SandboxUnavailable, choose_sandbox
+from strata.environments.tenant.limits import Limits
 from strata.environments.tenant.namespaces import TenantPolicy
 from strata.kernels.executor import StartLimiter
 from strata.notebook.document import load_notebook
@@ -251,7 +252,7 @@ async def _session_options(
         return options
     root = _permitted_folder(settings, notebook)
     user, keys = settings.notebook_harness_user, settings.artifact_dir
-    hidden, policy = [keys] if keys else [], TenantPolicy(tuple(settings.notebook_local_ports))
+    hidden, policy = [keys] if keys else [], _tenant_policy(settings)
     try:
         sandbox = await asyncio.to_thread(
             choose_sandbox, root, user, hidden, policy, not settings.separates_tenants
@@ -259,6 +260,12 @@ async def _session_options(
     except SandboxUnavailable as reason:
         return replace(options, root=root, refusal=str(reason))
     return replace(options, root=root, sandbox=sandbox)
+
+
+def _tenant_policy(settings: Settings) -> TenantPolicy:
+    limits = Limits(settings.tenant_memory_mb, settings.tenant_processes, settings.tenant_disk_mb)
+    ports = tuple(settings.notebook_local_ports)
+    return TenantPolicy(ports, limits if settings.multi_tenant_enabled else Limits())
 
 
 def _remote_options(settings: Settings, notebook: Path) -> RemoteOptions:

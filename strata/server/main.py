@@ -11,6 +11,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,6 +38,7 @@ MISSING_SDK = "MCP needs the mcp package. Install Strata with its `mcp` extra."
 _CLOSING_SECONDS = 0.05
 _BUSY_TENANTS = 10  # How many may be at their limit of sessions at once.
 _DESCRIPTORS_PER_SESSION = 100  # An idle one has 17; sweeps, REPLs and tabs add more.
+_THREADS_PER_SESSION = 4  # At most. With Python's few, saves that wait for a lock could take all.
 _OBJECTS_PER_COLLECTION = 20_000  # At Python 3.11's 700, a large notebook's edits often stall.
 _STANDARD = {*vars(logging.makeLogRecord({})), "message"}
 
@@ -121,6 +123,9 @@ async def _serve(
 ) -> None:
     from strata.server.app import make_app
 
+    if settings.is_service:
+        threads = ThreadPoolExecutor(_THREADS_PER_SESSION * (settings.notebook_max_sessions + 8))
+        asyncio.get_running_loop().set_default_executor(threads)
     stop = asyncio.Event()
     system.on_interrupt(stop.set, or_terminate=True)
     app = make_app(settings)

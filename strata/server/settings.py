@@ -19,7 +19,7 @@ from pydantic_settings import (
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.notebook import files
 from strata.notebook.toml_text import parse_toml
-from strata.system import is_loopback
+from strata.system import is_loopback, memory_bytes
 
 
 def _as_list(value: object) -> object:
@@ -74,6 +74,9 @@ class Settings(BaseSettings):
     tenant_header: str = "X-Tenant-ID"
     multi_tenant_enabled: bool = False
     tenants_trust_each_other: bool = False
+    tenant_memory_mb: int = Field(default_factory=lambda: memory_bytes() * 3 // 4 >> 20, ge=0)
+    tenant_processes: int = Field(default=2000, ge=0)
+    tenant_disk_mb: int = Field(default=100 * 1024, ge=0)
     require_tenant_header: bool = False
     personal_mode_user_header: str | None = None
     artifact_dir: Folder | None = None

@@ -16,7 +16,7 @@ from strata import system
 from strata.notebook import files
 from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
-from strata.notebook.errors import SourceConflict
+from strata.notebook.errors import LockHeld, SourceConflict
 from strata.notebook.folder import tests_file
 from strata.notebook.limits import MAX_IPYNB_BYTES
 from strata.notebook.saving import SaveResult
@@ -63,12 +63,15 @@ class CellEditor:
         force: bool = False,
         base_hash: str | None = None,
         participant: Participant | None = None,
+        timeout: float = 2,
     ) -> Cell:
         """Save a cell's source. `force` overrides a soft lock, but never a stale `base_hash`."""
         with self._keeping_if_refused(cell_id, source):
             cell = self._editable_cell(cell_id, author, force)
             guard = self._replaced_files.guard_for(cell)
-            if self._document.write(lambda it: it.write_source(cell, source, base_hash, guard)):
+            if self._document.write(
+                lambda it: it.write_source(cell, source, base_hash, guard, timeout)
+            ):
                 self._schedule_writeback(cell)
         return self._adopt_edit(cell_id, source, author, participant)
 
@@ -82,11 +85,11 @@ class CellEditor:
         base_hash: str | None = None,
         participant: Participant | None = None,
     ) -> Cell:
-        """`edit`, in a thread if that rewrites a whole notebook, which may be large."""
+        """`edit`, in a thread if that waits for a lock or rewrites a whole notebook."""
         if self._document.path == self._document.folder:
-            return self.edit(
-                cell_id, source, author, force=force, base_hash=base_hash, participant=participant
-            )
+            edit = partial(self.edit, force=force, base_hash=base_hash, participant=participant)
+            with suppress(LockHeld):
+                return edit(cell_id, source, author, timeout=0)
         self._document.find_cell(cell_id)
         with self._keeping_if_refused(cell_id, source):
             async with self._document.saving():

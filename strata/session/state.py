@@ -29,7 +29,7 @@ from strata.notebook import files
 from strata.notebook.deleted import DeletedCells
 from strata.notebook.document import Cell, Notebook, load_notebook
 from strata.notebook.editor import NotebookEditor
-from strata.notebook.errors import NotANotebook, NotebookError
+from strata.notebook.errors import LockHeld, NotANotebook, NotebookError
 from strata.notebook.files import RuntimeState
 from strata.notebook.folder import tests_file
 from strata.notebook.saving import SaveResult
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _NOTES_DELAY_SECONDS = 1.0
+_NOTES_LOCK_SECONDS = 0.03  # The event loop waits this long for them, once, as a session closes.
 _OPENED_BY_SERVER = (files.RUNTIME, ".venv", "pyproject.toml", "uv.lock", ".python-version")
 _PACKAGES = ".venv/lib/*/site-packages"  # The server lists it, and names what changed there.
 _RUNTIME_DEPTH = 2  # Not each blob: there are too many, and each is checked as it is read.
@@ -450,8 +451,12 @@ class RuntimeNotes:
             self._timer = None if self._document.closed else self._flush_later()
             return
         unsaved, self._unsaved, saved = self._unsaved, {}, self._read()
+        tables = {name: saved.get(name, {}) | unsaved[name] for name in unsaved}
         try:
-            self._file.update(**{name: saved.get(name, {}) | unsaved[name] for name in unsaved})
+            self._file.update(_NOTES_LOCK_SECONDS if self._document.closed else 0, **tables)
+        except LockHeld:
+            self._unsaved = unsaved
+            self._timer = None if self._document.closed else self._flush_later()
         except NotebookError as error:  # A read-only or deleted folder costs only these notes.
             log.warning("cannot save runtime.json", extra={"reason": error.message})
 

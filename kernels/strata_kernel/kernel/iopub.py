@@ -25,6 +25,7 @@ import comm
 import zmq
 
 from strata_kernel import system
+from strata_kernel.common import packed as packed_displays
 from strata_kernel.displays import VALUE_MIME
 from strata_kernel.messages import LeanSession, Message, pack_content, send_frames
 from strata_kernel.previews import is_a
@@ -32,7 +33,6 @@ from strata_kernel.previews import is_a
 _BUFFER_SECONDS = 0.03
 _BURST_OF_FLUSHES = 20
 _MESSAGE_CHARACTERS = 1 << 17
-_LARGEST_DISPLAY_BYTES = 128 << 20  # The server makes several copies on the way to the store.
 _DISPLAYS = ("display_data", "update_display_data", "execute_result")
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _FIELDS = {
@@ -230,9 +230,16 @@ class IOPubPublisher:
         if self._widgets.capture(request.message, msg_type, content):
             return
         header, packed = self._session.msg_header(msg_type), pack_content(content)
-        if len(packed) > _LARGEST_DISPLAY_BYTES and msg_type in _DISPLAYS:
+        if len(packed) > packed_displays.LARGEST_BYTES and msg_type in _DISPLAYS:
             notice = f"[... a display of {len(packed) >> 20:,} MiB left out ...]"
             packed = pack_content(content | {"data": {"text/plain": notice}, "metadata": {}})
+        elif (
+            len(packed) >= packed_displays.SMALLEST_BYTES
+            and msg_type in _DISPLAYS
+            and os.environ.get(packed_displays.VARIABLE)
+        ):
+            data = packed_displays.pack(content["data"], pack_content)
+            packed = pack_content(content | {"data": data})
         frames = self._session.frames(header, request.packed_header, metadata, packed)
         # An interrupt between two frames would leave half a message in the socket.
         on_main_thread = threading.get_ident() == threading.main_thread().ident

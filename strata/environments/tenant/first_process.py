@@ -1,21 +1,24 @@
 """Process 1 of a tenant's namespaces. When the server closes its socket, all in them ends.
 
-It runs without site-packages, and no cell can see it.
+It enforces the tenant's limits. It runs without site-packages, and no cell can see it.
 """
 
 from __future__ import annotations
 
 import fcntl
 import json
+import select
 import signal
 import socket
 import struct
 import sys
 
+from strata.environments.tenant.limits import LimitEnforcer, Limits
+
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
-def main(server: socket.socket, ports: list[int]) -> None:
+def main(server: socket.socket, folder: str, ports: list[int], limits: list[int]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So orphans leave no zombies.
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
@@ -23,7 +26,9 @@ def main(server: socket.socket, ports: list[int]) -> None:
     socket.send_fds(server, [b"ready"], [listener.fileno() for listener in listeners])
     for listener in listeners:
         listener.close()
-    server.recv(1)
+    enforcer = LimitEnforcer(folder, Limits(*limits))
+    while not select.select([server], [], [], enforcer.check() if any(limits) else None)[0]:
+        pass
 
 
 if __name__ == "__main__":

@@ -20,10 +20,12 @@ from typing import Any
 from msgspec import Struct
 
 from strata import system
+from strata.environments.tenant.limits import Limits
 
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 30
+_THREADS_PER_PROCESS = 8
 # Reserved for benchmarks. slirp4netns's default, 10.0.2.0/24, would hide many a private subnet.
 _NETWORK, _RESOLVER = "198.19.255.0/24", "198.19.255.3"
 
@@ -32,6 +34,7 @@ class TenantPolicy(Struct, frozen=True):
     """What the operator allows one tenant's programs."""
 
     local_ports: tuple[int, ...] = ()  # TCP ports of the host's loopback.
+    limits: Limits = Limits()
 
 
 class TenantNamespaces:
@@ -41,10 +44,14 @@ class TenantNamespaces:
     `network_problem` says why. Making one blocks, and raises OSError.
     """
 
-    def __init__(self, policy: TenantPolicy, user: tuple[int, int] | None) -> None:
-        self._policy = policy
+    def __init__(self, folder: Path, policy: TenantPolicy, user: tuple[int, int] | None) -> None:
+        self._folder, self._policy = folder, policy
         self._as_user = system.switch_user_options(*user, ()) if user else {}
         self._nsenter, self._unshare = _program("nsenter"), _program("unshare")
+        self._capped = []
+        if processes := policy.limits.processes:  # Forks can outrun the first process's checks.
+            most = system.allowed_threads(processes * _THREADS_PER_PROCESS)
+            self._capped = [_program("prlimit"), f"--nproc={most}", "--"]
         self._start()
 
     def entry(self) -> list[str]:
@@ -55,7 +62,7 @@ class TenantNamespaces:
         folder = f"/proc/{self._holder.pid}/ns"
         files = {"user": "user", "net": "net", "mount": "mnt", "pid": "pid_for_children"}
         options = [f"--{kind}={folder}/{file}" for kind, file in files.items()]
-        return [self._nsenter, "--preserve-credentials", *options, "--"]
+        return [self._nsenter, "--preserve-credentials", *options, "--", *self._capped]
 
     def _start(self) -> None:
         self._lifeline, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -78,7 +85,8 @@ class TenantNamespaces:
         ports = sorted(set(self._policy.local_ports))
         arguments = [self._unshare, "--map-root-user", "--net", "--pid", "--kill-child"]
         arguments += ["--mount-proc", "--propagation=slave"]
-        arguments += _python("first_process", json.dumps({"ports": ports}))
+        settings = {"folder": str(self._folder), "ports": ports, "limits": self._policy.limits}
+        arguments += _python("first_process", json.dumps(settings))
         with tempfile.TemporaryFile() as errors:
             with child_end:
                 self._holder = _spawn(arguments, stdin=child_end, stderr=errors, **self._as_user)

@@ -140,7 +140,7 @@ async def output_blob(
     table = None
     if query.mime in (None, ARROW_STREAM):
         table = await request.session.feature(TableLookup).arrow_stream(cell_id, int(index))
-    content, media_type, position = table or request.views.output_item(
+    content, media_type, position = table or await request.views.output_item(
         cell_id, int(index), query.mime
     )
     return Download(content, media_type, headers={"X-Strata-Output-Index": str(position)})

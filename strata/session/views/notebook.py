@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -88,7 +89,7 @@ class Views:
             **graph.fields, variant_groups=self.variant_groups(), cells=cells
         )
 
-    def output_item(
+    async def output_item(
         self, cell_id: str, index: int, mime: str | None = None
     ) -> tuple[bytes, str, int]:
         """A display's bytes, their type, and its index counted from the start."""
@@ -96,7 +97,7 @@ class Views:
         displays = result.displays if result else []
         if not -len(displays) <= index < len(displays):
             raise NotFound(f"cell {cell_id} has {len(displays)} outputs")
-        return *item_bytes(displays[index], mime), index % len(displays)
+        return *await asyncio.to_thread(item_bytes, displays[index], mime), index % len(displays)
 
     def variant_groups(self) -> list[wire.VariantGroupView]:
         return [

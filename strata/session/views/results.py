@@ -27,6 +27,7 @@ from strata.notebook.protocol.replies import ExecuteReply
 from strata.notebook.ws_payloads import CellErrorPayload, CellOutputPayload, CellStatusPayload
 from strata.scheduler.statuses import CellChanged, CellResult, CellState
 from strata.session.session import Session
+from strata_kernel.common import packed
 
 OutputUrl = Callable[[str, int, str, str], str]
 """Where to fetch a large item, given the cell's id, the display's index, its type and digest."""
@@ -281,7 +282,8 @@ def saved_output_view(output: Output) -> wire.SavedOutput:
 
 def display_view(output: Output, item_url: ItemUrl | None) -> wire.Display:
     """Without `item_url`, every item is inline however large."""
-    bundle = _with_exact_json(output["data"])
+    bundle = _with_exact_json(output["data"] if item_url else packed.unpack(output["data"]))
+    packed_items = _take_packed(bundle)
     described = bundle.pop(VALUE_MIME, None)
     display = described_value(described) or _described_by_bundle(bundle)
     texts = {mime: _text(item) for mime, item in bundle.items()}
@@ -290,13 +292,16 @@ def display_view(output: Output, item_url: ItemUrl | None) -> wire.Display:
         if item_url and len(text) > MAX_INLINE_CHARACTERS:
             display.data_urls[mime] = item_url(mime, digests[mime])
             del bundle[mime]
+    for mime, (_, text) in packed_items.items():
+        digests[mime] = source_hash(text)
+        display.data_urls[mime] = item_url(mime, digests[mime]) if item_url else ""
     display.data = bundle
     display.metadata = output.get("metadata") or {}
     display.display_id = (output.get("transient") or {}).get("display_id")
     table = described.get("table") if isinstance(described, dict) else None
-    own = [mime for mime in texts if mime != EXACT_JSON]
+    own = [mime for mime in digests if mime != EXACT_JSON]
     display.artifact_uri = artifact_uri(str(table or source_hash("".join(digests[m] for m in own))))
-    display.bytes = sum(len(texts[mime]) for mime in own)
+    display.bytes = sum(len(texts[m]) if m in texts else packed_items[m][0] for m in own)
     if display.content_type == "text/markdown":
         display.markdown_text = texts.get("text/markdown")
     elif display.content_type == "image/png":
@@ -307,6 +312,8 @@ def display_view(output: Output, item_url: ItemUrl | None) -> wire.Display:
 def item_bytes(output: Output, mime: str | None) -> tuple[bytes, str]:
     """One item of a display, by default the one that stands for the value, and its type."""
     bundle = _with_exact_json(output["data"])
+    if item := _take_packed(bundle).get(mime or ""):
+        return packed.json_of(*item), "application/json; charset=utf-8"
     display = described_value(bundle.get(VALUE_MIME)) or _described_by_bundle(bundle)
     if mime is None and display.content_type == "json/object":
         return json.dumps(display.preview).encode(), "application/json"
@@ -320,6 +327,14 @@ def item_bytes(output: Output, mime: str | None) -> tuple[bytes, str]:
         return base64.b64decode(text), mime
     except ValueError:
         return text.encode(errors="replace"), mime
+
+
+def _take_packed(bundle: dict[str, Any]) -> dict[str, tuple[int, str]]:
+    """Remove the packed items. Plain JSON is offered as text too, as its integers may be long."""
+    items = packed.packed_items(bundle)
+    bundle.pop(packed.PACKED_MIME, None)
+    plain = next((item for mime, item in items.items() if _PLAIN_JSON.fullmatch(mime)), None)
+    return {**items, EXACT_JSON: plain} if plain else items
 
 
 def _with_exact_json(bundle: Mapping[str, Any]) -> dict[str, Any]:

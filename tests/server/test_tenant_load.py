@@ -1,0 +1,132 @@
+"""Service mode: what one tenant's heavy or stuck work costs the others, and its own limits."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import shutil
+import sqlite3
+import time
+
+import pytest
+
+from strata.notebook import files
+from tests.server.test_tenants import ANN, SERVICE
+from tests.support.api import until
+from tests.support.kernels import missing
+from tests.support.server import ok, proxy_headers
+
+ZOE = proxy_headers("zoe", "zenith")
+
+
+@pytest.fixture(autouse=True)
+def bubblewrap():
+    if not shutil.which("bwrap"):
+        missing("bubblewrap")
+
+
+@contextlib.asynccontextmanager
+async def longest_turn(clock):
+    """Gives a list whose one item becomes the longest that a request would have waited."""
+    longest = [0.0]
+
+    async def watch():
+        while True:
+            before = clock()
+            await asyncio.sleep(0.001)
+            longest[0] = max(longest[0], clock() - before)
+
+    gc.freeze()  # As the server does. Walking the test suite's objects takes long.
+    task = asyncio.create_task(watch())
+    try:
+        yield longest
+    finally:
+        task.cancel()
+        gc.unfreeze()
+        print(f"longest turn: {longest[0] * 1000:.0f} ms")
+
+
+async def test_an_edit_waits_for_a_held_lock_while_others_are_served(serve):
+    api = serve(**SERVICE)
+    nb = await api.notebook({"a": "1"}, name="acme/study", headers=ANN)
+    await nb.put("/cells/a", source="2")
+    async with longest_turn(time.monotonic) as longest:
+        with files.locked(nb.path), files.locked(nb.path / ".strata"):
+            nb.session.notes.flush()
+            edit = asyncio.create_task(nb.put("/cells/a", source="3"))
+            await until(lambda: nb.session.document.is_saving)
+            ok(await api.request("GET", "/discover", headers=ZOE))
+            assert not edit.done()
+        await edit
+    assert longest[0] < 1  # The wait for a lock is 2 s.
+    assert (nb.path / "cells" / "a.py").read_text() == "3"
+    nb.session.notes.flush()
+    assert files.RuntimeState(nb.path).read()["updated_by"] == {"a": "ann"}
+
+
+async def test_a_locked_store_delays_only_the_storing_of_a_result(serve):
+    nb = await serve(**SERVICE).notebook({"a": "1", "b": "2"}, name="acme/study", headers=ANN)
+    await nb.run("a")
+    store = nb.session.runner.store
+    async with longest_turn(time.monotonic) as longest:
+        with contextlib.closing(sqlite3.connect(store.index.path)) as holder:
+            holder.execute("begin immediate")
+            assert (await nb.run("b"))["status"] == "ready"
+    assert longest[0] < 2  # Elsewhere, the wait for it is 10 s.
+    await nb.post("/close")
+    with contextlib.closing(store):
+        assert store.shown().keys() == {"a", "b"}
+
+
+async def test_a_million_displayed_records_do_not_hold_the_event_loop(serve):
+    source = "from IPython.display import JSON\nJSON([{'id': i, 'ok': True} for i in range(10**6)])"
+    nb = await serve(**SERVICE).notebook({"a": source, "b": "1"}, name="acme/study", headers=ANN)
+    await nb.connect()
+    await nb.run("b")
+    async with longest_turn(time.thread_time) as longest:  # Other tests may be using the cores.
+        url = (await nb.run("a"))["display"]["data_urls"]["application/json"]
+        await nb.cell("a")
+    assert longest[0] < 0.25  # Parsing them once takes longer.
+    records = (await nb.api.http.get(url, headers=ANN)).json()
+    assert (len(records), records[-1]) == (10**6, {"id": 999_999, "ok": True})
+
+
+async def test_a_large_json_display_is_exported_whole_and_never_stored_with_a_secret(serve):
+    source = "import os\nfrom IPython.display import JSON\nJSON([os.environ['API_KEY']] * 10**5)"
+    nb = await serve(**SERVICE).notebook(
+        {"a": source.replace("os.environ['API_KEY']", "'a public text'"), "b": source},
+        name="acme/study",
+        headers=ANN,
+    )
+    await nb.put("/env", env={"API_KEY": "a-secret-value"})
+    await nb.run("a")
+    assert (await nb.run("b"))["status"] == "ready"
+    exported = json.loads((await nb.request("GET", "/export", params={"fmt": "ipynb"})).content)
+    public, private = (cell["outputs"][0]["data"]["application/json"] for cell in exported["cells"])
+    assert public == ["a public text"] * 10**5
+    assert len(private) == 10**5 and "a-secret-value" not in private
+    stored = nb.session.runner.store.shown()
+    assert "packed" in stored["a"].last.outputs_json
+    assert "b" not in stored
+
+
+@pytest.mark.parametrize(
+    ("setting", "limit", "greedy"),
+    [
+        ("memory_mb", 300, "held = b'x' * 400 * 2**20"),
+        ("memory_mb", 300, "for n in range(40): open(f'/tmp/{n}', 'wb').write(bytes(10 * 2**20))"),
+        ("processes", 40, "held = [subprocess.Popen(['sleep', '60']) for _ in range(50)]"),
+        ("disk_mb", 20, "open('big', 'wb').write(bytes(30 * 2**20))"),
+    ],
+    ids=["memory", "temporary files", "processes", "disk"],
+)
+async def test_a_limit_ends_the_greedy_cell_and_no_other_tenants(serve, setting, limit, greedy):
+    api = serve(**SERVICE, **{f"tenant_{setting}": limit})
+    theirs = await api.notebook({"a": "1"}, name="zenith/study", headers=ZOE)
+    await theirs.run("a")
+    cells = {"tidy": "!rm -f big", "a": f"import subprocess, time\n{greedy}\ntime.sleep(50)"}
+    nb = await api.notebook(cells, name="acme/study", headers=ANN)
+    error = (await nb.run("a"))["error"]
+    assert f"limit of {limit} " in error and f"STRATA_TENANT_{setting.upper()}" in error
+    assert (await nb.run("tidy"))["status"] == "ready"
+    assert (await theirs.post("/cells/a/execute?mode=rerun"))["status"] == "ready"
