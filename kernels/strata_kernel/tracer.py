@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import sys
 import traceback
 import warnings
@@ -43,6 +44,7 @@ class Tracer:
 
     def __init__(self, ipython: Any, output_mark: Callable[[], object]) -> None:
         global current
+        self._first_environ = set(os.environ._data.items())  # type: ignore[attr-defined]
         self._namespace = ipython.user_ns
         shell = ShellState(ipython)
         scope = NotebookScope(ipython.user_ns, ClassRegistry())
@@ -88,6 +90,8 @@ class Tracer:
                     self._add_summaries(cell, report)
             except BaseException:
                 report = {"fault": traceback.format_exc()}
+        if changed := os.environ._data.items() - self._first_environ:  # type: ignore[attr-defined]
+            report["environ"] = {os.fsdecode(name): os.fsdecode(value) for name, value in changed}
         if observe:
             self._restorer.reset_environ(cell)
         self.cell = None

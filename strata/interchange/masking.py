@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from strata.cache.dependencies import EnvVariable
+from strata.cache.dependencies import EnvVariable, ProcessState
 from strata.cache.store import Store
 from strata.cache.trace import AliasGroup, Trace, to_json
 from strata.notebook.document import Notebook
 from strata.notebook.redaction import Redactor
-from strata.notebook.secrets import looks_secret
+from strata.notebook.secrets import is_secret_name, looks_secret, passwords_in
 from strata.scheduler.statuses import CellResult
 from strata_kernel.common.records import digest
 
@@ -45,7 +45,8 @@ def masked_trace(trace: Trace, redactor: Redactor, store: Store) -> Trace | None
             return False
 
     def public(group: AliasGroup) -> AliasGroup:
-        if has_read_one or redactor.is_in_bytes(group.inline) or any(map(is_in_blob, group.blobs)):
+        may_hold_one = has_read_one or _may_set_a_secret(group)
+        if may_hold_one or redactor.is_in_bytes(group.inline) or any(map(is_in_blob, group.blobs)):
             return replace(group, stored=None)
         return group
 
@@ -62,3 +63,11 @@ def masked_trace(trace: Trace, redactor: Redactor, store: Store) -> Trace | None
         notes=redactor.data(trace.notes),
     )
     return None if trace.shows_a_secret(redactor) else trace
+
+
+def _may_set_a_secret(group: AliasGroup) -> bool:
+    """Whether it is a change to `os.environ`, as a `.env` file makes, that may include one."""
+    if ProcessState("environ") not in group.hashes:
+        return False
+    text = group.inline.decode("latin-1")
+    return bool(group.blobs or is_secret_name(text) or "PASS" in text or passwords_in(text))

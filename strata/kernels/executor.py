@@ -123,6 +123,7 @@ class CellReport(Struct):
     temporary: Sequence[str] = ()
     loaded: Mapping[NotebookValue, str] = {}
     variables_read: Sequence[str] = ()  # Inherited environment variables.
+    environ: Mapping[str, str] = {}
     signatures: Mapping[str, Sequence[Any]] = {}
     volatile: str = ""
     output_blobs: Sequence[str] = ()
@@ -155,6 +156,7 @@ class CellReport(Struct):
             temporary=report.get("temporary", ()),
             loaded=_first_loads(report.get("loaded", ())),
             variables_read=report.get("variables_read", ()),
+            environ=report.get("environ", {}),
             signatures=report.get("signatures", {}),
             volatile=report.get("volatile", ""),
             output_blobs=report.get("blobs", ()),

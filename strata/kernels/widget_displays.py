@@ -22,7 +22,7 @@ from strata.kernels.comms import (
     widget_state,
 )
 from strata.kernels.outputs import UPDATE, WIDGET_DISPLAY, Output, OutputCollector, display_id
-from strata_kernel.common.variables import redact
+from strata.notebook.redaction import Redactor
 
 # By model: the traits that hold what a person typed or uploaded in confidence, as they start out.
 _PRIVATE: Mapping[str, dict[str, Any]] = {
@@ -86,30 +86,23 @@ class WidgetRecorder(Struct):
 
 def with_state(display: Output, models: dict[str, WidgetModel], secrets: Collection[str]) -> Output:
     """A widget's display with the state of its models, less all that is secret."""
-    models = {model_id: _public(model, secrets) for model_id, model in models.items()}
+    redactor = Redactor(secrets)
+    models = {model_id: _public(model, redactor) for model_id, model in models.items()}
     data = display["data"] | {STATE_MIME: widget_state(models)}
     if text := _progress_text(models, shown_model(data) or ""):
         data["text/plain"] = text
     return display | {"data": data}
 
 
-def _public(model: WidgetModel, secrets: Collection[str]) -> WidgetModel:
+def _public(model: WidgetModel, redactor: Redactor) -> WidgetModel:
     blanks = _PRIVATE.get(model.name, {})
     state = model.state | blanks
     buffers = {path: each for path, each in model.buffers.items() if path[0] not in blanks}
-    if secrets:
-        state = _redacted(state, secrets)
-        for secret in map(str.encode, secrets):
-            buffers = {p: each.replace(secret, b"*" * len(secret)) for p, each in buffers.items()}
-    return WidgetModel(state, buffers, [_public(each, secrets) for each in model.edits])
-
-
-def _redacted(value: Any, secrets: Collection[str]) -> Any:
-    if isinstance(value, dict):
-        return {redact(key, secrets): _redacted(each, secrets) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_redacted(each, secrets) for each in value]
-    return redact(value, secrets) if isinstance(value, str) else value
+    for secret in map(str.encode, redactor.secrets):
+        buffers = {p: each.replace(secret, b"*" * len(secret)) for p, each in buffers.items()}
+    return WidgetModel(
+        redactor.data(state), buffers, [_public(each, redactor) for each in model.edits]
+    )
 
 
 def _children(models: Mapping[str, WidgetModel], model_id: str) -> list[str]:

@@ -36,6 +36,11 @@ class KnownSecrets:
         if before != (len(self._own), len(self._others)):
             self._rebuild()
 
+    def add_set_by_cells(self, environ: Mapping[str, str]) -> None:
+        if new := set(secrets_in_variables(environ)) - self._others:
+            self._others |= new
+            self._rebuild()
+
     def _rebuild(self) -> None:
         self.of_variables = sorted(self._own)
         """Those of the notebook's own variables. Kernels store no value that holds one."""

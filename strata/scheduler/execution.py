@@ -380,6 +380,9 @@ class CellExecutor:
 
     def trace(self, inputs: CellInputs, result: Completed, outputs: Sequence[Output] = ()) -> Trace:
         node, report, failure = inputs.cell.node, result.report, result.failure
+        if report.environ:
+            self._cells.known_secrets.add_set_by_cells(report.environ)
+            self._traces.keep_off_disk(self._cells.known_secrets.unstorable)
         outputs = [output for output in outputs if not is_closed_widget(output)]
         read = {each: then for each, then in report.files_read.items() if self._may_see(each)}
         written = {file: now for file, now in report.files_written.items() if self._may_see(file)}

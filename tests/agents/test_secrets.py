@@ -97,3 +97,25 @@ def test_the_command_lines_reports_mask_a_secret_of_its_environment(tmp_path):
     assert b"hunter" not in unpacked(snapshot)
     report = import_snapshot(io.BytesIO(snapshot), tmp_path / "copy")
     assert "holds" in report.by_reference_cells
+
+
+async def test_a_secret_that_a_cell_loads_into_its_environment_is_masked(serve, tmp_path):
+    (tmp_path / "dotenv").write_text("hunter2-hunter2")
+    loads = f"import os\nos.environ['DB_PASS'] = open({str(tmp_path / 'dotenv')!r}).read()"
+    notebook = await serve().notebook({"a": loads, "b": "raise KeyError(os.environ['DB_PASS'])"})
+    assert "hunter2" in (await notebook.run("b"))["error"]
+    report = await exported(notebook, "ipynb")
+    assert MASK.encode() in report and b"hunter2" not in report
+    notebook = await notebook.reopen()
+    assert b"hunter2" not in await exported(notebook, "html")
+    snapshot = await exported(notebook, "snapshot")
+    assert import_snapshot(io.BytesIO(snapshot), tmp_path / "copy").by_reference_cells == ["a"]
+
+
+async def test_a_widgets_stored_state_masks_a_secret(serve):
+    shows = READ + "import html, ipywidgets\nipywidgets.HTML(html.escape(key))"
+    notebook = await serve().notebook({"a": shows})
+    await notebook.put("/env", env={"API_TOKEN": SECRET})
+    await notebook.run("a")
+    await notebook.post("/close")
+    assert not any(b"hunter2" in each for each in contents(notebook.path / ".strata").values())

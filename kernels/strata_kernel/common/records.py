@@ -233,6 +233,7 @@ class Report(TypedDict, total=False):
     temporary: list[str]  # Files that it made and deleted again.
     loaded: list[list[str]]  # For each `strata.load`: path, name, parameters and fingerprint.
     variables_read: list[str]  # Environment variables.
+    environ: dict[str, str]  # Those that cells have set, as from a `.env` file. Some may be secret.
     signatures: dict[str, list[int | str]]  # Each file's signature and hash, to save rehashing it.
     volatile: str  # Why its result cannot be reused, if it cannot.
     blobs: list[str]  # Further blobs that its outputs refer to.
