@@ -119,7 +119,7 @@ class FileStateCache:
             if self.fingerprint(File(path)) in (None, NOT_VISIBLE):
                 return None
             try:
-                with open(self.disk.absolute(path), "rb") as file:
+                with open(self.disk.checked(path) or "", "rb") as file:
                     found[path] = file.read(room + 1)
             except OSError:
                 return None

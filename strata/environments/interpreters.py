@@ -25,7 +25,7 @@ from strata.environments.environment import (
 )
 from strata.notebook import files
 from strata.notebook.secrets import Confidential
-from strata_kernel.common.disk import version_at
+from strata_kernel.common.disk import exists, version_at
 
 _PROBE_SECONDS = 20
 _MARK = "strata-probe:"
@@ -65,7 +65,7 @@ class Interpreter(Confidential, frozen=True):
 
 def is_environment(folder: Path | str) -> bool:
     """Whether a folder is a virtual or a conda environment."""
-    return os.path.exists(f"{folder}/pyvenv.cfg") or os.path.isdir(f"{folder}/conda-meta")
+    return exists(f"{folder}/pyvenv.cfg") or os.path.isdir(f"{folder}/conda-meta")
 
 
 def python_in(folder: Path) -> Path:
@@ -76,7 +76,7 @@ def read_venv(folder: Path) -> Interpreter | None:
     """A virtual environment's interpreter, which is not run. None if its files do not tell."""
     versions = version_at(f"{folder}/pyvenv.cfg"), version_at(f"{folder}/lib")
     found = _read_venv(folder, versions)
-    return found if found and os.path.exists(found.python) else None
+    return found if found and exists(found.python) else None
 
 
 @lru_cache(maxsize=64)

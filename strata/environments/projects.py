@@ -20,7 +20,7 @@ from strata.environments.environment import Environment, describe, read_or_empty
 from strata.environments.interpreters import is_environment, python_in
 from strata.notebook import files
 from strata.notebook.script_metadata import block_toml, find_block
-from strata_kernel.common.disk import version_at
+from strata_kernel.common.disk import exists, version_at
 from strata_kernel.installed import STAMP
 
 VENV, PYPROJECT, LOCK, PIN = ".venv", "pyproject.toml", "uv.lock", ".python-version"
@@ -78,7 +78,7 @@ class Project(Struct, frozen=True, dict=True):
         """The environment that the last sync left."""
         path, python = f"{self.venv}/{STAMP}", python_in(self.venv)
         stamp = _stamp(path, version_at(path))
-        if stamp is None or not python.exists():
+        if stamp is None or not exists(python):
             return None
         synced_from, version, abi = stamp
         if must_be_current and synced_from != self.inputs():

@@ -34,6 +34,7 @@ from strata.environments.projects import (
     workspace_root,
 )
 from strata.notebook.protocol.environment import JobAction, PythonSource
+from strata_kernel.common.disk import exists
 
 PYTHON_VARIABLE = "STRATA_NOTEBOOK_PYTHON"  # What `--python` sets.
 _REPOSITORY_MARKERS = (".git", ".hg", ".jj")
@@ -211,7 +212,7 @@ def _existing(
     prefix, python = (path, python_in(path)) if is_folder else (path.parent.parent, path)
     interpreter = None
     if not (problem := _escape(query, prefix) if root else None):
-        if (is_folder or is_in_venv) and os.path.exists(python):
+        if (is_folder or is_in_venv) and exists(python):
             interpreter = read_venv(prefix)
         if root:  # Its files are a tenant's, so the server must not run them.
             problem = (

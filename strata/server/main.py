@@ -101,11 +101,28 @@ def run(
     except OSError as error:
         place = f"{settings.host}:{settings.port}"
         return _fail(f"cannot listen on {place}: {error.strerror}; choose another with --port")
+    if settings.separates_tenants:
+        _stop_following_links(settings.notebook_storage_dir)
     try:
         asyncio.run(_serve(settings, sockets, work, page or StartPage()))
     except OSError as error:
         return _fail(str(error))
     return 0
+
+
+def _stop_following_links(storage: Path) -> None:
+    from strata.environments.tenant.links import stop_following
+    from strata_kernel.common.disk import Fingerprinter
+
+    try:
+        storage.mkdir(parents=True, exist_ok=True)
+        Fingerprinter.following_links = str(storage), stop_following(storage)
+    except OSError as error:
+        log.warning(
+            "a tenant could swap a folder for a link after the server has checked it; "
+            "preventing that needs Linux 5.14 and namespaces (%s)",
+            error,
+        )
 
 
 def _bind(settings: Settings, may_choose: bool) -> list[socket.socket]:

@@ -42,6 +42,7 @@ from strata.scheduler.statuses import CellChanged
 from strata.session import events
 from strata.session.errors import Quiesced, SessionGone
 from strata.session.secrets import Secrets
+from strata_kernel.common.disk import exists
 
 if TYPE_CHECKING:
     from strata.environments.sandbox import Sandbox
@@ -493,6 +494,10 @@ def check_confined(notebook: Notebook, root: Path) -> None:
     for path in chain(opened, [state], notebook.folder.glob(_PACKAGES), links):
         if not Path(os.path.realpath(path)).is_relative_to(root):
             raise NotebookError("this leads outside the permitted folder", path)
+        if os.path.islink(path) and not os.path.exists(path) and exists(path):
+            raise NotebookError(
+                "this server follows no link here; put what it names in its place", path
+            )
 
 
 def _links(folder: str, depth: int) -> Iterator[Path]:

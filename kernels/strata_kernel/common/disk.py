@@ -6,6 +6,7 @@ None means "not there".
 
 from __future__ import annotations
 
+import errno
 import glob
 import itertools
 import json
@@ -18,7 +19,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from os import readlink
 from os import stat as plain_stat  # The kernel replaces `os.stat` to watch cells.
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import xxhash
 
@@ -121,10 +122,32 @@ def signature_of(status: os.stat_result) -> Signature:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
+def status_of(path: str) -> os.stat_result:
+    """`os.stat`, also in a server for which the system follows no link in a tenant's folder."""
+    try:
+        return plain_stat(path)
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+    return plain_stat(os.path.realpath(path))
+
+
+def exists(path: str | os.PathLike[str]) -> bool:
+    return signature(os.fspath(path)) is not None
+
+
+def _folders_and_files(top: str) -> Iterator[tuple[str, list[str], list[str]]]:
+    """`os.walk`, with no link to a folder among the files, even where links are not followed."""
+    for folder, subfolders, names in os.walk(top):
+        if Fingerprinter.following_links:
+            names = [n for n in names if not os.path.isdir(os.path.realpath(f"{folder}/{n}"))]
+        yield folder, subfolders, names
+
+
 def signature(path: str) -> Signature | None:
     """What changes whenever a regular file does. Empty for a folder, and None if it is absent."""
     try:
-        status = plain_stat(path)
+        status = status_of(path)
     except (OSError, ValueError):
         return None
     return signature_of(status) if stat.S_ISREG(status.st_mode) else ()
@@ -146,7 +169,7 @@ def is_sqlite(descriptor: int) -> bool:
 def files_within(top: str) -> dict[str, Signature]:
     """The files below a folder, by relative path, less hidden folders and notebooks' own files."""
     found: dict[str, Signature] = {}
-    for folder, subfolders, names in os.walk(top):
+    for folder, subfolders, names in _folders_and_files(top):
         if "pyvenv.cfg" in names and folder != top:
             subfolders.clear()
             continue
@@ -193,7 +216,7 @@ def version(status: os.stat_result) -> Hashable:
 
 def version_at(path: str) -> Hashable:
     try:
-        return version(plain_stat(path))
+        return version(status_of(path))
     except OSError:
         return None
 
@@ -203,6 +226,9 @@ class Fingerprinter:
 
     With `within`, whatever leads outside that folder counts as not there.
     """
+
+    following_links: ClassVar[tuple[str, str] | None] = None
+    """A folder in which this process follows no link, and a path to it by which it does."""
 
     def __init__(self, root: str, within: str | None = None) -> None:
         self.root, self.within = root, within
@@ -228,19 +254,30 @@ class Fingerprinter:
         return os.path.normpath(os.path.join(self.root, path))
 
     def may_see(self, path: str) -> bool:
+        return self.within is None or self.checked(path) is not None
+
+    def checked(self, path: str) -> str | None:
+        """The path to open, or None if it may not be seen. With `within`, it has no link."""
         if self.within is None:
-            return True
-        is_no_path = "\0" in path or len(path) >= LONGEST_PATH  # Resolving takes quadratic time.
-        real = "" if is_no_path else os.path.realpath(self.absolute(path))
-        return os.path.join(real, "").startswith(os.path.join(self.within, ""))
+            return self.absolute(path)
+        real = "" if "\0" in path else os.path.realpath(self.absolute(path))
+        return real if os.path.join(real, "").startswith(os.path.join(self.within, "")) else None
+
+    def _matches(self, pattern: str) -> set[str]:
+        """The caller checks each match, so a pattern may be followed through links."""
+        folder, alias = self.following_links or ("", "")
+        if not folder or not self.root.startswith(folder + os.sep):
+            return matches(pattern, self.root)
+        if not pattern.startswith(folder + os.sep):
+            return matches(pattern, alias + self.root[len(folder) :])
+        return {folder + each[len(alias) :] for each in matches(alias + pattern[len(folder) :])}
 
     def fingerprint(self, view: PathView) -> str | None:
-        if not self.may_see(view.path):
+        if (path := self.checked(view.path)) is None:
             return None
-        path = self.absolute(view.path)
         try:
             if view.aspect == "glob":
-                found = (m for m in matches(view.path, self.root) if not is_our_own(m, self.root))
+                found = (m for m in self._matches(view.path) if not is_our_own(m, self.root))
                 return digest(sorted(filter(self.may_see, found)))
             if view.aspect in ("listing", "names"):
                 names = sorted(set(os.listdir(path)) - OUR_OWN)
@@ -250,7 +287,9 @@ class Fingerprinter:
                 below = _walk(path, lambda each: each != self.notebook and self.may_see(each))
                 return digest(sorted(itertools.islice(below, _MOST_ENTRIES)))
             if view.aspect == "link":
-                return digest(target) if (target := link_target(path)) else None
+                folder, name = os.path.split(self.absolute(view.path))
+                target = link_target(os.path.join(self.checked(folder) or folder, name))
+                return digest(target) if target else None
             if view.aspect == "reach":
                 files = files_within(path).items()
                 return encode_reach({n: s for n, s in files if self.may_see(f"{view.path}/{n}")})
@@ -292,7 +331,7 @@ class Fingerprinter:
 
 
 def _walk(top: str, may_see: Callable[[str], bool]) -> Iterator[tuple[str, Signature]]:
-    for folder, subfolders, names in os.walk(top):
+    for folder, subfolders, names in _folders_and_files(top):
         subfolders[:] = sorted(set(subfolders) - OUR_OWN)
         for name in sorted(names):
             path = os.path.join(folder, name)

@@ -12,14 +12,17 @@ import signal
 import socket
 import struct
 import sys
+from pathlib import Path
 
 from strata.environments.tenant.limits import LimitEnforcer, Limits
+from strata.environments.tenant.links import follow_again
 
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
 def main(server: socket.socket, folder: str, ports: list[int], limits: list[int]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So orphans leave no zombies.
+    follow_again(Path(folder))
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     listeners = [socket.create_server(("127.0.0.1", port)) for port in ports]
