@@ -250,7 +250,7 @@ class RemoteSession(Struct, frozen=True):
         return self._change(cell_id, "merge", other_cell_id=other_id)
 
     def undo(self, step: UndoStep) -> replies.ChangeReply:
-        """`step` is the `undo` of the reply to a deletion, move, split or merge."""
+        """`step` is the `undo` of the reply to a deletion, move, split, merge or rewrite."""
         return self.call(replies.ChangeReply, "POST", "/undo", step.model_dump())
 
     def _change(self, cell_id: str, action: str, **body: Any) -> replies.ChangeReply:

@@ -1,7 +1,7 @@
 import { signal, type Signal } from "@preact/signals";
 
 /** A preference that this browser remembers, unless it denies storage to an embedded page. */
-function stored<T>(name: string, initial: T): Signal<T> {
+export function stored<T>(name: string, initial: T): Signal<T> {
   const key = `strata.${name}`;
   const value = signal(initial);
   try {
@@ -16,6 +16,8 @@ function stored<T>(name: string, initial: T): Signal<T> {
 export const theme = stored<"system" | "light" | "dark">("theme", "system");
 export const wide = stored("wide", false);
 export const lineNumbers = stored("line-numbers", false);
+export const vim = stored("vim", false);
+export const diagnostics = stored("diagnostics", true);
 /** The name that others see. A server with sign-in uses its own instead. */
 export const author = stored("author", "");
 

@@ -1,8 +1,10 @@
 """Diagnostics, hover, definitions, rename and formatting, with the real ty and ruff."""
 
+import nbformat
 import psutil
 import pytest
 
+from tests.inspection.test_debugger import paused
 from tests.inspection.test_rewrite import sources
 from tests.support.server import eventually
 
@@ -223,3 +225,17 @@ def test_a_rename_that_would_change_the_meaning_is_refused(try_rename):
         reply, after = try_rename(a, b)
         assert after == [a.replace("|", ""), b.replace("|", "")]
         assert reason in reply["detail"], (a, b)
+
+
+def test_a_notebook_that_is_one_file_is_renamed_and_debugged(server):
+    cells = [nbformat.v4.new_code_cell("x=1", id="a"), nbformat.v4.new_code_cell("x+y", id="b")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), path := server.storage / "tools.ipynb")
+    nb = server.open(path)
+    ws = nb.connect()
+    assert lint(ws, nb) == [("b", "y", "ruff F821")]
+    rename(nb, "b", "x", "é"), nb.post("/format")
+    assert [cell.source for cell in nbformat.read(path, 4).cells] == ["é = 1", "é + y"]
+    ws.send("debug_start", cell_id="b")
+    assert paused(ws, "b", 1)["variables"] == {"é": "1"}
+    ws.send("notebook_interrupt")
+    nb.close()

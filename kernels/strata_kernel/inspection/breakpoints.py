@@ -25,10 +25,12 @@ def attach(folder: str, sources: dict[str, str], own_file: str) -> None:
     """
     copies = os.path.join(os.path.realpath(folder), "cells")
     cells = _write_copies(copies, sources, own_file)
-    roots = [copies, *(p for p in map(os.path.abspath, sys.path) if not is_installed(p + os.sep))]
+    libraries = _library_folders()
+    own = [path for path in map(os.path.abspath, sys.path) if path not in libraries]
     environ = dict(os.environ)
     os.environ.update(
-        IDE_PROJECT_ROOTS=os.pathsep.join(roots),
+        IDE_PROJECT_ROOTS=os.pathsep.join([copies, *own]),
+        LIBRARY_ROOTS=os.pathsep.join(libraries),
         PYDEVD_IPYTHON_COMPATIBLE_DEBUGGING="1",  # IPython runs each statement as its own code.
         PYDEVD_DISABLE_FILE_VALIDATION="1",
     )
@@ -41,8 +43,7 @@ def attach(folder: str, sources: dict[str, str], own_file: str) -> None:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address := os.path.join(folder, SOCKET))
         listener.listen(1)
-        ours = os.path.dirname(strata_kernel.__file__)
-        answer({"cells": cells, "hidden": list(shell().user_ns_hidden), "skipped": ours})
+        answer({"cells": cells, "hidden": list(shell().user_ns_hidden)})
         connection, _ = listener.accept()
     os.unlink(address)
     # debugpy offers only TCP, through which any user of the machine could run code here.
@@ -58,6 +59,13 @@ def attach(folder: str, sources: dict[str, str], own_file: str) -> None:
         pydevd.stoptrace()
 
     os.register_at_fork(after_in_child=stop_tracing)
+
+
+def _library_folders() -> list[str]:
+    """What stepping passes over. The overlay's packages may be links into the server's."""
+    installed = [path for path in map(os.path.abspath, sys.path) if is_installed(path + os.sep)]
+    linked = os.path.dirname(os.path.realpath(sys.modules["IPython"].__path__[0]))
+    return [*installed, linked, os.path.dirname(strata_kernel.__file__)]
 
 
 def _write_copies(folder: str, sources: dict[str, str], own_file: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import { CellNotices } from "./CellNotices";
 import { CellTests } from "./CellTests";
 import { Controls } from "./Controls";
 import { dropTarget } from "./dragging";
+import { FoldButton, FoldedCells } from "./FoldButton";
 import { LoopPasses } from "./LoopPasses";
 import { Parameters } from "./Parameters";
 import { SaveErrorNotice } from "./SaveErrorNotice";
@@ -125,12 +126,18 @@ function Prose({ cell, near }: Props) {
   const editing = cell.editingProse.value || cell.draft.saveError.value !== null;
   return (
     <div class={editing ? "cell-card" : "cell-plain"}>
+      {cell.headings.value.length > 0 && (
+        <div class="cell-fold">
+          <FoldButton cell={cell} />
+        </div>
+      )}
       {editing && <Source cell={cell} near={near} />}
       {(text.trim() || !editing) && (
         <div class="cell-prose" onDblClick={() => notebook.cells.focus(cell, "editor")}>
           {text.trim() ? <CellProse cell={cell} /> : <p class="muted">Double-click to write.</p>}
         </div>
       )}
+      <FoldedCells cell={cell} />
     </div>
   );
 }

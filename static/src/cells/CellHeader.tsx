@@ -18,7 +18,7 @@ function menuOf(target: CellTarget) {
   const { rerun, force, inspect, tests, history, toggleOutput } = CELL_COMMANDS;
   const { addBelow, moveUp, moveDown, duplicate, remove } = CELL_COMMANDS;
   return [
-    bind([rerun, force], target),
+    bind([rerun, force, CELL_COMMANDS.debug, CELL_COMMANDS.format], target),
     bind([inspect, tests, history, toggleOutput], target),
     bind([addBelow, moveUp, moveDown, duplicate], target),
     bind(LANGUAGE_COMMANDS, target),

@@ -1,5 +1,7 @@
+import { codeTools } from "../editor/addons";
 import { focusedEditor } from "../editor/CodeEditor";
 import { KINDS } from "../editor/languages";
+import { leaveEditor } from "../editor/neighbours";
 import type { Cell } from "../state/cell";
 import type { Notebook } from "../state/notebook";
 import { contentOf, type Language } from "../state/structure";
@@ -13,6 +15,8 @@ export interface CellTarget {
 
 const isCode = ({ cell }: CellTarget) => cell.language.peek() !== "markdown";
 const isPython = ({ cell }: CellTarget) => cell.language.peek() === "python";
+const inPythonEditor = (target: CellTarget) => isPython(target) && focusedEditor() !== null;
+const isHeading = ({ cell }: CellTarget) => cell.headings.peek().length > 0;
 
 function insert(
   { cell, notebook }: CellTarget,
@@ -32,6 +36,7 @@ function selectNeighbour({ cell, notebook }: CellTarget, direction: 1 | -1): voi
 }
 
 function move({ cell, notebook }: CellTarget, direction: 1 | -1) {
+  notebook.cells.folds.set([cell], false); // Only the heading moves, not its section.
   const side = direction < 0 ? "before" : "after";
   return notebook.structure.move(cell, notebook.cells.neighbour(cell, direction), side);
 }
@@ -77,6 +82,46 @@ export const CELL_COMMANDS = {
     when: isCode,
     run: ({ cell, notebook }) => notebook.runs.runCell(cell, "cell_execute_force"),
   },
+  debug: {
+    label: "Debug cell",
+    keys: ["Alt-Shift-Enter"],
+    when: isPython,
+    run: ({ cell, notebook }) => notebook.debugger.start(cell),
+  },
+  breakpoint: {
+    label: "Set or clear a breakpoint",
+    keys: ["F9"],
+    when: inPythonEditor,
+    run({ cell, notebook }) {
+      const { doc, selection } = focusedEditor()!.state;
+      notebook.debugger.toggleBreakpoint(cell, doc.lineAt(selection.main.head).number);
+    },
+  },
+
+  definition: {
+    label: "Go to definition",
+    keys: ["F12"],
+    when: inPythonEditor,
+    async run({ cell, notebook }) {
+      const { state } = focusedEditor()!;
+      await (await codeTools()).goToDefinition(notebook, cell, state);
+    },
+  },
+  renameSymbol: {
+    label: "Rename in every cell",
+    keys: ["F2"],
+    when: inPythonEditor,
+    async run({ cell, notebook }) {
+      const { state } = focusedEditor()!;
+      (await codeTools()).askToRename(notebook, cell, state);
+    },
+  },
+  format: {
+    label: "Format cell",
+    keys: ["Alt-Shift-f"],
+    when: isPython,
+    run: async ({ cell, notebook }) => (await codeTools()).format(notebook, cell),
+  },
 
   edit: {
     label: "Edit cell",
@@ -86,10 +131,7 @@ export const CELL_COMMANDS = {
   leave: {
     label: "Leave the editor",
     keys: ["Escape"],
-    run({ cell, notebook }) {
-      cell.editingProse.value = false;
-      notebook.cells.focus(cell);
-    },
+    run: ({ cell, notebook }) => leaveEditor(notebook, cell),
   },
   previous: {
     label: "Select the cell above",
@@ -152,6 +194,18 @@ export const CELL_COMMANDS = {
     run: ({ cell, notebook }) => notebook.structure.remove(cell),
   },
 
+  fold: {
+    label: "Fold section",
+    keys: ["ArrowLeft"],
+    when: isHeading,
+    run: ({ cell, notebook }) => notebook.cells.fold([cell], true),
+  },
+  unfold: {
+    label: "Unfold section",
+    keys: ["ArrowRight"],
+    when: isHeading,
+    run: ({ cell, notebook }) => notebook.cells.fold([cell], false),
+  },
   toggleOutput: {
     label: "Hide or show the output",
     keys: ["o"],

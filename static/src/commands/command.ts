@@ -4,7 +4,7 @@ import { toastOnError } from "../ui/toasts";
 /** One thing a user can do. The keyboard, the palette, the menus and the help all read these. */
 export interface Command<Target> {
   label: string;
-  /** A key with Mod, Alt or Shift-Enter also works in an editor. "d d" is two presses. */
+  /** A key with Mod or Alt, Shift-Enter or an F key also works in an editor. "d d" is two presses. */
   keys?: string[];
   danger?: boolean;
   when?: (target: Target) => boolean;
@@ -38,6 +38,8 @@ const IS_APPLE = /Mac|iP/.test(navigator.userAgent);
 export function keyName(event: KeyboardEvent): string {
   const isSymbol = event.key.length === 1 && !/\p{L}/u.test(event.key);
   if (event.key.length === 1 && event.getModifierState("AltGraph")) return event.key;
+  // On a Mac, ⌥ ⇧ F types a letter of its own. Other such keys stay as they are, for typing.
+  if (event.altKey && event.shiftKey && !event.ctrlKey && event.key === "Ï") return "Alt-Shift-f";
   return [
     (event.ctrlKey || event.metaKey) && "Mod",
     event.altKey && "Alt",
@@ -54,6 +56,8 @@ const LABELS: Record<string, string> = {
   Escape: "Esc",
   ArrowUp: "↑",
   ArrowDown: "↓",
+  ArrowLeft: "←",
+  ArrowRight: "→",
   _: "Shift -",
 };
 

@@ -1,12 +1,17 @@
 import { focusedEditor } from "../editor/CodeEditor";
 import type { Notebook } from "../state/notebook";
 import { keyName } from "./command";
+import { DEBUG_COMMANDS } from "./debugCommands";
 import { commandsFor } from "./notebookCommands";
 
 const SEQUENCE_MS = 1000;
 const MAX_BUFFER_MS = 2000;
-const CHORD = /^(Mod|Alt)-|^Shift-Enter$/;
-const GLOBAL_KEYS = ["Mod-k", "Mod-s"];
+const CHORD = /^(Mod|Alt)-|^Shift-Enter$|\bF\d+$/;
+const GLOBAL_KEYS = [
+  "Mod-k",
+  "Mod-s",
+  ...Object.values(DEBUG_COMMANDS).flatMap(({ keys }) => keys),
+];
 const IN_A_CELL = "body, .cell, .cell button, .cell-source .cm-content";
 const TEXT_FIELD = ".cm-content, textarea, input:not([type=checkbox], [type=radio], [type=range])";
 const BUTTON_KEYS = /^(Enter|Arrow.*)$/;

@@ -1,12 +1,14 @@
+import { codeTools } from "../editor/addons";
 import { KINDS } from "../editor/languages";
 import { PANELS } from "../panels/registry";
-import { author, lineNumbers, toggleTheme, wide } from "../preferences";
+import { author, diagnostics, lineNumbers, toggleTheme, vim, wide } from "../preferences";
 import { HOME, linkTo } from "../router";
 import type { Notebook } from "../state/notebook";
 import { showNameDialog, showDialog } from "../ui/dialogs";
 import { toast } from "../ui/toasts";
 import { CELL_COMMANDS, LANGUAGE_COMMANDS } from "./cellCommands";
 import { bind, type BoundCommand, type Command } from "./command";
+import { DEBUG_COMMANDS } from "./debugCommands";
 import { Palette } from "./Palette";
 import { Shortcuts } from "./Shortcuts";
 
@@ -23,9 +25,22 @@ export const NOTEBOOK_COMMANDS = {
   },
   stop: { label: "Stop", keys: ["i i"], run: ({ runs }) => runs.stop() },
   undo: {
-    label: "Undo a delete, move, split or merge",
+    label: "Undo a delete, move, split, merge or rewrite",
     keys: ["z"],
     run: ({ structure }) => structure.undo(),
+  },
+  ...DEBUG_COMMANDS,
+  find: {
+    label: "Find and replace in the notebook",
+    keys: ["f", "Mod-Shift-h"],
+    run({ panel }) {
+      panel.value = "find";
+      document.querySelector<HTMLInputElement>(".find-row input")?.focus();
+    },
+  },
+  formatAll: {
+    label: "Format all cells",
+    run: async (notebook) => (await codeTools()).format(notebook),
   },
   save: {
     label: "Save now",
@@ -60,6 +75,11 @@ export const NOTEBOOK_COMMANDS = {
     label: "Hide or show line numbers",
     keys: ["Shift-l", "l"],
     run: () => (lineNumbers.value = !lineNumbers.peek()),
+  },
+  vim: { label: "Switch vim keys on or off", run: () => (vim.value = !vim.peek()) },
+  diagnostics: {
+    label: "Hide or show diagnostics",
+    run: () => (diagnostics.value = !diagnostics.peek()),
   },
   author: {
     label: "Set your name",

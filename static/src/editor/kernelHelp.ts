@@ -1,45 +1,15 @@
 import { autocompletion, type CompletionSource } from "@codemirror/autocomplete";
 import { globalCompletion, localCompletionSource } from "@codemirror/lang-python";
 import { syntaxTree } from "@codemirror/language";
-import { StateEffect, StateField, type EditorState, type Extension } from "@codemirror/state";
+import { StateEffect, StateField, type Extension } from "@codemirror/state";
 import { EditorView, keymap, showTooltip, type Tooltip } from "@codemirror/view";
 import Anser from "anser";
-import type { WsServerPayloadMap } from "../protocol.generated";
 import type { Cell } from "../state/cell";
 import type { Notebook } from "../state/notebook";
+import { ask, codeAt, toPosition } from "./ask";
 import { followsCode } from "./basics";
 
 const REPLY_TIMEOUT_MS = 3000;
-const REPLIES = {
-  complete_request: "complete_reply",
-  signature_request: "signature_reply",
-} as const;
-let nextRequestId = 0;
-
-/** The kernel's answer about the code at `position`, or null when none comes in time. */
-function askKernel<Type extends keyof typeof REPLIES>(
-  { socket }: Notebook,
-  cell: Cell,
-  type: Type,
-  state: EditorState,
-  position: number,
-): Promise<WsServerPayloadMap[(typeof REPLIES)[Type]] | null> {
-  const request_id = nextRequestId++;
-  const cursor_pos = [...state.sliceDoc(0, position)].length;
-  const query = { request_id, cell_id: cell.id, code: state.doc.toString(), cursor_pos };
-  if (!socket.send<keyof typeof REPLIES>(type, query)) {
-    return Promise.resolve(null);
-  }
-  return new Promise((resolve) => {
-    const finish = (reply: { request_id: unknown } | null) => {
-      if (reply && reply.request_id !== request_id) return;
-      stop();
-      resolve(reply as never);
-    };
-    const stop = socket.listen({ [REPLIES[type]]: finish });
-    setTimeout(finish, REPLY_TIMEOUT_MS, null);
-  });
-}
 
 const ICONS: Record<string, string> = {
   function: "function",
@@ -55,10 +25,10 @@ function completions(notebook: Notebook, cell: Cell): CompletionSource {
     const { state, pos, explicit } = context;
     const inText = /String|Comment|Number/.test(syntaxTree(state).resolveInner(pos, -1).name);
     if (!explicit && (inText || !context.matchBefore(/[\p{L}\w.]$/u))) return null;
-    const reply = await askKernel(notebook, cell, "complete_request", state, pos);
+    const reply = await ask(notebook, "complete", codeAt(cell, state, pos), REPLY_TIMEOUT_MS);
     if (!reply?.matches.length) return namesInScope(notebook)(context);
     return {
-      from: [...state.doc.toString()].slice(0, reply.cursor_start).join("").length,
+      from: toPosition(state.doc.toString(), reply.cursor_start),
       options: reply.matches.map(({ text, type }) => ({
         label: text,
         type: ICONS[type ?? ""] ?? "variable",
@@ -108,7 +78,7 @@ async function showSignature(
 ): Promise<void> {
   const { state } = view;
   const pos = state.selection.main.head;
-  const reply = await askKernel(notebook, cell, "signature_request", state, pos);
+  const reply = await ask(notebook, "signature", codeAt(cell, state, pos), REPLY_TIMEOUT_MS);
   const cursorLeft = !view.hasFocus || view.state.doc !== state.doc;
   if (!reply?.found || cursorLeft) return;
   const text = Anser.ansiToText(reply.text);

@@ -17,9 +17,9 @@ import { QueueMenu } from "./Queue";
 function menuOf(notebook: Notebook) {
   const { rerunAll, undo, rename, appView, theme, wide, lineNumbers, author } = COMMANDS;
   return [
-    bind([rerunAll, undo], notebook),
+    bind([rerunAll, undo, COMMANDS.formatAll], notebook),
     bind([rename, appView], notebook),
-    bind([theme, wide, lineNumbers, author, COMMANDS.shortcuts], notebook),
+    bind([theme, wide, lineNumbers, COMMANDS.vim, author, COMMANDS.shortcuts], notebook),
     bind([COMMANDS.close], notebook),
   ];
 }
@@ -61,6 +61,7 @@ function Activity() {
     const queued = runs.queued.value.length;
     if (!plan && queued) return `${queued} queued`;
     if (!plan) return cells.all.value.some(({ draft }) => draft.dirty.value) ? "Unsaved" : "Saved";
+    if (notebook.debugger.isPaused.value) return "Paused";
     const position = Math.min(runs.finished.value.size + 1, plan.length);
     const running = plan.length > 1 ? `Running ${position} of ${plan.length}` : "Running";
     return queued ? `${running}, ${queued} queued` : running;

@@ -1,9 +1,11 @@
 import type { InspectResultPayload } from "../protocol.generated";
 import { classes } from "../ui/format";
 
-type Props = InspectResultPayload & { onSelect: (frame: number) => void };
+type Props = Pick<InspectResultPayload, "frames" | "frame" | "variables"> & {
+  onSelect: (frame: number) => void;
+};
 
-/** The debugger's call stack, and the variables of the chosen frame. */
+/** A failed or paused cell's call stack, and the variables of the chosen frame. */
 export function Frames({ frames, frame: chosen, variables, onSelect }: Props) {
   return (
     <>

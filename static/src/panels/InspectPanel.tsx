@@ -1,13 +1,12 @@
-import { useEffect, useRef } from "preact/hooks";
+import { useEffect } from "preact/hooks";
 import { CellLink } from "../cells/CellLink";
-import { PlainText } from "../outputs/PlainText";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import type { InspectAt } from "../state/repls";
 import { Button } from "../ui/Button";
-import { Notice } from "../ui/Notice";
 import { Tabs } from "../ui/Tabs";
 import { Frames } from "./Frames";
+import { ReplInput, ReplLog } from "./Repl";
 
 const PLACES: Record<InspectAt, string> = {
   inputs: "Inputs",
@@ -65,46 +64,20 @@ function Repl({ cell, at }: { cell: Cell; at: InspectAt }) {
   const { repls, connection } = useNotebook();
   const repl = repls.of(cell.id, at);
   const [answers, stack] = [repl.answers.value, repl.stack.value];
-  const back = useRef(0); // How far the arrow keys have gone into the history.
 
   useEffect(() => {
     if (at === "frames") repl.open();
   }, [repl, connection.live.value]);
 
-  function onKeyDown(event: KeyboardEvent) {
-    const input = event.currentTarget as HTMLTextAreaElement;
-    const step = { ArrowUp: 1, ArrowDown: -1 }[event.key];
-    if (step && !input.value.includes("\n")) {
-      back.current = Math.max(0, Math.min(repl.history.length, back.current + step));
-      input.value = back.current ? repl.history.at(-back.current)! : "";
-    } else if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-      if (input.value.trim() && repl.evaluate(input.value)) [input.value, back.current] = ["", 0];
-    } else return;
-    event.preventDefault();
-  }
-
   return (
     <>
       <Introduction cell={cell} at={at} />
       {stack && <Frames {...stack} onSelect={(frame) => repl.open(frame)} />}
-      <div class="repl" role="log">
-        {answers.map(({ expr, stdout, result, error }) => (
-          <div>
-            {expr && <pre class="repl-input">{expr}</pre>}
-            {stdout && <PlainText text={stdout} />}
-            {result && <PlainText text={result} />}
-            {error && <Notice tone="error">{error}</Notice>}
-          </div>
-        ))}
-        {repl.pending.value > 0 && <progress />}
-      </div>
-      <textarea
-        rows={2}
-        aria-label="Expression"
-        placeholder="An expression, then Enter"
-        spellcheck={false}
-        onKeyDown={onKeyDown}
-        ref={(input) => void (answers.length && input?.scrollIntoView({ block: "nearest" }))}
+      <ReplLog entries={answers}>{repl.pending.value > 0 && <progress />}</ReplLog>
+      <ReplInput
+        history={repl.history}
+        evaluate={(code) => repl.evaluate(code)}
+        keepInView={answers.length > 0}
       />
       {answers.length > 0 && (
         <div class="actions start">

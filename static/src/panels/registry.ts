@@ -1,4 +1,5 @@
 import {
+  Bug,
   Cpu,
   Database,
   Download,
@@ -6,9 +7,11 @@ import {
   Gauge,
   History,
   KeyRound,
+  ListTree,
   Package,
   Sparkles,
   SquareTerminal,
+  TextSearch,
   Variable,
   Waypoints,
   type LucideIcon,
@@ -21,6 +24,7 @@ import { ExportPanel } from "./ExportPanel";
 import { GraphPanel } from "./GraphPanel";
 import { HistoryPanel } from "./HistoryPanel";
 import { InspectPanel } from "./InspectPanel";
+import { lazy } from "./lazy";
 import { MountsPanel } from "./MountsPanel";
 import { ProfilePanel } from "./ProfilePanel";
 import { RuntimePanel } from "./RuntimePanel";
@@ -36,9 +40,22 @@ export interface Panel {
 
 /** One entry here gives a panel its button in the rail and its command in the palette. */
 export const PANELS: Panel[] = [
+  {
+    id: "outline",
+    title: "Outline",
+    icon: ListTree,
+    Content: lazy(() => import("./OutlinePanel")),
+  },
+  {
+    id: "find",
+    title: "Find and replace",
+    icon: TextSearch,
+    Content: lazy(() => import("./FindPanel")),
+  },
   { id: "graph", title: "Graph", icon: Waypoints, Content: GraphPanel },
   { id: "variables", title: "Variables", icon: Variable, Content: VariablesPanel },
   { id: "inspect", title: "Inspect", icon: SquareTerminal, Content: InspectPanel },
+  { id: "debugger", title: "Debugger", icon: Bug, Content: lazy(() => import("./DebuggerPanel")) },
   { id: "profile", title: "Profile", icon: Gauge, Content: ProfilePanel },
   { id: "history", title: "History", icon: History, Content: HistoryPanel },
   { id: "assistant", title: "Assistant", icon: Sparkles, Content: AssistantPanel },

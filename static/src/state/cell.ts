@@ -2,16 +2,23 @@ import type { EditorState } from "@codemirror/state";
 import { computed, signal, type ReadonlySignal, type Signal } from "@preact/signals";
 import { dequal } from "dequal";
 import { author } from "../preferences";
-import type { CellView, InputRequestPayload } from "../protocol.generated";
+import type { CellLint, CellView, InputRequestPayload } from "../protocol.generated";
 import { WHOLE_TABLE, type TableView } from "../table/view";
 import type { Connection } from "./connection";
 import { Draft } from "./draft";
+import { headingsIn } from "./headings";
 import { CellOutput } from "./output";
 import type { InspectAt } from "./repls";
 import { testsDraft, testsVersion } from "./testsDraft";
 
 /** Where to put the keyboard focus: on the cell itself, or at a position in its editor. */
-export type FocusTarget = "cell" | "editor" | "start" | "end" | { line: number };
+export type FocusTarget =
+  | "cell"
+  | "editor"
+  | "start"
+  | "end"
+  | { line: number }
+  | { from: number; to: number; quietly?: true };
 
 /** How far a loop or a sweep of variants has got. */
 export interface Progress {
@@ -60,6 +67,14 @@ export class Cell {
     const code = /^[^#\s].*/m.exec(this.draft.base.value.source)?.[0].trimEnd();
     return this.view.value.annotations.name ?? (defined || shorten(code ?? "empty cell"));
   });
+
+  readonly headings = computed(() =>
+    this.language.value === "markdown" ? headingsIn(this.draft.text.value) : [],
+  );
+  /** That of its highest heading, or Infinity. */
+  readonly level = computed(() => Math.min(...this.headings.value.map(({ level }) => level)));
+  readonly lint = signal<CellLint | null>(null);
+  readonly breakpoints = signal<number[]>([]);
 
   readonly progress = signal<Progress | null>(null);
   /** A prompt cell's reply while it is arriving. */

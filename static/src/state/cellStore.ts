@@ -1,8 +1,9 @@
-import { batch, computed, signal, type ReadonlySignal } from "@preact/signals";
+import { batch, computed, signal, type ReadonlySignal, type Signal } from "@preact/signals";
 import type { CellView, VariantGroupView } from "../protocol.generated";
 import { Cell, type FocusTarget } from "./cell";
 import type { Connection } from "./connection";
 import type { Draft } from "./draft";
+import { Folds } from "./folds";
 
 /** A notebook's cells in order, which of them is selected, and which is being typed in. */
 export class CellStore {
@@ -15,14 +16,17 @@ export class CellStore {
     const off = new Set(members.filter((one) => !one.is_active).map((one) => one.cell_id));
     return this.all.value.filter((cell) => !off.has(cell.id));
   });
-  /** The cells on the page. A variant that is off stays while it is selected or unsaved. */
+  readonly folds: Folds;
+  /** The cells on the page. One that is off or folded away stays while it needs the user. */
   readonly shown = computed(() => {
-    const [all, active] = [this.all.value, this.active.value];
-    if (active.length === all.length) return active;
-    const on = new Set(active);
-    return all.filter(
-      (cell) => on.has(cell) || cell.selected.value || cell.drafts.some(({ dirty }) => dirty.value),
-    );
+    const [all, active, hidden] = [this.all.value, this.active.value, this.folds.hidden.value];
+    if (active.length === all.length && !hidden.size) return active;
+    const on = new Set(active.filter((cell) => !hidden.has(cell)));
+    const needsUser = (cell: Cell) =>
+      cell.selected.value ||
+      cell.inputRequest.value ||
+      cell.drafts.some(({ dirty }) => dirty.value);
+    return all.filter((cell) => on.has(cell) || needsUser(cell));
   });
   /**
    * Whether keys are meant for a text field. It stays true if that field goes away, or has yet to
@@ -36,7 +40,10 @@ export class CellStore {
   constructor(
     private readonly connection: Connection,
     private readonly variantGroups: ReadonlySignal<VariantGroupView[]>,
-  ) {}
+    foldedIds: Signal<string[]>,
+  ) {
+    this.folds = new Folds(this.active, foldedIds);
+  }
 
   get(id: string | null | undefined): Cell | undefined {
     return id ? this.byId.get(id) : undefined;
@@ -50,7 +57,24 @@ export class CellStore {
   focus(cell: Cell | undefined, target: FocusTarget = "cell"): void {
     if (!cell) return;
     this.setTyping(target !== "cell", cell);
+    this.select(cell, target);
+  }
+
+  /** Bring a stretch of a cell's text into view, and leave the keyboard where it is. */
+  reveal(cell: Cell, { from, to }: { from: number; to: number }): void {
+    this.select(cell, { from, to, quietly: true });
+  }
+
+  /** If that hides the selected cell, its heading is selected. */
+  fold(headings: Cell[], folded: boolean): void {
+    this.folds.set(headings, folded);
+    const above = this.folds.hidden.peek().get(this.selected.peek()!);
+    if (above) this.selected.value = above[0]!;
+  }
+
+  private select(cell: Cell, target: FocusTarget): void {
     batch(() => {
+      this.folds.uncover(cell);
       this.selected.value = cell;
       if (target !== "cell") cell.editingProse.value = true;
       cell.focusRequest.value = target;

@@ -3,7 +3,7 @@ import { dequal } from "dequal";
 import { createContext } from "preact";
 import { useContext } from "preact/hooks";
 import type { FrameHandlers } from "../api/socket";
-import { author } from "../preferences";
+import { author, stored } from "../preferences";
 import type {
   AgentNotePayload,
   CellOutputPayload,
@@ -17,6 +17,7 @@ import type { NotebookRoute } from "../router";
 import { toast, toastOnError } from "../ui/toasts";
 import { CellStore } from "./cellStore";
 import { Connection } from "./connection";
+import { Debugger } from "./debugger";
 import { applyOutline, cellFrameHandlers } from "./frames";
 import { Repls } from "./repls";
 import { RunQueue } from "./runs";
@@ -40,6 +41,7 @@ export class Notebook {
   readonly rest: Connection["rest"];
   readonly cells: CellStore;
   readonly runs: RunQueue;
+  readonly debugger: Debugger;
   readonly repls: Repls;
   readonly structure: StructureEditor;
   readonly unsent: UnsentEdits;
@@ -57,7 +59,8 @@ export class Notebook {
     () => this.snapshot.value?.environment_job?.status === "running",
   );
 
-  private readonly disposers: (() => void)[];
+  /** Called when the notebook is left. */
+  readonly disposers: (() => void)[];
 
   constructor(route: NotebookRoute) {
     this.path = route.path;
@@ -67,8 +70,9 @@ export class Notebook {
     this.socket = this.connection.socket;
     this.rest = this.connection.rest;
     const variantGroups = computed(() => this.snapshot.value?.variant_groups ?? []);
-    this.cells = new CellStore(this.connection, variantGroups);
+    this.cells = new CellStore(this.connection, variantGroups, stored(`folded.${this.path}`, []));
     this.runs = new RunQueue(this.connection, this.cells);
+    this.debugger = new Debugger(this.socket, this.cells, this.runs, this.panel);
     this.repls = new Repls(this.connection);
     this.unsent = new UnsentEdits(this.path, this.cells, this.connection);
     this.variants = new Variants(this.connection, this.cells);

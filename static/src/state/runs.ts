@@ -281,7 +281,7 @@ export class RunQueue {
     if (unseen) toast(`Not run. ${unseen.error}`, { failed: true });
   }
 
-  private enqueue(frame: ClientFrame, cell?: Cell): void {
+  enqueue(frame: ClientFrame, cell?: Cell): void {
     // Asking for something else declines an open prompt, which would otherwise hold this up.
     if (this.cascade.peek()) this.answerCascade("cancel");
     const others = this.outbox.peek().filter((old) => old.cell !== cell);

@@ -106,16 +106,32 @@ export class StructureEditor {
     await this.change(`${cell.path}/move`, { [`${side}_cell_id`]: target.id }, focus);
   }
 
+  /** Send a request that rewrites many cells, and offer to undo it. Call `save` first. */
+  async rewrite<Reply extends Pick<ChangeReply, "undo">>(
+    path: string,
+    body: object,
+    describe: (reply: Reply) => string,
+  ): Promise<void> {
+    const reply = await this.rest.post<Reply>(path, body);
+    const { undo } = reply;
+    if (undo) this.undoSteps.push(undo);
+    const action = undo ? { label: "Undo", run: () => toastOnError(this.undo(undo)) } : undefined;
+    toast(describe(reply), { action });
+  }
+
   /** A step that can never work is dropped, so that the ones before it can be reached. */
   async undo(step = this.undoSteps.findLast((each) => this.isDue(each))): Promise<void> {
     if (!step || !this.undoSteps.includes(step) || !this.isDue(step)) {
       return toast("Nothing to undo");
     }
-    if (step.other_id) {
-      await this.save([step.cell_id, step.other_id].flatMap((id) => this.cells.get(id) ?? []));
-    }
+    const rewritten = step.edits?.map(({ cell_id }) => cell_id) ?? [];
+    const ids = step.other_id ? [step.cell_id, step.other_id] : rewritten;
+    await this.save(ids.flatMap((id) => this.cells.get(id) ?? []));
     const drop = () => (this.undoSteps = this.undoSteps.filter((other) => other !== step));
-    await this.change("/undo", step, "cell").catch((error: unknown) => {
+    const undoing = rewritten.length
+      ? this.rest.post("/undo", step)
+      : this.change("/undo", step, "cell");
+    await undoing.catch((error: unknown) => {
       if (error instanceof ApiError && [400, 404].includes(error.status)) drop();
       throw error;
     });
@@ -155,6 +171,7 @@ export class StructureEditor {
   }
 
   async mergeWithNext(cell: Cell): Promise<void> {
+    this.cells.folds.set([cell], false);
     const next = this.cells.neighbour(cell, 1);
     if (!next) return;
     await this.save([cell, next]);
@@ -166,9 +183,10 @@ export class StructureEditor {
     return action !== "delete" || !this.cells.get(cell_id);
   }
 
-  private async save(cells: Cell[]): Promise<void> {
+  /** Throws unless all typing in these cells gets saved. */
+  async save(cells: Cell[]): Promise<void> {
     if (!(await this.unsent.flush(cells))) {
-      throw new Error("Nothing was changed, because the cell has typing that is not saved yet.");
+      throw new Error("Nothing was changed, because a cell has typing that is not saved yet.");
     }
   }
 

@@ -92,7 +92,7 @@ class DebugAdapter:
                 self._hidden = found["hidden"]
                 for file, copy in found["cells"].items():
                     self._copies[cells[file].id] = _CellCopy(cells[file], **copy)
-                await self._configure(folder / SOCKET, found["skipped"], breakpoints)
+                await self._configure(folder / SOCKET, breakpoints)
             await attaching
         finally:
             attaching.cancel()
@@ -138,15 +138,11 @@ class DebugAdapter:
             raise DebugFailed(str(reply.get("message", "")))
         return reply.get("body") or {}
 
-    async def _configure(
-        self, address: Path, skipped: str, breakpoints: Mapping[str, Sequence[int]]
-    ) -> None:
+    async def _configure(self, address: Path, breakpoints: Mapping[str, Sequence[int]]) -> None:
         streams = await asyncio.open_unix_connection(address)
         self._peer = JsonPeer(*streams, lambda message: message.get("request_seq"), self._on_event)
         await self.request("initialize", adapterID="strata")
-        await self.request(
-            "attach", rules=[{"path": f"{skipped}/**", "include": False}], **_OPTIONS
-        )
+        await self.request("attach", **_OPTIONS)
         for cell_id, lines in list(breakpoints.items()):
             await self.set_breakpoints(cell_id, lines)
         await self.request("configurationDone")

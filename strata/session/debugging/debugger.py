@@ -66,11 +66,12 @@ class Debugger:
             results = await runner.run_all(continue_on_error=False, only=blockers)
         if run.cancelled or any(result.outcome != "ok" for result in results.values()):
             return results
+        run.cell_ids = ()  # Or a client that connects now would show them as still to run.
         cell, error = self._checked(cell_id), None
         async with runner.scratch(cell_id) as scratch:
-            run.interrupt = scratch.cancel
             scratch.approved = session.notebook.positions if replay else ()
             self.current = DebugRun(session.notebook, cell, scratch, breakpoints, self._changed)
+            run.interrupt = self.current.stop
             self._changed()
             try:
                 error = await self.current.execute()

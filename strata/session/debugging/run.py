@@ -43,7 +43,7 @@ class DebugRun:
         self._seconds_left: float | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._resumed_at = 0.0
-        self._has_timed_out = False
+        self._has_timed_out = self._is_stopping = False
 
     async def execute(self) -> str | None:
         """Run to the end. Returns the cell's error, if it has one. Raises `ScratchFailed`."""
@@ -65,6 +65,10 @@ class DebugRun:
         failure = timed_out(timeout or 0) if self._has_timed_out else failure
         is_error = failure and failure.code != "cancelled"
         return failure.traceback or failure.message if failure and is_error else None
+
+    async def stop(self) -> None:
+        self._is_stopping = True
+        await self._scratch.cancel()
 
     def end(self, error: str | None) -> None:
         if error:
@@ -113,10 +117,17 @@ class DebugRun:
         await self._show(frames, self.state.frame)
 
     def _on_stop(self, thread: int) -> None:
-        if thread not in self._paused:
+        if self._is_stopping:
+            self._tasks.start(self._let_go())
+        elif thread not in self._paused:
             self._paused.append(thread)
             if len(self._paused) == 1:
                 self._tasks.start(self._show_pause())
+
+    async def _let_go(self) -> None:
+        """An interrupted cell would pause again on its way out, as in a `finally`."""
+        with suppress(DebugFailed):
+            await self._adapter.request("disconnect")
 
     async def _show_pause(self) -> None:
         self._run_clock(False)
@@ -168,7 +179,7 @@ class DebugRun:
 
     def _time_out(self) -> None:
         self._has_timed_out = True
-        self._tasks.start(self._scratch.cancel())
+        self._tasks.start(self.stop())
 
     def _on_output(self, event: object) -> None:
         log, text = self.state.log, ""
