@@ -23,6 +23,7 @@ from tornado.netutil import bind_sockets
 
 from strata import system
 from strata.notebook.errors import NotebookError
+from strata.server.garbage import collect_garbage_forever
 from strata.server.opening import StartPage, find_start, show_in_browser
 from strata.server.settings import Settings
 
@@ -152,6 +153,7 @@ async def _serve(
     gc.freeze()  # What is loaded by now stays, so collections need not walk it.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     gc.enable()
+    collector = asyncio.create_task(collect_garbage_forever())
     url = ""
     if sockets:
         host, port = sockets[0].getsockname()[:2]
@@ -166,6 +168,7 @@ async def _serve(
     await server.python_versions()
     await stop.wait()
     log.info("shutting down")
+    collector.cancel()
     http_server.stop()
     await server.registry.shut_down()
     await asyncio.sleep(_CLOSING_SECONDS)  # For the last replies and closing handshakes.
