@@ -28,7 +28,7 @@ class OutputSaver:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._started: dict[str, Cell] = {}
+        self._started: dict[str, Cell | None] = {}  # None if with parameters, which may be reset.
         self._pending: dict[str, tuple[Cell, CellResult]] = {}  # With the source that ran.
         self._wake = asyncio.Event()
         self.even_if_stripped = False
@@ -69,16 +69,16 @@ class OutputSaver:
             return
         match event:
             case CellStarted(cell_id) if cell_id in notebook.positions:
-                self._started[cell_id] = notebook.cell(cell_id)
+                self._started[cell_id] = None if runner.parameters else notebook.cell(cell_id)
             case CellFinished(result) if result.cell_id in notebook.positions:
-                cell = self._started.pop(result.cell_id, None) or notebook.cell(result.cell_id)
-                if result.outcome in ("ok", "error") and cell.language != "markdown":
+                cell = self._started.pop(result.cell_id, notebook.cell(result.cell_id))
+                if cell and result.outcome in ("ok", "error") and cell.language != "markdown":
                     self._note(cell, result)
             case events.RunFinished():
-                for cell in notebook.cells:  # A cell of this run may have updated their displays.
-                    state = runner.state(cell.id)
+                for each in notebook.cells:  # A cell of this run may have updated their displays.
+                    state = runner.state(each.id)
                     if state.status == "ready" and state.result and state.result.revision:
-                        self._note(cell, state.result)
+                        self._note(each, state.result)
                 self._wake.set()
 
     def _note(self, cell: Cell, result: CellResult) -> None:

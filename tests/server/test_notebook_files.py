@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -106,6 +107,21 @@ def test_outputs_are_not_saved_under_another_source_or_into_a_stripped_file(serv
     notebook.run("a")
     notebook.close()
     assert path.read_bytes() == stripped
+
+
+def test_outputs_of_other_parameters_are_not_saved_after_a_reset(server, folder, gate):
+    cells = {"a": "region = 'north'", "b": f"{gate.source}print(region)"}
+    path = add_saved_output(write_ipynb(folder / "a.ipynb", cells, a="parameters"), 1)
+    notebook = server.open(path)
+    notebook.put("/parameters", values={"region": "south"})
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(notebook.execute, "b")
+        gate.await_entry()
+        notebook.put("/parameters", values={"region": None})
+        gate.release()
+        running.result()
+    notebook.close()
+    assert "south" not in path.read_text()
 
 
 def test_the_notebooks_own_file_is_not_data(server, folder):
