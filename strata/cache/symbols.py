@@ -73,6 +73,12 @@ class Parameters(Struct, frozen=True):
 
     cell: str = ""
     values: Mapping[str, Binding] = {}
+    predefined: Mapping[str, Binding] = {}  # Bound above the first cell, whatever `cell` is.
+
+    def at_start(self) -> Changes:
+        changes = Changes()
+        changes.values.update(self.predefined.items())
+        return changes if self.cell else self.add_to(changes)
 
     def add_to(self, changes: Changes) -> Changes:
         for name, value in self.values.items():

@@ -122,8 +122,7 @@ class CacheValidator:
     def set_parameters(self, parameters: Parameters) -> None:
         if parameters != self._parameters:
             self._parameters, self._symbols, self._undo = parameters, SymbolTable(), []
-            if not parameters.cell:
-                self._symbols.apply(parameters.add_to(Changes()))
+            self._symbols.apply(parameters.at_start())
             self.invalidate_all()
 
     def record(self, trace: Trace) -> None:

@@ -190,7 +190,7 @@ class CompiledNotebook:
         if self.control_values and (cell := parameters.tagged(notebook, PARAMETERS)):
             values = {**parameters.from_form(cell, self.control_values.get(cell.id, {})), **values}
         after = parameters.anchor(notebook) if values else None
-        self.parameter_values, self.parameters = values, parameters.bind(values, after)
+        self.parameter_values, self.parameters = values, parameters.bind(values, after, notebook)
         self._replaced = after.id if after and parameters.INJECTED in after.tags else None
 
     def mounts_used(

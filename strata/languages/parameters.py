@@ -94,10 +94,21 @@ def from_form(cell: Cell, literals: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def bind(values: Mapping[str, Any], after: Cell | None) -> Parameters:
+def bind(values: Mapping[str, Any], after: Cell | None, notebook: Notebook) -> Parameters:
     cell = after.id if after else ""
+    return Parameters(cell, _bindings(values, cell), _bindings(_predefined(notebook), ""))
+
+
+def _predefined(notebook: Notebook) -> dict[str, str]:
+    """A script's `__file__`. Only if it is named, since `multiprocessing` would run that file."""
+    is_script = notebook.path != notebook.folder and notebook.path.suffix.lower() == ".py"
+    is_named = is_script and any("__file__" in cell.source for cell in notebook.cells)
+    return {"__file__": str(notebook.path)} if is_named else {}
+
+
+def _bindings(values: Mapping[str, Any], cell: str) -> dict[str, Binding]:
     groups = {name: _group(name, value) for name, value in values.items()}
-    return Parameters(cell, {name: Binding(g.id, g, cell) for name, g in groups.items()})
+    return {name: Binding(group.id, group, cell) for name, group in groups.items()}
 
 
 def _group(name: str, value: Any) -> AliasGroup:

@@ -1,5 +1,6 @@
 """Parameters and values of an .ipynb and of a script, as users meet them."""
 
+import shutil
 import subprocess
 import sys
 
@@ -74,3 +75,26 @@ def test_a_percent_script_has_tags_in_jupytexts_spelling(tmp_path, strata):
         strata("run", "a.py", "-p", "n", "7", "--format", "json").json["cells"][-1]["stdout"]
         == "7\n"
     )
+
+
+def test_a_script_finds_its_data_by_its_own_path_also_in_a_copy(tmp_path, run):
+    script = (
+        "# %%\nfrom pathlib import Path\n\n"
+        "def read():\n    return (Path(__file__).parent / 'n.txt').read_text()\n\n"
+        '# %% tags=["parameters"]\ntimes = 1\n\n# %%\nprint(read() * times)\n'
+    )
+    (first := tmp_path / "first").mkdir()
+    (first / "a.py").write_text(script)
+    (first / "n.txt").write_text("1")
+
+    def last(*arguments):
+        cell = [*run(*arguments).values()][-1]
+        return cell["stdout"], cell["cache_hit"]
+
+    assert last(first / "a.py") == ("1\n", False)
+    assert last(first / "a.py", "-p", "times", "2") == ("11\n", False)
+    (first / "a.py").write_text("# %%\nunrelated = 1\n\n" + script)
+    assert last(first / "a.py") == ("1\n", True)
+    copy = shutil.copytree(first, tmp_path / "copy")
+    (copy / "n.txt").write_text("2")
+    assert last(copy / "a.py") == ("2\n", False)
