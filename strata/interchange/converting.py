@@ -5,7 +5,10 @@ Ids, tags, raw cells, tests, settings and other programs' metadata all come alon
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import copy
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -33,6 +36,7 @@ from strata.notebook.setting_tables import without_nulls
 
 _IDENTITY = ("notebook_id", "name", "owner", "created_at", "updated_at")  # A copy has its own.
 _WIDGET_STATE = "widgets"  # In a notebook's metadata. It belongs to the saved outputs.
+_RELATIVE_PATH = re.compile(r"(?![/~$])[^:\x00]+")  # Not a URL, `:memory:` or `${VARIABLE}`.
 
 
 def to_ipynb(notebook: Notebook, cells: Iterable[Cell], outputs: Mapping[str, Outputs]) -> bytes:
@@ -85,9 +89,36 @@ def folder_settings(settings: Data, metadata: Data) -> Data:
     return without_nulls(_without(settings, *_IDENTITY, "cells")) | foreign
 
 
+def rebased(settings: Data, old: Path, new: Path) -> Data:
+    """A notebook's or a cell's settings, for a copy in `new` that uses the files of `old`."""
+    settings = copy.deepcopy(settings)
+    for table, key in _paths_in(settings) if old != new else ():
+        if isinstance(path := table.get(key), str) and _RELATIVE_PATH.fullmatch(path):
+            is_command = key == "python" and os.sep not in path and not os.path.lexists(old / path)
+            table[key] = path if is_command else os.path.relpath(old / path, new)
+    return settings
+
+
+def _paths_in(settings: Data) -> Iterator[tuple[Data, str]]:
+    """Each table and key that may hold a path from the notebook's folder."""
+
+    def tables(key: str) -> list[Data]:
+        found = settings.get(key)
+        found = list(found.values()) if isinstance(found, dict) else found
+        return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
+
+    yield settings, "python"
+    yield from ((mount, "uri") for mount in tables("mounts"))
+    yield from ((connection, "path") for connection in tables("connections"))
+    for cell in tables("cells"):
+        yield from _paths_in(cell)
+
+
 def _contents(notebook: Notebook) -> tuple[Data, Mapping[str, Data]]:
     """The notebook's Jupyter metadata with its settings, and each cell's table by id."""
     data = without_credentials(notebook.storage.data)
+    if notebook.path == notebook.folder:  # The file belongs where its cells run.
+        data = rebased(data, notebook.folder, notebook.working_dir)
     settings = _without(data, *_IDENTITY, "cells", "metadata")
     metadata = _without(notebook.storage.metadata, _WIDGET_STATE)
     if notebook.path == notebook.folder:

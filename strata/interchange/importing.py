@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
-from strata.interchange.converting import folder_cell, folder_settings
+from strata.interchange.converting import folder_cell, folder_settings, rebased
 from strata.interchange.dependencies import find_dependencies
 from strata.notebook import files, scaffold
 from strata.notebook.document import load_notebook
@@ -39,14 +39,15 @@ def import_notebook(
     and local modules still work.
     """
     document = _read(content, file_name)
-    cells = _cells(document)
-    warnings = list(_check_cells(cells, file_name))
     target = Path(os.path.realpath(target.parent)) / target.name
     origin = origin and Path(os.path.realpath(origin))
+    cells = _cells(document, origin or target, target)
+    warnings = list(_check_cells(cells, file_name))
     name = name or name_from_file(file_name)
     settings = folder_settings(table_at(document.metadata, OURS), document.metadata)
     settings["owner"] = owner
     if origin and origin != target:
+        settings = rebased(settings, origin, target)
         working_dir = origin / str(settings.get("working_dir", ""))
         settings["working_dir"] = os.path.relpath(working_dir, target)
     if kernel := entries.implied_kernel(document):
@@ -89,7 +90,7 @@ def _read(content: bytes, file_name: str) -> Document:
         raise InvalidEdit(error.message, file_name, error.line) from None
 
 
-def _cells(document: Document) -> list[NewCell]:
+def _cells(document: Document, origin: Path, target: Path) -> list[NewCell]:
     language, extension = entries.code_language(document), None
     if entries.implied_kernel(document):
         given = (
@@ -99,7 +100,7 @@ def _cells(document: Document) -> list[NewCell]:
         extension = given if is_usable and given.lower() != ".ipynb" else None
     cells = []
     for cell in document.cells:
-        table = entries.entry_of(cell, entries.own_id(cell), language)
+        table = rebased(entries.entry_of(cell, entries.own_id(cell), language), origin, target)
         cells.append(folder_cell(table, cell.source, entries.tests_of(cell), extension))
     return cells
 

@@ -1,6 +1,7 @@
 """Import and export take a notebook through all three formats without loss."""
 
 import io
+import json
 from itertools import permutations
 
 import jupytext
@@ -71,3 +72,26 @@ def test_a_scripts_block_comes_back_and_a_secret_does_not_leave(tmp_path):
     )
     text = converted(converted(path, "ipynb"), "script").read_text()
     assert '# dependencies = ["rich"]\n' in text and "hunter2" not in text
+
+
+@pytest.mark.parametrize(("python", "moved"), [("envs/gpu", "../envs/gpu"), ("python3", "python3")])
+def test_relative_paths_lead_to_the_same_files_and_come_back(tmp_path, python, moved):
+    mounts = [{"name": "raw", "uri": "data"}, {"name": "lake", "uri": "s3://bucket/a"}]
+    paths = {"shop": "shop.db", "scratch": ":memory:", "own": "${DB}", "fixed": "/srv/a.db"}
+    connections = {name: {"driver": "sqlite", "path": path} for name, path in paths.items()}
+    settings = {"python": python, "mounts": mounts, "connections": connections}
+    cell = new_code_cell("1", metadata={"strata": {"mounts": mounts}})
+    content = nbformat.writes(new_notebook(cells=[cell], metadata={"strata": settings})).encode()
+    import_notebook(content, "a.ipynb", tmp_path / "a", origin=tmp_path)
+
+    data = (notebook := load_notebook(tmp_path / "a")).storage.data
+    assert data["python"] == moved
+    for table in (data, *data["cells"]):
+        assert [mount["uri"] for mount in table["mounts"]] == ["../data", "s3://bucket/a"]
+    found = {name: table["path"] for name, table in data["connections"].items()}
+    assert found == paths | {"shop": "../shop.db"}
+
+    export(notebook, {}, "ipynb", out := io.BytesIO())
+    back = json.loads(out.getvalue())
+    assert back["metadata"]["strata"] == settings
+    assert back["cells"][0]["metadata"]["strata"] == {"mounts": mounts}
