@@ -100,10 +100,21 @@ def bind(values: Mapping[str, Any], after: Cell | None, notebook: Notebook) -> P
 
 
 def _predefined(notebook: Notebook) -> dict[str, str]:
-    """A script's `__file__`. Only if it is named, since `multiprocessing` would run that file."""
-    is_script = notebook.path != notebook.folder and notebook.path.suffix.lower() == ".py"
-    is_named = is_script and any("__file__" in cell.source for cell in notebook.cells)
-    return {"__file__": str(notebook.path)} if is_named else {}
+    """What Python tells a script about itself.
+
+    Only what a cell names is bound, since `multiprocessing` would run a `__file__` again.
+    """
+    if notebook.path == notebook.folder or notebook.path.suffix.lower() != ".py":
+        return {}
+    sources = [cell.source for cell in notebook.cells if cell.language == "python"]
+    found = {}
+    if any("__file__" in source for source in sources):
+        found["__file__"] = str(notebook.path)
+    if any("__doc__" in source for source in sources):
+        match next(filter(None, map(_statements, sources)), ()):
+            case [ast.Expr(ast.Constant(str(docstring))), *_]:
+                found["__doc__"] = docstring
+    return found
 
 
 def _bindings(values: Mapping[str, Any], cell: str) -> dict[str, Binding]:

@@ -98,3 +98,9 @@ def test_a_script_finds_its_data_by_its_own_path_also_in_a_copy(tmp_path, run):
     copy = shutil.copytree(first, tmp_path / "copy")
     (copy / "n.txt").write_text("2")
     assert last(copy / "a.py") == ("2\n", False)
+
+
+def test_a_script_has_its_docstring_in_every_cell(tmp_path, run):
+    for docstring in ("Train.", "Fit."):
+        (path := tmp_path / "a.py").write_text(f'"""{docstring}"""\n\n# %%\nprint(__doc__)\n')
+        assert [*run(path).values()][-1]["stdout"] == f"{docstring}\n"

@@ -38,3 +38,9 @@ with InterpreterPoolExecutor(1) as pool:
     print(list(pool.map(square, [2, 3])), pool.submit(pow, 2, 5).result())"""
     async with open_kernel(tmp_path) as kernel:
         assert await printed(kernel, code) == "[4, 9] 32"
+
+
+async def test_main_has_a_modules_own_names(tmp_path):
+    async with open_kernel(tmp_path) as kernel:
+        shown = await printed(kernel, "print(__doc__[:21], __spec__, __package__, __loader__)")
+        assert shown == "Automatically created None None None"

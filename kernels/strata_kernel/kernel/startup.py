@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import Any, NoReturn
 
 import zmq
@@ -28,6 +29,8 @@ from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import PORTS, QUEUED_MESSAGES, address, waiting_frames
 from strata_kernel.rules import libraries
 from strata_kernel.tracing import import_graph
+
+_MAIN_DOCSTRING = "Automatically created module for IPython interactive environment"
 
 
 def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
@@ -54,6 +57,8 @@ def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
         session=KernelSession(),
         iopub_socket=iopub,
         profile_dir=ProfileDir.create_profile_dir(profile),
+        # Without its own `__doc__` and `__spec__`, a cell would get those of `builtins`.
+        user_ns=dict(vars(ModuleType("__main__", _MAIN_DOCSTRING))),
     )
     kernel.supervisor = supervisor
     # Never started, but `%matplotlib` and many libraries find the kernel through it.
