@@ -246,7 +246,9 @@ def test_a_native_reader_sees_changes_and_a_pinned_project_hides_none_of_the_not
         assert all(nb.run(cell)["cache_hit"] for cell in cells)
 
 
-def test_a_tenant_reaches_only_what_its_cells_could(start_server, service_mode, bucket, tmp_path):
+def test_a_tenant_reaches_only_what_its_cells_could(
+    start_server, service_mode, aws, bucket, tmp_path
+):
     if not shutil.which("bwrap"):
         missing("bwrap")
     bucket.put({"in/a.txt": "1"})
@@ -256,6 +258,7 @@ def test_a_tenant_reaches_only_what_its_cells_could(start_server, service_mode, 
     server = start_server(
         **service_mode, **NO_REAL_CLOUDS, SHARED_SECRET=AWS_SECRET, DB_PASSWORD="the operator's",
         STRATA_NOTEBOOK_HARNESS_ENV_ALLOWLIST=allowed,
+        STRATA_NOTEBOOK_LOCAL_PORTS=aws.url.rpartition(":")[2],
     )  # fmt: skip
     mount = bucket.mount()
     cells = {
