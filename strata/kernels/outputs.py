@@ -169,6 +169,11 @@ class OutputCollector:
             each | {"text": "".join(each["text"])} if "name" in each else each for each in merged
         ]
 
+    @property
+    def characters(self) -> int:
+        """How much console text it holds."""
+        return self._head_size + self._tail_size
+
     def _notices(self) -> list[Output]:
         cut = {"characters": self._cut_characters, "displays": self._cut_displays}
         what = " and ".join(f"{count:,} {unit}" for unit, count in cut.items() if count)

@@ -78,17 +78,18 @@ class WidgetRecorder(Struct):
         """Update the displays of those widgets with their state."""
         if not self._touched:
             return
+        redactor = Redactor(secrets)
         for shown in (*self._comms.displays.values(), *self._named.values()):
             models = self._comms.needed_by(shown_model(shown["data"]) or "")
             if not self._touched.isdisjoint(models):
-                self._outputs.take(UPDATE, with_state(shown, models, secrets), {}, ())
+                self._outputs.take(UPDATE, with_state(shown, models, redactor), {}, ())
 
 
-def with_state(display: Output, models: dict[str, WidgetModel], secrets: Collection[str]) -> Output:
+def with_state(display: Output, models: dict[str, WidgetModel], redactor: Redactor) -> Output:
     """A widget's display with the state of its models, less all that is secret."""
-    redactor = Redactor(secrets)
     models = {model_id: _public(model, redactor) for model_id, model in models.items()}
-    data = display["data"] | {STATE_MIME: widget_state(models)}
+    (masked,) = redactor.outputs([display])  # Its text repeats its traits.
+    data = masked["data"] | {STATE_MIME: widget_state(models)}
     if text := _progress_text(models, shown_model(data) or ""):
         data["text/plain"] = text
     return display | {"data": data}
@@ -96,13 +97,13 @@ def with_state(display: Output, models: dict[str, WidgetModel], secrets: Collect
 
 def _public(model: WidgetModel, redactor: Redactor) -> WidgetModel:
     blanks = _PRIVATE.get(model.name, {})
-    state = model.state | blanks
-    buffers = {path: each for path, each in model.buffers.items() if path[0] not in blanks}
-    for secret in map(str.encode, redactor.secrets):
-        buffers = {p: each.replace(secret, b"*" * len(secret)) for p, each in buffers.items()}
-    return WidgetModel(
-        redactor.data(state), buffers, [_public(each, redactor) for each in model.edits]
-    )
+    buffers = {
+        path: b"" if redactor.is_in_bytes(each) else each
+        for path, each in model.buffers.items()
+        if path[0] not in blanks
+    }
+    edits = [_public(each, redactor) for each in model.edits]
+    return WidgetModel(redactor.data(model.state | blanks), buffers, edits)
 
 
 def _children(models: Mapping[str, WidgetModel], model_id: str) -> list[str]:

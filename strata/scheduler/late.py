@@ -30,7 +30,9 @@ class LateOutputs:
     def announce_soon(self, cell_id: str) -> None:
         """A flood of output costs one announcement for each interval."""
         if not self._due:
-            asyncio.get_running_loop().call_later(_ANNOUNCE_SECONDS, self._announce_due)
+            # Clients are sent all of a cell's text each time.
+            seconds = max(_ANNOUNCE_SECONDS, self._collectors[cell_id].characters / 1e6)
+            asyncio.get_running_loop().call_later(seconds, self._announce_due)
         self._due.add(cell_id)
 
     def update(self, update: Output) -> None:

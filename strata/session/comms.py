@@ -63,7 +63,7 @@ class CommRouter:
             model_id = shown_model(output.get("data"))
             if model_id and (kernel := self._kernel_with(model_id)):
                 models = kernel.comms.needed_by(model_id)
-                outputs[index] = with_state(output, models, self._runner.secrets)
+                outputs[index] = with_state(output, models, self._runner.redactor)
         return replace(result, outputs=outputs)
 
     def _kernel_with(self, comm_id: str) -> KernelClient | None:

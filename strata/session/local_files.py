@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote
@@ -16,6 +16,7 @@ from urllib.parse import quote
 from strata import system
 from strata.notebook import files
 from strata.notebook.errors import NotebookError, NotFound
+from strata.notebook.redaction import Redactor
 from strata.session.errors import Forbidden
 from strata.session.session import Session
 
@@ -27,8 +28,7 @@ _SECRET_NAME = re.compile(
     r"(?![a-z])",
     re.IGNORECASE,
 )
-_PRIVATE_KEY = b"PRIVATE KEY-----"
-_CHUNK_BYTES = 2**20
+_PRIVATE_KEY = "-----END PRIVATE KEY", "-----END RSA PRIVATE KEY", "-----END OPENSSH PRIVATE KEY"
 _NO_FILE = "this notebook has no such file"
 
 
@@ -41,7 +41,7 @@ class LocalFiles:
     """
 
     def __init__(self, session: Session) -> None:
-        self._document, self._runner = session.document, session.runner
+        self._document, self._runner, self._notes = session.document, session.runner, session.notes
         self.tokens = {may_execute: secrets.token_hex(16) for may_execute in (False, True)}
         self._pages: set[Path] = set()  # Those that frames without the execute scope have loaded.
 
@@ -55,16 +55,26 @@ class LocalFiles:
     def request(self, name: str, may_execute: bool, for_frame: bool) -> FileRequest:
         """All that `FileRequest.open` needs from the session, so that it can run in a thread."""
         self._document.check_confined()  # The working folder may have become a link.
+        if for_frame and self._is_strange():
+            raise Forbidden("outputs can load files beside this notebook once a cell has run here")
         results = () if may_execute else (state.result for state in self._runner.states())
         bundles = [each["data"] for result in results if result for each in result.displays]
         return FileRequest(
             self._document.notebook.working_dir,
             name,
             for_frame,
-            self._runner.secrets,
+            Redactor([*self._runner.redactor.secrets, *_PRIVATE_KEY]),
             None if may_execute else bundles,
             self._pages,
         )
+
+    def _is_strange(self) -> bool:
+        """Whether its results may be from a snapshot, whose manifest points at a folder of ours."""
+        notebook = self._document.notebook
+        is_outside = notebook.path.is_dir() and not notebook.working_dir.is_relative_to(
+            notebook.path
+        )
+        return is_outside and not self._notes.table("provenance")
 
 
 class FileRequest:
@@ -75,13 +85,12 @@ class FileRequest:
         folder: Path,
         name: str,
         for_frame: bool,
-        hidden_values: Collection[str],
+        redactor: Redactor,
         bundles: Sequence[dict[str, object]] | None,
         pages: set[Path],
     ) -> None:
         self._folder, self._name, self._for_frame = folder, name, for_frame
-        self._secrets = [_PRIVATE_KEY, *(each.encode() for each in hidden_values)]
-        self._bundles, self._pages = bundles, pages
+        self._redactor, self._bundles, self._pages = redactor, bundles, pages
 
     def open(self) -> tuple[IO[bytes], str]:
         """The file and its media type. Raises `NotFound` or `Forbidden`."""
@@ -96,9 +105,10 @@ class FileRequest:
             os.close(descriptor)
             raise NotFound(_NO_FILE)
         file = os.fdopen(descriptor, "rb")
-        if _holds_any(file, self._secrets):
+        if self._redactor.is_in_file(file):
             file.close()
             raise Forbidden("this file holds a secret, so it is not served")
+        file.seek(0)
         if self._bundles is not None and path.suffix.lower() in _PAGES:
             self._pages.add(path)
         return file, media_type
@@ -139,13 +149,3 @@ class FileRequest:
 def _names(text: str, name: str) -> bool:
     spellings = "|".join(map(re.escape, {name, quote(name), name.replace("&", "&amp;")}))
     return re.search(rf"""["'(=](\./)?({spellings})["')?#\\\s>]""", text) is not None
-
-
-def _holds_any(file: IO[bytes], needles: Collection[bytes]) -> bool:
-    tail, overlap = b"", max(map(len, needles))
-    while chunk := file.read(_CHUNK_BYTES):
-        if any(map((tail + chunk).__contains__, needles)):
-            return True
-        tail = chunk[-overlap:]
-    file.seek(0)
-    return False

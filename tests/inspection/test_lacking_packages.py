@@ -18,6 +18,7 @@ CELLS = {
     " 'c': pd.Categorical(['x', 'y']), 't': pd.date_range('2024', periods=2, tz='UTC')})\nframe",
     "polars": "import polars as pl\npl.DataFrame({'s': ['a', None], 'l': [[1], []]})",
     "look": LOOK,
+    "page": "from IPython.display import IFrame\nIFrame('site/map.html', 9, 9)",
     "widget": "import comm\nline = comm.create_comm(data={'typed': 'private'})",
 }
 
@@ -76,6 +77,32 @@ def test_a_reader_runs_no_code_and_hears_no_widget(nb):
         reader.send(kind)
         reader.expect("error", code="insufficient_scope")
     assert reader.seen("comm_message") == []
+
+
+def test_a_reader_gets_only_the_files_that_outputs_name(nb):
+    (nb.path / "site").mkdir()
+    texts = {"site/map.html": "<script>fetch('a.json')</script>", "site/a.json": "", "a.json": ""}
+    for name, text in texts.items():
+        (nb.path / name).write_text(text)
+    nb.run("page")
+    reader = nb.seen_by(proxy_headers("rae", scopes=[READ]))
+    for client, expected in ((reader, [200, 200, 404]), (nb, [200, 200, 200])):
+        base = client.get("/files-address")["url"]
+        assert [nb.server.http.get(base + name).status_code for name in texts] == expected
+    assert reader.request("GET", "/file", params={"path": "a.json"}).status_code == 404
+
+
+def test_an_extension_is_served_unless_it_is_a_link_out_of_the_tenants_folder(nb, tmp_path):
+    folder = nb.path / ".venv/share/jupyter/nbextensions/chart"
+    folder.mkdir(parents=True)
+    (folder / "index.js").write_text("define()")
+    (tmp_path / "other.js").write_text("private")
+    (folder / "linked.js").symlink_to(tmp_path / "other.js")
+    own, linked = (
+        nb.request("GET", "/asset", params={"name": f"nbextensions/chart/{name}.js"})
+        for name in ("index", "linked")
+    )
+    assert (own.text, linked.status_code) == ("define()", 404)
 
 
 def test_pytest_that_cannot_be_provided_is_reported(nb):

@@ -37,7 +37,7 @@ def slide_to(frame, value):
 
 
 def test_widgets_work_both_ways_and_keep_their_state_when_their_kernel_is_gone(notebook, server):
-    tab = notebook({"a": SIZE, "b": "shown.value = 'size 5'", "crash": "import os\nos._exit(1)"})
+    tab = notebook({"a": SIZE, "b": "size.value = 5", "crash": "import os\nos._exit(1)"})
     tab.run("a")
     frame = tab.frame("a")
     slide_to(frame, 7)
@@ -157,6 +157,21 @@ bad.on_click(lambda _: 1 / 0)"""
     tab.replace("thread", "print('again')")
     tab.run("thread")
     expect(tab.outputs("thread")).to_have_text("again")
+
+
+def test_widgets_follow_the_theme_and_stay_live_when_their_cell_moves(new_tab, server):
+    tab = new_tab(color_scheme="dark").open(server.write({"first": "1", "a": SIZE}))
+    tab.run("a")
+    button = tab.frame("a").get_by_role("button", name="Reset")
+    expect(button).to_have_css("background-color", "rgb(57, 62, 68)")
+    expect(button).to_have_css("color", "rgb(226, 228, 230)")
+    tab.page.emulate_media(color_scheme="light")
+    expect(button).to_have_css("background-color", "rgb(238, 238, 238)")
+
+    server.open(tab.path).put("/cells/reorder", cell_ids=["a", "first"])
+    expect(tab.page.locator(".cell").first).to_have_attribute("data-cell-id", "a")
+    slide_to(tab.frame("a"), 9)
+    expect(tab.frame("a").get_by_text("size 9")).to_be_visible()
 
 
 def test_a_page_without_widgets_or_scripts_loads_none_of_their_code(new_tab, server):

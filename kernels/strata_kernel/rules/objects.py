@@ -37,6 +37,10 @@ REMOTE_CLIENTS = words(
     """botocore.BaseClient ipywidgets.Widget psycopg.BaseConnection psycopg2.connection
     pymysql.Connection snowflake.SnowflakeConnection socket.socket"""
 )
+# Through these, setting a widget's trait reaches its callbacks.
+CALLBACK_HOLDERS = words(
+    "ipywidgets.Widget ipywidgets.CallbackDispatcher traitlets.link traitlets.directional_link"
+)
 # Packages whose instances are searched for paths and queries in their attributes.
 RECORD_PACKAGES = words("__main__ types argparse")
 # Library objects that configure their library, and the dotted name that stands for each.

@@ -308,8 +308,52 @@ def _has_private_sqlite_state(connection: Any) -> bool:
         plain.close()
 
 
+def _callbacks(widget: object) -> list[object]:
+    """The notebook's functions that setting a widget may call, through its children and links too.
+
+    Its other traits are left out, since the browser changes them at any time.
+    """
+    found: list[object] = []
+    queue, seen = collections.deque([widget]), {id(widget)}
+    while queue:
+        obj = queue.popleft()
+        if type(obj) is types.FunctionType and package_of(obj) == "__main__":
+            found.append(obj)
+            continue
+        for part in _ways_to_callbacks(obj):
+            if id(part) not in seen:
+                seen.add(id(part))
+                queue.append(part)
+    return found
+
+
+def _ways_to_callbacks(obj: Any) -> Iterable[object]:
+    cls = type(obj)
+    if cls is types.FunctionType:
+        return obj.__closure__ or ()
+    if cls is dict:
+        return obj.values()
+    if cls in (list, tuple, types.CellType, types.MethodType, functools.partial):
+        return gc.get_referents(obj)
+    if objects.CALLBACK_HOLDERS.isdisjoint(ancestry(cls)):
+        return ()
+    own = dict(attribute(obj, "__dict__") or {})
+    traits = own.pop("_trait_values", {})
+    # Only these lead on. The rest, and a widget's private data, may be large.
+    named = (own.get(name) for name in ("_trait_notifiers", "f", "source", "target"))
+    held = (each for each in (*own.values(), *traits.values()) if _holds_callbacks(each))
+    return [*named, traits.get("callbacks"), *held]
+
+
+def _holds_callbacks(value: Any) -> bool:
+    first = value[0] if type(value) in (list, tuple) and value else value
+    return not objects.CALLBACK_HOLDERS.isdisjoint(ancestry(type(first)))
+
+
 def contents(obj: Any) -> list[object]:
     """What an object that cannot be pickled refers to, as far as it may lead back to variables."""
+    if "ipywidgets.Widget" in ancestry(type(obj)):
+        return _callbacks(obj)
     if "sqlalchemy.Engine" in ancestry(type(obj)) or is_remote_client(obj):
         return []
     if "sqlite3.Connection" in ancestry(type(obj)):

@@ -1,4 +1,4 @@
-import type { assetText, loadScripts } from "./assets";
+import type { assetText, loadScripts, scriptsLoaded } from "./assets";
 import type { Comm, fromBase64, receive } from "./comms";
 import type { OutputList } from "./OutputList";
 import type { ask } from "./page";
@@ -11,6 +11,7 @@ export interface FrameApi {
   fromBase64: typeof fromBase64;
   assetText: typeof assetText;
   loadScripts: typeof loadScripts;
+  scriptsLoaded: typeof scriptsLoaded;
   /** The address under which the environment's extensions seem to be. */
   environment: string;
   onNewModel(listener: (modelId: string) => void): void;

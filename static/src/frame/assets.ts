@@ -49,7 +49,7 @@ export async function loadScripts(...addresses: string[]): Promise<void> {
   await Promise.all(addresses.map((each) => loadedScripts.get(each)));
 }
 
-/** Resolves once the scripts that are served from here have run. */
+/** Resolves once the scripts that are served from here have run, and their styles apply. */
 export async function scriptsLoaded(): Promise<void> {
   while (loading.size) await Promise.all(loading);
 }
@@ -70,7 +70,11 @@ export function redirectAssets(): void {
   new MutationObserver((changes) => {
     for (const node of changes.flatMap(({ addedNodes }) => [...addedNodes])) {
       if (!(node instanceof HTMLStyleElement && node.textContent.includes(ENVIRONMENT))) continue;
-      void inlineUrls(node.textContent, ENVIRONMENT).then((css) => (node.textContent = css));
+      const given = node.textContent;
+      node.textContent = given.replace(CSS_URL, (all) =>
+        all.includes(ENVIRONMENT) ? "none" : all,
+      );
+      track(inlineUrls(given, ENVIRONMENT).then((css) => (node.textContent = css)));
     }
   }).observe(document.head, { childList: true });
 }

@@ -5,7 +5,7 @@ import * as mime from "../outputs/mime";
 import { withoutSource } from "../outputs/withoutSource";
 import { Terminal } from "../state/terminal";
 import { CONSOLE, type FrameApi, type WidgetRenderer } from "./api";
-import { assetText, ENVIRONMENT, loadScripts } from "./assets";
+import { assetText, ENVIRONMENT, loadScripts, scriptsLoaded } from "./assets";
 import { Comm, fromBase64, NEW_MODEL, receive } from "./comms";
 import { codeOf, finishLoading, loadLibraries, supplyMissing } from "./libraries";
 import { announceLoad, runMarkup } from "./markup";
@@ -121,7 +121,7 @@ async function typeset(element: HTMLElement): Promise<void> {
 }
 
 const api: FrameApi = {
-  ...{ ask, Comm, receive, fromBase64, assetText, loadScripts, typeset },
+  ...{ ask, Comm, receive, fromBase64, assetText, loadScripts, scriptsLoaded, typeset },
   environment: ENVIRONMENT,
   onNewModel: (listener) => addEventListener(NEW_MODEL, (e) => listener((e as CustomEvent).detail)),
   loadLibraries: (name) => loadLibraries(name, runHidden),

@@ -2,7 +2,7 @@ import { dequal } from "dequal";
 import * as mime from "../outputs/mime";
 import type { CommMessagePayload, CommSendPayload } from "../protocol.generated";
 import type { CommListener, OutputHost, Traits } from "./host";
-import { forFrame, librariesAmong, storedModels, versionOf } from "./items";
+import { forFrame, isLoader, librariesAmong, storedModels, versionOf } from "./items";
 import type { FrameOutput, PageServices, ToFrame, ToPage } from "./messages";
 
 export interface FrameProps {
@@ -29,6 +29,7 @@ export class Bridge implements CommListener {
   private bundles: mime.MimeBundle[] = [];
   private shown: { version: unknown; output: Promise<FrameOutput> }[] = [];
   private keys = 0;
+  private colorScheme = "";
   private posting = Promise.resolve();
   private readonly widgets = new Set<string>();
   private readonly otherComms = new Set<string>();
@@ -54,11 +55,16 @@ export class Bridge implements CommListener {
   }
 
   show(bundles: mime.MimeBundle[], colorScheme: string): void {
+    const before = this.shown;
     this.bundles = bundles;
     this.shown = bundles.map((bundle, index) => {
       const [version, old] = [versionOf(bundle), this.shown[index]];
       return old && dequal(old.version, version) ? old : { version, output: this.load(bundle) };
     });
+    const isSame =
+      before.length === bundles.length && before.every((one, at) => one === this.shown[at]);
+    if (isSame && colorScheme === this.colorScheme) return;
+    this.colorScheme = colorScheme;
     const outputs = Promise.all(this.shown.map(({ output }) => output));
     const base = this.host.files?.base().catch(() => null);
     this.posting = this.posting.then(async () => {
@@ -151,7 +157,7 @@ export class Bridge implements CommListener {
       if (target.startsWith(`${WIDGET_TARGET}.`)) return;
       (target === WIDGET_TARGET ? this.widgets : this.otherComms).add(id);
     } else if (this.widgets.has(id) || this.otherComms.has(id)) {
-      this.hasSent = true;
+      this.hasSent ||= !this.bundles.some(isLoader); // Which has a comm, and nothing to operate.
     } else {
       return;
     }

@@ -85,8 +85,14 @@ export async function librariesAmong(bundles: mime.MimeBundle[]): Promise<mime.M
     .filter(isLibrary);
 }
 
-function isLibrary({ data }: mime.MimeBundle): boolean {
-  if (Object.keys(data).some((type) => LOADER.test(type))) return true;
+/** Whether it is the output of Bokeh's, HoloViews' or Panel's set-up call. */
+export function isLoader(bundle: mime.MimeBundle): boolean {
+  return mime.offeredTypes(bundle).some((type) => LOADER.test(type));
+}
+
+function isLibrary(bundle: mime.MimeBundle): boolean {
+  const { data } = bundle;
+  if (isLoader(bundle)) return true;
   if (mime.JAVASCRIPT in data) return SETS_A_GLOBAL.test(String(data[mime.JAVASCRIPT]));
   const markup = String(data[mime.HTML]);
   if (!/<script\b/i.test(markup)) return false;

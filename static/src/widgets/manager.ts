@@ -120,12 +120,12 @@ export class FrameManager extends ManagerBase implements WidgetRenderer {
     return this.new_model({ ...options, comm: comm as IClassicComm }, this.traitsOf(saved));
   }
 
+  /** As a message, for which anywidget waits until its code has loaded. */
   private async applyEdit(model: WidgetModel, edit: SavedTraits): Promise<void> {
-    const traits = this.traitsOf(edit);
-    model.set_state(
-      await (model.constructor as typeof WidgetModel)._deserialize_state(traits, this),
-    );
-    model.set_state(Object.fromEntries(Object.keys(traits).map((name) => [name, null])));
+    const set = this.traitsOf(edit);
+    for (const state of [set, Object.fromEntries(Object.keys(set).map((name) => [name, null]))]) {
+      await model._handle_comm_msg({ content: { data: { method: "update", state } } } as never);
+    }
   }
 
   private traitsOf({ state, buffers = [] }: SavedTraits): Traits {

@@ -70,6 +70,7 @@ export class ModuleLoader {
     const code = await this.api.assetText(path);
     const module = code ? await this.runAmd(code, path) : await this.startLabExtension(name);
     if (!module) throw new Error(`The notebook's environment has no Jupyter extension ${name}.`);
+    await this.api.scriptsLoaded(); // Leaflet reads the addresses of its icons from its styles.
     return module;
   }
 
@@ -77,7 +78,8 @@ export class ModuleLoader {
   private async runAmd(code: string, path: string): Promise<Module> {
     let definition: unknown[] = [];
     const define = Object.assign((...given: unknown[]) => (definition = given), { amd: {} });
-    new Function("define", code)(define);
+    const signal = path.includes("/anywidget/") ? PatientSignal : AbortSignal;
+    new Function("define", "AbortSignal", code)(define, signal);
     const factory = definition.at(-1);
     if (typeof factory !== "function") return factory as Module;
     const module = { uri: this.api.environment + path, exports: {}, config: () => ({}) };
@@ -116,6 +118,13 @@ export class ModuleLoader {
     }
     const exports = registered[name];
     return typeof exports === "function" ? exports() : (exports as Module | undefined);
+  }
+}
+
+/** anywidget gives up on code that takes 2 s to load, as plotly's 5 MB may in a busy browser. */
+class PatientSignal extends AbortSignal {
+  static override timeout(ms: number): AbortSignal {
+    return AbortSignal.timeout(Math.max(ms, 30_000));
   }
 }
 

@@ -9,9 +9,10 @@ from typing import Literal, cast, get_args
 
 from strata.notebook.discovery import discover
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.protocol import replies, requests
+from strata.notebook.protocol import Scope, replies, requests
 from strata.server.routes.lifecycle import offered_python, open_new, owner
 from strata.server.routing import Download, RouteRequest
+from strata.session.comms import CommRouter
 
 Included = Literal["selected", "all", "none"]
 
@@ -81,6 +82,8 @@ async def export(request: RouteRequest, query: requests.ExportQuery) -> Download
         redactor=session.runner.redactor,
     )
     results = {cell_id: state.result for cell_id, state in states.items()}
+    if request.caller.has(Scope.EXECUTE):  # Only those see widgets live.
+        results = {c: session.feature(CommRouter).as_shown(each) for c, each in results.items()}
     given = session.runner.parameters if query.fmt in run_report.FORMATS.values() else {}
     notebook, shown = run_report.with_injected_cell(session.notebook, given, results)
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the download closes it)
