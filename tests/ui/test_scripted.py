@@ -5,6 +5,7 @@ import http.server
 import json
 import threading
 
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
@@ -148,3 +149,21 @@ def test_widgets_and_local_pages_reach_neither_the_page_nor_the_api(new_tab, ser
     alone = tab.page.context.new_page()
     alone.goto(tab.cell("page").locator("iframe").get_attribute("src"))
     assert alone.evaluate("origin") == "null"
+
+
+def test_a_script_that_came_in_an_ipynb_reads_no_file_until_its_cell_is_run(new_tab, server):
+    markup = (
+        "<script>fetch('sales.csv').then((reply) => reply.text()).catch(() => 'refused')"
+        ".then((text) => document.body.append(text))</script>"
+    )
+    output = nbformat.v4.new_output("display_data", {"text/html": markup})
+    cell = nbformat.v4.new_code_cell(html(markup), id="a", outputs=[output])
+    folder = server.storage / "downloads"
+    folder.mkdir()
+    (folder / "sales.csv").write_text("42")
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), folder / "found.ipynb")
+    tab = new_tab().open(folder / "found.ipynb")
+    tab.forgive("CORS policy|Failed to load resource")
+    expect(tab.frame("a").locator("body")).to_have_text("refused")
+    tab.run("a")
+    expect(tab.frame("a").locator("body")).to_have_text("42")

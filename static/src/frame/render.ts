@@ -1,6 +1,7 @@
 /** Draws a MIME bundle inside the frame. */
 import { render as renderNode, h } from "preact";
 import { Ansi } from "../outputs/Ansi";
+import { hasOwnColours } from "../outputs/colours";
 import * as mime from "../outputs/mime";
 import { withoutSource } from "../outputs/withoutSource";
 import { Terminal } from "../state/terminal";
@@ -30,7 +31,9 @@ export const render: Render = async (bundle, node) => {
     await supplyMissing(bundle);
   }
   await run(bundle, node);
-  if (type === mime.HTML && !mime.needsSandbox(codeOf(bundle))) await typeset(node);
+  if (type !== mime.HTML || mime.needsSandbox(codeOf(bundle))) return;
+  node.classList.toggle("paper", hasOwnColours(node));
+  await typeset(node);
 };
 
 async function run(bundle: mime.MimeBundle, element: HTMLElement): Promise<void> {
