@@ -192,10 +192,15 @@ async def signature(client: ClientSocket, frame: payloads.CodeQueryPayload) -> W
 
 
 async def lint(client: ClientSocket, frame: payloads.LintRequestPayload) -> WireModel:
+    """A page sends this and `hover` unasked, so a reader gets an empty answer and no error."""
+    if not client.caller.has(Scope.EXECUTE):
+        return payloads.LintReplyPayload(request_id=frame.request_id)
     return await code_tools(client.session).lint(frame.request_id)
 
 
 async def hover(client: ClientSocket, frame: payloads.CodeQueryPayload) -> WireModel:
+    if not client.caller.has(Scope.EXECUTE):
+        return payloads.HoverReplyPayload(request_id=frame.request_id)
     return await code_tools(client.session).hover(frame)
 
 
@@ -314,8 +319,8 @@ FRAMES: Mapping[MessageType, FrameRoute] = {
     MessageType.INSPECT_CLOSE: FrameRoute(close_repl, concurrent=True),
     MessageType.COMPLETE_REQUEST: FrameRoute(complete, concurrent=True),
     MessageType.SIGNATURE_REQUEST: FrameRoute(signature, concurrent=True),
-    MessageType.LINT_REQUEST: FrameRoute(lint, concurrent=True),
-    MessageType.HOVER_REQUEST: FrameRoute(hover, concurrent=True),
+    MessageType.LINT_REQUEST: FrameRoute(lint, Scope.READ, concurrent=True),
+    MessageType.HOVER_REQUEST: FrameRoute(hover, Scope.READ, concurrent=True),
     MessageType.DEFINITION_REQUEST: FrameRoute(definition, concurrent=True),
     MessageType.DEBUG_START: FrameRoute(debug),
     MessageType.DEBUG_BREAKPOINTS: FrameRoute(set_breakpoints, concurrent=True),

@@ -137,6 +137,7 @@ def test_the_debugger_is_lent_and_the_code_tools_see_only_the_sandbox(nb, tmp_pa
     onlooker = nb.seen_by(proxy_headers("ann", scopes=[READ])).connect()
     onlooker.sync(), onlooker.catch_up()
     assert onlooker.seen("debug_state") == []
+    assert ask(onlooker, "hover", cell, "pri|nt")["text"] == "" and lint(onlooker, nb) == []
     ws.send("debug_command", action="continue")
     assert ended(ws) == ""
     nb.put(f"/cells/{cell}", source="import importlib.util as u\nprint(u.find_spec('debugpy'))")

@@ -60,4 +60,5 @@ async def _run(programs: Programs, arguments: Sequence[str], sources: Sequence[s
 def _is_configured(programs: Programs) -> bool:
     """Whether ruff will find settings in the notebook's folder or above it."""
     folders, sandbox = (programs.folder, *programs.folder.parents), programs.sandbox
-    return any(config_in(f) for f in folders if not sandbox or f.is_relative_to(sandbox.root))
+    found = filter(None, map(config_in, folders))
+    return any(not sandbox or path.resolve().is_relative_to(sandbox.root) for path in found)

@@ -40,10 +40,15 @@ class CodeTools:
         self._server: LanguageServer | None = None
         self._started_for: object = None
         self._lock = asyncio.Lock()
+        self._linting = asyncio.Lock()  # However many clients ask, one ruff runs at a time.
         self._idle: asyncio.TimerHandle | None = None
         session.events.subscribe(lambda _: self._stop_soon(), Abandoned)
 
     async def lint(self, request_id: str | int) -> payloads.LintReplyPayload:
+        async with self._linting:
+            return await self._lint(request_id)
+
+    async def _lint(self, request_id: str | int) -> payloads.LintReplyPayload:
         session = self._session
         notebook, cells = session.notebook, self._cells()
         reply = payloads.LintReplyPayload(request_id=request_id)
