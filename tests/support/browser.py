@@ -1,11 +1,14 @@
 """The web UI in a real browser, driven as a person would drive it."""
 
+import os
 import re
+import shutil
 from pathlib import Path
 from urllib.parse import quote
 
 from playwright.sync_api import expect
 
+from tests.support.kernels import missing
 from tests.support.server import PATIENCE, eventually
 
 expect.set_options(timeout=PATIENCE * 1000)
@@ -19,6 +22,18 @@ QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
+
+BROWSER = os.environ.get("STRATA_TEST_BROWSER", "chromium")
+
+
+def launch(playwright):
+    """The system's own Chromium, or with STRATA_TEST_BROWSER=firefox its Firefox."""
+    if BROWSER == "firefox":
+        program = shutil.which("firefox-esr") or shutil.which("firefox") or missing("firefox")
+        # This channel speaks WebDriver BiDi, so it needs no patched build.
+        return playwright.firefox.launch(channel="moz-firefox", executable_path=program)
+    program = shutil.which("chromium") or missing("chromium")
+    return playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
 class Tab:

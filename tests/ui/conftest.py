@@ -1,4 +1,4 @@
-"""Chromium, a server and a current build of the UI."""
+"""A browser, a server and a current build of the UI."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.support.browser import QUIET, Tab
+from tests.support.browser import Tab, launch
 from tests.support.kernels import missing
 from tests.support.server import PATIENCE, server_factory
 
@@ -29,9 +29,8 @@ def build():
 # Not for the whole session: Playwright keeps an event loop running, which async tests cannot share.
 @pytest.fixture(scope="module")
 def browser(build):
-    chromium = shutil.which("chromium") or missing("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield launch(playwright)
 
 
 @pytest.fixture(scope="session")
