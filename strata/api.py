@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+import warnings
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -105,7 +106,9 @@ class RunResult:
         """Write this run as .html, .ipynb or .md. `path` is as for `strata run --out`."""
         with _own_errors():
             [[target]] = reports.plan([os.fspath(path)], self._record.notebook, [self.parameters])
-            reports.write(self._record, target)
+            notes = reports.write(self._record, target)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
 
     def __repr__(self) -> str:
         return f"<RunResult of {self._record.notebook.path}: {len(self.cells)} cells>"

@@ -1,7 +1,11 @@
 """Fixtures that more than one layer's tests use."""
 
+import fcntl
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +25,15 @@ def start_server(tmp_path_factory):
     """Start a server process with the given environment variables, for one test."""
     with server_factory(tmp_path_factory) as start:
         yield start
+
+
+@pytest.fixture(scope="session")
+def build():
+    """The web UI, built once, however many workers ask."""
+    script = Path(__file__).parents[1] / "scripts" / "build-ui"
+    with script.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run([sys.executable, script, "--if-changed"], check=True)
 
 
 @pytest.fixture

@@ -938,6 +938,8 @@ export interface ExportQuery {
   fmt?: string
   include_inactive_variants?: boolean
   app_view?: boolean
+  scripts?: boolean
+  inline?: boolean
   include?: string
   cells?: string
 }

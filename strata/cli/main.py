@@ -190,8 +190,9 @@ def _transfer_commands(commands: Any) -> None:
     export.add_argument("--include-inactive-variants", action="store_true")
     export.add_argument("--no-console", action="store_true", help="leave out printed text")
     export.add_argument("--app-view", action="store_true", help="leave out code and hidden cells")
+    export.add_argument("--no-scripts", action="store_true", help="HTML without live charts")
     export.add_argument(
-        "--max-output-bytes", type=_count, default=2**20, metavar="N", help="0 lifts the cap"
+        "--max-output-bytes", type=_count, metavar="N", help="default: 1048576; 0 lifts the cap"
     )
     export.add_argument(
         "--include",

@@ -218,10 +218,13 @@ def export(args: Namespace) -> int:
 
 
 async def _export(args: Namespace, fmt: str) -> None:
+    from strata.session.local_files import LocalFiles
+
     options = exporting.ExportOptions(
         include_inactive_variants=args.include_inactive_variants,
         app_view=args.app_view,
         console=not args.no_console,
+        scripts=not args.no_scripts,
         max_output_bytes=args.max_output_bytes,
         include=args.include,
         cells=tuple(filter(None, map(str.strip, args.cells.split(",")))),
@@ -234,7 +237,11 @@ async def _export(args: Namespace, fmt: str) -> None:
         results = {cell_id: state.result for cell_id, state in states.items()}
         statuses = {cell_id: state.label for cell_id, state in states.items()}
         with output_file(args.out) if args.out else nullcontext(sys.stdout.buffer) as out:
-            exporting.export(notebook, results, fmt, out, options, statuses)
+            is_strange = session.feature(LocalFiles).is_strange()
+            context = exporting.ExportContext.of(session.runner, is_strange=is_strange)
+            warnings = exporting.export(notebook, results, fmt, out, options, statuses, context)
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     runnable = (cell.id for cell in notebook.cells if cell.has_code)
     outdated = [cell_id for cell_id in runnable if statuses[cell_id] in ("idle", "stale")]
     if outdated and fmt not in ("zip", "script"):

@@ -63,10 +63,12 @@ def check(target: str, notebook: Notebook) -> None:
         raise SetupError(f"{target} is a folder")
 
 
-def write(run: run_report.RunRecord, target: str) -> None:
-    """Raises `NotebookError`."""
-    content = run_report.render(run, _format_of(target), str(run.notebook.path), shown(target))
+def write(run: run_report.RunRecord, target: str) -> list[str]:
+    """Returns a warning for each thing that the report cannot show. Raises `NotebookError`."""
+    paths = str(run.notebook.path), shown(target)
+    content, warnings = run_report.render(run, _format_of(target), *paths)
     write_file_or_url(target, content)
+    return [f"{shown(target)}: {warning}" for warning in warnings]
 
 
 def import_writers(targets: Sequence[str]) -> None:

@@ -190,7 +190,8 @@ def _write_reports(record: RunRecord, targets: Sequence[str]) -> bool:
     is_written = True
     for target in targets:
         try:
-            reports.write(record, target)
+            for warning in reports.write(record, target):
+                _log(f"warning: {warning}")
         except NotebookError as error:
             _log(f"error: {outcome.describe(error)}")
             is_written = False

@@ -39,8 +39,16 @@ _WIDGET_STATE = "widgets"  # In a notebook's metadata. It belongs to the saved o
 _RELATIVE_PATH = re.compile(r"(?![/~$])[^:\x00]+")  # Not a URL, `:memory:` or `${VARIABLE}`.
 
 
-def to_ipynb(notebook: Notebook, cells: Iterable[Cell], outputs: Mapping[str, Outputs]) -> bytes:
+def to_ipynb(
+    notebook: Notebook,
+    cells: Iterable[Cell],
+    outputs: Mapping[str, Outputs],
+    widgets: Data | None = None,
+) -> bytes:
+    """`widgets` is the state of those that `outputs` show."""
     metadata, tables = _contents(notebook)
+    if widgets:
+        metadata = metadata | {_WIDGET_STATE: widgets}
     settings = dict(table_at(metadata, OURS))
     if settings.get("kernel") == text_at(metadata, "kernelspec", "name"):
         del settings["kernel"]

@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from strata.cache.trace import Failure
-from strata.kernels.outputs import ALLOWED_ERROR, Output, overwritten
+from strata.environments.environment import Environment
+from strata.interchange.bundles import PRIVATE_MIME_PREFIX, as_nbformat
+from strata.interchange.markup import prose_of
+from strata.interchange.saved_widgets import captured_outputs, saved_models
+from strata.kernels.comms import STATE_MIME
+from strata.kernels.outputs import ALLOWED_ERROR, Output, overwritten, without_colours
+from strata.languages import widget
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.redaction import Redactor
+from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellResult
 from strata_kernel.common.packed import unpack
 
+DEFAULT_MAX_BYTES = 2**20
+OUT_OF_DATE = "Out of date: this ran before a change."
+CONTROLS_MIME = "application/vnd.strata.controls+json"
+
 _PARTIAL = "Partial: this comes from a run that was stopped before its end.\n"
-_PRIVATE_MIME_PREFIX = "application/vnd.strata."
+_WARNING_WITH_SOURCE = re.compile(r"^(.+:\d+: \w*Warning: .*\n(?:(?!  ).*\n)*?)  \S.*\n?", re.M)
+# As Python or IPython prints it, for a thread or a callback. Only its last line is kept.
+_TRACEBACK = re.compile(
+    r"^(?:-{20,}\n)?.*Traceback \(most recent call last\).*\n(?s:.*?)(^[A-Za-z_][\w.]*(?:: |$)|\Z)",
+    re.M,
+)
 
 
 class ExportOptions(Struct, frozen=True):
@@ -25,10 +44,27 @@ class ExportOptions(Struct, frozen=True):
     include_inactive_variants: bool = False
     app_view: bool = False  # No code, and no cell marked `@app hide`.
     console: bool = True
-    max_output_bytes: int = 2**20  # For each output in HTML and Markdown; 0 lifts the cap.
+    scripts: bool = True  # Whether HTML draws its outputs as the web UI does.
+    # For each output in HTML and Markdown; 0 lifts the cap. By default HTML caps only text.
+    max_output_bytes: int | None = None
     include: Literal["selected", "all", "none"] = "selected"  # Which results a snapshot carries.
     cells: Sequence[str] = ()  # The selected ones; none means all.
     redactor: Redactor = Redactor()  # The session's, which knows its secrets.
+
+
+class ExportContext(Struct, frozen=True):
+    """What an export needs from a notebook's runner, in a form that another thread can read."""
+
+    control_values: Mapping[str, Mapping[str, Any]] = {}  # By widget cell.
+    environments: Sequence[Environment] = ()  # Where the code of widgets and plots is installed.
+    root: Path | None = None  # The folder that cells are confined to.
+    is_strange: bool = False  # Its outputs may be a stranger's, and get no file but pictures.
+
+    @classmethod
+    def of(
+        cls, runner: Runner, root: Path | None = None, is_strange: bool = False
+    ) -> ExportContext:
+        return cls(runner.control_values, runner.environments, root, is_strange)
 
 
 class NotebookExport(Struct, frozen=True):
@@ -38,10 +74,23 @@ class NotebookExport(Struct, frozen=True):
     results: Mapping[str, CellResult | None]
     statuses: Mapping[str, str]
     options: ExportOptions
+    context: ExportContext = ExportContext()
+    warnings: list[str] = []  # What the writer could not show.
+
+    def warn(self, cell: Cell, notes: Iterable[str]) -> None:
+        """Report to the caller the notes that stand in for parts of a cell."""
+        for note in notes:
+            if (warning := f"cell {cell.id}: {note}") not in self.warnings:
+                self.warnings.append(warning)
 
     def is_current(self, cell_id: str) -> bool:
         """False when the cell's outputs are from before a change."""
         return self.statuses.get(cell_id, "ready") in ("ready", "partial", "error")
+
+    def is_outdated(self, cell: Cell) -> bool:
+        """Whether it shows outputs from before a change. Controls always show their values."""
+        result = self.results.get(cell.id)
+        return bool(result and (result.outputs or result.failure)) and not self.is_current(cell.id)
 
     def cells(self) -> Iterator[Cell]:
         for cell in self.notebook.cells:
@@ -49,15 +98,31 @@ class NotebookExport(Struct, frozen=True):
             if not hidden and (cell.active or self.options.include_inactive_variants):
                 yield cell
 
+    def source(self, cell: Cell) -> str:
+        """The source to show, which is empty for code that is left out."""
+        if cell.language == "markdown":
+            return prose_of(cell)
+        return "" if self.options.app_view else cell.source
+
     def outputs(self, cell_id: str) -> list[Output]:
-        """A cell's outputs in nbformat's shape, with its failure, if any, as the last."""
+        """A cell's outputs as nbformat allows them, with its failure, if any, as the last."""
+        return list(map(as_nbformat, self._result_outputs(cell_id)))
+
+    def shown(self, cell: Cell) -> list[Output]:
+        """All that is shown under a cell. The bundles still hold Strata's own items."""
+        controls = _controls(cell, self.context.control_values.get(cell.id, {}))
+        outputs = [*self.options.redactor.data(controls), *self._result_outputs(cell.id)]
+        return list(map(_without_code, outputs)) if self.options.app_view else outputs
+
+    def _result_outputs(self, cell_id: str) -> list[Output]:
         result = self.results.get(cell_id)
         if result is None:
             return []
         outputs: list[Output] = []
         for output in result.outputs:
             if output["output_type"] != "stream":
-                outputs.append(_as_nbformat(output))
+                if output.get("data") != {}:  # As a closed widget leaves.
+                    outputs.append(_plain(output))
             elif not self.options.console:
                 continue
             elif outputs and outputs[-1].get("name") == output["name"]:
@@ -71,26 +136,31 @@ class NotebookExport(Struct, frozen=True):
             outputs.insert(0, {"output_type": "stream", "name": "stderr", "text": _PARTIAL})
         return outputs
 
-    def too_large(self, content: Any) -> bool:
-        return 0 < self.options.max_output_bytes < len(as_text(content).encode(errors="replace"))
-
-    def truncate(self, text: str) -> str:
+    def truncate(self, text: str, notes: list[str]) -> str:
         """`text` within the size limit: its start and end, and a line on what is missing."""
-        if not self.too_large(text):
-            return text
+        limit = self.options.max_output_bytes
+        limit = DEFAULT_MAX_BYTES if limit is None else limit
         raw = text.encode(errors="replace")
-        half = self.options.max_output_bytes // 2
+        if not 0 < limit < len(raw):
+            return text
+        half = limit // 2
         start, end = (part.decode(errors="ignore") for part in (raw[:half], raw[len(raw) - half :]))
+        notes.append(f"Text over {limit:,} bytes is cut. --max-output-bytes 0 keeps all of it.")
         return f"{start}\n[{len(raw) - 2 * half:,} bytes left out]\n{end}"
 
-    def within_limit(self, output: Output) -> tuple[dict[str, str], str]:
-        """A display's MIME items that fit the limit, and its plain text, noting any left out."""
-        bundle = {mime: as_text(data) for mime, data in output["data"].items()}
-        text = self.truncate(bundle.pop("text/plain", "") or bundle.get("application/json", ""))
-        too_big = [mime for mime, data in bundle.items() if self.too_large(data)]
-        if too_big:
-            text += f"\n[{too_big[0]} left out: over {self.options.max_output_bytes:,} bytes]"
-        return {mime: data for mime, data in bundle.items() if mime not in too_big}, text
+    def within_limit(self, bundle: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
+        """A display's MIME items that fit the limit, with its plain text cut to fit."""
+        limit, kept = self.options.max_output_bytes, {}
+        for mime, item in bundle.items():
+            if mime == "text/plain":
+                kept[mime] = self.truncate(as_text(item), notes)
+            elif not limit or len(as_text(item).encode(errors="replace")) <= limit:
+                kept[mime] = item
+            elif not mime.startswith(PRIVATE_MIME_PREFIX):
+                notes.append(
+                    f"{mime} left out: over {limit:,} bytes. --max-output-bytes 0 keeps it."
+                )
+        return kept
 
 
 def as_text(data: Any) -> str:
@@ -104,18 +174,48 @@ def terminal_text(output: Output) -> str:
     return overwritten(output["text"])
 
 
-def _as_nbformat(output: Output) -> Output:
+def _plain(output: Output) -> Output:
     match output.get("metadata", {}).get(ALLOWED_ERROR):
         case {"ename": str(name), "evalue": str(value), "traceback": list(lines)}:
             traceback = list(map(str, lines))
             return {"output_type": "error", "ename": name, "evalue": value, "traceback": traceback}
     plain = {key: value for key, value in output.items() if key != "transient"}
-    if "data" in plain:
-        plain["data"] = {
-            m: d for m, d in unpack(plain["data"]).items() if not m.startswith(_PRIVATE_MIME_PREFIX)
-        }
-        plain.setdefault("metadata", {})
-    return plain
+    return {"metadata": {}, **plain, "data": unpack(plain["data"])} if "data" in plain else plain
+
+
+def _without_code(output: Output) -> Output:
+    """An output without the lines of source that tracebacks and Python's warnings quote."""
+    if output["output_type"] == "error":
+        return output | {"traceback": [f"{output['ename']}: {output['evalue']}"]}
+    if output["output_type"] == "stream":
+        plain = without_colours(output["text"])
+        text = _TRACEBACK.sub(r"\1", _WARNING_WITH_SOURCE.sub(r"\1", plain))
+        return output if text == plain else output | {"text": text}
+    if models := saved_models(output.get("data", {})):
+        models = {model_id: _model_without_code(model) for model_id, model in models.items()}
+        state = output["data"][STATE_MIME] | {"state": models}
+        return output | {"data": output["data"] | {STATE_MIME: state}}
+    return output
+
+
+def _model_without_code(model: dict[str, Any]) -> dict[str, Any]:
+    if not (captured := captured_outputs(model)):
+        return model
+    return model | {"state": model["state"] | {"outputs": list(map(_without_code, captured))}}
+
+
+def _controls(cell: Cell, chosen: Mapping[str, Any]) -> list[Output]:
+    """A widget cell's controls and their values, as a display."""
+    controls = widget.read_controls(cell.source)[0] if cell.language == "widget" else {}
+    if not controls:
+        return []
+    values = widget.current_values(controls, chosen)
+    descriptors = [{"name": name, **asdict(control)} for name, control in controls.items()]
+    data = {
+        "text/plain": "\n".join(f"{name} = {value!r}" for name, value in values.items()),
+        CONTROLS_MIME: {"descriptors": descriptors, "values": values},
+    }
+    return [{"output_type": "display_data", "data": data, "metadata": {}}]
 
 
 def _error_output(failure: Failure) -> Output:

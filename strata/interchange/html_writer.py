@@ -1,15 +1,19 @@
-"""Export as one HTML file that needs nothing else, and in which no script can run."""
+"""Export as one HTML file that needs nothing else, and in which no script can run.
+
+A live report starts as the same page, so that it can be read where scripts are off.
+"""
 
 from __future__ import annotations
 
 import re
 from functools import cache
-from html import escape
+from html import escape, unescape
 from importlib.resources import files
 from typing import Any
 
 from latex2mathml.converter import convert
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from mdit_py_plugins.amsmath import amsmath_plugin
 from mdit_py_plugins.anchors import anchors_plugin
 from mdit_py_plugins.dollarmath import dollarmath_plugin
@@ -22,97 +26,120 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
-from strata.interchange.export_model import NotebookExport, terminal_text
-from strata.interchange.markup import PICTURES, is_blank, picture_url, prose_of, sanitize
-from strata.kernels.outputs import Output
-from strata.notebook.document import Cell
+from strata.interchange.export_model import OUT_OF_DATE, NotebookExport
+from strata.interchange.markup import sanitize
+from strata.interchange.static_outputs import StaticOutput, static_outputs
+from strata.notebook.document import Cell, source_hash
 
 # A second defence, should anything get past the sanitizer.
-_CONTENT_SECURITY_POLICY = (
+_NO_SCRIPTS = (
     "default-src 'none'; style-src 'unsafe-inline'; img-src data: https:; media-src data: https:; "
     "base-uri 'none'; form-action 'none'"
 )
+_BRACKETED_MATH = re.compile(r"(?s)\\\((.+?)\\\)|\\\[(.+?)\\\]")
 
 
 def to_html(export: NotebookExport) -> str:
+    return page(export, _NO_SCRIPTS, body(export))
+
+
+def page(export: NotebookExport, policy: str, content: str) -> str:
+    """The whole document, under a Content-Security-Policy."""
     name = escape(export.notebook.manifest.name)
-    cells = [_cell(export, cell) for cell in export.cells()]
-    has_title = any(re.search("<h1[ >]", cell) for cell in cells[:3])
     dark = HtmlFormatter(style="github-dark").get_token_style_defs(".source")
     light = HtmlFormatter(style="xcode").get_token_style_defs(".source")
     return "\n".join(
         [
             '<!doctype html>\n<html>\n<head>\n<meta charset="utf-8">',
-            f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">',
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{name}</title>\n<style>\n{_style_sheet('page')}{_style_sheet('tables')}",
-            *("@media not (prefers-color-scheme: dark) {", *light, "}"),
-            *("@media (prefers-color-scheme: dark) {", *dark, "}"),
-            "</style>\n</head>\n<body>\n<main>",
-            "" if has_title else f"<h1>{name}</h1>",
-            *filter(None, cells),
-            "</main>\n</body>\n</html>\n",
+            *("@media print, not (prefers-color-scheme: dark) {", *light, "}"),
+            *("@media screen and (prefers-color-scheme: dark) {", *dark, "}"),
+            f"</style>\n</head>\n<body>\n{content}</body>\n</html>\n",
         ]
     )
 
 
+def body(export: NotebookExport) -> str:
+    cells = [_cell(export, cell) for cell in export.cells()]
+    has_title = any(re.search("<h1[ >]", cell) for cell in cells[:3])
+    title = "" if has_title else f"<h1>{escape(export.notebook.manifest.name)}</h1>"
+    return "\n".join(filter(None, ["<main>", title, *cells, "</main>\n"]))
+
+
+def figure_key(url: str) -> str:
+    """What a script finds an output's picture by."""
+    return source_hash(url)[:16]
+
+
+def figures_in(html: str) -> set[str]:
+    return set(re.findall(r'<img data-figure="(\w+)"', html))
+
+
+def pictures_named_in(markdown: str) -> list[str]:
+    """The address of each picture."""
+    tags = re.finditer(
+        r"""(?i)<img\b[^<>]*?\ssrc\s*=\s*("[^"]*"|'[^']*'|[^\s>]+)""", _markdown().render(markdown)
+    )
+    return [unescape(tag[1].strip("\"'")) for tag in tags]
+
+
+def language_label(cell: Cell) -> str:
+    """What to say above a cell's source, if anything."""
+    if not cell.active:
+        return f"{cell.language}, inactive variant"
+    return "" if cell.language == "python" else cell.language
+
+
+def _prose(export: NotebookExport, markdown: str, notes: list[str]) -> str:
+    return sanitize(_markdown().render(markdown), export.notebook, notes)
+
+
 def _cell(export: NotebookExport, cell: Cell) -> str:
+    source, notes = export.source(cell), list[str]()
     if cell.language == "markdown":
-        return f'<section class="prose">{_prose(export, prose_of(cell))}</section>'
+        text = _prose(export, source, notes)
+        return f'<section class="prose">{text}{_notes(export, cell, notes)}</section>'
     parts = []
-    if cell.source.strip() and not export.options.app_view:
-        if cell.language != "python" or not cell.active:
-            label = cell.language if cell.active else f"{cell.language}, inactive variant"
-            parts.append(f'<p class="label">{label}</p>')
-        parts.append(_code(cell.source, "python" if cell.language == "widget" else cell.language))
-    outputs = export.outputs(cell.id)
-    if outputs and not export.is_current(cell.id):
-        parts.append('<p class="label outdated">Out of date: this ran before a change.</p>')
-    parts += (f'<div class="output">{_output(export, each)}</div>' for each in outputs)
+    if source.strip():
+        if label := language_label(cell):
+            parts.append(f'<p class="label">{escape(label)}</p>')
+        parts.append(_code(source, "python" if cell.language == "widget" else cell.language))
+    if export.is_outdated(cell):
+        parts.append(f'<p class="label caution">{OUT_OF_DATE}</p>')
+    for output in export.shown(cell):
+        notes = []
+        for each in static_outputs(export, output, notes, styles=True):
+            parts.append(f'<div class="output">{_output(export, each, notes)}</div>')
+        parts.append(_notes(export, cell, notes))
     return f'<section class="cell">{"".join(parts)}</section>' if parts else ""
 
 
-def _output(export: NotebookExport, output: Output) -> str:
-    if "data" not in output:
-        style = "error"
-        if stream := output.get("name"):
-            style = "stdout" if stream == "stdout" else "stderr"
-        return f'<pre class="{style}">{_coloured(export.truncate(terminal_text(output)))}</pre>'
-    bundle, text = export.within_limit(output)
-    picture = next((mime for mime in PICTURES if mime in bundle), None)
-    html = bundle.get("text/html", "")
-    scripted = "<script" in html.lower()
-    # A scikit-learn diagram folds with form controls, which the sanitizer removes.
-    usable = html and not (picture and scripted) and "sk-top-container" not in html
-    if usable and (safe := _rich_html(export, html)):
-        return safe
-    if picture:
-        sizes = output["metadata"].get(picture)
-        width = sizes.get("width") if isinstance(sizes, dict) else None
-        size = f' width="{int(width)}"' if isinstance(width, int) else ""
-        url = picture_url(picture, bundle[picture])
-        return f'<img class="figure" alt="{escape(text[:200])}"{size} src="{url}">'
-    for mime in ("text/markdown", "text/latex"):
-        if mime in bundle:
-            return f'<div class="prose">{_prose(export, bundle[mime])}</div>'
-    return f"<pre>{_coloured(text or '[an interactive output]')}</pre>"
+def _notes(export: NotebookExport, cell: Cell, notes: list[str]) -> str:
+    export.warn(cell, notes)
+    return "".join(f'<p class="label caution">{escape(n)}</p>' for n in dict.fromkeys(notes))
 
 
-def _rich_html(export: NotebookExport, html: str) -> str | None:
-    html = re.sub(r"<style scoped>.*?</style>", "", html, flags=re.DOTALL)  # pandas' defaults.
-    styled = "<style" in html.lower()
-    safe = sanitize(html, export.notebook, styles=styled)
-    if is_blank(safe):
-        return None
-    if not styled:
-        return safe
-    # A shadow tree keeps the output's style sheet to itself.
-    tables = f"<style>{_style_sheet('tables')}</style>"
-    return f'<div class="styled"><template shadowrootmode="open">{tables}{safe}</template></div>'
-
-
-def _prose(export: NotebookExport, markdown: str) -> str:
-    return sanitize(_markdown().render(markdown), export.notebook)
+def _output(export: NotebookExport, output: StaticOutput, notes: list[str]) -> str:
+    match output.kind:
+        case "picture":
+            size = f' width="{output.width}"' if output.width else ""
+            alt, key = escape(output.description), figure_key(output.content)
+            return (
+                f'<img data-figure="{key}" class="figure" alt="{alt}"{size} src="{output.content}">'
+            )
+        case "markdown":
+            return f'<div class="prose">{_prose(export, output.content, notes)}</div>'
+        case "html" if "<style" in output.content:
+            # A shadow tree keeps the output's style sheet to itself.
+            content = f"<style>{_style_sheet('tables')}</style>{output.content}"
+            return f'<div class="styled"><template shadowrootmode="open">{content}</template></div>'
+        case "html":
+            return output.content
+        case "text":
+            return f"<pre>{_coloured(output.content)}</pre>"
+    return f'<pre class="{output.kind}">{_coloured(output.content)}</pre>'
 
 
 @cache
@@ -121,9 +148,21 @@ def _markdown() -> MarkdownIt:
     parser.enable(["table", "strikethrough"])
     parser.use(dollarmath_plugin, allow_digits=False, double_inline=True, renderer=_math)
     parser.use(amsmath_plugin, renderer=lambda tex: _math(tex, {"display_mode": True}))
+    parser.inline.ruler.before("escape", "bracketed_math", _bracketed_math)
     parser.use(anchors_plugin, max_level=6, slug_func=lambda title: title.replace(" ", "-"))
     parser.validateLink = lambda url: True  # type: ignore[method-assign]  # The sanitizer decides.
     return parser
+
+
+def _bracketed_math(state: StateInline, silent: bool) -> bool:
+    r"""The parser's rule for \(…\) and \[…\]."""
+    if not (found := _BRACKETED_MATH.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        token = state.push("math_inline" if found[1] else "math_inline_double", "math", 0)
+        token.content = found[1] or found[2]
+    state.pos = found.end()
+    return True
 
 
 def _math(tex: str, options: dict[str, Any]) -> str:

@@ -7,7 +7,9 @@ import re
 from base64 import b64encode
 from contextlib import suppress
 from functools import partial
+from html import escape, unescape
 from urllib.parse import unquote
+from xml.parsers import expat
 
 from strata import system
 from strata.notebook import files
@@ -24,6 +26,8 @@ PICTURE_TYPES = {
     ".gif": "image/gif",
     ".webp": "image/webp",
 }
+_HAS_SCHEME = re.compile(r"[^/?#]*:|//")
+_SHAPE = re.compile(r"<(?:circle|ellipse|image|line|path|polygon|polyline|rect|text)\b")
 
 PICTURES = tuple(PICTURE_TYPES.values())
 
@@ -67,21 +71,21 @@ def fenced(text: str, language: str = "") -> str:
     return f"{fence}{language}\n{text.removesuffix(chr(10))}\n{fence}"
 
 
-def sanitize(html: str, notebook: Notebook, *, styles: bool = False) -> str:
-    """`html` without anything that could run or navigate.
+def sanitize(html: str, notebook: Notebook, notes: list[str], *, styles: bool = False) -> str:
+    """`html` without anything that could run or navigate. `notes` gets the pictures that it lacks.
 
     With `styles`, style sheets stay, and the caller must isolate them from the page.
     """
     import nh3
 
     return nh3.clean(
-        html,
+        _drawings_as_pictures(html, notes),
         # Never both: browsers read a <style> inside <math> differently from one outside.
         tags=nh3.ALLOWED_TAGS | _MORE_TAGS | ({"style"} if styles else set(_MATHML.split())),
         clean_content_tags={"script"} if styles else {"script", "style"},
         attributes={"*": set(_ATTRIBUTES.split())},
         url_schemes={"http", "https", "mailto", "data"},
-        attribute_filter=partial(_filter_attribute, notebook),
+        attribute_filter=partial(_filter_attribute, notebook, notes),
     )
 
 
@@ -97,11 +101,66 @@ def picture_url(mime: str, data: str) -> str:
     return f"data:{mime};base64,{re.sub(r'[^A-Za-z0-9+/=]', '', encoded)}"
 
 
-def _filter_attribute(notebook: Notebook, tag: str, attribute: str, value: str) -> str | None:
-    has_scheme = re.match(r"[^/?#]*:|//", value)
+def embedded_picture(notebook: Notebook, address: str, notes: list[str]) -> str | None:
+    """A data URL for the picture at a relative address. Says in `notes` if there is none."""
+    if re.match("(?i)(https?:)?//", address):
+        notes.append(network_note(address))
+    if _HAS_SCHEME.match(address) or not address:
+        return None
+    if found := local_picture(notebook, path_of(address)):
+        return f"data:{found[1]};base64,{b64encode(found[0]).decode()}"
+    notes.append(f"The picture {address[:200]!r} is not in the notebook's folder.")
+    return None
+
+
+def path_of(address: str) -> str:
+    return unquote(re.split("[?#]", address)[0])
+
+
+def network_note(url: str) -> str:
+    host = re.split(r"[/?#\\]", url.partition("//")[2])[0].rpartition("@")[2]
+    return f"This needs the network, to load from {host[:200]}."
+
+
+def _filter_attribute(
+    notebook: Notebook, notes: list[str], tag: str, attribute: str, value: str
+) -> str | None:
     if attribute == "href":
-        return None if has_scheme and not re.match("(?i)https?:|mailto:", value) else value
-    if attribute == "src" and tag == "img" and not has_scheme:
-        found = local_picture(notebook, unquote(re.split("[?#]", value)[0]))
-        return f"data:{found[1]};base64,{b64encode(found[0]).decode()}" if found else value
+        is_safe = not _HAS_SCHEME.match(value) or re.match("(?i)https?:|mailto:", value)
+        return value if is_safe else None
+    if attribute == "src" and tag == "img":
+        return embedded_picture(notebook, value, notes) or value
+    if attribute == "src" and not value.startswith("data:"):
+        notes.append(f"The recording {value[:200]!r} is linked, and is not in this file.")
     return value
+
+
+def _drawings_as_pictures(html: str, notes: list[str]) -> str:
+    """Turn each inline SVG, which the sanitizer would remove, into a picture."""
+    pieces, depth, start = [], 0, 0
+    for tag in re.finditer(r"(?i)<(/?)svg\b[^<>]*>", html):
+        if not tag[1] and not tag[0].endswith("/>"):
+            if not depth:
+                pieces.append(html[start : tag.start()])
+                start = tag.start()
+            depth += 1
+        elif tag[1] and depth and not (depth := depth - 1):
+            pieces.append(_drawing(html[start : tag.end()], notes))
+            start = tag.end()
+    return "".join(pieces) + html[start:]
+
+
+def _drawing(svg: str, notes: list[str]) -> str:
+    if not _SHAPE.search(re.sub(r"(?s)<symbol\b.*</symbol>", "", svg)):
+        return ""  # An icon that refers to another drawing, or the definitions for such icons.
+    for prefix, name in (("xmlns", "2000/svg"), ("xmlns:xlink", "1999/xlink")):
+        if f"{prefix}=" not in svg.partition(">")[0]:
+            svg = f'<svg {prefix}="http://www.w3.org/{name}"{svg[4:]}'
+    # A picture is read as XML, which has few of HTML's named characters.
+    svg = re.sub(r"&[A-Za-z]\w*;", lambda entity: escape(unescape(entity[0])), svg)
+    try:
+        expat.ParserCreate().Parse(svg.encode(errors="replace"), True)
+    except expat.ExpatError:
+        notes.append("An inline SVG is left out, as it is not well-formed XML.")
+        return ""
+    return f'<img alt="A drawing" src="{picture_url("image/svg+xml", svg)}">'

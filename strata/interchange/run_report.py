@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from strata.interchange.export_model import ExportContext
 from strata.languages.parameters import INJECTED, anchor, defaults, tagged
 from strata.notebook.annotations import NO_ANNOTATIONS
 from strata.notebook.document import Cell, Notebook, source_hash
@@ -37,6 +38,7 @@ class RunRecord(Struct, frozen=True):
     ended: float
     cancelled: bool
     redactor: Redactor
+    context: ExportContext
 
     @property
     def success(self) -> bool:
@@ -74,19 +76,21 @@ class RunRecorder:
             *times,
             cancelled,
             runner.redactor,
+            ExportContext.of(runner),
         )
 
 
-def render(run: RunRecord, fmt: str, input_path: str, output_path: str) -> bytes:
-    """The report in one of `FORMATS`. The paths are only recorded in it."""
+def render(run: RunRecord, fmt: str, input_path: str, output_path: str) -> tuple[bytes, list[str]]:
+    """The report in one of `FORMATS`, and its warnings. The paths are only recorded in it."""
     from strata.interchange import exporting
 
     parameters = run.redactor.data(dict(run.parameters))
     notebook, results = with_injected_cell(run.notebook, parameters, run.results)
     out = io.BytesIO()
-    exporting.export(notebook, results, fmt, out, exporting.ExportOptions(redactor=run.redactor))
+    options = exporting.ExportOptions(redactor=run.redactor)
+    warnings = exporting.export(notebook, results, fmt, out, options, context=run.context)
     if fmt != "ipynb":
-        return out.getvalue()
+        return out.getvalue(), warnings
     document = json.loads(out.getvalue())
     cells = [cell for cell in notebook.cells if cell.active]
     for cell, written in zip(cells, document["cells"], strict=True):
@@ -104,7 +108,7 @@ def render(run: RunRecord, fmt: str, input_path: str, output_path: str) -> bytes
     }
     document["metadata"]["papermill"] = run.redactor.data(document["metadata"]["papermill"])
     text = json.dumps(document, indent=1, ensure_ascii=False)
-    return f"{text}\n".encode(errors="replace")
+    return f"{text}\n".encode(errors="replace"), warnings
 
 
 def with_injected_cell(

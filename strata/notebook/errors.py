@@ -29,6 +29,10 @@ class NotFound(NotebookError):
     """A reference to a cell, variant group or stored version that does not exist."""
 
 
+class Withheld(NotebookError):
+    """A file that is there, but that no output may have."""
+
+
 class AlreadyExists(NotebookError):
     """A refusal to overwrite a file or folder."""
 

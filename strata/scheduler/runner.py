@@ -172,6 +172,11 @@ class Runner:
         runner.update(secrets=cells.secret_values)
         return runner
 
+    @property
+    def control_values(self) -> Mapping[str, Mapping[str, Any]]:
+        """All that `choose` was given, by widget cell."""
+        return self._cells.control_values
+
     def take_in_stored(self) -> None:
         """Show what other processes have stored. It costs little when there is nothing."""
         if self._traces.refresh():

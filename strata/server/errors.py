@@ -17,6 +17,7 @@ from strata.session import errors as session_errors
 _MAX_ECHOED_CHARACTERS = 200
 _STATUS: dict[type[Exception], int] = {
     session_errors.Forbidden: 403,
+    notebook_errors.Withheld: 403,
     notebook_errors.NotANotebook: 404,
     notebook_errors.NotFound: 404,
     session_errors.SessionGone: 404,

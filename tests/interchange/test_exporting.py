@@ -1,15 +1,18 @@
 import base64
 import io
 import json
+import random
 from html.parser import HTMLParser
 
 import nbformat
 import pytest
+from msgspec.structs import replace
 
 from strata.cache.trace import Failure
-from strata.interchange.exporting import ExportOptions, export
+from strata.interchange.exporting import ExportContext, ExportOptions, export
 from strata.interchange.importing import import_notebook
 from strata.notebook.document import load_notebook
+from strata.notebook.redaction import Redactor
 from strata.scheduler.statuses import CellResult
 from tests.support.folders import write_folder
 
@@ -115,7 +118,7 @@ def hostile_outputs():
 
 def test_nothing_in_a_cell_or_output_can_script_the_html(make):
     notebook = make(f"name = {json.dumps(HOSTILE)}\n", {"a": MARKDOWN}, a=HOSTILE, b=HOSTILE)
-    html = exported(notebook, "html", {"b": hostile_outputs()})
+    html = exported(notebook, "html", {"b": hostile_outputs()}, scripts=False)
     assert Elements(html).dangerous() == []
     assert "<script" not in html
     assert "default-src 'none'" in html
@@ -157,3 +160,184 @@ def test_options(make, fmt):
     assert "bytes left out]\n" + "." * 17 + "end" in cut
     assert "Out of date" in exported(notebook, fmt, outputs, {"a": "stale"})
     assert "Out of date" not in plain
+
+
+VIEW = "application/vnd.jupyter.widget-view+json"
+STATE = "application/vnd.jupyter.widget-state+json"
+CHART = {"mark": "bar", "data": {"values": [{"x": float("nan")}]}}
+
+
+def model(name, module="@jupyter-widgets/controls", **state):
+    names = {"model_name": name, "model_module": module, "model_module_version": "2.0.0"}
+    return names | {"state": {f"_{key}": value for key, value in names.items()} | state}
+
+
+def widget(**models):
+    state = {"version_major": 2, "version_minor": 0, "state": models}
+    return display({VIEW: {"model_id": next(iter(models))}, STATE: state, "text/plain": "Box()"})
+
+
+def warned(notebook, fmt, output, **options):
+    """The file's text, and the export's warnings."""
+    out, results = io.BytesIO(), {"a": CellResult("a", "ok", [output])}
+    warnings = export(notebook, results, fmt, out, ExportOptions(**options))
+    return out.getvalue().decode(), warnings
+
+
+def test_ipynb_with_altair_and_widgets_is_valid_and_has_their_state(make):
+    slider = model("IntSliderModel", value=58)
+    outputs = [
+        display({"application/vnd.vegalite.v6.json": CHART}),
+        widget(box=model("VBoxModel", children=["IPY_MODEL_slider"]), slider=slider),
+        display({VIEW: {"model_id": "gone"}, "text/plain": "Gone()", "text/x-odd": {"a": 1}}),
+    ]
+    document = json.loads(
+        exported(make(a="1"), "ipynb", {"a": outputs}), parse_constant=pytest.fail
+    )
+    nbformat.validate(document)
+    chart, box, gone = (each["data"] for each in document["cells"][0]["outputs"])
+    assert list(chart) == ["application/vnd.vegalite.v5+json"]  # The newest that JupyterLab draws.
+    assert (list(box), list(gone)) == ([VIEW, "text/plain"], ["text/plain", "text/x-odd"])
+    assert document["metadata"]["widgets"][STATE]["state"]["slider"] == slider
+
+
+@pytest.mark.parametrize("fmt", ["ipynb", "html", "markdown"])
+def test_leaving_the_code_out_leaves_none(make, fmt):
+    notebook = make("", {"text": MARKDOWN}, text="Prose", a="recipe()", quiet="recipe = 1")
+    prose, *code = notebook.cells
+    notebook = replace(notebook, cells=(prose, *(replace(c, test_source="recipe") for c in code)))
+    error = {"output_type": "error", "ename": "E", "evalue": "burnt", "traceback": ["recipe()"]}
+    thread = (
+        'Traceback (most recent call last):\n  File "a.py", line 1\n    recipe()\nE: late\nok\n'
+    )
+    warning = "cells/a.py:1: UserWarning: careful\n  recipe()\n"
+    captured = widget(log=model("OutputModel", "@jupyter-widgets/output", outputs=[error]))
+    outputs = {"a": [stream(thread + warning), captured, error]}
+    assert "recipe" in exported(notebook, fmt, outputs)
+    text = exported(notebook, fmt, outputs, app_view=True)
+    assert "recipe" not in text
+    assert all(kept in text for kept in ("Prose", "E: burnt", "E: late", "ok", "careful"))
+    if fmt == "ipynb":
+        nbformat.validate(json.loads(text))
+
+
+@pytest.mark.parametrize("fmt", ["html", "markdown"])
+@pytest.mark.parametrize(
+    ("output", "shown"),
+    [
+        (
+            display({"application/json": {"id": 10**18 + 1}, "text/plain": "<JSON>"}),
+            f"{10**18 + 1}",
+        ),
+        (display({"text/html": "<b>bold</b>", "text/plain": "<HTML>"}), "<b>bold</b>"),
+        (display({"text/html": "<svg><text>a&nbsp;b</text></svg>"}), "data:image/svg+xml;base64"),
+        (display({"application/vnd.plotly.v1+json": {}, "image/png": PIXEL}), PIXEL),
+        (
+            widget(
+                box=model("VBoxModel", children=["IPY_MODEL_box", "IPY_MODEL_fruit"]),
+                fruit=model(
+                    "DropdownModel", description="Fruit", _options_labels=["a", "fig"], index=1
+                ),
+            ),
+            "Fruit: fig",
+        ),
+    ],
+    ids=["JSON", "HTML", "inline SVG", "a chart's picture", "widgets"],
+)
+def test_what_needs_no_script_is_shown(make, fmt, output, shown):
+    text, warnings = warned(make(a="1"), fmt, output, scripts=False)
+    assert shown in text
+    assert warnings == []
+
+
+def html_of(markup):
+    return display({"text/html": markup})
+
+
+@pytest.mark.parametrize(
+    ("fmt", "options", "output", "note"),
+    [
+        ("markdown", {}, display({"application/vnd.plotly.v1+json": {}}), "A Plotly chart"),
+        ("markdown", {}, display({"image/png": "A" * 2**21}), "over 1,048,576 bytes"),
+        ("html", {"scripts": False}, html_of("<script>f()</script>"), "as it needs scripts"),
+        ("html", {"scripts": False}, html_of("<svg><path d=x></svg>"), "not well-formed"),
+        ("html", {"scripts": False}, widget(map=model("MapModel", "maps")), "A widget from maps"),
+        ("html", {}, widget(map=model("MapModel", "maps")), "the Jupyter extension maps"),
+        ("html", {}, display({VIEW: {"model_id": "gone"}}), "its state was not stored"),
+        ("html", {}, display({"application/pdf": "AAAA"}), "No export can show application/pdf"),
+        ("html", {}, stream("x" * 2**21), "Text over 1,048,576 bytes is cut"),
+        ("html", {"max_output_bytes": 9}, display({"image/png": PIXEL}), "image/png left out"),
+        ("html", {}, html_of("<script src='//cdn.test/a.js'></script>"), "to load from cdn.test"),
+        ("html", {}, html_of("<img src='absent.png'>"), "absent.png"),
+        ("html", {}, html_of("<a href='out.csv'>it</a>"), "is linked, and is not in this file"),
+        ("html", {}, html_of("<iframe src='../private.html'></iframe>"), "has no such file"),
+        ("html", {}, html_of("<object data='notebook.toml'></object>"), "has no such file"),
+    ],
+)
+def test_what_cannot_be_shown_says_so_in_place_and_in_a_warning(
+    make, tmp_path, build, fmt, options, output, note
+):
+    (tmp_path / "private.html").write_text("confidential")
+    text, warnings = warned(make(a="1"), fmt, output, **options)
+    (warning,) = warnings
+    assert warning.startswith("cell a: ")
+    assert note in warning
+    is_live = fmt == "html" and options.get("scripts", True)
+    assert note in (text.partition('"notes": ')[2] if is_live else text)
+    assert "confidential" not in text
+
+
+def test_without_a_built_ui_html_has_no_scripts_and_says_so(make, tmp_path, monkeypatch):
+    monkeypatch.setattr("strata.interchange.report_writer.BUILT", tmp_path)
+    text, warnings = warned(make(a="1"), "html", stream("printed"))
+    assert ("printed" in text, "<script" in text) == (True, False)
+    assert warnings == ["the web UI has not been built, so this HTML has no scripts"]
+
+
+def test_users_text_adds_no_element_to_a_report(make, build):
+    notebook = make(f"name = {json.dumps(HOSTILE)}\n", {"a": MARKDOWN}, a=HOSTILE, b=HOSTILE)
+    found = Elements(exported(notebook, "html", {"b": hostile_outputs()})).dangerous()
+    data, *packed, loader = (attributes.get("type") for _, attributes in found)
+    assert {tag for tag, _ in found} == {"script"}
+    assert (data, set(packed), loader) == ("application/json", {"application/gzip"}, None)
+
+
+@pytest.mark.parametrize("fmt", ["html", "markdown", "ipynb"])
+def test_a_widget_cell_shows_its_chosen_values(make, fmt):
+    notebook = make("", {"a": 'language = "widget"\n'}, a="rate = slider(0, 100)")
+    out, context = io.BytesIO(), ExportContext({"a": {"rate": 37}})
+    export(notebook, {}, fmt, out, ExportOptions(app_view=True), context=context)
+    assert b"rate = 37" in out.getvalue()
+
+
+def test_a_secret_is_in_no_control_and_no_embedded_file(make, build):
+    secret = "hunter2-hunter2"
+    notebook = make("", {"key": 'language = "widget"\n'}, key="key = text()", a="1")
+    (notebook.path / "page.html").write_text(secret)
+    results = {"a": CellResult("a", "ok", [html_of("<iframe src=page.html></iframe>")])}
+    out, options = io.BytesIO(), ExportOptions(redactor=Redactor([secret]))
+    context = ExportContext({"key": {"key": secret}})
+    warnings = export(notebook, results, "html", out, options, context=context)
+    assert "'page.html' is left out: this file holds a secret" in warnings[0]
+    assert secret.encode() not in out.getvalue()
+
+
+def test_a_report_compresses_large_values_and_holds_a_widgets_code_once(make, build):
+    def size(*outputs):
+        return len(exported(notebook, "html", {"a": list(outputs)}))
+
+    notebook, code = make(a="1"), random.Random(0).randbytes(300_000).hex()
+    first, second = (widget(**{name: model("AnyModel", _esm=code)}) for name in "ab")
+    assert size(first) - size(widget(a=model("AnyModel"))) < 0.8 * len(code)
+    assert size(first, second) - size(first) < 2000
+    assert first["data"][STATE]["state"]["a"]["state"]["_esm"] == code  # The result is untouched.
+
+
+def test_outputs_that_came_in_a_snapshot_embed_no_file(make, build):
+    notebook = make(a="1")
+    (notebook.path / "page.html").write_text("confidential")
+    results = {"a": CellResult("a", "ok", [html_of("<iframe src=page.html></iframe>")])}
+    for is_strange in (False, True):
+        out = io.BytesIO()
+        export(notebook, results, "html", out, context=ExportContext(is_strange=is_strange))
+        assert (b"confidential" in out.getvalue()) != is_strange

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from urllib.parse import quote
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.kernels import missing
@@ -23,7 +24,12 @@ QUIET = [
     "--disable-sync",
 ]
 
+_FONT_ABANDONED = "^download failed .* status=2152398850"  # Firefox logs this for a reload.
 BROWSER = os.environ.get("STRATA_TEST_BROWSER", "chromium")
+
+
+def chromium_only(reason):
+    return pytest.mark.skipif(BROWSER != "chromium", reason=reason)
 
 
 def launch(playwright):
@@ -43,12 +49,12 @@ class Tab:
         self.server = server
         self.page = context.new_page()
         self.keys = self.page.keyboard
-        self.foreign, self._logged, self._forgiven = [], [], []
+        self.foreign, self._logged, self._forgiven = [], [], [_FONT_ABANDONED]
         self.page.on("console", lambda log: log.type == "error" and self._logged.append(log.text))
         self.page.on("pageerror", lambda error: self._logged.append(str(error)))
-        context.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), self._refuse)
+        context.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), self.refuse)
 
-    def _refuse(self, route):
+    def refuse(self, route):
         self.foreign.append(route.request.url)
         route.abort()
 

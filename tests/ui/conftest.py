@@ -1,29 +1,12 @@
-"""A browser, a server and a current build of the UI."""
+"""A browser and a server."""
 
 import contextlib
-import fcntl
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.support.browser import Tab, launch
-from tests.support.kernels import missing
 from tests.support.server import PATIENCE, server_factory
-
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="session")
-def build():
-    """Built once, however many workers ask."""
-    script = ROOT / "scripts" / "build-ui"
-    with script.open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        subprocess.run([sys.executable, script, "--if-changed"], check=True)
 
 
 # Not for the whole session: Playwright keeps an event loop running, which async tests cannot share.

@@ -1,5 +1,6 @@
 from playwright.sync_api import expect
 
+from tests.support.browser import chromium_only
 from tests.support.server import read_toml
 
 
@@ -101,6 +102,7 @@ def test_keys_pressed_before_a_new_cell_arrives_reach_it(notebook):
     await_sources(tab, "first = 1", "add = 2")
 
 
+@chromium_only("WebDriver BiDi cannot drop what it drags")
 def test_dragging_moves_a_cell(notebook):
     tab = notebook({"a": "first = 1", "b": "second = 2"})
     tab.cell("b").locator(".grip").drag_to(tab.cell("a"), target_position={"x": 99, "y": 5})

@@ -5,7 +5,7 @@ import json
 import tomlkit
 from playwright.sync_api import expect
 
-from tests.support.browser import Line
+from tests.support.browser import Line, chromium_only
 from tests.support.server import read_toml
 from tests.ui.test_cells import await_sources
 from tests.ui.test_home import IPYNB, drop
@@ -102,6 +102,7 @@ def test_undo_and_restore_give_back_the_same_cells(notebook):
     await_sources(tab, "a=1", "b=2", "", "c=3")
 
 
+@chromium_only("composing text needs the DevTools protocol")
 def test_composed_input_is_saved_and_its_keys_are_not_commands(notebook):
     tab = notebook(CELLS)
     browser = tab.page.context.new_cdp_session(tab.page)

@@ -80,7 +80,7 @@ def test_scripts_run_without_an_origin(notebook, server):
     frame = tab.cell("a").frame_locator("iframe")
     expect(frame.locator("body")).to_have_text("refused refused refused refused")
     assert not (server.storage / "from_frame").exists()
-    tab.forgive("CORS policy|Failed to load resource")
+    tab.forgive("CORS policy|Same Origin Policy|Failed to load resource")
 
 
 def test_the_frame_page_runs_nothing_outside_a_sandbox(tab, server):

@@ -1,6 +1,6 @@
 import { useEffect, useState } from "preact/hooks";
 import { Traceback } from "../outputs/Traceback";
-import type { WidgetDescriptor } from "../protocol.generated";
+import type { Widget, WidgetDescriptor } from "../protocol.generated";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import { asText } from "../ui/format";
@@ -30,20 +30,35 @@ export function Controls({ cell }: { cell: Cell }) {
   if (!widget?.descriptors.length && !error) return null;
   return (
     <div class="outputs">
-      <div class="controls">
-        {widget?.descriptors.map((control) => (
-          <label key={control.name}>
-            <span>{control.name}</span>
-            <Control
-              {...control}
-              value={values[control.name] ?? control.default}
-              choose={(value, committed = true) => choose(control.name, value, committed)}
-              revert={() => setEditing({})}
-            />
-          </label>
-        ))}
-      </div>
+      <ControlList
+        descriptors={widget?.descriptors ?? []}
+        {...{ values, choose }}
+        revert={() => setEditing({})}
+      />
       {error && <Traceback text={error} />}
+    </div>
+  );
+}
+
+interface ListProps extends Widget {
+  choose: (name: string, value: unknown, committed: boolean) => void;
+  revert: () => void;
+}
+
+export function ControlList({ descriptors, values, choose, revert }: ListProps) {
+  return (
+    <div class="controls">
+      {descriptors.map((control) => (
+        <label key={control.name}>
+          <span>{control.name}</span>
+          <Control
+            {...control}
+            value={values[control.name] ?? control.default}
+            choose={(value, committed = true) => choose(control.name, value, committed)}
+            revert={revert}
+          />
+        </label>
+      ))}
     </div>
   );
 }

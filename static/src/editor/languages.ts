@@ -6,7 +6,7 @@ import type { Extension } from "@codemirror/state";
 import { Decoration, keymap, MatchDecorator, ViewPlugin } from "@codemirror/view";
 import { tagHighlighter, tags } from "@lezer/highlight";
 
-/** The colours are in editor.css, so that they follow the theme. */
+/** The colours are in tokens.css, so that they follow the theme. */
 export const highlighter = tagHighlighter([
   { tag: [tags.keyword, tags.self], class: "tok-keyword" },
   { tag: [tags.string, tags.monospace], class: "tok-string" },

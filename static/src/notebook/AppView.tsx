@@ -37,7 +37,13 @@ function AppCell({ cell }: { cell: Cell }) {
     const request = cell.inputRequest.value;
     return request && <InputPrompt cell={cell} {...request} />;
   }
-  if (view.language === "markdown") return <CellProse cell={cell} />;
+  if (view.language === "markdown") {
+    return (
+      <div data-cell-id={cell.id}>
+        <CellProse cell={cell} />
+      </div>
+    );
+  }
   return (
     <div class="app-cell" data-cell-id={cell.id} data-status={cell.status}>
       {view.language === "widget" ? <Controls cell={cell} /> : <CellOutputs cell={cell} />}

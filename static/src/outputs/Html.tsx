@@ -1,9 +1,8 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
-import { useNotebook } from "../state/notebook";
 import { hasOwnColours } from "./colours";
 import { typesetInShadow } from "./formulas";
 import defaults from "./html.css?inline";
-import { resolveImageUrls } from "./pictures";
+import { resolveImageUrls, useFileUrl } from "./pictures";
 import { sanitize } from "./sanitize";
 
 const sheet = new CSSStyleSheet();
@@ -11,17 +10,17 @@ sheet.replaceSync(defaults);
 
 /** Sanitised HTML in a shadow root, which keeps its style sheets to itself. */
 export function Html({ markup }: { markup: string }) {
-  const notebook = useNotebook();
+  const fileUrl = useFileUrl();
   const host = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
     const root = host.current!.shadowRoot ?? host.current!.attachShadow({ mode: "open" });
     root.adoptedStyleSheets = [sheet];
     const content = sanitize(markup, { styleSheets: true });
-    resolveImageUrls(content, notebook);
+    resolveImageUrls(content, fileUrl);
     root.replaceChildren(content);
     typesetInShadow(root);
     host.current!.classList.toggle("paper", hasOwnColours(root));
-  }, [markup, notebook]);
+  }, [markup, fileUrl]);
   // The content can restyle its shadow host, so an outer box that it cannot style contains it.
   return (
     <div class="contained">

@@ -3,10 +3,9 @@ import { Marked, type TokenizerAndRendererExtension } from "marked";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { highlighter, KINDS } from "../editor/languages";
 import type { Cell } from "../state/cell";
-import { useNotebook } from "../state/notebook";
 import { suitColoursToTheme } from "./colours";
 import { formulaAtStart, markFormulas, OPENING, placeholder, typesetAll } from "./formulas";
-import { resolveImageUrls, withAttachments, type Attachments } from "./pictures";
+import { resolveImageUrls, useFileUrl, withAttachments, type Attachments } from "./pictures";
 import { sanitize } from "./sanitize";
 import "./prose.css";
 
@@ -36,7 +35,8 @@ const parser = new Marked({
   },
 });
 
-function highlight(code: HTMLElement): void {
+/** Colour the text of an element by its `data-language`. */
+export function highlight(code: HTMLElement): void {
   const grammar = KINDS[code.dataset.language!]?.grammar;
   if (!grammar) return;
   const text = code.textContent;
@@ -59,16 +59,16 @@ export function parseMarkdown(text: string, attachments?: Attachments): Document
 }
 
 export function Markdown({ text, attachments }: { text: string; attachments?: Attachments }) {
-  const notebook = useNotebook();
+  const fileUrl = useFileUrl();
   const host = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
     const content = parseMarkdown(text, attachments);
-    resolveImageUrls(content, notebook);
+    resolveImageUrls(content, fileUrl);
     content.querySelectorAll<HTMLElement>("[data-language]").forEach(highlight);
     typesetAll([...content.querySelectorAll<HTMLElement>("[data-maths]")]);
     host.current!.replaceChildren(content);
     suitColoursToTheme(host.current!);
-  }, [text, attachments, notebook]);
+  }, [text, attachments, fileUrl]);
   return <div class="prose contained" ref={host} onClick={followHeadingLink} />;
 }
 

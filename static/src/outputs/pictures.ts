@@ -1,4 +1,6 @@
-import type { Notebook } from "../state/notebook";
+import { createContext } from "preact";
+import { useContext, useMemo } from "preact/hooks";
+import { NotebookContext } from "../state/notebook";
 
 export type Attachments = Record<string, string>;
 
@@ -15,10 +17,25 @@ export function withAttachments(html: string, attachments?: Attachments): string
 
 const NOT_RELATIVE = /^([^/?#]*:|[/?#]|$)/;
 
+/** In a report, which has no notebook: data URLs by path. */
+export const EmbeddedPictures = createContext<Record<string, string>>({});
+
+/** Where to get the file at a path, if anywhere. */
+type FileUrl = (route: "/picture" | "/file", path: string) => string | undefined;
+
+export function useFileUrl(): FileUrl {
+  const [notebook, embedded] = [useContext(NotebookContext), useContext(EmbeddedPictures)];
+  return useMemo<FileUrl>(() => {
+    if (notebook) return (route, path) => notebook.rest.url(route, { path });
+    return (route, path) =>
+      route === "/picture" && Object.hasOwn(embedded, path) ? embedded[path] : undefined;
+  }, [notebook, embedded]);
+}
+
 /** Points the pictures and links that name a relative path at the notebook's own files. */
-export function resolveImageUrls(content: DocumentFragment, notebook: Notebook): void {
-  const url = (route: string, address: string) =>
-    notebook.rest.url(route, { path: decoded(address.replace(/[?#].*/, "")) });
+export function resolveImageUrls(content: DocumentFragment, fileUrl: FileUrl): void {
+  const url = (route: "/picture" | "/file", address: string) =>
+    fileUrl(route, decoded(address.replace(/[?#].*/, ""))) ?? address;
   for (const picture of content.querySelectorAll("img")) {
     const address = picture.getAttribute("src") ?? "";
     if (!NOT_RELATIVE.test(address)) picture.src = url("/picture", address);

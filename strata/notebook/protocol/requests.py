@@ -91,6 +91,8 @@ class ExportQuery(WireRequest):
     fmt: str = Field(default="zip", description="zip, markdown, html, snapshot, ipynb or script")
     include_inactive_variants: bool = False
     app_view: bool = False
+    scripts: bool = Field(default=True, description="For HTML: live charts, or else no script")
+    inline: bool = Field(default=False, description="For HTML: show it, in a sandbox, to print it")
     include: str = Field(default="selected", description="For a snapshot: selected, all or none")
     cells: str = Field(default="", description="For a snapshot: cell ids, separated by commas")
 

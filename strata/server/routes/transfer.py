@@ -13,9 +13,12 @@ from strata.notebook.protocol import Scope, replies, requests
 from strata.server.routes.lifecycle import offered_python, open_new, owner
 from strata.server.routing import Download, RouteRequest
 from strata.session.comms import CommRouter
+from strata.session.local_files import LocalFiles
 
 Included = Literal["selected", "all", "none"]
 
+# A report's scripts run, but without this server's origin. Printing counts as a modal.
+_NO_ORIGIN = "sandbox allow-scripts allow-modals allow-downloads allow-forms allow-popups"
 _FORM_BYTES = 2**16  # What a form adds to its file.
 MAX_IPYNB_BYTES = 50 * 2**20 + _FORM_BYTES
 MAX_SNAPSHOT_BYTES = 2 * 2**30 + _FORM_BYTES
@@ -77,6 +80,7 @@ async def export(request: RouteRequest, query: requests.ExportQuery) -> Download
     options = exporting.ExportOptions(
         include_inactive_variants=query.include_inactive_variants,
         app_view=query.app_view,
+        scripts=query.scripts,
         include=cast(Included, query.include),
         cells=tuple(filter(None, map(str.strip, query.cells.split(",")))),
         redactor=session.runner.redactor,
@@ -96,12 +100,17 @@ async def export(request: RouteRequest, query: requests.ExportQuery) -> Download
             file,
             options,
             {cell_id: state.label for cell_id, state in states.items()},
+            exporting.ExportContext.of(
+                session.runner, session.options.root, session.feature(LocalFiles).is_strange()
+            ),
         )
     except BaseException:
         file.close()
         raise
     file.seek(0)
     kind = exporting.FORMATS[query.fmt]
+    if query.inline and query.fmt == "html":
+        return Download(file, kind.content_type, headers={"Content-Security-Policy": _NO_ORIGIN})
     stem = session.path.name if session.path == session.folder else session.path.stem
     return Download(file, kind.content_type, stem + kind.suffix)
 

@@ -16,13 +16,13 @@ from msgspec import Struct
 
 from strata.cache.store import Store
 from strata.cache.trace import Trace
+from strata.kernels.display_views import VALUE_MIME, display_view
 from strata.kernels.outputs import Output
 from strata.notebook.errors import InvalidEdit, NotFound
 from strata.notebook.files import artifact_uri
 from strata.scheduler.scratch import ScratchFailed
 from strata.session.errors import SessionError
 from strata.session.session import Session
-from strata.session.views.results import VALUE_MIME, display_view
 from strata_kernel.common.records import digest
 
 if TYPE_CHECKING:

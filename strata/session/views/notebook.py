@@ -14,6 +14,7 @@ from strata.cache.trace import AliasGroup
 from strata.environments import dependencies
 from strata.environments.projects import Project
 from strata.environments.selection import possible_actions
+from strata.kernels.display_views import item_bytes
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.diagnostics import notebook_warnings
 from strata.notebook.errors import NotebookError, NotFound
@@ -28,7 +29,7 @@ from strata.session.queue import RunRequest
 from strata.session.secrets import mask_specs, mask_table
 from strata.session.session import Session
 from strata.session.views.cells import CellViews, GraphView, annotations_view, widget_view
-from strata.session.views.results import OutputUrl, ResultViews, item_bytes
+from strata.session.views.results import OutputUrl, ResultViews
 from strata.session.views.values import loop_ending, pass_view
 
 Value = TypeVar("Value")
