@@ -74,6 +74,7 @@ function buildSandbox(): Plugin {
       emit("frame.html", `${head}<body><script>${script}</script></body></html>`);
       const widgets = await buildScript("src/widgets/main.ts", "strataWidgets");
       emit("prebuilt/widgets.js", widgets.code);
+      emit("prebuilt/icons.css", (await buildScript("src/widgets/icons.ts", "strataIcons")).css);
       emit("licenses-widgets.md", widgets.licenses);
     },
   };

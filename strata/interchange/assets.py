@@ -21,6 +21,7 @@ _PREBUILT_FOR = (
         ["prebuilt/plotly.min.js"],
     ),
     (re.compile(r"vnd\.vega(lite)?\.v\d|(jsdelivr\.net/npm|unpkg\.com)/+vega"), _VEGA),
+    (re.compile(r"/font-awesome/4[\d.]+/css/font-awesome(\.min)?\.css"), ["prebuilt/icons.css"]),
 )
 _ON_A_CDN = re.compile(r"//(cdn\.(?:bokeh\.org/bokeh|holoviz\.org/panel)/[^\s\"'\\?#]+)")
 _PLOT = re.compile(r"vnd\.(bokehjs|holoviews)_exec")

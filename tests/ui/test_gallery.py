@@ -10,7 +10,6 @@ import subprocess
 import time
 import tomllib
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import nbformat
 import pytest
@@ -24,8 +23,6 @@ pytestmark = [pytest.mark.libraries, pytest.mark.xdist_group("gallery")]
 CELLS = tomllib.loads(Path(__file__).with_name("gallery.toml").read_text())
 CHECKS = ("text", "within", "paint")
 CHECKED = [name for name, cell in CELLS.items() if cell.keys() & CHECKS]
-# matplotlib's animation asks this host for its buttons' icons, and is refused.
-ICONS = "maxcdn.bootstrapcdn.com"
 TALL = {"width": 1000, "height": 15_000}  # One screenshot then has every cell.
 CRIMSON = (220, 20, 60)
 SQUARE = '<svg xmlns="http://www.w3.org/2000/svg" width="40" height="40"><path d="M0 0h40v40H0z" fill="crimson"/></svg>'  # noqa: E501
@@ -92,8 +89,7 @@ def look(tab, view):
     if BROWSER == "chromium":  # Firefox ESR cannot be told to prefer a theme.
         tab.page.emulate_media(color_scheme="dark")
         assert lasting_faults(tab, f"{view}-dark") == {}
-    tab.forgive("ERR_FAILED")
-    assert (tab.errors, {urlsplit(url).netloc for url in tab.foreign}) == ([], {ICONS})
+    assert (tab.errors, tab.foreign) == ([], [])
 
 
 @pytest.fixture(scope="module")
@@ -133,11 +129,11 @@ def ran(open_tab, own_server):
     return tab
 
 
-def export(ran, name, warnings=""):
+def export(ran, name):
     out = Path(os.environ.get("STRATA_TEST_SCREENSHOTS") or ran.server.root, name)
     command = [*cli_command(), "export", ran.path, "--force", "--out", out]
     done = subprocess.run(command, env=ran.server.env, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, warnings)
+    assert (done.returncode, done.stderr) == (0, "")
     return out
 
 
@@ -162,8 +158,7 @@ def test_after_a_restart(ran, open_tab):
 def test_in_the_exported_file(ran, open_tab):
     tab = open_tab()
     tab.page.context.route(re.compile("^https?:"), tab.refuse)
-    warning = f"warning: cell animation: This needs the network, to load from {ICONS}.\n"
-    tab.page.goto(export(ran, "gallery.html", warning).as_uri())
+    tab.page.goto(export(ran, "gallery.html").as_uri())
     look(tab, "report")
 
 

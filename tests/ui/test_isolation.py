@@ -9,6 +9,7 @@ MARK = "top.localStorage.setItem('reached', 'yes')"
 ACTIVE = (
     f'<p>inert</p><img src="data:," onerror="{MARK}"><svg onload="{MARK}"></svg>'
     f'<a href="javascript:{MARK}">link</a><details open ontoggle="{MARK}"></details>'
+    '<svg><use href="data:image/svg+xml,%3Csvg id=%22x%22/%3E#x"/></svg>'
     '<form action="/v1/notebooks/create" method="post"><button>send</button></form>'
     '<meta http-equiv="refresh" content="0;url=/health"><base href="/elsewhere/">'
 )
@@ -61,7 +62,7 @@ def test_markup_is_made_inert(tab, server):
     expect(tab.outputs("latex").locator(".katex")).to_be_visible()
     expect(tab.outputs("svg").get_by_role("img")).to_be_visible()
     active = "script, form, meta, base, [onerror], [onload], [ontoggle], [href^=javascript]"
-    expect(tab.page.locator("main").locator(active)).to_have_count(0)
+    expect(tab.page.locator("main").locator(f"{active}, use[href]")).to_have_count(0)
     assert tab.page.evaluate("localStorage.getItem('reached')") is None
 
 

@@ -15,6 +15,7 @@ const NAMES: [RegExp, string][] = [
     "prebuilt/$1.min.js",
   ],
   [/^cdn\.plot\.ly\/plotly-(latest|[\d.]+)(\.min)?(\.js)?$/, "prebuilt/plotly.min.js"],
+  [/^.+\/font-awesome\/4[\d.]+\/css\/font-awesome(\.min)?\.css$/, "prebuilt/icons.css"],
 ];
 const CSS_URL = /url\(\s*["']?([^"')]+)["']?\s*\)/g;
 

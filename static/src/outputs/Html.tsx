@@ -17,6 +17,10 @@ export function Html({ markup }: { markup: string }) {
     root.adoptedStyleSheets = [sheet];
     const content = sanitize(markup, { styleSheets: true });
     resolveImageUrls(content, fileUrl);
+    // Outputs define their variables for the page's root, which a shadow tree does not have.
+    for (const style of content.querySelectorAll("style")) {
+      style.textContent = style.textContent.replace(/:root(?=\s*[,{])/g, ":host");
+    }
     root.replaceChildren(content);
     typesetInShadow(root);
     host.current!.classList.toggle("paper", hasOwnColours(root));

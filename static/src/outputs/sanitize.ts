@@ -6,6 +6,11 @@ DOMPurify.addHook("afterSanitizeAttributes", (node) => {
     node.setAttribute("target", "_blank");
     node.setAttribute("rel", "noopener noreferrer");
   }
+  // xarray's icons refer to drawings in the same output. No other document may be brought in.
+  if (node.localName !== "use") return;
+  for (const name of ["href", "xlink:href"]) {
+    if (!node.getAttribute(name)?.startsWith("#")) node.removeAttribute(name);
+  }
 });
 
 /**
@@ -16,6 +21,7 @@ export function sanitize(markup: string, { styleSheets = false } = {}): Document
   return DOMPurify.sanitize(markup, {
     RETURN_DOM_FRAGMENT: true,
     FORCE_BODY: true,
+    ADD_TAGS: styleSheets ? ["use"] : [],
     FORBID_TAGS: ["form", "dialog", ...(styleSheets ? [] : ["style"])],
     FORBID_ATTR: ["popover", "popovertarget", "autofocus", ...(styleSheets ? [] : ["class"])],
     SANITIZE_NAMED_PROPS: !styleSheets,

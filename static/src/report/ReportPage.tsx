@@ -20,6 +20,11 @@ export function ReportPage({ report, unpack }: { report: Report; unpack: Unpack 
         <IconButton icon={Printer} label="Print, or save as PDF" onClick={printWhenDrawn} />
         <IconButton icon={SunMoon} label="Switch light and dark" onClick={toggleTheme} />
       </header>
+      <div class="undrawn">
+        <Notice tone="warn">
+          Charts may be blank or cut in this copy. The page's own printer button draws them first.
+        </Notice>
+      </div>
       {report.cells.map((cell) => (
         <CellSection cell={cell} />
       ))}

@@ -9,6 +9,12 @@ addEventListener("message", ({ source, data }) => {
   if (source && data?.name === "resize") resizedAt.set(source, performance.now());
 });
 
+addEventListener("keydown", (event) => {
+  if (event.key !== "p" || !(event.ctrlKey || event.metaKey) || event.shiftKey) return;
+  event.preventDefault();
+  void printWhenDrawn();
+});
+
 const pause = (ms: number) => new Promise((resume) => setTimeout(resume, ms));
 
 /** Print in the light theme. Browsers put off a frame's drawing until it has been on the screen. */
@@ -25,6 +31,7 @@ export async function printWhenDrawn(): Promise<void> {
     while (!isDrawn()) await pause(50);
   }
   await document.fonts.ready;
+  document.documentElement.classList.add("drawn");
   scrollTo(0, position);
   addEventListener("afterprint", () => (theme.value = chosen), { once: true });
   print();
