@@ -51,6 +51,8 @@ class FileRequest:
             media_type = mimetypes.guess_type(path.name)[0] or "application/octet-stream"
             self._check(path, media_type)
             descriptor = os.open(path, system.READ | system.NO_FOLLOW)
+        except Withheld:
+            raise
         except (OSError, ValueError, NotebookError):
             raise NotFound(_NO_FILE) from None
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
