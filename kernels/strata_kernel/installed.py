@@ -16,6 +16,7 @@ STAMP = "strata-sync.json"
 
 _roots: tuple[str, ...] = ()
 _above_roots: set[str] = set()
+_environments: tuple[str, ...] = (os.path.join(sys.prefix, ""),)
 
 
 def add_root(folder: str | None) -> None:
@@ -26,6 +27,13 @@ def add_root(folder: str | None) -> None:
         for root in _roots:
             _above_roots.update(root[:end] for end, char in enumerate(root) if char == os.sep)
         _above_roots.discard("")
+
+
+def add_linked_site(folder: str) -> None:
+    """Count another environment's packages as this one's. The server follows their versions."""
+    global _environments
+    _environments += (os.path.join(folder, ""),)
+    add_root(folder)
 
 
 def is_installed(path: str) -> bool:
@@ -49,17 +57,17 @@ def cache_bytecode(is_servers_python: bool) -> None:
     read, write = SourceFileLoader.get_data, SourceFileLoader.set_data
     is_ours = is_servers_python or os.path.exists(os.path.join(sys.prefix, STAMP))
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    elsewhere, prefix = f"{cache}/strata/bytecode", os.path.join(sys.prefix, "")
+    elsewhere = f"{cache}/strata/bytecode"
 
     def get_data(loader: SourceFileLoader, path: str) -> bytes:
-        if isinstance(path, str) and path.endswith(".pyc") and path.startswith(prefix):
+        if isinstance(path, str) and path.endswith(".pyc") and path.startswith(_environments):
             with suppress(OSError):
                 return read(loader, elsewhere + path)
         return read(loader, path)
 
     def set_data(loader: SourceFileLoader, path: str, data: Any, **options: Any) -> None:
         if is_installed(loader.path):
-            is_redirected = not is_ours and path.startswith(prefix)
+            is_redirected = not is_ours and path.startswith(_environments)
             write(loader, elsewhere + path if is_redirected else path, data, **options)
 
     SourceFileLoader.set_data = set_data  # type: ignore[method-assign, assignment]

@@ -51,6 +51,8 @@ def _run_kernel(overlay: str, descriptor: str) -> None:
     with server.makefile("rb", buffering=0) as reader:
         options = json.loads(reader.readline())
     del sys.argv[1:]
+    for folder in options.get("linked_sites", ()):
+        installed.add_linked_site(folder)
     if names := options.get("from_overlay"):
         sys.meta_path.insert(0, _OverlayFinder(overlay, names))
     for name in options["unset"]:

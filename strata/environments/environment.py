@@ -9,7 +9,7 @@ import re
 import site
 import subprocess
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -61,6 +61,7 @@ class Environment:
     distributions: Mapping[str, Distribution] = field(default_factory=dict, compare=False)
     packages_fingerprint: str = ""  # The part of `fingerprint` that leaves out `.pth` files.
     import_folders: tuple[str, ...] = ()  # What its `.pth` files add to `sys.path`.
+    linked_sites: tuple[str, ...] = ()  # Other environments' package folders, which those add.
     path_code: str = ""  # A digest of the code in those files that changes `sys.path`.
     editables: tuple[tuple[str, str], ...] = ()  # Each editable package, and its source folder.
     watched: tuple[str, ...] = field(default=(), compare=False)  # These change when it does.
@@ -105,10 +106,30 @@ def describe(
     python: Path, version: str, abi: str, folders: Iterable[str], own: bool = False
 ) -> Environment:
     """The environment of a Python whose packages are in `folders`."""
+    return _from_folders(python, version, abi, own, *_versions_of(folders))
+
+
+def describe_with_links(
+    python: Path, version: str, abi: str, folders: Sequence[str]
+) -> Environment:
+    """`describe`, with the packages of any other environment that a `.pth` file leads to."""
+    linked = tuple(each for each in _linked_sites(_versions_of(folders)[1]) if each not in folders)
+    environment = describe(python, version, abi, [*folders, *linked])
+    return replace(environment, linked_sites=linked) if linked else environment
+
+
+def _versions_of(folders: Iterable[str]) -> tuple[_Versions, _Versions]:
+    """Those of package folders, and of their `.pth` files, which can be edited in place."""
     sites = tuple((folder, version_at(folder)) for folder in folders)
-    # Editing one of these in place leaves its folder's version as it was.
-    path_files = tuple((path, version_at(path)) for path in _path_files(sites))
-    return _from_folders(python, version, abi, own, sites, path_files)
+    return sites, tuple((path, version_at(path)) for path in _path_files(sites))
+
+
+@_cached
+def _linked_sites(path_files: _Versions) -> list[str]:
+    folders, code = _read_path_files(path for path, _ in path_files)
+    added = (path for line in code for path in re.findall(r"""addsitedir\(["'](/[^"']+)""", line))
+    named = dict.fromkeys(map(os.path.normpath, (*folders, *added)))
+    return [each for each in named if os.path.basename(each) in ("site-packages", "dist-packages")]
 
 
 @_cached

@@ -19,6 +19,7 @@ from strata.environments.environment import (
     UNKNOWN_PATCH,
     Environment,
     describe,
+    describe_with_links,
     own_environment,
     read_or_empty,
     site_folder,
@@ -56,11 +57,12 @@ class Interpreter(Confidential, frozen=True):
         prefix = self.prefixes[0] if self.prefixes else self.python.parent.parent
         return os.path.realpath(prefix) == os.path.realpath(sys.prefix)
 
-    def environment(self) -> Environment:
+    def environment(self, is_confined: bool = False) -> Environment:
         """Its environment, with the packages that are installed now."""
         if self.is_own:
             return own_environment()
-        return describe(self.python, self.version, self.abi, self.site_folders)
+        read = describe if is_confined else describe_with_links  # A tenant could link any folder.
+        return read(self.python, self.version, self.abi, self.site_folders)
 
 
 def is_environment(folder: Path | str) -> bool:

@@ -75,7 +75,7 @@ class PythonChoice(Struct, frozen=True):
         if self.problem:
             return None
         if self.interpreter:
-            found: Environment | None = self.interpreter.environment()
+            found: Environment | None = self.interpreter.environment(bool(self.root))
         else:
             found = self.project.environment(must_be_current) if self.project else own_environment()
         return dataclasses.replace(found, within=self.root) if found and self.root else found

@@ -379,6 +379,7 @@ class _Launcher:
             "key": self._key,
             "modules": self.modules,
             "from_overlay": replaced_modules(spec.environment),
+            "linked_sites": spec.environment.linked_sites,
             "requests": requests and requests.fileno(),
             "unset": [] if spec.variables.get("PYTHONHASHSEED") else ["PYTHONHASHSEED"],
         }

@@ -229,6 +229,30 @@ async def test_cells_follow_a_pth_file_and_the_code_that_it_points_to(study, tmp
     assert (await nb.printed("b"), nb.status("c")) == ("edited", "ready")
 
 
+@pytest.mark.parametrize("line", ["{}", "import site; site.addsitedir({!r})"])
+async def test_the_packages_of_a_linked_environment_count_as_installed(study, tmp_path, line):
+    shared = make_environment(tmp_path / "shared", "alpha==1.0", "beta")
+    make_environment(tmp_path / ".venv")
+    site = site_of(tmp_path / "shared")
+    (site_of(tmp_path / ".venv") / "shared.pth").write_text(line.format(str(site)))
+    check = "import beta, strata_kernel.installed as i\nprint(i.is_installed(beta.__file__))"
+    nb = await study({"a": "import alpha\nprint(alpha.VERSION)", "b": check})
+    assert (await nb.printed("a"), await nb.printed("b")) == ("1.0", "True")
+    assert not list(site.glob("__pycache__/alpha*"))
+    uv("pip", "install", "--python", shared, "alpha==2.0")
+    assert await nb.printed("a") == "2.0"
+
+
+async def test_a_library_whose_options_are_followed_may_be_local_code(study, tmp_path):
+    make_environment(tmp_path / ".venv")
+    (package := tmp_path / "vendor" / "pandas").mkdir(parents=True)
+    options = "import types\noptions = types.SimpleNamespace(d={})"
+    (package / "__init__.py").write_text(f"import wave\n{options}")
+    (site_of(tmp_path / ".venv") / "vendor.pth").write_text(str(package.parent))
+    nb = await study({"a": "import pandas\nprint(pandas.options.d)"})
+    assert await nb.printed("a") == "{}"
+
+
 async def test_cells_follow_an_editable_install_to_another_checkout(study, tmp_path):
     python = make_environment(tmp_path / ".venv")
     nb = await study({"a": "import study", "b": "print(study.NAME)"})

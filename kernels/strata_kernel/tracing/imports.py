@@ -189,6 +189,7 @@ class ImportTracer:
             if printed:
                 self.with_side_effects.add(self.label(package))
             if local:
+                self._state.start_imported()  # It may be a library outside a site folder.
                 self.imported.add(self.label(package))
                 self._unannounced.add(self.label(package))
         finally:

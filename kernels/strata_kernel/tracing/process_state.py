@@ -34,14 +34,14 @@ class ProcessProbes:
         self._waiting = _all_probes()
         self._active: list[StateProbe] = []
         self._wanted: dict[str, tuple[str, Any]] = {}
-        self._start_imported()
+        self.start_imported()
 
     def restore(self, wanted: dict[str, tuple[str, Any]]) -> None:
         """Put in force these differences, each given with its group's id, and no others."""
         self._wanted = wanted
         for probe in self._active:
             self._apply(probe)
-        self._start_imported()
+        self.start_imported()
         warnings._filters_mutated()  # type: ignore[attr-defined]  # Forget what was shown once.
 
     def begin_cell(self) -> None:
@@ -72,7 +72,7 @@ class ProcessProbes:
         finally:
             for end in ends:
                 end()
-            self._start_imported()
+            self.start_imported()
 
     @contextmanager
     def environ_as(self, difference: Any) -> Iterator[None]:
@@ -91,10 +91,11 @@ class ProcessProbes:
             probe.apply(difference)
             probe.applied = group_id
 
-    def _start_imported(self) -> None:
+    def start_imported(self) -> None:
+        """Begin to follow the libraries whose import has ended."""
         for probe in [each for each in self._waiting if each.module_name in sys.modules]:
-            package = sys.modules[probe.module_name.partition(".")[0]]
-            if getattr(package.__spec__, "_initializing", False) and "." in probe.module_name:
+            names = probe.module_name, probe.module_name.partition(".")[0]
+            if any(getattr(sys.modules[name].__spec__, "_initializing", False) for name in names):
                 continue
             self._waiting.remove(probe)
             probe.start(sys.modules[probe.module_name])
