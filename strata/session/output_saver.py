@@ -54,7 +54,9 @@ class OutputSaver:
             for cell, count in zip(cells, counts, strict=True):
                 if cell.id in pending:
                     masked = redactor.outputs(export.outputs(cell.id))
-                    outputs.append((pending[cell.id][0], Outputs(masked, int(count))))
+                    has_run = results[cell.id].outcome != "skipped"
+                    shown = Outputs(masked, int(count)) if has_run else Outputs()
+                    outputs.append((pending[cell.id][0], shown))
             editor.write_outputs(outputs, self.even_if_stripped)
 
         await session.document.save_outputs(write)
@@ -72,7 +74,7 @@ class OutputSaver:
                 self._started[cell_id] = None if runner.parameters else notebook.cell(cell_id)
             case CellFinished(result) if result.cell_id in notebook.positions:
                 cell = self._started.pop(result.cell_id, notebook.cell(result.cell_id))
-                if cell and result.outcome in ("ok", "error") and cell.language != "markdown":
+                if cell and cell.language != "markdown" and self._replaces_outputs(result):
                     self._note(cell, result)
             case events.RunFinished():
                 for each in notebook.cells:  # A cell of this run may have updated their displays.
@@ -80,6 +82,11 @@ class OutputSaver:
                     if state.status == "ready" and state.result and state.result.revision:
                         self._note(each, state.result)
                 self._wake.set()
+
+    def _replaces_outputs(self, result: CellResult) -> bool:
+        """`--inplace` records one run, so a cell that a failure kept from running shows nothing."""
+        is_left_out = result.outcome == "skipped" and self.even_if_stripped
+        return is_left_out or result.outcome in ("ok", "error")
 
     def _note(self, cell: Cell, result: CellResult) -> None:
         if not self._session.runner.parameters:  # Else the file's own source did not give this.

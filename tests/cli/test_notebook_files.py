@@ -64,6 +64,14 @@ def test_run_saves_outputs_only_in_place(strata, tmp_path):
     ]
 
 
+def test_in_place_leaves_no_earlier_output_below_a_failure(strata, tmp_path):
+    path = add_saved_output(write_ipynb(tmp_path / "a.ipynb", {"a": "x = 1 / 0", "b": "x"}), 1)
+    strata("run", path, "--inplace", status=1)
+    failed, skipped = nbformat.read(path, 4).cells
+    assert failed.outputs[0].ename == "ZeroDivisionError"
+    assert (skipped.outputs, skipped.execution_count) == ([], None)
+
+
 def test_a_failure_names_the_line_of_the_script(strata, tmp_path):
     (tmp_path / "a.py").write_text("# %%\ndef f():\n    1 / 0\n\n# %% Call it\nx = 1\nf()\n")
     out = strata("run", "a.py", "--format", "human", status=1).out
