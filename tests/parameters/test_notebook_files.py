@@ -100,6 +100,14 @@ def test_a_script_finds_its_data_by_its_own_path_also_in_a_copy(tmp_path, run):
     assert last(copy / "a.py") == ("2\n", False)
 
 
+def test_looking_at_its_own_file_leaves_a_cell_cached(tmp_path, run):
+    script = "# %%\nfrom pathlib import Path\nroot = Path(__file__).resolve().parent\n"
+    (path := tmp_path / "a.py").write_text(script)
+    run(path)
+    path.write_text(f"{script}\n# %%\nprint(root)\n")
+    assert [cell["cache_hit"] for cell in run(path).values()] == [True, False]
+
+
 def test_a_script_has_its_docstring_in_every_cell(tmp_path, run):
     for docstring in ("Train.", "Fit."):
         (path := tmp_path / "a.py").write_text(f'"""{docstring}"""\n\n# %%\nprint(__doc__)\n')

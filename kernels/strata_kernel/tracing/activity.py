@@ -88,7 +88,10 @@ class FileRecorder:
         elif kind is Access.SEARCH:
             activity.searched[path] = fingerprint
         elif kind in ASPECTS:
-            activity.reads[self.view(path, ASPECTS[kind])] = fingerprint
+            view = self.view(path, ASPECTS[kind])
+            # The supervisor, which saw it, does not know which file is the notebook's own.
+            is_own = path == self._files.notebook
+            activity.reads[view] = self._files.fingerprint(view) if is_own else fingerprint
 
     def settle(self, activity: IOActivity) -> None:
         """Hash what was read, and see which of the files that could be changed were."""
