@@ -33,6 +33,7 @@ def other_app(tmp_path):
         app.shutdown()
 
 
+@pytest.mark.libraries
 def test_altair_and_plotlys_notebook_renderers_need_no_network(notebook):
     chart = "alt.Chart(alt.Data(values=[{'x': 1}, {'x': 2}])).mark_point().encode(x='x:Q')"
     bars = "go.Figure(go.Bar(y=[1, 3, 2]), {'height': 200}).show(renderer='%s')"
