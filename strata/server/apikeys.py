@@ -56,6 +56,7 @@ class KeyStore:
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute(_SCHEMA)
         self._db.execute("CREATE TABLE IF NOT EXISTS signing (id INTEGER PRIMARY KEY, secret TEXT)")
+        self._db.execute("CREATE TABLE IF NOT EXISTS signed_out (id TEXT PRIMARY KEY, until REAL)")
 
     def create(
         self,
@@ -100,6 +101,15 @@ class KeyStore:
         """The secret that signs cookies. It is kept, so that a restart signs nobody out."""
         self._db.execute("INSERT OR IGNORE INTO signing VALUES (1, ?)", (secrets.token_hex(32),))
         return self._db.execute("SELECT secret FROM signing").fetchone()[0]
+
+    def end_sign_in(self, sign_in_id: str, until: float) -> None:
+        """Note a sign-out, for as long as the cookie would have lasted."""
+        self._db.execute("DELETE FROM signed_out WHERE until < ?", (time.time(),))
+        self._db.execute("INSERT OR IGNORE INTO signed_out VALUES (?, ?)", (sign_in_id, until))
+
+    def has_ended(self, sign_in_id: str) -> bool:
+        found = self._db.execute("SELECT 1 FROM signed_out WHERE id = ?", (sign_in_id,))
+        return found.fetchone() is not None
 
     def is_active(self, key_id: str) -> bool:
         row = self._row(key_id)

@@ -35,6 +35,7 @@ class Caller(Struct, frozen=True):
     tenant: str = DEFAULT_TENANT
     scopes: frozenset[str] = frozenset()
     key_id: str | None = None
+    sign_in_id: str | None = None  # Of the cookie that they hold.
     expires_at: float | None = None
     sees_only: str | None = None  # If set, notebooks that have another `owner` are hidden.
 
@@ -66,7 +67,7 @@ class Authenticator:
         self._keys = KeyStore(folder) if folder else None
         self.token = settings.token.get_secret_value() if settings.token else secrets.token_hex(24)
         self.signing_secret = self._keys.signing_secret() if self._keys else self.token
-        self.cookie = SignedCookie("strata", self.signing_secret, _SIGNED_IN_SECONDS)
+        self._cookie = SignedCookie("strata", self.signing_secret, _SIGNED_IN_SECONDS)
 
     def authenticate(self, headers: Mapping[str, str], is_own_user: Callable[[], bool]) -> Caller:
         """Raises 401 for missing or wrong credentials, and 400 for a bad tenant."""
@@ -77,7 +78,7 @@ class Authenticator:
         if scheme.lower() == "bearer":
             caller = self.by_key(key)
         else:
-            caller = self.cookie.read(headers, Caller)
+            caller = self._cookie.read(headers, Caller)
             caller = caller if caller and self.still_valid(caller) else None
         if settings.is_service:
             if caller is None:
@@ -101,9 +102,24 @@ class Authenticator:
         tenant = self.tenant(record.tenant)
         return Caller(record.principal_id, tenant, frozenset(record.scopes), record.key_id)
 
+    def sign_in(self, address: str, caller: Caller) -> dict[str, str]:
+        """The header that gives a browser a cookie for the server at `address`."""
+        expires_at = caller.expires_at or time.time() + _SIGNED_IN_SECONDS
+        caller = replace(caller, sign_in_id=secrets.token_hex(16), expires_at=expires_at)
+        return self._cookie.header(address, caller)
+
+    def sign_out(self, address: str, headers: Mapping[str, str]) -> dict[str, str]:
+        """The header that removes the cookie. In a service, its copies and sockets end as well."""
+        caller = self._cookie.read(headers, Caller)
+        if self._keys and caller and caller.sign_in_id and caller.expires_at:
+            self._keys.end_sign_in(caller.sign_in_id, caller.expires_at)
+        return self._cookie.header(address, None)
+
     def still_valid(self, caller: Caller) -> bool:
-        """False once the caller's key has been revoked, or it or their sign-in has expired."""
+        """False once the caller's key has been revoked or has expired, or their sign-in ended."""
         if caller.expires_at is not None and caller.expires_at < time.time():
+            return False
+        if self._keys and caller.sign_in_id and self._keys.has_ended(caller.sign_in_id):
             return False
         return not (self._keys and caller.key_id) or self._keys.is_active(caller.key_id)
 

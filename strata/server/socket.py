@@ -219,7 +219,7 @@ class ClientSocket(BaseHandler, WebSocketHandler):
         self._unsent -= size
 
     def _key_is_valid(self, check_now: bool = False) -> bool:
-        """Whether the caller's API key is still valid. If not, this closes the socket."""
+        """Whether the caller's key or sign-in is still valid. If not, this closes the socket."""
         now = time.monotonic()
         if not check_now and now - self._key_checked_at < _KEY_CHECK_SECONDS:
             return True

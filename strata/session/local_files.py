@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hmac
-import secrets
 from pathlib import Path
 
 from strata.notebook.output_files import FileRequest
@@ -12,24 +10,15 @@ from strata.session.session import Session
 
 
 class LocalFiles:
-    """Requests for those files, and the tokens by which sandboxed frames do so.
+    """A maker of requests for those files.
 
-    A frame has no origin and so no credentials: its address holds a token instead, which is good
-    for nothing else. A caller who may run code could read any file anyway. The others get only
-    pictures, and files that an output or a page that it shows has named.
+    A caller who may run code could read any file anyway. The others get only pictures, and files
+    that an output or a page that it shows has named.
     """
 
     def __init__(self, session: Session) -> None:
         self._document, self._runner, self._notes = session.document, session.runner, session.notes
-        self.tokens = {may_execute: secrets.token_hex(16) for may_execute in (False, True)}
         self._pages: set[Path] = set()  # Those that frames without the execute scope have loaded.
-
-    def scope_of(self, token: str) -> bool | None:
-        """Whether a token is that of callers who may run code. None if it is not this session's."""
-        given = token.encode(errors="replace")
-        return next(
-            (s for s, own in self.tokens.items() if hmac.compare_digest(own.encode(), given)), None
-        )
 
     def request(self, name: str, may_execute: bool, for_frame: bool) -> FileRequest:
         """All that `FileRequest.open` needs from the session, so that it can run in a thread."""

@@ -11,7 +11,7 @@ import pytest
 from strata import system
 from strata.server.apikeys import KeyStore
 from tests.support.other_user import UPGRADE, status_for_nobody
-from tests.support.server import READ, ok
+from tests.support.server import EXECUTE, READ, WRITE, ok
 
 
 async def test_another_os_user_needs_the_token_everywhere(serve):
@@ -110,3 +110,32 @@ async def test_a_reader_sees_results_starts_no_code_and_loses_the_cookie_with_th
     assert not api.context.broadcasters[opened["session_id"]].session.runner.kernels
     keys.revoke(keys.list()[0].key_id)
     assert (await api.request("GET", "/discover")).status_code == 401
+
+
+@pytest.mark.parametrize("ending", ["sign out", "revoke"])
+async def test_an_ended_sign_in_leaves_no_way_in(serve, tmp_path, ending):
+    keys = KeyStore(tmp_path / "keys")
+    api = serve(deployment_mode="service", auth_mode="api_key", artifact_dir=tmp_path / "keys")
+    key = keys.create("ann", scopes=[READ, WRITE, EXECUTE])
+
+    async def sign_in():
+        cookie = (await api.http.post("/v1/auth", json={"key": key})).headers["set-cookie"]
+        api.http.cookies.clear()
+        return {"Cookie": cookie.partition(";")[0]}
+
+    here, elsewhere = await sign_in(), await sign_in()
+    nb = await api.notebook({"a": "1"}, headers=here)
+    (nb.path / "data.csv").write_text("1,2")
+    socket, file = await nb.connect(), (await nb.get("/files-address"))["url"] + "data.csv"
+    assert (await api.http.get(file)).text == "1,2"
+    if ending == "revoke":
+        keys.revoke(keys.list()[0].key_id)
+    else:
+        ok(await api.http.delete("/v1/auth", headers=here))
+        ok(await api.request("GET", "/discover", headers=elsewhere))
+    assert (await nb.request("GET", "/cells")).status_code == 401
+    assert (await api.http.get(file)).status_code == 404
+    socket.send("cell_source_update", cell_id="a", source="2")
+    with pytest.raises(ConnectionError, match="1008"):
+        await socket.expect("dag_update")
+    assert (nb.path / "cells" / "a.py").read_text() == "1"

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import hmac
 import mimetypes
 import os
+import secrets
 
 from strata.environments.assets import find_asset
 from strata.notebook.errors import NotFound
 from strata.notebook.protocol import Scope, replies, requests
+from strata.server.auth import Caller
 from strata.server.routing import Download, RouteRequest
 from strata.session.local_files import LocalFiles
+from strata.session.session import Session
 
 # Even when it is opened in a tab of its own, such a file has no origin.
 _FRAME_HEADERS = {
@@ -19,6 +23,24 @@ _FRAME_HEADERS = {
 }
 # Browsers show no PDF in a sandbox. Their viewers give it no access to the origin.
 _PDF_HEADERS = _FRAME_HEADERS | {"Content-Security-Policy": "base-uri 'none'"}
+
+
+class FrameTokens:
+    """The tokens in the addresses from which a session's sandboxed frames load files.
+
+    A frame has no origin and so no credentials. Its token stands for the caller who asked for it,
+    and is good for nothing else.
+    """
+
+    def __init__(self, _: Session) -> None:
+        self._tokens: dict[Caller, str] = {}
+
+    def token_for(self, caller: Caller) -> str:
+        return self._tokens.setdefault(caller, secrets.token_hex(16))
+
+    def holder_of(self, token: str) -> Caller | None:
+        given, issued = token.encode(errors="replace"), self._tokens.items()
+        return next((c for c, own in issued if hmac.compare_digest(own.encode(), given)), None)
 
 
 async def asset(request: RouteRequest, query: requests.AssetQuery) -> Download:
@@ -42,16 +64,17 @@ async def download(request: RouteRequest, query: requests.PictureQuery) -> Downl
 
 def frame_address(request: RouteRequest) -> replies.FilesAddress:
     """Where sandboxed frames find the files of the working folder"""
-    token = request.session.feature(LocalFiles).tokens[request.caller.has(Scope.EXECUTE)]
+    token = request.session.feature(FrameTokens).token_for(request.caller)
     return replies.FilesAddress(url=f"{request.server.settings.public_base_path}/files-{token}/")
 
 
 async def frame_file(request: RouteRequest, token: str, path: str) -> Download:
     """A file for a sandboxed frame. The token stands in for credentials"""
     for broadcaster in request.server.broadcasters.values():
-        local = broadcaster.session.feature(LocalFiles)
-        if (may_execute := local.scope_of(token)) is not None:
-            wanted = local.request(path, may_execute, for_frame=True)
+        holder = broadcaster.session.feature(FrameTokens).holder_of(token)
+        if holder and request.server.authenticator.still_valid(holder):
+            local = broadcaster.session.feature(LocalFiles)
+            wanted = local.request(path, holder.has(Scope.EXECUTE), for_frame=True)
             file, media_type = await asyncio.to_thread(wanted.open)
             if media_type == "application/pdf":
                 return Download(file, media_type, headers=_PDF_HEADERS)

@@ -23,12 +23,12 @@ def sign_in(request: RouteRequest, body: requests.SignInRequest) -> Download:
         return _reply(request, {})  # A cookie would also go to other users' ports of this host.
     if not (caller := server.authenticator.by_key(body.key)):
         raise HttpError(401, "that is not a valid key or token of this server")
-    return _reply(request, server.authenticator.cookie.header(request.address, caller))
+    return _reply(request, server.authenticator.sign_in(request.address, caller))
 
 
 def sign_out(request: RouteRequest) -> Download:
-    """Remove the cookie"""
-    return _reply(request, request.server.authenticator.cookie.header(request.address, None))
+    """End the sign-in, and remove its cookie"""
+    return _reply(request, request.server.authenticator.sign_out(request.address, request.headers))
 
 
 async def begin_oidc(request: RouteRequest, query: requests.OidcQuery) -> WithStatus:
@@ -45,7 +45,7 @@ async def finish_oidc(request: RouteRequest, query: requests.OidcCallbackQuery) 
     caller, page = await server.oidc.finish(
         request.headers, address + CALLBACK, query.code, query.state
     )
-    cookie = server.authenticator.cookie.header(address, caller)
+    cookie = server.authenticator.sign_in(address, caller)
     return _redirect({"Location": f"{address}/#{page}", **cookie})
 
 
