@@ -30,6 +30,7 @@ from strata.notebook.formats.document import (
 )
 from strata.notebook.formats.ipynb import new_ipynb
 from strata.notebook.formats.script import new_script
+from strata.notebook.redaction import Redactor
 from strata.notebook.saving import without_credentials
 from strata.notebook.scaffold import NewCell
 from strata.notebook.setting_tables import without_nulls
@@ -43,10 +44,11 @@ def to_ipynb(
     notebook: Notebook,
     cells: Iterable[Cell],
     outputs: Mapping[str, Outputs],
+    redactor: Redactor,
     widgets: Data | None = None,
 ) -> bytes:
     """`widgets` is the state of those that `outputs` show."""
-    metadata, tables = _contents(notebook)
+    metadata, tables = _contents(notebook, redactor)
     if widgets:
         metadata = metadata | {_WIDGET_STATE: widgets}
     settings = dict(table_at(metadata, OURS))
@@ -64,8 +66,8 @@ def to_ipynb(
     return b"".join(document.chunks())
 
 
-def to_script(notebook: Notebook, cells: Iterable[Cell]) -> bytes:
-    metadata, tables = _contents(notebook)
+def to_script(notebook: Notebook, cells: Iterable[Cell], redactor: Redactor) -> bytes:
+    metadata, tables = _contents(notebook, redactor)
     converted = []
     for cell in cells:
         new = _document_cell(cell, tables, "python")
@@ -74,9 +76,9 @@ def to_script(notebook: Notebook, cells: Iterable[Cell]) -> bytes:
     return b"".join(document.chunks())
 
 
-def to_folder(notebook: Notebook) -> tuple[list[NewCell], Data]:
+def to_folder(notebook: Notebook, redactor: Redactor) -> tuple[list[NewCell], Data]:
     """The cells and settings of a notebook that is one file, for `scaffold.write_manifest`."""
-    data = without_credentials(notebook.storage.data)
+    data = without_credentials(notebook.storage.data, redactor)
     tables = {table["id"]: table for table in data["cells"]}
     cells = [folder_cell(tables[c.id], c.source, c.test_source) for c in notebook.cells]
     settings = folder_settings(data, notebook.storage.metadata)
@@ -122,13 +124,13 @@ def _paths_in(settings: Data) -> Iterator[tuple[Data, str]]:
         yield from _paths_in(cell)
 
 
-def _contents(notebook: Notebook) -> tuple[Data, Mapping[str, Data]]:
+def _contents(notebook: Notebook, redactor: Redactor) -> tuple[Data, Mapping[str, Data]]:
     """The notebook's Jupyter metadata with its settings, and each cell's table by id."""
-    data = without_credentials(notebook.storage.data)
+    data = without_credentials(notebook.storage.data, redactor)
     if notebook.path == notebook.folder:  # The file belongs where its cells run.
         data = rebased(data, notebook.folder, notebook.working_dir)
     settings = _without(data, *_IDENTITY, "cells", "metadata")
-    metadata = _without(notebook.storage.metadata, _WIDGET_STATE)
+    metadata = redactor.settings(_without(notebook.storage.metadata, _WIDGET_STATE))
     if notebook.path == notebook.folder:
         settings.pop("working_dir", None)  # It is relative to the folder.
         metadata = metadata or {"title": notebook.manifest.name}

@@ -77,7 +77,7 @@ def export(
         case "ipynb":
             out.write(to_ipynb(exported))
         case "script":
-            out.write(converting.to_script(notebook, exported.cells()))
+            out.write(converting.to_script(notebook, exported.cells(), options.redactor))
         case _:
             raise InvalidEdit(f"the format is one of {', '.join(FORMATS)}, not {fmt!r}")
     return exported.warnings

@@ -33,7 +33,7 @@ def to_ipynb(export: NotebookExport) -> bytes:
         cells = [blanks.get(c.id, c) for c in cells if c.id in blanks or c.language == "markdown"]
     state = {"version_major": 2, "version_minor": 0, "state": models}
     widgets = {STATE_MIME: state} if models else None
-    return converting.to_ipynb(export.notebook, cells, outputs, widgets)
+    return converting.to_ipynb(export.notebook, cells, outputs, export.options.redactor, widgets)
 
 
 def _output(export: NotebookExport, cell: Cell, output: Output, models: Models) -> Output:

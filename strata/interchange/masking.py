@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -17,18 +18,28 @@ from strata_kernel.common.records import digest
 
 Results = Mapping[str, CellResult | None]
 
+_COMMENT = re.compile(rb"#.*")
+
 
 def masked(notebook: Notebook, results: Results, redactor: Redactor) -> tuple[Notebook, Results]:
     """The input of every writer. It is masked before a writer can escape or cut a secret."""
     if not redactor:
         return notebook, results
-    cells = tuple(replace(cell, source=redactor.code(cell.source)) for cell in notebook.cells)
+    cells = tuple(
+        replace(c, source=redactor.code(c.source), test_source=redactor.code(c.test_source))
+        for c in notebook.cells
+    )
     results = {cell_id: each and each.masked(redactor) for cell_id, each in results.items()}
     return replace(notebook, cells=cells), results
 
 
 def masked_file(content: bytes, redactor: Redactor) -> bytes:
     return redactor.code(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def masked_comments(toml: bytes, redactor: Redactor) -> bytes:
+    """Only comments, since a number or a date may hold a secret's digits by chance."""
+    return _COMMENT.sub(lambda found: masked_file(found[0], redactor), toml)
 
 
 def masked_trace(trace: Trace, redactor: Redactor, store: Store) -> Trace | None:

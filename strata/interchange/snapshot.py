@@ -31,7 +31,7 @@ from strata.cache.trace import Trace
 from strata.interchange.converting import to_folder
 from strata.interchange.export_model import ExportOptions, NotebookExport
 from strata.interchange.importing import declared_dependencies, name_from_file
-from strata.interchange.masking import masked_file, masked_trace
+from strata.interchange.masking import masked_comments, masked_file, masked_trace
 from strata.notebook import files, scaffold
 from strata.notebook.document import Notebook, load_notebook
 from strata.notebook.editor import NotebookEditor
@@ -64,7 +64,7 @@ _STORE_FORMAT = f"strata-jupyter/{FORMAT}"
 def write_archive(export: NotebookExport, out: BinaryIO, *, with_results: bool) -> None:
     notebook = export.notebook
     with ZipFile(out, "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
-        with _as_folder(notebook) as folder:
+        with _as_folder(notebook, export.options.redactor) as folder:
             _add_files(archive, folder, export.options.redactor)
         archive.writestr("provenance.json", json.dumps(_provenance(export), indent=1))
         if with_results:
@@ -72,14 +72,14 @@ def write_archive(export: NotebookExport, out: BinaryIO, *, with_results: bool) 
 
 
 @contextmanager
-def _as_folder(notebook: Notebook) -> Iterator[Notebook]:
+def _as_folder(notebook: Notebook, redactor: Redactor) -> Iterator[Notebook]:
     """An archive has one layout. The rest of a file's folder is not the notebook's to give."""
     if notebook.path == notebook.folder:
         yield notebook
         return
     with tempfile.TemporaryDirectory() as folder:
         name = name_from_file(f"{notebook.manifest.name}.ipynb")
-        scaffold.write_manifest(Path(folder), name, *to_folder(notebook))
+        scaffold.write_manifest(Path(folder), name, *to_folder(notebook, redactor))
         if declared := declared_dependencies(notebook.storage.metadata):
             scaffold.write_project(Path(folder), name, None, declared)
         yield load_notebook(folder)
@@ -89,7 +89,8 @@ def _add_files(archive: ZipFile, notebook: Notebook, redactor: Redactor) -> None
     names = {cell.file for cell in notebook.cells}
     names |= {tests_file(cell.id) for cell in notebook.cells if cell.test_source}
     cell_files = sorted(posixpath.normpath(f"{files.CELLS}/{name}") for name in names)
-    archive.writestr(files.MANIFEST, ManifestDraft(notebook.path, _no_history).shareable())
+    manifest = ManifestDraft(notebook.path, _no_history).shareable(redactor)
+    archive.writestr(files.MANIFEST, masked_comments(manifest, redactor))
     for name in (*_PROJECT_FILES, *cell_files):
         with suppress(FileNotFoundError):
             content = files.read_bytes(files.inside(notebook.path, name))

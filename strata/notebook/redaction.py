@@ -74,6 +74,10 @@ class Redactor:
             return (list if isinstance(value, list) else tuple)(map(self.data, value))
         return value
 
+    def settings(self, value: Any) -> Any:
+        """A copy of a manifest's data or of metadata, in which a plain word stays as in code."""
+        return self._without_words.data(value)
+
     def outputs(self, outputs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """A copy of a cell's outputs. A secret may be spread over several writes to a stream."""
         masked = [dict(output) for output in outputs]

@@ -19,6 +19,7 @@ from strata.notebook.formats.document import Outputs
 from strata.notebook.git import is_tracked
 from strata.notebook.limits import MAX_FILE_BYTES
 from strata.notebook.manifest import parse_manifest, validate_manifest
+from strata.notebook.redaction import Redactor
 from strata.notebook.ruff_config import update_ruff_config
 from strata.notebook.secrets import (
     Confidential,
@@ -37,6 +38,7 @@ _MAY_HOLD_CREDENTIALS = (
     *("ai", "secret_manager", "catalogs", "mounts", "connections", "workers", "kernel"),
     *("malformed_connection", "malformed_worker"),
 )
+_NEVER_MASKED = ("cells", "notebook_id", "id", "file", "attachments")  # A mask would break these.
 
 
 class BlankedSecret(Confidential, frozen=True):
@@ -162,9 +164,9 @@ class ManifestDraft(Draft):
         with suppress(OSError, NotebookError):  # The edit has been made all the same.
             update_ruff_config(self._folder, may_create=in_git)
 
-    def shareable(self) -> bytes:
+    def shareable(self, redactor: Redactor) -> bytes:
         """The manifest's bytes for an export, without any secret that was written by hand."""
-        data = without_credentials(self._written())
+        data = without_credentials(self._written(), redactor)
         return self._raw if data == self._written() else self._encoded(data)
 
     def _encoded(self, data: Data) -> bytes:
@@ -172,7 +174,7 @@ class ManifestDraft(Draft):
         return files.TextStyle.of(self._raw).encode(text)
 
 
-def without_credentials(data: Data) -> Data:
+def without_credentials(data: Data, redactor: Redactor) -> Data:
     """A copy of a manifest's data, without any secret that was written by hand."""
     data = copy.deepcopy(data)
     for table in (data, *data.get("cells", [])):
@@ -183,6 +185,8 @@ def without_credentials(data: Data) -> Data:
                 table["env"][name] = without_password(value)
         for key in table.keys() & _MAY_HOLD_CREDENTIALS:
             table[key] = hide_credentials(table[key], "")
+        for key in table.keys() - _NEVER_MASKED:
+            table[key] = redactor.settings(table[key])
     return data
 
 

@@ -2,11 +2,14 @@
 
 import io
 import json
+import re
 import zipfile
 
+from strata.interchange.exporting import FORMATS
 from strata.interchange.snapshot import import_snapshot
 from strata.notebook.secrets import MASK
 from tests.support.agents import agent_at
+from tests.support.api import OpenNotebook
 from tests.support.cli import Cli
 from tests.support.folders import contents, write_folder
 from tests.support.models import Says
@@ -119,3 +122,40 @@ async def test_a_widgets_stored_state_masks_a_secret(serve):
     await notebook.run("a")
     await notebook.post("/close")
     assert not any(b"hunter2" in each for each in contents(notebook.path / ".strata").values())
+
+
+async def test_a_secret_in_controls_widgets_tests_and_settings_is_in_no_export(serve):
+    cells = {
+        "control": "note = text()",
+        "widget": READ + "import ipywidgets\nipywidgets.Text(key)",
+    }
+    notebook = await serve().notebook(cells)
+    await notebook.put("/cells/control/language", language="widget")
+    secret = "hunter2-hunter3"
+    await notebook.put("/env", env={"API_TOKEN": secret, "HOOK": f"https://example.test/{secret}"})
+    await notebook.put("/cells/widget/tests", source=f"def test_key(): assert {secret!r}")
+    with (notebook.path / "notebook.toml").open("a") as manifest:
+        manifest.write(f"# It was {secret}\n")
+    await notebook.session.controls.update("control", {"note": secret}).task
+    await notebook.run("widget")
+    leaks = []
+    for fmt in FORMATS:
+        content = await exported(notebook, fmt)
+        content = unpacked(content) if content.startswith(b"PK") else content
+        assert MASK.encode() in content, fmt
+        leaks += [(fmt, each) for each in re.findall(rb".{0,40}hunter2", content)]
+    assert not leaks
+
+
+async def test_a_secret_in_an_ipynbs_metadata_is_in_no_export(serve):
+    api, secret = serve(), "hunter2-hunter3"
+    cell = {"cell_type": "markdown", "id": "a", "source": "", "metadata": {"note": secret}}
+    metadata = {"papermill": {"parameters": {"login": secret}}}
+    document = {"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": [cell]}
+    (path := api.storage / "old.ipynb").write_text(json.dumps(document))
+    opened = ok(await api.request("POST", "/open", {"path": str(path)}))
+    notebook = OpenNotebook(api, path, opened, None)
+    await notebook.put("/env", env={"API_TOKEN": secret})
+    assert (await exported(notebook, "ipynb")).count(MASK.encode()) == 2
+    assert b"hunter2" not in await exported(notebook, "script")
+    assert b"hunter2" not in unpacked(await exported(notebook, "snapshot"))
