@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.libraries, pytest.mark.xdist_group("gallery")]
 CELLS = tomllib.loads(Path(__file__).with_name("gallery.toml").read_text())
 CHECKS = ("text", "within", "paint")
 CHECKED = [name for name, cell in CELLS.items() if cell.keys() & CHECKS]
-TALL = {"width": 1000, "height": 15_000}  # One screenshot then has every cell.
+TALL = {"width": 1000, "height": 12_000}  # One screenshot then has every cell.
 CRIMSON = (220, 20, 60)
 SQUARE = '<svg xmlns="http://www.w3.org/2000/svg" width="40" height="40"><path d="M0 0h40v40H0z" fill="crimson"/></svg>'  # noqa: E501
 LEAST_CONTRAST = 3  # WCAG's ratio, between the darkest and lightest pixels of some text.

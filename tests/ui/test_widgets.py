@@ -4,6 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
+from tests.support.browser import chromium_only
+
 SIZE = """\
 import ipywidgets as w
 size = w.IntSlider(3, description="Size")
@@ -159,6 +161,7 @@ bad.on_click(lambda _: 1 / 0)"""
     expect(tab.outputs("thread")).to_have_text("again")
 
 
+@chromium_only("Firefox ESR cannot be told to prefer a theme")
 def test_widgets_follow_the_theme_and_stay_live_when_their_cell_moves(new_tab, server):
     tab = new_tab(color_scheme="dark").open(server.write({"first": "1", "a": SIZE}))
     tab.run("a")
