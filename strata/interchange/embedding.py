@@ -33,8 +33,8 @@ _NOT_A_FILE = re.compile(r"[^/?#]*:|[?#]|$")
 class Embedder:
     """The rewriter of one cell's outputs. `notes` gets all that still lies outside the report."""
 
-    def __init__(self, export: NotebookExport, notes: list[str]) -> None:
-        self._export, self._notes = export, notes
+    def __init__(self, export: NotebookExport, notes: list[str], is_strange: bool) -> None:
+        self._export, self._notes, self._is_strange = export, notes, is_strange
 
     def html(self, markup: str, folder: str = "", depth: int = 0) -> str:
         """`folder` is where the markup's relative addresses start, under the working folder."""
@@ -115,7 +115,7 @@ class Embedder:
             return None
         name = posixpath.join(folder, path_of(address))
         start, options = self._export.notebook.working_dir, self._export.options
-        if self._export.context.is_strange:
+        if self._is_strange:
             self._notes.append(f"The file {name[:200]!r} is left out until a cell has run here.")
             return None
         try:
@@ -129,6 +129,9 @@ class Embedder:
             content = file.read(limit + 1 if limit else -1)
         if 0 < limit < len(content):
             self._notes.append(f"The file {name[:200]!r} is left out: over {limit:,} bytes.")
+            return None
+        if media_type == "application/pdf":  # Browsers show none in a sandbox.
+            self._note_outside(address)
             return None
         if media_type in ("text/html", "text/css"):
             rewrite = self.html if media_type == "text/html" else self._css

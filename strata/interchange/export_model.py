@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,9 +26,10 @@ from strata.scheduler.statuses import CellResult
 from strata_kernel.common.packed import unpack
 
 DEFAULT_MAX_BYTES = 2**20
-OUT_OF_DATE = "Out of date: this ran before a change."
 CONTROLS_MIME = "application/vnd.strata.controls+json"
 
+_OUT_OF_DATE = "Out of date: this ran before a change."
+_SAVED = "Saved in the notebook's file: the cell has not run here."
 _PARTIAL = "Partial: this comes from a run that was stopped before its end.\n"
 _WARNING_WITH_SOURCE = re.compile(r"^(.+:\d+: \w*Warning: .*\n(?:(?!  ).*\n)*?)  \S.*\n?", re.M)
 # As Python or IPython prints it, for a thread or a callback. Only its last line is kept.
@@ -75,6 +76,7 @@ class NotebookExport(Struct, frozen=True):
     statuses: Mapping[str, str]
     options: ExportOptions
     context: ExportContext = ExportContext()
+    saved: Collection[str] = ()  # The cells whose result is what the notebook's file holds.
     warnings: list[str] = []  # What the writer could not show.
 
     def warn(self, cell: Cell, notes: Iterable[str]) -> None:
@@ -87,10 +89,13 @@ class NotebookExport(Struct, frozen=True):
         """False when the cell's outputs are from before a change."""
         return self.statuses.get(cell_id, "ready") in ("ready", "partial", "error")
 
-    def is_outdated(self, cell: Cell) -> bool:
-        """Whether it shows outputs from before a change. Controls always show their values."""
+    def caveat(self, cell: Cell) -> str:
+        """Why a cell's outputs may not be what its source gives now, if they may not."""
         result = self.results.get(cell.id)
-        return bool(result and (result.outputs or result.failure)) and not self.is_current(cell.id)
+        if cell.id in self.saved:
+            return _SAVED
+        has_output = result and (result.outputs or result.failure)
+        return _OUT_OF_DATE if has_output and not self.is_current(cell.id) else ""
 
     def cells(self) -> Iterator[Cell]:
         for cell in self.notebook.cells:

@@ -18,6 +18,8 @@ from strata.notebook.document import Notebook
 from strata.notebook.errors import InvalidEdit
 from strata.scheduler.statuses import CellResult
 
+_WITH_OUTPUTS = ("html", "markdown", "ipynb")
+
 
 class ExportFormat(Struct, frozen=True):
     """The file suffix and content type of an export format."""
@@ -53,9 +55,10 @@ def export(
     options = options or ExportOptions()
     if fmt == "markdown" and options.max_output_bytes is None:
         options = replace(options, max_output_bytes=DEFAULT_MAX_BYTES)
-    notebook, results = masked(notebook, results, options.redactor)
+    saved = _saved_results(notebook, results, statuses or {}) if fmt in _WITH_OUTPUTS else {}
+    notebook, results = masked(notebook, {**results, **saved}, options.redactor)
     exported = NotebookExport(
-        notebook, results, statuses or {}, options, context or ExportContext()
+        notebook, results, statuses or {}, options, context or ExportContext(), saved
     )
     if unknown := [c for c in exported.options.cells if c not in notebook.positions]:
         raise InvalidEdit(f"no cell has the id {unknown[0]!r}")
@@ -81,3 +84,12 @@ def export(
         case _:
             raise InvalidEdit(f"the format is one of {', '.join(FORMATS)}, not {fmt!r}")
     return exported.warnings
+
+
+def _saved_results(
+    notebook: Notebook, results: Mapping[str, CellResult | None], statuses: Mapping[str, str]
+) -> dict[str, CellResult]:
+    """What an .ipynb holds for the cells that have not run here, which the page shows too."""
+    unrun = (c for c, status in statuses.items() if status != "ready" and not results.get(c))
+    saved = {cell_id: notebook.storage.saved_outputs(cell_id) for cell_id in unrun}
+    return {c: CellResult(c, "ok", outputs) for c, outputs in saved.items() if outputs}

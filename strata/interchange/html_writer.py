@@ -26,7 +26,7 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
-from strata.interchange.export_model import OUT_OF_DATE, NotebookExport
+from strata.interchange.export_model import NotebookExport
 from strata.interchange.markup import sanitize
 from strata.interchange.static_outputs import StaticOutput, static_outputs
 from strata.notebook.document import Cell, source_hash
@@ -106,8 +106,8 @@ def _cell(export: NotebookExport, cell: Cell) -> str:
         if label := language_label(cell):
             parts.append(f'<p class="label">{escape(label)}</p>')
         parts.append(_code(source, "python" if cell.language == "widget" else cell.language))
-    if export.is_outdated(cell):
-        parts.append(f'<p class="label caution">{OUT_OF_DATE}</p>')
+    if caveat := export.caveat(cell):
+        parts.append(f'<p class="label caution">{caveat}</p>')
     for output in export.shown(cell):
         notes = []
         for each in static_outputs(export, output, notes, styles=True):

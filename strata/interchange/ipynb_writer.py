@@ -20,8 +20,8 @@ def to_ipynb(export: NotebookExport) -> bytes:
     outputs: dict[str, Outputs] = {}
     models: Models = {}
     for cell in cells:
-        if export.is_outdated(cell):
-            export.warn(cell, ["Its output is left out, as it ran before a change."])
+        if caveat := export.caveat(cell):
+            export.warn(cell, [f"Its output is left out. {caveat}"])
         elif cell.language != "markdown":
             shown = [_output(export, cell, each, models) for each in export.shown(cell)]
             if shown or (export.is_current(cell.id) and export.results.get(cell.id)):

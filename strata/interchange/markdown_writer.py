@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from strata.interchange import markup
-from strata.interchange.export_model import OUT_OF_DATE, NotebookExport
+from strata.interchange.export_model import NotebookExport
 from strata.interchange.static_outputs import StaticOutput, static_outputs
 from strata.kernels.outputs import without_colours
 
@@ -23,8 +23,8 @@ def to_markdown(export: NotebookExport) -> str:
             if not cell.active:
                 blocks.append("*Inactive variant*")
             blocks.append(markup.fenced(source, _FENCE_LANGUAGES.get(cell.language, cell.language)))
-        if export.is_outdated(cell):
-            blocks.append(f"*{OUT_OF_DATE}*")
+        if caveat := export.caveat(cell):
+            blocks.append(f"*{caveat}*")
         for output in export.shown(cell):
             notes: list[str] = []
             blocks += map(_block, static_outputs(export, output, notes, styles=False))

@@ -79,12 +79,14 @@ class _Report:
 
     def __init__(self, export: NotebookExport, figures: set[str]) -> None:
         self._export, self._figures = export, figures
+        self._is_strange = False  # Whether the present cell's outputs may be a stranger's.
         self.pictures: dict[str, str] = {}  # Data URLs, by the address that Markdown gives.
         self.assets = {name: BUILT / name for name in _ALWAYS}
         self.large_values: dict[str, str] = {}  # Their packed JSON, by name.
 
     def cell(self, cell: Cell) -> Json | None:
         export, notes = self._export, list[str]()
+        self._is_strange = export.context.is_strange or cell.id in export.saved
         source = export.source(cell)
         if cell.language == "markdown":
             self._take_prose(source, notes)
@@ -98,7 +100,7 @@ class _Report:
             "language": cell.language,
             "label": html_writer.language_label(cell),
             "source": source,
-            "outdated": export.is_outdated(cell),
+            "caveat": export.caveat(cell),
             "outputs": outputs,
             "notes": list(dict.fromkeys(notes)),
         }
@@ -153,7 +155,7 @@ class _Report:
 
     def _prepared(self, bundle: Mapping[str, Any], notes: list[str]) -> Json:
         """A bundle with its local files inside. Notes what it needs that is not at hand."""
-        bundle, embedder = dict(bundle), Embedder(self._export, notes)
+        bundle, embedder = dict(bundle), Embedder(self._export, notes, self._is_strange)
         items = items_by_kind(bundle)
         kind, mime = next(iter(items.items()), (None, ""))
         if kind is None and bundle:
@@ -183,7 +185,9 @@ class _Report:
                 for each in captured
             ]
         if model.get("model_name") in ("HTMLModel", "HTMLMathModel"):
-            state["value"] = Embedder(self._export, notes).html(str(state.get("value", "")))
+            state["value"] = Embedder(self._export, notes, self._is_strange).html(
+                str(state.get("value", ""))
+            )
         if model.get("model_name") == "LeafletTileLayerModel":
             notes.append(markup.network_note(str(state.get("url"))))
         for trait in ("description", "value"):

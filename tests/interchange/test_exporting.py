@@ -341,3 +341,18 @@ def test_outputs_that_came_in_a_snapshot_embed_no_file(make, build):
         out = io.BytesIO()
         export(notebook, results, "html", out, context=ExportContext(is_strange=is_strange))
         assert (b"confidential" in out.getvalue()) != is_strange
+
+
+def test_outputs_saved_in_an_ipynb_are_shown_as_such(tmp_path, build):
+    outputs = [stream("from last year"), html_of("<iframe src=page.html></iframe>")]
+    cell = nbformat.v4.new_code_cell("1", id="a", outputs=nbformat.from_dict(outputs))
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), tmp_path / "old.ipynb")
+    (tmp_path / "page.html").write_text("confidential")
+    notebook = load_notebook(tmp_path / "old.ipynb")
+    for fmt in ("html", "markdown"):
+        text = exported(notebook, fmt, statuses={"a": "idle"})
+        assert "from last year" in text
+        assert "the cell has not run here" in text
+        assert "confidential" not in text
+    (warning,) = export(notebook, {}, "ipynb", io.BytesIO(), statuses={"a": "idle"})
+    assert warning.startswith("cell a: Its output is left out.")

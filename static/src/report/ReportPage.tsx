@@ -38,13 +38,13 @@ export function ReportPage({ report, unpack }: { report: Report; unpack: Unpack 
 }
 
 function CellSection({ cell }: { cell: ReportCell }) {
-  const { id, language, label, source, outdated, outputs, notes } = cell;
+  const { id, language, label, source, caveat, outputs, notes } = cell;
   const isProse = language === "markdown";
   return (
     <section class={isProse ? "report-prose" : "report-cell"} data-cell-id={id}>
       {isProse && <Markdown text={source} />}
       {!isProse && source.trim() && <Source {...{ language, label, source }} />}
-      {outdated && <Notice tone="warn">Out of date: this ran before a change.</Notice>}
+      {caveat && <Notice tone="warn">{caveat}</Notice>}
       {outputs.length > 0 && <ReportOutputs cell={cell} />}
       {notes.map((note) => (
         <Notice tone="warn">{note}</Notice>

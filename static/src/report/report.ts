@@ -14,7 +14,8 @@ export interface ReportCell {
   language: string;
   label: string;
   source: string;
-  outdated: boolean;
+  /** Why its outputs may not be what its source gives now, if they may not. */
+  caveat: string;
   outputs: ReportOutput[];
   /** What the file could not hold. */
   notes: string[];
