@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct
@@ -26,6 +27,8 @@ from strata_kernel.common.records import RAN_A_COMMAND, digest
 NOT_VISIBLE = "?"  # The fingerprint of a file that only a sandboxed kernel may look at.
 _MOST_REACHED = 1000
 _COMMIT_SECONDS = 0.02  # Quick cells share a commit, which would take longer than they do.
+
+_Signatures = dict[Resource, tuple[str, Signature]]
 
 
 class MemoCache:
@@ -85,15 +88,22 @@ class FileStateCache:
         self.of_notebook_value: Callable[[NotebookValue], str | None] = lambda _: None
         self._known: dict[Resource, str | None] = {}
         # The absolute path of a known file, and its signature then, which spares reading it again.
-        self._signatures: dict[Resource, tuple[str, Signature]] = {}
+        self._signatures: _Signatures = {}
         self._uses: dict[str, tuple[Trace, list[FileUse]]] = {}  # By cell, for its last run.
         self._reached: dict[object, str | None] = {}
+        self._refreshes = 0
+        # A task that has just used `check_in_thread`, and all that its `refresh` need look at.
+        self._checked: tuple[object, list[Resource]] | None = None
 
     def set_folder(self, working_dir: str, notebook: str = "") -> None:
         if working_dir != self.disk.root:
             self.disk = Fingerprinter(working_dir, self.disk.within)
-            self._signatures, self._uses = {}, {}
+            self._signatures, self._uses, self._checked = {}, {}, None
         self.disk.notebook = notebook
+
+    @property
+    def count(self) -> int:
+        return len(self._known)
 
     def fingerprint(self, resource: Resource) -> str | None:
         if resource not in self._known:
@@ -139,8 +149,10 @@ class FileStateCache:
 
     def refresh(self) -> bool:
         """Whether any fingerprint that was asked for has changed."""
-        has_changed = False
-        for resource in self._maybe_changed(list(self._known)):
+        has_changed, checked, self._checked = False, self._checked, None
+        self._refreshes += 1
+        suspects = checked[1] if checked and checked[0] is asyncio.current_task() else self._known
+        for resource in self._maybe_changed(list(suspects)):
             before, self._known[resource] = self._known[resource], self._read_and_sign(resource)
             has_changed |= before != self._known[resource]
         return has_changed
@@ -153,22 +165,47 @@ class FileStateCache:
 
     def _read_and_sign(self, resource: Resource) -> str | None:
         self._signatures.pop(resource, None)
+        return self._read_and_sign_into(self._signatures, resource)
+
+    def _read_and_sign_into(self, signatures: _Signatures, resource: Resource) -> str | None:
         match resource:
             case File(path, "content" | "stat", ""):
                 now = signature(absolute := self.disk.absolute(path))
                 is_trusted = now and is_settled(now[2])
                 found = self.read(resource)
                 if now and is_trusted and found not in (None, NOT_VISIBLE):
-                    self._signatures[resource] = absolute, now
+                    signatures[resource] = absolute, now
                 return found
         return self.read(resource)
 
-    async def hash_in_thread(self, resources: Collection[Resource]) -> None:
-        """Read changed files off the event loop, so that the next `refresh` is quick."""
-        resources = {each for each in (*resources, *self._known) if isinstance(each, File)}
-        await asyncio.to_thread(
-            lambda: [self.read(each) for each in self._maybe_changed(resources)]
-        )
+    async def check_in_thread(self, resources: Iterable[Resource]) -> None:
+        """Do the work of a `refresh` off the event loop, and read `resources` for the first time.
+
+        If this task calls `refresh` before it awaits again, that skips the files found unchanged.
+        """
+        disk, refreshes, known = self.disk, self._refreshes, list(self._known)
+        signatures: _Signatures = {}
+
+        def check() -> tuple[list[Resource], dict[Resource, str | None]]:
+            suspects = list(self._maybe_changed(known))
+            for each in suspects:
+                if isinstance(each, File):
+                    self.read(each)  # So that its hash is at hand.
+            new = (r for r in resources if isinstance(r, File) and r not in self._known)
+            return suspects, {r: self._read_and_sign_into(signatures, r) for r in new}
+
+        suspects, new = await asyncio.to_thread(check)
+        if self.disk is not disk or self._refreshes != refreshes:
+            return  # A cell may have written files since they were looked at.
+        added = list(islice(self._known, len(known), None))
+        for each in added:
+            new.pop(each, None)
+            signatures.pop(each, None)
+        self._known.update(new)
+        self._signatures.update(signatures)
+        unsigned = new.keys() - signatures.keys()
+        self._checked = asyncio.current_task(), [*suspects, *added, *unsigned]
+        asyncio.get_running_loop().call_soon(setattr, self, "_checked", None)
 
     def add_signatures(self, trace: Trace) -> None:
         """Take the hashes that a kernel worked out, so that unchanged files are not read again."""

@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from strata.scheduler.sharing import ResultSharing
 
 Results = dict[str, CellResult]
+_MANY_FILES = 1000  # Looking at this many takes 2 ms.
 _TIDY_AFTER_SECONDS = 5
 _LONGEST_BACKEND_CHECK_SECONDS = 900
 
@@ -183,9 +184,15 @@ class Runner:
             self._validator.invalidate_all()
             self.update()
 
-    async def hash_files(self) -> None:
-        """Do the slow part of the next `update()` off the event loop."""
-        await self._files.hash_in_thread([r for t in self._last_runs() for r in t.files_read])
+    async def check_files(self) -> None:
+        """Do the slow part of an `update()` off the event loop. Await nothing between the two."""
+        reads = [trace.files_read for trace in self._last_runs()]
+        await self._files.check_in_thread(each for files in reads for each in files)
+
+    @property
+    def has_many_files(self) -> bool:
+        """Whether a run is to start with `check_files`, as `update()` would hold up others."""
+        return self._files.count > _MANY_FILES
 
     # Questions
 
@@ -545,6 +552,9 @@ class Runner:
             if self._backends.has_others:
                 await self._refresh_backends(expected)
             yield build
+            last_runs = filter(None, map(self._traces.last, build.results))
+            if sum(len(trace.files_read) for trace in last_runs) > _MANY_FILES:
+                await self.check_files()  # For `withdraw_all`.
         finally:
             self._build = None
             self._build_ended.set()

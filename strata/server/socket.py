@@ -44,6 +44,7 @@ class FrameRoute(Struct, frozen=True):
     scope: Scope = Scope.EXECUTE
     roles: tuple[str, ...] = ()  # Those of `RESTRICTED_ROLES` that may send it.
     concurrent: bool = False
+    starts_run: bool = False
 
 
 class _Envelope(BaseModel):
@@ -144,7 +145,18 @@ class ClientSocket(BaseHandler, WebSocketHandler):
             raise HttpError(403, "the app view is read-only", ErrorCode.READ_ONLY)
         if frame.scope is not Scope.READ:
             self.session.document.touch()
-        answer = frame.handler(self, CLIENT_PAYLOADS[kind].model_validate(envelope.payload or {}))
+        payload = CLIENT_PAYLOADS[kind].model_validate(envelope.payload or {})
+        if frame.starts_run and self.session.runner.has_many_files:
+            return self._reply_when_done(self._serve_after_checking_files(frame, payload))
+        return self._serve(frame, payload)
+
+    async def _serve_after_checking_files(self, frame: FrameRoute, payload: BaseModel) -> None:
+        await self.session.queue.check_files()
+        if rest := self._serve(frame, payload):
+            await rest
+
+    def _serve(self, frame: FrameRoute, payload: BaseModel) -> Awaitable[None] | None:
+        answer = frame.handler(self, payload)
         if isinstance(answer, Submission):
             self.report_failure_of(answer.ended)
         elif not inspect.isawaitable(answer):

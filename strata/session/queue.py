@@ -98,6 +98,12 @@ class RunQueue(Struct, eq=False):
     def is_busy(self) -> bool:
         return bool(self._runs.current or self._environment.job or self.waiting)
 
+    async def check_files(self) -> None:
+        """Await this just before `submit`, to keep a look at many files off the event loop."""
+        if self._runner.has_many_files and not self.is_busy:
+            await self._runner.check_files()
+            await self._document.wait_for_saves()
+
     def submit(
         self,
         request: RunRequest,
@@ -210,13 +216,19 @@ class RunQueue(Struct, eq=False):
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(seconds, self._advance)
 
-    def _advance(self) -> None:
+    async def _check_files_and_advance(self) -> None:
+        await self._runner.check_files()
+        self._advance(has_checked_files=True)
+
+    def _advance(self, has_checked_files: bool = False) -> None:
         document = self._document
         if self._runs.current or not self.waiting:
             return
         is_held = self._environment.job or self._holds.is_held(document.path)
         if is_held or document.is_saving or document.reload():  # Such as half-way through a merge.
             self._advance_after(_RETRY_SECONDS)
+        elif self._runner.has_many_files and not has_checked_files:
+            self._tasks.start(self._check_files_and_advance())
         elif self.waiting:  # The reload may have found their cells deleted.
             submission = self.waiting.pop(0)
             try:

@@ -1,5 +1,6 @@
 """Files that native code, children and handles use, with system calls seen and unseen."""
 
+import asyncio
 import os
 import shutil
 import sqlite3
@@ -274,6 +275,25 @@ def test_text_that_is_too_long_for_a_path_is_no_dependency(drive):
     notebook = drive({"a": "from IPython.display import HTML\nHTML('<td>1</td>' * 4000)"})
     notebook.run()
     assert not [each for each in notebook.runner.file_uses() if "<td>" in each.path]
+
+
+@pytest.mark.parametrize("refresher", ["another task", "after an await"])
+def test_a_check_in_a_thread_hides_no_later_change(tmp_path, monkeypatch, refresher):
+    monkeypatch.setattr(caches, "is_settled", lambda _: True)
+    (tmp_path / "data").write_text("1")
+    files = caches.FileStateCache(str)
+    files.set_folder(str(tmp_path))
+
+    async def scenario():
+        await files.check_in_thread([File("data")])
+        (tmp_path / "data").write_text("22")
+        if refresher == "another task":  # One that is due in the same turn of the loop.
+            monkeypatch.setattr(asyncio, "current_task", object)
+        else:
+            await asyncio.sleep(0)
+        assert files.refresh()
+
+    asyncio.run(scenario())
 
 
 def test_only_changed_files_are_resolved_and_read_again(tmp_path, monkeypatch):

@@ -4,13 +4,18 @@ import asyncio
 import contextlib
 import gc
 import json
+import os
 import shutil
 import sqlite3
+import threading
 import time
 
 import pytest
 
+from strata.cache import caches
 from strata.notebook import files
+from strata.session.watching.watcher import SessionWatcher
+from strata_kernel.common import disk
 from tests.server.test_tenants import ANN, SERVICE
 from tests.support.api import until
 from tests.support.kernels import missing
@@ -89,6 +94,39 @@ async def test_a_million_displayed_records_do_not_hold_the_event_loop(serve):
     assert longest[0] < 0.25  # Parsing them once takes longer.
     records = (await nb.api.http.get(url, headers=ANN)).json()
     assert (len(records), records[-1]) == (10**6, {"id": 999_999, "ok": True})
+
+
+async def test_many_files_are_checked_off_the_event_loop_and_a_change_is_seen(serve, monkeypatch):
+    monkeypatch.setattr(SessionWatcher, "_on_paths_changed", lambda *_: None)  # Only runs look.
+    count = int(os.environ.get("FILES_TO_READ", 1500))
+    reads = f"print(sum(int(open(f'data/{{n}}').read()) for n in range({count})))"
+    nb = await serve(**SERVICE).notebook({"a": reads, "b": "0"}, name="acme/study", headers=ANN)
+    (nb.path / "data").mkdir()
+    for number in range(count):
+        (nb.path / "data" / str(number)).write_text("0")
+    socket, on_loop = await nb.connect(), []
+
+    def signature(path):
+        if threading.current_thread() is threading.main_thread():
+            on_loop.append(path)
+        return disk.signature(path)
+
+    monkeypatch.setattr(caches, "signature", signature)
+    await nb.run("b")
+    async with longest_turn(time.thread_time):
+        await nb.run("a")
+    assert len(on_loop) < count / 10
+    async with longest_turn(time.thread_time):
+        await nb.put("/cells/b", source="1")
+        await nb.run("b")
+        await nb.put("/cells/b", source="2")
+        socket.send("cell_execute", cell_id="b", background=True)
+        socket.send("cell_execute_rerun", cell_id="b", background=True)  # It waits its turn.
+        await until(lambda: nb.session.runs.stats.executions["b"] == 4)
+        await until(lambda: not nb.session.queue.is_busy)
+    assert len(on_loop) < count / 10
+    (nb.path / "data" / "7").write_text("5")
+    assert (await nb.run("a"))["stdout"] == "5\n"
 
 
 async def test_a_large_json_display_is_exported_whole_and_never_stored_with_a_secret(serve):

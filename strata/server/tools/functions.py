@@ -335,6 +335,7 @@ async def run_cell(ctx: ToolContext, args: RunCellArguments) -> Data:
     """Run a cell and the cells that it needs, and see its output."""
     start = partial(ctx.session.runs.start_cell, args.cell_id, args.mode, replay=args.replay)
     request = _request(ctx, "cell", args.cell_id)
+    await ctx.session.queue.check_files()
     submission = ctx.session.queue.submit(request, start, options=(args.mode, args.replay))
     return await _submission_report(ctx, submission, args)
 
@@ -344,6 +345,7 @@ async def run_notebook(ctx: ToolContext, args: RunNotebookArguments) -> Data:
     runs, is_stale = ctx.session.runs, args.cells == "stale"
     start = runs.start_stale if is_stale else partial(runs.start_all, args.cells == "rerun")
     request = _request(ctx, "stale" if is_stale else "all")
+    await ctx.session.queue.check_files()
     submission = ctx.session.queue.submit(request, start, options=args.cells)
     return await _submission_report(ctx, submission, args)
 

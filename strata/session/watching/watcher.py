@@ -141,6 +141,8 @@ class SessionWatcher:
         self.autorun = Autorun(session, self._has_unread_saves)
         self._paths: WatchedPaths | None = None
         self._paths_key: object = None  # What `_paths` was made from.
+        self._uses: list[FileUse] = []
+        self._used: set[tuple[str, bool]] = set()  # Their paths, and whether each is deep.
         self._git = repository[1] if (repository := find_repository(session.folder)) else None
         self._last_read: tuple[set[str], float] = (set(), 0.0)
         self._tried_inputs = session.environment.choice.inputs()
@@ -197,9 +199,12 @@ class SessionWatcher:
         """Find out again which paths matter. `queue` has any that may have gained subfolders."""
         session = self._session
         notebook, uses = session.notebook, session.runner.file_uses()
+        if uses != self._uses:  # That is quick, as an unchanged use is the same object.
+            self._uses = uses
+            self._used = {(use.path, use.is_deep) for use in uses}
         key = (
             [(cell.id, cell.file, bool(cell.test_source)) for cell in notebook.cells],
-            {(use.path, use.is_deep) for use in uses},
+            self._used,
             environment := session.environment.watched_paths(),
         )
         if queue.take() or key != self._paths_key:
@@ -269,7 +274,7 @@ class SessionWatcher:
         await queue.debounce()
         paths = queue.take()
         started = time.monotonic()
-        await self._session.runner.hash_files()
+        await self._session.runner.check_files()
         spent = time.monotonic() - started
         if run := self._session.runs.current:
             queue.put(*paths)
