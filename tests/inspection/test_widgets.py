@@ -63,6 +63,45 @@ def test_a_cell_that_sets_off_a_callback_has_its_globals(notebook, connect, chan
     assert notebook(cells).run("d", replay=True)["display"]["preview"] == "10"
 
 
+@pytest.mark.parametrize(
+    ("connect", "change", "read"),
+    [
+        ("pass", "size.value = {}", "size.value"),
+        ("size.observe(lambda c: setattr(copy, 'value', c.new), 'value')", "size.value = {}", None),
+        ("w.link((size, 'value'), (copy, 'value'))", "size.value = {}", None),
+        ("box = w.VBox([copy])", "box.children[0].value = {}", None),
+        ("both = {'a': size, 'b': copy}", "both['b'].value = {}", None),
+    ],
+    ids=["direct", "callback", "link", "box", "dict"],
+)
+def test_a_reader_depends_on_the_cell_that_set_a_widget(notebook, connect, change, read):
+    make = "import ipywidgets as w\nsize, copy = w.IntSlider(), w.IntText()"
+    cells = {"make": make, "connect": connect, "set": change.format(5)}
+    nb = notebook(cells | {"read": f"print({read or 'copy.value'})"})
+    for cell_id in cells:
+        nb.run(cell_id)
+    assert nb.run("read")["stdout"] == "5\n"
+    nb.put("/cells/set", source=change.format(6))
+    nb.run("set")
+    assert nb.cell("read")["status"] == "stale"
+    nb.run("set")  # It changes nothing this time.
+    assert nb.run("read")["stdout"] == "6\n"
+    assert nb.reopen().run("read", replay=True)["stdout"] == "6\n"
+
+
+def test_a_cell_that_sets_a_widget_keeps_what_the_user_chose(notebook):
+    make = "import ipywidgets as w\nsize, label = w.IntSlider(3), w.Label()\nsize"
+    nb = notebook({"make": make, "set": "label.value = str(size.value)", "read": "label.value"})
+    model_id = nb.run("make")["display"]["data"][VIEW]["model_id"]
+    ws = nb.connect()
+    for value in (7, 8):
+        ws.send("comm_send", **update(model_id, value=value), message_id="m")
+        ws.expect("comm_message", msg_type="status")
+        nb.run("set")
+        assert nb.cell("read")["status"] != "ready"
+        assert nb.run("read")["display"]["preview"] == str(value)
+
+
 def test_the_app_role_uses_only_the_widgets_that_it_shows(notebook):
     cells = {
         "shown": "import ipywidgets as w\nw.IntSlider()",

@@ -18,7 +18,7 @@ from typing import Any
 from strata_kernel.common import strings
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.code import analyse_code
-from strata_kernel.common.records import NameKind, Trait, digest
+from strata_kernel.common.records import NameKind, Trait, digest, is_variable
 from strata_kernel.rules import libraries, objects
 from strata_kernel.tracing import definitions, faithfulness, hidden_functions, object_types, queries
 from strata_kernel.tracing.cell import RunningCell
@@ -59,6 +59,7 @@ class _Member:
     mutable: bool
     hashes: dict[str, str]
     unchanged: LiveValue | None = None  # Its existing group, if the cell did not change it.
+    versions: Mapping[str, str] | None = None  # As in `LiveValue`, if only widgets' traits changed.
 
 
 class GroupBuilder:
@@ -118,7 +119,8 @@ class GroupBuilder:
             # What changed may be only a cache, which loading makes again.
             is_same = snapshot.storable and not snapshot.doubtful and snapshot.digest == group.id
             live.fingerprint = snapshot.fingerprint
-        if is_same and (not live.has(Trait.OPAQUE) or self._was_only_queried(live)):
+        is_same = is_same and (not live.has(Trait.OPAQUE) or self._was_only_queried(live))
+        if is_same and not live.had_widgets_set_by(self._context.cell.request["cell"]):
             if not live.frame_watch and snapshot.frame_roots:
                 live.watch_frame()
             hashes = {name: group.hashes[name] for name in names}
@@ -127,6 +129,9 @@ class GroupBuilder:
         self._live.drop(live)
         self.mutated += names
         self.regrouped += group.hashes
+        if is_same and len(values) == len(live.values):
+            self._add_member(values, snapshot).versions = live.versions or {"": group.id}
+            return
         if not snapshot.complete:
             snapshot.inherit(group.needs, group.assigns, group.packages)
         if not snapshot.complete or len(live.values) == 1:
@@ -266,6 +271,7 @@ class GroupBuilder:
             self._note_code_in_reach(snapshot)
         weakly_held = {n for n, value in values.items() if _is_weakly_held(value, snapshot)}
         snapshot.needs |= weakly_held  # To delete or rebind one changes what the reference gives.
+        snapshot.needs |= self._names_of_connected_widgets(snapshot) - values.keys()
         group = self._describe(values, snapshot, cluster)
         if self._can_store(snapshot):
             try:
@@ -274,12 +280,22 @@ class GroupBuilder:
             except (OSError, MemoryError):
                 pass  # It costs a replay later, not this result.
         live = LiveValue(group, values, snapshot.fingerprint, complete=snapshot.complete)
-        live.filled, live.weakly_held = snapshot.filled, weakly_held
+        live.filled, live.weakly_held, live.widgets = snapshot.filled, weakly_held, snapshot.widgets
+        if len(cluster) == 1 and first.versions:
+            live.versions = {**first.versions, self._context.cell.request["cell"]: group.id}
         if len(values) > 1 and any(member.snapshot.frame_roots for member in cluster):
             live.refresh_fingerprint(self._scope)  # A later snapshot is taken without `viewed`.
         live.watch_frame()
         self._live.add(live, values)
         self.groups.append(group)
+
+    def _names_of_connected_widgets(self, snapshot: Snapshot) -> set[str]:
+        """Whoever has a box or a linked widget can read and set these variables through it."""
+        if not snapshot.widgets:
+            return set()
+        connected = set(map(id, object_types.connected_widgets(snapshot.widgets)))
+        variables = self._scope.namespace.items()
+        return {name for name, value in variables if id(value) in connected and is_variable(name)}
 
     def _joint_snapshot(self, values: dict[str, Any], cluster: list[_Member]) -> Snapshot:
         parts = [member.snapshot for member in cluster]

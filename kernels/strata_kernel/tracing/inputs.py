@@ -186,6 +186,7 @@ class InputRestorer:
         history = {alias: values[name] for alias, name in request.get("aliases", {}).items()}
         self.shell.prepare(request, history)
         for live in set(cell.read.values()):
+            live.watch_widgets()
             if live.has(Trait.MUTABLE) and not live.fingerprint:
                 live.refresh_fingerprint(self.scope)
                 live.watch_frame()
@@ -216,6 +217,7 @@ class InputRestorer:
                     cell.packages |= self.imports.with_dependencies(live.group.packages)
                     if is_variable(name):
                         namespace[name] = cell.before[name] = live.values[name]
+                    live.watch_widgets()
                     if live.has(Trait.MUTABLE) and not live.fingerprint:
                         live.refresh_fingerprint(self.scope)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from strata_kernel.tracing import object_types, variants
 from strata_kernel.tracing.arrays import FrameWatch
 from strata_kernel.tracing.pickling import take_snapshot
 from strata_kernel.tracing.snapshot import NotebookScope, Snapshot, load_values
+from strata_kernel.tracing.widgets import WidgetWatch
 
 _LISTS = ("needs", "assigns", "effects", "packages", "paths", "logs_to")
 
@@ -68,6 +69,11 @@ class LiveValue:
     weakly_held: set[str] = field(default_factory=set)  # Names that its weak references lead to.
     complete: bool = True  # False if the objects were too many or too slow to walk.
     exposed: bool = False  # Code that was not traced has had access to them.
+    widgets: Sequence[object] = ()  # Those among the objects.
+    widget_watch: WidgetWatch | None = None  # From when the running cell began.
+    # The ids that it has had, by the cell that changed its widgets ("" for the first). All stay
+    # resident: a replay would make new widgets, and lose what the user has set in these.
+    versions: dict[str, str] = field(default_factory=dict)
 
     def has(self, trait: Trait) -> bool:
         return trait in self.group.traits
@@ -75,6 +81,18 @@ class LiveValue:
     def watch_frame(self) -> None:
         if len(self.values) == 1:
             self.frame_watch = FrameWatch.of(*self.values.values())
+
+    @property
+    def ids(self) -> set[str]:
+        return {self.group.id, *self.versions.values()}
+
+    def watch_widgets(self) -> None:
+        self.widget_watch = WidgetWatch(self.widgets) if self.widgets else None
+
+    def had_widgets_set_by(self, cell: str) -> bool:
+        """A cell that set them before counts too: setting the same value leaves no mark."""
+        watch, self.widget_watch = self.widget_watch, None
+        return cell in self.versions or bool(watch and watch.has_changed())
 
     def let_go(self, name: str) -> bool:
         """Stop holding a value, if a weak reference would show that. Returns whether it did."""
@@ -129,12 +147,12 @@ class LiveValues:
             if self._by_name.get(name) is not live:
                 self.forget(name)
                 self._by_name[name] = live
-        self._by_id[group.id] = live
+        self._by_id.update(dict.fromkeys(live.ids, live))
         if group.stored is None:
-            self.unstored_ids.add(group.id)
+            self.unstored_ids |= live.ids
 
     def all(self) -> list[LiveValue]:
-        return list(self._by_id.values())
+        return list(dict.fromkeys(self._by_id.values()))
 
     def forget(self, name: str) -> None:
         """Let go of a name's value, and of its group if no other name holds that."""
@@ -145,9 +163,10 @@ class LiveValues:
             self.drop(live)
 
     def drop(self, live: LiveValue) -> None:
-        if self._by_id.get(live.group.id) is live:
-            del self._by_id[live.group.id]
-            self.unstored_ids.discard(live.group.id)
+        for each in live.ids:
+            if self._by_id.get(each) is live:
+                del self._by_id[each]
+                self.unstored_ids.discard(each)
         for name in live.group.hashes:
             if self._by_name.get(name) is live:
                 del self._by_name[name]
@@ -191,6 +210,8 @@ class LiveValues:
         """Find or load each name's value. Also returns the names that need a replay."""
         for name, group in wanted.items():
             if live := self._by_id.get(group.id):
+                if live.versions:
+                    live.group = group
                 self._drop_if_changed(live)
                 # A gathered value's parts may have been changed through other names.
                 if group.is_gathered or (live.weakly_held and name not in live.values):

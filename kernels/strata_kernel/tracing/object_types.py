@@ -13,7 +13,7 @@ import logging
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from strata_kernel.rules import calls, objects
@@ -313,18 +313,30 @@ def _callbacks(widget: object) -> list[object]:
 
     Its other traits are left out, since the browser changes them at any time.
     """
-    found: list[object] = []
-    queue, seen = collections.deque([widget]), {id(widget)}
+    return list(filter(_is_notebook_function, _reached_from([widget])))
+
+
+def is_widget(obj: object) -> bool:
+    return "ipywidgets.Widget" in ancestry(type(obj))
+
+
+def connected_widgets(widgets: Sequence[object]) -> list[object]:
+    """These widgets, with those that they hold or are linked to."""
+    return list(filter(is_widget, _reached_from(widgets)))
+
+
+def _is_notebook_function(obj: object) -> bool:
+    return type(obj) is types.FunctionType and package_of(obj) == "__main__"
+
+
+def _reached_from(widgets: Sequence[object]) -> Iterator[object]:
+    queue, seen = collections.deque(widgets), set(map(id, widgets))
     while queue:
-        obj = queue.popleft()
-        if type(obj) is types.FunctionType and package_of(obj) == "__main__":
-            found.append(obj)
-            continue
-        for part in _ways_to_callbacks(obj):
+        yield (obj := queue.popleft())
+        for part in () if _is_notebook_function(obj) else _ways_to_callbacks(obj):
             if id(part) not in seen:
                 seen.add(id(part))
                 queue.append(part)
-    return found
 
 
 def _ways_to_callbacks(obj: Any) -> Iterable[object]:
@@ -352,7 +364,7 @@ def _holds_callbacks(value: Any) -> bool:
 
 def contents(obj: Any) -> list[object]:
     """What an object that cannot be pickled refers to, as far as it may lead back to variables."""
-    if "ipywidgets.Widget" in ancestry(type(obj)):
+    if is_widget(obj):
         return _callbacks(obj)
     if "sqlalchemy.Engine" in ancestry(type(obj)) or is_remote_client(obj):
         return []

@@ -473,6 +473,8 @@ class _ExploringPickler(_FaithfulPickler):
                 snapshot.pointers.update(hidden_state.words_of(obj))
         if object_types.is_remote_client(obj):
             snapshot.traits.add(Trait.VOLATILE)
+        if object_types.is_widget(obj):
+            snapshot.widgets.append(obj)
         found = [] if issubclass(cls, types.ModuleType) else object_types.contents(obj)
         return [part for part in found if not _is_a_namespace(part)]
 

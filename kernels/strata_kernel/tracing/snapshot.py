@@ -83,6 +83,7 @@ class Snapshot:
     hidden: dict[int, object] = field(default_factory=dict)  # Held, but left out of the pickle.
     pointers: set[int] = field(default_factory=set)  # What unpicklable native objects may hold.
     weak_references: set[int] = field(default_factory=set)
+    widgets: list[object] = field(default_factory=list)
     viewed: Collection[int] = ()  # As given to `take_snapshot`.
     # What needs a closer look:
     suspects: list[object] = field(default_factory=list)  # Their own pickling may drop something.
@@ -163,7 +164,7 @@ class Snapshot:
         """Let go of the values now, rather than at some later collection."""
         self.pickler = self._mutables = self._memo = self.tree = None
         self.chunks, self.buffers, self.pickler_parts, self.frame_roots = [], [], [], {}
-        self.suspects, self.hidden, self.column_bytes = [], {}, {}
+        self.suspects, self.hidden, self.column_bytes, self.widgets = [], {}, {}, []
 
     def abandoned(self) -> Snapshot:
         """Make it stand for values that were not walked, and so may reach anything."""
