@@ -37,9 +37,5 @@ class LocalFiles:
         )
 
     def is_strange(self) -> bool:
-        """Whether its results may be from a snapshot, whose manifest points at a folder of ours."""
-        notebook = self._document.notebook
-        is_outside = notebook.path.is_dir() and not notebook.working_dir.is_relative_to(
-            notebook.path
-        )
-        return is_outside and not self._notes.table("provenance")
+        """Whether its results may be someone else's, from a snapshot or a copied state folder."""
+        return not self._notes.has_run_here()

@@ -371,6 +371,7 @@ class RunManager(Struct, eq=False):
             stats.misses += 1
         if not self._options.is_detached:
             self._notes.set("provenance", result.cell_id, result.provenance or "")
+            self._notes.note_run_here()
 
 
 def _takes_code(prompt: str) -> bool:

@@ -30,7 +30,7 @@ from strata.notebook.deleted import DeletedCells
 from strata.notebook.document import Cell, Notebook, load_notebook
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import LockHeld, NotANotebook, NotebookError
-from strata.notebook.files import RuntimeState
+from strata.notebook.files import RuntimeState, inode_of, make_runtime_folder, state_folder
 from strata.notebook.folder import tests_file
 from strata.notebook.saving import SaveResult
 from strata.notebook.secrets import Confidential
@@ -426,6 +426,7 @@ class RuntimeNotes:
         self._document, self._holds = document, holds
         self._file = RuntimeState(document.path)
         self._tables = self._read()
+        self._has_run = False
         self._unsaved: dict[str, dict[str, Any]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
@@ -441,6 +442,21 @@ class RuntimeNotes:
             self._tables.setdefault(table, {})[key] = value
             self._unsaved.setdefault(table, {})[key] = value
             self._timer = self._timer or self._flush_later()
+
+    def note_run_here(self) -> None:
+        if not self._has_run:
+            with suppress(OSError, NotebookError):  # The run's result may not be stored yet.
+                make_runtime_folder(self._document.path)
+        self._has_run = True
+        self.set("ran", "in", self._copy())
+
+    def has_run_here(self) -> bool:
+        """Whether any session has run a cell in this very copy of the notebook."""
+        return self._has_run or self._read().get("ran", {}).get("in") == self._copy()
+
+    def _copy(self) -> str:
+        """What tells this state folder from a copy of it. Whoever sends one cannot foresee it."""
+        return str(inode_of(state_folder(self._document.path)))
 
     def flush(self) -> None:
         if self._timer:

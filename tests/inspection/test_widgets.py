@@ -1,6 +1,7 @@
 """Widgets' stored state, the app role, and the files that outputs may load."""
 
 import json
+import shutil
 
 import pytest
 
@@ -143,6 +144,7 @@ def test_the_app_role_uses_only_the_widgets_that_it_shows(notebook):
 def test_frames_get_web_files_of_the_working_folder_and_no_secrets(notebook, tmp_path):
     nb = notebook({"a": "1"})
     nb.put("/env", env={"API_TOKEN": "very-secret-value"})
+    nb.run("a")
     (tmp_path / "outside.json").write_text("1")
     texts = {
         "map.html": "<p>map</p>",
@@ -192,6 +194,22 @@ def test_frames_get_no_file_from_outside_a_notebook_that_never_ran_here(notebook
     assert nb.server.http.get(address).status_code == 403
     nb.run("a")
     assert nb.server.http.get(address).text == "1"
+
+
+def test_results_that_came_with_a_copied_state_folder_get_no_file(notebook):
+    theirs = notebook({"a": "1"})
+    theirs.run("a")
+    theirs.close()
+    copy = shutil.copytree(theirs.path, f"{theirs.path}_copy")
+    nb = theirs.server.open(copy)
+    (nb.path / "mine.csv").write_text("1")
+
+    def status(nb):
+        return nb.server.http.get(nb.get("/files-address")["url"] + "mine.csv").status_code
+
+    assert status(nb) == 403
+    nb.run("a")
+    assert status(nb.reopen()) == 200
 
 
 def test_an_export_has_a_live_widgets_present_state(notebook):

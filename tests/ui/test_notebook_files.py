@@ -41,6 +41,19 @@ def test_an_ipynb_shows_what_jupyter_saved_until_a_cell_runs(new_tab, server):
     assert "saved again" not in path.read_text()
 
 
+def test_a_saved_script_cannot_read_the_files_beside_its_notebook(new_tab, server):
+    script = """fetch("beside.csv").then((reply) => reply.text()).catch(() => "refused")
+        .then((text) => element.append(text))"""
+    saved = [new_output("display_data", {"application/javascript": script})]
+    cells = [new_code_cell("1", id="theirs", outputs=saved), new_code_cell("2", id="mine")]
+    nbformat.write(new_notebook(cells=cells), path := server.storage / "sent.ipynb")
+    (server.storage / "beside.csv").write_text("private")
+    server.open(path).run("mine")
+    tab = new_tab()
+    tab.forgive("CORS|Cross-Origin|Failed to load")
+    expect(tab.open(path).frame("theirs").get_by_text("refused", exact=True)).to_be_visible()
+
+
 def test_a_script_is_listed_typed_in_and_deleted_alone(new_tab, server):
     (path := server.storage / "typed.py").write_text("# %%\nx = 1\n\n# %%\ny = 2\n")
     tab = new_tab()
