@@ -557,6 +557,7 @@ export interface Config {
   registry_enabled: boolean
   team_store_configured: boolean
   principal?: string | null
+  read_only?: boolean | null
   workers_panel: "shown" | "hidden"
 }
 
@@ -1071,6 +1072,7 @@ export interface ImportedIpynb {
   registry_enabled: boolean
   team_store_configured: boolean
   principal?: string | null
+  read_only?: boolean | null
   workers_panel: "shown" | "hidden"
   environment: EnvironmentView
   environment_job: Job | null
@@ -1122,6 +1124,7 @@ export interface ImportedSnapshot {
   registry_enabled: boolean
   team_store_configured: boolean
   principal?: string | null
+  read_only?: boolean | null
   workers_panel: "shown" | "hidden"
   environment: EnvironmentView
   environment_job: Job | null
@@ -1509,6 +1512,7 @@ export interface Opened {
   registry_enabled: boolean
   team_store_configured: boolean
   principal?: string | null
+  read_only?: boolean | null
   workers_panel: "shown" | "hidden"
   environment: EnvironmentView
   environment_job: Job | null

@@ -210,6 +210,7 @@ class ServerContext:
             python_selection_fixed=len(versions) == 1,
             team_store_configured=self.settings.notebook_shared_cache is not None,
             principal=caller.principal,
+            read_only=not caller.has(Scope.WRITE) or None,
             workers_panel=self.settings.notebook_workers_panel,
         )
 

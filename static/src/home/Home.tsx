@@ -16,6 +16,7 @@ import "./home.css";
 
 export function Home() {
   const config = useConfig();
+  const mayWrite = !config?.read_only;
   const [changes, setChanges] = useState(0);
   const [query, setQuery] = useState("");
   const [dropping, setDropping] = useState(false);
@@ -38,7 +39,7 @@ export function Home() {
       class={classes("home", dropping && "dropping")}
       onDragOver={(event) => {
         event.preventDefault();
-        setDropping(event.dataTransfer!.types.includes("Files"));
+        setDropping(mayWrite && event.dataTransfer!.types.includes("Files"));
       }}
       onDragLeave={() => setDropping(false)}
       onDrop={(event) => {
@@ -64,12 +65,16 @@ export function Home() {
             <h1>Notebooks</h1>
             <code class="muted">{found?.root}</code>
           </div>
-          <Button icon={FileUp} onClick={() => picker.current!.click()}>
-            Import
-          </Button>
-          <Button icon={Plus} tone="primary" onClick={() => showCreateDialog()}>
-            New notebook
-          </Button>
+          {mayWrite && (
+            <>
+              <Button icon={FileUp} onClick={() => picker.current!.click()}>
+                Import
+              </Button>
+              <Button icon={Plus} tone="primary" onClick={() => showCreateDialog()}>
+                New notebook
+              </Button>
+            </>
+          )}
           <input
             ref={picker}
             type="file"
@@ -102,6 +107,7 @@ export function Home() {
               {...notebook}
               root={found!.root}
               canDelete={config?.deployment_mode === "personal"}
+              canRename={mayWrite}
               onChange={refresh}
             />
           ))}
@@ -109,8 +115,8 @@ export function Home() {
         {found && (
           <p class="empty">
             {!matching?.length && (query ? "Nothing matches. " : "No notebooks here yet. ")}
-            The .ipynb files and <code># %%</code> scripts in this folder open as they are. Drop one
-            from elsewhere, or a snapshot, on this page to import it.
+            The .ipynb files and <code># %%</code> scripts in this folder open as they are.
+            {mayWrite && " Drop one from elsewhere, or a snapshot, on this page to import it."}
           </p>
         )}
       </main>

@@ -8,12 +8,13 @@ import { Menu } from "../ui/Menu";
 
 interface Props extends DiscoveredNotebook {
   root: string;
+  canRename: boolean;
   canDelete: boolean;
   onChange: () => void;
 }
 
 export function NotebookRow(props: Props) {
-  const { path, name, edited_at, is_file, root, canDelete, onChange } = props;
+  const { path, name, edited_at, is_file, root, canRename, canDelete, onChange } = props;
   const folder = path.slice(root.length + 1) || ".";
   const title = name ?? folder;
 
@@ -42,7 +43,9 @@ export function NotebookRow(props: Props) {
   const menu = () => [
     [
       { label: "Open the app view", run: () => (location.hash = linkTo("app", path)) },
-      { label: "Rename", run: () => showNameDialog("Rename notebook", title, rename) },
+      ...(canRename
+        ? [{ label: "Rename", run: () => showNameDialog("Rename notebook", title, rename) }]
+        : []),
     ],
     canDelete ? [{ label: "Delete", danger: true, run: confirmDeletion }] : [],
   ];

@@ -18,6 +18,8 @@ export function serverHost(notebook: Notebook): OutputHost {
     base = null;
     assets.clear();
   });
+  // The address of files ends with a sign-in, which also drops the socket.
+  connection.live.subscribe(() => void (base = null));
   notebook.socket.listen({ environment_job_finished: () => assets.clear() });
 
   function fetchAsset(name: string): Promise<Blob | null> {

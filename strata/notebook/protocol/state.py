@@ -136,6 +136,7 @@ class Config(WireModel):
     registry_enabled: bool = False
     team_store_configured: bool = False
     principal: str | None = absent()
+    read_only: bool | None = absent()  # The caller may not create or edit notebooks.
     workers_panel: Literal["shown", "hidden"]
 
 
