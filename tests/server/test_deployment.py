@@ -70,6 +70,8 @@ def test_a_user_signs_in_and_runs_a_cell_over_tls(start_server, tmp_path):
             padded = b'{"source": "print(6 * 9)"}' + b" " * 2**21
             ok(browser.put(f"/v1/notebooks/{session}/cells/a", content=padded))
         url = f"wss://127.0.0.1:{port}/v1/notebooks/ws/{session}"
+        # This client reads and writes in two threads, and now and then hangs under TLS 1.3.
+        tls.maximum_version = ssl.TLSVersion.TLSv1_2
         options = {"ssl": tls, "proxy": None, "origin": origin}
         with pytest.raises(InvalidStatus, match="403"):
             connect(url, **options)
