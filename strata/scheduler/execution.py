@@ -690,7 +690,7 @@ def _reads(inputs: CellInputs, report: CellReport) -> dict[Name, str | None]:
 def _volatile_input(inputs: CellInputs) -> str:
     values = inputs.request.values.items()
     if any(name in inputs.hashes and value.has(Trait.VOLATILE) for name, value in values):
-        return "it uses a connection, or code that asks for today's date"
+        return "it uses a widget, a connection, or code that asks for today's date"
     return ""
 
 

@@ -87,7 +87,9 @@ def test_a_reader_depends_on_the_cell_that_set_a_widget(notebook, connect, chang
     assert nb.cell("read")["status"] == "stale"
     nb.run("set")  # It changes nothing this time.
     assert nb.run("read")["stdout"] == "6\n"
-    assert nb.reopen().run("read", replay=True)["stdout"] == "6\n"
+    nb = nb.reopen()
+    assert "it uses a widget" in nb.execute("read")["error"]
+    assert nb.run("read", replay=True)["stdout"] == "6\n"
 
 
 def test_a_cell_that_sets_a_widget_keeps_what_the_user_chose(notebook):
