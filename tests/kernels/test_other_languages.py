@@ -60,7 +60,7 @@ async def test_a_failed_cell_leaves_nothing_behind(study):
 @pytest.mark.parametrize("mode", ["signal", "message"])
 async def test_output_streams_and_a_cancel_interrupts(study, install, mode):
     install("bash", BASH, "bash", interrupt_mode=mode)
-    nb = await study({"a": "echo started; sleep 600"}, IN_BASH)
+    nb = await study({"a": "sh -c 'echo started; exec sleep 600'"}, IN_BASH)
     heard = asyncio.Event()
     nb.session.events.subscribe(lambda event: isinstance(event, ConsoleWritten) and heard.set())
     running = asyncio.ensure_future(nb.run("a"))

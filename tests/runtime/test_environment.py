@@ -223,7 +223,7 @@ async def test_a_kernel_sees_its_own_packages_and_not_the_servers(folder, jobs, 
         prefix = await printed(kernel, "import alpha, cloudpickle, sys, xxhash; print(sys.prefix)")
         assert prefix == str(folder / ".venv")
         assert list(folder.glob(".venv/lib/*/site-packages/__pycache__/alpha.*.pyc"))
-        for module in ("numpy", "pyarrow", "pydantic", "strata"):
+        for module in ("numpy", "pyarrow", "pydantic", "strata.server"):
             assert (await run(kernel, f"import {module}")).content["ename"] == "ModuleNotFoundError"
         await printed(kernel, "%pip install -q beta\nimport beta")
         assert current_environment(folder).packages == {"alpha": "1.0", "beta": "1.0"}

@@ -83,9 +83,9 @@ async def test_values_of_the_wrong_form_are_422_and_names_may_come_before_their_
 
 
 async def test_failures_say_what_to_install_and_which_cell_failed(serve):
-    nb = await serve().notebook({"a": "import cv2\nx = 1", "b": "print(x)"})
+    nb = await serve().notebook({"a": "import docx\nx = 1", "b": "print(x)"})
     direct, below = await nb.run("a"), await nb.run("b")
-    assert direct["suggest_install"].startswith("opencv-python")
+    assert direct["suggest_install"] == "python-docx"
     assert "cells/a.py" in direct["traceback"]
     assert "\x1b" not in direct["traceback"]
     assert (below["status"], "cell a" in below["error"]) == ("error", True)

@@ -46,7 +46,7 @@ def wheel_files(checkout, **variables):
 
 def test_the_wheel_holds_the_ui_and_its_prebuilt_renderers(checkout):
     before = contents(checkout / "static")
-    pages = {"index.html", "docs/index.html", "assets/frame.js", "assets/prebuilt/plotly.min.js"}
+    pages = {"index.html", "docs/index.html", "assets/frame.html", "assets/prebuilt/plotly.min.js"}
     assert {f"strata/static/{page}" for page in pages} <= wheel_files(checkout)
     assert contents(checkout / "static") == before
 

@@ -19,6 +19,7 @@ _MIB = 2**20
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _FOLDERS_IN_MEMORY = ("", "tmp", "dev")  # Each sandbox has its own.
 _REPORT_SECONDS = 0.2  # For a supervisor to report its kernel's end.
+_STOP_SECONDS = 2.0
 _REST = 20  # A check is followed by a pause this many times as long.
 _SHORTEST_PAUSE_SECONDS = 0.25
 _SHORTEST_DISK_PAUSE_SECONDS = 1.0
@@ -181,8 +182,21 @@ def _end_sandbox(processes: list[_Process], reason: str) -> None:
 def _end(processes: list[_Process], reason: str) -> None:
     pids = [each.pid for each in processes]
     _signal(pids, signal.SIGSTOP)  # So that a kernel leaves the text to its supervisor.
+    deadline = time.monotonic() + _STOP_SECONDS
+    while not all(map(_has_stopped, pids)) and time.monotonic() < deadline:
+        time.sleep(0.005)
     _write_to_stderr(pids[0], f"\n{reason}\n")
     _signal(pids, signal.SIGKILL)
+
+
+def _has_stopped(pid: int) -> bool:
+    """A signal takes a moment to arrive, and until then other threads go on reading the pipe."""
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
+                if file.read().rpartition(b") ")[2][:1] not in b"TtZX":
+                    return False
+    return True
 
 
 def _signal(pids: list[int], number: int) -> None:
