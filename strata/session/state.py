@@ -448,7 +448,9 @@ class RuntimeNotes:
             with suppress(OSError, NotebookError):  # The run's result may not be stored yet.
                 make_runtime_folder(self._document.path)
         self._has_run = True
-        self.set("ran", "in", self._copy())
+        if self.get("ran", "in") != (copy := self._copy()):
+            self.set("ran", "in", copy)
+            self.flush()  # An export from another process may follow at once.
 
     def has_run_here(self) -> bool:
         """Whether any session has run a cell in this very copy of the notebook."""

@@ -125,6 +125,7 @@ async def test_an_ended_sign_in_leaves_no_way_in(serve, tmp_path, ending):
 
     here, elsewhere = await sign_in(), await sign_in()
     nb = await api.notebook({"a": "1"}, headers=here)
+    await nb.run("a")
     (nb.path / "data.csv").write_text("1,2")
     socket, file = await nb.connect(), (await nb.get("/files-address"))["url"] + "data.csv"
     assert (await api.http.get(file)).text == "1,2"

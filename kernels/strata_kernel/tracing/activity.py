@@ -90,7 +90,7 @@ class FileRecorder:
         elif kind in ASPECTS:
             view = self.view(path, ASPECTS[kind])
             # The supervisor, which saw it, does not know which file is the notebook's own.
-            is_own = path == self._files.notebook
+            is_own = path == self._files.notebook and view.aspect == "stat"
             activity.reads[view] = self._files.fingerprint(view) if is_own else fingerprint
 
     def settle(self, activity: IOActivity) -> None:
