@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,15 @@ def repository(tmp_path_factory):
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=All"]):
         call("git", *author, *command, cwd=copy)
     return copy
+
+
+def test_pip_builds_the_web_ui_without_uv(repository, tmp_path):
+    call(sys.executable, "-m", "venv", tmp_path / "venv", cwd=tmp_path)
+    variables = os.environ | {"PATH": os.defpath}
+    command = [tmp_path / "venv" / "bin" / "pip", "wheel", "--no-deps", "-w", tmp_path, "."]
+    call(*command, cwd=repository, variables=variables)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert "strata/static/index.html" in wheel.namelist()
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
