@@ -114,8 +114,8 @@ class RunQueue(Struct, eq=False):
     ) -> Submission:
         """Call `start` now or, for a background run in a busy session, when its turn comes.
 
-        `covers` are the cells that it will make ready, by default its one cell or else all. A
-        request with the same `options` as one that is waiting takes that one's place in its wait.
+        `covers` are the cells that it will make ready, by default its one cell or all. If the
+        same owner's equal request is waiting, the two share one run, at the end of the queue.
         """
         if covers is None:
             covers = [request.cell_id] if request.cell_id else self._document.notebook.positions

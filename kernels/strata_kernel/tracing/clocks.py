@@ -12,14 +12,13 @@ import random
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 from strata_kernel.common.code import analyse_code
-from strata_kernel.installed import is_installed
 from strata_kernel.rules import libraries
+from strata_kernel.tracing.frames import callers, is_user_code
 
 _TIMERS = (time.time, time.perf_counter, time.monotonic)
 # A library that gets here within this many calls from the user's code was asked for the reading.
@@ -105,9 +104,9 @@ class AmbientTracer:
         if not self.reads.entropy and self._is_tracing():
             packages = _packages_up_to_user_code()
             # This class draws entropy even when it is given a seed, which then replaces it.
-            callers = itertools.islice(_callers(), 2)
+            nearest = itertools.islice(callers(globals()), 2)
             if packages is not None and all(
-                "RandomState" not in f.f_code.co_names for f in callers
+                "RandomState" not in f.f_code.co_names for f in nearest
             ):
                 self.reads.entropy = packages.isdisjoint(libraries.MAKE_IDS)
 
@@ -155,17 +154,8 @@ class _WatchedMethod:
 def _packages_up_to_user_code(most: int = _LIBRARY_FRAMES) -> set[str] | None:
     """The installed packages between the user's code and this call. None if there are too many."""
     packages: set[str] = set()
-    for frame in itertools.islice(_callers(), most + 1):
-        file = frame.f_code.co_filename
-        if not is_installed(file) and not file.startswith("<frozen"):
+    for frame in itertools.islice(callers(globals()), most + 1):
+        if is_user_code(frame):
             return packages
         packages.add(str(frame.f_globals.get("__name__")).partition(".")[0])
     return None
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_globals is not globals():
-            yield frame
-        frame = frame.f_back

@@ -24,6 +24,7 @@ from strata_kernel.installed import is_installed, leads_to_installed
 from strata_kernel.rules import calls, libraries, text
 from strata_kernel.syscalls import log, seccomp
 from strata_kernel.tracing.activity import FileRecorder, IOActivity
+from strata_kernel.tracing.frames import callers, is_user_code
 from strata_kernel.tracing.open_files import OpenHandles
 
 __all__ = ["IOActivity", "IOTracer"]
@@ -340,14 +341,16 @@ class IOTracer:
 
     def _excuses_traceback(self) -> bool:
         """Showing a warning or a traceback looks for source files, which are no data."""
-        modules = (frame.f_globals.get("__name__") for frame in itertools.islice(_callers(), 4))
+        modules = (
+            frame.f_globals.get("__name__") for frame in itertools.islice(callers(globals()), 4)
+        )
         is_excused = any(module in libraries.READ_SOURCE_FILES for module in modules)
         if is_excused and self.syscalls:
             self.syscalls.excuse_next_call()
         return is_excused
 
     def _on_list(self, activity: IOActivity, given: Any) -> None:
-        frame = next(_callers())
+        frame = next(callers(globals()))
         caller, path = _package_of(frame), self._data_path(given)
         if "importlib" not in caller:
             if self._is_fork or isinstance(given, int):
@@ -403,7 +406,7 @@ class IOTracer:
     def _on_command(self, activity: IOActivity, *_: Any) -> None:
         """A command that a library starts for its own ends, such as a font search, is no input."""
         self._on_child(activity)
-        for frame in _callers():
+        for frame in callers(globals()):
             package = _package_of(frame)
             if package in sys.stdlib_module_names or package in libraries.RUN_COMMANDS_FOR_CELLS:
                 continue
@@ -447,19 +450,10 @@ def _package_of(frame: FrameType) -> str:
 
 def _is_called_by_user_code() -> bool:
     """A library's lookups do not count: it reads terminals and locales, which vary between runs."""
-    for frame in _callers():
+    for frame in callers(globals()):
         if _package_of(frame) not in libraries.FORWARD_ENVIRON_LOOKUPS:
-            file = frame.f_code.co_filename
-            return not is_installed(file) and not file.startswith("<frozen")
+            return is_user_code(frame)
     return False
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_globals is not globals():
-            yield frame
-        frame = frame.f_back
 
 
 def _system_and_cache_folders() -> tuple[str, ...]:

@@ -1,0 +1,23 @@
+"""Looking up the call stack, to tell the user's code from a library's."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from strata_kernel.installed import is_installed
+
+
+def callers(own_globals: object) -> Iterator[FrameType]:
+    """The calling frames, innermost first, less those of the module with these globals."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals is not own_globals:
+            yield frame
+        frame = frame.f_back
+
+
+def is_user_code(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not is_installed(file) and not file.startswith("<frozen")
