@@ -34,7 +34,8 @@ from nbclient import NotebookClient
 from strata.environments.environment import own_environment
 from strata.interchange.importing import import_notebook
 from strata.notebook.document import load_notebook
-from strata.scheduler.runner import Runner, RunnerOptions
+from strata.scheduler.options import RunnerOptions
+from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellResult
 
 CELL_SECONDS = 300
@@ -139,7 +140,7 @@ async def run_strata(
         return
     async with opened(folder) as runner:
         for cell, answer in expected.items():
-            runner.restart_kernel()
+            runner.kernels.restart()
             results = await runner.run(cell, "rerun")
             report.differences += differences("alone", results[cell], answer)
 

@@ -32,7 +32,7 @@ from strata.cache.sweeps import VARIANTS, is_same_source
 from strata.cache.trace import Trace
 from strata.cache.validity import CellValidity
 from strata.environments.distributions import EVERYTHING
-from strata.notebook.files import CELLS
+from strata.notebook.locations import CELLS
 from strata.notebook.protocol.base import CauseKind, CellStatus
 from strata_kernel.common.disk import CELL_COPIES, MIRRORS
 

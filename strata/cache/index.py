@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from strata.notebook import files
+from strata.notebook import files, locations
 from strata.notebook.errors import NotebookError
 
 FORMAT = 1
@@ -50,7 +50,7 @@ class Index:
 
     def __init__(self, notebook: Path) -> None:
         self._notebook = notebook
-        self.path = files.state_folder(notebook) / FOLDER / FILE
+        self.path = locations.state_folder(notebook) / FOLDER / FILE
         self.lock_seconds = 10.0  # How long a statement waits for another program's lock.
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
@@ -137,7 +137,7 @@ class Index:
         if self._frozen_at and (create or self._frozen_at != self._signature()):
             self.close()
         if self._connection is None and (create or files.inode_of(self.path) is not None):
-            path = files.runtime_path(self._notebook, f"{FOLDER}/{FILE}")
+            path = locations.runtime_path(self._notebook, f"{FOLDER}/{FILE}")
             try:
                 self._open(path, create)
             except (sqlite3.OperationalError, OSError) as error:
@@ -146,7 +146,7 @@ class Index:
         return self._connection
 
     def _open(self, path: Path, create: bool) -> None:
-        files.make_runtime_folder(self._notebook, FOLDER)
+        locations.make_runtime_folder(self._notebook, FOLDER)
         self._connection = connection = sqlite3.connect(
             path, timeout=self.lock_seconds, isolation_level=None, check_same_thread=False
         )

@@ -24,7 +24,7 @@ from strata.cache.history import (
 )
 from strata.cache.index import FOLDER, Index, Statement
 from strata.cache.trace import Trace
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.blobs import Blobs, hash_bytes
 
@@ -249,7 +249,7 @@ class Store:
     def clear(self) -> None:
         """Delete every result, and give its space back. It needs no free space itself."""
         try:
-            files.runtime_path(self.notebook, FOLDER)
+            locations.runtime_path(self.notebook, FOLDER)
         except NotebookError:  # A link leads elsewhere, to files that are not the store's.
             return
         for name, _ in files_in(self.blobs.folder):
@@ -296,3 +296,8 @@ def _decode(checksum: str, body: str, outputs: str) -> Trace | None:
     except (ValueError, TypeError, AttributeError):
         pass
     return None
+
+
+def artifact_uri(artifact_id: str) -> str:
+    """The URI of a stored value. Ids are digests of content, so each has only one version."""
+    return f"strata://artifact/{artifact_id}@v=1"

@@ -47,7 +47,7 @@ async def _console(args: Namespace) -> int:
         cell = _console_cell(session.notebook, args.cell)
         await prepare_to_run(session, sync=not args.no_sync)
         try:
-            async with session.runner.copy_of(cell, args.replay) as copy:
+            async with session.runner.kernels.copy_of(cell, args.replay) as copy:
                 heading = f"A copy of the state after cell {cell}. The notebook does not see it."
                 print(heading, *copy.notes, sep="\n", file=sys.stderr)
                 return await _attach_console(copy.kernel)

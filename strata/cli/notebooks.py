@@ -22,12 +22,12 @@ from strata.cli.outcome import FAILED, OK, SetupError, describe, finish, plural,
 from strata.cli.sessions import open_session, sync_environment
 from strata.cli.user_files import output_file
 from strata.interchange import exporting
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.diagnostics import notebook_warnings
 from strata.notebook.discovery import discover, is_notebook
 from strata.notebook.document import Notebook
 from strata.notebook.errors import AlreadyExists, NotANotebook, NotebookError, no_cell
-from strata.notebook.files import real_notebook_path
+from strata.notebook.locations import real_notebook_path
 from strata.notebook.models import IDENTIFIER
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.ruff_config import update_ruff_config
@@ -62,7 +62,7 @@ def new(args: Namespace) -> int:
 
 def tidy(args: Namespace) -> int:
     path = real_notebook_path(args.directory)
-    if files.is_single_file(path):
+    if locations.is_single_file(path):
         raise SetupError(f"{short_path(path)} is one file, so it has no cell files to tidy")
 
     async def rename() -> dict[str, str]:
@@ -128,7 +128,7 @@ async def _check(path: Path) -> _Findings:
             warnings = list(notebook_warnings(session.notebook))
             for name in session.notebook.storage.unlisted_files():
                 message = "not in the manifest; `strata cell add --file` adopts it"
-                warnings.append(NotebookError(message, path / files.CELLS / name))
+                warnings.append(NotebookError(message, path / locations.CELLS / name))
             error = session.runner.dag().error
             errors = {"dag_build_failed": error} if error else {}
             cells = Views(session).cells()

@@ -14,10 +14,10 @@ from typing import Literal
 
 from strata.cli.outcome import OK, CommandFailed, SetupError, is_terminal
 from strata.client import Client, RemoteSession, ServerError
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import NotebookError
-from strata.notebook.files import real_notebook_path
+from strata.notebook.locations import real_notebook_path
 from strata.notebook.protocol.base import RunMode
 from strata.notebook.protocol.environment import EnvInfo, EnvironmentView
 from strata.notebook.protocol.replies import ExecuteReply, TestsReply
@@ -54,7 +54,7 @@ class RemoteTarget(RemoteSession, frozen=True):
     def name_in_cells(self, file: str) -> str | None:
         """The name of `file`, if it is in cells/ of the notebook that the server has open."""
         path = Path(os.path.realpath(file))
-        if path.parent.name != files.CELLS:
+        if path.parent.name != locations.CELLS:
             return None
         state = self._state()
         try:

@@ -16,7 +16,7 @@ from strata.cli.user_files import is_url, local_name, write_file_or_url
 from strata.interchange import run_report
 from strata.interchange.export_model import ExportOptions
 from strata.languages.parameters import defaults, nearest, tagged
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.document import Notebook
 from strata.notebook.models import PARAMETERS
 from strata.notebook.secrets import passwords_in
@@ -76,7 +76,7 @@ def check(target: str, notebook: Notebook) -> None:
         return
     path = Path(os.path.realpath(local_name(target)))
     is_source = path.exists() and path.samefile(notebook.path)
-    if is_source or path.is_relative_to(notebook.path / files.CELLS):
+    if is_source or path.is_relative_to(notebook.path / locations.CELLS):
         raise SetupError(f"{target} is the notebook's own source; choose another file")
     if path.is_dir():
         raise SetupError(f"{target} is a folder")

@@ -18,7 +18,7 @@ from strata.cli.outcome import SetupError, coloured, duration, plural, short_pat
 from strata.cli.run_text import TextReporter
 from strata.cli.sessions import open_session, prepare_to_run
 from strata.interchange.run_report import RunRecord, RunRecorder
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.errors import NotebookError
 from strata.session import events
 from strata.session.combinations import CombinationRuns
@@ -246,7 +246,7 @@ class _WatchReporter:
         elif self._last_error and not fault:
             _log(_timestamped("the notebook is valid again"))
         for name in sorted(set(document.unlisted_files) - self._unlisted):
-            path = short_path(folder / files.CELLS / name)
+            path = short_path(folder / locations.CELLS / name)
             command = shlex.join(["strata", "cell", "add", short_path(folder), "--file", path])
             _log(f"{path} is not a cell yet. To add it: {command}")
         self._last_error, self._unlisted = fault, set(document.unlisted_files)

@@ -19,7 +19,7 @@ from strata.environments.selection import PYTHON_VARIABLE
 from strata.interchange.run_report import RunRecord
 from strata.kernels import outputs
 from strata.kernels.choices import has_own_kernel
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.document import Notebook
 from strata.scheduler.statuses import CellFinished, CellResult, CellStarted
 from strata.session import events
@@ -184,7 +184,7 @@ def _failure_text(notebook: Notebook, cell_id: str, failure: Failure) -> str:
     """The traceback, then `path:line: message` for the last frame that is in a cell."""
     traceback = failure.traceback or ""
     location = cell_id
-    by_file = {f"{files.CELLS}/{cell.file}": cell for cell in notebook.cells}
+    by_file = {f"{locations.CELLS}/{cell.file}": cell for cell in notebook.cells}
 
     def locate(frame: re.Match[str]) -> str:
         nonlocal location

@@ -13,7 +13,7 @@ from strata import system
 from strata.cache.disk_space import DiskSpace
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.cli.outcome import SetupError, describe, short_path
-from strata.notebook.files import real_notebook_path
+from strata.notebook.locations import real_notebook_path
 from strata.notebook.secrets import is_never_saved
 from strata.session.events import Event, JobStarted
 from strata.session.session import Session, SessionOptions

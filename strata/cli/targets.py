@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 from strata.cli.outcome import CommandFailed, SetupError, describe
 from strata.cli.sessions import open_session, prepare_to_run
 from strata.environments.environment import SyncError
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.deleted import DeletedCells
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import NotebookError, no_cell
@@ -105,7 +105,7 @@ class LocalTarget:
 
     def name_in_cells(self, file: str) -> str | None:
         """The name of `file` in cells/, if that is where it is."""
-        folder = Path(os.path.realpath(self._session.path / files.CELLS))
+        folder = Path(os.path.realpath(self._session.path / locations.CELLS))
         path = Path(os.path.realpath(Path(file).parent), Path(file).name)
         return str(path.relative_to(folder)) if path.is_relative_to(folder) else None
 

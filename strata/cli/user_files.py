@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from strata.notebook import files
+from strata.notebook import atomic, decoding, files
 from strata.notebook.discovery import is_notebook
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import NotebookError, TooLarge
-from strata.notebook.files import real_notebook_path
 from strata.notebook.limits import MAX_FILE_BYTES
+from strata.notebook.locations import real_notebook_path
 from strata.notebook.secrets import passwords_in
 from strata_kernel.common.variables import redact
 
@@ -39,7 +39,7 @@ def read_source(name: str) -> str:
             raw = file.read(MAX_FILE_BYTES + 1)
     if len(raw) > MAX_FILE_BYTES:
         raise TooLarge(f"this file is over the limit of {MAX_FILE_BYTES >> 20} MiB", name)
-    return files.decode(raw, name)
+    return decoding.decode(raw, name)
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def output_file(name: str) -> Iterator[BinaryIO]:
             with open(name, "wb") as stream:
                 yield stream
             return
-        with files.staged(path, b"") as temporary:
+        with atomic.staged(path, b"") as temporary:
             with temporary.open("wb") as file:
                 yield file
             temporary.replace(path)
@@ -70,7 +70,7 @@ def read_source_or_url(name: str) -> str:
         return read_source(local_name(name))
     with _remote(name, "read") as (filesystem, path), filesystem.open(path) as file:
         raw = file.read(MAX_FILE_BYTES)
-    return files.decode(raw, redact(name, passwords_in(name)))
+    return decoding.decode(raw, redact(name, passwords_in(name)))
 
 
 def write_file_or_url(name: str, content: bytes) -> None:

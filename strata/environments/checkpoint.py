@@ -9,7 +9,7 @@ from pathlib import Path
 
 from strata import system
 from strata.environments.projects import VENV
-from strata.notebook import files
+from strata.notebook import atomic, decoding, files
 from strata_kernel.installed import STAMP
 
 
@@ -41,9 +41,9 @@ class Checkpoint:
         """Give pyproject.toml back its line ends and byte order mark, which uv drops."""
         old, new = self._contents[self._project], _content(self._project)
         if old and new and new != old:
-            styled = files.TextStyle.of(old).encode(files.decode(new, self._project))
+            styled = decoding.TextStyle.of(old).encode(decoding.decode(new, self._project))
             if styled != new:
-                files.write_atomically(self._project, styled)
+                atomic.write_atomically(self._project, styled)
 
     def restore(self) -> bool:
         """Put everything back. True if packages were changed too, and must be reinstalled."""
@@ -53,7 +53,7 @@ class Checkpoint:
             if content is None:
                 path.unlink(missing_ok=True)
             elif _content(path) != content:
-                files.write_atomically(path, content)
+                atomic.write_atomically(path, content)
         if self._venv and self._is_new and not (self._venv / STAMP).exists():
             remove_folder(self._venv)  # With no stamp, it would be taken for someone else's.
         if self._venv and self.old_venv:

@@ -23,7 +23,7 @@ from strata.environments.requirements import (
     read_environment_yaml,
     read_requirements,
 )
-from strata.notebook import files
+from strata.notebook import files, locations
 from strata.notebook.errors import NotebookError
 from strata.notebook.protocol.environment import Dependency
 
@@ -170,7 +170,7 @@ def _locked(project: Project | None) -> list[dict[str, Any]]:
 def _read(path: Path) -> bytes:
     """Nothing if it is a link out of its folder, as clients are shown what it holds."""
     try:
-        return files.read_bytes(files.inside(path.parent.resolve(), path.name))
+        return files.read_bytes(locations.inside(path.parent.resolve(), path.name))
     except (OSError, NotebookError):
         return b""
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import decoding, files
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.disk import version_at
 
@@ -195,7 +195,7 @@ def _read_path_files(paths: Iterable[str]) -> tuple[list[str], list[str]]:
     """The folders that `.pth` files add to `sys.path`, and their code that may add more."""
     folders, code = [], []
     for path in paths:
-        for line in files.normalize(os.fsdecode(read_or_empty(path))).split("\n"):
+        for line in decoding.normalize(os.fsdecode(read_or_empty(path))).split("\n"):
             if line.startswith(("import ", "import\t")):
                 code += [line] if re.search(r"sys\.path\b|addsitedir", line) else []
             elif line.strip() and not line.startswith("#") and "\0" not in line:

@@ -32,7 +32,7 @@ from strata.environments.selection import (
     possible_actions,
 )
 from strata.environments.uv import UvFailed, UvRunner, check_project, explain_failure
-from strata.notebook import files
+from strata.notebook import atomic, decoding, files, locations
 from strata.notebook.errors import NotebookError
 from strata.notebook.protocol.environment import JobAction
 from strata.notebook.scaffold import write_project
@@ -107,7 +107,7 @@ class EnvironmentJobs:
         async with self._transaction(self.project) as job:
             job.set("requires-python", f"=={version}.*")
             if job.pin and job.pin.exists():
-                files.write_atomically(job.pin, f"{version}\n".encode())
+                atomic.write_atomically(job.pin, f"{version}\n".encode())
             return await job.install("sync")
 
     def _environment(self) -> Environment:
@@ -212,7 +212,7 @@ class _ProjectJob:
         if not (self._venv / STAMP).exists():
             self._venv.parent.mkdir(parents=True, exist_ok=True)
             self._cleanup.callback(project.unfinished_marker.unlink, missing_ok=True)
-            files.write_atomically(project.unfinished_marker, b"")
+            atomic.write_atomically(project.unfinished_marker, b"")
         if package:
             options = ["--no-workspace"] if verb == "add" and not project.is_script else []
             await self.uv(verb, *options, *self._script_option, "--", package)
@@ -279,8 +279,8 @@ class _ProjectJob:
         if self._draft:
             self._draft.set_toml(tomlkit.dumps(document))
         else:
-            style = files.TextStyle.of(files.read_bytes(self._file))
-            files.write_atomically(self._file, style.encode(tomlkit.dumps(document)))
+            style = decoding.TextStyle.of(files.read_bytes(self._file))
+            atomic.write_atomically(self._file, style.encode(tomlkit.dumps(document)))
 
     async def _run(self, arguments: list[str], stdin: str = "") -> None:
         try:
@@ -303,10 +303,10 @@ class _ProjectJob:
 
     def _real(self, path: Path) -> Path:
         """Where a project file really is. A tenant's link must not make the server read for it."""
-        return files.inside(path.parent, path.name) if self._runner.sandbox else path.resolve()
+        return locations.inside(path.parent, path.name) if self._runner.sandbox else path.resolve()
 
     def _text(self) -> str:
-        return files.decode(files.read_bytes(self._file, system.NO_FOLLOW), self._file)
+        return decoding.decode(files.read_bytes(self._file, system.NO_FOLLOW), self._file)
 
 
 async def _wait_uncancelled(task: asyncio.Future[None]) -> None:

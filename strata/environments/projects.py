@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from strata.environments.environment import Environment, describe, read_or_empty, site_folder
 from strata.environments.interpreters import is_environment, python_in
-from strata.notebook import files
+from strata.notebook import decoding
 from strata.notebook.script_metadata import block_toml, find_block
 from strata_kernel.common.disk import exists, version_at
 from strata_kernel.installed import STAMP
@@ -115,7 +115,7 @@ def tables_in(file: Path | str) -> dict[str, Any] | None:
 @_cached
 def _tables_in(path: str, _version: Hashable) -> dict[str, Any] | None:
     try:
-        text = files.normalize(read_or_empty(path).decode())
+        text = decoding.normalize(read_or_empty(path).decode())
         if os.path.basename(path) != PYPROJECT:
             text = block_toml(block[0]) if (block := find_block(text)) else ""
         return tomllib.loads(text)

@@ -19,7 +19,7 @@ from msgspec import Struct
 from strata import system
 from strata.environments.environment import SyncError
 from strata.environments.sandbox import KERNEL_PACKAGE, R_CONFIG, Sandbox, files_of_program
-from strata.notebook import files
+from strata.notebook import decoding, files, locations, merge_conflicts
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.disk import signature
 from strata_kernel.common.records import digest
@@ -70,7 +70,7 @@ class RLibrary(Struct, frozen=True):
     def stamp(self) -> tuple[str | None, float]:
         """The version of the R that restored it, and when it did."""
         with suppress(OSError, NotebookError, UnicodeError):
-            path = files.inside(files.folder_of(self.notebook), str(self.folder / _STAMP))
+            path = locations.inside(locations.folder_of(self.notebook), str(self.folder / _STAMP))
             return files.read_bytes(path, limit=100).decode().strip(), path.stat().st_mtime
         return None, 0.0
 
@@ -96,7 +96,7 @@ class RLibrary(Struct, frozen=True):
         runner = UvRunner(self.lockfile.parent, Path(), all_variables, sandbox, on_output, reads)
         script = f"--file={KERNEL_PACKAGE / 'restore_renv.R'}"
         try:
-            files.make_runtime_folder(self.notebook)
+            locations.make_runtime_folder(self.notebook)
             await runner.run([*self.r, "--no-echo", "--no-restore", script], stdin=self.lock.text)
         except UvFailed as failure:
             raise SyncError(_reason(failure.message), self.lockfile) from None
@@ -116,14 +116,14 @@ def find_library(
     notebook: Path, setting: object, argv: Sequence[str], confined: bool
 ) -> RLibrary | None:
     """None if the notebook has no lock. `argv` is that of the R kernel."""
-    folder = files.folder_of(notebook)
+    folder = locations.folder_of(notebook)
     if (lockfile := lockfile_of(folder, setting)) is None:
         return None
     lock, problem = RenvLock(), None
     try:
-        real = files.inside(folder, str(lockfile)) if confined else lockfile
+        real = locations.inside(folder, str(lockfile)) if confined else lockfile
         raw = files.read_bytes(real, system.NO_FOLLOW if confined else 0)
-        lock = _parse(files.decode(raw, lockfile), lockfile)
+        lock = _parse(decoding.decode(raw, lockfile), lockfile)
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not isinstance(setting, str):
             return None
@@ -134,14 +134,14 @@ def find_library(
     r = tuple(argv[:last]) or ("R",)
     # Packages are built for one R, and an upgrade rewrites its program.
     name = digest(lock.hash, r, signature(shutil.which(r[-1]) or r[-1]))[:16]
-    library = files.state_folder(notebook) / _LIBRARIES / name
+    library = locations.state_folder(notebook) / _LIBRARIES / name
     is_restored = not problem and os.path.lexists(library / _STAMP)
     return RLibrary(notebook, lockfile, lock, r, library, is_restored, problem)
 
 
 @lru_cache(maxsize=8)
 def _parse(text: str, path: Path) -> RenvLock:
-    if line := files.merge_conflict_line(text):
+    if line := merge_conflicts.merge_conflict_line(text):
         raise NotebookError("unresolved merge conflict", path, line)
     try:
         data = json.loads(text)

@@ -11,7 +11,7 @@ from msgspec import Struct
 from packaging.requirements import InvalidRequirement, Requirement
 
 from strata.environments.environment import SyncError
-from strata.notebook import files
+from strata.notebook import decoding
 
 _LONGEST_REQUIREMENT = 2000
 _MOST_REQUIREMENTS = 5000
@@ -69,7 +69,7 @@ def read_environment_yaml(text: str) -> ParsedRequirements:
     name = "environment.yaml"
     try:
         # Nodes keep their lines, and a version such as 3.10 stays text.
-        root = yaml.compose(files.normalize(text), yaml.BaseLoader)
+        root = yaml.compose(decoding.normalize(text), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or "it cannot be read"
@@ -99,7 +99,7 @@ def _yaml_list(node: Any, key: str) -> list[Any] | None:
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     start, parts = 1, []
-    for number, line in enumerate([*files.normalize(text).split("\n"), ""], 1):
+    for number, line in enumerate([*decoding.normalize(text).split("\n"), ""], 1):
         line = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].strip()
         parts.append(line.removesuffix("\\"))
         if not line.endswith("\\"):

@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from strata import system
 from strata.environments.environment import Environment, SyncError
 from strata.environments.projects import table, tables_in
-from strata.notebook import files
+from strata.notebook import atomic, decoding, files, locking
 from strata.notebook.script_metadata import as_block, block_toml, find_block
 
 
@@ -28,17 +28,17 @@ class ScriptDraft:
             raise SyncError("it has no `# /// script` block", script)
         self._original, self._lines_above = block[0], text.count("\n", 0, block.start())
         self.is_outdated = False  # Whether `commit` found that the script's block had changed.
-        self.path = script.with_name(f".{os.urandom(6).hex()}{files.TEMPORARY_SUFFIX}")
+        self.path = script.with_name(f".{os.urandom(6).hex()}{atomic.TEMPORARY_SUFFIX}")
         self.lock = Path(f"{self.path}.lock")
         if lock.exists():
-            files.write_atomically(self.lock, _read(lock))
-        files.write_atomically(self.path, f"{self._original}\n".encode())
+            atomic.write_atomically(self.lock, _read(lock))
+        atomic.write_atomically(self.path, f"{self._original}\n".encode())
 
     def toml(self) -> str:
         return block_toml(self._block())
 
     def set_toml(self, toml: str) -> None:
-        files.write_atomically(self.path, f"{as_block(toml)}\n".encode())
+        atomic.write_atomically(self.path, f"{as_block(toml)}\n".encode())
 
     def as_in_script(self) -> str:
         """The TOML, with each line at the number that it has in the script."""
@@ -53,20 +53,20 @@ class ScriptDraft:
 
     def commit(self) -> None:
         """Put a changed block into the script as it is now. No other line changes."""
-        with files.locked_notebook(self._script):
+        with locking.locked_notebook(self._script):
             raw, new = _read(self._script), self._block()
-            block = find_block(text := files.decode(raw, self._script))
+            block = find_block(text := decoding.decode(raw, self._script))
             self.is_outdated = block is None or block[0] != self._original
             if new != self._original:
                 if block is None or self.is_outdated:
                     raise SyncError("its metadata was edited meanwhile; try again", self._script)
                 first, last = (text.count("\n", 0, at) for at in block.span())
                 lines = raw.splitlines(keepends=True)
-                style = files.TextStyle.of(b"".join(lines[first : last + 1]))
+                style = decoding.TextStyle.of(b"".join(lines[first : last + 1]))
                 lines[first : last + 1] = [style.encode(new + text[block.end() :][:1])]
-                files.write_atomically(self._script, b"".join(lines))
+                atomic.write_atomically(self._script, b"".join(lines))
         if self._script_lock.exists() and (lock := _read(self.lock)) != _read(self._script_lock):
-            files.write_atomically(self._script_lock, lock)
+            atomic.write_atomically(self._script_lock, lock)
 
     def discard(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -83,4 +83,4 @@ def _read(path: Path) -> bytes:
 
 
 def _text(path: Path) -> str:
-    return files.decode(_read(path), path)
+    return decoding.decode(_read(path), path)

@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 from strata.environments.environment import SyncError
 from strata.environments.requirements import read_requirements
 from strata.interchange.packages import WELL_KNOWN, distribution_for
-from strata.notebook import files
+from strata.notebook import decoding, files, locations
 from strata.notebook.errors import NotebookError
 
 # Every kernel has these, and IPython's own extensions.
@@ -238,8 +238,8 @@ class FoundDependencies:
     def _local_text(self, relative: str) -> str | None:
         if self._origin is not None:
             with suppress(OSError, ValueError, NotebookError):
-                path = files.inside(self._origin, relative)
-                return files.decode(files.read_bytes(path), path)
+                path = locations.inside(self._origin, relative)
+                return decoding.decode(files.read_bytes(path), path)
         return None
 
 

@@ -65,7 +65,7 @@ class ExportContext(Struct, frozen=True):
     def of(
         cls, runner: Runner, root: Path | None = None, is_foreign: bool = False
     ) -> ExportContext:
-        return cls(runner.control_values, runner.environments, root, is_foreign)
+        return cls(runner.control_values, runner.kernels.environments, root, is_foreign)
 
 
 class NotebookExport(Struct, frozen=True):

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 from strata.interchange.converting import folder_cell, folder_settings, rebased
 from strata.interchange.dependencies import find_dependencies
-from strata.notebook import files, scaffold
+from strata.notebook import merge_conflicts, scaffold
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import InvalidEdit, NotebookError, TooLarge
 from strata.notebook.formats import entries
@@ -116,7 +116,7 @@ def _check_cells(cells: Sequence[NewCell], file_name: str) -> Iterator[str]:
     for number, cell in enumerate(cells, 1):
         if cell.language not in LANGUAGES:
             raise InvalidEdit(f"cell {number}: Strata has no {cell.language!r} cells", file_name)
-        if line := files.conflict_line(cell.source, cell.language):
+        if line := merge_conflicts.conflict_line(cell.source, cell.language):
             raise InvalidEdit(f"cell {number}, line {line}: unresolved merge conflict", file_name)
         if len(cell.source.encode(errors="replace")) > MAX_FILE_BYTES:
             raise TooLarge(f"cell {number} is over {MAX_FILE_BYTES >> 20} MiB", file_name)

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from xml.parsers import expat
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import files, locations
 from strata.notebook.attachments import embed_attachments
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.errors import NotebookError
@@ -48,10 +48,10 @@ def local_picture(notebook: Notebook, relative: str) -> tuple[bytes, str] | None
     for folder, start in (
         (notebook.working_dir, ""),
         (notebook.folder, ""),
-        (notebook.folder, files.CELLS),
+        (notebook.folder, locations.CELLS),
     ):
         with suppress(OSError, ValueError, NotebookError):
-            path = files.inside(folder, os.path.join(start, relative))
+            path = locations.inside(folder, os.path.join(start, relative))
             is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
             if (mime := PICTURE_TYPES.get(path.suffix.lower())) and not is_hidden:
                 return files.read_bytes(path, system.NO_FOLLOW), mime

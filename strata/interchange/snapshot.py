@@ -35,7 +35,7 @@ from strata.interchange.converting import to_folder
 from strata.interchange.export_model import ExportOptions, NotebookExport
 from strata.interchange.importing import declared_dependencies, name_from_file
 from strata.interchange.masking import masked_comments, masked_file, masked_trace
-from strata.notebook import files, scaffold
+from strata.notebook import files, locations, scaffold
 from strata.notebook.document import Notebook, load_notebook
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import InvalidEdit, NotebookError, TooLarge
@@ -92,12 +92,12 @@ def _as_folder(notebook: Notebook, redactor: Redactor) -> Iterator[Notebook]:
 def _add_files(archive: ZipFile, notebook: Notebook, redactor: Redactor) -> None:
     names = {cell.file for cell in notebook.cells}
     names |= {tests_file(cell.id) for cell in notebook.cells if cell.test_source}
-    cell_files = sorted(posixpath.normpath(f"{files.CELLS}/{name}") for name in names)
+    cell_files = sorted(posixpath.normpath(f"{locations.CELLS}/{name}") for name in names)
     manifest = ManifestDraft(notebook.path, _no_history).shareable(redactor)
-    archive.writestr(files.MANIFEST, masked_comments(manifest, redactor))
+    archive.writestr(locations.MANIFEST, masked_comments(manifest, redactor))
     for name in (*_PROJECT_FILES, *cell_files):
         with suppress(FileNotFoundError):
-            content = files.read_bytes(files.inside(notebook.path, name))
+            content = files.read_bytes(locations.inside(notebook.path, name))
             archive.writestr(name, masked_file(content, redactor))
 
 
@@ -175,22 +175,24 @@ def _notebook_files(zipped: ZipFile) -> list[ZipInfo]:
             raise InvalidEdit("not a snapshot: it is encrypted")
         if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # Others expand unchecked.
             raise InvalidEdit("not a snapshot: it is compressed with something other than deflate")
-        in_cells = member.filename.startswith(f"{files.CELLS}/") and not member.is_dir()
-        if in_cells or member.filename in (files.MANIFEST, *_PROJECT_FILES):
+        in_cells = member.filename.startswith(f"{locations.CELLS}/") and not member.is_dir()
+        if in_cells or member.filename in (locations.MANIFEST, *_PROJECT_FILES):
             if member.file_size > MAX_FILE_BYTES:
                 raise TooLarge(f"this is over {MAX_FILE_BYTES >> 20} MiB", member.filename)
             wanted.append(member)
-    if files.MANIFEST not in zipped.namelist():
-        raise InvalidEdit(f"not a snapshot: there is no {files.MANIFEST} at the top of this zip")
+    if locations.MANIFEST not in zipped.namelist():
+        raise InvalidEdit(
+            f"not a snapshot: there is no {locations.MANIFEST} at the top of this zip"
+        )
     return wanted
 
 
 def _unpack(zipped: ZipFile, members: list[ZipInfo], folder: Path) -> str:
     """Returns the notebook's id."""
-    (folder / files.CELLS).mkdir()
+    (folder / locations.CELLS).mkdir()
     try:
         for member in members:
-            path = files.structural_path(folder, member.filename)
+            path = locations.structural_path(folder, member.filename)
             path.parent.mkdir(parents=True, exist_ok=True)
             with zipped.open(member) as source:  # An unbounded `read` could pass the stated size.
                 path.write_bytes(source.read(member.file_size + 1))
@@ -241,7 +243,7 @@ def _add_results(archive: ZipFile, notebook: Notebook, options: ExportOptions) -
             blobs |= trace.blobs
         for name in sorted(blobs):
             with suppress(FileNotFoundError):  # Evicted meanwhile; a run will make it again.
-                path = files.inside(notebook.folder, str(store.blobs.written(name)))
+                path = locations.inside(notebook.folder, str(store.blobs.written(name)))
                 archive.write(path, BLOBS + name, ZIP_STORED)
     archive.writestr(CATALOGUE, json.dumps({"format": _STORE_FORMAT, "cells": cells}, indent=1))
 

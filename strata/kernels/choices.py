@@ -12,7 +12,7 @@ from strata.environments.renv import RLibrary, find_library
 from strata.environments.selection import PythonQuery
 from strata.kernels import specs
 from strata.kernels.specs import InstalledKernelspec, interpreter_of, is_own_python
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.models import WorkerSpec
 from strata.notebook.secrets import Confidential
@@ -180,7 +180,7 @@ def python_query(notebook: Notebook, override: str | None, root: Path | None) ->
         # A cell can go back to the Python that the notebook has without its kernel.
         named = map(specs.find, set(filter(None, map(_own_setting, notebook.cells))))
         kernelspec = None if any(spec and is_own_python(spec) for spec in named) else kernelspec
-    folder, runtime = notebook.folder, files.state_folder(path)
+    folder, runtime = notebook.folder, locations.state_folder(path)
     file = None if path == folder else path
     return PythonQuery(folder, runtime, file, override, manifest.python, kernelspec, root)
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from strata.cache.store import artifact_uri
 from strata.kernels.outputs import Output
 from strata.notebook.document import source_hash
 from strata.notebook.errors import NotFound
-from strata.notebook.files import artifact_uri
 from strata.notebook.protocol import cells as wire
 from strata_kernel.common import packed
 from strata_kernel.common.records import VALUE_MIME

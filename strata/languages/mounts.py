@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.models import MountSpec
 from strata_kernel.common.project import is_within
 from strata_kernel.common.records import MountUse, digest
@@ -48,10 +48,10 @@ def locate_mount(spec: MountSpec, notebook_path: Path, confined: bool) -> Mount:
     if not separator or scheme.lower() == "file":
         path = unquote(rest.removeprefix("localhost")) if separator else spec.uri
         path = path if confined else os.path.expanduser(path)
-        return Mount(spec, os.path.normpath(files.folder_of(notebook_path) / path), None)
+        return Mount(spec, os.path.normpath(locations.folder_of(notebook_path) / path), None)
     location = [spec.options.get(key) for key in _LOCATION_OPTIONS]
     key = digest(spec.uri, location, spec.mode, spec.pin)[:12]
-    home = files.state_folder(notebook_path) / "mounts" / f"{spec.name}-{key}"
+    home = locations.state_folder(notebook_path) / "mounts" / f"{spec.name}-{key}"
     # The copy is named after the URI's last part, so that a mounted object keeps its extension.
     last = rest.rstrip("/").rpartition("/")[2]
     name = last if last.strip(".") and last.isprintable() else "files"

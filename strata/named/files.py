@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from strata import system
 from strata.cache.bucket import Bucket, BucketError, MissingFileError, tenant_folder
 from strata.named.location import VARIABLE, StoreLocation
-from strata.notebook import files
+from strata.notebook import atomic, locking
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.blobs import PIECE_BYTES
 
@@ -94,7 +94,7 @@ class FolderFiles:
             except OSError as error:
                 if error.errno not in _NO_HARD_LINKS:
                     raise
-                with files.locked(path.parent, _LOCK_SECONDS):
+                with locking.locked(path.parent, _LOCK_SECONDS):
                     if path.exists():
                         return False
                     draft.rename(path)
@@ -108,7 +108,7 @@ class FolderFiles:
     def _staged(self, path: Path, pieces: Iterable[bytes]) -> Iterator[Path]:
         with _reported(is_write=True):
             self._make_folder(path.parent)
-            with files.staged(path, pieces, durable=True) as draft:
+            with atomic.staged(path, pieces, durable=True) as draft:
                 yield draft
             _sync_folder(path.parent)
 

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from strata.notebook import files
+from strata.notebook import decoding, files
 from strata.notebook.errors import CellError, NotebookError, choices
 from strata.notebook.models import NotebookToml
 from strata.notebook.secrets import Confidential
@@ -67,7 +67,7 @@ def _read_tables(path: Path | None) -> dict[str, Any]:
     try:
         if path.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
             raise NotebookError("every user can read or change it, so run chmod 600 on it", path)
-        tables = parse_toml(files.decode(files.read_bytes(path), path), path)
+        tables = parse_toml(decoding.decode(files.read_bytes(path), path), path)
     except FileNotFoundError:
         return {}
     except OSError as error:

@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Struct
 
-from strata.notebook import files
+from strata.notebook import atomic, files, locations
 from strata.notebook.errors import NotebookError, NotFound
 from strata.notebook.folder import language_of, tests_file
 from strata.notebook.sources import TOTAL_BYTES, HistoryEntry, SourceHistory, log_name, prune
@@ -34,16 +34,18 @@ class DeletedCells:
     """
 
     def __init__(self, path: Path, history: SourceHistory) -> None:
-        self._notebook = files.real_notebook_path(path)
+        self._notebook = locations.real_notebook_path(path)
         self._history = history
 
     def keep(self, records: Iterable[CellRecord]) -> None:
         now = datetime.now(UTC)
-        with files.reporting("keep the deleted cell", files.state_folder(self._notebook) / _FOLDER):
-            folder = files.make_runtime_folder(self._notebook, _FOLDER)
+        with files.reporting(
+            "keep the deleted cell", locations.state_folder(self._notebook) / _FOLDER
+        ):
+            folder = locations.make_runtime_folder(self._notebook, _FOLDER)
             for record in records:
                 content = msgspec.json.encode(Deletion(record, now))
-                files.write_atomically(self._path(record.id), content)
+                atomic.write_atomically(self._path(record.id), content)
             prune(folder, TOTAL_BYTES)
 
     def was_kept_since(self, cell_id: str, seconds: float) -> bool:
@@ -65,7 +67,7 @@ class DeletedCells:
 
     def all(self, present: Collection[str]) -> list[Deletion]:
         """Newest first, without the cells in `present`."""
-        folder = files.runtime_path(self._notebook, _FOLDER)
+        folder = locations.runtime_path(self._notebook, _FOLDER)
         recorded = {each.cell.id: each for each in map(_read, folder.glob("*.json")) if each}
         unrecorded: dict[str, list[HistoryEntry]] = {}
         for version in self._history.versions_except({*present, *recorded}):
@@ -75,7 +77,7 @@ class DeletedCells:
         return sorted(absent, key=lambda each: each.deleted_at, reverse=True)
 
     def _path(self, cell_id: str) -> Path:
-        return files.runtime_path(self._notebook, f"{_FOLDER}/{log_name(cell_id)}.json")
+        return locations.runtime_path(self._notebook, f"{_FOLDER}/{log_name(cell_id)}.json")
 
 
 def _read(path: Path) -> Deletion | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from strata.notebook import files
+from strata.notebook import atomic, decoding, files, locations
 from strata.notebook.errors import NotebookError
 from strata.notebook.git import last_update
 from strata.notebook.limits import MAX_FILE_BYTES
@@ -38,8 +38,8 @@ class NotebookSummary(Struct, frozen=True):
 
 def is_notebook(path: Path) -> bool:
     """Whether it is one to list, or to delete. It may still fail to load."""
-    if not files.is_single_file(path):
-        return os.path.isfile(path / files.MANIFEST)
+    if not locations.is_single_file(path):
+        return os.path.isfile(path / locations.MANIFEST)
     if path.suffix.lower() == ".ipynb":
         return os.path.isfile(path)
     from strata.notebook.formats.script import has_markers
@@ -77,14 +77,14 @@ def _is_searched(folder: Path) -> bool:
 
 def _may_hold_notebook(entry: os.DirEntry[str]) -> bool:
     if entry.is_dir(follow_symlinks=False):
-        return not entry.name.endswith(files.TEMPORARY_SUFFIX)
+        return not entry.name.endswith(atomic.TEMPORARY_SUFFIX)
     is_hidden = entry.name.startswith(".")  # Such as the backup that Jupyter makes as it saves.
     is_named_so = entry.name.lower().endswith((".ipynb", ".py"))
     return is_named_so and not is_hidden and entry.is_file(follow_symlinks=False)
 
 
 def _summarize(path: Path) -> NotebookSummary:
-    return (_summarize_file if files.is_single_file(path) else _summarize_folder)(path)
+    return (_summarize_file if locations.is_single_file(path) else _summarize_folder)(path)
 
 
 def _summarize_file(path: Path) -> NotebookSummary:
@@ -100,9 +100,9 @@ def _summarize_file(path: Path) -> NotebookSummary:
 
 
 def _summarize_folder(folder: Path) -> NotebookSummary:
-    path = folder / files.MANIFEST
+    path = folder / locations.MANIFEST
     with suppress(NotebookError):
-        text = files.decode(files.read_manifest_bytes(folder), path)
+        text = decoding.decode(files.read_manifest_bytes(folder), path)
         # Only the top-level keys matter, and skipping the cells saves most of the time.
         for part in (re.split(r"^\[\[cells\]\]", text, maxsplit=1, flags=re.MULTILINE)[0], text):
             with suppress(NotebookError):
@@ -115,7 +115,10 @@ def _summarize_folder(folder: Path) -> NotebookSummary:
 
 def _last_save(folder: Path) -> datetime | None:
     """When a file in cells/ was last written."""
-    with suppress(OSError, ValueError, OverflowError), os.scandir(folder / files.CELLS) as entries:
+    with (
+        suppress(OSError, ValueError, OverflowError),
+        os.scandir(folder / locations.CELLS) as entries,
+    ):
         saved = (e for e in entries if e.is_file(follow_symlinks=False) and e.name[0] != ".")
         return datetime.fromtimestamp(max(entry.stat().st_mtime for entry in saved), UTC)
     return None

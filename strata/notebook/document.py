@@ -14,7 +14,7 @@ import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.notebook import files
+from strata.notebook import decoding, locations, merge_conflicts
 from strata.notebook.annotations import Annotations, parse_annotations
 from strata.notebook.errors import InvalidEdit, SourceConflict, no_cell
 from strata.notebook.folder import FolderStorage, tests_file
@@ -85,7 +85,7 @@ class VariantCells(Struct, frozen=True):
 class Notebook(Confidential, frozen=True, eq=False, dict=True):
     """An immutable snapshot of a notebook's manifest and cells."""
 
-    path: Path  # Its folder or its file. See `files.real_notebook_path`.
+    path: Path  # Its folder or its file. See `locations.real_notebook_path`.
     manifest: NotebookToml
     cells: tuple[Cell, ...]  # By order.
     storage: Storage
@@ -93,7 +93,7 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
     @cached_property
     def folder(self) -> Path:
         """Its own folder, or the one that its file is in."""
-        return files.folder_of(self.path)
+        return locations.folder_of(self.path)
 
     @cached_property
     def positions(self) -> Mapping[str, int]:
@@ -122,7 +122,7 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
     def label(self, cell: Cell) -> str:
         """A short name for where a cell is, which stays true as other cells change."""
         if self.path == self.folder:
-            return f"{files.CELLS}/{cell.file}"
+            return f"{locations.CELLS}/{cell.file}"
         return f"{self.path.name}#{cell.id}"
 
     def python_files(self) -> Iterator[tuple[str, str]]:
@@ -162,7 +162,7 @@ class Notebook(Confidential, frozen=True, eq=False, dict=True):
     def with_source(self, cell_id: str, text: str) -> Notebook:
         """This notebook after one edit, with every other cell shared. It writes nothing."""
         old = self.cell(cell_id)
-        text = files.normalize(text)
+        text = decoding.normalize(text)
         if text == old.source:
             return self
         new = _make_cell(old.entry, text, old.test_source, old.active)
@@ -191,11 +191,11 @@ def load_notebook(
     each cell, the manifest, and the whole notebook. It writes nothing. A file that is a link must
     lead into `root`, if that is set.
     """
-    real = files.real_notebook_path(path)
+    real = locations.real_notebook_path(path)
     path = previous.path if previous and previous.path == real else real
     last = previous.storage if previous and previous.path is path else None
-    if files.is_single_file(path):
-        storage: Storage = read_file(path, files.file_behind(path, root))
+    if locations.is_single_file(path):
+        storage: Storage = read_file(path, locations.file_behind(path, root))
     else:
         storage = FolderStorage(path, last)
     if previous and storage.manifest is not previous.manifest:
@@ -207,7 +207,7 @@ def load_notebook(
     for entry, (source, tests) in zip(manifest.cells, storage.texts, strict=True):
         cell = known.get(entry.id)
         if not (cell and (cell.source, cell.test_source, cell.entry) == (source, tests, entry)):
-            if line := files.conflict_line(source, entry.language):
+            if line := merge_conflicts.conflict_line(source, entry.language):
                 raise storage.source_error(entry, line, "unresolved merge conflict")
             cell = _make_cell(entry, source, tests, cell.active if cell else True)
         found.append(cell)

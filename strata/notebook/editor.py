@@ -17,7 +17,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from strata import system
-from strata.notebook import files, models
+from strata.notebook import atomic, decoding, locations, locking, models
 from strata.notebook.annotations import parse_annotations
 from strata.notebook.cell_entries import (
     cell_order,
@@ -67,9 +67,9 @@ class NotebookEditor:
     def __init__(
         self, path: Path, save_to_history: SaveToHistory, root: Path | None = None
     ) -> None:
-        self.path, self._root = files.real_notebook_path(path), root
+        self.path, self._root = locations.real_notebook_path(path), root
         self._save_to_history = save_to_history
-        self._is_single_file = files.is_single_file(self.path)
+        self._is_single_file = locations.is_single_file(self.path)
         self._last_draft: Draft | None = None  # Held so that a reload need not parse its save.
 
     @property
@@ -90,7 +90,7 @@ class NotebookEditor:
         cell: Cell,
         text: str,
         base_hash: str | None = None,
-        on_displaced: files.OnDisplaced | None = None,
+        on_displaced: atomic.OnDisplaced | None = None,
         may_wait: bool = True,
     ) -> bool:
         """Whether the file changed. Raises `SourceConflict` if it is not at `base_hash`.
@@ -109,7 +109,7 @@ class NotebookEditor:
     def start_writeback(self, file: str) -> None:
         """Have the system start writing a saved text to the disk, unless its save waited for it."""
         if not self._is_single_file:
-            system.start_writeback(self.path / files.CELLS / file)
+            system.start_writeback(self.path / locations.CELLS / file)
 
     def write_tests(self, cell: Cell, text: str) -> None:
         """A blank text deletes the file."""
@@ -132,9 +132,9 @@ class NotebookEditor:
         """Keep what another program wrote to a file that a save of `cell` had replaced."""
         with suppress(NotebookError):
             if self._is_single_file:
-                lost = sources_lost_in(raw, self.path, files.file_behind(self.path, self._root))
+                lost = sources_lost_in(raw, self.path, locations.file_behind(self.path, self._root))
             else:
-                text = files.normalize(raw.decode(errors="backslashreplace"))
+                text = decoding.normalize(raw.decode(errors="backslashreplace"))
                 lost = [(cell.id, cell.file, text)]
             for cell_id, file, text in lost:
                 self._save_to_history(cell_id, file, text, "external")
@@ -280,8 +280,8 @@ class NotebookEditor:
 
     @contextmanager
     def _drafting(self, timeout: float) -> Iterator[Draft]:
-        file = files.file_behind(self.path, self._root) if self._is_single_file else None
-        with files.locked_notebook(file or self.path, timeout):
+        file = locations.file_behind(self.path, self._root) if self._is_single_file else None
+        with locking.locked_notebook(file or self.path, timeout):
             path, keep = self.path, self._save_to_history
             draft = FileDraft(path, file, keep) if file else ManifestDraft(path, keep)
             self._last_draft = draft
@@ -365,7 +365,7 @@ class NotebookEditor:
 
     def _rewrite(self, draft: Draft, rewrite: Rewrite, rollback: ExitStack) -> dict[str, str]:
         """Returns the hash of the new source, by cell id."""
-        cell, source = rewrite.cell, files.normalize(rewrite.source)
+        cell, source = rewrite.cell, decoding.normalize(rewrite.source)
         file = draft.cell_text(cell.id, cell.file)
         file.write(source, cell.language, cell.source, cell.source_hash)
         rollback.callback(file.write, cell.source, cell.language, source)
@@ -410,7 +410,7 @@ def _check_language(language: str) -> str:
 
 def _encoded(draft: Draft, source: str, language: str) -> bytes:
     """A new cell file's content, with the manifest's line ends."""
-    return files.TextStyle(newline=draft.newline).encode(checked_source(source, language))
+    return decoding.TextStyle(newline=draft.newline).encode(checked_source(source, language))
 
 
 def _authors(author: str | None) -> Data:

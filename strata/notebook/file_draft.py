@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from strata.notebook import files
+from strata.notebook import atomic, decoding, files, locations
 from strata.notebook.errors import ChangedMeanwhile, NotebookError, NotFound, TooLarge
 from strata.notebook.folder import tests_file
 from strata.notebook.formats import entries
@@ -31,7 +31,7 @@ class FileDraft(Draft):
         self._path, self._file, self._save_to_history = path, file, save_to_history
         self.storage = read_when_whole(path, file)
         self.texts: dict[_Key, str | None] = {}  # Those that changed. None if one was deleted.
-        self.on_displaced: files.OnDisplaced | None = None
+        self.on_displaced: atomic.OnDisplaced | None = None
         self._spellings: dict[str, str] = {}
         self._outputs: dict[str, Outputs] = {}
 
@@ -72,7 +72,7 @@ class FileDraft(Draft):
         chunks = document.chunks()
         if sum(map(len, chunks)) > (limit := size_limit(self._path)):
             raise TooLarge(f"it would be over the limit of {limit >> 20} MiB", self._path)
-        known = old.known.followed_by(files.digest_of(chunks), cells)
+        known = old.known.followed_by(atomic.digest_of(chunks), cells)
         known.is_saved = document.has_ids and all(
             entries.own_id(cell) == each.id
             for cell, each in zip(document.cells, cells, strict=True)
@@ -92,11 +92,11 @@ class FileDraft(Draft):
         new.become_latest()
         self.storage, self.texts, self._outputs = new, {}, {}
 
-    def _replace(self, chunks: files.Content, digest: str) -> None:
+    def _replace(self, chunks: atomic.Content, digest: str) -> None:
         if not os.access(self._file, os.W_OK) and self._file.exists():
             raise NotebookError("cannot save: the file is read-only", self._path)
-        scratch = files.make_runtime_folder(self._file)
-        if not files.replace_unchanged(self._file, chunks, digest, scratch, self.on_displaced):
+        scratch = locations.make_runtime_folder(self._file)
+        if not atomic.replace_unchanged(self._file, chunks, digest, scratch, self.on_displaced):
             raise ChangedMeanwhile(self._path)
 
     def _document(self, data: Data) -> tuple[Document, list[KnownCell]]:
@@ -146,7 +146,7 @@ class _EmbeddedText(CellText):
         return self._draft.text(self._key) is not None
 
     def create(self, content: bytes) -> None:
-        self._draft.texts[self._key] = files.normalize(content.decode())
+        self._draft.texts[self._key] = decoding.normalize(content.decode())
 
     def delete(self) -> None:
         if self._before:
@@ -165,7 +165,7 @@ class _EmbeddedText(CellText):
         return None if text is None else text.encode(errors="replace")
 
     def _replace(
-        self, old: bytes | None, content: bytes, on_displaced: files.OnDisplaced | None
+        self, old: bytes | None, content: bytes, on_displaced: atomic.OnDisplaced | None
     ) -> bytes | None:
         if self._draft.text((self._cell_id, False)) is None:
             self._save_to_history(self._cell_id, self._file, content.decode(), "conflict")

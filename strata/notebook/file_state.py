@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import atomic, files, locations
 from strata.notebook.errors import NotebookError
 from strata.notebook.formats.document import Document
 from strata.notebook.formats.matching import KnownCell, assign_ids
@@ -65,8 +65,8 @@ class KnownCells(Struct, dict=True):
 
     def save(self, path: Path) -> None:
         if not self.is_saved:
-            files.make_runtime_folder(path)
-            files.write_atomically(files.runtime_path(path, _FILE), msgspec.json.encode(self))
+            locations.make_runtime_folder(path)
+            atomic.write_atomically(locations.runtime_path(path, _FILE), msgspec.json.encode(self))
             self.is_saved = True
 
     def _fits(self, found: Sequence[KnownCell]) -> bool:
@@ -77,7 +77,7 @@ class KnownCells(Struct, dict=True):
     @classmethod
     def _load(cls, path: Path) -> KnownCells | None:
         with suppress(OSError, NotebookError, ValueError, msgspec.DecodeError):
-            raw = files.read_bytes(files.runtime_path(path, _FILE), 0, MAX_IPYNB_BYTES)
+            raw = files.read_bytes(locations.runtime_path(path, _FILE), 0, MAX_IPYNB_BYTES)
             known = msgspec.json.decode(raw, type=cls)
             ids = [cell.id for cell in (*known.cells, *known.gone)]
             if len(set(ids)) == len(ids) and all(each and each.isprintable() for each in ids):
@@ -95,12 +95,12 @@ class CellCopies:
         self._inode: int | None = None
 
     def update(self, texts: Iterable[tuple[str, str]]) -> None:
-        inode = files.inode_of(files.state_folder(self._path) / files.CELLS)
+        inode = files.inode_of(locations.state_folder(self._path) / locations.CELLS)
         if inode != self._inode:
             self._written = {}
         if (wanted := dict(texts)) == self._written:
             return
-        folder = files.make_runtime_folder(self._path, files.CELLS)
+        folder = locations.make_runtime_folder(self._path, locations.CELLS)
         for name in (self._written.keys() or files.names_in(folder)) - wanted.keys():
             with suppress(OSError):
                 os.unlink(folder / name)
@@ -115,5 +115,5 @@ def _write_if_different(path: Path, content: bytes) -> None:
     with suppress(OSError, NotebookError):
         if files.read_bytes(path, system.NO_FOLLOW) == content:
             return
-    with files.staged(path, content) as temporary:
+    with atomic.staged(path, content) as temporary:
         os.replace(temporary, path)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import decoding, files, locations
 from strata.notebook.errors import NotebookError
 from strata.notebook.formats.entries import metadata_in
 from strata.notebook.manifest import error_at, parse_manifest
@@ -47,13 +47,13 @@ class FolderStorage(Storage):
     def __init__(self, folder: Path, previous: Storage | None) -> None:
         last = previous if isinstance(previous, FolderStorage) else None
         self.cells_root = self._folder = folder
-        self.settings_file: Path = last.settings_file if last else folder / files.MANIFEST
+        self.settings_file: Path = last.settings_file if last else folder / locations.MANIFEST
         self.version = self._raw = files.read_manifest_bytes(folder)
         if last and last.version == self.version:
             self.manifest = last.manifest
         else:
             self.manifest = parse_manifest(self._text, self.settings_file)
-        self._cells = files.inside(folder, files.CELLS)
+        self._cells = locations.inside(folder, locations.CELLS)
         self._prefix = f"{self._cells}/"
         self._texts: _TextCache = last._texts if last else {}
         names = files.names_in(self._cells)
@@ -74,14 +74,14 @@ class FolderStorage(Storage):
         return error_at(self._text, self.settings_file, keys, message)
 
     def locate(self, entry: CellEntry, line: int | None) -> Location:
-        return Location(self._folder / files.CELLS / entry.file, line)
+        return Location(self._folder / locations.CELLS / entry.file, line)
 
     def source_error(self, entry: CellEntry, line: int, message: str) -> NotebookError:
         return NotebookError(message, self._cells / entry.file, line)
 
     def paths(self) -> tuple[set[str], set[str]]:
         top, entries = str(self._folder), self.manifest.cells
-        cells = os.path.join(top, files.CELLS)
+        cells = os.path.join(top, locations.CELLS)
         sources = {os.path.normpath(os.path.join(cells, entry.file)) for entry in entries}
         sources |= {os.path.realpath(path) for path in sources if os.path.islink(path)}
         tested = (entry for entry, (_, tests) in zip(entries, self.texts, strict=True) if tests)
@@ -96,7 +96,7 @@ class FolderStorage(Storage):
         }
         return sorted(
             name
-            for name in files.names_in(self._folder / files.CELLS) - listed
+            for name in files.names_in(self._folder / locations.CELLS) - listed
             if language_of(name)
             and not name.startswith((".", "#", "__"))
             and not name.endswith(TEST_SUFFIX)
@@ -104,7 +104,7 @@ class FolderStorage(Storage):
 
     @property
     def _text(self) -> str:
-        return files.decode(self._raw, self.settings_file)
+        return decoding.decode(self._raw, self.settings_file)
 
     def _read(self, index: int, entry: CellEntry, test_files: set[str]) -> tuple[str, str]:
         try:
@@ -121,12 +121,12 @@ class FolderStorage(Storage):
     def _read_text(self, file: str) -> str:
         path = self._prefix + file
         if "/" in file or stat.S_ISLNK((status := os.lstat(path)).st_mode):
-            real = files.inside(self._folder, f"{files.CELLS}/{file}")
-            return files.decode(files.read_bytes(real), path)
+            real = locations.inside(self._folder, f"{locations.CELLS}/{file}")
+            return decoding.decode(files.read_bytes(real), path)
         now = version(status)
         if (known := self._texts.get(file)) and known[0] == now:
             return known[1]
-        text = files.decode(files.read_bytes(path, system.NO_FOLLOW), path)
+        text = decoding.decode(files.read_bytes(path, system.NO_FOLLOW), path)
         self._texts[file] = now, text
         return text
 

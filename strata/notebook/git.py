@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import files, locations
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.disk import version_at
 
@@ -53,7 +53,7 @@ def _lists(index: str, _version: Hashable, path: bytes) -> bool:
 
 def last_update(folder: Path, stamp: datetime | None) -> datetime | None:
     """A manifest's `updated_at`. One that git tracks is not stamped, so its file's time counts."""
-    manifest = folder / files.MANIFEST
+    manifest = folder / locations.MANIFEST
     with suppress(OSError, ValueError, OverflowError):
         saved = datetime.fromtimestamp(manifest.stat().st_mtime, UTC)
         if is_tracked(manifest):

@@ -12,7 +12,7 @@ from typing import IO
 from urllib.parse import quote
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import files, locations
 from strata.notebook.errors import NotebookError, NotFound, Withheld
 from strata.notebook.redaction import Redactor
 
@@ -47,7 +47,7 @@ class FileRequest:
     def open(self) -> tuple[IO[bytes], str]:
         """The file and its media type. Raises `NotFound` or `Withheld`."""
         try:
-            path = files.inside(self._folder, self._name)
+            path = locations.inside(self._folder, self._name)
             media_type = mimetypes.guess_type(path.name)[0] or "application/octet-stream"
             self._check(path, media_type)
             descriptor = os.open(path, system.READ | system.NO_FOLLOW)
@@ -72,7 +72,7 @@ class FileRequest:
         relative, suffix = path.relative_to(self._folder), path.suffix.lower()
         if any(part.startswith(".") for part in relative.parts):
             raise NotFound(_NO_FILE)
-        if path.name.lower() == files.MANIFEST:
+        if path.name.lower() == locations.MANIFEST:
             raise NotFound(_NO_FILE)
         is_picture = media_type.startswith("image/")
         if self._for_frame and not (is_picture or media_type.startswith(("audio/", "video/"))):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import files, locations
 from strata.notebook.document import Notebook
 from strata.notebook.errors import NotebookError
 from strata.notebook.single_file import forget_reading
@@ -20,8 +20,8 @@ def adopt_state(notebook: Notebook) -> bool:
 
     If it does, the notebook must be loaded again, since that folder may know its cells' ids.
     """
-    state = files.state_folder(notebook.path)
-    if not files.is_single_file(notebook.path) or os.path.lexists(state):
+    state = locations.state_folder(notebook.path)
+    if not locations.is_single_file(notebook.path) or os.path.lexists(state):
         return False
     texts = {text for _, text in notebook.python_files() if text.strip()}
     with suppress(OSError, NotebookError):
@@ -37,16 +37,16 @@ def adopt_state(notebook: Notebook) -> bool:
 
 def _abandoned(notebook: Path) -> Iterator[Path]:
     """The state folders of this folder's files of the same kind that are no longer there."""
-    for name in sorted(files.names_in(notebook.parent / files.RUNTIME)):
+    for name in sorted(files.names_in(notebook.parent / locations.RUNTIME)):
         old = notebook.with_name(name)
         if old.suffix.lower() == notebook.suffix.lower() and not os.path.lexists(old):
             with suppress(NotebookError):  # A link leads out of it.
-                files.runtime_path(old, files.CELLS)
-                yield files.state_folder(old)
+                locations.runtime_path(old, locations.CELLS)
+                yield locations.state_folder(old)
 
 
 def _share_in_common(state: Path, texts: set[str]) -> float:
-    paths = (state / files.CELLS / name for name in files.names_in(state / files.CELLS))
+    paths = (state / locations.CELLS / name for name in files.names_in(state / locations.CELLS))
     copies = (files.read_bytes(path, system.NO_FOLLOW) for path in paths if path.suffix == ".py")
     old = {each.decode(errors="replace") for each in copies if each.strip()}
     return len(old & texts) / max(len(old), len(texts), 1)

@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from strata.notebook import files
+from strata.notebook import atomic, decoding, files, locations
 from strata.notebook.errors import NotebookError
 
 FILE = ".ruff.toml"
@@ -30,14 +30,14 @@ def update_ruff_config(folder: Path, may_create: bool = True) -> None:
 
     Ruff reads only the nearest configuration, so this one extends the next one up.
     """
-    cells = files.inside(folder, files.CELLS)
-    old = files.normalize(_read(cells / FILE).decode(errors="replace"))
+    cells = locations.inside(folder, locations.CELLS)
+    old = decoding.normalize(_read(cells / FILE).decode(errors="replace"))
     if not old.startswith(_HEADER) and (config_in(cells) or not may_create):
         return
     parent = _nearest_config(cells.parent)
     extend = f"extend = {json.dumps(os.path.relpath(parent, cells))}\n" if parent else ""
     if (new := _HEADER + extend + _RULES) != old:
-        files.write_atomically(cells / FILE, new.encode())
+        atomic.write_atomically(cells / FILE, new.encode())
 
 
 def _nearest_config(start: Path) -> Path | None:

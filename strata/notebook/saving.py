@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from strata.notebook import files, models
+from strata.notebook import atomic, decoding, files, locations, models
 from strata.notebook.errors import (
     ChangedMeanwhile,
     InvalidEdit,
@@ -128,7 +128,7 @@ class ManifestDraft(Draft):
 
     def __init__(self, folder: Path, save_to_history: SaveToHistory) -> None:
         self._folder, self._save_to_history = folder, save_to_history
-        self._path = folder / files.MANIFEST
+        self._path = folder / locations.MANIFEST
 
     @cached_property
     def manifest(self) -> models.NotebookToml:
@@ -136,7 +136,7 @@ class ManifestDraft(Draft):
 
     @property
     def newline(self) -> str:  # type: ignore[override]
-        return files.TextStyle.of(self._raw).newline
+        return decoding.TextStyle.of(self._raw).newline
 
     @property
     def has_cell_headers(self) -> bool:  # type: ignore[override]
@@ -151,7 +151,7 @@ class ManifestDraft(Draft):
 
     @cached_property
     def _text(self) -> str:
-        return files.decode(self._raw, self._path)
+        return decoding.decode(self._raw, self._path)
 
     def _written(self) -> Data:
         return parse_toml(self._text, self._path)
@@ -162,8 +162,8 @@ class ManifestDraft(Draft):
         content = self._encoded(self.data)
         if len(content) > MAX_FILE_BYTES:
             raise TooLarge(f"it would be over the limit of {MAX_FILE_BYTES >> 20} MiB", self._path)
-        path = files.structural_path(self._folder, files.MANIFEST)
-        with files.reporting("save", path), files.staged(path, content, durable=True) as temporary:
+        path = locations.structural_path(self._folder, locations.MANIFEST)
+        with files.reporting("save", path), atomic.staged(path, content, durable=True) as temporary:
             if files.read_manifest_bytes(self._folder) != self._raw:
                 raise ChangedMeanwhile(self._path)
             temporary.replace(path)
@@ -177,7 +177,7 @@ class ManifestDraft(Draft):
 
     def _encoded(self, data: Data) -> bytes:
         text = rewritten_toml(self._text, self._written(), data, self._path, is_tracked(self._path))
-        return files.TextStyle.of(self._raw).encode(text)
+        return decoding.TextStyle.of(self._raw).encode(text)
 
 
 def without_credentials(data: Data, redactor: Redactor) -> Data:

@@ -16,7 +16,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from strata.notebook import files
+from strata.notebook import atomic, decoding, files, locations
 from strata.notebook.errors import AlreadyExists, InvalidEdit
 from strata.notebook.file_names import imported_stem
 from strata.notebook.folder import tests_file
@@ -26,7 +26,7 @@ from strata.notebook.models import EXTENSIONS, ORDER_STEP
 from strata.notebook.ruff_config import update_ruff_config
 
 STARTING_DEPENDENCIES = ("pyarrow",)  # Clients expect a new notebook to be able to make tables.
-GITIGNORE = f".strata/\n.venv/\n__pycache__/\n*{files.TEMPORARY_SUFFIX}\n"
+GITIGNORE = f".strata/\n.venv/\n__pycache__/\n*{atomic.TEMPORARY_SUFFIX}\n"
 
 
 class NewCell(Struct, frozen=True):
@@ -94,13 +94,13 @@ def new_folder(target: Path) -> Iterator[Path]:
     with files.reporting("create it", target):
         _check_free(target)
         missing = [parent for parent in target.parents if not parent.exists()]
-        folder = target.with_name(f".{os.urandom(6).hex()}{files.TEMPORARY_SUFFIX}")
+        folder = target.with_name(f".{os.urandom(6).hex()}{atomic.TEMPORARY_SUFFIX}")
         folder.mkdir(parents=True)
         try:
             yield folder
             _check_free(target)
             if target.exists():  # It may be some shell's working folder, so fill it in place.
-                for path in sorted(folder.iterdir(), key=lambda p: p.name == files.MANIFEST):
+                for path in sorted(folder.iterdir(), key=lambda p: p.name == locations.MANIFEST):
                     path.rename(target / path.name)
             else:
                 folder.rename(target)
@@ -112,7 +112,7 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 
 def _check_free(target: Path) -> None:
-    if (target / files.MANIFEST).exists():
+    if (target / locations.MANIFEST).exists():
         raise AlreadyExists("a notebook is there already", target)
     if target.is_symlink() or (target.exists() and (not target.is_dir() or os.listdir(target))):
         raise AlreadyExists("it exists already, and is not an empty folder", target)
@@ -129,7 +129,7 @@ def write_manifest(
     data: dict[str, Any] = {"notebook_id": str(uuid.uuid4()), "name": check_name(name)}
     data |= {"created_at": created, "updated_at": created, **settings}
     parts = [tomlkit.dumps({key: value for key, value in data.items() if value is not None})]
-    (folder / files.CELLS).mkdir()
+    (folder / locations.CELLS).mkdir()
     taken: set[str] = set()  # In lower case, as some file systems ignore case.
     stems: set[str] = set()
     for number, cell in enumerate(cells, 1):
@@ -138,7 +138,7 @@ def write_manifest(
         taken.add(cell_id.lower())
         stems.add(stem := imported_stem(cell_id, cell.source, cell.language, stems))
         file = stem + (cell.extension or EXTENSIONS[cell.language])
-        (folder / files.CELLS / file).write_bytes(files.TextStyle().encode(cell.source))
+        (folder / locations.CELLS / file).write_bytes(decoding.TextStyle().encode(cell.source))
         parts.append(
             f'[[cells]]\nid = "{cell_id}"\nfile = "{file}"\n'
             f'language = "{cell.language}"\norder = {number * ORDER_STEP}\n'
@@ -146,9 +146,9 @@ def write_manifest(
         if cell.settings:
             parts[-1] += tomlkit.dumps({"cells": [cell.settings]}).partition("\n")[2]
         if cell.tests:
-            tests = files.TextStyle().encode(cell.tests)
-            (folder / files.CELLS / tests_file(cell_id)).write_bytes(tests)
-    (folder / files.MANIFEST).write_bytes(files.TextStyle().encode("\n".join(parts)))
+            tests = decoding.TextStyle().encode(cell.tests)
+            (folder / locations.CELLS / tests_file(cell_id)).write_bytes(tests)
+    (folder / locations.MANIFEST).write_bytes(decoding.TextStyle().encode("\n".join(parts)))
     (folder / ".gitignore").write_text(GITIGNORE, "utf-8")
     update_ruff_config(folder)
 

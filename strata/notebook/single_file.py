@@ -13,7 +13,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import atomic, files, locations, merge_conflicts
 from strata.notebook.errors import NotANotebook, NotebookError
 from strata.notebook.file_state import CellCopies, KnownCells
 from strata.notebook.formats import entries
@@ -41,7 +41,7 @@ class FileStorage(Storage):
     def __init__(self, document: Document, known: KnownCells, previous: FileStorage | None) -> None:
         self.document, self.known, self.version = document, known, object()
         self.settings_file = path = document.path
-        self.cells_root = files.state_folder(path)
+        self.cells_root = locations.state_folder(path)
         self.file_version: Hashable = object()  # The file's, when it last had these contents.
         self.index_of = {cell.id: index for index, cell in enumerate(known.cells)}
         pairs = list(zip(document.cells, known.cells, strict=True))
@@ -63,7 +63,9 @@ class FileStorage(Storage):
         else:
             self.manifest = validate_manifest(self._data, path, self.error_at)
         for entry, (source, _) in zip(self.manifest.cells, self.texts, strict=True):
-            if line := files.conflict_line(source, entry.language):  # Then no cell may be saved.
+            if line := merge_conflicts.conflict_line(
+                source, entry.language
+            ):  # Then no cell may be saved.
                 raise self.source_error(entry, line, "unresolved merge conflict")
 
     @property
@@ -106,7 +108,7 @@ class FileStorage(Storage):
         return self.error_at(("cells", index), f"cell {index + 1}, line {line}: {message}")
 
     def paths(self) -> tuple[set[str], set[str]]:
-        file = files.file_behind(self.settings_file)
+        file = locations.file_behind(self.settings_file)
         elsewhere = {file.parent} - {self.settings_file.parent}
         return {str(self.settings_file), str(file)}, set(map(str, elsewhere))
 
@@ -156,7 +158,7 @@ def read_when_whole(path: Path, file: Path | None = None) -> FileStorage:
 
 def read_ahead(path: Path) -> FileStorage | None:
     """Read a file so that `read_file` need not, for as long as the result is held."""
-    if not files.is_single_file(path) or path.is_symlink():
+    if not locations.is_single_file(path) or path.is_symlink():
         return None
     with suppress(OSError, NotebookError):
         if path.stat().st_size > _LARGE_BYTES and _age(path) < _PAUSE_SECONDS:
@@ -187,7 +189,7 @@ def read_file(path: Path, file: Path | None = None) -> FileStorage:
         raise NotANotebook("no such file", path) from None
     except OSError as error:
         raise NotebookError(f"cannot read it: {error.strerror}", path) from None
-    digest = files.digest_of([raw])
+    digest = atomic.digest_of([raw])
     if previous and previous.known.digest == digest:
         storage = previous
     else:

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.notebook import errors, files
+from strata.notebook import atomic, decoding, errors, files, locations, merge_conflicts
 from strata.notebook.document import source_hash
 from strata.notebook.limits import MAX_SOURCE_CHARACTERS
 
@@ -31,8 +31,8 @@ def checked_source(text: str, language: str) -> str:
     """`text` as it will be saved. Refuses what would make the notebook fail to load."""
     if len(text) > MAX_SOURCE_CHARACTERS:
         raise errors.InvalidEdit(f"a cell may have at most {MAX_SOURCE_CHARACTERS:,} characters")
-    text = files.normalize(text)
-    if line := files.conflict_line(text, language):
+    text = decoding.normalize(text)
+    if line := merge_conflicts.conflict_line(text, language):
         raise errors.InvalidEdit(f"line {line} starts an unresolved merge conflict")
     return text
 
@@ -64,7 +64,7 @@ class CellText(ABC):
 
     def text(self) -> str | None:
         raw = self._read()
-        return None if raw is None else files.decode(raw, self._named_path)
+        return None if raw is None else decoding.decode(raw, self._named_path)
 
     def write(
         self,
@@ -72,22 +72,22 @@ class CellText(ABC):
         language: str,
         last_seen: str,
         base_hash: str | None = None,
-        on_displaced: files.OnDisplaced | None = None,
+        on_displaced: atomic.OnDisplaced | None = None,
     ) -> bool:
         """Save `text` in the file's own style. `last_seen` is what the caller last saw there."""
         text = checked_source(text, language)
         raw = self._read()
-        current = None if raw is None else files.decode(raw, self._named_path)
+        current = None if raw is None else decoding.decode(raw, self._named_path)
         if current is not None and current != text:
             if base_hash is not None and base_hash != source_hash(current):
                 raise errors.SourceConflict(self._cell_id, current, source_hash(current))
-            if line := files.conflict_line(current, language):
+            if line := merge_conflicts.conflict_line(current, language):
                 raise errors.NotebookError("unresolved merge conflict", self._named_path, line)
         if last_seen not in ("", current, text):  # Another program has replaced the text since.
             self._save_to_history(self._cell_id, self._file, last_seen, "reload")
         if current == text:
             return False
-        content = files.TextStyle.of(raw or b"").encode(text)
+        content = decoding.TextStyle.of(raw or b"").encode(text)
         self._save_bytes_to_history(raw or b"", "edit" if current == last_seen else "external")
         if (displaced := self._replace(raw, content, on_displaced)) != raw:
             self._save_bytes_to_history(displaced or b"", "external")
@@ -98,13 +98,13 @@ class CellText(ABC):
 
     @abstractmethod
     def _replace(
-        self, old: bytes | None, content: bytes, on_displaced: files.OnDisplaced | None
+        self, old: bytes | None, content: bytes, on_displaced: atomic.OnDisplaced | None
     ) -> bytes | None:
         """Returns what it replaced, which is not `old` if another program has just saved."""
 
     def _save_bytes_to_history(self, raw: bytes, reason: str) -> None:
         if raw:
-            text = files.normalize(raw.decode(errors="backslashreplace"))
+            text = decoding.normalize(raw.decode(errors="backslashreplace"))
             self._save_to_history(self._cell_id, self._file, text, reason)
 
 
@@ -114,9 +114,9 @@ class CellFile(CellText):
     def __init__(
         self, folder: Path, cell_id: str, file: str, save_to_history: SaveToHistory
     ) -> None:
-        super().__init__(cell_id, file, folder / files.CELLS / file, save_to_history)
-        self._real_path = files.structural_path(folder, f"{files.CELLS}/{file}")
-        if self._real_path == folder / files.MANIFEST:
+        super().__init__(cell_id, file, folder / locations.CELLS / file, save_to_history)
+        self._real_path = locations.structural_path(folder, f"{locations.CELLS}/{file}")
+        if self._real_path == folder / locations.MANIFEST:
             raise errors.NotebookError("this path leads to the manifest", self._named_path)
 
     def exists(self) -> bool:
@@ -127,7 +127,7 @@ class CellFile(CellText):
             raise errors.AlreadyExists("this file exists already", self._named_path)
         with files.reporting("save", self._named_path):
             self._real_path.parent.mkdir(exist_ok=True)
-            files.write_atomically(self._real_path, content)
+            atomic.write_atomically(self._real_path, content)
 
     def rename(self, other: CellText) -> None:
         with files.reporting("rename it", self._named_path):
@@ -151,12 +151,12 @@ class CellFile(CellText):
                 return None
 
     def _replace(
-        self, old: bytes | None, content: bytes, on_displaced: files.OnDisplaced | None
+        self, old: bytes | None, content: bytes, on_displaced: atomic.OnDisplaced | None
     ) -> bytes:
         with files.reporting("save", self._named_path):
             if old is None:
                 self._real_path.parent.mkdir(exist_ok=True)
-            return files.swap(self._real_path, content, on_displaced)
+            return atomic.swap(self._real_path, content, on_displaced)
 
 
 class HistoryEntry(Struct, frozen=True):
@@ -181,7 +181,7 @@ class SourceHistory:
     def __init__(
         self, path: Path, log_bytes: int = LOG_BYTES, total_bytes: int = TOTAL_BYTES
     ) -> None:
-        self._notebook = files.real_notebook_path(path)
+        self._notebook = locations.real_notebook_path(path)
         self._log_bytes = log_bytes
         self._total_bytes = total_bytes
 
@@ -196,12 +196,12 @@ class SourceHistory:
         record = {"id": os.urandom(5).hex(), "cell_id": cell_id, "file": file}
         record |= {"saved_at": saved_at, "reason": reason, "source": source}
         line = b"\n" + json.dumps(record).encode()  # Newline first: a crash may have torn a line.
-        log = files.runtime_path(self._notebook, f"history/{log_name(cell_id)}.jsonl")
+        log = locations.runtime_path(self._notebook, f"history/{log_name(cell_id)}.jsonl")
         with files.reporting("keep the previous text", log):
             try:
                 size = _append(log, line)
             except FileNotFoundError:
-                files.make_runtime_folder(self._notebook, "history")
+                locations.make_runtime_folder(self._notebook, "history")
                 size = _append(log, line)
             if size > self._log_bytes:
                 with suppress(FileNotFoundError):
@@ -225,7 +225,7 @@ class SourceHistory:
         raise errors.NotFound(f"no kept version has the id {version_id!r}")
 
     def _read(self, cell_id: str | None, skipped: Container[str] = ()) -> Iterator[HistoryEntry]:
-        folder = files.runtime_path(self._notebook, "history")
+        folder = locations.runtime_path(self._notebook, "history")
         for log in folder.glob("*" if cell_id is None else f"{log_name(cell_id)}.*"):
             if log.stem in skipped or log.is_symlink() or not log.is_file():
                 continue

@@ -14,9 +14,9 @@ from msgspec import Struct, field
 
 from strata.notebook.annotations import annotate
 from strata.notebook.attachments import embed_attachments
+from strata.notebook.decoding import normalize
 from strata.notebook.document import Cell, Notebook, source_hash
 from strata.notebook.errors import AlreadyExists, InvalidEdit
-from strata.notebook.files import normalize
 from strata.notebook.protocol.changes import CellTexts, UndoStep
 from strata.notebook.scaffold import new_cell_id
 from strata.notebook.secrets import Confidential, is_never_saved

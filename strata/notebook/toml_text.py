@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from strata.notebook import files
+from strata.notebook import merge_conflicts
 from strata.notebook.errors import InvalidEdit, NotebookError
 from strata.notebook.limits import MAX_CELLS
 
@@ -36,7 +36,7 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
         raise NotebookError("invalid TOML: it is nested too deeply", path) from None
     except ValueError as error:
         message = str(error)
-    if line := files.merge_conflict_line(text):
+    if line := merge_conflicts.merge_conflict_line(text):
         raise NotebookError("unresolved merge conflict", path, line)
 
     import tomlkit  # Slow, but it also takes TOML 1.1, which tomllib does not.

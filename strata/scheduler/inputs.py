@@ -26,7 +26,7 @@ from strata.kernels.requests import CellReport, ExecuteRequest
 from strata.languages.compiler import CompiledCell, CompiledNotebook
 from strata.languages.mounts import Mount
 from strata.notebook.document import Cell
-from strata.notebook.files import CELLS
+from strata.notebook.locations import CELLS
 from strata.notebook.project import usual_root
 from strata.scheduler.outline import ENVIRON, Outline, import_environs
 from strata_kernel.common.records import Hints, Request, Trait, digest

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.cache.dependencies import After, File, NotebookClass
+from strata.cache.store import artifact_uri
 from strata.cache.symbols import Binding, Changes, SymbolTable
 from strata.cache.trace import AliasGroup, Failure, Trace
 from strata.cache.trace_cache import TraceCache
@@ -17,7 +18,6 @@ from strata.kernels.executor import CANCELLED
 from strata.kernels.outputs import Output, OutputCleared, OutputCollector, OutputEvent
 from strata.kernels.requests import NeedsReplay
 from strata.notebook.annotations import Loop
-from strata.notebook.files import artifact_uri
 from strata.scheduler.execution import CellExecutor, Execution, Outcome
 from strata.scheduler.parts import PartTraces, part_holds
 from strata_kernel.common.records import SUMMARIES, digest

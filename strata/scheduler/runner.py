@@ -3,45 +3,33 @@
 from __future__ import annotations
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 
-from msgspec import Struct, field
 from msgspec.structs import replace
 
-from strata.ai.endpoints import ModelSettings
 from strata.backends.backends import Backend, Backends
-from strata.backends.remote.config import RemoteOptions
 from strata.cache.dag import Dag
-from strata.cache.dependencies import decode_resource
-from strata.cache.disk_space import DiskSpace
 from strata.cache.file_index import MANY_FILES
-from strata.cache.file_states import NOT_VISIBLE, FileStateCache, FileUse
+from strata.cache.file_states import FileStateCache
 from strata.cache.memos import MemoCache
-from strata.cache.store import DEFAULT_CAP_BYTES, Store
+from strata.cache.store import Store
 from strata.cache.trace import Failure, Trace
 from strata.cache.trace_cache import TraceCache
 from strata.cache.validator import CacheValidator
 from strata.environments.environment import Environment
 from strata.environments.renv import RLibrary
-from strata.environments.sandbox import Sandbox
-from strata.environments.selection import choose_python
 from strata.environments.work_tree import WorkTree
-from strata.kernels.choices import python_query
 from strata.kernels.executor import Stop
 from strata.kernels.requests import OnInput
-from strata.kernels.start_limiter import StartLimiter
 from strata.languages.compiler import CompiledNotebook
 from strata.languages.kinds import PROSE
 from strata.languages.parameters import overwrite_warnings
 from strata.languages.secrets import KnownSecrets
 from strata.notebook.document import Notebook
 from strata.notebook.redaction import Redactor
-from strata.scheduler import plans
 from strata.scheduler.background_eviction import BackgroundEviction
 from strata.scheduler.batch import Batch, BatchMember
 from strata.scheduler.build import Build
@@ -50,44 +38,27 @@ from strata.scheduler.file_checker import FileChecker
 from strata.scheduler.history import HistoryRecorder
 from strata.scheduler.late_changes import LateChanges
 from strata.scheduler.loads import ValueLoads, ValueSource
-from strata.scheduler.loops import Pass, stored_passes
 from strata.scheduler.mounts import BucketMirrors
-from strata.scheduler.scratch import KernelCopy, ScratchKernel
+from strata.scheduler.notebook_kernels import NotebookKernels
+from strata.scheduler.options import RunnerOptions
+from strata.scheduler.planner import Planner
 from strata.scheduler.statuses import CellResult, CellState, Listener, Statuses
 from strata.scheduler.stopped_runs import StoppedRuns
+from strata.scheduler.stored_runs import StoredRuns
 from strata.scheduler.tables import IcebergTables
+from strata.scheduler.updater import Updater
+from strata.scheduler.used_files import UsedFiles
 from strata.scheduler.values import FinalValues
 from strata.tasks import BackgroundTasks
 from strata_kernel.common.records import RAN_A_COMMAND
 
 if TYPE_CHECKING:
-    from strata.backends.jupyter.chain import ChainExecutor
     from strata.kernels.client import KernelClient
     from strata.scheduler.sharing import ResultSharing
 
 Results = dict[str, CellResult]
 _TIDY_AFTER_SECONDS = 5
-_FEW_FILES = 20
 _LONGEST_BACKEND_CHECK_SECONDS = 900
-
-
-class RunnerOptions(Struct, frozen=True):
-    """The operator's settings for running a notebook."""
-
-    pool_size: int = 2
-    default_timeout: float | None = None
-    store_cap_bytes: int = DEFAULT_CAP_BYTES
-    keep_superseded: int | None = None  # Older results for each cell. If None, the cap decides.
-    disk: DiskSpace = DiskSpace()
-    inherited: Mapping[str, str] = field(default_factory=lambda: os.environ)
-    sandbox: Sandbox | None = None
-    python: str | None = None  # From `--python`.
-    credentials_file: Path | None = None
-    models: ModelSettings = field(default_factory=ModelSettings.from_environment)
-    remote: RemoteOptions = field(default_factory=RemoteOptions)
-    limiter: StartLimiter = field(default_factory=StartLimiter)
-    imports_on_demand: bool = False  # Spares import libraries only once a cell could start early.
-    is_detached: bool = False  # See `TraceCache`.
 
 
 class Runner:
@@ -113,7 +84,7 @@ class Runner:
             self.store.index.lock_seconds = 0.04
         self.store.blobs.floor = options.disk.floor
         self.store.blobs.make_room = partial(options.disk.make_room, notebook.path)
-        self._memos = memos = MemoCache(self.store)
+        memos = MemoCache(self.store)
         self._files = FileStateCache(memos.salted, sandbox.root if sandbox else None)
         self._traces = TraceCache(self.store, memos, self._files, options.is_detached)
         if others:
@@ -169,8 +140,14 @@ class Runner:
             self._traces, options.disk, options.keep_superseded, self._tasks
         )
         self._traces.on_store_full = self._eviction.start
-        self._debugger: ScratchKernel | None = None
-        self._compile(environment)
+        self.planner = Planner(cells, validator, backends)
+        self.kernels = NotebookKernels(
+            cells, validator, backends, self._executor, options.pool_size
+        )
+        self.stored_runs = StoredRuns(validator)
+        self.used_files = UsedFiles(self._files, self._file_checker, others)
+        self._updater = Updater(cells, validator, backends, memos, others, options, self._tasks)
+        self._updater.compile(environment)
         self.stopped_runs.forget_cancellations()
 
     # Changes
@@ -183,12 +160,12 @@ class Runner:
     ) -> None:
         """Take what has changed. With no arguments, check files, kernels and the store again."""
         if notebook is None and environment is None and secrets is None:
-            self._refresh()
+            self._updater.refresh()
         else:
             self._cells.notebook = notebook or self._cells.notebook
             if secrets is not None:
                 self._cells.secret_values = dict(secrets)
-            self._compile(environment)
+            self._updater.compile(environment)
         self._statuses.announce_all()
 
     def choose(self, values: Mapping[str, Mapping[str, Any]]) -> None:
@@ -268,26 +245,10 @@ class Runner:
         return self._build.results.current if self._build else None
 
     @property
-    def kernels(self) -> list[KernelClient]:
-        """The live kernel of each backend, the notebook's own first."""
-        kernels = (executor.kernel for executor in self._backends.executors)
-        return [kernel for kernel in kernels if kernel and kernel.alive]
-
-    @property
     def all_kernels(self) -> list[KernelClient]:
-        """`kernels`, and the further ones that are running cells early."""
+        """`kernels.live`, and the further ones that are running cells early."""
         early = (each.kernel for each in (self._build.early_executors if self._build else ()))
-        return [*self.kernels, *(kernel for kernel in early if kernel and kernel.alive)]
-
-    @property
-    def environments(self) -> list[Environment]:
-        """The Pythons on this machine that cells run in."""
-        found = map(self._backends.environment_of, (None, *self._cells.by_id.values()))
-        return list({each.python: each for each in found if each}.values())
-
-    @property
-    def kernel(self) -> KernelClient | None:
-        return next(iter(self.kernels), None)
+        return [*self.kernels.live, *(kernel for kernel in early if kernel and kernel.alive)]
 
     @property
     def secrets(self) -> Sequence[str]:
@@ -328,16 +289,6 @@ class Runner:
     def final_values(self) -> FinalValues:
         return FinalValues.of(self._cells, self._validator)
 
-    def most_at_once(self, cores: int) -> int:
-        """How many runs of the whole notebook its backends can take at a time."""
-        cells = self._cells.by_id.values()
-        if any(cell.backend.kind == "running" for cell in cells):
-            return 1  # They would share that kernel's variables.
-        return min((self._backends.of(c).width for c in cells if c.worker), default=cores)
-
-    def with_ancestors(self, cell_ids: Iterable[str]) -> set[str]:
-        return plans.with_ancestors(self._validator, cell_ids)
-
     def state(self, cell_id: str) -> CellState:
         return self._statuses.state(cell_id)
 
@@ -346,24 +297,6 @@ class Runner:
 
     def dag(self) -> Dag:
         return self._statuses.dag()
-
-    def last_success(self, cell_id: str) -> Trace | None:
-        return self._traces.last_success(cell_id)
-
-    def last_failure(self, cell_id: str) -> Trace | None:
-        """A cell's last run, if that failed or was stopped."""
-        last = self._traces.last(cell_id)
-        return last if last and last.failure else None
-
-    def last_run(self, cell_id: str) -> Trace | None:
-        return self._traces.last(cell_id)
-
-    def ready_run(self, cell_id: str) -> Trace | None:
-        return self._validator.ready_trace(cell_id)
-
-    def source_hashes(self) -> dict[str, str]:
-        """Of each cell that can run, as its traces have it."""
-        return {node.id: node.source for node in self._validator.nodes}
 
     def git_state(self) -> str:
         """See `WorkTree.state`. It blocks, and may be called in a thread."""
@@ -374,68 +307,9 @@ class Runner:
         await self._history.wait()
         self._traces.commit()
 
-    def passes(self, cell_id: str, variable: str, last: int = 0) -> list[Pass]:
-        """The stored passes of a loop's last run, or only the `last` few."""
-        run = self._traces.last(cell_id)
-        return list(stored_passes(self._traces, run, variable, last)) if run else []
-
-    def blockers(self, cell_id: str) -> list[str]:
-        """The cells that have to run before this one's inputs are known."""
-        validator = self._validator
-        return list(validator.validate(cell_id).blockers) if cell_id in validator.positions else []
-
-    def descendants(self, cell_id: str) -> list[str]:
-        return plans.descendants(self._validator, cell_id)
-
-    def file_uses(self) -> list[FileUse]:
-        """The files, folders and local modules that each cell's last run used."""
-        traces = (
-            each for each in self._file_checker.last_runs() if each.files_read or each.files_written
-        )
-        uses: list[FileUse] = []
-        for trace in traces:
-            uses += self._files.uses(trace)
-            uses += self._uses_by_loading(trace)
-        return uses
-
-    def fingerprint_now(self, use: FileUse) -> str | None:
-        """As of the last `update()`."""
-        return self._files.fingerprint(use.file)
-
-    def have_changed(self, files: Mapping[str, str | None]) -> bool:
-        """Whether encoded paths have other fingerprints. For many, as of the last `update()`."""
-        look = self._files.read if len(files) <= _FEW_FILES else self._files.fingerprint
-        return any(look(decode_resource(f)) not in (then, NOT_VISIBLE) for f, then in files.items())
-
     def is_superseded(self) -> bool:
         """Whether edits have made the running cell's result worthless."""
         return self._build is not None and self._build.results.is_superseded()
-
-    def other_kernel(self, cell_id: str) -> str | None:
-        """The name of a cell's kernel, if that is not one of Strata's."""
-        cell = self._cells.by_id.get(cell_id)
-        return cell.backend.name if cell and not cell.is_traced else None
-
-    def worker_of(self, cell_id: str) -> Sequence[str]:
-        """The name and transport of the worker that a cell runs on, if there is one."""
-        cell = self._cells.by_id.get(cell_id)
-        return cell.worker if cell else ()
-
-    def plan(self, cell_id: str, mode: str = "normal") -> list[str]:
-        """What running a cell takes, in order, itself last."""
-        if cell_id not in self._validator.positions or mode == "force":
-            return [cell_id]
-        trace, cell = self._validator.validate(cell_id).trace, self._cells.by_id[cell_id]
-        is_hit = trace and cell.may_reuse(trace, self._traces.opened) and not cell.redraws(trace)
-        if mode == "normal" and is_hit:
-            return [cell_id]
-        return plans.plan(self._validator, cell_id, self._resident())
-
-    def repeated_side_effects(self, planned: Sequence[str]) -> dict[str, str]:
-        return plans.repeated_side_effects(self._validator, planned)
-
-    def force_would_fail(self, cell_id: str) -> bool:
-        return plans.force_would_fail(self._validator, cell_id, self._resident())
 
     # Running
 
@@ -453,7 +327,7 @@ class Runner:
         last = self._validator.ready_trace(cell_id) or self._traces.last_success(cell_id)
         if mode == "normal" and last and self._cells.by_id[cell_id].redraws(last):
             mode = "rerun"
-        async with self._building(self.plan(cell_id, mode), approved, on_input) as build:
+        async with self._building(self.planner.plan(cell_id, mode), approved, on_input) as build:
             await build.build(cell_id, rerun=mode != "normal", force=mode == "force")
         return build.results.by_cell
 
@@ -477,51 +351,6 @@ class Runner:
         if build := self._build:
             await build.cancel(stop or Stop())
             await self._build_ended.wait()
-
-    def warm(self) -> None:
-        """Start spare kernels, with the notebook's libraries imported."""
-        cells = self._cells
-        first = next((cell for cell in cells.by_id.values() if cell.is_traced), None)
-        if cells.environment and self._options.pool_size and (first or not cells.by_id):
-            self._backends.python_of(first).ensure_pool().warm(cells.safe_imports(self._traces))
-
-    def restart_kernel(self) -> None:
-        """Discard every kernel with all that it holds. Results stay, and spares take over."""
-        for executor in self._backends.executors:
-            executor.discard_kernel()
-
-    def scratch(self, cell_id: str | None = None) -> ScratchKernel:
-        """A spare kernel for copies of values, in that cell's Python. The caller closes it."""
-        return ScratchKernel(self._cells, self._validator, self._backends, self._executor, cell_id)
-
-    async def debugger(self, cell_id: str) -> ScratchKernel | None:
-        """The kernel in which a cell failed, if that still has the traceback. Not during a run.
-
-        Code run in the debugger may change anything, so no cell runs in that kernel again. It is
-        closed when the next run starts, as it may hold locks and memory that the run needs.
-        """
-        cell, failure = self._cells.by_id.get(cell_id), self.last_failure(cell_id)
-        if not (cell and cell.is_traced and failure):
-            return None
-        executor = self._backends.of(cell).executor
-        if executor.raised_in != cell_id or not executor.is_usable():
-            return None
-        self._debugger = debugger = self.scratch(cell_id)
-        await debugger.take_over(executor, failure)
-        return debugger
-
-    def copy_of(self, cell_id: str, approve_all: bool) -> AbstractAsyncContextManager[KernelCopy]:
-        """A kernel in the state that a cell leaves. Entering raises `ScratchFailed`."""
-        approved = self._validator.positions if approve_all else ()
-        return self.scratch(cell_id).copy_of(cell_id, approved)
-
-    async def ask_other_kernel(self, cell_id: str, kind: str, content: dict[str, Any]) -> Any:
-        """That kernel's answer to a request for help, or an empty one. Raises `KernelDied`."""
-        executor = self._backends.of(self._cells.by_id[cell_id]).executor
-        return await cast("ChainExecutor", executor).help(kind, content)
-
-    async def borrow(self, packages: Sequence[str]) -> list[str]:
-        return await self._backends.lend(packages)
 
     async def wait_for_blobs(self) -> None:
         """Wait for the values that are being written in the background."""
@@ -550,56 +379,17 @@ class Runner:
         self._traces.retry()
         self.store.close()
 
-    def _compile(self, environment: Environment | None = None) -> None:
-        cells, spec = self._cells, self._backends.spec
-        if environment:
-            cells.environment = environment
-            self._memos.add_environment(environment)
-        cells.update()
-        if self._others:
-            self._others.working_dir = cells.notebook.working_dir
-        self._files.set_folder(str(cells.notebook.working_dir), str(cells.notebook.path))
-        self._files.variables = cells.kernel_variables
-        self._traces.keep_off_disk(cells.known_secrets.unstorable)
-        self._start_scanning()
-        self._validator.set_nodes(cells.nodes)
-        self._validator.set_parameters(cells.parameters)
-        keys = {node.key for node in cells.nodes}
-        self._traces.keep_only(cells.notebook.positions, keys)
-        forever = (cell for cell in cells.by_id.values() if cell.is_forever)
-        self._traces.keep_forever({k for c in forever for k in (c.node.key, c.former_key)}, keys)
-        self._backends.update()
-        if self._backends.spec != spec:  # Cells may see another folder, or other variables.
-            self._refresh()
-
-    def _start_scanning(self) -> None:
-        if self._traces.unscanned:
-            with suppress(RuntimeError):  # With no event loop, that waits for the next chance.
-                asyncio.get_running_loop()
-                self._tasks.start(self._traces.scan_in_thread())
-
     async def _announce_put_off_files(self) -> None:
         await self._file_checker.check_put_off()
         self._statuses.announce_all()
-
-    def _refresh(self, may_put_off: bool = False) -> None:
-        self._backends.check_folder()
-        has_new_kernels = self._cells.kernels.choices and self._cells.kernels.refresh()
-        if self._cells.read_credentials() or has_new_kernels:
-            self._compile()
-        self._validator.refresh(may_put_off)
 
     def _on_side_effects(self, trace: Trace) -> None:
         if trace.volatile:
             self._mirrors.listed.clear()
         self._tables.forget()
-        self._refresh(may_put_off=True)
+        self._updater.refresh(may_put_off=True)
         if trace.volatile == RAN_A_COMMAND:  # Which may have been pip.
-            python, sandbox = self._options.python, self._options.sandbox
-            query = python_query(self._cells.notebook, python, sandbox.root if sandbox else None)
-            environment = choose_python(query).environment(must_be_current=True)
-            if environment and environment != self._cells.environment:
-                self._compile(environment)
+            self._updater.check_environment()
 
     @asynccontextmanager
     async def _building(
@@ -635,10 +425,7 @@ class Runner:
         )
         self._build_ended.clear()
         try:
-            if debugger := self._debugger:
-                self._debugger = None
-                await debugger.cancel()
-                await debugger.close()
+            await self.kernels.close_debugger()
             if self._others and self._others.named.is_used:
                 await self._refresh_named(self._others)
             if self._backends.has_others:
@@ -659,13 +446,13 @@ class Runner:
             await build.close()
             for cell_id in list(self._statuses.running):
                 self._statuses.abandon(cell_id)
-                self.restart_kernel()  # The task was cancelled, so the kernel's state is unknown.
+                self.kernels.restart()  # The task was cancelled, so the kernel's state is unknown.
             self._validator.withdraw_all()
             self._statuses.announce_all()
             if self._cells.with_tables and not self._table_checks:
                 # The run did not wait for the catalogs of cells that it had no need of.
                 self._table_checks.start(self.check_tables(again=False))
-            self._start_scanning()
+            self._updater.start_scanning()
             has_run = not all(result.cache_hit for result in build.results.by_cell.values())
             if self._tidying is None and (has_run or self._files.unchecked_traces):
                 loop = asyncio.get_running_loop()
@@ -681,7 +468,7 @@ class Runner:
         """Ask workers whether the traces of these cells and their ancestors still hold."""
         cells = self._cells.by_id
         traces: dict[Backend, list[Trace]] = {}
-        for cell_id in self.with_ancestors(expected):
+        for cell_id in self.planner.with_ancestors(expected):
             stored = self._traces.under(cells[cell_id].node.key)
             traces.setdefault(self._backends.of(cells[cell_id]), []).extend(stored)
         needed = {self._backends.of(cells[each]) for each in expected if each in cells}
@@ -691,14 +478,6 @@ class Runner:
 
         own = self._backends.own.executor
         await own.resume_and_supervise(check(), _LONGEST_BACKEND_CHECK_SECONDS)
-
-    def _uses_by_loading(self, trace: Trace) -> Iterable[FileUse]:
-        for wanted, then in trace.loads.items():
-            for path, is_deep in self._others.paths(wanted) if self._others else ():
-                yield FileUse(trace.cell, path, is_deep, False, wanted, then, 0.0)
-
-    def _resident(self) -> set[str]:
-        return {group for executor in self._backends.executors for group in executor.resident}
 
     def _pass_over(self, cell_id: str) -> CellResult:
         """Prose has nothing to run, and a variant that is switched off may not run."""
@@ -716,4 +495,4 @@ class Runner:
         if self._files.unchecked_traces and not self._build:
             self._tasks.start(self._announce_put_off_files())
         if self._backends.own.has_started and not self._build:
-            self.warm()  # Cells may have gained imports.
+            self.kernels.warm()  # Cells may have gained imports.

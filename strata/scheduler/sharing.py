@@ -28,7 +28,7 @@ from strata.cache.trace import Trace
 from strata.cache.validator import CacheValidator
 from strata.languages.compiler import CompiledCell, CompiledNotebook
 from strata.languages.program import CREDENTIAL
-from strata.notebook.files import is_single_file
+from strata.notebook.locations import is_single_file
 from strata.notebook.redaction import Redactor
 from strata.notebook.secrets import is_secret_name
 from strata.scheduler.loads import ValueLoads

@@ -17,7 +17,7 @@ from strata.environments.environment import installed_pythons
 from strata.kernels.start_limiter import StartLimiter
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import InvalidEdit, NotANotebook, NotFound
-from strata.notebook.files import file_behind, real_notebook_path
+from strata.notebook.locations import file_behind, real_notebook_path
 from strata.notebook.protocol import Scope
 from strata.notebook.protocol.state import Config
 from strata.notebook.scaffold import folder_name
@@ -142,7 +142,7 @@ class ServerContext:
             """The steps that are slow in a large notebook, so they run in a thread."""
             broadcaster = Broadcaster(Session(path, options), caller.tenant, settings, self.metrics)
             broadcaster.session.runner.update()
-            broadcaster.session.runner.file_uses()
+            broadcaster.session.runner.used_files.uses()
             broadcaster.views.cells()
             return broadcaster
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from strata.kernels.client import Origin
 from strata.kernels.comms import WIDGET_TARGET, CommMessage
 from strata.notebook import ws_payloads as payloads
+from strata.notebook.decoding import normalize
 from strata.notebook.errors import NotFound
-from strata.notebook.files import normalize
 from strata.notebook.protocol import MessageType, Scope
 from strata.notebook.protocol.base import RunKind, RunMode, WireModel
 from strata.notebook.protocol.environment import JobAction

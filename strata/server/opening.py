@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.errors import NotebookError
 
 
@@ -27,16 +27,16 @@ class StartPage(Struct, frozen=True):
 
 def find_start(path: Path, in_browser: bool) -> tuple[Path, StartPage]:
     """The folder to serve, and the page. Raises `NotebookError` for a file that cannot open."""
-    real = files.real_notebook_path(path.expanduser())
+    real = locations.real_notebook_path(path.expanduser())
     in_browser = in_browser and _is_at_a_desktop()
     if real.is_dir():
-        return real, StartPage(real if (real / files.MANIFEST).exists() else None, in_browser)
+        return real, StartPage(real if (real / locations.MANIFEST).exists() else None, in_browser)
     if not real.exists():
         raise NotebookError("no such file or folder", path)
     from strata.notebook.document import load_notebook
 
     own = load_notebook(real).folder
-    folder = Path(os.path.commonpath([own, files.file_behind(real).parent]))
+    folder = Path(os.path.commonpath([own, locations.file_behind(real).parent]))
     if folder != own and folder == folder.parent:
         raise NotebookError("it links to a file with which it shares no folder to serve", path)
     return folder, StartPage(real, in_browser)

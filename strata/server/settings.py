@@ -18,7 +18,7 @@ from pydantic_settings import (
 
 from strata.cache.store import DEFAULT_CAP_BYTES
 from strata.named.location import StoreLocation
-from strata.notebook import files
+from strata.notebook import decoding
 from strata.notebook.toml_text import parse_toml
 from strata.system import is_loopback, memory_bytes
 
@@ -210,7 +210,7 @@ def _project_table() -> dict[str, Any]:
     """`[tool.strata]` of the nearest pyproject.toml. Raises `NotebookError` with the line."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (path := folder / "pyproject.toml").is_file():
-            text = files.decode(path.read_bytes(), path)
+            text = decoding.decode(path.read_bytes(), path)
             # A notebook's own half-edited project file must not stop the server.
             match parse_toml(text, path) if "strata" in text else {}:
                 case {"tool": {"strata": dict(table)}}:

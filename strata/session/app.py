@@ -31,7 +31,7 @@ def start_app_update(session: Session, rerun: str | None = None) -> Run:
             if run.cancelled or cell_id not in positions or not is_due(cell_id):
                 continue
             failed = {other for other, result in results.items() if result.outcome != "ok"}
-            if not failed.isdisjoint(runner.plan(cell_id)):
+            if not failed.isdisjoint(runner.planner.plan(cell_id)):
                 continue
             if not is_ready(cell_id):
                 results |= await runner.run(cell_id, "normal", ask, positions)

@@ -16,8 +16,8 @@ from pydantic import ValidationError
 from strata.environments.environment import SyncError
 from strata.notebook.document import Cell, source_hash
 from strata.notebook.errors import InvalidEdit
-from strata.notebook.files import CELLS
 from strata.notebook.folder import tests_file
+from strata.notebook.locations import CELLS
 from strata.notebook.protocol.cells import TestCase, TestResult
 from strata.scheduler.runner import Results
 from strata.scheduler.scratch import ScratchFailed, ScratchKernel
@@ -125,7 +125,7 @@ class CellTests:
         if (last := self._last_results[cell.id]) is None:
             return None
         is_stale = last.fingerprint != _fingerprint(cell, state)
-        is_stale = is_stale or self._session.runner.have_changed(last.files)
+        is_stale = is_stale or self._session.runner.used_files.have_changed(last.files)
         return last.result.model_copy(update={"stale": is_stale})
 
     async def _test(self, cell: Cell, report: _Report, run: Run, results: Results) -> None:
@@ -141,7 +141,7 @@ class CellTests:
                 why = f"cell {failed.cell_id} failed: {failed.failure.message}"
             report.fail(f"No test ran, because {why}")
             return
-        async with session.runner.scratch(cell.id) as scratch:
+        async with session.runner.kernels.scratch(cell.id) as scratch:
             run.interrupt = scratch.cancel
             try:
                 if await scratch.provide("pytest"):

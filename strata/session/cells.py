@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from strata.notebook import files
+from strata.notebook import decoding
 from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import SourceConflict, WouldWait
@@ -90,7 +90,7 @@ class CellEditor:
             yield
         except SourceConflict:
             file = self._document.notebook.cell(cell_id).file
-            self._document.keep_in_history(cell_id, file, files.normalize(source), "conflict")
+            self._document.keep_in_history(cell_id, file, decoding.normalize(source), "conflict")
             self._document.reload()
             raise
 
@@ -115,7 +115,7 @@ class CellEditor:
         self._document.check_writable()
         cell = self._document.find_cell(cell_id)
         file = tests_file(cell_id) if is_tests else cell.file
-        self._document.history.keep(cell_id, file, files.normalize(text), reason)
+        self._document.history.keep(cell_id, file, decoding.normalize(text), reason)
 
     async def add(
         self,

@@ -51,7 +51,7 @@ class CodeHelp:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._scratch = session.runner.scratch()
+        self._scratch = session.runner.kernels.scratch()
         self._lock = asyncio.Lock()
         self._latest: dict[Hashable, payloads.CodeQueryPayload] = {}
         self._idle: asyncio.TimerHandle | None = None
@@ -63,7 +63,7 @@ class CodeHelp:
         self._session.document.find_cell(query.cell_id)
         start = end = _cursor(query)
         matches: dict[str, str | None] = {}
-        if self._session.runner.other_kernel(query.cell_id):
+        if self._session.runner.kernels.other_kernel(query.cell_id):
             reply = await self._ask_other_kernel("complete_request", query)
             if found := reply.get("matches"):
                 start, end = reply.get("cursor_start", start), reply.get("cursor_end", end)
@@ -92,7 +92,7 @@ class CodeHelp:
     ) -> payloads.SignatureReplyPayload:
         self._session.document.find_cell(query.cell_id)
         text = ""
-        if self._session.runner.other_kernel(query.cell_id):
+        if self._session.runner.kernels.other_kernel(query.cell_id):
             reply = await self._ask_other_kernel("inspect_request", query)
             text = _OVERSTRUCK.sub("", str((reply.get("data") or {}).get("text/plain", "")))
         with suppress(*_UNANSWERABLE):
@@ -131,7 +131,7 @@ class CodeHelp:
             del self._latest[key]
             session.runs.check_allowed(query.cell_id)
             is_python = session.notebook.cell(query.cell_id).language == "python"
-            if not is_python or session.runner.other_kernel(query.cell_id):
+            if not is_python or session.runner.kernels.other_kernel(query.cell_id):
                 raise SessionError("the scratch kernel knows only Python")
             try:
                 async with asyncio.timeout(_SECONDS):
@@ -165,7 +165,9 @@ class CodeHelp:
         context = "".join(
             f"{c.source}\n"
             for c in session.notebook.cells
-            if c.id in unready and c.language == "python" and not session.runner.other_kernel(c.id)
+            if c.id in unready
+            and c.language == "python"
+            and not session.runner.kernels.other_kernel(c.id)
         )
         context = context if len(context) <= _MAX_CONTEXT_CHARACTERS else ""
         cursor = _cursor(query)
@@ -186,7 +188,9 @@ class CodeHelp:
         with suppress(*_UNANSWERABLE):
             self._session.runs.check_allowed(query.cell_id)
             async with asyncio.timeout(_SECONDS):
-                return await self._session.runner.ask_other_kernel(query.cell_id, kind, content)
+                return await self._session.runner.kernels.ask_other_kernel(
+                    query.cell_id, kind, content
+                )
         return {}
 
     async def _request(self, kind: str, asked: _KernelQuery) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class CombinationRuns:
 
     async def run(self) -> None:
         runner, count = self._session.runner, len(self._combinations)
-        width = min(count, runner.most_at_once(system.usable_cores()))
+        width = min(count, runner.planner.most_at_once(system.usable_cores()))
         batch, queue = Batch(runner.store), deque(range(count))
         try:
             async with asyncio.TaskGroup() as lanes:

@@ -31,7 +31,7 @@ class CommRouter:
             self._check_for_app(message, kernel)
         if kernel is None and message.msg_type != "comm_open":
             return self._events.emit(CommsLost([message.comm_id]))
-        for each in [kernel] if kernel else self._runner.kernels:  # Any may have the target.
+        for each in [kernel] if kernel else self._runner.kernels.live:  # Any may have the target.
             self._runs.check_allowed()  # A widget's callbacks are the notebook's code.
             self._runner.late_changes.before_message(each, message.comm_id, origin.cell_id)
             each.send_comm(

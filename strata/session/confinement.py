@@ -8,12 +8,12 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.document import Notebook, load_notebook
 from strata.notebook.errors import NotANotebook, NotebookError
 from strata_kernel.common.disk import exists
 
-_OPENED_BY_SERVER = (files.RUNTIME, ".venv", "pyproject.toml", "uv.lock", ".python-version")
+_OPENED_BY_SERVER = (locations.RUNTIME, ".venv", "pyproject.toml", "uv.lock", ".python-version")
 _PACKAGES = ".venv/lib/*/site-packages"  # The server lists it, and names what changed there.
 _RUNTIME_DEPTH = 2  # Not each blob: there are too many, and each is checked as it is read.
 
@@ -34,7 +34,7 @@ def check_confined(notebook: Notebook, root: Path) -> None:
         manifest = notebook.storage.settings_file
         raise NotebookError("working_dir leads outside the permitted folder", manifest)
     opened = (notebook.folder / name for name in _OPENED_BY_SERVER)
-    state = files.state_folder(notebook.path)
+    state = locations.state_folder(notebook.path)
     links = _links(str(state), _RUNTIME_DEPTH)
     for path in chain(opened, [state], notebook.folder.glob(_PACKAGES), links):
         if not Path(os.path.realpath(path)).is_relative_to(root):

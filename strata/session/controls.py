@@ -108,19 +108,22 @@ class WidgetControls(Struct, eq=False):
         failed = {other for other, result in done.items() if result.outcome != "ok"}
         return {
             other
-            for other in runner.descendants(cell_id)
+            for other in runner.planner.descendants(cell_id)
             if other not in done
             and runner.state(other).status != "ready"
-            and all(may_follow(each) and each not in failed for each in runner.plan(other))
+            and all(may_follow(each) and each not in failed for each in runner.planner.plan(other))
         }
 
     def _is_harmless(self, cell_id: str) -> bool:
-        last = self._runner.last_success(cell_id)
+        last = self._runner.stored_runs.last_success(cell_id)
         return last is not None and not last.has_side_effects and self._is_cheap(cell_id)
 
     def _is_cheap(self, cell_id: str) -> bool:
         """A cell that has never run counts as cheap. A prompt never does, as it costs money."""
-        cell, last = self._document.notebook.cell(cell_id), self._runner.last_success(cell_id)
+        cell, last = (
+            self._document.notebook.cell(cell_id),
+            self._runner.stored_runs.last_success(cell_id),
+        )
         notes, mounts = cell.annotations, self._document.notebook.settings(cell).mounts
         writes_outside = (notes.sql and notes.sql.write) or any(m.mode == "rw" for m in mounts)
         if cell.language == "prompt" or writes_outside:

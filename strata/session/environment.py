@@ -160,7 +160,7 @@ class EnvironmentManager(Struct, eq=False, dict=True):
         if environment and environment != self._warmed:
             self._warmed = environment
             if self._options.warm and not self._options.refusal:
-                self._runner.warm()
+                self._runner.kernels.warm()
         libraries, self.r_libraries = list(self.r_libraries), self._runner.r_libraries()
         if choice != before or libraries != self.r_libraries:
             self._events.emit(NotebookChanged())

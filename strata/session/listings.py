@@ -38,8 +38,8 @@ async def database_schema(session: Session, name: str) -> SchemaReply:
         spec, lambda key: variables.get(key) or session.options.inherited.get(key)
     )
     try:
-        async with session.runner.scratch() as scratch:
-            folders = await session.runner.borrow(sql.packages_for(dialect))
+        async with session.runner.kernels.scratch() as scratch:
+            folders = await session.runner.kernels.borrow(sql.packages_for(dialect))
             login = session.runner.credential(spec.credential)
             connection = sql.connection_of(spec, notebook, login)
             tables = await scratch.call(

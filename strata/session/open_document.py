@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import cached_property, partial
 
 from strata.cache.disk_space import Saved
-from strata.notebook import files
+from strata.notebook import decoding, files, locations, merge_conflicts
 from strata.notebook.deleted import DeletedCells
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.editor import NotebookEditor
@@ -104,14 +104,14 @@ class OpenDocument:
 
     def reload_file(self, path: str) -> None:
         """`reload`, when only `path` may have changed. For a cell's file, no other is read."""
-        file = os.path.relpath(path, self.path / files.CELLS)
+        file = os.path.relpath(path, self.path / locations.CELLS)
         cell = next((cell for cell in self.notebook.cells if cell.file == file), None)
         if cell and not self.fault and not self.is_saving:
             with suppress(OSError, NotebookError):
-                text = files.decode(files.read_bytes(files.inside(self.path, path)), path)
+                text = decoding.decode(files.read_bytes(locations.inside(self.path, path)), path)
                 if text == cell.source:
                     return
-                if not files.conflict_line(text, cell.language):
+                if not merge_conflicts.conflict_line(text, cell.language):
                     self._adopt_external(self.notebook.with_source(cell.id, text))
                     return
         self.reload()
@@ -167,7 +167,7 @@ class OpenDocument:
 
     async def read_ahead(self) -> object:
         """Parse the file in a thread. While the result is held, `reload` need not parse it."""
-        is_slow = files.is_single_file(self.path)
+        is_slow = locations.is_single_file(self.path)
         return await asyncio.to_thread(read_ahead, self.path) if is_slow else None
 
     async def wait_for_saves(self) -> None:

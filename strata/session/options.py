@@ -19,7 +19,7 @@ from strata.kernels.start_limiter import StartLimiter
 from strata.named.location import StoreLocation
 from strata.notebook.credentials import users_file
 from strata.notebook.secrets import Confidential
-from strata.scheduler.runner import RunnerOptions
+from strata.scheduler.options import RunnerOptions
 from strata.session.holds import QuiesceHolds
 from strata.session.named_values import NamedValues
 

@@ -190,7 +190,7 @@ class RunQueue(Struct, eq=False):
 
     def _note_needs(self, submission: Submission, mode: RunMode) -> Submission:
         if submission in self.waiting:
-            needed = self._runner.plan(submission.request.cell_id or "", mode)
+            needed = self._runner.planner.plan(submission.request.cell_id or "", mode)
             submission.counts_on = set(needed).difference(submission.covers)
         return submission
 
@@ -266,7 +266,7 @@ class RunQueue(Struct, eq=False):
 
     def _behind_failure(self, ended: Submission | None, failed: list[str]) -> list[Submission]:
         """As in Jupyter, what the same person queued does not run. Nor does what needs the cell."""
-        below = {cell for each in failed for cell in self._runner.descendants(each)}
+        below = {cell for each in failed for cell in self._runner.planner.descendants(each)}
         owner = ended.request.owner if ended else None
         return [s for s in self.waiting if s.request.owner == owner or s.request.cell_id in below]
 

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct, field
 
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.discovery import is_notebook
 from strata.notebook.errors import InvalidEdit, NotANotebook
 from strata.notebook.protocol.base import CloseReason
@@ -85,7 +85,7 @@ class SessionRegistry(Struct, eq=False):
         self._deleting.add(path)
         try:
             await asyncio.gather(*(self._end(session, "deleted") for session in sessions))
-            await asyncio.to_thread(files.delete_notebook, path)
+            await asyncio.to_thread(locations.delete_notebook, path)
         finally:
             self._deleting.discard(path)
 

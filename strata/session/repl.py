@@ -58,7 +58,7 @@ class Repls:
         try:
             if language != "python":
                 raise SessionError(f"only Python cells can be inspected, and this is {language}")
-            if kernel := self._session.runner.other_kernel(cell_id):
+            if kernel := self._session.runner.kernels.other_kernel(cell_id):
                 raise SessionError(f"this cell runs in {kernel}; use `strata console` for it")
             self._session.runs.check_allowed(cell_id)
             repl = self._use(cell_id, at)
@@ -117,7 +117,7 @@ class Repls:
 
     def _use(self, cell_id: str, at: InspectAt) -> _Repl:
         repl = self._open.pop((cell_id, at), None)
-        repl = repl or _Repl(cell_id, at, self._session.runner.scratch(cell_id))
+        repl = repl or _Repl(cell_id, at, self._session.runner.kernels.scratch(cell_id))
         others = [
             each for each in self._open.values() if each.scratch.is_alive or each.lock.locked()
         ]
@@ -141,7 +141,7 @@ class Repls:
         if not session.runs.current:  # A run has reloaded, and must not be disturbed.
             session.document.reload()
             session.runner.update()
-        failure = session.runner.last_failure(cell_id) if repl.at == "failure" else None
+        failure = session.runner.stored_runs.last_failure(cell_id) if repl.at == "failure" else None
         if repl.at == "failure" and not (failure and failure.left_values):
             raise SessionError("This cell has no variables from a failed or stopped run.")
         version = failure.created if failure else scratch.inputs_version(cell_id)
@@ -168,7 +168,7 @@ class Repls:
         if self._session.runs.current:
             raise SessionError("The debugger needs the kernel, so wait for the run to end.")
         repl.frames = []
-        if scratch := await self._session.runner.debugger(repl.cell_id):
+        if scratch := await self._session.runner.kernels.debugger(repl.cell_id):
             repl.scratch = scratch
             found = await scratch.call("inspection.debugger.frames", _DEFAULT_SECONDS)
             repl.frames = [StackFrame(**each) for each in found]
@@ -179,7 +179,7 @@ class Repls:
         notebook, cell_id = self._session.notebook, repl.cell_id
         seconds = notebook.settings(notebook.cell(cell_id)).timeout or _DEFAULT_SECONDS
         notes, repl.notes, repl.was_used = repl.notes, [], True
-        if repl.at == "inputs" and (blockers := self._session.runner.blockers(cell_id)):
+        if repl.at == "inputs" and (blockers := self._session.runner.planner.blockers(cell_id)):
             notes.append(f"Inputs may be missing or old until you run {', '.join(blockers)}.")
         collector = OutputCollector(cell_id, lambda event: None)
         fields: dict[str, Any] = {}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from strata import system
-from strata.notebook import files
+from strata.notebook import atomic
 from strata.notebook.document import Cell
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.limits import MAX_IPYNB_BYTES
@@ -42,7 +42,7 @@ class ReplacedFileGuard:
         self._editor = editor
         self._held: deque[_ReplacedFile] = deque()
 
-    def guard_for(self, cell: Cell) -> files.OnDisplaced:
+    def guard_for(self, cell: Cell) -> atomic.OnDisplaced:
         """The result may be called from any thread."""
         loop, thread = asyncio.get_running_loop(), threading.get_ident()
 

@@ -112,7 +112,7 @@ class RunManager(Struct, eq=False):
     ) -> Run:
         """With `replay`, cells that have side effects may be replayed for it."""
         self.prepare(cell_id)
-        plan = CascadePlan(self._runner.plan(cell_id, mode), mode)
+        plan = CascadePlan(self._runner.planner.plan(cell_id, mode), mode)
         approved = self._document.notebook.positions if replay else ()
         return self._start_plan(plan, interactive, approved)
 
@@ -127,15 +127,15 @@ class RunManager(Struct, eq=False):
 
     def plan(self, cell_id: str, mode: RunMode, leave_out: Collection[str] = ()) -> CascadePlan:
         """What running a cell takes, less the cells that will have run by then."""
-        *above, _ = self._runner.plan(cell_id, mode)
+        *above, _ = self._runner.planner.plan(cell_id, mode)
         return CascadePlan([*(each for each in above if each not in leave_out), cell_id], mode)
 
     def propose(self, plan: CascadePlan) -> CascadePlan | None:
         """The plan as the user is to see it, if it needs their consent."""
-        effects = self._runner.repeated_side_effects(plan.cell_ids)
+        effects = self._runner.planner.repeated_side_effects(plan.cell_ids)
         if len(plan.cell_ids) == 1 or (plan.mode != "normal" and not effects):
             return None
-        would_fail = self._runner.force_would_fail(plan.cell_ids[-1])
+        would_fail = self._runner.planner.force_would_fail(plan.cell_ids[-1])
         self._plan = CascadePlan(plan.cell_ids, plan.mode, effects, would_fail)
         return self._plan
 
@@ -148,7 +148,7 @@ class RunManager(Struct, eq=False):
 
     def start_accepted(self, plan: CascadePlan) -> Run:
         self.prepare(cell_id := plan.cell_ids[-1])
-        run = Run(self._runner.plan(cell_id, plan.mode), cell_id, plan.id)
+        run = Run(self._runner.planner.plan(cell_id, plan.mode), cell_id, plan.id)
         return self._start_cell(run, plan.mode, True, plan.cell_ids)
 
     def start_all(
@@ -189,7 +189,7 @@ class RunManager(Struct, eq=False):
             await followup(run, results)
             return results
 
-        run = Run([] if is_ready() else self._runner.plan(cell_id), cell_id)
+        run = Run([] if is_ready() else self._runner.planner.plan(cell_id), cell_id)
         return self._start(run, work)
 
     def not_ready(self) -> list[str]:
@@ -329,7 +329,7 @@ class RunManager(Struct, eq=False):
                 run.interrupt = lambda: self._runner.cancel(run.stop)
                 results = await work()
                 success = all(result.outcome == "ok" for result in results.values())
-                self._uses_files = self._uses_files or bool(self._runner.file_uses())
+                self._uses_files = self._uses_files or bool(self._runner.used_files.uses())
                 if self._uses_files:
                     self._events.emit(events.FilesUsed())
             return results

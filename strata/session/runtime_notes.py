@@ -8,7 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from strata.notebook.errors import LockHeld, NotebookError
-from strata.notebook.files import RuntimeState, inode_of, make_runtime_folder, state_folder
+from strata.notebook.files import inode_of
+from strata.notebook.locations import make_runtime_folder, state_folder
+from strata.notebook.runtime_state import RuntimeState
 from strata.session.holds import QuiesceHolds
 from strata.session.open_document import OpenDocument
 

@@ -56,11 +56,11 @@ async def save(session: Session, request: SaveRequest) -> named.ResultDetail:
 
     # Nothing is awaited from here until the lineage is made, so that no edit comes between.
     final = runner.final_values()
-    needed = runner.with_ancestors(final.writers(request.variable))
+    needed = runner.planner.with_ancestors(final.writers(request.variable))
     is_current = all(runner.state(cell).label == "ready" for cell in final.writers(value["name"]))
     if not is_current or final.stored(request.variable)["fingerprint"] != value["fingerprint"]:
         raise SessionError(f"the notebook changed while {request.variable} was computed; try again")
-    traces = {cell: trace for cell in needed if (trace := runner.last_success(cell))}
+    traces = {cell: trace for cell in needed if (trace := runner.stored_runs.last_success(cell))}
     texts = {name: each for name, each in runner.parameters.items() if isinstance(each, str)}
     secrets = Redactor([*runner.redactor.secrets, *secrets_in_variables(texts)])
     lineage = _lineage(session, value, needed, traces, secrets)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from strata.environments.selection import choose_python
 from strata.kernels.choices import python_query
 from strata.notebook.document import Notebook
-from strata.notebook.files import real_notebook_path
+from strata.notebook.locations import real_notebook_path
 from strata.notebook.renaming import adopt_state
 from strata.scheduler.runner import Runner
 from strata.session.cells import CellEditor

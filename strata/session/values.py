@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from strata.cache.dependencies import NotebookValue
 from strata.notebook.errors import CellError, NotebookError
-from strata.notebook.files import real_notebook_path
+from strata.notebook.locations import real_notebook_path
 from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellResult
 from strata.session.environment import EnvironmentManager
@@ -64,7 +64,10 @@ async def evaluate(session: OpenNotebook, name: str) -> StoredValue:
     if error := runner.dag().error:
         raise SessionError(error)
     # A cell's run can show that further cells are needed.
-    while due := (needed := runner.with_ancestors(runner.final_values().writers(name))) - asked:
+    while (
+        due := (needed := runner.planner.with_ancestors(runner.final_values().writers(name)))
+        - asked
+    ):
         asked |= due
         results |= await asyncio.shield(session.runs.start_all(only=due).task)
     if failed := first_failure({cell: each for cell, each in results.items() if cell in needed}):
@@ -125,7 +128,7 @@ class OtherNotebooks:
             finally:
                 if session:
                     await session.runs.cancel(reason="The cell that was loading from it ended.")
-                    session.runner.restart_kernel()
+                    session.runner.kernels.restart()
             self._known[wanted] = value["fingerprint"]
             return value
 
@@ -133,7 +136,7 @@ class OtherNotebooks:
         with suppress(NotebookError, SessionError, ValueError, OSError):
             yield str(path := self._resolve(wanted)), True
             if session := self._sessions.get(path):
-                yield from ((use.path, use.is_deep) for use in session.runner.file_uses())
+                yield from ((use.path, use.is_deep) for use in session.runner.used_files.uses())
 
     async def close(self) -> None:
         sessions, self._sessions = self._sessions, {}

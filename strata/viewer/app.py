@@ -20,7 +20,7 @@ from textual.widgets import Footer, Input, OptionList, Static
 from textual.widgets.option_list import Option
 
 from strata.client import RemoteSession, ServerError
-from strata.notebook import files
+from strata.notebook import decoding
 from strata.notebook import ws_payloads as frames
 from strata.notebook.errors import NotebookError
 from strata.notebook.models import EXTENSIONS
@@ -331,7 +331,7 @@ def _edit_in_editor(session: RemoteSession, cell: CellView) -> str | None:
     try:
         # The variable is a command line, as it is for git.
         status = subprocess.call(f"{editor} {shlex.quote(name)}", shell=True)
-        text = files.decode(copy.read_bytes(), copy)
+        text = decoding.decode(copy.read_bytes(), copy)
         if status:
             problem = f"{editor} ended with status {status}"
         elif text != cell.source:

@@ -30,7 +30,7 @@ async def test_cells_depend_in_order_and_an_edit_starts_clean(study):
 
     nb.edit("b", "x=$((x + 10))")
     assert [nb.status(cell) for cell in "abc"] == ["ready", "idle", "stale"]
-    assert nb.session.runner.plan("b") == ["a", "b"]
+    assert nb.session.runner.planner.plan("b") == ["a", "b"]
     assert (await nb.printed("c")).split()[:2] == ["11", "yes"]
 
     nb.edit("a", "x=5")
@@ -65,7 +65,7 @@ async def test_output_streams_and_a_cancel_interrupts(study, install, mode):
     nb.session.events.subscribe(lambda event: isinstance(event, ConsoleWritten) and heard.set())
     running = asyncio.ensure_future(nb.run("a"))
     await heard.wait()
-    (kernel,) = nb.session.runner.kernels
+    (kernel,) = nb.session.runner.kernels.live
     await nb.session.runs.cancel()
     assert (await running).outcome == "cancelled"
     assert kernel.alive

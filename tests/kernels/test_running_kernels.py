@@ -101,7 +101,7 @@ async def test_cells_use_a_running_kernel_and_leave_it_be(study, request, way):
     assert await nb.printed("c") == "60 12000000"
 
     await cancel_once_it_prints(nb, "d")
-    nb.session.runner.restart_kernel()
+    nb.session.runner.kernels.restart()
     await nb.close()
     names = "sorted(n for n in globals() if n[0] != '_' and n.islower())"
     expected = "'copied exit factor get_ipython large loaded open quit scaled time'"

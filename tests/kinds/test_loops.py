@@ -44,7 +44,7 @@ async def test_a_loop_resumes_after_its_kernel_dies(study):
     nb = await study({"seed": "import os\nn = 0", "loop": body})
     (nb.path / "bomb").touch()
     assert (await nb.run("loop")).failure.code == "kernel_died"
-    assert len(nb.session.runner.passes("loop", "n")) == 3
+    assert len(nb.session.runner.stored_runs.passes("loop", "n")) == 3
     (nb.path / "bomb").unlink()
     await nb.reopen()
     assert (await nb.printed("loop"), passes(nb)) == ("1\n2\n3\n4\n5", [3, 4])

@@ -6,13 +6,13 @@ import tomllib
 
 import pytest
 
-from strata.notebook import files, structure
+from strata.notebook import decoding, locking, structure
 from strata.notebook.document import load_notebook
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import AlreadyExists, InvalidEdit, NotebookError, SourceConflict
-from strata.notebook.files import RuntimeState
 from strata.notebook.models import ConnectionSpec, MountSpec, WorkerSpec
 from strata.notebook.ordering import assign_orders
+from strata.notebook.runtime_state import RuntimeState
 from strata.notebook.sources import SourceHistory
 from tests.support.folders import contents, write_folder
 
@@ -124,7 +124,7 @@ def changed_lines(before, after):
 def test_random_edits_keep_what_was_written_by_hand(by_hand, seed):
     folder, rng = by_hand, random.Random(seed)
     comments = re.findall("# .*", folder.text)
-    folder.manifest.write_bytes(files.TextStyle(True, "\r\n").encode(folder.text))
+    folder.manifest.write_bytes(decoding.TextStyle(True, "\r\n").encode(folder.text))
     folder.manifest.chmod(0o640)
     expected = folder.ids
     for _ in range(30):
@@ -305,7 +305,7 @@ def test_processes_adding_cells_at_once_lose_none(make):
 
 def test_a_lock_that_is_never_released_is_an_error_and_not_a_hang(make):
     folder = make()
-    with files.locked(folder.path), pytest.raises(NotebookError, match="holds"):
+    with locking.locked(folder.path), pytest.raises(NotebookError, match="holds"):
         folder.edit.write_source(folder.notebook.cell("a"), "new")
     assert folder.edit.write_source(folder.notebook.cell("a"), "new")
 

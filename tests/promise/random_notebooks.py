@@ -21,7 +21,8 @@ from strata.cache.validator import CacheValidator
 from strata.environments.environment import own_environment
 from strata.kernels.pool import KernelPool
 from strata.notebook.document import load_notebook
-from strata.scheduler.runner import Runner, RunnerOptions
+from strata.scheduler.options import RunnerOptions
+from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellChanged, CellStarted
 from tests.support.oracle import Oracle
 
@@ -332,7 +333,9 @@ class Sequence:
             self.stop_after = None
         else:
             mode = "normal" if action == "run" else "rerun"
-            results = await self.runner.run(name, mode, approved=self.runner.plan(name, mode))
+            results = await self.runner.run(
+                name, mode, approved=self.runner.planner.plan(name, mode)
+            )
         if self.cancelling:
             await self.cancelling
         self.log.append(f"  {[(c, r.cache_hit or r.outcome) for c, r in results.items()]}")

@@ -107,7 +107,7 @@ def test_a_kill_costs_at_most_a_replay(hold, drive, victim):
 
 
 async def restart_kernel(notebook):
-    notebook.runner.restart_kernel()
+    notebook.runner.kernels.restart()
 
 
 @pytest.mark.parametrize(

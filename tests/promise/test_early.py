@@ -267,7 +267,7 @@ def test_waiting_for_the_turn_is_no_part_of_a_duration(drive):
     race.notebook.loop.run(asyncio.sleep(1))
     race.finish()
     assert race.counted
-    assert 450 <= race.runner.last_run("second").duration_ms < 1400
+    assert 450 <= race.runner.stored_runs.last_run("second").duration_ms < 1400
 
 
 @needs_gate
@@ -302,7 +302,7 @@ def test_a_timer_is_not_started_early(drive):
     }
     notebook = drive(cells, pool_size=1)
     notebook.run()
-    assert float(notebook.shown("third")) >= notebook.runner.last_run("first").created
+    assert float(notebook.shown("third")) >= notebook.runner.stored_runs.last_run("first").created
 
 
 def test_without_system_calls_a_cell_starts_early_only_by_its_trace(drive, monkeypatch):

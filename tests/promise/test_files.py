@@ -275,7 +275,7 @@ def test_a_set_user_id_program_keeps_working(name, runs):
 def test_text_that_is_too_long_for_a_path_is_no_dependency(drive):
     notebook = drive({"a": "from IPython.display import HTML\nHTML('<td>1</td>' * 4000)"})
     notebook.run()
-    assert not [each for each in notebook.runner.file_uses() if "<td>" in each.path]
+    assert not [each for each in notebook.runner.used_files.uses() if "<td>" in each.path]
 
 
 @pytest.mark.parametrize("refresher", ["another task", "after an await"])

@@ -31,13 +31,13 @@ MAKE = "import numpy as np\ndata = [1]"
 )
 def test_a_cell_is_an_ancestor_only_if_it_could_matter(drive, between, needed):
     notebook = drive({"make": MAKE, "between": between, "show": "np.loadtxt('given.csv') + data"})
-    assert ("between" in notebook.runner.plan("show")) is needed
+    assert ("between" in notebook.runner.planner.plan("show")) is needed
 
 
 def test_a_name_may_be_defined_again(drive):
     notebook = drive({"a": "x = 1", "b": "print(x)", "c": "x = 2", "d": "print(x)"})
     assert notebook.runner.dag().edges == [("a", "b", "x"), ("c", "d", "x")]
-    assert notebook.runner.plan("d") == ["c", "d"]
+    assert notebook.runner.planner.plan("d") == ["c", "d"]
 
 
 def test_after_may_name_a_later_cell_but_not_close_a_circle(drive):
@@ -59,8 +59,8 @@ def test_a_replay_is_in_the_plan_and_one_with_outside_effects_needs_consent(driv
     make = "open('made.txt', 'w').close()\nnumbers = (n for n in range(9))"
     notebook = drive({"make": make, "show": "print(next(numbers))"})
     notebook.run()
-    assert notebook.runner.plan("show") == ["show"]
-    assert notebook.runner.plan("show", "rerun") == ["make", "show"]
+    assert notebook.runner.planner.plan("show") == ["show"]
+    assert notebook.runner.planner.plan("show", "rerun") == ["make", "show"]
     refused = notebook.run("show", "rerun", approved=["show"])
     assert list(refused) == ["show"]
     assert "make must run again" in refused["show"].failure.message

@@ -23,7 +23,7 @@ def test_a_cached_run_starts_no_kernel(drive):
     notebook.run()
     notebook.restart()
     assert notebook.executed() == []
-    assert notebook.runner.kernel is None
+    assert not notebook.runner.kernels.live
 
 
 def test_adding_a_column_stores_one_column(drive):

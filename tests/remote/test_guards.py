@@ -13,7 +13,8 @@ from strata.backends.remote.config import AllowlistEntry, RemoteOptions, WorkerE
 from strata.environments.environment import own_environment
 from strata.notebook.document import load_notebook
 from strata.notebook.models import WorkerSpec
-from strata.scheduler.runner import Runner, RunnerOptions
+from strata.scheduler.options import RunnerOptions
+from strata.scheduler.runner import Runner
 from strata.worker.main import main
 from strata_kernel.common.blobs import Blobs, DamagedBlobError, hash_bytes
 from strata_kernel.remote import blob_cache
@@ -167,7 +168,7 @@ def test_another_python_is_an_error_and_nothing_is_cached(machine, tally, tmp_pa
         runner = Runner(load_notebook(path), lambda event: None, options)
         runner.update(environment=replace(own_environment(), python_version="3.99.0", abi="other"))
         try:
-            return (await runner.run("a"))["a"].failure, runner.last_success("a")
+            return (await runner.run("a"))["a"].failure, runner.stored_runs.last_success("a")
         finally:
             await runner.close()
 

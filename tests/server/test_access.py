@@ -107,7 +107,7 @@ async def test_a_reader_sees_results_starts_no_code_and_loses_the_cookie_with_th
     assert (await api.request("POST", "/open", {"path": "study"})).status_code == 403
     opened = ok(await api.request("POST", "/view", {"path": "study"}))
     assert (opened["principal"], opened["cells"][0]["console_stdout"]) == ("ann", "hello\n")
-    assert not api.context.broadcasters[opened["session_id"]].session.runner.kernels
+    assert not api.context.broadcasters[opened["session_id"]].session.runner.kernels.live
     keys.revoke(keys.list()[0].key_id)
     assert (await api.request("GET", "/discover")).status_code == 401
 

@@ -111,7 +111,7 @@ async def test_an_unstored_partial_value_never_passes_for_the_whole_one(serve):
     hashes = []
     for _ in range(2):
         await stop(nb, "a")
-        hashes.append(nb.session.runner.last_success("a").writes["lazy"])
+        hashes.append(nb.session.runner.stored_runs.last_success("a").writes["lazy"])
     assert hashes[0] != hashes[1]
 
 

@@ -15,14 +15,14 @@ SWAPPED_AFTER_THE_CHECK = """
 import os, sys
 from pathlib import Path
 from strata.environments.tenant.links import stop_following
-from strata.notebook import files
+from strata.notebook import atomic, files, locations
 
 storage = Path(sys.argv[1])
 stop_following(storage)
-checked = files.inside(storage / "acme", "cells/a.py")
+checked = locations.inside(storage / "acme", "cells/a.py")
 os.rename(storage / "acme/cells", storage / "acme/moved")
 os.symlink(storage / "zenith/cells", storage / "acme/cells")
-for use in (files.read_bytes, lambda path: files.write_atomically(path, b"ours"), os.unlink):
+for use in (files.read_bytes, lambda path: atomic.write_atomically(path, b"ours"), os.unlink):
     try:
         print(use(checked))
     except OSError as error:

@@ -16,7 +16,7 @@ import pytest
 
 from strata.cache import file_checks, file_states, trace_cache
 from strata.cache.symbols import SymbolTable
-from strata.notebook import files
+from strata.notebook import locking, runtime_state
 from strata.notebook.secrets import MASK
 from strata.session.watching.watcher import SessionWatcher
 from strata_kernel.common import disk
@@ -64,7 +64,7 @@ async def test_an_edit_waits_for_a_held_lock_while_others_are_served(serve):
     nb = await api.notebook({"a": "1"}, name="acme/study", headers=ANN)
     await nb.put("/cells/a", source="2")
     async with longest_turn(time.monotonic) as longest:
-        with files.locked(nb.path), files.locked(nb.path / ".strata"):
+        with locking.locked(nb.path), locking.locked(nb.path / ".strata"):
             nb.session.notes.flush()
             edit = asyncio.create_task(nb.put("/cells/a", source="3"))
             await until(lambda: nb.session.document.is_saving)
@@ -74,7 +74,7 @@ async def test_an_edit_waits_for_a_held_lock_while_others_are_served(serve):
     assert longest[0] < 1  # The wait for a lock is 2 s.
     assert (nb.path / "cells" / "a.py").read_text() == "3"
     nb.session.notes.flush()
-    assert files.RuntimeState(nb.path).read()["updated_by"] == {"a": "ann"}
+    assert runtime_state.RuntimeState(nb.path).read()["updated_by"] == {"a": "ann"}
 
 
 async def test_a_locked_store_delays_only_the_storing_of_a_result(serve):

@@ -14,7 +14,8 @@ import yaml
 from strata.backends.remote.config import RemoteOptions
 from strata.environments.environment import own_environment
 from strata.notebook.document import load_notebook
-from strata.scheduler.runner import Runner, RunnerOptions
+from strata.scheduler.options import RunnerOptions
+from strata.scheduler.runner import Runner
 from tests.support.cli import Cli
 from tests.support.manual import ROOT, blocks
 from tests.support.server import write_notebook

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from strata.environments.environment import own_environment
 from strata.notebook.document import load_notebook
-from strata.scheduler.runner import Runner, RunnerOptions
+from strata.scheduler.options import RunnerOptions
+from strata.scheduler.runner import Runner
 from tests.support.folders import write_folder
 
 
@@ -38,7 +39,7 @@ class Driver:
         self.runner.update()
         runner = self.runner
         if cell_id:  # As a user does who accepts the prompt.
-            options.setdefault("approved", runner.plan(cell_id, mode))
+            options.setdefault("approved", runner.planner.plan(cell_id, mode))
         return self.loop.run(runner.run(cell_id, mode, **options) if cell_id else runner.run_all())
 
     def executed(self, *arguments):

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from strata import system
 from strata.backends.remote.links import OutwardLinks, is_environment
 from strata.notebook.document import Notebook
-from strata.notebook.files import CELLS
+from strata.notebook.locations import CELLS
 from strata.notebook.project import find_root
 from strata_kernel.common import disk
 from strata_kernel.common.blobs import PIECE_BYTES, hash_bytes

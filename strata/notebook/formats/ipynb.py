@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from strata.notebook import files
+from strata.notebook import atomic, decoding, merge_conflicts
 from strata.notebook.errors import NotebookError
 from strata.notebook.formats import json_text
 from strata.notebook.formats.document import (
@@ -155,7 +155,7 @@ def _put_source(fields: Data, source: str, key: str) -> None:
             fields.pop("level", None)
     key = "source" if "source" in fields else key
     old = fields.get(key)
-    newline = files.TextStyle.of(_joined(old, key).encode()).newline
+    newline = decoding.TextStyle.of(_joined(old, key).encode()).newline
     source = source.replace("\n", newline)
     fields[key] = source if old and isinstance(old, str) else source.splitlines(keepends=True)
 
@@ -180,7 +180,7 @@ def read_ipynb(raw: bytes, path: Path, previous: Document | None = None) -> Ipyn
     try:
         return _Reader(raw, text, path, previous.cells if previous else ()).read()
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        if line := files.merge_conflict_line(files.decode(raw, path)):
+        if line := merge_conflicts.merge_conflict_line(decoding.decode(raw, path)):
             raise NotebookError("unresolved merge conflict", path, line) from None
         reason, at = getattr(error, "msg", ""), getattr(error, "pos", 0)
         if at >= len(text.rstrip()) or (reason.startswith("Unterm") and "\n" not in text[at:]):
@@ -208,7 +208,7 @@ class _Reader:
         text, raw = self._text, self._raw
         at = json_text.skip_space(text, len(codecs.BOM_UTF8) * raw.startswith(codecs.BOM_UTF8))
         if not text.startswith("{", at):
-            files.decode(raw, self._path)
+            decoding.decode(raw, self._path)
             raise self._refusal("it must be a JSON object" if text[at:] else "it is empty", at)
         end = json_text.scan_object(text, at, self._skip_member)[1]
         if (after := json_text.skip_space(text, end)) < len(text):
@@ -271,7 +271,7 @@ def _read_cell(fields: Any, text: bytes) -> DocumentCell:
     """Raises `ValueError`. A cell of an unknown type is read as raw."""
     if not isinstance(fields, dict) or not isinstance(cell_type := fields.get("cell_type"), str):
         raise ValueError("cell_type is missing")
-    source = files.normalize(_joined(fields.get("source", fields.get("input")), "source"))
+    source = decoding.normalize(_joined(fields.get("source", fields.get("input")), "source"))
     if cell_type == "heading":
         level = fields["level"] if fields.get("level") in range(1, 7) else 1
         source = f"{'#' * int(level)} {' '.join(source.splitlines())}"
@@ -295,7 +295,7 @@ def _read_cell(fields: Any, text: bytes) -> DocumentCell:
 
 
 def _digest(outputs: list[Any]) -> str:
-    return files.digest_of([marshal.dumps(outputs, 2)])  # Later versions depend on identities.
+    return atomic.digest_of([marshal.dumps(outputs, 2)])  # Later versions depend on identities.
 
 
 def _joined(value: object, name: str) -> str:

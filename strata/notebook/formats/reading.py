@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.formats.document import Document
 from strata.notebook.limits import MAX_FILE_BYTES, MAX_IPYNB_BYTES
 
@@ -25,4 +25,4 @@ def size_limit(path: Path) -> int:
 
 
 def _is_script(path: Path) -> bool:
-    return path.suffix.lower() in files.SCRIPT_LANGUAGES
+    return path.suffix.lower() in locations.SCRIPT_LANGUAGES

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from strata.notebook import files
+from strata.notebook import decoding, locations, merge_conflicts
+from strata.notebook.decoding import lines_of
 from strata.notebook.errors import InvalidEdit, NotANotebook, NotebookError
-from strata.notebook.files import lines_of
 from strata.notebook.formats import script_header
 from strata.notebook.formats.document import (
     OURS,
@@ -49,12 +49,12 @@ class Script(Document):
 
     def __init__(self, raw: bytes, path: Path, previous: Document | None = None) -> None:
         """Raises `NotebookError` with the line. Cells that `previous` has are not read again."""
-        files.decode(raw, path)
+        decoding.decode(raw, path)
         self._raw, self._text = raw, raw.decode("utf-8-sig")
-        self._language = files.SCRIPT_LANGUAGES.get(path.suffix.lower(), "python")
+        self._language = locations.SCRIPT_LANGUAGES.get(path.suffix.lower(), "python")
         header = script_header.read_header(self._text, path)
         self._header = header.text
-        newline = files.TextStyle.of(raw).newline
+        newline = decoding.TextStyle.of(raw).newline
         self._dialect = Dialect(self._language == "python", header.jupyter is not None, newline)
         body = self._text[len(header.text) :]
         parts = _split(body, self._dialect, path, len(lines_of(header.text)))
@@ -111,7 +111,7 @@ class Script(Document):
             text = script_header.with_block(text, block, self.path, newline)
         bom = codecs.BOM_UTF8 if self._raw.startswith(codecs.BOM_UTF8) else b""
         try:
-            script = Script(bom + files.TextStyle().encode(text), self.path, self)
+            script = Script(bom + decoding.TextStyle().encode(text), self.path, self)
         except NotebookError as error:
             raise InvalidEdit(error.message, error.file, error.line) from None
         if len(script.cells) != len(cells):
@@ -139,7 +139,7 @@ class Script(Document):
 
     def _spelling(self, cell: DocumentCell, may_lack_marker: bool) -> CellLines:
         """Lines that read back as `cell`, and leave the next marker a marker."""
-        files.TextStyle().encode(cell.source)  # Raises if it is not valid Unicode.
+        decoding.TextStyle().encode(cell.source)  # Raises if it is not valid Unicode.
         wanted = cell.kind, cell.source.rstrip("\n")
         if cell.id and "id" in cell.metadata:  # As Colab's cells have.
             metadata = with_settings(cell.metadata, cell.settings | {"id": cell.id})
@@ -199,7 +199,7 @@ def _split(text: str, dialect: Dialect, path: Path, lines_above: int = 0) -> lis
         check_cell_count(markers := markers + is_marker, path)
     if "<<<<<<< " in text:
         bare = "\n".join(lines[index].rstrip("\r\n") for index, _ in unquoted)
-        if line := files.merge_conflict_line(bare):
+        if line := merge_conflicts.merge_conflict_line(bare):
             line = lines_above + unquoted[line - 1][0] + 1
             raise NotebookError("unresolved merge conflict", path, line)
     starts = sorted({0, *(index for index, is_marker in unquoted if is_marker)})

@@ -10,7 +10,7 @@ from contextlib import suppress
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
-from strata.notebook.files import lines_of
+from strata.notebook.decoding import lines_of
 from strata.notebook.formats.document import OURS, Data, DocumentCell, Kind, table_at, with_settings
 from strata.notebook.formats.script_magics import MARKER, comment_magics, uncomment_magics
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from strata.notebook import files
+from strata.notebook import decoding
 from strata.notebook.errors import NotebookError
 from strata.notebook.formats.document import OURS, Data, table_at
 from strata.notebook.script_metadata import as_block, block_toml, find_block
@@ -28,7 +28,7 @@ class Header(NamedTuple):
 
 
 def read_header(text: str, path: Path) -> Header:
-    plain, jupyter = files.normalize(text), None
+    plain, jupyter = decoding.normalize(text), None
     at, block = _skip(_BLANK, plain, _skip(_FIRST_LINES, plain, 0)), find_block(plain)
     while True:
         if block and block.start() == at:
@@ -36,7 +36,7 @@ def read_header(text: str, path: Path) -> Header:
         elif jupyter is None and (found := _YAML.match(plain, at)):
             jupyter, at = _read_yaml(found, path), _skip(_BLANK, plain, found.end())
         else:
-            lines = files.lines_of(text)[: plain.count("\n", 0, at)] if at else []
+            lines = decoding.lines_of(text)[: plain.count("\n", 0, at)] if at else []
             return Header("".join(lines), jupyter)
 
 
@@ -70,7 +70,7 @@ def yaml_header(metadata: Data) -> str:
 
 def read_block(text: str, path: Path) -> Data:
     """The TOML of the script's PEP 723 block, wherever in it that is."""
-    if not (found := find_block(files.normalize(text))):
+    if not (found := find_block(decoding.normalize(text))):
         return {}
     try:
         return parse_toml(block_toml(found[0]), path)
@@ -81,14 +81,14 @@ def read_block(text: str, path: Path) -> Data:
 def line_of_setting(text: str, keys: tuple[str | int, ...]) -> int | None:
     from strata.notebook.toml_layout import line_of
 
-    if not (found := find_block(files.normalize(text))):
+    if not (found := find_block(decoding.normalize(text))):
         return None
     return _line_of(found) + line_of(block_toml(found[0]), ("tool", OURS, *keys))
 
 
 def with_block(text: str, new: Data, path: Path, newline: str) -> str:
     """`text` with `new` in its PEP 723 block. A block that is left empty goes."""
-    found, lines = find_block(files.normalize(text)), files.lines_of(text)
+    found, lines = find_block(decoding.normalize(text)), decoding.lines_of(text)
     toml = rewritten_toml(block_toml(found[0]) if found else "", read_block(text, path), new, path)
     block = as_block(toml.strip("\n")).replace("\n", newline) + newline if toml.strip() else ""
     if found:
@@ -96,7 +96,7 @@ def with_block(text: str, new: Data, path: Path, newline: str) -> str:
         end = start + found[0].count("\n") + 1
         end += not block and lines[end : end + 1] == [newline]
     else:  # Below jupytext's header, which it finds only at the top.
-        start = end = len(files.lines_of(read_header(text, path).text))
+        start = end = len(decoding.lines_of(read_header(text, path).text))
         block += block and newline
     return "".join((*lines[:start], block, *lines[end:]))
 

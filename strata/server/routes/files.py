@@ -46,7 +46,7 @@ class FrameTokens:
 async def asset(request: RouteRequest, query: requests.AssetQuery) -> Download:
     """Browser code that a package in the notebook's environment installed"""
     session = request.session
-    environments, root = session.runner.environments, session.options.root
+    environments, root = session.runner.kernels.environments, session.options.root
     path = await asyncio.to_thread(find_asset, environments, query.name, root)
     if path is None:
         raise NotFound("the notebook's environment has no such asset")

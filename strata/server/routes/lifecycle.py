@@ -10,8 +10,8 @@ from typing import Any
 from strata.notebook.discovery import discover as find_notebooks
 from strata.notebook.discovery import is_notebook, notebook_paths
 from strata.notebook.errors import InvalidEdit, NotANotebook, NotebookError
-from strata.notebook.files import is_single_file
 from strata.notebook.git import last_update
+from strata.notebook.locations import is_single_file
 from strata.notebook.protocol import replies, requests
 from strata.notebook.protocol.state import Config, Opened
 from strata.notebook.scaffold import create_notebook

@@ -236,9 +236,9 @@ class CodeTools:
         variant = cell.annotations.variant
         is_swept = bool(variant and notebook.variants[variant[0]].mode == "sweep")
         is_swept |= cell.annotations.per_variant
-        is_foreign = cell.language == "python" and runner.other_kernel(cell.id)
+        is_foreign = cell.language == "python" and runner.kernels.other_kernel(cell.id)
         language = "other" if is_foreign else cell.language
-        is_elsewhere = bool(runner.worker_of(cell.id) or notebook.settings(cell).kernel)
+        is_elsewhere = bool(runner.kernels.worker_of(cell.id) or notebook.settings(cell).kernel)
         if language == "python" and not is_swept:
             return CellCode(cell.id, language, cell.source, is_elsewhere=is_elsewhere)
         state = runner.state(cell.id)

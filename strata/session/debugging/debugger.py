@@ -49,11 +49,17 @@ class Debugger:
         session.runs.prepare(cell_id)
         self._checked(cell_id)
         work = partial(self._debug, cell_id, breakpoints, replay)
-        return session.runs.start_custom(cell_id, work, expected=session.runner.blockers(cell_id))
+        return session.runs.start_custom(
+            cell_id, work, expected=session.runner.planner.blockers(cell_id)
+        )
 
     def _checked(self, cell_id: str) -> Cell:
         cell, runner = self._session.notebook.cell(cell_id), self._session.runner
-        if cell.language != "python" or runner.other_kernel(cell_id) or runner.worker_of(cell_id):
+        if (
+            cell.language != "python"
+            or runner.kernels.other_kernel(cell_id)
+            or runner.kernels.worker_of(cell_id)
+        ):
             raise SessionError("Only a Python cell in the notebook's own kernel can be debugged.")
         if not cell.active or cell.annotations.per_variant:
             raise SessionError("An inactive variant or a @per_variant cell cannot be debugged.")
@@ -63,13 +69,13 @@ class Debugger:
         session, runner, run = self._session, self._session.runner, self._session.runs.current
         assert run is not None
         results: Results = {}
-        if blockers := runner.blockers(cell_id):
+        if blockers := runner.planner.blockers(cell_id):
             results = await runner.run_all(continue_on_error=False, only=blockers)
         if run.cancelled or any(result.outcome != "ok" for result in results.values()):
             return results
         run.cell_ids = ()  # Or a client that connects now would show them as still to run.
         cell, error = self._checked(cell_id), None
-        async with runner.scratch(cell_id) as scratch:
+        async with runner.kernels.scratch(cell_id) as scratch:
             scratch.approved = session.notebook.positions if replay else ()
             self.current = DebugRun(session.notebook, cell, scratch, breakpoints, self._changed)
             run.interrupt = self.current.stop

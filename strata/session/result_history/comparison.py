@@ -60,7 +60,9 @@ class Comparison:
         self._cell, self._redactor = new.record.cell, session.runner.redactor
         self._key = [name.strip() for name in (query.key or "").split(",") if name.strip()]
         self._rows, self._may_run = query.rows, may_run
-        self._scratch: ScratchKernel = session.runner.scratch(self._cell)  # Started only if used.
+        self._scratch: ScratchKernel = session.runner.kernels.scratch(
+            self._cell
+        )  # Started only if used.
         self._loaded = 0
         self._key_problems: list[str] = []
         self._has_used_key = False

@@ -99,7 +99,7 @@ class ResultHistory:
         self._session, self._may_run = session, may_run
 
     async def of_notebook(self, limit: int, with_causes: bool = True) -> NotebookResultsReply:
-        cells = list(self._session.runner.source_hashes())
+        cells = list(self._session.runner.stored_runs.source_hashes())
         found = await self._read(
             cells, lambda reader: [reader.results(c, limit, with_causes) for c in cells]
         )
@@ -124,9 +124,13 @@ class ResultHistory:
         session.document.check_open()
         notebook, redactor = session.notebook, runner.redactor
         titles = {cell.id: cell.annotations.name or cell.id for cell in notebook.cells}
-        sources = {each: notebook.cell(c).source for c, each in runner.source_hashes().items()}
+        sources = {
+            each: notebook.cell(c).source for c, each in runner.stored_runs.source_hashes().items()
+        }
         shown = {
-            c: trace for c in cells if (trace := runner.ready_run(c) or runner.last_success(c))
+            c: trace
+            for c in cells
+            if (trace := runner.stored_runs.ready_run(c) or runner.stored_runs.last_success(c))
         }
 
         def work() -> Answer:

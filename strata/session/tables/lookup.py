@@ -14,12 +14,11 @@ from typing import IO, TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
-from strata.cache.store import Store
+from strata.cache.store import Store, artifact_uri
 from strata.cache.trace import Trace
 from strata.kernels.display_views import display_view
 from strata.kernels.outputs import Output
 from strata.notebook.errors import InvalidEdit, NotFound
-from strata.notebook.files import artifact_uri
 from strata.scheduler.scratch import ScratchFailed, ScratchKernel
 from strata.session.errors import SessionError
 from strata.session.session import Session
@@ -118,7 +117,7 @@ class TableLookup:
         """What to call a table's download: after its variable, else its cell, else the notebook."""
         cell, trace = (
             self._session.notebook.cell(cell_id),
-            self._session.runner.last_success(cell_id),
+            self._session.runner.stored_runs.last_success(cell_id),
         )
         variables = trace.stored_variables if trace else {}
         shown = cell.source.rstrip().rpartition("\n")[2]
@@ -142,10 +141,10 @@ class TableLookup:
         return result.displays if result else []
 
     def _stored_by(self, cell_id: str) -> Iterator[_Stored]:
-        trace = self._session.runner.last_success(cell_id)
+        trace = self._session.runner.stored_runs.last_success(cell_id)
         yield from _held_by(cell_id, trace, self._displays(cell_id))
         if loop := self._session.notebook.cell(cell_id).annotations.loop:
-            for each in self._session.runner.passes(cell_id, loop.carry):
+            for each in self._session.runner.stored_runs.passes(cell_id, loop.carry):
                 if carried := each.trace.notes.get("table"):
                     yield _Stored(carried, cell_id, each.trace)
                 yield from _variables(cell_id, each.trace)
@@ -196,7 +195,9 @@ class TableLookup:
             raise NotFound(_GONE)
         try:
             async with (
-                nullcontext(given) if given else session.runner.scratch(stored.cell_id) as scratch
+                nullcontext(given)
+                if given
+                else session.runner.kernels.scratch(stored.cell_id) as scratch
             ):
                 await scratch.provide("pyarrow")
                 trace, variable = stored.trace, stored.variable

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import asdict
 
+from strata.cache.store import artifact_uri
 from strata.cache.trace import AliasGroup
 from strata.kernels.display_views import item_bytes
 from strata.notebook.diagnostics import notebook_warnings
 from strata.notebook.errors import NotebookError, NotFound
-from strata.notebook.files import artifact_uri
 from strata.notebook.git import last_update
 from strata.notebook.protocol import state as wire
 from strata.notebook.protocol.cells import CellView
@@ -219,7 +219,7 @@ class Views:
         from strata.notebook import ws_payloads as payloads
 
         runner, name = self._session.runner, self.results.cell_name
-        plan = runner.plan(self._session.document.find_cell(cell_id).id)
+        plan = runner.planner.plan(self._session.document.find_cell(cell_id).id)
         upstream = []
         for step in plan:
             reason: Literal["target", "stale", "missing"] = "target"
@@ -239,7 +239,7 @@ class Views:
                 payloads.DownstreamImpact(
                     cell_id=below, cell_name=name(below), current_status="ready"
                 )
-                for below in runner.descendants(cell_id)
+                for below in runner.planner.descendants(cell_id)
                 if runner.state(below).status == "ready"
             ],
         )
@@ -276,7 +276,7 @@ class Views:
         loop = self._session.document.find_cell(cell_id).annotations.loop
         variable = variable or (loop.carry if loop else None)
         found, runner = [], self._session.runner
-        passes = runner.passes(cell_id, variable, last) if loop and variable else []
+        passes = runner.stored_runs.passes(cell_id, variable, last) if loop and variable else []
         for each in passes:
             if each.group and each.group.stored is not None:
                 notes = each.trace.notes if loop and variable == loop.carry else {}
@@ -294,7 +294,7 @@ class Views:
                     )
                 )
         reply = IterationsReply(cell_id=cell_id, variable=variable, iterations=found)
-        if loop and (run := runner.last_run(cell_id)) and "passes" in run.notes:
+        if loop and (run := runner.stored_runs.last_run(cell_id)) and "passes" in run.notes:
             reply.count, reply.ending = len(run.notes["passes"]), loop_ending(run, loop.max_iter)
             redactor = self._session.runner.redactor
             reply.passes = [pass_view(each, loop.carry, redactor) for each in passes]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import asdict
 
 from strata.cache.explain import Cause
+from strata.cache.store import artifact_uri
 from strata.cache.trace import Failure
 from strata.interchange.export_model import terminal_text
 from strata.kernels.display_views import described_value, display_view
 from strata.kernels.outputs import Output, without_colours
-from strata.notebook.files import artifact_uri
 from strata.notebook.protocol import cells as wire
 from strata.notebook.protocol.base import CellStatus, StalenessReason
 from strata.scheduler.statuses import CellChanged, CellResult, CellState
@@ -42,7 +42,7 @@ class ResultViews:
         from strata.notebook.ws_payloads import CellStatusPayload
 
         cell_id, status, causes = change.cell_id, change.status, change.causes
-        worker = self._runner.worker_of(cell_id) if status == "running" else ()
+        worker = self._runner.kernels.worker_of(cell_id) if status == "running" else ()
         return CellStatusPayload(
             **worker_fields(worker, "building"),
             cell_id=cell_id,

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
+from strata.cache.store import artifact_uri
 from strata.cache.trace import Trace
-from strata.notebook.files import artifact_uri
 from strata.notebook.protocol.replies import LoopEnding, LoopPass, VariablesReply, VariableSummary
 from strata.notebook.redaction import Redactor
 from strata.notebook.secrets import MASK

@@ -12,7 +12,7 @@ from pathlib import PurePath
 
 from strata import system
 from strata.cache.file_states import FileUse
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.errors import NotebookError
 from strata.scheduler.statuses import CellStarted
 from strata.session import events
@@ -76,7 +76,7 @@ class Autorun:
         self._follow_runs()
 
     def is_run_elsewhere(self) -> bool:
-        if self._forced or not (files.state_folder(self._session.path) / _LOCK).exists():
+        if self._forced or not (locations.state_folder(self._session.path) / _LOCK).exists():
             return False
         with self._lock(system.EXCLUSIVE) as is_ours:
             return not is_ours and self._run is None
@@ -87,13 +87,13 @@ class Autorun:
             self._since = time.time()
             return
         runner = self._session.runner
-        uses = runner.file_uses()
+        uses = runner.used_files.uses()
         changed = _last_changes(set(paths) - {use.path for use in uses if use.is_written})
         self._handled = {use: self._handled[use] for use in uses if use in self._handled}
         readers = set()
         for use in uses:
             if changed.get(use.path, 0) >= max(self._since, use.may_have_written_until):
-                now = runner.fingerprint_now(use)
+                now = runner.used_files.fingerprint_now(use)
                 if now != self._handled.get(use, use.fingerprint):
                     self._handled[use] = now
                     readers.add(use.cell_id)
@@ -193,7 +193,7 @@ class Autorun:
         # In notebook order, so that a long chain is walked once.
         for cell_id in self._session.notebook.positions:
             if cell_id in self._saved and cell_id not in below:
-                below.update((cell_id, *runner.descendants(cell_id)))
+                below.update((cell_id, *runner.planner.descendants(cell_id)))
         failing = self._with_status("error")
         due = (below | self._maybe_stale | (self._failed - failing)) - (self._started & failing)
         for cells in (self._saved, self._maybe_stale, self._failed, self._started):
@@ -222,8 +222,8 @@ class Autorun:
         with ExitStack() as stack:
             is_ours = True
             with suppress(OSError, NotebookError):  # Without locks, everyone runs it.
-                files.make_runtime_folder(self._session.path)
-                path = files.runtime_path(self._session.path, _LOCK)
+                locations.make_runtime_folder(self._session.path)
+                path = locations.runtime_path(self._session.path, _LOCK)
                 descriptor = os.open(path, system.READ | os.O_CREAT, 0o644)
                 stack.callback(os.close, descriptor)
                 try:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from strata.cache.file_states import FileUse
-from strata.notebook import files
+from strata.notebook import locations
 from strata.notebook.document import Notebook
 from strata.notebook.errors import NotANotebook
 from strata.notebook.folder import language_of
@@ -63,7 +63,7 @@ class WatchedPaths:
     ) -> None:
         top = str(notebook.folder)
         stored, folders = notebook.storage.paths()
-        self._cells = os.path.join(notebook.path, files.CELLS)
+        self._cells = os.path.join(notebook.path, locations.CELLS)
         document = stored | folders
         self._document = document | {top}
         self._own_file = None if notebook.path == notebook.folder else str(notebook.path)
@@ -222,7 +222,7 @@ class SessionWatcher:
     async def _update_paths(self, queue: PathQueue) -> None:
         """Find out again which paths matter. `queue` has any that may have gained subfolders."""
         session = self._session
-        notebook, uses = session.notebook, session.runner.file_uses()
+        notebook, uses = session.notebook, session.runner.used_files.uses()
         if uses != self._uses:  # That is quick, as an unchanged use is the same object.
             self._uses = uses
             self._used = await asyncio.to_thread(_paths_of, uses) if uses else set()
