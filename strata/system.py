@@ -102,6 +102,14 @@ def file_exchanger() -> Callable[[Path, Path], bool] | None:
     return lambda a, b: renameat2(cwd, bytes(a), cwd, bytes(b), rename_exchange) == 0
 
 
+def release_free_memory() -> None:
+    """Give freed memory back to the system. By itself, glibc keeps all below the last used byte."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def make_socket_folder() -> Path:
     """A new private folder, whose path is short enough for socket files."""
     import tempfile

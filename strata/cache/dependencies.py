@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import ClassVar, TypeVar
+from typing import ClassVar, TypeVar, cast
 
 from msgspec import Struct
 
@@ -198,40 +197,32 @@ _PREFIXES: dict[type, str] = {
     After: _AFTER,
     Import: "import:",
 }
+_KINDS = {prefix: kind for kind, prefix in _PREFIXES.items()}
 
 
-@lru_cache(maxsize=1 << 16)
 def encode(name: Name) -> str:
+    if isinstance(name, str):
+        return name
+    if prefix := _PREFIXES.get(type(name)):
+        return prefix + getattr(name, name.__struct_fields__[0])
     match name:
-        case str():
-            return name
         case Aggregate(code):
             return code
         case VariantValue(cell, variant, variable):
             return records.variant_name(cell, variant, variable)
-        case (
-            File()
-            | EnvVariable()
-            | WorkerPackages()
-            | NotebookValue()
-            | NamedValue()
-            | TableSnapshot()
-        ):
-            return records.FILE + encode_resource(name)
-    return _PREFIXES[type(name)] + getattr(name, name.__struct_fields__[0])
+    return records.FILE + encode_resource(cast(Resource, name))
 
 
-@lru_cache(maxsize=1 << 16)
 def decode(text: str) -> Name:
-    kind, colon, rest = text.partition(":")
-    if kind + colon == records.FILE:
+    if ":" not in text:
+        return _AGGREGATES.get(text, text)
+    label, colon, rest = text.partition(":")
+    prefix = label + colon
+    if prefix == records.FILE:
         return decode_resource(rest)
-    if kind + colon == records.VARIANT:
+    if prefix == records.VARIANT:
         return VariantValue(*rest.rsplit(":", 2))
-    for make, prefix in _PREFIXES.items():
-        if kind + colon == prefix:
-            return make(rest)
-    return _AGGREGATES.get(text, text)
+    return _KINDS[prefix](rest) if prefix in _KINDS else text
 
 
 def encode_resource(resource: Resource) -> str:

@@ -362,8 +362,9 @@ class RunManager(Struct, eq=False):
         self.pending_input = self._input_reply = None
 
     def _forget_deleted(self, _: events.NotebookChanged) -> None:
-        for cell_id in self.stats.executions.keys() - self._document.notebook.positions.keys():
-            del self.stats.executions[cell_id]
+        known = self.stats.executions.keys() | self._notes.table("updated_by").keys()
+        for cell_id in known - self._document.notebook.positions.keys():
+            self.stats.executions.pop(cell_id, None)
             self._notes.forget_cell(cell_id)
 
     def _record(self, result: CellResult) -> None:
