@@ -24,6 +24,7 @@ from strata_kernel import USES_LINUX
 
 PIPE_BYTES = 1 << 20
 READABLE = select.POLLIN
+REMINDER = signal.SIGURG  # A signal that does nothing to a process without a handler for it.
 TRANSPORT = "ipc"  # ZeroMQ's name for Unix sockets.
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -210,6 +211,16 @@ def kill_group(leader: int) -> None:
 def interrupt_group(leader: int) -> None:
     with suppress(OSError):
         os.killpg(leader, signal.SIGINT)
+
+
+def remind(pid: int) -> None:
+    with suppress(OSError):
+        os.kill(pid, REMINDER)
+
+
+def let_reminders_break_calls(may_break: bool) -> None:
+    """Otherwise they end only sleeps and timed waits. Native code seldom retries other calls."""
+    signal.siginterrupt(REMINDER, may_break)
 
 
 def kill_children() -> None:

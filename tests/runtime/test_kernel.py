@@ -129,6 +129,53 @@ async def test_an_interrupt_stops_the_cell_and_only_that_cell(tmp_path):
         assert await printed(kernel, "print(kept)") == "1"
 
 
+WAIT = """\
+import signal, threading, time
+def wait(*_):
+    print('begun', flush=True)
+    time.sleep(600)
+def callback():
+    get_ipython().events.unregister('pre_execute', callback)
+    wait()
+def transformer(lines):
+    get_ipython().input_transformers_post.remove(transformer)
+    try: wait()
+    except BaseException: return lines
+class Finalized:
+    __del__ = wait
+def leave_signals_to_another_thread():
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+"""
+
+
+async def test_an_interrupt_that_python_or_ipython_drops_still_stops_the_cell(tmp_path):
+    async with open_kernel(tmp_path) as kernel:
+        await printed(kernel, WAIT)
+        for setup, code in [
+            ("get_ipython().events.register('pre_execute', callback)", "ran = True"),
+            ("get_ipython().input_transformers_post.append(transformer)", "ran = True"),
+            ("", "Finalized(); threading.Event().wait(); ran = True"),
+            # The sleep misses this signal, as it does one that comes just before it.
+            ("leave_signals_to_another_thread()", "wait(); ran = True"),
+        ]:
+            await printed(kernel, setup)
+            task, _ = await start(kernel, code)
+            await kernel.stop_running(grace=PATIENCE)
+            assert (await task).content["ename"] == "KeyboardInterrupt"
+            assert await printed(kernel, "print('ran' in globals())") == "False"
+
+
+async def test_a_cell_that_catches_its_interrupt_gets_no_second_one(tmp_path):
+    async with open_kernel(tmp_path) as kernel:
+        await printed(kernel, WAIT)
+        code = "try: wait()\nexcept KeyboardInterrupt: time.sleep(0.6)\n"
+        task, _ = await start(kernel, code + "get_ipython().run_cell('saved = True')")
+        await kernel.stop_running(grace=PATIENCE)
+        await task
+        assert await printed(kernel, "print(saved)") == "True"
+
+
 async def test_an_interrupt_cancels_queued_cells_too(tmp_path):
     async with open_kernel(tmp_path) as kernel:
         running, _ = await start(kernel, "import time; print(); time.sleep(600)")

@@ -6,11 +6,11 @@ sends it, and text is buffered for a moment, so that a flood of lines makes few 
 
 from __future__ import annotations
 
+import _thread
 import codecs
 import functools
 import io
 import os
-import signal
 import sys
 import threading
 import time
@@ -25,6 +25,7 @@ import zmq
 
 from strata_kernel import system
 from strata_kernel.common import packed as packed_displays
+from strata_kernel.kernel.interrupts import on_interrupt
 from strata_kernel.kernel.output_widgets import OutputWidgets
 from strata_kernel.messages import LeanSession, Message, pack_content, send_frames
 from strata_kernel.previews import is_a
@@ -235,7 +236,7 @@ class IOPubPublisher:
         frames = self._session.frames(header, request.packed_header, metadata, packed)
         # An interrupt between two frames would leave half a message in the socket.
         on_main_thread = threading.get_ident() == threading.main_thread().ident
-        handler = signal.signal(signal.SIGINT, self._defer_interrupt) if on_main_thread else None
+        handler = on_interrupt(self._defer_interrupt) if on_main_thread else None
         self._sending = True
         try:
             send_frames(self._socket, [msg_type.encode(), *frames, *buffers])
@@ -243,10 +244,10 @@ class IOPubPublisher:
         finally:
             self._sending = False
             if handler is not None:
-                signal.signal(signal.SIGINT, handler)
+                on_interrupt(handler)
                 if self._interrupted:
                     self._interrupted = False
-                    signal.raise_signal(signal.SIGINT)
+                    _thread.interrupt_main()
 
     def _defer_interrupt(self, *_: object) -> None:
         self._interrupted = True

@@ -12,7 +12,6 @@ import re
 import signal
 import sys
 import tokenize
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -29,7 +28,7 @@ from strata_kernel import messages
 from strata_kernel.common.blobs import WriteLater
 from strata_kernel.common.records import CAUGHT_INTERRUPT, LATE_CHANGES, RESUME
 from strata_kernel.displays import DescribingFormatter, describe_variables
-from strata_kernel.kernel import iopub
+from strata_kernel.kernel import interrupts, iopub
 from strata_kernel.kernel.iopub import NO_REQUEST, ActiveRequest, IOPubPublisher
 from strata_kernel.kernel.questions import ask_for_room
 from strata_kernel.kernel.supervisor import SupervisorHandle
@@ -116,6 +115,10 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
         self.display_formatter = DescribingFormatter(parent=self)
         self.configurables.append(self.display_formatter)
 
+    def run_ast_nodes(self, *args: Any, **kwargs: Any) -> Any:
+        self.kernel.stop_guard.before_code()
+        return super().run_ast_nodes(*args, **kwargs)
+
     def get_parent(self) -> Message:
         return iopub.owning_request().message
 
@@ -158,6 +161,7 @@ class StrataKernel(IPythonKernel):
     session: Any
     app: Any
     supervisor: SupervisorHandle
+    stop_guard: interrupts.StopGuard
     tracer: Any = None
     write_later: WriteLater | None = None
 
@@ -203,6 +207,7 @@ class StrataKernel(IPythonKernel):
                 iopub.set_current_request(request)
                 self.iopub.publish("status", {"execution_state": "idle"})
             iopub.set_current_request(NO_REQUEST)
+            self.supervisor.begin(0)
 
     async def _handle_other(self, socket: Any, idents: list[bytes], message: Message) -> None:
         msg_type = message["msg_type"]
@@ -237,10 +242,11 @@ class StrataKernel(IPythonKernel):
             echo = {"code": content["code"], "execution_count": self.execution_count}
             self.iopub.publish("execute_input", echo)
         run = None
+        self.stop_guard.begin_request()
         if trace_request is not None:
             if trace_request.get("unattended"):
                 content["allow_stdin"] = False
-            run = _interruptibly(partial(self.tracer.begin, trace_request))
+            run = interrupts.interruptibly(partial(self.tracer.begin, trace_request))
         if run is not None:
             run.blobs.make_room = partial(ask_for_room, self, request.message)
             run.blobs.write_later = self.write_later
@@ -249,6 +255,7 @@ class StrataKernel(IPythonKernel):
             reply = _error_reply(KeyboardInterrupt())
         elif run is None or run.refusal is None:
             reply = await self._run_cell(content)
+        self.stop_guard.end_code()
         if not self.iopub.connected:  # The cell forked, and this is the child.
             sys.stdout.flush()
             os._exit(0)
@@ -264,7 +271,7 @@ class StrataKernel(IPythonKernel):
         if run is not None:
             finish = partial(self.tracer.finish, run, reply["status"] == "ok", was_stopped)
             # The work is done by now, so it takes a second interrupt to throw it away.
-            trace = _interruptibly(finish, ignore_first=not was_stopped)
+            trace = interrupts.interruptibly(finish, ignore_first=not was_stopped)
             if trace is None:
                 reply = _error_reply(KeyboardInterrupt())
             else:
@@ -289,14 +296,13 @@ class StrataKernel(IPythonKernel):
         self._forward_input(content.get("allow_stdin", False))
         try:
             try:
-                _on_interrupt(signal.default_int_handler)
-                if self.supervisor.cancelled:
-                    raise KeyboardInterrupt
+                interrupts.on_interrupt(signal.default_int_handler)
+                self.stop_guard.check()
                 result = await self._run_in_shell(content)
             finally:
-                _ignore_interrupts()
+                interrupts.ignore()
         except (Exception, KeyboardInterrupt, SystemExit, asyncio.CancelledError) as error:
-            _ignore_interrupts()
+            interrupts.ignore()
             reply = _error_reply(error)
         else:
             reply = {"status": "ok"}
@@ -325,7 +331,7 @@ class StrataKernel(IPythonKernel):
         if ("await" in cell or "async" in cell) and shell.should_run_async(code, **prepared):
             if shell.trio_runner or shell.loop_runner is not _asyncio_runner:
                 return shell.run_cell(code, **options)
-            _cancel_on_interrupt()
+            interrupts.cancel_on_interrupt()
         result = None
         try:
             result = await shell.run_cell_async(code, **options, **prepared)
@@ -334,58 +340,6 @@ class StrataKernel(IPythonKernel):
             if not options["silent"]:
                 shell.events.trigger("post_run_cell", result)
         return result
-
-
-def _on_interrupt(handler: Callable[..., object]) -> None:
-    # `signal.signal` takes ten times as long, converting its result, and a cell needs six calls.
-    signal._signal.signal(signal.SIGINT, handler)  # type: ignore[attr-defined]
-
-
-def _ignore_interrupts() -> None:
-    # Not SIG_IGN, which the processes that a background thread starts would inherit.
-    _on_interrupt(_do_nothing)
-
-
-def _do_nothing(*_: object) -> None:
-    pass
-
-
-def _raise(*_: object) -> None:
-    raise KeyboardInterrupt
-
-
-def _raise_next_time(*_: object) -> None:
-    _on_interrupt(_raise)
-
-
-def _interruptibly(call: Callable[[], Any], ignore_first: bool = False) -> Any:
-    """Call with interrupts on. Returns None if one escapes from the call."""
-    try:
-        try:
-            _on_interrupt(_raise_next_time if ignore_first else _raise)
-            return call()
-        finally:
-            _ignore_interrupts()
-    except KeyboardInterrupt:
-        _ignore_interrupts()
-        return None
-
-
-def _cancel_on_interrupt() -> None:
-    """While the cell awaits, an interrupt must reach it rather than the event loop."""
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task is not None
-
-    def cancel() -> None:
-        if signal.getsignal(signal.SIGINT) is interrupt:  # The cell has not ended meanwhile.
-            task.cancel()
-
-    def interrupt(*_: object) -> None:
-        if asyncio.current_task(loop) is task:
-            raise KeyboardInterrupt
-        loop.call_soon_threadsafe(cancel)
-
-    signal.signal(signal.SIGINT, interrupt)
 
 
 def _error_reply(error: object, traceback: list[str] | None = None) -> Message:

@@ -25,6 +25,7 @@ from strata_kernel import system
 from strata_kernel.background.client import WriterClient
 from strata_kernel.fallback_packages import COMMANDS
 from strata_kernel.installed import add_root, importing_without_gc, is_installed
+from strata_kernel.kernel.interrupts import StopGuard
 from strata_kernel.kernel.iopub import IOPubPublisher, OutputStream, propagate_to_threads
 from strata_kernel.kernel.supervisor import SupervisorHandle
 from strata_kernel.messages import PORTS, QUEUED_MESSAGES, address, waiting_frames
@@ -90,9 +91,11 @@ def run_kernel(kernel: Any, directory: str, key: str, modules: Iterable[str]) ->
     sockets = _listen(kernel, directory, key.encode())
     from strata_kernel.tracer import Tracer
 
+    kernel.stop_guard = StopGuard(supervisor)
     kernel.tracer = Tracer(kernel.shell, kernel.iopub.mark)
     if supervisor.writer:
         kernel.write_later = WriterClient(supervisor.writer).write
+    kernel.stop_guard.install()
     supervisor.report(ready=True)
     supervisor.server.close()
     sockets["iopub"].recv()  # Publish nothing before the server has subscribed.

@@ -18,6 +18,7 @@ import os
 import selectors
 import shutil
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -34,6 +35,7 @@ Answer = Callable[[str], Any]
 _STDERR_TAIL_BYTES = 4000
 _RUNNING, _CANCELLED = 0, 1
 _SHARED_BYTES = 16
+_REMINDER_SECONDS = 0.25  # See `interrupts.StopGuard`.
 
 
 class SupervisorHandle:
@@ -72,6 +74,7 @@ class SupervisorHandle:
             self.server.sendall(json.dumps(status).encode() + b"\n")
 
     def begin(self, request: int) -> None:
+        """0 stands for no request, or for one that has no number."""
         self._requests[_RUNNING] = request
 
     def cancel_up_to(self, request: int) -> None:
@@ -156,8 +159,12 @@ def _supervise(
     selector.register(signals, selectors.EVENT_READ)
     selector.register(handle.server, selectors.EVENT_READ)
     codes: dict[int, int | None] = {child: None}
+    next_reminder = 0.0
     while system.reap_children(codes) and not (ends_with_child and codes[child] is not None):
-        for key, _ in selector.select():
+        if (is_stopping := handle.cancelled) and time.monotonic() > next_reminder:
+            system.remind(child)
+            next_reminder = time.monotonic() + _REMINDER_SECONDS
+        for key, _ in selector.select(_REMINDER_SECONDS if is_stopping else None):
             try:
                 data = os.read(key.fd, 4096)
             except ConnectionError:
@@ -172,6 +179,7 @@ def _supervise(
                     handle.cancel_up_to(request)
                 if not request or handle.cancelled:
                     system.interrupt_group(child)
+                    next_reminder = time.monotonic() + _REMINDER_SECONDS
     return codes[child]
 
 
