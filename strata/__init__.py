@@ -8,22 +8,9 @@ import sys
 
 TYPE_CHECKING = False  # Importing `typing` would take longer than all the rest.
 if TYPE_CHECKING:
-    from strata.api import (
-        CellFailed,
-        EnvironmentDiffers,
-        RunResult,
-        StrataError,
-        delete_result,
-        load,
-        named_results,
-        remove_alias,
-        result_details,
-        result_log,
-        run,
-        save,
-        set_alias,
-    )
+    from strata.api import *  # noqa: F403
 
+# ruff: noqa: F405
 __all__ = [
     "CellFailed",
     "EnvironmentDiffers",
@@ -46,8 +33,8 @@ def __getattr__(name: str) -> object:
         from strata_kernel import strata_module, tracer
 
         # In one of Strata's kernels, the server does the work.
-        if tracer.current and name in strata_module.__all__:
-            return getattr(strata_module, name)
+        if tracer.current and name in strata_module.NAMES:
+            return strata_module.NAMES[name]
     if name not in __all__:
         raise AttributeError(f"module 'strata' has no attribute {name!r}")
     if sys.platform == "win32":

@@ -35,28 +35,12 @@ from strata.system import own_user
 from strata_kernel.common.blobs import Blobs
 from strata_kernel.common.parameters import checked
 from strata_kernel.common.records import StoredValue, blobs_of
-from strata_kernel.errors import EnvironmentDiffers, StrataError
+from strata_kernel.errors import EnvironmentDiffers as EnvironmentDiffers
+from strata_kernel.errors import StrataError as StrataError
 
 if TYPE_CHECKING:
     from strata.named.store import NamedStore
     from strata.notebook.protocol.named import NamedResult, ResultDetail, ResultEvent
-
-__all__ = [
-    "CellFailed",
-    "CellRun",
-    "EnvironmentDiffers",
-    "RunResult",
-    "StrataError",
-    "delete_result",
-    "load",
-    "named_results",
-    "remove_alias",
-    "result_details",
-    "result_log",
-    "run",
-    "save",
-    "set_alias",
-]
 
 _T = TypeVar("_T")
 AnyPath = str | os.PathLike[str]

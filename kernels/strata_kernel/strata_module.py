@@ -21,21 +21,6 @@ from strata_kernel.fallback_packages import using_fallbacks
 from strata_kernel.installed import is_installed
 from strata_kernel.saved_modules import SavedModules
 
-__all__ = [
-    "EnvironmentDiffers",
-    "StrataError",
-    "delete_result",
-    "load",
-    "named_results",
-    "remove_alias",
-    "result_details",
-    "result_log",
-    "run",
-    "save",
-    "scan",
-    "set_alias",
-]
-
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -120,8 +105,13 @@ def _manage_named_results(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-save = set_alias = remove_alias = delete_result = _manage_named_results
-named_results = result_details = result_log = _manage_named_results
+_FOR_NAMED_RESULTS = (
+    "save set_alias remove_alias delete_result named_results result_details result_log"
+)
+NAMES: dict[str, object] = {
+    **{each.__name__: each for each in (EnvironmentDiffers, StrataError, load, run, scan)},
+    **dict.fromkeys(_FOR_NAMED_RESULTS.split(), _manage_named_results),
+}
 
 
 def _blobs_for(value: StoredValue, own: Blobs) -> Blobs:
@@ -170,8 +160,8 @@ class _Importer:
         if self._loader and module.__spec__:
             module.__loader__ = module.__spec__.loader = self._loader
             self._loader.exec_module(module)
-        for name in __all__:
-            vars(module).setdefault(name, globals()[name])
+        for name, value in NAMES.items():
+            vars(module).setdefault(name, value)
 
 
 def install() -> None:

@@ -2275,6 +2275,15 @@ export interface ValueDifference {
   picture_after: PictureBundle | null
 }
 
+/** What a route and a tool both take to save a named result. */
+export interface ValueToSave {
+  variable: string
+  name: string
+  aliases?: string[]
+  note?: string
+  parameters?: Record<string, unknown> | null
+}
+
 export interface VariableRequest {
   name: string
   value: string

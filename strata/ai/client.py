@@ -21,6 +21,7 @@ from strata.ai import schemas
 from strata.ai.chat import Chat, ChatReply, Message, ModelError, OnText, RequestRejected
 from strata.ai.endpoints import Endpoint
 from strata.retrying import retry_after
+from strata.wording import plural
 
 _NO_KEY = "none"  # Given no key at all, an SDK would go looking for one.
 _PLAIN_HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-length"}
@@ -143,7 +144,7 @@ async def _answer(endpoint: Endpoint, asked: Chat, attempts: int, on_progress: O
         retry = f"That reply is not valid: {problems}\nReply again, with only the corrected JSON."
         more = (Message("assistant", text), Message("user", retry))
         chat = replace(chat, messages=[*chat.messages, *more])
-    count = "1 attempt" if attempts == 1 else f"{attempts} attempts"
+    count = plural(attempts, "attempt")
     raise ModelError(f"The reply was not valid after {count}: {problems}")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from strata.cli import outcome
-from strata.cli.outcome import FAILED, OK, SETUP, CommandFailed, SetupError, columns, finish, plural
+from strata.cli.outcome import FAILED, OK, SETUP, CommandFailed, SetupError, columns, finish
 from strata.cli.targets import find_cell, kept_versions, open_target, write_missing_file
 from strata.cli.user_files import notebook_path, output_file, read_source
 from strata.notebook.annotations import annotate as annotated
@@ -18,6 +18,7 @@ from strata.notebook.folder import language_of, tests_file
 from strata.notebook.protocol.base import RunMode
 from strata.notebook.protocol.cells import CellView, TestReport
 from strata.notebook.protocol.state import DagView
+from strata.wording import plural
 
 if TYPE_CHECKING:
     from strata.notebook.protocol.replies import ExecuteReply, SourceVersion

@@ -17,7 +17,6 @@ from strata.cli.outcome import (
     describe,
     finish,
     megabytes,
-    plural,
 )
 from strata.cli.parameters import combinations
 from strata.named.location import StoreLocation
@@ -27,6 +26,7 @@ from strata.notebook.errors import NotebookError
 from strata.notebook.protocol import named
 from strata.session.errors import SessionError
 from strata.system import own_user
+from strata.wording import plural
 
 if TYPE_CHECKING:
     from strata.client import RemoteNamedResults

@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.cli import outcome, reports
-from strata.cli.outcome import FAILED, OK, SetupError, describe, finish, plural, short_path
+from strata.cli.outcome import FAILED, OK, SetupError, describe, finish, short_path
 from strata.cli.sessions import open_session, sync_environment
 from strata.cli.user_files import output_file
 from strata.interchange import exporting
@@ -32,6 +32,7 @@ from strata.notebook.models import IDENTIFIER
 from strata.notebook.protocol.cells import CellView
 from strata.notebook.ruff_config import update_ruff_config
 from strata.notebook.scaffold import create_notebook, folder_name
+from strata.wording import plural
 
 _CELL_FIELDS = {"id", "language", "defines", "references"}
 _ARCHIVES = ("zip", "snapshot")

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from strata.cli import results_text as text
-from strata.cli.outcome import plural
 from strata.interchange.html_writer import style_sheet
 from strata.interchange.markup import PICTURES, picture_url
 from strata.notebook.protocol.result_history import (
@@ -16,6 +15,7 @@ from strata.notebook.protocol.result_history import (
     TableDifference,
     ValueDifference,
 )
+from strata.wording import plural
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _LINES = {"+": "ins", "-": "del", "@": "small"}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from strata.cli.outcome import coloured, columns, plural
+from strata.cli.outcome import coloured, columns
 from strata.notebook.protocol.result_history import (
     CellResultsReply,
     ComparisonReply,
@@ -15,6 +15,7 @@ from strata.notebook.protocol.result_history import (
     RowDifference,
     TableDifference,
 )
+from strata.wording import plural
 
 SIGNS = {"changed": "~", "removed": "-", "added": "+"}
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from strata import system
 from strata.cli import outcome, parameters, reports, run_json
-from strata.cli.outcome import SetupError, coloured, duration, plural, short_path
+from strata.cli.outcome import SetupError, coloured, duration, short_path
 from strata.cli.run_text import TextReporter
 from strata.cli.sessions import open_session, prepare_to_run
 from strata.interchange.run_report import RunRecord, RunRecorder
@@ -25,6 +25,7 @@ from strata.session.combinations import CombinationRuns
 from strata.session.errors import SessionError
 from strata.session.output_saver import OutputSaver
 from strata.session.session import Session
+from strata.wording import plural
 from strata_kernel.common.parameters import literal
 
 _KERNEL_START_SECONDS = 0.3  # Until then, a thread would slow the start of the first kernel.

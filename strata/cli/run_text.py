@@ -14,7 +14,7 @@ from msgspec import Struct, field
 
 from strata.cache.trace import Failure
 from strata.cli import outcome
-from strata.cli.outcome import coloured, duration, plural, short_path
+from strata.cli.outcome import coloured, duration, short_path
 from strata.environments.selection import PYTHON_VARIABLE
 from strata.interchange.run_report import RunRecord
 from strata.kernels import outputs
@@ -24,6 +24,7 @@ from strata.notebook.document import Notebook
 from strata.scheduler.statuses import CellFinished, CellResult, CellStarted
 from strata.session import events
 from strata.session.session import Session
+from strata.wording import plural
 
 if TYPE_CHECKING:
     from rich.live import Live

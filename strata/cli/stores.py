@@ -16,11 +16,11 @@ from strata.cli.outcome import (
     columns,
     finish,
     megabytes,
-    plural,
     short_path,
 )
 from strata.cli.user_files import notebook_path
 from strata.server.apikeys import KeyRecord, KeyStore
+from strata.wording import plural
 
 
 def show_cache(args: Namespace) -> int:

@@ -142,3 +142,10 @@ def test_an_interrupt_stops_the_cell_and_its_partial_result_is_never_given(write
     assert cli("cell", "run", nb, "use").json["status"] == "ok"
     (tmp_path / "done").touch()
     assert strata.load(nb, "twice") == 4
+
+
+def test_each_public_name_exists_in_a_script_and_each_function_in_a_cell():
+    from strata_kernel.strata_module import NAMES
+
+    found = {name: getattr(strata, name) for name in strata.__all__}
+    assert {name for name, each in found.items() if not isinstance(each, type)} <= NAMES.keys()

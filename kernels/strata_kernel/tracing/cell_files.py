@@ -121,9 +121,8 @@ def end(io: IOTracer, cell: RunningCell, packages: Collection[str]) -> tuple[Rep
     paths = _paths_used(cell, read, written)
     if io.syscalls and any(map(is_third_party, packages)):  # A lazy scan opens its file later.
         named = filter(strings.looks_like_a_file, cell.hints.get("paths", ()))
-        # On a worker, even looking for a path outside the project would fail the cell.
-        found = named if io.project else filter(disk.signature, named)
-        paths += (files.relative(os.path.abspath(each)) for each in found)
+        # Nothing asks the disk whether they exist, as that would be a use of them by the cell.
+        paths += (files.relative(os.path.abspath(each)) for each in named)
     return report, paths
 
 

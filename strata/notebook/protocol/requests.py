@@ -76,14 +76,21 @@ class DeleteResultQuery(NamedResultsQuery):
     confirm: bool = Field(default=False, description="Must be true, as this cannot be undone")
 
 
-class SaveResultRequest(WireRequest):
-    """With `parameters` the value comes from a run of its own, and else from the session."""
+class ValueToSave(WireRequest):
+    """What a route and a tool both take to save a named result."""
 
     variable: Name
     name: ShortText
     aliases: list[ShortText] = Field(default=[], max_length=100)
     note: ShortText = ""
-    parameters: dict[Name, Any] | None = None
+    parameters: dict[Name, Any] | None = Field(
+        default=None, description="Values for the notebook's parameters, for this save only"
+    )
+
+
+class SaveResultRequest(ValueToSave):
+    """With `parameters` the value comes from a run of its own, and else from the session."""
+
     author: Author | None = None
 
 

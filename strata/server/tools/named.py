@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pydantic import Field
 
 from strata.notebook.protocol import Scope, requests
-from strata.notebook.protocol.requests import Name, ShortText
+from strata.notebook.protocol.requests import ShortText
 from strata.server.routes import named
 from strata.server.tools import reports
 from strata.server.tools.functions import WithWait, wait_until_done
@@ -35,14 +33,8 @@ class DeleteArguments(InSession):
     confirm: bool = Field(default=False, description="Must be true, as this cannot be undone")
 
 
-class SaveArguments(WithWait):
-    variable: Name
-    name: ShortText
-    aliases: list[ShortText] = Field(default=[], max_length=100)
-    note: ShortText = ""
-    parameters: dict[Name, Any] | None = Field(
-        default=None, description="Values for the notebook's parameters, for this save only"
-    )
+class SaveArguments(requests.ValueToSave, WithWait):
+    pass
 
 
 async def list_named_results(ctx: ToolContext, args: InSession) -> Data:

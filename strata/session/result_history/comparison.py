@@ -24,9 +24,9 @@ from strata.session.errors import SessionError
 from strata.session.result_history import outputs
 from strata.session.result_history.outputs import Display, Part, text_difference
 from strata.session.result_history.summaries import described, number_of
-from strata.session.result_history.texts import counted
 from strata.session.session import Session
 from strata.session.tables.lookup import TableLookup, in_thread
+from strata.wording import plural
 
 _MOST_DISPLAYS = 50
 _MOST_LOADED = 30
@@ -233,7 +233,7 @@ class Comparison:
             return None if "elements" in found else _other(name, "variable", summary)
         difference = text_difference(name, "variable", before, after)
         if (elements := found.get("elements")) and elements[0]:
-            difference.summary = f"{elements[0]:,} of {counted(elements[1], 'element')} changed"
+            difference.summary = f"{elements[0]:,} of {plural(elements[1], 'element')} changed"
             if found["largest"]:
                 difference.summary += f", by at most {found['largest']:.6g}"
         return difference
@@ -256,7 +256,7 @@ def _table_summary(table: TableDifference) -> str:
     if table.reordered:
         return "the same values in another order"
     rows = {"changed": table.changed_rows, "added": table.added_rows, "removed": table.removed_rows}
-    parts = [f"{counted(number, 'row')} {verb}" for verb, number in rows.items() if number]
+    parts = [f"{plural(number, 'row')} {verb}" for verb, number in rows.items() if number]
     retyped = [each.name for each in table.changed_columns if each.type_before != each.type_after]
     for verb, names in (
         ("added", table.added_columns),
@@ -265,5 +265,5 @@ def _table_summary(table: TableDifference) -> str:
     ):
         if names:
             listed = names[:_MOST_NAMED_COLUMNS] + ["…"] * (len(names) > _MOST_NAMED_COLUMNS)
-            parts.append(f"{counted(len(names), 'column')} {verb} ({', '.join(listed)})")
+            parts.append(f"{plural(len(names), 'column')} {verb} ({', '.join(listed)})")
     return ", ".join(parts)

@@ -11,6 +11,8 @@ from decimal import Decimal
 
 from msgspec import Struct
 
+from strata.wording import plural
+
 _CONTEXT = 2
 _MOST_MATCHED_LINES = 4000  # Matching more may take minutes.
 _MOST_LINES = 400
@@ -30,12 +32,8 @@ class LineDiff(Struct, frozen=True):
     @property
     def summary(self) -> str:
         counts = (("added", self.added), ("removed", self.removed))
-        parts = [f"{counted(number, 'line')} {verb}" for verb, number in counts if number]
+        parts = [f"{plural(number, 'line')} {verb}" for verb, number in counts if number]
         return ", ".join(parts) or "only its line endings differ"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def line_diff(before: str, after: str) -> LineDiff:
@@ -53,7 +51,7 @@ def line_diff(before: str, after: str) -> LineDiff:
             added += sum(j2 - j1 for tag, _, _, j1, j2 in group if tag != "equal")
             removed += sum(i2 - i1 for tag, i1, i2, _, _ in group if tag != "equal")
     if (extra := len(lines) + unlisted - _MOST_LINES) > 0:
-        lines[_MOST_LINES:] = [f"@@ {counted(extra, 'more line')} @@"]
+        lines[_MOST_LINES:] = [f"@@ {plural(extra, 'more line')} @@"]
     short = [each if len(each) <= _LONGEST_LINE else f"{each[:_LONGEST_LINE]}…" for each in lines]
     return LineDiff(short, added, removed)
 
