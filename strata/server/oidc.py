@@ -13,18 +13,21 @@ from authlib.integrations.base_client.async_app import AsyncOAuth2Mixin
 from authlib.integrations.base_client.async_openid import AsyncOpenIDMixin
 from authlib.integrations.base_client.errors import MismatchingIssuerError
 from authlib.integrations.httpx_client import AsyncOAuth2Client
+from joserfc.jwk import OctKey
+from joserfc.jws import extract_compact
 from msgspec import Struct
 
 from strata.notebook.protocol import Scope
 from strata.server.auth import Authenticator, Caller
 from strata.server.cookies import SignedCookie
 from strata.server.errors import HttpError
-from strata.server.settings import GOOGLE_ISSUER, Settings
+from strata.server.settings import GOOGLE_ISSUER, Settings, is_secure_url
 
 _ATTEMPT_SECONDS = 600
 _SIGNED_IN_SECONDS = 12 * 3600  # The provider is asked again after this, and may have said no.
 _TIMEOUT_SECONDS = 15
 _BASIC = "client_secret_basic"
+_ENDPOINTS = ("authorization_endpoint", "token_endpoint", "userinfo_endpoint", "jwks_uri")
 
 
 class _Client(AsyncOAuth2Mixin, AsyncOpenIDMixin, BaseApp):
@@ -53,27 +56,33 @@ class OidcProvider:
     async def begin(self, address: str, callback: str, page: str) -> dict[str, str]:
         """The headers that send a browser to the provider."""
         with _refusing(502, "the identity provider cannot be reached"):
+            _check_endpoints(await self._client.load_server_metadata())
             made = await self._client.create_authorization_url(callback)
         attempt = _Attempt(made["state"], made["nonce"], made["code_verifier"], page)
         return {"Location": made["url"], **self._cookie.header(address, attempt)}
 
     async def finish(
-        self, headers: Mapping[str, str], callback: str, code: str, state: str
+        self, headers: Mapping[str, str], callback: str, code: str, state: str, error: str = ""
     ) -> tuple[Caller, str]:
         """Who has signed in, and the page that they came from."""
         attempt = self._cookie.read(headers, _Attempt)
         if not attempt or not hmac.compare_digest(attempt.state.encode(), state.encode()):
             raise HttpError(400, "this sign-in began in another browser, or too long ago")
+        if error:
+            raise HttpError(401, f"the identity provider answered {error}")
         # A client keeps the provider's keys for ever, even those that it has since withdrawn.
         client = self._new_client()
         with _refusing(401, "the identity provider did not confirm this sign-in"):
             metadata = await client.load_server_metadata()
+            _check_endpoints(metadata)
             methods = metadata.get("token_endpoint_auth_methods_supported") or [_BASIC]
             if client.client_secret and _BASIC not in methods:
                 client.client_kwargs["token_endpoint_auth_method"] = "client_secret_post"
             token = await client.fetch_access_token(
                 callback, code=code, code_verifier=attempt.code_verifier
             )
+            if key := _shared_key(token["id_token"], client.client_secret):
+                metadata["jwks"] = {"keys": [key]}
             issuers = {"iss": {"values": _spellings_of(metadata["issuer"])}}
             token["userinfo"] = claims = await client.parse_id_token(token, attempt.nonce, issuers)
             claims = dict(claims)
@@ -117,6 +126,21 @@ class OidcProvider:
         return Caller(principal, tenant, scopes, expires_at=time.time() + _SIGNED_IN_SECONDS)
 
 
+def _check_endpoints(metadata: Mapping[str, Any]) -> None:
+    for name in _ENDPOINTS:
+        if metadata.get(name) and not is_secure_url(metadata[name]):
+            raise HttpError(502, f"the identity provider's {name} does not use https")
+
+
+def _shared_key(id_token: str, secret: str | None) -> dict[str, Any] | None:
+    """The key of a token that is signed with a MAC, such as HS256, is the client's secret."""
+    header = extract_compact(id_token.encode()).headers()
+    if not (secret and header["alg"].startswith("HS")):
+        return None
+    key = dict(OctKey.import_key(secret.encode()).as_dict(private=True))
+    return key | {"kid": header["kid"]} if "kid" in header else key
+
+
 def _spellings_of(issuer: str) -> list[str]:
     """Google's tokens may leave out the scheme."""
     return [issuer, issuer.removeprefix("https://")] if issuer == GOOGLE_ISSUER else [issuer]
@@ -149,6 +173,8 @@ def _refusing(status: int, message: str) -> Iterator[None]:
     """Authlib passes on the errors of its HTTP and JOSE libraries, whose texts may hold tokens."""
     try:
         yield
+    except HttpError:
+        raise
     except MismatchingIssuerError:
         reason = "STRATA_OIDC_ISSUER is not the issuer that the identity provider's metadata names"
         raise HttpError(502, reason) from None

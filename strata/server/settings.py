@@ -6,6 +6,7 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 from pydantic_settings import (
@@ -180,6 +181,8 @@ class Settings(BaseSettings):
             raise ValueError(
                 "STRATA_AUTH_MODE=oidc needs STRATA_OIDC_ISSUER and STRATA_OIDC_CLIENT_ID"
             )
+        if self.auth_mode == "oidc" and not is_secure_url(self.oidc_issuer):
+            raise ValueError("STRATA_OIDC_ISSUER must begin with https://")
         if not all(all(each.partition("=")) for each in self.oidc_required_claims):
             raise ValueError("STRATA_OIDC_REQUIRED_CLAIMS takes NAME=VALUE, such as hd=example.com")
         is_open = self.oidc_default_scopes and not self.oidc_required_claims
@@ -217,3 +220,9 @@ def _project_table() -> dict[str, Any]:
                     return table
             break
     return {}
+
+
+def is_secure_url(url: str) -> bool:
+    """Whether what is sent there is encrypted, or stays on this machine."""
+    parts = urlsplit(url)
+    return parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname or ""))

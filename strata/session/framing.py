@@ -51,12 +51,16 @@ class JsonPeer:
         self._waiting[number] = reply
         try:
             self.send({number_key: number, **message})
-            await asyncio.wait([reply, self._reading], return_when=asyncio.FIRST_COMPLETED)
+            await self.wait_for(reply)
         finally:
             del self._waiting[number]
-        if not reply.done():
-            raise ConnectionError("it has ended")
         return reply.result()
+
+    async def wait_for(self, outcome: asyncio.Future[Any]) -> None:
+        """Wait for what a message will bring. Raises `ConnectionError` if none can come."""
+        await asyncio.wait([outcome, self._reading], return_when=asyncio.FIRST_COMPLETED)
+        if not outcome.done():
+            raise ConnectionError("it has ended")
 
     def close(self) -> None:
         self._reading.cancel()

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from joserfc import jwt
-from joserfc.jwk import ECKey
+from joserfc.jwk import ECKey, OctKey
 
 from strata.server import oidc
 from strata.server.auth import Authenticator
@@ -17,6 +17,8 @@ from strata.server.errors import HttpError
 from strata.server.settings import Settings
 
 ENTRA = {"tid": "a-tenant", "ver": "2.0", "oid": "an-object"}
+SECRET = "dummy-secret-of-thirty-two-bytes"
+UNSIGNED = "eyJhbGciOiJub25lIn0"  # The header {"alg":"none"}.
 
 
 def new_key(name):
@@ -26,12 +28,16 @@ def new_key(name):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         keys = {"keys": [self.server.published.as_dict(private=False)]}
-        self.answer(keys if self.path == "/keys" else self.server.metadata)
+        pages = {"/keys": keys, "/me": self.server.userinfo}
+        self.answer(pages.get(self.path, self.server.metadata))
 
     def do_POST(self):
         self.server.form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
         key = self.server.signing
-        token = jwt.encode({"alg": "ES256", "kid": key.kid}, self.server.claims, key)
+        header = {"alg": "HS256" if isinstance(key, OctKey) else "ES256"}
+        token = jwt.encode(header | ({"kid": key.kid} if key.kid else {}), self.server.claims, key)
+        if self.server.is_unsigned:
+            token = f"{UNSIGNED}.{token.split('.')[1]}."
         self.answer({"access_token": "dummy", "token_type": "Bearer", "id_token": token})
 
     def answer(self, body):
@@ -45,6 +51,7 @@ class StandIn(HTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.published = self.signing = new_key("first")
+        self.userinfo, self.is_unsigned = {}, False
         self.metadata = {
             "issuer": self.url,
             "authorization_endpoint": f"{self.url}/authorize",
@@ -55,7 +62,7 @@ class StandIn(HTTPServer):
 
     def settings(self, **options):
         options = {"issuer": self.url, "default_scopes": "notebook:read"} | options
-        options |= {"client_id": "strata", "client_secret": "dummy-secret"}
+        options |= {"client_id": "strata", "client_secret": SECRET}
         named = {f"oidc_{name}": value for name, value in options.items()}
         return Settings(
             deployment_mode="service", auth_mode="oidc", artifact_dir=self.folder, **named
@@ -88,7 +95,16 @@ def provider(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "claims", [{"iss": "other"}, {"aud": "other"}, {"azp": "other"}, {"nonce": "old"}, {"exp": 1}]
+    "claims",
+    [
+        {"iss": "other"},
+        {"aud": "other"},
+        {"aud": ["strata", "other"]},
+        {"azp": "other"},
+        {"nonce": "old"},
+        {"nonce": None},
+        {"exp": 1},
+    ],
 )
 def test_a_token_for_another_sign_in_is_refused(provider, claims):
     with pytest.raises(HttpError, match="InvalidIDTokenError"):
@@ -109,7 +125,7 @@ def test_the_metadata_says_who_issues_and_how_to_send_the_secret(provider):
     provider.metadata["issuer"] += "/"
     provider.metadata["token_endpoint_auth_methods_supported"] = ["client_secret_post"]
     provider.sign_in(provider.client(request_scopes="email"))
-    assert provider.form["client_secret"] == ["dummy-secret"]
+    assert provider.form["client_secret"] == [SECRET]
     provider.metadata["issuer"] += "{tenantid}/v2.0"
     with pytest.raises(HttpError, match="STRATA_OIDC_ISSUER is not the issuer"):
         provider.sign_in(provider.client())
@@ -142,3 +158,54 @@ def test_a_claim_may_be_nested(provider):
     client = provider.client(scopes_claim="resource_access.my.app.roles", default_scopes="")
     caller = provider.sign_in(client, resource_access={"my.app": {"roles": ["notebook:write"]}})
     assert caller.scopes == {"notebook:write"}
+
+
+def test_other_audiences_are_trusted_if_the_token_was_issued_to_us(provider):
+    assert provider.sign_in(provider.client(), aud=["strata", "api"], azp="strata").principal
+
+
+@pytest.mark.parametrize("named", [{}, {"kid": "shared"}])
+def test_the_client_secret_is_the_key_of_a_mac_that_the_provider_offers(provider, named):
+    provider.signing = OctKey.import_key(SECRET, named)
+    with pytest.raises(HttpError, match="did not confirm"):
+        provider.sign_in(provider.client())
+    provider.metadata["id_token_signing_alg_values_supported"].append("HS256")
+    assert provider.sign_in(provider.client()).principal == "ann@example.com"
+    provider.signing = OctKey.import_key(SECRET.upper(), named)
+    with pytest.raises(HttpError, match="did not confirm"):
+        provider.sign_in(provider.client())
+
+
+def test_an_unsigned_token_is_refused_even_if_the_provider_offers_that(provider):
+    provider.metadata["id_token_signing_alg_values_supported"].append("none")
+    provider.is_unsigned = True
+    with pytest.raises(HttpError, match="InvalidIDTokenError"):
+        provider.sign_in(provider.client())
+
+
+def test_user_info_must_be_about_the_same_person(provider):
+    provider.metadata["userinfo_endpoint"] = f"{provider.url}/me"
+    provider.userinfo = {"sub": "1", "strata_scopes": "notebook:write"}
+    assert "notebook:write" in provider.sign_in(provider.client()).scopes
+    provider.userinfo["sub"] = "2"
+    with pytest.raises(HttpError, match="did not confirm"):
+        provider.sign_in(provider.client())
+
+
+def test_a_provider_elsewhere_needs_https(provider):
+    with pytest.raises(ValueError, match="must begin with https"):
+        provider.settings(issuer="http://id.example.invalid")
+    # Only browsers are sent to this endpoint, so the test never connects to it.
+    provider.metadata["authorization_endpoint"] = "http://id.example.invalid/authorize"
+    with pytest.raises(HttpError, match="authorization_endpoint does not use https"):
+        provider.sign_in(provider.client())
+
+
+def test_an_error_is_believed_only_with_the_state_of_this_browser(provider):
+    client = provider.client()
+    headers = asyncio.run(client.begin("http://strata", "http://strata/back", ""))
+    cookie = {"Cookie": headers["Set-Cookie"].partition(";")[0]}
+    [state] = parse_qs(urlsplit(headers["Location"]).query)["state"]
+    for given, message in ((state, "answered access_denied"), ("other", "another browser")):
+        with pytest.raises(HttpError, match=message):
+            asyncio.run(client.finish(cookie, "http://strata/back", "", given, "access_denied"))

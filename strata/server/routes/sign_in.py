@@ -40,10 +40,8 @@ async def begin_oidc(request: RouteRequest, query: requests.OidcQuery) -> WithSt
 async def finish_oidc(request: RouteRequest, query: requests.OidcCallbackQuery) -> WithStatus:
     """Come back from the identity provider"""
     server, address = request.server, request.address
-    if query.error:
-        raise HttpError(401, f"the identity provider answered {query.error}")
     caller, page = await server.oidc.finish(
-        request.headers, address + CALLBACK, query.code, query.state
+        request.headers, address + CALLBACK, query.code, query.state, query.error
     )
     cookie = server.authenticator.sign_in(address, caller)
     return _redirect({"Location": f"{address}/#{page}", **cookie})

@@ -20,9 +20,13 @@ from strata.session.framing import JsonPeer, Message
 _FILE = "__notebook__.py"
 _MAX_SCANNED = 5000
 _CREATED, _CHANGED, _DELETED = 1, 2, 3
+_METHOD_NOT_FOUND = -32601
+_TO_ASK_AGAIN = (-32801, -32802)  # ContentModified and ServerCancelled.
+_ATTEMPTS = 3
 _ENCODING = "utf-32"  # Code points, as Python counts.
 _CAPABILITIES = {
     "general": {"positionEncodings": [_ENCODING]},
+    "workspace": {"workspaceFolders": True},
     "textDocument": {"diagnostic": {}, "hover": {"contentFormat": ["plaintext"]}},
 }
 
@@ -52,6 +56,7 @@ class LanguageServer:
         self._process, self._folder, self.reads = process, folder, reads
         self._peer = JsonPeer(process.stdout, process.stdin, _answered, self._on_other)
         self._document = {"uri": (folder / _FILE).as_uri()}
+        self._workspace = [{"uri": folder.as_uri(), "name": folder.name}]
         self._text, self._version = "", 0
         self._modules: Mapping[str, object] = {}
 
@@ -76,7 +81,8 @@ class LanguageServer:
             reply = await server._request(
                 "initialize",
                 processId=None,
-                workspaceFolders=[{"uri": folder.as_uri(), "name": folder.name}],
+                rootUri=folder.as_uri(),
+                workspaceFolders=server._workspace,
                 capabilities=_CAPABILITIES,
                 initializationOptions={"configuration": {"environment": search}},
             )
@@ -116,16 +122,19 @@ class LanguageServer:
     async def diagnostics(self) -> list[Finding]:
         report = await self._request("textDocument/diagnostic", textDocument=self._document)
         return [
-            Finding(str(item.get("code")), item["message"], *_range(item))
+            Finding(str(item.get("code", "")), item["message"], *_range(item))
             for item in report.get("items", ())
         ]
 
     async def hover(self, position: Position) -> tuple[str, Position, Position] | None:
-        found = await self._at("hover", position)
-        return (found["contents"]["value"], *_range(found)) if found else None
+        if not (found := await self._at("hover", position)):
+            return None
+        start, end = _range(found) if found.get("range") else (position, position)
+        return _text_of(found["contents"]), start, end
 
     async def definitions(self, position: Position) -> list[Location]:
-        found = await self._at("definition", position) or ()
+        found = await self._at("definition", position) or []
+        found = found if isinstance(found, list) else [found]
         return [Location(self._path(each["uri"]), *_range(each)) for each in found]
 
     async def occurrences(self, position: Position) -> list[Position]:
@@ -147,20 +156,28 @@ class LanguageServer:
         return await self._request(f"textDocument/{what}", **place, **more)
 
     async def _request(self, method: str, **params: Any) -> Any:
-        try:
-            reply = await self._peer.ask("id", _message(method, params))
-        except ConnectionError:
-            raise ToolFailed("the language server has ended; try again") from None
-        if "error" in reply:
-            raise ToolFailed(f"the language server failed: {reply['error'].get('message')}")
-        return reply.get("result")
+        for _ in range(_ATTEMPTS):
+            try:
+                reply = await self._peer.ask("id", _message(method, params))
+            except ConnectionError:
+                raise ToolFailed("the language server has ended; try again") from None
+            if "error" not in reply:
+                return reply.get("result")
+            if reply["error"].get("code") not in _TO_ASK_AGAIN:
+                break
+        raise ToolFailed(f"the language server failed: {reply['error'].get('message')}")
 
     def _notify(self, method: str, **params: Any) -> None:
         self._peer.send(_message(method, params))
 
     def _on_other(self, message: Message) -> None:
-        if "id" in message:  # It may wait for an answer, though we offered it nothing.
-            self._peer.send({"jsonrpc": "2.0", "id": message["id"], "result": None})
+        """Answer a request of the server's. A null result would claim that it was carried out."""
+        if "id" not in message:
+            return
+        answer: Message = {"error": {"code": _METHOD_NOT_FOUND, "message": "not supported"}}
+        if message.get("method") == "workspace/workspaceFolders":
+            answer = {"result": self._workspace}
+        self._peer.send({"jsonrpc": "2.0", "id": message["id"], **answer})
 
 
 def _message(method: str, params: Message) -> Message:
@@ -169,6 +186,13 @@ def _message(method: str, params: Message) -> Message:
 
 def _answered(message: Message) -> int | None:
     return None if "method" in message else message.get("id")
+
+
+def _text_of(contents: Any) -> str:
+    """A hover's contents: a string, an object with a `value`, or a list of those."""
+    if isinstance(contents, list):
+        return "\n".join(map(_text_of, contents))
+    return contents if isinstance(contents, str) else contents["value"]
 
 
 def _range(item: Message) -> tuple[Position, Position]:

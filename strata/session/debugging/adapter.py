@@ -60,6 +60,7 @@ class DebugAdapter:
         self._peer: JsonPeer | None = None
         self._copies: dict[str, _CellCopy] = {}
         self._hidden: Collection[str] = ()
+        self._initialized: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def __enter__(self) -> Self:
         return self
@@ -108,8 +109,9 @@ class DebugAdapter:
         return [Frame(each["id"], await self._view(each)) for each in reply["stackFrames"][::-1]]
 
     async def variables(self, frame: Frame) -> dict[str, str]:
-        scope, *_ = (await self.request("scopes", frameId=frame.id))["scopes"]
-        reply = await self.request("variables", variablesReference=scope["variablesReference"])
+        if not (scopes := (await self.request("scopes", frameId=frame.id))["scopes"]):
+            return {}
+        reply = await self.request("variables", variablesReference=scopes[0]["variablesReference"])
         found = reply["variables"]
         if frame.view.function == "<module>":
             found = [
@@ -141,18 +143,31 @@ class DebugAdapter:
     async def _configure(self, address: Path, breakpoints: Mapping[str, Sequence[int]]) -> None:
         streams = await asyncio.open_unix_connection(address)
         self._peer = JsonPeer(*streams, lambda message: message.get("request_seq"), self._on_event)
-        await self.request("initialize", adapterID="strata")
-        await self.request("attach", **_OPTIONS)
+        await self.request("initialize", adapterID="strata", supportsVariableType=True)
+        # The answer to `attach` may come at once, or only after `configurationDone`.
+        steps = (self.request("attach", **_OPTIONS), self._send_configuration(breakpoints))
+        tasks = list(map(asyncio.ensure_future, steps))
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _send_configuration(self, breakpoints: Mapping[str, Sequence[int]]) -> None:
+        assert self._peer is not None
+        await self._peer.wait_for(self._initialized)
         for cell_id, lines in list(breakpoints.items()):
             await self.set_breakpoints(cell_id, lines)
         await self.request("configurationDone")
 
     def _on_event(self, message: Message) -> None:
-        if message.get("event") == "stopped":
+        if message.get("event") == "initialized" and not self._initialized.done():
+            self._initialized.set_result(None)
+        elif message.get("event") == "stopped":
             self._on_stop(message["body"]["threadId"])
 
     async def _view(self, frame: Message) -> StackFrame:
-        file, line, cell_id = frame["source"]["path"], frame["line"], None
+        file, line, cell_id = (frame.get("source") or {}).get("path", ""), frame["line"], None
         if copy := next((each for each in self._copies.values() if each.path == file), None):
             file, line, cell_id = (
                 self._notebook.label(copy.cell),
@@ -160,6 +175,8 @@ class DebugAdapter:
                 copy.cell.id,
             )
             code = "".join(copy.cell.source.split("\n")[line - 1 : line])
+        elif not file:
+            code = ""
         else:  # The kernel reads it, since the server must not follow a tenant's paths.
             read = f"__import__('linecache').getline({file!r}, {line})"
             options = {"frameId": frame["id"], "context": "watch", "format": {"rawString": True}}
