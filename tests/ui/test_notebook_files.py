@@ -41,6 +41,27 @@ def test_an_ipynb_shows_what_jupyter_saved_until_a_cell_runs(new_tab, server):
     assert "saved again" not in path.read_text()
 
 
+def test_readers_see_attachments_and_raw_cells_and_wait_for_no_skipped_cell(new_tab, server):
+    pictures = {"plot.png": {"image/png": PIXEL}}
+    text = "[Down](#100%)\n\n![](attachment:plot.png)\n\n# 100%"
+    cells = [
+        new_markdown_cell(text, id="prose", attachments=pictures),
+        new_raw_cell("# not a heading", id="raw"),
+        new_code_cell("1 / 0", id="skipped", metadata={"tags": ["skip-execution"]}),
+        new_code_cell("print(42)", id="code"),
+    ]
+    nbformat.write(new_notebook(cells=cells), path := server.storage / "read.ipynb")
+    tab = new_tab().open(path, "view")
+    expect(tab.cell("prose").locator("img")).to_have_js_property("naturalWidth", 1)
+    expect(tab.cell("raw").locator("pre")).to_have_text("# not a heading")
+    tab.page.get_by_role("link", name="Down").click()
+
+    app = new_tab().open(path, "app")
+    app.button("Update").click()
+    expect(app.outputs("code")).to_have_text("42")
+    expect(app.page.locator(".app-offer")).to_have_count(0)
+
+
 def test_a_saved_script_cannot_read_the_files_beside_its_notebook(new_tab, server):
     script = """fetch("beside.csv").then((reply) => reply.text()).catch(() => "refused")
         .then((text) => element.append(text))"""

@@ -24,6 +24,44 @@ def test_graph_variables_inspect_and_profile(notebook):
     expect(tab.panel("Profile")).to_contain_text("0 of 3")
 
 
+def test_a_choice_of_none_a_name_in_an_import_and_a_typed_expression_all_stay(notebook):
+    controls = {"source": "kind = dropdown(['all', None])", "language": "widget"}
+    tab = notebook({"w": controls, "a": "from os.path import join\npath = join('a')\nprint(kind)"})
+    tab.run_all()
+    tab.cell("w").get_by_role("combobox").select_option(index=1)
+    tab.await_saved()
+    tab.run("a")
+    expect(tab.outputs("a")).to_have_text("None")
+    expect(tab.cell("w").get_by_role("combobox")).to_have_js_property("selectedIndex", 1)
+    expect(tab.cell("a").locator(".cell-name")).to_have_text("path")
+
+    box = tab.panel("Inspect").get_by_label("Expression")
+    box.fill("1 + 1")
+    box.press("Enter")
+    box.fill("half typed")
+    for key, text in (("Down", "half typed"), ("Up", "1 + 1"), ("Down", "half typed")):
+        box.press(f"Arrow{key}")
+        expect(box).to_have_value(text)
+
+
+def test_a_form_that_was_closed_reports_its_failure_and_closes_no_other(notebook):
+    tab, held = notebook({"a": "x = 1"}), []
+    tab.page.route("**/mounts", lambda route: held.append(route))
+    tab.forgive("400")
+    panel = tab.panel("Mounts")
+    for count in (1, 2):
+        tab.button("Add mount", panel).click()
+        dialog = tab.submit_dialog("Save", name="data", uri=tab.path.as_uri())
+        tab.await_true(lambda count=count: len(held) == count, "the request")
+        tab.button("Cancel", dialog).click()
+    tab.button("Add mount", panel).click()
+    dialog.locator("[name=name]").fill("typed")
+    held[0].fulfill(json={})
+    held[1].fulfill(status=400, json={"detail": "no such bucket"})
+    expect(tab.page.locator(".toast")).to_contain_text("no such bucket")
+    expect(dialog.locator("[name=name]")).to_have_value("typed")
+
+
 def test_history_restores_an_overwritten_source(notebook):
     tab = notebook({"a": "precious = 1"})
     tab.replace("a", "careless = 2")

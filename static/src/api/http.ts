@@ -1,5 +1,6 @@
 import { signal } from "@preact/signals";
 import type { Opened } from "../protocol.generated";
+import { sleep } from "../sleep";
 
 type Query = Record<string, string | number | boolean | null | undefined>;
 
@@ -61,7 +62,7 @@ export async function fetchOk(url: string, init?: RequestInit): Promise<Response
   if (response.ok) return response;
   if (response.status === 429) {
     const seconds = Number(response.headers.get("Retry-After")) || 1;
-    await new Promise((resume) => setTimeout(resume, seconds * 1000));
+    await sleep(seconds * 1000);
     return fetchOk(url, init);
   }
   if (response.status === 401 && url !== authUrl()) {

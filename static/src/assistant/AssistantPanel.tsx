@@ -2,6 +2,7 @@ import { useEffect, useLayoutEffect, useRef } from "preact/hooks";
 import type { AssistantEntry } from "../protocol.generated";
 import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
+import { isEnter } from "../ui/keys";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
 import { Conversation } from "./conversation";
@@ -81,7 +82,7 @@ export function AssistantPanel() {
         value={draft.value}
         onInput={(event) => (draft.value = event.currentTarget.value)}
         onKeyDown={(event) => {
-          if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+          if (!isEnter(event) || event.shiftKey) return;
           event.preventDefault();
           ask();
         }}

@@ -20,7 +20,7 @@ export function CellList() {
         <div class="empty">
           <h2>An empty notebook</h2>
           <p>
-            Add a cell here, or save a file in <code>{notebook.path}/cells</code>.
+            Add a cell here, or in <code>{notebook.path}</code> with another editor.
           </p>
         </div>
       )}

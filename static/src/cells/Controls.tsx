@@ -53,7 +53,7 @@ export function ControlList({ descriptors, values, choose, revert }: ListProps) 
           <span>{control.name}</span>
           <Control
             {...control}
-            value={values[control.name] ?? control.default}
+            value={Object.hasOwn(values, control.name) ? values[control.name] : control.default}
             choose={(value, committed = true) => choose(control.name, value, committed)}
             revert={revert}
           />

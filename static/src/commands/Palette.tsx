@@ -1,6 +1,7 @@
 import { useState } from "preact/hooks";
 import type { Notebook } from "../state/notebook";
 import { closeDialog, Dialog } from "../ui/dialogs";
+import { isComposed } from "../ui/keys";
 import type { MenuItem } from "../ui/Menu";
 import "./commands.css";
 
@@ -26,7 +27,7 @@ export function Palette({ notebook, commands }: { notebook: Notebook; commands: 
 
   function onKeyDown(event: KeyboardEvent) {
     const step = { ArrowDown: 1, ArrowUp: items.length - 1 }[event.key];
-    if (step === undefined && event.key !== "Enter") return;
+    if (isComposed(event) || (step === undefined && event.key !== "Enter")) return;
     event.preventDefault();
     if (step === undefined) choose(items[index]);
     else setIndex((index + step) % items.length || 0);

@@ -1,5 +1,7 @@
 import { focusedEditor } from "../editor/CodeEditor";
+import { sleep } from "../sleep";
 import type { Notebook } from "../state/notebook";
+import { isComposed } from "../ui/keys";
 import { keyName } from "./command";
 import { DEBUG_COMMANDS } from "./debugCommands";
 import { commandsFor } from "./notebookCommands";
@@ -15,11 +17,6 @@ const GLOBAL_KEYS = [
 const IN_A_CELL = "body, .cell, .cell button, .cell-source .cm-content";
 const TEXT_FIELD = ".cm-content, textarea, input:not([type=checkbox], [type=radio], [type=range])";
 const BUTTON_KEYS = /^(Enter|Arrow.*)$/;
-
-const sleep = (ms: number) => new Promise((resume) => setTimeout(resume, ms));
-
-/** Whether an input method has the key. Safari says so only by this code, on the last one. */
-const isComposed = (event: KeyboardEvent) => event.isComposing || event.keyCode === 229;
 
 /** Jupyter's two modes: a focused cell takes single keys, and its editor takes chords only. */
 export function listenToKeyboard(notebook: Notebook): () => void {

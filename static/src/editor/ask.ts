@@ -1,6 +1,7 @@
 import type { EditorState } from "@codemirror/state";
 import type { WsClientPayloadMap, WsServerPayloadMap } from "../protocol.generated";
 import type { Cell } from "../state/cell";
+import { toCodePoints } from "../state/codePoints";
 import type { Notebook } from "../state/notebook";
 
 type Question = "complete" | "signature" | "hover" | "definition" | "lint";
@@ -34,14 +35,4 @@ export function ask<Name extends Question>(
 export function codeAt(cell: Cell, state: EditorState, position: number) {
   const code = state.doc.toString();
   return { cell_id: cell.id, code, cursor_pos: toCodePoints(code, position) };
-}
-
-/** The server counts code points, and the editor UTF-16 units, of which an emoji has two. */
-export function toCodePoints(text: string, position: number): number {
-  return [...text.slice(0, position)].length;
-}
-
-export function toPosition(text: string, codePoints: number): number {
-  if (!/[\u{10000}-\u{10ffff}]/u.test(text)) return Math.min(codePoints, text.length);
-  return [...text].slice(0, codePoints).join("").length;
 }

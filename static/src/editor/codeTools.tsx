@@ -2,12 +2,13 @@ import type { EditorState } from "@codemirror/state";
 import type { Tooltip } from "@codemirror/view";
 import type { FileExcerpt, FormatReply, RenameReply } from "../protocol.generated";
 import type { Cell } from "../state/cell";
+import { toCodePoints, toPosition } from "../state/codePoints";
 import type { Notebook } from "../state/notebook";
 import { Dialog, FormDialog, showDialog } from "../ui/dialogs";
 import { Field } from "../ui/Form";
 import { plural } from "../ui/format";
 import { toast } from "../ui/toasts";
-import { ask, codeAt, toCodePoints, toPosition } from "./ask";
+import { ask, codeAt } from "./ask";
 import "./codeTools.css";
 
 const TIMEOUT_MS = 30_000;

@@ -5,8 +5,9 @@ import { StateEffect, StateField, type Extension } from "@codemirror/state";
 import { EditorView, keymap, showTooltip, type Tooltip } from "@codemirror/view";
 import Anser from "anser";
 import type { Cell } from "../state/cell";
+import { toPosition } from "../state/codePoints";
 import type { Notebook } from "../state/notebook";
-import { ask, codeAt, toPosition } from "./ask";
+import { ask, codeAt } from "./ask";
 import { followsCode } from "./basics";
 
 const REPLY_TIMEOUT_MS = 3000;
@@ -41,7 +42,7 @@ function completions(notebook: Notebook, cell: Cell): CompletionSource {
 /** What can be offered without a kernel: the notebook's names, the cell's own, and builtins. */
 function namesInScope(notebook: Notebook): CompletionSource {
   return async (context) => {
-    const word = context.matchBefore(/\w*/)!;
+    const word = context.matchBefore(/[\p{L}\w]*/u)!;
     if (context.state.sliceDoc(word.from - 1, word.from) === ".") return null;
     const defined = notebook.cells.active.peek().flatMap((one) => one.view.peek().defines);
     const known = [localCompletionSource(context), await globalCompletion(context)];
@@ -49,7 +50,7 @@ function namesInScope(notebook: Notebook): CompletionSource {
       ...[...new Set(defined)].map((label) => ({ label, type: "variable" })),
       ...known.flatMap((result) => result?.options ?? []),
     ];
-    return { from: word.from, options, validFor: /^\w*$/ };
+    return { from: word.from, options, validFor: /^[\p{L}\w]*$/u };
   };
 }
 

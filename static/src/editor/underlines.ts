@@ -4,7 +4,7 @@ import type { EditorView } from "@codemirror/view";
 import { computed } from "@preact/signals";
 import type { CellDiagnostic } from "../protocol.generated";
 import type { Cell } from "../state/cell";
-import { toPosition } from "./ask";
+import { toPosition } from "../state/codePoints";
 
 /** Part of every configuration, so that a new one keeps the underlines. */
 export const underlines = linter(null);

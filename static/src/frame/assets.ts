@@ -2,6 +2,7 @@
  * Serves libraries from the page, in place of the network. An element that is given the address of
  * one gets a `blob:` address instead, and still reports the one that it was given.
  */
+import { decoded } from "../outputs/addresses";
 import { ask } from "./page";
 
 /** Where the environment's extensions seem to be, so that they can find their other files. */
@@ -28,7 +29,7 @@ let line: Promise<unknown> = Promise.resolve();
 export function assetName(address: string): string | undefined {
   const bare = /^(?:https?:)?\/\/([^?#]+)/.exec(address)?.[1];
   const rule = bare && NAMES.find(([pattern]) => pattern.test(bare));
-  return rule ? decodeURIComponent(bare.replace(...rule)) : undefined;
+  return rule ? decoded(bare.replace(...rule)) : undefined;
 }
 
 export async function assetText(name: string): Promise<string | undefined> {

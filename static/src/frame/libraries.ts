@@ -1,5 +1,6 @@
 /** Gives an output the libraries that it would find on Jupyter's page. */
 import { HTML, JAVASCRIPT, type MimeBundle } from "../outputs/mime";
+import { sleep } from "../sleep";
 import { ENVIRONMENT, loadScripts, scriptsLoaded } from "./assets";
 import { registerCommTarget } from "./comms";
 import { ask } from "./page";
@@ -42,7 +43,7 @@ export async function finishLoading({ data }: MimeBundle): Promise<void> {
     "application/vnd.holoviews_load.v0+json" in data &&
     /_bokeh_/.test(String(data[JAVASCRIPT]))
   ) {
-    await new Promise((resume) => setTimeout(resume, PANEL_START_MS));
+    await sleep(PANEL_START_MS);
   }
   await scriptsLoaded();
 }

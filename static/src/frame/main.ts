@@ -1,4 +1,5 @@
 /** The script of `frame.html`, the sandboxed page that draws outputs which run code. */
+import { decoded } from "../outputs/addresses";
 import ansi from "../outputs/ansi.css?inline";
 import defaults from "../outputs/html.css?inline";
 import { redirectAssets } from "./assets";
@@ -41,7 +42,7 @@ function followLink(event: MouseEvent): void {
   if (/^(data|blob|javascript):/i.test(link.href)) return;
   event.preventDefault();
   if (!href.startsWith("#")) void ask("openLink", link.href);
-  else document.getElementById(decodeURIComponent(href.slice(1)))?.scrollIntoView();
+  else document.getElementById(decoded(href.slice(1)))?.scrollIntoView();
 }
 
 // Opened outside a sandbox, this page would have the app's origin and must run nothing.

@@ -4,7 +4,7 @@ import { Ansi } from "../outputs/Ansi";
 import { hasOwnColours } from "../outputs/colours";
 import * as mime from "../outputs/mime";
 import { withoutSource } from "../outputs/withoutSource";
-import { Terminal } from "../state/terminal";
+import { consoleText } from "../state/terminal";
 import { CONSOLE, type FrameApi, type WidgetRenderer } from "./api";
 import { assetText, ENVIRONMENT, loadScripts, scriptsLoaded } from "./assets";
 import { Comm, fromBase64, NEW_MODEL, receive } from "./comms";
@@ -104,9 +104,8 @@ async function drawInert({ data, metadata }: mime.MimeBundle, node: HTMLElement)
 }
 
 function drawText(text: string, node: HTMLElement, stream = "stdout"): void {
-  const terminal = new Terminal();
-  terminal.write(text.replace(/\n$/, ""));
-  const ansi = h(Ansi, { text: terminal.lines.join("\n") });
+  const { lines } = consoleText(text.replace(/\n$/, ""));
+  const ansi = h(Ansi, { text: lines.join("\n") });
   if (text) renderNode(h("pre", { class: `console ${stream}` }, ansi), node);
 }
 

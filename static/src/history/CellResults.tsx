@@ -8,9 +8,10 @@ import { showDialog } from "../ui/dialogs";
 import { plural } from "../ui/format";
 import { useAsync, useDebounced } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
+import { Causes } from "./Causes";
 import { NumberChart } from "./NumberChart";
-import { Causes, ResultFacts } from "./parts";
 import { ResultComparison } from "./ResultComparison";
+import { ResultFacts } from "./ResultFacts";
 import "./history.css";
 
 const PAGE = 50;

@@ -7,7 +7,8 @@ import { useNotebook } from "../state/notebook";
 import { Dialog } from "../ui/dialogs";
 import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
-import { Causes, Diff, parametersOf, ResultFacts } from "./parts";
+import { Causes, Diff } from "./Causes";
+import { parametersOf, ResultFacts } from "./ResultFacts";
 import { TableChanges } from "./TableChanges";
 
 const SIDES = [

@@ -1,14 +1,14 @@
-import { FileUp, Plus, SunMoon } from "lucide-preact";
+import { FileUp, Plus } from "lucide-preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { useConfig } from "../api/config";
 import { api, signOut } from "../api/http";
-import { toggleTheme } from "../preferences";
 import type { DiscoveredNotebook, DiscoverReply } from "../protocol.generated";
-import { Button, IconButton } from "../ui/Button";
+import { Button } from "../ui/Button";
 import { classes } from "../ui/format";
 import { useAsync } from "../ui/hooks";
 import { Logo } from "../ui/Logo";
 import { Notice } from "../ui/Notice";
+import { ThemeButton } from "../ui/ThemeButton";
 import { toastOnError } from "../ui/toasts";
 import { showCreateDialog, importFile } from "./adding";
 import { NotebookRow } from "./NotebookRow";
@@ -57,7 +57,7 @@ export function Home() {
             Sign out
           </button>
         )}
-        <IconButton icon={SunMoon} label="Switch light and dark" onClick={toggleTheme} />
+        <ThemeButton />
       </header>
       <main>
         <div class="home-heading">

@@ -1,13 +1,12 @@
-import { SunMoon } from "lucide-preact";
 import { Controls } from "../cells/Controls";
 import { CellOutputs } from "../outputs/CellOutputs";
 import { InputPrompt } from "../outputs/InputPrompt";
 import { CellProse } from "../outputs/Markdown";
-import { toggleTheme } from "../preferences";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
-import { Button, IconButton } from "../ui/Button";
+import { Button } from "../ui/Button";
 import { Notice } from "../ui/Notice";
+import { ThemeButton } from "../ui/ThemeButton";
 import { ConnectionBanner } from "./Banners";
 
 /** The notebook for its readers: prose, controls and outputs, without code. */
@@ -18,7 +17,7 @@ export function AppView() {
     <main class="column app-view">
       <header>
         <h1>{notebook.settings.name}</h1>
-        <IconButton icon={SunMoon} label="Switch light and dark" onClick={toggleTheme} />
+        <ThemeButton />
       </header>
       <div class="banners">
         <ConnectionBanner />
@@ -55,9 +54,9 @@ function AppCell({ cell }: { cell: Cell }) {
 function UpdateOffer({ cells }: { cells: Cell[] }) {
   const { runs, connection } = useNotebook();
   const due = cells.filter((cell) => {
-    const { annotations, status, language } = cell.view.value;
+    const { annotations, language } = cell.view.value;
     const isCode = language !== "markdown" && language !== "widget";
-    return isCode && !annotations.app_hidden && status !== "ready" && cell.draft.text.value.trim();
+    return isCode && !annotations.app_hidden && cell.isDue.value;
   });
   if (!connection.live.value || (runs.idle.value && !due.length)) return null;
   const hasFailed = due.every((cell) => cell.status.value === "error");

@@ -1,11 +1,11 @@
 import { useState } from "preact/hooks";
 import { CellStatus } from "../cells/CellStatus";
 import { CellOutputs } from "../outputs/CellOutputs";
-import { Markdown } from "../outputs/Markdown";
-import { lazy } from "../panels/lazy";
+import { CellProse } from "../outputs/Markdown";
 import { HOME } from "../router";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
+import { lazy } from "../ui/lazy";
 import { ConnectionBanner } from "./Banners";
 
 const CellResults = lazy(() => import("../history/CellResults"));
@@ -32,11 +32,18 @@ export function ReadView() {
 }
 
 function ReadCell({ cell }: { cell: Cell }) {
-  if (cell.language.value === "markdown") return <Markdown text={cell.draft.text.value} />;
+  if (cell.language.value === "markdown")
+    return (
+      <div data-cell-id={cell.id}>
+        <CellProse cell={cell} />
+      </div>
+    );
   return (
     <section class="cell seen" data-cell-id={cell.id} data-status={cell.status}>
       <div class="cell-header">
-        <span class="cell-name clipped">{cell.names.value.join(", ")}</span>
+        <span class="cell-name clipped">
+          {cell.view.value.annotations.name ?? cell.names.value.join(", ")}
+        </span>
         <CellStatus cell={cell} />
       </div>
       <div class="cell-card">

@@ -112,12 +112,7 @@ function RunButtons() {
   const stale = useComputed(() => {
     const cells = notebook.cells.active.value;
     // "Run stale" takes every cell that is not ready, so those are the ones counted.
-    const due = cells.filter(
-      ({ status, draft, view }) =>
-        status.value !== "ready" &&
-        draft.base.value.source.trim() &&
-        !view.value.annotation_diagnostics.some(({ code }) => code === "skip_execution"),
-    );
+    const due = cells.filter(({ isDue }) => isDue.value);
     return due.some(({ view }) => displayStatus(view.value) === "stale") ? due.length : 0;
   }).value;
   if (notebook.runs.busy.value) return <WhileBusy />;

@@ -4,11 +4,11 @@ import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import type { Block } from "../state/output";
 import { TableViewer } from "../table/TableViewer";
-import { download } from "../ui/download";
 import { classes, plural } from "../ui/format";
 import { Notice } from "../ui/Notice";
 import { Bundle } from "./Bundle";
 import { Console } from "./Console";
+import { DownloadAll } from "./DownloadAll";
 import { Failure, Stopped } from "./Failure";
 import { groupBlocks, type SandboxGroup } from "./groups";
 import { InputPrompt } from "./InputPrompt";
@@ -70,11 +70,7 @@ function drawBlock(cell: Cell, block: Block | SandboxGroup, position: number) {
     return <DisplayOutput key={`display ${block.index}`} cell={cell} {...block} />;
   }
   const text = cell.output.result?.[block.kind];
-  const downloadLink = text && (
-    <button class="link" onClick={() => download(new Blob([text]), `${block.kind}.txt`)}>
-      Download all
-    </button>
-  );
+  const downloadLink = text && <DownloadAll text={text} name={block.kind} />;
   return (
     <Console
       key={position}

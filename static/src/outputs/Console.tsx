@@ -1,6 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import { Terminal, type ConsoleText } from "../state/terminal";
+import { consoleText, type ConsoleText } from "../state/terminal";
 import { plural } from "../ui/format";
 import { Ansi } from "./Ansi";
 
@@ -63,10 +63,6 @@ function startOfTail(lines: readonly string[]): number {
 
 /** Finished console text, such as a job's log. */
 export function Log({ text, stream }: { text: string; stream?: string }) {
-  const terminal = useMemo(() => {
-    const fresh = new Terminal();
-    fresh.write(text);
-    return fresh.text;
-  }, [text]);
+  const terminal = useMemo(() => consoleText(text), [text]);
   return <Console terminal={terminal} stream={stream} />;
 }

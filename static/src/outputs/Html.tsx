@@ -2,7 +2,7 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { hasOwnColours } from "./colours";
 import { typesetInShadow } from "./formulas";
 import defaults from "./html.css?inline";
-import { resolveImageUrls, useFileUrl } from "./pictures";
+import { resolveFileUrls, useFileUrl } from "./pictures";
 import { sanitize } from "./sanitize";
 
 const sheet = new CSSStyleSheet();
@@ -16,7 +16,7 @@ export function Html({ markup }: { markup: string }) {
     const root = host.current!.shadowRoot ?? host.current!.attachShadow({ mode: "open" });
     root.adoptedStyleSheets = [sheet];
     const content = sanitize(markup, { styleSheets: true });
-    resolveImageUrls(content, fileUrl);
+    resolveFileUrls(content, fileUrl);
     // Outputs define their variables for the page's root, which a shadow tree does not have.
     for (const style of content.querySelectorAll("style")) {
       style.textContent = style.textContent.replace(/:root(?=\s*[,{])/g, ":host");

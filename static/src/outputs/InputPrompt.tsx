@@ -2,6 +2,7 @@ import { useEffect, useLayoutEffect, useRef } from "preact/hooks";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import { hasActedSince } from "../ui/activity";
+import { isEnter } from "../ui/keys";
 
 /** An answered field stays this long, so that what is typed ahead for pdb is not taken as commands. */
 const LINGER_MS = 1000;
@@ -35,8 +36,8 @@ export function InputPrompt({ cell, prompt, password, answered }: Props) {
     return () => clearTimeout(timer);
   }, [answered]);
 
-  const answer = ({ key, isComposing }: KeyboardEvent) => {
-    if (key !== "Enter" || isComposing || answered) return;
+  const answer = (event: KeyboardEvent) => {
+    if (!isEnter(event) || answered) return;
     const value = field.current!.value;
     if (!notebook.socket.send("input_reply", { cell_id: cell.id, value })) return;
     field.current!.value = "";

@@ -3,9 +3,10 @@ import { Marked, type TokenizerAndRendererExtension } from "marked";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { highlighter, KINDS } from "../editor/languages";
 import type { Cell } from "../state/cell";
+import { decoded } from "./addresses";
 import { suitColoursToTheme } from "./colours";
 import { formulaAtStart, markFormulas, OPENING, placeholder, typesetAll } from "./formulas";
-import { resolveImageUrls, useFileUrl, withAttachments, type Attachments } from "./pictures";
+import { resolveFileUrls, useFileUrl, withAttachments, type Attachments } from "./pictures";
 import { sanitize } from "./sanitize";
 import "./prose.css";
 
@@ -63,7 +64,7 @@ export function Markdown({ text, attachments }: { text: string; attachments?: At
   const host = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
     const content = parseMarkdown(text, attachments);
-    resolveImageUrls(content, fileUrl);
+    resolveFileUrls(content, fileUrl);
     content.querySelectorAll<HTMLElement>("[data-language]").forEach(highlight);
     typesetAll([...content.querySelectorAll<HTMLElement>("[data-maths]")]);
     host.current!.replaceChildren(content);
@@ -79,7 +80,7 @@ function followHeadingLink(event: MouseEvent): void {
   event.preventDefault();
   const slug = (text: string) => text.toLowerCase().replace(/[^\p{L}\d]/gu, "");
   [...document.querySelectorAll(".prose :is(h1, h2, h3, h4, h5, h6)")]
-    .find((heading) => slug(heading.textContent) === slug(decodeURIComponent(href)))
+    .find((heading) => slug(heading.textContent) === slug(decoded(href)))
     ?.scrollIntoView({ block: "center" });
 }
 

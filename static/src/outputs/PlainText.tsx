@@ -1,6 +1,6 @@
-import { download } from "../ui/download";
 import { plural } from "../ui/format";
 import { Ansi } from "./Ansi";
+import { DownloadAll } from "./DownloadAll";
 
 const MAX_CHARACTERS = 50_000;
 
@@ -13,9 +13,7 @@ export function PlainText({ text }: { text: string }) {
       {text.length > MAX_CHARACTERS && (
         <p class="output-note">
           <span>{plural(text.length - MAX_CHARACTERS, "more character")} not shown.</span>
-          <button class="link" onClick={() => download(new Blob([text]), "output.txt")}>
-            Download all
-          </button>
+          <DownloadAll text={text} name="output" />
         </p>
       )}
     </div>

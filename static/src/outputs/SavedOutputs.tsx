@@ -4,7 +4,7 @@ import { HostContext } from "../sandbox/host";
 import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import type { Block } from "../state/output";
-import { Terminal } from "../state/terminal";
+import { consoleText } from "../state/terminal";
 import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { Bundle } from "./Bundle";
@@ -44,7 +44,6 @@ export function SavedOutputs({ cell, digest }: { cell: Cell; digest: string }) {
 function blockOf(output: SavedOutput, index: number): Block {
   const { kind, text, data, metadata } = output;
   if (kind === "display") return { kind, index, display: { data, metadata } as Display };
-  const terminal = new Terminal();
-  terminal.write(text);
-  return { kind: kind === "stdout" ? kind : "stderr", terminal: terminal.text };
+
+  return { kind: kind === "stdout" ? kind : "stderr", terminal: consoleText(text) };
 }

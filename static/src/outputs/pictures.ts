@@ -1,6 +1,7 @@
 import { createContext } from "preact";
 import { useContext, useMemo } from "preact/hooks";
 import { NotebookContext } from "../state/notebook";
+import { decoded } from "./addresses";
 
 export type Attachments = Record<string, string>;
 
@@ -33,7 +34,7 @@ export function useFileUrl(): FileUrl {
 }
 
 /** Points the pictures and links that name a relative path at the notebook's own files. */
-export function resolveImageUrls(content: DocumentFragment, fileUrl: FileUrl): void {
+export function resolveFileUrls(content: DocumentFragment, fileUrl: FileUrl): void {
   const url = (route: "/picture" | "/file", address: string) =>
     fileUrl(route, decoded(address.replace(/[?#].*/, ""))) ?? address;
   for (const picture of content.querySelectorAll("img")) {
@@ -43,13 +44,5 @@ export function resolveImageUrls(content: DocumentFragment, fileUrl: FileUrl): v
   for (const link of content.querySelectorAll("a[href]")) {
     const address = link.getAttribute("href")!;
     if (!NOT_RELATIVE.test(address)) link.setAttribute("href", url("/file", address));
-  }
-}
-
-function decoded(path: string): string {
-  try {
-    return decodeURIComponent(path);
-  } catch {
-    return path; // A percent sign that escapes nothing is part of the name.
   }
 }

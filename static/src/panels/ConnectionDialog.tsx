@@ -2,7 +2,7 @@ import { useState } from "preact/hooks";
 import type { ConnectionSpec as Connection } from "../protocol.generated";
 import { FormDialog } from "../ui/dialogs";
 import { Field } from "../ui/Form";
-import { CredentialField, omitBlank, IDENTIFIER, parseOptions, formatOptions } from "./parts";
+import { CredentialField, omitBlank, IDENTIFIER, parseOptions, formatOptions } from "./fields";
 
 const DRIVER_KEYS: Record<string, string[]> = {
   sqlite: ["path"],

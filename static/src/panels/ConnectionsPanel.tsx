@@ -8,7 +8,7 @@ import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
 import { ConnectionDialog } from "./ConnectionDialog";
-import { SettingRow } from "./parts";
+import { SettingRow } from "./SettingRow";
 
 export function ConnectionsPanel() {
   const notebook = useNotebook();

@@ -12,8 +12,8 @@ import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
 import { ImportPackages } from "./ImportPackages";
-import { Section } from "./parts";
 import { RPackages } from "./RPackages";
+import { Section } from "./Section";
 
 export function EnvironmentPanel() {
   const notebook = useNotebook();

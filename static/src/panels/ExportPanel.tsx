@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 import { useNotebook } from "../state/notebook";
 import { Switch } from "../ui/Form";
-import { Section } from "./parts";
+import { Section } from "./Section";
 
 export function ExportPanel() {
   const { rest } = useNotebook();

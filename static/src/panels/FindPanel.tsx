@@ -7,6 +7,7 @@ import type { Cell } from "../state/cell";
 import { useNotebook } from "../state/notebook";
 import { Button, IconButton } from "../ui/Button";
 import { plural } from "../ui/format";
+import { isEnter } from "../ui/keys";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
 import "./find.css";
@@ -85,7 +86,7 @@ export default function FindPanel() {
   }
 
   const onEnter = (act: (event: KeyboardEvent) => void) => (event: KeyboardEvent) => {
-    if (event.key === "Enter" && !event.isComposing) act(event);
+    if (isEnter(event)) act(event);
   };
   const total = found.length.toLocaleString();
   return (

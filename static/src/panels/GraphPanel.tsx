@@ -57,9 +57,8 @@ export function GraphPanel() {
   );
 }
 
-function headingOf({ language, draft }: Cell): string | undefined {
-  if (language.value !== "markdown") return undefined;
-  return /^#{1,3} +(.+)/m.exec(draft.base.value.source)?.[1];
+function headingOf({ headings }: Cell): string | undefined {
+  return headings.value.find(({ level }) => level <= 3)?.text;
 }
 
 function svgPath({ from, to, lane }: RoutedEdge, right: number, gap: number): string {

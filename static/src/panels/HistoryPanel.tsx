@@ -7,9 +7,9 @@ import { FormDialog, showDialog } from "../ui/dialogs";
 import { Switch } from "../ui/Form";
 import { ago, plural } from "../ui/format";
 import { useAsync } from "../ui/hooks";
+import { lazy } from "../ui/lazy";
 import { Notice } from "../ui/Notice";
 import { Tabs } from "../ui/Tabs";
-import { lazy } from "./lazy";
 
 const CellResults = lazy(() => import("../history/CellResults"));
 const TABS = ["Source", "Results", "Deleted cells"] as const;

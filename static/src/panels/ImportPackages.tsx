@@ -12,11 +12,11 @@ type Format = keyof typeof FORMATS;
 export function ImportPackages({ rest }: Pick<Notebook, "rest">) {
   const [preview, setPreview] = useState<ImportPreview | null>(null);
 
-  async function submit({ format, text }: Record<string, string>) {
+  async function submit({ format, text }: Record<string, string>, form: HTMLFormElement) {
     const body = { [FORMATS[format as Format]]: text };
     if (!preview) return setPreview(await rest.post(`/environment/${format}/preview`, body));
     await rest.post("/environment/jobs", { action: "import", ...body });
-    closeDialog();
+    if (form.isConnected) closeDialog();
   }
   const names = (list: Dependency[]) =>
     list.map(({ name, specifier }) => name + (specifier ?? "")).join(", ") || "nothing";

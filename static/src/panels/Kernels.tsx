@@ -3,7 +3,8 @@ import { useNotebook } from "../state/notebook";
 import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
-import { SettingRow, Section } from "./parts";
+import { Section } from "./Section";
+import { SettingRow } from "./SettingRow";
 
 const SUPPORT = { python: "traced", r: "in order, sharing data", other: "in order" };
 
@@ -43,8 +44,8 @@ export function Kernels() {
         </select>
       </label>
       <p class="muted">
-        Cells run in <code>{working_dir ?? notebook.path}</code>. One cell can choose its own kernel
-        with <code># @kernel NAME</code>.
+        Cells run in {working_dir ? <code>{working_dir}</code> : "the notebook's folder"}. One cell
+        can choose its own kernel with <code># @kernel NAME</code>.
       </p>
     </Section>
   );

@@ -4,7 +4,8 @@ import { useNotebook } from "../state/notebook";
 import { Button } from "../ui/Button";
 import { FormDialog, showDialog } from "../ui/dialogs";
 import { Field } from "../ui/Form";
-import { CredentialField, SettingRow, IDENTIFIER, parseOptions, formatOptions } from "./parts";
+import { CredentialField, IDENTIFIER, parseOptions, formatOptions } from "./fields";
+import { SettingRow } from "./SettingRow";
 
 export function MountsPanel() {
   const notebook = useNotebook();

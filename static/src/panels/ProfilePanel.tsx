@@ -3,7 +3,7 @@ import { CellLink } from "../cells/CellLink";
 import type { ProfilingSummaryPayload } from "../protocol.generated";
 import { useNotebook } from "../state/notebook";
 import { bytes, duration } from "../ui/format";
-import { Section } from "./parts";
+import { Section } from "./Section";
 
 const MAX_ROWS = 50;
 

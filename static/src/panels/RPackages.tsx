@@ -4,7 +4,7 @@ import { Button } from "../ui/Button";
 import { ago, plural } from "../ui/format";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
-import { Section } from "./parts";
+import { Section } from "./Section";
 
 /** The state of the notebook's renv.lock, if its R cells have one. */
 export function RPackages() {

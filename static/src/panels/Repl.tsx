@@ -2,6 +2,7 @@ import type { ComponentChildren } from "preact";
 import { useRef } from "preact/hooks";
 import { PlainText } from "../outputs/PlainText";
 import type { LogEntry } from "../protocol.generated";
+import { isComposed } from "../ui/keys";
 import { Notice } from "../ui/Notice";
 
 /** What was evaluated, and what came of it. */
@@ -35,14 +36,17 @@ interface InputProps {
 /** The box in which code is typed. The arrow keys go through `history`. */
 export function ReplInput({ history, evaluate, keepInView }: InputProps) {
   const back = useRef(0);
+  const typed = useRef(""); // What the box held before the arrow keys replaced it.
 
   function onKeyDown(event: KeyboardEvent) {
+    if (isComposed(event)) return;
     const input = event.currentTarget as HTMLTextAreaElement;
     const step = { ArrowUp: 1, ArrowDown: -1 }[event.key];
     if (step && !input.value.includes("\n")) {
+      if (!back.current) typed.current = input.value;
       back.current = Math.max(0, Math.min(history.length, back.current + step));
-      input.value = back.current ? history.at(-back.current)! : "";
-    } else if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+      input.value = back.current ? history.at(-back.current)! : typed.current;
+    } else if (event.key === "Enter" && !event.shiftKey) {
       if (input.value.trim() && evaluate(input.value)) [input.value, back.current] = ["", 0];
     } else return;
     event.preventDefault();

@@ -7,7 +7,9 @@ import { Field, Switch } from "../ui/Form";
 import { ago } from "../ui/format";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
-import { SettingRow, omitBlank, IDENTIFIER, Section } from "./parts";
+import { omitBlank, IDENTIFIER } from "./fields";
+import { Section } from "./Section";
+import { SettingRow } from "./SettingRow";
 
 const MASK = "__strata_masked__";
 const PROVIDERS = ["infisical", "doppler", "aws"];
@@ -37,6 +39,8 @@ function VariableDialog({ notebook, old }: { notebook: Notebook; old?: Variable 
         label="Value"
         name="value"
         secret={masked || secret}
+        // A field of one line would drop the line breaks.
+        rows={old?.value.includes("\n") ? 5 : undefined}
         defaultValue={masked ? "" : old?.value}
         placeholder={masked ? "Unchanged" : undefined}
       />

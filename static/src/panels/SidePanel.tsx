@@ -3,6 +3,7 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { useNotebook } from "../state/notebook";
 import { IconButton } from "../ui/Button";
 import { moveFocus } from "../ui/focus";
+import { isComposed } from "../ui/keys";
 import { PANELS, type Panel } from "./registry";
 import "./panels.css";
 
@@ -17,11 +18,12 @@ export function SidePanel() {
         aria-label="Panels"
         onKeyDown={(event) => moveFocus(event, "ArrowUp", "ArrowDown")}
       >
-        {PANELS.map(({ id, title, icon }) => (
+        {PANELS.map(({ id, title, icon, startsGroup }) => (
           <IconButton
             icon={icon}
             size={17}
             label={title}
+            data-starts-group={startsGroup}
             aria-pressed={id === open?.id}
             onClick={() => (panel.value = id === open?.id ? null : id)}
           />
@@ -49,7 +51,7 @@ function OpenPanel({ title, Content }: Panel) {
       class="panel"
       aria-label={title}
       tabIndex={-1}
-      onKeyDown={({ key }) => key === "Escape" && close()}
+      onKeyDown={(event) => event.key === "Escape" && !isComposed(event) && close()}
     >
       <header>
         <h2>{title}</h2>

@@ -8,7 +8,8 @@ import { Field } from "../ui/Form";
 import { useAsync } from "../ui/hooks";
 import { Notice } from "../ui/Notice";
 import { toastOnError } from "../ui/toasts";
-import { SettingRow, Section } from "./parts";
+import { Section } from "./Section";
+import { SettingRow } from "./SettingRow";
 
 const DOT_STATUS = { healthy: "ready", unavailable: "error", unknown: "idle" };
 

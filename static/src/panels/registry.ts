@@ -19,13 +19,13 @@ import {
 } from "lucide-preact";
 import type { FunctionComponent } from "preact";
 import { AssistantPanel } from "../assistant/AssistantPanel";
+import { lazy } from "../ui/lazy";
 import { ConnectionsPanel } from "./ConnectionsPanel";
 import { EnvironmentPanel } from "./EnvironmentPanel";
 import { ExportPanel } from "./ExportPanel";
 import { GraphPanel } from "./GraphPanel";
 import { HistoryPanel } from "./HistoryPanel";
 import { InspectPanel } from "./InspectPanel";
-import { lazy } from "./lazy";
 import { MountsPanel } from "./MountsPanel";
 import { ProfilePanel } from "./ProfilePanel";
 import { RuntimePanel } from "./RuntimePanel";
@@ -37,6 +37,8 @@ export interface Panel {
   title: string;
   icon: LucideIcon;
   Content: FunctionComponent;
+  /** The rail leaves a gap before it. */
+  startsGroup?: true;
 }
 
 /** One entry here gives a panel its button in the rail and its command in the palette. */
@@ -66,7 +68,13 @@ export const PANELS: Panel[] = [
     Content: lazy(() => import("./NamedResultsPanel")),
   },
   { id: "assistant", title: "Assistant", icon: Sparkles, Content: AssistantPanel },
-  { id: "environment", title: "Packages", icon: Package, Content: EnvironmentPanel },
+  {
+    id: "environment",
+    title: "Packages",
+    icon: Package,
+    Content: EnvironmentPanel,
+    startsGroup: true,
+  },
   { id: "secrets", title: "Env and secrets", icon: KeyRound, Content: SecretsPanel },
   { id: "connections", title: "Connections", icon: Database, Content: ConnectionsPanel },
   { id: "mounts", title: "Mounts", icon: FolderOpen, Content: MountsPanel },

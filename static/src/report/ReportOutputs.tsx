@@ -3,15 +3,15 @@ import { useErrorBoundary, useMemo, useState } from "preact/hooks";
 import { ControlList } from "../cells/Controls";
 import { Bundle } from "../outputs/Bundle";
 import { Console } from "../outputs/Console";
+import { DownloadAll } from "../outputs/DownloadAll";
 import { groupBlocks } from "../outputs/groups";
 import { Sandbox } from "../outputs/Sandbox";
 import { Traceback } from "../outputs/Traceback";
 import type { Display } from "../protocol.generated";
 import { CellIdContext } from "../sandbox/host";
 import type { Block } from "../state/output";
-import { Terminal } from "../state/terminal";
+import { consoleText } from "../state/terminal";
 import { TablePreview } from "../table/TablePreview";
-import { download } from "../ui/download";
 import { Notice } from "../ui/Notice";
 import type { ReportCell, ReportOutput } from "./report";
 import "../outputs/outputs.css";
@@ -39,9 +39,8 @@ export function ReportOutputs({ cell: { id, outputs } }: { cell: ReportCell }) {
 /** Errors and controls become empty console blocks, which keep their place among the displays. */
 function blockOf(output: ReportOutput, index: number): Block {
   if (output.kind === "display") return { kind: "display", index, display: output.display };
-  const terminal = new Terminal();
-  if (output.kind === "stdout" || output.kind === "stderr") terminal.write(output.text);
-  return { kind: output.kind === "stdout" ? "stdout" : "stderr", terminal: terminal.text };
+  const text = output.kind === "stdout" || output.kind === "stderr" ? output.text : "";
+  return { kind: output.kind === "stdout" ? "stdout" : "stderr", terminal: consoleText(text) };
 }
 
 function InPage({ output, block }: { output: ReportOutput; block: Block }) {
@@ -64,11 +63,7 @@ function InPage({ output, block }: { output: ReportOutput; block: Block }) {
     return display.columns ? <Table display={display} /> : <Bundle bundle={display} />;
   }
   const text = "text" in output ? output.text : "";
-  const link = (
-    <button class="link" onClick={() => download(new Blob([text]), `${block.kind}.txt`)}>
-      Download all
-    </button>
-  );
+  const link = <DownloadAll text={text} name={block.kind} />;
   return <Console terminal={block.terminal} stream={block.kind} downloadLink={link} />;
 }
 

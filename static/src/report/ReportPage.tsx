@@ -1,10 +1,10 @@
-import { Printer, SunMoon } from "lucide-preact";
+import { Printer } from "lucide-preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { highlight, Markdown } from "../outputs/Markdown";
-import { toggleTheme } from "../preferences";
 import { IconButton } from "../ui/Button";
 import { download } from "../ui/download";
 import { Notice } from "../ui/Notice";
+import { ThemeButton } from "../ui/ThemeButton";
 import { printWhenDrawn } from "./printing";
 import type { Report, ReportCell, Unpack } from "./report";
 import { ReportOutputs } from "./ReportOutputs";
@@ -18,7 +18,7 @@ export function ReportPage({ report, unpack }: { report: Report; unpack: Unpack 
       <header>
         <h1>{report.name}</h1>
         <IconButton icon={Printer} label="Print, or save as PDF" onClick={printWhenDrawn} />
-        <IconButton icon={SunMoon} label="Switch light and dark" onClick={toggleTheme} />
+        <ThemeButton />
       </header>
       <div class="undrawn">
         <Notice tone="warn">

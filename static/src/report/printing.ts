@@ -1,4 +1,5 @@
 import { theme } from "../preferences";
+import { sleep } from "../sleep";
 
 const QUIET_MS = 250;
 const PATIENCE_MS = 10_000;
@@ -15,20 +16,18 @@ addEventListener("keydown", (event) => {
   void printWhenDrawn();
 });
 
-const pause = (ms: number) => new Promise((resume) => setTimeout(resume, ms));
-
 /** Print in the light theme. Browsers put off a frame's drawing until it has been on the screen. */
 export async function printWhenDrawn(): Promise<void> {
   const [chosen, position] = [theme.peek(), scrollY];
   theme.value = "light";
-  await pause(QUIET_MS);
+  await sleep(QUIET_MS);
   for (const frame of document.querySelectorAll<HTMLIFrameElement>("iframe:not(.embedded)")) {
     frame.scrollIntoView({ block: "center" });
     const shownAt = performance.now();
     const changedAt = () => Math.max(shownAt, resizedAt.get(frame.contentWindow!) ?? Infinity);
     const isDrawn = () =>
       performance.now() > Math.min(changedAt() + QUIET_MS, shownAt + PATIENCE_MS);
-    while (!isDrawn()) await pause(50);
+    while (!isDrawn()) await sleep(50);
   }
   await document.fonts.ready;
   document.documentElement.classList.add("drawn");

@@ -1,4 +1,5 @@
 import { dequal } from "dequal";
+import { decoded } from "../outputs/addresses";
 import * as mime from "../outputs/mime";
 import type { CommMessagePayload, CommSendPayload } from "../protocol.generated";
 import type { CommListener, OutputHost, Traits } from "./host";
@@ -142,7 +143,7 @@ export class Bridge implements CommListener {
       const url = new URL(address);
       const base = await this.host.files?.base();
       const path = base && url.href.startsWith(base) && url.href.slice(base.length);
-      if (path) open(this.host.files!.downloadUrl(decodeURIComponent(path.replace(/[?#].*/, ""))));
+      if (path) open(this.host.files!.downloadUrl(decoded(path.replace(/[?#].*/, ""))));
       else if (/^(https?|mailto):$/.test(url.protocol)) open(url, "_blank", "noopener,noreferrer");
     },
 

@@ -7,6 +7,7 @@ import { WHOLE_TABLE, type TableView } from "../table/view";
 import type { Connection } from "./connection";
 import { Draft } from "./draft";
 import { headingsIn } from "./headings";
+import { importedNames } from "./imports";
 import { CellOutput } from "./output";
 import type { InspectAt } from "./repls";
 import { testsDraft, testsVersion } from "./testsDraft";
@@ -27,7 +28,6 @@ export interface Progress {
   total: number;
 }
 
-const IMPORT = /^\s*(from \S+ )?import (\([^)]*|[^#;\n]*)/gm;
 /** Names that IPython binds by itself: the last value, and the status of a `!` line. */
 const IMPLICIT_NAMES = ["_", "_exit_code"];
 const LABEL_LENGTH = 29;
@@ -58,11 +58,7 @@ export class Cell {
   });
   /** The names that the cell defines, without imports, which say little about it. */
   readonly names = computed(() => {
-    const imports = this.draft.base.value.source
-      .match(IMPORT)
-      ?.join(" ")
-      .split(/[\s,().;]+/);
-    const hidden = [...IMPLICIT_NAMES, ...(imports ?? [])];
+    const hidden = [...IMPLICIT_NAMES, ...importedNames(this.draft.base.value.source)];
     return this.view.value.defines.filter((name) => !hidden.includes(name));
   });
   /** A short title: the cell's `@name`, else the names it defines, else the start of its code. */
@@ -78,6 +74,14 @@ export class Cell {
   );
   /** That of its highest heading, or Infinity. */
   readonly level = computed(() => Math.min(...this.headings.value.map(({ level }) => level)));
+  /** Whether it has code that a run of the notebook would run. */
+  readonly isDue = computed(
+    () =>
+      this.status.value !== "ready" &&
+      this.draft.base.value.source.trim() !== "" &&
+      !this.view.value.annotation_diagnostics.some(({ code }) => code === "skip_execution"),
+  );
+
   readonly lint = signal<CellLint | null>(null);
   readonly breakpoints = signal<number[]>([]);
 

@@ -4,6 +4,7 @@ import type { AddCellRequest, CellView, ChangeReply, UndoStep } from "../protoco
 import { toast, toastOnError } from "../ui/toasts";
 import type { FocusTarget, Cell } from "./cell";
 import type { CellStore } from "./cellStore";
+import { toCodePoints } from "./codePoints";
 import type { Connection } from "./connection";
 import type { UnsentEdit, UnsentEdits } from "./unsent";
 import { waitFor } from "./waitFor";
@@ -164,7 +165,7 @@ export class StructureEditor {
   }
 
   async split(cell: Cell, position: number): Promise<void> {
-    const offset = [...cell.draft.text.peek().slice(0, position)].length; // In code points.
+    const offset = toCodePoints(cell.draft.text.peek(), position);
     await this.save([cell]);
     const base_hash = cell.draft.base.peek().hash;
     await this.change(`${cell.path}/split`, { offset, base_hash }, "start");

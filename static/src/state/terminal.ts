@@ -66,3 +66,10 @@ export class Terminal {
     this.column += text.length;
   }
 }
+
+/** Finished text, as a terminal would show it. */
+export function consoleText(text: string): ConsoleText {
+  const terminal = new Terminal();
+  terminal.write(text);
+  return terminal.text;
+}

@@ -2,7 +2,9 @@ import { useSignal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { Button } from "./Button";
+import { isEnter } from "./keys";
 import { Notice } from "./Notice";
+import { toast } from "./toasts";
 import "./form.css";
 
 interface FormProps {
@@ -24,7 +26,9 @@ export function Form({ action, danger, submit, extra, children }: FormProps) {
     try {
       await submit(Object.fromEntries(new FormData(form)) as Record<string, string>, form);
     } catch (error) {
-      failure.value = (error as Error).message;
+      const { message } = error as Error;
+      if (form.isConnected) failure.value = message;
+      else toast(message, { failed: true }); // Its dialog was closed while the server worked.
     } finally {
       pending.value = false;
     }
@@ -132,8 +136,9 @@ export function EnterInput(props: {
       placeholder={props.placeholder ?? props.label}
       disabled={props.disabled}
       spellcheck={false}
-      onKeyDown={({ key, isComposing, currentTarget: input }) => {
-        if (key !== "Enter" || isComposing || !input.value.trim()) return;
+      onKeyDown={(event) => {
+        const input = event.currentTarget;
+        if (!isEnter(event) || !input.value.trim()) return;
         props.onEnter(input.value.trim());
         input.value = "";
       }}

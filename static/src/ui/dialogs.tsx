@@ -1,15 +1,17 @@
 import { signal } from "@preact/signals";
 import { X } from "lucide-preact";
-import type { ComponentChildren, VNode } from "preact";
+import { Fragment, type ComponentChildren, type VNode } from "preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { Button, IconButton } from "./Button";
 import { Field, Form } from "./Form";
 import "./overlays.css";
 
 const current = signal<VNode | null>(null);
+let shown = 0;
 
 export function showDialog(dialog: VNode): void {
-  current.value = dialog;
+  // With a key of its own, it takes nothing over from a dialog that it replaces.
+  current.value = <Fragment key={shown++}>{dialog}</Fragment>;
 }
 
 /** Closes at once, so that the caller's next step finds the page active and focus returned. */
@@ -67,9 +69,9 @@ export function FormDialog(props: {
     <Dialog title={title} variant={variant}>
       <Form
         {...form}
-        submit={async (values) => {
+        submit={async (values, element) => {
           await submit(values);
-          closeDialog();
+          if (element.isConnected) closeDialog(); // Or another dialog may be open by now.
         }}
         extra={
           <Button onClick={closeDialog} data-initial>

@@ -1,8 +1,6 @@
-import type { ResultCause, ResultEntry } from "../protocol.generated";
-import { useNotebook } from "../state/notebook";
+import type { ResultEntry } from "../protocol.generated";
 import { ago } from "../ui/format";
 
-const LINES: Record<string, string> = { "+": "added", "-": "removed", "@": "muted" };
 const STATES = { stored: "", evicted: "evicted", private: "not stored" };
 
 export function parametersOf({ parameters }: ResultEntry): string {
@@ -35,36 +33,5 @@ export function ResultFacts({ result }: { result: ResultEntry }) {
       {marks.map((mark) => mark && <span class="result-mark">{mark}</span>)}
       {parametersOf(result) && <code class="result-parameters">{parametersOf(result)}</code>}
     </span>
-  );
-}
-
-export function Causes({ causes, folded }: { causes: ResultCause[]; folded?: boolean }) {
-  const { cells } = useNotebook();
-  return (
-    <ul class="result-causes">
-      {causes.map(({ message, diff }) => (
-        <li>
-          {diff.length ? (
-            <details open={!folded}>
-              <summary>{cells.withLabels(message)}</summary>
-              <Diff lines={diff} />
-            </details>
-          ) : (
-            cells.withLabels(message)
-          )}
-        </li>
-      ))}
-    </ul>
-  );
-}
-
-/** The lines of a unified diff. */
-export function Diff({ lines }: { lines: string[] }) {
-  return (
-    <pre class="line-diff">
-      {lines.map((line) => (
-        <div class={LINES[line.charAt(0)]}>{line}</div>
-      ))}
-    </pre>
   );
 }

@@ -1,8 +1,8 @@
 import type { FunctionComponent } from "preact";
-import { useAsync } from "../ui/hooks";
-import { Notice } from "../ui/Notice";
+import { useAsync } from "./hooks";
+import { Notice } from "./Notice";
 
-/** A panel's content, whose code is fetched when it is first shown. */
+/** A component whose code is fetched when it is first shown. */
 export function lazy<Props extends object = object>(
   load: () => Promise<{ default: FunctionComponent<Props> }>,
 ): FunctionComponent<Props> {
