@@ -62,8 +62,9 @@ async def test_deleted_cells_leave_nothing_in_memory(serve):
     for _ in range(16):  # The latest few texts and traces are kept.
         await add_and_delete(runs=True)
     # A kernel's client knows which cells it ran, for as long as the kernel lasts.
-    await nb.put("/cells/a", source="import os\nos._exit(1)")
-    await nb.post("/cells/a/execute")
+    for source in ("import os\nos._exit(1)", "x = 2"):
+        await nb.put("/cells/a", source=source)
+        await nb.post("/cells/a/execute")
     deadline = time.monotonic() + PATIENCE
     while left := mentions(deleted):  # Notes and watches are brought up to date by timers.
         assert time.monotonic() < deadline, left
