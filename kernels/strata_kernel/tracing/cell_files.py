@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 from strata_kernel import system
@@ -126,18 +126,25 @@ def end(io: IOTracer, cell: RunningCell, packages: Collection[str]) -> tuple[Rep
     return report, paths
 
 
-def signatures_of_written(io: IOTracer, report: Report) -> dict[str, object]:
-    """The log of an open database counts with it, though the cell may have left that empty."""
-    files, written = io.fingerprinter, report["files_written"]
+@contextmanager
+def while_storing(io: IOTracer, report: Report) -> Iterator[None]:
+    """Count as the cell's the files that its values use as they are pickled, or loaded on trial.
+
+    A lazy value may read its file only then, and loading one may write to its database.
+    """
+    files, read, written = io.fingerprinter, report["files_read"], report["files_written"]
+    # The log of an open database counts with it, though the cell may have left that empty.
     logs = [f"{path}-wal" for path in written if files.absolute(path) in files.databases]
-    return {path: disk.signature(files.absolute(path)) for path in (*written, *logs)}
-
-
-def update_written(io: IOTracer, report: Report, before: dict[str, object]) -> None:
-    """Checking a pickle loads it, which may write to the database that its cell had set up."""
-    for path, then in before.items():
-        if disk.signature(io.fingerprinter.absolute(path)) != then:
-            report["files_written"][path] = io.fingerprinter.fingerprint(PathView.decode(path))
+    before = {path: disk.signature(files.absolute(path)) for path in (*written, *logs)}
+    with io.noting_opens() as opened:
+        yield
+    for path, then in ({files.relative(p): each for p, each in opened.items()} | before).items():
+        view, now = PathView(path, "content"), disk.signature(files.absolute(path))
+        is_known = path in before or view.encode() in read  # Any other may be a temporary file.
+        if is_known and now != then:
+            written[path] = files.fingerprint(view)
+        elif not is_known and now and now == then:
+            read[view.encode()] = files.fingerprint(view)
 
 
 def _needs_privileges(cell: RunningCell) -> bool:

@@ -43,6 +43,8 @@ from strata_kernel.tracing.frames import callers, is_user_code, package_of_frame
 from strata_kernel.tracing.open_files import OpenHandles
 from strata_kernel.tracing.project_files import ProjectHooks
 
+Opened = dict[str, disk.Signature | None]  # Absolute paths, as they were just before.
+
 
 class IOTracer:
     """The hooks that record a cell's I/O in `activity`.
@@ -64,6 +66,7 @@ class IOTracer:
         self._by_thread: dict[int, IOActivity | None] = {}  # These come before `_activity`.
         self._lock = threading.RLock()
         self._is_fork = False
+        self._opened: dict[int, Opened] = {}  # By thread. See `noting_opens`.
         # More audit events to handle while a cell runs. A second hook would slow every event.
         self.listeners: dict[str, Callable[[], None]] = {}
         self._install()
@@ -131,6 +134,15 @@ class IOTracer:
             yield
         finally:
             self.activity = outer
+
+    @contextmanager
+    def noting_opens(self) -> Iterator[Opened]:
+        """Note the data files that this thread opens between cells, with no log of system calls."""
+        opened = self._opened[get_native_id()] = {}
+        try:
+            yield opened
+        finally:
+            self._opened.clear()
 
     def record_read(self, activity: IOActivity, path: str, aspect: Aspect = "content") -> None:
         view = self.recorder.view(path, aspect)
@@ -202,6 +214,8 @@ class IOTracer:
                     listener()
                 return
             if (activity := self.activity) is None:
+                if self._opened and event in ("open", "sqlite3.connect"):
+                    self._note_open(event, arguments[0])
                 return
             if self.ends_at_effect and is_effect(event, arguments):
                 self.wait_for_turn()
@@ -337,6 +351,15 @@ class IOTracer:
         path = absolute(os.fsdecode(os.curdir if given is None else given), os.getcwd())
         return path if self.paths.is_data(path) else None
 
+    def _note_open(self, event: str, given: Any) -> None:
+        opened = self._opened.get(get_native_id())
+        if opened is None or package_of_frame(next(callers(globals()))) == "strata_kernel":
+            return
+        with suppress(OSError, TypeError, ValueError):
+            names = [given] if event == "open" else _sqlite_files(given)
+            for path in filter(None, map(self._data_path, names)):
+                opened.setdefault(path, disk.signature(path))
+
     def _on_access(self, activity: IOActivity, kind: Access, given: Any) -> None:
         if self.syscalls or self._is_fork or not (path := self._data_path(given)):
             return
@@ -405,10 +428,8 @@ class IOTracer:
             activity.named.setdefault(path, disk.signature(path))
 
     def _on_sqlite_connect(self, activity: IOActivity, database: Any) -> None:
-        path = os.fsdecode(database).removeprefix("file:").partition("?")[0]
-        if path not in ("", ":memory:"):
+        for path in _sqlite_files(database):
             self._on_access(activity, Access.UPDATE, path)
-            self._on_access(activity, Access.UPDATE, f"{path}-wal")
 
     def _on_socket_connect(self, activity: IOActivity, socket: Any, address: Any) -> None:
         if isinstance(address, tuple):
@@ -433,6 +454,11 @@ class IOTracer:
                 return
             break
         activity.volatile = RAN_A_COMMAND
+
+
+def _sqlite_files(database: Any) -> list[str]:
+    path = os.fsdecode(database).removeprefix("file:").partition("?")[0]
+    return [] if path in ("", ":memory:") else [path, f"{path}-wal"]
 
 
 def _keep_imports_unwatched() -> None:

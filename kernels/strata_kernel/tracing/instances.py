@@ -12,9 +12,17 @@ def needs_a_look(cls: type) -> bool:
     """Whether its instances cannot simply be left to pickle."""
     return bool(
         object_types.reduces_itself(cls)
-        or object_types.intercepts_attributes(cls)
+        or must_go_by_layout(cls)
         or object_types.cached_properties(cls)
     )
+
+
+def must_go_by_layout(cls: type) -> bool:
+    """Whether pickle's own way would run a `__getattr__`, or make a lazy object before its time."""
+    reduces_itself = object_types.reduces_itself(cls)
+    if object_types.is_proxy(cls) and (reduces_itself or object_types.native_base(cls)):
+        return True
+    return object_types.intercepts_attributes(cls) and not reduces_itself
 
 
 def shows_all_attributes(obj: object, reduced: tuple[Any, ...]) -> bool:
@@ -31,12 +39,15 @@ def shows_all_attributes(obj: object, reduced: tuple[Any, ...]) -> bool:
 def reduce_by_layout(obj: Any, cls: type) -> tuple[Any, ...] | None:
     """As pickle does by default, but neither this nor loading looks anything up on the instance."""
     base = object_types.native_base(cls)
-    if base not in (None, dict, list) or object_types.instance_dict(obj) is obj:
+    hides_dict = any(type(vars(each).get("__dict__")) is property for each in cls.__mro__)
+    if base not in (None, dict, list) or hides_dict or object_types.instance_dict(obj) is obj:
         return None
     items = list.__iter__(obj) if base is list else None
     pairs = iter(dict.items(obj)) if base is dict else None
     state: Any = object_types.attributes_of(obj) or None
-    return copyreg.__newobj__, (cls,), state, items, pairs, restore.put_attributes  # type: ignore[attr-defined]
+    # Given `__newobj__`, pickle asks the instance for its `__class__`.
+    make = (base or object).__new__ if object_types.is_proxy(cls) else copyreg.__newobj__  # type: ignore[attr-defined]
+    return make, (cls,), state, items, pairs, restore.put_attributes
 
 
 def reduce_exception(error: BaseException) -> Any:

@@ -135,6 +135,12 @@ def intercepts_attributes(cls: type) -> bool:
 
 
 @_cached
+def is_proxy(cls: type) -> bool:
+    """Whether an instance poses as another object, which it may make only when first asked."""
+    return any("__class__" in vars(base) for base in cls.__mro__[:-1])
+
+
+@_cached
 def hashes_by_own_code(cls: type) -> bool:
     """Whether an instance's hash is worked out in Python, and so from its attributes."""
     return type(cls.__hash__) is types.FunctionType and not is_immutable(cls)
@@ -292,7 +298,7 @@ def is_opaque(obj: Any) -> bool:
     if customises_pickling(type(obj)):
         return type(obj).__basicsize__ > _PLAIN_INSTANCE_BYTES  # It holds more than attributes.
     try:
-        if isinstance(obj, io.IOBase):
+        if issubclass(type(obj), io.IOBase):
             return not obj.closed
         if "sqlalchemy.Engine" in names:
             return obj.url.database in (None, "", ":memory:")
@@ -391,7 +397,7 @@ def contents(obj: Any) -> list[object]:
         return [weakref.ref.__call__(obj) is None]
     if package_of(type(obj)) == "__main__" and (own := instance_dict(obj)) is not None:
         return [type(obj), own, *_items_of(obj)]
-    if isinstance(obj, types.FrameType | types.TracebackType):
+    if type(obj) in (types.FrameType, types.TracebackType):
         return []
     return [part for part in gc.get_referents(obj) if part is not type(obj)]
 

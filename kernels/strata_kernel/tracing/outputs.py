@@ -169,12 +169,11 @@ class OutputRecorder:
             seconds < _CHEAP_SECONDS and is_repeatable,
         )
         builder = GroupBuilder(self.values, self.scope, self.imports, context)
-        signatures = cell_files.signatures_of_written(self.io, report)
-        if "variant" in cell.request:
-            report |= self._record_variant(cell, builder, changes)
-        else:
-            report |= self._record(cell, builder, changes, lineage, report)
-        cell_files.update_written(self.io, report, signatures)
+        with cell_files.while_storing(self.io, report):
+            if "variant" in cell.request:
+                report |= self._record_variant(cell, builder, changes)
+            else:
+                report |= self._record(cell, builder, changes, lineage, report)
         report["location"] |= builder.holds_location
         if named:
             report["notes"] = {**report.get("notes", {}), NAMED_BY_DATA: True}

@@ -230,7 +230,7 @@ class FaithfulPickler(cloudpickle.Pickler):
     def _reduce(self, obj: Any, cls: type) -> Any:
         """Reduce an object as pickle would, and see whether that covers all that it holds."""
         snapshot = self.snapshot
-        if object_types.intercepts_attributes(cls) and not object_types.reduces_itself(cls):
+        if instances.must_go_by_layout(cls):
             return instances.reduce_by_layout(obj, cls) or self.on_unpicklable(obj)
         reduced = self._default_reduction(obj)
         if isinstance(reduced, str):
@@ -281,7 +281,8 @@ class FaithfulPickler(cloudpickle.Pickler):
     @staticmethod
     def _is_pickled_by_name(obj: Any, cls: type) -> bool:
         """A wrapper such as `lru_cache`'s pickles as a reference to a notebook variable."""
-        if not callable(obj) or object_types.package_of(obj) != "__main__":
+        is_wrapper = callable(obj) and not object_types.is_proxy(cls)
+        if not is_wrapper or object_types.package_of(obj) != "__main__":
             return False
         return cls not in cloudpickle.Pickler.dispatch_table and isinstance(
             obj.__reduce_ex__(5), str
