@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.interchange.export_model import ExportContext, ExportOptions
+from strata.kernels.outputs import Output
 from strata.languages.parameters import INJECTED, anchor, defaults, tagged
 from strata.notebook.annotations import NO_ANNOTATIONS
 from strata.notebook.document import Cell, Notebook, source_hash
@@ -22,6 +23,7 @@ from strata.notebook.redaction import Redactor
 from strata.scheduler.runner import Runner
 from strata.scheduler.statuses import CellFinished, CellResult
 from strata_kernel.common.parameters import literal
+from strata_kernel.common.variables import is_secret_name
 
 FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".ipynb": "ipynb"}
 _ERROR_BANNER = "papermill-error-cell-tag"  # On the cells that papermill adds after a failure.
@@ -91,7 +93,7 @@ def render(
 
     parameters = run.redactor.data(dict(run.parameters))
     notebook, results = with_injected_cell(
-        run.notebook, parameters, run.results, run.parameter_warnings
+        run.notebook, parameters, run.results, options, run.parameter_warnings
     )
     kept = (cell for cell in notebook.cells if cell.has_code or _ERROR_BANNER not in cell.tags)
     notebook = replace(notebook, cells=tuple(kept))
@@ -125,11 +127,13 @@ def with_injected_cell(
     notebook: Notebook,
     parameters: Mapping[str, Any],
     results: Mapping[str, CellResult | None],
+    options: ExportOptions,
     warnings: Sequence[str] = (),
 ) -> tuple[Notebook, Mapping[str, CellResult | None]]:
     """A notebook and its results with a cell for the parameters, so that its code explains them.
 
     That cell shows the `warnings`, as a reader would otherwise take its values for the ones used.
+    Where code is left out it shows the values too, unless the parameters cell is hidden.
     """
     if not parameters:
         return notebook, results
@@ -155,12 +159,24 @@ def with_injected_cell(
         annotations=NO_ANNOTATIONS,
     )
     cells.insert(index, injected)
-    shown = [
+    shown: list[Output] = [
         {"output_type": "stream", "name": "stderr", "text": f"Warning: {warning}\n"}
         for warning in warnings
     ]
+    declared = tagged(notebook, PARAMETERS)
+    if options.app_view and not (declared and declared.annotations.app_hidden):
+        shown.insert(0, _listing(parameters))
     results = {**results, cell_id: CellResult(cell_id, "ok", shown)}
     return replace(notebook, cells=tuple(cells)), results
+
+
+def _listing(parameters: Mapping[str, Any]) -> Output:
+    lines = (
+        f"{name} = {'***' if is_secret_name(name) else literal(value)}"
+        for name, value in parameters.items()
+    )
+    text = "\n".join(["Parameters", *lines])
+    return {"output_type": "display_data", "data": {"text/plain": text}, "metadata": {}}
 
 
 def _cell_metadata(run: RunRecord, cell: Cell, result: CellResult | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Parameters and values of an .ipynb and of a script, as users meet them."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -57,9 +58,19 @@ def test_a_runs_report_can_leave_out_the_code(tmp_path, strata):
     for name in ("a.html", "a.md", "b.html"):
         text = (tmp_path / name).read_text()
         assert "south 30" in text and "[:limit]" not in text and "# Parameters" not in text
+        assert re.search(r'Parameters.{1,2}region = (\\?"|&\S+;)south', text, re.DOTALL)
     assert "<script" not in (tmp_path / "b.html").read_text()
     assert "its code" in strata("run", path, "--app-view", "--out", "a.ipynb", status=2).err
     assert "need --out" in strata("run", path, "--app-view", status=2).err
+
+
+def test_a_report_without_code_lists_no_parameter_that_is_private(tmp_path, strata):
+    given = "-p", "password", "abc", "-p", "size", "7", "--app-view", "--out", "a.md"
+    for annotation, listed in ("", "password = ***\nsize = 7\n"), ("# @app hide\n", None):
+        cells = {"settings": f"# @parameters\n{annotation}password, size = '', 1", "n": "size"}
+        strata("run", ipynb(tmp_path / "n.ipynb", cells), *given)
+        found = re.search("Parameters\n(.*?)```", (tmp_path / "a.md").read_text(), re.DOTALL)
+        assert (found and found[1]) == listed
 
 
 def test_a_script_gets_a_value(tmp_path):

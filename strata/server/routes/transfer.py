@@ -98,7 +98,7 @@ async def export(request: RouteRequest, query: requests.ExportQuery) -> Download
     if request.caller.has(Scope.EXECUTE):  # Only those see widgets live.
         results = {c: session.feature(CommRouter).as_shown(each) for c, each in results.items()}
     given = session.runner.parameters if query.fmt in run_report.FORMATS.values() else {}
-    notebook, shown = run_report.with_injected_cell(session.notebook, given, results)
+    notebook, shown = run_report.with_injected_cell(session.notebook, given, results, options)
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the download closes it)
     try:
         await asyncio.to_thread(
