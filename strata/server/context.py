@@ -58,7 +58,10 @@ class StorageRoot(Struct, frozen=True):
         except ValueError:
             raise InvalidEdit("this path holds a character that no path can") from None
         if not all(each.is_relative_to(self.root) for each in (real, file_behind(real))):
-            raise InvalidEdit(f"a path must be inside {self.root}")
+            given = self.root / path
+            is_link = given.is_relative_to(self.root)
+            hint = f", and {given.relative_to(self.root)} leads out by a link" if is_link else ""
+            raise InvalidEdit(f"a path must be inside {self.root}{hint}")
         return real
 
     def path_for_new(self, parent: str, name: str) -> Path:
