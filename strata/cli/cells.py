@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from strata.cli import outcome
+from strata.cli.displays import display_text
 from strata.cli.outcome import FAILED, OK, SETUP, CommandFailed, SetupError, columns, finish
 from strata.cli.targets import find_cell, kept_versions, open_target, write_missing_file
 from strata.cli.user_files import notebook_path, output_file, read_source
@@ -323,14 +324,14 @@ def _cell_lines(cell: CellView) -> Iterator[str]:
     yield from _status_lines([cell])
     yield f"--- {cell.location}"
     yield cell.source.rstrip("\n")
-    displays = (outcome.display_text(each.data) for each in cell.display_outputs)
+    displays = (display_text(each.data) for each in cell.display_outputs)
     if output := cell.console_stdout + cell.console_stderr + "".join(displays):
         yield "--- output"
         yield output.rstrip("\n")
 
 
 def _run_lines(reply: ExecuteReply) -> Iterator[str]:
-    displays = "".join(outcome.display_text(each.data) for each in reply.displays)
+    displays = "".join(display_text(each.data) for each in reply.displays)
     texts = (reply.stdout, reply.stderr, displays, reply.traceback)
     yield from (text.rstrip("\n") for text in texts if text)
     took = "cached" if reply.cache_hit else outcome.duration(reply.duration_ms)

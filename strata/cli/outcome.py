@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -12,15 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from strata.notebook.errors import NotebookError
-from strata.wording import plural
 
 if TYPE_CHECKING:
     from strata.notebook.storage import Location
 
 OK, FAILED, SETUP, INTERRUPTED = 0, 1, 2, 130
 
-_MAX_DISPLAY_LINES = 40
-_ESCAPED = re.compile(r"\\([!-/:-@\[-`{-~])")
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "dim": 2}
 
 
@@ -103,11 +99,5 @@ def coloured(text: str, colour: str) -> str:
     return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if has_colour() else text
 
 
-def display_text(bundle: dict[str, str]) -> str:
-    text = bundle.get("text/markdown") or bundle.get("text/plain") or f"[{', '.join(bundle)}]"
-    if "text/markdown" in bundle and str(text).startswith("|"):  # Such as a query's result.
-        text = _ESCAPED.sub(r"\1", text)
-    lines = str(text).split("\n")
-    if (extra := len(lines) - _MAX_DISPLAY_LINES) > 0:
-        lines[_MAX_DISPLAY_LINES:] = [f"[{plural(extra, 'more line')}]"]
-    return "".join(f"{line[:2000]}\n" for line in lines)
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1].rstrip()}…"

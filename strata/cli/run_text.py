@@ -14,7 +14,8 @@ from msgspec import Struct, field
 
 from strata.cache.trace import Failure
 from strata.cli import outcome
-from strata.cli.outcome import coloured, duration, short_path
+from strata.cli.displays import display_text
+from strata.cli.outcome import coloured, duration, short_path, shortened
 from strata.environments.selection import PYTHON_VARIABLE
 from strata.interchange.run_report import RunRecord
 from strata.kernels import outputs
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
 _STREAM_AFTER_SECONDS = 0.4  # A quicker cell is printed once, when it ends.
 _TICK_SECONDS = 0.1
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_TITLE_CHARACTERS = 40
+_GENERATED_ID = re.compile(r"[\da-f-]{8,}|(?=.*[a-z])(?=.*[A-Z])[\w-]{12}")  # Jupyter's, Colab's.
+_CELL_ID = re.compile(r"(?<=\b[Cc]ell )[\w-]+")
 _COLOURS = r"(?:\x1b\[[\d;]*m)*"
 _FRAME = re.compile(
     rf"File{_COLOURS} {_COLOURS}(cells/[^\x1b\n]+?){_COLOURS}(?::|, line ){_COLOURS}(\d+)"
@@ -116,6 +120,8 @@ class TextReporter:
             return
         text = cell.text if cell and cell.streamed else _whole_output(result)
         line = f"{_mark(result)} {self._title(result.cell_id)}  {_note(result)}\n"
+        if result.repeat_reason:
+            line += f"  {coloured(_CELL_ID.sub(self._located, result.repeat_reason), 'dim')}\n"
         was_streaming = self._streaming_cell == result.cell_id
         self._write(_indented(text) + line if was_streaming else line + _indented(text))
         self._streaming_cell = None
@@ -141,7 +147,17 @@ class TextReporter:
         cell = notebook.cell(cell_id)
         path = outcome.short_location(notebook.locate(cell))
         name = cell.annotations.name
+        if not name and path.endswith(f"#{cell_id}") and _GENERATED_ID.fullmatch(cell_id):
+            name = _first_line(self._session.runner.redactor.text(cell.source))
         return f"{name}  {coloured(path, 'dim')}" if name else path
+
+    def _located(self, cell_id: re.Match[str]) -> str:
+        """A cell's place, if its id is no part of that, as in a script."""
+        notebook = self._session.notebook
+        if cell_id[0] not in notebook.positions or not _GENERATED_ID.fullmatch(cell_id[0]):
+            return cell_id[0]
+        place = outcome.short_location(notebook.locate(notebook.cell(cell_id[0])))
+        return cell_id[0] if cell_id[0] in place else place
 
     def _write(self, text: str) -> None:
         if self._live:
@@ -170,7 +186,7 @@ class _PendingOutput(Struct, eq=False):
     def display(self, index: int, output: outputs.Output) -> None:
         if index >= self._displays:  # Updates are skipped: they may come many times a second.
             self._displays = index + 1
-            self.add(outcome.display_text(output.get("data", {})))
+            self.add(display_text(output.get("data", {})))
 
     def clear(self) -> None:
         self._pieces, self._displays = [], 0
@@ -211,6 +227,13 @@ def _failure_text(notebook: Notebook, cell_id: str, failure: Failure) -> str:
     return text
 
 
+def _first_line(source: str) -> str:
+    """What tells a person which cell this is, where its id does not."""
+    lines = (line for line in source.strip().splitlines() if not line.startswith("# @"))
+    line = "".join(filter(str.isprintable, next(filter(None, lines), "")))
+    return shortened(line, _TITLE_CHARACTERS)
+
+
 def _stage(frame: dict[str, object]) -> str:
     match frame:
         case {"iteration": int(index), "max_iter": most}:
@@ -224,7 +247,7 @@ def _stage(frame: dict[str, object]) -> str:
 
 def _whole_output(result: CellResult) -> str:
     parts = (
-        outcome.display_text(output["data"]) if "data" in output else output.get("text", "")
+        display_text(output["data"]) if "data" in output else output.get("text", "")
         for output in result.outputs
     )
     return "".join(parts)

@@ -29,7 +29,7 @@ from strata.scheduler.execution import CellExecutor, Execution
 from strata.scheduler.late_changes import LateChanges
 from strata.scheduler.mounts import BucketMirrors
 from strata.scheduler.plans import outdated_timer, plan, with_ancestors
-from strata.scheduler.replay import ConsentMissing, ReplayFailed, replay
+from strata.scheduler.replay import ConsentMissing, ReplayFailed, replay, replay_reason
 from strata.scheduler.statuses import Statuses
 from strata.scheduler.upgrade import upgrade_trace
 
@@ -129,10 +129,20 @@ class Build:
             if self.cancelled or (self._failed and not continue_on_error):
                 return
         # A replay that gave other values, or an installed package, can undo what came before.
+        # So can making up for that. Each cell gets one more turn, as some never settle.
+        while len(left := await self._build_outdated(cells)) < len(cells):
+            cells = left
+
+    async def _build_outdated(self, cells: Sequence[str]) -> list[str]:
+        """Build those of these cells that have gone stale since they ran, and return the others."""
+        others = []
         for cell in cells:
             is_candidate = cell in self._validator.positions and cell not in self._failed
             if is_candidate and self._went_stale(cell):
                 await self.build(cell)
+            else:
+                others.append(cell)
+        return others
 
     async def cancel(self, stop: Stop) -> None:
         self.results.stop = stop
@@ -327,7 +337,10 @@ class Build:
 
     async def _execute_in_turn(self, target: Target, cell: str) -> NeedsReplay | None:
         with self._member.running(self._validator, cell) if self._member else nullcontext():
-            return await self._execute(target, cell)
+            needed = await self._execute(target, cell)
+        if needed:
+            self.results.replay_reasons[needed.cell] = replay_reason(self._validator, needed, cell)
+        return needed
 
     async def _reuse(self, target: Target, trace: Trace) -> Progress:
         is_unchecked = not target.mounts_checked and target.cell not in self.results.by_cell

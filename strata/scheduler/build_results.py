@@ -54,6 +54,8 @@ class BuildResults:
         self.failed: set[str] = set()  # Or skipped.
         self.stop: Stop | None = None  # Set once the build is cancelled.
         self.describes_variables = True
+        self.replay_reasons: dict[str, str] = {}  # For the replays that are due, by cell.
+        self._repeat_reason = ""  # The current cell's.
         self._announced = time.monotonic()
         self._started_as: tuple[str, set[str]] = "", set()  # The current cell's key and blockers.
 
@@ -65,8 +67,10 @@ class BuildResults:
         return validity.node.key != key or not blockers.issuperset(validity.blockers)
 
     def start(self, cell: str) -> OutputCollector:
-        self.current = cell
+        self.current, self._repeat_reason = cell, self.replay_reasons.get(cell, "")
         if cell in self._validator.positions:
+            if cell in self.by_cell and (causes := self._statuses.state(cell).causes):
+                self._repeat_reason = f"Ran again. {causes[0].message}"
             validity = self._validator.validate(cell)
             self._started_as = validity.node.key, set(validity.blockers)
         done = len(self.by_cell) - 1 if cell in self.by_cell else len(self.by_cell)
@@ -97,6 +101,9 @@ class BuildResults:
         result = result_of(trace, is_hit, 0.0 if is_hit else trace.duration_ms)
         if outputs and outputs.variables and not trace.failure:
             result = replace(result, described=outputs.variables)
+        if self._repeat_reason and not is_hit:
+            result = replace(result, repeat_reason=self._repeat_reason)
+        self.replay_reasons.pop(cell, None)
         self.current = None
         self.upcoming.pop(cell, None)
         self.by_cell[cell] = result = self._statuses.finish(result, trace)

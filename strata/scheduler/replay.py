@@ -1,6 +1,6 @@
 """Replay: running a ready cell again, to remake something that the store cannot give back.
 
-That is a value which could not be stored (a generator, a connection), a library's configuration,
+That is a value which was not stored (a generator, a connection), a library's configuration,
 an untraced kernel's state, or a file that a later cell overwrote.
 """
 
@@ -11,6 +11,8 @@ from collections.abc import Awaitable, Callable, Collection
 
 from msgspec import Struct
 
+from strata.cache.dependencies import LibraryConfig
+from strata.cache.explain import label
 from strata.cache.trace import Failure, Trace
 from strata.cache.validator import CacheValidator
 from strata.kernels.requests import ExecuteResult, NeedsReplay
@@ -42,6 +44,28 @@ def unapproved_side_effect(validator: CacheValidator, cell: str, approved: Colle
     if trace.is_partial:
         return f"a new run discards {trace.partial_work}"
     return "" if trace.is_safe_to_repeat else trace.volatile or "it writes files"
+
+
+def replay_reason(validator: CacheValidator, needed: NeedsReplay, reader: str) -> str:
+    """A sentence on what `reader` needs a replay for. Empty if that cell has yet to run."""
+    trace = validator.standing_trace(needed.cell) if needed.cell in validator.positions else None
+    if trace is None or reader not in validator.positions:
+        return ""
+    inputs = [n for n, writer in validator.validate(reader).inputs.items() if writer == needed.cell]
+    unstored = [name for group in trace.groups if group.stored is None for name in group.hashes]
+    lost = needed.missing or [name for name in unstored if name in inputs]
+    if lost:
+        why = "was not stored" if lost[0] in unstored else "could not be loaded"
+        what = f"{label(lost[0])}, which {why}"
+    elif needed.cell in validator.overwritten_writers(reader):
+        what = "a file as this cell wrote it"
+    elif timers := [name for name in inputs if name in trace.timers]:
+        what = f"a new reading of the timer {label(timers[0])}"
+    elif setups := [name for name in unstored if isinstance(name, LibraryConfig)]:
+        what = f"{label(setups[0])}, which was not stored"
+    else:
+        what = "a value that is not in the store"
+    return f"Replayed. Cell {reader} needs {what}."
 
 
 async def replay(

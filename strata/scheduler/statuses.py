@@ -63,6 +63,7 @@ class CellResult(Struct, frozen=True):
     revision: Revision = ()  # Set if other cells have updated its displays.
     refused_replay: str | None = None  # The cell that it needed, and had no consent to replay.
     left_values: bool = False  # It failed or was stopped, and its state at that moment is stored.
+    repeat_reason: str = ""  # Why it ran, if it was ready or had already had its turn in this run.
 
     def console(self, stream: str) -> str:
         """All that the cell wrote to "stdout" or "stderr"."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from tests.support.folders import write_folder
+from tests.support.notebook_files import write_ipynb
 from tests.support.server import PATIENCE, eventually
 
 HEAVY = {"tornado", "zmq", "jupyter_client", "IPython", "rich", "tomlkit", "nbformat", "httpx"}
@@ -29,6 +30,55 @@ def test_a_cached_run_starts_no_kernel_and_imports_nothing_heavy(strata, tmp_pat
     forced = strata("run", "my nb", "--force", "--format", "json").json
     assert not any(cell["cache_hit"] for cell in forced["cells"])
     assert forced["cells"][0]["outputs"] == first["cells"][0]["outputs"] != []
+
+
+def test_a_replay_says_which_cell_needs_what(strata, tmp_path):
+    cells = {
+        "make": "import threading\nlock = threading.Lock()",
+        "first": "open('f.txt', 'w').write('1');",
+        "use": "print(lock.locked(), open('f.txt').read())",
+        "second": "open('f.txt', 'w').write('2');",
+    }
+    write_folder(tmp_path / "nb", cells)
+    assert "Replayed" not in strata("run", "nb").out
+    (tmp_path / "nb/cells/use.py").write_text(f"{cells['use']}\nprint('edited')")
+    lines = strata("run", "nb").out.splitlines()
+    assert {line: lines[i - 1].split()[1] for i, line in enumerate(lines) if "Replay" in line} == {
+        "  Replayed. Cell use needs lock, which was not stored.": "nb/cells/make.py",
+        "  Replayed. Cell use needs a file as this cell wrote it.": "nb/cells/first.py",
+    }
+
+
+def test_a_replay_in_a_script_names_the_line_of_the_cell_that_needs_it(strata, tmp_path):
+    for call in ("locked", "acquire"):
+        source = f"# %%\nimport threading\nlock = threading.Lock()\n# %%\nlock.{call}()\n"
+        (tmp_path / "n.py").write_text(source)
+        out = strata("run", "n.py").out
+    assert "Replayed. Cell n.py:5 needs lock," in out
+
+
+def test_a_run_ends_ready_though_making_up_for_one_cell_outdates_another(strata, tmp_path):
+    make = "import os, threading\nlock_{0} = threading.Lock()\n{0} = os.urandom(8).hex()"
+    cells = {
+        "make_a": make.format("a"),
+        "make_b": make.format("b"),
+        "show_b": "print(b)",
+        "show_a": "print(a, lock_b.locked())",
+        "last": "print(lock_a.locked())",
+    }
+    write_folder(tmp_path / "nb", cells)
+    strata("run", "nb")
+    (tmp_path / "nb/cells/last.py").write_text("print(not lock_a.locked())")
+    out = strata("run", "nb").out
+    for name in "ab":
+        assert f"  Ran again. Cell make_{name} has changed {name}.\n" in out
+    assert {cell["status"] for cell in strata("status", "nb").json["cells"]} == {"ready"}
+
+
+def test_a_cell_with_a_generated_id_is_known_by_its_first_line(strata, tmp_path):
+    write_ipynb(tmp_path / "n.ipynb", {"3fa2b9c1": "# @nocache\n\nrate = 2", "total": "x = rate"})
+    out = strata("run", "n.ipynb").out
+    assert "✓ rate = 2  n.ipynb#3fa2b9c1  " in out and "✓ n.ipynb#total  " in out
 
 
 def test_failures_name_their_file_and_line(strata, tmp_path):
