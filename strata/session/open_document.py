@@ -8,8 +8,8 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 
 from strata.cache.disk_space import Saved
@@ -17,7 +17,7 @@ from strata.notebook import decoding, files, locations, merge_conflicts
 from strata.notebook.deleted import DeletedCells
 from strata.notebook.document import Cell, Notebook
 from strata.notebook.editor import NotebookEditor
-from strata.notebook.errors import NotebookError
+from strata.notebook.errors import NotebookError, WouldWait
 from strata.notebook.folder import tests_file
 from strata.notebook.saving import SaveResult
 from strata.notebook.single_file import read_ahead
@@ -55,6 +55,7 @@ class OpenDocument:
         self._runner, self._events, self._secrets = runner, bus, secrets
         self._holds, self._root, self._disk = options.holds, options.root, options.disk
         self._saving, self._saves_outputs = asyncio.Lock(), False
+        self._is_just_read = False
         self._loaded_at = time.time()  # When all the files were last read.
         self.notebook, self.path, self.folder = notebook, notebook.path, notebook.folder
         self.history = SourceHistory(self.path)
@@ -85,6 +86,10 @@ class OpenDocument:
         self.check_open()
         self._holds.check_writable(self.path)
 
+    def check_not_saving(self) -> None:
+        if self._saving.locked():
+            raise WouldWait("another save is in progress", self.path)
+
     def check_confined(self) -> None:
         """Call before reading a file of the notebook's on a client's behalf."""
         if self._root:
@@ -100,7 +105,18 @@ class OpenDocument:
         """Read the files again, and return `fault`. Our own writes do not count as changes."""
         if self.is_saving:
             return self.fault  # The files are mid-change, and the save ends by reading them.
+        if self._is_just_read:
+            return self.fault
         return self._take(self._load(), self._adopt_external)
+
+    @contextmanager
+    def just_read(self) -> Iterator[None]:
+        """Skip `reload` in a block that follows one at once, and that awaits nothing."""
+        self._is_just_read = True
+        try:
+            yield
+        finally:
+            self._is_just_read = False
 
     def reload_file(self, path: str) -> None:
         """`reload`, when only `path` may have changed. For a cell's file, no other is read."""

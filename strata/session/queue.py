@@ -241,7 +241,8 @@ class RunQueue(Struct, eq=False):
         elif self.waiting:  # The reload may have found their cells deleted.
             submission = self.waiting.pop(0)
             try:
-                self._start(submission)
+                with document.just_read():
+                    self._start(submission)
             except (SessionError, NotebookError) as error:
                 submission.ended.set_exception(error)
                 self.last_ending = RunEnding("failed", str(error), submission.request.cell_id)

@@ -5,6 +5,8 @@ import itertools
 
 import pytest
 
+from strata.session import open_document
+from strata.session.watching.watcher import SessionWatcher
 from tests.support.api import until
 from tests.support.server import by_id, ok
 
@@ -178,3 +180,16 @@ async def test_a_cell_taken_off_the_queue_is_not_run_for_those_behind_it(serve, 
         "slow",
         "other",
     ]
+
+
+async def test_a_queued_run_reads_the_notebook_once_when_its_turn_comes(serve, gate, monkeypatch):
+    nb = await serve().notebook({"slow": gate.source, "b": "print(1)"})
+    ws = await start(nb, gate)
+    await queue(ws, cell_id="b")
+    await nb.session.feature(SessionWatcher).close()
+    (nb.path / "cells" / "b.py").write_text("print(2)")
+    loads, load = [], open_document.load_confined
+    monkeypatch.setattr(open_document, "load_confined", lambda *a: loads.append(a) or load(*a))
+    gate.release()
+    assert (await ws.expect("cell_output", cell_id="b"))["stdout"] == "2\n"
+    assert len(loads) == 1
