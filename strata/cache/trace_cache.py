@@ -46,7 +46,8 @@ class TraceCache:
         self._private: dict[str, Trace] = {}  # By input key.
         self._unsaved: list[Trace] = []
         self._unsaved_shown: dict[str, Shown | None] = {}
-        self.history_entry: Callable[[Trace], Entry | None] = lambda _: None
+        self.entry_maker: Callable[[Trace], Callable[[], Entry]] | None = None  # For the history.
+        self._unmade_entries: list[tuple[Callable[[], Entry], bool]] = []  # True if private.
         self._unsaved_entries: list[Entry] = []
         self._refused_entries: list[Entry] = []
         self._refused: dict[str, Trace] = {}  # The private ones that the disk did not take.
@@ -119,7 +120,8 @@ class TraceCache:
         self._scanned = (trace, secrets, is_private) if secrets else None
         if is_slow and trace.source and not (is_private or trace.failure):
             self.commit()  # An unsaved trace may have the same slot, and must come first.
-            if await asyncio.to_thread(self.store.write_ahead, trace, self.history_entry(trace)):
+            entry = self.entry_maker(trace)() if self.entry_maker else None
+            if await asyncio.to_thread(self.store.write_ahead, trace, entry):
                 self._written_ahead = trace
         await self._files.check_in_thread(trace.files_written, [trace] * trace.has_many_files)
 
@@ -164,18 +166,28 @@ class TraceCache:
         is_written, self._written_ahead = self._written_ahead is trace, None
         if is_written and is_private:  # The secret became known meanwhile.
             self.store.forget([trace])
-        if trace.source and not trace.failure and (entry := self.history_entry(trace)):
-            if is_written and entry.git:  # Git may have answered meanwhile.
-                self.store.set_git_state(entry.record, entry.git)
-            self._unsaved_entries.append(entry.as_private() if is_private else entry)
+        if trace.source and not trace.failure and self.entry_maker:
+            self._unmade_entries.append((self.entry_maker(trace), is_private))
+            if is_written:
+                self.make_entries()
+                if (entry := self._unsaved_entries[-1]).git:  # Git may have answered meanwhile.
+                    self.store.set_git_state(entry.record, entry.git)
         if is_private:
             self._private[trace.input_key] = trace
             return
         self._unsaved.append(trace)
         if is_written or trace.has_side_effects or trace.duration_ms > _COMMIT_SECONDS * 1000:
             self.flush()
-        elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_COMMIT_SECONDS, self.flush)
+        else:
+            loop = asyncio.get_running_loop()
+            loop.call_soon(self.make_entries)  # By then the kernel has the next cell.
+            self._timer = self._timer or loop.call_later(_COMMIT_SECONDS, self.flush)
+
+    def make_entries(self) -> None:
+        """Make the history's entries for the traces that were added."""
+        unmade, self._unmade_entries = self._unmade_entries, []
+        for make, is_private in unmade:
+            self._unsaved_entries.append(make().as_private() if is_private else make())
 
     def set_git_state(self, record: ResultRecord, state: str) -> None:
         """Complete an entry of the history, saved or not."""
@@ -241,13 +253,14 @@ class TraceCache:
 
     def commit(self) -> None:
         """`flush`, if any trace is unsaved. The rest is not worth a commit of its own."""
-        if self._unsaved or self._unsaved_entries:
+        if self._unsaved or self._unsaved_entries or self._unmade_entries:
             self.flush()
 
     def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        self.make_entries()
         traces, shown, memos = self._unsaved, self._unsaved_shown, self._memos.unsaved
         if self._is_detached and shown:
             if self.store.index.path.exists():

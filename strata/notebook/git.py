@@ -21,13 +21,20 @@ _MAX_INDEX_BYTES = 2**25
 
 def find_repository(path: Path) -> tuple[Path, Path] | None:
     """The root of the work tree that holds a path, and its git folder."""
-    for folder in (path, *path.parents):
-        if os.path.isdir(marker := f"{folder}/.git"):
+    for folder, marker in _markers(path):
+        if not os.access(marker, os.F_OK):  # Every run asks, and this raises no exception.
+            continue
+        if os.path.isdir(marker):
             return folder, Path(marker)
         with suppress(OSError, NotebookError):  # In a work tree or submodule it is a pointer.
             pointer = os.fsdecode(files.read_bytes(marker))
             return folder, folder / pointer.removeprefix("gitdir:").strip()
     return None
+
+
+@lru_cache(maxsize=256)
+def _markers(path: Path) -> list[tuple[Path, str]]:
+    return [(folder, f"{folder}/.git") for folder in (path, *path.parents)]
 
 
 def is_tracked(file: Path) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -18,6 +18,7 @@ from strata.cache.trace import Trace
 from strata.cache.validator import CacheValidator
 from strata.environments.work_tree import WorkTree
 from strata.languages.compiler import CompiledCell, CompiledNotebook
+from strata.notebook.git import find_repository
 from strata.notebook.redaction import Redactor
 from strata.notebook.secrets import without_written_secrets
 from strata_kernel.common.records import SUMMARIES, digest
@@ -46,38 +47,54 @@ class HistoryRecorder:
         self._started, self._began, self._git = {}, math.inf, None
 
     def note_start(self, cell: CompiledCell) -> None:
-        """A build's first cell starts a look at git, in a thread. A cache hit needs none."""
+        """A build's first cell starts a look at git, once it is sent. A cache hit needs none."""
         self._started[cell.node.id] = cell
         if self._git is None:
-            file, self._began = self._cells.notebook.storage.settings_file, time.time()
-            self._git = asyncio.get_running_loop().run_in_executor(None, self.work_tree.state, file)
+            self._began, self._git = time.time(), asyncio.create_task(self._look_at_git())
 
-    def entry(self, trace: Trace) -> Entry:
-        """For a successful run of a whole cell, here or on the machine that shared it."""
+    def entry_maker(self, trace: Trace) -> Callable[[], Entry]:
+        """For a successful run of a whole cell, here or on the machine that shared it.
+
+        What an edit or a later cell could change is read now. The function does the rest.
+        """
         cells = (self._started.get(trace.cell), self._cells.by_id.get(trace.cell))
         cell = next((each for each in cells if each and each.node.key == trace.key), None)
-        record = ResultRecord.of(trace)
-        record = replace(
-            record,
-            text=cell.cell.source if cell else None,
-            parameters=self._parameter_texts(),
-            inputs=record.inputs | dict(self._origins(trace)),
-            definitions=self._reached_definitions(trace),
-        )
-        record = masked(record, self._cells.known_secrets.unstorable)
-        return Entry(record, trace.input_key, self._git_state(record))
+        parameters, origins = self._parameter_texts(), dict(self._origins(trace))
+        definitions = self._reached_definitions(trace)
+        secrets = self._cells.known_secrets.unstorable
+
+        def make() -> Entry:
+            record = ResultRecord.of(trace)
+            record = replace(
+                record,
+                text=cell.cell.source if cell else None,
+                parameters=parameters,
+                inputs=record.inputs | origins,
+                definitions=definitions,
+            )
+            return Entry(masked(record, secrets), trace.input_key, self._git_state(record))
+
+        return make
 
     async def wait(self) -> None:
         """Wait until every entry has its git commit."""
+        self._validator.traces.make_entries()
         if self._pending:
             await asyncio.wait(self._pending)
+
+    async def _look_at_git(self) -> str:
+        """A thread competes with the event loop for the interpreter, so none starts in vain."""
+        file = self._cells.notebook.storage.settings_file
+        if not find_repository(file.parent):
+            return ""
+        return await asyncio.to_thread(self.work_tree.state, file)
 
     def _git_state(self, record: ResultRecord) -> str:
         """If git has yet to answer, the entry is completed once it has."""
         if self._git is None or record.created < self._began:
             return ""
         if self._git.done():
-            return "" if self._git.exception() else self._git.result()
+            return "" if self._git.cancelled() or self._git.exception() else self._git.result()
 
         def complete(git: asyncio.Future[str]) -> None:
             self._pending.discard(git)

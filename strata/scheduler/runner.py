@@ -123,7 +123,7 @@ class Runner:
         self._file_checker = FileChecker(validator)
         self._history = HistoryRecorder(cells, validator, WorkTree(sandbox, options.inherited))
         self._executor.on_start = self._history.note_start
-        self._traces.history_entry = self._history.entry
+        self._traces.entry_maker = self._history.entry_maker
         self._mirrors = BucketMirrors(cells, validator, self._executor, backends.own, sandbox)
         self._sharing: ResultSharing | None = None
         if options.remote.shared_cache:

@@ -61,7 +61,8 @@ class RuntimeNotes:
         self._has_run = True
         if self.get("ran", "in") != (identity := self._folder_identity()):
             self.set("ran", "in", identity)
-            self.flush()  # An export from another process may follow at once.
+            # After the cell's answer, but before an export from another process can follow it.
+            asyncio.get_running_loop().call_soon(self.flush)
 
     def has_run_here(self) -> bool:
         """Whether any session has run a cell in this very copy of the notebook."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class FreeSpace(NamedTuple):
     @classmethod
     def of(cls, path: Path, floor: int | None = None) -> FreeSpace | None:
         """None if the disk is read-only or does not tell. `path` need not exist yet."""
-        for each in (path, *path.parents):
+        for each in chain([path], path.parents):
             try:
                 disk = os.statvfs(each)
             except FileNotFoundError:
