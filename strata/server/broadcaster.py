@@ -118,12 +118,25 @@ class Broadcaster:
         """Flush after a turn of the loop, in which a new run reaches its kernel."""
         if self._flush_is_due:
             return
-        loop = asyncio.get_running_loop()
         if self.session.runs.current and time.monotonic() - self._flushed_at < _PAUSE_SECONDS:
-            self._pause = self._pause or loop.call_later(_PAUSE_SECONDS, self._flush)
+            self._flush_after_pause()
         else:
-            self._flush_is_due = True
-            loop.call_soon(loop.call_soon, self._flush)
+            self._flush_is_due, loop = True, asyncio.get_running_loop()
+            loop.call_soon(loop.call_soon, self._flush_unless_run_is_new)
+
+    def _flush_after_pause(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._pause = self._pause or loop.call_later(_PAUSE_SECONDS, self._flush)
+
+    def _flush_unless_run_is_new(self) -> None:
+        """A quick cell's start goes out with its result. The frames are made while it runs."""
+        current = self.session.runs.current
+        if current and time.monotonic() - current.began < _PAUSE_SECONDS:
+            self._send_backlog()
+            self._flush_is_due, self._flushed_at = False, time.monotonic()
+            self._flush_after_pause()
+        else:
+            self._flush()
 
     def _flush(self) -> None:
         if self._pause:

@@ -6,7 +6,7 @@ A frame's payload model is in `CLIENT_PAYLOADS`.
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from strata.kernels.client import Origin
 from strata.kernels.comms import WIDGET_TARGET, CommMessage
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.decoding import normalize
-from strata.notebook.errors import NotFound
+from strata.notebook.errors import NotFound, WouldWait
 from strata.notebook.protocol import MessageType, Scope
 from strata.notebook.protocol.base import RunKind, RunMode, WireModel
 from strata.notebook.protocol.environment import JobAction
@@ -62,15 +62,20 @@ def profile(client: ClientSocket, _: payloads.EmptyPayload) -> WireModel:
     return client.views.profiling_summary()
 
 
-async def edit(client: ClientSocket, frame: payloads.CellSourceUpdatePayload) -> None:
-    await client.session.cells.edit(
-        frame.cell_id,
-        frame.source,
-        _identity(client, frame.author),
-        force=frame.force,
-        base_hash=frame.base_hash,
-        participant=client.participant,
-    )
+def edit(client: ClientSocket, frame: payloads.CellSourceUpdatePayload) -> Awaitable[None] | None:
+    """Most edits take no turn of the event loop, so a run sent with one starts sooner."""
+    cells, change = client.session.cells, (frame.cell_id, frame.source)
+    author, editor = _identity(client, frame.author), client.participant
+    force, base_hash = frame.force, frame.base_hash
+
+    async def edit_in_turn() -> None:
+        await cells.edit(*change, author, force=force, base_hash=base_hash, participant=editor)
+
+    try:
+        cells.edit_at_once(*change, author, force=force, base_hash=base_hash, participant=editor)
+    except WouldWait:
+        return edit_in_turn()
+    return None
 
 
 async def choose_variant(client: ClientSocket, frame: payloads.VariantSetActivePayload) -> None:

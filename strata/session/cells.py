@@ -56,26 +56,43 @@ class CellEditor:
         participant: Participant | None = None,
     ) -> Cell:
         """Save a cell's source. `force` overrides a soft lock, but never a stale `base_hash`."""
-        document = self._document
-        document.find_cell(cell_id)
-
-        def write(may_wait: bool) -> bool:
-            return document.write(
-                lambda editor: editor.write_source(cell, source, base_hash, guard, may_wait)
-            )
-
+        self._document.find_cell(cell_id)
         with self._keeping_if_refused(cell_id, source):
-            async with document.saving():
-                cell = self._editable_cell(cell_id, author, force)
-                guard = self._replaced_files.guard_for(cell)
+            async with self._document.saving():
+                write = self._writer(cell_id, source, author, force, base_hash)
                 try:
-                    changed = write(may_wait=False)  # Quicker than handing it to a thread.
+                    changed = write(False)  # Quicker than handing it to a thread.
                 except WouldWait:
-                    changed = await asyncio.to_thread(write, may_wait=True)
-                    document.check_open()
-        if changed:
-            self._finish_saves_later(cell)
-        return self._adopt_edit(cell_id, source, author, participant)
+                    changed = await asyncio.to_thread(write, True)
+                    self._document.check_open()
+        return self._adopt_edit(cell_id, source, author, participant, changed)
+
+    def edit_at_once(
+        self,
+        cell_id: str,
+        source: str,
+        author: str,
+        *,
+        force: bool,
+        base_hash: str | None,
+        participant: Participant,
+    ) -> None:
+        """`edit`, but it raises `WouldWait` rather than wait for another save or the disk."""
+        self._document.find_cell(cell_id)
+        self._document.check_not_saving()
+        with self._keeping_if_refused(cell_id, source):
+            changed = self._writer(cell_id, source, author, force, base_hash)(False)
+        self._adopt_edit(cell_id, source, author, participant, changed)
+
+    def _writer(
+        self, cell_id: str, source: str, author: str, force: bool, base_hash: str | None
+    ) -> Callable[[bool], bool]:
+        """A function for any thread, which takes whether it may wait and saves the source."""
+        cell = self._editable_cell(cell_id, author, force)
+        guard = self._replaced_files.guard_for(cell)
+        return lambda may_wait: self._document.write(
+            lambda editor: editor.write_source(cell, source, base_hash, guard, may_wait)
+        )
 
     def _editable_cell(self, cell_id: str, author: str, force: bool) -> Cell:
         self._document.check_writable()
@@ -95,8 +112,10 @@ class CellEditor:
             raise
 
     def _adopt_edit(
-        self, cell_id: str, source: str, author: str, participant: Participant | None
+        self, cell_id: str, source: str, author: str, participant: Participant | None, changed: bool
     ) -> Cell:
+        if changed:
+            self._finish_saves_later(self._document.notebook.cell(cell_id))
         self.locks.take(cell_id, author)
         self._notes.set("updated_by", cell_id, author)
         edited = self._document.notebook.with_source(cell_id, source)

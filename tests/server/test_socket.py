@@ -1,12 +1,15 @@
 """Frames beyond those that the conformance tests cover, and clients that misbehave."""
 
+import asyncio
 import base64
 import os
 
 import pytest
 from tornado.tcpclient import TCPClient
 
+from strata.notebook import locking
 from tests.support.api import until
+from tests.support.editors import commit_all
 from tests.support.server import by_id
 
 WRONG_FRAMES = [
@@ -223,3 +226,33 @@ async def test_a_run_that_follows_an_edit_needs_that_edit_to_be_saved(serve):
     ws.send("cell_source_update", cell_id="a", source="print('new')\r\n")
     ws.send("cell_execute", cell_id="a", if_source="print('new')\r\n")
     assert (await ws.expect("cell_output"))["stdout"] == "new\n"
+
+
+async def test_an_edit_that_must_wait_for_the_folders_lock_is_saved_before_its_run(serve):
+    nb = await serve().notebook({"a": "print(1)"})
+    ws = await nb.connect()
+    with locking.locked(nb.path):
+        ws.send("cell_source_update", cell_id="a", source="print(2)")
+        ws.send("cell_execute", cell_id="a")
+        await until(lambda: nb.session.document.is_saving)
+    assert (await ws.expect("cell_output"))["stdout"] == "2\n"
+
+
+async def test_a_quick_edit_and_run_outside_git_hand_nothing_to_a_thread(serve, monkeypatch):
+    nb = await serve().notebook({"a": "print(1)"})
+    await nb.run("a")
+    ws, handed, to_thread = await nb.connect(), [], asyncio.to_thread
+
+    def spy(work, *arguments, **options):
+        handed.append(getattr(work, "__module__", None))
+        return to_thread(work, *arguments, **options)
+
+    monkeypatch.setattr(asyncio, "to_thread", spy)
+    ws.send("cell_source_update", cell_id="a", source="print(2)")
+    ws.send("cell_execute", cell_id="a")
+    await ws.expect("run_finished")
+    assert not {"strata.session.cells", "strata.environments.work_tree"}.intersection(handed)
+    commit_all(nb.path)
+    ws.send("cell_execute_rerun", cell_id="a")
+    await ws.expect("run_finished")
+    assert "strata.environments.work_tree" in handed

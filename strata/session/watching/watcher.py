@@ -185,7 +185,7 @@ class SessionWatcher:
         subscribe(lambda _: self._retries.put(), events.DiagnosticsChanged)
         subscribe(lambda _: self._queues["environment"].put(), events.NotebookChanged)
         subscribe(self._on_saved_outside, events.SavedOutside)
-        subscribe(lambda _: self._named_checks.put(), events.RunFinished, *affect_paths)
+        subscribe(self._follow_named_if_used, events.RunFinished, *affect_paths)
         self._path_updates.put()
         self._named_checks.put()
         session.others.named.on_unknown = self.check_named_results
@@ -214,6 +214,10 @@ class SessionWatcher:
         for path in paths:
             for part in self._paths.roles_of(path) if self._paths else ():
                 self._queues[part].put(path)
+
+    def _follow_named_if_used(self, _: events.Event) -> None:
+        if self._session.others.named.is_used:
+            self._named_checks.put()
 
     def _on_saved_outside(self, _: events.SavedOutside) -> None:
         self._session.document.touch()
