@@ -35,6 +35,7 @@ _MORE, _NOW, _EVENTS, _READABLE = (
     flag.value for flag in (zmq.SNDMORE, zmq.NOBLOCK, zmq.EVENTS, zmq.POLLIN)
 )
 _Socket: Any = zmq.backend.Socket  # Without the Python wrappers, which cost more than the calls.
+_now = datetime.now  # The tracer watches later lookups of it, by walking the stack.
 _encode = json.JSONEncoder(default=json_default).encode
 _encode_strictly = json.JSONEncoder(
     default=json_default, ensure_ascii=False, allow_nan=False
@@ -110,7 +111,7 @@ class LeanSession(Session):
             "msg_type": msg_type,
             "username": "strata",
             "session": self.session,
-            "date": datetime.now(timezone.utc).isoformat(),
+            "date": _now(timezone.utc).isoformat(),
             "version": "5.3",
         }
 

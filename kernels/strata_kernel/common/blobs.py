@@ -50,11 +50,11 @@ def is_mapped_blob(memory: object) -> bool:
     return type(mapping) is mmap.mmap and mapping in _mapped
 
 
-def damaged_while_mapped() -> bool:
+def damaged_while_mapped(status_of: Callable[[str], os.stat_result] = os.stat) -> bool:
     """Whether a mapped blob's file was overwritten, which changes the value loaded from it."""
     for mapping, (path, then) in list(_mapped.items()):
         try:
-            now = os.stat(path)
+            now = status_of(str(path))
             if now.st_ino == then.st_ino and now.st_ctime_ns != then.st_ctime_ns:
                 Blobs(path.parent).map(path.name)  # Verify it: storing it again also touches it.
                 _mapped[mapping] = path, now
@@ -146,14 +146,16 @@ class Blobs:
 
     def _write(self, name: str, chunks: Sequence[Bytes]) -> None:
         target = self.path(name)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        if not self.folder.is_dir():  # In a kernel, each call waits for the supervisor.
+            self.folder.mkdir(parents=True, exist_ok=True)
         draft = self.folder / f"{name}.{os.getpid()}.{threading.get_ident()}"
         try:
             with draft.open("wb") as file:
                 file.writelines(chunks)
             draft.replace(target)
-        finally:
+        except BaseException:
             draft.unlink(missing_ok=True)
+            raise
 
     def read(self, name: str) -> bytes:
         content = self.written(name).read_bytes()

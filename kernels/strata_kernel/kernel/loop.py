@@ -43,6 +43,7 @@ class DisplayHook(displayhook.ZMQShellDisplayHook):
     """The hook that shows a cell's last value, made to work without IPython's history."""
 
     cell = ""  # The running cell, which IPython would look up in its history.
+    exec_result = None  # Not a trait: see `ZMQInteractiveShell`.
 
     def quiet(self) -> bool:
         if ";" not in self.cell:
@@ -92,6 +93,9 @@ class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
     """ipykernel's shell without its history. Libraries detect a notebook by this class's name."""
 
     displayhook_class = Type(DisplayHook)
+    # Every cell sets these. As plain attributes, they take a small part of a trait's time.
+    last_execution_result = _last_traceback = None
+    last_execution_succeeded, _last_traceback_during_displayhook = True, False
 
     def init_ipython_dir(self, ipython_dir: str | None) -> None:
         """Use the kernel's private profile, and leave the user's alone."""
@@ -315,7 +319,8 @@ class StrataKernel(IPythonKernel):
         expressions = content.get("user_expressions") if reply["status"] == "ok" else None
         reply["user_expressions"] = shell.user_expressions(expressions) if expressions else {}
         reply["payload"] = shell.payload_manager.read_payload()
-        shell.payload_manager.clear_payload()
+        if reply["payload"]:
+            shell.payload_manager.clear_payload()
         return reply
 
     async def _run_in_shell(self, content: Message) -> Any:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from strata_kernel import USES_LINUX
+from strata_kernel.common.disk import plain_stat
 from strata_kernel.common.project import Need
 
 # A call with this `dir_fd` is not stopped. Linux ignores `dir_fd` when the path is absolute.
@@ -144,6 +145,17 @@ def install_filter(is_early: bool, is_in_copy: bool) -> int | None:
             if (listener := libc.syscall(*numbers, header)) >= 0:
                 return listener
     return None
+
+
+def unwatched_stat(path: str) -> os.stat_result:
+    """`os.stat`, without the round trip to the supervisor if the path is absolute."""
+    return plain_stat(path, dir_fd=UNWATCHED_FD if path[:1] == os.sep else None)
+
+
+def unwatched_exists(path: str) -> bool:
+    with suppress(OSError):
+        return bool(unwatched_stat(path))
+    return False
 
 
 def gives_up_privileges() -> bool:

@@ -148,7 +148,8 @@ def while_storing(io: IOTracer, report: Report) -> Iterator[None]:
 
 
 def _needs_privileges(cell: RunningCell) -> bool:
-    return cell.request.get("privileged", False) or os.path.exists(_privileges_marker(cell))
+    is_marked = seccomp.unwatched_exists(_privileges_marker(cell))
+    return is_marked or cell.request.get("privileged", False)
 
 
 def _privileges_marker(cell: RunningCell) -> str:

@@ -148,6 +148,18 @@ class IOTracer:
         view = self.recorder.view(path, aspect)
         activity.reads[view] = self.fingerprinter.fingerprint(view)
 
+    def still_has(self, view: disk.PathView, fingerprint: str | None) -> bool:
+        """Whether a file is unchanged. For one that is, this seldom waits for the supervisor."""
+        files = self.fingerprinter
+        # The supervisor fetches a worker's files, and notes what an early cell has looked at.
+        must_be_seen = self.project or (self.syscalls and self.syscalls.is_early)
+        if view.aspect == "content" and not must_be_seen:
+            with suppress(OSError):
+                now = disk.signature_of(seccomp.unwatched_stat(files.absolute(view.path)))
+                if files.hashed.get(view.path) == (now, fingerprint):
+                    return True
+        return files.fingerprint(view) == fingerprint
+
     def catch_up(self) -> None:
         """Add what has been logged so far to the activities that it belongs to."""
         self._take_logged(self._activity)
@@ -466,16 +478,13 @@ def _keep_imports_unwatched() -> None:
     external: Any = importlib._bootstrap_external
     get_data = external.FileLoader.get_data
 
-    def path_stat(path: str) -> os.stat_result:
-        return disk.plain_stat(path, dir_fd=seccomp.UNWATCHED_FD if path[:1] == os.sep else None)
-
     def get_installed_data(loader: Any, path: Any) -> bytes:
         if not isinstance(path, str) or not is_installed(path):
             return get_data(loader, path)
         with open(os.open(path, os.O_RDONLY, dir_fd=seccomp.UNWATCHED_FD), "rb", 0) as file:
             return file.read()
 
-    external._path_stat, external.FileLoader.get_data = path_stat, get_installed_data
+    external._path_stat, external.FileLoader.get_data = seccomp.unwatched_stat, get_installed_data
 
 
 def _is_called_by_user_code() -> bool:

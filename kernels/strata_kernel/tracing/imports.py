@@ -20,7 +20,7 @@ from strata_kernel.common.disk import PathView
 from strata_kernel.common.records import LOCAL, Trait, is_local, is_third_party
 from strata_kernel.installed import importing_without_gc, is_installed
 from strata_kernel.rules import libraries
-from strata_kernel.syscalls.seccomp import UNWATCHED_FD
+from strata_kernel.syscalls.seccomp import unwatched_exists
 from strata_kernel.tracing import import_graph
 from strata_kernel.tracing.activity import IOActivity
 from strata_kernel.tracing.files import IOTracer
@@ -138,7 +138,7 @@ class ImportTracer:
         """A file that a loaded module was made from and that has changed since."""
         for package in self._local.values():
             for view, fingerprint in package.files.items():
-                if self._io.fingerprinter.fingerprint(view) != fingerprint:
+                if not self._io.still_has(view, fingerprint):
                     return view.encode()
         return None
 
@@ -159,7 +159,7 @@ class ImportTracer:
             package
             for package in filter(is_third_party, loaded)
             if is_installed(getattr(sys.modules[package], "__file__", None) or "")
-            and any(_is_there(f"{folder}/{file}") for file in disk.module_files(package))
+            and any(unwatched_exists(f"{folder}/{file}") for file in disk.module_files(package))
         )
 
     def unload(self, packages: Collection[str]) -> None:
@@ -277,13 +277,6 @@ def _data_of(owner: object) -> Iterator[object]:
 
 def _is_mutable_data(value: object) -> bool:
     return not is_code(value) and not is_immutable(type(value))
-
-
-def _is_there(path: str) -> bool:
-    """For an absolute path. It spares a round trip to the supervisor."""
-    with contextlib.suppress(OSError):
-        return bool(disk.plain_stat(path, dir_fd=UNWATCHED_FD))
-    return False
 
 
 def _locations_of(package: str) -> list[str]:

@@ -25,6 +25,7 @@ from strata_kernel.common.records import (
     is_variable,
 )
 from strata_kernel.installed import importing_without_gc
+from strata_kernel.syscalls.seccomp import unwatched_stat
 from strata_kernel.tracing import cell_files, import_graph, variants
 from strata_kernel.tracing.cell import RunningCell
 from strata_kernel.tracing.clocks import AmbientReads, AmbientTracer
@@ -62,7 +63,7 @@ class InputRestorer:
     def restore(self, cell: RunningCell) -> Report | None:
         """Returns why the cell cannot start, or None once tracing has begun."""
         request = cell.request
-        if damaged_while_mapped():
+        if damaged_while_mapped(unwatched_stat):
             return {"needs_restart": "a stored value that it had loaded is damaged"}
         self.shell.clear()
         self.scope.classes.begin_cell(request["cell"])

@@ -10,6 +10,8 @@ import functools
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import chain
+from operator import is_
 from typing import Any
 
 from strata_kernel.common.records import NameKind, is_local, is_third_party
@@ -35,6 +37,33 @@ class CellUsage:
 
     def uses_anything(self) -> bool:
         return bool(self.packages) or self.did_io
+
+
+class CachedReader:
+    """A slow reader of nested dicts and lists, called again only when they hold other objects."""
+
+    def __init__(self, read: Callable[[Settings], Settings]) -> None:
+        self._read = read
+        self._dicts: list[Settings] = []
+        self._lists: list[list[Any]] = []
+        self._entries: list[object] = []
+        self._reading: Settings = {}
+
+    def __call__(self, source: Settings) -> Settings:
+        now, then = self._current_entries(source), self._entries
+        if len(now) != len(then) or not all(map(is_, now, then)):
+            self._entries = []  # In case of an interrupt.
+            self._dicts, self._lists = [source], []
+            for each in self._dicts:
+                self._dicts += [value for value in dict.values(each) if type(value) is dict]
+                self._lists += [value for value in dict.values(each) if type(value) is list]
+            now = self._current_entries(source)
+            self._reading, self._entries = self._read(source), now
+        return self._reading.copy()
+
+    def _current_entries(self, source: Settings) -> list[object]:
+        sizes = map(len, self._lists)
+        return [source, *sizes, *chain(*map(dict.values, self._dicts), *self._lists)]
 
 
 class StateProbe:

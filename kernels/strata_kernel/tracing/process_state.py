@@ -17,6 +17,7 @@ from strata_kernel.installed import is_installed
 from strata_kernel.rules import libraries
 from strata_kernel.tracing.probes import (
     REMOVED,
+    CachedReader,
     CellUsage,
     GeneratorProbe,
     ListProbe,
@@ -172,9 +173,19 @@ def _write_pandas(pandas: Any, key: str, value: Any) -> None:
         pandas.set_option(key, value)
 
 
+@CachedReader
+def _read_pandas_options(options: Settings) -> Settings:
+    return _flatten(options, {})
+
+
+@CachedReader
+def _read_rc_params(params: Settings) -> Settings:
+    items, automatic = dict.items(params), libraries.AUTOMATIC_RC_PARAMS
+    return {k: v[:] if type(v) is list else v for k, v in items if k not in automatic}
+
+
 def _read_style(matplotlib: Any) -> Settings:
-    items, automatic = dict.items(matplotlib.rcParams), libraries.AUTOMATIC_RC_PARAMS
-    style = {k: v[:] if type(v) is list else v for k, v in items if k not in automatic}
+    style = _read_rc_params(matplotlib.rcParams)
     colours = matplotlib.colors.colorConverter.colors  # Seaborn's themes change these too.
     return style | {("colour", code): colours[code] for code in "bgrmyck"}
 
@@ -251,7 +262,7 @@ def _all_probes() -> list[StateProbe]:
         StateProbe(
             "pandas",
             "pandas",
-            lambda pandas: _flatten(pandas.options.d, {}),
+            lambda pandas: _read_pandas_options(pandas.options.d),
             _write_pandas,
             lambda usage: usage.uses(libraries.USE_PANDAS),
         ),
