@@ -28,7 +28,7 @@ _NO_SYNC = "use the environment as it is, even if pyproject.toml has changed"
 
 
 def parse(arguments: Sequence[str]) -> Namespace:
-    parser = build_parser()
+    parser = build_parser(arguments[0] if arguments else None)
     if problem := joined_pair(arguments):
         parser.exit(outcome.SETUP, f"error: {problem}\n")
     args, extra = parser.parse_known_args(_with_default_command(shielded(arguments), parser))
@@ -57,18 +57,21 @@ def _instead(word: str, command: ArgumentParser) -> str:
 
 def _with_default_command(words: list[str], parser: ArgumentParser) -> list[str]:
     """`strata results PATH` is short for `strata results list PATH`."""
+    if words[:1] != ["results"]:
+        return words
     commands = {*parser.get_default("results_commands"), "-h", "--help"}
-    if words[:1] == ["results"] and commands.isdisjoint(words[1:2]):
-        return ["results", "list", *words[1:]]
-    return words
+    return ["results", "list", *words[1:]] if commands.isdisjoint(words[1:2]) else words
 
 
-def build_parser() -> ArgumentParser:
+def build_parser(wanted: str | None = None) -> ArgumentParser:
+    """It may lack commands other than the `wanted` one, as adding all would slow a cached run."""
     parser = _Parser(prog="strata", description="Run, edit and convert Strata notebooks.")
     parser.add_argument("--version", action=_VersionAction, nargs=0, help="show the version")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     commands.add_parser("serve", help="start the server, as strata-notebook does")
     _notebook_commands(commands)
+    if wanted in commands.choices:
+        return parser
     _transfer_commands(commands)
     on_target(commands, "status", "cells.status", "show each cell's status, and its cause")
     on_target(commands, "dag", "cells.dag", "show which cells depend on which")

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -34,8 +35,10 @@ from strata.environments.projects import (
     tables_in,
     workspace_root,
 )
-from strata.notebook.protocol.environment import JobAction, PythonSource
 from strata_kernel.common.disk import exists
+
+if TYPE_CHECKING:
+    from strata.notebook.protocol.environment import JobAction, PythonSource
 
 PYTHON_VARIABLE = "STRATA_NOTEBOOK_PYTHON"  # What `--python` sets.
 _REPOSITORY_MARKERS = (".git", ".hg", ".jj")

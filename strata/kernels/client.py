@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from strata.kernels.comms import CommMessage, Comms
 from strata.kernels.outputs import UPDATE
-from strata.kernels.requests import OnInput
+from strata.kernels.requests import OnInput, Origin
 from strata.kernels.widget_displays import follow_displays
 from strata_kernel import messages
 from strata_kernel.messages import NUMBER, PUBLISHED, STORING, LeanSession, Message
@@ -37,13 +37,6 @@ _READ_SECONDS = 0.005  # After this long, a flood gives the event loop a turn.
 _END_OF_INPUT = "\x04"
 
 log = logging.getLogger(__name__)
-
-
-class Origin(Struct, frozen=True):
-    """What a request is for: the cell that is to show its late output, and a page's id for it."""
-
-    cell_id: str | None = None
-    message_id: str | None = None
 
 
 OnUnclaimed = Callable[[str, dict[str, Any], dict[str, Any], Sequence[bytes], Origin], None]

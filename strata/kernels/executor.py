@@ -34,6 +34,7 @@ from strata.kernels.requests import (
     ExecuteRequest,
     ExecuteResult,
     NeedsRestart,
+    Origin,
 )
 from strata.kernels.widget_displays import WidgetRecorder
 from strata.notebook.errors import CellError
@@ -43,7 +44,7 @@ from strata_kernel.common.usage import FILES_SEEN, LET_THROUGH, USAGE, Usage
 from strata_kernel.process import KernelDied
 
 if TYPE_CHECKING:
-    from strata.kernels.client import KernelClient, Origin
+    from strata.kernels.client import KernelClient
 
 log = logging.getLogger(__name__)
 

@@ -28,6 +28,13 @@ Serve = Callable[[str, Any], Awaitable[Any]]
 """Answers a kernel's call to a service of its cell's kind, given the service's name."""
 
 
+class Origin(Struct, frozen=True):
+    """What a request is for: the cell that is to show its late output, and a page's id for it."""
+
+    cell_id: str | None = None
+    message_id: str | None = None
+
+
 class ExecuteRequest(Struct):
     """Code for a kernel to run, and the values that it is to see."""
 

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from strata.kernels.client import Origin
 from strata.kernels.comms import WIDGET_TARGET, CommMessage
+from strata.kernels.requests import Origin
 from strata.notebook import ws_payloads as payloads
 from strata.notebook.decoding import normalize
 from strata.notebook.errors import NotFound, WouldWait

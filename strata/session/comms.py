@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from strata.kernels.client import KernelClient, Origin
 from strata.kernels.comms import WIDGET_TARGET, CommMessage, WidgetModel, shown_model
 from strata.kernels.outputs import CommReceived, CommsLost
+from strata.kernels.requests import Origin
 from strata.kernels.widget_displays import with_state
 from strata.scheduler.statuses import CellResult
 from strata.session.errors import Forbidden, SessionError
 from strata.session.session import Session
+
+if TYPE_CHECKING:
+    from strata.kernels.client import KernelClient
 
 
 class CommRouter:

@@ -25,7 +25,6 @@ from strata.environments.selection import (
     searched_paths,
 )
 from strata.kernels.choices import python_kernelspec, python_query
-from strata.notebook.protocol.environment import Job, JobAction
 from strata.scheduler.runner import Runner
 from strata.session.errors import EnvironmentBusy, Forbidden, JobFailed, SessionError
 from strata.session.event_bus import EventBus
@@ -36,6 +35,7 @@ from strata.session.runtime_notes import RuntimeNotes
 
 if TYPE_CHECKING:
     from strata.environments.jobs import EnvironmentJobs
+    from strata.notebook.protocol.environment import Job, JobAction
 
 HISTORY_LENGTH = 8
 _MAX_LOG_CHARACTERS = 32_000
@@ -125,6 +125,8 @@ class EnvironmentManager(Struct, eq=False, dict=True):
     @cached_property
     def history(self) -> list[Job]:
         """Finished jobs, newest first, this session's and earlier ones'."""
+        from strata.notebook.protocol.environment import Job  # Wire models slow a cached run.
+
         with suppress(ValidationError, TypeError):
             return [Job(**job) for job in self._notes.get("environment", "jobs") or ()]
         return []
@@ -214,6 +216,8 @@ class EnvironmentManager(Struct, eq=False, dict=True):
             await asyncio.wait([task])
 
     def _launch(self, change: EnvironmentChange) -> asyncio.Task[Job]:
+        from strata.notebook.protocol.environment import Job
+
         choice = self.choice_for(change.cell_id)
         job_id = os.urandom(8).hex()
         self.job = Job(id=job_id, action=change.action, package=change.package, started_at=_now())

@@ -50,3 +50,4 @@ def test_the_server_imports_nothing_that_only_a_kernel_needs():
     code = "import sys, strata.server.app; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"IPython", "ipykernel", "strata_kernel.tracer"}
+    assert not loaded & {"zmq", "jupyter_client"}  # These load while the first kernel starts.
