@@ -40,12 +40,10 @@ class Process(ABC):
 
     async def ended(self, seconds: float) -> bool:
         """Wait up to `seconds` for the kernel and its children to end, and say whether they did."""
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._ended.wait(), seconds)
-        return self._ended.is_set()
+        return await _is_set_within(self._ended, seconds)
 
     async def kill(self) -> None:
-        self._request_shutdown()
+        self.request_shutdown()
         try:
             await self.ended(_EXIT_SECONDS)
         finally:
@@ -62,7 +60,8 @@ class Process(ABC):
         """The supervisor's answer to one of `common.usage`, or None if there is none."""
         return None
 
-    def _request_shutdown(self) -> None:
+    def request_shutdown(self) -> None:
+        """Begin to end it, so that `kill` or `ended` can wait for that later."""
         self.abandon()
 
     def _died(self, how: str) -> None:
@@ -91,13 +90,13 @@ class KernelProcess(Process):
     async def started(self, seconds: float) -> None:
         """Wait until the kernel listens. Raises KernelDied."""
         try:
-            await asyncio.wait_for(self._started.wait(), seconds)
-        except asyncio.TimeoutError:
-            await self.kill()
-            raise KernelDied(f"The kernel did not start within {seconds:g} seconds.") from None
+            has_started = await _is_set_within(self._started, seconds)
         except asyncio.CancelledError:
             self.abandon()
             raise
+        if not has_started:
+            await self.kill()
+            raise KernelDied(f"The kernel did not start within {seconds:g} seconds.")
         if self.death:
             raise KernelDied(self.death)
 
@@ -113,7 +112,7 @@ class KernelProcess(Process):
         self._questions.append(answer := self._loop.create_future())
         return await asyncio.shield(answer)
 
-    def _request_shutdown(self) -> None:
+    def request_shutdown(self) -> None:
         with suppress(OSError):
             self._supervisor.shutdown(socket.SHUT_WR)
 
@@ -144,6 +143,16 @@ class KernelProcess(Process):
             self.abandon()
         elif "ready" in self._status:
             self._started.set()
+
+
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    """Before Python 3.12, `wait_for` loses a cancellation that comes just as the event does."""
+    waiting = asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait([waiting], timeout=seconds)
+    finally:
+        waiting.cancel()
+    return event.is_set()
 
 
 def _describe_exit(code: object, output: object) -> str:

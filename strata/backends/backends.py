@@ -81,10 +81,11 @@ class PythonBackend:
         """The validator sees all that is on this machine."""
 
     async def close(self) -> None:
-        await self.executor.close()
+        # Side by side, as each process takes a while to give back its memory.
+        await asyncio.gather(self.executor.close(), *([self._pool.close()] if self._pool else ()))
         await self._tasks.wait()
         if self._pool:
-            await self._pool.close()
+            await self._pool.close()  # A fork server's supervisor outlasts its last kernel.
 
 
 class Backends:
@@ -195,6 +196,7 @@ class Backends:
         if self._imports_on_demand:
             self._imports_on_demand = False
             pool.warm(self._preimports())
+        pool.resume_imports()
         return pool.is_warm
 
     def _preimports(self) -> list[str]:

@@ -57,8 +57,14 @@ class KernelPool:
             while self._spares:
                 self._spares.pop().abandon()
         self.prepare()
+        self.resume_imports()
         with suppress(RuntimeError):
             self._refill()
+
+    def resume_imports(self) -> None:
+        """Go on making spares, if that has given way to a kernel that could not wait for one."""
+        if self._provisioner:
+            self._provisioner.resume_imports()
 
     def prepare(self) -> None:
         """Start the first process now, whatever the size, for a caller about to need a kernel."""
@@ -69,6 +75,7 @@ class KernelPool:
 
     async def ready(self) -> None:
         """Wait until the spares have started, or failed to."""
+        self.resume_imports()
         while self._filling and not self._filling.done():
             await asyncio.wait([self._filling])
 

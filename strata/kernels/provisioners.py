@@ -52,6 +52,9 @@ class SpawnProvisioner:
     async def preimport(self, modules: Sequence[str]) -> None:
         self._modules = list(modules)
 
+    def resume_imports(self) -> None:
+        """Each spare does its own, and never pauses."""
+
     async def launch(self, spare: bool) -> KernelProcess:
         while True:
             modules = [name for name in self._modules if spare and name not in self._crashing]
@@ -91,7 +94,7 @@ class ForkProvisioner:
         self._kernels: set[KernelProcess] = set()
         self._requested_modules: list[str] = []
         self._idle = asyncio.Event()  # The fork server has imported all those modules.
-        self._closed = self._exited = False
+        self._closed = self._exited = self._may_be_paused = False
         self._request_imports(modules)
 
     @property
@@ -110,7 +113,14 @@ class ForkProvisioner:
             self._request_imports(new)
             await self._wait_until_idle()
 
+    def resume_imports(self) -> None:
+        if self._may_be_paused:
+            self._may_be_paused = False
+            with suppress(OSError):
+                self._requests.send(b"{}")
+
     async def launch(self, spare: bool) -> KernelProcess:
+        self._may_be_paused = not (spare or self._idle.is_set())
         server = self._launcher.process()
         lifeline, child_end = socket.socketpair()
         directory = self._launcher.directory / str(next(self._numbers))
@@ -140,7 +150,7 @@ class ForkProvisioner:
     def _forget(self, process: KernelProcess) -> None:
         self._kernels.discard(process)
         if self._closed and not self._kernels:
-            self._launcher.process().abandon()
+            self._launcher.process().request_shutdown()
 
     def _request_imports(self, modules: Sequence[str]) -> None:
         self._requested_modules += modules
@@ -174,8 +184,8 @@ Provisioner = SpawnProvisioner | ForkProvisioner
 """A way to start kernels. Its constructor starts the first process, and needs no event loop.
 
 `preimport` has later kernels start with modules imported, where that is harmless. `launch` returns
-a listening process or raises KernelDied, and only a spare waits for those imports. Kernels that
-have been launched outlive `close`.
+a listening process or raises KernelDied, and only a spare waits for those imports. Any other kernel
+may pause them for a few seconds, or until `resume_imports`. Launched kernels outlive `close`.
 """
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ import pytest
 
 from strata.environments.environment import own_environment
 from strata.environments.jobs import EnvironmentJobs
-from strata_kernel.process import KernelDied
+from strata_kernel.process import KernelDied, KernelProcess
 from tests.support.kernels import eventually, is_running, kernel_of, open_pool, printed, run
 from tests.support.packages import OFFLINE, query, write_project
 
@@ -30,6 +31,7 @@ MODULES = {
     "thread = threading.Thread(target=time.sleep, args=[600], daemon=True); thread.start()",
     "uses_local": "import local",
     "hanging": "import time; open('hanging', 'w').close(); time.sleep(600)",
+    "marking": "open('marking', 'w').close()",
     "last": "",
 }
 
@@ -89,7 +91,7 @@ async def imported(kernel, names):
 @both_ways
 async def test_only_harmless_modules_are_imported_ahead(tmp_path, environment, fork):
     (tmp_path / "local.py").write_text("")
-    names = ["local", "absent", *(name for name in MODULES if name != "hanging")]
+    names = ["local", "absent", *(name for name in MODULES if name not in ("hanging", "marking"))]
     async with open_pool(tmp_path, fork=fork, environment=environment) as pool:
         pool.warm(names)
         await pool.ready()
@@ -111,6 +113,19 @@ async def test_an_import_that_hangs_does_not_hold_up_a_kernel(tmp_path, environm
         await eventually((tmp_path / "hanging").exists)
         async with kernel_of(pool) as kernel:
             assert await imported(kernel, ["hanging"]) == ""
+
+
+async def test_imports_ahead_give_way_to_a_kernel_that_came_too_soon(tmp_path, environment):
+    async with open_pool(tmp_path, fork=True, environment=environment) as pool:
+        pool.warm(["marking"])
+        async with kernel_of(pool) as kernel:
+            assert await imported(kernel, ["marking"]) == ""
+            assert not (tmp_path / "marking").exists()
+            pool.resume_imports()
+            await eventually((tmp_path / "marking").exists)
+        await pool.ready()
+        async with kernel_of(pool) as kernel:
+            assert await imported(kernel, ["marking"]) == "marking"
 
 
 @both_ways
@@ -169,6 +184,21 @@ async def test_rapid_changes_of_list_leave_the_pool_working(tmp_path, environmen
         async with kernel_of(pool) as kernel:
             assert await imported(kernel, ["clean", "last"]) == "last"
     await eventually(lambda: str(tmp_path) not in map(_cwd, psutil.Process().children(True)))
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_start_that_is_cancelled_as_the_kernel_gets_ready_ends_it(tmp_path, turns):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        process = KernelProcess(ours, tmp_path)
+        starting = asyncio.ensure_future(process.started(60))
+        await asyncio.sleep(0)
+        theirs.sendall(b'{"ready": true}\n')
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        assert starting.cancel()
+        await asyncio.wait([starting])
+        assert starting.cancelled() and process.death
 
 
 async def test_a_pool_of_none_keeps_no_process_but_can_start_one_early(tmp_path):

@@ -1,7 +1,8 @@
 """The process that imports a notebook's modules once and forks its kernels. Linux only.
 
 The server sends `{"modules": [...]}`, which is answered when they are imported, or else the options
-of a new kernel, along with the socket for that kernel's supervisor.
+of a new kernel, along with the socket for that kernel's supervisor. A kernel that is wanted before
+those imports are done pauses them, until the next message, which may be just `{}`.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ from strata_kernel.kernel.supervisor import fork_under_supervisor
 # How long a request for a kernel waits for the import under way, which its cell probably needs.
 _IMPORT_GRACE_SECONDS = 1.5
 _IMPORT_TIMEOUT_SECONDS = 120
+# At most. That kernel imports the same libraries, and takes a third longer if we do so meanwhile.
+_PAUSE_SECONDS = 3
 _FORK_SAFE_THREADS = ("jemalloc",)
 
 
@@ -39,11 +42,13 @@ class ForkServer:
         self._close_in_kernels = [requests]
         self._to_import: list[str] | None = None  # None when the server awaits no answer.
         self._import_after_fork: list[str] = []  # These start threads, which a fork would lose.
+        self._is_paused = False
         requests.set_inheritable(False)
 
     def serve(self) -> NoReturn:
         while True:
-            if self._to_import is None or _readable([self._requests], 0):
+            seconds, self._is_paused = _PAUSE_SECONDS if self._is_paused else 0, False
+            if self._to_import is None or _readable([self._requests], seconds):
                 self._handle_request()
             elif not self._to_import:
                 self._to_import = None
@@ -61,7 +66,8 @@ class ForkServer:
         options = json.loads(data)
         if server:
             self._fork_kernel(server, options)
-        else:
+            self._is_paused = bool(self._to_import) and not options["spare"]
+        elif "modules" in options:
             self._to_import = options["modules"]
 
     def _fork_kernel(self, server: socket.socket, options: dict[str, Any]) -> None:

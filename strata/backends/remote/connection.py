@@ -195,7 +195,7 @@ class RemoteProcess(Process):
         if not self.death:
             self._died(how)
 
-    def _request_shutdown(self) -> None:
+    def request_shutdown(self) -> None:
         if not self.death:  # Else the connection may have another kernel by now.
             self.connection.packets.send("kill")
 
