@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -31,6 +32,8 @@ CONFIGS_OF_EVERY_CELL = [LibraryConfig(package) for package in sorted(libraries.
 _GENERATORS = [decode(name) for name in GENERATORS]
 _ANY_FOLDER = File("**/")
 _HARMLESS_BUILTINS = calls.READ_ONLY_BUILTINS | calls.RETURN_NO_ALIAS | {"open"}
+_NAMES_OF_BUILTINS = ("builtins", "__builtins__")
+_ENTERS_A_CONTEXT = re.compile(r"\.(?:__a?(?:enter|exit)__|enter_(?:async_)?context)\(")
 _NO_WRITE = PendingWrite(())
 
 
@@ -350,6 +353,11 @@ class PredictedEffects:
             return
         if self._draws:
             yield from filter(self._is_seeded, _GENERATORS)
+        has_builtins = "builtins" in self._packages or effects.BUILTINS in self._effects
+        if has_builtins or not self.names.isdisjoint(_NAMES_OF_BUILTINS):
+            yield LibraryConfig("builtins")
+        if self._packages and _ENTERS_A_CONTEXT.search(self._node.text):
+            yield ANY_STATE
         if self._is_unknown_call:
             seeded = (
                 name

@@ -19,9 +19,12 @@ from msgspec.structs import replace
 from strata import system
 from strata.backends.backends import Backends
 from strata.cache.dependencies import ANY_STATE
+from strata.cache.prediction import PredictedEffects
+from strata.cache.symbols import Node
 from strata.cache.trace import Trace
 from strata.cache.validator import CacheValidator
 from strata.cache.validity import CellValidity
+from strata.environments.distributions import versions_of
 from strata.kernels.executor import KernelExecutor
 from strata.kernels.outputs import OutputCollector
 from strata.kernels.requests import ExecuteRequest, OnInput
@@ -30,8 +33,9 @@ from strata.languages.compiler import OWN_BACKEND, CompiledCell, CompiledNoteboo
 from strata.scheduler.execution import CellExecutor, Execution, Outcome
 from strata.scheduler.parallel import EarlyRun, Job, ParallelScheduler, may_write_files
 from strata.tasks import BackgroundTasks
-from strata_kernel.common.records import MAY_HOLD, MUST_HOLD, Trait
+from strata_kernel.common.records import MAY_HOLD, MUST_HOLD, Trait, is_third_party
 from strata_kernel.common.usage import Usage
+from strata_kernel.rules import libraries
 
 SLOW_MS = 400
 # Other cells start early once a cell has run this long. A quicker run is not worth another kernel.
@@ -290,7 +294,22 @@ class EarlyCells:
         may_be_a_hit = any(map(validator.holds, self._traces.under(node.key)))
         if may_be_a_hit or validator.has_other_packages(node.id):
             return False
-        return self._can_run_apart(cell)
+        return self._can_run_apart(cell) and not self._may_lack_settings(cell)
+
+    def _may_lack_settings(self, cell: CompiledCell) -> bool:
+        """Whether a cell above calls into a library that this one uses, and that may keep a
+        setting where no tracer sees it, as in native code."""
+        validator, node = self._validator, cell.node
+
+        def packages_of(each: Node) -> set[str]:
+            symbols, last = validator.symbols_before(each.id), self._traces.last_success(each.id)
+            return PredictedEffects(each, symbols, last).packages
+
+        unknown = set(filter(is_third_party, packages_of(node) - libraries.HIDE_NO_SETTINGS))
+        if environment := node.environment:  # The rest are local, or parts of other libraries.
+            unknown = {each for each in unknown if versions_of(environment, [each])}
+        above = validator.nodes[: validator.positions[node.id]] if unknown else ()
+        return any(each.analysis.calls and unknown & packages_of(each) for each in above)
 
     def _awaits_a_value(self, validity: CellValidity) -> bool:
         """Whether a cell that has yet to run is likely, and not just able, to change an input.

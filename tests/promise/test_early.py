@@ -94,6 +94,16 @@ def test_a_cell_that_never_ran_starts_early_and_is_shown_in_order(drive):
 
 
 @needs_gate
+def test_no_cell_starts_early_with_a_library_that_a_cell_above_may_configure_unseen(drive):
+    third = f"{SLOW}print(xxhash.VERSION, os.getpid())"
+    race = Race(drive, SLOW, "kept = xxhash.xxh32()", "import xxhash", third=third)
+    race.start().until_ended()  # The last cell would have been the first to start.
+    race.finish()
+    assert race.counted
+    assert race.notebook.shown("third").split()[-1] == race.notebook.shown("first")
+
+
+@needs_gate
 def test_clients_hear_once_of_a_cell_whose_early_run_is_dropped(drive):
     race = Race(drive, f"print('early')\n{SLOW}rows = (n for n in [7])").start().until_ended()
     race.finish()

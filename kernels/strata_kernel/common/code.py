@@ -127,13 +127,16 @@ def analyse_code(code: CodeType) -> CodeAnalysis:
         mentioned = strings.IDENTIFIER.findall if "get_ipython" in reads else strings.variables_in
         reads.update(mentioned(text))
     paths = (path for text in texts for path in strings.paths_in(text))
+    found = {effects.in_function(name, texts) for name in dotted}
+    if "builtins" in used("IMPORT_NAME") | texts or "__builtins__" in names:
+        found.add(effects.BUILTINS)
     return CodeAnalysis(
         reads=frozenset(reads - {"__name__"}),
         assigns=used("STORE_GLOBAL", "DELETE_GLOBAL"),
         attributes_set=used("STORE_ATTR"),
         imports=used("IMPORT_NAME") - {""},
         paths=frozenset(filter(strings.looks_like_a_file, paths)),
-        effects=frozenset(filter(None, (effects.in_function(name, texts) for name in dotted))),
+        effects=frozenset(filter(None, found)),
         traits=frozenset(trait for trait, found in traits.items() if found),
         dotted=frozenset(dotted),
         called_now=frozenset(called_now),

@@ -13,6 +13,7 @@ from strata_kernel.rules import calls, text
 
 MAGIC = "%"  # The effect of a magic that configures IPython itself.
 STATE_MAGIC = "%state="  # The effect of a magic that sets process state, such as `%cd`.
+BUILTINS = "%builtins"  # The effect of a function that gets hold of that module.
 
 
 def may_mutate(word: str) -> bool:

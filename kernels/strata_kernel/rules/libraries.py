@@ -90,7 +90,19 @@ CONFIGURE_ONLY_THEMSELVES = words(
 )
 # Their settings are all probed or made by plain statements, so their state need not be compared.
 STATE_IS_KNOWN = words("IPython matplotlib numpy pandas polars pyarrow scipy seaborn sklearn torch")
-CACHE_NAME = re.compile("cache|memo", re.IGNORECASE)
+# What these keep for each thread is a cache, or is probed.
+NO_THREAD_LOCAL_SETTINGS = words("matplotlib numpy pandas polars pyarrow scipy seaborn")
+# A call into one of these changes no setting unseen, so a cell that uses it may start early.
+HIDE_NO_SETTINGS = STATE_IS_KNOWN | words(
+    """PIL altair catboost dateutil joblib lightgbm mpl_toolkits networkx plotly pytz statsmodels
+    sympy tqdm xgboost"""
+)
+# While one of their context managers is entered, nothing differs but for that object.
+CONTEXTS_ARE_RESOURCES = words(
+    """_io _thread builtins bz2 concurrent contextlib gzip io lzma multiprocessing os pathlib socket
+    sqlite3 subprocess tarfile tempfile threading time tqdm zipfile"""
+)
+CACHE_NAME = re.compile("cache|memo(?!ry)", re.IGNORECASE)
 
 # These read the date only to stamp what they make or print, and entropy only to name things.
 STAMP_THE_TIME = words(

@@ -5,7 +5,7 @@ A kernel gets a setup only by replaying the cell that made it, and loses one onl
 
 from __future__ import annotations
 
-import contextvars
+import builtins
 import functools
 import logging
 import os
@@ -13,6 +13,7 @@ import sys
 import types
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from operator import is_
 from typing import Any
 
 from strata_kernel.common.code import analyse_code, hash_code, may_act
@@ -27,11 +28,12 @@ from strata_kernel.common.records import (
     may_observe_setup,
 )
 from strata_kernel.rules import libraries, magics
-from strata_kernel.tracing import import_graph, object_types
+from strata_kernel.tracing import import_graph, object_types, open_contexts
 from strata_kernel.tracing.cell import RunningCell
+from strata_kernel.tracing.context_state import ContextState, context_variables
 from strata_kernel.tracing.definitions import own_attributes
 from strata_kernel.tracing.imports import ImportTracer
-from strata_kernel.tracing.library_state import LibraryState
+from strata_kernel.tracing.library_state import Arguments, LibraryState
 from strata_kernel.tracing.pickling import take_snapshot
 from strata_kernel.tracing.probes import GeneratorProbe
 from strata_kernel.tracing.process_state import ProcessProbes
@@ -50,7 +52,8 @@ class ConfigTracer:
     """The setups that this kernel has had, and the detection of new ones.
 
     A setup is found by comparing a library's state around the cell, or by its statement: an
-    assignment into a library, or a call into one that had no effect that could be seen.
+    assignment into a library, a call into one that had no effect that could be seen, or entering
+    or leaving a context manager by hand.
     """
 
     def __init__(
@@ -70,6 +73,10 @@ class ConfigTracer:
         self._watched: dict[str, tuple[str, Callable[[], object], object]] = {}
         self._states: dict[str, LibraryState] = {}
         self._walked: set[str] = set()
+        self._contexts = ContextState()
+        self._statements: list[types.CodeType] = []  # Those of this cell that may act.
+        self._builtins: dict[str, object] = {}  # As the cell began.
+        self._added_builtins: set[str] = set()  # Those that cells have set.
         self._had_figures = False
         self._redirected: list[tuple[Any, int | None]] = []  # With each file's position.
         imports.on_local_import = self._watch_local
@@ -93,6 +100,11 @@ class ConfigTracer:
         self._cell, self._changes, self._watched, self._walked = cell, {}, {}, set()
         self._had_figures = bool(_open_figures())
         self._redirected = [(file, _position(file)) for file in cell.redirected_files]
+        self._statements, self._builtins = [], vars(builtins).copy()
+        if self._added_builtins:
+            self._watch("builtins", "builtins", lambda: self._builtins_snapshot()[0])
+        self._watch("streams", "sys", lambda: (id(sys.stdout), id(sys.stderr)))
+        self._contexts.remember()
         for package in filter(is_local, cell.packages):
             self._watch_local(package)
         for value in map(cell.before.get, cell.read):
@@ -108,8 +120,14 @@ class ConfigTracer:
         for subject, read, before in watched.values():
             if _differs(before, read()) and subject not in found:
                 found.setdefault(subject, []).append(None)
+        if changes := self._changed_builtins():
+            found.setdefault("builtins", []).extend(changes)
+        arguments = Arguments(self._statements, self._scope.namespace)
+        for subject in self._changed_contexts(cell, arguments):
+            if not found.keys() & {subject, subject.removeprefix(CONFIG_ONLY)}:
+                found[subject] = [None]
         for package in self._walked - {each.removeprefix(CONFIG_ONLY) for each in found}:
-            for key, value in self._states[package].changes():
+            for key, value in self._states[package].changes(arguments):
                 is_known = type(key) in object_types.ATOMS and type(value) in object_types.ATOMS
                 found.setdefault(CONFIG_ONLY + package, []).append(
                     (is_known and (key, value)) or None
@@ -132,24 +150,72 @@ class ConfigTracer:
             found.setdefault(subject, []).append(None)
         return found
 
+    def globals_of_builtins(self) -> set[str]:
+        """The variables that the notebook's functions in `builtins` may read."""
+        return self._builtins_snapshot()[1]
+
+    def _changed_builtins(self) -> list[object]:
+        before, now = self._builtins, vars(builtins)
+        if len(before) == len(now) and all(map(is_, before.values(), now.values())):
+            return []
+        names = before.keys() ^ now.keys() | {n for n in now if before.get(n) is not now[n]}
+        self._added_builtins |= names
+        return [
+            (name, now.get(name)) if type(now.get(name)) in object_types.ATOMS else None
+            for name in sorted(names)
+        ]
+
+    def _builtins_snapshot(self) -> tuple[str, set[str]]:
+        """A fingerprint of the values that cells put there, and the globals that those need."""
+        return self._snapshot([vars(builtins).get(name) for name in sorted(self._added_builtins)])
+
+    def _changed_contexts(self, cell: RunningCell, arguments: Arguments) -> set[str]:
+        if self._statements and (cell.packages or import_graph.imported_by(import_graph.NOTEBOOK)):
+            self._contexts.find_holders()
+        owners = self._contexts.changes(arguments)
+        labels = {self._imports.label(each) for each in owners if each}
+        if None in owners:
+            labels |= self._libraries_of(cell)
+        return {each if is_local(each) else CONFIG_ONLY + each for each in labels}
+
+    def _libraries_of(self, cell: RunningCell) -> set[str]:
+        imported = map(self._imports.label, import_graph.imported_by(import_graph.NOTEBOOK))
+        return {p for p in (*cell.packages, *imported) if is_local(p) or is_third_party(p)}
+
     def _wrap_statements(self, ipython: Any) -> None:
         run_code = ipython.run_code
 
         async def watched(code: types.CodeType, *arguments: Any, **options: Any) -> Any:
             if (cell := self._cell) is None or not may_act(code):
                 return await run_code(code, *arguments, **options)
+            namespace = self._scope.namespace
+            self._statements.append(code)
             self._walk(import_graph.imported_by(import_graph.NOTEBOOK))
-            self._walk(packages_of_receivers(code, self._scope.namespace))
-            if not may_configure(code, self._scope.namespace):
-                return await run_code(code, *arguments, **options)
-            before, states = self._effects_so_far(cell), self._probes.read_all()
-            context = _context_variables()
+            self._walk(packages_of_receivers(code, namespace))
+            stacked = open_contexts.on_stacks(code, namespace)
+            if is_watched := may_configure(code, namespace):
+                before, states = self._effects_so_far(cell), self._probes.read_all()
+                context = _context_variables()
             try:
                 return await run_code(code, *arguments, **options)
             finally:
-                self._after_statement(cell, code, before, states, _context_variables() != context)
+                if is_watched:
+                    changed_context = _context_variables() != context
+                    self._after_statement(cell, code, before, states, changed_context)
+                if packages := open_contexts.entered_or_left(code, namespace, stacked):
+                    self._note_contexts(cell, packages)
 
         ipython.run_code = watched
+
+    def _note_contexts(self, cell: RunningCell, packages: set[str]) -> None:
+        subjects = set(map(self._imports.label, packages - {import_graph.NOTEBOOK}))
+        if import_graph.NOTEBOOK in packages:  # The notebook's own may enter any library's.
+            subjects |= self._libraries_of(cell)
+        for subject in subjects:
+            # As that of a local module, it would concern only the cells that use local code.
+            self._changes.setdefault("contextlib" if is_local(subject) else subject, []).append(
+                None
+            )
 
     def _effects_so_far(self, cell: RunningCell) -> tuple[object, int, int]:
         return self._output_mark(), cell.activity.count_writes(), _open_figures()
@@ -225,9 +291,13 @@ class ConfigTracer:
                     held += [_comparable(each) for each in own_attributes(value).values()]
                 if not name.startswith("__") and not isinstance(value, types.ModuleType):
                     held.append((name, _comparable(value)))
+        return self._snapshot(held)[0]
+
+    def _snapshot(self, held: list[object]) -> tuple[str, set[str]]:
         snapshot = take_snapshot({"held": held}, self._scope)
         snapshot.release()
-        return os.urandom(16).hex() if snapshot.ran_out_of_memory else snapshot.digest
+        fingerprint = os.urandom(16).hex() if snapshot.ran_out_of_memory else snapshot.digest
+        return fingerprint, set(snapshot.needs)
 
 
 def _by_name(group: Any) -> Collection[str]:
@@ -261,11 +331,7 @@ def _configured_by_magics(code: types.CodeType) -> set[str]:
 
 
 def _context_variables() -> dict[object, int]:
-    """Those of decimal and NumPy are probed."""
-    items = contextvars.copy_context().items()
-    return {
-        v: id(value) for v, value in items if not v.name.startswith(("decimal", "numpy", "format_"))
-    }
+    return {variable: id(value) for variable, value in context_variables()}
 
 
 def _comparable(value: object) -> object:

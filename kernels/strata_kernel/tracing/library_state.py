@@ -5,17 +5,56 @@ from __future__ import annotations
 import gc
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from itertools import chain
 from operator import is_
 from typing import Any
 
 from strata_kernel.rules import libraries
+from strata_kernel.tracing import statements
 from strata_kernel.tracing.object_types import ATOMS
 
 _DEPTH = 3
 _LARGEST_CONTAINER = 2000
 _MOST_ENTRIES = 300_000
+_LARGEST_ARGUMENT = 50
+_PLAIN = (bool, int, float, str)
+
+
+class Arguments:
+    """The plain values and the words in a cell's statements, and in the variables that they read.
+
+    They tell a setting that the cell made from what a library notes down for itself.
+    """
+
+    def __init__(self, codes: list[types.CodeType], namespace: Mapping[str, Any]) -> None:
+        self._codes, self._namespace = codes, namespace
+
+    @cached_property
+    def _found(self) -> tuple[set[tuple[type, object]], set[str]]:
+        values: list[Any] = []
+        words: set[str] = set()
+        for statement in self._codes:
+            for code, scope in statements.reachable_code(statement, self._namespace):
+                words.update(code.co_names)
+                values += (*code.co_consts, *map(scope.get, code.co_names))
+        for each in values[:]:
+            if type(each) in (tuple, list, dict) and len(each) <= _LARGEST_ARGUMENT:
+                values += chain(each, each.values()) if type(each) is dict else each
+        words.update(each for each in values if type(each) is str and each.isidentifier())
+        plain = {(type(each), each) for each in values if type(each) in _PLAIN}
+        return plain, {part for word in words for part in (word.lower(), *word.lower().split("_"))}
+
+    def gave(self, key: object, value: object, old: object = None) -> bool:
+        """Whether the cell passed this value. A flag or a count could match by chance, as could
+        any value that had none before it, so the cell must name the key of those too."""
+        if type(value) not in _PLAIN or (type(value), value) not in self._found[0]:
+            return False
+        is_count = type(old) is type(value) is int and value == old + 1
+        if old is None or is_count or type(value) is bool:
+            return type(key) is str and key.strip("_").lower() in self._found[1]
+        return True
 
 
 class LibraryState:
@@ -23,7 +62,8 @@ class LibraryState:
 
     A library fills caches and loads parts of itself as it is used. So only two kinds of change
     count as configuration: replacing a value, and adding something of the user's own. Of its
-    private state only *registries* count: dicts that keep the user's code under a string.
+    private state only two things count: a value that the cell passed, and *registries*, which are
+    dicts that keep the user's code under a string.
     """
 
     def __init__(self, package: str) -> None:
@@ -46,7 +86,7 @@ class LibraryState:
         """Configuring a library may have given it new containers."""
         self._modules_seen = -1
 
-    def changes(self) -> list[tuple[object, object]]:
+    def changes(self, arguments: Arguments) -> list[tuple[object, object]]:
         """Each changed key and its new value, since `remember`."""
         if self._is_unchanged():
             return []
@@ -64,7 +104,11 @@ class LibraryState:
                     continue
                 is_public = id(now) not in self._private and _is_public(key)
                 is_entry = type(key) is str and (is_public or id(now) in self._private)
-                if (is_public and _is_setting(old, value)) or (is_entry and _has_users_code(value)):
+                if (
+                    (is_public and _is_setting(old, value))
+                    or (is_entry and _has_users_code(value))
+                    or (key in before and _was_passed(key, old, value, arguments))
+                ):
                     found.append((key, value))
         return found
 
@@ -78,7 +122,7 @@ class LibraryState:
     def _find_containers(self) -> None:
         prefix = self._package + "."
         names = [name for name in list(sys.modules) if (name + ".").startswith(prefix)]
-        level = [_attributes(sys.modules[name]) for name in names]
+        level = [own_dict(sys.modules[name]) for name in names]
         self._dicts, self._lists = [], []
         seen, entries, private = set[int](), 0, dict[int, Any]()
         for _ in range(_DEPTH):
@@ -94,9 +138,8 @@ class LibraryState:
                 self._dicts.append(container)
                 pairs = dict.copy(container).items()
                 below += [self._inside(value) for key, value in pairs if _is_public(key)]
-                private |= {
-                    id(v): v for k, v in pairs if type(v) is dict and _may_be_registry(k, v)
-                }
+                hidden = (self._inside(value) for key, value in pairs if _is_private(key))
+                private |= {id(each): each for each in hidden if type(each) is dict}
             level = below
         self._private = private.keys() - seen
         self._dicts += (private[each] for each in self._private)
@@ -111,10 +154,10 @@ class LibraryState:
         owner = value if issubclass(cls, type) else cls
         module = type.__getattribute__(owner, "__module__")
         is_own = type(module) is str and module.partition(".")[0] == self._package
-        return _attributes(value) if is_own else None
+        return own_dict(value) if is_own else None
 
 
-def _attributes(owner: Any) -> dict[str, Any] | None:
+def own_dict(owner: Any) -> dict[str, Any] | None:
     """An object's own dict, found without running any of its code."""
     try:
         if issubclass(type(owner), type):
@@ -131,10 +174,16 @@ def _is_public(key: object) -> bool:
     return not key.startswith("_") and not libraries.CACHE_NAME.search(key)
 
 
-def _may_be_registry(key: object, value: dict[Any, Any]) -> bool:
-    is_private = type(key) is str and key.startswith("_") and not key.endswith("__")
-    is_small = len(value) <= _LARGEST_CONTAINER
-    return is_private and is_small and not libraries.CACHE_NAME.search(str(key))
+def _is_private(key: object) -> bool:
+    if type(key) is not str or not key.startswith("_") or key.endswith("__"):
+        return False
+    return not libraries.CACHE_NAME.search(key)
+
+
+def _was_passed(key: object, old: object, new: object, arguments: Arguments) -> bool:
+    if type(key) is not str or type(old) not in ATOMS or libraries.CACHE_NAME.search(key):
+        return False
+    return arguments.gave(key, new, old) and (type(old) is not type(new) or old != new)
 
 
 def _has_users_code(value: Any) -> bool:

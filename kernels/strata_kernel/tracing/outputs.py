@@ -307,6 +307,8 @@ class OutputRecorder:
         elif name == NameKind.SETUP.name_for("sys"):  # Any cell below may print into these.
             buffers = (n for n, v in self.scope.namespace.items() if captures_output(v))
             group.needs = sorted({*needs, *buffers})
+        elif name == NameKind.SETUP.name_for("builtins"):
+            group.needs = sorted({*needs, *self.config.globals_of_builtins()})
         return group
 
 

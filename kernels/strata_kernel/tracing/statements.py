@@ -35,26 +35,13 @@ class Statement:
 
     def configured(self) -> set[str]:
         """The subjects of the library configurations that it changed. See `observes_setup`."""
-        self.reached = list(self._reachable_code())
+        self.reached = list(reachable_code(self.code, self.namespace))
         found = set()
         for code, scope in self.reached:
             for action in analyse_code(code).actions:
                 if subject := self._subject(action, scope, is_own=code is self.code):
                     found.add(subject)
         return found
-
-    def _reachable_code(self) -> Iterator[tuple[types.CodeType, Mapping[str, Any]]]:
-        """Its own code, and that of the user's functions which it calls by name."""
-        stack, seen = [(self.code, self.namespace)], {self.code}
-        while stack:
-            yield (found := stack.pop())
-            code, scope = found
-            analysis = analyse_code(code)
-            for dotted in analysis.called_now if code is self.code else analysis.dotted:
-                function = resolve(dotted, scope)
-                if _is_users_function(function) and function.__code__ not in seen:
-                    seen.add(function.__code__)
-                    stack.append((function.__code__, function.__globals__))
 
     def _subject(self, action: Action, scope: Mapping[str, Any], is_own: bool) -> str | None:
         if is_own and action.is_deferred:
@@ -147,6 +134,22 @@ class Statement:
         if not self._is_silent(action, scope):
             return None
         return CONFIG_SEED + package if action.seeds else _scoped(package, is_contained=True)
+
+
+def reachable_code(
+    statement: types.CodeType, namespace: Mapping[str, Any]
+) -> Iterator[tuple[types.CodeType, Mapping[str, Any]]]:
+    """A statement's code and that of the user's functions which it calls by name, with globals."""
+    stack, seen = [(statement, namespace)], {statement}
+    while stack:
+        yield (found := stack.pop())
+        code, scope = found
+        analysis = analyse_code(code)
+        for dotted in analysis.called_now if code is statement else analysis.dotted:
+            function = resolve(dotted, scope)
+            if _is_users_function(function) and function.__code__ not in seen:
+                seen.add(function.__code__)
+                stack.append((function.__code__, function.__globals__))
 
 
 def may_configure(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
