@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from strata_kernel import system
-from strata_kernel.kernel.supervisor import SupervisorHandle
 
 
 class StopGuard:
@@ -21,12 +20,12 @@ class StopGuard:
     They raise nothing in a cell that has had its interrupt, which may be saving its work.
     """
 
-    def __init__(self, supervisor: SupervisorHandle) -> None:
-        self._supervisor = supervisor
+    def __init__(self, is_cancelled: Callable[[], bool]) -> None:
+        self._is_cancelled = is_cancelled
         self._is_preparing = self._was_dropped = False
-        self._report_unraisable = sys.unraisablehook
 
     def install(self) -> None:
+        self._report_unraisable = sys.unraisablehook
         signal.signal(system.REMINDER, self._on_reminder)
         system.let_reminders_break_calls(False)
         sys.unraisablehook = self._on_unraisable
@@ -35,7 +34,7 @@ class StopGuard:
         self._is_preparing = True
 
     def check(self) -> None:
-        if self._supervisor.cancelled:
+        if self._is_cancelled():
             raise KeyboardInterrupt
 
     def before_code(self) -> None:
@@ -49,12 +48,12 @@ class StopGuard:
         self._forget_dropped()
 
     def _on_reminder(self, *_: object) -> None:
-        if (self._is_preparing or self._was_dropped) and self._supervisor.cancelled:
+        if (self._is_preparing or self._was_dropped) and self._is_cancelled():
             self._forget_dropped()
             signal.raise_signal(signal.SIGINT)
 
     def _on_unraisable(self, unraisable: Any) -> None:
-        if unraisable.exc_type is KeyboardInterrupt and self._supervisor.cancelled:
+        if unraisable.exc_type is KeyboardInterrupt and self._is_cancelled():
             system.let_reminders_break_calls(True)
             self._was_dropped = True
         else:

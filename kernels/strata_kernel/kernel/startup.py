@@ -62,7 +62,8 @@ def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
         # Without its own `__doc__` and `__spec__`, a cell would get those of `builtins`.
         user_ns=dict(vars(ModuleType("__main__", _MAIN_DOCSTRING))),
     )
-    kernel.supervisor = supervisor
+    kernel.supervisor = supervisor  # A forked kernel gets its own.
+    kernel.stop_guard = StopGuard(lambda: kernel.supervisor.cancelled)
     # Never started, but `%matplotlib` and many libraries find the kernel through it.
     kernel.app = IPKernelApp.instance(kernel=kernel, shell=kernel.shell, log=log)
     del sys.modules["debugpy"]
@@ -91,7 +92,6 @@ def run_kernel(kernel: Any, directory: str, key: str, modules: Iterable[str]) ->
     sockets = _listen(kernel, directory, key.encode())
     from strata_kernel.tracer import Tracer
 
-    kernel.stop_guard = StopGuard(supervisor)
     kernel.tracer = Tracer(kernel.shell, kernel.iopub.mark)
     if supervisor.writer:
         kernel.write_later = WriterClient(supervisor.writer).write
