@@ -50,6 +50,9 @@ NEVER_PREIMPORT = words("antigravity")
 SLOW_TO_IMPORT = words("matplotlib scipy sklearn statsmodels sympy plotly")
 SELF_SUFFICIENT = SLOW_TO_IMPORT | words("numpy pandas polars pyarrow seaborn IPython")
 
+# A plain kernel has imported these before any cell could set an environment variable.
+LOADED_WITH_THE_KERNEL = words("IPython ipykernel jupyter_client traitlets tornado zmq pygments")
+
 # Configuring one of these affects a cell whether or not the cell uses it.
 AFFECT_EVERY_CELL = words("builtins IPython sys")
 # Configuring one of these does not affect the other standard modules.

@@ -27,6 +27,8 @@ FAITHFUL_NATIVE_PACKAGES = words(
     """_catboost _loss PIL cftime jax jaxlib ml_dtypes polars pydantic_core sklearn statsmodels
     tokenizers torch"""
 )
+# These make a tuple class to describe each class of the notebook's, and never compare it with one.
+MAKE_ANONYMOUS_TUPLES = words("attr")
 # These cannot be pickled, yet using one leaves nothing in it that a later cell could see.
 NO_HIDDEN_STATE = words(
     """_thread.lock _thread.RLock builtins.dict_keys builtins.dict_values builtins.dict_items

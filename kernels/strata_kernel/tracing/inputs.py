@@ -25,6 +25,7 @@ from strata_kernel.common.records import (
     is_variable,
 )
 from strata_kernel.installed import importing_without_gc
+from strata_kernel.rules import libraries
 from strata_kernel.syscalls.seccomp import unwatched_stat
 from strata_kernel.tracing import cell_files, import_graph, variants
 from strata_kernel.tracing.cell import RunningCell
@@ -202,7 +203,7 @@ class InputRestorer:
     def _environ_changed_since_import(self, cell: RunningCell) -> str | None:
         """A loaded library that may have read other environment variables than it should have."""
         environs = cell.request.get("import_environs", {})
-        for package in filter(is_third_party, cell.packages):
+        for package in filter(is_third_party, cell.packages - libraries.LOADED_WITH_THE_KERNEL):
             wanted = environs[package][0] if package in environs else ""
             # In a new kernel there is nothing to undo, and a restart would not help.
             loaded_under = "" if package in sys.modules and self._has_loaded_values else wanted

@@ -17,6 +17,7 @@ import cloudpickle
 
 from strata_kernel.common.code import analyse_code
 from strata_kernel.common.records import Trait, digest
+from strata_kernel.rules import objects
 from strata_kernel.saved_modules import may_import_saved
 from strata_kernel.tracing import (
     arrays,
@@ -125,7 +126,13 @@ class FaithfulPickler(cloudpickle.Pickler):
         is_made_dataclass = package == "types" and not hasattr(types, cls.__name__)
         if package != "__main__" and not is_made_dataclass:
             self.snapshot.packages.add(package)
-            return super().reducer_override(cls)
+            reduced = super().reducer_override(cls)
+            is_anonymous = package in objects.MAKE_ANONYMOUS_TUPLES and issubclass(cls, tuple)
+            if is_anonymous and reduced is not NotImplemented:
+                # Cloudpickle gives it a random id, and so a new hash at each definition.
+                make, (*arguments, _, extra), *rest = reduced
+                return make, (*arguments, None, extra), *rest
+            return reduced
         name = self.scope.classes.ensure_registered(cls)
         self.snapshot.traits.add(Trait.CODE)
         if name not in self.own_classes:
