@@ -20,6 +20,8 @@ MUTATE_ON_READ = words(
 )
 # These pickle without an error, but there is no use in loading the copy to compare it.
 PICKLE_UNFAITHFULLY = words("ipywidgets.Widget numpy.memmap")
+# These view other objects' memory only while this attribute is true.
+VIEWS_ONLY_IF = {"PIL.Image": "readonly"}
 # Packages whose pickles need not be loaded back and compared.
 FAITHFUL_PACKAGES = words("matplotlib mpl_toolkits numpy pandas pyarrow scipy sympy")
 # Packages whose pickles hold all the native state of their objects, which no comparison can see.

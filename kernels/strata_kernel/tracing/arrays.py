@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from strata_kernel.tracing import restore
@@ -25,12 +25,14 @@ def root_of(array: Any) -> Any:
     return root
 
 
-def spans_of(objects: Iterable[Any]) -> list[range]:
-    """The addresses of the memory behind those of the objects that are arrays."""
-    numpy = sys.modules.get("numpy")
-    roots = (root_of(each) for each in objects if numpy and issubclass(type(each), numpy.ndarray))
-    starts = ((root.__array_interface__["data"][0], root.nbytes) for root in roots)
-    return [range(start, start + size) for start, size in starts]
+def bounds_of(array: Any) -> tuple[int, int]:
+    """The first address of an array's memory, and the one after its last."""
+    start = array.__array_interface__["data"][0]
+    if not array.size:
+        return start, start
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    below, above = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
+    return start + below, start + above + array.itemsize
 
 
 def reduce_view(array: Any, root: Any) -> tuple[Any, ...] | None:
@@ -77,10 +79,14 @@ def columns_of(frame: Any) -> Iterator[Any]:
             yield values
 
 
-def _arrow_columns_of(frame: Any) -> list[Any]:
+def arrow_columns_of(frame: Any) -> list[Any]:
     """The Arrow arrays behind a frame, such as its text. They are replaced, never written to."""
     found = (getattr(block.values, "_pa_array", None) for block in frame._mgr.blocks)
     return [each for each in found if each is not None]
+
+
+def is_text(arrow_column: Any) -> bool:
+    return str(arrow_column.type).endswith("string")
 
 
 def own_attributes(frame: Any) -> dict[str, Any]:
@@ -123,7 +129,7 @@ class FrameWatch:
         if not is_copy_on_write(value) or type(value).__module__.partition(".")[0] != "pandas":
             return None
         is_plain = not (value.attrs or own_attributes(value))
-        text = (each for each in _arrow_columns_of(value) if str(each.type).endswith("string"))
+        text = (each for each in arrow_columns_of(value) if is_text(each))
         columns = (*columns_of(value), *text)
         large = sum(values.nbytes for values in columns) >= _LARGE_FRAME_BYTES
         return cls(value) if large and is_plain and not holds_objects(value) else None
@@ -146,7 +152,7 @@ class FrameWatch:
     @staticmethod
     def _parts_of(frame: Any) -> list[object]:
         blocks = (block.values for block in frame._mgr.blocks)
-        return [*frame._mgr.axes, *blocks, *_arrow_columns_of(frame)]
+        return [*frame._mgr.axes, *blocks, *arrow_columns_of(frame)]
 
     @staticmethod
     def _labels_of(frame: Any) -> object:

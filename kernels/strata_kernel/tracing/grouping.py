@@ -276,7 +276,8 @@ class GroupBuilder:
             if member.unchanged:
                 self._live.drop(member.unchanged)
                 self.regrouped += member.unchanged.group.hashes
-        snapshot = first.snapshot if len(values) == 1 else self._joint_snapshot(values, cluster)
+        is_joint = len(values) > 1 or bool(first.snapshot.viewed_frame_roots)
+        snapshot = self._joint_snapshot(values, cluster) if is_joint else first.snapshot
         if snapshot.has_native_state or not snapshot.complete:
             self._note_code_in_reach(snapshot)
         weakly_held = {n for n, value in values.items() if _is_weakly_held(value, snapshot)}
@@ -294,7 +295,7 @@ class GroupBuilder:
         live.record_type = snapshot.record_type
         if len(cluster) == 1 and first.versions:
             live.versions = {**first.versions, self._context.cell.request["cell"]: group.id}
-        if len(values) > 1 and any(member.snapshot.frame_roots for member in cluster):
+        if is_joint and any(member.snapshot.frame_roots for member in cluster):
             live.refresh_fingerprint(self._scope)  # A later snapshot is taken without `viewed`.
         live.watch_frame()
         self._live.add(live, values)
@@ -417,6 +418,8 @@ def _is_weakly_held(value: object, snapshot: Snapshot) -> bool:
 
 
 def _are_linked(a: _Member, b: _Member) -> bool:
+    if not (a.mutable and b.mutable):  # An immutable value changes with the memory that it views.
+        return a.snapshot.shares_addresses_with(b.snapshot)
     return (
         a.snapshot.shares_with(b.snapshot)
         or any(_is_weakly_held(value, a.snapshot) for value in b.values.values())
@@ -426,13 +429,17 @@ def _are_linked(a: _Member, b: _Member) -> bool:
 
 def _clusters(members: list[_Member]) -> list[list[_Member]]:
     """Partition the members by the mutable objects and memory that they share."""
+    alone: list[list[_Member]] = []
     clusters: list[list[_Member]] = []
     for member in members:
-        if member.mutable:
+        is_state = any(map(NameKind.STATE.matches, member.values))
+        if not member.mutable and (is_state or not member.snapshot.memory.has_views):
+            alone.append([member])
+        else:
             joined = [c for c in clusters if any(_are_linked(member, m) for m in c)]
             clusters = [c for c in clusters if c not in joined]
             clusters.append([*itertools.chain.from_iterable(joined), member])
-    return [[member] for member in members if not member.mutable] + clusters
+    return alone + clusters
 
 
 def _strings(values: Collection[Any], depth: int = 2) -> Iterator[str]:

@@ -174,6 +174,14 @@ def is_extension(cls: type) -> bool:
     return base is not None and not _is_standard(base)
 
 
+@_cached
+def may_export_memory(cls: type) -> bool:
+    """Whether to try `memoryview` on an instance. Arrays and views lead to their memory's owner."""
+    if native_base(cls) is None or is_immutable(cls) or notebook_defines(cls, "__buffer__"):
+        return False
+    return cls is not memoryview and "numpy.ndarray" not in ancestry(cls)
+
+
 def _is_standard(cls: type) -> bool:
     if package_of(cls) == "builtins":  # So are the types of an extension that names no module.
         return not cls.__flags__ & _HEAP_TYPE

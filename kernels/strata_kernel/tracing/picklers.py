@@ -82,7 +82,7 @@ class FaithfulPickler(cloudpickle.Pickler):
                     self.note_code(obj.__code__)
                 elif not object_types.is_immutable(type(obj)):
                     snapshot.hidden[key] = obj
-        if snapshot.has_tensor_viewed_by(snapshot):
+        if snapshot.memory.has_views and snapshot.shares_addresses_with(snapshot):
             snapshot.storable = False
         return snapshot
 
@@ -172,6 +172,7 @@ class FaithfulPickler(cloudpickle.Pickler):
         if cls is types.BuiltinFunctionType:
             snapshot.packages.add(object_types.package_of(obj))
             return NotImplemented
+        is_exporter = snapshot.memory.add_if_exporter(obj)
         if reduced := handles.reduce_handle(obj):
             snapshot.packages.add(object_types.package_of(cls))
             if reduced[0] in (restore.sqlite_connection, restore.sqlite_engine):
@@ -217,7 +218,9 @@ class FaithfulPickler(cloudpickle.Pickler):
             snapshot.paths.add(str(obj))
         elif self.keeps_views and instances.needs_a_look(cls):
             return self._reduce(obj, cls)
-        elif not (object_types.singletons(cls) or callable(obj) or cls in _EACH_DIFFERS):
+        elif not (
+            is_exporter or object_types.singletons(cls) or callable(obj) or cls in _EACH_DIFFERS
+        ):
             self.note_ordinary(cls)
         return NotImplemented
 
@@ -246,6 +249,7 @@ class FaithfulPickler(cloudpickle.Pickler):
             is_native = object_types.is_extension(cls)
             if is_native or not instances.shows_all_attributes(obj, reduced):
                 snapshot.suspects.append(obj)
+                snapshot.memory.add_serialised(obj, reduced)
                 for function in hidden_functions.serialised_in(reduced, self.scope.namespace):
                     self.note_code(function.__code__)
                     snapshot.storable = False  # The copy would have globals of its own.
@@ -272,7 +276,7 @@ class FaithfulPickler(cloudpickle.Pickler):
     def _tensor(self, obj: Any, names: Collection[str]) -> Any:
         if "torch.UntypedStorage" in names:
             if not obj.resizable():  # It was made from an array, or one was made from it.
-                self.snapshot.tensor_memory.append(tensors.span_of(obj))
+                self.snapshot.memory.add_span(obj, tensors.span_of(obj))
             return tensors.reduce_storage(obj)
         if tensors.has_hooks(obj) or tensors.leaves_of(obj):
             return self.on_unpicklable(obj)
@@ -298,13 +302,14 @@ class FaithfulPickler(cloudpickle.Pickler):
     def _array(self, array: Any) -> Any:
         self.snapshot.packages.add("numpy")
         root = arrays.root_of(array)
-        if self.keeps_views:
+        if not self.keeps_views:
+            self.snapshot.memory.add_apart(root)
+        else:
+            self.snapshot.memory.add_array(array, root)
             if root is not array and (reduced := arrays.reduce_view(array, root)):
                 return reduced
             if root is not array:
                 self.snapshot.foreign_memory.add(id(root))
-            elif isinstance(root.base, memoryview) and isinstance(root.base.obj, bytearray):
-                self.snapshot.foreign_memory.add(id(root.base.obj))
             if object_types.reduces_itself(type(array)):  # NumPy leaves out its attributes.
                 self.snapshot.suspects.append(array)
         if not (reduced := arrays.reduce_array(array)):
@@ -326,6 +331,7 @@ class FaithfulPickler(cloudpickle.Pickler):
                 attributes = (own, None, None, restore.fill_instance)
             roots = arrays.roots_of(frame)
             snapshot.frame_roots |= roots
+            snapshot.memory.add_frame(frame)
             snapshot.blocks.update(map(id, arrays.columns_of(frame)))
             if not self.viewed.isdisjoint(roots):
                 self.viewed -= roots.keys()
@@ -412,6 +418,8 @@ class ExploringPickler(FaithfulPickler):
             return [obj.detach(), *tensors.leaves_of(obj)]
         if issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
             snapshot.weak_references.add(id(obj))
+        if "numpy.ndarray" in names:
+            snapshot.memory.add_array(obj, arrays.root_of(obj))
         if object_types.is_opaque(obj):
             snapshot.traits |= {Trait.OPAQUE, Trait.MUTATES_ON_READ}
             if (

@@ -22,6 +22,7 @@ from strata_kernel.common.records import Stored, Trait, digest
 from strata_kernel.tracing import arrays, definitions, object_types, restore, trees
 from strata_kernel.tracing.memory import MemoryBudget
 from strata_kernel.tracing.records import RecordType
+from strata_kernel.tracing.shared_memory import MemoryUse
 
 _OWN_BLOB_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 18
@@ -81,7 +82,7 @@ class Snapshot:
     indexes: set[int] = field(default_factory=set)  # pandas shares these, and hardly changes them.
     frame_roots: dict[int, object] = field(default_factory=dict)  # Frames' copy-on-write arrays.
     foreign_memory: set[int] = field(default_factory=set)  # Memory whose sharing pickle loses.
-    tensor_memory: list[range] = field(default_factory=list)  # Addresses that arrays may view too.
+    memory: MemoryUse = field(default_factory=MemoryUse)  # The same, but found by address.
     hidden: dict[int, object] = field(default_factory=dict)  # Held, but left out of the pickle.
     in_columns: dict[int, object] = field(default_factory=dict)  # Pickled by `records`, unlisted.
     pointers: set[int] = field(default_factory=set)  # What unpicklable native objects may hold.
@@ -138,7 +139,9 @@ class Snapshot:
         """The snapshot of a frame known to be unchanged, good only for finding its aliases."""
         roots = arrays.roots_of(frame)
         held = {id(frame): frame}
-        return cls(digest=digest, fingerprint=digest, frame_roots=roots, _mutables=held)
+        snapshot = cls(digest=digest, fingerprint=digest, frame_roots=roots, _mutables=held)
+        snapshot.memory.add_frame(frame)
+        return snapshot
 
     @classmethod
     def of_tree(cls, values: Mapping[str, object]) -> Snapshot:
@@ -163,7 +166,7 @@ class Snapshot:
         self.chunks, self.buffers, self.pickler_parts, self.frame_roots = [], [], [], {}
         self.parts = []
         self.suspects, self.hidden, self.column_bytes, self.widgets = [], {}, {}, []
-        self.in_columns = {}
+        self.in_columns, self.memory = {}, MemoryUse()
 
     def hashed(self) -> Snapshot:
         """Fill in the hashes, once the pickler has written everything."""
@@ -219,7 +222,8 @@ class Snapshot:
     def shares_foreign_memory_with(self, other: Snapshot) -> bool:
         """Whether the two share something that one pickle of both would not keep shared."""
         shared = self.foreign_memory & other.foreign_memory
-        return bool(shared) or self._reaches(other) or other._reaches(self)
+        reaches = self._reaches(other) or other._reaches(self)
+        return bool(shared) or reaches or self.shares_addresses_with(other)
 
     def _reaches(self, other: Snapshot) -> bool:
         # What both hide is taken to be their library's, such as a cache.
@@ -228,14 +232,19 @@ class Snapshot:
             any(each in other.mutables and each not in self.mutables for each in unseen)
             or any(each in other.mutables for each in self.foreign_memory)
             or not self.pointers.isdisjoint(other.hidden)
-            or self.has_tensor_viewed_by(other)
         )
 
-    def has_tensor_viewed_by(self, other: Snapshot) -> bool:
-        if not self.tensor_memory:
-            return False
-        spans = arrays.spans_of((*other.mutables.values(), *other.frame_roots.values()))
-        return any(a.start < b.stop and b.start < a.stop for a in spans for b in self.tensor_memory)
+    def shares_addresses_with(self, other: Snapshot) -> bool:
+        """See `shared_memory`. The other snapshot may be this one."""
+        if self.memory.has_views or other.memory.has_views:
+            self.memory.add_bytearrays(self.objects)
+            other.memory.add_bytearrays(other.objects)
+        return self.memory.overlaps(other.memory)
+
+    @property
+    def viewed_frame_roots(self) -> set[int]:
+        """The ids of its frames' memory that its arrays view too."""
+        return self.frame_roots.keys() & self.memory.arrays.keys()
 
     def contains(self, needles: Collection[bytes]) -> bool:
         if not needles:
