@@ -75,10 +75,12 @@ async def evaluate(session: OpenNotebook, name: str) -> StoredValue:
     values = runner.final_values()
     stored = values.stored(name)
     blobs = [blob for group in stored["groups"].values() for blob in blobs_of(group)]
+    await runner.wait_for_blobs()  # Some may be read from the kernel, which is about to end.
     if runner.store.blobs.missing(blobs):  # They were damaged or deleted.
         run = session.runs.start_all(rerun=True, only=values.writers(name))
         if failed := first_failure(await asyncio.shield(run.task)):
             raise RunFailed(session.path, failed)
+        await runner.wait_for_blobs()
         return runner.final_values().stored(name)
     return stored
 

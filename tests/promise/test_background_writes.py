@@ -88,6 +88,50 @@ def test_closing_waits_and_the_next_session_finds_the_value(hold, drive):
     assert notebook.executed("show") == ["change", "show"]
 
 
+# Zeros take no time to make, so these are always cheaper to make than to write.
+CHEAP = {
+    "make": "import os, numpy as np\nx = np.zeros(200_000_000, 'u1')\nprint(os.getpid())",
+    "change": "x[-1] += 1",
+    "show": "print(x[-2:])",
+}
+
+
+@pytest.fixture
+def cheap(hold, drive):
+    def start(**cells):
+        notebook = drive({"import": "import numpy"} | CHEAP | cells)
+        notebook.run("import")
+        notebook.run("make")
+        assert len(unwritten(notebook)) == 1 and not family(notebook)[2]
+        return notebook
+
+    return start
+
+
+def test_a_cheap_value_is_written_with_no_frozen_copy(hold, cheap):
+    notebook = cheap()
+    hold.release_soon()
+    notebook.restart()
+    assert (notebook.executed("show"), notebook.shown("show")) == (["change", "show"], "[0 1]")
+
+
+def test_a_cheap_value_that_changes_before_it_is_written_is_replayed(hold, cheap):
+    notebook = cheap()
+    notebook.run()
+    hold.release()
+    notebook.edit("change", "x[-1] += 2")
+    assert notebook.executed("show") == ["make", "change", "show"]
+    assert notebook.shown("show") == "[0 2]"
+
+
+def test_a_dear_value_does_not_depend_on_the_memory_of_an_equal_cheap_one(hold, cheap):
+    notebook = cheap(change="y = x.copy()\nx[-1] = 1\ndel x", show="print(y[-2:])")
+    notebook.run("change")
+    hold.release_soon()
+    notebook.restart()
+    assert (notebook.executed("show"), notebook.shown("show")) == (["show"], "[0 0]")
+
+
 @pytest.mark.parametrize("victim", ["restart", "kernel", "frozen copy", "supervisor"])
 def test_a_kill_costs_at_most_a_replay(hold, drive, victim):
     notebook = drive(CELLS)

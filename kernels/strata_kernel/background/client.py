@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import sys
@@ -21,6 +22,8 @@ from strata_kernel.tracing import memory
 _FEWEST_BYTES = 16 << 20  # A smaller value is written in the time that freezing takes.
 _FEWEST_BLOB_BYTES = 1 << 18
 _BYTES_PER_OBJECT = 64
+_WRITTEN_BYTES_PER_SECOND = 1e9
+_SMALL_CHUNK_BYTES = 1 << 16
 _MOST_DRAFTS = 256  # Each holds one of the supervisor's descriptors.
 
 
@@ -29,6 +32,8 @@ class _Job(NamedTuple):
 
     blobs: list[Path]  # In the order in which they are written.
     memory: int  # The most that their frozen copy can come to hold alone.
+    is_frozen: bool = True
+    framing: Sequence[Bytes] = ()  # With no copy, this keeps the pickle's own chunks in place.
 
 
 class WriterClient:
@@ -38,25 +43,34 @@ class WriterClient:
         self._channel, self._answers = channel, channel.kernel_end.makefile("rb")
         self._process, self._lock = os.getpid(), threading.Lock()
         self._jobs: list[_Job] = []
+        self._numbers = itertools.count()
         setting = os.environ.get("STRATA_BACKGROUND_WRITE_BYTES", "")
         is_given = setting.isdecimal() or setting == "never"
         self._threshold = float(setting.replace("never", "inf")) if is_given else None
 
-    def write(self, folder: Path, contents: Mapping[str, Sequence[Bytes]]) -> Collection[str]:
+    def write(
+        self, folder: Path, contents: Mapping[str, Sequence[Bytes]], seconds_to_remake: float
+    ) -> Collection[str]:
         """Returns the blobs that will be written. The caller must write the others."""
-        if os.getpid() != self._process or not (names := self._worth_it(contents)):
+        size = sum(map(size_of, contents.values()))
+        is_cheap = size >= max(_FEWEST_BYTES, seconds_to_remake * _WRITTEN_BYTES_PER_SECOND)
+        if os.getpid() != self._process or not (names := self._worth_it(contents, is_cheap)):
             return ()
         with self._lock, suppress(OSError):
             self._jobs = [j for j in self._jobs if drafts.size_to_come(j.blobs[-1]) is not None]
             names = names[: _MOST_DRAFTS - sum(len(job.blobs) for job in self._jobs)]
-            held = memory.resident_bytes()
-            fits = 2 * (held + sum(job.memory for job in self._jobs)) < memory.spare_bytes()
-            if names and fits and self._hand_over(folder, {n: contents[n] for n in names}):
-                self._jobs.append(_Job([folder / name for name in names], held))
+            taken = {name: contents[name] for name in names}
+            hand_over = self._hand_over_in_place if is_cheap else self._hand_over_frozen
+            if taken and (job := hand_over(folder, taken)):
+                self._jobs.append(job)
                 return names
         return ()
 
-    def _worth_it(self, contents: Mapping[str, Sequence[Bytes]]) -> list[str]:
+    def may_lose(self, blob: Path) -> bool:
+        jobs = [job for job in self._jobs if blob in job.blobs]
+        return bool(jobs) and not any(job.is_frozen for job in jobs)
+
+    def _worth_it(self, contents: Mapping[str, Sequence[Bytes]], is_cheap: bool) -> list[str]:
         sizes = {name: size_of(chunks) for name, chunks in contents.items()}
         if self._threshold is not None:
             return [n for n in sizes if sizes[n]] if sum(sizes.values()) >= self._threshold else []
@@ -64,27 +78,46 @@ class WriterClient:
         size = sum(map(sizes.__getitem__, names))
         # Merely using an object writes its reference count, after which its page must be copied.
         is_large = size >= _FEWEST_BYTES and size >= sys.getallocatedblocks() * _BYTES_PER_OBJECT
-        return names if is_large else []
+        return names if is_large or is_cheap else []
 
     @cached_property
     def _freezer(self) -> system.Freezer:
         return system.Freezer(self._channel.pipe)
 
-    def _hand_over(self, folder: Path, contents: Mapping[str, Sequence[Bytes]]) -> bool:
+    def _hand_over_in_place(
+        self, folder: Path, contents: Mapping[str, Sequence[Bytes]]
+    ) -> _Job | None:
+        if not self._ask(self._process, folder, contents):
+            return None
+        chunks = (chunk for each in contents.values() for chunk in each)
+        framing = [each for each in chunks if size_of([each]) < _SMALL_CHUNK_BYTES]
+        return _Job([folder / name for name in contents], 0, False, framing)
+
+    def _hand_over_frozen(
+        self, folder: Path, contents: Mapping[str, Sequence[Bytes]]
+    ) -> _Job | None:
+        held = memory.resident_bytes()
+        if 2 * (held + sum(job.memory for job in self._jobs)) >= memory.spare_bytes():
+            return None
+        copy, is_taken = self._freezer.copy(), False
+        try:
+            is_taken = self._ask(copy, folder, contents)
+        finally:
+            if not is_taken:
+                system.kill(copy)
+        return _Job([folder / name for name in contents], held) if is_taken else None
+
+    def _ask(self, process: int, folder: Path, contents: Mapping[str, Sequence[Bytes]]) -> bool:
+        """Whether the supervisor will write them from that process's memory."""
         blobs = {
             name: [
                 (system.address_of(chunk), size) for chunk in chunks if (size := size_of([chunk]))
             ]
             for name, chunks in contents.items()
         }
-        copy, is_taken = self._freezer.copy(), False
-        try:
-            request = json.dumps([copy, str(folder), blobs]).encode()
-            self._channel.kernel_end.sendall(request + b"\n")
-            # An earlier answer is still there if its request was interrupted.
-            answers = (line for line in self._answers if line.startswith(b"%d " % copy))
-            is_taken = next(answers, b"").endswith(b"yes\n")
-        finally:
-            if not is_taken:
-                system.kill(copy)
-        return is_taken
+        number = next(self._numbers)
+        request = json.dumps([number, process, str(folder), blobs]).encode()
+        self._channel.kernel_end.sendall(request + b"\n")
+        # An earlier answer is still there if its request was interrupted.
+        answers = (line for line in self._answers if line.startswith(b"%d " % number))
+        return next(answers, b"").endswith(b"yes\n")

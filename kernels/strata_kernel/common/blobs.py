@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import mmap
 import os
 import stat
@@ -11,7 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 from weakref import WeakKeyDictionary
 
 import xxhash
@@ -21,8 +22,6 @@ from strata_kernel.common.floor import FreeSpace
 from strata_kernel.common.pieces import hash_pieces, pieces_of
 
 Bytes = bytes | bytearray | memoryview
-WriteLater = Callable[[Path, Mapping[str, Sequence[Bytes]]], Collection[str]]
-"""Takes a folder and blobs, and returns the names of those that it writes in the background."""
 
 # Smaller blobs are read instead. A mapping holds a descriptor and is checked before each cell, and
 # one value, such as a random forest, can have thousands of blobs.
@@ -31,6 +30,18 @@ _mapped: WeakKeyDictionary[mmap.mmap, tuple[Path, os.stat_result]] = WeakKeyDict
 _SMALL_BYTES = 1 << 20  # A smaller value may use the floor, so that most cells go on being cached.
 _HASHED_BYTES = 1 << 18
 PIECE_BYTES = 4 << 20  # Blobs travel between machines in pieces of this size.
+
+
+class BackgroundWriter(Protocol):
+    """What writes blobs after their cell."""
+
+    def write(
+        self, folder: Path, contents: Mapping[str, Sequence[Bytes]], seconds_to_remake: float
+    ) -> Collection[str]:
+        """Returns the blobs that it took. The caller must write the others."""
+
+    def may_lose(self, blob: Path) -> bool:
+        """Whether it is being written from memory that a cell could change first."""
 
 
 class DamagedBlobError(OSError):
@@ -76,7 +87,7 @@ class Blobs:
         self.may_use_floor = False  # What is being stored cannot be made again.
         # Asked to evict, with the arguments of `has_room`.
         self.make_room: Callable[[int, bool], object] = lambda *_: None
-        self.write_later: WriteLater | None = None
+        self.writer: BackgroundWriter | None = None
 
     def has_room(self, size: int, may_use_floor: bool) -> bool:
         space = FreeSpace.of(self.folder, self.floor)
@@ -119,11 +130,16 @@ class Blobs:
         self.put_all({(name := hash_bytes(content)): [content]})
         return name
 
-    def put_all(self, contents: Mapping[str, Sequence[Bytes]]) -> None:
-        """Store one value's blobs, each given by its hash and chunks, if there is room for all."""
+    def put_all(
+        self, contents: Mapping[str, Sequence[Bytes]], seconds_to_remake: float = math.inf
+    ) -> None:
+        """Store one value's blobs, each given by its hash and chunks, if there is room for all.
+
+        Give `seconds_to_remake` only if the chunks stay in place, and losing them costs no more.
+        """
         if new := {n: chunks for n, chunks in contents.items() if self._lacks(n, size_of(chunks))}:
             self.require_room(sum(map(size_of, new.values())))
-            later = self.write_later(self.folder, new) if self.write_later else ()
+            later = self.writer.write(self.folder, new, seconds_to_remake) if self.writer else ()
             for name in new.keys() - later:
                 self._write(name, new[name])
 
@@ -136,7 +152,10 @@ class Blobs:
 
     def _lacks(self, name: str, size: int) -> bool:
         """Being on its way is enough only for a blob that may be written later."""
-        return self._touch(name) != size or not (self.write_later or self.path(name).exists())
+        if self._touch(name) != size:
+            return True
+        path = self.path(name)
+        return not ((self.writer and not self.writer.may_lose(path)) or path.exists())
 
     def _touch(self, name: str) -> int | None:
         """A blob's size, if it is there. Eviction spares it, as its trace may not be stored yet."""

@@ -25,10 +25,10 @@ class Draft:
     def __init__(self, blob: Path, size: int) -> None:
         from strata_kernel import system
 
-        self._blob, self._path, self._began = blob, _draft_of(blob), time.time_ns()
+        self.blob, self._path, self._began = blob, _draft_of(blob), time.time_ns()
         descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | _SAFELY, 0o666)
         self.file = os.fdopen(descriptor, "wb")
-        if not (system.try_write_lock(descriptor) and self._is_in_place()):
+        if not (system.try_write_lock(descriptor) and self.is_in_place()):
             self.file.close()
             raise BlockingIOError(errno.EAGAIN, f"{blob.name} is being written")
         try:
@@ -42,17 +42,17 @@ class Draft:
         self.file.flush()
         # Eviction spares a blob that is newer than its trace, as one that was stored again.
         os.utime(self.file.fileno(), ns=(self._began, self._began))
-        if self._is_in_place():
-            self._path.replace(self._blob)
+        if self.is_in_place():
+            self._path.replace(self.blob)
 
     def close(self) -> None:
         with suppress(OSError):
-            if self._is_in_place():
+            if self.is_in_place():
                 self._path.unlink()
         with suppress(OSError):
             self.file.close()
 
-    def _is_in_place(self) -> bool:
+    def is_in_place(self) -> bool:
         """False once it is renamed, or if the store was cleared."""
         with suppress(OSError):
             return os.path.samestat(self._path.lstat(), os.fstat(self.file.fileno()))

@@ -25,7 +25,7 @@ from IPython.display import Markdown
 from traitlets import Type
 
 from strata_kernel import messages
-from strata_kernel.common.blobs import WriteLater
+from strata_kernel.common.blobs import BackgroundWriter
 from strata_kernel.common.records import CAUGHT_INTERRUPT, LATE_CHANGES, RESUME
 from strata_kernel.displays import DescribingFormatter, describe_variables
 from strata_kernel.kernel import interrupts, iopub
@@ -167,7 +167,7 @@ class StrataKernel(IPythonKernel):
     supervisor: SupervisorHandle
     stop_guard: interrupts.StopGuard
     tracer: Any = None
-    write_later: WriteLater | None = None
+    writer: BackgroundWriter | None = None
 
     @property
     def iopub(self) -> IOPubPublisher:
@@ -253,7 +253,7 @@ class StrataKernel(IPythonKernel):
             run = interrupts.interruptibly(partial(self.tracer.begin, trace_request))
         if run is not None:
             run.blobs.make_room = partial(ask_for_room, self, request.message)
-            run.blobs.write_later = self.write_later
+            run.blobs.writer = self.writer
         reply: Message = {"status": "ok"}
         if trace_request is not None and run is None:
             reply = _error_reply(KeyboardInterrupt())

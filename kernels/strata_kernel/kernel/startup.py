@@ -94,7 +94,7 @@ def run_kernel(kernel: Any, directory: str, key: str, modules: Iterable[str]) ->
 
     kernel.tracer = Tracer(kernel.shell, kernel.iopub.mark)
     if supervisor.writer:
-        kernel.write_later = WriterClient(supervisor.writer).write
+        kernel.writer = WriterClient(supervisor.writer)
     kernel.stop_guard.install()
     supervisor.report(ready=True)
     supervisor.server.close()

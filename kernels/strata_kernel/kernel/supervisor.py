@@ -115,7 +115,7 @@ def fork_under_supervisor(
     try:
         if fork_requests:
             fork_requests.close()
-        writer = BlobWriter(handle.writer) if handle.writer else None
+        writer = BlobWriter(handle.writer, child) if handle.writer else None
         answer = _watch(syscalls, directory, child, writer) if syscalls else None
         code = _supervise(handle, child, answer, ends_with_child=not fork_requests)
         if code is None:

@@ -50,6 +50,7 @@ class GroupContext:
     forward: Collection[str]  # As in `Hints`.
     cell: RunningCell
     is_cheap_to_replay: bool = False  # It was quick, and had no effect outside the kernel.
+    seconds_to_remake: float = math.inf  # Finite if a replay would give the same values unaided.
 
 
 @dataclass(eq=False)
@@ -286,7 +287,7 @@ class GroupBuilder:
         group = self._describe(values, snapshot, cluster)
         if self._can_store(snapshot):
             try:
-                group.stored = snapshot.save(self._context.blobs)
+                group.stored = snapshot.save(self._context.blobs, self._remaking(values, snapshot))
                 group.id = snapshot.digest
             except (OSError, MemoryError):
                 pass  # It costs a replay later, not this result.
@@ -300,6 +301,15 @@ class GroupBuilder:
         live.watch_frame()
         self._live.add(live, values)
         self.groups.append(group)
+
+    def _remaking(self, values: dict[str, Any], snapshot: Snapshot) -> float:
+        """The seconds that it would cost if a later cell changed these before they are written."""
+        seconds = self._context.seconds_to_remake
+        # Where one cell changes a value the next tends to, and a replay would go back through all.
+        is_in_a_chain = self.mutated or self._context.cell.rebindable
+        if seconds == math.inf or is_in_a_chain or not snapshot.stays_in_place(values.values()):
+            return math.inf
+        return seconds
 
     def _names_of_connected_widgets(self, snapshot: Snapshot) -> set[str]:
         """Whoever has a box or a linked widget can read and set these variables through it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import math
 import os
 import sys
 import time
@@ -156,7 +157,7 @@ class OutputRecorder:
         nonce = os.urandom(8) if "volatile" in report else cell.request.get("nonce")
         cell.blobs.may_use_floor |= was_stopped or "volatile" in report
         if cell.blobs.may_use_floor or not is_repeatable:  # No crash may cost these values.
-            cell.blobs.write_later = None
+            cell.blobs.writer = None
         context = GroupContext(
             cell.blobs,
             digest(lineage, nonce),
@@ -167,6 +168,9 @@ class OutputRecorder:
             cell.hints.get("forward", ()),
             cell,
             seconds < _CHEAP_SECONDS and is_repeatable,
+            seconds
+            if is_repeatable and not did_io and _can_lose_values(cell, report)
+            else math.inf,
         )
         builder = GroupBuilder(self.values, self.scope, self.imports, context)
         with cell_files.while_storing(self.io, report):
@@ -310,6 +314,14 @@ class OutputRecorder:
         elif name == NameKind.SETUP.name_for("builtins"):
             group.needs = sorted({*needs, *self.config.globals_of_builtins()})
         return group
+
+
+def _can_lose_values(cell: RunningCell, report: Report) -> bool:
+    """Whether its values may be written from the running kernel. See `strata_kernel.background`."""
+    if report["chance"] or cell.loaded or any(g.stored is None for g in cell.groups.values()):
+        return False
+    # The kernel drops the values of these at once, and their memory could come to hold a secret.
+    return not (cell.secrets or cell.request.keys() & {"early", "variant", "loop"})
 
 
 def _lineage(basis: str, request: Request, report: Report, less: Collection[str] = ()) -> str:

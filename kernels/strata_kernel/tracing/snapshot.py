@@ -281,8 +281,14 @@ class Snapshot:
         self.parts.append([raw[start : start + size] for start in range(0, raw.nbytes, size)])
         return False
 
-    def save(self, blobs: Blobs) -> Stored:
-        """Raises OSError if the blobs cannot be written."""
+    def stays_in_place(self, values: Iterable[object]) -> bool:
+        """Whether its large parts are the values' own memory, not copies made to pickle them."""
+        large = [chunk for chunk in self.pickled() if len(chunk) >= _OWN_BLOB_BYTES]
+        large += (object_types.attribute(buffer.obj, "base") for buffer in self.buffers)
+        return bool(large) and {*map(id, values), *self.frame_roots}.issuperset(map(id, large))
+
+    def save(self, blobs: Blobs, seconds_to_remake: float = math.inf) -> Stored:
+        """Raises OSError if the blobs cannot be written. See `Blobs.put_all`."""
         stored: Stored = {}
         contents: dict[str, Sequence[Bytes]] = {}
         if self.size() <= _INLINE_BYTES:
@@ -299,7 +305,7 @@ class Snapshot:
             code = json.dumps([self.locations, sources]).encode()
             stored["code"] = name = hash_bytes(code)
             contents[name] = [code]
-        blobs.put_all(contents)
+        blobs.put_all(contents, seconds_to_remake)
         return stored
 
 
