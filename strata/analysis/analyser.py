@@ -89,7 +89,7 @@ def _facts(tree: ast.Module, names: NameFinder, has_result: bool) -> StaticAnaly
         found.writes_files = mutation.branches = True
         if Trait.MUTATES_OBJECTS in body.traits:
             mutation.passes[UNKNOWN_CALLEE].update(names.reads)
-    looks_at, takes = loads_if_read_only(nodes)
+    looks_at, takes = loads_if_read_only(n for t in (tree, *names.embedded) for n in ast.walk(t))
     return StaticAnalysis(
         reads=names.reads,
         mentions=frozenset(names.mentions),

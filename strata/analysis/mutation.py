@@ -20,7 +20,7 @@ _READ_ONLY = (
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Slice, ast.Starred),
     *(ast.JoinedStr, ast.FormattedValue, ast.List, ast.Tuple, ast.Set, ast.Dict),
     *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.comprehension),
-    *(ast.Call, ast.keyword, ast.Lambda, ast.arguments, ast.arg),
+    *(ast.Call, ast.keyword, ast.Lambda, ast.arguments, ast.arg, ast.Return),
     *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop, ast.Load, ast.Store),
 )
 UNKNOWN_CALLEE = ""
@@ -35,6 +35,9 @@ def loads_if_read_only(nodes: Iterable[ast.AST]) -> tuple[tuple[str, ...], tuple
                 return (), ()
             if isinstance(node, ast.Attribute):
                 attributes.append(node)
+        elif isinstance(node, ast.FunctionDef):
+            if node.decorator_list or _is_annotated(node):
+                return (), ()
         elif not isinstance(node, _READ_ONLY):
             return (), ()
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
@@ -43,6 +46,12 @@ def loads_if_read_only(nodes: Iterable[ast.AST]) -> tuple[tuple[str, ...], tuple
             plainly_called.add(node.func)
     taken = {f"{each.attr}()" if each in plainly_called else each.attr for each in attributes}
     return tuple(sorted(names)), tuple(sorted(taken))
+
+
+def _is_annotated(function: ast.FunctionDef) -> bool:
+    """If so, it may hold on to a value that it was annotated with."""
+    arguments = (each for each in ast.walk(function.args) if isinstance(each, ast.arg))
+    return bool(function.returns) or any(each.annotation for each in arguments)
 
 
 def _may_pass_out(call: ast.Call) -> bool:

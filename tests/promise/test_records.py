@@ -134,6 +134,7 @@ def unchanged(source):
         "other": lambda: np.zeros(300_000),
         "shared": lambda: np.frombuffer(mmap.mmap(-1, 8_000_000)),
         "helper": lambda: len,
+        "np": lambda: np,
     }
     analysis = analyse(source).facts
     hints = {"looks_at": list(analysis.looks_at), "takes": list(analysis.takes)}
@@ -142,7 +143,7 @@ def unchanged(source):
         cell.before[name] = value = available[name]()
         cell.read[name] = live = LiveValue(AliasGroup(name, {name: name}), {name: value})
         live.refresh_fingerprint(SCOPE)
-    exec(source, namespace := dict(cell.before))
+    exec(source, namespace := cell.before | {"__name__": "__main__"})
     written = {name: namespace[name] for name in analysis.binds}
     return {name for live in read_only.unchanged_inputs(cell, written) for name in live.values}
 
@@ -155,6 +156,8 @@ def unchanged(source):
         ("text = repr(slotted[0]) + str(slotted[1].x)", {"slotted"}),
         ("top = big.max() + big.sum(axis=0)[3] + big.shape[0]", {"big"}),
         ("twice = big * 2", {"big"}),
+        ("top = np.max(big) + np.sum(big, axis=0)[3]", {"big"}),
+        ("def x_of(p):\n    return p.x\ntop = max(map(x_of, points))", {"points"}),
     ],
 )
 def test_a_plain_read_needs_no_hash(source, expected):
@@ -178,6 +181,16 @@ def test_a_plain_read_needs_no_hash(source, expected):
         "big.max(*[0, other]);",
         "n = len(list(map(big.max, [0], [other])))",
         "big.sort()",
+        "np.max(big, 0, other);",
+        "np.sum(big, axis=0, out=other);",
+        "np.negative(big, big);",
+        "np.random.shuffle(big)",
+        "n = np.any(counting)",
+        "def clear(p):\n    p.x = 0\nclear(points[0])",
+        "def twice(p):\n    return p.double\nn = twice(points[0])",
+        "def first(held=points):\n    return held[0]",
+        "def first(held: points):\n    return 1",
+        "def keep(p):\n    return lambda: p\nget = keep(points[0])",
         "row = big[0]",
         "same = big",
         "total = shared.sum()",

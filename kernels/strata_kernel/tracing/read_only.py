@@ -23,7 +23,7 @@ from strata_kernel.rules import calls
 from strata_kernel.tracing import arrays
 from strata_kernel.tracing.cell import RunningCell
 from strata_kernel.tracing.live_values import LiveValue
-from strata_kernel.tracing.object_types import ATOMS, are_atoms
+from strata_kernel.tracing.object_types import ATOMS, are_atoms, package_of
 from strata_kernel.tracing.records import RecordType
 
 _LARGE_ARRAY_BYTES = 1 << 22
@@ -53,7 +53,9 @@ def unchanged_inputs(cell: RunningCell, written: Mapping[str, object]) -> set[Li
     named = {live for name in names if (live := cell.read.get(name))}
     is_read_only = (
         all(
-            _is_data(live) or (live not in named and _is_only_for_records(live, records))
+            _is_data(live)
+            or (live not in named and _is_only_for_records(live, records))
+            or (not records and _is_only_numpy(live, cell.hints.get("takes", ())))
             for live in inputs
         )
         and all(name in cell.read or _is_harmless(name, cell) for name in names)
@@ -87,6 +89,17 @@ def _is_only_for_records(live: LiveValue, records: Collection[RecordType]) -> bo
     return bool(records) and not (is_code or live.has(Trait.MUTABLE))
 
 
+def _is_only_numpy(live: LiveValue, attributes: Collection[str]) -> bool:
+    """Whether it is that module, whose functions do what arrays' methods of the same names do."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or any(value is not numpy for value in live.values.values()):
+        return False
+    names = vars(numpy).keys() & {each.removesuffix("()") for each in attributes}
+    members = map(vars(numpy).get, names)
+    # A patch would be a plain function, even if it has taken over the original's names.
+    return all(package_of(m) == "numpy" and type(m) is not types.FunctionType for m in members)
+
+
 def _is_numeric(value: Any) -> bool:
     """Whether it is a NumPy number, or an array of them that no other process can write to."""
     numpy, cls = sys.modules.get("numpy"), type(value)
@@ -101,6 +114,9 @@ def _is_new(value: Any, inputs: Collection[object]) -> bool:
     """Whether it is sure to share nothing with the inputs."""
     if type(value) in ATOMS:
         return True
+    if type(value) is types.FunctionType:  # The analysis has seen its body.
+        holds = value.__closure__ or value.__defaults__ or value.__kwdefaults__
+        return not (holds or vars(value)) and value.__module__ == "__main__"
     return _is_numeric(value) and value.base is None and not any(value is each for each in inputs)
 
 
