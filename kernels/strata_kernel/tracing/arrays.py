@@ -94,7 +94,7 @@ def own_attributes(frame: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(frame).items() if not name.startswith("_")}
 
 
-def roots_of(frame: Any) -> dict[int, object]:
+def roots_of(frame: Any) -> dict[int, Any]:
     return {id(root): root for root in map(root_of, columns_of(frame))}
 
 
