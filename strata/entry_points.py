@@ -5,7 +5,6 @@ import os
 import sys
 from contextlib import suppress
 from importlib import import_module
-from types import ModuleType
 
 WINDOWS = "Strata does not run on Windows itself. Install and run it in WSL (`wsl --install`)."
 
@@ -37,7 +36,4 @@ def _run(module: str, arguments: list[str] | None = None) -> int:
     if sys.platform == "win32":
         print(f"error: {WINDOWS}", file=sys.stderr)
         return 2
-    # Pydantic searches every installed package for plugins, which slows a quick command by 5%.
-    sys.modules["pydantic.plugin._loader"] = no_plugins = ModuleType("pydantic.plugin._loader")
-    vars(no_plugins)["get_plugins"] = tuple
     return import_module(module).main(arguments)
