@@ -98,7 +98,7 @@ class Tracer:
         if changed := os.environ._data.items() - self._first_environ:  # type: ignore[attr-defined]
             report["environ"] = {os.fsdecode(name): os.fsdecode(value) for name, value in changed}
         if observe:
-            self._restorer.reset_environ(cell)
+            self._restorer.end_cell(cell)
         self.cell = None
         self._late.after_cell(cell)
         cell.release()

@@ -10,7 +10,12 @@ from strata.cache.dependencies import File, Name, ProcessState, Resource
 from strata.cache.symbols import Binding, Node
 from strata.cache.trace import LocalCode
 from strata.cache.validator import CacheValidator
-from strata_kernel.common.records import NAMED_BY_DATA, ImportEnviron, digest, is_third_party
+from strata_kernel.common.records import (
+    NAMED_BY_DATA,
+    ImportEnviron,
+    import_version,
+    is_third_party,
+)
 from strata_kernel.rules import text
 
 ENVIRON = ProcessState("environ")
@@ -72,7 +77,8 @@ def import_environs(validator: CacheValidator, index: int) -> dict[str, ImportEn
             sets_it_first = package in node.analysis.imported_after_environ
             if before or sets_it_first:
                 value = environ if sets_it_first else before
-                version = digest(before and before.hash, sets_it_first and node.source)
+                source = node.source if sets_it_first else None
+                version = import_version(before.hash if before else None, source)
                 found[package] = version, value.group.encode() if value else None
     return found
 

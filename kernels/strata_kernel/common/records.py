@@ -296,6 +296,11 @@ def is_local(package: str) -> bool:
     return package.startswith(LOCAL)
 
 
+def import_version(environ_hash: str | None, source: str | None = None) -> str:
+    """The hash in an `ImportEnviron`. `source` is that of a cell which sets variables first."""
+    return digest(environ_hash, source or False)
+
+
 def is_third_party(package: str) -> bool:
     return not is_local(package) and package not in sys.stdlib_module_names
 

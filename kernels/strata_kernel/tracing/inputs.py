@@ -21,6 +21,7 @@ from strata_kernel.common.records import (
     NameKind,
     Report,
     Trait,
+    import_version,
     is_third_party,
     is_variable,
 )
@@ -59,6 +60,9 @@ class InputRestorer:
     ambient: AmbientTracer
     lookups: LookupTracer
     _imported_under: dict[str, str] = field(default_factory=dict)
+    _first_loaded_under: dict[str, str] = field(default_factory=dict)  # By any importer.
+    # If a cell above set variables: their version, `os.environ` and the modules as this one began.
+    _at_start: tuple[str, dict[bytes, bytes], set[str]] | None = None
     _has_loaded_values: bool = False
 
     def restore(self, cell: RunningCell) -> Report | None:
@@ -90,13 +94,25 @@ class InputRestorer:
                 return {"error": str(error) or type(error).__name__}
         if any(map(is_third_party, cell.packages)):
             show_figures_inline(self.shell.ipython)
+        if environ := state.get(_ENVIRON):
+            version = import_version(environ.hashes[_ENVIRON])
+            self._at_start = version, _raw_environ(), set(sys.modules)
         self._bind(cell)
         self._start_tracing(cell)
         return None
 
-    def reset_environ(self, cell: RunningCell) -> None:
+    def end_cell(self, cell: RunningCell) -> None:
+        self._note_loaded_packages()
         if cell.old_environ:
             self._set_environ(cell.old_environ)
+
+    def _note_loaded_packages(self) -> None:
+        """One library imports another, which a later cell may then import with no restart."""
+        if self._at_start:
+            (version, environ, modules), self._at_start = self._at_start, None
+            if len(sys.modules) != len(modules) and _raw_environ() == environ:
+                loaded = (name for name in set(sys.modules) - modules if "." not in name)
+                self._first_loaded_under |= dict.fromkeys(loaded, version)
 
     def _set_environ(self, variables: Mapping[str, str | None]) -> None:
         with self.state.untraced():
@@ -205,6 +221,8 @@ class InputRestorer:
         environs = cell.request.get("import_environs", {})
         for package in filter(is_third_party, cell.packages - libraries.LOADED_WITH_THE_KERNEL):
             wanted = environs[package][0] if package in environs else ""
+            if self._first_loaded_under.get(package) == wanted:
+                self._imported_under[package] = wanted
             # In a new kernel there is nothing to undo, and a restart would not help.
             loaded_under = "" if package in sys.modules and self._has_loaded_values else wanted
             if self._imported_under.setdefault(package, loaded_under) != wanted:
@@ -247,3 +265,8 @@ class InputRestorer:
         self.background.begin_cell()
         cell.began = time.perf_counter()
         self.io.activity = cell.activity
+
+
+def _raw_environ() -> dict[bytes, bytes]:
+    """A copy that takes no time to decode, and that no hook sees as a cell's lookups."""
+    return dict(os.environ._data)  # type: ignore[attr-defined]
