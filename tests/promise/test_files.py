@@ -342,6 +342,20 @@ def test_a_connection_that_python_does_not_announce_makes_a_cell_volatile(drive,
         assert "fetch" in notebook.executed()
 
 
+def test_a_service_behind_a_unix_socket_makes_a_cell_volatile(drive):
+    ask = "import socket\nwith socket.socket(socket.AF_UNIX) as s:\n    s.connect({!r})\ndel s"
+    own = "import multiprocessing as m\nwith m.Manager() as s:\n    print(s.list([1]))\ndel s"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.create_server(f"{folder}/db", family=socket.AF_UNIX),
+    ):
+        notebook = drive({"ask": ask.format(f"{folder}/db"), "own": own})
+        notebook.run()
+    assert trace_of(notebook, "ask").volatile == "it used the network"
+    assert notebook.shown("own") == "[1]"
+    assert not trace_of(notebook, "own").volatile
+
+
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
 def test_a_file_in_shared_memory_is_an_input_but_a_lock_is_not(drive):
     lock = "import multiprocessing\nwith multiprocessing.Lock():\n    print(1)"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from strata_kernel.common import disk
 from strata_kernel.common.disk import Aspect, Fingerprinter, PathView, Signature
+from strata_kernel.rules import text
 
 SHARED_MEMORY = "/dev/shm/"  # The one place below /dev that holds ordinary files.
 # A fingerprint that no file has, so no trace with it holds.
@@ -28,7 +29,7 @@ class Access(Enum):
     SEARCH = 8  # Listed in the way that Python looks for modules: right after a `stat` of it.
     UNSEEN = 9  # A process used a path, and would not let us see which.
     PRIVILEGED = 10  # Executed, and it needs privileges that the seccomp filter has cost it.
-    NETWORK = 11  # A process connected to an IP address. It has no path.
+    NETWORK = 11  # A process connected to an IP address or to a service's socket. It has no path.
 
 
 ASPECTS: dict[Access, Aspect] = {
@@ -90,3 +91,9 @@ def absolute(path: str, folder: str) -> str:
         head, _, tail = joined.rpartition("/../")
         joined = os.path.join(os.path.realpath(head), os.pardir, tail)
     return os.path.normpath(joined)
+
+
+def is_service(address: str) -> bool:
+    """Whether a Unix socket may lead to data. Its address is absolute, or starts with a NUL."""
+    is_there = address.startswith("\0") or disk.exists(address)
+    return is_there and not text.PLUMBING_SOCKET.search(address)

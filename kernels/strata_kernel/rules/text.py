@@ -57,6 +57,11 @@ SYSTEM_FOLDERS = words(
 LIBRARY_SHARED_MEMORY = re.compile(
     r"/dev/shm/(?:sem\.|psm_|pym-|joblib_|loky|torch_|nccl-|cuda\.|plasma|__KMP_|\.org\.chromium)"
 )
+# Unix sockets that hold no data: the system's, a desktop's, and libraries' to their own processes.
+PLUMBING_SOCKET = re.compile(
+    r"^/(?:var/)?(?:run/(?:nscd|systemd|dbus|nvidia|user/\d+/(?:bus|wayland|pulse))|lib/sss/)"
+    r"|^/dev/log$|/\.X11-unix/|/pymp-|/torch-shm-dir-|/nvidia-mps/|^\0(?:listener-|cuda-|/tmp/dbus)"
+)
 CACHE_FOLDERS = words(
     """.cache .config/matplotlib .config/fontconfig .matplotlib .fonts .local/share/fonts
     .duckdb .nv .triton Library/Caches"""

@@ -15,6 +15,7 @@ from strata_kernel.common.accesses import (
     Access,
     AccessFilter,
     absolute,
+    is_service,
     kind_of_open,
 )
 from strata_kernel.common.disk import LONGEST_PATH, Fingerprinter
@@ -133,7 +134,7 @@ class Listener:
                 self._note(thread, kind, _folder_of(thread, arguments[0]))
             return
         if action == "connect":
-            if thread not in self._online and _is_ip_address(thread, arguments[1]):
+            if thread not in self._online and self._is_outside(thread, *arguments[1:3]):
                 self._online.add(thread)
                 self._log.append((thread, Access.NETWORK.value, "", None, None))
             return
@@ -157,6 +158,15 @@ class Listener:
                     self._last_stat[thread] = given
                 if action != "readlink":
                     self._note(thread, Access.LOOK, path)
+
+    def _is_outside(self, thread: int, address: int, size: int) -> bool:
+        """Whether a socket's address is on a network, or is that of a service on this machine."""
+        raw = _read_memory(thread, address, max(2, min(size & 0xFFFFFFFF, LONGEST_PATH)))
+        if (family := struct.unpack_from("H", raw)[0]) != socket.AF_UNIX:
+            return family in (socket.AF_INET, socket.AF_INET6)
+        if not (name := os.fsdecode(raw[2:])).startswith("\0"):
+            name = absolute(name.partition("\0")[0], _folder_of(thread, seccomp.AT_FDCWD))
+        return not name.startswith(self._ignored) and is_service(name)
 
     def _note(self, thread: int, kind: Access, path: str) -> None:
         folder = path + os.sep
@@ -257,11 +267,6 @@ def _folder_of(thread: int, register: int) -> str:
     descriptor = register & 0xFFFFFFFF
     is_cwd = descriptor == seccomp.AT_FDCWD & 0xFFFFFFFF
     return os.readlink(f"/proc/{thread}/cwd" if is_cwd else f"/proc/{thread}/fd/{descriptor}")
-
-
-def _is_ip_address(thread: int, address: int) -> bool:
-    (family,) = struct.unpack("H", _read_memory(thread, address, 2))
-    return family in (socket.AF_INET, socket.AF_INET6)
 
 
 def _is_python(thread: int) -> bool:

@@ -22,6 +22,7 @@ from strata_kernel.common.accesses import (
     AccessFilter,
     Sighting,
     absolute,
+    is_service,
     kind_of_open,
 )
 from strata_kernel.common.disk import Aspect, Fingerprinter
@@ -446,6 +447,10 @@ class IOTracer:
     def _on_socket_connect(self, activity: IOActivity, socket: Any, address: Any) -> None:
         if isinstance(address, tuple):
             self._on_network(activity)
+        elif not self.syscalls and package_of_frame(next(callers(globals()))) != "strata_kernel":
+            name = os.fsdecode(address)
+            if is_service(name if name.startswith("\0") else os.path.abspath(name)):
+                self._on_network(activity)
 
     def _on_network(self, activity: IOActivity, *_: Any) -> None:
         activity.volatile = USED_THE_NETWORK
