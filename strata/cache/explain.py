@@ -108,6 +108,8 @@ def explain(
     if packages and node.environment:
         old, new = packages_of(last.environment), node.environment.packages
         causes = [c for c in _package_causes(old, new) if packages & {c.package, EVERYTHING}]
+        edited = sorted(n for n in packages if n in new and old.get(n) == new[n])
+        causes = causes or [package_cause(name, new[name], new[name]) for name in edited]
         return "idle", causes[:MOST_CAUSES] or [_changed_part(PACKAGES)]
     return "stale", input_causes(validity)
 
@@ -195,7 +197,9 @@ def _package_causes(old: Mapping[str, str], new: Mapping[str, str]) -> list[Caus
 
 
 def package_cause(name: str, then: str | None, now: str | None) -> Cause:
-    if then and now:
+    if then and then == now:
+        message = f"{name} {now} was edited, or replaced by another build."
+    elif then and now:
         message = f"{name} went from {then} to {now}."
     else:
         message = f"{name} {now} was installed." if now else f"{name} was removed."

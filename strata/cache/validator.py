@@ -222,10 +222,11 @@ class CacheValidator:
         finally:
             self._suppose_stale(())
 
-    def has_other_packages(self, cell: str) -> bool:
-        """Whether a stored run of the cell used other versions of packages than it would now."""
+    def other_packages(self, cell: str) -> dict[str, str]:
+        """The present pins of the packages that were different for a stored run of the cell."""
         node = self.nodes[self.positions[cell]]
-        return any(any(_changed_packages(node, each)) for each in self.traces.under(node.key))
+        changed = (_changed_pins(node, each) for each in self.traces.under(node.key))
+        return {name: now for pins in changed for name, now in pins.items()}
 
     def replays_needed(self, cell: str, resident: Collection[str]) -> set[str]:
         """The ready cells that must run again before `cell`, because what they made is lost.
@@ -480,9 +481,17 @@ def _without_moved(old: Sequence[Node], new: Sequence[Node], differing: list[int
 
 
 def _changed_packages(node: Node, trace: Trace) -> Iterator[Package]:
-    if (now := node.environment) and trace.environment not in ("", now.fingerprint):
-        for pinned in distributions.changed_pins(now, trace.distributions):
-            yield Package(distributions.distribution_of(now, pinned))
+    if node.environment and (pins := _changed_pins(node, trace)):
+        names = (distributions.distribution_of(node.environment, pinned) for pinned in pins)
+        yield from map(Package, dict.fromkeys(names))
+
+
+def _changed_pins(node: Node, trace: Trace) -> dict[str, str]:
+    if not (node.environment and trace.environment):
+        return {}
+    return dict(
+        distributions.changed_pins(node.environment, trace.distributions, trace.environment)
+    )
 
 
 def _publish(failure: Trace, changes: Changes) -> None:

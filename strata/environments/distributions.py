@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from strata.environments.environment import Environment, normalize, read_or_empty
+from strata.environments.edits import FollowedCode
+from strata.environments.environment import Environment, code_in, normalize, read_or_empty
 from strata.notebook import files
 from strata_kernel.common.disk import version_at
 from strata_kernel.common.records import LOCAL
 
 EVERYTHING = "*"  # Pins the whole environment.
 _MODULE = "import "  # Starts the pin of an import name, which says what provides it, if anything.
+CODE = "code of "  # Starts the pin of a distribution's files, which can change in one version.
 _TOP_LEVEL = re.compile(rb"^(\w+)(?:/|\.py,|\.[\w.-]*(?:so|pyd),)", re.MULTILINE)
 _REQUIREMENT = re.compile(rb"^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", re.MULTILINE)
 
@@ -26,11 +29,20 @@ def pins_of(environment: Environment, modules: frozenset[str]) -> Mapping[str, s
     Requirements count although they were not imported: they may hold native libraries or data.
     For a local module, given by its label, the pin says only how the environment leads to it.
     """
+    used = versions_of(environment, modules).keys() - dict(environment.editables).keys()
+    code = {CODE + name: _pin(environment, CODE + name) for name in sorted(used)}
     if EVERYTHING in modules:
-        return {EVERYTHING: environment.fingerprint}
+        return {EVERYTHING: environment.fingerprint} | code
     names = _with_requirements(environment, modules, {"ipython"})  # It formats every output.
     names.update(_MODULE + each for each in modules if each not in _providers(environment))
-    return {name: _pin(environment, name) for name in sorted(names)}
+    return {name: _pin(environment, name) for name in sorted(names)} | code
+
+
+def follow_code(environment: Environment, modules: Iterable[str]) -> None:
+    """Notice from now on any edit to what importing these modules may load. It blocks."""
+    packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
+    for name in _with_requirements(environment, packages, set()) if packages else ():
+        _pin(environment, CODE + name)
 
 
 def _with_requirements(
@@ -44,8 +56,20 @@ def _with_requirements(
     return names
 
 
-def changed_pins(environment: Environment, pins: Mapping[str, str]) -> Iterator[str]:
-    return (name for name, then in pins.items() if _pin(environment, name) != then)
+def changed_pins(
+    environment: Environment, pins: Mapping[str, str], fingerprint: str
+) -> Iterator[tuple[str, str]]:
+    """Each with its present value. `fingerprint` is that of the environment that they are from."""
+    only_code = fingerprint == environment.fingerprint
+    for name, then in pins.items():
+        if (not only_code or name.startswith(CODE)) and (now := _pin(environment, name)) != then:
+            yield name, now
+
+
+def nonce_for(environment: Environment, changed: Mapping[str, str]) -> str:
+    """What tells a run from the earlier ones whose pins have changed to these."""
+    code = sorted(now for name, now in changed.items() if name.startswith(CODE))
+    return " ".join([environment.fingerprint, *code])
 
 
 def _pin(environment: Environment, name: str) -> str:
@@ -53,8 +77,16 @@ def _pin(environment: Environment, name: str) -> str:
         return environment.fingerprint
     if name.startswith(_MODULE):
         return _origin(environment, name.removeprefix(_MODULE).removeprefix(LOCAL))
-    found = environment.distributions.get(name)
+    found = environment.distributions.get(name.removeprefix(CODE))
+    if found and found.metadata and name.startswith(CODE):
+        code = _code_beside(found.metadata).fingerprint(found.metadata, environment.revision)
+        return f"{found.version} {code}"
     return f"{found.version} {found.content}".strip() if found else ""
+
+
+@lru_cache(maxsize=1024)
+def _code_beside(metadata: str) -> FollowedCode:
+    return code_in(os.path.normpath(os.path.dirname(metadata)))
 
 
 def _origin(environment: Environment, module: str) -> str:
@@ -80,7 +112,9 @@ def _modules_in(folder: str, _version: Hashable) -> set[str]:
 
 def distribution_of(environment: Environment, pinned: str) -> str:
     """The distribution to name when a pin has changed."""
-    return _pin(environment, pinned).partition(" ")[0] if pinned.startswith(_MODULE) else pinned
+    if pinned.startswith(_MODULE):
+        return _pin(environment, pinned).partition(" ")[0]
+    return pinned.removeprefix(CODE)
 
 
 @lru_cache(maxsize=16)

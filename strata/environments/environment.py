@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from strata import system
+from strata.environments.edits import FollowedCode
 from strata.notebook import decoding, files
 from strata.notebook.errors import NotebookError
 from strata_kernel.common.disk import version_at
@@ -67,6 +68,7 @@ class Environment:
     watched: tuple[str, ...] = field(default=(), compare=False)  # These change when it does.
     within: Path | None = field(default=None, compare=False)  # Look in no folder outside this.
     project: str = ""  # See `in_project`.
+    revision: int = 0  # It rises when the files of a package change. See `FollowedCode`.
 
     def portable(self, folder: str) -> str:
         """A folder's path, written the same in two checkouts that each have their environment."""
@@ -119,7 +121,15 @@ def describe(
     python: Path, version: str, abi: str, folders: Iterable[str], own: bool = False
 ) -> Environment:
     """The environment of a Python whose packages are in `folders`."""
-    return _from_folders(python, version, abi, own, *_versions_of(folders))
+    sites, path_files = _versions_of(folders)
+    environment = _from_folders(python, version, abi, own, sites, path_files)
+    revision = max((code_in(os.path.normpath(each)).revision() for each, _ in sites), default=0)
+    return replace(environment, revision=revision) if revision else environment
+
+
+@cache
+def code_in(folder: str) -> FollowedCode:
+    return FollowedCode(read_or_empty)
 
 
 def describe_with_links(

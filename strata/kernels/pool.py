@@ -7,10 +7,12 @@ import importlib
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from strata import system
+from strata.environments.distributions import follow_code
 from strata.environments.environment import SyncError
 from strata.environments.overlay import ensure_overlay, overlay_path
 from strata.kernels.provisioners import ForkProvisioner, LaunchSpec, Provisioner, SpawnProvisioner
@@ -155,6 +157,9 @@ class KernelPool:
             provisioner = await self._provision()
             await _load_client()
             self._imported |= set(self._modules)
+            if self._modules:  # While the fork server imports them, and with no wait for it.
+                follow = partial(follow_code, self.spec.environment, self._modules)
+                asyncio.get_running_loop().run_in_executor(None, follow)
             await provisioner.preimport(self._modules)
             while len(self._spares) < self.size:
                 try:

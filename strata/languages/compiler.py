@@ -169,7 +169,7 @@ class CompiledNotebook:
         if manifest is not self._credential_names[0]:
             self.read_credentials()
         shared = {k: v for k, v in vars(manifest).items() if k not in ("cells", "updated_at")}
-        packages = self.environment and self.environment.fingerprint
+        packages = self.environment and (self.environment.fingerprint, self.environment.revision)
         self._update_parameters()
         self.kernels.follow(self.notebook)
         kernelspec = self.notebook.storage.kernelspec

@@ -17,6 +17,7 @@ from strata.backends.backends import Backends
 from strata.cache.dependencies import File, ProcessState
 from strata.cache.trace import Trace
 from strata.cache.validator import CacheValidator
+from strata.environments.distributions import nonce_for
 from strata.kernels.executor import KernelExecutor, Stop
 from strata.kernels.requests import NeedsReplay, OnInput
 from strata.kernels.start_limiter import StartLimiter
@@ -398,8 +399,8 @@ class Build:
             nonce = ready.nonce if is_replay else os.urandom(8).hex()
         elif failed := validator.standing_trace(cell_id):
             nonce = failed.nonce
-        elif cell.node.environment and validator.has_other_packages(cell_id):
-            nonce = cell.node.environment.fingerprint
+        elif cell.node.environment and (pins := validator.other_packages(cell_id)):
+            nonce = nonce_for(cell.node.environment, pins)
         parts = self._parts.pop(cell_id, {})
         outcome = await self._run_cell(
             Execution(cell, kernel, outputs, self._on_input, nonce, is_replay, is_rerun, parts)

@@ -292,7 +292,7 @@ class EarlyCells:
         if self._awaits_a_value(validity) or validity.failure or self._depends_on_when(cell):
             return False
         may_be_a_hit = any(map(validator.holds, self._traces.under(node.key)))
-        if may_be_a_hit or validator.has_other_packages(node.id):
+        if may_be_a_hit or validator.other_packages(node.id):
             return False
         return self._can_run_apart(cell) and not self._may_lack_settings(cell)
 

@@ -192,7 +192,7 @@ def _modules_used(report: CellReport) -> frozenset[str]:
     """All of them, if the run was not traced to its end or asked what is installed."""
     asks = not libraries.INSPECT_PACKAGES.isdisjoint(report.packages)
     if asks or not report.has_values:
-        return frozenset([EVERYTHING])
+        return frozenset([EVERYTHING, *report.libraries])
     return frozenset([*report.libraries, *filter(is_local, report.packages)])
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.notebook_files import write_ipynb
 from tests.support.packages import make_environment, uv, write_wheel
+from tests.support.server import eventually, server_factory
 
 HIDES_STATE = """
 import contextvars, threading
@@ -71,3 +72,28 @@ def test_private_state_that_a_kept_call_set_is_there_in_a_new_kernel(strata, tmp
     cells["show"] = "print(*tool.state(), 0)"
     *_, counter, show = run(strata, write_ipynb(tmp_path / "a.ipynb", cells))
     assert (counter, show) == (("", False), ("7 km fr fast 0", True))
+
+
+def test_an_edit_or_another_build_reruns_the_cells_that_use_a_package(strata, tmp_path, install):
+    file = install("ANSWER = 1")
+    path = write_ipynb(tmp_path / "a.ipynb", {"a": "import tool\nprint(tool.ANSWER)", "b": "0"})
+    assert run(strata, path) == [("1", True), ("", True)]
+    file.write_text("ANSWER = 1")
+    assert run(strata, path) == [("1", False), ("", False)]
+    file.write_text("ANSWER = 22")
+    assert run(strata, path) == [("22", True), ("", False)]
+    install("ANSWER = 333")
+    assert run(strata, path) == [("333", True), ("", False)]
+
+
+def test_an_open_notebook_follows_edits_to_a_package(tmp_path_factory, tmp_path, install):
+    file = install("ANSWER = 1")
+    cells = {"make": "import tool\nnumbers = (n for n in [tool.ANSWER])", "show": "print(*numbers)"}
+    with server_factory(tmp_path_factory) as start:
+        server = start()
+        notebook = server.open(server.write(cells, python=str(tmp_path / ".venv/bin/python")))
+        assert notebook.run("show")["stdout"] == "1\n"
+        file.write_text("ANSWER = 22")
+        eventually(lambda: notebook.run("show")["stdout"] == "22\n", "the first edit")
+        file.write_text("ANSWER = 333")
+        eventually(lambda: notebook.run("show")["stdout"] == "333\n", "the second edit")

@@ -2,10 +2,12 @@
 
 import os
 import signal
+import zipfile
 
 import psutil
 import pytest
 
+from tests.support.packages import write_wheel
 from tests.support.server import by_id, eventually
 from tests.support.workers import TOKEN, TOKEN_ENV, Executor, Gateway, ServerBeforeGateway
 
@@ -132,6 +134,22 @@ def test_the_tracer_reaches_a_kernel_that_has_only_ipykernel(gateway, open_noteb
     assert notebook.run("make")["cache_hit"]
     (packages / "extra-1.0.dist-info").mkdir()
     assert not notebook.run("make")["cache_hit"]
+
+
+def test_a_changed_image_is_noticed_though_its_entry_is_the_same(
+    gateway, server, open_notebook, tmp_path
+):
+    packages = gateway.add_bare_kernel("image")
+    with zipfile.ZipFile(write_wheel(tmp_path, "tool")) as wheel:
+        wheel.extractall(packages)
+    entry = gateway.entry(kernel="image", runtime_id="v1")
+    notebook = open_notebook({"show": "import tool\nprint(tool.ANSWER)"}, entry)
+    assert notebook.run("show")["stdout"] == "42\n"
+    notebook.close()
+    (packages / "tool.py").write_text("ANSWER = 'patched'")
+    again = server.open(notebook.path)
+    assert again.run("show")["stdout"] == "patched\n"
+    again.close()
 
 
 def test_a_value_that_cannot_be_stored_is_made_again_beside_its_reader(executor, open_notebook):

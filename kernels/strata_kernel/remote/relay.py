@@ -16,7 +16,6 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from strata_kernel.common.disk import Fingerprinter, PathView
 from strata_kernel.common.project import COPY_PREFIX, is_within
 from strata_kernel.common.records import digest
 from strata_kernel.process import KernelDied, KernelProcess
-from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL
+from strata_kernel.remote import PACKAGES_VIEW, PROTOCOL, software
 from strata_kernel.remote.blob_cache import DEFAULT_CAP_BYTES, WorkerBlobCache, trim_caches
 from strata_kernel.remote.copy_service import CopyService
 from strata_kernel.remote.copy_state import delete_unused_copies
@@ -166,7 +165,7 @@ class Relay:
 
     def _fingerprint(self, view: str) -> str | None:
         if view == PACKAGES_VIEW:
-            return digest(packages_fingerprint(), self._config.runtime_id)
+            return digest(software.fingerprint(), self._config.runtime_id)
         wanted = PathView.decode(view)
         if self._copy and COPY_PREFIX in view and not is_within(wanted.path, self._copy.base):
             return None  # Another checkout's copy is of no use to this one.
@@ -277,27 +276,3 @@ class _Questions:
 def describe_python() -> dict[str, str]:
     abi = f"{sys.implementation.cache_tag}{sys.abiflags}"
     return {"python_version": platform.python_version(), "abi": abi}
-
-
-def packages_fingerprint() -> str:
-    """Changes with the interpreter, and with any package that is installed for it."""
-    installed = []
-    for folder in dict.fromkeys(sys.path):
-        with suppress(OSError):
-            installed.append(_installed_in(folder, os.stat(folder).st_mtime_ns))
-    return digest(sys.version, sys.platform, platform.machine(), list(filter(None, installed)))
-
-
-@lru_cache(maxsize=64)  # Called before every run. `mtime` is only there to be in the key.
-def _installed_in(folder: str, mtime: int) -> str:
-    names = sorted(each for each in os.listdir(folder) if each.endswith("-info"))
-    records = [(name, _direct_install_record(Path(folder, name))) for name in names]
-    return digest(records) if records else ""
-
-
-def _direct_install_record(metadata: Path) -> bytes:
-    """The file hashes of a package from a path or a URL, whose version says little of its code."""
-    with suppress(OSError):
-        if os.path.exists(f"{metadata}/direct_url.json"):
-            return (metadata / "RECORD").read_bytes()
-    return b""

@@ -136,7 +136,7 @@ class WorkerBackend:
             if not is_needed and time.monotonic() - self._failed_at < _RETRY_SECONDS:
                 return
             pool.connect_error = None
-            if seen and (pool.is_connected or not self._is_pinned(seen)):
+            if seen:
                 self._learn(await self._fingerprint(await pool.primary_connection(), seen))
         except KernelDied as error:
             self._failed_at = time.monotonic()
@@ -189,12 +189,6 @@ class WorkerBackend:
         if not seen.items() <= self._known.items():
             self._known.update(seen)
             self._validator.refresh()
-
-    def _is_pinned(self, resources: set[Resource]) -> bool:
-        """A gateway's `runtime_id` saves starting a kernel on a cluster only to list packages."""
-        entry = self._entry()
-        only_packages = resources == {self._packages} and self._packages in self._known
-        return entry.backend == "gateway" and bool(entry.runtime_id) and only_packages
 
     def _entry(self) -> WorkerSpec:
         for entry in self._cells.notebook.manifest.workers:

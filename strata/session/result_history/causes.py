@@ -27,7 +27,7 @@ from strata.cache.explain import (
 )
 from strata.cache.history import Input, ResultRecord
 from strata.cache.sweeps import is_same_source
-from strata.environments.distributions import EVERYTHING
+from strata.environments.distributions import CODE, EVERYTHING
 from strata.notebook.protocol.result_history import ChangeKind, ResultCause
 from strata.session.result_history.log import HistoryReader
 from strata.session.result_history.texts import line_diff
@@ -168,9 +168,9 @@ class CauseFinder:
         pins = old.distributions, new.distributions
         if any(EVERYTHING in each for each in pins):
             pins = dict(packages_of(old.environment)), dict(packages_of(new.environment))
-        for name in sorted(pins[0].keys() & pins[1].keys()):
-            if pins[0][name] != pins[1][name]:
-                yield _package(cell, name, pins[0][name], pins[1][name])
+        changed = {name for name in pins[0].keys() & pins[1] if pins[0][name] != pins[1][name]}
+        for name in sorted(changed - {CODE + each for each in changed}):
+            yield _package(cell, name.removeprefix(CODE), pins[0][name], pins[1][name])
 
 
 def _source(old: ResultRecord, new: ResultRecord) -> Iterator[ResultCause]:
@@ -248,8 +248,6 @@ def _package(cell: str, name: str, *pins: str) -> ResultCause:
     message = package_cause(name, then, now).message
     if module := name.partition(" ")[2]:  # The pin says what provides this module.
         name, message, then, now = module, f"The module {module} came from elsewhere.", None, None
-    elif then == now:
-        message = f"{name} {now} was replaced by another build."
     return ResultCause(
         kind="package", message=message, cell_id=cell, name=name, before=then, after=now
     )
