@@ -30,6 +30,8 @@ TRANSPORT = "ipc"  # ZeroMQ's name for Unix sockets.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CLONE_PARENT, _SYS_CLOSE_RANGE, _CLOSE_RANGE_UNSHARE = 0x8000, 436, 2
 _FULLY_BUFFERED = 0
+_DESCRIPTORS = "/proc/self/fd" if USES_LINUX else "/dev/fd"
+_TCP_INFO = struct.Struct("156xI")  # `struct tcp_info`, as far as `tcpi_data_segs_out`
 _FILE_LOCK = struct.Struct("hhqqi4x")  # `struct flock`
 _libc = ctypes.CDLL(None)
 
@@ -399,10 +401,23 @@ class OpenFile(NamedTuple):
     can_write: bool
 
 
+def open_descriptors() -> list[int]:
+    return list(map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()))
+
+
+def segments_sent(descriptors: Iterable[int]) -> dict[int, int]:
+    """For the TCP sockets among these, how many segments of data each has sent. Only on Linux."""
+    found, info = {}, ctypes.create_string_buffer(_TCP_INFO.size)
+    for descriptor in descriptors if USES_LINUX else ():
+        size = ctypes.byref(ctypes.c_uint(_TCP_INFO.size))
+        if not _libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, size):
+            (found[descriptor],) = _TCP_INFO.unpack(info.raw)
+    return found
+
+
 def open_files() -> Iterator[OpenFile]:
     """The regular files that this process has open, and that still have a name."""
-    folder = "/proc/self/fd" if USES_LINUX else "/dev/fd"
-    for descriptor in map(int, os.listdir(folder) if os.path.isdir(folder) else ()):
+    for descriptor in open_descriptors():
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode) or not status.st_nlink:
@@ -411,7 +426,7 @@ def open_files() -> Iterator[OpenFile]:
             if sys.platform == "darwin":
                 path = os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)))
             else:
-                path = os.readlink(f"{folder}/{descriptor}")
+                path = os.readlink(f"{_DESCRIPTORS}/{descriptor}")
         except OSError:
             continue
         path = path.partition("\0")[0]

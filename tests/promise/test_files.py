@@ -342,6 +342,18 @@ def test_a_connection_that_python_does_not_announce_makes_a_cell_volatile(drive,
         assert "fetch" in notebook.executed()
 
 
+@seen_only
+def test_sending_on_a_connection_that_a_cell_above_opened_makes_a_cell_volatile(drive):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connect = NATIVE_CONNECT.format(port=server.getsockname()[1]).replace("libc.close", "bool")
+        send = "print(libc.write(link, b'query', 5))"
+        notebook = drive({"libc": LIBC, "open": connect, "send": send, "apart": "libc.abs(link)"})
+        notebook.run()
+    assert notebook.shown("send") == "5"
+    assert trace_of(notebook, "send").volatile == "it used the network"
+    assert not trace_of(notebook, "apart").volatile
+
+
 def test_a_service_behind_a_unix_socket_makes_a_cell_volatile(drive):
     ask = "import socket\nwith socket.socket(socket.AF_UNIX) as s:\n    s.connect({!r})\ndel s"
     own = "import multiprocessing as m\nwith m.Manager() as s:\n    print(s.list([1]))\ndel s"

@@ -15,6 +15,7 @@ from strata_kernel.common.disk import PathView
 from strata_kernel.common.project import ProjectClient
 from strata_kernel.common.records import (
     MUST_HOLD,
+    USED_THE_NETWORK,
     NameKind,
     Report,
     Trait,
@@ -69,6 +70,7 @@ def begin(io: IOTracer, values: LiveValues, cell: RunningCell) -> None:
     if _SYS_SETUP in cell.request.get("setups", ()):
         cell.redirected_files = redirected_files()
     _watch_handles(io, values, cell)
+    io.connections.remember()
     if cell.packages or io.handles.by_path:
         activity.bytes_written = system.bytes_written()
     if io.syscalls:
@@ -101,6 +103,10 @@ def end(io: IOTracer, cell: RunningCell, packages: Collection[str]) -> tuple[Rep
     if io.handles.by_path:
         io.handles.accept_changes(activity.changed)
         io.handles.attribute_new(cell.request["cell"], packages, _unstored_inputs(cell))
+    if activity.volatile:
+        io.connections.scan()
+    elif io.connections.were_used(lambda: bool(_unstored_inputs(cell))):
+        activity.volatile = USED_THE_NETWORK
     if activity.needed_privileges:
         with suppress(OSError):
             os.makedirs(os.path.dirname(marker := _privileges_marker(cell)), exist_ok=True)

@@ -39,6 +39,7 @@ from strata_kernel.tracing.audit_events import (
     is_effect,
     paths_changed_by,
 )
+from strata_kernel.tracing.connections import OpenConnections
 from strata_kernel.tracing.data_paths import DataPaths
 from strata_kernel.tracing.frames import callers, is_user_code, package_of_frame
 from strata_kernel.tracing.open_files import OpenHandles
@@ -59,6 +60,7 @@ class IOTracer:
         self.recorder = FileRecorder(self.fingerprinter)
         self.paths = DataPaths(self.fingerprinter.root)
         self.handles = OpenHandles(self.fingerprinter, self.paths.is_data)
+        self.connections = OpenConnections()
         self.syscalls: log.SyscallLog | None = None
         self.project: ProjectHooks | None = None
         self.has_lost_privileges = False
@@ -135,6 +137,7 @@ class IOTracer:
             yield
         finally:
             self.activity = outer
+            self.connections.remember()
 
     @contextmanager
     def noting_opens(self) -> Iterator[Opened]:
