@@ -184,9 +184,15 @@ class Snapshot:
         return self
 
     def count(self, needle: bytes) -> int:
-        """How often the pickle has these bytes. An opcode is never split between two chunks."""
+        """How often the pickle has this opcode, which is never split between two chunks.
+
+        A long chunk that starts neither a frame nor an inner pickle is the content of a string.
+        """
         return sum(
-            chunk.count(needle) for chunk in self.chunks if not isinstance(chunk, memoryview)
+            chunk.count(needle)
+            for chunk in self.chunks
+            if not isinstance(chunk, memoryview)
+            and (len(chunk) < _LARGE_BYTES or chunk.startswith((pickle.FRAME, pickle.PROTO)))
         )
 
     def trial_load(self, scope: NotebookScope) -> dict[int, object]:
