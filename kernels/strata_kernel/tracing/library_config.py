@@ -159,6 +159,8 @@ class ConfigTracer:
         if len(before) == len(now) and all(map(is_, before.values(), now.values())):
             return []
         names = before.keys() ^ now.keys() | {n for n in now if before.get(n) is not now[n]}
+        # Native extensions leave their bookkeeping there as they load, as pybind11's do.
+        names = {name for name in names if type(now.get(name)).__name__ != "PyCapsule"}
         self._added_builtins |= names
         return [
             (name, now.get(name)) if type(now.get(name)) in object_types.ATOMS else None
