@@ -148,6 +148,13 @@ class CacheValidator:
             self.files.refresh(may_put_off=True)
             self._invalidate_files()
 
+    def validate_in_steps(self, size: int) -> Iterator[list[str]]:
+        """Validate `size` cells at each step, and yield those whose results were replaced."""
+        for start in range(self._up_to_date, len(self.nodes), size):
+            nodes = self.nodes[start : start + size]
+            self._validate_up_to(min(start + size, len(self.nodes)))
+            yield [node.id for node in nodes if node.id in self._replaced]
+
     def take_replaced(self) -> dict[str, CellValidity | None]:
         """Validate all cells. Returns the former result of each one redone since the last call."""
         self._validate_up_to(len(self.nodes))

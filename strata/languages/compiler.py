@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from strata.ai.endpoints import API_KEY, ModelSettings
 from strata.cache.dag import in_running_order
@@ -148,7 +148,7 @@ class CompiledNotebook:
         self.with_tables: dict[str, CompiledCell] = {}
         self._outside_sweeps: dict[str, CompiledCell] = {}
         self._replaced: str | None = None  # A cell with an earlier run's parameters.
-        self._basis: object = None  # All that every cell was compiled from.
+        self._basis: tuple[object, object] = None, None  # What every cell was compiled from.
 
     @property
     def secrets(self) -> list[str]:
@@ -168,13 +168,13 @@ class CompiledNotebook:
         manifest, secrets = self.notebook.manifest, self.secret_values
         if manifest is not self._credential_names[0]:
             self.read_credentials()
-        shared = {k: v for k, v in vars(manifest).items() if k not in ("cells", "updated_at")}
         packages = self.environment and (self.environment.fingerprint, self.environment.revision)
         self._update_parameters()
         self.kernels.follow(self.notebook)
         kernelspec = self.notebook.storage.kernelspec
         logins = secrets, self.credentials
-        basis = shared, packages, logins, self.kernels.version, self._replaced, kernelspec
+        others = packages, logins, self.kernels.version, self._replaced, kernelspec
+        basis, may_keep_nodes = (manifest.cell_settings(), others), others == self._basis[1]
         if not (is_same_basis := basis == self._basis):
             self._basis = basis
             common = {name: value for name, value in secrets.items() if "/" not in name}
@@ -186,7 +186,9 @@ class CompiledNotebook:
             if known and is_same_basis and known.cell is cell and known.control_values is values:
                 new[cell.id] = known
             elif cell.active and cell.language != kinds.PROSE:
-                new[cell.id] = self._compile(cell, values, known)
+                new[cell.id] = compiled = self._compile(cell, values, known)
+                if known and may_keep_nodes and _validates_alike(known, compiled):
+                    new[cell.id] = replace(compiled, node=known.node)
         before, self.by_id, self._outside_sweeps = self.by_id, dict(new), new
         self.kernels.keep_only(chain([kernelspec], (c.settings.kernel for c in new.values())))
         self._note_secrets()
@@ -392,6 +394,12 @@ class CompiledNotebook:
         else:
             plain = kinds.prepare(cell, notebook, context)
         return plain, kinds.extend(plain, cell, notebook, context)
+
+
+def _validates_alike(old: CompiledCell, new: CompiledCell) -> bool:
+    """Whether a change of settings has left a cell's state alone, as a new timeout does."""
+    is_same = old.cell is new.cell and old.program.diagnostics == new.program.diagnostics
+    return is_same and astuple(old.node) == astuple(new.node)
 
 
 def _in_sweep(cell: CompiledCell, role: Sweep | InvalidSweep) -> CompiledCell:

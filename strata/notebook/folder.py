@@ -82,11 +82,12 @@ class FolderStorage(Storage):
     def paths(self) -> tuple[set[str], set[str]]:
         top, entries = str(self._folder), self.manifest.cells
         cells = os.path.join(top, locations.CELLS)
-        sources = {os.path.normpath(os.path.join(cells, entry.file)) for entry in entries}
+        sources = {os.path.normpath(f"{cells}/{entry.file}") for entry in entries}
         sources |= {os.path.realpath(path) for path in sources if os.path.islink(path)}
         tested = (entry for entry, (_, tests) in zip(entries, self.texts, strict=True) if tests)
         tests = (os.path.join(cells, tests_file(entry.id)) for entry in tested)
-        folders = {cells, *(folder for path in sources for folder in _between(top, path))}
+        parents = {path.rpartition(os.sep)[0] for path in sources}
+        folders = {cells, *(folder for parent in parents for folder in _up_to(top, parent))}
         return {str(self.settings_file), *sources, *tests}, folders
 
     def unlisted_files(self) -> list[str]:
@@ -131,6 +132,7 @@ class FolderStorage(Storage):
         return text
 
 
-def _between(top: str, path: str) -> Iterator[str]:
-    while (path := os.path.dirname(path)).startswith(top + os.sep):
-        yield path
+def _up_to(top: str, folder: str) -> Iterator[str]:
+    while folder.startswith(top + os.sep):
+        yield folder
+        folder = os.path.dirname(folder)

@@ -147,6 +147,9 @@ class CellEntry(_ManifestTable):
     updated_by: str | None = None
 
 
+_NOT_FOR_CELLS = ("cells", "name", "owner", "created_at", "updated_at", "run_on_save")
+
+
 class NotebookToml(_ManifestTable):
     """The whole manifest. Bad connections and workers are set aside, not refused."""
 
@@ -194,6 +197,10 @@ class NotebookToml(_ManifestTable):
         if isinstance(routing := data.get("secret_manager"), dict):
             data["secret_manager"] = {k: v for k, v in routing.items() if k in SECRET_MANAGER_KEYS}
         return data
+
+    def cell_settings(self) -> dict[str, Any]:
+        """The notebook's settings that may bear on a cell."""
+        return {key: value for key, value in vars(self).items() if key not in _NOT_FOR_CELLS}
 
     def connection(self, name: str) -> ConnectionSpec | None:
         return next((spec for spec in self.connections if spec.name == name), None)

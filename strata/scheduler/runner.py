@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -167,6 +167,15 @@ class Runner:
                 self._cells.secret_values = dict(secrets)
             self._updater.compile(environment)
         self._statuses.announce_all()
+
+    def prepare_in_steps(self, notebook: Notebook) -> Iterator[None]:
+        """The first half of `update(notebook)`, which announces nothing. See `Statuses`."""
+        self._cells.notebook = notebook
+        self._updater.compile()
+        return self._statuses.prepare_in_steps()
+
+    def announce_in_steps(self) -> Iterator[None]:
+        return self._statuses.announce_in_steps()
 
     def choose(self, values: Mapping[str, Mapping[str, Any]]) -> None:
         """Take the values that users have given these widget cells' controls, or the form."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import is_
 from typing import Any, Literal
 
@@ -38,6 +38,7 @@ from strata.scheduler.late import LateOutputs
 from strata_kernel.common.records import SUMMARIES
 
 REFUSED_REPLAY = "refused_replay"  # In the notes of a failed trace: the cell that lacked consent.
+CELLS_PER_STEP = 200  # Their states take about 10 ms to work out.
 PREDEFINED = frozenset(vars(builtins)) | {"display", "Markdown", "get_ipython"}
 
 
@@ -286,10 +287,39 @@ class Statuses:
             self._listener(CellChanged.of(cell_id, state))
 
     def announce_all(self) -> None:
+        for _ in self.announce_in_steps():
+            pass
+
+    def prepare_in_steps(self) -> Iterator[None]:
+        """Work out the states that have changed, and the graph if it is in use. Announce nothing.
+
+        This and `announce_in_steps` yield after each few cells, so that the caller can serve
+        others. Any other method may be called between steps.
+        """
+        had_dag, count = self._dag is not None, 0
+        for replaced in self._validator.validate_in_steps(CELLS_PER_STEP):
+            for cell_id in replaced:
+                self.state(cell_id)
+            if (count := count + len(replaced)) >= CELLS_PER_STEP:
+                count = 0
+                yield
         self._collect_due()
-        cells, due, self._due = self._cells.notebook.positions, self._due, set()
-        for cell_id in sorted(cells.keys() & due, key=cells.__getitem__):
-            self.announce(cell_id)
+        if had_dag and self._dag is None and len(self._validator.nodes) > CELLS_PER_STEP:
+            yield
+            self.dag()
+            yield
+
+    def announce_in_steps(self) -> Iterator[None]:
+        self._collect_due()
+        cells = self._cells.notebook.positions
+        self._due = cells.keys() & self._due
+        for count, cell_id in enumerate(sorted(self._due, key=cells.__getitem__), start=1):
+            if cell_id in self._due:
+                self._due.remove(cell_id)
+                self.announce(cell_id)
+            if count % CELLS_PER_STEP == 0:
+                yield
+        cells = self._cells.notebook.positions
         if len(self._announced) > len(cells):
             for deleted in self._announced.keys() - cells.keys():
                 self._explainer.forget(deleted)

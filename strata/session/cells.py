@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from strata.notebook import decoding
-from strata.notebook.document import Cell
+from strata.notebook.document import Cell, Notebook
 from strata.notebook.editor import NotebookEditor
 from strata.notebook.errors import SourceConflict, WouldWait
 from strata.notebook.folder import tests_file
 from strata.notebook.saving import SaveResult
 from strata.scheduler.runner import Runner
 from strata.session.errors import CellBusy
-from strata.session.events import GraphChanged, NotebookChanged
+from strata.session.events import Event, GraphChanged, NotebookChanged
 from strata.session.open_document import OpenDocument
 from strata.session.presence import Participant, Presence, SoftLocks
 from strata.session.replaced_files import MAX_HELD, ReplacedFileGuard
@@ -65,7 +65,12 @@ class CellEditor:
                 except WouldWait:
                     changed = await asyncio.to_thread(write, True)
                     self._document.check_open()
-        return self._adopt_edit(cell_id, source, author, participant, changed)
+                edited, event = self._note_edit(cell_id, source, author, participant, changed)
+                await self._document.adopt(edited, event)
+        if not participant:
+            self._presence.visit(author, cell_id)
+        self._reload_if_broken()
+        return edited.cell(cell_id)
 
     def edit_at_once(
         self,
@@ -77,12 +82,16 @@ class CellEditor:
         base_hash: str | None,
         participant: Participant,
     ) -> None:
-        """`edit`, but it raises `WouldWait` rather than wait for another save or the disk."""
+        """`edit`, but it raises `WouldWait` rather than wait, or keep other sessions waiting."""
         self._document.find_cell(cell_id)
         self._document.check_not_saving()
+        if self._document.is_long:
+            raise WouldWait
         with self._keeping_if_refused(cell_id, source):
             changed = self._writer(cell_id, source, author, force, base_hash)(False)
-        self._adopt_edit(cell_id, source, author, participant, changed)
+        edited, event = self._note_edit(cell_id, source, author, participant, changed)
+        self._document.adopt_at_once(edited, event)
+        self._reload_if_broken()
 
     def _writer(
         self, cell_id: str, source: str, author: str, force: bool, base_hash: str | None
@@ -111,23 +120,23 @@ class CellEditor:
             self._document.reload()
             raise
 
-    def _adopt_edit(
+    def _note_edit(
         self, cell_id: str, source: str, author: str, participant: Participant | None, changed: bool
-    ) -> Cell:
+    ) -> tuple[Notebook, Event]:
+        """Returns the edited notebook to adopt, and how to announce that."""
         if changed:
             self._finish_saves_later(self._document.notebook.cell(cell_id))
         self.locks.take(cell_id, author)
         self._notes.set("updated_by", cell_id, author)
         edited = self._document.notebook.with_source(cell_id, source)
-        if participant:
-            self._presence.focus(participant, cell_id, author)
-            self._document.adopt(edited, GraphChanged([cell_id], participant))
-        else:
-            self._document.adopt(edited, NotebookChanged())
-            self._presence.visit(author, cell_id)
+        if not participant:
+            return edited, NotebookChanged()
+        self._presence.focus(participant, cell_id, author)
+        return edited, GraphChanged([cell_id], participant)
+
+    def _reload_if_broken(self) -> None:
         if self._document.fault:
-            self._document.reload()  # This may have been the file that was missing.
-        return edited.cell(cell_id)
+            self._document.reload()  # The edit may have been to the file that was missing.
 
     def keep_unsaved(self, cell_id: str, text: str, reason: str, is_tests: bool = False) -> None:
         """Put a text that a client will not save into the cell's history."""

@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property
 
 from strata.cache.disk_space import Saved
 from strata.notebook import decoding, files, locations, merge_conflicts
@@ -24,7 +24,7 @@ from strata.notebook.single_file import read_ahead
 from strata.notebook.sources import SourceHistory
 from strata.notebook.structure import record_of
 from strata.scheduler.runner import Runner
-from strata.scheduler.statuses import CellChanged
+from strata.scheduler.statuses import CELLS_PER_STEP, CellChanged
 from strata.session import events
 from strata.session.confinement import check_confined, load_confined
 from strata.session.errors import SessionGone
@@ -74,6 +74,11 @@ class OpenDocument:
         """Whether a save is changing cells or settings."""
         return self._saving.locked() and not self._saves_outputs
 
+    @property
+    def is_long(self) -> bool:
+        """Whether `adopt` may take several turns of the event loop."""
+        return len(self.notebook.cells) > CELLS_PER_STEP
+
     def touch(self) -> None:
         """Keep the session from being closed as idle."""
         self.last_used = time.monotonic()
@@ -107,7 +112,7 @@ class OpenDocument:
             return self.fault  # The files are mid-change, and the save ends by reading them.
         if self._is_just_read:
             return self.fault
-        return self._take(self._load(), self._adopt_external)
+        return self._take(self._load())
 
     @contextmanager
     def just_read(self) -> Iterator[None]:
@@ -149,16 +154,20 @@ class OpenDocument:
         An edit that `repairs` is tried even while there is a `fault`, and may leave another.
         """
         async with self.saving():
-            was_broken = self._take(await self._load_in_thread(), self._adopt_external)
+            was_broken = self._take(await self._load_in_thread())
             if was_broken and not repairs:
                 raise was_broken
             saved = await asyncio.to_thread(self.write, edit)
             reading, before = await self._load_in_thread(), self.notebook
             self._secrets.remember(saved.blanked)
             if was_broken:  # What other programs changed meanwhile can be read only now.
-                self._take(reading, self._adopt_external)
-            elif fault := self._take(reading, partial(self._adopt_own_save, saved, announcement)):
-                raise fault
+                self._take(reading)
+            else:
+                with self._taking(reading) as changed:
+                    if changed:
+                        await self._adopt_own_save(saved, announcement, changed)
+                if self.fault:
+                    raise self.fault
             if announcement and self.notebook is before:
                 self._events.emit(announcement)  # Nothing changed, but the client waits for this.
         self._secrets.note_save(before.manifest, self.notebook.manifest)
@@ -190,19 +199,44 @@ class OpenDocument:
         async with self._saving:
             pass
 
-    def adopt(self, notebook: Notebook, announcement: events.Event | None) -> None:
-        """Make `notebook` current. `announcement` is emitted before the statuses that change."""
-        previous, self.notebook = self.notebook, notebook
-        keep_state(notebook, self._holds)
-        with self._events.preceded_by(announcement):
-            self._runner.update(notebook=notebook)
-            if notebook.manifest is not previous.manifest:
-                self._secrets.update_runner(notebook.manifest)
+    async def adopt(self, notebook: Notebook, announcement: events.Event | None) -> None:
+        """Make `notebook` current. `announcement` is emitted before the statuses that change.
+
+        Only for the holder of `saving`, which this session's requests wait for. If many cells
+        change, other sessions are served meanwhile.
+        """
+        steps = self._adopt_in_steps(notebook, announcement)
+        try:
+            for _ in steps:
+                await asyncio.sleep(0)
+                self.check_open()
+        except asyncio.CancelledError:
+            for _ in () if self.closed else steps:  # The edit is saved, so clients must hear of it.
+                pass
+            raise
+
+    def adopt_at_once(self, notebook: Notebook, announcement: events.Event | None) -> None:
+        for _ in self._adopt_in_steps(notebook, announcement):
+            pass
 
     def announce_statuses(self, cell_ids: Iterable[str]) -> None:
         """Emit these cells' statuses, changed or not, where the protocol promises them."""
         for cell_id in cell_ids:
             self._events.emit(CellChanged.of(cell_id, self._runner.state(cell_id)))
+
+    def _adopt_in_steps(
+        self, notebook: Notebook, announcement: events.Event | None
+    ) -> Iterator[None]:
+        has_new_manifest = notebook.manifest is not self.notebook.manifest
+        self.notebook = notebook
+        keep_state(notebook, self._holds)
+        yield from self._runner.prepare_in_steps(notebook)
+        with self._events.preceded_by(announcement):
+            if has_new_manifest:
+                self._secrets.update_runner(notebook.manifest)
+        yield from self._runner.announce_in_steps()
+        if has_new_manifest and self.is_long:
+            yield  # The announcement lists every cell, and so may the caller's reply.
 
     def _load(self) -> _Reading:
         began = time.time()
@@ -223,23 +257,30 @@ class OpenDocument:
         self.check_open()
         return reading
 
-    def _take(self, reading: _Reading, adopt: Callable[[Notebook], None]) -> NotebookError | None:
-        """Call `adopt` if the files held a usable notebook that has changed. Returns `fault`."""
+    def _take(self, reading: _Reading) -> NotebookError | None:
+        """Adopt what other programs have changed. Returns `fault`."""
+        with self._taking(reading) as changed:
+            if changed:
+                self._adopt_external(changed)
+        return self.fault
+
+    @contextmanager
+    def _taking(self, reading: _Reading) -> Iterator[Notebook | None]:
+        """Gives the notebook to adopt, if the files held a usable one that has changed."""
         before = str(self.fault), self.unlisted_files
         if isinstance(reading, NotebookError):
             self.fault = reading
+            yield None
         else:
             self.fault, (notebook, self.unlisted_files, began) = None, reading
-            if notebook is not self.notebook:
-                adopt(notebook)
-            else:
+            if notebook is self.notebook:
                 keep_state(notebook, self._holds)  # The state folder may have been deleted.
+            yield None if notebook is self.notebook else notebook
             self._loaded_at = began
         if before != (str(self.fault), self.unlisted_files):
             self._events.emit(events.DiagnosticsChanged())
-        return self.fault
 
-    def _adopt_own_save(
+    async def _adopt_own_save(
         self, saved: SaveResult, announcement: events.Event | None, new: Notebook
     ) -> None:
         changed = _rewritten(self.notebook, new)
@@ -249,7 +290,7 @@ class OpenDocument:
                 self.keep_in_history(cell.id, cell.file, cell.source)
             self._events.emit(events.SavedOutside(rewritten))
             announcement = events.NotebookChanged()
-        self.adopt(new, announcement)
+        await self.adopt(new, announcement)
 
     def _adopt_external(self, new: Notebook) -> None:
         old = self.notebook
@@ -270,7 +311,7 @@ class OpenDocument:
             was_active = {cell.id for cell in old.cells if cell.active}
             activated = (cell.id for cell in new.cells if cell.active and cell.id not in was_active)
             self._events.emit(events.SavedOutside([*rewritten, *activated]))
-        self.adopt(new, announcement)
+        self.adopt_at_once(new, announcement)
         if old.manifest.secret_manager != new.manifest.secret_manager:
             self._events.emit(events.SecretManagerChanged())
 

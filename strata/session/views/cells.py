@@ -100,6 +100,7 @@ class CellViews:
         self._forget_old_manifest()
         session = self._session
         env = session.secrets.env(session.notebook.manifest)
+        hidden = session.secrets.hidden(session.notebook.manifest)
         shadows = self._shadow_warnings()
         tests = session.feature(CellTests)
         digests = session.notebook.storage.output_digests
@@ -111,7 +112,7 @@ class CellViews:
             key = (outline, cell, state, shadowed, env, tested, saved)
             cached = self._views.get(cell.id)
             if cached is None or cached[0] != key:
-                cached = key, self._view(cell, state, outline, shadowed, env)
+                cached = key, self._view(cell, state, outline, shadowed, env, hidden)
                 cached[1].test_result, cached[1].saved_outputs = tested, saved
                 has_controls = cell.language == "widget" or PARAMETERS in cell.tags
                 if state.status != "running" and not has_controls:
@@ -146,8 +147,7 @@ class CellViews:
         old, notebook = self._manifest, self._session.notebook
         self._manifest = notebook.manifest
         if old is not notebook.manifest:
-            ignored = {"cells": None, "updated_at": None}
-            same = vars(old) | ignored == vars(notebook.manifest) | ignored
+            same = old.cell_settings() == notebook.manifest.cell_settings()
             kept = notebook.positions if same else {}
             self._outlines = {key: each for key, each in self._outlines.items() if key in kept}
             self._views = {key: each for key, each in self._views.items() if key in kept}
@@ -197,9 +197,9 @@ class CellViews:
         outline: wire.DagCell,
         shadowed: list[str],
         env: dict[str, str],
+        hidden: set[str],
     ) -> wire.CellView:
         settings = self._session.notebook.settings(cell, annotations=False)
-        hidden = self._session.secrets.hidden(self._session.notebook.manifest)
         reasons = staleness_reasons(state.status, state.causes)
         result = state.result
         return wire.CellView(
