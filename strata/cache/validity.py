@@ -25,6 +25,7 @@ class CellValidity(Struct):
     looked_up: set[Name] = set()  # All that this conclusion rests on.
     variant: sweeps.VariantResult | None = None  # In a sweep: the changes that are held back.
     gathered: sweeps.Gathered = {}  # For the last cell of a sweep.
+    _defines: list[str] | None = None
 
     @property
     def publishes_failure(self) -> bool:
@@ -34,8 +35,10 @@ class CellValidity(Struct):
 
     @property
     def defines(self) -> list[str]:
-        names = self.node.analysis.binds
-        if trace := self.trace:  # Only a run shows what a star import or a `global` binds.
-            new = (n for n in trace.writes if isinstance(n, str) and n not in trace.reads)
-            names = names.union(new).difference(trace.deleted)
-        return sorted(names)
+        if self._defines is None:  # The graph asks every cell, after each change to it.
+            names = self.node.analysis.binds
+            if trace := self.trace:  # Only a run shows what a star import or a `global` binds.
+                new = (n for n in trace.writes if isinstance(n, str) and n not in trace.reads)
+                names = names.union(new).difference(trace.deleted)
+            self._defines = sorted(names)
+        return self._defines

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from strata.kernels.comms import CommMessage
-from strata_kernel.common.packed import packed_items
+from strata_kernel.common.packed import PACKED_MIME, packed_items, without_packed
 
 if TYPE_CHECKING:
     from strata.notebook.protocol.base import WireModel
@@ -322,11 +322,12 @@ def _bundle(content: dict[str, Any]) -> Output:
 
 
 def display_size(display: Output) -> int:
-    items = display["data"].values()
-    unpacked = sum(size for size, _ in packed_items(display["data"]).values())
-    return unpacked + sum(
-        len(item if isinstance(item, str) else json.dumps(item)) for item in items
-    )
+    bundle, packed = display["data"], packed_items(display["data"])
+    if packed and len(packed) == len(bundle[PACKED_MIME]):
+        bundle = without_packed(bundle)  # Encoding megabytes would hold up the event loop.
+    sizes = (len(mime) + size + len(text) for mime, (size, text) in packed.items())
+    texts = (item if isinstance(item, str) else json.dumps(item) for item in bundle.values())
+    return sum(sizes) + sum(map(len, texts))
 
 
 def _stream(name: str, text: str) -> Output:

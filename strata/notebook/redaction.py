@@ -97,7 +97,12 @@ class Redactor:
     def is_in_outputs(self, outputs: Sequence[Mapping[str, Any]]) -> bool:
         """It parses no packed item, and lets other threads run while it searches one."""
         bundles = (each["data"] for each in outputs if "data" in each)
-        return any(map(self._may_be_packed_in, bundles)) or self.outputs(outputs) != list(outputs)
+        if any(map(self._may_be_packed_in, bundles)):
+            return True
+        rest = [
+            {**o, "data": packed.without_packed(o["data"])} if "data" in o else o for o in outputs
+        ]
+        return self.outputs(rest) != rest
 
     def is_in_bytes(self, content: bytes) -> bool:
         """For stored values, which can be left out but not masked."""
@@ -124,7 +129,7 @@ class Redactor:
             raw = packed.content_of(*item)
             for start in range(0, len(raw), _PIECE_BYTES):
                 text = raw[start : start + _PIECE_BYTES + _OVERLAP_BYTES].decode(errors="replace")
-                if mime not in packed.MARKUP:
+                if mime not in packed.MARKUP and "\\" in text:
                     text = _JSON_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text)
                 if self.text(text) != text:
                     return True

@@ -52,9 +52,13 @@ def content_of(size: int, text: str) -> bytes:
     return b""
 
 
+def without_packed(bundle: Mapping[str, Any]) -> dict[str, Any]:
+    return {mime: item for mime, item in bundle.items() if mime != PACKED_MIME}
+
+
 def unpack(bundle: Mapping[str, Any]) -> dict[str, Any]:
     """The bundle as the cell displayed it."""
-    whole = {mime: item for mime, item in bundle.items() if mime != PACKED_MIME}
+    whole = without_packed(bundle)
     for mime, item in packed_items(bundle).items():
         with suppress(ValueError, RecursionError):
             raw = content_of(*item)

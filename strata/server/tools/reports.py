@@ -12,7 +12,7 @@ from strata.notebook.protocol.cells import CellView, TestReport
 from strata.notebook.protocol.environment import Job
 from strata.scheduler.statuses import CellResult
 from strata.server.tools.tool import Data, Picture, ToolContext
-from strata_kernel.common.packed import PACKED_MIME, packed_items
+from strata_kernel.common.packed import packed_items, without_packed
 
 PAGE_CHARACTERS = 8000
 
@@ -111,7 +111,7 @@ def _without_packed(output: Data) -> Data:
         return output
     bundle = output["data"]
     notes = {mime: f"[{item[0]:,} bytes of {mime}]" for mime, item in packed_items(bundle).items()}
-    return output | {"data": {m: v for m, v in bundle.items() if m != PACKED_MIME} | notes}
+    return output | {"data": without_packed(bundle) | notes}
 
 
 def _pieces(result: CellResult, pictures: list[Picture]) -> Iterator[str]:
