@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Sequence
 from functools import partial
 
-from benchmarks.harness import features, report, scale, surface, values
+from benchmarks.harness import features, report, scale, setups, surface, values
 from benchmarks.harness.jupyter import Jupyter
 from benchmarks.harness.strata import Strata
 
@@ -28,6 +28,7 @@ PARTS = {
     "cells": scale.long_notebooks,
     "rearranging": scale.rearranging,
     "features": features.measure,
+    "setups": setups.measure,
     "values": _values,
     "sessions": scale.many_sessions,
     "routes": surface.routes,

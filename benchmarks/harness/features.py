@@ -23,7 +23,16 @@ _TOP = {
     "work": 'half = double(step)\nf"answer={half}"',
     "load": 'import strata\nloaded = strata.load("../loaded", "x8")\nf"answer={loaded}"',
     "faulty": "def  broken( ):\n    return undefined_name",
+    "endless": "",
 }
+_ENDLESS = """
+import time
+def search(found):
+    found.append(7)
+    print("searching", flush=True)
+    time.sleep(100)
+search(found := [])
+"""
 
 
 def measure(strata: Strata) -> str:
@@ -34,7 +43,7 @@ def measure(strata: Strata) -> str:
         with strata.serving():
             strata.open(path)
             columns.append(dict(_Editor(strata).steps()))
-    head = ["Work", *(f"{length:,} cells, {kind}" for kind, length in CASES)]
+    head = ["Work", *(f"{kind.capitalize()}, {length:,} cells" for kind, length in CASES)]
     rows = [[step, *(report.duration(each[step]) for each in columns)] for step in columns[0]]
     return report.table(head, rows)
 
@@ -69,6 +78,10 @@ class _Editor:
         self._ask("notebook_run_all", "run_finished")
         yield "Debug a cell, to its breakpoint", self._median(self._debug, 1)
         yield "Step over a line", self._median(self._step, 1)
+        self._start_endless()
+        yield "Stop a cell, storing its variables", self._median(self._stop, 1)
+        yield "Open its call stack and evaluate there", self._median(self._post_mortem, 1)
+        yield "Keep its partial result", self._median(self._keep, 1)
 
     def _median(self, work: Callable[[], object], repeats: int = 3) -> float:
         times = []
@@ -157,3 +170,21 @@ class _Editor:
     def _step(self) -> None:
         self._strata.send("debug_command", action="step_over")
         self._paused_at(2)
+
+    def _start_endless(self) -> None:
+        self._ask("debug_command", "run_finished", action="continue")
+        self._strata.send("cell_source_update", cell_id=self._ids["endless"], source=_ENDLESS)
+        self._ask("cell_execute", "cell_console", cell_id=self._ids["endless"])
+
+    def _stop(self) -> None:
+        _check(self._ask("notebook_cancel", "run_finished")["cancelled"], "it was not stopped")
+
+    def _post_mortem(self) -> None:
+        place = {"cell_id": self._ids["endless"], "at": "frames"}
+        self._ask("inspect_open", "inspect_result", **place)
+        found = self._ask("inspect_eval", "inspect_result", expr="found", **place)
+        _check(found.get("result") == "[7]", "the stopped function's argument")
+
+    def _keep(self) -> None:
+        kept = self._rest("POST", f"cells/{self._ids['endless']}/keep", {})
+        _check(kept["status"] == "ready" and kept["partial"], "no partial result")

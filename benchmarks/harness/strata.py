@@ -37,7 +37,7 @@ class Strata(System):
 
     def install(self) -> None:
         options = ["--constraint=constraints.txt", f"--reinstall-package={self.package}"]
-        self.bin = install("strata", [*options, str(CHECKOUT)], again=True)
+        self.bin = install("strata", [*options, str(CHECKOUT), "ipywidgets"], again=True)
         self._make_project()
 
     def _make_project(self) -> None:

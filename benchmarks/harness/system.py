@@ -100,11 +100,11 @@ class System:
     def environment(self) -> dict[str, str]:
         return variables() | {"PATH": f"{self.bin}:{variables()['PATH']}"}
 
-    def call(self, program: str, *arguments: object) -> str:
+    def call(self, program: str, *arguments: object, settings: Mapping[str, str] = {}) -> str:
         done = subprocess.run(
             [self.bin / program, *map(str, arguments)],
             cwd=self.root,
-            env=self.environment(),
+            env={**self.environment(), **settings},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
