@@ -92,7 +92,9 @@ def _long_notebook(strata: Strata, length: int) -> Iterator[tuple[str, float]]:
         yield "Edit the last cell and run it", median(edit_and_run, 5)
         yield "Edit the last cell", median(partial(edit, "last", " + '.'"), 5)
         middle = partial(edit, f"c{length // 2}", " + 1")
-        yield "Edit the middle cell, making half of them stale", median(middle, 1)
+        with probing(strata) as waits:
+            yield "Edit the middle cell, making half of them stale", median(middle, 1)
+        yield "Longest wait for `/health` during that edit", max(waits)
         yield "Edit it again", median(middle, 5)
         strata.request("POST", f"{BASE}/{strata.session}/close")
         yield "Open, with results", timed(strata.open)

@@ -86,7 +86,7 @@ class CellEditor:
         self._document.find_cell(cell_id)
         self._document.check_not_saving()
         if self._document.is_long:
-            raise WouldWait
+            raise WouldWait("the edit may concern many cells", self._document.path)
         with self._keeping_if_refused(cell_id, source):
             changed = self._writer(cell_id, source, author, force, base_hash)(False)
         edited, event = self._note_edit(cell_id, source, author, participant, changed)
