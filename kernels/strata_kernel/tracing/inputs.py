@@ -195,7 +195,7 @@ class InputRestorer:
                 del cell.before[name]
             elif found.has(Trait.MUTABLE) and len(found.values) == 1 and found.complete:
                 self.values.drop(found)
-                found.values, found.frame_watch = {}, None
+                found.values = {}
                 cell.rebindable[name] = cell.read.pop(name)
                 del cell.before[name]
 

@@ -169,6 +169,7 @@ class LiveValues:
             self.drop(live)
 
     def drop(self, live: LiveValue) -> None:
+        live.frame_watch = None  # While that lasts, pandas copies the frame before each write.
         for each in live.ids:
             if self._by_id.get(each) is live:
                 del self._by_id[each]
