@@ -97,10 +97,14 @@ class CacheValidator:
         self._invalidate_files()
 
     def set_parameters(self, parameters: Parameters) -> None:
-        if parameters != self._parameters:
-            self._parameters, self._symbols, self._undo = parameters, SymbolTable(), []
+        old, self._parameters = self._parameters, parameters
+        if parameters.at_start() != old.at_start():
+            self._symbols, self._undo = SymbolTable(), []
             self._symbols.apply(parameters.at_start())
             self.invalidate_all()
+        elif parameters != old:
+            self.invalidate(old.cell)
+            self.invalidate(parameters.cell)
 
     def record(self, trace: Trace) -> None:
         """Take a cell's new trace, and make it what the cell shows."""

@@ -216,7 +216,9 @@ def load_notebook(
         return previous
     cells = _with_active_flags(manifest, sorted(found, key=attrgetter("order")))
     if previous and len(cells) == len(previous.cells) and all(map(is_, cells, previous.cells)):
-        cells = previous.cells
+        notebook = Notebook(path, manifest, previous.cells, storage)
+        notebook.__dict__["positions"] = previous.positions  # Or the graph would be made again.
+        return notebook
     return Notebook(path, manifest, cells, storage)
 
 

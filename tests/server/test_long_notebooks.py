@@ -102,3 +102,15 @@ async def test_only_a_setting_that_bears_on_results_has_cells_validated_again(se
     assert (await nb.cell("c3")).items() >= {"status": "ready", "timeout": 77}.items()
     await nb.put("/env", env={"REGION": "south"})
     assert (await nb.cell("c3"))["status"] == "idle"
+
+
+async def test_a_new_parameter_value_has_only_its_readers_validated_again(serve, validated):
+    cells = {"top": "# @parameters\nstep = 1"} | CHAIN | {"reader": "print(x11 + step)"}
+    nb = await serve().notebook(cells)
+    await nb.run("reader")
+    for step, total in (("5", 17), ("7", 19), (None, 13)):
+        validated.clear()
+        await nb.put("/parameters", values={"step": step})
+        assert set(validated) == {0, len(cells) - 1}
+        assert (await nb.cell("reader"))["status"] == ("stale" if step else "ready")
+        assert (await nb.run("reader"))["stdout"] == f"{total}\n"
