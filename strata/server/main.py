@@ -145,7 +145,7 @@ async def _serve(
     if settings.is_service:
         threads = ThreadPoolExecutor(_THREADS_PER_SESSION * (settings.notebook_max_sessions + 8))
         asyncio.get_running_loop().set_default_executor(threads)
-        sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     stop = asyncio.Event()
     system.on_interrupt(stop.set, or_terminate=True)
     app = make_app(settings)
