@@ -33,6 +33,8 @@ from strata.session.holds import QuiesceHolds
 from strata.session.options import SessionOptions
 from strata.session.secrets import Secrets
 
+_TURNS_PER_REQUEST = 10  # Of the event loop. With one, a request would wait for several steps.
+
 _Reading = tuple[Notebook, list[str], float] | NotebookError
 """A notebook, its unlisted files and when reading began, or why the files cannot be used."""
 
@@ -208,7 +210,8 @@ class OpenDocument:
         steps = self._adopt_in_steps(notebook, announcement)
         try:
             for _ in steps:
-                await asyncio.sleep(0)
+                for _ in range(_TURNS_PER_REQUEST):
+                    await asyncio.sleep(0)
                 self.check_open()
         except asyncio.CancelledError:
             for _ in () if self.closed else steps:  # The edit is saved, so clients must hear of it.
