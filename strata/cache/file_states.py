@@ -6,7 +6,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from msgspec import Struct
@@ -28,6 +28,7 @@ from strata_kernel.common.records import RAN_A_COMMAND
 
 NOT_VISIBLE = "?"  # The fingerprint of a file that only a sandboxed kernel may look at.
 _MOST_REACHED = 1000
+_SPARE_KNOWN = 200  # So that files are seldom forgotten, as cells are then validated again.
 _MOST_TRIES = 3  # Of a check in a thread, which a refresh by another task outdates.
 
 _Signatures = dict[Resource, tuple[str, Signature]]
@@ -60,6 +61,7 @@ class FileStateCache:
         self.of_notebook_value: Callable[[NotebookValue], str | None] = lambda _: None
         self.of_named_value: Callable[[NamedValue], str | None] = lambda _: None
         self._known: dict[Resource, str | None] = {}
+        self._most_known = _SPARE_KNOWN
         # The absolute path of a known file, and its signature then, which spares reading it again.
         self._signatures: _Signatures = {}
         self._uses: dict[str, tuple[Trace, list[FileUse]]] = {}  # By cell, for its last run.
@@ -181,6 +183,24 @@ class FileStateCache:
             before, self._known[resource] = self._known[resource], self._read_and_sign(resource)
             has_changed |= before != self._known[resource]
         return has_changed
+
+    def forget_unused(self, in_use: Iterable[Trace]) -> bool:
+        """Once the known files have doubled, forget those that none of these traces used.
+
+        Returns whether there were any. Whoever needs one of them must then ask again.
+        """
+        if (before := len(self._known)) <= self._most_known:
+            return False
+        used = (chain(t.files_read, t.files_written) for t in {id(t): t for t in in_use}.values())
+        paths = {each.path for each in chain.from_iterable(used) if isinstance(each, File)}
+        for unused in [r for r in self._known if isinstance(r, File) and r.path not in paths]:
+            del self._known[unused]
+            self._signatures.pop(unused, None)
+        for path in set(self.disk.hashed) - paths:
+            self.disk.hashed.pop(path, None)
+        self._most_known = 2 * len(self._known) + _SPARE_KNOWN
+        self._checked, self._refreshes = None, self._refreshes + 1  # Checks have the old files.
+        return len(self._known) < before
 
     def _maybe_changed(self, resources: Iterable[Resource]) -> Iterator[Resource]:
         for resource in resources:

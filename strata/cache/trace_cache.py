@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from strata.cache.trace import Trace
 from strata.notebook.redaction import Redactor
 
 _COMMIT_SECONDS = 0.02  # Quick cells share a commit, which would take longer than they do.
+_OLD_PRIVATE_TRACES = 16  # Kept although no cell can use them, as an edit may be undone.
 
 
 class TraceCache:
@@ -43,7 +44,10 @@ class TraceCache:
         self._by_key: dict[str, list[Trace]] = {}
         self._shown: dict[str, Shown] = {}
         self._cancelled: list[str] = []
-        self._private: dict[str, Trace] = {}  # By input key.
+        self._private: dict[str, Trace] = {}  # By input key, oldest first.
+        self._most_private = 2 * _OLD_PRIVATE_TRACES
+        self._cells: Collection[str] = ()
+        self._keys: Collection[str] = ()  # Of those cells, as they are now.
         self._unsaved: list[Trace] = []
         self._unsaved_shown: dict[str, Shown | None] = {}
         self.entry_maker: Callable[[Trace], Callable[[], Entry]] | None = None  # For the history.
@@ -73,6 +77,13 @@ class TraceCache:
     def last_success(self, cell: str) -> Trace | None:
         shown = self._shown.get(cell)
         return shown.success if shown else None
+
+    def in_use(self) -> Iterator[Trace]:
+        """Those that cells show, and the others in memory under cells' present keys."""
+        for shown in self._shown.values():
+            yield from filter(None, (shown.success, shown.last))
+        for key in self._keys:
+            yield from self._by_key.get(key, ())
 
     def is_private(self, trace: Trace) -> bool:
         return trace.input_key in self._private
@@ -174,6 +185,7 @@ class TraceCache:
                     self.store.set_git_state(entry.record, entry.git)
         if is_private:
             self._private[trace.input_key] = trace
+            self._forget_old_private()
             return
         self._unsaved.append(trace)
         if is_written or trace.has_side_effects or trace.duration_ms > _COMMIT_SECONDS * 1000:
@@ -217,9 +229,32 @@ class TraceCache:
             del self._shown[cell]
             self._unsaved_shown[cell] = None
             self._files.forget_cell(cell)
+        self._cells, self._keys = cells, keys
         if len(self._by_key) > 2 * len(keys) + 10:
-            self.commit()
-            self._by_key = {key: self._by_key[key] for key in keys if key in self._by_key}
+            self._forget_old_keys()
+        self._forget_old_private()
+
+    def _forget_old_keys(self) -> None:
+        self.commit()
+        self._by_key = {key: self._by_key[key] for key in self._keys if key in self._by_key}
+
+    def _forget_old_private(self) -> None:
+        """Eviction never sees these. To cost little, this waits until there are several more."""
+        if len(self._private) <= self._most_private:
+            return
+        self._forget_old_keys()  # Or `under` could give one that no longer counts as private.
+        for key in {trace.key for trace in self._private.values() if trace.key in self._keys}:
+            self.under(key)
+        kept = {trace.input_key for trace in self.in_use()}
+        for slot, trace in self._private.items():
+            # One with no source is a loop's pass, a variant or a model's answer, under its own key.
+            if trace.cell in self._cells and (not trace.source or trace.partial_work):
+                kept.add(slot)
+        kept.update([slot for slot in self._private if slot not in kept][-_OLD_PRIVATE_TRACES:])
+        self._private = {slot: trace for slot, trace in self._private.items() if slot in kept}
+        self._refused = {slot: trace for slot, trace in self._refused.items() if slot in kept}
+        self._refused_entries = [entry for entry in self._refused_entries if entry.slot in kept]
+        self._most_private = len(kept) + max(len(kept) // 4, _OLD_PRIVATE_TRACES)
 
     def keep_forever(self, forever: Collection[str], keys: Collection[str]) -> None:
         """Spare the traces under these keys from eviction, even after their cells are edited.

@@ -119,7 +119,7 @@ class CacheValidator:
         """Notice others' results and changed files. See `FileStateCache.refresh`."""
         if self.traces.refresh() | self.shadows.refresh(self.files.disk):
             self.invalidate_all()
-        if self.files.refresh(may_put_off):
+        if self.files.refresh(may_put_off) | self.files.forget_unused(self.traces.in_use()):
             self._invalidate_files()
 
     def invalidate(self, cell: str) -> None:

@@ -7,6 +7,7 @@ import hmac
 import mimetypes
 import os
 import secrets
+from collections.abc import Callable
 
 from strata.environments.assets import find_asset
 from strata.notebook.errors import NotFound
@@ -35,8 +36,11 @@ class FrameTokens:
     def __init__(self, _: Session) -> None:
         self._tokens: dict[Caller, str] = {}
 
-    def token_for(self, caller: Caller) -> str:
-        return self._tokens.setdefault(caller, secrets.token_hex(16))
+    def token_for(self, caller: Caller, is_valid: Callable[[Caller], bool]) -> str:
+        if caller not in self._tokens:  # Each sign-in is a new caller.
+            self._tokens = {c: token for c, token in self._tokens.items() if is_valid(c)}
+            self._tokens[caller] = secrets.token_hex(16)
+        return self._tokens[caller]
 
     def holder_of(self, token: str) -> Caller | None:
         given, issued = token.encode(errors="replace"), self._tokens.items()
@@ -64,7 +68,8 @@ async def download(request: RouteRequest, query: requests.PictureQuery) -> Downl
 
 def frame_address(request: RouteRequest) -> replies.FilesAddress:
     """Where sandboxed frames find the files of the working folder"""
-    token = request.session.feature(FrameTokens).token_for(request.caller)
+    tokens = request.session.feature(FrameTokens)
+    token = tokens.token_for(request.caller, request.server.authenticator.still_valid)
     return replies.FilesAddress(url=f"{request.server.settings.public_base_path}/files-{token}/")
 
 
