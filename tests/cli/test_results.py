@@ -134,12 +134,14 @@ def test_another_checkout_shares_results(run, tmp_path):
 def test_only_the_packages_that_a_cell_used_count(run, package_index, tmp_path):
     cells = {
         "train": "model = sum(range(9))",
+        "kept": "# @cache forever\nimport os\nsample = os.urandom(8)",
         "show": "import humanize\nprint(humanize.__version__)",
     }
     folder = write_folder(tmp_path / "nb", cells)
     run(write_project(folder, "humanize==4.9.0", python=THIS_PYTHON))
     again = run(write_project(folder, "humanize==4.10.0", "mypy-extensions", python=THIS_PYTHON))
     assert (again["train"]["cache_hit"], again["show"]["stdout"]) == (True, "4.10.0\n")
+    assert again["kept"]["cache_hit"]
 
 
 @pytest.mark.libraries
