@@ -37,6 +37,7 @@ def test_a_key_signs_in_and_a_read_only_one_can_look(new_tab, start_server, tmp_
     expect(reader.outputs("a")).to_have_text("42")
     reader.await_status("a", "ready")
     expect(reader.outputs("a")).to_have_css("padding-left", "16px")
+    expect(reader.outputs("a")).to_have_css("border-top-width", "1px")
     reader.page.get_by_role("link", name="All notebooks").click()
     expect(reader.button("Sign out")).to_be_visible()
     expect(reader.button("New notebook")).to_have_count(0)

@@ -47,7 +47,9 @@ function ReadCell({ cell }: { cell: Cell }) {
         <CellStatus cell={cell} />
       </div>
       <div class="cell-card">
-        <pre class="source-text">{cell.draft.text}</pre>
+        <div class="cell-source">
+          <pre class="source-text">{cell.draft.text}</pre>
+        </div>
         <CellOutputs cell={cell} />
       </div>
       {cell.view.value.duration_ms !== null && <EarlierResults cell={cell} />}
