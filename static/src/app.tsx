@@ -3,7 +3,7 @@ import { Home } from "./home/Home";
 import { SignIn } from "./home/SignIn";
 import { NotebookPage } from "./notebook/NotebookPage";
 import { route } from "./router";
-import { hasUnsentElsewhere } from "./state/unsent";
+import { hasUnsentElsewhere } from "./state/unsentStorage";
 import { closeDialog, DialogHost } from "./ui/dialogs";
 import { ToastHost } from "./ui/toasts";
 

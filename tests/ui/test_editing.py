@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import tomlkit
 from playwright.sync_api import expect
 
@@ -132,8 +133,18 @@ def test_the_loser_of_a_conflict_is_in_the_history(new_tab, server):
     assert [kept(session, cell_id, "conflict") for cell_id in "ab"] == [["theirs"], ["b=20"]]
 
 
-def test_typing_in_a_running_cell_is_not_left_without_a_word(notebook, server, gate):
+FILL_STORAGE = """() => {
+  for (let size = 2 ** 23; size >= 1; size /= 2) {
+    try { sessionStorage.setItem(size, "x".repeat(size)); } catch {}
+  }
+}"""
+
+
+@pytest.mark.parametrize("storage", ["free", "full"])
+def test_typing_in_a_running_cell_is_not_left_without_a_word(notebook, server, gate, storage):
     tab = notebook({"a": gate.source})
+    if storage == "full":
+        tab.page.evaluate(FILL_STORAGE)
     session = server.open(tab.path)
     tab.run("a", "running")
     tab.type_at_end("a", "x = 1")

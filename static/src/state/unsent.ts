@@ -5,6 +5,7 @@ import type { Cell } from "./cell";
 import type { CellStore } from "./cellStore";
 import type { Connection } from "./connection";
 import type { Draft, Version } from "./draft";
+import { readUnsent, removeUnsent, writeUnsent } from "./unsentStorage";
 import { waitFor } from "./waitFor";
 
 /** A cell's source or tests that the server has not saved, and the version they were based on. */
@@ -15,8 +16,6 @@ export interface UnsentEdit {
   base: Version;
   isTests?: boolean;
 }
-
-const STORAGE_PREFIX = "strata.unsent:";
 
 function editOf(cell: Cell, draft: Draft): UnsentEdit {
   const [source, base] = [draft.text.peek(), draft.base.peek()];
@@ -37,27 +36,17 @@ export function draftFor(cell: Cell, { isTests }: UnsentEdit): Draft {
   return isTests ? cell.tests : cell.draft;
 }
 
-/** Whether this tab holds unsaved typing for a notebook other than the one at `openPath`. */
-export function hasUnsentElsewhere(openPath: string | undefined): boolean {
-  return Object.keys(sessionStorage).some(
-    (key) => key.startsWith(STORAGE_PREFIX) && key !== STORAGE_PREFIX + openPath,
-  );
-}
-
 /** The keeper of typing that is not on disk: through conflicts, deletions and leaving the page. */
 export class UnsentEdits {
   /** Edits whose cell has been deleted. */
   readonly orphans = signal<UnsentEdit[]>([]);
-  private readonly storageKey: string;
   private restored = false;
 
   constructor(
     private readonly notebookPath: string,
     private readonly cells: CellStore,
     private readonly connection: Connection,
-  ) {
-    this.storageKey = STORAGE_PREFIX + notebookPath;
-  }
+  ) {}
 
   /** Save these cells, and wait until each is saved or cannot be. Returns whether all were. */
   async flush(cells = this.cells.all.peek()): Promise<boolean> {
@@ -114,13 +103,13 @@ export class UnsentEdits {
   /** Put the stored edits back in their cells. Call it once the cells are loaded. */
   restore(): void {
     this.restored = true;
-    const edits = JSON.parse(sessionStorage.getItem(this.storageKey) ?? "[]") as UnsentEdit[];
+    const edits = JSON.parse(readUnsent(this.notebookPath) ?? "[]") as UnsentEdit[];
     for (const edit of edits) {
       const cell = this.cells.get(edit.cellId);
       if (cell) draftFor(cell, edit).restore(edit.source, edit.base);
       else this.orphans.value = [...this.orphans.peek(), edit];
     }
-    sessionStorage.removeItem(this.storageKey);
+    removeUnsent(this.notebookPath);
   }
 
   /** Finish saving as the user goes to another page, and tell them of whatever cannot be saved. */
@@ -128,7 +117,7 @@ export class UnsentEdits {
     if (!this.store()) return;
     await this.flush();
     this.cells.drafts.forEach((draft) => draft.cancelSave());
-    const isTakenOver = sessionStorage.getItem(this.storageKey) === null; // By a new visit.
+    const isTakenOver = readUnsent(this.notebookPath) === null; // By a new visit.
     if (isTakenOver || !this.store()) return;
     this.keepAllInHistory();
     toast("Some of your typing is not saved yet. It is kept in this tab.", {
@@ -163,8 +152,8 @@ export class UnsentEdits {
       ...this.cells.all.peek().flatMap((cell) => unsaved(cell).map((draft) => editOf(cell, draft))),
       ...this.orphans.peek().filter(({ source, base }) => source !== base.source),
     ];
-    if (edits.length) sessionStorage.setItem(this.storageKey, JSON.stringify(edits));
-    else sessionStorage.removeItem(this.storageKey);
+    if (edits.length) writeUnsent(this.notebookPath, JSON.stringify(edits));
+    else removeUnsent(this.notebookPath);
     return edits.length > 0;
   }
 
