@@ -168,8 +168,9 @@ async def test_an_interrupt_that_python_or_ipython_drops_still_stops_the_cell(tm
 
 async def test_a_cell_that_catches_its_interrupt_gets_no_second_one(tmp_path):
     async with open_kernel(tmp_path) as kernel:
-        await printed(kernel, WAIT)
+        await printed(kernel, f"{WAIT}import ctypes\nusleep = ctypes.CDLL(None).usleep")
         code = "try: wait()\nexcept KeyboardInterrupt: time.sleep(0.6)\n"
+        code += "while usleep(400_000): pass\n"  # Any signal ends this wait, which starts again.
         task, _ = await start(kernel, code + "get_ipython().run_cell('saved = True')")
         await kernel.stop_running(grace=PATIENCE)
         await task

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from strata_kernel import system
+from strata_kernel.kernel.supervisor import SupervisorHandle
 
 
 class StopGuard:
@@ -16,13 +17,17 @@ class StopGuard:
 
     One signal is not enough. It may come before the kernel listens for it, IPython drops what its
     callbacks raise, and Python drops what a finalizer raises. Python also sleeps through a signal
-    that comes just before the sleep. So the supervisor sends reminders until the request ends.
-    They raise nothing in a cell that has had its interrupt, which may be saving its work.
+    that comes just before the sleep. So the supervisor sends reminders. A cell that has had its
+    interrupt may be saving its work, so there the first one raises nothing and is the last.
     """
 
-    def __init__(self, is_cancelled: Callable[[], bool]) -> None:
-        self._is_cancelled = is_cancelled
+    def __init__(self, get_supervisor: Callable[[], SupervisorHandle]) -> None:
+        self._get_supervisor = get_supervisor
         self._is_preparing = self._was_dropped = False
+
+    @property
+    def _supervisor(self) -> SupervisorHandle:
+        return self._get_supervisor()
 
     def install(self) -> None:
         self._report_unraisable = sys.unraisablehook
@@ -34,7 +39,7 @@ class StopGuard:
         self._is_preparing = True
 
     def check(self) -> None:
-        if self._is_cancelled():
+        if self._supervisor.cancelled:
             raise KeyboardInterrupt
 
     def before_code(self) -> None:
@@ -48,14 +53,17 @@ class StopGuard:
         self._forget_dropped()
 
     def _on_reminder(self, *_: object) -> None:
-        if (self._is_preparing or self._was_dropped) and self._is_cancelled():
+        if not self._supervisor.cancelled:
+            return
+        self._supervisor.had_interrupt = not (self._is_preparing or self._was_dropped)
+        if not self._supervisor.had_interrupt:
             self._forget_dropped()
             signal.raise_signal(signal.SIGINT)
 
     def _on_unraisable(self, unraisable: Any) -> None:
-        if unraisable.exc_type is KeyboardInterrupt and self._is_cancelled():
+        if unraisable.exc_type is KeyboardInterrupt and self._supervisor.cancelled:
             system.let_reminders_break_calls(True)
-            self._was_dropped = True
+            self._was_dropped, self._supervisor.had_interrupt = True, False
         else:
             self._report_unraisable(unraisable)
 

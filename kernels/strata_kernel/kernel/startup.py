@@ -63,7 +63,7 @@ def build_kernel(supervisor: SupervisorHandle, directory: str) -> Any:
         user_ns=dict(vars(ModuleType("__main__", _MAIN_DOCSTRING))),
     )
     kernel.supervisor = supervisor  # A forked kernel gets its own.
-    kernel.stop_guard = StopGuard(lambda: kernel.supervisor.cancelled)
+    kernel.stop_guard = StopGuard(lambda: kernel.supervisor)
     # Never started, but `%matplotlib` and many libraries find the kernel through it.
     kernel.app = IPKernelApp.instance(kernel=kernel, shell=kernel.shell, log=log)
     del sys.modules["debugpy"]

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 Answer = Callable[[str], Any]
 
 _STDERR_TAIL_BYTES = 4000
-_RUNNING, _CANCELLED = 0, 1
-_SHARED_BYTES = 16
+_RUNNING, _CANCELLED, _INTERRUPTED = 0, 1, 2
+_SHARED_BYTES = 24
 _REMINDER_SECONDS = 0.25  # See `interrupts.StopGuard`.
 
 
@@ -84,6 +84,15 @@ class SupervisorHandle:
     def cancelled(self) -> bool:
         """Whether the running request has been cancelled."""
         return 0 < self._requests[_RUNNING] <= self._requests[_CANCELLED]
+
+    @property
+    def had_interrupt(self) -> bool:
+        """Whether the running request is known to have handled the last interrupt."""
+        return self._requests[_INTERRUPTED] == self._requests[_RUNNING]
+
+    @had_interrupt.setter
+    def had_interrupt(self, had: bool) -> None:
+        self._requests[_INTERRUPTED] = self._requests[_RUNNING] if had else 0
 
 
 def fork_under_supervisor(
@@ -162,7 +171,8 @@ def _supervise(
     next_reminder = 0.0
     while system.reap_children(codes) and not (ends_with_child and codes[child] is not None):
         if (is_stopping := handle.cancelled) and time.monotonic() > next_reminder:
-            system.remind(child)
+            if not handle.had_interrupt:
+                system.remind(child)
             next_reminder = time.monotonic() + _REMINDER_SECONDS
         for key, _ in selector.select(_REMINDER_SECONDS if is_stopping else None):
             try:
@@ -178,6 +188,7 @@ def _supervise(
                 if request := int(word):
                     handle.cancel_up_to(request)
                 if not request or handle.cancelled:
+                    handle.had_interrupt = False
                     system.interrupt_group(child)
                     next_reminder = time.monotonic() + _REMINDER_SECONDS
     return codes[child]
