@@ -10,6 +10,7 @@ HIDES_STATE = """
 import contextvars, threading
 
 _digits, _calls, _options, _local = 2, 0, {"unit": "m"}, threading.local()
+_creation_order = 1
 _mode = contextvars.ContextVar("mode", default="plain")
 
 class Tool:
@@ -28,8 +29,9 @@ def switch(mode):
     return _mode.set(mode)
 
 def count(step):
-    global _calls
+    global _calls, _creation_order
     _calls += 1
+    _creation_order += 4
 
 def state():
     return _digits, _options["unit"], getattr(_local, "language", None), _mode.get()
@@ -65,7 +67,7 @@ def test_private_state_that_a_kept_call_set_is_there_in_a_new_kernel(strata, tmp
         "private": "kept = tool.measure_in('km')",
         "thread": "kept = tool.speak(language='fr')",
         "context": "token = tool.switch('fast')",
-        "counter": "kept = tool.count(1)",
+        "counter": "kept = tool.count(1), 5",
         "show": "print(*tool.state())",
     }
     run(strata, write_ipynb(tmp_path / "a.ipynb", cells))

@@ -105,6 +105,7 @@ CONTEXTS_ARE_RESOURCES = words(
     """_io _thread builtins bz2 concurrent contextlib gzip io lzma multiprocessing os pathlib socket
     sqlite3 subprocess tarfile tempfile threading time tqdm zipfile"""
 )
+COUNTER_NAME = re.compile("counter|creation|serial$|(?:next|last)_?id", re.IGNORECASE)
 CACHE_NAME = re.compile("cache|memo(?!ry)", re.IGNORECASE)
 
 # These read the date only to stamp what they make or print, and entropy only to name things.

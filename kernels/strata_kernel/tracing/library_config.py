@@ -161,6 +161,9 @@ class ConfigTracer:
         names = before.keys() ^ now.keys() | {n for n in now if before.get(n) is not now[n]}
         # Native extensions leave their bookkeeping there as they load, as pybind11's do.
         names = {name for name in names if type(now.get(name)).__name__ != "PyCapsule"}
+        # doctest and Python's own display hook keep the last result there. gettext's `_` counts.
+        if not (callable(now.get("_")) or "_" in self._added_builtins):
+            names.discard("_")
         self._added_builtins |= names
         return [
             (name, now.get(name)) if type(now.get(name)) in object_types.ATOMS else None

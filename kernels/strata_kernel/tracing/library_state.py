@@ -51,7 +51,8 @@ class Arguments:
         any value that had none before it, so the cell must name the key of those too."""
         if type(value) not in _PLAIN or (type(value), value) not in self._found[0]:
             return False
-        is_count = type(old) is type(value) is int and value == old + 1
+        rise = value - old if type(old) is int and type(value) is int else 0
+        is_count = rise == 1 or (rise > 0 and libraries.COUNTER_NAME.search(str(key)))
         if old is None or is_count or type(value) is bool:
             return type(key) is str and key.strip("_").lower() in self._found[1]
         return True
