@@ -977,6 +977,7 @@ export interface ExecuteReply {
   error_code?: string | null
   suggest_install?: string | null
   suggest_install_language?: string | null
+  repeats?: Record<string, string> | null
 }
 
 export interface ExportQuery {

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from strata.cli import outcome
+from strata.cli.cell_names import first_line, renamed
 from strata.cli.displays import display_text
 from strata.cli.outcome import FAILED, OK, SETUP, CommandFailed, SetupError, columns, finish
 from strata.cli.targets import find_cell, kept_versions, open_target, write_missing_file
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from strata.notebook.protocol.replies import ExecuteReply, SourceVersion
 
 _COLOURS = {"error": "red", "stale": "yellow", "idle": "dim"}
+_QUOTED_CHARACTERS = 24
 _BRIEF = ("language", "status", "staleness_reasons", "defines")
 _INPUTS = ("source", "references", "upstream_ids", "downstream_ids")
 _LAST_RUN = ("console_stdout", "console_stderr", "error")
@@ -274,7 +276,10 @@ def _cell_json(cell: CellView) -> dict[str, Any]:
 
 def _run_json(reply: ExecuteReply) -> dict[str, Any]:
     status = "ok" if reply.status == "ready" else "error"
-    return reply.model_dump(include=_RUN) | {"status": status, "error_code": reply.error_code}
+    return reply.model_dump(include={*_RUN, "repeats"}) | {
+        "status": status,
+        "error_code": reply.error_code,
+    }
 
 
 def _tests_json(tests: TestReport) -> dict[str, Any]:
@@ -282,14 +287,22 @@ def _tests_json(tests: TestReport) -> dict[str, Any]:
     return tests.model_dump(include={"passed", "failed", "errored", "skipped"}) | {"cases": cases}
 
 
-def _status_lines(cells: Sequence[CellView]) -> Iterator[str]:
+def _status_lines(cells: Sequence[CellView], all_causes: bool = False) -> Iterator[str]:
     """A line for each cell, and below it why it is not ready."""
-    cell_files = {cell.id: cell.location for cell in cells}
+    by_id = {cell.id: cell for cell in cells}
+
+    def quoted(cell_id: str) -> str:
+        cell = by_id.get(cell_id)
+        return f"`{first_line(cell.source, _QUOTED_CHARACTERS)}`" if cell else cell_id
+
     for cell, line in zip(cells, columns(map(_status_row, cells)), strict=True):
         yield outcome.coloured(line, colour) if (colour := _COLOURS.get(cell.status)) else line
-        for detail in cell.causality.details if cell.causality else ():
-            origin = detail.cell_id != cell.id and cell_files.get(detail.cell_id or "")
-            yield f"    {detail.message}" + (f" See {origin}" if origin else "")
+        causes = cell.causality.details if cell.causality else []
+        for cause in causes if all_causes else causes[:1]:
+            origin = by_id.get(cause.cell_id or "") if cause.cell_id != cell.id else None
+            see = f" See {origin.location}" if origin else ""
+            more = "" if all_causes or len(causes) == 1 else f" (+{len(causes) - 1} more)"
+            yield f"    {renamed(cause.message, quoted)}{see}{more}"
         if cell.error:
             yield f"    {cell.error.splitlines()[0]}"
         elif cell.interruption:
@@ -301,8 +314,7 @@ def _status_lines(cells: Sequence[CellView]) -> Iterator[str]:
 
 
 def _status_row(cell: CellView) -> tuple[str, ...]:
-    first_line = cell.source.strip().partition("\n")[0]
-    label = cell.annotations.name or ", ".join(cell.defines) or first_line
+    label = cell.annotations.name or ", ".join(cell.defines) or first_line(cell.source, 60)
     status = "partial" if cell.partial else cell.status
     return cell.id, status if cell.variant_active else "inactive", cell.language, label[:60]
 
@@ -321,7 +333,7 @@ def _dag_lines(graph: DagView) -> list[str]:
 
 
 def _cell_lines(cell: CellView) -> Iterator[str]:
-    yield from _status_lines([cell])
+    yield from _status_lines([cell], all_causes=True)
     yield f"--- {cell.location}"
     yield cell.source.rstrip("\n")
     displays = (display_text(each.data) for each in cell.display_outputs)
@@ -331,6 +343,7 @@ def _cell_lines(cell: CellView) -> Iterator[str]:
 
 
 def _run_lines(reply: ExecuteReply) -> Iterator[str]:
+    yield from (f"{cell_id}: {reason}" for cell_id, reason in (reply.repeats or {}).items())
     displays = "".join(display_text(each.data) for each in reply.displays)
     texts = (reply.stdout, reply.stderr, displays, reply.traceback)
     yield from (text.rstrip("\n") for text in texts if text)

@@ -14,8 +14,9 @@ from msgspec import Struct, field
 
 from strata.cache.trace import Failure
 from strata.cli import outcome
+from strata.cli.cell_names import first_line, is_generated, renamed
 from strata.cli.displays import display_text
-from strata.cli.outcome import coloured, duration, short_path, shortened
+from strata.cli.outcome import coloured, duration, short_path
 from strata.environments.selection import PYTHON_VARIABLE
 from strata.interchange.run_report import RunRecord
 from strata.kernels import outputs
@@ -34,9 +35,6 @@ if TYPE_CHECKING:
 _STREAM_AFTER_SECONDS = 0.4  # A quicker cell is printed once, when it ends.
 _TICK_SECONDS = 0.1
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_TITLE_CHARACTERS = 40
-_GENERATED_ID = re.compile(r"[\da-f-]{8,}|(?=.*[a-z])(?=.*[A-Z])[\w-]{12}")  # Jupyter's, Colab's.
-_CELL_ID = re.compile(r"(?<=\b[Cc]ell )[\w-]+")
 _COLOURS = r"(?:\x1b\[[\d;]*m)*"
 _FRAME = re.compile(
     rf"File{_COLOURS} {_COLOURS}(cells/[^\x1b\n]+?){_COLOURS}(?::|, line ){_COLOURS}(\d+)"
@@ -121,7 +119,7 @@ class TextReporter:
         text = cell.text if cell and cell.streamed else _whole_output(result)
         line = f"{_mark(result)} {self._title(result.cell_id)}  {_note(result)}\n"
         if result.repeat_reason:
-            line += f"  {coloured(_CELL_ID.sub(self._located, result.repeat_reason), 'dim')}\n"
+            line += f"  {coloured(renamed(result.repeat_reason, self._located), 'dim')}\n"
         was_streaming = self._streaming_cell == result.cell_id
         self._write(_indented(text) + line if was_streaming else line + _indented(text))
         self._streaming_cell = None
@@ -147,17 +145,17 @@ class TextReporter:
         cell = notebook.cell(cell_id)
         path = outcome.short_location(notebook.locate(cell))
         name = cell.annotations.name
-        if not name and path.endswith(f"#{cell_id}") and _GENERATED_ID.fullmatch(cell_id):
-            name = _first_line(self._session.runner.redactor.text(cell.source))
+        if not name and path.endswith(f"#{cell_id}") and is_generated(cell_id):
+            name = first_line(self._session.runner.redactor.text(cell.source))
         return f"{name}  {coloured(path, 'dim')}" if name else path
 
-    def _located(self, cell_id: re.Match[str]) -> str:
+    def _located(self, cell_id: str) -> str:
         """A cell's place, if its id is no part of that, as in a script."""
         notebook = self._session.notebook
-        if cell_id[0] not in notebook.positions or not _GENERATED_ID.fullmatch(cell_id[0]):
-            return cell_id[0]
-        place = outcome.short_location(notebook.locate(notebook.cell(cell_id[0])))
-        return cell_id[0] if cell_id[0] in place else place
+        if cell_id not in notebook.positions:
+            return cell_id
+        place = outcome.short_location(notebook.locate(notebook.cell(cell_id)))
+        return cell_id if cell_id in place else place
 
     def _write(self, text: str) -> None:
         if self._live:
@@ -225,13 +223,6 @@ def _failure_text(notebook: Notebook, cell_id: str, failure: Failure) -> str:
             command += ["--cell", cell_id]
         text += f"To install it: {shlex.join(command)}\n"
     return text
-
-
-def _first_line(source: str) -> str:
-    """What tells a person which cell this is, where its id does not."""
-    lines = (line for line in source.strip().splitlines() if not line.startswith("# @"))
-    line = "".join(filter(str.isprintable, next(filter(None, lines), "")))
-    return shortened(line, _TITLE_CHARACTERS)
 
 
 def _stage(frame: dict[str, object]) -> str:

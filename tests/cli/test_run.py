@@ -47,6 +47,8 @@ def test_a_replay_says_which_cell_needs_what(strata, tmp_path):
         "  Replayed. Cell use needs lock, which was not stored.": "nb/cells/make.py",
         "  Replayed. Cell use needs a file as this cell wrote it.": "nb/cells/first.py",
     }
+    rerun = strata("cell", "run", "nb", "use", "--rerun", "--replay", "--format", "human")
+    assert "make: Replayed. Cell use needs lock, which was not stored.\n" in rerun.out
 
 
 def test_a_replay_in_a_script_names_the_line_of_the_cell_that_needs_it(strata, tmp_path):

@@ -35,6 +35,19 @@ def test_a_terminal_gets_text_and_a_pipe_gets_json(strata):
     assert strata("status", "sales.ipynb").json["cells"][0]["id"] == "rate"
 
 
+def test_status_gives_one_cause_and_quotes_a_cell_whose_id_says_nothing(strata, tmp_path):
+    sources = {"0a1b2c3d": "a = 1", "4e5f6a7b": "b = 2", "total": "a + b"}
+    cells = [nbformat.v4.new_code_cell(source, id=name) for name, source in sources.items()]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), path := tmp_path / "n.ipynb")
+    strata("run", "n.ipynb")
+    path.write_text(path.read_text().replace("a = 1", "a = 3").replace("b = 2", "b = 4"))
+    *_, row, cause, _ = strata("status", "n.ipynb", "--format", "human").out.splitlines()
+    assert row.startswith("total") and cause.startswith("    Cell `a = 3` was edited.")
+    assert cause.endswith("See n.ipynb#0a1b2c3d (+1 more)")
+    shown = strata("cell", "show", "n.ipynb", "total", "--format", "human").out
+    assert shown.count("was edited") == 2
+
+
 @pytest.mark.parametrize(
     ("line", "offered"),
     [

@@ -182,6 +182,7 @@ class ExecuteReply(RunReport):
     error_code: str | None = absent()
     suggest_install: str | None = absent()
     suggest_install_language: str | None = absent()
+    repeats: dict[str, str] | None = absent()  # By cell: why it was replayed, or ran twice.
 
 
 class SignInReply(WireModel):

@@ -117,6 +117,7 @@ class ResultViews:
         displays = [] if failure else self.displays(result)
         last = displays[-1] if displays else None
         traceback = failure and failure.traceback
+        repeats = {id: each.repeat_reason for id, each in results.items() if each.repeat_reason}
         return ExecuteReply(
             **_report(result, last),
             **(_failure_fields(failure) if failure else {"error": None}),
@@ -124,6 +125,7 @@ class ResultViews:
             displays=displays,
             display=last,
             traceback=without_colours(traceback) if traceback else None,
+            repeats=repeats or None,
         )
 
     def cell_fields(self, result: CellResult, failure: Failure | None) -> dict[str, Any]:
