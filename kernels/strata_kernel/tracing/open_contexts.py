@@ -47,7 +47,7 @@ def entered_or_left(
     reached = list(reachable_code(statement, namespace))
     for code in (code for code, _ in reached if not _ANY.isdisjoint(code.co_names)):
         named = [value for each in reached for value in _named_by(*each)]
-        if _is_unbalanced(code):
+        if _is_unbalanced(code, callers=[each for each, _ in reached]):
             packages.update(_package_of(each) for each in named if _may_be_manager(each))
             imports = (name for each, _ in reached for name in analyse_code(each).imports)
             packages.update(name.partition(".")[0] for name in imports)
@@ -56,10 +56,11 @@ def entered_or_left(
     return packages - libraries.CONTEXTS_ARE_RESOURCES
 
 
-def _is_unbalanced(code: types.CodeType) -> bool:
+def _is_unbalanced(code: types.CodeType, callers: list[types.CodeType]) -> bool:
     names = set(code.co_names)
-    if names & _PUSH:  # `with ExitStack() as stack` leaves what it enters.
-        return _WITH.isdisjoint(code.co_code[::2])
+    if names & _PUSH:  # `with ExitStack() as stack` leaves what it enters, also through a helper.
+        makers = (each for each in callers if any(s.__name__ in each.co_names for s in _STACKS))
+        return all(_WITH.isdisjoint(each.co_code[::2]) for each in (code, *makers))
     return bool(names & _ENTER) != bool(names & _EXIT)
 
 
