@@ -132,6 +132,18 @@ def test_a_dear_value_does_not_depend_on_the_memory_of_an_equal_cheap_one(hold, 
     assert (notebook.executed("show"), notebook.shown("show")) == (["show"], "[0 0]")
 
 
+def test_a_value_does_not_depend_on_a_draft_that_another_kernel_gives_up(drive):
+    make = "import numpy as np\nx = np.full(3_000_000, ord('a'), 'u1')"
+    notebook = drive({"make": make, "show": "print(len(x))"})
+    blobs = notebook.runner.store.blobs
+    blobs.folder.mkdir(parents=True, exist_ok=True)
+    draft = drafts.Draft(blob := blobs.path(hash_bytes(b"a" * 3_000_000)), 3_000_000)
+    notebook.run("make")
+    draft.close()
+    notebook.restart()
+    assert blob.exists() and notebook.executed("show") == ["show"]
+
+
 @pytest.mark.parametrize("victim", ["restart", "kernel", "frozen copy", "supervisor"])
 def test_a_kill_costs_at_most_a_replay(hold, drive, victim):
     notebook = drive(CELLS)

@@ -66,9 +66,8 @@ class WriterClient:
                 return names
         return ()
 
-    def may_lose(self, blob: Path) -> bool:
-        jobs = [job for job in self._jobs if blob in job.blobs]
-        return bool(jobs) and not any(job.is_frozen for job in jobs)
+    def has_frozen(self, blob: Path) -> bool:
+        return any(job.is_frozen and blob in job.blobs for job in self._jobs)
 
     def _worth_it(self, contents: Mapping[str, Sequence[Bytes]], is_cheap: bool) -> list[str]:
         sizes = {name: size_of(chunks) for name, chunks in contents.items()}

@@ -40,8 +40,8 @@ class BackgroundWriter(Protocol):
     ) -> Collection[str]:
         """Returns the blobs that it took. The caller must write the others."""
 
-    def may_lose(self, blob: Path) -> bool:
-        """Whether it is being written from memory that a cell could change first."""
+    def has_frozen(self, blob: Path) -> bool:
+        """Whether it took that blob from memory that no cell can change."""
 
 
 class DamagedBlobError(OSError):
@@ -151,11 +151,11 @@ class Blobs:
             incoming.finish()
 
     def _lacks(self, name: str, size: int) -> bool:
-        """Being on its way is enough only for a blob that may be written later."""
+        """Being on its way is not enough if it may be given up, as another kernel's may."""
         if self._touch(name) != size:
             return True
         path = self.path(name)
-        return not ((self.writer and not self.writer.may_lose(path)) or path.exists())
+        return not ((self.writer and self.writer.has_frozen(path)) or path.exists())
 
     def _touch(self, name: str) -> int | None:
         """A blob's size, if it is there. Eviction spares it, as its trace may not be stored yet."""
