@@ -19,6 +19,7 @@ import psutil
 from websockets.exceptions import ConnectionClosed
 
 from strata.notebook.document import load_notebook
+from strata_kernel.common import drafts
 from tests.faults.damage import DAMAGE, stored_files
 from tests.promise.random_notebooks import PRELUDE, SETUP, STATEMENTS, Sequence
 from tests.support.cli import Cli
@@ -28,7 +29,12 @@ from tests.support.workers import TOKEN, TOKEN_ENV, Executor
 
 # Values and sources this large take long enough to write for a kill to land inside the write.
 LARGE_VALUES = ["big = np.full(400_000, {k})", "big += {n}", "print(big.sum())"]
+# This is quicker to make than to write, and so is written from the running kernel, after a pause.
+CHEAP_BYTES = 48_000_000
+CHEAP = f"cheap = np.zeros({CHEAP_BYTES}, 'u1')\ncheap[-1] = {{}}"
+CHEAP_VALUES = ["cheap[-2] += {n}", "print(cheap[-2:])"]
 PADDING = "\n# " + "padding " * 20_000
+FIXED_CELLS = 2  # The first cells, which bind what the random ones use.
 LOCAL_VICTIMS = ["server"] * 2 + ["kernel"] * 4 + ["cli"]
 REMOTE_VICTIMS = ["server", "worker", "worker", "worker's kernel", "worker's kernel"]
 
@@ -87,9 +93,10 @@ class Episode:
         kinds = self.random.sample(
             sorted(STATEMENTS.keys() - {"files", "failures", "partial", *SETUP}), 3
         )
-        writer.statements = LARGE_VALUES * 3 + [each for kind in kinds for each in STATEMENTS[kind]]
+        writer.statements = [each for kind in kinds for each in STATEMENTS[kind]]
+        writer.statements += LARGE_VALUES * 3 + CHEAP_VALUES * 2
         self.source = writer.source
-        self.cells = {"prelude": PRELUDE + "big = np.zeros(1, int)"}
+        self.cells = {"prelude": PRELUDE + "big = np.zeros(1, int)", "cheap": CHEAP.format(0)}
         self.cells |= {f"c{number}": self.source() for number in range(5)}
         self.in_flight = None  # What the cells become if the request that is under way succeeds.
         site.revive(self.is_remote)
@@ -124,6 +131,7 @@ class Episode:
         killer = threading.Timer(delay, self.kill, [victim, aim])
         killer.start()
         try:
+            self.remake_cheap_value(work)
             while killer.is_alive():
                 work.choice([self.edit, self.edit, self.move, self.add, self.run, self.run])(work)
         except (httpx.TransportError, ConnectionClosed):
@@ -132,6 +140,8 @@ class Episode:
             killer.join()
 
     def kill(self, victim, aim):
+        blobs = drafts.in_folder(self.path / ".strata/artifacts/blobs")
+        self.site.counts["cheap writes under way"] += CHEAP_BYTES in map(drafts.size_to_come, blobs)
         owners = {"cli": self.command, "server": self.site.server.process}
         owners |= {"worker": self.site.worker.process}
         if victim in owners:
@@ -153,23 +163,30 @@ class Episode:
         self.cells, self.in_flight = cells, None
         return reply
 
+    def remake_cheap_value(self, work):
+        """Half of the time, so that the kill finds its write waiting or under way."""
+        if work.randrange(2):
+            source = CHEAP.format(work.randrange(256))
+            self.save(self.cells | {"cheap": source}, "PUT", "/cells/cheap", {"source": source})
+            self.run()
+
     def edit(self, work):
         cell, source = (
-            work.choice(list(self.cells)[1:]),
+            work.choice(list(self.cells)[FIXED_CELLS:]),
             self.source() + PADDING * work.randrange(2),
         )
         self.save(self.cells | {cell: source}, "PUT", f"/cells/{cell}", {"source": source})
 
     def move(self, work):
-        first, *rest = self.cells
-        order = [first, *work.sample(rest, len(rest))]
+        order = list(self.cells)
+        order[FIXED_CELLS:] = work.sample(order[FIXED_CELLS:], len(order) - FIXED_CELLS)
         cells = {cell: self.cells[cell] for cell in order}
         self.save(cells, "PUT", "/cells/reorder", {"cell_ids": order})
 
     def add(self, work):
         """Or delete, once there are enough."""
-        if len(self.cells) > 7:
-            gone = work.choice(list(self.cells)[1:])
+        if len(self.cells) > 8:
+            gone = work.choice(list(self.cells)[FIXED_CELLS:])
             cells = {cell: source for cell, source in self.cells.items() if cell != gone}
             self.save(cells, "DELETE", f"/cells/{gone}", None)
             return
