@@ -51,7 +51,7 @@ def describe_variables(groups: Iterable[Group], namespace: Mapping[str, Any]) ->
     found = [
         (name, group)
         for group in groups
-        if "stored" in group
+        if "stored" in group or "copied" in group
         for name in group["hashes"]
         if name in namespace and name[0] != "_"
     ]

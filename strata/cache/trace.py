@@ -77,6 +77,7 @@ class AliasGroup(Struct, frozen=True):
     logs_to: Sequence[str] = ()  # For `logging`'s configuration: the variables that it writes to.
     packages: Sequence[str] = ()
     paths: Sequence[str] = ()
+    copied: Stored | None = None  # Instead of `stored`, if they share memory. See `for_reading`.
 
     @classmethod
     def decode(cls, group: Group) -> AliasGroup:
@@ -95,16 +96,27 @@ class AliasGroup(Struct, frozen=True):
             fields["needs"] = [encode(name) for name in self.needs]
         return fields
 
+    def without_pickle(self) -> AliasGroup:
+        return replace(self, stored=None, copied=None)
+
+    @property
+    def is_readable(self) -> bool:
+        return self.stored is not None or self.copied is not None
+
+    def for_reading(self) -> AliasGroup:
+        """The group for a reader outside the notebook's cells, to whom a copy is as good."""
+        return replace(self, stored=self.copied, copied=None) if self.copied else self
+
     @property
     def blobs(self) -> list[str]:
-        stored = self.stored or Stored()
+        stored = self.stored or self.copied or Stored()
         pickles = filter(None, (stored.get("pickle"), stored.get("code")))
         return [*pickles, *stored.get("buffers", ())]
 
     @property
     def inline(self) -> bytes:
         """The pickle, if it is small enough to be in the trace itself."""
-        return base64.b64decode((self.stored or Stored()).get("inline", ""))
+        return base64.b64decode((self.stored or self.copied or Stored()).get("inline", ""))
 
     @property
     def needs_replay(self) -> bool:
@@ -309,7 +321,7 @@ class Trace(Struct, frozen=True, dict=True, weakref=True):
     @property
     def stored_variables(self) -> dict[str, str]:
         """The variables that it wrote and that can be loaded, with their hashes."""
-        stored = (group.hashes.items() for group in self.groups if group.stored is not None)
+        stored = (group.hashes.items() for group in self.groups if group.is_readable)
         return {name: each for items in stored for name, each in items if isinstance(name, str)}
 
     @property

@@ -58,7 +58,7 @@ def masked_trace(trace: Trace, redactor: Redactor, store: Store) -> Trace | None
     def public(group: AliasGroup) -> AliasGroup:
         may_hold_one = has_read_one or _may_set_a_secret(group)
         if may_hold_one or redactor.is_in_bytes(group.inline) or any(map(is_in_blob, group.blobs)):
-            return replace(group, stored=None)
+            return group.without_pickle()
         return group
 
     blobs = [name for name in trace.output_blobs if not (has_read_one or is_in_blob(name))]

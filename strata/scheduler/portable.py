@@ -135,7 +135,7 @@ def for_cell(trace: Trace, node: Node) -> Trace | None:
         return None
     old, new, groups = LastExpression(trace.cell), LastExpression(node.id), []
     for group in trace.groups:
-        if old in group.hashes and group.stored is not None:
+        if old in group.hashes and group.is_readable:
             return None
         hashes = {new if name == old else name: each for name, each in group.hashes.items()}
         groups.append(replace(group, hashes=hashes))

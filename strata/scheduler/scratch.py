@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.backends.backends import Backends
 from strata.cache.dependencies import Name, NotebookClass, ProcessState
@@ -139,7 +140,8 @@ class ScratchKernel:
         def is_needed(name: Name) -> bool:
             return name == variable or isinstance(name, (NotebookClass, ProcessState))
 
-        own = {n: v for n, v in Changes.of(trace, cell).values.items() if v and is_needed(n)}
+        made = Changes.of(replace(trace, groups=[g.for_reading() for g in trace.groups]), cell)
+        own = {n: v for n, v in made.values.items() if v and is_needed(n)}
         needs = [name for value in own.values() for name in value.group.needs]
         inputs = self._executor.inputs.after(cell, also=needs)
         request = inputs.request

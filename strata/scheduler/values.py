@@ -72,7 +72,7 @@ class FinalValues(Struct, frozen=True):
             if value.is_partial:
                 reason = "comes from a run that was stopped, or that a widget or thread added to"
                 raise NotLoadable(f"{subject} {reason}", self.notebook)
-            if value.group.stored is None:
+            if not value.group.is_readable:
                 raise NotLoadable(
                     f"{subject} cannot be stored, and so exists only in the notebook's kernel. "
                     "That is so of a generator, a connection, a secret, and a value whose pickle "
@@ -88,7 +88,7 @@ class FinalValues(Struct, frozen=True):
         return {
             "name": name,
             "fingerprint": digest(sorted(hashes)),
-            "groups": {encode(each): value.group.encode() for each, value in values.items()},
+            "groups": {encode(n): each.group.for_reading().encode() for n, each in values.items()},
             "notebook": str(self.notebook),
             "folder": str(self.folder),
             "blobs": str(self.blobs),

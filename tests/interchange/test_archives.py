@@ -9,11 +9,14 @@ import pytest
 from strata.cache.store import Shown, Store
 from strata.cache.trace import AliasGroup, Trace
 from strata.interchange.exporting import export
+from strata.interchange.masking import masked_trace
 from strata.interchange.snapshot import import_snapshot
 from strata.notebook.document import load_notebook
 from strata.notebook.errors import InvalidEdit, TooLarge
 from strata.notebook.limits import MAX_FILE_BYTES
+from strata.notebook.redaction import Redactor
 from tests.support.folders import write_folder
+from tests.support.runners import drivers
 
 SECRETS = """owner = "ann"
 env = {API_KEY = "hunter1", STAGE = "dev"}  # kept
@@ -116,3 +119,14 @@ def test_a_damaged_snapshot_leaves_nothing_behind(members, tmp_path, damage):
     with pytest.raises((InvalidEdit, TooLarge)):
         import_snapshot(zipped(damage(members)), tmp_path / "new")
     assert [path.name for path in tmp_path.iterdir()] == ["nb"]
+
+
+def test_a_snapshot_drops_the_copy_of_shared_values_that_hold_a_secret(tmp_path):
+    make = "import numpy as np\nx = bytearray(b'hunter2hunter2')\nview = np.frombuffer(x, 'u1')"
+    with drivers(tmp_path) as drive:
+        notebook = drive({"make": make})
+        notebook.run()
+        trace, store = notebook.runner.stored_runs.last_success("make"), notebook.runner.store
+        assert {"x", "view"} <= trace.stored_variables.keys()
+        masked = masked_trace(trace, Redactor(["hunter2hunter2"]), store)
+        assert masked.stored_variables.keys() == {"np"}

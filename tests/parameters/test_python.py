@@ -51,6 +51,17 @@ def test_load_runs_only_what_the_value_needs_even_in_an_event_loop(write):
         strata.load(nb / "missing", "total")
 
 
+def test_values_that_share_memory_across_libraries_load_as_copies(write):
+    cells = {
+        "make": "import numpy as np, pandas as pd, polars as pl\nx = np.arange(50_000.0)",
+        "view": "frame, labelled = pl.DataFrame({'x': x}), pd.DataFrame({'y': 1}, index=x)",
+        "change": "x[0] = 7",
+    }
+    result = strata.run(nb := write("nb", cells))
+    assert result["x"][0] == result["frame"]["x"][0] == 7
+    assert strata.load(nb, "labelled").index[-1] == 49_999
+
+
 def test_a_value_is_as_the_last_cell_leaves_it(write, tmp_path):
     cells = {
         "code": "from sizes_helper import Size\nrate = 2\n"

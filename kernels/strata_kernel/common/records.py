@@ -119,6 +119,7 @@ class Group(TypedDict, total=False):
     id: str
     hashes: dict[str, str]  # Each name in the group, and the hash of its value alone.
     stored: Stored  # Absent when only a replay can bring the values back.
+    copied: Stored  # Instead, if they share memory that a load would not. No cell is given these.
     traits: list[str]  # Values of `Trait`.
     needs: list[str]  # The globals and classes that using the values may read.
     effects: list[str]  # How their code may configure a library. See `effects`.

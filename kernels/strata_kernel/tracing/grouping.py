@@ -265,6 +265,9 @@ class GroupBuilder:
         return digest(self._context.lineage, name, snapshot.digest)
 
     def _can_store(self, snapshot: Snapshot) -> bool:
+        return not snapshot.loses_sharing and self._can_copy(snapshot)
+
+    def _can_copy(self, snapshot: Snapshot) -> bool:
         return snapshot.storable and not snapshot.contains(self._context.secrets)
 
     def _build_group(self, cluster: list[_Member]) -> None:
@@ -285,12 +288,13 @@ class GroupBuilder:
         snapshot.needs |= weakly_held  # To delete or rebind one changes what the reference gives.
         snapshot.needs |= self._names_of_connected_widgets(snapshot) - values.keys()
         group = self._describe(values, snapshot, cluster)
-        if self._can_store(snapshot):
-            try:
-                group.stored = snapshot.save(self._context.blobs, self._remaking(values, snapshot))
-                group.id = snapshot.digest
-            except (OSError, MemoryError):
-                pass  # It costs a replay later, not this result.
+        if self._can_copy(snapshot):
+            with suppress(OSError, MemoryError):  # It costs a replay later, not this result.
+                saved = snapshot.save(self._context.blobs, self._remaking(values, snapshot))
+                if snapshot.loses_sharing:
+                    group.copied = saved
+                else:
+                    group.stored, group.id = saved, snapshot.digest
         live = LiveValue(group, values, snapshot.fingerprint, complete=snapshot.complete)
         live.filled, live.weakly_held, live.widgets = snapshot.filled, weakly_held, snapshot.widgets
         live.record_type = snapshot.record_type
@@ -327,8 +331,9 @@ class GroupBuilder:
             if len(cluster) == 1 and cluster[0].is_figure and not viewed:
                 return parts[0]
             joint = self._take_snapshot(values, math.inf, viewed)
-            if any(a.shares_foreign_memory_with(b) for a, b in itertools.combinations(parts, 2)):
-                joint.storable = False
+            for a, b in itertools.combinations(parts, 2):
+                joint.storable = joint.storable and not a.shares_foreign_memory_with(b)
+                joint.loses_sharing = joint.loses_sharing or a.shares_addresses_with(b)
         else:
             joint = Snapshot(storable=False, complete=False)
         if not joint.complete:

@@ -33,6 +33,7 @@ class AliasGroup:
     packages: Collection[str] = ()
     paths: Collection[str] = ()
     logs_to: Collection[str] = ()
+    copied: Stored | None = None
 
     @classmethod
     def decode(cls, group: Group) -> AliasGroup:
@@ -46,6 +47,8 @@ class AliasGroup:
             group["traits"] = sorted(trait.value for trait in self.traits)
         if self.stored is not None:
             group["stored"] = self.stored
+        if self.copied is not None:
+            group["copied"] = self.copied
         return group | {"hashes": self.hashes, "id": self.id}
 
     @property

@@ -83,7 +83,7 @@ class FaithfulPickler(cloudpickle.Pickler):
                 elif not object_types.is_immutable(type(obj)):
                     snapshot.hidden[key] = obj
         if snapshot.memory.has_views and snapshot.shares_addresses_with(snapshot):
-            snapshot.storable = False
+            snapshot.loses_sharing = True
         return snapshot
 
     def reducer_override(self, obj: Any) -> Any:

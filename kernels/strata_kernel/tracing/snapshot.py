@@ -65,6 +65,7 @@ class Snapshot:
     buffers: list[memoryview] = field(default_factory=list)  # Its out-of-band buffers.
     locations: list[tuple[str, int]] = field(default_factory=list)  # Each function's file and line.
     storable: bool = True  # Loading the pickle gives a faithful copy.
+    loses_sharing: bool = False  # Except that objects which share memory would each get their own.
     doubtful: bool = False  # The copy may differ in some way, so a replay is the safer choice.
     complete: bool = True  # False when the walk was abandoned, so the values may reach anything.
     ran_out_of_memory: bool = False  # Why it was abandoned, if not for its deadline or size.
@@ -221,6 +222,7 @@ class Snapshot:
         return (
             not self.indexes.issuperset(mine & theirs)
             or self.shares_foreign_memory_with(other)
+            or self.shares_addresses_with(other)
             or not mine.isdisjoint(other.frame_roots)
             or not theirs.isdisjoint(self.frame_roots)
         )
@@ -228,8 +230,7 @@ class Snapshot:
     def shares_foreign_memory_with(self, other: Snapshot) -> bool:
         """Whether the two share something that one pickle of both would not keep shared."""
         shared = self.foreign_memory & other.foreign_memory
-        reaches = self._reaches(other) or other._reaches(self)
-        return bool(shared) or reaches or self.shares_addresses_with(other)
+        return bool(shared) or self._reaches(other) or other._reaches(self)
 
     def _reaches(self, other: Snapshot) -> bool:
         # What both hide is taken to be their library's, such as a cache.

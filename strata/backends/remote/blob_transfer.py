@@ -8,8 +8,6 @@ import hashlib
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from strata.backends.remote.connection import WorkerConnection
 from strata.cache.bucket import Bucket, BucketError
 from strata.cache.trace import AliasGroup
@@ -41,7 +39,7 @@ class BlobTransfer:
 
     def as_fetched(self, group: AliasGroup) -> AliasGroup:
         """Without all its blobs it has no stored form, and only a replay brings it back."""
-        return group if self._skipped.isdisjoint(group.blobs) else replace(group, stored=None)
+        return group if self._skipped.isdisjoint(group.blobs) else group.without_pickle()
 
     async def _fetch_if_room(self, name: str) -> None:
         try:
