@@ -172,7 +172,10 @@ class FaithfulPickler(cloudpickle.Pickler):
         if cls is types.BuiltinFunctionType:
             snapshot.packages.add(object_types.package_of(obj))
             return NotImplemented
-        is_exporter = snapshot.memory.add_if_exporter(obj)
+        has_memory = snapshot.memory.add_if_exporter(obj)
+        if "pandas.Grouping" in names:
+            snapshot.memory.add_grouping(obj)
+            has_memory = True
         if reduced := handles.reduce_handle(obj):
             snapshot.packages.add(object_types.package_of(cls))
             if reduced[0] in (restore.sqlite_connection, restore.sqlite_engine):
@@ -219,7 +222,7 @@ class FaithfulPickler(cloudpickle.Pickler):
         elif self.keeps_views and instances.needs_a_look(cls):
             return self._reduce(obj, cls)
         elif not (
-            is_exporter or object_types.singletons(cls) or callable(obj) or cls in _EACH_DIFFERS
+            has_memory or object_types.singletons(cls) or callable(obj) or cls in _EACH_DIFFERS
         ):
             self.note_ordinary(cls)
         return NotImplemented

@@ -38,6 +38,7 @@ class MemoryUse:
         self.has_views = False  # Something may use memory that it does not own.
         self._roots: dict[int, Any] = {}  # Frames' too.
         self._writable: set[int] = set()
+        self._private: set[int] = set()  # Arrays that their library never writes to or hands out.
         self._apart: set[int] = set()  # Roots that only an index or a masked column holds.
         self._exporters: dict[int, Any] = {}  # Other objects with the buffer protocol.
         self._serialised: list[tuple[Any, list[Any]]] = []  # Each with its pickle's bytes.
@@ -48,10 +49,17 @@ class MemoryUse:
 
     def add_array(self, array: Any, root: Any) -> None:
         # The root of a read-only view is pickled next, but that gives nobody a way to write to it.
-        if array.flags.writeable and (array is not root or id(root) not in self.arrays):
+        is_writable = array.flags.writeable and id(array) not in self._private
+        if is_writable and (array is not root or id(root) not in self.arrays):
             self._writable.add(id(root))
         self.arrays[id(root)] = root
         self._add_root(root)
+
+    def add_grouping(self, grouping: Any) -> None:
+        """A pandas `groupby` caches its keys, in arrays that the index of each result views."""
+        for keys in vars(grouping).get("_cache", {}).get("_codes_and_uniques", ()):
+            parts = (object_types.attribute(keys, name) for name in ("_ndarray", "_data", "_mask"))
+            self._private.update(map(id, (keys, *parts)))
 
     def add_apart(self, root: Any) -> None:
         """Add an array that is pickled inside a frame or an index."""
