@@ -51,13 +51,13 @@ class OidcProvider:
     def __init__(self, settings: Settings, authenticator: Authenticator) -> None:
         self._settings, self._authenticator = settings, authenticator
         self._cookie = SignedCookie("strata_oidc", authenticator.signing_secret, _ATTEMPT_SECONDS)
-        self._client = self._new_client()
 
     async def begin(self, address: str, callback: str, page: str) -> dict[str, str]:
         """The headers that send a browser to the provider."""
+        client = self._new_client()
         with _refusing(502, "the identity provider cannot be reached"):
-            _check_endpoints(await self._client.load_server_metadata())
-            made = await self._client.create_authorization_url(callback)
+            _check_endpoints(await client.load_server_metadata())
+            made = await client.create_authorization_url(callback)
         attempt = _Attempt(made["state"], made["nonce"], made["code_verifier"], page)
         return {"Location": made["url"], **self._cookie.header(address, attempt)}
 
@@ -70,7 +70,6 @@ class OidcProvider:
             raise HttpError(400, "this sign-in began in another browser, or too long ago")
         if error:
             raise HttpError(401, f"the identity provider answered {error}")
-        # A client keeps the provider's keys for ever, even those that it has since withdrawn.
         client = self._new_client()
         with _refusing(401, "the identity provider did not confirm this sign-in"):
             metadata = await client.load_server_metadata()
@@ -88,10 +87,15 @@ class OidcProvider:
             claims = dict(claims)
             if metadata.get("userinfo_endpoint"):
                 claims = {**await client.userinfo(token=token), **claims}
-        self._client = client
         return self._caller(claims), attempt.page
 
+    def page_of(self, headers: Mapping[str, str]) -> str:
+        """The page that this browser's sign-in began on, if that is known."""
+        attempt = self._cookie.read(headers, _Attempt)
+        return attempt.page if attempt else ""
+
     def _new_client(self) -> Any:
+        """One for each step, as a client keeps the provider's metadata and keys for ever."""
         settings = self._settings
         secret, issuer = settings.oidc_client_secret, settings.oidc_issuer.rstrip("/")
         return _Client(

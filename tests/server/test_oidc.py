@@ -5,15 +5,18 @@ import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from joserfc import jwt
 from joserfc.jwk import ECKey, OctKey
 
+from strata.notebook.protocol.requests import OidcCallbackQuery, OidcQuery
 from strata.server import oidc
 from strata.server.auth import Authenticator
 from strata.server.errors import HttpError
+from strata.server.routes import sign_in
 from strata.server.settings import Settings
 
 ENTRA = {"tid": "a-tenant", "ver": "2.0", "oid": "an-object"}
@@ -199,6 +202,33 @@ def test_a_provider_elsewhere_needs_https(provider):
     provider.metadata["authorization_endpoint"] = "http://id.example.invalid/authorize"
     with pytest.raises(HttpError, match="authorization_endpoint does not use https"):
         provider.sign_in(provider.client())
+
+
+def test_corrected_metadata_needs_no_restart(provider):
+    client, right = provider.client(), provider.metadata["authorization_endpoint"]
+    provider.metadata["authorization_endpoint"] = "http://id.example.invalid/authorize"
+    with pytest.raises(HttpError, match="does not use https"):
+        provider.sign_in(client)
+    provider.metadata["authorization_endpoint"] = right
+    assert provider.sign_in(client).principal == "ann@example.com"
+
+
+def test_a_refusal_is_a_page_with_the_message_as_text(provider):
+    server = SimpleNamespace(oidc=provider.client())
+    request = SimpleNamespace(server=server, address="http://strata", headers={})
+    query = OidcQuery(page='/a"b')
+    headers = asyncio.run(sign_in.begin_oidc(request, query)).reply.headers
+    request.headers["Cookie"] = headers["Set-Cookie"].partition(";")[0]
+    [state] = parse_qs(urlsplit(headers["Location"]).query)["state"]
+    answer = OidcCallbackQuery(state=state, error="<b>no</b>")
+    denied = asyncio.run(sign_in.finish_oidc(request, answer))
+    assert b"answered &lt;b&gt;no&lt;/b&gt;" in denied.reply.content
+    provider.metadata["issuer"] += "/other"
+    misconfigured = asyncio.run(sign_in.begin_oidc(request, query))
+    assert (denied.status, misconfigured.status) == (401, 502)
+    for page in (denied.reply, misconfigured.reply):
+        assert page.media_type.startswith("text/html")
+        assert b'<a href="http://strata/#/a&quot;b">Try again</a>' in page.content
 
 
 def test_an_error_is_believed_only_with_the_state_of_this_browser(provider):

@@ -72,6 +72,9 @@ def test_openid_connect(new_tab, start_server, tmp_path):
                 tab.page.goto(f"{server.url}/#/notebook?path={path}")
                 tab.page.get_by_role("link", name="Sign in with your organisation").click()
                 expect(tab.page.locator("body")).to_contain_text(text)
+            tab.page.get_by_role("link", name="Try again").click()
+            expect(tab.page.get_by_role("link", name="Sign in with your")).to_be_visible()
+            assert "/#/notebook?path=" in tab.page.url
             forged = httpx.get(f"{server.url}{callback}?code=a&state=b", trust_env=False)
             assert forged.status_code == 400
         finally:

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+from html import escape
+
 from strata.notebook.protocol import replies, requests
 from strata.server.encoding import to_json
 from strata.server.errors import HttpError
 from strata.server.routing import Download, RouteRequest, WithStatus
 
 CALLBACK = "/v1/auth/oidc/callback"
+_REFUSAL = """<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>Sign-in failed</title>
+<h1>Sign-in failed</h1>
+<p>{message}</p>
+<p><a href="{link}">Try again</a></p>
+</html>
+"""
 
 
 def methods(request: RouteRequest) -> replies.SignInReply:
@@ -33,22 +45,36 @@ def sign_out(request: RouteRequest) -> Download:
 
 async def begin_oidc(request: RouteRequest, query: requests.OidcQuery) -> WithStatus:
     """Go to the identity provider"""
-    address = request.address
-    return _redirect(await request.server.oidc.begin(address, address + CALLBACK, query.page))
+    provider, address = request.server.oidc, request.address
+    try:
+        return _redirect(await provider.begin(address, address + CALLBACK, query.page))
+    except HttpError as error:
+        return _refusal(error, f"{address}/#{query.page}")
 
 
 async def finish_oidc(request: RouteRequest, query: requests.OidcCallbackQuery) -> WithStatus:
     """Come back from the identity provider"""
-    server, address = request.server, request.address
-    caller, page = await server.oidc.finish(
-        request.headers, address + CALLBACK, query.code, query.state, query.error
-    )
-    cookie = server.authenticator.sign_in(address, caller)
+    provider, address = request.server.oidc, request.address
+    try:
+        caller, page = await provider.finish(
+            request.headers, address + CALLBACK, query.code, query.state, query.error
+        )
+        cookie = request.server.authenticator.sign_in(address, caller)
+    except HttpError as error:
+        return _refusal(error, f"{address}/#{provider.page_of(request.headers)}")
     return _redirect({"Location": f"{address}/#{page}", **cookie})
 
 
 def _reply(request: RouteRequest, headers: dict[str, str]) -> Download:
     return Download(to_json(methods(request)), "application/json", headers=headers)
+
+
+def _refusal(error: HttpError, link: str) -> WithStatus:
+    """A page, since a browser comes to these routes by following links."""
+    page = _REFUSAL.format(message=escape(str(error)), link=escape(link))
+    policy = {"Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'"}
+    content = page.encode(errors="replace")
+    return WithStatus(error.status, Download(content, "text/html; charset=utf-8", headers=policy))
 
 
 def _redirect(headers: dict[str, str]) -> WithStatus:
