@@ -113,6 +113,10 @@ class Tracer:
         if self.cell is None:
             self._late.expose(to_callback)
 
+    def release_copies(self) -> None:
+        """Hold nothing only because a library did, such as ipywidgets' list of all widgets."""
+        self._config.release()
+
     def resume(self, request: Request) -> None:
         with _muted():
             self._late.resume(request)

@@ -20,6 +20,7 @@ from strata.kernels.outputs import UPDATE
 from strata.kernels.requests import OnInput, Origin
 from strata.kernels.widget_displays import follow_displays
 from strata_kernel import messages
+from strata_kernel.common.records import NO_WIDGETS
 from strata_kernel.messages import NUMBER, PUBLISHED, STORING, LeanSession, Message
 from strata_kernel.process import KernelDied, Process
 
@@ -85,6 +86,7 @@ class KernelClient:
         self.on_unclaimed: OnUnclaimed | None = None  # For output of no running request.
         self.on_comms_lost: Callable[[list[str]], None] | None = None
         self.comms = Comms()
+        self.last_output_id = ""  # As in the kernel's `IOPubPublisher`.
         self._last_request: dict[str, int] = {}  # The number of each cell's latest.
         self._process = process
         self._loop = asyncio.get_running_loop()
@@ -244,6 +246,8 @@ class KernelClient:
     def _on_output(self, message: Message) -> None:
         msg_type, parent = message["msg_type"], message["parent_header"]
         content, rest = message["content"], (message["metadata"], message["buffers"])
+        if msg_type not in NO_WIDGETS:
+            self.last_output_id = message.get("msg_id", "")
         if msg_type.startswith("comm_"):
             self.comms.take(CommMessage(msg_type, content, *rest), from_kernel=True)
         update = None

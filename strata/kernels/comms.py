@@ -125,10 +125,10 @@ class Comms(Struct):
         elif from_kernel and comm_id in self._held:
             self._hold(message)
 
-    def needed_by(self, model_id: str) -> dict[str, WidgetModel]:
-        """A model, those that it names, and those without a view that name them, such as links."""
+    def needed_by(self, *model_ids: str) -> dict[str, WidgetModel]:
+        """These models, those that they name, and viewless ones that name them, such as links."""
         found: dict[str, WidgetModel] = {}
-        wanted = {model_id}
+        wanted = set(model_ids)
         while wanted := {each for each in wanted if each in self.models and each not in found}:
             found |= {each: self.models[each] for each in sorted(wanted)}
             wanted = set().union(*(self.models[each].references for each in wanted))
@@ -136,6 +136,17 @@ class Comms(Struct):
                 each for each in self._viewless if self.models[each].references & found.keys()
             }
         return found
+
+    def not_needed_by(self, model_ids: Iterable[str]) -> dict[str, list[str]]:
+        """All other models, each with those among them that it needs directly."""
+        needed = self.needed_by(*model_ids)
+        others: dict[str, list[str]] = {each: [] for each in self.models if each not in needed}
+        for each, needs in others.items():
+            for named in filter(others.__contains__, self.models[each].references):
+                needs.append(named)
+                if each in self._viewless:
+                    others[named].append(each)
+        return others
 
     def release(self, comm_ids: Iterable[str]) -> list[CommMessage]:
         """The messages that were held for these comms. No more are held for them."""

@@ -28,6 +28,9 @@ class SharedDisplays:
     def cells(self) -> list[str]:
         return [cell for cell in self._runs if cell != BACKGROUND]
 
+    def outputs(self) -> list[Output]:
+        return [output for by_cell in self._contents.values() for output in by_cell.values()]
+
     def set_result(self, cell: str, created: float, outputs: Sequence[Output]) -> set[str]:
         if self._runs.get(cell) == created:
             return set()

@@ -47,6 +47,9 @@ class LateOutputs:
             return []
         return self._collectors[cell_id].outputs
 
+    def outputs(self) -> list[Output]:
+        return [output for each in self._collectors.values() for output in each.outputs]
+
     def forget(self, cell_id: str) -> bool:
         """Returns whether the cell had any."""
         self._follows.pop(cell_id, None)

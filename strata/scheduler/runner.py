@@ -46,6 +46,7 @@ from strata.scheduler.statuses import CellResult, CellState, Listener, Statuses
 from strata.scheduler.stopped_runs import StoppedRuns
 from strata.scheduler.stored_runs import StoredRuns
 from strata.scheduler.tables import IcebergTables
+from strata.scheduler.unused_widgets import UnusedWidgets
 from strata.scheduler.updater import Updater
 from strata.scheduler.used_files import UsedFiles
 from strata.scheduler.values import FinalValues
@@ -113,6 +114,7 @@ class Runner:
             imports_on_demand=options.imports_on_demand,
         )
         self.late_changes = LateChanges(cells, validator, backends, self._statuses)
+        self._unused_widgets = UnusedWidgets(cells, backends, self._statuses)
         loads = ValueLoads(others, validator) if others else None
         self._tables = tables = IcebergTables(cells, validator, sandbox)
         self._table_checks = BackgroundTasks()
@@ -368,6 +370,7 @@ class Runner:
 
     async def close(self) -> None:
         await self.cancel()
+        self._unused_widgets.close()
         await self.late_changes.close()
         if tidying := self._tidying:
             tidying.cancel()
@@ -433,6 +436,7 @@ class Runner:
             member=member,
         )
         self._build_ended.clear()
+        self._unused_widgets.pause()
         try:
             await self.kernels.close_debugger()
             if self._others and self._others.named.is_used:
@@ -462,6 +466,8 @@ class Runner:
                 # The run did not wait for the catalogs of cells that it had no need of.
                 self._table_checks.start(self.check_tables(again=False))
             self._updater.start_scanning()
+            if self._build is None:
+                self._unused_widgets.resume()
             has_run = not all(result.cache_hit for result in build.results.by_cell.values())
             if self._tidying is None and (has_run or self._files.unchecked_traces):
                 loop = asyncio.get_running_loop()

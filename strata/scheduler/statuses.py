@@ -223,6 +223,14 @@ class Statuses:
         due, announced = self._due, self._announced
         return [self.state(c) if c in due else announced[c] for c in self._cells.notebook.positions]
 
+    def outputs(self) -> Iterator[Output]:
+        """All that cells show or are about to, and what switched-off variants last showed."""
+        results = [state.result for state in self.states()]
+        for result in filter(None, [*results, *(each for _, each in self._results.values())]):
+            yield from result.outputs
+        yield from self._displays.outputs()
+        yield from self._late.outputs()
+
     def dag(self) -> Dag:
         if error := self._cells.error:
             return Dag(error=error)

@@ -33,6 +33,8 @@ MAKE_ROOM = "make_room"  # The service that evicts old results, for a value that
 
 # Messages between cells. The first has a `Request`, and comes before a widget's callbacks run.
 RESUME, LATE_CHANGES = "strata_resume", "strata_late_changes_request"
+CLOSE_WIDGETS = "strata_close_widgets"  # It lists those that no cell shows.
+NO_WIDGETS = ("stream", "status")  # The kinds of output that cannot show or change a widget.
 
 SUMMARIES = "variables"  # In a report's notes: a line about each variable that was written.
 CAUGHT_INTERRUPT = "caught_interrupt"  # A note on a stopped cell that went on to its end.

@@ -25,6 +25,7 @@ import zmq
 
 from strata_kernel import system
 from strata_kernel.common import packed as packed_displays
+from strata_kernel.common.records import NO_WIDGETS
 from strata_kernel.kernel.interrupts import on_interrupt
 from strata_kernel.kernel.output_widgets import OutputWidgets
 from strata_kernel.messages import LeanSession, Message, pack_content, send_frames
@@ -107,6 +108,7 @@ class IOPubPublisher:
     def __init__(self) -> None:
         self.connected = False
         self.descriptors = _DESCRIPTORS
+        self.last_output_id = ""  # Of the last message that could concern a widget.
         self._lock = threading.RLock()
         self._widgets = OutputWidgets()
         self._text: list[str] = []
@@ -233,6 +235,8 @@ class IOPubPublisher:
         ):
             data = packed_displays.pack(content["data"], pack_content)
             packed = pack_content(content | {"data": data})
+        if msg_type not in NO_WIDGETS:
+            self.last_output_id = header["msg_id"]
         frames = self._session.frames(header, request.packed_header, metadata, packed)
         # An interrupt between two frames would leave half a message in the socket.
         on_main_thread = threading.get_ident() == threading.main_thread().ident

@@ -26,12 +26,13 @@ from traitlets import Type
 
 from strata_kernel import messages
 from strata_kernel.common.blobs import BackgroundWriter
-from strata_kernel.common.records import CAUGHT_INTERRUPT, LATE_CHANGES, RESUME
+from strata_kernel.common.records import CAUGHT_INTERRUPT, CLOSE_WIDGETS, LATE_CHANGES, RESUME
 from strata_kernel.displays import DescribingFormatter, describe_variables
 from strata_kernel.kernel import interrupts, iopub
 from strata_kernel.kernel.iopub import NO_REQUEST, ActiveRequest, IOPubPublisher
 from strata_kernel.kernel.questions import ask_for_room
 from strata_kernel.kernel.supervisor import SupervisorHandle
+from strata_kernel.kernel.unused_widgets import close_unused
 from strata_kernel.messages import NUMBER, PUBLISHED, STORING, LeanSession, Message
 from strata_kernel.tracing.shell import show_figures_inline
 
@@ -220,6 +221,10 @@ class StrataKernel(IPythonKernel):
                 self.tracer.expose(to_callback=msg_type.startswith("comm_"))
             if msg_type == RESUME:
                 self.tracer.resume(message["content"])
+            elif msg_type == CLOSE_WIDGETS:
+                unshown, seen = message["content"]["unshown"], message["content"]["seen"]
+                self.tracer.release_copies()
+                close_unused(unshown, lambda: self.iopub.last_output_id == seen)
             elif msg_type == LATE_CHANGES:
                 report = self.tracer.late_changes(**message["content"])
                 reply_type = msg_type.replace("_request", "_reply")

@@ -296,7 +296,8 @@ class GroupBuilder:
                 else:
                     group.stored, group.id = saved, snapshot.digest
         live = LiveValue(group, values, snapshot.fingerprint, complete=snapshot.complete)
-        live.filled, live.weakly_held, live.widgets = snapshot.filled, weakly_held, snapshot.widgets
+        live.filled, live.weakly_held = snapshot.filled, weakly_held
+        live.widget_refs = tuple(map(weakref.ref, snapshot.widgets))
         live.record_type = snapshot.record_type
         if len(cluster) == 1 and first.versions:
             live.versions = {**first.versions, self._context.cell.request["cell"]: group.id}

@@ -96,6 +96,11 @@ class ConfigTracer:
             and may_observe_setup(NameKind.SETUP.subject_of(name), packages)
         ]
 
+    def release(self) -> None:
+        """Between cells: let go of the copies of libraries' containers."""
+        for state in self._states.values():
+            state.release()
+
     def begin_cell(self, cell: RunningCell) -> None:
         self._cell, self._changes, self._watched, self._walked = cell, {}, {}, set()
         self._had_figures = bool(_open_figures())

@@ -87,6 +87,10 @@ class LibraryState:
         """Configuring a library may have given it new containers."""
         self._modules_seen = -1
 
+    def release(self) -> None:
+        """Stop keeping alive what the containers held, until the next `remember`."""
+        self._copies, self._entries = [], []
+
     def changes(self, arguments: Arguments) -> list[tuple[object, object]]:
         """Each changed key and its new value, since `remember`."""
         if self._is_unchanged():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,7 +75,8 @@ class LiveValue:
     weakly_held: set[str] = field(default_factory=set)  # Names that its weak references lead to.
     complete: bool = True  # False if the objects were too many or too slow to walk.
     exposed: bool = False  # Code that was not traced has had access to them.
-    widgets: Sequence[object] = ()  # Those among the objects.
+    # Weak, as the walk may have reached them through a library's list of all widgets.
+    widget_refs: Sequence[weakref.ref[object]] = ()
     widget_watch: WidgetWatch | None = None  # From when the running cell began.
     # The ids that it has had, by the cell that changed its widgets ("" for the first). All stay
     # resident: a replay would make new widgets, and lose what the user has set in these.
@@ -91,8 +93,13 @@ class LiveValue:
     def ids(self) -> set[str]:
         return {self.group.id, *self.versions.values()}
 
+    @property
+    def widgets(self) -> list[object]:
+        """Those among the objects."""
+        return [widget for each in self.widget_refs if (widget := each()) is not None]
+
     def watch_widgets(self) -> None:
-        self.widget_watch = WidgetWatch(self.widgets) if self.widgets else None
+        self.widget_watch = WidgetWatch(self.widgets) if self.widget_refs else None
 
     def had_widgets_set_by(self, cell: str) -> bool:
         """A cell that set them before counts too: setting the same value leaves no mark."""
