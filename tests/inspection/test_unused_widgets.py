@@ -1,6 +1,8 @@
 """Widgets that nobody can see or reach are closed, and all others stay live."""
 
 import gc
+from types import SimpleNamespace
+from unittest import mock
 
 import ipywidgets
 import pytest
@@ -111,3 +113,37 @@ def test_no_widget_is_closed_if_the_server_may_have_missed_a_display():
     assert not comm._closed
     close_unused({comm.comm_id: []}, is_current=lambda: True)
     assert comm._closed
+
+
+class Signal:
+    """What anywidget connects a widget's reloading to."""
+
+    def __init__(self, widget):
+        def reload():
+            return widget
+
+        reload.__module__ = "anywidget.widget"
+        self._slots = [SimpleNamespace(dereference=lambda: reload)]
+        self.connect = self.disconnect = lambda _: None
+
+
+@pytest.mark.parametrize("step", ["dereference", "disconnect", "connect", "on_msg", "close"])
+def test_an_error_in_a_library_leaves_every_widget_attached(step):
+    class Reloading(ipywidgets.IntSlider):
+        _esm = SimpleNamespace()
+
+    dropped = ipywidgets.Layout().comm
+    kept = [ipywidgets.IntSlider(), Reloading(), ipywidgets.IntSlider()]
+    Reloading._esm.changed = signal = Signal(kept[1])
+    owner = {"dereference": signal._slots[0], "on_msg": kept[1].comm, "close": dropped}
+    ids = [dropped.comm_id, *(each.model_id for each in kept)]
+    with (
+        mock.patch.object(owner.get(step, signal), step, side_effect=TypeError),
+        pytest.raises(TypeError),
+    ):
+        close_unused({each: [] for each in ids}, is_current=lambda: True)
+    for widget in kept:
+        assert ipywidgets.widgets.widget._instances.get(widget.model_id) is widget
+        widget.comm.handle_msg({"content": update(widget.model_id, value=4)["content"]})
+        widget.close()
+        assert (widget.value, widget.comm) == (4, None)

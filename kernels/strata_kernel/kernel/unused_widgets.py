@@ -11,6 +11,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from strata_kernel import system
@@ -26,13 +27,14 @@ class _Candidate:
         self._was_closed = False
 
     def detach(self, registry: dict[str, Any], needs: list[Any]) -> None:
-        if (widget := registry.pop(self._comm.comm_id, None)) is None:
+        if (widget := registry.get(self._comm.comm_id)) is None:
             return
         # The cycle makes it last until the collection. Its finalizer calls `close`, which a
         # subclass may have made to close other widgets too.
         reloaders = list(_reloaders(widget))
         stash = self._comm._msg_callback, reloaders, needs, widget
         vars(widget).update({_STASH: stash, "close": self._note_close})
+        registry.pop(self._comm.comm_id, None)
         self._comm.on_msg(None)
         for signal, reloader in reloaders:
             signal.disconnect(reloader)
@@ -43,12 +45,12 @@ class _Candidate:
         elif stash := vars(widget).pop(_STASH, None):
             del vars(widget)["close"]
             on_message, reloaders, *_ = stash
-            self._comm.on_msg(on_message)
-            for signal, reloader in reloaders:
-                signal.connect(reloader)
             registry[self._comm.comm_id] = widget
+            self._comm.on_msg(on_message)
             if self._was_closed:  # By a thread, meanwhile.
                 widget.close()
+            for signal, reloader in reloaders:
+                signal.connect(reloader)
 
     def _note_close(self) -> None:
         self._was_closed = True
@@ -64,17 +66,15 @@ def close_unused(unshown: Mapping[str, Sequence[str]], is_current: Callable[[], 
     # A link, or a widget that an `Output` shows, is needed without a reference in Python.
     needs = {each: [widgets[n] for n in unshown[each] if n in widgets] for each in unshown}
     candidates = {each: _Candidate(w) for each, w in widgets.items() if _may_close(w)}
-    with system.collector_paused():
-        try:
-            for each, candidate in candidates.items():
-                candidate.detach(registry, needs.pop(each))
-            widgets.clear()
-            widget = None
-            if candidates and is_current():
-                gc.collect()
-        finally:
-            for candidate in candidates.values():
-                candidate.restore_or_close(registry)
+    # The stack restores every widget, even if a library raises an error over one of them.
+    with system.collector_paused(), ExitStack() as stack:
+        for each, candidate in candidates.items():
+            stack.callback(candidate.restore_or_close, registry)
+            candidate.detach(registry, needs.pop(each))
+        widgets.clear()
+        widget = None
+        if candidates and is_current():
+            gc.collect()
 
 
 def _reloaders(widget: Any) -> Iterator[tuple[Any, Any]]:
