@@ -130,9 +130,10 @@ class ScratchKernel:
             await self._load(self._executor.inputs.at_failure(failure), replay=False)
 
     async def arrange_stored(self, cell: str, trace: Trace, variable: str | None) -> bool:
-        """Bind one variable as `trace` left it, running no cell. False if it cannot be loaded.
+        """Bind one variable as `trace` left it. False if it cannot be loaded.
 
-        Without a variable, there is only the process state that loading a value may need.
+        Only a ready cell's value can be replayed. Without a variable, there is only the process
+        state that loading a value may need.
         """
         if cell not in self._validator.positions:
             return variable is None
@@ -149,7 +150,9 @@ class ScratchKernel:
             name: each for name, each in request.values.items() if is_needed(name)
         } | own
         request.configs, request.aliases, request.options["preload"] = {}, {}, []
-        return variable not in await self._load(inputs, replay=False)
+        request.options["provided"] = {}  # A mount would be fetched.
+        replay = variable is not None and trace is self._validator.ready_trace(cell)
+        return variable not in await self._load(inputs, replay)
 
     @asynccontextmanager
     async def copy_of(self, cell_id: str, approved: Collection[str]) -> AsyncIterator[KernelCopy]:

@@ -320,3 +320,24 @@ def test_a_superseded_table_can_still_be_paged(server):
     assert nb.run("a")["outputs"]["t"]["preview"] == [[2]]
     assert nb.get("/cells/a/data", artifact_uri=old)["rows"] == [[1]]
     nb.close()
+
+
+@pytest.mark.parametrize(
+    ("column", "rows"),
+    [
+        ("np.arange(100_000)", [[0], [1]]),
+        ("np.arange(100_000) * open('log', 'a').write('x')", None),
+        ("np.random.default_rng().random(100_000)", None),
+    ],
+)
+def test_a_variable_that_is_not_in_the_store_is_replayed_if_that_is_safe(server, column, rows):
+    make = f"frame = pd.DataFrame({{'a': {column}}})"
+    notebook = server.open(server.write({"imports": IMPORTS, "make": make, "change": "frame += 1"}))
+    notebook.run("change")
+    uri = notebook.cell("make")["artifact_uris"]["frame"]
+    for blob in (notebook.path / ".strata" / "artifacts" / "blobs").iterdir():
+        blob.unlink()
+    page = notebook.request("GET", "/cells/make/data", params={"artifact_uri": uri, "limit": 2})
+    assert (page.status_code, page.json().get("rows")) == (200 if rows else 404, rows)
+    assert [log.read_text() for log in notebook.path.glob("log")] == ["x"] * ("log" in column)
+    notebook.close()

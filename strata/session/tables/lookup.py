@@ -33,7 +33,7 @@ _FORMAT = 2  # Of the Arrow files. Another number makes kernels convert again.
 _URI = re.compile(r"strata://artifact/([^@/]+)@v=[0-9]+")
 _OPEN_TABLES = 4
 _IDLE_SECONDS = 300.0
-_GONE = "this value is no longer in the store; run its cell again"
+_GONE = "this value is no longer in the store; rerun its cell"
 
 _THREADS = ThreadPoolExecutor(4, "tables")
 
