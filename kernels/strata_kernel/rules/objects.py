@@ -23,11 +23,11 @@ PICKLE_UNFAITHFULLY = words("ipywidgets.Widget numpy.memmap")
 # These view other objects' memory only while this attribute is true.
 VIEWS_ONLY_IF = {"PIL.Image": "readonly"}
 # Packages whose pickles need not be loaded back and compared.
-FAITHFUL_PACKAGES = words("matplotlib mpl_toolkits numpy pandas pyarrow scipy sympy")
+FAITHFUL_PACKAGES = words("matplotlib mpl_toolkits numpy pandas pyarrow sympy")
 # Packages whose pickles hold all the native state of their objects, which no comparison can see.
 FAITHFUL_NATIVE_PACKAGES = words(
-    """_catboost _loss PIL cftime jax jaxlib ml_dtypes polars pydantic_core sklearn statsmodels
-    tokenizers torch"""
+    """_catboost _loss PIL cftime jax jaxlib ml_dtypes polars pydantic_core scipy sklearn
+    statsmodels tokenizers torch"""
 )
 # These make a tuple class to describe each class of the notebook's, and never compare it with one.
 MAKE_ANONYMOUS_TUPLES = words("attr")

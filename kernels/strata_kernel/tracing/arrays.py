@@ -15,6 +15,10 @@ _SAMPLED_VALUES = 1024  # Of a large frame, shared among its blocks.
 _GOLDEN_RATIO = 0.6180339887498949  # Its multiples spread evenly over any rows and columns.
 
 
+def is_array(obj: object) -> bool:
+    return "numpy.ndarray" in ancestry(type(obj))
+
+
 def root_of(array: Any) -> Any:
     """The array whose memory this one views, which may be itself."""
     ndarray = sys.modules["numpy"].ndarray

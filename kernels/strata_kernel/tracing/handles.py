@@ -7,10 +7,12 @@ import gc
 import io
 import os
 import sys
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from strata_kernel.tracing import hidden_state, object_types, restore
+from strata_kernel.rules import objects
+from strata_kernel.tracing import hidden_state, object_types, reduction, restore
 
 # What a SQLite connection keeps for itself, rather than in its file.
 _PRAGMAS = (
@@ -25,6 +27,8 @@ _PRAGMAS = (
 )
 _MOST_CHANGED_ROWS = 1_000_000
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+
+_PLAIN_INSTANCE_BYTES = type("Plain", (), {}).__basicsize__
 
 
 def reduce_handle(obj: Any) -> tuple[Any, ...] | None:
@@ -45,7 +49,7 @@ def reduce_handle(obj: Any) -> tuple[Any, ...] | None:
 
 
 def _reduce_connection(connection: Any) -> tuple[Any, ...] | None:
-    if object_types.is_opaque(connection):
+    if is_opaque(connection):
         return None
     cursor = connection.cursor()
     cursor.row_factory = None
@@ -80,7 +84,7 @@ def _is_read_only(connection: Any) -> bool:
 
 def _reduce_engine(engine: Any) -> tuple[Any, ...] | None:
     """An engine on a SQLite file, if its URL alone makes one like it."""
-    if engine.url.drivername != "sqlite" or object_types.is_opaque(engine):
+    if engine.url.drivername != "sqlite" or is_opaque(engine):
         return None
     path, url = os.path.abspath(engine.url.database), str(engine.url)
     if _settings_of(engine) != _settings_of(restore.sqlite_engine(path, url)):
@@ -134,3 +138,42 @@ def visible_state(obj: Any) -> list[object] | None:
     except Exception:  # Another version of the library.
         pass
     return None
+
+
+def is_opaque(obj: Any) -> bool:
+    """Whether an object that cannot be pickled holds state that using it could change.
+
+    A connection to a file or a server does not: its data is outside, and is tracked there.
+    """
+    names = object_types.ancestry(type(obj))
+    if not objects.NO_HIDDEN_STATE.isdisjoint(names) or object_types.is_remote_client(obj):
+        return False
+    if type(obj) in weakref.ProxyTypes:
+        return False
+    if reduction.customises_pickling(type(obj)):
+        return type(obj).__basicsize__ > _PLAIN_INSTANCE_BYTES  # It holds more than attributes.
+    try:
+        if issubclass(type(obj), io.IOBase):
+            return not obj.closed
+        if "sqlalchemy.Engine" in names:
+            return obj.url.database in (None, "", ":memory:")
+        if "sqlite3.Connection" in names:
+            return obj.in_transaction or _has_private_sqlite_state(obj)
+    except Exception:  # Closed or detached just now, which is a change of state.
+        return True
+    return True
+
+
+def _has_private_sqlite_state(connection: Any) -> bool:
+    """Whether it has an in-memory, temporary or attached database, or functions of its own."""
+    cursor = connection.cursor()
+    cursor.row_factory = None
+    databases = cursor.execute("pragma database_list").fetchall()
+    if len(databases) != 1 or not databases[0][2]:
+        return True
+    query = "select count(*) from pragma_function_list"
+    plain = sys.modules["sqlite3"].connect(":memory:")
+    try:
+        return bool(cursor.execute(query).fetchone() != plain.execute(query).fetchone())
+    finally:
+        plain.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copyreg
 import enum
 import functools
 import gc
@@ -16,11 +15,10 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from strata_kernel.rules import calls, objects
+from strata_kernel.rules import objects
 
 _Answer = TypeVar("_Answer")
 
-_PLAIN_INSTANCE_BYTES = type("Plain", (), {}).__basicsize__
 _CACHES: list[Any] = []
 _HEAP_TYPE = 1 << 9
 _WORD_BYTES = tuple.__itemsize__
@@ -40,12 +38,9 @@ _IMMUTABLE = (
     types.BuiltinFunctionType,
     types.MethodType,
 )
-_DICT_VIEWS: Any = ({}.keys(), {}.values(), {}.items())
-# The standard types whose copies come apart from what they viewed.
-_COPIED_APART = (memoryview, weakref.WeakSet, *map(type, (*_DICT_VIEWS, *map(iter, _DICT_VIEWS))))
 
 
-def _cached(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
+def cached_by_type(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
     _CACHES.append(cached := functools.lru_cache(maxsize=4096)(function))
     return cached
 
@@ -56,7 +51,7 @@ def forget_types() -> None:
         cached.cache_clear()
 
 
-@_cached
+@cached_by_type
 def ancestry(cls: type) -> frozenset[str]:
     """A class and its bases as "package.Name", which stays put when a library moves its files."""
     return frozenset(f"{package_of(base)}.{base.__name__}" for base in cls.__mro__)
@@ -92,7 +87,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
     return attributes
 
 
-@_cached
+@cached_by_type
 def slots_of(cls: type) -> list[Any]:
     return [slot for base in cls.__mro__ for slot in _own_slots(base)]
 
@@ -102,7 +97,7 @@ def _own_slots(cls: type) -> list[Any]:
     return [each for each in members if type(each) is types.MemberDescriptorType]
 
 
-@_cached
+@cached_by_type
 def native_base(cls: type) -> type | None:
     """The nearest base whose instances hold more than attributes, such as `dict` or a C type."""
     while (base := cls.__base__) is not None:
@@ -125,7 +120,7 @@ def notebook_defines(cls: type, *methods: str) -> bool:
     return any(body.get(name) is not None for body in own for name in methods)
 
 
-@_cached
+@cached_by_type
 def intercepts_attributes(cls: type) -> bool:
     """Whether pickle's own lookups on an instance would run a `__getattr__`."""
     if notebook_defines(cls, "__getattr__", "__getattribute__"):
@@ -134,47 +129,25 @@ def intercepts_attributes(cls: type) -> bool:
     return is_plain and bool(slots_of(cls)) and hasattr(cls, "__getattr__")  # For an empty slot.
 
 
-@_cached
+@cached_by_type
 def is_proxy(cls: type) -> bool:
     """Whether an instance poses as another object, which it may make only when first asked."""
     return any("__class__" in vars(base) for base in cls.__mro__[:-1])
 
 
-@_cached
+@cached_by_type
 def hashes_by_own_code(cls: type) -> bool:
     """Whether an instance's hash is worked out in Python, and so from its attributes."""
     return type(cls.__hash__) is types.FunctionType and not is_immutable(cls)
 
 
-@_cached
-def reduces_itself(cls: type) -> bool:
-    """Whether a library's own code decides what is in an instance's pickle, and needs checking."""
-    if is_immutable(cls) or package_of(cls) in objects.FAITHFUL_PACKAGES:
-        return False
-    if native_base(cls) is cls and _is_standard(cls):
-        return False
-    methods = ("__reduce_ex__", "__reduce__", "__getstate__")
-    overrides = (name in vars(base) for base in cls.__mro__[:-1] for name in methods)
-    return cls in copyreg.dispatch_table or any(overrides) or has_unseen_state(cls)
-
-
-@_cached
-def has_unseen_state(cls: type) -> bool:
-    """Whether an instance has native state, which its pickle may or may not hold all of."""
-    base = native_base(cls)
-    if base is None or _is_standard(base):
-        return False
-    packages = {package_of(each) for each in cls.__mro__}
-    return packages.isdisjoint(objects.FAITHFUL_PACKAGES | objects.FAITHFUL_NATIVE_PACKAGES)
-
-
 def is_extension(cls: type) -> bool:
     """Whether an instance is a native object from outside the standard library."""
     base = native_base(cls)
-    return base is not None and not _is_standard(base)
+    return base is not None and not is_standard(base)
 
 
-@_cached
+@cached_by_type
 def may_export_memory(cls: type) -> bool:
     """Whether to try `memoryview` on an instance. Arrays and views lead to their memory's owner."""
     if native_base(cls) is None or is_immutable(cls) or notebook_defines(cls, "__buffer__"):
@@ -182,22 +155,25 @@ def may_export_memory(cls: type) -> bool:
     return cls is not memoryview and "numpy.ndarray" not in ancestry(cls)
 
 
-def _is_standard(cls: type) -> bool:
+def is_standard(cls: type) -> bool:
     if package_of(cls) == "builtins":  # So are the types of an extension that names no module.
         return not cls.__flags__ & _HEAP_TYPE
     return package_of(cls) in sys.stdlib_module_names
 
 
-@_cached
+@cached_by_type
 def cached_properties(cls: type) -> frozenset[str]:
     """Those of an installed library's classes. The notebook's own may do more than cache."""
     return frozenset(
         name
         for base in cls.__mro__
         for name, member in vars(base).items()
-        if isinstance(member, functools.cached_property)
-        and "-packages" in (attribute(sys.modules.get(base.__module__), "__file__") or "")
+        if isinstance(member, functools.cached_property) and "-packages" in file_of(base)
     )
+
+
+def file_of(definition: object) -> str:
+    return attribute(sys.modules.get(attribute(definition, "__module__")), "__file__") or ""
 
 
 def are_atoms(values: Mapping[str, object]) -> bool:
@@ -247,7 +223,7 @@ def _parts_of(*streams: object) -> list[Any]:
     return parts
 
 
-@_cached
+@cached_by_type
 def is_immutable(cls: type) -> bool:
     """Whether the object itself cannot change. What it holds is another matter."""
     names = ancestry(cls)
@@ -261,75 +237,11 @@ def mutates_on_read(cls: type) -> bool:
     return hasattr(cls, "__next__") or not objects.MUTATE_ON_READ.isdisjoint(ancestry(cls))
 
 
-@_cached
-def customises_pickling(cls: type) -> bool:
-    """Whether pickling or loading an instance would run the notebook's own code, or lose data."""
-    own = [base for base in cls.__mro__ if package_of(base) == "__main__"]
-    called = set(calls.PICKLING_METHODS)
-    if issubclass(cls, dict | list | collections.deque):
-        called |= calls.CONTAINER_PICKLING_METHODS
-    if cls.__reduce__ is not object.__reduce__:  # Such as an exception's, which calls the class.
-        called.add("__init__")
-    methods = (vars(base).get(name) for base in own for name in called)
-    if any(package_of(method) == "__main__" for method in methods if method):
-        return True
-    return bool(own) and "numpy.ndarray" in ancestry(cls)  # NumPy leaves out its attributes.
-
-
-def pickles_unfaithfully(cls: type) -> bool:
-    if customises_pickling(cls) or issubclass(cls, _COPIED_APART):
-        return True
-    if "argparse.ArgumentParser" in ancestry(cls):  # It compares strings by identity.
-        return True
-    if issubclass(cls, io.IOBase):
-        return not issubclass(cls, io.StringIO | io.BytesIO)
-    return not objects.PICKLE_UNFAITHFULLY.isdisjoint(ancestry(cls))
-
-
 def is_remote_client(obj: Any) -> bool:
     names = ancestry(type(obj))
     if "sqlalchemy.Engine" in names:
         return obj.url.host is not None
     return not objects.REMOTE_CLIENTS.isdisjoint(names)
-
-
-def is_opaque(obj: Any) -> bool:
-    """Whether an object that cannot be pickled holds state that using it could change.
-
-    A connection to a file or a server does not: its data is outside, and is tracked there.
-    """
-    names = ancestry(type(obj))
-    if not objects.NO_HIDDEN_STATE.isdisjoint(names) or is_remote_client(obj):
-        return False
-    if type(obj) in weakref.ProxyTypes:
-        return False
-    if customises_pickling(type(obj)):
-        return type(obj).__basicsize__ > _PLAIN_INSTANCE_BYTES  # It holds more than attributes.
-    try:
-        if issubclass(type(obj), io.IOBase):
-            return not obj.closed
-        if "sqlalchemy.Engine" in names:
-            return obj.url.database in (None, "", ":memory:")
-        if "sqlite3.Connection" in names:
-            return obj.in_transaction or _has_private_sqlite_state(obj)
-    except Exception:  # Closed or detached just now, which is a change of state.
-        return True
-    return True
-
-
-def _has_private_sqlite_state(connection: Any) -> bool:
-    """Whether it has an in-memory, temporary or attached database, or functions of its own."""
-    cursor = connection.cursor()
-    cursor.row_factory = None
-    databases = cursor.execute("pragma database_list").fetchall()
-    if len(databases) != 1 or not databases[0][2]:
-        return True
-    query = "select count(*) from pragma_function_list"
-    plain = sys.modules["sqlite3"].connect(":memory:")
-    try:
-        return bool(cursor.execute(query).fetchone() != plain.execute(query).fetchone())
-    finally:
-        plain.close()
 
 
 def _callbacks(widget: object) -> list[object]:
@@ -418,7 +330,7 @@ def _items_of(obj: Any) -> Iterable[object]:
     return next((base.__iter__(obj) for base in bases if isinstance(obj, base)), ())
 
 
-@_cached
+@cached_by_type
 def singletons(cls: type) -> dict[int, tuple[str, str, object]]:
     """The instances that a class's module or its packages hold, such as `os.environ`, by id."""
     path = str(attribute(cls, "__module__")).split(".")

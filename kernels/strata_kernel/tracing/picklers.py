@@ -28,6 +28,7 @@ from strata_kernel.tracing import (
     instances,
     object_types,
     records,
+    reduction,
     restore,
     tensors,
 )
@@ -182,7 +183,7 @@ class FaithfulPickler(cloudpickle.Pickler):
                 snapshot.paths.add(reduced[1][0])
                 snapshot.traits.add(Trait.REOPENS)
             return reduced
-        if object_types.pickles_unfaithfully(cls) or object_types.is_log_buffer(obj):
+        if reduction.pickles_unfaithfully(cls) or object_types.is_log_buffer(obj):
             for stream in ("stdout", "stderr", "stdin"):
                 if obj is getattr(sys, stream) and cls is not io.StringIO:
                     return self._by_reference(obj, "sys", restore.attribute, "sys", stream)
@@ -248,16 +249,17 @@ class FaithfulPickler(cloudpickle.Pickler):
         reduced = self._default_reduction(obj)
         if isinstance(reduced, str):
             return NotImplemented
-        if object_types.reduces_itself(cls):
+        if reduction.reduces_itself(cls):
             is_native = object_types.is_extension(cls)
             if is_native or not instances.shows_all_attributes(obj, reduced):
                 snapshot.suspects.append(obj)
                 snapshot.memory.add_serialised(obj, reduced)
+                snapshot.memory.add_copied_arrays(obj, reduced)
                 for function in hidden_functions.serialised_in(reduced, self.scope.namespace):
                     self.note_code(function.__code__)
                     snapshot.storable = False  # The copy would have globals of its own.
-            snapshot.doubtful |= object_types.has_unseen_state(cls)
-        return self._without_new_caches(obj, reduced)
+            snapshot.doubtful |= reduction.has_unseen_state(cls)
+        return self._without_new_caches(obj, instances.with_checked_new(cls, reduced))
 
     def _default_reduction(self, obj: Any) -> Any:
         cls: Any = type(obj)
@@ -313,7 +315,7 @@ class FaithfulPickler(cloudpickle.Pickler):
                 return reduced
             if root is not array:
                 self.snapshot.foreign_memory.add(id(root))
-            if object_types.reduces_itself(type(array)):  # NumPy leaves out its attributes.
+            if reduction.reduces_itself(type(array)):  # NumPy leaves out its attributes.
                 self.snapshot.suspects.append(array)
         if not (reduced := arrays.reduce_array(array)):
             return NotImplemented
@@ -423,7 +425,7 @@ class ExploringPickler(FaithfulPickler):
             snapshot.weak_references.add(id(obj))
         if "numpy.ndarray" in names:
             snapshot.memory.add_array(obj, arrays.root_of(obj))
-        if object_types.is_opaque(obj):
+        if handles.is_opaque(obj):
             snapshot.traits |= {Trait.OPAQUE, Trait.MUTATES_ON_READ}
             if (
                 object_types.is_extension(cls)

@@ -15,7 +15,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,6 +96,30 @@ def cell() -> types.CellType:
 def set_attributes(target: object, attributes: dict[str, object]) -> None:
     for name, value in attributes.items():
         setattr(target, name, value)
+
+
+def put_items(target: Any, state: tuple[Any, dict[str, object] | None]) -> None:
+    """Fill a subclass of `dict` or `list`. With None for attributes, it is its own `__dict__`."""
+    items, attributes = state
+    base: Any = type(items)
+    (base.update if base is dict else base.extend)(target, items)
+    if attributes is None:
+        object.__setattr__(target, "__dict__", target)
+    else:
+        put_attributes(target, attributes)
+
+
+def new_instance(cls: Any, *arguments: object) -> object:
+    """As pickle makes one, but raise rather than return another value than was stored."""
+    made = cls.__new__(cls, *arguments)
+    if not arguments:
+        return made if type(made) is cls else object.__new__(cls)
+    is_same = type(made) is cls
+    with suppress(Exception):  # It may need state that is yet to come, or hold arrays.
+        is_same = is_same and made.__reduce_ex__(5)[1] == (cls, *arguments)
+    if not is_same:
+        raise pickle.UnpicklingError(f"a stored {cls.__name__} loads as another value")
+    return made
 
 
 def fill_instance(target: object, attributes: dict[str, object]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from strata_kernel import system
 from strata_kernel.common.blobs import is_mapped_blob
 from strata_kernel.rules import objects
-from strata_kernel.tracing import arrays, arrow_buffers, object_types
+from strata_kernel.tracing import arrays, arrow_buffers, hidden_state, object_types
 
 _FEWEST_COMPARED_BYTES = 16
 _FEWEST_COMPARED_BYTES_WITHIN = 256  # A model's own small arrays are often in its bytes too.
@@ -97,9 +97,19 @@ class MemoryUse:
         flags = (objects.VIEWS_ONLY_IF.get(name) for name in object_types.ancestry(type(obj)))
         if not all(object_types.attribute(obj, flag) for flag in flags if flag):
             return
-        if contents := list(_bytes_in(reduced[1:3])):
+        found = (part for part in _leaves(reduced[1:3]) if type(part) is bytes)
+        if contents := [part for part in found if len(part) >= _FEWEST_COMPARED_BYTES]:
             self._serialised.append((obj, contents))
             self.has_views = True
+
+    def add_copied_arrays(self, obj: object, reduced: tuple[Any, ...]) -> None:
+        """Add the arrays that a native object holds, if its pickle has only copies of them."""
+        if held := list(filter(arrays.is_array, hidden_state.native_parts(obj))):
+            pickled = filter(arrays.is_array, _leaves(reduced[1:3]))
+            roots = {id(arrays.root_of(each)) for each in pickled}
+            for array in held:
+                if id(arrays.root_of(array)) not in roots:
+                    self.add_span(obj, range(*arrays.bounds_of(array)))
 
     def add_bytearrays(self, pickled: Callable[[], list[Any]]) -> None:
         """A pickler does not announce these, so look once through all that it met."""
@@ -171,12 +181,12 @@ def _has_stream(obj: object) -> bool:
     return hasattr(type(obj), "__arrow_c_stream__")
 
 
-def _bytes_in(parts: Iterable[Any], depth: int = 3) -> Iterator[bytes]:
+def _leaves(parts: Iterable[Any], depth: int = 3) -> Iterator[Any]:
     for part in itertools.islice(parts, _MOST_COMPARED):
-        if type(part) is bytes and len(part) >= _FEWEST_COMPARED_BYTES:
+        if type(part) not in (tuple, list, dict):
             yield part
-        elif depth and type(part) in (tuple, list, dict):
-            yield from _bytes_in(part.values() if type(part) is dict else part, depth - 1)
+        elif depth:
+            yield from _leaves(part.values() if type(part) is dict else part, depth - 1)
 
 
 def _any_overlap(mine: list[_Span], theirs: list[_Span]) -> bool:
