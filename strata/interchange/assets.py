@@ -10,7 +10,8 @@ from typing import Any
 
 from strata.environments.assets import ANY_VERSION, find_asset
 from strata.environments.environment import Environment
-from strata.kernels.comms import STATE_MIME, VIEW_MIME
+from strata.kernels.comms import STATE_MIME
+from strata_kernel.common.widget_views import VIEW_MIME
 
 BUILT = Path(__file__).parents[1] / "static" / "assets"
 _VEGA = [f"prebuilt/{name}.min.js" for name in ("vega", "vega-lite", "vega-embed")]

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from strata.interchange.markup import PICTURES
-from strata.kernels.comms import VIEW_MIME
 from strata.kernels.outputs import Output
+from strata_kernel.common.widget_views import VIEW_MIME
 
 PRIVATE_MIME_PREFIX = "application/vnd.strata."
 VEGA = re.compile(r"application/vnd\.(vega|vegalite)\.v(\d+)[+.]json")

@@ -8,10 +8,11 @@ from strata.interchange import converting
 from strata.interchange.bundles import as_nbformat
 from strata.interchange.export_model import NotebookExport
 from strata.interchange.saved_widgets import NO_STATE, Models, saved_models
-from strata.kernels.comms import STATE_MIME, VIEW_MIME
+from strata.kernels.comms import STATE_MIME
 from strata.kernels.outputs import Output
 from strata.notebook.document import Cell
 from strata.notebook.formats.document import Outputs
+from strata_kernel.common.widget_views import VIEW_MIME
 
 
 def to_ipynb(export: NotebookExport) -> bytes:

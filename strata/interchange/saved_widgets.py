@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from strata.kernels.comms import STATE_MIME, VIEW_MIME
+from strata.kernels.comms import STATE_MIME
 from strata.kernels.outputs import Output
+from strata_kernel.common.widget_views import VIEW_MIME
 
 NO_STATE = "A widget is left out, as its state was not stored. Run its cell again to store it."
 

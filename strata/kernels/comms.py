@@ -11,8 +11,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from strata_kernel.common.widget_views import shown_model
+
 WIDGET_TARGET = "jupyter.widget"
-VIEW_MIME = "application/vnd.jupyter.widget-view+json"
 STATE_MIME = "application/vnd.jupyter.widget-state+json"
 
 _REFERENCE_PREFIXES = ("IPY_MODEL_", "anywidget:")
@@ -165,13 +166,6 @@ def widget_state(models: dict[str, WidgetModel]) -> dict[str, Any]:
     """The content of a `STATE_MIME` item."""
     state = {model_id: model.encode() for model_id, model in models.items()}
     return {"version_major": 2, "version_minor": 0, "state": state}
-
-
-def shown_model(bundle: Any) -> str | None:
-    """The id of the widget that a MIME bundle shows, if it shows one."""
-    view = bundle.get(VIEW_MIME) if isinstance(bundle, dict) else None
-    model_id = view.get("model_id") if isinstance(view, dict) else None
-    return model_id if isinstance(model_id, str) else None
 
 
 def _references_in(value: Any) -> Iterator[str]:

@@ -14,15 +14,14 @@ from msgspec import Struct, field
 
 from strata.kernels.comms import (
     STATE_MIME,
-    VIEW_MIME,
     CommMessage,
     Comms,
     WidgetModel,
-    shown_model,
     widget_state,
 )
 from strata.kernels.outputs import UPDATE, WIDGET_DISPLAY, Output, OutputCollector, display_id
 from strata.notebook.redaction import Redactor
+from strata_kernel.common.widget_views import VIEW_MIME, shown_model
 
 # By model: the traits that hold what a person typed or uploaded in confidence, as they start out.
 _PRIVATE: Mapping[str, dict[str, Any]] = {

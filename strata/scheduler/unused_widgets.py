@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from strata.backends.backends import Backends
-from strata.kernels.comms import shown_model
 from strata.languages.compiler import CompiledNotebook
 from strata.scheduler.statuses import Statuses
 from strata_kernel.common.records import CLOSE_WIDGETS
+from strata_kernel.common.widget_views import shown_model
 
 if TYPE_CHECKING:
     from strata.kernels.client import KernelClient

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from strata.kernels.comms import VIEW_MIME, shown_model
 from strata.scheduler.runner import Results, Runner
 from strata.session.runs import Run
 from strata.session.session import Session
+from strata_kernel.common.widget_views import VIEW_MIME, shown_model
 
 
 def start_app_update(session: Session, rerun: str | None = None) -> Run:

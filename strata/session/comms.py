@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from strata.kernels.comms import WIDGET_TARGET, CommMessage, WidgetModel, shown_model
+from strata.kernels.comms import WIDGET_TARGET, CommMessage, WidgetModel
 from strata.kernels.outputs import CommReceived, CommsLost
 from strata.kernels.requests import Origin
 from strata.kernels.widget_displays import with_state
 from strata.scheduler.statuses import CellResult
 from strata.session.errors import Forbidden, SessionError
 from strata.session.session import Session
+from strata_kernel.common.widget_views import shown_model
 
 if TYPE_CHECKING:
     from strata.kernels.client import KernelClient

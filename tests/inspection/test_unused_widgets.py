@@ -30,6 +30,9 @@ def controls():
     button.on_click(lambda _: display(w.IntSlider(hidden.value + 7)))
     display(w.VBox([shown, button]))
 controls()
+from IPython.utils.capture import capture_output
+with capture_output(stdout=False) as captured:
+    display(w.VBox([named("captured")]))
 display(named("own_id"), display_id="mine");"""
 RERUN = """\
 import ipywidgets as w

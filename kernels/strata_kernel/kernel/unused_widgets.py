@@ -14,7 +14,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from IPython.utils.capture import CapturedIO
+
 from strata_kernel import system
+from strata_kernel.common.widget_views import shown_model
 
 _STASH = "_strata_stash"
 
@@ -65,7 +68,8 @@ def close_unused(unshown: Mapping[str, Sequence[str]], is_current: Callable[[], 
     widgets = {each: widget for each in unshown if (widget := registry.get(each)) is not None}
     # A link, or a widget that an `Output` shows, is needed without a reference in Python.
     needs = {each: [widgets[n] for n in unshown[each] if n in widgets] for each in unshown}
-    candidates = {each: _Candidate(w) for each, w in widgets.items() if _may_close(w)}
+    closable = widgets.keys() - _captured()
+    candidates = {each: _Candidate(widgets[each]) for each in closable if _may_close(widgets[each])}
     # The stack restores every widget, even if a library raises an error over one of them.
     with system.collector_paused(), ExitStack() as stack:
         for each, candidate in candidates.items():
@@ -75,6 +79,12 @@ def close_unused(unshown: Mapping[str, Sequence[str]], is_current: Callable[[], 
         widget = None
         if candidates and is_current():
             gc.collect()
+
+
+def _captured() -> set[str | None]:
+    """The widgets that `%%capture` holds only by their ids, and can still show."""
+    captures = (each for each in gc.get_referrers(CapturedIO) if type(each) is CapturedIO)
+    return {shown_model(output.data) for each in captures for output in each.outputs}
 
 
 def _reloaders(widget: Any) -> Iterator[tuple[Any, Any]]:
