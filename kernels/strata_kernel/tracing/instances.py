@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import collections
 import copyreg
 import types
 from typing import Any
 
+from strata_kernel.rules import calls
 from strata_kernel.tracing import object_types, reduction, restore
 
 _NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
+_CALLED = {
+    *calls.PICKLING_METHODS,
+    *calls.CONTAINER_PICKLING_METHODS,
+    *("__class__", "__getattr__", "__getattribute__", "__setattr__"),
+    *("__getnewargs__", "__getnewargs_ex__"),
+}
 
 
 def needs_a_look(cls: type) -> bool:
     """Whether its instances cannot simply be left to pickle."""
     return bool(
         reduction.reduces_itself(cls)
-        or must_go_by_layout(cls)
         or object_types.cached_properties(cls)
         or (reduction.has_own_new(cls) and cls.__reduce__ is object.__reduce__)
     )
 
 
+@object_types.cached_by_type
 def must_go_by_layout(cls: type) -> bool:
     """Whether pickle's own way would run code that changes the copy, or wakes a lazy object."""
     reduces_itself = reduction.reduces_itself(cls)
@@ -52,21 +60,46 @@ def shows_all_attributes(obj: object, reduced: tuple[Any, ...]) -> bool:
 def reduce_by_layout(obj: Any, cls: type) -> tuple[Any, ...] | None:
     """As pickle does by default, but neither this nor loading looks anything up on the instance."""
     base: Any = object_types.native_base(cls)
-    hides_dict = any(type(vars(each).get("__dict__")) is property for each in cls.__mro__)
-    is_value = base in reduction.VALUE_TYPES
-    if not (is_value or base in (None, dict, list)) or hides_dict:
+    if _hides_dict(cls):
         return None
-    state: Any = object_types.attributes_of(obj) or None
-    if is_value:
+    is_own_dict = object_types.instance_dict(obj) is obj
+    if _fills_as_its_base(cls) and not is_own_dict:  # Pickle's own way is quicker, and smaller.
+        return object.__reduce_ex__(obj, 5)  # type: ignore[return-value]
+    attributes = object_types.attributes_of(obj)
+    make: Any = (base or object).__new__
+    if base in reduction.CONTAINER_TYPES:
+        items = list.copy(obj) if base is list else dict(dict.items(obj))
+        if base is collections.defaultdict:
+            attributes["default_factory"] = vars(base)["default_factory"].__get__(obj)
+        state = items, None if is_own_dict else attributes
+        return make, (cls,), state, None, None, restore.put_items
+    if base in reduction.FOLDING_TYPES:
+        content = base.__reduce_ex__(obj, 5)[1]
+    elif base in reduction.TIME_TYPES:
+        content = base.__reduce__(obj)[1]
+    elif base in reduction.VALUE_TYPES:
         content = base.__getnewargs__(obj)
-        return base.__new__, (cls, *content), state, None, None, restore.put_attributes
-    # Given `__newobj__`, pickle asks the instance for its `__class__`.
-    make = (base or object).__new__ if object_types.is_proxy(cls) else _NEW_OBJECT
-    if base is None:
-        return make, (cls,), state, None, None, restore.put_attributes
-    items = list.copy(obj) if base is list else dict(dict.items(obj))
-    attributes = None if object_types.instance_dict(obj) is obj else state or {}
-    return make, (cls,), (items, attributes), None, None, restore.put_items
+        if base is not tuple and object_types.package_of(cls) != "__main__":
+            make, content = restore.interned, (base, *content)
+    elif base is None:
+        # Given `__newobj__`, pickle asks the instance for its `__class__`.
+        make, content = make if object_types.is_proxy(cls) else _NEW_OBJECT, ()
+    else:
+        return None
+    return make, (cls, *content), attributes or None, None, None, restore.put_attributes
+
+
+@object_types.cached_by_type
+def _fills_as_its_base(cls: type) -> bool:
+    """Whether it is a `dict` or a `list` that overrides nothing that pickle calls."""
+    if (base := object_types.native_base(cls)) not in (dict, list):
+        return False
+    return all(_CALLED.isdisjoint(vars(each)) for each in cls.__mro__[:-1] if each is not base)
+
+
+@object_types.cached_by_type
+def _hides_dict(cls: type) -> bool:
+    return any(type(vars(each).get("__dict__")) is property for each in cls.__mro__)
 
 
 def reduce_exception(error: BaseException) -> Any:

@@ -80,7 +80,8 @@ def instance_dict(obj: object) -> dict[str, Any] | None:
 
 def attributes_of(obj: object) -> dict[str, Any]:
     """What an instance has in its `__dict__` and its slots."""
-    attributes = dict(dict.items(instance_dict(obj) or {}))
+    own = instance_dict(obj)
+    attributes = {} if own is None else dict(dict.items(own))
     for slot in slots_of(type(obj)):
         with contextlib.suppress(AttributeError):
             attributes[slot.__name__] = slot.__get__(obj)

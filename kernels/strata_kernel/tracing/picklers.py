@@ -71,6 +71,7 @@ class FaithfulPickler(cloudpickle.Pickler):
         self.keeps_views = True  # False inside a frame, which is pickled separately.
         self._frame_copy: object = None  # Left to pandas to pickle.
         self._ordinary: set[type] = set()  # Types that need no further look.
+        self._laid_out: set[type] = set()  # The same, but they go by their layout.
 
     def finish(self) -> Snapshot:
         """Hash the pickle, and look at what the objects hold that it does not."""
@@ -91,6 +92,8 @@ class FaithfulPickler(cloudpickle.Pickler):
         cls = type(obj)
         if cls in self._ordinary or obj is self._frame_copy:
             return NotImplemented
+        if cls in self._laid_out:
+            return instances.reduce_by_layout(obj, cls)
         self.snapshot.plain = False  # Pickle never calls this for the plain built-in types.
         if issubclass(cls, type):
             return self._class(obj)
@@ -218,13 +221,18 @@ class FaithfulPickler(cloudpickle.Pickler):
         snapshot.has_own_hashes |= object_types.hashes_by_own_code(cls)
         if "torch.Tensor" in names or "torch.UntypedStorage" in names:
             return self._tensor(obj, names)
+        each_differs = (
+            has_memory or object_types.singletons(cls) or callable(obj) or cls in _EACH_DIFFERS
+        )
         if "pathlib.PurePath" in names:
             snapshot.paths.add(str(obj))
+        elif self.keeps_views and instances.must_go_by_layout(cls):
+            if (reduced := instances.reduce_by_layout(obj, cls)) and not each_differs:
+                self._laid_out.add(cls)
+            return reduced or self.on_unpicklable(obj)
         elif self.keeps_views and instances.needs_a_look(cls):
             return self._reduce(obj, cls)
-        elif not (
-            has_memory or object_types.singletons(cls) or callable(obj) or cls in _EACH_DIFFERS
-        ):
+        elif not each_differs:
             self.note_ordinary(cls)
         return NotImplemented
 
@@ -244,8 +252,6 @@ class FaithfulPickler(cloudpickle.Pickler):
     def _reduce(self, obj: Any, cls: type) -> Any:
         """Reduce an object as pickle would, and see whether that covers all that it holds."""
         snapshot = self.snapshot
-        if instances.must_go_by_layout(cls):
-            return instances.reduce_by_layout(obj, cls) or self.on_unpicklable(obj)
         reduced = self._default_reduction(obj)
         if isinstance(reduced, str):
             return NotImplemented

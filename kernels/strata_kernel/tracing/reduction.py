@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copyreg
+import datetime
 import enum
 import io
 import sys
@@ -24,6 +25,9 @@ from strata_kernel.tracing.object_types import (
 )
 
 VALUE_TYPES = frozenset({int, float, complex, str, bytes, tuple})  # `__new__` sets their content.
+FOLDING_TYPES = frozenset({datetime.datetime, datetime.time})  # `__reduce_ex__` keeps their `fold`.
+TIME_TYPES = FOLDING_TYPES | {datetime.date, datetime.timedelta}
+CONTAINER_TYPES = frozenset({dict, list, collections.defaultdict})
 _DICT_VIEWS: Any = ({}.keys(), {}.values(), {}.items())
 # The standard types whose copies come apart from what they viewed.
 _COPIED_APART = (memoryview, weakref.WeakSet, *map(type, (*_DICT_VIEWS, *map(iter, _DICT_VIEWS))))
@@ -39,10 +43,10 @@ def reduces_itself(cls: type) -> bool:
     return _overrides_reduction(cls) or has_unseen_state(cls)
 
 
-@cached_by_type
-def _overrides_reduction(cls: type) -> bool:
+def _overrides_reduction(cls: type, apart_from: type | None = None) -> bool:
     methods = ("__reduce_ex__", "__reduce__", "__getstate__")
-    overrides = (name in vars(base) for base in cls.__mro__[:-1] for name in methods)
+    bases = (base for base in cls.__mro__[:-1] if base is not apart_from)
+    overrides = (name in vars(base) for base in bases for name in methods)
     return cls in copyreg.dispatch_table or any(overrides)
 
 
@@ -59,9 +63,11 @@ def may_convert_content(cls: type) -> bool:
 
     That code, such as a `__new__` or a `__setitem__`, may have converted the content once already.
     """
-    if (base := native_base(cls)) is cls or _overrides_reduction(cls):
+    if (base := native_base(cls)) is cls or issubclass(cls, enum.Enum):
         return False
-    is_filled = base in VALUE_TYPES if has_own_new(cls) else base in (dict, list)
+    if base not in FOLDING_TYPES and _overrides_reduction(cls, base):  # Theirs may lose the `fold`.
+        return False
+    is_filled = base in CONTAINER_TYPES | TIME_TYPES or (base in VALUE_TYPES and has_own_new(cls))
     return is_filled and not hasattr(cls, "__setstate__")
 
 
@@ -92,7 +98,7 @@ def customises_pickling(cls: type) -> bool:
     if cls.__reduce__ is not object.__reduce__:  # Such as an exception's, which calls the class.
         called.add("__init__")
     if may_convert_content(cls):  # It is stored by its layout, which runs none of these.
-        called -= {"__new__", *calls.CONTAINER_PICKLING_METHODS}
+        called -= {"__new__", "__init__", *calls.CONTAINER_PICKLING_METHODS}
     methods = (attribute(base, name) for base in own for name in called & vars(base).keys())
     if any(package_of(method) == "__main__" for method in methods if method):
         return True
@@ -105,9 +111,13 @@ def _reloads_by_local_code(cls: type) -> bool:
     if native_base(cls) in (None, BaseException) or issubclass(cls, enum.Enum):
         return False
     reduce = attribute(cls, "__reduce__")
-    if reduce is object.__reduce__ or package_of(reduce) not in sys.stdlib_module_names:
+    if may_convert_content(cls) or package_of(reduce) not in sys.stdlib_module_names:
         return False
-    names = ("__new__", "__init__", *calls.CONTAINER_PICKLING_METHODS)
+    names = {"__new__", *calls.CONTAINER_PICKLING_METHODS}
+    if reduce is not object.__reduce__:
+        names.add("__init__")
+    elif not _overrides_reduction(cls) and not hasattr(cls, "__setstate__"):
+        return False
     return any(_is_local(attribute(cls, name)) for name in names)
 
 

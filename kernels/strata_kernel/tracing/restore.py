@@ -109,6 +109,15 @@ def put_items(target: Any, state: tuple[Any, dict[str, object] | None]) -> None:
         put_attributes(target, attributes)
 
 
+def interned(cls: Any, base: Any, *content: object) -> object:
+    """The instance that a subclass of `base` has for this content, unless it would convert it."""
+    with suppress(Exception):  # Its `__new__` may take other arguments.
+        made = cls.__new__(cls, *content)
+        if type(made) is cls and base.__getnewargs__(made) == content:
+            return made
+    return base.__new__(cls, *content)
+
+
 def new_instance(cls: Any, *arguments: object) -> object:
     """As pickle makes one, but raise rather than return another value than was stored."""
     made = cls.__new__(cls, *arguments)
@@ -233,8 +242,9 @@ def records(
 
 
 def refill(container: Any, items: list[Any]) -> None:
-    container.clear()
-    container.update(items)
+    base: Any = set if isinstance(container, set) else dict  # A subclass may convert them.
+    base.clear(container)
+    base.update(container, items)
 
 
 class _Filler(int):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 from collections.abc import Iterator
 from itertools import chain
@@ -49,8 +50,11 @@ def layout_of(members: Any) -> Amendment | None:
 
 def refills(objects: list[Any]) -> Iterator[Amendment]:
     """In a cycle, pickle hashes a key before the key has its attributes. So fill these again."""
-    tables = [each for each in objects if type(each) is dict or type(each) is set]
-    own = set(filter(object_types.hashes_by_own_code, set(map(type, chain.from_iterable(tables)))))
-    for each in tables if own else ():
-        if not own.isdisjoint(map(type, each)):
-            yield restore.refill, each, list(each.items() if type(each) is dict else each)
+    dicts = (dict, collections.defaultdict)
+    kinds = {cls for cls in set(map(type, objects)) if object_types.native_base(cls) in dicts}
+    tables = [each for each in objects if type(each) in kinds or type(each) is set]
+    keys = [each if type(each) is set else dict.keys(each) for each in tables]
+    own = set(filter(object_types.hashes_by_own_code, set(map(type, chain.from_iterable(keys)))))
+    for each, its_keys in zip(tables, keys, strict=True) if own else ():
+        if not own.isdisjoint(map(type, its_keys)):
+            yield restore.refill, each, list(each if type(each) is set else dict.items(each))
