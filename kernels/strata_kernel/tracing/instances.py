@@ -23,6 +23,7 @@ def needs_a_look(cls: type) -> bool:
     """Whether its instances cannot simply be left to pickle."""
     return bool(
         reduction.reduces_itself(cls)
+        or reduction.may_drop_attributes(cls)
         or object_types.cached_properties(cls)
         or (reduction.has_own_new(cls) and cls.__reduce__ is object.__reduce__)
     )
@@ -39,11 +40,27 @@ def must_go_by_layout(cls: type) -> bool:
     return object_types.intercepts_attributes(cls) and not reduces_itself
 
 
-def with_checked_new(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A class's own `__new__` may pick another class, or simplify its arguments."""
-    if reduced[0] is _NEW_OBJECT and reduction.has_own_new(cls):
-        return restore.new_instance, *reduced[1:]
-    return reduced
+def with_checked_new(obj: object, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A class's own `__new__` may pick another class, simplify its arguments, or lack some."""
+    if not reduction.has_own_new(cls := type(obj)):
+        return reduced
+    make, arguments, *rest = reduced
+    expected = None
+    if make is _NEW_OBJECT:
+        make, expected = restore.new_instance, arguments if len(arguments) > 1 else None
+    if any(each is not None for each in rest):  # This replaces what `__new__` made.
+        return make, arguments, *rest
+    shown = {}
+    if reduction.may_drop_attributes(cls):
+        cached = object_types.cached_properties(cls)
+        shown = {
+            name: restore.outline(value)
+            for name, value in object_types.attributes_of(obj).items()
+            if not (name.startswith("_") or name in cached)
+        }
+    if not (expected or shown):
+        return make, arguments
+    return make, arguments, (expected, shown), None, None, restore.check_instance
 
 
 def shows_all_attributes(obj: object, reduced: tuple[Any, ...]) -> bool:

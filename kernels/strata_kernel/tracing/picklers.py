@@ -265,7 +265,7 @@ class FaithfulPickler(cloudpickle.Pickler):
                     self.note_code(function.__code__)
                     snapshot.storable = False  # The copy would have globals of its own.
             snapshot.doubtful |= reduction.has_unseen_state(cls)
-        return self._without_new_caches(obj, instances.with_checked_new(cls, reduced))
+        return self._without_new_caches(obj, instances.with_checked_new(obj, reduced))
 
     def _default_reduction(self, obj: Any) -> Any:
         cls: Any = type(obj)

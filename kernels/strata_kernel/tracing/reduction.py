@@ -22,6 +22,7 @@ from strata_kernel.tracing.object_types import (
     is_standard,
     native_base,
     package_of,
+    slots_of,
 )
 
 VALUE_TYPES = frozenset({int, float, complex, str, bytes, tuple})  # `__new__` sets their content.
@@ -55,6 +56,14 @@ def has_own_new(cls: type) -> bool:
     """Whether its `__new__` is Python code, other than what every named tuple has."""
     new = attribute(cls, "__new__")
     return type(new) is types.FunctionType and not package_of(new).startswith("namedtuple_")
+
+
+@cached_by_type
+def may_drop_attributes(cls: type) -> bool:
+    """Whether it is immutable, so that no copy is compared, yet may have public attributes."""
+    if not (is_immutable(cls) and has_own_new(cls)) or issubclass(cls, type | enum.Enum):
+        return False
+    return bool(cls.__dictoffset__) or any(slot.__name__[0] != "_" for slot in slots_of(cls))
 
 
 @cached_by_type

@@ -119,16 +119,26 @@ def interned(cls: Any, base: Any, *content: object) -> object:
 
 
 def new_instance(cls: Any, *arguments: object) -> object:
-    """As pickle makes one, but raise rather than return another value than was stored."""
+    """As pickle makes one, but never of another class."""
     made = cls.__new__(cls, *arguments)
-    if not arguments:
-        return made if type(made) is cls else object.__new__(cls)
-    is_same = type(made) is cls
-    with suppress(Exception):  # It may need state that is yet to come, or hold arrays.
-        is_same = is_same and made.__reduce_ex__(5)[1] == (cls, *arguments)
-    if not is_same:
+    if type(made) is not cls and arguments:
         raise pickle.UnpicklingError(f"a stored {cls.__name__} loads as another value")
-    return made
+    return made if type(made) is cls else object.__new__(cls)
+
+
+def outline(value: object) -> object:
+    """What to compare an attribute by. It may not pickle, and equal ones may differ in kind."""
+    return value if type(value) in (int, str, bytes) else repr(value)
+
+
+def check_instance(made: Any, expected: tuple[object, dict[str, object]]) -> None:
+    """Raise unless it has the stored value's attributes, and its arguments if these are given."""
+    arguments, attributes = expected
+    is_same = all(outline(getattr(made, name, ...)) == value for name, value in attributes.items())
+    with suppress(Exception):  # Arrays do not compare.
+        is_same = is_same and (arguments is None or made.__reduce_ex__(5)[1] == arguments)
+    if not is_same:
+        raise pickle.UnpicklingError(f"a stored {type(made).__name__} loads as another value")
 
 
 def fill_instance(target: object, attributes: dict[str, object]) -> None:
