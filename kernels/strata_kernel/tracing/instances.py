@@ -124,13 +124,27 @@ def reduce_exception(error: BaseException) -> Any:
     reduced: Any = error.__reduce_ex__(5)
     make, arguments, *state = reduced
     cls = type(error)
-    is_plain = cls.__reduce__ is BaseException.__reduce__ and make is cls
-    has_own_init = type(cls.__init__) is types.FunctionType
-    if is_plain and has_own_init and object_types.native_base(cls) is BaseException:
+    is_plain = type(cls.__reduce__) is types.MethodDescriptorType and make is cls
+    attributes = object_types.attributes_of(error)
+    if is_plain and type(cls.__init__) is types.FunctionType:
         # Its `__init__` may have made the message from other arguments than these.
-        make, arguments = BaseException.__new__, (cls, *arguments)
+        base: Any = cls
+        while not (object_types.is_standard(base) and "__new__" in vars(base)):
+            base = base.__base__
+        make, arguments = base.__new__, (cls, *error.args)
+        attributes |= {"args": error.args, **_native_fields(error)}
     elif not (error.__cause__ or error.__context__) or state not in ([], [vars(error)]):
         return NotImplemented
     chain = ("__cause__", "__context__", "__suppress_context__")
-    attributes = object_types.attributes_of(error) | {name: getattr(error, name) for name in chain}
+    attributes |= {name: getattr(error, name) for name in chain}
     return make, arguments, attributes, None, None, restore.set_attributes
+
+
+def _native_fields(error: BaseException) -> dict[str, object]:
+    """Such as `errno`. One that is None is left unset, or the message would show it."""
+    base = object_types.native_base(type(error))
+    if base is None or base.__name__ == "BaseExceptionGroup":  # Its `__new__` sets its fields.
+        return {}
+    members = (each for each in vars(base).values() if type(each) is types.MemberDescriptorType)
+    fields = {each.__name__: each.__get__(error) for each in members}
+    return {name: value for name, value in fields.items() if value is not None}

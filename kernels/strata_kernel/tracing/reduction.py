@@ -117,7 +117,7 @@ def customises_pickling(cls: type) -> bool:
 @cached_by_type
 def _reloads_by_local_code(cls: type) -> bool:
     """Whether a base such as `set` would reload its content through a local subclass's methods."""
-    if native_base(cls) in (None, BaseException) or issubclass(cls, enum.Enum):
+    if native_base(cls) is None or issubclass(cls, BaseException | enum.Enum):
         return False
     reduce = attribute(cls, "__reduce__")
     if may_convert_content(cls) or package_of(reduce) not in sys.stdlib_module_names:
