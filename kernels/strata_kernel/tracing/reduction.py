@@ -130,8 +130,26 @@ def _reloads_by_local_code(cls: type) -> bool:
     return any(_is_local(attribute(cls, name)) for name in names)
 
 
+@cached_by_type
+def _is_completed_by_instances(cls: type) -> bool:
+    """Whether an instance's method gave a library's class a property, which loading would not."""
+    if package_of(cls) == "__main__":  # Such a class is stored with its properties.
+        return False
+    bases: Any = {base.__qualname__: vars(base) for base in cls.__mro__}
+    for member in vars(cls).values():
+        if type(member) is property and type(member.fget) is types.FunctionType:
+            maker, is_local, _ = member.fget.__qualname__.partition(".<locals>.")
+            owner, _, method = maker.rpartition(".")
+            code = attribute(bases.get(owner, {}).get(method), "__code__")
+            if is_local and code and code.co_varnames[:1] == ("self",):
+                return True
+    return False
+
+
 def pickles_unfaithfully(cls: type) -> bool:
     if customises_pickling(cls) or _reloads_by_local_code(cls) or issubclass(cls, _COPIED_APART):
+        return True
+    if _is_completed_by_instances(cls):
         return True
     if "argparse.ArgumentParser" in ancestry(cls):  # It compares strings by identity.
         return True
