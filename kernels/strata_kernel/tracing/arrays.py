@@ -64,6 +64,13 @@ def reduce_array(array: Any) -> tuple[Any, ...] | None:
     return restore.array, (pickle.PickleBuffer(raw), *layout)
 
 
+def reduce_hard_masked(array: Any) -> tuple[Any, ...] | None:
+    """NumPy's own pickle would load a hard mask as a soft one."""
+    if "numpy.MaskedArray" not in ancestry(type(array)) or not array.hardmask:
+        return None
+    return *array.__reduce__()[:3], None, None, restore.harden
+
+
 def is_copy_on_write(obj: object) -> bool:
     """Whether this is a pandas frame or series that copies shared memory before it writes."""
     if "pandas.NDFrame" not in ancestry(type(obj)):

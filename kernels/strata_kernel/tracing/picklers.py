@@ -324,7 +324,7 @@ class FaithfulPickler(cloudpickle.Pickler):
             if reduction.reduces_itself(type(array)):  # NumPy leaves out its attributes.
                 self.snapshot.suspects.append(array)
         if not (reduced := arrays.reduce_array(array)):
-            return NotImplemented
+            return arrays.reduce_hard_masked(array) or NotImplemented
         if id(array) in self.snapshot.blocks and array.ndim == 2 and not array.flags.fnc:
             buffer = reduced[1][0]
             self.snapshot.column_bytes[id(buffer)] = buffer, array.nbytes // len(array)

@@ -141,6 +141,11 @@ def check_instance(made: Any, expected: tuple[object, dict[str, object]]) -> Non
         raise pickle.UnpicklingError(f"a stored {type(made).__name__} loads as another value")
 
 
+def harden(masked: Any, state: object) -> None:
+    masked.__setstate__(state)
+    masked.harden_mask()
+
+
 def fill_instance(target: object, attributes: dict[str, object]) -> None:
     vars(target).update(attributes)
 
