@@ -166,3 +166,37 @@ def test_what_a_thread_adds_reaches_a_cell_that_was_ready(notebook, gate, start)
     ws.expect("cell_restored")
     assert nb.run("read")["stdout"] == "[1]\n"
     assert marks(nb, "start", "read") == "partial partial"
+
+
+def test_a_lambda_in_a_thread_keeps_its_globals_while_other_cells_run(notebook, gate):
+    start = f"""\
+import threading
+def report(): print("done")
+threading.Thread(target=lambda: (eval({gate.source!r}, {{}}), report())).start()"""
+    nb = notebook({"start": start, "other": "print(1)"})
+    nb.run("start")
+    nb.run("other")
+    ws = nb.connect()
+    gate.release()
+    ws.expect("cell_restored")
+    assert nb.cell("start")["console_stdout"] == "done\n"
+
+
+def test_a_thread_keeps_its_globals_while_the_next_cell_loads_its_values(notebook):
+    start = """\
+import threading, time
+rows = []
+def poll():
+    while rows is not None:
+        time.sleep(0.001)
+threading.Thread(target=poll, name="poll", daemon=True).start()"""
+    alive = "import threading\nprint('poll' in [each.name for each in threading.enumerate()])"
+    make, change = "import slow\nvalue = slow.Slow()", "value.size = 2"
+    nb = notebook({"start": start, "make": make, "other": f"{alive}\nvalue;", "change": change})
+    (nb.path / "slow.py").write_text(
+        "import time\nclass Slow:\n    def __reduce__(self): return load, (), vars(self)\n"
+        "def load(): return time.sleep(0.1) or Slow()"
+    )
+    nb.run("change")  # So the earlier value has to be loaded.
+    nb.run("start")
+    assert nb.run("other")["stdout"] == "True\n"

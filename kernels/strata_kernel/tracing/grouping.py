@@ -246,11 +246,11 @@ class GroupBuilder:
             snapshot.inherit(group.needs, group.assigns, group.packages)
             snapshot.traits.add(Trait.CODE)
         if "lambda" in self._source or "def " in self._source:
-            for function in hidden_functions.notebook_functions(self._scope.namespace):
-                if function.__code__.co_filename == self._context.cell.request["file"]:
-                    analysis = analyse_code(function.__code__)
-                    snapshot.inherit(analysis.reads, analysis.assigns, ())
-                    snapshot.traits.add(Trait.CODE)
+            file = self._context.cell.request["file"]
+            for code in hidden_functions.code_from(file, self._scope.namespace):
+                analysis = analyse_code(code)
+                snapshot.inherit(analysis.reads, analysis.assigns, ())
+                snapshot.traits.add(Trait.CODE)
 
     def _add_member(self, values: dict[str, Any], snapshot: Snapshot) -> _Member:
         mutable = any(_is_mutable(name, value, snapshot) for name, value in values.items())

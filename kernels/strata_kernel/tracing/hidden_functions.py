@@ -15,6 +15,12 @@ def notebook_functions(namespace: dict[str, Any]) -> list[types.FunctionType]:
     return [function for function in functions if function.__globals__ is namespace]
 
 
+def code_from(file: str, namespace: dict[str, Any]) -> list[types.CodeType]:
+    """The code of one cell's functions that are still alive, even those that no variable holds."""
+    codes = (function.__code__ for function in notebook_functions(namespace))
+    return [code for code in codes if code.co_filename == file]
+
+
 def serialised_in(reduced: tuple[Any, ...], namespace: dict[str, Any]) -> list[types.FunctionType]:
     """The functions that an object pickled for itself, as a lazy query does with its UDFs."""
     pickles = [each for each in _bytes_in(reduced[1:3]) if b"__main__" in each]

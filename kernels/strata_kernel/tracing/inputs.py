@@ -70,7 +70,8 @@ class InputRestorer:
         request = cell.request
         if damaged_while_mapped(unwatched_stat):
             return {"needs_restart": "a stored value that it had loaded is damaged"}
-        self.shell.clear()
+        # Threads go on while this cell's values load.
+        self.shell.clear(keep=self.background.needed_names(request.get("absent", ())))
         self.scope.classes.begin_cell(request["cell"])
         self.io.paths.set_notebook_folder(request["folder"], request["cells_root"])
         self.io.fingerprinter.notebook = request["notebook"]

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from strata_kernel.common.code import analyse_code
 from strata_kernel.common.records import (
     NAMED_BY_DATA,
     NameKind,
@@ -28,7 +29,14 @@ from strata_kernel.common.records import (
     variant_name,
 )
 from strata_kernel.rules import calls, libraries
-from strata_kernel.tracing import cell_files, import_graph, read_only, statements, variants
+from strata_kernel.tracing import (
+    cell_files,
+    hidden_functions,
+    import_graph,
+    read_only,
+    statements,
+    variants,
+)
 from strata_kernel.tracing.cell import RunningCell
 from strata_kernel.tracing.clocks import AmbientTracer
 from strata_kernel.tracing.files import IOTracer
@@ -256,8 +264,7 @@ class OutputRecorder:
         self.config.applied |= {name: ids[name] for name in changes.setups}
         for name in deleted:
             self.values.forget(name)
-        if needed := {name for group in (*groups, *cell.groups.values()) for name in group.needs}:
-            self.background.keep_for_new_work({n: namespace[n] for n in needed & namespace.keys()})
+        self._keep_globals_of_new_work(cell, groups)
         return {
             "groups": [group.encode() for group in groups],
             "deleted": deleted,
@@ -293,6 +300,15 @@ class OutputRecorder:
             "regrouped": list(cell.read),
             "notes": {"changed": sorted(names & (bound | mutated))},
         }
+
+    def _keep_globals_of_new_work(self, cell: RunningCell, groups: list[AliasGroup]) -> None:
+        namespace = self.scope.namespace
+        needed = {name for group in (*groups, *cell.groups.values()) for name in group.needs}
+        if self.background.started():  # Its target may be a lambda, which is in no group.
+            for code in hidden_functions.code_from(cell.request["file"], namespace):
+                needed |= analyse_code(code).reads
+        if needed:
+            self.background.keep_for_new_work({n: namespace[n] for n in needed & namespace.keys()})
 
     def _code_given_to_libraries(self, cell: RunningCell) -> list[str]:
         """The globals that a library may use later, through a callback that the cell gave it."""

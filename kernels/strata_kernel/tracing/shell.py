@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import linecache
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from IPython.core import display_functions
@@ -47,8 +47,8 @@ class ShellState:
         """A cell's Python, numbered as its file is: IPython strips blank lines at the top."""
         return "\n" * raw[: len(raw) - len(raw.lstrip())].count("\n") + self._transform(raw)
 
-    def clear(self) -> None:
-        for name in self._namespace.keys() - self._provided.keys():
+    def clear(self, keep: Set[str]) -> None:
+        for name in self._namespace.keys() - self._provided.keys() - keep:
             del self._namespace[name]
         self._namespace.update(self._provided)
         self._result = None

@@ -17,8 +17,12 @@ class BackgroundWork:
         self.running: list[tuple[Any, dict[str, Any]]] = []  # Each with the globals it may need.
         self._before: set[Any] = set()
 
-    def rebind(self, namespace: dict[str, Any], absent: Collection[str]) -> None:
+    def needed_names(self, absent: Collection[str]) -> set[str]:
+        """Forget the work that has ended, and return the globals that the rest may use."""
         self.running = [(work, names) for work, names in self.running if is_running(work)]
+        return {name for _, names in self.running for name in names if name not in absent}
+
+    def rebind(self, namespace: dict[str, Any], absent: Collection[str]) -> None:
         for _, names in self.running:
             namespace.update({name: value for name, value in names.items() if name not in absent})
 
