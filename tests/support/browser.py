@@ -97,7 +97,10 @@ class Tab:
         self.keys.type(text)
 
     def replace(self, cell_id, text):
-        self.editor(cell_id).fill(text)
+        editor = self.editor(cell_id)
+        # 10 ms after it gains focus, CodeMirror sets its own selection, over the one `fill` makes.
+        editor.evaluate("e => (e.focus(), new Promise(done => setTimeout(done, 20)))")
+        editor.fill(text)
 
     def run(self, cell_id, status="ready"):
         self.button("Run cell", self.cell(cell_id)).click()
