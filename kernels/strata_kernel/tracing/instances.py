@@ -11,6 +11,7 @@ from strata_kernel.rules import calls
 from strata_kernel.tracing import object_types, reduction, restore
 
 _NEW_OBJECT = copyreg.__newobj__  # type: ignore[attr-defined]
+# What pickle may call on an instance, as it stores or loads it.
 _CALLED = {
     *calls.PICKLING_METHODS,
     *calls.CONTAINER_PICKLING_METHODS,
@@ -47,8 +48,9 @@ def with_checked_new(obj: object, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
     make, arguments, *rest = reduced
     expected = None
     if make is _NEW_OBJECT:
-        make, expected = restore.new_instance, arguments if len(arguments) > 1 else None
-    if any(each is not None for each in rest):  # This replaces what `__new__` made.
+        make = restore.new_instance
+        expected = arguments if len(arguments) > 1 else None  # The first is only the class.
+    if any(each is not None for each in rest):  # Its state replaces what `__new__` made.
         return make, arguments, *rest
     shown = {}
     if reduction.may_drop_attributes(cls):
@@ -100,7 +102,8 @@ def reduce_by_layout(obj: Any, cls: type) -> tuple[Any, ...] | None:
             make, content = restore.interned, (base, *content)
     elif base is None:
         # Given `__newobj__`, pickle asks the instance for its `__class__`.
-        make, content = make if object_types.is_proxy(cls) else _NEW_OBJECT, ()
+        make = make if object_types.is_proxy(cls) else _NEW_OBJECT
+        content = ()
     else:
         return None
     return make, (cls, *content), attributes or None, None, None, restore.put_attributes

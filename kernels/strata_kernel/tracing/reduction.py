@@ -74,7 +74,8 @@ def may_convert_content(cls: type) -> bool:
     """
     if (base := native_base(cls)) is cls or issubclass(cls, enum.Enum):
         return False
-    if base not in FOLDING_TYPES and _overrides_reduction(cls, base):  # Theirs may lose the `fold`.
+    # A time's own `__reduce__` is passed over, since it may leave out the `fold` attribute.
+    if base not in FOLDING_TYPES and _overrides_reduction(cls, base):
         return False
     is_filled = base in CONTAINER_TYPES | TIME_TYPES or (base in VALUE_TYPES and has_own_new(cls))
     return is_filled and not hasattr(cls, "__setstate__")
